@@ -1,0 +1,1 @@
+//! Bluetooth LE peripherals as BMAHS devices.

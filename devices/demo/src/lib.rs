@@ -1,0 +1,1 @@
+//! A small house of virtual BMAHS devices.

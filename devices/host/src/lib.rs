@@ -1,0 +1,1 @@
+//! Write a BMAHS device, or talk to one.

@@ -1,0 +1,1 @@
+//! The BMAHS protocol in all its dialects, without sockets or clocks.
