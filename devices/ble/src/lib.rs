@@ -1,1 +1,3 @@
 //! Bluetooth LE peripherals as BMAHS devices.
+
+pub mod decode;
