@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from harness import clean_env
+from harness.network import Network
+
+
+def pytest_report_header():
+    lines = [f"binary: {os.environ.get('BMAHS_MCP')}"]
+    if not os.environ.get("BMAHS_BLE_VECTORS"):
+        lines.append("BMAHS_BLE_VECTORS is not set: tests marked ble_vectors are deselected")
+    return lines
+
+
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("BMAHS_BLE_VECTORS"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("ble_vectors")])
+        items[:] = [item for item in items if not item.get_closest_marker("ble_vectors")]
+
+
+@pytest.fixture(scope="session")
+def binary():
+    """The bmahs-mcp under test."""
+    return Path(os.environ["BMAHS_MCP"])
+
+
+@pytest.fixture
+def env(tmp_path):
+    """The environment for a process started outside a namespace, where it must not multicast."""
+    return clean_env(tmp_path, BMAHS_DISCOVERY="off")
+
+
+@pytest.fixture
+def network(tmp_path):
+    # A namespace does not hide the machine's Bluetooth adapter.
+    with Network(tmp_path, BMAHS_BLE="off") as network:
+        yield network
+
+
+@pytest.fixture(scope="module")
+def module_network(tmp_path_factory):
+    """For devices that are slow to start, and that a module's tests can share."""
+    with Network(tmp_path_factory.mktemp("network"), BMAHS_BLE="off") as network:
+        yield network

@@ -1,0 +1,59 @@
+# Installs what the interop suite and the benchmark need, under target/interop. Source it from the repository's root.
+# Sets $python, and exports INTEROP_TOOLS for the harness.
+
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+export INTEROP_TOOLS=$target/interop
+python=$INTEROP_TOOLS/venv/bin/python
+
+# need PACKAGE COMMAND...: installs the Debian package unless the command already works.
+need() {
+    local package=$1 sudo=
+    shift
+    "$@" >/dev/null 2>&1 && return
+    [ "$(id -u)" = 0 ] || sudo=sudo
+    $sudo apt-get update -qq
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$package"
+}
+
+# once STEP FILE...: runs the function STEP unless it has succeeded with the same files. Overlapping runs take turns.
+once() {
+    local step=$1 stamp=$INTEROP_TOOLS/$1.done wanted
+    shift
+    wanted=$(cat "$@" | sha256sum)
+    mkdir -p "$INTEROP_TOOLS"
+    (
+        flock 9
+        [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ] && exit
+        "$step" "$@"
+        echo "$wanted" >"$stamp"
+    ) 9>"$INTEROP_TOOLS/lock"
+}
+
+install_python() {
+    python3 -m venv "$INTEROP_TOOLS/venv"
+    "$python" -m pip install --quiet "${@/#/--requirement=}"
+}
+
+# The example devices are only in the source distribution.
+install_devices() {
+    "$python" -m pip download --quiet --no-deps --no-binary bmahs-mcp-gateway --dest "$INTEROP_TOOLS" --requirement "$1"
+    mkdir -p "$INTEROP_TOOLS/sdist"
+    tar -xf "$INTEROP_TOOLS/bmahs_mcp_gateway-1.4.0.tar.gz" -C "$INTEROP_TOOLS/sdist" --strip-components 1 --no-same-owner
+}
+
+install_node() {
+    cp "$@" "$INTEROP_TOOLS"
+    npm ci --prefix "$INTEROP_TOOLS" --ignore-scripts --no-audit --no-fund --loglevel error
+}
+
+# Runs a command with the right to make network namespaces: other users get it in a user namespace.
+exec_with_namespaces() {
+    [ "$(id -u)" = 0 ] || set -- unshare --user --map-root-user "$@"
+    exec "$@"
+}
+
+PATH=$PATH:/usr/sbin:/sbin
+need iproute2 ip -Version
+need python3-venv python3 -c 'import ensurepip'
+once install_python tests/interop/requirements*.txt
+once install_devices tests/interop/sdist.txt
