@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 from harness import clean_env
+from harness.client import Gateway
+from harness.lan import Lan
 from harness.network import Network
 
 
@@ -44,3 +46,33 @@ def module_network(tmp_path_factory):
     """For devices that are slow to start, and that a module's tests can share."""
     with Network(tmp_path_factory.mktemp("network"), BMAHS_BLE="off") as network:
         yield network
+
+
+@pytest.fixture
+def hosts(network):
+    return network.pair()
+
+
+@pytest.fixture
+def near(hosts):
+    """The machine that runs the gateway."""
+    return hosts[0]
+
+
+@pytest.fixture
+def far(hosts):
+    """The machine at the other end of the cable."""
+    return hosts[1]
+
+
+@pytest.fixture
+def lan(far):
+    return Lan(far)
+
+
+@pytest.fixture
+def gateway(binary, near, lan):
+    """`serve` with default settings, once it has joined the group."""
+    gateway = Gateway(near, binary)
+    lan.hear(kind="query")
+    return gateway
