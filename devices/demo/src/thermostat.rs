@@ -1,0 +1,60 @@
+use bmahs_device::{Arg, Call, Context, Device, Hello, Operation, Outcome, async_trait, fields};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// Degrees a second. Far faster than a room, so that a demo shows it.
+const DRIFT: f64 = 0.01;
+
+/// A last-wins thermostat, in a room that drifts toward its target.
+pub struct Thermostat(Mutex<Setting>);
+
+struct Setting {
+    target: f64,
+    /// The temperature when the target was set.
+    from: f64,
+    since: Instant,
+}
+
+impl Default for Thermostat {
+    fn default() -> Self {
+        Self(Mutex::new(Setting { target: 20.5, from: 20.5, since: Instant::now() }))
+    }
+}
+
+impl Thermostat {
+    /// The temperature and the target.
+    pub fn state(&self) -> (f64, f64) {
+        let Setting { target, from, since } = *self.0.lock();
+        let reach = DRIFT * since.elapsed().as_secs_f64();
+        (((from + (target - from).clamp(-reach, reach)) * 10.0).round() / 10.0, target)
+    }
+}
+
+#[async_trait]
+impl Device for Thermostat {
+    fn hello(&self) -> Hello {
+        let target = Arg::number("target", "The temperature to keep.").range(5..=30).unit("°C");
+        let operation = |name, description| {
+            Operation::new(name, description)
+                .result("The room's temperature, the target, and whether the heating runs.")
+                .returns(Arg::number("temperature", "The room's temperature.").unit("°C"))
+                .returns(target.clone())
+                .returns(Arg::bool("heating", "Whether the heating runs."))
+        };
+        Hello::new("demo-thermostat", "thermostat", "Hall thermostat", "Measures the hall and runs the heating.")
+            .model("Demo T1")
+            .operations([
+                operation("set", "Sets the target temperature.").arg(target.clone().example(21.5)),
+                operation("status", "Reads the temperature and the target.").read_only(),
+            ])
+    }
+
+    async fn call(&self, call: Call, _: Context) -> Outcome {
+        if call.action() == "set" {
+            let setting = Setting { target: call.get("target")?, from: self.state().0, since: Instant::now() };
+            *self.0.lock() = setting;
+        }
+        let (temperature, target) = self.state();
+        Ok(fields! { "temperature": temperature, "target": target, "heating": target - temperature > 0.05 })
+    }
+}

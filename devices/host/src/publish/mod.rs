@@ -1,0 +1,150 @@
+//! Putting a [`Host`] on the network.
+
+mod announce;
+mod bonjour;
+mod server;
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+};
+
+use bmahs_protocol::{Address, Datagram, Query};
+use socket2::{Domain, Socket, Type};
+use tokio::{
+    net::TcpListener,
+    sync::{broadcast, watch},
+};
+use tokio_util::{
+    sync::CancellationToken,
+    task::{AbortOnDropHandle, TaskTracker},
+};
+
+use crate::{
+    Device, Host,
+    lan::{Lan, Multicast, Outlets},
+    stop_signal,
+};
+
+/// Serves one device on a free port until SIGINT or SIGTERM, then says goodbye. It prints the id and the address.
+/// With `BMAHS_DISCOVERY=off` it listens on loopback alone, and announces nothing.
+pub async fn run(device: impl Device) -> io::Result<()> {
+    let stop = stop_signal()?;
+    let off = std::env::var("BMAHS_DISCOVERY").is_ok_and(|value| Reach::is_off(&value));
+    let publisher = Publisher::start(if off { Reach::Loopback } else { Reach::Lan { only_v4: Vec::new() } }).await?;
+    let host = Host::new(device);
+    let (address, _) = publisher.publish(host.clone(), 0)?;
+    println!("{} {address}", host.hello().id());
+    stop.await;
+    publisher.stop().await;
+    Ok(())
+}
+
+/// Who can find and call published devices.
+#[derive(Clone, Debug)]
+pub enum Reach {
+    /// Programs on this machine that know the port.
+    Loopback,
+    /// The LAN, by multicast and mDNS. `only_v4`, unless empty, picks the interfaces to announce on.
+    Lan { only_v4: Vec<Ipv4Addr> },
+}
+
+/// Gives each of any number of devices a port, an announce cycle and an mDNS record.
+pub struct Publisher {
+    network: Option<Network>,
+    tasks: TaskTracker,
+    stop: CancellationToken,
+}
+
+struct Network {
+    lan: watch::Receiver<Arc<Lan>>,
+    outlets: Outlets,
+    queries: broadcast::Sender<Arc<Query>>,
+    bonjour: Option<bonjour::Responder>,
+    _hearing: AbortOnDropHandle<()>,
+}
+
+impl Reach {
+    /// Whether a switch such as `BMAHS_DISCOVERY` says no.
+    pub fn is_off(switch: &str) -> bool {
+        ["off", "0", "false", "no"].iter().any(|off| switch.trim().eq_ignore_ascii_case(off))
+    }
+}
+
+impl Publisher {
+    pub async fn start(reach: Reach) -> io::Result<Self> {
+        let network = match reach {
+            Reach::Loopback => None,
+            Reach::Lan { only_v4 } => Some(Network::join(only_v4).await?),
+        };
+        Ok(Self { network, tasks: TaskTracker::new(), stop: CancellationToken::new() })
+    }
+
+    /// Listens on `port` (0 for a free one), then announces. Cancel the token to withdraw this one device for good.
+    pub fn publish(&self, host: Arc<Host>, port: u16) -> io::Result<(Address, CancellationToken)> {
+        let listener = match self.network {
+            None => listen(Ipv4Addr::LOCALHOST.into(), port)?,
+            // A machine may have no IPv6 at all.
+            Some(_) => {
+                listen(Ipv6Addr::UNSPECIFIED.into(), port).or_else(|_| listen(Ipv4Addr::UNSPECIFIED.into(), port))?
+            }
+        };
+        let mut address = SocketAddr::from((Ipv4Addr::LOCALHOST, listener.local_addr()?.port()));
+        let stop = self.stop.child_token();
+        let lan = self.network.as_ref().map(|network| network.lan.clone());
+        self.tasks.spawn(server::serve(host.clone(), listener, lan, stop.clone()));
+        if let Some(network) = &self.network {
+            let announcer = announce::Announcer::new(host, address.port(), network);
+            address = announcer.address().unwrap_or(address);
+            self.tasks.spawn(announcer.run(stop.clone()));
+        }
+        Ok((address.into(), stop))
+    }
+
+    /// Withdraws every device, and waits for the goodbyes.
+    pub async fn stop(self) {
+        self.stop.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}
+
+impl Drop for Publisher {
+    fn drop(&mut self) {
+        self.stop.cancel();
+    }
+}
+
+impl Network {
+    async fn join(only_v4: Vec<Ipv4Addr>) -> io::Result<Self> {
+        let lan = Lan::watch().await?;
+        let mut multicast = Multicast::join(lan.clone(), only_v4);
+        let (outlets, queries) = (multicast.outlets(), broadcast::Sender::new(64));
+        let heard = queries.clone();
+        let hearing = tokio::spawn(async move {
+            loop {
+                if let (Datagram::Query(query), _) = multicast.next().await {
+                    let _ = heard.send(Arc::new(query));
+                }
+            }
+        });
+        let bonjour = bonjour::Responder::start().inspect_err(|error| tracing::warn!("no mDNS: {error}")).ok();
+        Ok(Self { lan, outlets, queries, bonjour, _hearing: AbortOnDropHandle::new(hearing) })
+    }
+}
+
+fn listen(ip: IpAddr, port: u16) -> io::Result<TcpListener> {
+    let address = SocketAddr::from((ip, port));
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if ip.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // On Windows this option would let another program take the port over.
+    #[cfg(unix)]
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(128)?;
+    TcpListener::from_std(socket.into())
+}

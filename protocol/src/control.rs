@@ -1,0 +1,269 @@
+//! Requests, replies and notifications on the control channel, in both envelopes.
+
+use serde::{Serialize, Serializer, ser::SerializeMap};
+use serde_json::Value;
+
+use crate::{
+    Call, Code, Envelope, Failure, Fields, Malformed, Outcome, Token,
+    json::{Lenient, parse_object},
+};
+
+/// The longest line that either side reads.
+pub const MAX_LINE: usize = 1 << 20;
+
+/// A request as a device receives it. Its arguments are not checked yet.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub action: String,
+    pub agent: Option<String>,
+    pub token: Option<Token>,
+    pub args: Fields,
+}
+
+/// What a reply must carry to answer one request.
+#[derive(Clone, Debug, PartialEq)]
+pub enum RequestId {
+    JsonRpc(Value),
+    /// The action, since flat messages have no ids.
+    Flat(String),
+}
+
+/// A device's answer, with any token lifted out of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reply {
+    pub outcome: Outcome,
+    pub token: Option<Token>,
+}
+
+/// Something that a device reports unasked.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    pub name: String,
+    pub fields: Fields,
+}
+
+/// A line from a device, after its hello.
+#[derive(Debug, PartialEq)]
+pub enum Incoming {
+    /// An error in place of the reply means that the request was answered, but not in a way that can be read.
+    Reply(ReplyTo, Result<Reply, Malformed>),
+    Event(Event),
+    /// An unknown notification, or anything else that answers no request.
+    Other,
+}
+
+/// Which request a reply says that it answers.
+#[derive(Debug, PartialEq)]
+pub enum ReplyTo {
+    Id(u64),
+    Action(String),
+    /// A flat refusal of a request that the device could not read.
+    Unnamed,
+}
+
+impl Call {
+    /// Whether this can be sent: in a flat message an argument named `action` would replace the method.
+    pub fn fits(&self, envelope: Envelope) -> Result<(), Failure> {
+        if envelope == Envelope::Flat && self.args().contains_key("action") {
+            return Err(Failure::bad_arg("This device's dialect cannot carry an argument named `action`."));
+        }
+        Ok(())
+    }
+
+    /// The request line, with its newline.
+    pub fn to_line(&self, envelope: Envelope, id: u64, agent: &str, token: Option<&Token>) -> Result<Vec<u8>, Failure> {
+        #[derive(Serialize)]
+        struct JsonRpc<'a> {
+            jsonrpc: &'a str,
+            id: u64,
+            method: &'a str,
+            params: Params<'a>,
+        }
+        self.fits(envelope)?;
+        let params = Params { call: self, envelope, agent, token };
+        let mut line = match envelope {
+            Envelope::Flat => serde_json::to_vec(&params),
+            Envelope::JsonRpc => serde_json::to_vec(&JsonRpc { jsonrpc: "2.0", id, method: self.action(), params }),
+        }
+        .expect("JSON values serialise");
+        line.push(b'\n');
+        Ok(line)
+    }
+}
+
+struct Params<'a> {
+    call: &'a Call,
+    envelope: Envelope,
+    agent: &'a str,
+    token: Option<&'a Token>,
+}
+
+impl Serialize for Params<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut map = serializer.serialize_map(None)?;
+        if self.envelope == Envelope::Flat {
+            map.serialize_entry("action", self.call.action())?;
+        }
+        map.serialize_entry("agent", self.agent)?;
+        if let Some(token) = self.token {
+            map.serialize_entry("token", token.expose())?;
+        }
+        self.call.args().iter().try_for_each(|(name, value)| map.serialize_entry(name, value))?;
+        map.end()
+    }
+}
+
+impl Request {
+    /// Reads a request line. Even a bad one has an id to be answered under.
+    pub fn parse(envelope: Envelope, line: &[u8]) -> (RequestId, Result<Self, Failure>) {
+        let invalid = |why| Err(Failure::new(Code::InvalidRequest, why));
+        match (envelope, serde_json::from_slice(line)) {
+            (Envelope::Flat, Ok(Value::Object(mut message))) => match message.shift_remove("action") {
+                Some(Value::String(action)) => (RequestId::Flat(action.clone()), Ok(Self::new(action, message))),
+                _ => (RequestId::unknown(envelope), Err(Failure::new(Code::UnknownAction, "Name an `action`."))),
+            },
+            (Envelope::Flat, _) => {
+                (RequestId::unknown(envelope), Err(Failure::bad_arg("Send one JSON object a line.")))
+            }
+            (Envelope::JsonRpc, Ok(Value::Object(mut message))) => {
+                let id = message.remove("id").filter(|id| id.is_string() || id.is_i64() || id.is_u64());
+                let version = message.text(&["jsonrpc"]) == Some("2.0");
+                let params = message.remove("params").unwrap_or_else(|| Fields::new().into());
+                let request = match (message.remove("method"), params) {
+                    _ if !version => invalid("`jsonrpc` must be \"2.0\"."),
+                    _ if id.is_none() => invalid("`id` must be a string or an integer."),
+                    (Some(Value::String(method)), Value::Object(params)) => Ok(Self::new(method, params)),
+                    _ => invalid("`method` must be a string, and `params` an object."),
+                };
+                (RequestId::JsonRpc(id.unwrap_or_default()), request)
+            }
+            (Envelope::JsonRpc, Ok(_)) => (RequestId::unknown(envelope), invalid("Send one request object a line.")),
+            (Envelope::JsonRpc, Err(_)) => {
+                (RequestId::unknown(envelope), Err(Failure::new(Code::ParseError, "The line is not JSON.")))
+            }
+        }
+    }
+
+    fn new(action: String, mut args: Fields) -> Self {
+        let agent = args.text(&["agent"]).map(str::to_owned);
+        args.shift_remove("agent");
+        Self { action, agent, token: Token::take(&mut args), args }
+    }
+}
+
+impl RequestId {
+    /// For answering a line whose id could not be read.
+    pub fn unknown(envelope: Envelope) -> Self {
+        match envelope {
+            Envelope::Flat => Self::Flat("?".into()),
+            Envelope::JsonRpc => Self::JsonRpc(Value::Null),
+        }
+    }
+}
+
+impl Reply {
+    /// Lifts any token out of `outcome`.
+    pub fn new(mut outcome: Outcome) -> Self {
+        let token = Token::take(outcome.as_mut().unwrap_or_else(|failure| &mut failure.extra));
+        Self { outcome, token }
+    }
+
+    /// The reply line, with its newline.
+    pub fn to_line(self, id: &RequestId) -> String {
+        let token = self.token.map(|token| ("token".to_owned(), token.expose().into()));
+        // The envelope's own keys win over a device's fields of the same name.
+        let merge = |mut head: Fields, rest: Fields| {
+            for (key, value) in rest.into_iter().chain(token) {
+                head.entry(key).or_insert(value);
+            }
+            head
+        };
+        let message = match (id, self.outcome) {
+            (RequestId::Flat(action), Ok(result)) => merge(crate::fields! { "ok": true, "action": action }, result),
+            (RequestId::Flat(action), Err(Failure { code, message, retryable, extra })) => {
+                let head = crate::fields! {
+                    "ok": false, "action": action, "code": code.name(), "error": message, "retryable": retryable
+                };
+                merge(head, *extra)
+            }
+            (RequestId::JsonRpc(id), Ok(result)) => {
+                crate::fields! { "jsonrpc": "2.0", "id": id, "result": merge(Fields::new(), result) }
+            }
+            (RequestId::JsonRpc(id), Err(Failure { code, message, retryable, extra })) => {
+                let data = merge(crate::fields! { "bmahs_code": code.name(), "retryable": retryable }, *extra);
+                crate::fields! {
+                    "jsonrpc": "2.0", "id": id, "error": { "code": code.number(), "message": message, "data": data }
+                }
+            }
+        };
+        format!("{}\n", Value::Object(message))
+    }
+}
+
+impl Event {
+    pub fn new(name: impl Into<String>, fields: Fields) -> Self {
+        Self { name: name.into(), fields }
+    }
+}
+
+impl Incoming {
+    pub fn parse(envelope: Envelope, line: &[u8]) -> Result<Self, Malformed> {
+        let message = parse_object(line)?;
+        Ok(match envelope {
+            Envelope::Flat => Self::flat(message),
+            Envelope::JsonRpc => Self::json_rpc(message),
+        })
+    }
+
+    fn flat(mut message: Fields) -> Self {
+        let Some(Value::Bool(ok)) = message.shift_remove("ok") else { return Self::Other };
+        let to = match message.shift_remove("action") {
+            Some(Value::String(action)) if action != "?" => ReplyTo::Action(action),
+            _ if ok => return Self::Other,
+            _ => ReplyTo::Unnamed,
+        };
+        let outcome = if ok {
+            Ok(message)
+        } else {
+            let code = message.shift_remove("code");
+            let code = code.as_ref().and_then(Value::as_str).map_or(Code::from_number(0), Code::from_name);
+            Err(failure(code, message.shift_remove("error"), message))
+        };
+        Self::Reply(to, Ok(Reply::new(outcome)))
+    }
+
+    fn json_rpc(mut message: Fields) -> Self {
+        if let Some(method) = message.remove("method") {
+            return match message.remove("params") {
+                Some(Value::Object(mut fields)) if method == "event" => {
+                    let name = fields.text(&["event"]).unwrap_or("event").to_owned();
+                    fields.shift_remove("event");
+                    Self::Event(Event { name, fields })
+                }
+                _ => Self::Other,
+            };
+        }
+        let Some(id) = message.get("id").and_then(Value::as_u64) else { return Self::Other };
+        let outcome = match (message.remove("error").filter(|error| !error.is_null()), message.remove("result")) {
+            (Some(Value::Object(mut error)), _) => {
+                let mut data = if let Some(Value::Object(data)) = error.remove("data") { data } else { Fields::new() };
+                let code = match data.shift_remove("bmahs_code") {
+                    Some(Value::String(name)) => Code::from_name(&name),
+                    _ => Code::from_number(error.get("code").and_then(Value::as_i64).unwrap_or_default()),
+                };
+                Ok(Err(failure(code, error.remove("message"), data)))
+            }
+            (Some(other), _) => Ok(Err(failure(Code::from_number(0), Some(other), Fields::new()))),
+            (None, Some(Value::Object(result))) => Ok(Ok(result)),
+            (None, _) => Err(Malformed::new("its reply holds neither a result object nor an error")),
+        };
+        Self::Reply(ReplyTo::Id(id), outcome.map(Reply::new))
+    }
+}
+
+fn failure(code: Code, message: Option<Value>, mut extra: Fields) -> Failure {
+    let message = message.as_ref().and_then(Value::as_str).unwrap_or("The device gave no reason.");
+    let usual = Failure::new(code, message);
+    let retryable = extra.shift_remove("retryable").and_then(|flag| flag.as_bool()).unwrap_or(usual.retryable);
+    Failure { retryable, extra: Box::new(extra), ..usual }
+}

@@ -1,0 +1,297 @@
+//! A device's description of itself.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use serde_json::Value;
+
+use crate::{
+    Address, DeviceId, Dialect, Envelope, Fields, Malformed, Occupancy, Operation, Status,
+    json::{Lenient, parse_object, put},
+};
+
+pub const MAX_OPERATIONS: usize = 512;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Hello {
+    pub identity: Identity,
+    /// How this device's control messages are framed and spelt.
+    pub dialect: Dialect,
+    /// One sentence on correct use. Older dialects call it `hint`.
+    pub constraint: String,
+    /// Shared, so that a thousand like devices cost one list.
+    pub operations: Arc<[Operation]>,
+    pub security: Security,
+    /// Media endpoints, as declared.
+    pub endpoints: Vec<Value>,
+    /// Width and height in pixels.
+    pub screen: Option<(u16, u16)>,
+    pub control: Option<Address>,
+    /// Random for each run of a device, so that one device on two addresses is not taken for twins. Our extension.
+    pub instance: String,
+    pub status: Status,
+}
+
+/// What announces and hellos both say of a device.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Identity {
+    pub id: DeviceId,
+    /// The label, such as `bmahs/1.2`. For display only.
+    pub protocol: String,
+    /// The `type`: a lower-case English word.
+    pub kind: String,
+    pub service: String,
+    pub name: String,
+    pub summary: String,
+    pub model: String,
+    pub capabilities: Vec<String>,
+    pub occupancy: Occupancy,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Security {
+    pub scope: String,
+    pub auth: String,
+    pub allow: Vec<String>,
+    pub deny: Vec<String>,
+    /// Methods that a person must approve at the device.
+    pub confirm: Vec<String>,
+    pub confirm_timeout: Option<u32>,
+    pub notes: String,
+}
+
+impl Hello {
+    /// A last-wins 1.2 device with no operations yet. An `id` that does not conform is made to.
+    pub fn new(id: &str, kind: &str, name: impl Into<String>, summary: impl Into<String>) -> Self {
+        let forbidden = ["write-filesystem", "exec", "network-fetch", "cloud-upload", "camera-mic-capture"];
+        Self {
+            identity: Identity {
+                id: DeviceId::from_name(id),
+                protocol: Dialect::V1_2.label().into(),
+                kind: kind.into(),
+                service: format!("{kind}/1"),
+                name: name.into(),
+                summary: summary.into(),
+                model: String::new(),
+                capabilities: Vec::new(),
+                occupancy: Occupancy::LastWins,
+            },
+            dialect: Dialect::V1_2,
+            constraint: String::new(),
+            operations: Arc::default(),
+            security: Security {
+                scope: "lan".into(),
+                auth: "none".into(),
+                deny: forbidden.map(String::from).into(),
+                notes: "Anyone on the local network can use the listed operations, and nothing else.".into(),
+                ..Security::default()
+            },
+            endpoints: Vec::new(),
+            screen: None,
+            control: None,
+            instance: String::new(),
+            status: Status::default(),
+        }
+    }
+
+    pub fn operations(mut self, operations: impl IntoIterator<Item = Operation>) -> Self {
+        self.operations = self.operations.iter().cloned().chain(operations).collect();
+        self
+    }
+
+    pub fn model(mut self, model: impl Into<String>) -> Self {
+        self.identity.model = model.into();
+        self
+    }
+
+    pub fn constraint(mut self, constraint: impl Into<String>) -> Self {
+        self.constraint = constraint.into();
+        self
+    }
+
+    pub fn exclusive(mut self) -> Self {
+        self.identity.occupancy = Occupancy::Exclusive;
+        self
+    }
+
+    /// Makes `action` wait for a person's approval at the device.
+    pub fn confirm(mut self, action: &str) -> Self {
+        self.security.confirm.push(action.into());
+        self
+    }
+
+    pub fn screen(mut self, width: u16, height: u16) -> Self {
+        self.screen = Some((width, height));
+        self
+    }
+
+    pub fn dialect(mut self, dialect: Dialect) -> Self {
+        self.dialect = dialect;
+        self.identity.protocol = dialect.label().into();
+        self
+    }
+
+    pub fn id(&self) -> &DeviceId {
+        &self.identity.id
+    }
+
+    pub fn is_exclusive(&self) -> bool {
+        self.identity.occupancy == Occupancy::Exclusive
+    }
+
+    pub fn operation(&self, action: &str) -> Option<&Operation> {
+        self.operations.iter().find(|operation| operation.name == action)
+    }
+
+    /// Parses the first line of a control connection.
+    pub fn parse(line: &[u8]) -> Result<Self, Malformed> {
+        let message = parse_object(line)?;
+        let is_notification = message.text(&["jsonrpc"]) == Some("2.0") && !message.contains_key("id");
+        match (message.text(&["method"]), message.object(&["params"]), message.text(&["action"])) {
+            (Some("hello"), Some(params), _) if is_notification => Self::read(params, Envelope::JsonRpc),
+            (_, _, Some("hello")) => Self::read(&message, Envelope::Flat),
+            _ => Err(Malformed::new("its first line is not a BMAHS hello")),
+        }
+    }
+
+    /// This hello, brought up to date by a result of `describe`, which has only some of its fields.
+    pub fn described(&self, result: &Fields) -> Result<Self, Malformed> {
+        if result.any(&["operations", "ops"]).is_none() {
+            return Err(Malformed::new("its description lists no operations"));
+        }
+        let mut merged = self.to_fields();
+        merged.retain(|key, _| !matches!(&**key, "operations" | "ops" | "holder" | "until" | "busy"));
+        merged.extend(result.clone());
+        Ok(Self { dialect: self.dialect, ..Self::read(&merged, self.dialect.envelope())? })
+    }
+
+    /// The line that opens a control connection, with its newline.
+    pub fn to_line(&self, extra: Fields) -> String {
+        let mut fields = self.to_fields();
+        fields.extend(extra);
+        let message = match self.dialect.envelope() {
+            Envelope::JsonRpc => crate::fields! { "jsonrpc": "2.0", "method": "hello", "params": fields },
+            Envelope::Flat => crate::fields! { "ok": true, "action": "hello" }.into_iter().chain(fields).collect(),
+        };
+        format!("{}\n", Value::Object(message))
+    }
+
+    pub fn to_fields(&self) -> Fields {
+        let mut fields = Fields::new();
+        let operations: Vec<_> = self.operations.iter().map(|operation| operation.to_fields(self.dialect)).collect();
+        put(&mut fields, "protocol", &*self.identity.protocol);
+        self.identity.write(self.dialect, &mut fields);
+        fields.insert("capabilities".into(), self.identity.capabilities.clone().into());
+        put(&mut fields, "constraint", &*self.constraint);
+        // The Python gateway reads only `hint`, in every dialect.
+        put(&mut fields, "hint", &*self.constraint);
+        fields.insert(self.dialect.key("operations", "ops").into(), operations.into());
+        fields.insert("security".into(), self.security.to_fields(self.dialect, self.identity.occupancy).into());
+        put(&mut fields, "endpoints", self.endpoints.clone());
+        put(&mut fields, "width", self.screen.map(|screen| screen.0));
+        put(&mut fields, "height", self.screen.map(|screen| screen.1));
+        put(&mut fields, "control", self.control.as_ref().map(Address::to_string));
+        put(&mut fields, "instance", &*self.instance);
+        self.status.write(&mut fields);
+        fields
+    }
+
+    fn read(fields: &Fields, envelope: Envelope) -> Result<Self, Malformed> {
+        let identity = Identity::read(fields)?;
+        if identity.protocol.starts_with("bmahs") && !Dialect::understands(&identity.protocol) {
+            return Err(Malformed::new("it speaks another major version of BMAHS"));
+        }
+        let declared = fields.any(&["operations", "ops"]).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
+        if declared.len() > MAX_OPERATIONS {
+            return Err(Malformed(format!("it declares {} operations; the limit is {MAX_OPERATIONS}", declared.len())));
+        }
+        let mut seen = HashSet::new();
+        let operations = declared.iter().filter_map(Operation::read);
+        let side = |key| u16::try_from(fields.get(key)?.as_u64()?).ok();
+        Ok(Self {
+            identity,
+            dialect: match envelope {
+                Envelope::JsonRpc => Dialect::V1_2,
+                Envelope::Flat if fields.contains_key("ops") => Dialect::Legacy,
+                Envelope::Flat if Occupancy::read(fields).is_some() => Dialect::V1_1,
+                Envelope::Flat => Dialect::V1_0,
+            },
+            constraint: fields.string(&["constraint", "hint"]),
+            operations: operations.filter(|operation| seen.insert(operation.name.clone())).collect(),
+            security: fields.object(&["security", "sec"]).map(Security::read).unwrap_or_default(),
+            endpoints: fields.get("endpoints").and_then(Value::as_array).cloned().unwrap_or_default(),
+            screen: side("width").zip(side("height")),
+            control: fields.text(&["control"]).and_then(|control| control.parse().ok()),
+            instance: fields.string(&["instance"]),
+            status: Status::read(fields),
+        })
+    }
+}
+
+impl Identity {
+    /// Writes what `info` answers, less the status.
+    pub fn write(&self, dialect: Dialect, fields: &mut Fields) {
+        put(fields, "id", &*self.id);
+        put(fields, "type", &*self.kind);
+        put(fields, dialect.key("service", "svc"), &*self.service);
+        put(fields, "name", &*self.name);
+        put(fields, "summary", &*self.summary);
+        put(fields, "model", &*self.model);
+        put(fields, "occupancy", (dialect >= Dialect::V1_1).then_some(self.occupancy.name()));
+    }
+
+    pub(crate) fn read(fields: &Fields) -> Result<Self, Malformed> {
+        Ok(Self {
+            id: DeviceId::parse(fields.text(&["id"]).unwrap_or_default())?,
+            protocol: fields.string(&["protocol", "proto"]),
+            kind: fields.string(&["type"]),
+            service: fields.string(&["service", "svc"]),
+            name: fields.string(&["name"]),
+            summary: fields.string(&["summary"]),
+            model: fields.string(&["model"]),
+            capabilities: fields.strings(&["capabilities", "caps"]),
+            occupancy: Occupancy::read(fields).unwrap_or_default(),
+        })
+    }
+}
+
+impl Security {
+    /// How long the device may wait for a person before it answers `action`, if it will ask.
+    pub fn confirmation(&self, action: &str) -> Option<Duration> {
+        let seconds = self.confirm_timeout.unwrap_or(30).clamp(5, 300);
+        self.confirm.iter().any(|name| name == action).then(|| Duration::from_secs(seconds.into()))
+    }
+
+    /// Tags are free-form, so the only link to a method is an equal name.
+    pub fn denies(&self, action: &str) -> bool {
+        self.deny.iter().any(|tag| tag == action)
+    }
+
+    /// The part that announces carry.
+    pub(crate) fn brief(&self, dialect: Dialect, occupancy: Occupancy) -> Fields {
+        let mut fields = crate::fields! { "scope": self.scope, "auth": self.auth };
+        put(&mut fields, "occupancy", (dialect >= Dialect::V1_1).then_some(occupancy.name()));
+        fields
+    }
+
+    pub fn to_fields(&self, dialect: Dialect, occupancy: Occupancy) -> Fields {
+        let mut fields = self.brief(dialect, occupancy);
+        put(&mut fields, "allow", self.allow.clone());
+        fields.insert("deny".into(), self.deny.clone().into());
+        put(&mut fields, "confirm", self.confirm.clone());
+        put(&mut fields, "confirm_timeout", self.confirm_timeout);
+        put(&mut fields, "notes", &*self.notes);
+        fields
+    }
+
+    fn read(fields: &Fields) -> Self {
+        Self {
+            scope: fields.string(&["scope"]),
+            auth: fields.string(&["auth"]),
+            allow: fields.strings(&["allow"]),
+            deny: fields.strings(&["deny"]),
+            confirm: fields.strings(&["confirm"]),
+            confirm_timeout: fields.number(&["confirm_timeout"]).map(|seconds| seconds.ceil() as u32),
+            notes: fields.string(&["notes"]),
+        }
+    }
+}

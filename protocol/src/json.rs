@@ -1,0 +1,74 @@
+//! Tolerant reading of wire objects, where a null or mistyped optional field counts as absent.
+
+use serde_json::{Map, Value};
+
+/// The named values of a request, result or event.
+pub type Fields = Map<String, Value>;
+
+/// Builds [`Fields`] from JSON object syntax: `fields! { "on": true }`.
+#[macro_export]
+macro_rules! fields {
+    ($($body:tt)*) => {
+        match $crate::__json::json!({ $($body)* }) {
+            $crate::__json::Value::Object(fields) => fields,
+            _ => unreachable!(),
+        }
+    };
+}
+
+pub(crate) trait Lenient {
+    /// The first of `keys` that is present. Later keys are older spellings.
+    fn any(&self, keys: &[&str]) -> Option<&Value>;
+
+    fn text(&self, keys: &[&str]) -> Option<&str>;
+
+    fn string(&self, keys: &[&str]) -> String {
+        self.text(keys).unwrap_or_default().to_owned()
+    }
+
+    fn strings(&self, keys: &[&str]) -> Vec<String> {
+        let items = self.any(keys).and_then(Value::as_array).into_iter().flatten();
+        items.filter_map(Value::as_str).map(str::to_owned).collect()
+    }
+
+    fn number(&self, keys: &[&str]) -> Option<f64> {
+        self.any(keys).and_then(Value::as_f64)
+    }
+
+    fn flag(&self, key: &str) -> bool {
+        self.any(&[key]) == Some(&Value::Bool(true))
+    }
+
+    fn object(&self, keys: &[&str]) -> Option<&Fields> {
+        self.any(keys).and_then(Value::as_object)
+    }
+}
+
+impl Lenient for Fields {
+    fn any(&self, keys: &[&str]) -> Option<&Value> {
+        keys.iter().find_map(|key| self.get(*key).filter(|value| !value.is_null()))
+    }
+
+    fn text(&self, keys: &[&str]) -> Option<&str> {
+        keys.iter().find_map(|key| self.get(*key)?.as_str().filter(|text| !text.is_empty()))
+    }
+}
+
+/// Adds `key` unless the value is null or empty: optional fields are left out on the wire.
+pub(crate) fn put(fields: &mut Fields, key: &str, value: impl Into<Value>) {
+    match value.into() {
+        Value::Null => {}
+        Value::String(text) if text.is_empty() => {}
+        Value::Array(items) if items.is_empty() => {}
+        value => drop(fields.insert(key.to_owned(), value)),
+    }
+}
+
+/// Parses one message. serde_json refuses nesting deeper than 128.
+pub(crate) fn parse_object(bytes: &[u8]) -> Result<Fields, crate::Malformed> {
+    serde_json::from_slice(bytes).map_err(|error| {
+        // A type error would quote the message, and that may hold a token.
+        let reason = if error.is_data() { "it is another JSON type".to_owned() } else { error.to_string() };
+        crate::Malformed(format!("a message is not a JSON object: {reason}"))
+    })
+}
