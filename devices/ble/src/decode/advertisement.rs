@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use uuid::Uuid;
 
-/// One advertisement, split into fields as the operating system hands it over.
+/// What a peripheral advertises, split into fields.
+///
+/// Give the merged view that the operating system keeps, not one field of it: several formats spread over the
+/// advertisement and the scan response. A [`Sensor`](super::Sensor) works out which entries are stale.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Advertisement {
     /// Most significant byte first, as it is written. macOS does not tell it.
     pub address: Option<[u8; 6]>,
-    /// The last name heard: some formats are told apart by it, and it often comes in a packet of its own.
     pub local_name: Option<String>,
     pub service_uuids: Vec<Uuid>,
     /// The bytes after the UUID.
@@ -47,8 +49,9 @@ pub fn parse_address(text: &str) -> Option<[u8; 6]> {
 }
 
 impl Advertisement {
-    pub(super) fn service(&self, short: u16) -> Option<&[u8]> {
-        self.service_data.get(&uuid16(short)).map(Vec::as_slice)
+    pub(super) fn name(&self) -> &str {
+        // Some firmware pads its name with zero bytes.
+        self.local_name.as_deref().unwrap_or_default().trim_end_matches('\0')
     }
 }
 

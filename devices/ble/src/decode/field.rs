@@ -195,7 +195,8 @@ impl Field {
         Ok(if value.as_f64().is_none_or(|number| self.admits(number)) { value } else { Value::Null })
     }
 
-    /// Writes `value` into `data`, which grows with zeros as needed. Bits outside the mask are kept.
+    /// Writes `value` into `data`, which grows with zeros as needed. Bits outside the mask are kept; a field
+    /// that takes all that remains replaces it.
     /// Nothing is rounded or cut to fit, and after an error `data` is as it was.
     pub fn encode(&self, value: &Value, data: &mut Vec<u8>) -> Result<(), FieldError> {
         self.check()?;
@@ -212,7 +213,7 @@ impl Field {
             return Err(FieldError::OutOfRange);
         }
         bytes.resize(size, 0);
-        data.resize(data.len().max(end), 0);
+        data.resize(if self.size().is_some() { data.len().max(end) } else { end }, 0);
         data[self.offset..end].copy_from_slice(&bytes);
         Ok(())
     }
@@ -289,7 +290,7 @@ impl Field {
 
     /// NaN and the infinities become null.
     fn scaled(&self, raw: f64) -> Value {
-        (raw * self.scale + self.add).into()
+        if self.is_plain() { raw.into() } else { number::tidy(raw * self.scale + self.add).into() }
     }
 
     fn is_plain(&self) -> bool {

@@ -16,10 +16,19 @@ pub fn scale(raw: f64, scale: f64, add: f64) -> Value {
     let whole = |x: f64| (x - x.round()).abs() <= x.abs() * 1e-14;
     let mut powers = std::iter::successors(Some(1.0), |power| Some(power * 10.0)).take(13);
     let Some(power) = powers.find(|power| whole(scale * power) && whole(add * power)) else {
-        return (raw * scale + add).into();
+        return tidy(raw * scale + add).into();
     };
     let units = raw * (scale * power).round() + (add * power).round();
     if power == 1.0 && units.abs() < 9e15 { (units as i64).into() } else { (units / power).into() }
+}
+
+/// Drops the last digits, where floating point leaves its noise.
+pub fn tidy(number: f64) -> f64 {
+    format!("{number:.14e}").parse().unwrap_or(number)
+}
+
+pub fn hundredths(number: f64) -> f64 {
+    (number * 100.0).round() / 100.0
 }
 
 pub fn sign_extend(raw: u64, bits: u32) -> i64 {

@@ -19,7 +19,7 @@ pub struct Decoded {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reading {
     pub name: Cow<'static, str>,
-    /// A number, boolean, text or list of numbers; null when the sensor says "not available".
+    /// A number, boolean, text or list; null when the sensor says "not available".
     pub value: Value,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unit: Option<Cow<'static, str>>,
@@ -61,8 +61,9 @@ pub enum DecodeError {
 impl Decoded {
     /// Decodes every field from the same bytes.
     pub fn from_fields(fields: &[Field], data: &[u8]) -> Result<Self, DecodeError> {
-        let readings = fields.iter().map(|field| field.reading(data)).collect::<Result<_, _>>()?;
-        Ok(Self { readings, events: Vec::new() })
+        let mut decoded = Self::default();
+        decoded.fields(fields, data)?;
+        Ok(decoded)
     }
 
     pub fn reading(&self, name: &str) -> Option<&Reading> {
@@ -71,5 +72,24 @@ impl Decoded {
 
     pub fn is_empty(&self) -> bool {
         self.readings.is_empty() && self.events.is_empty()
+    }
+
+    pub(super) fn fields(&mut self, fields: &[Field], data: &[u8]) -> Result<(), DecodeError> {
+        fields.iter().try_for_each(|field| field.reading(data).map(|reading| self.put(reading)))
+    }
+
+    /// An empty `unit` is none.
+    pub(super) fn set(&mut self, name: impl Into<Cow<'static, str>>, value: impl Into<Value>, unit: &'static str) {
+        self.put(Reading { name: name.into(), value: value.into(), unit: (!unit.is_empty()).then_some(unit.into()) });
+    }
+
+    pub(super) fn put(&mut self, reading: Reading) {
+        self.readings.retain(|earlier| earlier.name != reading.name);
+        self.readings.push(reading);
+    }
+
+    /// Adds an event, and returns its details to be filled in.
+    pub(super) fn event(&mut self, name: impl Into<Cow<'static, str>>, event: &'static str) -> &mut Map<String, Value> {
+        &mut self.events.push_mut(Event { name: name.into(), event: event.into(), details: Map::new() }).details
     }
 }

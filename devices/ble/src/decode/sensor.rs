@@ -1,14 +1,18 @@
 //! One peripheral's advertisements over time.
 
-use std::{borrow::Cow, fmt, str::FromStr, time::SystemTime};
+use std::{borrow::Cow, collections::HashSet, fmt, str::FromStr, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Advertisement, DecodeError, Decoded, advert};
+use super::{
+    Advertisement, DecodeError, Decoded, Memory,
+    advert::{self, Frame, Role},
+    memory::Freshness,
+};
 
-/// What an advertisement says about its sender. Cheap for strangers: it allocates nothing and decrypts nothing.
+/// What an advertisement says about its sender. Cheap for strangers: it allocates nothing for them.
 pub fn recognise(advertisement: &Advertisement) -> Option<Identity> {
-    advert::identify(advertisement)
+    advert::frames(advertisement).min_by_key(|frame| frame.role).map(|frame| frame.identity)
 }
 
 /// Decodes the advertisements of one peripheral.
@@ -16,19 +20,17 @@ pub fn recognise(advertisement: &Advertisement) -> Option<Identity> {
 pub struct Sensor {
     key: Option<Key>,
     memory: Memory,
-}
-
-/// What a [`Sensor`] must keep across a restart to go on refusing replays. It holds no secret.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Memory {
-    last: Option<SystemTime>,
+    /// Fingerprints of the frames in the last advertisement, and of the one that was decoded.
+    listed: HashSet<u32>,
+    chosen: Option<u32>,
 }
 
 /// One advertisement of a known format.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Heard {
     pub identity: Identity,
-    /// May be empty: some packets only say that the sensor is there. A repeated packet has readings but no events.
+    /// May be empty: some packets only say that the sensor is there. A repeated packet has no events, and if it is
+    /// encrypted it soon has no readings either, so that a recording cannot make old values look fresh.
     pub outcome: Result<Decoded, DecodeError>,
 }
 
@@ -64,7 +66,7 @@ impl Sensor {
 
     /// Carries on from a saved [`Sensor::memory`].
     pub fn restore(key: Option<Key>, memory: Memory) -> Self {
-        Self { key, memory }
+        Self { key, memory, ..Self::default() }
     }
 
     /// To be saved along with the readings.
@@ -74,10 +76,64 @@ impl Sensor {
 
     /// `None` if the advertisement is of no known format. `now` is wall-clock time, since memory outlives the process.
     pub fn decode(&mut self, advertisement: &Advertisement, now: SystemTime) -> Option<Heard> {
-        let identity = recognise(advertisement)?;
-        self.memory.last = Some(now);
-        let outcome = if self.key.is_some() { Err(DecodeError::Plaintext) } else { advert::decode(advertisement) };
+        let mut frames: Vec<Frame> = advert::frames(advertisement).collect();
+        let role = frames.iter().map(|frame| frame.role).min()?;
+        let sealed = self.key.is_some() && frames.iter().any(|frame| frame.identity.encrypted);
+        frames.retain(|frame| frame.role == role && (frame.identity.encrypted || !sealed));
+
+        let known = self.memory.identity.clone();
+        // Sensors also send packets that bear no data, and beacons for their makers' apps.
+        if let Some(identity) = known.as_ref().filter(|_| role > self.memory.role) {
+            let identity = Identity { encrypted: false, ..identity.clone() };
+            return Some(Heard { identity, outcome: Ok(Decoded::default()) });
+        }
+        let Some(frame) = self.choose(&frames) else {
+            return Some(Heard { identity: frames.swap_remove(0).identity, outcome: Ok(Decoded::default()) });
+        };
+        let outcome = self.open(frame, advertisement, now);
+        let mut identity = frame.identity.clone();
+        if identity.kind == advert::SENSOR {
+            identity.kind = advert::kind_of(outcome.as_ref().ok(), known.as_ref().map(|known| &*known.kind)).into();
+        }
+        if outcome.is_ok() {
+            (self.memory.identity, self.memory.role) = (Some(identity.clone()), role);
+        }
         Some(Heard { identity, outcome })
+    }
+
+    /// The frame that was sent last. Operating systems go on listing every entry that they have ever heard, and some
+    /// sensors put their temperature in the company id, so there may be hundreds; `None` if it cannot be told.
+    fn choose<'f, 'a>(&mut self, frames: &'f [Frame<'a>]) -> Option<&'f Frame<'a>> {
+        let before = std::mem::replace(&mut self.listed, frames.iter().map(Frame::fingerprint).collect());
+        let mut fresh = frames.iter().filter(|frame| !before.contains(&frame.fingerprint()));
+        let frame = match (frames, fresh.next()) {
+            ([only], _) => Some(only),
+            (_, Some(first)) => fresh.all(|other| other.identity.format != first.identity.format).then_some(first),
+            (_, None) => frames.iter().find(|frame| Some(frame.fingerprint()) == self.chosen),
+        };
+        self.chosen = frame.map(Frame::fingerprint);
+        frame
+    }
+
+    fn open(&mut self, frame: &Frame, advertisement: &Advertisement, now: SystemTime) -> Result<Decoded, DecodeError> {
+        let key = match (&self.key, frame.identity.encrypted) {
+            _ if frame.role == Role::Idle => return Ok(Decoded::default()),
+            (Some(_), false) => return Err(DecodeError::Plaintext),
+            (None, true) => return Err(DecodeError::NeedsKey),
+            (key, _) => key.as_ref().map_or(&[][..], |key| &key.0),
+        };
+        let mut packet = frame.decode(advertisement, key)?;
+        let freshness = match packet.counter {
+            Some(counter) => self.memory.admit(counter, now),
+            None => self.memory.note(packet.sequence, &packet.decoded.events, now),
+        };
+        match freshness {
+            Freshness::Replayed => return Err(DecodeError::Replayed),
+            Freshness::Stale => return Ok(Decoded::default()),
+            Freshness::Repeat => packet.decoded.events.clear(),
+            Freshness::New => {}
+        }
+        Ok(packet.decoded)
     }
 }
 
