@@ -6,8 +6,8 @@ use uuid::Uuid;
 
 /// What a peripheral advertises, split into fields.
 ///
-/// Give the merged view that the operating system keeps, not one field of it: several formats spread over the
-/// advertisement and the scan response. A [`Sensor`](super::Sensor) works out which entries are stale.
+/// The data may be one packet's, or all that the operating system has merged: a [`Sensor`](super::Sensor) works out
+/// which entries are stale. Give the last name heard either way, since it often comes in a packet of its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Advertisement {
     /// Most significant byte first, as it is written. macOS does not tell it.

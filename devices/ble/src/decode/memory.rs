@@ -20,6 +20,8 @@ pub struct Memory {
     pub(super) identity: Option<Identity>,
     /// The best kind of frame that it has sent.
     pub(super) role: Role,
+    /// The part of an earlier packet that says how to read later ones.
+    pub(super) label: Vec<u8>,
     /// The counter of the last authenticated packet that was accepted, and when that first came.
     latest: Option<(u32, SystemTime)>,
     /// How far the counter had come before the sensor last restarted.

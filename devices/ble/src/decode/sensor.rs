@@ -76,6 +76,7 @@ impl Sensor {
 
     /// `None` if the advertisement is of no known format. `now` is wall-clock time, since memory outlives the process.
     pub fn decode(&mut self, advertisement: &Advertisement, now: SystemTime) -> Option<Heard> {
+        let advertisement = &*advert::complete(advertisement, &mut self.memory.label);
         let mut frames: Vec<Frame> = advert::frames(advertisement).collect();
         let role = frames.iter().map(|frame| frame.role).min()?;
         let sealed = self.key.is_some() && frames.iter().any(|frame| frame.identity.encrypted);

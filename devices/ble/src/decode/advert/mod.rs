@@ -18,6 +18,7 @@ use std::borrow::Cow;
 use crc::{CRC_32_ISCSI, Crc};
 use serde::{Deserialize, Serialize};
 
+pub use self::switchbot::complete;
 use super::{Advertisement, DecodeError, Decoded, Field, Identity, Type, short_uuid};
 
 /// The entries of an advertisement that are of a known format.
@@ -27,10 +28,10 @@ pub fn frames(advertisement: &Advertisement) -> impl Iterator<Item = Frame<'_>> 
         let frame = match id {
             0x181a => atc::find(data),
             0xfcd2 => bthome::find(advertisement, data),
-            0xfd3d | 0x0d00 => switchbot::find(data),
             0xfdcd => qingping::find(data),
             0xfe95 => xiaomi::find(data),
             0xfeaa => beacon::eddystone(data),
+            _ if switchbot::SERVICES.contains(&id) => switchbot::find(data),
             _ => None,
         };
         Some(Frame { id, ..frame? })

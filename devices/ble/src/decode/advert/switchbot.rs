@@ -1,7 +1,12 @@
 //! SwitchBot's meters, and the hubs that hold one. The service data names the model; newer ones put their readings in
 //! the manufacturer data. The Bot and the Curtain, which take commands, are profiles.
 
-use super::{AIR, Decoded, Decoder, Field, Frame, Input, Outcome, Packet, THERMOMETER, Type::*, battery};
+use std::borrow::Cow;
+
+use super::{
+    AIR, Advertisement, Decoded, Decoder, Field, Frame, Input, Outcome, Packet, THERMOMETER, Type::*, battery,
+};
+use crate::decode::uuid16;
 
 pub fn find(data: &[u8]) -> Option<Frame<'_>> {
     // Bit 5 changes while the device waits to be paired.
@@ -19,9 +24,30 @@ pub fn find(data: &[u8]) -> Option<Frame<'_>> {
     Some(Frame::new("switchbot", model, kind, data, decoder))
 }
 
+/// The two parts come in separate packets, and some systems report them separately. This keeps the bytes that name the
+/// model in `label`, and lends them to manufacturer data that comes alone.
+pub fn complete<'a>(advertisement: &'a Advertisement, label: &mut Vec<u8>) -> Cow<'a, Advertisement> {
+    let service = SERVICES.iter().find_map(|&short| advertisement.service_data.get(&uuid16(short)));
+    let mut whole = Cow::Borrowed(advertisement);
+    match service {
+        // No more than is needed, lest an old battery level pass for a new one.
+        Some(data) if find(data).is_some() => {
+            *label = data.get(..1).filter(|first| find(first).is_some()).unwrap_or(data).to_vec()
+        }
+        None if !label.is_empty() && advertisement.manufacturer_data.contains_key(&COMPANY) => {
+            whole.to_mut().service_data.insert(uuid16(SERVICES[0]), label.clone());
+        }
+        _ => {}
+    }
+    whole
+}
+
+pub const SERVICES: [u16; 2] = [0xfd3d, 0x0d00];
+const COMPANY: u16 = 0x0969;
+
 fn meter(input: &Input, packet: &mut Packet) -> Outcome {
     climate(manufacturer_data(input).get(8..11).or(input.data.get(3..6)), &mut packet.decoded);
-    packet.decoded.fields(&[battery(2).mask(0x7f)], input.data)
+    input.data.get(2..3).map_or(Ok(()), |data| packet.decoded.fields(&[battery(0).mask(0x7f)], data))
 }
 
 fn carbon_dioxide_meter(input: &Input, packet: &mut Packet) -> Outcome {
@@ -44,7 +70,7 @@ fn hub_2(input: &Input, packet: &mut Packet) -> Outcome {
 }
 
 fn manufacturer_data<'a>(input: &Input<'a>) -> &'a [u8] {
-    input.advertisement.manufacturer_data.get(&0x0969).map_or(&[], Vec::as_slice)
+    input.advertisement.manufacturer_data.get(&COMPANY).map_or(&[], Vec::as_slice)
 }
 
 fn climate(data: Option<&[u8]>, decoded: &mut Decoded) {

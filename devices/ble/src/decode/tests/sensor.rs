@@ -135,6 +135,16 @@ fn a_plaintext_entry_from_before_the_key_was_set_does_not_hide_the_encrypted_one
 }
 
 #[test]
+fn a_switchbot_is_read_when_its_two_packets_are_reported_separately() {
+    let mut sensor = Sensor::default();
+    let mut read = |sent: &Advertisement| sensor.decode(sent, at(0)).map(|heard| show(&heard.outcome.unwrap()));
+    let climate = company("", 0x0969, "021122334455 0000 05952d 00");
+    assert_eq!(read(&climate), None);
+    assert_eq!(read(&service(0xfd3d, "77 00 50")).unwrap(), "battery=80%");
+    assert_eq!(read(&climate).unwrap(), "temperature=21.5°C humidity=45%");
+}
+
+#[test]
 fn the_type_follows_the_most_telling_reading_so_far() {
     let mut sensor = Sensor::default();
     let kinds = ["0150", "026608", "0150", "2d01 2d00", "026608"]
