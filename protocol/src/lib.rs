@@ -1,1 +1,37 @@
 //! The BMAHS protocol in all its dialects, without sockets or clocks.
+//!
+//! Dialects end here: each parser yields one [`Hello`], [`Announce`] or [`Reply`] whatever the peer speaks, and time
+//! is always an argument.
+
+mod address;
+mod bind;
+mod control;
+mod dialect;
+mod discovery;
+mod failure;
+mod frame;
+mod hello;
+mod id;
+mod json;
+mod lease;
+mod occupancy;
+mod operation;
+
+pub mod common;
+
+pub use address::Address;
+pub use bind::{Call, Repair};
+pub use control::{Event, Incoming, MAX_LINE, Reply, ReplyTo, Request, RequestId};
+pub use dialect::{Dialect, Envelope};
+pub use discovery::{Announce, Datagram, GROUP_V4, GROUP_V6, Goodbye, MAX_DATAGRAM, MDNS_SERVICE, PORT, Query};
+pub use failure::{Code, Failure, Malformed, Outcome};
+pub use frame::{Codec, FrameHeader, MAX_FRAME};
+pub use hello::{Hello, Identity, MAX_OPERATIONS, Security};
+pub use id::DeviceId;
+pub use json::Fields;
+pub use lease::{Holding, Token, ttl};
+pub use occupancy::{Occupancy, Status, Transition};
+pub use operation::{Arg, Kind, Operation};
+
+#[doc(hidden)]
+pub use serde_json as __json;

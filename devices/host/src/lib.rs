@@ -1,1 +1,40 @@
 //! Write a BMAHS device, or talk to one.
+//!
+//! Implement [`Device`] and pass it to [`run`]. The [`Host`] around it checks arguments, keeps occupancy and answers
+//! the common methods; the [`Publisher`] listens, announces and says goodbye.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/fan.rs")]
+//! ```
+
+mod device;
+mod host;
+mod provider;
+mod publish;
+mod screen;
+mod signal;
+
+pub mod client;
+pub mod lan;
+
+pub use async_trait::async_trait;
+pub use bmahs_protocol::{
+    self as protocol, Arg, Call, Code, Event, Failure, Fields, Hello, Operation, Outcome, fields,
+};
+pub use device::{Context, Device, Events, Frame, Grants, Progress};
+pub use host::Host;
+pub use provider::{Listing, Provider, Roster};
+pub use publish::{Publisher, Reach, run};
+pub use signal::stop_signal;
+
+/// Seconds since 1970.
+pub fn unix_time() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+/// `N` bytes from the system's secure generator, in hex.
+pub fn random_hex<const N: usize>() -> String {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the system has a random number generator");
+    hex::encode(bytes)
+}
