@@ -1,3 +1,32 @@
 //! Bluetooth LE peripherals as BMAHS devices.
+//!
+//! ```text
+//! radio (btleplug or simulated) > central (scanner, links, guard) > fleet (who is a device; the store) > Roster
+//!                                                                     |
+//!                                                    device (decoders, profile, readings), adapter
+//! ```
+//!
+//! A [`Bridge`] ties these together, and is the [`Provider`](bmahs_device::Provider) that a gateway starts.
 
+mod adapter;
+mod bridge;
+mod device;
+mod fleet;
+mod record;
+mod relay;
+mod settings;
+mod store;
+
+pub mod central;
 pub mod decode;
+pub mod guard;
+pub mod profile;
+pub mod radio;
+
+pub use adapter::ID as ADAPTER_ID;
+pub use bridge::Bridge;
+pub use relay::Relay;
+pub use settings::{PeripheralSettings, Settings};
+
+/// The `source` of every device from here.
+pub const SOURCE: &str = "ble";

@@ -1,0 +1,138 @@
+//! One radio and its devices, as a source of devices for the gateway.
+
+use std::{io, sync::Arc, thread, time::Duration};
+
+use bmahs_device::{Host, Listing, Provider, Roster, async_trait};
+use tokio::{
+    runtime,
+    sync::SetOnce,
+    time::{Instant, sleep},
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::{
+    SOURCE, Settings,
+    adapter::{self, Adapter},
+    central::{Central, SEARCH},
+    device::Unsaved,
+    fleet::Fleet,
+    radio::Radio,
+    record::Time,
+};
+
+/// How often news is saved, and what other processes saved is taken in.
+const SYNC_EVERY: Duration = Duration::from_secs(2);
+const SAVE_NUMBERS_EVERY: Duration = Duration::from_secs(60);
+
+pub struct Bridge {
+    central: Arc<Central>,
+    settings: Settings,
+    runtime: runtime::Handle,
+    /// Set once the devices known from the start are on the roster.
+    fleet: Arc<SetOnce<Arc<Fleet>>>,
+    dropped: CancellationToken,
+    _drop: DropGuard,
+}
+
+impl Bridge {
+    /// Gives the radio a thread of its own, so that neither a busy band nor a blocked system call holds up the caller.
+    pub fn new(radio: Arc<dyn Radio>, settings: Settings) -> io::Result<Self> {
+        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+        let bridge = Self::on_runtime(radio, settings, runtime.handle().clone());
+        let dropped = bridge.dropped.clone();
+        thread::Builder::new().name("ble".into()).spawn(move || runtime.block_on(dropped.cancelled()))?;
+        Ok(bridge)
+    }
+
+    /// Runs on the given runtime, such as a test's with its clock paused.
+    pub fn on_runtime(radio: Arc<dyn Radio>, settings: Settings, runtime: runtime::Handle) -> Self {
+        let central = Central::new(radio, settings.guard.clone(), runtime.clone());
+        let dropped = CancellationToken::new();
+        Self { central, settings, runtime, fleet: Arc::default(), _drop: dropped.clone().drop_guard(), dropped }
+    }
+}
+
+#[async_trait]
+impl Provider for Bridge {
+    fn start(&self, roster: Arc<dyn Roster>) {
+        let (central, settings, loaded) = (self.central.clone(), self.settings.clone(), self.fleet.clone());
+        self.runtime.spawn(self.dropped.clone().run_until_cancelled_owned(async move {
+            let fleet = Arc::new(Fleet::new(central.clone(), settings, roster.clone()));
+            let adapter = Host::new(Adapter::new(fleet.clone()));
+            let list = |only| roster.add(adapter.clone(), Listing { source: SOURCE, rank: 1, only: Some(only) });
+            list(&[]);
+            let mut complaints = Complaints::default();
+            complaints.note(fleet.load().await);
+            fleet.admit_configured();
+
+            let follow_radio = async {
+                let (mut status, mut listed) = (central.status(), false);
+                while status.changed().await.is_ok() {
+                    let scanning = status.borrow_and_update().since().is_some();
+                    if std::mem::replace(&mut listed, scanning) != scanning {
+                        list(if scanning { adapter::LISTED } else { &[] });
+                    }
+                    _ = loaded.set(fleet.clone());
+                }
+            };
+            tokio::select! {
+                biased;
+                () = follow_radio => {}
+                () = central.scan(|sighting, news| fleet.hear(sighting, news)) => {}
+                () = keep_house(&fleet, complaints) => {}
+            }
+        }));
+    }
+
+    async fn ready(&self) {
+        self.fleet.wait().await;
+    }
+
+    async fn look_for(&self, wanted: &str) {
+        _ = tokio::time::timeout(SEARCH + SYNC_EVERY, async {
+            let fleet = self.fleet.wait().await;
+            // It may have been added a moment ago, by another process.
+            _ = fleet.load().await;
+            fleet.look_for(wanted).await;
+        })
+        .await;
+    }
+
+    async fn stop(&self) {
+        let save = async {
+            if let Some(fleet) = self.fleet.get() {
+                Complaints::default().note(fleet.save(Unsaved::Numbers).await);
+            }
+        };
+        tokio::join!(self.central.close(), save);
+    }
+}
+
+async fn keep_house(fleet: &Fleet, mut complaints: Complaints) {
+    let mut saved = Instant::now();
+    loop {
+        sleep(SYNC_EVERY).await;
+        let everything = saved.elapsed() >= SAVE_NUMBERS_EVERY;
+        if everything {
+            saved = Instant::now();
+        }
+        complaints.note(fleet.load().await);
+        fleet.tidy(Time::now());
+        complaints.note(fleet.save(if everything { Unsaved::Numbers } else { Unsaved::News }).await);
+    }
+}
+
+/// A store that fails costs only the memory of past runs, so it is reported once and the bridge goes on.
+#[derive(Default)]
+struct Complaints(Option<String>);
+
+impl Complaints {
+    fn note(&mut self, outcome: Result<(), impl ToString>) {
+        if let Err(error) = outcome.map_err(|error| error.to_string())
+            && self.0.as_ref() != Some(&error)
+        {
+            tracing::warn!("Bluetooth readings are not being kept: {error}");
+            self.0 = Some(error);
+        }
+    }
+}

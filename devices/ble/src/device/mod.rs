@@ -1,0 +1,330 @@
+//! A peripheral as a BMAHS device.
+
+mod hello;
+mod read;
+mod state;
+mod survey;
+mod watch;
+
+use std::{
+    collections::HashMap,
+    fmt::Display,
+    sync::{Arc, OnceLock, Weak},
+    time::Duration,
+};
+
+use bmahs_device::{Context, Device, Events, Grants, Host, async_trait};
+use bmahs_protocol::{Call, Code, Event, Failure, Fields, Hello, Outcome};
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::{
+    sync::broadcast::{self, error::RecvError},
+    time::{Instant, timeout_at},
+};
+
+pub use state::{Route, State, Unsaved, standard_kind, tidy_name};
+pub use survey::Point;
+
+use crate::{
+    central::{Central, Connection, Sent},
+    decode::{Decoded, Field},
+    profile::{Command, Output, Profiles, encode_argument},
+    radio::{Address, Error, Handle, Properties, Selector, Sighting},
+    record::{Sort, Time},
+};
+use state::Update;
+
+/// An answer must be on its way before the caller gives up.
+const MARGIN: Duration = Duration::from_millis(250);
+/// Updates that a listener may fall behind by.
+const UPDATES: usize = 32;
+
+pub struct Peripheral {
+    address: Address,
+    central: Arc<Central>,
+    profiles: Arc<Profiles>,
+    state: Mutex<State>,
+    host: OnceLock<Weak<Host>>,
+    updates: broadcast::Sender<Update>,
+    created: Instant,
+    /// Which link the points were last read from.
+    surveyed: Mutex<Option<Instant>>,
+    /// Characteristics that stalled a link, and when.
+    withheld: Mutex<HashMap<Selector, Instant>>,
+}
+
+/// A characteristic of the present link that gives readings.
+struct Channel {
+    selector: Selector,
+    handle: Handle,
+    properties: Properties,
+    layout: Layout,
+}
+
+enum Layout {
+    Profile(Vec<Field>),
+    Point(Point),
+}
+
+impl Peripheral {
+    pub fn new(state: State, central: Arc<Central>, profiles: Arc<Profiles>) -> Arc<Self> {
+        Arc::new(Self {
+            address: state.record.address,
+            central,
+            profiles,
+            state: Mutex::new(state),
+            host: OnceLock::new(),
+            updates: broadcast::Sender::new(UPDATES),
+            created: Instant::now(),
+            surveyed: Mutex::default(),
+            withheld: Mutex::default(),
+        })
+    }
+
+    /// The host follows every change of the hello from now on.
+    pub fn host(self: &Arc<Self>) -> Arc<Host> {
+        let host = Host::with_dialect(self.clone(), None);
+        _ = self.host.set(Arc::downgrade(&host));
+        host
+    }
+
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    pub fn name(&self) -> String {
+        hello::name(&self.state.lock())
+    }
+
+    pub fn with_state<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let result = action(&mut state);
+        let redescribed = std::mem::take(&mut state.redescribed);
+        drop(state);
+        if redescribed && let Some(host) = self.host.get().and_then(Weak::upgrade) {
+            host.refresh();
+        }
+        result
+    }
+
+    pub fn hear(&self, sighting: &Sighting, news: bool) {
+        let update = self.with_state(|state| state.hear(sighting, news, &self.profiles, Time::now()));
+        self.publish(&update);
+    }
+
+    /// Connects to learn its GATT table.
+    pub async fn survey(&self) -> Result<(), Error> {
+        let mut connection = self.central.open(self.address).await?;
+        match self.survey_link(&mut connection).await {
+            Err(error) => self.survey_link(&mut connection.again_after(error).await?).await,
+            done => done,
+        }
+    }
+
+    /// Every new link is surveyed, since the firmware may have changed since the last.
+    async fn survey_link(&self, connection: &mut Connection) -> Result<(), Error> {
+        if *self.surveyed.lock() != Some(connection.linked_at()) {
+            let points = survey::survey(connection).await?;
+            let services = connection.table().services.iter().map(|service| service.uuid);
+            self.with_state(|state| state.learn_table(services, points, &self.profiles));
+            *self.surveyed.lock() = Some(connection.linked_at());
+        }
+        Ok(())
+    }
+
+    async fn channels(&self, connection: &mut Connection) -> Result<Vec<Channel>, Error> {
+        self.survey_link(connection).await?;
+        let state = self.state.lock();
+        let sources = state.profile.iter().flat_map(|profile| &profile.sources);
+        let sources = sources.map(|source| (source.characteristic, Layout::Profile(source.fields.clone())));
+        let points = state.points().map(|point| (point.selector, Layout::Point(point.clone())));
+        let locate = |(selector, layout)| {
+            let found = connection.table().find(&selector)?;
+            Ok(Channel { selector, handle: found.handle, properties: found.properties, layout })
+        };
+        sources.chain(points).map(locate).collect()
+    }
+
+    /// Decodes a value, and remembers what it says.
+    fn take(&self, channel: &Channel, value: &[u8]) -> Result<Update, Error> {
+        let decoded = match &channel.layout {
+            Layout::Profile(fields) => Decoded::from_fields(fields, value),
+            Layout::Point(point) => point.decode(value),
+        };
+        let decoded = decoded.map_err(|error| {
+            Error::Unexpected(format!("{} gave a value that cannot be used: {error}", channel.selector))
+        })?;
+        Ok(self.learn(channel.sort(), decoded))
+    }
+
+    fn learn(&self, sort: Sort, decoded: Decoded) -> Update {
+        let update = self.with_state(|state| state.learn(sort, decoded, Time::now()));
+        self.publish(&update);
+        update
+    }
+
+    fn publish(&self, update: &Update) {
+        if !update.fields.is_empty() {
+            _ = self.updates.send(update.clone());
+        }
+    }
+
+    async fn perform(&self, call: &Call, context: &Context, sent: &Sent) -> Outcome {
+        let profile = self.state.lock().profile.clone();
+        match call.action() {
+            hello::READ => {
+                let max_age = call.optional::<f64>("max_age")?;
+                self.read(max_age.map(|age| Duration::try_from_secs_f64(age).unwrap_or(Duration::MAX))).await
+            }
+            hello::WATCH => {
+                let duration = Duration::from_secs_f64(call.optional("seconds")?.unwrap_or(watch::USUAL.into()));
+                self.watch(duration, call.optional("count")?, context.deadline - MARGIN * 2).await
+            }
+            hello::MANUAL => {
+                Ok(Fields::from_iter([("text".into(), profile.map(|profile| profile.manual.clone()).into())]))
+            }
+            action => match profile.iter().flat_map(|profile| &profile.commands).find(|c| c.operation.name == action) {
+                Some(command) => self.command(command, call, context, sent).await,
+                None => self.write_point(call, context, sent).await,
+            },
+        }
+    }
+
+    async fn command(&self, command: &Command, call: &Call, context: &Context, sent: &Sent) -> Outcome {
+        let writes = command.encode(call)?;
+        if !writes.is_empty() {
+            self.check_grant(context)?;
+        }
+        let mut connection = self.central.open(self.address).await?.reporting_to(sent);
+        let output = match command.run(&mut connection, &writes).await {
+            Err(error) => command.run(&mut connection.again_after(error).await?, &writes).await?,
+            Ok(output) => output,
+        };
+        let Output { mut results, readings, confirmed } = output;
+        results.extend(self.learn(Sort::Reading, Decoded { readings, events: Vec::new() }).fields);
+        results.extend(confirmed.map(|confirmed| ("confirmed".into(), confirmed.into())));
+        Ok(results)
+    }
+
+    /// Writes to a characteristic of a peripheral that was added.
+    async fn write_point(&self, call: &Call, context: &Context, sent: &Sent) -> Outcome {
+        let find =
+            || hello::writable(&self.state.lock()).find(|point| hello::write_action(point) == call.action()).cloned();
+        let changed =
+            || Error::Unexpected("the peripheral's table has changed, and nothing was sent; describe it again".into());
+        let point = find().ok_or_else(changed)?;
+        let (field, mut value) = (hello::write_field(&point), Vec::new());
+        encode_argument(&field, &call.get(&field.name)?, &mut value)?;
+        self.check_grant(context)?;
+
+        let attempt = async |connection: &mut Connection| {
+            self.survey_link(connection).await?;
+            // The bytes were made for the layout that the caller was shown.
+            find().filter(|now| *now == point).ok_or_else(changed)?;
+            let characteristic = connection.table().find(&point.selector)?.clone();
+            connection.write(&characteristic, value.clone(), None).await
+        };
+        let mut connection = self.central.open(self.address).await?.reporting_to(sent);
+        let confirmed = match attempt(&mut connection).await {
+            Err(error) => attempt(&mut connection.again_after(error).await?).await?,
+            Ok(confirmed) => confirmed,
+        };
+        Ok(Fields::from_iter([("confirmed".into(), confirmed.into())]))
+    }
+
+    /// The guard would refuse anyway, but only after a connection had been made for nothing.
+    fn check_grant(&self, context: &Context) -> Result<(), Error> {
+        match context.grants {
+            Grants::Operator => self.central.guard().check_peripheral(self.address),
+            Grants::Network => Err(Error::Denied("callers on the network may only read".into())),
+        }
+    }
+}
+
+#[async_trait]
+impl Device for Peripheral {
+    fn hello(&self) -> Hello {
+        hello::hello(&self.state.lock(), self.central.guard())
+    }
+
+    async fn call(&self, call: Call, context: Context) -> Outcome {
+        self.state.lock().settle();
+        let sent = Sent::default();
+        let work = timeout_at(context.deadline - MARGIN, self.perform(&call, &context, &sent));
+        match context.cancel.run_until_cancelled(work).await {
+            Some(Ok(outcome)) => outcome,
+            _ if sent.is_set() => {
+                Err(Error::OutcomeUnknown(Box::new(Error::TimedOut("finishing the operation"))).into())
+            }
+            _ => Err(Error::TimedOut("reaching the peripheral; nothing was written").into()),
+        }
+    }
+
+    fn events(&self) -> Option<Events> {
+        let notable = stream::unfold(self.updates.subscribe(), async |mut updates| {
+            loop {
+                match updates.recv().await {
+                    Ok(update) if update.notable => return Some((update.fields, updates)),
+                    Err(RecvError::Closed) => return None,
+                    _ => {}
+                }
+            }
+        });
+        Some(notable.flat_map(|fields| stream::iter(events(fields))).boxed())
+    }
+}
+
+/// One event for each button or dial, named after it, and one called `readings` for the rest.
+fn events(mut fields: Fields) -> Vec<Event> {
+    let happened = fields.remove(Sort::Event.key()).and_then(|events| serde_json::from_value::<Fields>(events).ok());
+    let happened = happened.into_iter().flatten().map(|(name, details)| {
+        let mut fields: Fields = serde_json::from_value(details).unwrap_or_default();
+        // `event` is the envelope's own key.
+        let what = fields.remove("event");
+        fields.insert("what".into(), what.into());
+        Event { name, fields }
+    });
+    happened.chain((!fields.is_empty()).then(|| Event { name: Sort::Reading.key().into(), fields })).collect()
+}
+
+impl Channel {
+    fn name(&self) -> String {
+        let first = match &self.layout {
+            Layout::Profile(fields) => fields.first().map(|field| field.name.to_string()),
+            Layout::Point(point) => point.readings().into_iter().next().map(|(name, _)| name),
+        };
+        first.unwrap_or_else(|| self.selector.to_string())
+    }
+
+    fn sort(&self) -> Sort {
+        if matches!(&self.layout, Layout::Point(point) if point.about) { Sort::About } else { Sort::Reading }
+    }
+
+    fn is_understood(&self) -> bool {
+        !matches!(&self.layout, Layout::Point(point) if !point.is_understood())
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::Unavailable(_) | Error::NotHeard | Error::Lost | Error::TimedOut(_) | Error::Failed(_) => {
+                Code::Offline
+            }
+            Error::NeedsPairing | Error::Withheld => Code::from_name("needs-pairing"),
+            Error::Refused(_) | Error::Unexpected(_) | Error::NoSuchAttribute(_) => Code::from_name("device-error"),
+            Error::Denied(_) => Code::Denied,
+            Error::OutcomeUnknown(_) => Code::OutcomeUnknown,
+        };
+        Self::new(code, sentence(error))
+    }
+}
+
+/// An error's text with a capital and a full stop.
+pub fn sentence(error: impl Display) -> String {
+    let mut text = error.to_string();
+    if let Some(first) = text.get_mut(..1) {
+        first.make_ascii_uppercase();
+    }
+    text + "."
+}

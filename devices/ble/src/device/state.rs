@@ -1,0 +1,329 @@
+//! What one peripheral has told us. No radio and no clock.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use bmahs_protocol::Fields;
+use uuid::Uuid;
+
+use super::Point;
+use crate::{
+    PeripheralSettings,
+    decode::{Advertisement, DecodeError, Decoded, Identity, Sensor, gatt},
+    profile::{Profile, Profiles},
+    radio::Sighting,
+    record::{Choice, Fact, Record, Sort, Time},
+};
+
+/// Heard for this long, a peripheral is taken to live here.
+const SETTLES_AFTER: Duration = Duration::from_secs(600);
+/// Numbers drift all the time, and would crowd every other event out.
+const NUMBERS_EVERY: Duration = Duration::from_secs(5);
+/// The Bluetooth specification lets a private address last this long at most.
+const LONGEST_ROTATION: Duration = Duration::from_secs(3600);
+/// A peripheral that keeps changing its name must not keep changing the tool list.
+const RENAME_EVERY: Duration = Duration::from_secs(60);
+const MAX_SERVICES: usize = 32;
+const MAX_NAME: usize = 64;
+
+pub struct State {
+    pub record: Record,
+    pub settings: PeripheralSettings,
+    pub profile: Option<Arc<Profile>>,
+    pub rotating: bool,
+    /// An advertisement has given readings since this process started.
+    pub live: bool,
+    /// Why the last advertisement gave none.
+    pub problem: Option<DecodeError>,
+    pub unsaved: Unsaved,
+    /// Something that the hello is made from has changed.
+    pub redescribed: bool,
+    sensor: Sensor,
+    first_heard: Option<Time>,
+    renamed: Option<Time>,
+    identified: bool,
+    announced: Option<Time>,
+    drifted: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unsaved {
+    Nothing,
+    /// It can wait, which spares a small computer's memory card.
+    Numbers,
+    /// It may not be said again for hours, like a door's state.
+    News,
+}
+
+/// What one packet or value said.
+#[derive(Clone, Debug, Default)]
+pub struct Update {
+    /// `readings` and `events`, where there are any.
+    pub fields: Fields,
+    /// It differs from what was known.
+    pub changed: bool,
+    /// Worth an event to the gateway.
+    pub notable: bool,
+}
+
+/// Where readings come from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Route {
+    Advertisements,
+    Link,
+}
+
+impl State {
+    pub fn new(record: Record, settings: PeripheralSettings, profiles: &Profiles) -> Self {
+        let mut state = Self {
+            sensor: Sensor::restore(settings.key.clone(), record.description.memory.clone()),
+            record,
+            settings,
+            profile: None,
+            rotating: false,
+            live: false,
+            problem: None,
+            unsaved: Unsaved::Nothing,
+            redescribed: false,
+            first_heard: None,
+            renamed: None,
+            identified: false,
+            announced: None,
+            drifted: false,
+        };
+        state.rematch(profiles);
+        state
+    }
+
+    pub fn hear(&mut self, sighting: &Sighting, news: bool, profiles: &Profiles, now: Time) -> Update {
+        let advertisement = &sighting.advertisement;
+        let first = *self.first_heard.get_or_insert(now);
+        self.record.description.settled |= first.age(now) >= SETTLES_AFTER;
+        self.record.heard = Some(now);
+        self.unsaved = self.unsaved.max(Unsaved::Numbers);
+        self.learn_name(advertisement.local_name.as_deref(), now);
+        self.learn_services(advertisement.service_uuids.iter().copied());
+        self.choose_profile(advertisement, profiles);
+        if !news {
+            return Update::default();
+        }
+
+        let mut decoded = Decoded::default();
+        let clock = SystemTime::UNIX_EPOCH + Duration::from_millis(now.0.unsigned_abs());
+        if let Some(heard) = self.sensor.decode(advertisement, clock) {
+            self.learn_identity(heard.identity);
+            self.record.description.memory = self.sensor.memory().clone();
+            match heard.outcome {
+                Ok(outcome) => decoded = outcome,
+                Err(error) => self.problem = Some(error),
+            }
+        }
+        // A profile reads plain bytes, which anyone could send in the name of a sensor that has a key.
+        if let Some(profile) = self.profile.as_ref().filter(|_| self.settings.key.is_none()) {
+            for reading in profile.decode(advertisement) {
+                decoded.readings.retain(|earlier| earlier.name != reading.name);
+                decoded.readings.push(reading);
+            }
+        }
+        if !decoded.is_empty() {
+            (self.live, self.problem) = (true, None);
+        }
+        self.learn(Sort::Reading, decoded, now)
+    }
+
+    /// `sort` is that of the readings; events are always events.
+    pub fn learn(&mut self, sort: Sort, decoded: Decoded, now: Time) -> Update {
+        let readings = decoded.readings.into_iter().map(|reading| {
+            (sort, reading.name, Fact { value: reading.value, unit: reading.unit.map(Into::into), at: now })
+        });
+        let events = decoded.events.into_iter().map(|event| {
+            let value: Fields = [("event".into(), event.event.into())].into_iter().chain(event.details).collect();
+            (Sort::Event, event.name, Fact { value: value.into(), unit: None, at: now })
+        });
+        let (mut update, mut urgent, known) = (Update::default(), false, self.record.facts.iter().count());
+        for (sort, name, fact) in readings.chain(events) {
+            update.fields.entry(sort.key()).or_insert_with(|| Fields::new().into())[&*name] = fact.show(sort);
+            let drifts = fact.value.is_number() || fact.value.is_array();
+            let changed = self.record.facts.merge(sort, &name, fact, now) || sort == Sort::Event;
+            update.changed |= changed;
+            urgent |= changed && !drifts;
+            self.drifted |= changed && name != "packet_id";
+            self.redescribed |= changed && sort == Sort::About;
+            (self.record.heard, self.unsaved) = (Some(now), self.unsaved.max(Unsaved::Numbers));
+        }
+        if self.record.facts.iter().count() > known {
+            self.describe_again();
+        }
+        if urgent || (update.changed && self.is_sleepy()) {
+            self.unsaved = Unsaved::News;
+        }
+        let due = self.is_sleepy() || self.announced.is_none_or(|last| last.age(now) >= NUMBERS_EVERY);
+        if sort != Sort::About && !update.fields.is_empty() && (urgent || (self.drifted && due)) {
+            (update.notable, self.announced, self.drifted) = (true, Some(now), false);
+        }
+        update
+    }
+
+    /// Takes in a link's table. A table that differs from the last means new firmware.
+    pub fn learn_table(&mut self, services: impl Iterator<Item = Uuid>, points: Vec<Point>, profiles: &Profiles) {
+        self.learn_services(services);
+        if self.record.description.points.as_ref() != Some(&points) {
+            self.record.description.points = Some(points);
+            self.record.facts.forget(Sort::About);
+            self.describe_again();
+        }
+        self.rematch(profiles);
+    }
+
+    /// Takes in what another process saved.
+    pub fn merge(&mut self, stored: Record, profiles: &Profiles, now: Time) {
+        for (sort, name, fact) in stored.facts.iter() {
+            self.record.facts.merge(sort, name, fact.clone(), now);
+        }
+        let ours = &mut self.record.description;
+        ours.settled |= stored.description.settled;
+        ours.points = ours.points.take().or(stored.description.points);
+        self.record.heard = self.record.heard.max(stored.heard);
+        self.record.choice = stored.choice;
+        self.learn_services(stored.description.services.into_iter());
+        self.rematch(profiles);
+        self.redescribed = true;
+    }
+
+    pub fn route(&self) -> Route {
+        let description = &self.record.description;
+        let has_gatt = self.standard_kind().is_some() || description.points.is_some();
+        // Many products send a beacon on the side.
+        let decodes = description.identity.as_ref().is_some_and(|identity| identity.kind != "beacon" || !has_gatt);
+        match &self.profile {
+            Some(profile) if !profile.sources.is_empty() => Route::Link,
+            Some(profile) if profile.advertised_fields().next().is_some() => Route::Advertisements,
+            _ if decodes || self.settings.key.is_some() => Route::Advertisements,
+            _ => Route::Link,
+        }
+    }
+
+    /// Whether every characteristic is offered, understood or not. That takes a user's `add`.
+    pub fn is_raw(&self) -> bool {
+        self.record.is_added() && self.profile.is_none() && self.route() == Route::Link
+    }
+
+    /// The characteristics that give it readings, beside those of its profile.
+    pub fn points(&self) -> impl Iterator<Item = &Point> {
+        let sources = self.profile.as_ref().map_or(&[][..], |profile| &profile.sources);
+        let raw = self.is_raw();
+        self.record.description.points.iter().flatten().filter(move |point| {
+            (raw || point.is_understood())
+                && (point.properties.readable() || point.properties.subscribable())
+                && sources.iter().all(|source| source.characteristic.uuid != point.selector.uuid)
+        })
+    }
+
+    pub fn standard_kind(&self) -> Option<&'static str> {
+        standard_kind(&self.record.description.services)
+    }
+
+    pub fn is_sleepy(&self) -> bool {
+        self.record.description.identity.as_ref().is_some_and(|identity| identity.sleepy)
+    }
+
+    /// False for one that was saved because of a profile which is now gone.
+    pub fn is_recognised(&self) -> bool {
+        self.profile.is_some() || self.record.description.identity.is_some() || self.standard_kind().is_some()
+    }
+
+    /// Some sensors have a fixed address that only looks like a rotating one.
+    pub fn seems_to_rotate(&self) -> bool {
+        let lasted =
+            self.first_heard.zip(self.record.heard).is_some_and(|(first, last)| first.age(last) > LONGEST_ROTATION);
+        self.rotating && !lasted && !self.is_sleepy()
+    }
+
+    pub fn given_name(&self) -> Option<&str> {
+        match &self.record.choice {
+            Choice::Added { name } => name.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// Someone uses it, so it is no passer-by.
+    pub fn settle(&mut self) {
+        if !std::mem::replace(&mut self.record.description.settled, true) {
+            self.unsaved = Unsaved::News;
+        }
+    }
+
+    fn describe_again(&mut self) {
+        (self.redescribed, self.unsaved) = (true, Unsaved::News);
+    }
+
+    fn learn_name(&mut self, name: Option<&str>, now: Time) {
+        let known = self.record.description.name.as_deref();
+        // Some packets have room for only the start of the name.
+        if let Some(name) = name.filter(|name| Some(*name) != known).and_then(tidy_name)
+            && !known.is_some_and(|known| known.starts_with(&name))
+            && self.renamed.is_none_or(|last| last.age(now) >= RENAME_EVERY)
+        {
+            self.renamed = known.map(|_| now);
+            self.record.description.name = Some(name);
+            self.describe_again();
+        }
+    }
+
+    fn learn_services(&mut self, services: impl Iterator<Item = Uuid>) {
+        for service in services {
+            let known = &mut self.record.description.services;
+            if known.len() < MAX_SERVICES && !known.contains(&service) {
+                known.push(service);
+                self.describe_again();
+            }
+        }
+    }
+
+    /// Some sensors take turns between formats. Only the first of a run, or a more telling one, is adopted.
+    fn learn_identity(&mut self, identity: Identity) {
+        let rank = |identity: &Identity| {
+            ["sensor", "beacon"].iter().position(|kind| *kind == identity.kind).map_or(0, |at| at + 1)
+        };
+        let known = &self.record.description.identity;
+        let better = known.as_ref().is_none_or(|known| rank(&identity) < rank(known) + usize::from(!self.identified));
+        self.identified = true;
+        if better && known.as_ref() != Some(&identity) {
+            self.record.description.identity = Some(identity);
+            self.describe_again();
+        }
+    }
+
+    fn rematch(&mut self, profiles: &Profiles) {
+        let description = &self.record.description;
+        let (local_name, service_uuids) = (description.name.clone(), description.services.clone());
+        self.choose_profile(&Advertisement { local_name, service_uuids, ..Default::default() }, profiles);
+    }
+
+    fn choose_profile(&mut self, advertisement: &Advertisement, profiles: &Profiles) {
+        let chosen = match &self.settings.profile {
+            Some(name) => profiles.named(name),
+            None => profiles.choose(self.record.address, advertisement, self.record.description.profile.as_deref()),
+        };
+        if chosen.map(Arc::as_ptr) != self.profile.as_ref().map(Arc::as_ptr) {
+            // The operator's word is not saved, so that it ends when it leaves the configuration.
+            let matched = chosen.filter(|_| self.settings.profile.is_none());
+            self.record.description.profile = matched.map(|profile| profile.name.clone());
+            self.profile = chosen.cloned();
+            self.describe_again();
+        }
+    }
+}
+
+/// The device type of the first standard service that tells one.
+pub fn standard_kind(services: &[Uuid]) -> Option<&'static str> {
+    services.iter().find_map(|service| gatt::service(*service)?.kind)
+}
+
+/// Without the padding and control characters that firmware leaves in a name.
+pub fn tidy_name(name: &str) -> Option<String> {
+    let name: String = name.chars().filter(|c| !c.is_control()).take(MAX_NAME).collect();
+    Some(name.trim().to_owned()).filter(|name| !name.is_empty())
+}

@@ -1,0 +1,278 @@
+//! A profile's operation: from a call to bytes, through its steps, to a result.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use bmahs_protocol::{Arg, Call, Failure, Fields, Kind, Operation};
+use hashlink::LinkedHashMap;
+use serde_json::Value;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::bytes::{Hex, Part, Template};
+use crate::{
+    central::{Connection, Subscription},
+    decode::{Decoded, Field, Reading, Type},
+    radio::{Characteristic, Error, Handle, Selector},
+};
+
+/// The longest value that GATT allows.
+const MAX_VALUE: usize = 512;
+/// A gathered reply stops growing here.
+const MAX_REPLY: usize = 16 * 1024;
+
+#[derive(Debug)]
+pub struct Command {
+    pub operation: Operation,
+    pub(super) parameters: Vec<Parameter>,
+    pub(super) steps: Vec<Step>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Output {
+    pub results: Fields,
+    /// To be remembered as the device's readings.
+    pub readings: Vec<Reading>,
+    /// Whether the peripheral answered after the last write; none if nothing was written.
+    pub confirmed: Option<bool>,
+}
+
+#[derive(Debug)]
+pub(super) struct Parameter {
+    pub field: Field,
+    /// The words that the caller uses, and the value for each.
+    pub choices: LinkedHashMap<String, Value>,
+    pub default: Option<Value>,
+}
+
+#[derive(Debug)]
+pub(super) enum Step {
+    Write { characteristic: Selector, value: Template, response: Option<bool> },
+    Read { characteristic: Selector, reply: Reply },
+    Receive { characteristic: Selector, patience: Patience, reply: Reply },
+    Wait(Duration),
+}
+
+#[derive(Debug)]
+pub(super) struct Patience {
+    pub timeout: Duration,
+    /// Notifications that start otherwise are not the reply.
+    pub when: Option<Hex>,
+    /// Notifications are joined until there is a gap this long.
+    pub gather: Option<Duration>,
+    pub optional: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Reply {
+    pub expect: Vec<Hex>,
+    pub errors: BTreeMap<Hex, String>,
+    pub fields: Vec<Field>,
+    pub keep: bool,
+}
+
+/// The argument that a field takes, with the range that it can hold.
+pub fn argument_for(field: &Field, description: &str) -> Arg {
+    let whole = field.kind.is_integer() && field.scale.fract() == 0.0 && field.add.fract() == 0.0;
+    let kind = match field.kind {
+        Type::Bool => Kind::Bool,
+        Type::Utf8 | Type::Hex => Kind::String,
+        _ if whole => Kind::Int,
+        _ => Kind::Number,
+    };
+    // Decoding the extreme bit patterns gives the extreme values, whatever the sign, mask and scale.
+    let unbounded =
+        Field { offset: 0, min: None, max: None, unavailable: None, endian: Default::default(), ..field.clone() };
+    let bits = field.mask.unwrap_or(u64::MAX >> (64 - 8 * field.kind.size().unwrap_or(8)));
+    let top = 1 << bits.max(1).ilog2();
+    let ends = [0, bits, top, bits ^ top].map(|raw| unbounded.decode(&raw.to_le_bytes()).ok()?.as_f64());
+    let ends = ends.into_iter().flatten().filter(|_| field.kind.is_integer());
+    let bound = |bound: Option<f64>| match bound {
+        Some(bound) if whole && bound.fract() == 0.0 => serde_json::Number::from_i128(bound as i128),
+        bound => bound.and_then(serde_json::Number::from_f64),
+    };
+    Arg {
+        min: bound(field.min.or(ends.clone().reduce(f64::min))),
+        max: bound(field.max.or(ends.reduce(f64::max))),
+        ..Arg::new(&*field.name, kind, description).unit(field.unit.as_deref().unwrap_or_default())
+    }
+}
+
+/// Writes an argument into `bytes`, or says why it does not fit.
+pub fn encode_argument(field: &Field, value: &Value, bytes: &mut Vec<u8>) -> Result<(), Failure> {
+    let misfit = |reason: String| Failure::bad_arg(format!("`{}`: {reason}.", field.name));
+    let tidy = match value.as_str().filter(|_| field.kind == Type::Hex) {
+        Some(text) => &hex::encode(text.parse::<Hex>().map_err(misfit)?.0).into(),
+        None => value,
+    };
+    field.encode(tidy, bytes).map_err(|error| misfit(error.to_string()))
+}
+
+impl Command {
+    /// The bytes of each write. They are made first, so that a bad argument stops the whole and not a part.
+    pub fn encode(&self, call: &Call) -> Result<Vec<Vec<u8>>, Failure> {
+        let templates = self.steps.iter().filter_map(|step| match step {
+            Step::Write { value, .. } => Some(value),
+            _ => None,
+        });
+        templates.map(|template| self.fill(template, call.args())).collect()
+    }
+
+    /// Runs the steps in one turn. `writes` is from [`Command::encode`].
+    pub async fn run(&self, connection: &mut Connection, writes: &[Vec<u8>]) -> Result<Output, Error> {
+        // Everything that can be refused without touching the peripheral is refused here, before the first write.
+        let mut targets = Vec::new();
+        for step in &self.steps {
+            let target = step.characteristic().map(|selector| connection.table().find(selector)).transpose()?;
+            if let (Step::Write { .. }, Some(target)) = (step, target) {
+                connection.may_write(target)?;
+            }
+            targets.push(target.cloned());
+        }
+        let mut replies = connection.subscription();
+        for (step, target) in self.steps.iter().zip(&targets) {
+            if let (Step::Receive { .. }, Some(target)) = (step, target) {
+                connection.subscribe(&mut replies, target.handle).await?;
+            }
+        }
+        let mut run = Run { connection, replies, writes: writes.iter(), output: Output::default() };
+        for (index, (step, target)) in self.steps.iter().zip(&targets).enumerate() {
+            let wrote_before = run.connection.wrote();
+            run.step(step, target.as_ref()).await.map_err(|error| match error {
+                Error::OutcomeUnknown(_) => error,
+                // The peripheral's verdict on the only write so far leaves no doubt.
+                Error::Refused(_) if !matches!(step, Step::Write { .. }) && self.writes_before(index) == 1 => error,
+                _ if wrote_before => Error::OutcomeUnknown(Box::new(Error::Unexpected(format!(
+                    "step {} of {} failed after a write: {error}",
+                    index + 1,
+                    self.steps.len()
+                )))),
+                _ => error,
+            })?;
+        }
+        Ok(run.output)
+    }
+
+    fn writes_before(&self, index: usize) -> usize {
+        self.steps[..index].iter().filter(|step| matches!(step, Step::Write { .. })).count()
+    }
+
+    fn fill(&self, template: &Template, args: &Fields) -> Result<Vec<u8>, Failure> {
+        let mut value = Vec::new();
+        for part in &template.0 {
+            match part {
+                Part::Bytes(bytes) => value.extend(bytes),
+                Part::Arguments(names) => {
+                    let mut shared = Vec::new();
+                    for parameter in self.parameters.iter().filter(|p| names.iter().any(|name| *name == p.field.name)) {
+                        parameter.encode(args.get(&*parameter.field.name), &mut shared)?;
+                    }
+                    value.extend(shared);
+                }
+            }
+        }
+        match value.len() {
+            1..=MAX_VALUE => Ok(value),
+            length => Err(Failure::bad_arg(format!("That makes {length} bytes, and a write takes 1 to {MAX_VALUE}."))),
+        }
+    }
+}
+
+impl Parameter {
+    pub fn encode(&self, given: Option<&Value>, bytes: &mut Vec<u8>) -> Result<(), Failure> {
+        let value = given.or(self.default.as_ref()).unwrap_or(&Value::Null);
+        encode_argument(&self.field, value.as_str().and_then(|word| self.choices.get(word)).unwrap_or(value), bytes)
+    }
+}
+
+impl Step {
+    fn characteristic(&self) -> Option<&Selector> {
+        match self {
+            Self::Write { characteristic, .. }
+            | Self::Read { characteristic, .. }
+            | Self::Receive { characteristic, .. } => Some(characteristic),
+            Self::Wait(_) => None,
+        }
+    }
+}
+
+struct Run<'a> {
+    connection: &'a mut Connection,
+    replies: Subscription,
+    writes: std::slice::Iter<'a, Vec<u8>>,
+    output: Output,
+}
+
+impl Run<'_> {
+    async fn step(&mut self, step: &Step, target: Option<&Characteristic>) -> Result<(), Error> {
+        let (reply, value) = match (step, target) {
+            (Step::Write { response, .. }, Some(target)) => {
+                let value = self.writes.next().expect("one value for each write").clone();
+                self.connection.settle().await?;
+                self.replies.skip_waiting();
+                self.output.confirmed = Some(self.connection.write(target, value, *response).await?);
+                return Ok(());
+            }
+            (Step::Read { reply, .. }, Some(target)) => (reply, self.connection.read(target.handle).await?),
+            (Step::Receive { patience, reply, .. }, Some(target)) => match self.receive(target.handle, patience).await?
+            {
+                Some(value) => (reply, value),
+                None if patience.optional => return Ok(()),
+                None => return Err(Error::TimedOut("waiting for the reply")),
+            },
+            (Step::Wait(duration), _) => {
+                sleep(*duration).await;
+                return Ok(());
+            }
+            (_, None) => unreachable!("every other step has a characteristic"),
+        };
+        let decoded = reply.check(&value)?;
+        self.output.confirmed = self.output.confirmed.map(|_| true);
+        if reply.keep {
+            self.output.readings.extend(decoded.readings);
+        } else {
+            self.output
+                .results
+                .extend(decoded.readings.into_iter().map(|reading| (reading.name.into(), reading.value)));
+        }
+        Ok(())
+    }
+
+    async fn receive(&mut self, handle: Handle, patience: &Patience) -> Result<Option<Vec<u8>>, Error> {
+        let overdue = self.connection.retire_unless_disarmed();
+        let end = Instant::now() + patience.timeout;
+        let (mut reply, mut until) = (None::<Vec<u8>>, end);
+        while let Ok(notification) = timeout_at(until, self.replies.next()).await {
+            let notification = notification?;
+            let begins = patience.when.as_ref().is_none_or(|start| notification.value.starts_with(&start.0));
+            if notification.handle != handle || (reply.is_none() && !begins) {
+                continue;
+            }
+            let so_far = reply.get_or_insert_default();
+            so_far.extend(notification.value);
+            match patience.gather {
+                Some(gap) if so_far.len() < MAX_REPLY => until = end.min(Instant::now() + gap),
+                _ => break,
+            }
+        }
+        if self.replies.dropped() > 0 {
+            return Err(Error::Unexpected("notifications came faster than they could be taken".into()));
+        }
+        if reply.is_some() {
+            overdue.disarm();
+        }
+        Ok(reply)
+    }
+}
+
+impl Reply {
+    fn check(&self, value: &[u8]) -> Result<Decoded, Error> {
+        let shown = hex::encode(&value[..value.len().min(32)]);
+        if let Some((_, meaning)) = self.errors.iter().rev().find(|(start, _)| value.starts_with(&start.0)) {
+            return Err(Error::Refused(format!("{meaning} (it answered {shown})")));
+        }
+        let misfit = |why: String| Error::Unexpected(format!("the peripheral answered {shown}, {why}"));
+        if !self.expect.is_empty() && !self.expect.iter().any(|start| value.starts_with(&start.0)) {
+            return Err(misfit("which its profile does not count as a success".into()));
+        }
+        Decoded::from_fields(&self.fields, value).map_err(|error| misfit(format!("but {error}")))
+    }
+}

@@ -1,0 +1,109 @@
+//! Which peripherals a profile is for.
+
+use serde::Deserialize;
+use uuid::Uuid;
+use wildmatch::WildMatch;
+
+use super::bytes::Hex;
+use crate::{
+    decode::Advertisement,
+    radio::{Address, read_uuid},
+};
+
+/// Holds when everything that it gives does.
+#[derive(Debug)]
+pub struct Rule {
+    address: Option<Address>,
+    name: Option<WildMatch>,
+    service: Option<Uuid>,
+    payload: Option<Payload>,
+    /// Each byte that the payload must start with, and the bits of it that count.
+    start: Vec<(u8, u8)>,
+}
+
+/// One run of bytes in an advertisement.
+#[derive(Debug)]
+pub enum Payload {
+    Service(Uuid),
+    Manufacturer(u16),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RuleKeys {
+    address: Option<Address>,
+    name: Option<String>,
+    service: Option<ShortUuid>,
+    service_data: Option<ShortUuid>,
+    manufacturer: Option<u16>,
+    starts_with: Option<Hex>,
+    mask: Option<Hex>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ShortUuid(Uuid);
+
+impl Rule {
+    pub fn holds(&self, address: Address, advertisement: &Advertisement) -> bool {
+        let starts = |data: &[u8]| {
+            data.len() >= self.start.len()
+                && self.start.iter().zip(data).all(|((want, mask), got)| (want ^ got) & mask == 0)
+        };
+        let name = advertisement.local_name.as_deref();
+        self.address.is_none_or(|wanted| wanted == address)
+            && self.service.is_none_or(|service| advertisement.service_uuids.contains(&service))
+            && self.payload.as_ref().is_none_or(|payload| payload.of(advertisement).is_some_and(starts))
+            && self.name.as_ref().is_none_or(|pattern| name.is_some_and(|name| pattern.matches(name.trim())))
+    }
+}
+
+impl Payload {
+    pub fn new(service_data: Option<ShortUuid>, manufacturer: Option<u16>) -> Result<Option<Self>, &'static str> {
+        match (service_data, manufacturer) {
+            (Some(_), Some(_)) => Err("give `service_data` or `manufacturer`, not both"),
+            (Some(ShortUuid(uuid)), None) => Ok(Some(Self::Service(uuid))),
+            (None, company) => Ok(company.map(Self::Manufacturer)),
+        }
+    }
+
+    pub fn of<'a>(&self, advertisement: &'a Advertisement) -> Option<&'a [u8]> {
+        match self {
+            Self::Service(uuid) => advertisement.service_data.get(uuid),
+            Self::Manufacturer(company) => advertisement.manufacturer_data.get(company),
+        }
+        .map(Vec::as_slice)
+    }
+}
+
+impl TryFrom<RuleKeys> for Rule {
+    type Error = &'static str;
+
+    fn try_from(keys: RuleKeys) -> Result<Self, &'static str> {
+        let payload = Payload::new(keys.service_data, keys.manufacturer)?;
+        let start = keys.starts_with.map(|hex| hex.0).unwrap_or_default();
+        let mask = keys.mask.map_or_else(|| vec![0xff; start.len()], |hex| hex.0);
+        if payload.is_none() && !start.is_empty() {
+            return Err("`starts_with` needs `service_data` or `manufacturer`");
+        } else if mask.len() != start.len() {
+            return Err("`mask` must be as long as `starts_with`");
+        } else if payload.is_none() && keys.address.is_none() && keys.name.is_none() && keys.service.is_none() {
+            return Err("an empty rule would match every peripheral");
+        }
+        Ok(Self {
+            address: keys.address,
+            name: keys.name.map(|pattern| WildMatch::new_case_insensitive(pattern.trim())),
+            service: keys.service.map(|service| service.0),
+            payload,
+            start: start.into_iter().zip(mask).collect(),
+        })
+    }
+}
+
+impl TryFrom<String> for ShortUuid {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        read_uuid(&text).map(Self)
+    }
+}

@@ -1,0 +1,219 @@
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::Error;
+use crate::decode::{parse_uuid, short_uuid};
+
+/// Names an attribute for the life of one link. UUIDs cannot, since a table may repeat them.
+pub type Handle = u16;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Table {
+    pub services: Vec<Service>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Service {
+    pub uuid: Uuid,
+    pub handle: Handle,
+    pub characteristics: Vec<Characteristic>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Characteristic {
+    pub service: Uuid,
+    pub uuid: Uuid,
+    pub handle: Handle,
+    pub properties: Properties,
+    pub descriptors: Vec<Descriptor>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Descriptor {
+    pub uuid: Uuid,
+    pub handle: Handle,
+}
+
+/// The property bits of a characteristic's declaration (Core specification, volume 3, part G, 3.3.1.1).
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Properties(pub u8);
+
+/// How a person names a characteristic: `UUID`, `SERVICE/UUID`, and `#2` after either for the second of several.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Selector {
+    pub service: Option<Uuid>,
+    pub uuid: Uuid,
+    /// Counted from 1, in the table's order.
+    pub instance: Option<usize>,
+}
+
+/// Four digits for a standard UUID, and the whole of any other.
+pub fn brief_uuid(uuid: Uuid) -> String {
+    short_uuid(uuid).map_or_else(|| uuid.to_string(), |short| format!("{short:04x}"))
+}
+
+/// [`parse_uuid`], with a message for whoever typed it.
+pub fn read_uuid(text: &str) -> Result<Uuid, String> {
+    parse_uuid(text).ok_or_else(|| format!("{text:?} is not a UUID: give 4, 8 or 32 hex digits"))
+}
+
+impl Table {
+    pub fn characteristics(&self) -> impl Iterator<Item = &Characteristic> {
+        self.services.iter().flat_map(|service| &service.characteristics)
+    }
+
+    /// The one characteristic that is meant. A selector that fits several is refused, never guessed at.
+    pub fn find(&self, selector: &Selector) -> Result<&Characteristic, Error> {
+        let fitting: Vec<_> = self.characteristics().filter(|candidate| selector.fits(candidate)).collect();
+        let found = match selector.instance {
+            Some(instance) => instance.checked_sub(1).and_then(|index| fitting.get(index)),
+            None if fitting.len() > 1 => {
+                let count = fitting.len();
+                return Err(Error::NoSuchAttribute(format!(
+                    "the peripheral has {count} characteristics {selector}: say which, from {selector}#1 to #{count}"
+                )));
+            }
+            None => fitting.first(),
+        };
+        found.copied().ok_or_else(|| Error::NoSuchAttribute(format!("the peripheral has no characteristic {selector}")))
+    }
+
+    /// The shortest selector that finds this characteristic.
+    pub fn selector(&self, characteristic: &Characteristic) -> Selector {
+        let plain = Selector::from(characteristic.uuid);
+        let twins: Vec<_> = self.characteristics().filter(|candidate| plain.fits(candidate)).collect();
+        let position = twins.iter().position(|twin| twin.handle == characteristic.handle);
+        Selector { instance: position.filter(|_| twins.len() > 1).map(|index| index + 1), ..plain }
+    }
+}
+
+impl Characteristic {
+    pub fn descriptor(&self, uuid: Uuid) -> Option<&Descriptor> {
+        self.descriptors.iter().find(|descriptor| descriptor.uuid == uuid)
+    }
+}
+
+impl Properties {
+    pub const READ: u8 = 0x02;
+    pub const WRITE_WITHOUT_RESPONSE: u8 = 0x04;
+    pub const WRITE: u8 = 0x08;
+    pub const NOTIFY: u8 = 0x10;
+    pub const INDICATE: u8 = 0x20;
+
+    pub fn any(self, bits: u8) -> bool {
+        self.0 & bits != 0
+    }
+
+    pub fn readable(self) -> bool {
+        self.any(Self::READ)
+    }
+
+    pub fn writable(self) -> bool {
+        self.any(Self::WRITE | Self::WRITE_WITHOUT_RESPONSE)
+    }
+
+    pub fn subscribable(self) -> bool {
+        self.any(Self::NOTIFY | Self::INDICATE)
+    }
+}
+
+impl Selector {
+    fn fits(&self, characteristic: &Characteristic) -> bool {
+        self.uuid == characteristic.uuid && self.service.is_none_or(|service| service == characteristic.service)
+    }
+}
+
+impl From<Uuid> for Selector {
+    fn from(uuid: Uuid) -> Self {
+        Self { service: None, uuid, instance: None }
+    }
+}
+
+impl FromStr for Selector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (path, instance) = text.split_once('#').map_or((text, None), |(path, number)| (path, Some(number)));
+        let (service, uuid) = path.split_once('/').map_or((None, path), |(service, uuid)| (Some(service), uuid));
+        let count = |number: &str| {
+            let instance = number.trim().parse().ok().filter(|instance| *instance > 0);
+            instance.ok_or_else(|| format!("the number after # in {text:?} must be 1 or more"))
+        };
+        Ok(Self {
+            service: service.map(read_uuid).transpose()?,
+            uuid: read_uuid(uuid)?,
+            instance: instance.map(count).transpose()?,
+        })
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(service) = self.service {
+            write!(f, "{}/", brief_uuid(service))?;
+        }
+        f.write_str(&brief_uuid(self.uuid))?;
+        self.instance.map_or(Ok(()), |instance| write!(f, "#{instance}"))
+    }
+}
+
+impl TryFrom<String> for Selector {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Selector> for String {
+    fn from(selector: Selector) -> Self {
+        selector.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::decode::uuid16;
+
+    fn table() -> Table {
+        let service = |uuid, handle: Handle, count| Service {
+            uuid: uuid16(uuid),
+            handle,
+            characteristics: (1..=count)
+                .map(|offset| Characteristic {
+                    service: uuid16(uuid),
+                    uuid: uuid16(0x2a6e),
+                    handle: handle + offset,
+                    properties: Properties(Properties::READ),
+                    descriptors: Vec::new(),
+                })
+                .collect(),
+        };
+        Table { services: vec![service(0x181a, 10, 2), service(0x1809, 20, 1)] }
+    }
+
+    #[test]
+    fn a_repeated_uuid_is_never_guessed_at() {
+        let table = table();
+        let find = |text: &str| table.find(&text.parse().unwrap()).map(|found| found.handle);
+        assert!(find("2a6e").unwrap_err().to_string().contains("2a6e#1 to #3"));
+        assert!(find("181a/2a6e").is_err());
+        assert_eq!(find("181a/2A6E#2"), Ok(12));
+        assert_eq!(find("1809/2a6e"), Ok(21));
+        assert!(find("2a6e#4").is_err());
+        assert!("2a6e#0".parse::<Selector>().is_err());
+    }
+
+    #[test]
+    fn every_characteristic_has_a_selector_that_finds_it() {
+        let table = table();
+        for characteristic in table.characteristics() {
+            let text = table.selector(characteristic).to_string();
+            assert_eq!(table.find(&text.parse().unwrap()), Ok(characteristic));
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The peripherals of the demo, each speaking its maker's real format.
+
+use uuid::{Uuid, uuid};
+
+use super::{Peripheral, Sim};
+use crate::{
+    decode::uuid16,
+    radio::{Address, Properties},
+};
+
+const READ: u8 = Properties::READ;
+const WRITE: u8 = Properties::WRITE;
+const NOTIFY: u8 = Properties::NOTIFY;
+const BTHOME: Uuid = uuid16(0xfcd2);
+const SWITCHBOT: Uuid = uuid16(0xfd3d);
+
+impl Sim {
+    /// A few sensors, a curtain, a serial port, and one peripheral that nothing recognises.
+    pub fn house() -> Self {
+        let sim = Self::default();
+        [thermometer(), door(), weather_station(), heart_strap(), curtain(), serial_port(), night_light()]
+            .into_iter()
+            .for_each(|peripheral| sim.add(peripheral));
+        sim
+    }
+}
+
+/// A locally administered address, which no real product has.
+fn named(number: u8, name: &str) -> Peripheral {
+    Peripheral::new(Address::Mac([0xc2, 0xde, 0, 0, 0, number]), name)
+}
+
+/// Climbs from `low` for ten steps, and comes down again.
+fn drift(low: u16, step: u16, seconds: u64) -> [u8; 2] {
+    (low + step * (10 - (seconds % 20).abs_diff(10)) as u16).to_le_bytes()
+}
+
+fn thermometer() -> Peripheral {
+    named(1, "Bedroom thermometer").each_second(|this, seconds| {
+        let ([t0, t1], [h0, h1]) = (drift(2150, 10, seconds / 10), drift(4500, 50, seconds / 15));
+        let packet = vec![0x40, 0x00, seconds as u8, 0x01, 93, 0x02, t0, t1, 0x03, h0, h1];
+        this.sighting.advertisement.service_data.insert(BTHOME, packet);
+    })
+}
+
+/// It opens for five seconds in every minute.
+fn door() -> Peripheral {
+    named(2, "Back door").each_second(|this, seconds| {
+        let open = u8::from(seconds % 60 >= 55);
+        let packet = vec![0x44, 0x00, (seconds / 5) as u8, 0x01, 71, 0x1a, open];
+        this.sighting.advertisement.service_data.insert(BTHOME, packet);
+    })
+}
+
+fn weather_station() -> Peripheral {
+    named(3, "Balcony weather station")
+        .advertised_service(uuid16(0x181a))
+        .characteristic(uuid16(0x2a6e), READ | NOTIFY, &[])
+        .characteristic(uuid16(0x2a6f), READ, &6850u16.to_le_bytes())
+        .characteristic(uuid16(0x2a6d), READ, &1_013_250u32.to_le_bytes())
+        .each_second(|this, seconds| this.set(uuid16(0x2a6e), &drift(1230, 10, seconds / 10)))
+}
+
+fn heart_strap() -> Peripheral {
+    named(4, "Heart rate strap")
+        .advertised_service(uuid16(0x180d))
+        .characteristic(uuid16(0x2a37), NOTIFY, &[])
+        .service(uuid16(0x180f))
+        .characteristic(uuid16(0x2a19), READ, &[87])
+        .service(uuid16(0x180a))
+        .characteristic(uuid16(0x2a24), READ, b"Demo HR-1")
+        .each_second(|this, seconds| this.set(uuid16(0x2a37), &[0, drift(62, 1, seconds)[0]]))
+}
+
+fn curtain() -> Peripheral {
+    const REPLY: Uuid = uuid!("cba20003-224d-11e6-9fb8-0002a5d5c51b");
+    let state = |position| [b'c', 0xc0, 80, position, 0x51, 0];
+    named(5, "Study curtain")
+        .service_data(SWITCHBOT, &state(100))
+        .service(uuid!("cba20d00-224d-11e6-9fb8-0002a5d5c51b"))
+        .characteristic(uuid!("cba20002-224d-11e6-9fb8-0002a5d5c51b"), WRITE, &[])
+        .characteristic(REPLY, NOTIFY, &[])
+        .advertising_while_connected()
+        .on_write(move |this, _, command| {
+            let status = match command {
+                [0x57, 0x0f, 0x45, 0x01, 0x05, _, position @ 0..=100] => {
+                    this.sighting.advertisement.service_data.insert(SWITCHBOT, state(*position).into());
+                    0x01
+                }
+                [0x57, 0x0f, 0x45, 0x01, 0x00, _] => 0x01,
+                _ => 0x05,
+            };
+            this.set(REPLY, &[status]);
+            Ok(())
+        })
+}
+
+fn serial_port() -> Peripheral {
+    const FROM_DEVICE: Uuid = uuid!("6e400003-b5a3-f393-e0a9-e50e24dcca9e");
+    named(6, "Workbench echo board")
+        .advertised_service(uuid!("6e400001-b5a3-f393-e0a9-e50e24dcca9e"))
+        .characteristic(uuid!("6e400002-b5a3-f393-e0a9-e50e24dcca9e"), WRITE, &[])
+        .characteristic(FROM_DEVICE, NOTIFY, &[])
+        .on_write(|this, _, text| {
+            text.chunks(20).for_each(|chunk| this.set(FROM_DEVICE, chunk));
+            Ok(())
+        })
+}
+
+/// Something to try `ble add` on. Its descriptors name the characteristic, and give it as a percentage in one byte.
+fn night_light() -> Peripheral {
+    named(7, "Night light")
+        .advertised_service(uuid!("de300001-8f4c-4b6e-a1d7-52c9e03b7a10"))
+        .characteristic(uuid!("de300002-8f4c-4b6e-a1d7-52c9e03b7a10"), READ | WRITE | NOTIFY, &[40])
+        .descriptor(uuid16(0x2901), b"Brightness")
+        .descriptor(uuid16(0x2904), &[0x04, 0, 0xad, 0x27, 1, 0, 0])
+}

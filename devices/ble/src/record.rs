@@ -1,0 +1,197 @@
+//! What is known about one peripheral, and kept across restarts.
+
+use std::time::{Duration, SystemTime};
+
+use bmahs_protocol::Fields;
+use hashlink::LinkedHashMap;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use crate::{
+    decode::{Identity, Memory},
+    device::Point,
+    radio::Address,
+};
+
+/// A real sensor has a few dozen at most; one that makes up names gets no more room.
+const MAX_FACTS: usize = 128;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub address: Address,
+    pub choice: Choice,
+    pub description: Description,
+    pub heard: Option<Time>,
+    pub facts: Facts,
+}
+
+/// What a user decided. Only `add` and `forget` change it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Choice {
+    #[default]
+    None,
+    Added {
+        name: Option<String>,
+    },
+    /// Kept, so that its next advertisement does not bring it back.
+    Forgotten,
+}
+
+/// What the peripheral has shown of itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Description {
+    pub name: Option<String>,
+    pub services: Vec<Uuid>,
+    pub identity: Option<Identity>,
+    pub profile: Option<String>,
+    /// From its GATT table, once there has been a link.
+    pub points: Option<Vec<Point>>,
+    pub memory: Memory,
+    /// It has been called, or has stayed for a while, so it is no passer-by.
+    pub settled: bool,
+}
+
+/// The latest of each reading, event and piece of device information, in the order first seen.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Facts(LinkedHashMap<(Sort, String), Fact>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Sort {
+    Reading,
+    Event,
+    About,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Fact {
+    /// For an event, an object with `event` and its details.
+    pub value: Value,
+    pub unit: Option<String>,
+    pub at: Time,
+}
+
+/// Milliseconds since 1970. Ages outlive the process, so they cannot use a monotonic clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Time(pub i64);
+
+impl Record {
+    pub fn new(address: Address) -> Self {
+        Self {
+            address,
+            choice: Choice::None,
+            description: Description::default(),
+            heard: None,
+            facts: Facts::default(),
+        }
+    }
+
+    pub fn is_added(&self) -> bool {
+        matches!(self.choice, Choice::Added { .. })
+    }
+}
+
+impl Facts {
+    /// Keeps the fact unless a later one is known, and says whether its value is new.
+    pub fn merge(&mut self, sort: Sort, name: &str, fact: Fact, now: Time) -> bool {
+        let key = (sort, name.to_owned());
+        let room = self.0.len() < MAX_FACTS;
+        match self.0.get_mut(&key) {
+            // One from the future was stamped before the clock was set back.
+            Some(known) if known.at > fact.at && known.at <= now => false,
+            Some(known) => std::mem::replace(known, fact).value != known.value,
+            None => room && self.0.insert(key, fact).is_none(),
+        }
+    }
+
+    pub fn forget(&mut self, unwanted: Sort) {
+        self.0.retain(|(sort, _), _| *sort != unwanted);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Sort, &str, &Fact)> {
+        self.0.iter().map(|((sort, name), fact)| (*sort, name.as_str(), fact))
+    }
+
+    pub fn of(&self, wanted: Sort) -> impl Iterator<Item = (&str, &Fact)> {
+        self.iter().filter(move |(sort, ..)| *sort == wanted).map(|(_, name, fact)| (name, fact))
+    }
+
+    /// Each name with its value, unit and age.
+    pub fn show(&self, sort: Sort, now: Time) -> Fields {
+        let aged = |(name, fact): (&str, &Fact)| {
+            let mut shown = fact.show(sort);
+            shown["age_s"] = seconds(fact.at.age(now));
+            (name.to_owned(), shown)
+        };
+        self.of(sort).map(aged).collect()
+    }
+}
+
+impl Fact {
+    pub fn show(&self, sort: Sort) -> Value {
+        match (sort, &self.unit) {
+            (Sort::Event, _) if self.value.is_object() => self.value.clone(),
+            (_, Some(unit)) => json!({ "value": self.value, "unit": unit }),
+            (_, None) => json!({ "value": self.value }),
+        }
+    }
+}
+
+impl Sort {
+    pub const ALL: [Self; 3] = [Self::Reading, Self::Event, Self::About];
+
+    /// Its key in results, and in the store.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Reading => "readings",
+            Self::Event => "events",
+            Self::About => "about",
+        }
+    }
+}
+
+impl Time {
+    /// It also follows tokio's clock where that runs ahead, which it does only when a test moves it.
+    pub fn now() -> Self {
+        let ahead = tokio::time::Instant::now().into_std().saturating_duration_since(std::time::Instant::now());
+        Self((SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + ahead).as_millis() as i64)
+    }
+
+    /// After the clock is set back the true age is unknown, but it is not zero; the distance stands in for it.
+    pub fn age(self, now: Self) -> Duration {
+        Duration::from_millis(now.0.abs_diff(self.0))
+    }
+}
+
+/// To a tenth, which is all that an age needs.
+pub fn seconds(duration: Duration) -> Value {
+    ((duration.as_secs_f64() * 10.0).round() / 10.0).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fact(value: i64, at: i64) -> Fact {
+        Fact { value: value.into(), unit: None, at: Time(at) }
+    }
+
+    #[test]
+    fn the_later_reading_wins_unless_it_is_from_the_future() {
+        let mut facts = Facts::default();
+        assert!(facts.merge(Sort::Reading, "level", fact(1, 5000), Time(5000)));
+        assert!(!facts.merge(Sort::Reading, "level", fact(2, 4000), Time(6000)));
+        assert_eq!(Value::from(facts.show(Sort::Reading, Time(6250))), json!({"level": {"value": 1, "age_s": 1.3}}));
+        assert!(facts.merge(Sort::Reading, "level", fact(3, 1000), Time(1000)));
+    }
+
+    #[test]
+    fn made_up_names_do_not_fill_memory() {
+        let mut facts = Facts::default();
+        for number in 0..1000 {
+            facts.merge(Sort::Reading, &format!("n{number}"), fact(0, 0), Time(0));
+        }
+        assert_eq!(facts.iter().count(), MAX_FACTS);
+    }
+}

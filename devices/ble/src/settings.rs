@@ -1,0 +1,39 @@
+use std::{collections::HashMap, path::PathBuf, time::Duration};
+
+use crate::{decode::Key, guard::Guard, profile::Profiles, radio::Address};
+
+/// What the operator decides. The default keeps nothing on disk and writes to no peripheral.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The SQLite file for peripherals and their last readings.
+    pub store: Option<PathBuf>,
+    /// The operator's own. The shipped ones come after them.
+    pub profiles: Profiles,
+    pub guard: Guard,
+    /// These are devices whether or not they have been heard.
+    pub peripherals: HashMap<Address, PeripheralSettings>,
+    /// The most peripherals that become devices merely by being recognised.
+    pub max_devices: usize,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PeripheralSettings {
+    pub name: Option<String>,
+    pub key: Option<Key>,
+    /// The name of a profile to use, whatever the match rules say.
+    pub profile: Option<String>,
+    /// Connect and read this often, so that `read` is answered from memory.
+    pub read_every: Option<Duration>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            store: None,
+            profiles: Profiles::default(),
+            guard: Guard::default(),
+            peripherals: HashMap::new(),
+            max_devices: 256,
+        }
+    }
+}

@@ -1,0 +1,280 @@
+//! Records on disk, in an SQLite file that several processes may share. Every call blocks.
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use rusqlite::{Connection, TransactionBehavior, params};
+
+use crate::{
+    radio::Address,
+    record::{Choice, Fact, Record, Sort, Time},
+};
+
+const VERSION: i64 = 1;
+const SCHEMA: &str = "
+    CREATE TABLE peripherals (
+        address TEXT PRIMARY KEY,
+        choice TEXT NOT NULL DEFAULT 'none',
+        given_name TEXT,
+        description TEXT NOT NULL,
+        heard INTEGER
+    ) STRICT;
+    CREATE TABLE facts (
+        address TEXT NOT NULL REFERENCES peripherals ON DELETE CASCADE,
+        sort TEXT NOT NULL,
+        name TEXT NOT NULL,
+        value TEXT NOT NULL,
+        unit TEXT,
+        at INTEGER NOT NULL,
+        UNIQUE (address, sort, name)
+    ) STRICT;";
+const BUSY: Duration = Duration::from_secs(5);
+
+pub struct Store {
+    path: PathBuf,
+    /// None until the file exists. A machine without Bluetooth never gets one.
+    connection: Option<Connection>,
+    loaded: Option<i64>,
+    /// The most peripherals to keep that no user chose.
+    limit: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {cause}", path.display())]
+pub struct StoreError {
+    path: PathBuf,
+    cause: Cause,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Cause {
+    #[error("a newer version of this program wrote it (format {0}); upgrade, or move the file away")]
+    Newer(i64),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Sql(#[from] rusqlite::Error),
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+}
+
+impl Store {
+    pub fn new(path: PathBuf, limit: usize) -> Self {
+        Self { path, connection: None, loaded: None, limit }
+    }
+
+    /// Every record, if another process has changed any since the last call; otherwise none.
+    pub fn changes(&mut self) -> Result<Vec<Record>, StoreError> {
+        if self.connection.is_none() && !self.path.exists() {
+            return Ok(Vec::new());
+        }
+        let loaded = self.loaded;
+        let (version, records) = self.transact(TransactionBehavior::Deferred, |db| {
+            let version = db.pragma_query_value(None, "data_version", |row| row.get(0))?;
+            Ok((version, if loaded == Some(version) { Vec::new() } else { load(db)? }))
+        })?;
+        self.loaded = Some(version);
+        Ok(records)
+    }
+
+    /// Saves what was learnt. Whatever another process learnt later, and every user's choice, stays as it is.
+    pub fn save(&mut self, records: &[Record]) -> Result<(), StoreError> {
+        let limit = self.limit as i64;
+        self.transact(TransactionBehavior::Immediate, |db| {
+            records.iter().try_for_each(|record| save(db, record))?;
+            let prune =
+                "DELETE FROM peripherals WHERE address IN (SELECT address FROM peripherals WHERE choice = 'none'
+                ORDER BY description ->> 'settled' DESC, heard DESC LIMIT -1 OFFSET ?)";
+            Ok(db.execute(prune, [limit]).map(drop)?)
+        })
+    }
+
+    /// Saves a record with the user's choice. Of a forgotten peripheral only the address is kept.
+    pub fn choose(&mut self, record: &Record) -> Result<(), StoreError> {
+        let (choice, name) = match &record.choice {
+            Choice::None => ("none", None),
+            Choice::Added { name } => ("added", name.as_deref()),
+            Choice::Forgotten => ("forgotten", None),
+        };
+        self.transact(TransactionBehavior::Immediate, |db| {
+            let address = record.address.to_string();
+            db.execute("DELETE FROM peripherals WHERE address = ?", [&address])?;
+            let insert = "INSERT INTO peripherals (address, choice, given_name, description) VALUES (?, ?, ?, '{}')";
+            db.execute(insert, params![address, choice, name])?;
+            save(db, record)
+        })
+    }
+
+    fn transact<T>(
+        &mut self,
+        behavior: TransactionBehavior,
+        work: impl FnOnce(&Connection) -> Result<T, Cause>,
+    ) -> Result<T, StoreError> {
+        let attempt = || {
+            let connection = match &mut self.connection {
+                Some(connection) => connection,
+                closed => closed.insert(open(&self.path)?),
+            };
+            let transaction = connection.transaction_with_behavior(behavior)?;
+            let result = work(&transaction)?;
+            transaction.commit()?;
+            Ok(result)
+        };
+        attempt().map_err(|cause| StoreError { path: self.path.clone(), cause })
+    }
+}
+
+fn open(path: &Path) -> Result<Connection, Cause> {
+    // Readings tell when someone is at home, so the file is private from the start.
+    let (mut folder, mut file) = (fs::DirBuilder::new(), fs::OpenOptions::new());
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+        folder.mode(0o700);
+        file.mode(0o600);
+    }
+    path.parent().map(|parent| folder.recursive(true).create(parent)).transpose()?;
+    if !path.exists() {
+        file.create(true).append(true).open(path)?;
+    }
+
+    let mut connection = Connection::open(path)?;
+    connection.busy_timeout(BUSY)?;
+    connection.pragma_update(None, "foreign_keys", true)?;
+    let version = |db: &Connection| db.pragma_query_value(None, "user_version", |row| row.get::<_, i64>(0));
+    if version(&connection)? != VERSION {
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        match version(&transaction)? {
+            0 => transaction.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {VERSION};"))?,
+            VERSION => {}
+            other => return Err(Cause::Newer(other)),
+        }
+        transaction.commit()?;
+    }
+    Ok(connection)
+}
+
+fn load(db: &Connection) -> Result<Vec<Record>, Cause> {
+    let (mut records, now) = (BTreeMap::new(), Time::now());
+    let mut peripherals = db.prepare("SELECT address, choice, given_name, description, heard FROM peripherals")?;
+    let mut rows = peripherals.query([])?;
+    while let Some(row) = rows.next()? {
+        let key: String = row.get(0)?;
+        let address: Address = serde_json::from_value(key.clone().into())?;
+        let choice = match &*row.get::<_, String>(1)? {
+            "added" => Choice::Added { name: row.get(2)? },
+            "forgotten" => Choice::Forgotten,
+            _ => Choice::None,
+        };
+        let description = serde_json::from_str(&row.get::<_, String>(3)?)?;
+        let heard = row.get::<_, Option<i64>>(4)?.map(Time);
+        records.insert(key, Record { choice, description, heard, ..Record::new(address) });
+    }
+    let mut facts = db.prepare("SELECT address, sort, name, value, unit, at FROM facts ORDER BY rowid")?;
+    let mut rows = facts.query([])?;
+    while let Some(row) = rows.next()? {
+        let sort: String = row.get(1)?;
+        let sort = Sort::ALL.into_iter().find(|known| known.key() == sort);
+        if let (Some(record), Some(sort)) = (records.get_mut(&row.get::<_, String>(0)?), sort) {
+            let value = serde_json::from_str(&row.get::<_, String>(3)?)?;
+            let fact = Fact { value, unit: row.get(4)?, at: Time(row.get(5)?) };
+            record.facts.merge(sort, &row.get::<_, String>(2)?, fact, now);
+        }
+    }
+    Ok(records.into_values().collect())
+}
+
+/// A stored time that is in the future was stamped before the clock was set back, and gives way.
+fn save(db: &Connection, record: &Record) -> Result<(), Cause> {
+    let (address, now) = (record.address.to_string(), Time::now().0);
+    let description = serde_json::to_string(&record.description)?;
+    db.prepare_cached(
+        "INSERT INTO peripherals (address, description, heard) VALUES (?1, ?2, ?3)
+         ON CONFLICT DO UPDATE SET description = ?2, heard = ?3
+         WHERE choice != 'forgotten' AND (heard IS NULL OR heard <= ?3 OR heard > ?4)",
+    )?
+    .execute(params![address, description, record.heard.map(|heard| heard.0), now])?;
+    let mut upsert = db.prepare_cached(
+        "INSERT INTO facts SELECT ?1, ?2, ?3, ?4, ?5, ?6 FROM peripherals WHERE address = ?1 AND choice != 'forgotten'
+         ON CONFLICT DO UPDATE SET value = ?4, unit = ?5, at = ?6 WHERE at <= ?6 OR at > ?7",
+    )?;
+    for (sort, name, fact) in record.facts.iter() {
+        upsert.execute(params![address, sort.key(), name, fact.value.to_string(), fact.unit, fact.at.0, now])?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(number: u8, temperature: f64, at: i64) -> Record {
+        let mut record = Record { heard: Some(Time(at)), ..Record::new(Address::Mac([2, 0, 0, 0, 0, number])) };
+        let fact = Fact { value: temperature.into(), unit: Some("°C".into()), at: Time(at) };
+        record.facts.merge(Sort::Reading, "temperature", fact, Time(at));
+        record
+    }
+
+    fn two_stores(limit: usize) -> (tempfile::TempDir, Store, Store) {
+        let folder = tempfile::tempdir().unwrap();
+        let store = || Store::new(folder.path().join("state/ble.sqlite"), limit);
+        let (first, second) = (store(), store());
+        (folder, first, second)
+    }
+
+    #[test]
+    fn no_file_is_made_until_there_is_something_to_keep() {
+        let (_folder, mut store, _) = two_stores(10);
+        assert_eq!(store.changes().unwrap(), []);
+        assert!(!store.path.exists());
+        store.save(&[record(1, 21.5, 1000)]).unwrap();
+        #[cfg(unix)]
+        assert_eq!(std::os::unix::fs::MetadataExt::mode(&store.path.metadata().unwrap()) & 0o777, 0o600);
+    }
+
+    #[test]
+    fn of_two_processes_the_later_reading_is_kept() {
+        let (_folder, mut first, mut second) = two_stores(10);
+        first.save(&[record(1, 22.0, 2000)]).unwrap();
+        second.save(&[record(1, 21.0, 1000)]).unwrap();
+        assert_eq!(second.changes().unwrap(), [record(1, 22.0, 2000)]);
+        assert_eq!(second.changes().unwrap(), []);
+    }
+
+    #[test]
+    fn a_process_that_still_hears_a_forgotten_peripheral_does_not_bring_it_back() {
+        let (_folder, mut first, mut second) = two_stores(10);
+        first.save(&[record(1, 21.0, 1000)]).unwrap();
+        let forgotten = Record { choice: Choice::Forgotten, ..Record::new(record(1, 0.0, 0).address) };
+        second.choose(&forgotten).unwrap();
+        first.save(&[record(1, 22.0, 2000)]).unwrap();
+        assert_eq!(first.changes().unwrap(), [forgotten]);
+    }
+
+    #[test]
+    fn passers_by_are_pruned_before_anything_chosen_or_settled() {
+        let (_folder, mut store, _) = two_stores(2);
+        let added = Record { choice: Choice::Added { name: Some("Lamp".into()) }, ..record(1, 0.0, 1) };
+        let mut settled = record(2, 0.0, 2);
+        settled.description.settled = true;
+        store.choose(&added).unwrap();
+        store.save(&[settled.clone(), record(3, 0.0, 3), record(4, 0.0, 4)]).unwrap();
+        assert_eq!(store.changes().unwrap(), [added, settled, record(4, 0.0, 4)]);
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_understood_is_named_and_left_alone() {
+        let (_folder, mut first, mut second) = two_stores(10);
+        first.save(&[record(1, 21.0, 1000)]).unwrap();
+        first.connection.take().unwrap().pragma_update(None, "user_version", 2).unwrap();
+        assert!(second.save(&[]).unwrap_err().to_string().contains("ble.sqlite: a newer version"));
+
+        fs::write(&first.path, "not a database, but somebody's notes").unwrap();
+        assert!(second.save(&[]).unwrap_err().to_string().contains("not a database"));
+        assert_eq!(fs::read_to_string(&first.path).unwrap(), "not a database, but somebody's notes");
+    }
+}

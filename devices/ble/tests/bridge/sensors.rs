@@ -1,0 +1,177 @@
+use bmahs_ble::{PeripheralSettings, radio::sim::Adapter};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::*;
+
+fn stored(folder: &tempfile::TempDir) -> Settings {
+    Settings { store: Some(folder.path().join("ble.sqlite")), ..Settings::default() }
+}
+
+fn configured(number: u16, settings: PeripheralSettings) -> Settings {
+    Settings { peripherals: [(address(number), settings)].into(), ..Settings::default() }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_advertised_reading_comes_from_memory_with_its_unit_and_age() {
+    let bench = Bench::new([thermometer(1), Peripheral::new(address(2), "Someone's phone")], Settings::default()).await;
+    assert_eq!(bench.ids(), [id(1)]);
+    let began = Instant::now();
+    let reading = &bench.read(1).await.unwrap()["readings"]["temperature"];
+    assert_eq!((&reading["value"], &reading["unit"]), (&json!(25.06), &json!("°C")));
+    assert!(reading["age_s"].is_number());
+    assert_eq!((began.elapsed(), bench.with(1, |it| it.links)), (Duration::ZERO, 0));
+
+    let hello = bench.host(&id(1)).hello();
+    assert_eq!(hello.identity.name, "Thermometer 1");
+    assert!(hello.identity.summary.contains("reports temperature"), "{}", hello.identity.summary);
+    let read = hello.operation("read").unwrap();
+    assert!(read.read_only && read.description.contains("temperature (°C)"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_standard_service_makes_a_device_without_a_connection() {
+    let bench = Bench::new([station(1)], Settings::default()).await;
+    assert_eq!((bench.ids(), bench.with(1, |it| it.links)), (vec![id(1)], 0));
+    assert_eq!(bench.read(1).await.unwrap()["readings"]["temperature"]["value"], 21.5);
+
+    bench.with(1, |it| it.set(TEMPERATURE, &[0x00, 0x80]));
+    let cached = bench.call(&id(1), "read", json!({"max_age": 3600})).await.unwrap();
+    assert_eq!(cached["readings"]["temperature"]["value"], 21.5);
+    assert_eq!(bench.read(1).await.unwrap()["readings"]["temperature"]["value"], Value::Null);
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_peripheral_of_the_demo_answers() {
+    let bench = Bench::on(Sim::house(), Settings::default()).await;
+    let read = async |id: &str| bench.call(id, "read", json!({})).await.unwrap();
+    assert_eq!(bench.ids().len(), 6);
+    assert_eq!(read("ble-c2de00000001").await["readings"]["temperature"]["value"], 21.5);
+    assert_eq!(read("ble-c2de00000002").await["readings"]["door"]["value"], false);
+    assert_eq!(read("ble-c2de00000003").await["readings"]["humidity"]["value"], 68.5);
+    let heart = read("ble-c2de00000004").await;
+    assert!((62..=72).contains(&heart["readings"]["heart_rate"]["value"].as_u64().unwrap()), "{heart}");
+    assert_eq!(heart["readings"]["battery"]["value"], 87);
+    assert_eq!(bench.host("ble-c2de00000004").hello().identity.model, "Demo HR-1");
+    assert_eq!(read("ble-c2de00000005").await["readings"]["position"]["value"], 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn repeated_characteristics_each_get_their_own_reading() {
+    let label = uuid16(0x2901);
+    let two = station(1).descriptor(label, b"Indoor").characteristic(TEMPERATURE, READ, &(-300i16).to_le_bytes());
+    let bench = Bench::new([two.descriptor(label, b"Outdoor temperature\0")], Settings::default()).await;
+    let readings = &bench.read(1).await.unwrap()["readings"];
+    assert_eq!(readings["temperature_indoor"]["value"], 21.5);
+    assert_eq!(readings["outdoor_temperature"]["value"], -3.0);
+    assert_eq!(readings.as_object().unwrap().len(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_button_press_is_one_event_however_often_it_is_sent() {
+    let bench = Bench::new([], Settings::default()).await;
+    bench.sim.advertise(bthome(1, &[0x44, 0x00, 1, 0x01, 90]));
+    until("it is a device", || !bench.ids().is_empty()).await;
+    let mut events = bench.host(&id(1)).events();
+    let presses = async {
+        for packet_id in [2, 2, 2, 3] {
+            pass(1).await;
+            bench.sim.advertise(bthome(1, &[0x44, 0x00, packet_id, 0x3a, 0x01]));
+        }
+    };
+    let device = id(1);
+    let (watched, ()) = tokio::join!(bench.call(&device, "watch", json!({"seconds": 6})), presses);
+    let updates = watched.unwrap()["updates"].as_array().unwrap().clone();
+    assert_eq!(updates.iter().filter(|update| update["events"]["button"]["event"] == "press").count(), 2);
+    let buttons = std::iter::from_fn(|| events.try_recv().ok()).filter(|event| event.name == "button");
+    assert_eq!(buttons.map(|event| event.fields["what"].clone()).collect::<Vec<_>>(), ["press", "press"]);
+    assert_eq!(bench.read(1).await.unwrap()["events"]["button"]["event"], "press");
+}
+
+#[tokio::test]
+async fn a_silent_sensor_and_its_reading_survive_a_restart() {
+    let folder = tempfile::tempdir().unwrap();
+    let first = Bench::new([], stored(&folder)).await;
+    first.sim.advertise(bthome(1, &[0x44, 0x1a, 0x01]));
+    until("it is a device", || !first.ids().is_empty()).await;
+    first.bridge.stop().await;
+    drop(first);
+
+    let sim = Sim::default();
+    sim.set_adapter(Adapter::Off);
+    let second = Bench::on(sim, stored(&folder)).await;
+    let result = second.read(1).await.unwrap();
+    assert_eq!(result["readings"]["door"]["value"], true);
+    assert!(result["note"].as_str().unwrap().contains("switched off"), "{result}");
+}
+
+#[tokio::test]
+async fn a_store_that_cannot_be_used_does_not_stop_readings() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("ble.sqlite"), "this is not a database, whatever its name").unwrap();
+    let bench = Bench::new([thermometer(1)], stored(&folder)).await;
+    assert_eq!(bench.read(1).await.unwrap()["readings"]["temperature"]["value"], 25.06);
+    bench.call("ble", "forget", json!({"peripheral": id(1)})).await.unwrap_err();
+    assert_eq!(bench.ids(), [id(1)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sensor_not_heard_yet_says_so_after_a_short_wait() {
+    let settings = configured(1, PeripheralSettings { name: Some("Cellar".into()), ..Default::default() });
+    let bench = Bench::new([], settings).await;
+    assert_eq!(bench.host(&id(1)).hello().identity.name, "Cellar");
+    let failure = bench.read(1).await.unwrap_err();
+    assert!(failure.retryable && failure.message.contains("not been heard yet"), "{failure}");
+
+    let (read, ()) = tokio::join!(bench.read(1), async {
+        pass(2).await;
+        bench.sim.add(thermometer(1));
+    });
+    assert_eq!(read.unwrap()["readings"]["temperature"]["value"], 25.06);
+    assert_eq!(bench.host(&id(1)).hello().identity.name, "Cellar");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sensor_with_a_key_takes_no_plaintext_and_one_without_asks_for_it() {
+    let key = Some("00112233445566778899aabbccddeeff".parse().unwrap());
+    let encrypted = Peripheral::new(address(2), "").service_data(BTHOME, &[0x41, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]);
+    let bench =
+        Bench::new([thermometer(1), encrypted], configured(1, PeripheralSettings { key, ..Default::default() })).await;
+    assert!(bench.read(1).await.unwrap_err().message.contains("unencrypted"));
+    assert!(bench.read(2).await.unwrap_err().message.contains("give its key"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_device_with_an_interval_is_polled() {
+    let read_every = Some(Duration::from_secs(300));
+    let bench =
+        Bench::new([station(1), station(2)], configured(1, PeripheralSettings { read_every, ..Default::default() }))
+            .await;
+    pass(60).await;
+    assert_eq!(bench.with(1, |it| (it.links, it.is_connected())), (1, false));
+    assert_eq!(bench.read(1).await.unwrap()["readings"]["temperature"]["value"], 21.5);
+    assert_eq!((bench.with(1, |it| it.links), bench.with(2, |it| it.links)), (1, 0));
+    pass(600).await;
+    assert_eq!(bench.with(1, |it| it.links), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cold_call_listens_only_until_its_device_is_heard() {
+    let bench = Bench::new([], Settings::default()).await;
+    let began = Instant::now();
+    tokio::join!(bench.bridge.look_for(" station 1 "), async {
+        sleep(Duration::from_millis(1500)).await;
+        bench.sim.add(station(1));
+    });
+    assert_eq!((bench.ids(), began.elapsed().as_secs()), (vec![id(1)], 2));
+
+    let began = Instant::now();
+    bench.bridge.look_for(&id(2)).await;
+    assert_eq!(began.elapsed().as_secs(), 10);
+
+    bench.sim.set_adapter(Adapter::Off);
+    pass(5).await;
+    let began = Instant::now();
+    bench.bridge.look_for(&id(2)).await;
+    assert_eq!(began.elapsed(), Duration::ZERO);
+}
