@@ -166,12 +166,22 @@ impl Fleet {
 
     /// Takes in what is on disk, or what other processes have put there since the last call.
     pub async fn load(&self) -> Result<(), StoreError> {
-        let (_store, records) = self.with_store(Store::changes).await;
+        let configured: Vec<_> = self.configured.keys().copied().collect();
+        let changes = move |store: &mut Store| {
+            let mut records = store.changes()?;
+            let overruled =
+                |record: &mut Record| record.choice == Choice::Forgotten && configured.contains(&record.address);
+            if records.extract_if(.., overruled).count() > 0 {
+                store.recall(&configured)?;
+            }
+            Ok(records)
+        };
+        let (_store, records) = self.with_store(changes).await;
         let mut records = records?;
         records.sort_by_key(|record| std::cmp::Reverse((record.description.settled, record.heard)));
         for record in records {
             let address = record.address;
-            if record.choice == Choice::Forgotten && !self.configured.contains_key(&address) {
+            if record.choice == Choice::Forgotten {
                 self.forget(address);
             } else if let Some(member) = self.member(address) {
                 member.with_state(|state| state.merge(record, &self.profiles, Time::now()));

@@ -1,6 +1,9 @@
 //! What is known about one peripheral, and kept across restarts.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use bmahs_protocol::Fields;
 use hashlink::LinkedHashMap;
@@ -45,7 +48,9 @@ pub struct Description {
     pub name: Option<String>,
     pub services: Vec<Uuid>,
     pub identity: Option<Identity>,
-    pub profile: Option<String>,
+    /// The data that a profile matched, and not the profile's name: its rules may be different at the next start.
+    pub service_data: BTreeMap<Uuid, Vec<u8>>,
+    pub manufacturer_data: BTreeMap<u16, Vec<u8>>,
     /// From its GATT table, once there has been a link.
     pub points: Option<Vec<Point>>,
     pub memory: Memory,

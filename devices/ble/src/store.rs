@@ -93,6 +93,14 @@ impl Store {
         })
     }
 
+    /// Undoes `forget` for peripherals that the operator has since named in the configuration.
+    pub fn recall(&mut self, addresses: &[Address]) -> Result<(), StoreError> {
+        self.transact(TransactionBehavior::Immediate, |db| {
+            let mut delete = db.prepare("DELETE FROM peripherals WHERE address = ? AND choice = 'forgotten'")?;
+            Ok(addresses.iter().try_for_each(|address| delete.execute([address.to_string()]).map(drop))?)
+        })
+    }
+
     /// Saves a record with the user's choice. Of a forgotten peripheral only the address is kept.
     pub fn choose(&mut self, record: &Record) -> Result<(), StoreError> {
         let (choice, name) = match &record.choice {

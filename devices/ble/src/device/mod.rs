@@ -1,5 +1,7 @@
 //! A peripheral as a BMAHS device.
 
+mod control;
+mod failure;
 mod hello;
 mod read;
 mod state;
@@ -8,13 +10,12 @@ mod watch;
 
 use std::{
     collections::HashMap,
-    fmt::Display,
     sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
 
-use bmahs_device::{Context, Device, Events, Grants, Host, async_trait};
-use bmahs_protocol::{Call, Code, Event, Failure, Fields, Hello, Outcome};
+use bmahs_device::{Context, Device, Events, Host, async_trait};
+use bmahs_protocol::{Call, Event, Fields, Hello, Outcome};
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::{
@@ -22,13 +23,14 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
+pub use failure::sentence;
 pub use state::{Route, State, Unsaved, standard_kind, tidy_name};
 pub use survey::Point;
 
 use crate::{
     central::{Central, Connection, Sent},
     decode::{Decoded, Field},
-    profile::{Command, Output, Profiles, encode_argument},
+    profile::Profiles,
     radio::{Address, Error, Handle, Properties, Selector, Sighting},
     record::{Sort, Time},
 };
@@ -189,56 +191,6 @@ impl Peripheral {
             },
         }
     }
-
-    async fn command(&self, command: &Command, call: &Call, context: &Context, sent: &Sent) -> Outcome {
-        let writes = command.encode(call)?;
-        if !writes.is_empty() {
-            self.check_grant(context)?;
-        }
-        let mut connection = self.central.open(self.address).await?.reporting_to(sent);
-        let output = match command.run(&mut connection, &writes).await {
-            Err(error) => command.run(&mut connection.again_after(error).await?, &writes).await?,
-            Ok(output) => output,
-        };
-        let Output { mut results, readings, confirmed } = output;
-        results.extend(self.learn(Sort::Reading, Decoded { readings, events: Vec::new() }).fields);
-        results.extend(confirmed.map(|confirmed| ("confirmed".into(), confirmed.into())));
-        Ok(results)
-    }
-
-    /// Writes to a characteristic of a peripheral that was added.
-    async fn write_point(&self, call: &Call, context: &Context, sent: &Sent) -> Outcome {
-        let find =
-            || hello::writable(&self.state.lock()).find(|point| hello::write_action(point) == call.action()).cloned();
-        let changed =
-            || Error::Unexpected("the peripheral's table has changed, and nothing was sent; describe it again".into());
-        let point = find().ok_or_else(changed)?;
-        let (field, mut value) = (hello::write_field(&point), Vec::new());
-        encode_argument(&field, &call.get(&field.name)?, &mut value)?;
-        self.check_grant(context)?;
-
-        let attempt = async |connection: &mut Connection| {
-            self.survey_link(connection).await?;
-            // The bytes were made for the layout that the caller was shown.
-            find().filter(|now| *now == point).ok_or_else(changed)?;
-            let characteristic = connection.table().find(&point.selector)?.clone();
-            connection.write(&characteristic, value.clone(), None).await
-        };
-        let mut connection = self.central.open(self.address).await?.reporting_to(sent);
-        let confirmed = match attempt(&mut connection).await {
-            Err(error) => attempt(&mut connection.again_after(error).await?).await?,
-            Ok(confirmed) => confirmed,
-        };
-        Ok(Fields::from_iter([("confirmed".into(), confirmed.into())]))
-    }
-
-    /// The guard would refuse anyway, but only after a connection had been made for nothing.
-    fn check_grant(&self, context: &Context) -> Result<(), Error> {
-        match context.grants {
-            Grants::Operator => self.central.guard().check_peripheral(self.address),
-            Grants::Network => Err(Error::Denied("callers on the network may only read".into())),
-        }
-    }
 }
 
 #[async_trait]
@@ -303,28 +255,4 @@ impl Channel {
     fn is_understood(&self) -> bool {
         !matches!(&self.layout, Layout::Point(point) if !point.is_understood())
     }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        let code = match error {
-            Error::Unavailable(_) | Error::NotHeard | Error::Lost | Error::TimedOut(_) | Error::Failed(_) => {
-                Code::Offline
-            }
-            Error::NeedsPairing | Error::Withheld => Code::from_name("needs-pairing"),
-            Error::Refused(_) | Error::Unexpected(_) | Error::NoSuchAttribute(_) => Code::from_name("device-error"),
-            Error::Denied(_) => Code::Denied,
-            Error::OutcomeUnknown(_) => Code::OutcomeUnknown,
-        };
-        Self::new(code, sentence(error))
-    }
-}
-
-/// An error's text with a capital and a full stop.
-pub fn sentence(error: impl Display) -> String {
-    let mut text = error.to_string();
-    if let Some(first) = text.get_mut(..1) {
-        first.make_ascii_uppercase();
-    }
-    text + "."
 }

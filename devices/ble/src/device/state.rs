@@ -14,7 +14,7 @@ use crate::{
     decode::{Advertisement, DecodeError, Decoded, Identity, Sensor, gatt},
     profile::{Profile, Profiles},
     radio::Sighting,
-    record::{Choice, Fact, Record, Sort, Time},
+    record::{Choice, Description, Fact, Record, Sort, Time},
 };
 
 /// Heard for this long, a peripheral is taken to live here.
@@ -94,7 +94,7 @@ impl State {
             drifted: false,
         };
         state.rematch(profiles);
-        state
+        Self { unsaved: Unsaved::Nothing, ..state }
     }
 
     pub fn hear(&mut self, sighting: &Sighting, news: bool, profiles: &Profiles, now: Time) -> Update {
@@ -297,20 +297,20 @@ impl State {
     }
 
     fn rematch(&mut self, profiles: &Profiles) {
-        let description = &self.record.description;
-        let (local_name, service_uuids) = (description.name.clone(), description.services.clone());
-        self.choose_profile(&Advertisement { local_name, service_uuids, ..Default::default() }, profiles);
+        let Description { name, services, service_data, manufacturer_data, .. } = self.record.description.clone();
+        let known =
+            Advertisement { address: None, local_name: name, service_uuids: services, service_data, manufacturer_data };
+        self.choose_profile(&known, profiles);
     }
 
     fn choose_profile(&mut self, advertisement: &Advertisement, profiles: &Profiles) {
         let chosen = match &self.settings.profile {
             Some(name) => profiles.named(name),
-            None => profiles.choose(self.record.address, advertisement, self.record.description.profile.as_deref()),
+            None => profiles.choose(self.record.address, advertisement, self.profile.as_ref()),
         };
         if chosen.map(Arc::as_ptr) != self.profile.as_ref().map(Arc::as_ptr) {
-            // The operator's word is not saved, so that it ends when it leaves the configuration.
-            let matched = chosen.filter(|_| self.settings.profile.is_none());
-            self.record.description.profile = matched.map(|profile| profile.name.clone());
+            self.record.description.service_data = advertisement.service_data.clone();
+            self.record.description.manufacturer_data = advertisement.manufacturer_data.clone();
             self.profile = chosen.cloned();
             self.describe_again();
         }

@@ -131,9 +131,11 @@ impl Profiles {
         &self,
         address: Address,
         advertisement: &Advertisement,
-        current: Option<&str>,
+        current: Option<&Arc<Profile>>,
     ) -> Option<&Arc<Profile>> {
-        self.iter().find(|profile| current == Some(&profile.name) || profile.matches(address, advertisement))
+        self.iter().find(|profile| {
+            current.is_some_and(|it| Arc::ptr_eq(it, profile)) || profile.matches(address, advertisement)
+        })
     }
 }
 

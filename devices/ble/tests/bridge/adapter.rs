@@ -86,3 +86,17 @@ async fn adding_and_forgetting_last_and_reach_other_processes() {
     assert_eq!(later.read(2).await.unwrap()["readings"]["temperature"]["value"], 25.06);
     assert_eq!(later.with(2, |it| it.links), 0);
 }
+
+#[tokio::test]
+async fn the_configuration_outranks_forgetting() {
+    let folder = tempfile::tempdir().unwrap();
+    let plain = Settings { store: Some(folder.path().join("ble.sqlite")), ..Settings::default() };
+    let naming = Settings { peripherals: [(address(1), Default::default())].into(), ..plain.clone() };
+    let forget = async |bench: &Bench| bench.call("ble", "forget", json!({"peripheral": id(1)})).await;
+    forget(&Bench::new([thermometer(1)], plain).await).await.unwrap();
+
+    let bench = Bench::new([thermometer(1)], naming.clone()).await;
+    assert_eq!(forget(&bench).await.unwrap_err().code.name(), "denied");
+    bench.bridge.stop().await;
+    assert_eq!(Bench::new([], naming).await.read(1).await.unwrap()["readings"]["temperature"]["value"], 25.06);
+}

@@ -113,3 +113,17 @@ async fn the_operator_can_give_a_profile_to_a_peripheral_that_no_rule_matches() 
     assert_eq!(bench.actions(1), ["read", "watch", "switch", "run_for"]);
     assert_eq!(bench.read(1).await.unwrap()["readings"]["on"]["value"], true);
 }
+
+#[tokio::test]
+async fn a_stored_peripheral_keeps_its_profile_only_while_the_rules_still_match() {
+    let folder = tempfile::tempdir().unwrap();
+    let start = async |rule: &str, peripherals: Vec<Peripheral>| {
+        let profiles = [parse(&PLUG.replace("service: aa00", rule)).unwrap()].into_iter().collect();
+        let store = Some(folder.path().join("ble.sqlite"));
+        Bench::new(peripherals, Settings { profiles, store, ..Settings::default() }).await
+    };
+    let broad = "service_data: aa00";
+    start(broad, vec![plug(1).service_data(uuid16(0xaa00), &[7])]).await.bridge.stop().await;
+    assert!(start(broad, vec![]).await.actions(1).contains(&"switch".into()));
+    assert!(start("service_data: aa00, starts_with: '08'", vec![]).await.ids().is_empty());
+}

@@ -1,0 +1,31 @@
+//! The radio's errors as a caller sees them.
+
+use std::fmt::Display;
+
+use bmahs_protocol::{Code, Failure};
+
+use crate::radio::Error;
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::Unavailable(_) | Error::NotHeard | Error::Lost | Error::TimedOut(_) | Error::Failed(_) => {
+                Code::Offline
+            }
+            Error::NeedsPairing | Error::Withheld => Code::from_name("needs-pairing"),
+            Error::Refused(_) | Error::Unexpected(_) | Error::NoSuchAttribute(_) => Code::from_name("device-error"),
+            Error::Denied(_) => Code::Denied,
+            Error::OutcomeUnknown(_) => Code::OutcomeUnknown,
+        };
+        Self::new(code, sentence(error))
+    }
+}
+
+/// An error's text with a capital and a full stop.
+pub fn sentence(error: impl Display) -> String {
+    let mut text = error.to_string();
+    if let Some(first) = text.get_mut(..1) {
+        first.make_ascii_uppercase();
+    }
+    text + "."
+}
