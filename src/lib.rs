@@ -1,1 +1,22 @@
-//! The gateway.
+//! The gateway: finds devices, and lets a model or a person operate them.
+//!
+//! [`gateway::Gateway`] knows the devices. Each owner has a [`session::Session`], through which every call passes.
+//! The modules in [`front`] only translate to and from it.
+
+pub mod config;
+pub mod front;
+pub mod gateway;
+pub mod session;
+pub mod tools;
+
+mod discovery;
+mod failures;
+mod journal;
+mod lease;
+mod link;
+mod names;
+mod policy;
+mod registry;
+mod secrets;
+mod state;
+mod text;

@@ -1,0 +1,151 @@
+//! The types of settings. Each is read in one way, from a variable or from TOML.
+
+use std::{net::Ipv4Addr, path::PathBuf, time::Duration};
+
+use bmahs_device::Reach;
+use bmahs_protocol::Address;
+use serde::{Deserialize, Deserializer, de::Error};
+use toml::Value;
+use tracing::level_filters::LevelFilter;
+
+use super::ConflictPolicy;
+
+pub trait Setting: Sized {
+    /// The error says what was expected.
+    fn from_text(text: &str) -> Result<Self, String>;
+
+    fn from_items(_items: Vec<String>) -> Result<Self, String> {
+        Err("expected one value, not a list".into())
+    }
+}
+
+/// A shell-style pattern that ignores case.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Glob(glob::Pattern);
+
+impl Glob {
+    pub fn literal(text: &str) -> Self {
+        Self(glob::Pattern::new(&glob::Pattern::escape(text)).expect("an escaped pattern is valid"))
+    }
+
+    pub fn matches(&self, text: &str) -> bool {
+        self.0.matches_with(text, glob::MatchOptions { case_sensitive: false, ..glob::MatchOptions::new() })
+    }
+}
+
+pub(super) fn from_toml<'de, D: Deserializer<'de>, T: Setting>(deserializer: D) -> Result<T, D::Error> {
+    let text = |value| match value {
+        Value::String(text) => Ok(text.trim().to_owned()),
+        Value::Integer(number) => Ok(number.to_string()),
+        Value::Float(number) => Ok(number.to_string()),
+        Value::Boolean(flag) => Ok(flag.to_string()),
+        other => Err(format!("expected text, a number or a boolean, not a {}", other.type_str())),
+    };
+    match Value::deserialize(deserializer)? {
+        Value::Array(items) => items.into_iter().map(text).collect::<Result<_, _>>().and_then(T::from_items),
+        value => text(value).and_then(|text| T::from_text(&text)),
+    }
+    .map_err(D::Error::custom)
+}
+
+impl<T: Setting> Setting for Vec<T> {
+    fn from_text(text: &str) -> Result<Self, String> {
+        Self::from_items(
+            text.split([',', ';']).map(str::trim).filter(|item| !item.is_empty()).map(Into::into).collect(),
+        )
+    }
+
+    fn from_items(items: Vec<String>) -> Result<Self, String> {
+        items.iter().map(|item| T::from_text(item)).collect()
+    }
+}
+
+impl<T: Setting> Setting for Option<T> {
+    fn from_text(text: &str) -> Result<Self, String> {
+        T::from_text(text).map(Some)
+    }
+}
+
+impl Setting for String {
+    fn from_text(text: &str) -> Result<Self, String> {
+        if text.is_empty() { Err("expected some text".into()) } else { Ok(text.into()) }
+    }
+}
+
+impl Setting for PathBuf {
+    fn from_text(text: &str) -> Result<Self, String> {
+        // No shell expands a path in a file or in a client's configuration.
+        let in_home = text.strip_prefix("~/").and_then(|rest| Some(dirs::home_dir()?.join(rest)));
+        std::path::absolute(in_home.unwrap_or_else(|| text.into())).map_err(|error| error.to_string())
+    }
+}
+
+impl Setting for bool {
+    fn from_text(text: &str) -> Result<Self, String> {
+        match &*text.to_ascii_lowercase() {
+            "on" | "1" | "true" | "yes" => Ok(true),
+            off if Reach::is_off(off) => Ok(false),
+            _ => Err(format!("expected on or off, not {text:?}")),
+        }
+    }
+}
+
+impl Setting for u32 {
+    fn from_text(text: &str) -> Result<Self, String> {
+        text.parse().map_err(|_| format!("expected a whole number, not {text:?}"))
+    }
+}
+
+impl Setting for Duration {
+    fn from_text(text: &str) -> Result<Self, String> {
+        let seconds = text.parse().ok().filter(|seconds| *seconds > 0.0 && *seconds <= 1e8);
+        seconds.map(Self::from_secs_f64).ok_or_else(|| format!("expected a positive number of seconds, not {text:?}"))
+    }
+}
+
+impl Setting for Ipv4Addr {
+    fn from_text(text: &str) -> Result<Self, String> {
+        text.parse().map_err(|_| format!("expected an IPv4 address of this machine, not {text:?}"))
+    }
+}
+
+impl Setting for Address {
+    fn from_text(text: &str) -> Result<Self, String> {
+        text.parse().map_err(|error| format!("{error}, not {text:?}"))
+    }
+}
+
+impl Setting for Glob {
+    fn from_text(text: &str) -> Result<Self, String> {
+        // To the library `**` is about folders, and to a shell's `case` it is `*`.
+        let mut single: Vec<char> = text.chars().collect();
+        single.dedup_by(|a, b| *a == '*' && *b == '*');
+        let pattern = glob::Pattern::new(&String::from_iter(single));
+        pattern.map(Self).map_err(|error| format!("{text:?} is not a pattern: {}", error.msg))
+    }
+}
+
+impl Setting for ConflictPolicy {
+    fn from_text(text: &str) -> Result<Self, String> {
+        match &*text.to_ascii_lowercase() {
+            "warn" => Ok(Self::Warn),
+            "isolate" => Ok(Self::Isolate),
+            "off" => Ok(Self::Off),
+            _ => Err(format!("expected warn, isolate or off, not {text:?}")),
+        }
+    }
+}
+
+impl Setting for LevelFilter {
+    fn from_text(text: &str) -> Result<Self, String> {
+        match &*text.to_ascii_lowercase() {
+            "notset" | "trace" => Ok(Self::TRACE),
+            "debug" => Ok(Self::DEBUG),
+            "info" => Ok(Self::INFO),
+            "warn" | "warning" => Ok(Self::WARN),
+            "error" | "critical" | "fatal" => Ok(Self::ERROR),
+            "off" => Ok(Self::OFF),
+            _ => Err(format!("expected debug, info, warning, error or off, not {text:?}")),
+        }
+    }
+}

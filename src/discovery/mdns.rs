@@ -1,0 +1,83 @@
+//! Bonjour, which only locates a device: the rest of its record is often out of date.
+
+use std::{collections::HashMap, net::SocketAddr, sync::Arc};
+
+use bmahs_device::lan::Lan;
+use bmahs_protocol::{Address, Announce, DeviceId, MDNS_SERVICE};
+use mdns_sd::{IfKind, ResolvedService, ScopedIp, ServiceDaemon, ServiceEvent};
+use tokio::{sync::watch, time::Instant};
+
+use super::dialable;
+use crate::{
+    gateway::Gateway,
+    registry::{MAX_DEVICES, Sighting, Source},
+};
+
+pub(super) async fn browse(gateway: Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>) {
+    if let Err(error) = follow(&gateway, lan).await {
+        tracing::warn!("no mDNS: {error}");
+    }
+}
+
+async fn follow(gateway: &Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>) -> mdns_sd::Result<()> {
+    let daemon = ServiceDaemon::new()?;
+    daemon.set_ip_check_interval(1)?;
+    let only = &gateway.config.mcast_if_v4;
+    if !only.is_empty() {
+        daemon.disable_interface(IfKind::All)?;
+        daemon.enable_interface(only.iter().map(|ip| IfKind::Addr((*ip).into())).collect::<Vec<_>>())?;
+    }
+    let events = daemon.browse(MDNS_SERVICE)?;
+    // A removal gives only the instance name.
+    let mut records = HashMap::<String, (DeviceId, Vec<Address>)>::new();
+    while let Ok(event) = events.recv_async().await {
+        match event {
+            ServiceEvent::ServiceResolved(service)
+                if records.len() < MAX_DEVICES || records.contains_key(&service.fullname) =>
+            {
+                let txt = service.txt_properties.iter().map(|property| (property.key(), property.val_str()));
+                let Some(announce) = Announce::from_txt(txt) else { continue };
+                let (id, addresses) = (announce.identity.id.clone(), addresses(&service, &lan.borrow()));
+                gateway.update(|registry| {
+                    // All are one device's, so the one in use is no move.
+                    let in_use =
+                        registry.get(&id).and_then(|entry| entry.address()).filter(|at| addresses.contains(at));
+                    let tried = in_use.cloned().map_or_else(|| addresses.clone(), |address| vec![address]);
+                    let source = Source::Mdns(tried.iter().skip(1).cloned().collect());
+                    if let Some(address) = tried.into_iter().next() {
+                        registry.observe(Sighting { announce, address, source }, Instant::now());
+                    }
+                });
+                records.insert(service.fullname, (id, addresses));
+            }
+            ServiceEvent::ServiceRemoved(_, name) => {
+                // A device that is renamed has its new record before the old one goes.
+                let removed = records.remove(&name).filter(|old| !records.values().any(|record| record == old));
+                if let Some((id, addresses)) = removed {
+                    gateway.update(|registry| registry.mdns_removed(&id, &addresses, Instant::now()));
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The record's addresses that we may dial, the likeliest first.
+fn addresses(service: &ResolvedService, lan: &Lan) -> Vec<Address> {
+    let is_loopback =
+        |index| lan.interfaces.iter().any(|interface| interface.index == index && interface.is_loopback());
+    let dial = |scoped: &ScopedIp| {
+        let heard_on = match scoped {
+            ScopedIp::V4(v4) => v4.interface_ids().iter().map(|id| id.index).max_by_key(|index| is_loopback(*index))?,
+            ScopedIp::V6(v6) => v6.scope_id().index,
+            _ => return None,
+        };
+        // The library does not say who sent a record. Only this machine can speak on loopback.
+        let ip = scoped.to_ip_addr();
+        dialable(lan, SocketAddr::new(ip, service.port), !ip.is_loopback() || is_loopback(heard_on), heard_on)
+    };
+    let mut addresses: Vec<_> = service.addresses.iter().filter_map(dial).collect();
+    addresses.sort_by_key(|address| address.socket().map(|s| (s.is_ipv6(), !lan.is_on_link(s.ip()), s)));
+    addresses
+}

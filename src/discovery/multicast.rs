@@ -1,0 +1,88 @@
+//! Announces, goodbyes and our own queries.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use bmahs_device::{
+    lan::{Lan, Multicast, Outlets},
+    random_hex, unix_time,
+};
+use bmahs_protocol::{Datagram, Query};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+
+use super::dialable;
+use crate::{
+    gateway::Gateway,
+    registry::{Sighting, Source},
+};
+
+/// Devices answer one sender at most once a second.
+const QUERY_GAP: Duration = Duration::from_millis(1100);
+
+pub(super) fn start(gateway: &Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>) {
+    let only_v4 = gateway.config.mcast_if_v4.clone();
+    for absent in only_v4.iter().filter(|ip| !lan.borrow().is_own((**ip).into())) {
+        tracing::warn!("BMAHS_MCAST_IF_V4 names {absent}, which no interface has at the moment");
+    }
+    let multicast = Multicast::join(lan.clone(), only_v4);
+    gateway.spawn(ask(gateway.clone(), multicast.outlets()));
+    gateway.spawn(hear(gateway.clone(), multicast, lan));
+}
+
+async fn hear(gateway: Arc<Gateway>, mut multicast: Multicast, lan: watch::Receiver<Arc<Lan>>) {
+    loop {
+        match multicast.next().await {
+            (Datagram::Announce(announce), from) => {
+                let interface = if let SocketAddr::V6(from) = from { from.scope_id() } else { 0 };
+                let address = announce.control.as_ref().and_then(|control| {
+                    let lan = lan.borrow();
+                    // Linux sends from 0.0.0.0 where loopback is the only interface.
+                    let is_from_here = lan.is_own(from.ip()) || (from.ip().is_unspecified() && !lan.has_network());
+                    dialable(&lan, control.socket()?, is_from_here, interface)
+                });
+                let Some(address) = address else {
+                    tracing::debug!("{:?} announces no address that we may dial", announce.identity.id);
+                    continue;
+                };
+                let sighting = Sighting { announce: *announce, address, source: Source::Multicast(from) };
+                gateway.update(|registry| registry.observe(sighting, Instant::now()));
+            }
+            (Datagram::Goodbye(goodbye), from) => {
+                gateway.update(|registry| registry.goodbye(&goodbye, from.ip(), Instant::now()));
+            }
+            (Datagram::Query(_), _) => {}
+        }
+    }
+}
+
+/// Queries at the start, when the interfaces change, when asked to, and now and then.
+async fn ask(gateway: Arc<Gateway>, mut outlets: Outlets) {
+    // Its own id, or a device that has just answered one run of `ctl` would ignore the next.
+    let query = Query { sender: format!("{}-{}", gateway.config.agent_id, random_hex::<3>()), want: "*".into() };
+    // A datagram may be lost, and an interface that has just come up drops them for a second or two.
+    let mut repeats = 1;
+    loop {
+        let datagram = query.to_bytes(unix_time());
+        outlets.borrow_and_update().iter().for_each(|outlet| outlet.send(&datagram));
+        gateway.queried.notify_waiters();
+        let next = async {
+            sleep(QUERY_GAP).await;
+            if repeats == 0 {
+                tokio::select! {
+                    () = gateway.query.notified() => {}
+                    () = sleep(gateway.config.query_interval) => {}
+                }
+            }
+        };
+        repeats = tokio::select! {
+            () = next => repeats.max(1) - 1,
+            Ok(()) = outlets.changed() => {
+                // Changes come in bursts.
+                sleep(Duration::from_millis(50)).await;
+                3
+            }
+        };
+    }
+}

@@ -1,0 +1,58 @@
+//! The operator's own addresses, which are tried until they answer.
+
+use std::{sync::Arc, time::Duration};
+
+use bmahs_protocol::{Address, DeviceId};
+use tokio::time::{Instant, sleep};
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use crate::{
+    gateway::Gateway,
+    link::{HELLO_TIMEOUT, Peer},
+    registry::Miss,
+};
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LAST_RETRY: Duration = Duration::from_secs(3);
+
+pub(super) async fn keep(gateway: Arc<Gateway>, address: Address, first_attempt: TaskTrackerToken) {
+    let (mut first_attempt, mut pause) = (Some(first_attempt), FIRST_RETRY);
+    loop {
+        let attempt = attempt(&gateway, &address).await;
+        let is_first = first_attempt.take().is_some();
+        match attempt {
+            Ok((id, reached_at)) => {
+                // Until another device answers there, or this one is found elsewhere.
+                let is_displaced = || {
+                    let registry = gateway.registry();
+                    registry.get(&id).is_none_or(|entry| entry.address() != reached_at.as_ref()).then_some(())
+                };
+                gateway.until(is_displaced).await;
+                pause = FIRST_RETRY;
+            }
+            Err(miss) if is_first => tracing::warn!("{}; it will be tried again", miss.explain(&address)),
+            Err(_) => pause = LAST_RETRY.min(pause * 3 / 2),
+        }
+        sleep(pause).await;
+    }
+}
+
+/// The device at `address`, and the address that the registry then uses for it.
+async fn attempt(gateway: &Arc<Gateway>, address: &Address) -> Result<(DeviceId, Option<Address>), Miss> {
+    let (connection, hello) = gateway.dial(address, HELLO_TIMEOUT).await?;
+    let id = hello.id().clone();
+    let hello = gateway.completed(&connection, hello).await;
+    let (peer, reached_at) = gateway.update(|registry| {
+        let is_used = registry.pin(address, hello, Instant::now());
+        let entry = registry.get(&id);
+        (
+            entry.filter(|_| is_used).map(|entry| Peer::new(gateway, entry)),
+            entry.and_then(|entry| entry.address().cloned()),
+        )
+    });
+    match peer {
+        Some(peer) => peer.offer(address, connection),
+        None => connection.close(),
+    }
+    Ok((id, reached_at))
+}

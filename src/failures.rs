@@ -1,0 +1,64 @@
+//! The gateway's own failures. Each says what happened to the device, and what to do next.
+
+use std::io::ErrorKind;
+
+use bmahs_device::client::{CallError, DialError, Interruption};
+use bmahs_protocol::{Address, Code, Failure};
+
+/// The Python gateway has one code for all of these, so `reason` tells them apart.
+pub fn gateway(reason: &str, message: impl Into<String>) -> Failure {
+    own("gateway", message).with("reason", reason)
+}
+
+pub fn own(code: &str, message: impl Into<String>) -> Failure {
+    Failure::new(Code::Other(code.into()), message)
+}
+
+pub fn forbidden(action: &str) -> Failure {
+    gateway("policy", format!("`{action}` is not allowed on this device. Only the operator can change that."))
+}
+
+pub fn cancelled() -> Failure {
+    gateway("cancelled", "The call was cancelled before anything was sent.").retryable(true)
+}
+
+pub fn unreachable(why: impl std::fmt::Display) -> Failure {
+    gateway("unreachable", format!("The action was not sent: {why}.")).retryable(true)
+}
+
+pub fn from_call(error: CallError) -> Failure {
+    match error {
+        CallError::Unfit(failure) => failure,
+        CallError::NotSent(Interruption::Cancelled) => cancelled(),
+        CallError::NotSent(Interruption::Timeout) => unreachable("the device is still busy with earlier calls"),
+        CallError::NotSent(Interruption::Broken(why)) => unreachable(why),
+        CallError::Unanswered(why) => Failure::new(
+            Code::OutcomeUnknown,
+            format!(
+                "The action was sent, but {why}. It may have been carried out: read the device's state before you repeat it."
+            ),
+        ),
+    }
+}
+
+/// Why `address` gave no hello, with the likely cause.
+pub fn explain(address: &Address, error: &DialError) -> String {
+    let DialError::Connect(cause) = error else { return format!("{address} is not a working BMAHS device: {error}") };
+    let likely = match cause.kind() {
+        ErrorKind::ConnectionRefused => {
+            "The host is up but nothing listens there: the device has stopped or is restarting"
+        }
+        ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable | ErrorKind::PermissionDenied
+            if cfg!(target_os = "macos") =>
+        {
+            "Unless the device is off, the app that launched this gateway lacks the Local Network permission \
+             (System Settings > Privacy & Security > Local Network)"
+        }
+        ErrorKind::HostUnreachable => "The device is probably switched off, or has left the network",
+        ErrorKind::NetworkUnreachable | ErrorKind::NetworkDown => "This machine has no route to that network",
+        ErrorKind::PermissionDenied => "A firewall on this machine forbids the connection",
+        ErrorKind::TimedOut => "The device is off or asleep, or a firewall or Wi-Fi client isolation drops the packets",
+        _ => "Check the address, and this machine's network",
+    };
+    format!("cannot connect to {address}: {cause}. {likely}")
+}

@@ -1,0 +1,145 @@
+//! `discover`: which devices there are, once or as it changes.
+
+use std::{collections::HashSet, process::ExitCode, time::Duration};
+
+use bmahs_device::{stop_signal, unix_time};
+use bmahs_protocol::{Fields, fields};
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+
+use super::{AGENT, Exit, Setup, output};
+use crate::{
+    config::Setting,
+    journal::Happening,
+    session::{Session, Terms},
+    text,
+    tools::{Filter, describe_entry},
+};
+
+#[derive(clap::Args)]
+pub struct Discover {
+    /// Only these types, separated by commas
+    #[arg(long, default_value = "*", value_name = "TYPES")]
+    want: String,
+    /// How long to listen
+    #[arg(long, default_value = "4", value_parser = seconds)]
+    seconds: Duration,
+    /// Print JSON: one object, or with --watch one for each line
+    #[arg(long)]
+    json: bool,
+    /// Keep running, and print each arrival, departure, move and change of holder
+    #[arg(long)]
+    watch: bool,
+}
+
+impl Discover {
+    pub async fn run(self, setup: Setup) -> Exit {
+        let (stop, gateway) = (stop_signal()?, setup.start()?);
+        let (session, filter) = (Session::new(&gateway, AGENT, Terms::default()), Filter::new(&self.want, ""));
+        let exit = if self.watch {
+            tokio::select! { () = self.follow(&session, &filter) => {} () = stop => {} }
+            ExitCode::SUCCESS
+        } else {
+            // An interrupted search still shows what it has found.
+            tokio::select! { _ = timeout(self.seconds, self.listen(&session)) => {} () = stop => {} }
+            self.show(&session, &filter)
+        };
+        gateway.stop().await;
+        Ok(exit)
+    }
+
+    async fn listen(&self, session: &Session) {
+        session.settled().await;
+        session.gateway.first_attempts.wait().await;
+        if session.gateway.config.discovery {
+            sleep(self.seconds).await;
+        }
+    }
+
+    fn show(&self, session: &Session, filter: &Filter) -> ExitCode {
+        let registry = session.gateway.registry();
+        let devices: Vec<_> =
+            filter.apply(session, &registry).into_iter().map(|entry| describe_entry(session, entry)).collect();
+        drop(registry);
+        if self.json {
+            output::line(text::json(&fields! { "ok": true, "count": devices.len(), "devices": devices }, true));
+        } else if devices.is_empty() {
+            output::note(
+                "No device was found. Check that it is on and on this network, or name it in BMAHS_STATIC_DEVICES.",
+            );
+        } else {
+            let row = |device: &Fields| {
+                ["id", "type", "name", "state", "occupancy", "holder", "control", "summary"]
+                    .map(|key| cell(device, key))
+            };
+            output::table(
+                ["ID", "TYPE", "NAME", "STATE", "OCCUPANCY", "HOLDER", "CONTROL", "SUMMARY"],
+                devices.iter().map(row),
+            );
+            for device in &devices {
+                let id = cell(device, "id");
+                if let Some(fault) = device.get("fault").and_then(Value::as_str) {
+                    output::note(text::plain(&format!("{id}: {fault}")));
+                }
+                if device["id_conflict"] == true {
+                    output::note(text::plain(&format!(
+                        "{id}: several devices claim this id: {}",
+                        device["conflict_controls"]
+                    )));
+                }
+            }
+        }
+        if devices.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+    }
+
+    async fn follow(&self, session: &Session, filter: &Filter) {
+        let (gateway, mut cursor, mut wanted) = (&session.gateway, 0, HashSet::new());
+        loop {
+            gateway.until(|| (gateway.registry().journal.end() > cursor).then_some(())).await;
+            let registry = gateway.registry();
+            let (missed, records) = registry.journal.after(cursor);
+            let mut lines: Vec<_> =
+                (missed > 0).then(|| fields! { "event": "missed", "count": missed }).into_iter().collect();
+            for record in records {
+                // A departure no longer has a type to filter by.
+                let kind = record.fields.get("type").and_then(Value::as_str).unwrap_or_default();
+                let is_wanted = match record.event {
+                    Happening::Arrived => filter.admits_kind(kind) && wanted.insert(record.device.clone()),
+                    Happening::Left => wanted.remove(&record.device),
+                    _ => wanted.contains(&record.device),
+                };
+                if is_wanted {
+                    let mut line =
+                        fields! { "event": record.event.name(), "device": record.device, "time": unix_time() };
+                    line.extend(record.fields.clone());
+                    lines.push(line);
+                }
+            }
+            cursor = registry.journal.end();
+            drop(registry);
+            if !lines.iter().all(|line| output::line(if self.json { text::json(line, false) } else { prose(line) })) {
+                return;
+            }
+        }
+    }
+}
+
+/// At least a second, as in the Python gateway.
+fn seconds(text: &str) -> Result<Duration, String> {
+    let least = Duration::from_secs(1);
+    if text.parse() == Ok(0.0) { Ok(least) } else { Duration::from_text(text).map(|seconds| seconds.max(least)) }
+}
+
+fn cell(fields: &Fields, key: &str) -> String {
+    match fields.get(key) {
+        Some(Value::String(text)) if !text.is_empty() => text.clone(),
+        Some(Value::String(_) | Value::Null) | None => "-".into(),
+        Some(other) => other.to_string(),
+    }
+}
+
+fn prose(line: &Fields) -> String {
+    let details = line.keys().filter(|key| !matches!(key.as_str(), "event" | "device" | "time"));
+    let details: Vec<_> = details.map(|key| format!("{key}={}", cell(line, key))).collect();
+    text::brief(&format!("{:<9} {}  {}", cell(line, "event"), cell(line, "device"), details.join("  ")), 600)
+}

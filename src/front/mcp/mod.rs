@@ -1,0 +1,153 @@
+//! A [`Toolbox`] as an MCP server, in both eras of the protocol and on any transport.
+
+mod cut;
+mod picture;
+
+use std::{sync::Arc, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bmahs_device::{Context, Progress};
+use rmcp::{
+    ErrorData, RoleServer, ServerHandler,
+    model::{
+        self, CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
+        PaginatedRequestParams, ProgressNotificationParam, ProgressToken, ServerCapabilities, ServerConfig,
+        SubscriptionFilter, ToolAnnotations,
+    },
+    service::{NotificationContext, RequestContext, SubscriptionContext},
+};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tokio_util::task::TaskTracker;
+
+use crate::{
+    text,
+    tools::{Answer, INSTRUCTIONS, Tool, Toolbox},
+};
+
+/// The largest MCP message that is read.
+pub const MAX_MESSAGE: usize = 4 << 20;
+/// A quicker call reports no progress.
+const SLOW: Duration = Duration::from_millis(500);
+const PROGRESS_GAP: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Server {
+    toolbox: Arc<Toolbox>,
+    /// The requests being served, for a transport that wants to wait for them.
+    pub requests: TaskTracker,
+}
+
+impl Server {
+    pub fn new(toolbox: Arc<Toolbox>) -> Self {
+        Self { toolbox, requests: TaskTracker::new() }
+    }
+}
+
+impl ServerHandler for Server {
+    fn get_info(&self) -> ServerConfig {
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_tool_list_changed().build())
+            .with_server_info(Implementation::new("bmahs-mcp", env!("CARGO_PKG_VERSION")))
+            .with_instructions(INSTRUCTIONS)
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        let _serving = self.requests.token();
+        Ok(ListToolsResult::with_all_items(self.toolbox.list().await.into_iter().map(declare).collect()))
+    }
+
+    async fn call_tool(
+        &self,
+        call: CallToolRequestParams,
+        request: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let _serving = self.requests.token();
+        let (progress, messages) = match request.meta.get_progress_token() {
+            Some(token) => {
+                let (progress, messages) = Progress::channel();
+                (progress, Some((token, messages)))
+            }
+            None => (Progress::default(), None),
+        };
+        let (context, args) = (self.toolbox.session.context(progress), call.arguments.unwrap_or_default());
+        if request.ct.is_cancelled() {
+            context.cancel.cancel();
+        }
+        let answer = tokio::select! {
+            biased;
+            never = attend(&request, &context, messages) => match never {},
+            answer = Box::pin(self.toolbox.call(&call.name, &args, &context)) => answer,
+        };
+        let unknown =
+            || format!("There is no tool {:?}. bmahs_devices lists each device's.", text::cut(&call.name, 80));
+        Ok(wrap(answer.ok_or_else(|| ErrorData::invalid_params(unknown(), None))?).await.into())
+    }
+
+    async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
+        let (toolbox, peer) = (self.toolbox.clone(), context.peer);
+        tokio::spawn(async move { toolbox.follow(|| async { peer.notify_tool_list_changed().await.is_ok() }).await });
+    }
+
+    fn accepted_subscription_filter(&self, _: &SubscriptionFilter) -> Option<SubscriptionFilter> {
+        Some(SubscriptionFilter::builder().tools_list_changed().build())
+    }
+
+    async fn listen(&self, context: SubscriptionContext) -> Result<(), ErrorData> {
+        let is_wanted = context.accepted().tools_list_changed == Some(true);
+        let notify = || async { !is_wanted || context.sink().notify_tool_list_changed().await.is_ok() };
+        tokio::select! { () = context.cancelled() => {} () = self.toolbox.follow(notify) => {} }
+        Ok(())
+    }
+}
+
+/// Passes on the client's cancellation and the call's progress. The call is never dropped, as it has to clean up.
+async fn attend(
+    request: &RequestContext<RoleServer>,
+    context: &Context,
+    messages: Option<(ProgressToken, watch::Receiver<String>)>,
+) -> std::convert::Infallible {
+    let reporting = async {
+        let Some((token, mut messages)) = messages else { return std::future::pending().await };
+        sleep(SLOW).await;
+        for step in 1_u32.. {
+            let message = text::brief(&messages.borrow_and_update(), 200);
+            let message = if message.is_empty() { "Waiting for the device.".to_owned() } else { message };
+            let progress = ProgressNotificationParam::new(token.clone(), step.into()).with_message(message);
+            let _ = request.peer.notify_progress(progress).await;
+            sleep(SLOW).await;
+            let _ = timeout(PROGRESS_GAP - SLOW, messages.changed()).await;
+        }
+    };
+    request.ct.run_until_cancelled(reporting).await;
+    context.cancel.cancel();
+    std::future::pending().await
+}
+
+fn declare(tool: Tool) -> model::Tool {
+    let annotations = ToolAnnotations::new().read_only(tool.read_only).destructive(!tool.read_only);
+    model::Tool::new(tool.name, tool.description, tool.schema).with_annotations(annotations)
+}
+
+/// One JSON text and perhaps an image. No structured content: given that, some clients drop the rest.
+async fn wrap(answer: Answer) -> CallToolResult {
+    let (is_ok, Answer { mut fields, picture }) = (answer.is_ok(), answer);
+    let mut image = None;
+    if let Some(picture) = picture {
+        let fitting = tokio::task::spawn_blocking(|| picture::fit(picture.jpeg)).await;
+        match fitting.unwrap_or_else(|_| Err("it cannot be decoded".into())) {
+            Ok(fitted) => {
+                fields.extend(fitted.scaled_to.map(|size| ("scaled_to".to_owned(), size.into())));
+                image = Some(ContentBlock::image(BASE64_STANDARD.encode(fitted.jpeg), "image/jpeg"));
+            }
+            Err(why) => drop(fields.insert("note".into(), format!("The frame is not shown: {why}.").into())),
+        }
+    }
+    let content = [ContentBlock::text(cut::to_json(fields))].into_iter().chain(image).collect();
+    if is_ok { CallToolResult::success(content) } else { CallToolResult::error(content) }
+}

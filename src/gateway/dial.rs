@@ -1,0 +1,155 @@
+//! Opening connections, and the reads of hellos that the registry asks for.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bmahs_device::client::{Caller, Connection, DialError};
+use bmahs_protocol::{Address, DeviceId, Event, Hello, Kind, Status, common};
+use tokio::time::Instant;
+
+use super::Gateway;
+use crate::{
+    config::ConflictPolicy,
+    failures,
+    link::{HELLO_TIMEOUT, Peer, QUICK_TIMEOUT},
+    registry::{Job, Miss},
+};
+
+/// Descriptors kept for hellos, batches, files and clients.
+const RESERVE: u64 = 480;
+/// A connection that only read a hello is kept for the first call, if there are no more than these.
+const SPARE: usize = 64;
+
+/// How many idle connections may stay open.
+pub(super) fn socket_budget() -> usize {
+    rlimit::increase_nofile_limit(4096 + RESERVE).unwrap_or(1024).saturating_sub(RESERVE).clamp(16, 4096) as usize
+}
+
+/// Counts a connection for as long as its reader lives.
+struct Counted(Arc<AtomicUsize>);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Gateway {
+    /// Connects to whatever device is at `address`.
+    pub(crate) async fn dial(
+        self: &Arc<Self>,
+        address: &Address,
+        patience: Duration,
+    ) -> Result<(Connection, Hello), Miss> {
+        self.sockets.fetch_add(1, Relaxed);
+        let (counted, gateway, at) = (Counted(self.sockets.clone()), Arc::downgrade(self), address.clone());
+        let on_event = move |id: &DeviceId, event: Event| {
+            let _alive = &counted;
+            gateway.upgrade().inspect(|gateway| gateway.notified(id, &at, &event));
+        };
+        Connection::dial(address, patience, on_event).await.map_err(|error| {
+            let why = failures::explain(address, &error);
+            if matches!(error, DialError::Connect(_)) { Miss::Unreachable(why) } else { Miss::Unusable(why) }
+        })
+    }
+
+    /// Connects to device `id`, and to no other: DHCP may have given its address away.
+    pub(crate) async fn dial_for(
+        self: &Arc<Self>,
+        id: &DeviceId,
+        address: Address,
+        patience: Duration,
+    ) -> Result<(Connection, Hello), Miss> {
+        let (connection, hello) = self.dial(&address, patience).await?;
+        if hello.id() != id {
+            connection.close();
+            return Err(Miss::Stranger(Box::new(hello)));
+        }
+        Ok((connection, hello))
+    }
+
+    /// An old device's hello may give only the names of arguments, and its `describe` the rest.
+    pub(crate) async fn completed(&self, connection: &Connection, hello: Hello) -> Hello {
+        let mut args = hello.operations.iter().flat_map(|operation| &operation.args);
+        if !args.any(|arg| arg.kind == Kind::Untyped && arg.description.is_empty()) {
+            return hello;
+        }
+        self.describe(connection, &hello, QUICK_TIMEOUT).await.unwrap_or(hello)
+    }
+
+    /// `hello`, as the device on `connection` describes itself now.
+    pub(crate) async fn describe(&self, connection: &Connection, hello: &Hello, timeout: Duration) -> Option<Hello> {
+        hello.operation(common::DESCRIBE)?;
+        let caller = Caller { agent: &self.config.agent_id, token: None, timeout, cancel: &self.stop };
+        let result = connection.call(&common::describe(), caller).await.ok()?.outcome.ok()?;
+        hello.described(&result).ok().filter(|described| described.id() == hello.id())
+    }
+
+    pub(crate) fn is_short_of_sockets(&self) -> bool {
+        self.sockets.load(Relaxed) > self.max_sockets
+    }
+
+    pub(crate) fn has_sockets_to_spare(&self) -> bool {
+        self.sockets.load(Relaxed) <= SPARE.min(self.max_sockets)
+    }
+
+    pub(super) fn work(self: Arc<Self>, job: Job) -> impl Future<Output = ()> + Send {
+        // Boxed as `dyn`, because finishing one job starts the next.
+        let work: std::pin::Pin<Box<dyn Future<Output = ()> + Send>> = Box::pin(async move {
+            let miss = self.investigate(&job).await.err();
+            self.update(|registry| registry.finish(&job, miss.as_ref(), Instant::now()));
+        });
+        work
+    }
+
+    async fn investigate(self: &Arc<Self>, job: &Job) -> Result<(), Miss> {
+        let (peer, is_there, has_failed, resident) = {
+            let registry = self.registry();
+            let Some(entry) = registry.get(&job.id) else { return Ok(()) };
+            let resident = registry.resident(&job.address).filter(|resident| *resident.id() != job.id);
+            let is_there = entry.address() == Some(&job.address);
+            (Peer::new(self, entry), is_there, entry.fault.is_some(), resident.map(|entry| Peer::new(self, entry)))
+        };
+        // The device that we know at that address is asked over its own link, not through a second connection.
+        if let Some(resident) = resident
+            && resident.reread(QUICK_TIMEOUT).await.is_ok()
+        {
+            return Err(Miss::Unusable(format!("another device, {:?}, answers at {}", resident.id, job.address)));
+        }
+        if is_there {
+            // Silence is given up on quickly at first, and a slow device gets longer on the next try.
+            return peer.reread(if has_failed { HELLO_TIMEOUT } else { QUICK_TIMEOUT }).await;
+        }
+
+        // The new address first, so that a false claim does not disturb the real device.
+        let (connection, hello) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
+        let hello = self.completed(&connection, hello).await;
+        connection.close();
+        connection.closed().await;
+        let is_still_there = peer.reread(QUICK_TIMEOUT).await.is_ok();
+        let old = peer.entry(|entry| entry.hello.clone()).ok().flatten().filter(|_| is_still_there);
+        self.update(|registry| registry.contested(&job.address, hello, old.as_deref(), Instant::now()));
+        let is_twin = peer.entry(|entry| entry.twins().any(|twin| *twin == job.address)).unwrap_or(false);
+        if is_twin && self.config.id_conflict_policy != ConflictPolicy::Off {
+            tracing::warn!("a second device, at {}, claims the id {:?}; the first keeps it", job.address, job.id);
+        }
+        Ok(())
+    }
+
+    fn notified(self: &Arc<Self>, id: &DeviceId, address: &Address, event: &Event) {
+        // Any other event may use these names for something else.
+        if !event.fields.contains_key("holder") && event.name != "release" {
+            return;
+        }
+        self.update(|registry| {
+            if registry.get(id).is_some_and(|entry| entry.address() == Some(address)) {
+                registry.set_status(id, Status::read(&event.fields));
+            }
+        });
+    }
+}

@@ -1,0 +1,281 @@
+//! One owner's hold on one device: taken when needed, renewed while in use, and always given back.
+
+use std::{sync::Arc, time::Duration};
+
+use bmahs_device::Context;
+use bmahs_protocol::{Code, Failure, Holding, Outcome, Reply, Status, Token, common};
+use parking_lot::Mutex;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, sleep_until},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{failures, link::Peer};
+
+/// What a lease must have left for a call to arrive within it.
+const MARGIN: Duration = Duration::from_secs(2);
+const RELEASE_RETRY: Duration = Duration::from_secs(5);
+
+pub struct Lease {
+    pub peer: Peer,
+    owner: Arc<str>,
+    /// Orders `occupy` and `release`, since some devices issue a new token for each `occupy`.
+    /// Other calls do not take it: a "stop" must not wait behind a long "move".
+    turn: tokio::sync::Mutex<()>,
+    /// A device has one screen stream, and a second would end the first.
+    pub screen: tokio::sync::Mutex<()>,
+    state: Mutex<State>,
+    /// Wakes the task that gives an idle lease back.
+    changed: Notify,
+}
+
+struct State {
+    held: Option<Held>,
+    running: usize,
+    last_call: Instant,
+    is_watched: bool,
+}
+
+#[derive(Clone)]
+struct Held {
+    /// An exclusive device may fail to issue one.
+    token: Option<Token>,
+    /// The seconds without a call after which it is given back.
+    ttl: u32,
+    /// What the device granted, and when that runs out by our clock. Not every device extends it on a control.
+    granted: Duration,
+    ends: Instant,
+    /// False while only a read, or a call that may yet be cancelled, has needed it.
+    is_wanted: bool,
+}
+
+/// A call in progress. The lease is not idle while one exists.
+pub struct Use<'a>(&'a Arc<Lease>);
+
+impl Lease {
+    pub fn new(peer: Peer, owner: Arc<str>) -> Arc<Self> {
+        let state = Mutex::new(State { held: None, running: 0, last_call: Instant::now(), is_watched: false });
+        Arc::new(Self {
+            peer,
+            owner,
+            turn: Default::default(),
+            screen: Default::default(),
+            state,
+            changed: Notify::new(),
+        })
+    }
+
+    pub fn begin(self: &Arc<Self>) -> Use<'_> {
+        self.state.lock().running += 1;
+        Use(self)
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.state.lock().held.is_some()
+    }
+
+    pub fn token(&self) -> Option<Token> {
+        self.state.lock().held.as_ref()?.token.clone()
+    }
+
+    /// Takes on a token that we did not ask for.
+    pub fn adopt(self: &Arc<Self>, token: Token, ttl: u32) {
+        self.peer.link.remember(&token);
+        let granted = Duration::from_secs(ttl.into());
+        let fresh = Held { token: None, ttl, granted, ends: Instant::now() + granted, is_wanted: false };
+        let held = self.state.lock().held.clone().unwrap_or(fresh);
+        self.hold(Held { token: Some(token), ..held });
+    }
+
+    /// Keeps the lease, if there is one, beyond the calls now running.
+    pub fn keep(&self) {
+        self.state.lock().held.iter_mut().for_each(|held| held.is_wanted = true);
+    }
+
+    /// Forgets the lease without ending it.
+    pub fn forget(&self) {
+        self.state.lock().held = None;
+    }
+
+    /// Gives the device back, if it is held. Unless the device has said that the lease is over, the token is kept.
+    pub async fn release(&self, patience: Duration) -> Option<Outcome> {
+        self.release_if(patience, |_| true).await
+    }
+
+    async fn release_if(&self, patience: Duration, is_due: impl Fn(&State) -> bool) -> Option<Outcome> {
+        let _turn = self.turn.lock().await;
+        let token = Some(&*self.state.lock()).filter(|state| is_due(state))?.held.as_ref()?.token.clone();
+        // Its own context, because the owner's has been cancelled by the time that it leaves.
+        let context = Context::new(self.owner.clone(), patience);
+        let reply = self.peer.call(&common::release(), token.as_ref(), patience, &context).await;
+        let outcome = reply.and_then(|reply| reply.outcome);
+        if outcome.as_ref().err().is_none_or(is_over) {
+            self.forget();
+            self.changed.notify_one();
+        }
+        if let Ok(result) = &outcome {
+            self.peer.set_status(Status { holder: None, until: None, ..Status::read(result) });
+        }
+        Some(outcome)
+    }
+
+    /// Occupies, or renews. The caller has the turn.
+    async fn request(self: &Arc<Self>, ttl: u32, cover: Duration, context: &Context) -> Outcome {
+        if context.cancel.is_cancelled() {
+            return Err(failures::cancelled());
+        }
+        let config = &self.peer.gateway().config;
+        let seconds = ttl.max(cover.as_secs() as u32 + 1).min(config.max_lease);
+        self.peer.hello(&context.cancel).await?;
+        // Once sent it is seen through, or the device would be held with a token that nobody has.
+        let context = Context { cancel: CancellationToken::new(), ..context.clone() };
+        let call = common::occupy(seconds);
+        let (sent, old) = (Instant::now(), self.state.lock().held.clone());
+        let mut shown = old.as_ref().and_then(|held| held.token.clone());
+        let mut reply = self.peer.call(&call, shown.as_ref(), config.call_timeout, &context).await?;
+        if shown.is_some() && is_unauthorized(&reply) {
+            (self.state.lock().held, shown) = (None, None);
+            reply = self.peer.call(&call, None, config.call_timeout, &context).await?;
+        }
+        match &reply.outcome {
+            Ok(result) => {
+                let granted = Duration::from_secs(Holding::granted(result).unwrap_or(seconds).min(seconds).into());
+                let is_wanted = old.is_some_and(|held| held.is_wanted);
+                self.hold(Held { token: reply.token.or(shown), ttl, granted, ends: sent + granted, is_wanted });
+                self.peer.set_status(Status { holder: Some(self.owner.to_string()), ..Status::read(result) });
+            }
+            Err(refusal) if refusal.code == Code::Occupied => {
+                self.forget();
+                self.peer.set_status(Status { busy: true, state: String::new(), ..Status::read(&refusal.extra) });
+            }
+            Err(_) => reply.token.into_iter().for_each(|token| self.adopt(token, ttl)),
+        }
+        reply.outcome
+    }
+
+    fn hold(self: &Arc<Self>, held: Held) {
+        let mut state = self.state.lock();
+        state.held = Some(held);
+        if !std::mem::replace(&mut state.is_watched, true) {
+            self.peer.gateway().spawn(self.clone().watch());
+        }
+        self.changed.notify_one();
+    }
+
+    /// Gives the lease back once it has been idle for its `ttl`.
+    async fn watch(self: Arc<Self>) {
+        let config = &self.peer.gateway().config;
+        let due = |state: &State| {
+            let idle_since = if state.running > 0 { Instant::now() } else { state.last_call };
+            Some(idle_since + Duration::from_secs(state.held.as_ref()?.ttl.into()))
+        };
+        let mut pause = RELEASE_RETRY;
+        loop {
+            let due_at = {
+                let mut state = self.state.lock();
+                // By then the device has ended the lease itself, or it never will.
+                let is_hopeless =
+                    state.running == 0 && state.last_call.elapsed().as_secs() > 2 * u64::from(config.max_lease);
+                if is_hopeless || self.peer.link.gone.is_cancelled() {
+                    state.held = None;
+                }
+                state.is_watched = state.held.is_some();
+                let Some(due_at) = due(&state) else { return };
+                due_at
+            };
+            tokio::select! {
+                () = sleep_until(due_at) => {
+                    let is_due = |state: &State| due(state).is_some_and(|due| due <= Instant::now());
+                    if self.release_if(config.call_timeout, is_due).await.is_some() && self.is_held() {
+                        sleep(pause).await;
+                        pause = (pause * 2).min(12 * RELEASE_RETRY);
+                    }
+                }
+                () = self.changed.notified() => {}
+                () = self.peer.link.gone.cancelled() => {}
+            }
+        }
+    }
+}
+
+impl Use<'_> {
+    /// Occupies because the owner asked to, for `ttl` seconds.
+    pub async fn occupy(&self, ttl: u32, context: &Context) -> Outcome {
+        let _turn = self.turn(context).await?;
+        self.0.request(ttl, Duration::ZERO, context).await
+    }
+
+    /// A token that will last for `cover`, by occupying or renewing if need be. `refused` is one that has just failed.
+    pub async fn secure(
+        &self,
+        ttl: u32,
+        cover: Duration,
+        refused: Option<&Option<Token>>,
+        context: &Context,
+    ) -> Result<Option<Token>, Failure> {
+        let _turn = self.turn(context).await?;
+        let ttl = {
+            let mut state = self.0.state.lock();
+            let ttl = state.held.as_ref().map_or(ttl, |held| held.ttl);
+            // A call that raced with this one may have replaced it already.
+            state.held.take_if(|held| Some(&held.token) == refused);
+            if let Some(held) = &state.held {
+                // A renewal may void the token of a call in flight, so then it waits until it must happen.
+                let early = if state.running == 1 { held.granted / 2 } else { Duration::ZERO };
+                if held.ends.saturating_duration_since(Instant::now()) > early.max(cover + MARGIN) {
+                    return Ok(held.token.clone());
+                }
+            }
+            ttl
+        };
+        match self.0.request(ttl, cover + MARGIN, context).await {
+            Ok(_) => Ok(self.0.token()),
+            Err(lost) if lost.code == Code::OutcomeUnknown => {
+                Err(failures::unreachable("the device did not answer `occupy`"))
+            }
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    /// Ends the call. A lease that no call has wanted to keep is given back at once.
+    pub async fn finish(self, keep: bool) {
+        let lease = self.0;
+        if keep {
+            lease.keep();
+        }
+        drop(self);
+        let is_spare = |state: &State| state.running == 0 && state.held.as_ref().is_some_and(|held| !held.is_wanted);
+        if is_spare(&lease.state.lock()) {
+            Box::pin(lease.release_if(lease.peer.gateway().config.call_timeout, is_spare)).await;
+        }
+    }
+
+    async fn turn(&self, context: &Context) -> Result<tokio::sync::MutexGuard<'_, ()>, Failure> {
+        let waiting = tokio::time::timeout_at(context.deadline + MARGIN, self.0.turn.lock());
+        match self.0.turn.try_lock() {
+            Ok(turn) => Ok(turn),
+            Err(_) => match context.cancel.run_until_cancelled(waiting).await {
+                Some(turn) => turn.map_err(|_| failures::unreachable("the device did not answer `occupy`")),
+                None => Err(failures::cancelled()),
+            },
+        }
+    }
+}
+
+impl Drop for Use<'_> {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.running -= 1;
+        state.last_call = Instant::now();
+    }
+}
+
+pub fn is_unauthorized(reply: &Reply) -> bool {
+    reply.outcome.as_ref().is_err_and(|failure| failure.code == Code::Unauthorized)
+}
+
+/// Whether a refused `release` shows that the token is of no more use.
+fn is_over(refusal: &Failure) -> bool {
+    matches!(refusal.code, Code::Unauthorized | Code::Occupied | Code::UnknownAction)
+}

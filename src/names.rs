@@ -1,0 +1,94 @@
+//! The names of device tools.
+//!
+//! A client may keep a name from an earlier run, so no name may ever come to mean another device or action.
+
+use std::collections::HashMap;
+
+use md5::{Digest, Md5};
+
+/// With a client's prefix, this stays within the 64 characters that model APIs accept.
+const MAX_LEN: usize = 46;
+
+/// One name for each of a device's `actions`. `is_taken` is asked about [`canonical`] forms.
+pub fn assign(id: &str, actions: &[&str], is_taken: impl Fn(&str) -> bool) -> Vec<String> {
+    // Otherwise two ids could give one name, as 客厅灯 and 卧室灯 would.
+    let id_is_evident = portable(id) == id && !id.contains("__") && !id.ends_with('_');
+    let mut uses = HashMap::<String, u32>::new();
+    for action in actions {
+        *uses.entry(canonical(&plain(id, action))).or_default() += 1;
+    }
+    let name = |action: &&str| {
+        let plain = plain(id, action);
+        let key = canonical(&plain);
+        let is_clear = id_is_evident && action.is_ascii() && plain.len() <= MAX_LEN && uses[&key] == 1;
+        if is_clear && !is_taken(&key) { plain } else { hashed(id, action) }
+    };
+    actions.iter().map(name).collect()
+}
+
+/// The form in which names must differ: some clients read `-` as `_`, or ignore case.
+pub fn canonical(name: &str) -> String {
+    name.chars().map(|c| if c == '-' { '_' } else { c.to_ascii_lowercase() }).collect()
+}
+
+/// Every spelling by which an operator's pattern may name an operation, the Python gateway's included.
+pub fn spellings(id: &str, action: &str) -> [String; 5] {
+    let (raw, plain) = (format!("{id}__{action}"), plain(id, action));
+    let python = if plain.len() > 64 { format!("{}-{}", &plain[..57], &digest(&raw)[..6]) } else { plain.clone() };
+    [action.to_owned(), raw, plain, python, hashed(id, action)]
+}
+
+/// `text` in the characters that every client accepts, which are also safe in a file name.
+pub fn portable(text: &str) -> String {
+    text.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_")
+}
+
+pub fn digest(text: &str) -> String {
+    hex::encode(Md5::digest(text))
+}
+
+fn plain(id: &str, action: &str) -> String {
+    format!("{}__{}", portable(id), portable(action))
+}
+
+fn hashed(id: &str, action: &str) -> String {
+    let hash = &digest(&format!("{id}\n{action}"))[..10];
+    let (mut id, mut action) = (portable(id), portable(action));
+    let room = MAX_LEN - "__-".len() - hash.len();
+    action.truncate(room - id.len().min(room / 2));
+    id.truncate(room - action.len());
+    format!("{id}__{action}-{hash}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn free(_: &str) -> bool {
+        false
+    }
+
+    #[test]
+    fn ordinary_names_are_the_python_gateways() {
+        assert_eq!(assign("hall-Panel", &["ui.start", "on"], free), ["hall-Panel__ui_start", "hall-Panel__on"]);
+        assert!(spellings(&"a".repeat(60), "stream.join").contains(&format!("{}-f20963", "a".repeat(57))));
+    }
+
+    #[test]
+    fn names_that_could_be_confused_get_a_hash_whatever_their_order() {
+        let names = assign("x", &["a.b", "a_b", "A-B"], free);
+        assert_eq!(names.iter().map(|name| canonical(name)).collect::<std::collections::HashSet<_>>().len(), 3);
+        assert_eq!(assign("x", &["A-B", "a.b"], free), [names[2].clone(), names[0].clone()]);
+        assert_ne!(assign("客厅灯", &["on"], free), assign("卧室灯", &["on"], free));
+        assert_ne!(assign("x", &["开"], free), assign("x", &["关"], free));
+        assert_ne!(assign("a__b", &["c"], free), assign("a", &["b__c"], free));
+        assert_ne!(assign("a_b", &["on"], |taken| taken == "a_b__on"), ["a_b__on"]);
+    }
+
+    #[test]
+    fn long_names_keep_their_action() {
+        let name = assign(&"a".repeat(63), &["brightness"], free).remove(0);
+        assert_eq!((name.len(), name.contains("__brightness-")), (MAX_LEN, true));
+        assert_eq!(assign(&"a".repeat(63), &[&"b".repeat(200)], free)[0].len(), MAX_LEN);
+    }
+}

@@ -1,0 +1,175 @@
+//! Which devices there are, and where. It opens no socket and reads no clock: it hands out [`Job`]s instead.
+
+mod entry;
+mod hellos;
+mod index;
+mod queue;
+mod sightings;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Duration,
+};
+
+use bmahs_device::{Host, Listing};
+use bmahs_protocol::{Address, DeviceId, Status, fields};
+pub use entry::{Entry, Route};
+pub use hellos::Miss;
+pub use queue::Job;
+pub use sightings::{Sighting, Source};
+use tokio::time::Instant;
+
+use crate::journal::{Happening, Journal};
+
+pub const MAX_DEVICES: usize = 20_000;
+
+#[derive(Default)]
+pub struct Registry {
+    entries: HashMap<DeviceId, Entry>,
+    index: index::Index,
+    /// Devices with a hello, in the order in which their tools last changed.
+    described: BTreeMap<u64, DeviceId>,
+    /// Devices that never gave a hello, oldest first. They are the first to go when the registry is full.
+    unheard: BTreeMap<u64, DeviceId>,
+    /// Which device last gave a hello at each address.
+    residents: HashMap<Address, DeviceId>,
+    queue: queue::Queue,
+    last_serial: u64,
+    /// The operator's ceiling on how long a silent device is kept.
+    max_silence: Duration,
+    pub journal: Journal,
+}
+
+/// What an id or a name selects.
+pub enum Found<'a> {
+    ById(&'a Entry),
+    ByName(&'a Entry),
+    Several(Vec<&'a Entry>),
+    Nothing,
+}
+
+impl Registry {
+    pub fn new(max_silence: Duration) -> Self {
+        Self { max_silence, ..Self::default() }
+    }
+
+    pub fn get(&self, id: &str) -> Option<&Entry> {
+        self.entries.get(id)
+    }
+
+    /// Every device that belongs in a list, in no order.
+    pub fn visible(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.values().filter(|entry| entry.listing.only != Some(&[]))
+    }
+
+    /// An exact id, else an id or a name that is exact but for case and outer spaces.
+    pub fn find(&self, wanted: &str) -> Found<'_> {
+        if let Some(entry) = self.entries.get(wanted).or_else(|| self.entries.get(wanted.trim())) {
+            return Found::ById(entry);
+        }
+        let named: Vec<_> = self.index.named(wanted).map(|id| &self.entries[id]).collect();
+        match named[..] {
+            [] => Found::Nothing,
+            [entry] => Found::ByName(entry),
+            _ => Found::Several(named),
+        }
+    }
+
+    /// The device and action of a tool.
+    pub fn tool(&self, name: &str) -> Option<(&Entry, &str)> {
+        let entry = &self.entries[self.index.tool(name)?];
+        entry.tools().find(|(tool, _)| *tool == name).map(|(_, operation)| (entry, &*operation.name))
+    }
+
+    /// The devices whose tools appeared or changed after `serial`, in that order.
+    pub fn described_after(&self, serial: u64) -> impl Iterator<Item = &Entry> {
+        self.described.range(serial + 1..).map(|(_, id)| &self.entries[id])
+    }
+
+    /// It differs whenever something that a waiter could care about has changed.
+    pub fn version(&self) -> (u64, u64, usize) {
+        (self.last_serial, self.journal.end(), self.queue.finished())
+    }
+
+    /// Adds a device of this process. It takes the id from any LAN device, and no sighting can take it back.
+    pub fn host(&mut self, host: Arc<Host>, listing: Listing, now: Instant) {
+        let hello = host.hello();
+        let id = hello.id().clone();
+        if !self.entries.get(&id).is_some_and(|entry| entry.is_hosted_by(&host)) {
+            self.remove(&id, "replaced");
+            self.insert(Entry::new(hello.identity.clone(), Route::Local(host), now));
+        }
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.listing = listing;
+        }
+        self.adopt(hello, now);
+        self.reorder(&id);
+    }
+
+    /// Adopts the current hello of a device of this process.
+    pub fn rehost(&mut self, host: &Arc<Host>, now: Instant) {
+        let hello = host.hello();
+        if self.entries.get(hello.id()).is_some_and(|entry| entry.is_hosted_by(host)) {
+            self.adopt(hello, now);
+        }
+    }
+
+    pub fn remove(&mut self, id: &DeviceId, reason: &str) {
+        let Some(entry) = self.entries.remove(id) else { return };
+        self.index.remove(&entry);
+        self.unheard.remove(&entry.serial);
+        if let Some(address) = entry.address() {
+            self.vacate(address, id);
+        }
+        if self.described.remove(&entry.serial).is_some() {
+            self.journal.push(Happening::Left, id, fields! { "reason": reason });
+        }
+        entry.link.gone.cancel();
+    }
+
+    /// Records what an announce, a hello or a common method said. An empty `state` leaves that as it was.
+    pub fn set_status(&mut self, id: &DeviceId, mut status: Status) {
+        let Some(entry) = self.entries.get_mut(id) else { return };
+        if status.state.is_empty() {
+            status.state = std::mem::take(&mut entry.status.state);
+        }
+        if status.holder != entry.status.holder && entry.hello.is_some() {
+            self.journal.push(Happening::Holder, id, fields! { "holder": status.holder });
+        }
+        entry.status = status;
+    }
+
+    /// Any reply counts as a heartbeat.
+    pub fn heard(&mut self, id: &DeviceId, now: Instant) {
+        if let Some(entry) = self.entries.get_mut(id) {
+            entry.last_seen = now;
+        }
+    }
+
+    fn insert(&mut self, mut entry: Entry) {
+        self.last_serial += 1;
+        entry.serial = self.last_serial;
+        self.unheard.insert(entry.serial, entry.id().clone());
+        self.index.insert(&mut entry);
+        self.entries.insert(entry.id().clone(), entry);
+    }
+
+    /// Notes that the tools of a device with a hello have changed.
+    fn reorder(&mut self, id: &DeviceId) {
+        let Some(entry) = self.entries.get_mut(id).filter(|entry| entry.hello.is_some()) else { return };
+        self.unheard.remove(&entry.serial);
+        self.described.remove(&entry.serial);
+        self.last_serial += 1;
+        entry.serial = self.last_serial;
+        self.described.insert(entry.serial, id.clone());
+    }
+
+    fn vacate(&mut self, address: &Address, id: &DeviceId) {
+        if self.residents.get(address) == Some(id) {
+            self.residents.remove(address);
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Many calls at once: in order on one device, and in parallel across devices.
+
+use std::collections::HashMap;
+
+use bmahs_device::Context;
+use bmahs_protocol::{Code, Failure, Fields, Status, common};
+use futures_util::{StreamExt, future::join_all, stream};
+use tokio::time::Instant;
+
+use super::{Args, Intent, Report, Session};
+use crate::{failures, link::Peer};
+
+pub const MAX_BATCH: usize = 1000;
+/// Each takes a descriptor.
+const PARALLEL: usize = 128;
+
+pub struct Step {
+    pub device: String,
+    pub action: String,
+    pub args: Fields,
+}
+
+impl Session {
+    /// One report for each step, in their order.
+    pub async fn batch(&self, steps: &[Step], context: &Context) -> Vec<Report> {
+        // By device and not by spelling: one step may give the id, and the next the name.
+        let mut spellings: Vec<_> = steps.iter().map(|step| &*step.device).collect();
+        spellings.sort_unstable();
+        spellings.dedup();
+        let resolving: Vec<_> = spellings.iter().map(|wanted| self.resolve(wanted, context)).collect();
+        let peers: HashMap<_, _> = spellings.iter().copied().zip(join_all(resolving).await).collect();
+
+        let (mut reports, mut queues) = (Vec::new(), HashMap::<_, (&Peer, Vec<_>)>::new());
+        for (index, step) in steps.iter().enumerate() {
+            match &peers[&*step.device] {
+                Ok(peer) => queues.entry(&peer.id).or_insert((peer, Vec::new())).1.push((index, step)),
+                Err(failure) => reports.push((index, Report::new(&step.action, Err(failure.clone())))),
+            }
+        }
+        let running: Vec<_> = queues.into_values().map(|(peer, queue)| self.in_order(peer, queue, context)).collect();
+        let mut running = stream::iter(running).buffer_unordered(PARALLEL);
+        while let Some(done) = running.next().await {
+            reports.extend(done);
+            context.progress.report(format!("{} of {} calls are done.", reports.len(), steps.len()));
+        }
+        reports.sort_by_key(|(index, _)| *index);
+        reports.into_iter().map(|(_, report)| report).collect()
+    }
+
+    async fn in_order(&self, peer: &Peer, queue: Vec<(usize, &Step)>, context: &Context) -> Vec<(usize, Report)> {
+        let (mut reports, mut has_failed, mut has_controlled) = (Vec::new(), false, false);
+        for (index, step) in queue {
+            let context = &Context { deadline: Instant::now() + self.gateway.config.call_timeout, ..context.clone() };
+            let refusal = if has_failed {
+                Some(
+                    failures::own("skipped", "Not sent, because an earlier call to this device failed.")
+                        .retryable(true),
+                )
+            } else if has_controlled && self.is_open_control(peer, &step.action) {
+                self.interruption(peer, context).await
+            } else {
+                None
+            };
+            let report = match refusal {
+                Some(refusal) => self.report(peer, &step.action, Err(refusal), Vec::new()),
+                None => self.call(peer, &step.action, Args::Json(&step.args), Intent::Any, context).await,
+            };
+            has_failed |= report.outcome.is_err();
+            has_controlled |= self.is_open_control(peer, &step.action);
+            reports.push((index, report));
+        }
+        reports
+    }
+
+    /// Whether `action` is a control of a last-wins device that can say who controlled it last.
+    fn is_open_control(&self, peer: &Peer, action: &str) -> bool {
+        let Ok(Some(hello)) = peer.entry(|entry| entry.hello.clone()) else { return false };
+        let is_control =
+            hello.operation(action).is_some_and(|operation| !self.policy.is_read_only(&peer.id, operation));
+        is_control && !common::contains(action) && !hello.is_exclusive() && hello.operation(common::WHO).is_some()
+    }
+
+    /// Nothing stops another agent from stepping in on a last-wins device, and then our sequence no longer holds.
+    async fn interruption(&self, peer: &Peer, context: &Context) -> Option<Failure> {
+        let reply = peer.call(&common::who(), None, self.gateway.config.call_timeout, context).await.ok()?;
+        let holder = Status::read(&reply.outcome.ok()?).holder.filter(|holder| *holder != *self.owner)?;
+        let message = "Not sent, because another agent has controlled this device since the previous call.";
+        Some(Failure::new(Code::Occupied, message).with("holder", holder))
+    }
+}

@@ -1,0 +1,228 @@
+//! The call path: policy, bind, lease, send, hide secrets.
+
+use std::{borrow::Cow, sync::Arc, time::Duration};
+
+use bmahs_device::Context;
+use bmahs_protocol::{Call, Code, Failure, Fields, Hello, Operation, Outcome, Repair, Status, common};
+use serde_json::Value;
+
+use super::{Report, Session};
+use crate::{
+    config::ConflictPolicy,
+    failures,
+    lease::{Lease, Use, is_unauthorized},
+    link::{Peer, QUICK_TIMEOUT},
+    secrets::{HIDDEN, is_secret},
+    text, tools,
+};
+
+#[derive(Clone, Copy)]
+pub enum Args<'a> {
+    Json(&'a Fields),
+    /// As a device tool's schema names them.
+    Tool(&'a Fields),
+    /// From the command line, to be given their declared types.
+    Text(&'a [(String, String)]),
+}
+
+/// What the caller has agreed to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Intent {
+    Any,
+    OnlyRead,
+}
+
+impl Session {
+    /// [`resolve`](Self::resolve), then [`call`](Self::call).
+    pub async fn call_named(
+        &self,
+        device: &str,
+        action: &str,
+        args: Args<'_>,
+        intent: Intent,
+        context: &Context,
+    ) -> Report {
+        match self.resolve(device, context).await {
+            Ok(peer) => self.call(&peer, action, args, intent, context).await,
+            Err(failure) => Report::new(action, Err(failure)),
+        }
+    }
+
+    pub async fn call(&self, peer: &Peer, action: &str, args: Args<'_>, intent: Intent, context: &Context) -> Report {
+        let mut repairs = Vec::new();
+        let outcome = self.perform(peer, action, args, intent, &mut repairs, context).await;
+        self.report(peer, action, outcome, repairs)
+    }
+
+    /// The one way in which a device's words become a report.
+    pub(super) fn report(&self, peer: &Peer, action: &str, mut outcome: Outcome, mut repairs: Vec<Repair>) -> Report {
+        let mut secrets = peer.secrets();
+        match &mut outcome {
+            Ok(result) => secrets.hide(result),
+            Err(failure) => {
+                secrets.hide(&mut failure.extra);
+                secrets.hide_in_text(&mut failure.message);
+                if let Code::Other(code) = &mut failure.code {
+                    let mut name = code.to_string();
+                    secrets.hide_in_text(&mut name);
+                    *code = name.into();
+                }
+            }
+        }
+        for repair in repairs.iter_mut().filter(|repair| is_secret(&repair.arg, &repair.to)) {
+            (repair.from, repair.to) = (HIDDEN.into(), HIDDEN.into());
+        }
+        Report { action: action.to_owned(), device: Some(peer.id.clone()), outcome, repairs }
+    }
+
+    /// The outcome still holds the device's secrets.
+    pub(super) async fn perform(
+        &self,
+        peer: &Peer,
+        action: &str,
+        args: Args<'_>,
+        intent: Intent,
+        repairs: &mut Vec<Repair>,
+        context: &Context,
+    ) -> Outcome {
+        if !self.policy.permits(&peer.id, action) {
+            return Err(failures::forbidden(action));
+        }
+        let hello = self.hello_for(peer, action, context).await?;
+        let operation = match hello.operation(action) {
+            _ if action == common::OCCUPY => Cow::Owned(super::occupy_operation()),
+            Some(operation) => Cow::Borrowed(operation),
+            // Every device must have these, whether it lists them or not.
+            None if common::contains(action) && action != common::REGISTER => Cow::Owned(Operation::new(action, "")),
+            None => return Err(self.unknown_action(&hello, action)),
+        };
+        let is_read = self.policy.is_read_only(&peer.id, &operation);
+        self.admit(peer, &hello, action, is_read, intent)?;
+
+        let repairs = self.gateway.config.arg_coerce.then_some(repairs);
+        let call = match args {
+            Args::Json(args) => operation.bind_with(args, repairs),
+            Args::Tool(args) => operation.bind_with(&tools::declared_names(&operation, args), repairs),
+            Args::Text(args) => operation.bind_with(&operation.typed(args), repairs),
+        }?;
+        call.fits(hello.dialect.envelope())?;
+
+        let lease = self.lease(peer);
+        if action == common::RELEASE {
+            return Box::pin(self.release(&lease, &hello)).await;
+        }
+        let using = lease.begin();
+        let outcome = match action {
+            common::OCCUPY => Box::pin(self.occupy(&using, &hello, &call, context)).await,
+            _ => self.send(&lease, &using, &hello, &call, is_read, context).await,
+        };
+        using.finish(!is_read && !context.cancel.is_cancelled()).await;
+        match outcome {
+            Ok(result) if common::is_query(action) => Ok(self.queried(peer, &hello, action, result)),
+            outcome => outcome,
+        }
+    }
+
+    /// The current hello, read again if it lacks `action`: the firmware may be newer than the connection.
+    async fn hello_for(&self, peer: &Peer, action: &str, context: &Context) -> Result<Arc<Hello>, Failure> {
+        if action == common::RELEASE
+            && let Some(known) = peer.entry(|entry| entry.hello.clone())?
+        {
+            return Ok(known);
+        }
+        let hello = peer.hello(&context.cancel).await?;
+        if common::contains(action) || hello.operation(action).is_some() {
+            return Ok(hello);
+        }
+        context.cancel.run_until_cancelled(Box::pin(peer.reread(QUICK_TIMEOUT))).await;
+        peer.hello(&context.cancel).await
+    }
+
+    fn admit(&self, peer: &Peer, hello: &Hello, action: &str, is_read: bool, intent: Intent) -> Result<(), Failure> {
+        if action != common::RELEASE && hello.security.denies(action) {
+            return Err(Failure::new(Code::Denied, format!("The device's own security boundary denies `{action}`.")));
+        }
+        if action == common::OCCUPY && !self.policy.offers(hello, action) {
+            return Err(failures::forbidden(action));
+        }
+        if intent == Intent::OnlyRead && !is_read {
+            return Err(Failure::bad_arg(format!(
+                "`{action}` may change the device, so it is no read. Use bmahs_call."
+            )));
+        }
+        let isolates = self.gateway.config.id_conflict_policy == ConflictPolicy::Isolate;
+        if isolates && !is_read && action != common::RELEASE && peer.entry(|entry| entry.has_twin())? {
+            return Err(failures::gateway(
+                "conflict",
+                "Two devices claim this id. Neither is controlled until one is renamed.",
+            ));
+        }
+        Ok(())
+    }
+
+    async fn send(
+        &self,
+        lease: &Arc<Lease>,
+        using: &Use<'_>,
+        hello: &Hello,
+        call: &Call,
+        is_read: bool,
+        context: &Context,
+    ) -> Outcome {
+        let (config, is_query) = (&self.gateway.config, common::is_query(call.action()));
+        let confirmation = hello.security.confirmation(call.action());
+        let cover = confirmation.unwrap_or(Duration::ZERO);
+        let may_occupy = hello.is_exclusive() && !is_query && (config.auto_occupy || lease.is_held());
+        let mut token = match (hello.is_exclusive() && !is_read, may_occupy) {
+            (true, true) => self.secure(using, cover, None, context).await?,
+            (true, false) => {
+                return Err(failures::own("no-token", "This device is exclusive. Call bmahs_occupy first."));
+            }
+            (false, _) => lease.token().filter(|_| !is_query),
+        };
+        if confirmation.is_some() {
+            context.progress.report("Waiting for a person to confirm at the device.");
+        }
+        let mut may_resend = may_occupy;
+        loop {
+            let mut reply = lease.peer.call(call, token.as_ref(), cover + config.call_timeout, context).await?;
+            if let Some(issued) = reply.token.take().filter(|issued| Some(issued) != token.as_ref()) {
+                lease.adopt(issued, config.auto_occupy_ttl);
+            }
+            // The one refusal that proves that nothing was carried out, and that occupying can mend.
+            if !(is_unauthorized(&reply) && std::mem::take(&mut may_resend)) {
+                return reply.outcome;
+            }
+            token = self.secure(using, cover, Some(&token), context).await?;
+        }
+    }
+
+    /// Learns from a common method's result, and leaves out of it the operations that policy denies.
+    fn queried(&self, peer: &Peer, hello: &Hello, action: &str, mut result: Fields) -> Fields {
+        if action != common::INFO {
+            peer.set_status(Status::read(&result));
+        }
+        let name = |item: &Value| item.get("name").unwrap_or(item).as_str().unwrap_or_default().to_owned();
+        for (key, value) in &mut result {
+            let Some(items) = value.as_array_mut() else { continue };
+            if matches!(&**key, "operations" | "ops") && items.iter().any(|item| hello.operation(&name(item)).is_none())
+            {
+                self.gateway.update(|registry| registry.reread(&peer.id));
+            }
+            if matches!(&**key, "operations" | "ops" | "capabilities" | "caps") {
+                items.retain(|item| self.policy.offers(hello, &name(item)));
+            }
+        }
+        result
+    }
+
+    fn unknown_action(&self, hello: &Hello, action: &str) -> Failure {
+        let offered = hello.operations.iter().map(|operation| &*operation.name);
+        let offered = offered.filter(|name| self.policy.offers(hello, name)).map(|name| ([name], name));
+        let message = format!(
+            "The device has no action {:?}. Use a candidate only if it is what you mean.",
+            text::cut(action, 80)
+        );
+        Failure::bad_arg(message).with("candidates", text::nearest(action, offered, 24))
+    }
+}

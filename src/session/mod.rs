@@ -1,0 +1,118 @@
+//! One owner's dealings with devices. Every call, from any front end, takes the path in [`Session::call`].
+
+mod batch;
+mod call;
+mod occupancy;
+mod report;
+mod resolve;
+mod screen;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+pub use batch::{MAX_BATCH, Step};
+use bmahs_device::{Context, Progress};
+use bmahs_protocol::{DeviceId, Token};
+pub use call::{Args, Intent};
+use futures_util::future::join_all;
+pub(crate) use occupancy::occupy_operation;
+use parking_lot::Mutex;
+pub use report::Report;
+pub use screen::Picture;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use crate::{gateway::Gateway, lease::Lease, link::Peer, policy::Policy};
+
+/// Clients kill a server two seconds after they close its input.
+const FAREWELL: Duration = Duration::from_millis(1100);
+
+pub struct Session {
+    pub gateway: Arc<Gateway>,
+    /// The `agent` that devices see.
+    pub owner: Arc<str>,
+    pub(crate) policy: Policy,
+    terms: Terms,
+    /// One for each device that it has called, held or not.
+    leases: Mutex<HashMap<DeviceId, Arc<Lease>>>,
+    leaving: CancellationToken,
+}
+
+/// Where the command line differs from a model.
+#[derive(Clone, Debug, Default)]
+pub struct Terms {
+    /// How long after the gateway's start a device that is not known yet may still turn up.
+    pub search: Duration,
+    /// How long a control waits for a device that someone else holds.
+    pub wait: Duration,
+    /// Whether its tokens come from a person, not from the device.
+    pub is_given_tokens: bool,
+}
+
+impl Session {
+    pub fn new(gateway: &Arc<Gateway>, owner: &str, terms: Terms) -> Arc<Self> {
+        Arc::new(Self {
+            gateway: gateway.clone(),
+            owner: owner.into(),
+            policy: Policy::new(&gateway.config),
+            terms,
+            leases: Mutex::default(),
+            leaving: CancellationToken::new(),
+        })
+    }
+
+    /// The context for one call. It is cancelled when the owner leaves.
+    pub fn context(&self, progress: Progress) -> Context {
+        let context = Context::new(self.owner.clone(), self.gateway.config.call_timeout);
+        Context { cancel: self.leaving.child_token(), progress, ..context }
+    }
+
+    /// Finishes when the owner leaves.
+    pub async fn left(&self) {
+        self.leaving.cancelled().await;
+    }
+
+    /// The owner leaves: its calls are cancelled and its leases given back, in about a second at most.
+    pub async fn close(&self) {
+        self.leaving.cancel();
+        let leases: Vec<_> = self.leases.lock().values().cloned().collect();
+        let releasing = join_all(leases.iter().map(|lease| lease.release(FAREWELL)));
+        let telling = self.gateway.owner_left(&self.owner, leases.iter().map(|lease| lease.peer.id.clone()).collect());
+        let _ = timeout(FAREWELL, async { tokio::join!(releasing, telling) }).await;
+        for lease in leases.iter().filter(|lease| lease.is_held() && !lease.peer.link.gone.is_cancelled()) {
+            tracing::warn!("{:?} could not be released, and stays held until its lease ends", lease.peer.id);
+        }
+    }
+
+    /// Uses a token that an earlier run of `ctl` printed.
+    pub(crate) fn take_back(&self, peer: &Peer, token: Token) {
+        let lease = self.lease(peer);
+        lease.adopt(token, self.gateway.config.auto_occupy_ttl);
+        lease.keep();
+    }
+
+    /// If `is_kept` says so, leaves the device held after the owner has gone. Only `ctl` may show the token.
+    pub(crate) fn hand_over(&self, peer: &Peer, is_kept: impl FnOnce(&Token) -> bool) -> Option<Token> {
+        let lease = self.lease(peer);
+        lease.token().filter(is_kept).inspect(|_| lease.forget())
+    }
+
+    pub(crate) fn holds(&self, id: &str) -> bool {
+        self.leases.lock().get(id).is_some_and(|lease| lease.is_held() && !lease.peer.link.gone.is_cancelled())
+    }
+
+    fn lease(&self, peer: &Peer) -> Arc<Lease> {
+        let mut leases = self.leases.lock();
+        // A device that has left and come back has forgotten its token.
+        if let Some(lease) = leases.get(&peer.id).filter(|lease| Arc::ptr_eq(&lease.peer.link, &peer.link)) {
+            return lease.clone();
+        }
+        if leases.len().is_power_of_two() {
+            leases.retain(|_, lease| !lease.peer.link.gone.is_cancelled());
+        }
+        let lease = Lease::new(peer.clone(), self.owner.clone());
+        if !peer.link.gone.is_cancelled() {
+            leases.insert(peer.id.clone(), lease.clone());
+        }
+        lease
+    }
+}

@@ -1,0 +1,112 @@
+//! Selecting a device. Nothing is ever guessed: a near miss gets candidates.
+
+use bmahs_device::Context;
+use bmahs_protocol::Failure;
+
+use super::Session;
+use crate::{
+    failures,
+    gateway::{ANSWERS_IN, FIRST_ROUND},
+    link::{Peer, QUICK_TIMEOUT},
+    registry::{Entry, Found},
+    text,
+};
+
+const CANDIDATES: usize = 8;
+
+impl Session {
+    /// The device with exactly this id, or the only one with this name.
+    pub async fn resolve(&self, wanted: &str, context: &Context) -> Result<Peer, Failure> {
+        if let Some(peer) = self.by_id(wanted) {
+            return Ok(peer);
+        }
+        let searching = Box::pin(self.search(wanted, context));
+        context.cancel.run_until_cancelled(searching).await.unwrap_or_else(|| Err(failures::cancelled()))
+    }
+
+    /// The device and action of a device tool, listed or not.
+    pub async fn resolve_tool(&self, name: &str, context: &Context) -> Option<(Peer, String)> {
+        let gateway = &self.gateway;
+        let lookup =
+            || gateway.registry().tool(name).map(|(entry, action)| (Peer::new(gateway, entry), action.to_owned()));
+        if let Some(found) = lookup() {
+            return Some(found);
+        }
+        // The prefix only says where to look. What acts is still decided by the whole name.
+        let (id, _) = name.split_once("__")?;
+        let looking = async {
+            gateway.first_round(FIRST_ROUND).await;
+            match self.by_id(id) {
+                Some(peer) => drop(peer.reread(QUICK_TIMEOUT).await),
+                None => gateway.look_for(id, self.terms.search).await,
+            }
+        };
+        tokio::select! {
+            found = gateway.until(lookup) => Some(found),
+            () = Box::pin(looking) => lookup(),
+            () = context.cancel.cancelled() => None,
+        }
+    }
+
+    /// Waits for the first round of discovery, so that a list is not empty only because it is early.
+    pub async fn settled(&self) {
+        self.gateway.first_round(ANSWERS_IN).await;
+    }
+
+    fn by_id(&self, wanted: &str) -> Option<Peer> {
+        match self.gateway.registry().find(wanted) {
+            Found::ById(entry) => Some(Peer::new(&self.gateway, entry)),
+            _ => None,
+        }
+    }
+
+    async fn search(&self, wanted: &str, context: &Context) -> Result<Peer, Failure> {
+        let gateway = &self.gateway;
+        // A name is not known to be unique until every device has had its chance to answer.
+        tokio::select! {
+            peer = gateway.until(|| self.by_id(wanted)) => return Ok(peer),
+            () = gateway.first_round(FIRST_ROUND) => {}
+        }
+        let is_known = || (!matches!(gateway.registry().find(wanted), Found::Nothing)).then_some(());
+        tokio::select! {
+            biased;
+            () = gateway.until(is_known) => {}
+            () = gateway.look_for(wanted.trim(), self.terms.search) => {}
+        }
+        let peer = self.select(wanted)?;
+        if peer.entry(|entry| entry.hello.is_some())? {
+            return Ok(peer);
+        }
+        // So far only an announce has given that name.
+        peer.hello(&context.cancel).await?;
+        self.select(wanted)
+    }
+
+    fn select(&self, wanted: &str) -> Result<Peer, Failure> {
+        let registry = self.gateway.registry();
+        let shown = text::cut(wanted, 80);
+        let (message, candidates) = match registry.find(wanted) {
+            Found::ById(entry) | Found::ByName(entry) => return Ok(Peer::new(&self.gateway, entry)),
+            Found::Several(named) => {
+                (format!("{} devices are named {shown:?}. Give the id of the one you mean.", named.len()), named)
+            }
+            Found::Nothing if registry.visible().next().is_none() => {
+                (format!("No device has the id or name {shown:?}: none has been found on this network."), Vec::new())
+            }
+            Found::Nothing => {
+                let all = registry.visible().map(|entry| ([&**entry.id(), &*entry.identity().name], entry));
+                let message = format!(
+                    "No device has the id or name {shown:?}. Use a candidate only if it is the device you mean."
+                );
+                (message, text::nearest(wanted, all, CANDIDATES))
+            }
+        };
+        let label = |entry: &&Entry| {
+            let mut label = format!("{} ({})", entry.id(), entry.identity().name);
+            entry.secrets().hide_in_text(&mut label);
+            text::brief(&label, 400)
+        };
+        let candidates: Vec<_> = candidates.iter().take(CANDIDATES).map(label).collect();
+        Err(Failure::bad_arg(message).with("candidates", candidates).with("total", registry.visible().count()))
+    }
+}

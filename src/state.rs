@@ -1,0 +1,32 @@
+//! Files that the gateway keeps: private to the user, and whole or absent.
+
+use std::{
+    fs::DirBuilder,
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+/// Makes `dir` and its parents, readable by this user alone.
+pub fn create_dir(dir: &Path) -> io::Result<()> {
+    let mut builder = DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(dir)
+}
+
+/// Writes `<stem>.<extension>` in `dir`, or `<stem>-2.<extension>` and so on if that is taken.
+pub fn save_new(dir: &Path, stem: &str, extension: &str, bytes: &[u8]) -> io::Result<PathBuf> {
+    create_dir(dir)?;
+    let mut file = tempfile::NamedTempFile::new_in(dir)?;
+    file.write_all(bytes)?;
+    let mut path = dir.join(format!("{stem}.{extension}"));
+    for copy in 2.. {
+        match file.persist_noclobber(&path) {
+            Ok(_) => break,
+            Err(taken) if taken.error.kind() == io::ErrorKind::AlreadyExists => file = taken.file,
+            Err(failed) => return Err(failed.error),
+        }
+        path = dir.join(format!("{stem}-{copy}.{extension}"));
+    }
+    Ok(path)
+}

@@ -1,0 +1,67 @@
+//! Keeping a device's text from acting on whatever shows it.
+
+use std::{borrow::Cow, fmt::Write};
+
+use serde::Serialize;
+
+/// One line with no control character, and none that reorders or hides what is around it.
+pub fn plain(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_active) {
+        return text.into();
+    }
+    let replace = |c: char| {
+        if !is_active(c) {
+            c
+        } else if c.is_whitespace() {
+            ' '
+        } else {
+            '\u{fffd}'
+        }
+    };
+    text.chars().map(replace).collect()
+}
+
+/// At most `bytes` of `text`, ending in an ellipsis if it was cut.
+pub fn cut(text: &str, bytes: usize) -> Cow<'_, str> {
+    if text.len() <= bytes {
+        return text.into();
+    }
+    format!("{}…", &text[..text.floor_char_boundary(bytes.saturating_sub('…'.len_utf8()))]).into()
+}
+
+/// [`plain`], and [`cut`].
+pub fn brief(text: &str, bytes: usize) -> String {
+    cut(&plain(&cut(text, bytes)), bytes).into_owned()
+}
+
+/// JSON for a terminal. serde_json escapes only the first 32 control characters, and this escapes the rest.
+pub fn json(value: &impl Serialize, pretty: bool) -> String {
+    let raw = if pretty { serde_json::to_string_pretty(value) } else { serde_json::to_string(value) };
+    raw.unwrap_or_default().chars().fold(String::new(), |mut safe, c| {
+        let _ = if c != '\n' && is_active(c) { write!(safe, "\\u{:04x}", u32::from(c)) } else { safe.write_char(c) };
+        safe
+    })
+}
+
+/// The `most` candidates whose texts are nearest to `wanted`, best first.
+pub fn nearest<'a, T, const N: usize>(
+    wanted: &str,
+    candidates: impl Iterator<Item = ([&'a str; N], T)>,
+    most: usize,
+) -> Vec<T> {
+    let fold = |text: &str| cut(text.trim(), 64).to_lowercase();
+    let wanted = fold(wanted);
+    let score = |text: &str| {
+        let text = fold(text);
+        strsim::jaro_winkler(&wanted, &text) + if text.contains(&wanted) { 1.0 } else { 0.0 }
+    };
+    let mut scored: Vec<_> =
+        candidates.map(|(texts, item)| (texts.map(score).into_iter().fold(0.0, f64::max), item)).collect();
+    scored.sort_by(|a, b| b.0.total_cmp(&a.0));
+    scored.into_iter().take(most).map(|(_, item)| item).collect()
+}
+
+fn is_active(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}

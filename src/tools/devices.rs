@@ -1,0 +1,147 @@
+//! The list of devices, filtered and paged.
+
+use bmahs_protocol::{Fields, Occupancy, fields};
+use serde_json::Value;
+
+use super::shelf::offered;
+use crate::{
+    config::ConflictPolicy,
+    registry::{Entry, Registry},
+    session::Session,
+    text::cut,
+};
+
+/// A page ends early rather than be cut at 64 KiB.
+const PAGE_BYTES: usize = 56_000;
+const MAX_TOOL_NAMES: usize = 64;
+
+#[derive(Default)]
+pub struct Filter {
+    /// Any of these, in any case. None means all.
+    kinds: Vec<String>,
+    /// All of these, in the id, name, type, summary, model or actions.
+    words: Vec<String>,
+}
+
+impl Filter {
+    /// `kinds` is a comma list, in which `*` and `bmahs` mean all.
+    pub fn new(kinds: &str, query: &str) -> Self {
+        let mut kinds: Vec<_> =
+            kinds.split(',').map(|kind| kind.trim().to_lowercase()).filter(|kind| !kind.is_empty()).collect();
+        if kinds.iter().any(|kind| kind == "*" || kind == "bmahs") {
+            kinds.clear();
+        }
+        Self { kinds, words: query.split_whitespace().take(32).map(str::to_lowercase).collect() }
+    }
+
+    pub fn admits_kind(&self, kind: &str) -> bool {
+        self.kinds.is_empty() || self.kinds.contains(&kind.to_lowercase())
+    }
+
+    /// The matching devices by id. Those that never gave a hello come last, since anyone can make them up.
+    pub fn apply<'a>(&self, session: &Session, registry: &'a Registry) -> Vec<&'a Entry> {
+        let mut matching: Vec<_> = registry.visible().filter(|entry| self.admits(session, entry)).collect();
+        matching.sort_by_cached_key(|entry| (entry.hello.is_none(), entry.id()));
+        matching
+    }
+
+    fn admits(&self, session: &Session, entry: &Entry) -> bool {
+        let identity = entry.identity();
+        self.admits_kind(&identity.kind)
+            && (self.words.is_empty() || {
+                let texts = [&*identity.id, &identity.name, &identity.kind, &identity.summary, &identity.model];
+                let actions = offered(session, entry).map(|(_, operation)| &*operation.name);
+                let text = texts.into_iter().chain(actions).collect::<Vec<_>>().join("\n").to_lowercase();
+                self.words.iter().all(|word| text.contains(word))
+            })
+    }
+}
+
+/// Up to `limit` of the matching devices, from `offset` on, each as `show` gives it.
+pub(super) fn page(
+    session: &Session,
+    filter: &Filter,
+    offset: usize,
+    limit: usize,
+    show: fn(&Session, &Entry) -> Fields,
+) -> Fields {
+    let registry = session.gateway.registry();
+    let matching = filter.apply(session, &registry);
+    let mut bytes = 0;
+    let fits = |device: &Fields| {
+        let is_first = bytes == 0;
+        bytes += serde_json::to_vec(device).map_or(0, |json| json.len());
+        is_first || bytes <= PAGE_BYTES
+    };
+    let devices: Vec<_> =
+        matching.iter().skip(offset).take(limit).map(|entry| show(session, entry)).take_while(fits).collect();
+    let (total, next) = (matching.len(), offset.saturating_add(devices.len()));
+    let note = match (total, registry.visible().count()) {
+        (_, 0) => "No device has been found. Check that it is on, and on this machine's network.".to_owned(),
+        (0, known) => format!("None of the {known} known devices matches."),
+        _ if next < total => {
+            format!("{} more match. Narrow with `type` or `query`, or pass `offset`: {next}.", total - next)
+        }
+        _ => "Each of `tool_names` can be called even if it is not listed, and bmahs_call reaches every action."
+            .to_owned(),
+    };
+    let mut page = fields! { "count": devices.len(), "total": total, "omitted": total - devices.len() };
+    page.extend((next < total).then(|| ("next_offset".to_owned(), next.into())));
+    page.extend([("note".to_owned(), note.into()), ("devices".to_owned(), devices.into())]);
+    page
+}
+
+/// Enough to choose by.
+pub(super) fn name_entry(_: &Session, entry: &Entry) -> Fields {
+    let identity = entry.identity();
+    safe(entry, fields! { "id": identity.id, "name": identity.name, "type": identity.kind })
+}
+
+/// One device, with the fields of the Python gateway.
+pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
+    let (identity, status) = (entry.identity(), &entry.status);
+    let mut fields = fields! {
+        "id": identity.id,
+        "name": identity.name,
+        "summary": identity.summary,
+        "type": identity.kind,
+        "service": identity.service,
+        "protocol": Some(&identity.protocol).filter(|label| !label.is_empty()),
+        "occupancy": identity.occupancy.name(),
+        "state": status.state,
+        "online": status.is_online() && entry.fault.is_none(),
+        // Some devices never set `busy`.
+        "busy": status.busy || (identity.occupancy == Occupancy::Exclusive && status.holder.is_some()),
+        "holder": status.holder,
+        "until": status.until,
+        "occupied_by_gateway": session.holds(&identity.id),
+        "model": identity.model,
+        "last_seen_age_sec": entry.last_seen.elapsed().as_secs(),
+        "source": entry.source(),
+        "ops_ready": entry.hello.is_some(),
+        "tool_names": offered(session, entry).take(MAX_TOOL_NAMES).map(|(name, _)| name).collect::<Vec<_>>(),
+        "hint": entry.hello.as_ref().map_or("", |hello| &hello.constraint),
+    };
+    fields.extend(entry.fault.as_deref().map(|fault| ("fault".to_owned(), fault.into())));
+    let mut fields = safe(entry, fields);
+
+    let is_conflict = entry.has_twin() && session.gateway.config.id_conflict_policy != ConflictPolicy::Off;
+    let claimants = entry.address().into_iter().chain(entry.twins()).filter(|_| is_conflict);
+    fields.extend(fields! {
+        "control": entry.address().map(ToString::to_string).unwrap_or_default(),
+        "id_conflict": is_conflict,
+        "conflict_controls": claimants.map(ToString::to_string).collect::<Vec<_>>(),
+    });
+    fields
+}
+
+/// Without secrets, and so short that one wordy device cannot fill a page.
+fn safe(entry: &Entry, mut fields: Fields) -> Fields {
+    entry.secrets().hide(&mut fields);
+    for value in fields.values_mut() {
+        if let Value::String(text) = value {
+            *text = cut(text, 600).into_owned();
+        }
+    }
+    fields
+}

@@ -1,0 +1,101 @@
+//! A session as tools: the fixed ones, and one for each operation of each device.
+
+mod devices;
+mod fixed;
+mod guard;
+mod schema;
+mod shelf;
+
+use std::{sync::Arc, time::Duration};
+
+use bmahs_device::Context;
+use bmahs_protocol::Fields;
+pub(crate) use devices::{Filter, describe_entry};
+pub use fixed::INSTRUCTIONS;
+use parking_lot::Mutex;
+pub(crate) use schema::{argument_notes, declared_names};
+
+use crate::session::{Args, Intent, Picture, Report, Session};
+
+/// Devices come in crowds, and a client answers each notice by listing again.
+const NOTICE_GAP: Duration = Duration::from_millis(100);
+
+pub struct Toolbox {
+    pub session: Arc<Session>,
+    shelf: Mutex<shelf::Shelf>,
+    guard: Mutex<guard::Guard>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tool {
+    pub name: String,
+    pub description: String,
+    pub schema: Arc<Fields>,
+    pub read_only: bool,
+}
+
+/// What a tool returns.
+pub struct Answer {
+    pub fields: Fields,
+    pub picture: Option<Picture>,
+}
+
+impl Toolbox {
+    pub fn new(session: Arc<Session>) -> Arc<Self> {
+        Arc::new(Self { session, shelf: Mutex::default(), guard: Mutex::default() })
+    }
+
+    /// The fixed tools, then as many devices' as the budget holds.
+    pub async fn list(&self) -> Vec<Tool> {
+        self.session.settled().await;
+        let mut shelf = self.shelf.lock();
+        shelf.restock(&self.session);
+        fixed::tools(&self.session.gateway.config).chain(shelf.tools().cloned()).collect()
+    }
+
+    /// Calls `notify` after each change of the list, until it returns false or the owner leaves.
+    pub async fn follow<F: Future<Output = bool>>(&self, mut notify: impl FnMut() -> F) {
+        let version = || self.shelf.lock().restock(&self.session);
+        let following = async {
+            // Any list waits for the first round, so what arrives during it is no change.
+            self.session.settled().await;
+            let mut told = version();
+            loop {
+                told = self.session.gateway.until(|| Some(version()).filter(|version| *version != told)).await;
+                if !notify().await {
+                    return;
+                }
+                tokio::time::sleep(NOTICE_GAP).await;
+            }
+        };
+        tokio::select! { () = following => {} () = self.session.left() => {} }
+    }
+
+    /// `None` if there is no such tool.
+    pub async fn call(&self, name: &str, args: &Fields, context: &Context) -> Option<Answer> {
+        let mut answer = match fixed::find(name) {
+            Some(tool) => Box::pin(tool.call(&self.session, args, context)).await,
+            None => {
+                let (peer, action) = self.session.resolve_tool(name, context).await?;
+                self.session.call(&peer, &action, Args::Tool(args), Intent::Any, context).await.into()
+            }
+        };
+        let config = &self.session.gateway.config;
+        if config.loop_guard {
+            self.guard.lock().review(name, args, &mut answer, config.loop_guard_max);
+        }
+        Some(answer)
+    }
+}
+
+impl Answer {
+    pub fn is_ok(&self) -> bool {
+        self.fields.get("ok") == Some(&true.into())
+    }
+}
+
+impl From<Report> for Answer {
+    fn from(report: Report) -> Self {
+        Self { fields: report.into_fields(), picture: None }
+    }
+}
