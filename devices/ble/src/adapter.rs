@@ -45,7 +45,7 @@ impl Adapter {
         let fits = |neighbour: &&Neighbour| {
             let advertisement = &neighbour.sighting.advertisement;
             neighbour.heard.elapsed() < RECENTLY
-                && advertisement.local_name.as_deref().unwrap_or_default().to_lowercase().contains(&fragment)
+                && neighbour.sighting.name().to_lowercase().contains(&fragment)
                 && service.is_none_or(|it| {
                     advertisement.service_uuids.contains(&it) || advertisement.service_data.contains_key(&it)
                 })
@@ -65,7 +65,7 @@ impl Adapter {
             advertisement.manufacturer_data.iter().map(|(id, data)| (format!("{id:#06x}"), hex::encode(data).into()));
         let mut shown = fields! {
             "address": sighting.address,
-            "name": advertisement.local_name.as_deref().and_then(tidy_name),
+            "name": tidy_name(sighting.name()),
             "rssi": sighting.rssi,
             "age_s": seconds(heard.elapsed()),
             "id": self.fleet.member(sighting.address).map(|_| sighting.address.device_id()),
@@ -147,7 +147,7 @@ impl Adapter {
         if with_strangers {
             let nearby = self.fleet.central.nearby();
             let heard = nearby.iter().filter(|it| it.heard.elapsed() < RECENTLY).map(|neighbour| &neighbour.sighting);
-            let named = heard.filter(|it| fits(it.address, it.advertisement.local_name.as_deref().unwrap_or_default()));
+            let named = heard.filter(|it| fits(it.address, it.name()));
             found.extend(named.map(|sighting| sighting.address));
         }
         found.sort();

@@ -14,11 +14,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     PeripheralSettings, SOURCE, Settings,
-    central::{Central, SEARCH},
+    central::{Central, Status},
     decode::recognise,
     device::{Peripheral, State, Unsaved, standard_kind},
     profile::Profiles,
-    radio::{Address, Sighting},
+    radio::{Address, Error, Sighting},
     record::{Choice, Record, Time},
     store::{Store, StoreError},
 };
@@ -37,6 +37,7 @@ pub struct Fleet {
     profiles: Arc<Profiles>,
     configured: HashMap<Address, PeripheralSettings>,
     limit: usize,
+    search: Duration,
     roster: Arc<dyn Roster>,
     /// Held while a change to the store is made here too, so that the two never disagree.
     store: Arc<tokio::sync::Mutex<Option<Store>>>,
@@ -68,6 +69,7 @@ impl Fleet {
             profiles: Arc::new(settings.profiles.with_shipped()),
             configured: settings.peripherals,
             limit: settings.max_devices,
+            search: settings.search,
             roster,
             store: Arc::new(store.into()),
             inner: Mutex::default(),
@@ -103,8 +105,7 @@ impl Fleet {
             return;
         }
         let mut inner = self.inner.lock();
-        let name = sighting.advertisement.local_name.as_deref().unwrap_or_default();
-        let sought = inner.sought.iter().any(|wanted| is_wanted(wanted, sighting.address, name));
+        let sought = inner.sought.iter().any(|wanted| is_wanted(wanted, sighting.address, sighting.name()));
         let full = inner.unchosen >= self.limit;
         inner.turned_away |= full;
         // Phones send beacons, from a new address every few minutes.
@@ -131,18 +132,27 @@ impl Fleet {
     /// Listens until a device has that id or name.
     pub async fn look_for(&self, wanted: &str) {
         let _seeking = Seeking::new(self, wanted);
-        let find = || self.members().into_iter().find(|member| is_wanted(wanted, member.address(), &member.name()));
-        if self.central.listen_until(SEARCH, find).await.is_ok() {
-            return;
-        }
-        let is_it = |sighting: &&Sighting| {
-            is_wanted(wanted, sighting.address, sighting.advertisement.local_name.as_deref().unwrap_or_default())
+        let stranger = || {
+            let nearby = self.central.nearby();
+            let mut sightings = nearby.iter().map(|neighbour| &neighbour.sighting);
+            sightings.find(|it| is_wanted(wanted, it.address, it.name()) && self.member(it.address).is_none()).cloned()
         };
-        if let Some(stranger) = self.central.nearby().iter().map(|neighbour| &neighbour.sighting).find(is_it) {
-            tracing::warn!(
-                "{wanted:?} is nearby, but is not a device; `bmahs-mcp ble add {}` makes it one",
-                stranger.address
-            );
+        // It may have been turned away for lack of room.
+        stranger().inspect(|sighting| self.hear(sighting, true));
+
+        // Most unknown names are slips, or meant for the LAN. They wait only while the scan is young.
+        let limit = match &*self.central.status().borrow() {
+            _ if wanted.parse::<Address>().is_ok() => self.search,
+            Status::Scanning(since) => self.search.saturating_sub(since.elapsed()),
+            Status::Down(Error::Failed(_)) => self.search,
+            _ => Duration::ZERO,
+        };
+        let find = || self.members().into_iter().find(|member| is_wanted(wanted, member.address(), &member.name()));
+        let found = if limit.is_zero() { find() } else { self.central.listen_until(limit, find).await.ok() };
+        if found.is_none()
+            && let Some(Sighting { address, .. }) = stranger()
+        {
+            tracing::warn!("{wanted:?} is nearby, but is not a device; `bmahs-mcp ble add {address}` makes it one");
         }
     }
 

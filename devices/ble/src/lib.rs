@@ -13,7 +13,6 @@ mod bridge;
 mod device;
 mod fleet;
 mod record;
-mod relay;
 mod settings;
 mod store;
 
@@ -25,7 +24,6 @@ pub mod radio;
 
 pub use adapter::ID as ADAPTER_ID;
 pub use bridge::Bridge;
-pub use relay::Relay;
 pub use settings::{PeripheralSettings, Settings};
 
 /// The `source` of every device from here.

@@ -1,6 +1,6 @@
 use std::{collections::HashMap, path::PathBuf, time::Duration};
 
-use crate::{decode::Key, guard::Guard, profile::Profiles, radio::Address};
+use crate::{central::SEARCH, decode::Key, guard::Guard, profile::Profiles, radio::Address};
 
 /// What the operator decides. The default keeps nothing on disk and writes to no peripheral.
 #[derive(Clone, Debug)]
@@ -14,6 +14,8 @@ pub struct Settings {
     pub peripherals: HashMap<Address, PeripheralSettings>,
     /// The most peripherals that become devices merely by being recognised.
     pub max_devices: usize,
+    /// How long a call for an unknown id or name listens for it.
+    pub search: Duration,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -34,6 +36,7 @@ impl Default for Settings {
             guard: Guard::default(),
             peripherals: HashMap::new(),
             max_devices: 256,
+            search: SEARCH,
         }
     }
 }

@@ -224,6 +224,9 @@ impl OperationKeys {
             operation.returns.push(Arg::new("readings", Kind::Object, "Each name, with its `value` and `unit`."));
         }
         operation.read_only = !steps.iter().any(|step| matches!(step, Step::Write { .. }));
+        if operation.name == "status" && !operation.read_only {
+            return Err("gateways take `status` for read-only, so an operation that writes needs another name".into());
+        }
         operation.result = if operation.read_only { "What the peripheral gave." } else { "It was sent once." }.into();
         if !operation.read_only {
             operation.returns.push(Arg::bool("confirmed", "Whether the peripheral acknowledged it."));

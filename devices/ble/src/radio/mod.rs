@@ -113,6 +113,11 @@ impl Sighting {
         Self { address, rotating: false, rssi: None, tx_power: None, advertisement }
     }
 
+    /// Empty if it has none.
+    pub fn name(&self) -> &str {
+        self.advertisement.local_name.as_deref().unwrap_or_default().trim_end_matches('\0')
+    }
+
     pub fn has_data(&self) -> bool {
         !self.advertisement.service_data.is_empty() || !self.advertisement.manufacturer_data.is_empty()
     }

@@ -1,8 +1,5 @@
-use bmahs_ble::{
-    Relay,
-    radio::{Error, Radio, sim::Fault},
-};
-use bmahs_device::{Grants, fields};
+use bmahs_ble::radio::{Error, Radio, sim::Fault};
+use bmahs_device::{Code, Grants, fields};
 use serde_json::json;
 
 use super::*;
@@ -190,20 +187,14 @@ async fn mi_flora_is_measured_and_its_readings_are_kept() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_network_can_only_read_unless_the_relay_and_the_guard_both_allow_more() {
-    let bench = Bench::new([plug(1), plug(2)], granting(&[1])).await;
-    let call = async |host: &Host, action, args| {
+async fn a_call_from_the_network_can_only_read_whatever_is_granted() {
+    let bench = Bench::new([plug(1)], granting(&[1])).await;
+    let call = async |id: &str, action, args| {
         let context = Context { grants: Grants::Network, ..Context::new("anyone", Duration::from_secs(30)) };
-        host.call(action, &args, None, context).await.outcome.map_err(|failure| failure.code.name().to_owned())
+        bench.host(id).call(action, &args, None, context).await.outcome.map_err(|failure| failure.code)
     };
-    let relay = |number, controls| Relay::host(bench.host(&id(number)), "Attic_Pi.local", controls);
-    assert_eq!(&**relay(1, false).hello().id(), "ble-c20000000001-via-attic-pi-local");
-    assert_eq!(call(&relay(1, false), "read", fields! {}).await.unwrap()["readings"]["on"]["value"], false);
-    assert_eq!(call(&relay(1, false), "switch", fields! {"on": true}).await.unwrap_err(), "unknown-action");
-    assert_eq!(call(&bench.host(&id(1)), "switch", fields! {"on": true}).await.unwrap_err(), "denied");
-    assert_eq!(call(&relay(2, true), "switch", fields! {"on": true}).await.unwrap_err(), "denied");
-    assert_eq!(call(&bench.host("ble"), "scan", fields! {}).await.unwrap_err(), "denied");
-    assert_eq!((writes(&bench, 1), writes(&bench, 2)), (vec![], vec![]));
-    call(&relay(1, true), "switch", fields! {"on": true}).await.unwrap();
-    assert_eq!(writes(&bench, 1).len(), 1);
+    assert_eq!(call(&id(1), "read", fields! {}).await.unwrap()["readings"]["on"]["value"], false);
+    assert_eq!(call(&id(1), "switch", fields! {"on": true}).await, Err(Code::Denied));
+    assert_eq!(call("ble", "scan", fields! {}).await, Err(Code::Denied));
+    assert_eq!(writes(&bench, 1), []);
 }

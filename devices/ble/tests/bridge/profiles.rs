@@ -21,6 +21,7 @@ fn a_mistake_is_reported_with_its_file_and_line() {
         ("name: on, type: bool }", "name: on, type: u9 }", 8, "u9"),
         ("name: on, type: bool }", "name: on, type: u8, mask: 256 }", 8, "mask"),
         ("- name: switch", "- name: read", 10, "already an operation"),
+        ("- name: switch", "- name: status", 10, "read-only"),
         ("- name: run_for", "- name: switch", 14, "already an operation"),
         ("name: on, type: bool,", "name: on, type: bool, default: 7,", 12, "true or false"),
         ("'{on}'", "'{off}'", 13, "`off` is not among"),

@@ -169,6 +169,10 @@ async fn a_cold_call_listens_only_until_its_device_is_heard() {
     bench.bridge.look_for(&id(2)).await;
     assert_eq!(began.elapsed().as_secs(), 10);
 
+    let began = Instant::now();
+    bench.bridge.look_for("Kitchen lihgt").await;
+    assert_eq!(began.elapsed(), Duration::ZERO, "by now a name would have been heard");
+
     bench.sim.set_adapter(Adapter::Off);
     pass(5).await;
     let began = Instant::now();

@@ -50,6 +50,10 @@ impl Sim {
         self.0.lock().peripherals.insert(address, peripheral);
     }
 
+    pub fn has(&self, address: Address) -> bool {
+        self.0.lock().peripherals.contains_key(&address)
+    }
+
     /// Looks at a peripheral that was added, or changes it.
     ///
     /// # Panics
