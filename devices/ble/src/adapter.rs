@@ -209,6 +209,8 @@ impl Device for Adapter {
             return Err(Failure::new(Code::Denied, "The adapter is not for callers on the network."));
         }
         let work = async {
+            // Another process may have added or forgotten something a moment ago. A failing store is logged elsewhere.
+            _ = self.fleet.load().await;
             match call.action() {
                 "scan" => self.scan(&call, &context).await,
                 "add" => self.add(&call, &context).await,

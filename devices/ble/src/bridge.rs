@@ -60,10 +60,10 @@ impl Provider for Bridge {
             let fleet = Arc::new(Fleet::new(central.clone(), settings, roster.clone()));
             let adapter = Host::new(Adapter::new(fleet.clone()));
             let list = |only| roster.add(adapter.clone(), Listing { source: SOURCE, rank: 1, only: Some(only) });
-            list(&[]);
             let mut complaints = Complaints::default();
             complaints.note(fleet.load().await);
             fleet.admit_configured();
+            list(&[]);
 
             let follow_radio = async {
                 let (mut status, mut listed) = (central.status(), false);

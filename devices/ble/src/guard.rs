@@ -16,51 +16,47 @@ pub struct Guard {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Grant {
     Whole,
-    /// These characteristics, with their descriptors.
+    /// These characteristics and no others, so with none it is a ban.
     Only(Vec<Selector>),
 }
 
 impl Guard {
+    /// For every peripheral that has no grant of its own.
     pub fn grant_everywhere(&mut self) {
         self.everywhere = true;
     }
 
-    /// Adds to what is already granted for the peripheral.
+    /// Replaces the peripheral's grant.
     pub fn grant(&mut self, address: Address, grant: Grant) {
-        let widest = match (self.peripherals.remove(&address), grant) {
-            (Some(Grant::Only(earlier)), Grant::Only(later)) => Grant::Only([earlier, later].concat()),
-            (None, grant) => grant,
-            _ => Grant::Whole,
-        };
-        self.peripherals.insert(address, widest);
+        self.peripherals.insert(address, grant);
     }
 
     /// Refuses, before any connection is made, a peripheral on which nothing may be written.
     pub fn check_peripheral(&self, address: Address) -> Result<(), Error> {
-        if self.everywhere || self.peripherals.contains_key(&address) {
-            return Ok(());
-        }
-        Err(Error::Denied(format!(
-            "writing to this peripheral is not granted, and nothing was sent. Only the operator can grant it, by \
-             starting the gateway with BMAHS_BLE_ALLOW_WRITES={}",
-            address.device_id()
-        )))
+        let remedy = match self.peripherals.get(&address) {
+            Some(Grant::Only(granted)) if granted.is_empty() => "under allow_writes in the configuration file".into(),
+            None if !self.everywhere => format!("with BMAHS_BLE_ALLOW_WRITES={}", address.device_id()),
+            _ => return Ok(()),
+        };
+        Err(denied("this peripheral", &remedy))
     }
 
     pub fn check(&self, address: Address, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
         self.check_peripheral(address)?;
         match self.peripherals.get(&address) {
             Some(Grant::Only(granted))
-                if !self.everywhere && !granted.iter().any(|selector| table.find(selector) == Ok(characteristic)) =>
+                if !granted.iter().any(|selector| table.find(selector) == Ok(characteristic)) =>
             {
-                Err(Error::Denied(format!(
-                    "writing to characteristic {} is not granted, and nothing was sent. Only the operator can grant \
-                     it, under allow_writes for {} in the configuration file",
-                    table.selector(characteristic),
-                    address.device_id()
-                )))
+                let what = format!("characteristic {}", table.selector(characteristic));
+                Err(denied(&what, "under allow_writes in the configuration file"))
             }
             _ => Ok(()),
         }
     }
+}
+
+fn denied(what: &str, remedy: &str) -> Error {
+    Error::Denied(format!(
+        "writing to {what} is not granted, and nothing was sent. Only the operator can grant it, {remedy}"
+    ))
 }

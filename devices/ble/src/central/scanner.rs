@@ -201,8 +201,8 @@ impl Central {
     fn report(&self, status: Status) {
         if self.status.send_replace(status.clone()) != status {
             match status {
-                Status::Down(error) => tracing::info!("{error}"),
-                _ => tracing::info!("scanning for Bluetooth LE peripherals"),
+                Status::Down(error) => tracing::debug!("{error}"),
+                _ => tracing::debug!("scanning for Bluetooth LE peripherals"),
             }
         }
     }

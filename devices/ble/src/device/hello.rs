@@ -9,7 +9,7 @@ use super::{
     watch,
 };
 use crate::{
-    decode::{Field, Type, gatt},
+    decode::{Field, Type, gatt, uuid16},
     guard::Guard,
     profile::argument_for,
     record::Sort,
@@ -20,6 +20,7 @@ pub const WATCH: &str = "watch";
 pub const MANUAL: &str = "manual";
 /// An announce has little room.
 const SUMMARISED: usize = 5;
+const LIKELY: usize = 2;
 
 pub fn hello(state: &State, guard: &Guard) -> Hello {
     let description = &state.record.description;
@@ -32,9 +33,16 @@ pub fn hello(state: &State, guard: &Guard) -> Hello {
 
     let readings = readings(state);
     let summary = profile.map(|profile| profile.summary.clone()).unwrap_or_else(|| {
-        let names = readings.keys().filter(|name| *name != "packet_id").take(SUMMARISED);
-        let names = names.map(|name| name.replace('_', " ")).collect::<Vec<_>>().join(", ");
-        let reports = if names.is_empty() { names } else { format!(" that reports {names}") };
+        let names = readings.keys().filter(|name| *name != "packet_id").take(SUMMARISED).map(String::as_str);
+        let (verb, names) = match readings.is_empty() {
+            false => ("reports", names.collect()),
+            true => ("may report", likely_readings(state)),
+        };
+        let reports = if names.is_empty() {
+            String::new()
+        } else {
+            format!(" that {verb} {}", names.join(", ").replace('_', " "))
+        };
         format!("A Bluetooth LE {}{reports}.", kind.replace('_', " "))
     });
 
@@ -112,17 +120,24 @@ fn readings(state: &State) -> LinkedHashMap<String, Option<String>> {
     readings
 }
 
+/// Before the first link only its services are known. Each lists its commonest characteristics first.
+fn likely_readings(state: &State) -> Vec<&'static str> {
+    let services = state.record.description.services.iter().filter_map(|uuid| gatt::service(*uuid));
+    let characteristics = services.filter(|service| service.kind.is_some()).flat_map(|service| service.characteristics);
+    characteristics
+        .filter_map(|short| Some(gatt::characteristic(uuid16(*short))?.readings().first()?.0))
+        .take(LIKELY)
+        .collect()
+}
+
 fn read(state: &State, readings: &LinkedHashMap<String, Option<String>>) -> Operation {
     let with_unit = |(name, unit): (&String, &Option<String>)| match unit {
         Some(unit) => format!("{name} ({unit})"),
         None => name.clone(),
     };
-    let services = state.record.description.services.iter();
     let mut list: Vec<_> = readings.iter().map(with_unit).collect();
     if list.is_empty() {
-        list.extend(
-            services.filter(|uuid| gatt::service(**uuid).is_some()).filter_map(|uuid| Some(gatt::name(*uuid)?.into())),
-        );
+        list.extend(likely_readings(state).into_iter().map(|name| format!("perhaps {name}")));
     }
     let list = if list.is_empty() { String::new() } else { format!(": {}", list.join(", ")) };
     let operation = match state.route() {

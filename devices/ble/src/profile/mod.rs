@@ -96,6 +96,9 @@ impl Profiles {
         let mut loaded: Vec<(PathBuf, Profile)> = Vec::new();
         for path in paths {
             for file in files(path).map_err(|error| ProfileError::whole(path, error))? {
+                if loaded.iter().any(|(earlier, _)| *earlier == file) {
+                    continue;
+                }
                 let profile = Profile::load(&file)?;
                 if let Some((first, _)) = loaded.iter().find(|(_, other)| other.is_called(&profile.name)) {
                     let clash = format!("{} already has the name {:?}", first.display(), profile.name);

@@ -33,6 +33,7 @@ async fn an_advertised_reading_comes_from_memory_with_its_unit_and_age() {
 async fn a_standard_service_makes_a_device_without_a_connection() {
     let bench = Bench::new([station(1)], Settings::default()).await;
     assert_eq!((bench.ids(), bench.with(1, |it| it.links)), (vec![id(1)], 0));
+    assert!(bench.host(&id(1)).hello().identity.summary.contains("may report temperature, humidity"));
     assert_eq!(bench.read(1).await.unwrap()["readings"]["temperature"]["value"], 21.5);
 
     bench.with(1, |it| it.set(TEMPERATURE, &[0x00, 0x80]));
