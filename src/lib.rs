@@ -9,6 +9,8 @@ pub mod gateway;
 pub mod session;
 pub mod tools;
 
+#[cfg(feature = "ble")]
+mod ble;
 mod discovery;
 mod failures;
 mod journal;

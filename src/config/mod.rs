@@ -1,5 +1,7 @@
 //! Settings, built once: a flag beats a variable, which beats the TOML file.
 
+#[cfg(feature = "ble")]
+pub mod ble;
 mod setting;
 
 use std::{
@@ -21,11 +23,13 @@ macro_rules! settings {
         #[serde(default, deny_unknown_fields)]
         pub struct Config {
             $($(#[$doc])* #[serde(deserialize_with = "setting::from_toml")] pub $name: $type,)*
+            #[cfg(feature = "ble")]
+            pub ble: ble::Ble,
         }
 
         impl Default for Config {
             fn default() -> Self {
-                Self { $($name: $default,)* }
+                Self { $($name: $default,)* #[cfg(feature = "ble")] ble: ble::Ble::default() }
             }
         }
 
@@ -34,6 +38,8 @@ macro_rules! settings {
                 $(if let Some(value) = variable(stringify!($name))? {
                     self.$name = value;
                 })*
+                #[cfg(feature = "ble")]
+                self.ble.apply_variables()?;
                 Ok(())
             }
         }
@@ -122,9 +128,13 @@ impl Config {
 
     /// Cuts the gateway off from the network and the real state.
     pub fn confine(&mut self, scratch: &Path) {
+        self.leave_the_lan();
+        self.state_dir = Some(scratch.to_owned());
+    }
+
+    pub fn leave_the_lan(&mut self) {
         self.discovery = false;
         self.static_devices.clear();
-        self.state_dir = Some(scratch.to_owned());
     }
 
     fn read(file: &Path) -> Result<Self, ConfigError> {
@@ -160,8 +170,12 @@ pub fn variable<T: Setting>(name: &str) -> Result<Option<T>, ConfigError> {
     parsed.map_err(|problem| ConfigError { place: name, problem })
 }
 
-fn default_agent_id() -> String {
+/// This machine's short name, fit for an id.
+pub fn host_name() -> String {
     let host = gethostname::gethostname().to_string_lossy().to_lowercase();
-    let short = host.split('.').next().unwrap_or_default();
-    format!("bmahs-mcp-{}-{}", bmahs_protocol::DeviceId::from_name(short), bmahs_device::random_hex::<3>())
+    bmahs_protocol::DeviceId::from_name(host.split('.').next().unwrap_or_default()).to_string()
+}
+
+fn default_agent_id() -> String {
+    format!("bmahs-mcp-{}-{}", host_name(), bmahs_device::random_hex::<3>())
 }

@@ -73,7 +73,8 @@ impl Gateway {
     pub async fn stop(&self) {
         self.stop.cancel();
         let stopping = join_all(self.providers.iter().map(|provider| provider.stop()));
-        let _ = timeout(Duration::from_millis(300), stopping).await;
+        // Bluetooth links outlive the process unless they are ended. With the sessions' farewell this is under 2 s.
+        let _ = timeout(Duration::from_millis(700), stopping).await;
     }
 
     /// Waits until devices have had `listen` to answer and their hellos are read, or the first round is over.

@@ -55,23 +55,12 @@ impl Ctl {
         let (stop, gateway) = (stop_signal()?, setup.start()?);
         let wait = Duration::from_secs(self.wait.unwrap_or(0).into());
         let session = Session::new(&gateway, AGENT, Terms { search: SEARCH, wait, is_given_tokens: token.is_some() });
-        let (progress, mut messages) = Progress::channel();
+        let (progress, messages) = Progress::channel();
         let context = session.context(progress);
         let mut acting = Box::pin(self.act(&session, &args, token, &context));
-        let narrating = async {
-            let mut last = String::new();
-            while messages.changed().await.is_ok() {
-                let message = text::brief(&messages.borrow_and_update(), 200);
-                if message != last {
-                    output::note(&message);
-                }
-                last = message;
-            }
-            std::future::pending().await
-        };
         let exit = tokio::select! {
             exit = &mut acting => exit,
-            never = narrating => never,
+            never = output::narrate(messages) => never,
             () = stop => {
                 // The call still says whether it had been sent.
                 context.cancel.cancel();

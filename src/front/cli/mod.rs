@@ -1,5 +1,9 @@
 //! The command line.
 
+#[cfg(feature = "ble")]
+mod ble;
+#[cfg(feature = "ble")]
+mod bridge;
 mod ctl;
 mod discover;
 mod output;
@@ -48,6 +52,12 @@ enum Command {
     Ctl(ctl::Ctl),
     /// Put the demo devices on the LAN, for trying other gateways
     Simulate(simulate::Simulate),
+    /// Scan for Bluetooth LE peripherals, add and forget them, and decode their packets
+    #[cfg(feature = "ble")]
+    Ble(ble::Ble),
+    /// Publish Bluetooth LE peripherals on the LAN as BMAHS devices
+    #[cfg(feature = "ble")]
+    Bridge(bridge::Bridge),
 }
 
 /// What every command starts from.
@@ -78,6 +88,10 @@ fn run(cli: Cli) -> Exit {
             Command::Discover(discover) => discover.run(setup).await,
             Command::Ctl(ctl) => ctl.run(setup).await,
             Command::Simulate(simulate) => simulate.run(setup).await,
+            #[cfg(feature = "ble")]
+            Command::Ble(ble) => ble.run(setup).await,
+            #[cfg(feature = "ble")]
+            Command::Bridge(bridge) => bridge.run(setup).await,
         }
     });
     // A thread that reads a terminal would never finish.
@@ -99,6 +113,8 @@ impl Setup {
         if self.demo {
             providers.push(Arc::new(bmahs_demo::House));
         }
+        #[cfg(feature = "ble")]
+        providers.push(Arc::new(crate::ble::bridge(&self.config, self.demo)?));
         Ok(Gateway::start(self.config, providers))
     }
 }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use comfy_table::{ColumnConstraint, ContentArrangement, Table, presets};
+use tokio::sync::watch;
 
 use crate::text;
 
@@ -17,6 +18,19 @@ pub fn line(text: impl Display) -> bool {
 /// A line on standard error.
 pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Notes each new message of a call's progress, for ever.
+pub async fn narrate<Never>(mut messages: watch::Receiver<String>) -> Never {
+    let mut last = String::new();
+    while messages.changed().await.is_ok() {
+        let message = text::brief(&messages.borrow_and_update(), 200);
+        if message != last {
+            note(&message);
+        }
+        last = message;
+    }
+    std::future::pending().await
 }
 
 /// Columns that line up by their width on screen. In a terminal, long cells wrap.

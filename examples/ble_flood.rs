@@ -1,0 +1,77 @@
+//! Measures memory, and calls to a LAN device, while the simulated radio hears a crowd. It uses loopback only.
+//!
+//! Every advertisement is a valid BTHome packet, which is the costly case, and every address is replaced each 10 s.
+
+use std::{
+    error::Error,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use bmahs_ble::{
+    Bridge, Settings,
+    decode::{Advertisement, uuid16},
+    radio::{Address, Sighting, sim::Sim},
+};
+use bmahs_demo::House;
+use bmahs_device::{Fields, Progress, Publisher, Reach};
+use bmahs_mcp::{
+    config::Config,
+    gateway::Gateway,
+    session::{Args, Intent, Session, Terms},
+};
+
+const RATE: u32 = 10_000;
+const ADDRESSES: u32 = 5_000;
+const ROUND: Duration = Duration::from_secs(10);
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), Box<dyn Error>> {
+    let publisher = Publisher::start(Reach::Loopback).await?;
+    let hosts = House::hosts(None);
+    let light = hosts.iter().find(|host| &**host.hello().id() == "demo-light").ok_or("the demo has no light")?;
+    let (address, _) = publisher.publish(light.clone(), 0)?;
+    let (sim, state) = (Sim::default(), tempfile::tempdir()?);
+    let settings = Settings { store: Some(state.path().join("ble.sqlite")), ..Settings::default() };
+    let config = Config { discovery: false, static_devices: vec![address], ..Config::default() };
+    let gateway = Gateway::start(config, vec![Arc::new(Bridge::new(Arc::new(sim.clone()), settings)?)]);
+    let session = Session::new(&gateway, "flood", Terms::default());
+
+    println!("advertisements/s  median call  99th percentile  resident");
+    for round in 0..5 {
+        let sim = sim.clone();
+        let flood = thread::spawn(move || advertise(&sim, round, if round == 0 { 0 } else { RATE }));
+        let (mut times, args) = (Vec::new(), Fields::new());
+        while !flood.is_finished() {
+            let (began, context) = (Instant::now(), session.context(Progress::default()));
+            session.call_named("demo-light", "status", Args::Json(&args), Intent::Any, &context).await.outcome?;
+            times.push(began.elapsed());
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        let rate = flood.join().map_err(|_| "the flood failed")? / ROUND.as_secs();
+        times.sort();
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap_or("unknown").trim();
+        println!("{rate:>16}  {:>11.0?}  {:>15.0?}  {resident}", times[times.len() / 2], times[times.len() * 99 / 100]);
+    }
+    gateway.stop().await;
+    Ok(())
+}
+
+/// Returns how many were taken.
+fn advertise(sim: &Sim, round: u8, rate: u32) -> u64 {
+    let (began, mut sent, mut taken) = (Instant::now(), 0, 0);
+    while began.elapsed() < ROUND {
+        while f64::from(sent) < began.elapsed().as_secs_f64() * f64::from(rate) {
+            let [_, a, b, c] = (sent % ADDRESSES).to_be_bytes();
+            let turn = (sent / ADDRESSES) as u8;
+            let service_data = [(uuid16(0xfcd2), vec![0x40, 0x00, turn, 0x02, turn, 0x09])].into();
+            let advertisement = Advertisement { service_data, ..Advertisement::default() };
+            taken += u64::from(sim.advertise(Sighting::new(Address::Mac([0xc2, 0, round, a, b, c]), advertisement)));
+            sent += 1;
+        }
+        thread::sleep(Duration::from_millis(1));
+    }
+    taken
+}

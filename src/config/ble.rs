@@ -1,0 +1,145 @@
+//! The `[ble]` table, and the variables that start with `BMAHS_BLE`.
+
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+use bmahs_ble::{
+    decode::Key,
+    radio::{Address, Selector},
+};
+use serde::{Deserialize, Deserializer, de::Error};
+
+use super::{ConfigError, Setting, setting::from_toml, variable};
+
+const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Ble {
+    #[serde(deserialize_with = "from_toml")]
+    pub radio: Radio,
+    #[serde(deserialize_with = "from_toml")]
+    pub adapter: Option<Address>,
+    #[serde(deserialize_with = "from_toml")]
+    pub allow_writes: Vec<Writable>,
+    #[serde(deserialize_with = "from_toml")]
+    pub profiles: Vec<PathBuf>,
+    #[serde(deserialize_with = "from_toml")]
+    pub max_devices: Option<u32>,
+    #[serde(deserialize_with = "peripherals")]
+    pub peripherals: BTreeMap<Address, Peripheral>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Peripheral {
+    #[serde(deserialize_with = "from_toml")]
+    pub name: Option<String>,
+    #[serde(deserialize_with = "from_toml")]
+    pub key: Option<Key>,
+    #[serde(deserialize_with = "from_toml")]
+    pub profile: Option<String>,
+    #[serde(deserialize_with = "from_toml")]
+    pub read_every: Option<Interval>,
+    #[serde(deserialize_with = "from_toml")]
+    pub allow_writes: Writes,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Radio {
+    #[default]
+    Auto,
+    Off,
+    Sim,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Writable {
+    All,
+    One(Address),
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum Writes {
+    #[default]
+    Unsaid,
+    Whole(bool),
+    Only(Vec<Selector>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Interval(pub Duration);
+
+impl Ble {
+    pub(super) fn apply_variables(&mut self) -> Result<(), ConfigError> {
+        fn apply<T: Setting>(name: &str, setting: &mut T) -> Result<(), ConfigError> {
+            variable(name).map(|value| value.into_iter().for_each(|value| *setting = value))
+        }
+        apply("ble", &mut self.radio)?;
+        apply("ble_adapter", &mut self.adapter)?;
+        apply("ble_allow_writes", &mut self.allow_writes)?;
+        apply("ble_profiles", &mut self.profiles)?;
+        apply("ble_max_devices", &mut self.max_devices)
+    }
+}
+
+/// An address has several spellings, so TOML alone would let one peripheral have two tables.
+fn peripherals<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Address, Peripheral>, D::Error> {
+    let mut peripherals = BTreeMap::new();
+    for (key, peripheral) in BTreeMap::<String, Peripheral>::deserialize(deserializer)? {
+        let address = Address::from_text(&key).map_err(D::Error::custom)?;
+        if peripherals.insert(address, peripheral).is_some() {
+            return Err(D::Error::custom(format!("the peripheral {address} is given twice")));
+        }
+    }
+    Ok(peripherals)
+}
+
+impl Setting for Radio {
+    fn from_text(text: &str) -> Result<Self, String> {
+        match (&*text.to_ascii_lowercase(), bool::from_text(text)) {
+            ("auto", _) | (_, Ok(true)) => Ok(Self::Auto),
+            ("sim", _) => Ok(Self::Sim),
+            (_, Ok(false)) => Ok(Self::Off),
+            _ => Err(format!("expected auto, off or sim, not {text:?}")),
+        }
+    }
+}
+
+impl Setting for Address {
+    fn from_text(text: &str) -> Result<Self, String> {
+        text.parse().map_err(|error| format!("{error}"))
+    }
+}
+
+impl Setting for Writable {
+    fn from_text(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("all") {
+            return Ok(Self::All);
+        }
+        // A name is not taken, since any peripheral can advertise any name.
+        text.parse().map(Self::One).map_err(|_| format!("expected all, or ids such as ble-a4c1380a1b2c, not {text:?}"))
+    }
+}
+
+impl Setting for Writes {
+    fn from_text(text: &str) -> Result<Self, String> {
+        bool::from_text(text).map(Self::Whole).or_else(|_| Self::from_items(vec![text.into()]))
+    }
+
+    fn from_items(items: Vec<String>) -> Result<Self, String> {
+        items.iter().map(|item| item.parse()).collect::<Result<_, _>>().map(Self::Only)
+    }
+}
+
+impl Setting for Key {
+    fn from_text(text: &str) -> Result<Self, String> {
+        text.parse().map_err(|error| format!("{error}"))
+    }
+}
+
+impl Setting for Interval {
+    fn from_text(text: &str) -> Result<Self, String> {
+        let interval = Duration::from_text(text)?;
+        if interval < SHORTEST_INTERVAL { Err("expected 1 second or more".into()) } else { Ok(Self(interval)) }
+    }
+}

@@ -1,0 +1,213 @@
+"""The real binary, through btleplug and BlueZ, against the virtual peripherals of tests/rig. One boot serves all."""
+
+import itertools
+import json
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from harness import clean_env, until
+from harness.reference import PYTHON_GATEWAY
+
+RIG = Path(__file__).resolve().parents[1] / "rig"
+HEART, ENV, ECHO, BTHOME, LOCK, PLUG, TWIN = (f"ble-f0b1e00000{number:02}" for number in (1, 2, 3, 4, 5, 7, 8))
+# The guest's processor is emulated, on a machine that may be busy.
+PATIENCE = 150
+
+
+class Guest:
+    """A shell in the guest. What a command leaves running, or exports, is there for the next."""
+
+    def __init__(self, process, binary):
+        self._process = process
+        self.binary = shlex.quote(str(binary))
+
+    def shell(self, command):
+        """The exit status and the output."""
+        self._process.stdin.write(f"{{ {command}\n}} </dev/null; printf '\\nstatus=%s\\n' $?\n")
+        self._process.stdin.flush()
+        lines = []
+        while not (line := self._process.stdout.readline()).startswith("status="):
+            assert line, "the rig has stopped"
+            lines.append(line)
+        return int(line.removeprefix("status=")), "".join(lines).strip()
+
+    def run(self, command):
+        status, output = self.shell(command)
+        assert status == 0, f"{command}: {output}"
+        return output
+
+    def cli(self, *words, env=""):
+        status, output = self.shell(f"{env} {self.binary} {shlex.join(words)}")
+        result = json.loads(output)
+        assert status == (0 if result["ok"] else 1), result
+        return result
+
+    def readings(self, device):
+        result = self.cli("ctl", device, "read")
+        assert result["ok"], result
+        return result["readings"]
+
+    def fault(self, name, kind):
+        file = f'"$OUT/{name}.{kind}.fault"'
+        self.run(f"touch {file}; while [ -e {file} ]; do sleep 0.1; done")
+
+    def bluez(self, path, interface, name):
+        get = "org.freedesktop.DBus.Properties.Get"
+        query = f"--dest=org.bluez /org/bluez/hci0{path} {get} string:org.bluez.{interface} string:{name}"
+        return self.shell(f"dbus-send --system --print-reply {query} 2>&1")[1].endswith("true")
+
+    def power(self, on):
+        change = f"org.freedesktop.DBus.Properties.Set string:org.bluez.Adapter1 string:Powered variant:boolean:{on}"
+        self.run(f"dbus-send --system --print-reply --dest=org.bluez /org/bluez/hci0 {change}")
+
+
+class Server:
+    """`serve` in the guest, on two named pipes that the shell holds open."""
+
+    def __init__(self, guest, env=""):
+        self._guest, self._ids = guest, itertools.count(1)
+        guest.run("rm -f /run/requests /run/replies; mkfifo /run/requests /run/replies")
+        guest.run(f"{env} {guest.binary} serve </run/requests >/run/replies & server=$!")
+        guest.run("exec 7>/run/requests 8</run/replies")
+        client = {"name": "rig", "version": "1"}
+        self.request("initialize", protocolVersion="2025-11-25", capabilities={}, clientInfo=client)
+        self._send(method="notifications/initialized")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._guest.run("exec 7>&-; cat <&8 >/dev/null; exec 8<&-; wait $server")
+
+    def request(self, method, **params):
+        sent = next(self._ids)
+        self._send(id=sent, method=method, params=params)
+        while (message := json.loads(self._guest.run('IFS= read -r line <&8 && printf %s "$line"'))).get("id") != sent:
+            pass
+        return message["result"]
+
+    def call(self, tool, **arguments):
+        return json.loads(self.request("tools/call", name=tool, arguments=arguments)["content"][0]["text"])
+
+    def readings(self, device):
+        result = self.call(f"{device}__read")
+        assert result["ok"], result
+        return result["readings"]
+
+    def _send(self, **message):
+        self._guest.run(f"printf '%s\\n' {shlex.quote(json.dumps({'jsonrpc': '2.0'} | message))} >&7")
+
+
+@pytest.fixture(scope="module")
+def booted(binary, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rig")
+    env = clean_env(folder, BMAHS_DISCOVERY="off", BMAHS_BLE_PROFILES=str(RIG / "plug.md"), OUT=str(folder / "out"))
+    command = [RIG / "run", "--stdin", "--timeout", "900", "--", "sh"]
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        yield Guest(process, binary)
+        process.terminate()
+
+
+@pytest.fixture
+def guest(booted):
+    """Each test starts knowing no peripheral."""
+    booted.run("export XDG_STATE_HOME=$(mktemp -d -p /run)")
+    return booted
+
+
+def check(readings, name, low, high, unit):
+    assert low <= readings[name]["value"] <= high and readings[name]["unit"] == unit, readings
+    assert readings[name]["age_s"] >= 0
+
+
+def check_sensors(readings_of, env, bthome, heart):
+    readings = readings_of(env)
+    check(readings, "temperature", 21.5, 22.4, "°C")
+    check(readings, "humidity", 45, 47.25, "%")
+    readings = readings_of(bthome)
+    check(readings, "temperature", 19, 19.9, "°C")
+    check(readings, "humidity", 50.55, 50.55, "%")
+    check(readings, "battery", 93, 93, "%")
+    readings = readings_of(heart)
+    check(readings, "heart_rate", 60, 79, "bpm")
+    check(readings, "battery", 87, 87, "%")
+
+
+def test_ctl_reads_sensors_by_name_and_leaves_no_link_open(guest):
+    check_sensors(guest.readings, "Rig Env", "Rig BTHome", "Rig Heart")
+    for device in ("/dev_F0_B1_E0_00_00_01", "/dev_F0_B1_E0_00_00_02"):
+        until(lambda device=device: not guest.bluez(device, "Device1", "Connected"), "the link to close", PATIENCE)
+
+
+def test_tools_read_sensors_exchange_text_and_tell_repeated_uuids_apart(guest):
+    with Server(guest, f"BMAHS_BLE_ALLOW_WRITES={ECHO}") as server:
+        check_sensors(server.readings, ENV, BTHOME, HEART)
+        tools = {tool["name"] for tool in server.request("tools/list")["tools"]}
+        assert {"ble__scan", f"{ENV}__read", f"{BTHOME}__watch", f"{HEART}__read"} <= tools
+        assert server.call(f"{ECHO}__send", text="ping\n")["reply"] == "ping\n"
+
+        twin = server.readings(TWIN)
+        assert (twin["temperature_indoor"]["value"], twin["temperature_outdoor"]["value"]) == (20, -3.5)
+        (update,) = server.call(f"{TWIN}__watch", seconds=20, count=1)["updates"]
+        assert update["readings"] == {"temperature_outdoor": {"value": -3.5, "unit": "°C"}}
+
+
+def test_a_profile_switches_the_plug_once_when_granted_and_never_otherwise(guest):
+    def state():
+        readings = guest.readings("Rig Plug")
+        return readings["on"]["value"], readings["writes"]["value"]
+
+    switch_on = ("ctl", "Rig Plug", "switch", "--arg", "on=true")
+    assert guest.cli(*switch_on)["code"] == "denied"
+    assert guest.cli(*switch_on, env=f"BMAHS_BLE_ALLOW_WRITES={ECHO}")["code"] == "denied"
+    assert state() == (False, 0)
+    assert guest.cli(*switch_on, env=f"BMAHS_BLE_ALLOW_WRITES={PLUG}")["confirmed"] is True
+    assert state() == (True, 1)
+
+
+def test_an_added_peripheral_is_kept_and_its_protected_value_asks_for_pairing(guest):
+    assert guest.cli("ble", "add", "F0:B1:E0:00:00:05", "--json")["id"] == LOCK
+    assert guest.cli("ctl", "Rig Lock", "read")["code"] == "needs-pairing"
+    assert guest.cli("ble", "forget", "Rig Lock", "--json")["id"] == LOCK
+
+
+def test_a_lost_link_a_restart_of_bluetoothd_and_a_switched_off_adapter_are_survived(guest):
+    with Server(guest) as server:
+
+        def fresh_again():
+            until(lambda: server.call(f"{ENV}__read")["ok"], "a read over a link", PATIENCE)
+            until(lambda: len(server.call(f"{BTHOME}__watch", count=2).get("updates", [])) == 2, "a scan", PATIENCE)
+
+        server.readings(ENV)
+        guest.fault("Rig Env", "drop")
+        check(server.readings(ENV), "temperature", 21.5, 22.4, "°C")
+
+        # Killed like this, it sends no word of its end.
+        guest.run("kill -9 $(cat /run/ble-rig/bluetoothd.pid); bluetoothd -n >/dev/null 2>&1 7>&- 8<&- &")
+        fresh_again()
+
+        guest.power("false")
+        refused = server.call(f"{ENV}__read")
+        assert refused["code"] == "offline" and "switched off" in refused["error"], refused
+        assert not guest.bluez("", "Adapter1", "Powered")
+        guest.power("true")
+        fresh_again()
+
+
+def test_the_python_gateway_reads_a_thermometer_through_bridge(guest):
+    script = f"""
+        ip link set lo up && ip link add lan type dummy && ip address add 10.77.0.1/24 dev lan || exit
+        ip link set lan multicast on up && ip route add default dev lan || exit
+        unset BMAHS_DISCOVERY
+        mkfifo /run/published
+        {guest.binary} bridge 'Rig BTHome' >/run/published &
+        read -r id rest </run/published
+        for attempt in 1 2 3; do {PYTHON_GATEWAY} ctl "$id" read >/run/result && break; done
+        kill $! && wait $! && echo "$id" && cat /run/result
+    """
+    published, result = guest.run(f"unshare --net sh -c {shlex.quote(script)}").split("\n", 1)
+    assert published == f"{BTHOME}-via-ble-rig"
+    check(json.loads(result)["readings"], "temperature", 19, 19.9, "°C")
