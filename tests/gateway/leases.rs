@@ -1,0 +1,182 @@
+//! Promises 5 and 12: leases are finite, single and given back, and small devices are treated gently.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    thread::sleep,
+    time::Duration,
+};
+
+use crate::support::*;
+
+fn lock() -> Mock {
+    Mock::new("lock").exclusive()
+}
+
+#[test]
+fn promise_5_and_12_racing_calls_share_one_lease_and_one_connection() {
+    for lock in [lock(), lock().flat()] {
+        let mut client = Product::new(&[&lock]).serve();
+        let calls: Vec<_> = (0..50).map(|_| client.begin("lock__on", json!({}))).collect();
+        calls.into_iter().for_each(|call| assert_eq!(client.finish(call)["ok"], true));
+        assert_eq!((lock.tokens().len(), lock.actions().len()), (1, 51));
+        assert_eq!(lock.connections().2, 1);
+    }
+}
+
+#[test]
+fn promise_5_a_lease_is_never_longer_than_the_cap() {
+    let lock = lock();
+    let product = Product::new(&[&lock]).env("BMAHS_MAX_LEASE", "40");
+    let mut client = product.serve();
+    client.fails("bad-arg", "bmahs_occupy", json!({ "device": "lock", "ttl": 9 }));
+    client.ok("lock__on", json!({}));
+    client.ok("bmahs_occupy", json!({ "device": "lock", "ttl": 9999 }));
+    client.ok("bmahs_call", json!({ "device": "lock", "action": "occupy", "args": { "ttl": 9999 } }));
+    client.ok("bmahs_release", json!({ "device": "lock" }));
+    client.fails("no-token", "bmahs_release", json!({ "device": "lock" }));
+    assert_eq!(product.run(&["ctl", "lock", "on", "--ttl", "9999"]).code, 0);
+    let lengths: Vec<_> = lock.seen().iter().filter_map(|seen| seen.params["ttl"].as_u64()).collect();
+    assert_eq!((lengths, lock.is_held()), (vec![40; 4], false));
+}
+
+#[test]
+fn promise_5_and_12_an_idle_lease_is_given_back_and_an_idle_connection_closed() {
+    let (lock, lamp) = (lock(), Mock::new("lamp"));
+    let mut client = Product::new(&[&lock, &lamp]).env("BMAHS_AUTO_OCCUPY_TTL", "10").serve();
+    client.ok("lock__on", json!({}));
+    client.ok("lamp__on", json!({}));
+    assert_eq!(client.device("lock")["occupied_by_gateway"], true);
+    eventually("the lease is given back", || !lock.is_held());
+    eventually("the connection closes", || lamp.connections().1 == 0);
+    assert_eq!(lock.actions(), ["occupy", "on", "release"]);
+    assert_eq!((lamp.actions().len(), lamp.connections().0), (1, 1));
+}
+
+#[test]
+fn promise_5_a_lease_in_use_is_renewed_with_the_newest_token() {
+    let lock = lock();
+    let mut client = Product::new(&[&lock]).serve();
+    client.ok("bmahs_occupy", json!({ "device": "lock", "ttl": 10 }));
+    eventually("a renewal", || {
+        sleep(Duration::from_millis(300));
+        client.ok("lock__on", json!({}));
+        lock.tokens().len() == 2
+    });
+    let seen = lock.seen();
+    let [.., renewal, last] = &seen[..] else { panic!() };
+    assert_eq!((&renewal.params["ttl"], &last.params["token"]), (&json!(10), &json!(lock.tokens()[1])));
+}
+
+#[cfg(unix)]
+#[test]
+fn promise_5_leases_are_given_back_at_exit_even_behind_a_stuck_call() {
+    for (ending, lock) in [("EOF", lock()), ("INT", lock().flat()), ("TERM", lock())] {
+        let lock = lock.on("off", |_, _| sleep(PATIENCE));
+        let mut client = Product::new(&[&lock]).serve();
+        client.begin("lock__off", json!({}));
+        lock.await_action("off");
+        if ending == "EOF" {
+            client.close_input()
+        } else {
+            signal(client.process(), ending)
+        }
+        assert!(client.exit().0.success(), "{ending}");
+        assert_eq!(lock.actions(), ["occupy", "off", "release"], "{ending}");
+    }
+}
+
+#[test]
+fn promise_5_a_release_does_not_wait_behind_a_stuck_call() {
+    let lock = lock().flat().on("off", |_, _| sleep(2 * PATIENCE));
+    let mut client = Product::new(&[&lock]).env("BMAHS_CALL_TIMEOUT", "100").serve();
+    client.begin("lock__off", json!({}));
+    lock.await_action("off");
+    client.ok("bmahs_release", json!({ "device": "lock" }));
+    assert!(!lock.is_held());
+}
+
+#[test]
+fn promise_5_a_release_that_was_not_delivered_keeps_its_token() {
+    let is_deaf = AtomicBool::new(true);
+    let lock = lock().script(move |seen, wire| {
+        (seen.action == "release" && is_deaf.swap(false, SeqCst)).then(|| wire.close()).is_some()
+    });
+    let mut client = Product::new(&[&lock]).serve();
+    client.ok("lock__on", json!({}));
+    client.fails("outcome-unknown", "bmahs_release", json!({ "device": "lock" }));
+    client.ok("bmahs_release", json!({ "device": "lock" }));
+    assert!(!lock.is_held());
+}
+
+#[test]
+fn promise_5_a_lease_taken_for_a_cancelled_call_is_given_back() {
+    let may_answer = Arc::new(AtomicBool::new(false));
+    let gate = may_answer.clone();
+    let lock = lock().script(move |_, _| {
+        eventually("the test lets it answer", || gate.load(SeqCst));
+        false
+    });
+    let mut client = Product::new(&[&lock]).serve();
+    let call = client.begin("lock__on", json!({}));
+    lock.await_action("occupy");
+    client.cancel(call);
+    client.request("ping", json!({}));
+    may_answer.store(true, SeqCst);
+    lock.await_action("release");
+    assert_eq!(lock.actions(), ["occupy", "release"]);
+}
+
+#[test]
+fn promise_5_a_read_takes_no_lease_unless_it_must_and_then_keeps_none() {
+    let open = Mock::new("open").exclusive();
+    let guarded = Mock::new("guarded").exclusive().script(|seen, wire| {
+        (seen.action == "status" && seen.params["token"].is_null())
+            .then(|| wire.refuse("unauthorized", "No.", json!({})))
+            .is_some()
+    });
+    let grabby = Mock::new("grabby").exclusive().on("status", |_, wire| wire.ok(json!({ "token": "unasked" })));
+    let mut client = Product::new(&[&open, &guarded, &grabby]).serve();
+    for id in ["open", "guarded", "grabby"] {
+        client.ok("bmahs_read", json!({ "device": id, "action": "status" }));
+    }
+    assert_eq!(open.actions(), ["status"]);
+    assert_eq!(guarded.actions(), ["status", "occupy", "status", "release"]);
+    assert_eq!((&*grabby.seen()[1].action, &grabby.seen()[1].params["token"]), ("release", &json!("unasked")));
+}
+
+#[test]
+fn a_held_device_names_its_holder_and_can_be_waited_for() {
+    let lock = lock();
+    lock.set_holder(Some("neighbour"));
+    let mut client = Product::new(&[&lock]).serve();
+    assert_eq!(client.fails("occupied", "lock__on", json!({}))["holder"], "neighbour");
+    assert_eq!((&client.device("lock")["holder"], lock.actions()), (&json!("neighbour"), vec!["occupy".to_owned()]));
+    let waiting = client.begin("bmahs_occupy", json!({ "device": "lock", "wait": 30 }));
+    eventually("it tries again", || lock.actions().len() > 2);
+    lock.set_holder(None);
+    assert_eq!(client.finish(waiting)["ok"], true);
+    client.fails("bad-arg", "bmahs_occupy", json!({ "device": "lock", "wait": 51 }));
+}
+
+#[test]
+fn a_last_wins_device_is_never_occupied() {
+    let lamp = Mock::new("lamp").operation("occupy", json!([])).operation("release", json!([]));
+    let mut client = Product::new(&[&lamp]).env("BMAHS_AGENT_ID", "me").serve();
+    assert_eq!(client.ok("bmahs_occupy", json!({ "device": "lamp" }))["occupancy"], "last-wins");
+    client.ok("lamp__on", json!({}));
+    client.ok("bmahs_release", json!({ "device": "lamp" }));
+    assert_eq!((lamp.actions().len(), &lamp.seen()[0].params), (1, &json!({ "agent": "me" })));
+}
+
+#[test]
+fn without_auto_occupy_a_control_needs_an_explicit_lease() {
+    let lock = lock();
+    let mut client = Product::new(&[&lock]).env("BMAHS_AUTO_OCCUPY", "no").serve();
+    client.fails("no-token", "lock__on", json!({}));
+    client.ok("bmahs_occupy", json!({ "device": "lock" }));
+    client.ok("lock__on", json!({}));
+    assert_eq!(lock.actions(), ["occupy", "on"]);
+}

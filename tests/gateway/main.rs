@@ -1,0 +1,16 @@
+//! The real binary, from outside, on loopback. Tests of a promise are named after it.
+
+mod support;
+
+mod arguments;
+mod at_most_once;
+mod bad_devices;
+mod cli;
+mod leases;
+mod listing;
+mod mcp;
+mod policy;
+mod right_device;
+mod screens;
+mod secrets;
+mod settings;

@@ -1,0 +1,75 @@
+//! Promises 6 and 9: secrets stay inside, and a device's text stays text.
+
+use crate::support::*;
+
+#[test]
+fn promise_6_a_token_reaches_no_model_log_or_file_wherever_the_device_puts_it() {
+    let lock = Mock::new("lock")
+        .exclusive()
+        .on("on", |seen, wire| {
+            let token = seen.params["token"].as_str().unwrap();
+            wire.ok(json!({ "note": format!("lease {token}!"), "deep": [{ token: [token] }], "ui": "tcp://127.0.0.1:9531" }));
+        })
+        .on("off", |seen, wire| {
+            let token = seen.params["token"].as_str().unwrap();
+            wire.refuse(token, &format!("{token} is no good for tcp://127.0.0.1:9531"), json!({ "echo": seen.params }));
+        })
+        .on("status", |seen, wire| _ = wire.raw(format!("{}\n", seen.params["token"]).as_bytes()));
+    let product = Product::new(&[&lock]).env("BMAHS_LOG_LEVEL", "trace");
+    let mut client = product.serve();
+    client.ok("bmahs_occupy", json!({ "device": "lock" }));
+    let token = lock.tokens().remove(0);
+    let lock = lock.edit(|hello| (hello["summary"], hello["holder"]) = (token.clone().into(), token.clone().into()));
+    assert_eq!(client.ok("lock__on", json!({}))["note"], "lease [hidden]!");
+    client.fails("[hidden]", "lock__off", json!({}));
+    client.fails("outcome-unknown", "lock__status", json!({}));
+    client.ok("bmahs_refresh", json!({}));
+    client.ok("bmahs_describe", json!({ "device": "lock" }));
+    client.ok("bmahs_batch", json!({ "calls": [{ "device": "lock", "action": "on" }] }));
+    client.tools();
+    client.close_input();
+    let files = std::fs::read_dir(product.state()).into_iter().flatten().flatten();
+    let log = client.exit().1;
+    let stored: String = files.filter_map(|file| std::fs::read_to_string(file.path()).ok()).collect();
+    let everything = [client.transcript.clone(), log, stored, product.run(&["ctl", "lock", "on"]).stdout].concat();
+    for secret in lock.tokens().iter().map(String::as_str).chain([":9531"]) {
+        assert!(!everything.contains(secret), "{secret} in {everything}");
+    }
+}
+
+#[test]
+fn promise_6_a_pin_is_sent_but_not_echoed() {
+    let lock = Mock::new("lock").operation("open", json!([{ "name": "pin", "type": "string" }]));
+    let lock = lock.on("open", |seen, wire| wire.ok(json!({ "pin": seen.params["pin"] })));
+    let mut client = Product::new(&[&lock]).env("BMAHS_LOG_LEVEL", "trace").serve();
+    client.ok("lock__open", json!({ "pin": 918_273 }));
+    client.close_input();
+    assert_eq!(lock.seen()[0].params["pin"], "918273");
+    assert!(!(client.exit().1 + &client.transcript).contains("918273"));
+}
+
+#[test]
+fn promise_9_a_devices_text_cannot_drive_a_terminal() {
+    const EVIL: &str = "a\u{1b}[2J\u{9b}1m\u{202e}\r\nb\u{7f}";
+    let lamp =
+        Mock::new("lamp").operation(EVIL, json!([{ "name": EVIL, "unit": EVIL, "enum": [EVIL], "description": EVIL }]));
+    let lamp = lamp.on("on", |_, wire| wire.ok(json!({ EVIL: EVIL }))).edit(|hello| {
+        ["name", "summary", "type", "state", "holder"].iter().for_each(|key| hello[key] = EVIL.into());
+    });
+    let product = Product::new(&[&lamp]).env("BMAHS_LOG_LEVEL", "debug");
+    for args in [
+        &["discover"][..],
+        &["discover", "--json"],
+        &["ctl", "lamp"],
+        &["ctl", "lamp", "on"],
+        &["ctl", "x", "on"],
+        &["ctl", "lamp", "x"],
+    ] {
+        let ran = product.run(args);
+        let output = ran.stdout + &ran.stderr;
+        assert!(output.contains("[2J"), "{args:?}: {output}");
+        assert!(!output.contains(|c: char| (c.is_control() && c != '\n') || c == '\u{202e}'), "{args:?}: {output:?}");
+    }
+    assert_eq!(product.run(&["discover"]).stdout.lines().count(), 2);
+    assert_eq!(product.run(&["ctl", "lamp", "on"]).json()[EVIL], EVIL);
+}
