@@ -1,5 +1,7 @@
 """The list is true: it follows what really happens on the network."""
 
+from pathlib import Path
+
 import pytest
 
 from harness import until
@@ -146,7 +148,7 @@ def test_an_ipv6_only_network_works(binary, network, scope):
     lan = Lan(far, ipv6=True)
     lamp = lan.device("lamp", "::")
     if scope == "link-local":
-        far.ip("address add fe80::77/64 dev eth0 nodad")
+        far.ip("address add fe80::77/64 dev eth0")
     # An announce has no zone: a link-local address means the interface that it arrived on.
     lamp.control = f"tcp://[{'fe80::77' if scope == 'link-local' else far.address6}]:{lamp.port}"
     lamp.arrive()
@@ -170,6 +172,18 @@ def test_an_interface_that_comes_up_later_is_queried_and_heard(binary, network):
     lan.device("late").announce()
     gateway.await_tool("late__on")
     gateway.ok("early__on")
+
+
+def test_an_ipv6_interface_that_comes_up_later_is_queried_once_its_address_is_usable(binary, network):
+    near, far = network.pair(ipv4=False, ipv6=True)
+    near.ip("link set eth0 down")
+    near.inside(lambda: Path("/proc/sys/net/ipv6/conf/eth0/accept_dad").write_text("1"))
+    Lan(far, ipv6=True).device("lamp").answers_queries = True
+    gateway = Gateway(near, binary)
+    assert gateway.devices() == {}
+    near.ip("link set eth0 up", f"address add {near.address6}/64 dev eth0")
+    gateway.await_tool("lamp__on")
+    gateway.ok("lamp__on")
 
 
 def test_an_interface_that_is_unplugged_and_comes_back_is_heard_again(binary, network):

@@ -99,7 +99,7 @@ def cable(near: Host, far: Host, number: int = 0, *, ipv4: bool = True, ipv6: bo
     near.ip(f"link add name {name} type veth peer name {name} netns {far.thread_id}")
     for host, own, other in ((near, 1, 2), (far, 2, 1)):
         address, address6 = f"10.77.{number}.{own}", f"fd77:{number:x}::{own}"
-        host.ip(f"address add {address6}/64 dev {name} nodad" if ipv6 else f"link set {name} addrgenmode none")
+        host.ip(f"address add {address6}/64 dev {name}" if ipv6 else f"link set {name} addrgenmode none")
         host.ip(f"link set {name} up")
         if ipv4:
             host.ip(f"address add {address}/24 brd + dev {name}")
@@ -120,4 +120,6 @@ def _leave_the_real_network() -> int:
         raise OSError(ctypes.get_errno(), f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
     # The Python gateway looks up the host's name, which must not depend on this machine's hosts file or DNS.
     socket.sethostname("localhost")
+    # Duplicate address detection would keep each new IPv6 address unusable for a second or two.
+    Path("/proc/sys/net/ipv6/conf/default/accept_dad").write_text("0")
     return threading.get_native_id()
