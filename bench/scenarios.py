@@ -70,6 +70,7 @@ def stdio(house: House, trial: Trial, *, sockets: bool) -> Samples:
     gateway = Gateway(house.near, trial.binary, sockets=sockets, stderr=subprocess.DEVNULL)
     initialized = _ms_since(start)
     gateway.await_tool("light-12__brightness")
+    polled = time.perf_counter()
     house.dim(gateway, "light-12")
     yield Row(f"spawn to first action through a device's tool ({via})", "ms"), _ms_since(start)
     yield Row(f"spawn to `initialize` reply ({via})", "ms"), initialized
@@ -82,9 +83,9 @@ def stdio(house: House, trial: Trial, *, sockets: bool) -> Samples:
     resident = psutil.Process(gateway.process.pid).memory_info().rss
     yield Row(f"resident memory, {len(house.examples)} devices ({via})", "MB"), resident / 1e6
 
-    time.sleep(trial.phase * PYTHON_POLL_SECONDS)
     lan = Lan(house.far)
     newcomer = lan.device("newcomer")
+    time.sleep((polled + trial.phase * PYTHON_POLL_SECONDS - time.perf_counter()) % PYTHON_POLL_SECONDS)
     start = time.perf_counter()
     newcomer.arrive()
     gateway.await_tool("newcomer__brightness")
