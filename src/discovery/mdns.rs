@@ -8,10 +8,9 @@ use mdns_sd::{IfKind, ResolvedService, ScopedIp, ServiceDaemon, ServiceEvent};
 use tokio::{sync::watch, time::Instant};
 
 use super::dialable;
-use crate::{
-    gateway::Gateway,
-    registry::{MAX_DEVICES, Sighting, Source},
-};
+use crate::{gateway::Gateway, registry::MAX_DEVICES};
+
+const MAX_ADDRESSES: usize = 32;
 
 pub(super) async fn browse(gateway: Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>) {
     if let Err(error) = follow(&gateway, lan).await {
@@ -38,24 +37,20 @@ async fn follow(gateway: &Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>) -> mdns_
                 let txt = service.txt_properties.iter().map(|property| (property.key(), property.val_str()));
                 let Some(announce) = Announce::from_txt(txt) else { continue };
                 let (id, addresses) = (announce.identity.id.clone(), addresses(&service, &lan.borrow()));
-                gateway.update(|registry| {
-                    // All are one device's, so the one in use is no move.
-                    let in_use =
-                        registry.get(&id).and_then(|entry| entry.address()).filter(|at| addresses.contains(at));
-                    let tried = in_use.cloned().map_or_else(|| addresses.clone(), |address| vec![address]);
-                    let source = Source::Mdns(tried.iter().skip(1).cloned().collect());
-                    if let Some(address) = tried.into_iter().next() {
-                        registry.observe(Sighting { announce, address, source }, Instant::now());
-                    }
-                });
-                records.insert(service.fullname, (id, addresses));
+                gateway.update(|registry| registry.mdns_resolved(announce, &addresses, Instant::now()));
+                // The registry may still use an address that the record has dropped, until the record goes.
+                let (_, earlier) = records.remove(&service.fullname).filter(|(old, _)| *old == id).unzip();
+                let earlier = earlier.into_iter().flatten().filter(|address| !addresses.contains(address));
+                let remembered = addresses.iter().cloned().chain(earlier).take(MAX_ADDRESSES).collect();
+                records.insert(service.fullname, (id, remembered));
             }
             ServiceEvent::ServiceRemoved(_, name) => {
+                let Some((id, mut addresses)) = records.remove(&name) else { continue };
                 // A device that is renamed has its new record before the old one goes.
-                let removed = records.remove(&name).filter(|old| !records.values().any(|record| record == old));
-                if let Some((id, addresses)) = removed {
-                    gateway.update(|registry| registry.mdns_removed(&id, &addresses, Instant::now()));
+                for (_, kept) in records.values().filter(|(other, _)| *other == id) {
+                    addresses.retain(|address| !kept.contains(address));
                 }
+                gateway.update(|registry| registry.mdns_removed(&id, &addresses, Instant::now()));
             }
             _ => {}
         }

@@ -8,7 +8,10 @@ use std::{collections::HashSet, net::SocketAddr, sync::Arc, time::Duration};
 
 use bmahs_device::lan::Lan;
 use bmahs_protocol::Address;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 
 use crate::gateway::Gateway;
 
@@ -27,6 +30,7 @@ async fn listen(gateway: Arc<Gateway>) {
         match Lan::watch().await {
             Ok(lan) => {
                 multicast::start(&gateway, lan.clone());
+                gateway.spawn(doubt_lost_networks(gateway.clone(), lan.clone()));
                 if gateway.config.bonjour_browse {
                     gateway.spawn(mdns::browse(gateway.clone(), lan));
                 }
@@ -38,6 +42,18 @@ async fn listen(gateway: Arc<Gateway>) {
     loop {
         sleep(TICK).await;
         gateway.update(|registry| registry.tick(Instant::now()));
+    }
+}
+
+/// Nothing closes a connection whose network has gone, and the next control would be lost in it.
+async fn doubt_lost_networks(gateway: Arc<Gateway>, mut lan: watch::Receiver<Arc<Lan>>) {
+    let mut before = lan.borrow_and_update().clone();
+    while lan.changed().await.is_ok() {
+        let now = lan.borrow_and_update().clone();
+        let lost: Vec<_> = before.nets().filter(|net| !now.is_own(net.addr())).collect();
+        let was_there = |socket: SocketAddr| lost.iter().any(|net| net.contains(&socket.ip()));
+        gateway.update(|registry| registry.reread_where(|address| address.socket().is_some_and(was_there)));
+        before = now;
     }
 }
 

@@ -13,10 +13,7 @@ use tokio::{
 };
 
 use super::dialable;
-use crate::{
-    gateway::Gateway,
-    registry::{Sighting, Source},
-};
+use crate::{gateway::Gateway, registry::Sighting};
 
 /// Devices answer one sender at most once a second.
 const QUERY_GAP: Duration = Duration::from_millis(1100);
@@ -46,7 +43,7 @@ async fn hear(gateway: Arc<Gateway>, mut multicast: Multicast, lan: watch::Recei
                     tracing::debug!("{:?} announces no address that we may dial", announce.identity.id);
                     continue;
                 };
-                let sighting = Sighting { announce: *announce, address, source: Source::Multicast(from) };
+                let sighting = Sighting { announce: *announce, address, sender: Some(from) };
                 gateway.update(|registry| registry.observe(sighting, Instant::now()));
             }
             (Datagram::Goodbye(goodbye), from) => {

@@ -31,6 +31,8 @@ pub struct Entry {
     /// A hash of its last announced identity, from each of multicast and mDNS.
     pub(super) fingerprints: [Option<u64>; 2],
     pub(super) lifetime: Duration,
+    /// When the next announce of the address in use should have come.
+    pub(super) overdue: Option<Instant>,
     pub(super) in_mdns: bool,
     pub(super) is_static: bool,
     /// Where its announces come from, the latest first.
@@ -72,6 +74,8 @@ pub(super) struct Rival {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Standing {
     Unchecked,
+    /// Listed in its mDNS record, and tried only if the address in use fails.
+    Spare,
     /// The same device, by another of its addresses.
     Alias,
     /// Another device with the same id.
@@ -95,6 +99,7 @@ impl Entry {
             tool_names: Vec::new(),
             fingerprints: [None; 2],
             lifetime: Duration::from_secs(60),
+            overdue: None,
             in_mdns: false,
             is_static: false,
             senders: Vec::new(),

@@ -100,7 +100,13 @@ impl Registry {
     }
 
     pub fn reread_all(&mut self) {
-        let ids: Vec<_> = self.entries.keys().cloned().collect();
+        self.reread_where(|_| true);
+    }
+
+    /// Has the hellos read again of the devices at the addresses that `is_doubtful` picks.
+    pub fn reread_where(&mut self, is_doubtful: impl Fn(&Address) -> bool) {
+        let doubtful = self.entries.values().filter(|entry| entry.address().is_some_and(&is_doubtful));
+        let ids: Vec<_> = doubtful.map(|entry| entry.id().clone()).collect();
         ids.iter().for_each(|id| self.reread(id));
     }
 
@@ -127,9 +133,10 @@ impl Registry {
             // So that its next announce shows whether it is back.
             entry.reading = Reading::Failed { failures: 3, at: now };
         }
-        // One of its other addresses may still work.
-        let mut jobs = Vec::new();
-        for alias in entry.rivals.iter_mut().filter(|rival| rival.standing == Standing::Alias) {
+        // One of its other addresses may still work. With a twin about, one that was never tried could be the twin's.
+        let (mut jobs, has_twin) = (Vec::new(), entry.has_twin());
+        let is_its_own = |standing| standing == Standing::Alias || (standing == Standing::Spare && !has_twin);
+        for alias in entry.rivals.iter_mut().filter(|rival| is_its_own(rival.standing)) {
             alias.standing = Standing::Unchecked;
             jobs.push(Job { id: id.clone(), address: alias.address.clone(), lane: None });
         }

@@ -19,7 +19,7 @@ use bmahs_protocol::{Address, DeviceId, Status, fields};
 pub use entry::{Entry, Route};
 pub use hellos::Miss;
 pub use queue::Job;
-pub use sightings::{Sighting, Source};
+pub use sightings::Sighting;
 use tokio::time::Instant;
 
 use crate::journal::{Happening, Journal};

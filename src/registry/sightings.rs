@@ -23,24 +23,14 @@ const RIVAL_RETRY: Duration = Duration::from_secs(1);
 pub struct Sighting {
     pub announce: Announce,
     pub address: Address,
-    pub source: Source,
-}
-
-pub enum Source {
-    /// With its sender.
-    Multicast(SocketAddr),
-    /// With the record's other addresses.
-    Mdns(Vec<Address>),
+    /// Who multicast it; `None` for mDNS.
+    pub sender: Option<SocketAddr>,
 }
 
 impl Registry {
     pub fn observe(&mut self, sighting: Sighting, now: Instant) {
-        let Sighting { announce, address, source } = sighting;
+        let Sighting { announce, address, sender } = sighting;
         let id = announce.identity.id.clone();
-        let (sender, others) = match source {
-            Source::Multicast(sender) => (Some(sender), Vec::new()),
-            Source::Mdns(others) => (None, others),
-        };
         let lifetime = announce.lifetime().min(self.max_silence);
         let is_new = !self.entries.contains_key(&id);
         if is_new && self.make_room() {
@@ -48,21 +38,20 @@ impl Registry {
         }
         let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.address().is_some()) else { return };
 
+        let mut has_gone_quiet = false;
         if entry.address() != Some(&address) {
             let expires = sender.map(|_| now + lifetime);
             let rival = Rival { address, standing: Standing::Unchecked, sender: sender.map(|s| s.ip()), expires };
             match challenge(entry, rival, now) {
-                Challenge::SameDevice => {}
+                // Heard on another of its networks only, it may have lost the one that we use.
+                Challenge::SameDevice => has_gone_quiet = entry.overdue.take_if(|overdue| now >= *overdue).is_some(),
                 Challenge::Ignored => return,
                 Challenge::Check(address) => return self.enqueue(Job { id, address, lane: sender }),
             }
+        } else if sender.is_some() {
+            entry.overdue = Some(now + announce.heartbeat * 3 / 2);
         }
 
-        if is_new {
-            // To be tried only if the first address fails.
-            let alias = |address| Rival { address, standing: Standing::Alias, sender: None, expires: None };
-            entry.rivals.extend(others.into_iter().take(MAX_RIVALS / 2).map(alias));
-        }
         entry.last_seen = now;
         match sender {
             Some(sender) => {
@@ -79,12 +68,33 @@ impl Registry {
             // The first from this source, of a device whose hello we may have read long ago.
             None => announce.identity.capabilities.iter().any(|name| !entry.identity().capabilities.contains(name)),
         };
-        if is_new || is_changed || entry.reading.is_due(now) {
+        if is_new || is_changed || has_gone_quiet || entry.reading.is_due(now) {
             self.reread(&id);
         }
         // Devices do not keep TXT up to date, so it only fills the gap until the hello.
         if sender.is_some() || is_new {
             self.set_status(&id, announce.status);
+        }
+    }
+
+    /// An mDNS record gives `addresses`, the likeliest first. They need not be one device's: twins share a host name,
+    /// and a cache keeps the address that a device has just left.
+    pub fn mdns_resolved(&mut self, announce: Announce, addresses: &[Address], now: Instant) {
+        let id = announce.identity.id.clone();
+        let in_use = self.get(&id).and_then(Entry::address);
+        let Some(main) = addresses.iter().find(|at| Some(*at) == in_use).or(addresses.first()) else { return };
+        self.observe(Sighting { announce, address: main.clone(), sender: None }, now);
+
+        let is_ipv6 = |address: &Address| address.socket().is_some_and(|socket| socket.is_ipv6());
+        for address in addresses.iter().filter(|address| *address != main).take(MAX_RIVALS / 2) {
+            let is_elsewhere = |entry: &&mut Entry| entry.address().is_some_and(|own| own != address);
+            let Some(entry) = self.entries.get_mut(&id).filter(is_elsewhere) else { continue };
+            // Most devices have addresses of both families, and would pay a connection for each.
+            let standing = if is_ipv6(address) { Standing::Spare } else { Standing::Unchecked };
+            let claim = Rival { address: address.clone(), standing, sender: None, expires: None };
+            if let Challenge::Check(address) = challenge(entry, claim, now) {
+                self.enqueue(Job { id: id.clone(), address, lane: None });
+            }
         }
     }
 
@@ -99,7 +109,7 @@ impl Registry {
         let is_its_sender = entry.senders.iter().any(|known| known.ip() == sender);
         let means_it = entry.address().is_some_and(|address| means(address, is_its_sender));
         let means_twin = |rival: &Rival| {
-            !matches!(rival.standing, Standing::Alias | Standing::Absent(_))
+            matches!(rival.standing, Standing::Unchecked | Standing::Twin)
                 && means(&rival.address, rival.sender == Some(sender))
         };
         if entry.rivals.iter().any(means_twin) {
@@ -179,17 +189,20 @@ fn challenge(entry: &mut Entry, mut claim: Rival, now: Instant) -> Challenge {
     let named_by_hello = entry.hello.as_ref().is_some_and(|hello| hello.control.as_ref() == Some(&claim.address));
     if let Some(known) = entry.rival(&claim.address) {
         (known.sender, known.expires) = (claim.sender.or(known.sender), claim.expires.or(known.expires));
-        return match known.standing {
-            Standing::Alias => Challenge::SameDevice,
-            Standing::Absent(since) if now >= since + RIVAL_RETRY => {
-                known.standing = Standing::Unchecked;
-                Challenge::Check(claim.address)
-            }
-            _ => Challenge::Ignored,
+        let needs_check = match known.standing {
+            Standing::Alias => return Challenge::SameDevice,
+            Standing::Spare => true,
+            Standing::Absent(since) => now >= since + RIVAL_RETRY,
+            Standing::Unchecked | Standing::Twin => false,
         };
+        if !needs_check || claim.standing == Standing::Spare {
+            return Challenge::Ignored;
+        }
+        known.standing = Standing::Unchecked;
+        return Challenge::Check(claim.address);
     }
     if entry.rivals.len() == MAX_RIVALS {
-        entry.rivals.retain(|rival| !matches!(rival.standing, Standing::Absent(_)));
+        entry.rivals.retain(|rival| !matches!(rival.standing, Standing::Absent(_) | Standing::Spare));
     }
     if entry.rivals.len() == MAX_RIVALS {
         return Challenge::Ignored;
@@ -197,6 +210,8 @@ fn challenge(entry: &mut Entry, mut claim: Rival, now: Instant) -> Challenge {
     let verdict = if named_by_hello && entry.fault.is_none() {
         claim.standing = Standing::Alias;
         Challenge::SameDevice
+    } else if claim.standing == Standing::Spare {
+        Challenge::Ignored
     } else {
         Challenge::Check(claim.address.clone())
     };

@@ -1,1 +1,239 @@
+use bmahs_protocol::{Announce, Goodbye, Hello, Operation};
 
+use super::*;
+
+const HOME: &str = "tcp://10.0.0.1:9527";
+const ELSEWHERE: &str = "tcp://10.0.0.2:9527";
+const HOME_V6: &str = "tcp://[fd00::1]:9527";
+
+/// A registry, a clock, and the devices that answer when it dials.
+struct World {
+    registry: Registry,
+    now: Instant,
+    devices: HashMap<Address, Hello>,
+    dials: usize,
+}
+
+impl World {
+    /// With a lamp that has announced itself at `HOME`.
+    fn new() -> Self {
+        let registry = Registry::new(Duration::from_secs(1800));
+        let mut world = Self { registry, now: Instant::now(), devices: HashMap::new(), dials: 0 };
+        world.plug(HOME, "first");
+        world.announce(HOME, 5);
+        world
+    }
+
+    /// Devices with the same `instance` are one device.
+    fn plug(&mut self, at: &str, instance: &str) {
+        self.devices.insert(address(at), Hello { instance: instance.into(), ..hello("lamp") });
+    }
+
+    fn unplug(&mut self, at: &str) {
+        self.devices.remove(&address(at));
+    }
+
+    fn announce(&mut self, at: &str, heartbeat: u64) {
+        self.registry.observe(sighting("lamp", at, heartbeat), self.now);
+        self.work();
+    }
+
+    fn publish(&mut self, addresses: &[&str]) {
+        let addresses: Vec<_> = addresses.iter().map(|at| address(at)).collect();
+        self.registry.mdns_resolved(sighting("lamp", HOME, 5).announce, &addresses, self.now);
+        self.work();
+    }
+
+    fn goodbye(&mut self, from: &str) {
+        let goodbye = Goodbye { id: hello("lamp").id().clone(), ip: None, port: None };
+        self.registry.goodbye(&goodbye, address(from).socket().unwrap().ip(), self.now);
+        self.work();
+    }
+
+    fn wait(&mut self, seconds: u64) {
+        self.now += Duration::from_secs(seconds);
+        self.registry.tick(self.now);
+        self.work();
+    }
+
+    fn refresh(&mut self) {
+        self.registry.reread_all();
+        self.work();
+    }
+
+    /// Does the jobs as the gateway does.
+    fn work(&mut self) {
+        while let Some(job) = self.registry.next_job(self.now) {
+            self.dials += 1;
+            let in_use = self.registry.get(&job.id).and_then(Entry::address).cloned().unwrap();
+            let found = self.devices.get(&job.address).cloned();
+            let miss = found.is_none().then(|| Miss::Unreachable("no answer".into()));
+            match found {
+                Some(hello) if job.address == in_use => self.registry.answered(&in_use, hello, self.now),
+                Some(hello) => self.registry.contested(&job.address, hello, self.devices.get(&in_use), self.now),
+                None => {}
+            }
+            self.registry.finish(&job, miss.as_ref(), self.now);
+        }
+    }
+
+    /// The lamp's address, and whether it has a twin.
+    fn lamp(&self) -> Option<(Address, bool)> {
+        self.registry.get("lamp").map(|entry| (entry.address().unwrap().clone(), entry.has_twin()))
+    }
+}
+
+fn address(text: &str) -> Address {
+    text.parse().unwrap()
+}
+
+fn hello(id: &str) -> Hello {
+    Hello::new(id, "light", "Lamp", "A lamp.").operations([Operation::new("on", "Lights it.")])
+}
+
+fn sighting(id: &str, at: &str, heartbeat: u64) -> Sighting {
+    let (Hello { identity, status, .. }, address) = (hello(id), address(at));
+    let announce = Announce { identity, status, control: None, heartbeat: Duration::from_secs(heartbeat) };
+    Sighting { announce, sender: address.socket(), address }
+}
+
+#[test]
+fn promise_10_a_device_expires_after_twelve_heartbeats_within_the_limits() {
+    for (heartbeat, lifetime) in [(5, 60), (20, 240), (1000, 1800)] {
+        let mut world = World::new();
+        world.announce(HOME, heartbeat);
+        world.wait(lifetime - 1);
+        assert!(world.lamp().is_some(), "hb {heartbeat}");
+        world.wait(1);
+        assert!(world.lamp().is_none(), "hb {heartbeat}");
+    }
+}
+
+#[test]
+fn promise_10_a_device_in_mdns_lives_as_long_as_its_record() {
+    let mut world = World::new();
+    world.publish(&[HOME]);
+    world.wait(3600);
+    assert_eq!(world.lamp(), Some((address(HOME), false)));
+    world.registry.mdns_removed(hello("lamp").id(), &[address(HOME)], world.now);
+    world.wait(1);
+    assert_eq!(world.lamp(), None);
+}
+
+#[test]
+fn promise_10_a_goodbye_counts_only_from_the_device() {
+    let mut world = World::new();
+    world.goodbye(ELSEWHERE);
+    assert!(world.lamp().is_some());
+    world.goodbye(HOME);
+    assert!(world.lamp().is_none());
+}
+
+#[test]
+fn promise_10_a_move_is_seen_in_an_mdns_record_that_still_lists_the_old_address() {
+    let mut world = World::new();
+    world.unplug(HOME);
+    world.plug(ELSEWHERE, "first");
+    world.publish(&[HOME, ELSEWHERE]);
+    assert_eq!(world.lamp(), Some((address(ELSEWHERE), false)));
+}
+
+#[test]
+fn promise_10_a_device_heard_only_on_its_other_network_is_reached_there() {
+    let mut world = World::new();
+    world.plug(ELSEWHERE, "first");
+    world.announce(ELSEWHERE, 5);
+    world.unplug(HOME);
+    for expected in [HOME, ELSEWHERE] {
+        world.wait(5);
+        world.announce(ELSEWHERE, 5);
+        assert_eq!(world.lamp(), Some((address(expected), false)));
+    }
+}
+
+#[test]
+fn promise_1_a_twin_gets_the_id_only_when_the_first_has_expired() {
+    let mut world = World::new();
+    world.plug(ELSEWHERE, "second");
+    world.announce(ELSEWHERE, 5);
+    world.unplug(HOME);
+    for _ in 0..12 {
+        world.refresh();
+        assert_eq!(world.lamp(), Some((address(HOME), true)));
+        world.wait(5);
+        world.announce(ELSEWHERE, 5);
+    }
+    assert_eq!(world.lamp(), Some((address(ELSEWHERE), false)));
+}
+
+#[test]
+fn promise_1_a_conflict_ends_when_the_twin_falls_silent() {
+    let mut world = World::new();
+    world.announce(HOME, 100);
+    world.plug(ELSEWHERE, "second");
+    world.announce(ELSEWHERE, 5);
+    assert_eq!(world.lamp(), Some((address(HOME), true)));
+    world.wait(60);
+    assert_eq!(world.lamp(), Some((address(HOME), false)));
+}
+
+#[test]
+fn promise_1_an_address_in_an_mdns_record_is_not_taken_for_the_same_device() {
+    for (twin, announces) in [(ELSEWHERE, false), (HOME_V6, true)] {
+        let mut world = World::new();
+        world.plug(twin, "second");
+        world.publish(&[HOME, twin]);
+        if announces {
+            world.announce(twin, 5);
+        }
+        assert_eq!(world.lamp(), Some((address(HOME), true)), "{twin}");
+    }
+}
+
+#[test]
+fn promise_1_a_twin_does_not_take_over_by_its_ipv6_address() {
+    let mut world = World::new();
+    let twin = [ELSEWHERE, "tcp://[fd00::2]:9527"];
+    twin.iter().for_each(|at| world.plug(at, "second"));
+    world.publish(&[HOME, twin[0], twin[1]]);
+    world.unplug(HOME);
+    world.refresh();
+    assert_eq!(world.lamp(), Some((address(HOME), true)));
+}
+
+#[test]
+fn promise_12_an_ipv6_address_in_mdns_is_dialled_only_when_needed() {
+    let mut world = World::new();
+    world.plug(HOME_V6, "first");
+    for _ in 0..3 {
+        world.publish(&[HOME, HOME_V6]);
+        world.wait(5);
+    }
+    assert_eq!(world.dials, 1);
+    world.unplug(HOME);
+    world.refresh();
+    assert_eq!(world.lamp(), Some((address(HOME_V6), false)));
+}
+
+#[test]
+fn promise_12_an_address_that_works_without_announcing_is_read_once_not_polled() {
+    let mut world = World::new();
+    world.plug(ELSEWHERE, "first");
+    world.announce(ELSEWHERE, 5);
+    let before = world.dials;
+    for _ in 0..100 {
+        world.wait(5);
+        world.announce(ELSEWHERE, 5);
+    }
+    assert_eq!((world.dials - before, world.lamp()), (1, Some((address(HOME), false))));
+}
+
+#[test]
+fn promise_8_a_full_registry_forgets_the_oldest_that_never_said_hello() {
+    let mut world = World::new();
+    for number in 0..MAX_DEVICES {
+        world.registry.observe(sighting(&format!("ghost-{number}"), ELSEWHERE, 5), world.now);
+    }
+    assert_eq!(world.registry.visible().count(), MAX_DEVICES);
+    assert_eq!(["lamp", "ghost-0", "ghost-1"].map(|id| world.registry.get(id).is_some()), [true, false, true]);
+}

@@ -68,7 +68,8 @@ impl Lan {
         self.interfaces.iter().any(|interface| interface.is_lan && interface.ipv4().is_some())
     }
 
-    fn nets(&self) -> impl Iterator<Item = &IpNet> {
+    /// Each address of this machine, with the length of its network's prefix.
+    pub fn nets(&self) -> impl Iterator<Item = &IpNet> {
         self.interfaces.iter().flat_map(|interface| &interface.nets)
     }
 
