@@ -4,8 +4,10 @@ import json
 import signal
 import unicodedata
 
+import pytest
+
 from harness import PATIENCE
-from harness.client import Lines
+from harness.client import Lines, simulate
 from harness.lan import LAMP, Lan, operation
 
 
@@ -54,6 +56,17 @@ def test_finding_nothing_exits_with_1_after_polite_queries_to_both_groups(binary
         assert queries[0].message["protocol"].startswith("bmahs/1")
 
 
+@pytest.mark.parametrize("machine", ["on a network", "with loopback alone"])
+def test_simulated_devices_are_found_from_the_same_machine(binary, network, machine):
+    host = network.pair(ipv6=True)[0] if machine == "on a network" else network.host()
+    controls = simulate(host, binary)
+    devices = json.loads(host.run(binary, "discover", "--json", "--seconds", "2").stdout)["devices"]
+    assert {each["id"]: (each["ops_ready"], each["id_conflict"]) for each in devices} == dict.fromkeys(
+        controls, (True, False)
+    )
+    assert host.run(binary, "ctl", "demo-light", "on").returncode == 0
+
+
 def test_watch_prints_each_event(binary, near, far, lan):
     watcher = near.start(binary, "discover", "--watch", "--json")
     output = Lines(watcher.stdout)
@@ -61,11 +74,10 @@ def test_watch_prints_each_event(binary, near, far, lan):
 
     def expect(event, **fields):
         line = output.json()
-        assert (line["event"], line["device"]["id"]) == (event, "lamp")
-        assert fields.items() <= line["device"].items()
+        assert ({"event": event, "device": "lamp"} | fields).items() <= line.items()
 
     lamp = lan.device("lamp").announce()
-    expect("arrived", control=lamp.control)
+    expect("arrived", name="Mock lamp", type="light")
     lamp.hello["operations"] = [*LAMP, operation("blink")]
     lamp.announce()
     expect("changed")
@@ -73,12 +85,14 @@ def test_watch_prints_each_event(binary, near, far, lan):
     lamp.announce()
     expect("holder", holder="hub")
     lamp.stop()
-    lamp.listen(far.address, lamp.port + 1)
+    far.ip("address add 10.77.0.9/24 dev eth0")
+    lamp.listen("10.77.0.9")
     lamp.announce()
-    expect("moved", control=lamp.control)
+    expect("moved", to=lamp.control)
     lan.device("lamp").announce()
-    expect("conflict", control=lamp.control, id_conflict=True)
-    lamp.leave()
-    expect("left")
+    expect("conflict", id_conflict=True)
+    # Both twins are on one machine, so only the port says which is leaving.
+    lan.send("goodbye", "lamp", port=lamp.port)
+    expect("left", reason="goodbye")
     watcher.send_signal(signal.SIGINT)
     assert watcher.wait(PATIENCE) == 0

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from harness import until
-from harness.client import Gateway
+from harness.client import Gateway, simulate
 from harness.lan import LAMP, Lan, operation
 from harness.mdns import Mdns
 from harness.network import cable
@@ -207,3 +207,68 @@ def test_every_interface_is_searched(binary, network, near, lan):
     for tool in ("lamp__on", "door__on"):
         gateway.await_tool(tool)
         gateway.ok(tool)
+
+
+def test_hundreds_of_devices_that_answer_one_query_are_all_found(binary, near, lan):
+    lamps = [lan.device(f"lamp-{number}") for number in range(400)]
+    for lamp in lamps:
+        lamp.answers_queries = True
+    gateway = Gateway(near, binary)
+    until(lambda: all(lamp.connections for lamp in lamps), "every hello to be read")
+    for lamp in lamps:
+        gateway.ok("bmahs_call", device=lamp.id, action="on")
+    assert [lamp.controls for lamp in lamps] == [["on"]] * len(lamps)
+
+
+def test_an_mdns_device_that_moves_is_followed(gateway, lan, far):
+    lamp, mdns = lan.device("lamp"), Mdns(far)
+    mdns.publish(lamp, far.address)
+    gateway.await_tool("lamp__on")
+    lamp.stop()
+    far.ip("address add 10.77.0.9/24 dev eth0")
+    lamp.listen("10.77.0.9", lamp.port)
+    record = mdns.publish(lamp, "10.77.0.9")
+    assert not gateway.await_device("lamp", control=lamp.control)["id_conflict"]
+    gateway.ok("lamp__on")
+    lamp.stop()
+    mdns.withdraw(record)
+    gateway.await_tool("lamp__on", listed=False)
+
+
+def test_mdns_works_on_an_interface_that_comes_up_later(binary, network):
+    near, far = network.host(), network.host()
+    gateway = Gateway(near, binary)
+    assert gateway.devices() == {}
+    cable(near, far)
+    Mdns(far).publish(Lan(far).device("lamp"), far.address)
+    gateway.await_tool("lamp__on")
+
+
+def test_a_lease_follows_a_device_to_its_new_address(binary, near, far):
+    simulate(far, binary)
+    gateway = Gateway(near, binary)
+    gateway.await_tool("demo-lock__lock")
+    gateway.ok("bmahs_occupy", device="demo-lock", ttl=600)
+    control = gateway.devices()["demo-lock"]["control"]
+    far.ip("address flush dev eth0", "address add 10.77.0.9/24 dev eth0")
+    gateway.await_device("demo-lock", control=control.replace(far.address, "10.77.0.9"), occupied_by_gateway=True)
+    gateway.ok("demo-lock__lock")
+    assert gateway.close() == 0
+    assert near.run(binary, "ctl", "demo-lock", "lock").returncode == 0
+
+
+@pytest.mark.parametrize("unplugged", ["near", "far"])
+def test_a_device_on_two_networks_is_one_device_and_outlives_either(binary, network, unplugged):
+    near, far = network.pair(ipv6=True)
+    cable(near, far, 1, ipv6=True)
+    simulate(far, binary)
+    gateway = Gateway(near, binary)
+    gateway.await_tool("demo-light__on")
+    gateway.ok("bmahs_refresh")
+    before = gateway.await_device("demo-light", source="bonjour", id_conflict=False)["control"]
+    gateway.ok("demo-light__on")
+
+    in_use = 1 if "10.77.1." in before or "fd77:1:" in before else 0
+    {"near": near, "far": far}[unplugged].ip(f"link set eth{in_use} down")
+    until(lambda: gateway.devices()["demo-light"]["control"] != before, "the other address to take over")
+    gateway.ok("demo-light__off")

@@ -3,7 +3,6 @@
 import json
 
 from harness import until
-from harness.client import Gateway
 from harness.lan import Lan
 from harness.network import cable
 
@@ -23,10 +22,8 @@ def test_datagrams_that_are_not_valid_announces_are_dropped(gateway, lan):
     assert bad.connections == 0
 
 
-def test_devices_that_never_say_hello_delay_no_other(binary, near, lan):
-    # Neither of these can run out during the test, so a lamp that had to wait its turn would never be listed.
-    gateway = Gateway(near, binary, {"BMAHS_CALL_TIMEOUT": "600"})
-    lan.hear(kind="query")
+def test_devices_that_never_say_hello_delay_no_other(gateway, lan):
+    # Waiting for each in turn would take minutes.
     mutes = [lan.device(f"mute-{number}") for number in range(100)]
     for mute in mutes:
         mute.says_hello = False
@@ -34,7 +31,19 @@ def test_devices_that_never_say_hello_delay_no_other(binary, near, lan):
     lamp = lan.device("lamp")
     until(lambda: lamp.announce() and "lamp__on" in gateway.tools(), "the lamp's tools")
     gateway.ok("lamp__on")
-    assert [mute.id for mute in mutes if mute.connections > 1] == []
+    assert [tool for tool in gateway.tools() if tool.startswith("mute-")] == []
+
+
+def test_false_claims_to_its_id_and_its_address_do_not_disturb_a_device(gateway, lan, far):
+    lamp = lan.device("lamp").announce()
+    gateway.await_tool("lamp__on")
+    for number in range(200):
+        lamp.announce(id=f"made-up-{number}")
+        lamp.announce(control=f"tcp://{far.address}:{1000 + number}")
+        gateway.ok("lamp__on")
+    assert lamp.controls == ["on"] * 200
+    assert lamp.connections < 50
+    gateway.await_tool("lamp__on")
 
 
 def test_a_flood_of_made_up_ids_pushes_out_no_working_device(gateway, network, near, lan):

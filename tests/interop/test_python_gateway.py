@@ -5,11 +5,10 @@ import json
 
 import pytest
 
-from harness.client import Gateway, Lines
+from harness.client import Gateway, simulate
 from harness.reference import PYTHON_GATEWAY
 
 DIALECTS = ["bmahs/1", "bmahs/1.0", "bmahs/1.1", "bmahs/1.2"]
-HOUSE = ["demo-light", "demo-lock", "demo-panel", "demo-switch", "demo-thermostat"]
 
 
 @pytest.fixture(scope="module")
@@ -19,9 +18,7 @@ def houses(binary, module_network, tmp_path_factory):
     settings = {"BMAHS_CAPTURE_DIR": str(tmp_path_factory.mktemp("captures"))}
     for dialect in DIALECTS:
         near, far = module_network.pair()
-        output = Lines(far.start(binary, "simulate", "--protocol", dialect).stdout)
-        controls = dict(output.next().split() for _ in HOUSE)
-        assert sorted(controls) == HOUSE
+        controls = simulate(far, binary, "--protocol", dialect)
         houses[dialect] = near, controls, Gateway(near, PYTHON_GATEWAY, settings)
     return houses
 
@@ -29,8 +26,8 @@ def houses(binary, module_network, tmp_path_factory):
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_the_python_gateway_operates_our_devices(houses, dialect):
     _, controls, gateway = houses[dialect]
-    for device in HOUSE:
-        gateway.await_device(device, ops_ready=True, control=controls[device], id_conflict=False)
+    for device, control in controls.items():
+        gateway.await_device(device, ops_ready=True, control=control, id_conflict=False)
     gateway.await_tool("demo-light__brightness")
     assert gateway.devices()["demo-light"]["protocol"] == dialect
 

@@ -1,12 +1,10 @@
 """The device that was asked for acts, or none, whoever else claims its id or its address."""
 
-import json
-
 import pytest
 
 from harness import until
-from harness.client import Lines
 from harness.lan import Lan
+from harness.mdns import Mdns
 from harness.network import cable
 
 
@@ -68,13 +66,22 @@ def test_the_goodbye_of_a_twin_does_not_remove_the_first(gateway, twins):
     assert first.controls == ["on"]
 
 
+def test_a_twin_that_shares_an_mdns_host_name_is_no_second_address(gateway, lan, far):
+    first, mdns = lan.device("lamp"), Mdns(far)
+    far.ip("address add 10.77.0.9/24 dev eth0")
+    twin = lan.device("lamp", "10.77.0.9", first.port)
+    mdns.publish(first, far.address, "10.77.0.9")
+    gateway.await_device("lamp", control=first.control, id_conflict=True)
+    first.stop()
+    assert not gateway.call("bmahs_call", device="lamp", action="on")["ok"]
+    assert twin.controls == []
+
+
 def test_an_address_that_another_device_has_taken_over_is_not_used(gateway, lan, far):
     lamp = lan.device("lamp").announce()
     gateway.await_tool("lamp__on")
     lamp.stop()
-    oven = lan.device("oven")
-    oven.stop()
-    oven.listen(far.address, lamp.port)
+    oven = lan.device("oven", far.address, lamp.port)
     assert not gateway.call("bmahs_call", device="lamp", action="on")["ok"]
     assert oven.controls == []
 
@@ -101,13 +108,3 @@ def test_ctl_refuses_a_near_miss_and_names_the_candidate(binary, near, lan):
     assert done.returncode == 1
     assert "lamp-a" in done.stdout + done.stderr
     assert lamp.controls == []
-
-
-def test_one_device_heard_on_both_groups_is_no_conflict(binary, network):
-    near, far = network.pair(ipv6=True)
-    output = Lines(far.start(binary, "simulate").stdout)
-    output.next()
-    done = near.run(binary, "discover", "--json", "--seconds", "3")
-    devices = json.loads(done.stdout)["devices"]
-    assert devices
-    assert [device["id"] for device in devices if device["id_conflict"]] == []

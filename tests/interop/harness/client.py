@@ -12,6 +12,8 @@ from typing import IO, Any
 from harness import PATIENCE, Json, until
 from harness.network import Host
 
+DEMO_HOUSE = ["demo-light", "demo-lock", "demo-panel", "demo-switch", "demo-thermostat"]
+
 
 class Lines:
     """Reads lines from a pipe or socket, and gives up on a silent one."""
@@ -117,3 +119,11 @@ class Gateway:
         message = self._output.json()
         self._list_changed |= message.get("method") == "notifications/tools/list_changed"
         return message
+
+
+def simulate(host: Host, binary: Path, *options: str) -> dict[str, str]:
+    """Starts the demo house, and returns each device's address once all are listening."""
+    output = Lines(host.start(binary, "simulate", *options).stdout)
+    controls = dict(output.next().split() for _ in DEMO_HOUSE)
+    assert sorted(controls) == DEMO_HOUSE
+    return controls

@@ -55,9 +55,9 @@ class Lan:
         host.inside(self._thread.start)
         host.cleanup.callback(self.close)
 
-    def device(self, device_id: str, address: str | None = None, **hello: Any) -> "Mock":
+    def device(self, device_id: str, address: str | None = None, port: int = 0, **hello: Any) -> "Mock":
         """A device that listens, and says nothing until it is told to announce."""
-        device = Mock(self, device_id, address or (self.host.address6 if self.ipv6 else self.host.address), hello)
+        device = Mock(self, device_id, address or (self.host.address6 if self.ipv6 else self.host.address), port, hello)
         self._devices.append(device)
         return device
 
@@ -109,7 +109,7 @@ class Lan:
 class Mock:
     """A last-wins bmahs/1.2 device. It records each control, and returns the arguments that it was given."""
 
-    def __init__(self, lan: Lan, device_id: str, address: str, hello: Json) -> None:
+    def __init__(self, lan: Lan, device_id: str, address: str, port: int, hello: Json) -> None:
         self.id = device_id
         self.answers_queries = False
         self.says_hello = True
@@ -129,7 +129,7 @@ class Mock:
             "state": "online",
             "busy": False,
         } | hello
-        self.listen(address)
+        self.listen(address, port)
 
     def listen(self, address: str, port: int = 0) -> None:
         self._server = self._lan.run(asyncio.start_server(self._serve, address, port, backlog=1024))

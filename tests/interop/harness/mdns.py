@@ -13,12 +13,16 @@ class Mdns:
         self._zeroconf = host.cleanup.enter_context(host.inside(lambda: Zeroconf([host.address])))
         self._names: set[str] = set()
 
-    def publish(self, device: Mock, address: str) -> ServiceInfo:
+    def publish(self, device: Mock, *addresses: str) -> ServiceInfo:
+        """Registers the device, or updates its record."""
         text = {key: device.hello[key] for key in ("protocol", "type", "service", "id", "name", "state")}
         text |= {"txtvers": "1", "capabilities": "on,brightness", "security": "lan,none,last-wins", "busy": "0"}
         name, server = f"{text['name']}.{SERVICE}", f"{device.id}.local."
-        record = ServiceInfo(SERVICE, name, device.port, properties=text, server=server, parsed_addresses=[address])
-        self._zeroconf.register_service(record, cooperating_responders=True)
+        record = ServiceInfo(SERVICE, name, device.port, properties=text, server=server, parsed_addresses=[*addresses])
+        if self._zeroconf.registry.async_get_info_name(record.key):
+            self._zeroconf.update_service(record)
+        else:
+            self._zeroconf.register_service(record, cooperating_responders=True)
         return record
 
     def withdraw(self, record: ServiceInfo) -> None:
