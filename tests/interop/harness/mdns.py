@@ -36,5 +36,5 @@ class Mdns:
         return self
 
     def find(self, device_id: str) -> ServiceInfo | None:
-        records = (self._zeroconf.get_service_info(SERVICE, name) for name in self._names.copy())
+        records = (self._zeroconf.get_service_info(SERVICE, name, timeout=300) for name in self._names.copy())
         return next((each for each in records if each and each.decoded_properties.get("id") == device_id), None)
