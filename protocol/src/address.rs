@@ -17,6 +17,13 @@ impl Address {
             Self::Name(..) => None,
         }
     }
+
+    /// Where to dial a stream at this address, if it is on the host whose control port is `control`.
+    pub fn on_host(&self, mut control: SocketAddr) -> Option<SocketAddr> {
+        let socket = self.socket().filter(|at| at.ip() == control.ip().to_canonical() || at.ip().is_unspecified())?;
+        control.set_port(socket.port());
+        Some(control)
+    }
 }
 
 impl From<SocketAddr> for Address {

@@ -10,6 +10,15 @@ pub const OCCUPY: &str = "occupy";
 pub const RELEASE: &str = "release";
 pub const UI_START: &str = "ui.start";
 pub const UI_STOP: &str = "ui.stop";
+pub const TAP: &str = "tap";
+pub const SWIPE: &str = "swipe";
+pub const STREAM_START: &str = "stream.start";
+pub const STREAM_ACCEPT: &str = "stream.accept";
+pub const STREAM_JOIN: &str = "stream.join";
+pub const STREAM_STOP: &str = "stream.stop";
+
+/// The arguments of `tap` and `swipe` that are points, as pairs of x and y.
+pub const POINTS: [[&str; 2]; 2] = [["x", "y"], ["x2", "y2"]];
 
 /// Whether every device has this action, rather than its maker having added it.
 pub fn contains(action: &str) -> bool {
@@ -35,6 +44,24 @@ pub fn occupy(seconds: u32) -> Call {
 
 pub fn release() -> Call {
     Call::bare(RELEASE)
+}
+
+/// The declarations of a touch screen.
+pub(crate) fn touch_operations() -> [Operation; 2] {
+    let pixel = |name, description| Arg::int(name, description).min(0).unit("px");
+    let at = |operation: Operation| {
+        operation
+            .arg(pixel("x", "From the left edge of the picture."))
+            .arg(pixel("y", "From the top edge of the picture."))
+            .result("The screen was touched there.")
+    };
+    [
+        at(Operation::new(TAP, "Taps a point of the screen.")),
+        at(Operation::new(SWIPE, "Drags a finger from one point of the screen to another."))
+            .arg(pixel("x2", "Where the finger lifts, from the left."))
+            .arg(pixel("y2", "Where the finger lifts, from the top."))
+            .arg(Arg::int("duration", "How long it takes.").range(1..=10_000).unit("ms").optional()),
+    ]
 }
 
 /// The declarations that a device of this dialect and mode must list.

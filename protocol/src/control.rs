@@ -201,8 +201,22 @@ impl Reply {
 }
 
 impl Event {
+    /// Measurements, in a field of the same name that maps each to its `value` and `unit`. Our extension.
+    pub const READINGS: &str = "readings";
+    /// A media stream has ended, with its `stream_id`, `endpoint` and `reason`. Our extension.
+    pub const STREAM_ENDED: &str = "stream-ended";
+    /// A listener fell behind, by `count` events. Our extension.
+    pub const MISSED: &str = "missed";
+
     pub fn new(name: impl Into<String>, fields: Fields) -> Self {
         Self { name: name.into(), fields }
+    }
+
+    /// The notification line, with its newline. Only JSON-RPC has one.
+    pub fn to_line(&self) -> String {
+        let mut params = crate::fields! { "event": self.name };
+        params.extend(self.fields.clone().into_iter().filter(|(key, _)| key != "event"));
+        format!("{}\n", Value::Object(crate::fields! { "jsonrpc": "2.0", "method": "event", "params": params }))
     }
 }
 

@@ -44,6 +44,12 @@ impl FrameHeader {
     }
 }
 
+/// The pixel of a side `to` pixels long that lies under pixel `at` of a picture of it, `from` pixels long.
+pub fn rescale(at: u64, from: u32, to: u32) -> Option<u64> {
+    // By the pixel's centre, so that neither edge is favoured.
+    (at < from.into()).then(|| (2 * at + 1) * u64::from(to) / (2 * u64::from(from)))
+}
+
 impl Token {
     /// What a client sends first on a screen stream: a length byte, then the token.
     pub fn handshake(&self) -> Result<Vec<u8>, Malformed> {

@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use serde_json::Value;
 
 use crate::{
-    Address, DeviceId, Dialect, Envelope, Fields, Malformed, Occupancy, Operation, Status,
+    Address, DeviceId, Dialect, Endpoint, Envelope, Fields, Malformed, Occupancy, Operation, Status,
     json::{Lenient, parse_object, put},
 };
 
@@ -21,8 +21,9 @@ pub struct Hello {
     /// Shared, so that a thousand like devices cost one list.
     pub operations: Arc<[Operation]>,
     pub security: Security,
-    /// Media endpoints, as declared.
-    pub endpoints: Vec<Value>,
+    pub endpoints: Vec<Endpoint>,
+    /// Whether it says that it sends `event` notifications.
+    pub notifies: bool,
     /// Width and height in pixels.
     pub screen: Option<(u16, u16)>,
     pub control: Option<Address>,
@@ -86,6 +87,7 @@ impl Hello {
                 ..Security::default()
             },
             endpoints: Vec::new(),
+            notifies: false,
             screen: None,
             control: None,
             instance: String::new(),
@@ -119,8 +121,24 @@ impl Hello {
         self
     }
 
+    /// How long the person has, from 5 to 300 seconds.
+    pub fn confirm_timeout(mut self, seconds: u32) -> Self {
+        self.security.confirm_timeout = Some(seconds.clamp(5, 300));
+        self
+    }
+
     pub fn screen(mut self, width: u16, height: u16) -> Self {
         self.screen = Some((width, height));
+        self
+    }
+
+    /// Adds `tap` and `swipe` to a screen.
+    pub fn touch(self) -> Self {
+        self.operations(crate::common::touch_operations())
+    }
+
+    pub fn endpoint(mut self, endpoint: Endpoint) -> Self {
+        self.endpoints.push(endpoint);
         self
     }
 
@@ -186,7 +204,8 @@ impl Hello {
         put(&mut fields, "hint", &*self.constraint);
         fields.insert(self.dialect.key("operations", "ops").into(), operations.into());
         fields.insert("security".into(), self.security.to_fields(self.dialect, self.identity.occupancy).into());
-        put(&mut fields, "endpoints", self.endpoints.clone());
+        put(&mut fields, "endpoints", self.endpoints.iter().map(Endpoint::to_fields).collect::<Vec<_>>());
+        put(&mut fields, "notifications", self.notifies.then_some(["event"]));
         put(&mut fields, "width", self.screen.map(|screen| screen.0));
         put(&mut fields, "height", self.screen.map(|screen| screen.1));
         put(&mut fields, "control", self.control.as_ref().map(Address::to_string));
@@ -206,6 +225,7 @@ impl Hello {
         }
         let mut seen = HashSet::new();
         let operations = declared.iter().filter_map(Operation::read);
+        let endpoints = fields.get("endpoints").and_then(Value::as_array).into_iter().flatten();
         let side = |key| u16::try_from(fields.get(key)?.as_u64()?).ok();
         Ok(Self {
             identity,
@@ -218,7 +238,8 @@ impl Hello {
             constraint: fields.string(&["constraint", "hint"]),
             operations: operations.filter(|operation| seen.insert(operation.name.clone())).collect(),
             security: fields.object(&["security", "sec"]).map(Security::read).unwrap_or_default(),
-            endpoints: fields.get("endpoints").and_then(Value::as_array).cloned().unwrap_or_default(),
+            endpoints: endpoints.filter_map(Endpoint::read).collect(),
+            notifies: fields.strings(&["notifications"]).iter().any(|name| name == "event"),
             screen: side("width").zip(side("height")),
             control: fields.text(&["control"]).and_then(|control| control.parse().ok()),
             instance: fields.string(&["instance"]),

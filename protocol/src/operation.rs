@@ -81,6 +81,13 @@ impl Operation {
         self
     }
 
+    /// Arguments for a method that a client calls by itself: those that `value` knows, and the suggested value of
+    /// any other that is required.
+    pub fn fill(&self, value: impl Fn(&Arg) -> Option<Value>) -> Fields {
+        let suggested = |arg: &Arg| arg.default.clone().or_else(|| arg.example.clone()).filter(|_| arg.required);
+        self.args.iter().filter_map(|arg| Some((arg.name.clone(), value(arg).or_else(|| suggested(arg))?))).collect()
+    }
+
     pub fn to_fields(&self, dialect: Dialect) -> Fields {
         let list = |args: &[Arg], is_arg| args.iter().map(|arg| arg.to_fields(dialect, is_arg)).collect::<Vec<_>>();
         let mut fields = crate::fields! {

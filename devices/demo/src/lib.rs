@@ -1,8 +1,11 @@
-//! A small house of virtual BMAHS devices, which between them show each kind of occupancy and dialect.
+//! A small house of virtual BMAHS devices, which between them show each part of the protocol.
 
+mod doorbell;
 mod light;
 mod lock;
+mod microphone;
 mod panel;
+mod speaker;
 mod switch;
 mod thermostat;
 
@@ -18,8 +21,16 @@ impl House {
     pub fn hosts(dialect: Option<Dialect>) -> Vec<Arc<Host>> {
         let (light, lock, thermostat) = (Arc::default(), Arc::default(), Arc::default());
         let panel = panel::Panel::new(Arc::clone(&light), Arc::clone(&lock), Arc::clone(&thermostat));
-        let devices: [Arc<dyn Device>; 5] =
-            [light, lock, Arc::new(panel), Arc::new(switch::Switch::default()), thermostat];
+        let devices: [Arc<dyn Device>; 8] = [
+            light,
+            lock,
+            Arc::new(panel),
+            Arc::new(switch::Switch::default()),
+            thermostat,
+            Arc::new(doorbell::Doorbell::default()),
+            Arc::new(microphone::Microphone),
+            Arc::new(speaker::Speaker::default()),
+        ];
         devices.into_iter().map(|device| Host::with_dialect(device, dialect)).collect()
     }
 }

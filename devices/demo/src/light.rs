@@ -21,6 +21,11 @@ impl Light {
     pub fn state(&self) -> State {
         *self.0.lock()
     }
+
+    pub fn switch(&self, on: bool) {
+        let mut state = self.0.lock();
+        *state = State { on, level: if on && state.level == 0 { 100 } else { state.level } };
+    }
 }
 
 #[async_trait]
@@ -42,16 +47,16 @@ impl Device for Light {
     }
 
     async fn call(&self, call: Call, _: Context) -> Outcome {
-        let mut state = self.0.lock();
         match call.action() {
-            "on" => *state = State { on: true, level: if state.level == 0 { 100 } else { state.level } },
-            "off" => state.on = false,
+            "on" => self.switch(true),
+            "off" => self.switch(false),
             "brightness" => {
-                state.level = call.get("level")?;
-                state.on = state.level > 0;
+                let level = call.get("level")?;
+                *self.0.lock() = State { on: level > 0, level };
             }
             _ => {}
         }
+        let state = self.state();
         Ok(fields! { "on": state.on, "level": state.level })
     }
 }

@@ -18,6 +18,10 @@ impl Lock {
     pub fn is_locked(&self) -> bool {
         !self.open.load(Relaxed)
     }
+
+    pub fn bolt(&self) {
+        self.open.store(false, Relaxed);
+    }
 }
 
 #[async_trait]

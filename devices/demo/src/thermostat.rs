@@ -1,4 +1,8 @@
-use bmahs_device::{Arg, Call, Context, Device, Hello, Operation, Outcome, async_trait, fields};
+use std::time::Duration;
+
+use bmahs_device::{
+    Arg, Call, Context, Device, Event, Events, Hello, Notifier, Operation, Outcome, async_trait, fields,
+};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -6,7 +10,10 @@ use tokio::time::Instant;
 const DRIFT: f64 = 0.01;
 
 /// A last-wins thermostat, in a room that drifts toward its target.
-pub struct Thermostat(Mutex<Setting>);
+pub struct Thermostat {
+    setting: Mutex<Setting>,
+    notifier: Notifier,
+}
 
 struct Setting {
     target: f64,
@@ -17,16 +24,22 @@ struct Setting {
 
 impl Default for Thermostat {
     fn default() -> Self {
-        Self(Mutex::new(Setting { target: 20.5, from: 20.5, since: Instant::now() }))
+        let setting = Setting { target: 20.5, from: 20.5, since: Instant::now() };
+        Self { setting: setting.into(), notifier: Notifier::default() }
     }
 }
 
 impl Thermostat {
     /// The temperature and the target.
     pub fn state(&self) -> (f64, f64) {
-        let Setting { target, from, since } = *self.0.lock();
+        let Setting { target, from, since } = *self.setting.lock();
         let reach = DRIFT * since.elapsed().as_secs_f64();
         (((from + (target - from).clamp(-reach, reach)) * 10.0).round() / 10.0, target)
+    }
+
+    pub fn set(&self, target: f64) {
+        let setting = Setting { target: target.clamp(5.0, 30.0), from: self.state().0, since: Instant::now() };
+        *self.setting.lock() = setting;
     }
 }
 
@@ -51,10 +64,26 @@ impl Device for Thermostat {
 
     async fn call(&self, call: Call, _: Context) -> Outcome {
         if call.action() == "set" {
-            let setting = Setting { target: call.get("target")?, from: self.state().0, since: Instant::now() };
-            *self.0.lock() = setting;
+            self.set(call.get("target")?);
         }
         let (temperature, target) = self.state();
         Ok(fields! { "temperature": temperature, "target": target, "heating": target - temperature > 0.05 })
+    }
+
+    fn events(&self) -> Option<Events> {
+        Some(self.notifier.events())
+    }
+
+    /// It measures only while someone waits.
+    async fn listen(&self) {
+        let mut reported = None;
+        loop {
+            let (temperature, _) = self.state();
+            if reported.replace(temperature) != Some(temperature) {
+                let readings = fields! { "readings": { "temperature": { "value": temperature, "unit": "°C" } } };
+                self.notifier.send(Event::new(Event::READINGS, readings));
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
     }
 }

@@ -1,14 +1,19 @@
 //! What a device maker implements.
 
 use std::{
+    io,
     net::{IpAddr, Ipv4Addr},
     sync::Arc,
     time::Duration,
 };
 
-use bmahs_protocol::{Call, Event, Hello, Outcome};
+use bmahs_protocol::{Call, Endpoint, Event, Format, Hello, Outcome};
 use futures_util::stream::BoxStream;
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::watch,
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 
 #[async_trait::async_trait]
@@ -18,6 +23,7 @@ pub trait Device: Send + Sync + 'static {
     fn hello(&self) -> Hello;
 
     /// Carries out a declared operation. The arguments fit, and the caller may control the device.
+    /// The points of a `tap` or `swipe` are in the pixels of the screen that the hello declares.
     /// Calls start in the order in which they arrived, and may overlap wherever this awaits.
     async fn call(&self, call: Call, context: Context) -> Outcome;
 
@@ -32,16 +38,39 @@ pub trait Device: Send + Sync + 'static {
         None
     }
 
-    /// What the device reports unasked. The host takes this once.
+    /// Writes one stream of an output endpoint. Returning ends it, and the host drops this future when it ends.
+    async fn provide(&self, _stream: Stream, _output: &mut Output<'_>) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// Reads one stream of an input endpoint. Returning ends it, and the host drops this future when it ends.
+    async fn consume(&self, _stream: Stream, _input: &mut Input<'_>) -> io::Result<()> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    /// What the device reports unasked; a [`Notifier`](crate::Notifier) makes one. The host takes this once.
     fn events(&self) -> Option<Events> {
         None
     }
+
+    /// Runs while anyone waits for its events, and is dropped when nobody does. For reports that cost something.
+    async fn listen(&self) {}
 
     /// An owner in this process has gone, so whatever was kept for it can be let go.
     async fn owner_left(&self, _owner: &str) {}
 }
 
 pub type Events = BoxStream<'static, Event>;
+
+pub type Output<'a> = dyn AsyncWrite + Send + Unpin + 'a;
+pub type Input<'a> = dyn AsyncRead + Send + Unpin + 'a;
+
+/// What one media stream carries.
+#[derive(Clone, Debug)]
+pub struct Stream {
+    pub endpoint: String,
+    pub format: Format,
+}
 
 /// One picture of a screen.
 pub struct Frame {
@@ -76,6 +105,12 @@ pub enum Grants {
 /// Where a slow call says what it is doing. The default goes nowhere.
 #[derive(Clone, Debug, Default)]
 pub struct Progress(Option<watch::Sender<String>>);
+
+impl Stream {
+    pub(crate) fn new(endpoint: &Endpoint, format: Format) -> Self {
+        Self { endpoint: endpoint.id.clone(), format }
+    }
+}
 
 impl Context {
     /// For a call from inside this process.

@@ -9,6 +9,10 @@
 
 mod device;
 mod host;
+mod join;
+mod media;
+mod notifier;
+mod port;
 mod provider;
 mod publish;
 mod screen;
@@ -19,10 +23,12 @@ pub mod lan;
 
 pub use async_trait::async_trait;
 pub use bmahs_protocol::{
-    self as protocol, Arg, Call, Code, Event, Failure, Fields, Hello, Operation, Outcome, fields,
+    self as protocol, Arg, Call, Code, Endpoint, Event, Failure, Fields, Format, Hello, Operation, Outcome, fields,
 };
-pub use device::{Context, Device, Events, Frame, Grants, Progress};
-pub use host::Host;
+pub use device::{Context, Device, Events, Frame, Grants, Input, Output, Progress, Stream};
+pub use host::{Host, Listener};
+pub use notifier::{Notifier, follow};
+pub use port::dial_stream;
 pub use provider::{Listing, Provider, Roster};
 pub use publish::{Publisher, Reach, run};
 pub use signal::stop_signal;

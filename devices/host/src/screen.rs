@@ -1,22 +1,27 @@
-//! Serving a device's screen as a stream of JPEG frames.
+//! Serving a device's screen as a stream of JPEG frames, and taking touches in those frames' pixels.
 
 use std::{io, net::IpAddr, sync::Arc, time::Duration};
 
-use bmahs_protocol::{Address, Arg, Call, Code, Codec, Failure, Fields, FrameHeader, Operation, Token, common, fields};
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use bmahs_protocol::{Arg, Call, Code, Codec, Failure, Fields, FrameHeader, Operation, Token, common, fields, rescale};
+use parking_lot::Mutex;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpListener, TcpStream},
-    time::{MissedTickBehavior, interval, timeout},
+    net::TcpStream,
+    time::{MissedTickBehavior, interval},
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::Device;
+use crate::{Device, port};
 
 const DEFAULT_FPS: u32 = 5;
 const MIN_WIDTH: u16 = 64;
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_HANDSHAKES: usize = 16;
+
+/// A running stream. Dropping it ends the stream.
+pub(crate) struct Screen {
+    /// Of the latest frame.
+    size: Arc<Mutex<(u16, u16)>>,
+    _serving: AbortOnDropHandle<()>,
+}
 
 pub(crate) fn operations((width, _): (u16, u16)) -> [Operation; 2] {
     let max_width = Arg::int("max_width", "The widest frame wanted.").range(MIN_WIDTH.min(width)..=width).unit("px");
@@ -33,59 +38,49 @@ pub(crate) fn operations((width, _): (u16, u16)) -> [Operation; 2] {
     ]
 }
 
-/// Opens a port for the holder of `token`. Dropping the handle ends the stream.
-pub(crate) fn start(
-    device: Arc<dyn Device>,
-    (width, _): (u16, u16),
-    token: Token,
-    call: &Call,
-    ip: IpAddr,
-) -> Result<(Fields, AbortOnDropHandle<()>), Failure> {
-    let (fps, max_width) = (call.optional("fps")?.unwrap_or(DEFAULT_FPS), call.optional("max_width")?.unwrap_or(width));
-    let first = device.frame(max_width).ok_or_else(|| Failure::new(Code::Busy, "The screen shows nothing now."))?;
-    let listen = || {
-        let listener = std::net::TcpListener::bind((ip, 0))?;
-        listener.set_nonblocking(true)?;
-        io::Result::Ok((Address::from(listener.local_addr()?), TcpListener::from_std(listener)?))
-    };
-    let (address, listener) = listen().map_err(|_| Failure::new(Code::Busy, "No port is free for the stream."))?;
-    let result = fields! {
-        "ui": address.to_string(), "width": first.width, "height": first.height, "codec": "jpeg", "fps": fps
-    };
-    let serving = async move {
-        while let Some(viewer) = admit(&listener, &token).await {
-            let _ = send_frames(viewer, &*device, max_width, fps).await;
-        }
-    };
-    Ok((result, AbortOnDropHandle::new(tokio::spawn(serving))))
-}
-
-/// The next connection that shows the token. Handshakes overlap, so that a silent one keeps nobody out.
-async fn admit(listener: &TcpListener, token: &Token) -> Option<TcpStream> {
-    let expected = token.handshake().ok()?;
-    let shake = async |mut stream: TcpStream| {
-        let mut shown = vec![stream.read_u8().await.ok()?];
-        shown.resize(usize::from(shown[0]) + 1, 0);
-        stream.read_exact(&mut shown[1..]).await.ok()?;
-        let accepted = shown == expected;
-        stream.write_u8(if accepted { FrameHeader::ACCEPTED } else { 1 }).await.ok()?;
-        accepted.then_some(stream)
-    };
-    let mut handshakes = FuturesUnordered::new();
-    loop {
-        tokio::select! {
-            accepted = listener.accept(), if handshakes.len() < MAX_HANDSHAKES => {
-                handshakes.push(timeout(HANDSHAKE_TIMEOUT, shake(accepted.ok()?.0)));
+impl Screen {
+    /// Opens a port for the holder of `token`.
+    pub fn start(device: Arc<dyn Device>, token: Token, call: &Call, ip: IpAddr) -> Result<(Fields, Self), Failure> {
+        let fps = call.optional("fps")?.unwrap_or(DEFAULT_FPS);
+        let max_width = call.optional("max_width")?.unwrap_or(u16::MAX);
+        let first = device.frame(max_width).ok_or_else(|| Failure::new(Code::Busy, "The screen shows nothing now."))?;
+        let (address, listener) = port::open(ip)?;
+        let result = fields! {
+            "ui": address.to_string(), "width": first.width, "height": first.height, "codec": "jpeg", "fps": fps
+        };
+        let size = Arc::new(Mutex::new((first.width, first.height)));
+        let sent = size.clone();
+        let serving = async move {
+            while let Some(viewer) = port::admit(&listener, &token).await {
+                let _ = send_frames(viewer, &*device, max_width, fps, &sent).await;
             }
-            Some(shaken) = handshakes.next() => if let Ok(Some(viewer)) = shaken {
-                return Some(viewer);
-            },
+        };
+        Ok((result, Self { size, _serving: AbortOnDropHandle::new(tokio::spawn(serving)) }))
+    }
+
+    /// The arguments of a touch, moved from the current frame's pixels to those of the whole screen.
+    pub fn locate(&self, call: &Call, whole: (u16, u16)) -> Result<Fields, Failure> {
+        let (frame, mut args) = (*self.size.lock(), call.args().clone());
+        let outside = || Failure::bad_arg(format!("The point is outside the frame of {} by {}.", frame.0, frame.1));
+        for [x, y] in common::POINTS {
+            for (name, from, to) in [(x, frame.0, whole.0), (y, frame.1, whole.1)] {
+                if let Some(at) = call.optional(name)? {
+                    args[name] = rescale(at, from.into(), to.into()).ok_or_else(outside)?.into();
+                }
+            }
         }
+        Ok(args)
     }
 }
 
-async fn send_frames(mut viewer: TcpStream, device: &dyn Device, max_width: u16, fps: u32) -> io::Result<()> {
-    viewer.set_nodelay(true)?;
+async fn send_frames(
+    mut viewer: TcpStream,
+    device: &dyn Device,
+    max_width: u16,
+    fps: u32,
+    size: &Mutex<(u16, u16)>,
+) -> io::Result<()> {
+    port::tune(&viewer)?;
     let mut ticks = interval(Duration::from_secs(1) / fps);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -96,6 +91,7 @@ async fn send_frames(mut viewer: TcpStream, device: &dyn Device, max_width: u16,
         }
         let Some(frame) = device.frame(max_width) else { continue };
         let (length, width, height) = (frame.jpeg.len() as u32, frame.width, frame.height);
+        *size.lock() = (width, height);
         let header = FrameHeader { length, width, height, codec: Codec::JPEG, key_frame: true };
         viewer.write_all(&[&header.to_bytes()[..], &frame.jpeg].concat()).await?;
     }

@@ -12,7 +12,9 @@ from typing import IO, Any
 from harness import PATIENCE, Json, until
 from harness.network import Host
 
-DEMO_HOUSE = ["demo-light", "demo-lock", "demo-panel", "demo-switch", "demo-thermostat"]
+DEMO_HOUSE = [
+    f"demo-{kind}" for kind in ["doorbell", "light", "lock", "microphone", "panel", "speaker", "switch", "thermostat"]
+]
 
 
 class Lines:

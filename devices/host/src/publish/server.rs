@@ -2,8 +2,11 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use bmahs_protocol::{Envelope, Fields, Hello, Reply, Request};
-use futures_util::{StreamExt, stream::FuturesUnordered};
+use bmahs_protocol::{Envelope, Event, Fields, Hello, Reply, Request, common};
+use futures_util::{
+    StreamExt,
+    stream::{self, FuturesUnordered},
+};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::AsyncWriteExt,
@@ -14,7 +17,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{Context, Grants, Host, client::Lines, lan::Lan};
+use crate::{Context, Events, Grants, Host, client::Lines, follow, lan::Lan};
 
 const MAX_CONNECTIONS: usize = 256;
 const MAX_PIPELINED: usize = 64;
@@ -29,6 +32,9 @@ pub(super) async fn serve(
     lan: Option<watch::Receiver<Arc<Lan>>>,
     stop: CancellationToken,
 ) {
+    if let Some(lan) = &lan {
+        let _ = host.lan.set(lan.clone());
+    }
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
@@ -63,6 +69,7 @@ async fn converse(host: Arc<Host>, stream: TcpStream) -> io::Result<()> {
 
     let answer = async |line: tokio_util::bytes::Bytes| {
         let (id, request) = Request::parse(envelope, &line);
+        let is_who = request.as_ref().is_ok_and(|request| request.action == common::WHO);
         let reply = match request {
             Ok(Request { action, agent, token, args }) => {
                 let context = Context::new(agent.as_deref().unwrap_or("anonymous"), CALL_TIMEOUT);
@@ -71,24 +78,54 @@ async fn converse(host: Arc<Host>, stream: TcpStream) -> io::Result<()> {
             }
             Err(failure) => Reply::new(Err(failure)),
         };
-        reply.to_line(&id)
+        (reply.to_line(&id), is_who)
     };
     let room = if envelope == Envelope::Flat { 1 } else { MAX_PIPELINED };
     let (mut lines, mut running) = (Lines::new(reader), FuturesUnordered::new());
     // A disconnect changes nothing, so requests that have started run to their end.
     let (mut reading, mut writing) = (true, true);
+    // The Python gateway takes the first line after its request for the reply, so events wait until that is sent.
+    let (mut events, mut has_replied) =
+        (if hello.notifies { notifications(&host) } else { stream::empty().boxed() }.fuse(), false);
+    let mut listener = None;
     loop {
-        tokio::select! {
+        let line: String = tokio::select! {
             biased;
-            Some(reply) = running.next() => {
-                let reply: String = reply;
-                writing = writing && matches!(timeout(WRITE_TIMEOUT, writer.write_all(reply.as_bytes())).await, Ok(Ok(())));
+            Some((reply, is_who)) = running.next() => {
+                has_replied = true;
+                // The protocol has no way to subscribe. A client that asks `who` and stays is taken to be waiting.
+                if is_who && hello.notifies {
+                    listener.get_or_insert_with(|| host.listen());
+                }
+                reply
             }
-            line = lines.next(), if reading && writing && running.len() < room => match line {
-                Ok(line) => running.push(answer(line)),
-                Err(_) => reading = false,
-            },
+            line = lines.next(), if reading && writing && running.len() < room => {
+                match line {
+                    Ok(line) => running.push(answer(line)),
+                    Err(_) => reading = false,
+                }
+                continue;
+            }
+            Some(event) = events.next(), if reading && writing && has_replied => event.to_line(),
             else => return Ok(()),
-        }
+        };
+        writing = writing && matches!(timeout(WRITE_TIMEOUT, writer.write_all(line.as_bytes())).await, Ok(Ok(())));
     }
+}
+
+/// The device's events, and each change of its holder.
+fn notifications(host: &Arc<Host>) -> Events {
+    let holder = |event: &Event| event.fields.get("holder").cloned();
+    let start = (host.clone(), host.changes(), holder(&host.holder_event()));
+    let holders = stream::unfold(start, move |(host, mut changes, last)| async move {
+        loop {
+            changes.changed().await.ok()?;
+            let event = host.holder_event();
+            let now = holder(&event);
+            if now != last {
+                return Some((event, (host, changes, now)));
+            }
+        }
+    });
+    stream::select(follow(host.events()), holders).boxed()
 }

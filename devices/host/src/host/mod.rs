@@ -1,21 +1,25 @@
 //! The protocol's rules around a [`Device`].
 
+mod hello;
+mod streams;
+
 use std::{
     panic::AssertUnwindSafe,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
     time::Instant,
 };
 
 use bmahs_protocol::{
-    Call, Code, Dialect, Event, Failure, Fields, Hello, Holding, Occupancy, Outcome, Reply, Status, Token, Transition,
-    common, fields, ttl,
+    Call, Code, Dialect, Event, Failure, Fields, Hello, Holding, Outcome, Reply, Status, Token, Transition, common,
+    fields, ttl,
 };
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{broadcast, watch};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Context, Device, random_hex, screen, unix_time};
+use crate::{Context, Device, lan::Lan, media::Sessions, random_hex, screen::Screen, unix_time};
+use hello::complete;
 
 /// A device, with its validation, occupancy and common methods. It can be called directly, or published.
 pub struct Host {
@@ -25,15 +29,24 @@ pub struct Host {
     state: Mutex<State>,
     changed: watch::Sender<()>,
     events: broadcast::Sender<Event>,
-    _forwarding: Option<AbortOnDropHandle<()>>,
+    forwarding: Option<AbortOnDropHandle<()>>,
+    listening: Mutex<Weak<AbortOnDropHandle<()>>>,
+    /// Set once it is published to the LAN.
+    pub(crate) lan: OnceLock<watch::Receiver<Arc<Lan>>>,
     this: Weak<Self>,
+}
+
+/// Someone who waits for a device's events. [`Device::listen`] runs while one exists.
+pub struct Listener {
+    _listening: Arc<AbortOnDropHandle<()>>,
 }
 
 struct State {
     hello: Arc<Hello>,
     holding: Holding,
     expiry: Option<AbortOnDropHandle<()>>,
-    screen: Option<AbortOnDropHandle<()>>,
+    screen: Option<Screen>,
+    streams: Sessions,
     stopping: bool,
 }
 
@@ -45,8 +58,6 @@ impl Host {
 
     /// Hosts a shared device, in its own dialect or the one given. Before 1.1 every device is exclusive.
     pub fn with_dialect(device: Arc<dyn Device>, dialect: Option<Dialect>) -> Arc<Self> {
-        let hello = Arc::new(complete(device.hello(), dialect, random_hex::<8>()));
-        let holding = Holding::new(hello.identity.occupancy);
         let events = broadcast::Sender::new(64);
         let forwarding = device.events().map(|stream| {
             let events = events.clone();
@@ -55,13 +66,17 @@ impl Host {
                 std::future::ready(())
             })))
         });
+        let hello = Arc::new(complete(device.hello(), dialect, random_hex::<8>(), forwarding.is_some()));
+        let (holding, streams) = (Holding::new(hello.identity.occupancy), Sessions::default());
         Arc::new_cyclic(|this| Self {
             device,
             dialect,
-            state: Mutex::new(State { hello, holding, expiry: None, screen: None, stopping: false }),
+            state: Mutex::new(State { hello, holding, expiry: None, screen: None, streams, stopping: false }),
             changed: watch::Sender::new(()),
             events,
-            _forwarding: forwarding,
+            forwarding,
+            listening: Mutex::default(),
+            lan: OnceLock::new(),
             this: this.clone(),
         })
     }
@@ -78,20 +93,31 @@ impl Host {
         let mut state = self.lock();
         declared.identity.id = state.hello.id().clone();
         declared.identity.occupancy = state.hello.identity.occupancy;
-        let hello = complete(declared, self.dialect, state.hello.instance.clone());
+        let hello = complete(declared, self.dialect, state.hello.instance.clone(), self.forwarding.is_some());
         if hello != *state.hello {
             state.hello = Arc::new(hello);
             self.changed.send_replace(());
         }
     }
 
-    /// Signals each change of hello or holder.
+    /// Signals each change of hello, holder or `busy`.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
     }
 
+    /// The device's own events, and the ends of its streams.
     pub fn events(&self) -> broadcast::Receiver<Event> {
         self.events.subscribe()
+    }
+
+    pub fn listen(&self) -> Listener {
+        let mut listening = self.listening.lock();
+        let task = listening.upgrade().unwrap_or_else(|| {
+            let device = self.device.clone();
+            Arc::new(AbortOnDropHandle::new(tokio::spawn(async move { device.listen().await })))
+        });
+        *listening = Arc::downgrade(&task);
+        Listener { _listening: task }
     }
 
     pub async fn owner_left(&self, owner: &str) {
@@ -110,6 +136,9 @@ impl Host {
             Err(failure) => Err(failure),
             Ok(_) if hello.security.denies(action) => Err(Failure::new(Code::Denied, "The device forbids this.")),
             Ok(_) if common::is_query(action) => Ok((self.query(action, &context.owner), None)),
+            Ok((call, _)) if let Some(stopped) = self.stop_after_lease(&call, token, &context.owner) => {
+                Ok((stopped, None))
+            }
             Ok((call, true)) => match self.confirm(&hello, &call, &context).await {
                 Ok(()) => Ok((self.run(call, context).await, None)),
                 Err(failure) => Err(failure),
@@ -120,6 +149,14 @@ impl Host {
         Reply { outcome, token }
     }
 
+    /// The latest change of holder, as a notification.
+    pub(crate) fn holder_event(&self) -> Event {
+        let state = self.lock();
+        let mut fields = Fields::new();
+        state.status().write(&mut fields);
+        Event::new(state.holding.transition().name(state.hello.dialect), fields)
+    }
+
     pub(crate) fn transition(&self) -> Transition {
         self.lock().holding.transition()
     }
@@ -128,21 +165,23 @@ impl Host {
     pub(crate) fn stop(&self) {
         let mut state = self.lock();
         state.screen = None;
+        self.end_streams(&mut state, "the device is shutting down", |_| true);
         state.stopping = true;
     }
 
     fn query(&self, action: &str, agent: &str) -> Outcome {
-        if action == common::DESCRIBE {
-            return Ok(self.hello().to_fields());
-        }
         let state = self.lock();
         if action == common::REGISTER && state.status().holder.is_some_and(|holder| holder != agent) {
             state.check(agent, None)?;
         }
         let mut result = Fields::new();
-        state.hello.identity.write(state.hello.dialect, &mut result);
-        result.extend(state.lease_fields());
-        result.insert("streams".into(), Vec::<Fields>::new().into());
+        if action == common::DESCRIBE {
+            result = Hello { status: state.status(), ..(*state.hello).clone() }.to_fields();
+        } else {
+            state.hello.identity.write(state.hello.dialect, &mut result);
+            result.extend(state.lease_fields());
+        }
+        result.insert("streams".into(), state.streams.to_value(state.hello.dialect));
         Ok(result)
     }
 
@@ -169,16 +208,25 @@ impl Host {
             let ttl = if occupying { Some(call.optional("ttl")?.unwrap_or(ttl::DEFAULT)) } else { None };
             let issued = self.take(&mut state, &agent, ttl);
             if occupying {
-                return Ok((Ok(state.lease_fields()), issued));
+                let mut result = state.lease_fields();
+                if hello.dialect < Dialect::V1_1 && !hello.endpoints.is_empty() {
+                    result.insert("streams".into(), state.streams.to_value(hello.dialect));
+                }
+                return Ok((Ok(result), issued));
             }
             issued
         };
         let outcome = match (call.action(), hello.screen.zip(issued.clone())) {
-            (common::UI_START, Some((size, token))) => self.start_screen(size, token, &call, &context),
+            (common::UI_START, Some((_, token))) => self.start_screen(token, &call, &context),
             (common::UI_STOP, Some(_)) => {
                 self.lock().screen = None;
                 Ok(Fields::new())
             }
+            (common::TAP | common::SWIPE, Some((size, _))) => self.touch(hello, size, &call, context).await,
+            _ if hello.endpoints.is_empty() => self.run(call, context).await,
+            (common::STREAM_START | common::STREAM_ACCEPT, _) => self.open(hello, &call, issued.clone(), &context),
+            (common::STREAM_JOIN, _) => Box::pin(self.join(hello, &call, issued.clone(), &context)).await,
+            (common::STREAM_STOP, _) => self.stop_streams(&call, &agent),
             _ => self.run(call, context).await,
         };
         if outcome.is_err() && token.is_none() && issued.is_some() {
@@ -207,12 +255,18 @@ impl Host {
         outcome.unwrap_or_else(|_| Err(Failure::new(Code::InternalError, "The device failed while carrying this out.")))
     }
 
-    fn start_screen(&self, size: (u16, u16), token: Token, call: &Call, context: &Context) -> Outcome {
-        let (result, stream) = screen::start(self.device.clone(), size, token.clone(), call, context.local_ip)?;
+    fn start_screen(&self, token: Token, call: &Call, context: &Context) -> Outcome {
+        let (result, stream) = Screen::start(self.device.clone(), token.clone(), call, context.local_ip)?;
         let mut state = self.lock();
         state.check(&context.owner, Some(&token))?;
         state.screen = Some(stream);
         Ok(result)
+    }
+
+    async fn touch(&self, hello: &Hello, size: (u16, u16), call: &Call, context: Context) -> Outcome {
+        let unseen = || Failure::new(Code::BadState, "Call `ui.start` first: a touch is in the pixels of a frame.");
+        let args = self.lock().screen.as_ref().ok_or_else(unseen)?.locate(call, size)?;
+        self.run(hello.operation(call.action()).ok_or_else(unseen)?.bind(&args)?, context).await
     }
 
     fn take(&self, state: &mut State, agent: &str, ttl: Option<u32>) -> Option<Token> {
@@ -229,7 +283,13 @@ impl Host {
 
     fn release(&self, state: &mut State, agent: &str) {
         state.holding.release(agent);
-        (state.screen, state.expiry) = (None, None);
+        state.expiry = None;
+        self.lease_ended(state);
+    }
+
+    fn lease_ended(&self, state: &mut State) {
+        state.screen = None;
+        self.end_streams(state, "the lease ended", |session| session.ends_with_lease);
         self.changed.send_replace(());
     }
 
@@ -244,8 +304,7 @@ impl Host {
     fn lock(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         if state.holding.expire(now()) {
-            state.screen = None;
-            self.changed.send_replace(());
+            self.lease_ended(&mut state);
         }
         state
     }
@@ -253,7 +312,8 @@ impl Host {
 
 impl State {
     fn status(&self) -> Status {
-        self.holding.status(self.hello.dialect, now(), unix_time())
+        let status = self.holding.status(self.hello.dialect, now(), unix_time());
+        Status { busy: status.busy || !self.streams.is_empty(), ..status }
     }
 
     fn check(&self, agent: &str, token: Option<&Token>) -> Result<(), Failure> {
@@ -269,35 +329,6 @@ impl State {
         result.extend(self.holding.ttl().map(|ttl| ("lease_security".to_owned(), ttl.into())));
         result
     }
-}
-
-/// Adds what the protocol requires to what the maker declared.
-fn complete(declared: Hello, dialect: Option<Dialect>, instance: String) -> Hello {
-    let dialect = dialect.unwrap_or(declared.dialect);
-    let mut hello = Hello { instance, ..declared.dialect(dialect) };
-    if dialect < Dialect::V1_1 || hello.screen.is_some() {
-        hello.identity.occupancy = Occupancy::Exclusive;
-    }
-    let mut operations: Vec<_> = hello.operations.iter().filter(|op| !common::contains(&op.name)).cloned().collect();
-    operations.extend(hello.screen.into_iter().flat_map(screen::operations));
-    operations.extend(common::operations(dialect, hello.identity.occupancy));
-    for operation in operations.iter_mut().filter(|operation| operation.result.is_empty()) {
-        operation.result = "A success means that this was done.".into();
-    }
-    hello.identity.capabilities = operations.iter().map(|operation| operation.name.clone()).collect();
-    hello.operations = operations.into();
-    if hello.screen.is_some() {
-        hello.identity.capabilities.push("ui".into());
-        hello.security.allow.push("local-ui-stream".into());
-    }
-    if hello.constraint.is_empty() {
-        hello.constraint = match hello.identity.occupancy {
-            Occupancy::Exclusive => "Occupy the device before you control it, and release it afterwards.",
-            Occupancy::LastWins => "Call any operation directly; the latest command wins.",
-        }
-        .into();
-    }
-    hello
 }
 
 /// By tokio's clock, which tests can move.

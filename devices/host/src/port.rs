@@ -1,0 +1,75 @@
+//! The ports that screen and media streams use, from both ends.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use bmahs_protocol::{Address, Code, Failure, FrameHeader, Token};
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use socket2::{SockRef, TcpKeepalive};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+    time::timeout,
+};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_HANDSHAKES: usize = 16;
+/// A quiet stream is probed after this, so that one whose peer has lost power does not last for ever.
+const PROBE_AFTER: Duration = Duration::from_secs(30);
+
+/// Connects to a stream that a device has opened, showing `token` if that stream wants one.
+pub async fn dial_stream(address: SocketAddr, token: Option<&Token>) -> io::Result<TcpStream> {
+    let dialling = async {
+        let mut stream = TcpStream::connect(address).await?;
+        tune(&stream)?;
+        if let Some(token) = token {
+            stream.write_all(&token.handshake().map_err(io::Error::other)?).await?;
+            if stream.read_u8().await.ok() != Some(FrameHeader::ACCEPTED) {
+                return Err(io::Error::other("the device refused the stream"));
+            }
+        }
+        Ok(stream)
+    };
+    timeout(HANDSHAKE_TIMEOUT, dialling).await.unwrap_or_else(|_| Err(io::Error::other("the stream did not answer")))
+}
+
+pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    SockRef::from(stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE_AFTER))
+}
+
+pub(crate) fn open(ip: IpAddr) -> Result<(Address, TcpListener), Failure> {
+    let listen = || {
+        let listener = std::net::TcpListener::bind((ip, 0))?;
+        listener.set_nonblocking(true)?;
+        io::Result::Ok((Address::from(listener.local_addr()?), TcpListener::from_std(listener)?))
+    };
+    listen().map_err(|_| Failure::new(Code::Busy, "No port is free for the stream."))
+}
+
+/// The next connection that shows the token. Handshakes overlap, so that a silent one keeps nobody out.
+pub(crate) async fn admit(listener: &TcpListener, token: &Token) -> Option<TcpStream> {
+    let expected = token.handshake().ok()?;
+    let shake = async |mut stream: TcpStream| {
+        let mut shown = vec![stream.read_u8().await.ok()?];
+        shown.resize(usize::from(shown[0]) + 1, 0);
+        stream.read_exact(&mut shown[1..]).await.ok()?;
+        let accepted = shown == expected;
+        stream.write_u8(if accepted { FrameHeader::ACCEPTED } else { 1 }).await.ok()?;
+        accepted.then_some(stream)
+    };
+    let mut handshakes = FuturesUnordered::new();
+    loop {
+        tokio::select! {
+            accepted = listener.accept(), if handshakes.len() < MAX_HANDSHAKES => {
+                handshakes.push(timeout(HANDSHAKE_TIMEOUT, shake(accepted.ok()?.0)));
+            }
+            Some(shaken) = handshakes.next() => if let Ok(Some(viewer)) = shaken {
+                return Some(viewer);
+            },
+        }
+    }
+}
