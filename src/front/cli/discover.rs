@@ -1,16 +1,15 @@
 //! `discover`: which devices there are, once or as it changes.
 
-use std::{collections::HashSet, process::ExitCode, time::Duration};
+use std::{process::ExitCode, time::Duration};
 
-use bmahs_device::{stop_signal, unix_time};
+use bmahs_device::stop_signal;
 use bmahs_protocol::{Fields, fields};
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
-use super::{AGENT, Exit, Setup, output};
+use super::{AGENT, Exit, Setup, output, watch};
 use crate::{
     config::Setting,
-    journal::Happening,
     session::{Session, Terms},
     text,
     tools::{Filter, describe_entry},
@@ -37,7 +36,7 @@ impl Discover {
         let (stop, gateway) = (stop_signal()?, setup.start()?);
         let (session, filter) = (Session::new(&gateway, AGENT, Terms::default()), Filter::new(&self.want, ""));
         let exit = if self.watch {
-            tokio::select! { () = self.follow(&session, &filter) => {} () = stop => {} }
+            tokio::select! { () = watch::follow(&session, &filter, self.json) => {} () = stop => {} }
             ExitCode::SUCCESS
         } else {
             // An interrupted search still shows what it has found.
@@ -91,37 +90,6 @@ impl Discover {
         }
         if devices.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
     }
-
-    async fn follow(&self, session: &Session, filter: &Filter) {
-        let (gateway, mut cursor, mut wanted) = (&session.gateway, 0, HashSet::new());
-        loop {
-            gateway.until(|| (gateway.registry().journal.end() > cursor).then_some(())).await;
-            let registry = gateway.registry();
-            let (missed, records) = registry.journal.after(cursor);
-            let mut lines: Vec<_> =
-                (missed > 0).then(|| fields! { "event": "missed", "count": missed }).into_iter().collect();
-            for record in records {
-                // A departure no longer has a type to filter by.
-                let kind = record.fields.get("type").and_then(Value::as_str).unwrap_or_default();
-                let is_wanted = match record.event {
-                    Happening::Arrived => filter.admits_kind(kind) && wanted.insert(record.device.clone()),
-                    Happening::Left => wanted.remove(&record.device),
-                    _ => wanted.contains(&record.device),
-                };
-                if is_wanted {
-                    let mut line =
-                        fields! { "event": record.event.name(), "device": record.device, "time": unix_time() };
-                    line.extend(record.fields.clone());
-                    lines.push(line);
-                }
-            }
-            cursor = registry.journal.end();
-            drop(registry);
-            if !lines.iter().all(|line| output::line(if self.json { text::json(line, false) } else { prose(line) })) {
-                return;
-            }
-        }
-    }
 }
 
 /// At least a second, as in the Python gateway.
@@ -130,16 +98,10 @@ fn seconds(text: &str) -> Result<Duration, String> {
     if text.parse() == Ok(0.0) { Ok(least) } else { Duration::from_text(text).map(|seconds| seconds.max(least)) }
 }
 
-fn cell(fields: &Fields, key: &str) -> String {
+pub(super) fn cell(fields: &Fields, key: &str) -> String {
     match fields.get(key) {
         Some(Value::String(text)) if !text.is_empty() => text.clone(),
         Some(Value::String(_) | Value::Null) | None => "-".into(),
         Some(other) => other.to_string(),
     }
-}
-
-fn prose(line: &Fields) -> String {
-    let details = line.keys().filter(|key| !matches!(key.as_str(), "event" | "device" | "time"));
-    let details: Vec<_> = details.map(|key| format!("{key}={}", cell(line, key))).collect();
-    text::brief(&format!("{:<9} {}  {}", cell(line, "event"), cell(line, "device"), details.join("  ")), 600)
 }

@@ -8,6 +8,7 @@ mod ctl;
 mod discover;
 mod output;
 mod simulate;
+mod watch;
 
 use std::{error::Error, path::PathBuf, process::ExitCode, sync::Arc};
 
