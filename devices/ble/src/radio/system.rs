@@ -128,7 +128,7 @@ impl Radio for System {
         let adapter = self.open().await?;
         // btleplug would switch the adapter on, against its owner's wish.
         self.check().await?;
-        let cached = adapter.peripherals().await?.iter().map(Peripheral::id).collect();
+        let cached: HashSet<_> = adapter.peripherals().await?.iter().map(Peripheral::id).collect();
         let mut events = adapter.events().await?;
         adapter.start_scan(ScanFilter::default()).await?;
 
@@ -141,7 +141,8 @@ impl Radio for System {
         }));
         let (sender, sightings) = mpsc::channel(BACKLOG);
         let dialled = self.dialled.clone();
-        let listener = Listener { adapter, cached, identities: LruCache::new(REMEMBERED), discovered: 0, dialled };
+        let listener =
+            Listener { adapter, discovered: cached.len(), cached, identities: LruCache::new(REMEMBERED), dialled };
         tokio::spawn(async move {
             let _fetch = fetch;
             tokio::select! {
@@ -210,6 +211,8 @@ struct Listener {
 struct Identity {
     bare: Sighting,
     asked: Instant,
+    /// It doubles each time, since most of a crowd never gives a name.
+    patience: Duration,
 }
 
 impl Listener {
@@ -261,7 +264,7 @@ impl Listener {
 
     async fn identity(&mut self, id: &PeripheralId) -> Option<&mut Identity> {
         let settled =
-            |known: &Identity| known.bare.advertisement.local_name.is_some() || known.asked.elapsed() < ASK_NAME_AGAIN;
+            |known: &Identity| known.bare.advertisement.local_name.is_some() || known.asked.elapsed() < known.patience;
         if !self.identities.peek(id).is_some_and(settled) {
             self.ask(id).await?;
         }
@@ -289,7 +292,8 @@ impl Listener {
                 manufacturer_data: properties.manufacturer_data.into_iter().collect(),
             },
         };
-        self.identities.insert(id.clone(), Identity { bare: without_data(&whole), asked: Instant::now() });
+        let patience = self.identities.peek(id).map_or(ASK_NAME_AGAIN, |known| known.patience.saturating_mul(2));
+        self.identities.insert(id.clone(), Identity { bare: without_data(&whole), asked: Instant::now(), patience });
         Some((peripheral, whole))
     }
 

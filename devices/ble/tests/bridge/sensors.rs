@@ -180,3 +180,21 @@ async fn a_cold_call_listens_only_until_its_device_is_heard() {
     bench.bridge.look_for(&id(2)).await;
     assert_eq!(began.elapsed(), Duration::ZERO);
 }
+
+/// The worked example of the BTHome specification.
+#[tokio::test]
+async fn an_encrypted_sensor_is_read_with_its_key_which_is_never_stored() {
+    const KEY: &str = "231d39c1d7cc1ab1aee224cd096db932";
+    let (folder, address) = (tempfile::tempdir().unwrap(), "54:48:E6:8F:80:A5".parse::<Address>().unwrap());
+    let sensor =
+        Peripheral::new(address, "").service_data(BTHOME, &hex::decode("41a47266c95f730011223378237214").unwrap());
+    let peripherals = [(address, PeripheralSettings { key: KEY.parse().ok(), ..Default::default() })].into();
+    let bench = Bench::new([sensor], Settings { peripherals, ..stored(&folder) }).await;
+    let result = bench.call(&address.device_id(), "read", json!({})).await.unwrap();
+    assert_eq!(result["readings"]["humidity"]["value"], 50.55);
+
+    bench.bridge.stop().await;
+    let file = std::fs::read(folder.path().join("ble.sqlite")).unwrap();
+    let holds = |bytes: &[u8]| file.windows(bytes.len()).any(|window| window == bytes);
+    assert!(holds(b"50.55") && !holds(KEY.as_bytes()) && !holds(&hex::decode(KEY).unwrap()) && !holds(b"35,29,57"));
+}
