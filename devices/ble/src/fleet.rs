@@ -2,7 +2,7 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -34,7 +34,8 @@ const FIRST_POLL: Duration = Duration::from_secs(15);
 
 pub struct Fleet {
     pub central: Arc<Central>,
-    profiles: Arc<Profiles>,
+    own_profiles: Profiles,
+    profiles: OnceLock<Arc<Profiles>>,
     configured: HashMap<Address, PeripheralSettings>,
     limit: usize,
     search: Duration,
@@ -66,7 +67,8 @@ impl Fleet {
         let store = settings.store.map(|path| Store::new(path, settings.max_devices));
         Self {
             central,
-            profiles: Arc::new(settings.profiles.with_shipped()),
+            own_profiles: settings.profiles,
+            profiles: OnceLock::new(),
             configured: settings.peripherals,
             limit: settings.max_devices,
             search: settings.search,
@@ -91,7 +93,7 @@ impl Fleet {
     /// What a profile, a decoder or a standard service says that it is.
     pub fn recognise(&self, sighting: &Sighting) -> Option<String> {
         let advertisement = &sighting.advertisement;
-        (self.profiles.choose(sighting.address, advertisement, None).map(|profile| profile.name.clone()))
+        (self.profiles().choose(sighting.address, advertisement, None).map(|profile| profile.name.clone()))
             .or_else(|| standard_kind(&advertisement.service_uuids).map(|kind| kind.replace('_', " ")))
             .or_else(|| recognise(advertisement).map(|identity| identity.model.into()))
     }
@@ -194,7 +196,7 @@ impl Fleet {
             if record.choice == Choice::Forgotten {
                 self.forget(address);
             } else if let Some(member) = self.member(address) {
-                member.with_state(|state| state.merge(record, &self.profiles, Time::now()));
+                member.with_state(|state| state.merge(record, self.profiles(), Time::now()));
             } else {
                 let peripheral = self.peripheral(record);
                 let (chosen, known) = peripheral.with_state(|state| (self.is_chosen(state), state.is_recognised()));
@@ -269,6 +271,11 @@ impl Fleet {
         (inner.unchosen, inner.transient) = (unchosen, transient);
     }
 
+    /// The shipped ones are parsed when first needed, which on a machine without Bluetooth is never.
+    fn profiles(&self) -> &Arc<Profiles> {
+        self.profiles.get_or_init(|| Arc::new(self.own_profiles.clone().with_shipped()))
+    }
+
     fn is_chosen(&self, state: &State) -> bool {
         state.record.is_added() || self.is_configured(state.record.address)
     }
@@ -279,7 +286,7 @@ impl Fleet {
 
     fn peripheral(&self, record: Record) -> Arc<Peripheral> {
         let settings = self.configured.get(&record.address).cloned().unwrap_or_default();
-        Peripheral::new(State::new(record, settings, &self.profiles), self.central.clone(), self.profiles.clone())
+        Peripheral::new(State::new(record, settings, self.profiles()), self.central.clone(), self.profiles().clone())
     }
 
     /// Returns the member with that address, which is an earlier one if there is one.
