@@ -6,9 +6,11 @@
 pub mod config;
 pub mod front;
 pub mod gateway;
+pub mod policy;
 pub mod session;
 pub mod tools;
 
+mod audit;
 #[cfg(feature = "ble")]
 mod ble;
 mod discovery;
@@ -17,7 +19,7 @@ mod journal;
 mod lease;
 mod link;
 mod names;
-mod policy;
+
 mod registry;
 mod secrets;
 mod state;

@@ -1,37 +1,82 @@
-//! What the operator allows.
+//! What an owner may see and do: the operator's settings, narrowed by the owner's own rights.
+
+use std::sync::Arc;
 
 use bmahs_protocol::{Hello, Operation, common};
+use tokio::sync::watch;
 
 use crate::{
-    config::{Config, Glob},
+    config::{Config, Glob, devices::Device},
     names,
 };
 
+const ROOM: &str = "room:";
+
+/// What a named token is limited to. The default limits nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rights {
+    pub read_only: bool,
+    pub allow: Vec<Glob>,
+    pub deny: Vec<Glob>,
+}
+
+/// It always answers by the settings of this moment.
 #[derive(Clone, Debug)]
 pub struct Policy {
-    allow: Vec<Glob>,
-    deny: Vec<Glob>,
-    read_only: Vec<Glob>,
+    settings: watch::Receiver<Arc<Config>>,
+    pub rights: Rights,
+}
+
+/// An operation, as patterns can name it.
+struct Subject<'a> {
+    id: &'a str,
+    action: &'a str,
+    table: Option<&'a Device>,
+    spellings: std::cell::OnceCell<[String; 5]>,
 }
 
 impl Policy {
-    pub fn new(config: &Config) -> Self {
-        Self { allow: config.tool_allow.clone(), deny: config.tool_deny.clone(), read_only: config.read_only.clone() }
+    pub fn new(settings: watch::Receiver<Arc<Config>>, rights: Rights) -> Self {
+        Self { settings, rights }
     }
 
-    /// Whether the operator's patterns let `action` through. It needs no hello, so comes before any dialling.
+    pub fn settings(&self) -> Arc<Config> {
+        self.settings.borrow().clone()
+    }
+
+    /// Whether the owner may know that the device exists.
+    pub fn sees(&self, id: &str, hello: Option<&Hello>) -> bool {
+        let settings = self.settings.borrow();
+        let subject = |action| Subject::new(&settings, id, action);
+        let (whole, Rights { allow, deny, .. }) = (subject(common::DESCRIBE), &self.rights);
+        if whole.table.is_some_and(|table| table.hidden) || whole.is_in(deny) {
+            return false;
+        }
+        let mut own = hello.iter().flat_map(|hello| hello.operations.iter()).filter(|op| !common::contains(&op.name));
+        allow.is_empty()
+            || whole.is_in(allow)
+            || (hello.is_none() && whole.is_in(&allow.iter().filter_map(Glob::device_part).collect::<Vec<_>>()))
+            || own.any(|operation| subject(&operation.name).is_in(allow))
+    }
+
+    /// Whether the patterns let `action` through. It needs no hello, so comes before any dialling.
     pub fn permits(&self, id: &str, action: &str) -> bool {
         // Giving a device back is never wrong.
-        if action == common::RELEASE || (self.allow.is_empty() && self.deny.is_empty()) {
+        if action == common::RELEASE {
             return true;
         }
-        let spellings = names::spellings(id, action);
-        let listed = |globs: &[Glob]| globs.iter().any(|glob| spellings.iter().any(|name| glob.matches(name)));
+        let settings = self.settings.borrow();
+        let subject = Subject::new(&settings, id, action);
         // An allow list names a device's own operations, and those need the common ones.
-        !listed(&self.deny) && (self.allow.is_empty() || common::contains(action) || listed(&self.allow))
+        let passes = |allow: &[Glob], deny| {
+            !subject.is_in(deny) && (allow.is_empty() || common::contains(action) || subject.is_in(allow))
+        };
+        passes(&settings.tool_allow, &settings.tool_deny)
+            && passes(&self.rights.allow, &self.rights.deny)
+            && !subject.table.is_some_and(|table| table.hidden || names_action(&table.deny, action))
     }
 
-    /// Whether both the operator and the device's own boundary let `action` through.
+    /// Whether the operator, the owner's rights and the device's own boundary all let `action` through.
     pub fn offers(&self, hello: &Hello, action: &str) -> bool {
         if action == common::OCCUPY {
             // Holding a device that one may not use only locks others out.
@@ -40,7 +85,9 @@ impl Policy {
                 return false;
             }
         }
-        self.permits(hello.id(), action) && !hello.security.denies(action)
+        let is_read =
+            || common::is_query(action) || hello.operation(action).is_some_and(|op| self.is_read_only(hello.id(), op));
+        self.permits(hello.id(), action) && !hello.security.denies(action) && (!self.rights.read_only || is_read())
     }
 
     pub fn is_read_only(&self, id: &str, operation: &Operation) -> bool {
@@ -48,7 +95,61 @@ impl Policy {
         if common::contains(action) {
             return common::is_query(action);
         }
-        let raw = format!("{id}__{action}");
-        operation.read_only || self.read_only.iter().any(|glob| glob.matches(action) || glob.matches(&raw))
+        let settings = self.settings.borrow();
+        // Not by a device's id, alias or room alone: a device that called itself `status` would be all reads.
+        let is_listed = |glob: &Glob| {
+            glob.matches(action) || (glob.device_part().is_some() && Subject::new(&settings, id, action).is(glob))
+        };
+        operation.read_only
+            || settings.read_only.iter().any(is_listed)
+            || settings.devices.get(id).is_some_and(|table| names_action(&table.read_only, action))
     }
+
+    /// Whether anything at all needs approval.
+    pub fn may_ask(&self) -> bool {
+        let settings = self.settings.borrow();
+        !settings.approve.is_empty() || settings.devices.any_needs_approval()
+    }
+
+    pub fn needs_approval(&self, id: &str, action: &str) -> bool {
+        let settings = self.settings.borrow();
+        let subject = Subject::new(&settings, id, action);
+        !common::contains(action)
+            && (subject.is_in(&settings.approve)
+                || subject.table.is_some_and(|table| names_action(&table.approve, action)))
+    }
+}
+
+impl<'a> Subject<'a> {
+    fn new(settings: &'a Config, id: &'a str, action: &'a str) -> Self {
+        Self { id, action, table: settings.devices.get(id), spellings: Default::default() }
+    }
+
+    fn is_in(&self, globs: &[Glob]) -> bool {
+        globs.iter().any(|glob| self.is(glob))
+    }
+
+    fn is(&self, glob: &Glob) -> bool {
+        let with_action = |name: &str| {
+            [self.action, &names::portable(self.action)].iter().any(|action| glob.matches(&format!("{name}__{action}")))
+        };
+        if glob.as_str().get(..ROOM.len()).is_some_and(|start| start.eq_ignore_ascii_case(ROOM)) {
+            let room = self.table.and_then(|table| table.room.as_ref()).map(|room| format!("{ROOM}{room}"));
+            return room.is_some_and(|room| glob.matches(&room) || with_action(&room));
+        }
+        let aliases = || self.table.into_iter().flat_map(|table| &table.alias).map(String::as_str);
+        // Only in full, or `*on` would take in every operation of the device `neon`.
+        let is_whole_device = aliases().chain([self.id]).any(|name| glob.as_str().eq_ignore_ascii_case(name));
+        is_whole_device
+            || aliases().any(with_action)
+            || self
+                .spellings
+                .get_or_init(|| names::spellings(self.id, self.action))
+                .iter()
+                .any(|name| glob.matches(name))
+    }
+}
+
+fn names_action(globs: &[Glob], action: &str) -> bool {
+    globs.iter().any(|glob| glob.matches(action) || glob.matches(&names::portable(action)))
 }

@@ -1,6 +1,6 @@
 //! Keeping tokens, stream addresses and keys out of what a device says.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, net::SocketAddr};
 
 use bmahs_protocol::{Address, Fields, Token};
 use serde_json::Value;
@@ -9,18 +9,9 @@ pub const HIDDEN: &str = "[hidden]";
 /// A shorter secret is hidden only where it is a whole value, or every digit 1 would go with it.
 const MIN_EMBEDDED: usize = 4;
 const REMEMBERED: usize = 32;
-const SECRET_KEYS: [&str; 10] = [
-    "token",
-    "leasetoken",
-    "accesstoken",
-    "password",
-    "passkey",
-    "passcode",
-    "secret",
-    "apikey",
-    "bindkey",
-    "privatekey",
-];
+/// Names that end in one of these, such as `wifi_password`, hold secrets.
+const SECRET_ENDINGS: [&str; 10] =
+    ["token", "password", "passphrase", "passkey", "passcode", "secret", "apikey", "bindkey", "privatekey", "psk"];
 
 /// The secrets of one device that are known so far.
 #[derive(Clone, Default)]
@@ -124,21 +115,25 @@ impl Secrets {
 /// Whether a value's name marks it as a secret.
 pub fn is_secret(key: &str, value: &Value) -> bool {
     let letters = || key.bytes().filter(u8::is_ascii_alphanumeric).map(|b| b.to_ascii_lowercase());
+    let ends_in = |ending: &str| letters().rev().take(ending.len()).eq(ending.bytes().rev());
     let is = |name: &str| letters().eq(name.bytes());
     match value {
         Value::Null | Value::Bool(_) => false,
         Value::String(text) if text.is_empty() => false,
-        Value::String(text) if is("ui") || is("stream") => {
-            text.contains("://") || text.parse::<std::net::SocketAddr>().is_ok()
-        }
-        // A short `pin` is a contact on a board, and a short `key` a button.
-        Value::String(text) if is("pin") || is("pincode") => {
-            text.len() >= 4 && text.bytes().all(|b| b.is_ascii_digit())
-        }
-        Value::Number(number) if is("pin") || is("pincode") => number.as_u64().is_some_and(|pin| pin >= 1000),
+        Value::String(text) if is("ui") || is("stream") => text.contains("://") || text.parse::<SocketAddr>().is_ok(),
+        // A short `key` is a button.
         Value::String(text) if is("key") => text.len() >= 24 && text.bytes().all(|b| b.is_ascii_hexdigit()),
-        _ => SECRET_KEYS.into_iter().any(is),
+        _ if (ends_in("pin") && !ends_in("spin")) || ends_in("pincode") => is_pin(value),
+        // The caller needs these back, to ask for the next page.
+        _ if ends_in("pagetoken") || is("nexttoken") => false,
+        _ => SECRET_ENDINGS.into_iter().any(ends_in),
     }
+}
+
+/// Four digits or more. A shorter `pin` is a contact on a board.
+pub fn is_pin(value: &Value) -> bool {
+    let is_digits = |text: &str| text.len() >= 4 && text.bytes().all(|b| b.is_ascii_digit());
+    value.as_str().is_some_and(is_digits) || value.as_u64().is_some_and(|pin| pin >= 1000)
 }
 
 #[cfg(test)]

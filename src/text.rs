@@ -21,6 +21,11 @@ pub fn plain(text: &str) -> Cow<'_, str> {
     text.chars().map(replace).collect()
 }
 
+/// The form in which names are compared.
+pub fn fold(text: &str) -> String {
+    text.trim().to_lowercase()
+}
+
 /// At most `bytes` of `text`, ending in an ellipsis if it was cut.
 pub fn cut(text: &str, bytes: usize) -> Cow<'_, str> {
     if text.len() <= bytes {
@@ -49,7 +54,7 @@ pub fn nearest<'a, T, const N: usize>(
     candidates: impl Iterator<Item = ([&'a str; N], T)>,
     most: usize,
 ) -> Vec<T> {
-    let fold = |text: &str| cut(text.trim(), 64).to_lowercase();
+    let fold = |text: &str| fold(&cut(text, 64));
     let wanted = fold(wanted);
     let score = |text: &str| {
         let text = fold(text);

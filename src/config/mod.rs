@@ -2,6 +2,7 @@
 
 #[cfg(feature = "ble")]
 pub mod ble;
+pub mod devices;
 mod setting;
 
 use std::{
@@ -23,13 +24,23 @@ macro_rules! settings {
         #[serde(default, deny_unknown_fields)]
         pub struct Config {
             $($(#[$doc])* #[serde(deserialize_with = "setting::from_toml")] pub $name: $type,)*
+            pub devices: devices::Devices,
+            /// Where it was read from, or would have been if the file existed.
+            #[serde(skip)]
+            pub source: Option<Source>,
             #[cfg(feature = "ble")]
             pub ble: ble::Ble,
         }
 
         impl Default for Config {
             fn default() -> Self {
-                Self { $($name: $default,)* #[cfg(feature = "ble")] ble: ble::Ble::default() }
+                Self {
+                    $($name: $default,)*
+                    devices: devices::Devices::default(),
+                    source: None,
+                    #[cfg(feature = "ble")]
+                    ble: ble::Ble::default(),
+                }
             }
         }
 
@@ -63,6 +74,11 @@ settings! {
     tool_deny: Vec<Glob> = Vec::new(),
     /// Operations that change nothing, although their devices do not say so.
     read_only: Vec<Glob> = vec![Glob::literal("status")],
+    /// Operations that a person must approve each time.
+    approve: Vec<Glob> = Vec::new(),
+    audit: bool = true,
+    audit_payloads: bool = false,
+    audit_max_mb: u32 = 64,
     max_tools: u32 = 48,
     device_tools: bool = false,
     describe_optional: bool = true,
@@ -72,6 +88,21 @@ settings! {
     state_dir: Option<PathBuf> = None,
     capture_dir: Option<PathBuf> = None,
     log_level: LevelFilter = LevelFilter::INFO,
+}
+
+#[derive(Clone)]
+pub struct Source {
+    pub file: PathBuf,
+    pub text: String,
+    /// Whether it is cut off from the LAN, whatever the file says.
+    is_off_lan: bool,
+}
+
+/// The text may hold keys.
+impl std::fmt::Debug for Source {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.file.fmt(f)
+    }
 }
 
 /// What to do while two devices claim one id. In every case the first keeps it.
@@ -98,11 +129,29 @@ impl Config {
             Some(file) => Some(file.to_owned()),
             None => variable("config")?,
         };
-        let file = named.or_else(|| Some(Self::dir()?.join("config.toml")).filter(|file| file.exists()));
-        let mut config = file.as_deref().map(Self::read).transpose()?.unwrap_or_default();
-        config.apply_variables()?;
-        config.clamp();
-        Ok(config)
+        let Some(file) = named.clone().or_else(|| Some(Self::dir()?.join("config.toml"))) else {
+            return Self::default().completed();
+        };
+        let text = match std::fs::read_to_string(&file) {
+            Err(absent) if named.is_none() && absent.kind() == std::io::ErrorKind::NotFound => String::new(),
+            text => {
+                text.map_err(|error| ConfigError { place: file.display().to_string(), problem: error.to_string() })?
+            }
+        };
+        Self::from_source(Source { file, text, is_off_lan: false })
+    }
+
+    pub fn from_source(source: Source) -> Result<Self, ConfigError> {
+        // The library's own report quotes the line, which may hold a key.
+        let parsed = toml::from_str(&source.text).map_err(|error| {
+            let before = source.text.bytes().take(error.span().map_or(0, |span| span.start));
+            let line = before.filter(|b| *b == b'\n').count() + 1;
+            ConfigError {
+                place: format!("{}, line {line}", source.file.display()),
+                problem: error.message().to_owned(),
+            }
+        })?;
+        Self { source: Some(source), ..parsed }.completed()
     }
 
     /// The user's folder of configuration.
@@ -135,17 +184,16 @@ impl Config {
     pub fn leave_the_lan(&mut self) {
         self.discovery = false;
         self.static_devices.clear();
+        self.source.iter_mut().for_each(|source| source.is_off_lan = true);
     }
 
-    fn read(file: &Path) -> Result<Self, ConfigError> {
-        let place = file.display().to_string();
-        let text = std::fs::read_to_string(file);
-        let text = text.map_err(|error| ConfigError { place: place.clone(), problem: error.to_string() })?;
-        // The library's own report quotes the line, which may hold a key.
-        toml::from_str(&text).map_err(|error| {
-            let line = text.bytes().take(error.span().map_or(0, |span| span.start)).filter(|b| *b == b'\n').count() + 1;
-            ConfigError { place: format!("{place}, line {line}"), problem: error.message().to_owned() }
-        })
+    fn completed(mut self) -> Result<Self, ConfigError> {
+        self.apply_variables()?;
+        self.clamp();
+        if self.source.as_ref().is_some_and(|source| source.is_off_lan) {
+            self.leave_the_lan();
+        }
+        Ok(self)
     }
 
     /// The bounds of the Python gateway, except that the cap on leases is never raised.

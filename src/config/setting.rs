@@ -28,6 +28,16 @@ impl Glob {
         Self(glob::Pattern::new(&glob::Pattern::escape(text)).expect("an escaped pattern is valid"))
     }
 
+    pub fn as_str(&self) -> &str {
+        self.0.as_str()
+    }
+
+    /// For `DEVICE__ACTION`, the pattern for all of that device's operations.
+    pub fn device_part(&self) -> Option<Self> {
+        let (device, _) = self.as_str().split_once("__")?;
+        Self::from_text(&format!("{device}__*")).ok()
+    }
+
     pub fn matches(&self, text: &str) -> bool {
         self.0.matches_with(text, glob::MatchOptions { case_sensitive: false, ..glob::MatchOptions::new() })
     }

@@ -4,7 +4,7 @@ mod mdns;
 mod multicast;
 mod statics;
 
-use std::{collections::HashSet, net::SocketAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use bmahs_device::lan::Lan;
 use bmahs_protocol::Address;
@@ -18,10 +18,7 @@ use crate::gateway::Gateway;
 const TICK: Duration = Duration::from_secs(1);
 
 pub fn start(gateway: &Arc<Gateway>) {
-    let mut seen = HashSet::new();
-    for address in gateway.config.static_devices.iter().filter(|address| seen.insert(*address)) {
-        gateway.spawn(statics::keep(gateway.clone(), address.clone(), gateway.first_attempts.token()));
-    }
+    gateway.spawn(statics::follow(gateway.clone(), gateway.first_attempts.token()));
     gateway.spawn(listen(gateway.clone()));
 }
 

@@ -1,21 +1,61 @@
 //! The operator's own addresses, which are tried until they answer.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use bmahs_protocol::{Address, DeviceId};
+use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
-use tokio_util::task::task_tracker::TaskTrackerToken;
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::task_tracker::TaskTrackerToken,
+};
 
 use crate::{
     gateway::Gateway,
     link::{HELLO_TIMEOUT, Peer},
-    registry::Miss,
+    registry::{Entry, Miss},
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(3);
 
-pub(super) async fn keep(gateway: Arc<Gateway>, address: Address, first_attempt: TaskTrackerToken) {
+/// Keeps each address that the settings name, for as long as they do.
+pub(super) async fn follow(gateway: Arc<Gateway>, starting: TaskTrackerToken) {
+    let (mut settings, mut starting) = (gateway.settings(), Some(starting));
+    let mut kept = HashMap::<Address, DropGuard>::new();
+    loop {
+        let wanted: HashSet<_> = settings.borrow_and_update().static_devices.iter().cloned().collect();
+        let dropped: Vec<_> =
+            kept.extract_if(|address, _| !wanted.contains(address)).map(|(address, _)| address).collect();
+        for address in wanted {
+            kept.entry(address.clone()).or_insert_with(|| {
+                let (stop, keeping) =
+                    (CancellationToken::new(), keep(gateway.clone(), address, gateway.first_attempts.token()));
+                gateway.spawn(stop.clone().run_until_cancelled_owned(keeping).map(drop));
+                stop.drop_guard()
+            });
+        }
+        drop(starting.take());
+        dropped.into_iter().for_each(|address| gateway.spawn(dismiss(gateway.clone(), address)));
+        if settings.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+/// A device that also announces itself is back with its next announce.
+async fn dismiss(gateway: Arc<Gateway>, address: Address) {
+    let is_its = |entry: &&Entry| entry.address() == Some(&address) && entry.source() == "static";
+    let Some(id) = gateway.registry().visible().find(is_its).map(|entry| entry.id().clone()) else { return };
+    gateway.release_all(&id).await;
+    gateway.update(|registry| registry.remove(&id, "removed"));
+}
+
+async fn keep(gateway: Arc<Gateway>, address: Address, first_attempt: TaskTrackerToken) {
     let (mut first_attempt, mut pause) = (Some(first_attempt), FIRST_RETRY);
     loop {
         let attempt = attempt(&gateway, &address).await;

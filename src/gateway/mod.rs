@@ -2,9 +2,10 @@
 
 mod dial;
 mod hosted;
+mod reload;
 
 use std::{
-    sync::{Arc, atomic::AtomicUsize},
+    sync::{Arc, Weak, atomic::AtomicUsize},
     time::Duration,
 };
 
@@ -18,7 +19,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{config::Config, discovery, registry::Registry};
+use crate::{audit::Audit, config::Config, discovery, registry::Registry, session::Session};
 
 /// The most that anything waits for the first round of discovery.
 pub(crate) const FIRST_ROUND: Duration = Duration::from_millis(290);
@@ -27,7 +28,11 @@ pub(crate) const ANSWERS_IN: Duration = Duration::from_millis(180);
 
 pub struct Gateway {
     pub config: Config,
+    settings: watch::Sender<Arc<Config>>,
+    pub(crate) audit: Option<Arc<Audit>>,
     registry: Mutex<Registry>,
+    /// The owners.
+    pub(crate) sessions: Mutex<Vec<Weak<Session>>>,
     changed: watch::Sender<()>,
     providers: Vec<Arc<dyn Provider>>,
     /// Set when discovery has begun, which on a busy machine may be well after the start.
@@ -47,7 +52,11 @@ pub struct Gateway {
 impl Gateway {
     /// Returns at once. Discovery and the providers go on in the background.
     pub fn start(config: Config, providers: Vec<Arc<dyn Provider>>) -> Arc<Self> {
+        let audit = config.audit.then(|| Audit::new(&config)).transpose();
         let gateway = Arc::new(Self {
+            settings: watch::Sender::new(Arc::new(config.clone())),
+            audit: audit.inspect_err(|error| tracing::error!("no audit trail is kept: {error}")).ok().flatten(),
+            sessions: Mutex::default(),
             registry: Mutex::new(Registry::new(config.expire_sec)),
             config,
             changed: watch::Sender::new(()),
@@ -65,6 +74,8 @@ impl Gateway {
             provider.start(Arc::new(hosted::Hosted(Arc::downgrade(&gateway))));
         }
         discovery::start(&gateway);
+        gateway.spawn(gateway.clone().follow_config());
+        gateway.audit.iter().for_each(|audit| gateway.spawn(audit.clone().keep_writing()));
         gateway.first_attempts.close();
         gateway
     }
@@ -74,7 +85,15 @@ impl Gateway {
         self.stop.cancel();
         let stopping = join_all(self.providers.iter().map(|provider| provider.stop()));
         // Bluetooth links outlive the process unless they are ended. With the sessions' farewell this is under 2 s.
-        let _ = timeout(Duration::from_millis(700), stopping).await;
+        let flushing = join_all(self.audit.iter().map(Audit::flush));
+        // The trail gets longer: the leases are back by now, so a client that kills us loses only the wait.
+        let _ = tokio::join!(timeout(Duration::from_millis(700), stopping), timeout(Duration::from_secs(5), flushing));
+    }
+
+    /// Gives back every owner's lease on a device.
+    pub(crate) async fn release_all(&self, id: &str) {
+        let sessions: Vec<_> = self.sessions.lock().iter().filter_map(Weak::upgrade).collect();
+        join_all(sessions.iter().map(|session| session.give_back(id))).await;
     }
 
     /// Waits until devices have had `listen` to answer and their hellos are read, or the first round is over.

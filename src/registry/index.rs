@@ -81,5 +81,5 @@ fn labels(entry: &Entry) -> impl Iterator<Item = (Box<str>, Option<DeviceId>)> {
 }
 
 fn fold(text: &str) -> Box<str> {
-    text.trim().to_lowercase().into()
+    crate::text::fold(text).into()
 }

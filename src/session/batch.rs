@@ -1,6 +1,6 @@
 //! Many calls at once: in order on one device, and in parallel across devices.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
 use bmahs_device::Context;
 use bmahs_protocol::{Code, Failure, Fields, Status, common};
@@ -21,8 +21,8 @@ pub struct Step {
 }
 
 impl Session {
-    /// One report for each step, in their order.
-    pub async fn batch(&self, steps: &[Step], context: &Context) -> Vec<Report> {
+    /// One report for each step, in their order. If an approval is refused, nothing is sent.
+    pub async fn batch(&self, steps: &[Step], context: &Context) -> Result<Vec<Report>, Failure> {
         // By device and not by spelling: one step may give the id, and the next the name.
         let mut spellings: Vec<_> = steps.iter().map(|step| &*step.device).collect();
         spellings.sort_unstable();
@@ -30,11 +30,31 @@ impl Session {
         let resolving: Vec<_> = spellings.iter().map(|wanted| self.resolve(wanted, context)).collect();
         let peers: HashMap<_, _> = spellings.iter().copied().zip(join_all(resolving).await).collect();
 
+        // All at once and first: asking in the middle would have some clients send the whole batch again.
+        let resolved =
+            steps.iter().filter_map(|step| Some((peers[&*step.device].as_ref().ok()?, &*step.action, &step.args)));
+        let asked: Vec<_> = resolved.filter(|(peer, action, _)| self.policy.permits(&peer.id, action)).collect();
+        let context = &self.approve(&asked, context).await.inspect_err(|refusal| {
+            for (peer, action, args) in &asked {
+                self.audit(
+                    &peer.id,
+                    action,
+                    Args::Json(args),
+                    || peer.secrets(),
+                    &Err(refusal.clone()),
+                    Duration::ZERO,
+                );
+            }
+        })?;
+
         let (mut reports, mut queues) = (Vec::new(), HashMap::<_, (&Peer, Vec<_>)>::new());
         for (index, step) in steps.iter().enumerate() {
             match &peers[&*step.device] {
                 Ok(peer) => queues.entry(&peer.id).or_insert((peer, Vec::new())).1.push((index, step)),
-                Err(failure) => reports.push((index, Report::new(&step.action, Err(failure.clone())))),
+                Err(failure) => reports.push((
+                    index,
+                    self.unresolved(&step.device, &step.action, Args::Json(&step.args), failure.clone()),
+                )),
             }
         }
         let running: Vec<_> = queues.into_values().map(|(peer, queue)| self.in_order(peer, queue, context)).collect();
@@ -44,7 +64,7 @@ impl Session {
             context.progress.report(format!("{} of {} calls are done.", reports.len(), steps.len()));
         }
         reports.sort_by_key(|(index, _)| *index);
-        reports.into_iter().map(|(_, report)| report).collect()
+        Ok(reports.into_iter().map(|(_, report)| report).collect())
     }
 
     async fn in_order(&self, peer: &Peer, queue: Vec<(usize, &Step)>, context: &Context) -> Vec<(usize, Report)> {

@@ -1,18 +1,20 @@
-//! The call path: policy, bind, lease, send, hide secrets.
+//! The call path: policy, bind, approve, lease, send, audit, hide secrets.
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use bmahs_device::Context;
 use bmahs_protocol::{Call, Code, Failure, Fields, Hello, Operation, Outcome, Repair, Status, common};
 use serde_json::Value;
+use tokio::time::Instant;
 
 use super::{Report, Session};
 use crate::{
+    audit,
     config::ConflictPolicy,
     failures,
     lease::{Lease, Use, is_unauthorized},
     link::{Peer, QUICK_TIMEOUT},
-    secrets::{HIDDEN, is_secret},
+    secrets::{HIDDEN, Secrets, is_secret},
     text, tools,
 };
 
@@ -44,7 +46,7 @@ impl Session {
     ) -> Report {
         match self.resolve(device, context).await {
             Ok(peer) => self.call(&peer, action, args, intent, context).await,
-            Err(failure) => Report::new(action, Err(failure)),
+            Err(failure) => self.unresolved(device, action, args, failure),
         }
     }
 
@@ -52,6 +54,13 @@ impl Session {
         let mut repairs = Vec::new();
         let outcome = self.perform(peer, action, args, intent, &mut repairs, context).await;
         self.report(peer, action, outcome, repairs)
+    }
+
+    /// Records a call that selected no device, which is worth knowing of too.
+    pub(super) fn unresolved(&self, wanted: &str, action: &str, args: Args<'_>, failure: Failure) -> Report {
+        let outcome = Err(failure);
+        self.audit(wanted, action, args, Secrets::default, &outcome, Duration::ZERO);
+        Report::new(action, outcome)
     }
 
     /// The one way in which a device's words become a report.
@@ -85,6 +94,38 @@ impl Session {
         repairs: &mut Vec<Repair>,
         context: &Context,
     ) -> Outcome {
+        let (_running, began) = (self.calls.token(), Instant::now());
+        let outcome = self.attempt(peer, action, args, intent, repairs, context).await;
+        self.audit(&peer.id, action, args, || peer.secrets(), &outcome, began.elapsed());
+        outcome
+    }
+
+    pub(super) fn audit(
+        &self,
+        device: &str,
+        action: &str,
+        args: Args<'_>,
+        secrets: impl FnOnce() -> Secrets,
+        outcome: &Outcome,
+        duration: Duration,
+    ) {
+        let Some(audit) = &self.gateway.audit else { return };
+        let args = match args {
+            Args::Json(args) | Args::Tool(args) => args.clone(),
+            Args::Text(args) => args.iter().map(|(name, text)| (name.clone(), as_typed(text))).collect(),
+        };
+        audit.record(audit::Call { owner: &self.owner, device, action, args, secrets: secrets(), outcome, duration });
+    }
+
+    async fn attempt(
+        &self,
+        peer: &Peer,
+        action: &str,
+        args: Args<'_>,
+        intent: Intent,
+        repairs: &mut Vec<Repair>,
+        context: &Context,
+    ) -> Outcome {
         if !self.policy.permits(&peer.id, action) {
             return Err(failures::forbidden(action));
         }
@@ -106,6 +147,15 @@ impl Session {
             Args::Text(args) => operation.bind_with(&operation.typed(args), repairs),
         }?;
         call.fits(hello.dialect.envelope())?;
+
+        if self.policy.needs_approval(&peer.id, action) {
+            Box::pin(self.approve(&[(peer, action, call.args())], context)).await?;
+            // A person may take minutes, and the operator may have changed their mind meanwhile.
+            self.admit(peer, &hello, action, is_read, intent)?;
+        }
+        if !is_read {
+            context.approver.iter().for_each(|approver| approver.commit());
+        }
 
         let lease = self.lease(peer);
         if action == common::RELEASE {
@@ -142,7 +192,7 @@ impl Session {
         if action != common::RELEASE && hello.security.denies(action) {
             return Err(Failure::new(Code::Denied, format!("The device's own security boundary denies `{action}`.")));
         }
-        if action == common::OCCUPY && !self.policy.offers(hello, action) {
+        if action != common::RELEASE && !self.policy.offers(hello, action) {
             return Err(failures::forbidden(action));
         }
         if intent == Intent::OnlyRead && !is_read {
@@ -172,7 +222,11 @@ impl Session {
         let (config, is_query) = (&self.gateway.config, common::is_query(call.action()));
         let confirmation = hello.security.confirmation(call.action());
         let cover = confirmation.unwrap_or(Duration::ZERO);
-        let may_occupy = hello.is_exclusive() && !is_query && (config.auto_occupy || lease.is_held());
+        // Occupying locks others out, so an owner who may only read does not do it even for a read.
+        let may_occupy = hello.is_exclusive()
+            && !is_query
+            && !self.policy.rights.read_only
+            && (config.auto_occupy || lease.is_held());
         let mut token = match (hello.is_exclusive() && !is_read, may_occupy) {
             (true, true) => self.secure(using, cover, None, context).await?,
             (true, false) => {
@@ -225,4 +279,9 @@ impl Session {
         );
         Failure::bad_arg(message).with("candidates", text::nearest(action, offered, 24))
     }
+}
+
+/// Command-line text as JSON if it is that, so that a secret inside an object is found.
+fn as_typed(text: &str) -> Value {
+    serde_json::from_str(text).unwrap_or_else(|_| text.into())
 }

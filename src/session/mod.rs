@@ -1,5 +1,6 @@
 //! One owner's dealings with devices. Every call, from any front end, takes the path in [`Session::call`].
 
+mod approval;
 mod batch;
 mod call;
 mod occupancy;
@@ -10,7 +11,7 @@ mod screen;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 pub use batch::{MAX_BATCH, Step};
-use bmahs_device::{Context, Progress};
+use bmahs_device::{Context, Progress, SharedApprover};
 use bmahs_protocol::{DeviceId, Token};
 pub use call::{Args, Intent};
 use futures_util::future::join_all;
@@ -19,9 +20,15 @@ use parking_lot::Mutex;
 pub use report::Report;
 pub use screen::Picture;
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::{gateway::Gateway, lease::Lease, link::Peer, policy::Policy};
+use crate::{
+    gateway::Gateway,
+    lease::Lease,
+    link::Peer,
+    policy::{Policy, Rights},
+    registry::Entry,
+};
 
 /// Clients kill a server two seconds after they close its input.
 const FAREWELL: Duration = Duration::from_millis(1100);
@@ -34,6 +41,7 @@ pub struct Session {
     terms: Terms,
     /// One for each device that it has called, held or not.
     leases: Mutex<HashMap<DeviceId, Arc<Lease>>>,
+    calls: TaskTracker,
     leaving: CancellationToken,
 }
 
@@ -46,24 +54,37 @@ pub struct Terms {
     pub wait: Duration,
     /// Whether its tokens come from a person, not from the device.
     pub is_given_tokens: bool,
+    pub rights: Rights,
+    /// For a front end that has one way to ask for all its calls.
+    pub approver: SharedApprover,
 }
 
 impl Session {
     pub fn new(gateway: &Arc<Gateway>, owner: &str, terms: Terms) -> Arc<Self> {
-        Arc::new(Self {
+        let session = Arc::new(Self {
             gateway: gateway.clone(),
             owner: owner.into(),
-            policy: Policy::new(&gateway.config),
+            policy: Policy::new(gateway.settings(), terms.rights.clone()),
             terms,
             leases: Mutex::default(),
+            calls: TaskTracker::new(),
             leaving: CancellationToken::new(),
-        })
+        });
+        let mut sessions = gateway.sessions.lock();
+        sessions.retain(|session| session.strong_count() > 0);
+        sessions.push(Arc::downgrade(&session));
+        session
+    }
+
+    /// Whether this owner may know of the device at all.
+    pub(crate) fn sees(&self, entry: &Entry) -> bool {
+        self.policy.sees(entry.id(), entry.hello.as_deref())
     }
 
     /// The context for one call. It is cancelled when the owner leaves.
     pub fn context(&self, progress: Progress) -> Context {
         let context = Context::new(self.owner.clone(), self.gateway.config.call_timeout);
-        Context { cancel: self.leaving.child_token(), progress, ..context }
+        Context { cancel: self.leaving.child_token(), progress, approver: self.terms.approver.clone(), ..context }
     }
 
     /// Finishes when the owner leaves.
@@ -77,10 +98,17 @@ impl Session {
         let leases: Vec<_> = self.leases.lock().values().cloned().collect();
         let releasing = join_all(leases.iter().map(|lease| lease.release(FAREWELL)));
         let telling = self.gateway.owner_left(&self.owner, leases.iter().map(|lease| lease.peer.id.clone()).collect());
-        let _ = timeout(FAREWELL, async { tokio::join!(releasing, telling) }).await;
+        // The cancelled calls still have to be recorded.
+        self.calls.close();
+        let _ = timeout(FAREWELL, async { tokio::join!(releasing, telling, self.calls.wait()) }).await;
         for lease in leases.iter().filter(|lease| lease.is_held() && !lease.peer.link.gone.is_cancelled()) {
             tracing::warn!("{:?} could not be released, and stays held until its lease ends", lease.peer.id);
         }
+    }
+
+    pub(crate) async fn give_back(&self, id: &str) {
+        let lease = self.leases.lock().get(id).cloned();
+        join_all(lease.iter().map(|lease| lease.release(FAREWELL))).await;
     }
 
     /// Uses a token that an earlier run of `ctl` printed.

@@ -8,8 +8,8 @@ use crate::{
     failures,
     gateway::{ANSWERS_IN, FIRST_ROUND},
     link::{Peer, QUICK_TIMEOUT},
-    registry::{Entry, Found},
-    text,
+    registry::{Entry, Found, Registry},
+    text::{self, fold},
 };
 
 const CANDIDATES: usize = 8;
@@ -27,8 +27,11 @@ impl Session {
     /// The device and action of a device tool, listed or not.
     pub async fn resolve_tool(&self, name: &str, context: &Context) -> Option<(Peer, String)> {
         let gateway = &self.gateway;
-        let lookup =
-            || gateway.registry().tool(name).map(|(entry, action)| (Peer::new(gateway, entry), action.to_owned()));
+        let lookup = || {
+            let registry = gateway.registry();
+            let (entry, action) = registry.tool(name).filter(|(entry, _)| self.sees(entry))?;
+            Some((Peer::new(gateway, entry), action.to_owned()))
+        };
         if let Some(found) = lookup() {
             return Some(found);
         }
@@ -53,8 +56,48 @@ impl Session {
         self.gateway.first_round(ANSWERS_IN).await;
     }
 
+    /// The devices that this owner may know of, in no order.
+    pub(crate) fn visible<'a>(&self, registry: &'a Registry) -> impl Iterator<Item = &'a Entry> {
+        registry.visible().filter(|entry| self.sees(entry))
+    }
+
+    /// An alias is the operator's word, so it never falls back on a device that only calls itself that.
+    fn find<'a>(&self, registry: &'a Registry, wanted: &str) -> Found<'a> {
+        let all = |found| match found {
+            Found::ById(entry) | Found::ByName(entry) => vec![entry],
+            Found::Several(entries) => entries,
+            Found::Nothing => Vec::new(),
+        };
+        let (found, settings) = (registry.find(wanted), self.policy.settings());
+        let alias = settings.devices.aliased(wanted);
+        let mut entries = match (alias, found) {
+            (None, Found::ById(entry)) if self.sees(entry) => return Found::ById(entry),
+            // The id of a device that is out of sight must not select another by its name.
+            (None, Found::ById(_)) => return Found::Nothing,
+            (None, found) => all(found),
+            (Some(id), found) => {
+                let mut meant = all(registry.find(id));
+                meant.retain(|entry| fold(entry.id()) == fold(id) && self.sees(entry));
+                // If it is also another's id, the caller could mean either.
+                if let (Found::ById(other), [_, ..]) = (found, &meant[..])
+                    && fold(other.id()) != fold(id)
+                {
+                    meant.push(other);
+                }
+                meant
+            }
+        };
+        entries.retain(|entry| self.sees(entry));
+        match entries[..] {
+            [] => Found::Nothing,
+            [entry] if alias.is_some() => Found::ById(entry),
+            [entry] => Found::ByName(entry),
+            _ => Found::Several(entries),
+        }
+    }
+
     fn by_id(&self, wanted: &str) -> Option<Peer> {
-        match self.gateway.registry().find(wanted) {
+        match self.find(&self.gateway.registry(), wanted) {
             Found::ById(entry) => Some(Peer::new(&self.gateway, entry)),
             _ => None,
         }
@@ -67,11 +110,13 @@ impl Session {
             peer = gateway.until(|| self.by_id(wanted)) => return Ok(peer),
             () = gateway.first_round(FIRST_ROUND) => {}
         }
-        let is_known = || (!matches!(gateway.registry().find(wanted), Found::Nothing)).then_some(());
+        let settings = self.policy.settings();
+        let sought = settings.devices.aliased(wanted).unwrap_or(wanted.trim());
+        let is_known = || (!matches!(self.find(&gateway.registry(), wanted), Found::Nothing)).then_some(());
         tokio::select! {
             biased;
             () = gateway.until(is_known) => {}
-            () = gateway.look_for(wanted.trim(), self.terms.search) => {}
+            () = gateway.look_for(sought, self.terms.search) => {}
         }
         let peer = self.select(wanted)?;
         if peer.entry(|entry| entry.hello.is_some())? {
@@ -85,16 +130,16 @@ impl Session {
     fn select(&self, wanted: &str) -> Result<Peer, Failure> {
         let registry = self.gateway.registry();
         let shown = text::cut(wanted, 80);
-        let (message, candidates) = match registry.find(wanted) {
+        let (message, candidates) = match self.find(&registry, wanted) {
             Found::ById(entry) | Found::ByName(entry) => return Ok(Peer::new(&self.gateway, entry)),
             Found::Several(named) => {
                 (format!("{} devices are named {shown:?}. Give the id of the one you mean.", named.len()), named)
             }
-            Found::Nothing if registry.visible().next().is_none() => {
+            Found::Nothing if self.visible(&registry).next().is_none() => {
                 (format!("No device has the id or name {shown:?}: none has been found on this network."), Vec::new())
             }
             Found::Nothing => {
-                let all = registry.visible().map(|entry| ([&**entry.id(), &*entry.identity().name], entry));
+                let all = self.visible(&registry).map(|entry| ([&**entry.id(), &*entry.identity().name], entry));
                 let message = format!(
                     "No device has the id or name {shown:?}. Use a candidate only if it is the device you mean."
                 );
@@ -107,6 +152,6 @@ impl Session {
             text::brief(&label, 400)
         };
         let candidates: Vec<_> = candidates.iter().take(CANDIDATES).map(label).collect();
-        Err(Failure::bad_arg(message).with("candidates", candidates).with("total", registry.visible().count()))
+        Err(Failure::bad_arg(message).with("candidates", candidates).with("total", self.visible(&registry).count()))
     }
 }

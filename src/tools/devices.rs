@@ -8,7 +8,7 @@ use crate::{
     config::ConflictPolicy,
     registry::{Entry, Registry},
     session::Session,
-    text::cut,
+    text::{cut, fold},
 };
 
 /// A page ends early rather than be cut at 64 KiB.
@@ -19,7 +19,8 @@ const MAX_TOOL_NAMES: usize = 64;
 pub struct Filter {
     /// Any of these, in any case. None means all.
     kinds: Vec<String>,
-    /// All of these, in the id, name, type, summary, model or actions.
+    room: Option<String>,
+    /// All of these, in the id, name, aliases, room, type, summary, model or actions.
     words: Vec<String>,
 }
 
@@ -31,7 +32,11 @@ impl Filter {
         if kinds.iter().any(|kind| kind == "*" || kind == "bmahs") {
             kinds.clear();
         }
-        Self { kinds, words: query.split_whitespace().take(32).map(str::to_lowercase).collect() }
+        Self { kinds, room: None, words: query.split_whitespace().take(32).map(str::to_lowercase).collect() }
+    }
+
+    pub fn in_room(self, room: &str) -> Self {
+        Self { room: Some(fold(room)).filter(|room| !room.is_empty()), ..self }
     }
 
     pub fn admits_kind(&self, kind: &str) -> bool {
@@ -40,18 +45,29 @@ impl Filter {
 
     /// The matching devices by id. Those that never gave a hello come last, since anyone can make them up.
     pub fn apply<'a>(&self, session: &Session, registry: &'a Registry) -> Vec<&'a Entry> {
-        let mut matching: Vec<_> = registry.visible().filter(|entry| self.admits(session, entry)).collect();
+        let mut matching: Vec<_> = session.visible(registry).filter(|entry| self.admits(session, entry)).collect();
         matching.sort_by_cached_key(|entry| (entry.hello.is_none(), entry.id()));
         matching
     }
 
     fn admits(&self, session: &Session, entry: &Entry) -> bool {
-        let identity = entry.identity();
+        let (identity, settings) = (entry.identity(), session.policy.settings());
+        let table = settings.devices.get(entry.id());
+        let room = table.and_then(|table| table.room.as_deref());
         self.admits_kind(&identity.kind)
+            && (self.room.is_none() || self.room == room.map(fold))
             && (self.words.is_empty() || {
                 let texts = [&*identity.id, &identity.name, &identity.kind, &identity.summary, &identity.model];
+                let aliases = table.into_iter().flat_map(|table| &table.alias).map(String::as_str);
                 let actions = offered(session, entry).map(|(_, operation)| &*operation.name);
-                let text = texts.into_iter().chain(actions).collect::<Vec<_>>().join("\n").to_lowercase();
+                let text = texts
+                    .into_iter()
+                    .chain(room)
+                    .chain(aliases)
+                    .chain(actions)
+                    .collect::<Vec<_>>()
+                    .join("\n")
+                    .to_lowercase();
                 self.words.iter().all(|word| text.contains(word))
             })
     }
@@ -76,7 +92,7 @@ pub(super) fn page(
     let devices: Vec<_> =
         matching.iter().skip(offset).take(limit).map(|entry| show(session, entry)).take_while(fits).collect();
     let (total, next) = (matching.len(), offset.saturating_add(devices.len()));
-    let note = match (total, registry.visible().count()) {
+    let note = match (total, session.visible(&registry).count()) {
         (_, 0) => "No device has been found. Check that it is on, and on this machine's network.".to_owned(),
         (0, known) => format!("None of the {known} known devices matches."),
         _ if next < total => {
@@ -124,6 +140,10 @@ pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
     };
     fields.extend(entry.fault.as_deref().map(|fault| ("fault".to_owned(), fault.into())));
     let mut fields = safe(entry, fields);
+    if let Some(table) = session.policy.settings().devices.get(entry.id()) {
+        fields.extend(table.room.as_deref().map(|room| ("room".to_owned(), room.into())));
+        fields.extend((!table.alias.is_empty()).then(|| ("aliases".to_owned(), table.alias.clone().into())));
+    }
 
     let is_conflict = entry.has_twin() && session.gateway.config.id_conflict_policy != ConflictPolicy::Off;
     let claimants = entry.address().into_iter().chain(entry.twins()).filter(|_| is_conflict);

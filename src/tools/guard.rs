@@ -19,6 +19,10 @@ impl Guard {
             return;
         }
         let fields = &mut answer.fields;
+        // With some clients that is only the first half of a call, which comes again with the person's answer.
+        if fields.get("reason").is_some_and(|reason| reason == "approval") {
+            return;
+        }
         let failure = (tool.to_owned(), args.clone(), fields.get("code").cloned().unwrap_or_default());
         self.count = if self.last.as_ref() == Some(&failure) { self.count + 1 } else { 1 };
         self.last = Some(failure);

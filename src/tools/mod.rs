@@ -3,6 +3,7 @@
 mod devices;
 mod fixed;
 mod guard;
+mod questions;
 mod schema;
 mod shelf;
 
@@ -22,11 +23,12 @@ const NOTICE_GAP: Duration = Duration::from_millis(100);
 
 pub struct Toolbox {
     pub session: Arc<Session>,
+    pub(crate) questions: Mutex<questions::Questions>,
     shelf: Mutex<shelf::Shelf>,
     guard: Mutex<guard::Guard>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tool {
     pub name: String,
     pub description: String,
@@ -42,7 +44,7 @@ pub struct Answer {
 
 impl Toolbox {
     pub fn new(session: Arc<Session>) -> Arc<Self> {
-        Arc::new(Self { session, shelf: Mutex::default(), guard: Mutex::default() })
+        Arc::new(Self { session, questions: Mutex::default(), shelf: Mutex::default(), guard: Mutex::default() })
     }
 
     /// The fixed tools, then as many devices' as the budget holds.

@@ -7,8 +7,10 @@ use serde_json::Value;
 
 use super::Tool;
 use crate::{
+    config::ConflictPolicy,
     names,
-    secrets::Secrets,
+    registry::Entry,
+    session::Session,
     text::{brief, cut},
 };
 
@@ -17,14 +19,11 @@ const MAX_DESCRIPTION: usize = 2000;
 const MAX_SCHEMA: usize = 12_000;
 const MAX_CHOICES: usize = 100;
 
-pub(super) fn device_tool(
-    name: &str,
-    hello: &Hello,
-    operation: &Operation,
-    read_only: bool,
-    has_twin: bool,
-    secrets: &Secrets,
-) -> Tool {
+pub(super) fn device_tool(session: &Session, entry: &Entry, hello: &Hello, name: &str, operation: &Operation) -> Tool {
+    let (secrets, settings) = (entry.secrets(), session.policy.settings());
+    let table = settings.devices.get(entry.id());
+    let has_twin = entry.has_twin() && session.gateway.config.id_conflict_policy != ConflictPolicy::Off;
+    let read_only = session.policy.is_read_only(entry.id(), operation);
     // Before any cut, which could leave the first half of a secret.
     let clean = |text: &str, bytes| {
         let mut text = text.to_owned();
@@ -48,12 +47,18 @@ pub(super) fn device_tool(
     let returns: Vec<_> = operation.returns.iter().map(with_unit).collect();
     let lines = [
         Some(format!("{}: {}", clean(&identity.name, 100), clean(&identity.summary, 240))),
+        table.and_then(|table| labelled("Also called: ", &table.alias.join(", "), 100)),
+        table.and_then(|table| labelled("Room: ", table.room.as_ref()?, 60)),
         labelled("", &operation.description, 600).or_else(|| labelled("Runs ", &operation.name, 100)),
         has_twin.then(|| "Warning: a second device claims this id. Calls go to the first.".to_owned()),
         hello
             .security
             .confirmation(&operation.name)
             .map(|_| "A person must confirm at the device: tell the user first.".to_owned()),
+        session
+            .policy
+            .needs_approval(entry.id(), &operation.name)
+            .then(|| "The user will be asked to approve.".to_owned()),
         is_too_big.then(|| "Its arguments are too many to show: see bmahs_describe.".to_owned()),
         labelled("Give at least one of: ", &any_of.join(", "), 200),
         labelled("Result: ", &operation.result, 240),

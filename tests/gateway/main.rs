@@ -2,13 +2,16 @@
 
 mod support;
 
+mod approval;
 mod arguments;
 mod at_most_once;
+mod audit;
 mod bad_devices;
 mod cli;
 mod leases;
 mod listing;
 mod mcp;
+mod operator;
 mod policy;
 mod right_device;
 mod screens;

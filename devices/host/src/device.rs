@@ -89,6 +89,7 @@ pub struct Context {
     pub deadline: Instant,
     pub cancel: CancellationToken,
     pub progress: Progress,
+    pub approver: crate::SharedApprover,
     /// The address of this machine that the caller reached, where streams are opened for it.
     pub local_ip: IpAddr,
 }
@@ -121,6 +122,7 @@ impl Context {
             deadline: Instant::now() + timeout,
             cancel: CancellationToken::new(),
             progress: Progress::default(),
+            approver: None,
             local_ip: Ipv4Addr::LOCALHOST.into(),
         }
     }

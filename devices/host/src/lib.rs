@@ -7,6 +7,7 @@
 #![doc = include_str!("../examples/fan.rs")]
 //! ```
 
+mod approval;
 mod device;
 mod host;
 mod join;
@@ -21,6 +22,7 @@ mod signal;
 pub mod client;
 pub mod lan;
 
+pub use approval::{Approver, Question, SharedApprover, Verdict};
 pub use async_trait::async_trait;
 pub use bmahs_protocol::{
     self as protocol, Arg, Call, Code, Endpoint, Event, Failure, Fields, Format, Hello, Operation, Outcome, fields,

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{AGENT, Exit, INTERRUPTED, Setup, output};
 use crate::{
-    session::{Args, Intent, Session, Terms},
+    session::{Args, Intent, Session},
     text,
 };
 
@@ -81,7 +81,7 @@ impl Ble {
         setup.config.leave_the_lan();
 
         let (stop, gateway) = (stop_signal()?, setup.start()?);
-        let session = Session::new(&gateway, AGENT, Terms::default());
+        let session = Session::new(&gateway, AGENT, super::approval::terms());
         let (progress, messages) = Progress::channel();
         let context = session.context(progress);
         let exit = tokio::select! {

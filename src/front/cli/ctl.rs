@@ -54,7 +54,8 @@ impl Ctl {
 
         let (stop, gateway) = (stop_signal()?, setup.start()?);
         let wait = Duration::from_secs(self.wait.unwrap_or(0).into());
-        let session = Session::new(&gateway, AGENT, Terms { search: SEARCH, wait, is_given_tokens: token.is_some() });
+        let terms = Terms { search: SEARCH, wait, is_given_tokens: token.is_some(), ..super::approval::terms() };
+        let session = Session::new(&gateway, AGENT, terms);
         let (progress, messages) = Progress::channel();
         let context = session.context(progress);
         let mut acting = Box::pin(self.act(&session, &args, token, &context));

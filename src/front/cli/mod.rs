@@ -1,5 +1,7 @@
 //! The command line.
 
+mod approval;
+mod audit;
 #[cfg(feature = "ble")]
 mod ble;
 #[cfg(feature = "ble")]
@@ -51,6 +53,8 @@ enum Command {
     Discover(discover::Discover),
     /// Run one action on one device, or list its actions
     Ctl(ctl::Ctl),
+    /// Show who did what
+    Audit(audit::Audit),
     /// Put the demo devices on the LAN, for trying other gateways
     Simulate(simulate::Simulate),
     /// Scan for Bluetooth LE peripherals, add and forget them, and decode their packets
@@ -88,6 +92,7 @@ fn run(cli: Cli) -> Exit {
             Command::Serve => serve(setup).await,
             Command::Discover(discover) => discover.run(setup).await,
             Command::Ctl(ctl) => ctl.run(setup).await,
+            Command::Audit(audit) => audit.run(setup).await,
             Command::Simulate(simulate) => simulate.run(setup).await,
             #[cfg(feature = "ble")]
             Command::Ble(ble) => ble.run(setup).await,

@@ -1,5 +1,6 @@
 //! A [`Toolbox`] as an MCP server, in both eras of the protocol and on any transport.
 
+mod approval;
 mod cut;
 mod picture;
 
@@ -75,7 +76,12 @@ impl ServerHandler for Server {
             }
             None => (Progress::default(), None),
         };
-        let (context, args) = (self.toolbox.session.context(progress), call.arguments.unwrap_or_default());
+        let elicitor = approval::Elicitor::new(&self.toolbox, &call, &request);
+        let context = Context {
+            approver: elicitor.clone().map(|elicitor| elicitor as _),
+            ..self.toolbox.session.context(progress)
+        };
+        let args = call.arguments.unwrap_or_default();
         if request.ct.is_cancelled() {
             context.cancel.cancel();
         }
@@ -84,6 +90,9 @@ impl ServerHandler for Server {
             never = attend(&request, &context, messages) => match never {},
             answer = Box::pin(self.toolbox.call(&call.name, &args, &context)) => answer,
         };
+        if let Some(question) = elicitor.and_then(|elicitor| elicitor.follow_up(&self.toolbox)) {
+            return Ok(CallToolResponse::InputRequired(question));
+        }
         let unknown =
             || format!("There is no tool {:?}. bmahs_devices lists each device's.", text::cut(&call.name, 80));
         Ok(wrap(answer.ok_or_else(|| ErrorData::invalid_params(unknown(), None))?).await.into())

@@ -1,0 +1,77 @@
+//! The audit trail's files. They are numbered and never renamed, so that a reader can follow them.
+
+use std::{
+    fs::{self, File, OpenOptions},
+    io::{self, Read, Seek, SeekFrom, Write},
+    path::{Path, PathBuf},
+};
+
+use crate::state;
+
+/// The oldest goes as a whole, so this many keep most of the room in use.
+const FILES: u64 = 8;
+
+/// The numbers of the files in `dir`, oldest first.
+pub(super) fn numbers(dir: &Path) -> io::Result<Vec<u64>> {
+    let entries = match fs::read_dir(dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries?,
+    };
+    let number =
+        |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("audit-")?.strip_suffix(".jsonl")?.parse().ok();
+    let mut numbers: Vec<_> = entries.flatten().filter_map(number).collect();
+    numbers.sort_unstable();
+    Ok(numbers)
+}
+
+pub(super) fn path(dir: &Path, number: u64) -> PathBuf {
+    dir.join(format!("audit-{number:06}.jsonl"))
+}
+
+/// Moves whole lines from `lines` to the trail, which stays within `max_bytes`. What is left there was not written.
+pub(super) fn append(dir: &Path, lines: &mut Vec<u8>, max_bytes: u64) -> io::Result<()> {
+    state::create_dir(dir)?;
+    let lock = open(&dir.join("audit.lock"))?;
+    lock.lock()?;
+    let mut numbers = numbers(dir)?;
+    let mut number = numbers.pop().unwrap_or(1);
+    while !lines.is_empty() {
+        let mut file = open(&path(dir, number))?;
+        let length = file.seek(SeekFrom::End(0))?;
+        let room = (max_bytes / FILES).saturating_sub(length + 1).min(lines.len() as u64) as usize;
+        let fitting =
+            memchr::memrchr(b'\n', &lines[..room]).or_else(|| memchr::memchr(b'\n', lines).filter(|_| length == 0));
+        let Some(end) = fitting else {
+            numbers.push(number);
+            number += 1;
+            for old in numbers.drain(..numbers.len().saturating_sub(FILES as usize - 1)) {
+                fs::remove_file(path(dir, old))?;
+            }
+            continue;
+        };
+        if let Err(error) = end_line(&mut file, length).and_then(|()| file.write_all(&lines[..=end])) {
+            // These lines will be written again.
+            file.set_len(length)?;
+            return Err(error);
+        }
+        lines.drain(..=end);
+    }
+    Ok(())
+}
+
+/// A crash may have left half a line, which would swallow the next.
+fn end_line(file: &mut File, length: u64) -> io::Result<()> {
+    let mut last = [b'\n'];
+    if length > 0 {
+        file.seek(SeekFrom::End(-1))?;
+        file.read_exact(&mut last)?;
+    }
+    if last == [b'\n'] { Ok(()) } else { file.write_all(b"\n") }
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.read(true).write(true).create(true).truncate(false).open(path)
+}

@@ -1,0 +1,31 @@
+//! Asking for approval at a terminal.
+
+use std::{
+    io::{self, IsTerminal},
+    sync::Arc,
+};
+
+use bmahs_device::{Approver, Question, Verdict, async_trait};
+
+use super::output;
+use crate::session::Terms;
+
+#[derive(Debug)]
+struct Terminal;
+
+/// Terms that ask at the terminal, if there is one: input from a pipe is a program's, not a person's.
+pub fn terms() -> Terms {
+    let is_attended = io::stdin().is_terminal() && io::stderr().is_terminal();
+    Terms { approver: is_attended.then(|| Arc::new(Terminal) as _), ..Terms::default() }
+}
+
+#[async_trait]
+impl Approver for Terminal {
+    async fn ask(&self, question: &Question) -> Verdict {
+        output::note(format_args!("{}\nApprove? [y/N]", question.text));
+        match tokio::task::spawn_blocking(|| io::stdin().lines().next()).await {
+            Ok(Some(Ok(line))) if ["y", "yes"].contains(&&*line.trim().to_lowercase()) => Verdict::Approved,
+            _ => Verdict::Refused,
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Operations that the operator wants a person to approve.
+
+use std::sync::Arc;
+
+use bmahs_device::{Approver, Context, Question, Verdict, async_trait};
+use bmahs_protocol::{Failure, Fields};
+use serde_json::json;
+
+use super::Session;
+use crate::{failures, link::Peer, text};
+
+/// Nobody can approve what they cannot read through.
+const MAX_QUESTION: usize = 4000;
+
+impl Session {
+    /// Asks once for all of `calls` that need approval, before any is sent.
+    /// The context that it returns lets exactly those operations through, and asks for no others.
+    pub(super) async fn approve(
+        &self,
+        calls: &[(&Peer, &str, &Fields)],
+        context: &Context,
+    ) -> Result<Context, Failure> {
+        let calls: Vec<_> =
+            calls.iter().filter(|(peer, action, _)| self.policy.needs_approval(&peer.id, action)).collect();
+        let approved = calls.iter().map(|(peer, action, _)| operation(peer, action)).collect();
+        let approved =
+            Context { approver: Some(Arc::new(Approved(approved, context.approver.clone()))), ..context.clone() };
+        if calls.is_empty() {
+            return Ok(approved);
+        }
+        let lines: Vec<_> = calls.iter().map(|(peer, action, args)| self.line(peer, action, args)).collect();
+        let question = Question {
+            text: format!("{} asks to run:\n{}", text::plain(&self.owner), lines.join("\n")),
+            calls: calls
+                .iter()
+                .map(|(peer, action, args)| format!("{}{}", operation(peer, action), json!(args)))
+                .collect(),
+        };
+        if question.text.len() > MAX_QUESTION {
+            return Err(refusal("This needs a person's approval, and is too long to show them. Send less at a time."));
+        }
+        let verdict = match &context.approver {
+            Some(approver) => {
+                context.cancel.run_until_cancelled(approver.ask(&question)).await.ok_or_else(failures::cancelled)?
+            }
+            None => Verdict::Unanswered,
+        };
+        match verdict {
+            Verdict::Approved => Ok(approved),
+            Verdict::Refused => {
+                Err(refusal("The person who was asked did not approve, so nothing was sent. Do not ask again."))
+            }
+            Verdict::Unanswered => Err(refusal(
+                "This needs a person's approval, and none could be had through this client. Nothing was sent.",
+            )),
+        }
+    }
+
+    /// The id comes first and the rest is quoted, so that neither a device nor a model can reword the question.
+    fn line(&self, peer: &Peer, action: &str, args: &Fields) -> String {
+        let alias = self.policy.settings().devices.get(&peer.id).and_then(|table| table.alias.first().cloned());
+        let name = alias.or_else(|| peer.entry(|entry| entry.identity().name.clone()).ok()).unwrap_or_default();
+        let (mut args, mut secrets) = (args.clone(), peer.secrets());
+        secrets.hide(&mut args);
+        let args = if args.is_empty() { String::new() } else { format!(" with {}", text::json(&args, false)) };
+        text::plain(&format!("{action:?} on {} ({:?}){args}", peer.id, text::cut(&name, 80))).into_owned()
+    }
+}
+
+/// Answers for operations that a person has already approved in this request.
+#[derive(Debug)]
+struct Approved(Vec<String>, Option<Arc<dyn Approver>>);
+
+#[async_trait]
+impl Approver for Approved {
+    async fn ask(&self, question: &Question) -> Verdict {
+        let is_covered = |call: &String| self.0.iter().any(|operation| call.starts_with(operation));
+        if question.calls.iter().all(is_covered) { Verdict::Approved } else { Verdict::Unanswered }
+    }
+
+    fn commit(&self) {
+        self.1.iter().for_each(|approver| approver.commit());
+    }
+}
+
+fn operation(peer: &Peer, action: &str) -> String {
+    json!([peer.id, action]).to_string()
+}
+
+fn refusal(message: &str) -> Failure {
+    failures::gateway("approval", message)
+}

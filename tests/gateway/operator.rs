@@ -1,0 +1,105 @@
+//! What the operator says of devices in the config file, and changing it while the gateway runs.
+
+use crate::support::*;
+
+#[test]
+fn promise_1_an_alias_selects_its_device_and_no_impostor() {
+    let (lamp, impostor) = (Mock::new("lamp-7"), Mock::new("x").edit(|hello| hello["name"] = "Porch".into()));
+    let (oven, namesake) = (Mock::new("oven"), Mock::new("cooker"));
+    let config = "[devices.LAMP-7]\nalias = 'Porch'\n[devices.absent]\nalias = ['The x', 'The oven']\n[devices.oven]\nalias = 'cooker'";
+    let mut client = Product::new(&[&lamp, &impostor, &oven, &namesake]).config(config).serve();
+    assert_eq!(client.ok("bmahs_call", json!({ "device": " porch", "action": "on" }))["device"], "lamp-7");
+    for unclear in ["The oven", "cooker"] {
+        client.fails("bad-arg", "bmahs_call", json!({ "device": unclear, "action": "on" }));
+    }
+    assert_eq!([&lamp, &impostor, &oven, &namesake].map(|device| device.actions().len()), [1, 0, 0, 0]);
+}
+
+#[test]
+fn rooms_and_aliases_serve_filters_and_rights() {
+    let (a, b, c) = (Mock::new("a"), Mock::new("b"), Mock::new("c"));
+    let config = "tool_deny = ['room:nursery', 'room:kitchen__set', 'kettle__off']\n\
+        [devices.a]\nroom = 'Kitchen'\nalias = 'Kettle'\n[devices.b]\nroom = 'Nursery'\n[devices.c]\ndeny = 'o*'\nread_only = 'set'";
+    let mut client = Product::new(&[&a, &b, &c]).config(config).serve();
+    assert_eq!(client.device_tools(), ["a__on", "a__status", "c__status", "c__set"]);
+    let kitchen = client.ok("bmahs_devices", json!({ "room": "kitchen" }));
+    assert_eq!((&kitchen["count"], &kitchen["devices"][0]["aliases"]), (&json!(1), &json!(["Kettle"])));
+    assert_eq!(client.ok("bmahs_devices", json!({ "query": "kettle" }))["devices"][0]["room"], "Kitchen");
+    client.fails("gateway", "a__off", json!({}));
+    client.ok("bmahs_read", json!({ "device": "c", "action": "set", "args": { "level": 1 } }));
+}
+
+#[test]
+fn promise_7_a_hidden_device_does_not_exist_for_any_front_end() {
+    let (safe, lamp) = (Mock::new("safe"), Mock::new("lamp").edit(|hello| hello["name"] = "safe".into()));
+    let product = Product::new(&[&safe, &lamp]).config("[devices.safe]\nhidden = true").expecting(1);
+    let mut client = product.serve();
+    client.ok("bmahs_refresh", json!({}));
+    assert_eq!(client.ok("bmahs_devices", json!({}))["total"], 1);
+    assert!(client.device_tools().iter().all(|tool| tool.starts_with("lamp")));
+    assert_eq!(
+        client.fails("bad-arg", "bmahs_call", json!({ "device": "safe", "action": "on" }))["candidates"],
+        json!(["lamp (safe)"])
+    );
+    client.fails("bad-arg", "bmahs_describe", json!({ "device": "The safe" }));
+    assert_eq!(client.request("tools/call", json!({ "name": "safe__on" }))["error"]["code"], -32602);
+    assert_eq!(
+        (product.run(&["ctl", "safe", "on"]).code, &product.run(&["discover", "--json"]).json()["count"]),
+        (1, &json!(1))
+    );
+    assert!(safe.actions().is_empty());
+}
+
+#[test]
+fn a_pinned_device_is_listed_first_whenever_it_comes() {
+    let (a, b, z) = (Mock::new("a"), Mock::new("b"), Mock::new("z"));
+    let config = |devices: &[&Mock]| {
+        format!(
+            "max_tools = 8\nstatic_devices = {}\n[devices.z]\npinned = true",
+            json!(devices.iter().map(|d| d.address()).collect::<Vec<_>>())
+        )
+    };
+    let product = Product::new(&[]).config(&config(&[&a, &b])).expecting(2);
+    let mut client = product.serve();
+    assert_eq!(client.device_tools()[4], "b__on");
+    product.rewrite_config(&config(&[&a, &b, &z]));
+    client.await_devices(3);
+    let listed = client.device_tools();
+    assert_eq!((listed.len(), &*listed[0]), (8, "z__on"));
+}
+
+#[test]
+fn policy_and_static_devices_change_without_a_restart() {
+    let lock = Mock::new("lock").exclusive();
+    let statics = format!("static_devices = ['{}']\n", lock.address());
+    let product = Product::new(&[]).config(&statics).expecting(1);
+    let mut client = product.serve();
+    client.ok("lock__off", json!({}));
+    client.tools();
+
+    product.rewrite_config(&format!("{statics}tool_deny = 'off'"));
+    client.notification("notifications/tools/list_changed");
+    eventually("the tool goes", || !client.device_tools().contains(&"lock__off".to_owned()));
+    client.fails("gateway", "lock__off", json!({}));
+
+    // Neither a mistake nor a missing file lifts the ban.
+    product.rewrite_config(&format!("{statics}tool_denny = 'off'"));
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    std::fs::remove_file(product.home().join("config.toml")).unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    client.fails("gateway", "lock__off", json!({}));
+
+    product.rewrite_config("");
+    eventually("the device goes", || client.device("lock").is_null());
+    assert_eq!(lock.actions(), ["occupy", "off", "release"]);
+}
+
+#[test]
+fn a_mistake_in_a_devices_table_stops_start_up() {
+    let cases =
+        [("[devices.a]\nhiden = true", "hiden"), ("[devices.a]\nalias = 'x'\n[devices.b]\nalias = 'X'", "given twice")];
+    for (config, said) in cases {
+        let ran = Product::new(&[]).config(config).run(&["--demo", "discover"]);
+        assert!(ran.code == 1 && ran.stderr.contains(said), "{}", ran.stderr);
+    }
+}
