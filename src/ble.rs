@@ -1,43 +1,58 @@
 //! From the configuration to a Bluetooth LE bridge.
 
-use std::{error::Error, sync::Arc, time::Duration};
+use std::{collections::HashMap, error::Error, sync::Arc, time::Duration};
 
 use bmahs_ble::{
     Bridge, PeripheralSettings, Settings,
     guard::{Grant, Guard},
     profile::Profiles,
-    radio::{Absent, Radio, System, sim::Sim},
+    radio::{Absent, Address, Radio, System, sim::Sim},
 };
+use tokio::sync::watch;
 
 use crate::config::{
     Config,
     ble::{self, Ble, Writable, Writes},
 };
 
-/// Reads the operator's profiles, so that a mistake in one stops start-up. The radio is not touched yet.
-pub fn bridge(config: &Config, demo: bool) -> Result<Bridge, Box<dyn Error>> {
-    let ble = &config.ble;
-    let store = |file| {
-        let folder = config.state().inspect_err(|error| tracing::warn!("Bluetooth readings are not kept: {error}"));
-        folder.ok().map(|folder| folder.join(file))
-    };
-    let (radio, settings): (Arc<dyn Radio>, _) = match ble.radio {
-        ble::Radio::Off => {
-            (Arc::new(Absent("it is turned off by BMAHS_BLE or the configuration")), Settings::default())
+/// The bridge, and the radio that was chosen for it at the start.
+pub struct Bluetooth {
+    pub bridge: Arc<Bridge>,
+    radio: ble::Radio,
+}
+
+impl Bluetooth {
+    /// Reads the operator's profiles, so that a mistake in one stops start-up. The radio is not touched yet.
+    pub fn new(config: &Config, demo: bool) -> Result<Self, Box<dyn Error>> {
+        let ble = &config.ble;
+        let kind = if demo && ble.radio == ble::Radio::Auto { ble::Radio::Sim } else { ble.radio };
+        let store = |file| {
+            let folder = config.state().inspect_err(|error| tracing::warn!("Bluetooth readings are not kept: {error}"));
+            folder.ok().filter(|_| !demo).map(|folder| folder.join(file))
+        };
+        let (radio, settings): (Arc<dyn Radio>, _) = match kind {
+            ble::Radio::Off => {
+                (Arc::new(Absent("it is turned off by BMAHS_BLE or the configuration")), Settings::default())
+            }
+            ble::Radio::Auto => {
+                (Arc::new(system(ble)?), Settings { store: store("ble.sqlite"), ..settings(ble, kind)? })
+            }
+            ble::Radio::Sim => {
+                // All of the simulated house is heard at once, so there is never more to wait for.
+                let (store, search) = (store("ble-sim.sqlite"), Duration::ZERO);
+                (Arc::new(Sim::house()), Settings { store, search, ..settings(ble, kind)? })
+            }
+        };
+        Ok(Self { bridge: Arc::new(Bridge::new(radio, settings)?), radio: kind })
+    }
+
+    /// Follows the grants and the peripherals' tables as the config file changes.
+    pub async fn follow(self, mut config: watch::Receiver<Arc<Config>>) {
+        while config.changed().await.is_ok() {
+            let ble = config.borrow_and_update().ble.clone();
+            self.bridge.reconfigure(guard(&ble), peripherals(&ble, self.radio)).await;
         }
-        ble::Radio::Auto if !demo => {
-            (Arc::new(system(ble)?), Settings { store: store("ble.sqlite"), ..settings(ble)? })
-        }
-        _ => {
-            let (sim, mut settings) = (Sim::house(), settings(ble)?);
-            settings.peripherals.retain(|address, _| sim.has(*address));
-            // All of the simulated house is heard at once, so there is never more to wait for.
-            settings.search = Duration::ZERO;
-            settings.store = if demo { None } else { store("ble-sim.sqlite") };
-            (Arc::new(sim), settings)
-        }
-    };
-    Ok(Bridge::new(radio, settings)?)
+    }
 }
 
 fn system(ble: &Ble) -> std::io::Result<System> {
@@ -48,23 +63,27 @@ fn system(ble: &Ble) -> std::io::Result<System> {
     Ok(radio)
 }
 
-fn settings(ble: &Ble) -> Result<Settings, Box<dyn Error>> {
-    let usual = Config::dir().map(|folder| folder.join("profiles"));
-    let usual = usual.filter(|folder| folder.is_dir());
+fn settings(ble: &Ble, radio: ble::Radio) -> Result<Settings, Box<dyn Error>> {
+    let usual = Config::dir().map(|folder| folder.join("profiles")).filter(|folder| folder.is_dir());
     let profiles = Profiles::load(&ble.profiles.iter().cloned().chain(usual).collect::<Vec<_>>())?;
-    let mut settings = Settings { guard: guard(ble), profiles, ..Settings::default() };
-    settings.max_devices = ble.max_devices.map_or(settings.max_devices, |max| max as usize);
-    for (address, peripheral) in &ble.peripherals {
-        let ble::Peripheral { name, key, profile, read_every, .. } = peripheral.clone();
-        if let Some(profile) = &profile
-            && settings.profiles.clone().with_shipped().named(profile).is_none()
-        {
-            return Err(format!("the configuration gives {address} the profile {profile:?}, and there is none").into());
-        }
-        let read_every = read_every.map(|interval| interval.0);
-        settings.peripherals.insert(*address, PeripheralSettings { name, key, profile, read_every });
+    let is_unknown = |name: &&String| profiles.clone().with_shipped().named(name).is_none();
+    if let Some(name) = ble.peripherals.values().filter_map(|peripheral| peripheral.profile.as_ref()).find(is_unknown) {
+        return Err(format!("the configuration names the profile {name:?}, and there is none").into());
     }
-    Ok(settings)
+    let usual = Settings::default();
+    let max_devices = ble.max_devices.map_or(usual.max_devices, |max| max as usize);
+    Ok(Settings { guard: guard(ble), profiles, peripherals: peripherals(ble, radio), max_devices, ..usual })
+}
+
+/// Real peripherals are not mixed into the simulated house.
+fn peripherals(ble: &Ble, radio: ble::Radio) -> HashMap<Address, PeripheralSettings> {
+    let in_reach =
+        |address: Address| radio == ble::Radio::Auto || (radio == ble::Radio::Sim && Sim::house().has(address));
+    let settings = |(address, peripheral): (&Address, &ble::Peripheral)| {
+        let ble::Peripheral { name, key, profile, read_every, .. } = peripheral.clone();
+        (*address, PeripheralSettings { name, key, profile, read_every: read_every.map(|interval| interval.0) })
+    };
+    ble.peripherals.iter().filter(|(address, _)| in_reach(**address)).map(settings).collect()
 }
 
 fn guard(ble: &Ble) -> Guard {

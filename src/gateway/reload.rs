@@ -32,7 +32,10 @@ impl Gateway {
                 Ok(config) => {
                     self.settings.send_replace(Arc::new(config));
                     self.changed.send_replace(());
-                    tracing::info!("reloaded the policy, static devices and BLE keys from {}", source.file.display());
+                    tracing::info!(
+                        "reloaded the policy, static devices, and BLE keys and grants from {}",
+                        source.file.display()
+                    );
                 }
                 Err(error) => {
                     tracing::error!("{}; the earlier settings stay in force", crate::text::plain(&error.to_string()))

@@ -7,6 +7,8 @@ mod arguments;
 mod at_most_once;
 mod audit;
 mod bad_devices;
+#[cfg(feature = "ble")]
+mod ble;
 mod cli;
 mod leases;
 mod listing;

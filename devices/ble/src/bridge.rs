@@ -1,6 +1,6 @@
 //! One radio and its devices, as a source of devices for the gateway.
 
-use std::{io, sync::Arc, thread, time::Duration};
+use std::{collections::HashMap, io, sync::Arc, thread, time::Duration};
 
 use bmahs_device::{Host, Listing, Provider, Roster, async_trait};
 use tokio::{
@@ -11,12 +11,13 @@ use tokio::{
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
-    SOURCE, Settings,
+    PeripheralSettings, SOURCE, Settings,
     adapter::{self, Adapter},
     central::{Central, SEARCH},
     device::Unsaved,
     fleet::Fleet,
-    radio::Radio,
+    guard::Guard,
+    radio::{Address, Radio},
     record::Time,
 };
 
@@ -49,6 +50,12 @@ impl Bridge {
         let central = Central::new(radio, settings.guard.clone(), runtime.clone());
         let dropped = CancellationToken::new();
         Self { central, settings, runtime, fleet: Arc::default(), _drop: dropped.clone().drop_guard(), dropped }
+    }
+
+    /// Takes up the operator's new grants, and settings for single peripherals.
+    pub async fn reconfigure(&self, guard: Guard, peripherals: HashMap<Address, PeripheralSettings>) {
+        self.central.set_guard(guard);
+        Complaints::default().note(self.fleet.wait().await.reconfigure(peripherals).await);
     }
 }
 

@@ -36,7 +36,7 @@ pub struct Fleet {
     pub central: Arc<Central>,
     own_profiles: Profiles,
     profiles: OnceLock<Arc<Profiles>>,
-    configured: HashMap<Address, PeripheralSettings>,
+    configured: Mutex<HashMap<Address, PeripheralSettings>>,
     limit: usize,
     search: Duration,
     roster: Arc<dyn Roster>,
@@ -69,7 +69,7 @@ impl Fleet {
             central,
             own_profiles: settings.profiles,
             profiles: OnceLock::new(),
-            configured: settings.peripherals,
+            configured: Mutex::new(settings.peripherals),
             limit: settings.max_devices,
             search: settings.search,
             roster,
@@ -178,7 +178,7 @@ impl Fleet {
 
     /// Takes in what is on disk, or what other processes have put there since the last call.
     pub async fn load(&self) -> Result<(), StoreError> {
-        let configured: Vec<_> = self.configured.keys().copied().collect();
+        let configured: Vec<_> = self.configured.lock().keys().copied().collect();
         let changes = move |store: &mut Store| {
             let mut records = store.changes()?;
             let overruled =
@@ -214,13 +214,44 @@ impl Fleet {
 
     /// Adds the peripherals that the operator names and that have never been heard.
     pub fn admit_configured(&self) {
-        for address in self.configured.keys() {
-            self.admit(self.peripheral(Record::new(*address)));
+        let configured: Vec<_> = self.configured.lock().keys().copied().collect();
+        for address in configured {
+            self.inner.lock().forgotten.remove(&address);
+            self.admit(self.peripheral(Record::new(address)));
         }
     }
 
+    /// Follows a change in the operator's settings. Hellos are made anew, since they also tell of grants.
+    pub async fn reconfigure(&self, peripherals: HashMap<Address, PeripheralSettings>) -> Result<(), StoreError> {
+        let pinned = peripherals.values().filter_map(|settings| settings.profile.as_ref());
+        for name in pinned.filter(|name| self.profiles().named(name).is_none()) {
+            tracing::error!("there is no profile {name:?}; new profiles are read at the next start");
+        }
+        *self.configured.lock() = peripherals.clone();
+        for member in self.members() {
+            let (address, settings) =
+                (member.address(), peripherals.get(&member.address()).cloned().unwrap_or_default());
+            let (rescheduled, stays) = member.with_state(|state| {
+                let rescheduled = state.settings.read_every != settings.read_every;
+                state.reconfigure(settings, self.profiles());
+                (rescheduled, self.is_chosen(state) || state.is_recognised())
+            });
+            if !stays {
+                self.remove(address);
+            } else if rescheduled {
+                self.inner.lock().members.entry(address).and_modify(|entry| *entry = Member::new(member));
+            }
+        }
+        let recalled: Vec<_> =
+            self.inner.lock().forgotten.iter().filter(|it| peripherals.contains_key(it)).copied().collect();
+        let (_store, outcome) =
+            self.with_store(move |store| if recalled.is_empty() { Ok(()) } else { store.recall(&recalled) }).await;
+        self.admit_configured();
+        outcome
+    }
+
     pub fn is_configured(&self, address: Address) -> bool {
-        self.configured.contains_key(&address)
+        self.configured.lock().contains_key(&address)
     }
 
     /// Saves every device that has at least that much unsaved.
@@ -285,7 +316,7 @@ impl Fleet {
     }
 
     fn peripheral(&self, record: Record) -> Arc<Peripheral> {
-        let settings = self.configured.get(&record.address).cloned().unwrap_or_default();
+        let settings = self.configured.lock().get(&record.address).cloned().unwrap_or_default();
         Peripheral::new(State::new(record, settings, self.profiles()), self.central.clone(), self.profiles().clone())
     }
 
@@ -294,19 +325,11 @@ impl Fleet {
         // Held until the roster has it, so that whoever finds it here can call it there.
         let mut inner = self.inner.lock();
         let member = inner.members.entry(peripheral.address()).or_insert_with(|| {
-            let (every, transient) =
-                peripheral.with_state(|state| (state.settings.read_every, self.is_transient(state)));
+            let transient = peripheral.with_state(|state| self.is_transient(state));
             let host = peripheral.host();
             let minor = transient || host.hello().identity.kind == "beacon";
             self.roster.add(host, Listing { source: SOURCE, rank: if minor { 3 } else { 2 }, only: None });
-            let polling = every.map(|every| {
-                let peripheral = peripheral.clone();
-                AbortOnDropHandle::new(tokio::spawn(async move {
-                    tokio::time::sleep(FIRST_POLL.min(every)).await;
-                    peripheral.poll(every).await;
-                }))
-            });
-            Member { peripheral, _polling: polling }
+            Member::new(peripheral)
         });
         member.peripheral.clone()
     }
@@ -337,6 +360,19 @@ impl Fleet {
             (store, result)
         });
         task.await.expect("the store does not panic")
+    }
+}
+
+impl Member {
+    fn new(peripheral: Arc<Peripheral>) -> Self {
+        let polling = peripheral.with_state(|state| state.settings.read_every).map(|every| {
+            let peripheral = peripheral.clone();
+            AbortOnDropHandle::new(tokio::spawn(async move {
+                tokio::time::sleep(FIRST_POLL.min(every)).await;
+                peripheral.poll(every).await;
+            }))
+        });
+        Self { peripheral, _polling: polling }
     }
 }
 

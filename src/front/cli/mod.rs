@@ -120,8 +120,13 @@ impl Setup {
             providers.push(Arc::new(bmahs_demo::House));
         }
         #[cfg(feature = "ble")]
-        providers.push(Arc::new(crate::ble::bridge(&self.config, self.demo)?));
-        Ok(Gateway::start(self.config, providers))
+        let bluetooth = crate::ble::Bluetooth::new(&self.config, self.demo)?;
+        #[cfg(feature = "ble")]
+        providers.push(bluetooth.bridge.clone());
+        let gateway = Gateway::start(self.config, providers);
+        #[cfg(feature = "ble")]
+        gateway.spawn(bluetooth.follow(gateway.settings()));
+        Ok(gateway)
     }
 }
 

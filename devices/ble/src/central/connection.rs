@@ -86,7 +86,7 @@ impl Connection {
 
     /// Says whether [`Connection::write`] would let this through, so that several writes can be all or none.
     pub fn may_write(&self, characteristic: &Characteristic) -> Result<(), Error> {
-        self.central.guard.check(self.live.address, self.table(), characteristic)?;
+        self.central.guard().check(self.live.address, self.table(), characteristic)?;
         if !characteristic.properties.writable() {
             let selector = self.table().selector(characteristic);
             return Err(Error::NoSuchAttribute(format!("characteristic {selector} cannot be written")));

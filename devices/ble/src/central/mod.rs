@@ -45,7 +45,7 @@ pub struct Central {
     radio: Arc<dyn Radio>,
     /// Radio calls run here, while their deadlines run with the caller, so a blocked radio blocks no caller.
     runtime: runtime::Handle,
-    guard: Guard,
+    guard: Mutex<Arc<Guard>>,
     nearby: Mutex<Nearby>,
     status: watch::Sender<Status>,
     heard: watch::Sender<()>,
@@ -70,7 +70,7 @@ impl Central {
         Arc::new(Self {
             radio,
             runtime,
-            guard,
+            guard: Mutex::new(Arc::new(guard)),
             nearby: Mutex::default(),
             status: watch::Sender::new(Status::Starting),
             heard: watch::Sender::new(()),
@@ -86,8 +86,13 @@ impl Central {
         })
     }
 
-    pub fn guard(&self) -> &Guard {
-        &self.guard
+    pub fn guard(&self) -> Arc<Guard> {
+        self.guard.lock().clone()
+    }
+
+    /// It holds from the next write on, even in an operation that has begun.
+    pub fn set_guard(&self, guard: Guard) {
+        *self.guard.lock() = Arc::new(guard);
     }
 
     /// Everything heard lately. The scanner waits while this is held.

@@ -196,7 +196,7 @@ impl Peripheral {
 #[async_trait]
 impl Device for Peripheral {
     fn hello(&self) -> Hello {
-        hello::hello(&self.state.lock(), self.central.guard())
+        hello::hello(&self.state.lock(), &self.central.guard())
     }
 
     async fn call(&self, call: Call, context: Context) -> Outcome {

@@ -177,6 +177,18 @@ impl State {
         self.rematch(profiles);
     }
 
+    pub fn reconfigure(&mut self, settings: PeripheralSettings, profiles: &Profiles) {
+        if settings.key != self.settings.key {
+            // Counters that were kept under another key mean nothing under this one.
+            (self.sensor, self.problem, self.live) = (Sensor::new(settings.key.clone()), None, false);
+        }
+        if settings.profile != self.settings.profile {
+            self.profile = None;
+        }
+        (self.settings, self.redescribed) = (settings, true);
+        self.rematch(profiles);
+    }
+
     /// Takes in what another process saved.
     pub fn merge(&mut self, stored: Record, profiles: &Profiles, now: Time) {
         for (sort, name, fact) in stored.facts.iter() {

@@ -198,3 +198,16 @@ async fn an_encrypted_sensor_is_read_with_its_key_which_is_never_stored() {
     let holds = |bytes: &[u8]| file.windows(bytes.len()).any(|window| window == bytes);
     assert!(holds(b"50.55") && !holds(KEY.as_bytes()) && !holds(&hex::decode(KEY).unwrap()) && !holds(b"35,29,57"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_change_of_settings_starts_and_stops_polling_and_brings_and_takes_devices() {
+    let bench = Bench::new([station(1)], Settings::default()).await;
+    let polled = PeripheralSettings { read_every: Some(Duration::from_secs(100)), ..Default::default() };
+    let both = [(address(1), polled), (address(2), PeripheralSettings::default())];
+    bench.bridge.reconfigure(Default::default(), both.into()).await;
+    pass(150).await;
+    assert_eq!((bench.ids(), bench.with(1, |it| it.links)), (vec![id(1), id(2)], 2));
+    bench.bridge.reconfigure(Default::default(), Default::default()).await;
+    pass(500).await;
+    assert_eq!((bench.ids(), bench.with(1, |it| it.links)), (vec![id(1)], 2));
+}

@@ -1,0 +1,240 @@
+//! Bluetooth LE, with the simulated radio.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    process::{Child, Output, Stdio},
+};
+
+use crate::support::*;
+
+const THERMOMETER: &str = "ble-c2de00000001";
+const CURTAIN: &str = "ble-c2de00000005";
+const NIGHT_LIGHT: &str = "ble-c2de00000007";
+const MOVE: [&str; 5] = ["ctl", CURTAIN, "move", "--arg", "position=30"];
+const DIMMER: &str = "---
+kind: ble-protocol
+name: Dimmer
+match: [{ name: night* }]
+operations:
+  - name: dim
+    description: Sets the brightness.
+    args: [{ name: level, type: u8, max: 100, description: How bright. }]
+    steps:
+      - { write: de300002-8f4c-4b6e-a1d7-52c9e03b7a10, value: '{level}' }
+      - { read: de300002-8f4c-4b6e-a1d7-52c9e03b7a10, fields: [{ name: now, type: u8 }] }
+---
+";
+
+type Variables<'a> = &'a [(&'a str, &'a str)];
+
+/// A process that is ended with the test.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+fn simulated() -> Product {
+    Product::new(&[]).env("BMAHS_BLE", "sim")
+}
+
+fn run(product: &Product, args: &[&str], variables: Variables) -> Output {
+    product.command(args).envs(variables.iter().copied()).output().unwrap()
+}
+
+fn result(product: &Product, args: &[&str], variables: Variables) -> Value {
+    let output = run(product, args, variables);
+    let result: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+    assert_eq!(output.status.success(), result["ok"] == true, "{result}");
+    result
+}
+
+fn complaint(product: &Product, args: &[&str], variables: Variables) -> String {
+    let output = run(product, args, variables);
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
+
+/// The process, and its lines of output.
+fn start(product: &Product, args: &[&str], variables: Variables) -> (Running, impl Iterator<Item = String> + use<>) {
+    let mut command = product.command(args);
+    let mut child =
+        command.envs(variables.iter().copied()).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+    (Running(child), lines)
+}
+
+#[test]
+fn the_demo_reads_sensors_by_name_and_stores_nothing() {
+    let product = simulated();
+    let read = |name| result(&product, &["--demo", "ctl", name, "read"], &[("BMAHS_BLE", "")])["readings"].take();
+    let temperature = &read("bedroom THERMOMETER")["temperature"];
+    assert_eq!((&temperature["value"], &temperature["unit"]), (&json!(21.5), &json!("°C")));
+    assert_eq!(read("Balcony weather station")["humidity"]["value"], 68.5);
+    assert!(!product.state().exists());
+}
+
+#[test]
+fn a_model_reads_scans_adds_and_cannot_grant_itself_a_write() {
+    let product = simulated();
+    let mut server = product.serve();
+    assert_eq!(server.call(&format!("{THERMOMETER}__read"), json!({}))["readings"]["battery"]["value"], 93);
+    let scan = server.call("ble__scan", json!({"seconds": 0, "name_contains": "night"}));
+    assert_eq!(server.call("ble__add", json!({"peripheral": scan["peripherals"][0]["address"]}))["id"], NIGHT_LIGHT);
+    assert_eq!(server.call(&format!("{NIGHT_LIGHT}__read"), json!({}))["readings"]["brightness"]["value"], 40);
+
+    let tools = server.device_tools();
+    let write = format!("{NIGHT_LIGHT}__write_brightness");
+    assert!(tools.contains(&write) && tools.contains(&"ble__scan".into()), "{tools:?}");
+    assert_eq!(server.call(&write, json!({"value": 1}))["code"], "denied");
+    assert_eq!(server.call(&write, json!({"value": 1, "allow_write": true}))["code"], "bad-arg");
+    for (device, action, args) in [(CURTAIN, "stop", json!({})), ("ble", "forget", json!({"peripheral": CURTAIN}))] {
+        assert_eq!(
+            server.call("bmahs_read", json!({"device": device, "action": action, "args": args}))["code"],
+            "bad-arg"
+        );
+    }
+}
+
+#[test]
+fn without_a_radio_the_adapter_says_why_and_has_no_tools() {
+    let product = simulated();
+    let mut server = product.env("BMAHS_BLE", "off").serve();
+    assert!(server.call("ble__scan", json!({}))["error"].as_str().unwrap().contains("turned off"));
+    assert!(server.device_tools().is_empty());
+}
+
+#[test]
+fn a_write_needs_a_grant_and_the_peripherals_own_setting_is_the_last_word() {
+    let product = simulated();
+    let code = |granted| result(&product, &MOVE, &[("BMAHS_BLE_ALLOW_WRITES", granted)])["code"].take();
+    assert_eq!([code(""), code(THERMOMETER)], ["denied", "denied"]);
+    assert_eq!([code("ALL"), code("ble-c2de00000001, C2:DE:00:00:00:05")], [Value::Null, Value::Null]);
+
+    let own = |setting: &str| product.rewrite_config(&format!("[ble.peripherals.{CURTAIN}]\nallow_writes = {setting}"));
+    for narrow in ["false", "['2a19']"] {
+        own(narrow);
+        assert_eq!(code("all"), "denied");
+    }
+    for wide in ["true", "['CBA20002-224D-11E6-9FB8-0002A5D5C51B']"] {
+        own(wide);
+        assert_eq!(code(""), Value::Null);
+    }
+}
+
+#[test]
+fn adding_and_forgetting_last_from_one_command_to_the_next() {
+    let product = simulated();
+    assert!(
+        String::from_utf8_lossy(&run(&product, &["ble", "scan", "--timeout", "0"], &[]).stdout).contains("Night light")
+    );
+    assert_eq!(result(&product, &["ctl", NIGHT_LIGHT, "read"], &[])["ok"], false);
+    assert!(run(&product, &["ble", "add", "c2:de:00:00:00:07", "--name", "Nursery"], &[]).status.success());
+    assert_eq!(result(&product, &["ctl", "Nursery", "read"], &[])["readings"]["brightness"]["unit"], "%");
+
+    for device in ["Nursery", THERMOMETER] {
+        assert_eq!(result(&product, &["ble", "forget", device, "--json"], &[])["ok"], true);
+        assert_eq!(result(&product, &["ctl", device, "read"], &[])["code"], "bad-arg");
+    }
+    assert!(complaint(&product, &["ble", "forget", "Nursery"], &[]).contains("No Bluetooth device"));
+}
+
+#[test]
+fn a_profile_makes_a_typed_device_and_a_mistake_in_it_stops_start_up() {
+    let product = simulated();
+    let file = product.home().join("dimmer.md");
+    let variables = [("BMAHS_BLE_PROFILES", file.to_str().unwrap()), ("BMAHS_BLE_ALLOW_WRITES", NIGHT_LIGHT)];
+    let dim = ["ctl", "Night light", "dim", "--arg", "level=7"];
+    std::fs::write(&file, DIMMER).unwrap();
+    assert_eq!(result(&product, &dim, &variables)["now"], 7);
+    std::fs::write(&file, DIMMER.replace("max:", "maximum:")).unwrap();
+    let said = complaint(&product, &dim, &variables);
+    assert!(said.contains("dimmer.md:8: ") && said.contains("maximum"), "{said}");
+}
+
+#[test]
+fn a_bad_setting_is_named_and_a_key_is_never_shown() {
+    let product = simulated();
+    let scan = ["ble", "scan", "--timeout", "0"];
+    for (name, value) in
+        [("BMAHS_BLE", "maybe"), ("BMAHS_BLE_ALLOW_WRITES", "Study curtain"), ("BMAHS_BLE_ADAPTER", "hci0")]
+    {
+        assert!(complaint(&product, &scan, &[(name, value)]).contains(&format!("{name}: ")));
+    }
+    let mistakes = [
+        ("key = '5ec2e75ec2e7'", "line 2: a key is 32 hex digits"),
+        ("kye = '5ec2e75ec2e7'", "line 2: unknown field `kye`"),
+        ("read_every = 0.01", "1 second or more"),
+        ("profile = 'Kettle'", "\"Kettle\", and there is none"),
+        ("[ble.peripherals.'C2:DE:00:00:00:01']", "given twice"),
+    ];
+    for (line, expected) in mistakes {
+        product.rewrite_config(&format!("[ble.peripherals.{THERMOMETER}]\n{line}"));
+        let said = complaint(&product, &scan, &[]);
+        assert!(said.contains(expected) && !said.contains("5ec2e7"), "{said}");
+    }
+}
+
+#[test]
+fn decode_answers_each_line() {
+    let product = simulated();
+    let (decoder, mut lines) = start(&product, &["ble", "decode"], &[]);
+    let [good, bad] = ["6608", "66"].map(|value| {
+        writeln!(decoder.0.stdin.as_ref().unwrap(), "{}", json!({"characteristic": "2a6e", "value": value})).unwrap();
+        serde_json::from_str::<Value>(&lines.next().unwrap()).unwrap()
+    });
+    assert_eq!(good["readings"]["temperature"], json!({"value": 21.5, "unit": "°C"}));
+    assert!(bad["error"].is_string());
+}
+
+#[test]
+fn a_bridged_peripheral_is_read_only_unless_the_flag_the_grant_and_the_policy_agree() {
+    let product = simulated();
+    let granted = ("BMAHS_BLE_ALLOW_WRITES", "all");
+    let through = |flags: &[&str], variables: Variables| {
+        let (_bridge, mut lines) =
+            start(&product, &[&["bridge", "Study curtain", "--via", "Attic_Pi"], flags].concat(), variables);
+        let published = lines.next().unwrap();
+        let (id, address) = published.split_once(' ').unwrap();
+        assert_eq!(id, format!("{CURTAIN}-via-attic-pi"));
+        let far = [("BMAHS_BLE", "off"), ("BMAHS_STATIC_DEVICES", address)];
+        assert_eq!(result(&product, &["ctl", id, "read"], &far)["readings"]["battery"]["value"], 80);
+        result(&product, &["ctl", id, "move", "--arg", "position=30"], &far)
+    };
+    let lacks_it = |result: Value| result["error"].as_str().unwrap().contains("no action");
+    assert!(lacks_it(through(&[], &[granted])));
+    assert!(lacks_it(through(&["--allow-control"], &[granted, ("BMAHS_TOOL_DENY", "*__move")])));
+    assert_eq!(through(&["--allow-control"], &[])["code"], "denied");
+    assert_eq!(through(&["--allow-control"], &[granted])["confirmed"], true);
+}
+
+#[test]
+fn bridge_publishes_neither_the_adapter_nor_a_lan_device_nor_one_peripheral_twice() {
+    let product = simulated();
+    assert!(complaint(&product, &["bridge", "ble"], &[]).contains("not a Bluetooth peripheral"));
+    assert!(complaint(&product, &["--demo", "bridge", "demo-light"], &[]).contains("not a Bluetooth peripheral"));
+    assert!(complaint(&product, &["bridge", CURTAIN, "Study curtain"], &[]).contains("named twice"));
+}
+
+#[test]
+fn a_running_gateway_follows_keys_names_and_grants_in_the_file() {
+    let product = simulated();
+    let mut client = product.serve();
+    let (read, stop) = (format!("{THERMOMETER}__read"), format!("{CURTAIN}__stop"));
+    client.fails("denied", &stop, json!({}));
+
+    let key = "00112233445566778899aabbccddeeff";
+    let table = format!("[ble.peripherals.{THERMOMETER}]\nname = 'Cellar'\nkey = '{key}'");
+    product.rewrite_config(&format!("ble.allow_writes = ['{CURTAIN}']\n{table}"));
+    eventually("the key refuses plaintext", || client.call(&read, json!({})).to_string().contains("unencrypted"));
+    eventually("it has its new name", || client.device(THERMOMETER)["name"] == "Cellar");
+    client.ok(&stop, json!({}));
+
+    product.rewrite_config("");
+    eventually("it has its own name", || client.device(THERMOMETER)["name"] == "Bedroom thermometer");
+    client.fails("denied", &stop, json!({}));
+    assert_eq!(client.ok(&read, json!({}))["note"], Value::Null);
+}
