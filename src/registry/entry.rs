@@ -121,6 +121,11 @@ impl Entry {
         if let Route::Tcp(address) = &self.route { Some(address) } else { None }
     }
 
+    /// Whether it belongs in a list. The BLE adapter without a radio does not.
+    pub fn is_visible(&self) -> bool {
+        self.listing.only != Some(&[])
+    }
+
     pub fn source(&self) -> &'static str {
         match self.route {
             Route::Local(_) => self.listing.source,

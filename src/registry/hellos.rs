@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::{
     Entry, Job, MAX_DEVICES, Registry, Route,
     entry::{Reading, Rival, Standing},
+    introduction,
 };
 use crate::journal::Happening;
 
@@ -200,7 +201,9 @@ impl Registry {
             }
             Some(_) => Happening::Changed,
         };
-        self.journal.push(event, &id, fields! { "name": hello.identity.name, "type": hello.identity.kind });
+        if entry.is_visible() {
+            self.journal.push(event, &id, introduction(&hello));
+        }
         self.index.remove(entry);
         (entry.hello, entry.announced) = (Some(Arc::new(hello)), None);
         self.index.insert(entry);

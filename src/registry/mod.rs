@@ -15,7 +15,7 @@ use std::{
 };
 
 use bmahs_device::{Host, Listing};
-use bmahs_protocol::{Address, DeviceId, Status, fields};
+use bmahs_protocol::{Address, DeviceId, Fields, Hello, Status, fields};
 pub use entry::{Entry, Route};
 pub use hellos::Miss;
 pub use queue::Job;
@@ -62,7 +62,7 @@ impl Registry {
 
     /// Every device that belongs in a list, in no order.
     pub fn visible(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.values().filter(|entry| entry.listing.only != Some(&[]))
+        self.entries.values().filter(|entry| entry.is_visible())
     }
 
     /// An exact id, else an id or a name that is exact but for case and outer spaces.
@@ -103,7 +103,13 @@ impl Registry {
             self.insert(Entry::new(hello.identity.clone(), Route::Local(host), now));
         }
         if let Some(entry) = self.entries.get_mut(&id) {
+            let was_visible = entry.is_visible();
             entry.listing = listing;
+            match (entry.hello.is_some(), was_visible, entry.is_visible()) {
+                (true, false, true) => self.journal.push(Happening::Arrived, &id, introduction(&hello)),
+                (true, true, false) => self.journal.push(Happening::Left, &id, fields! { "reason": "unavailable" }),
+                _ => {}
+            }
         }
         self.adopt(hello, now);
         self.reorder(&id);
@@ -124,7 +130,7 @@ impl Registry {
         if let Some(address) = entry.address() {
             self.vacate(address, id);
         }
-        if self.described.remove(&entry.serial).is_some() {
+        if self.described.remove(&entry.serial).is_some() && entry.is_visible() {
             self.journal.push(Happening::Left, id, fields! { "reason": reason });
         }
         entry.link.gone.cancel();
@@ -172,4 +178,8 @@ impl Registry {
             self.residents.remove(address);
         }
     }
+}
+
+fn introduction(hello: &Hello) -> Fields {
+    fields! { "name": hello.identity.name, "type": hello.identity.kind }
 }

@@ -1,4 +1,4 @@
-use bmahs_protocol::{Announce, Goodbye, Hello, Operation};
+use bmahs_protocol::{Announce, Goodbye, Operation};
 
 use super::*;
 
@@ -236,4 +236,30 @@ fn promise_8_a_full_registry_forgets_the_oldest_that_never_said_hello() {
     }
     assert_eq!(world.registry.visible().count(), MAX_DEVICES);
     assert_eq!(["lamp", "ghost-0", "ghost-1"].map(|id| world.registry.get(id).is_some()), [true, false, true]);
+}
+
+#[tokio::test]
+async fn promise_10_a_hosted_device_arrives_and_leaves_when_it_is_shown_and_hidden() {
+    let mut registry = Registry::default();
+    let host = Host::new(Adapter);
+    for is_shown in [false, false, true, true, false] {
+        let listing = Listing { only: (!is_shown).then_some(&[]), ..Listing::default() };
+        registry.host(host.clone(), listing, Instant::now());
+    }
+    registry.remove(hello("adapter").id(), "stopped");
+    let events: Vec<_> = registry.journal.after(0).1.map(|record| record.event).collect();
+    assert_eq!(events, [Happening::Arrived, Happening::Left]);
+}
+
+struct Adapter;
+
+#[bmahs_device::async_trait]
+impl bmahs_device::Device for Adapter {
+    fn hello(&self) -> Hello {
+        hello("adapter")
+    }
+
+    async fn call(&self, _: bmahs_device::Call, _: bmahs_device::Context) -> bmahs_device::Outcome {
+        Ok(Fields::new())
+    }
 }
