@@ -17,6 +17,7 @@ from harness import PATIENCE, until
 from harness.client import Lines
 from harness.lan import Lan
 from harness.mdns import Mdns
+from harness.network import cable
 
 HEARTBEAT = 5
 BURST = 3
@@ -159,6 +160,15 @@ def test_a_new_address_reaches_announce_hello_and_mdns_without_a_goodbye(device)
 
     until(moved, "the mDNS record to follow")
     assert device.lan.heard(kind="goodbye") == []
+
+
+def test_an_interface_that_comes_up_later_gets_announces_and_mdns(device, network):
+    garage = network.host()
+    cable(garage, device.far, 1)
+    garage.address = "10.77.1.1"
+    mdns = Mdns(garage).browse()
+    Lan(garage, "eth1").hear(kind="announce", id=device.id, ip="10.77.1.2")
+    until(lambda: (found := mdns.find(device.id)) and "10.77.1.2" in found.parsed_addresses(), "the mDNS record")
 
 
 def test_mdns_mirrors_the_announce(device):
