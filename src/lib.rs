@@ -3,6 +3,7 @@
 //! [`gateway::Gateway`] knows the devices. Each owner has a [`session::Session`], through which every call passes.
 //! The modules in [`front`] only translate to and from it.
 
+pub mod access;
 pub mod config;
 pub mod front;
 pub mod gateway;

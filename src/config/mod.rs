@@ -17,6 +17,11 @@ use serde::Deserialize;
 pub use setting::{Glob, Setting};
 use tracing::level_filters::LevelFilter;
 
+use crate::{
+    access::Secret,
+    front::http::{EndpointPath, HostName, PublicUrl},
+};
+
 /// Declares each setting once. Its name is the TOML key, and in upper case after `BMAHS_` the variable.
 macro_rules! settings {
     ($($(#[$doc:meta])* $name:ident: $type:ty = $default:expr,)*) => {
@@ -87,6 +92,19 @@ settings! {
     loop_guard_max: u32 = 3,
     state_dir: Option<PathBuf> = None,
     capture_dir: Option<PathBuf> = None,
+    http_host: String = "127.0.0.1".into(),
+    http_port: u16 = 9530,
+    http_path: EndpointPath = EndpointPath::default(),
+    http_token: Option<Secret> = None,
+    http_allow_hosts: Vec<HostName> = Vec::new(),
+    http_tls_cert: Option<PathBuf> = None,
+    http_tls_key: Option<PathBuf> = None,
+    http_oauth: Option<PublicUrl> = None,
+    /// How long a session, or an owner that holds nothing, is kept without a request or an open stream.
+    http_idle: Duration = Duration::from_secs(600),
+    /// For `connect` and `--gateway`: the token to send, and the certificates to trust in place of the system's.
+    gateway_token: Option<Secret> = None,
+    gateway_ca: Option<PathBuf> = None,
     log_level: LevelFilter = LevelFilter::INFO,
 }
 

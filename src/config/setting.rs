@@ -100,6 +100,12 @@ impl Setting for bool {
     }
 }
 
+impl Setting for u16 {
+    fn from_text(text: &str) -> Result<Self, String> {
+        text.parse().map_err(|_| format!("expected a whole number up to 65535, not {text:?}"))
+    }
+}
+
 impl Setting for u32 {
     fn from_text(text: &str) -> Result<Self, String> {
         text.parse().map_err(|_| format!("expected a whole number, not {text:?}"))

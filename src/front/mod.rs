@@ -1,5 +1,8 @@
 //! The ways in. Each only translates to and from a [`Session`](crate::session::Session).
 
 pub mod cli;
+pub mod connect;
+pub mod http;
 pub mod mcp;
+pub mod remote;
 pub mod stdio;

@@ -21,8 +21,8 @@ use crate::{
 };
 
 /// How long requests that came before the end of input get to finish. Releasing must fit in the same two seconds.
-const DRAIN: Duration = Duration::from_millis(500);
-const FLUSH: Duration = Duration::from_millis(100);
+pub(super) const DRAIN: Duration = Duration::from_millis(500);
+pub(super) const FLUSH: Duration = Duration::from_millis(100);
 
 pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
 pub type Writer = Box<dyn AsyncWrite + Send + Unpin>;

@@ -128,6 +128,10 @@ impl Session {
         self.leases.lock().get(id).is_some_and(|lease| lease.is_held() && !lease.peer.link.gone.is_cancelled())
     }
 
+    pub(crate) fn holds_any(&self) -> bool {
+        self.leases.lock().values().any(|lease| lease.is_held() && !lease.peer.link.gone.is_cancelled())
+    }
+
     fn lease(&self, peer: &Peer) -> Arc<Lease> {
         let mut leases = self.leases.lock();
         // A device that has left and come back has forgotten its token.

@@ -19,3 +19,4 @@ mod right_device;
 mod screens;
 mod secrets;
 mod settings;
+mod shared;

@@ -3,15 +3,16 @@
 use std::{io, process::ExitCode};
 
 use bmahs_ble::{ADAPTER_ID, decode::decode_lines, radio::System};
-use bmahs_device::{Progress, stop_signal};
+use bmahs_device::stop_signal;
 use bmahs_protocol::{Fields, fields};
 use serde_json::Value;
 
-use super::{AGENT, Exit, INTERRUPTED, Setup, output};
-use crate::{
-    session::{Args, Intent, Session},
-    text,
+use super::{
+    Exit, Setup,
+    caller::{Hold, is_ok},
+    output,
 };
+use crate::{session::Args, text};
 
 #[derive(clap::Args)]
 pub struct Ble {
@@ -80,29 +81,20 @@ impl Ble {
         args.retain(|_, value| !value.is_null());
         setup.config.leave_the_lan();
 
-        let (stop, gateway) = (stop_signal()?, setup.start()?);
-        let session = Session::new(&gateway, AGENT, super::approval::terms());
-        let (progress, messages) = Progress::channel();
-        let context = session.context(progress);
-        let exit = tokio::select! {
-            report = session.call_named(ADAPTER_ID, action, Args::Json(&args), Intent::Any, &context) => {
-                let exit = if report.outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE };
-                match &report.outcome {
-                    _ if self.json => _ = output::line(text::json(&report.into_fields(), true)),
-                    Ok(result) => show(result),
-                    Err(failure) => {
-                        let candidates = failure.extra.get("candidates").map(|some| format!(" {}", cell(Some(some))));
-                        output::note(text::plain(&format!("{}{}", failure.message, candidates.unwrap_or_default())));
-                    }
-                }
-                exit
+        let (stop, caller) = (stop_signal()?, setup.caller(Hold::default())?);
+        let exit = caller.attend(stop, async |context| {
+            let result = caller.call(ADAPTER_ID, action, Args::Json(&args), context).await;
+            if self.json {
+                output::line(text::json(&result, true));
+            } else if is_ok(&result) {
+                show(&result);
+            } else {
+                let candidates = result.get("candidates").map(|some| format!(" {}", cell(Some(some))));
+                output::note(text::plain(&(cell(result.get("error")) + &candidates.unwrap_or_default())));
             }
-            never = output::narrate(messages) => never,
-            () = stop => ExitCode::from(INTERRUPTED),
-        };
-        session.close().await;
-        gateway.stop().await;
-        Ok(exit)
+            if is_ok(&result) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+        });
+        Ok(exit.await)
     }
 }
 

@@ -5,15 +5,10 @@ use std::{process::ExitCode, time::Duration};
 use bmahs_device::stop_signal;
 use bmahs_protocol::{Fields, fields};
 use serde_json::Value;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::{AGENT, Exit, Setup, output, watch};
-use crate::{
-    config::Setting,
-    session::{Session, Terms},
-    text,
-    tools::{Filter, describe_entry},
-};
+use super::{Exit, Setup, caller::Hold, output};
+use crate::{config::Setting, text};
 
 #[derive(clap::Args)]
 pub struct Discover {
@@ -33,33 +28,19 @@ pub struct Discover {
 
 impl Discover {
     pub async fn run(self, setup: Setup) -> Exit {
-        let (stop, gateway) = (stop_signal()?, setup.start()?);
-        let (session, filter) = (Session::new(&gateway, AGENT, Terms::default()), Filter::new(&self.want, ""));
+        let (stop, caller) = (stop_signal()?, setup.caller(Hold::default())?);
         let exit = if self.watch {
-            tokio::select! { () = watch::follow(&session, &filter, self.json) => {} () = stop => {} }
-            ExitCode::SUCCESS
+            tokio::select! { ended = caller.watch(&self.want, self.json) => ended.map(|()| ExitCode::SUCCESS), () = stop => Ok(ExitCode::SUCCESS) }
         } else {
             // An interrupted search still shows what it has found.
-            tokio::select! { _ = timeout(self.seconds, self.listen(&session)) => {} () = stop => {} }
-            self.show(&session, &filter)
+            tokio::select! { _ = timeout(self.seconds, caller.listen()) => {} () = stop => {} }
+            caller.devices(&self.want).await.map(|devices| self.show(&devices))
         };
-        gateway.stop().await;
-        Ok(exit)
+        caller.close().await;
+        Ok(exit.map_err(|failure| failure.message)?)
     }
 
-    async fn listen(&self, session: &Session) {
-        session.settled().await;
-        session.gateway.first_attempts.wait().await;
-        if session.gateway.config.discovery {
-            sleep(self.seconds).await;
-        }
-    }
-
-    fn show(&self, session: &Session, filter: &Filter) -> ExitCode {
-        let registry = session.gateway.registry();
-        let devices: Vec<_> =
-            filter.apply(session, &registry).into_iter().map(|entry| describe_entry(session, entry)).collect();
-        drop(registry);
+    fn show(&self, devices: &[Fields]) -> ExitCode {
         if self.json {
             output::line(text::json(&fields! { "ok": true, "count": devices.len(), "devices": devices }, true));
         } else if devices.is_empty() {
@@ -75,15 +56,15 @@ impl Discover {
                 ["ID", "TYPE", "NAME", "STATE", "OCCUPANCY", "HOLDER", "CONTROL", "SUMMARY"],
                 devices.iter().map(row),
             );
-            for device in &devices {
+            for device in devices {
                 let id = cell(device, "id");
                 if let Some(fault) = device.get("fault").and_then(Value::as_str) {
                     output::note(text::plain(&format!("{id}: {fault}")));
                 }
-                if device["id_conflict"] == true {
+                if device.get("id_conflict") == Some(&true.into()) {
                     output::note(text::plain(&format!(
                         "{id}: several devices claim this id: {}",
-                        device["conflict_controls"]
+                        cell(device, "conflict_controls")
                     )));
                 }
             }

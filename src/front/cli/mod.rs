@@ -6,10 +6,14 @@ mod audit;
 mod ble;
 #[cfg(feature = "ble")]
 mod bridge;
+mod caller;
+mod connect;
 mod ctl;
 mod discover;
+mod http;
 mod output;
 mod simulate;
+mod token;
 mod watch;
 
 use std::{error::Error, path::PathBuf, process::ExitCode, sync::Arc};
@@ -19,8 +23,13 @@ use clap::{Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
-use super::stdio;
-use crate::{config::Config, gateway::Gateway, text};
+use super::{remote::GatewayUrl, stdio};
+use crate::{
+    access::Secret,
+    config::{Config, Setting},
+    gateway::Gateway,
+    text,
+};
 
 /// The exit status of a usage error.
 const USAGE: u8 = 2;
@@ -41,6 +50,12 @@ struct Cli {
     /// The TOML file of settings [default: $BMAHS_CONFIG, else bmahs-mcp/config.toml in your config directory]
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Run `discover`, `ctl` or `ble` through this shared gateway
+    #[arg(long, global = true, value_name = "URL", value_parser = GatewayUrl::from_text, conflicts_with = "demo")]
+    gateway: Option<GatewayUrl>,
+    /// The bearer token that `http` asks for, or to give a gateway [default: $BMAHS_HTTP_TOKEN, $BMAHS_GATEWAY_TOKEN]
+    #[arg(long, global = true, value_parser = Secret::from_text)]
+    token: Option<Secret>,
     #[command(subcommand)]
     command: Option<Command>,
 }
@@ -49,6 +64,13 @@ struct Cli {
 enum Command {
     /// Speak MCP on standard input and output (the default)
     Serve,
+    /// Speak MCP over HTTP, to many clients at once
+    Http(http::Http),
+    /// Speak MCP on standard input and output, in front of a shared gateway
+    Connect(connect::Connect),
+    /// Add, list and revoke the tokens of the shared gateway
+    #[command(subcommand)]
+    Token(token::Token),
     /// List the devices that can be found
     Discover(discover::Discover),
     /// Run one action on one device, or list its actions
@@ -69,6 +91,9 @@ enum Command {
 struct Setup {
     config: Config,
     demo: bool,
+    /// The state folder that `--demo` has set aside.
+    real_state: Option<PathBuf>,
+    gateway: Option<GatewayUrl>,
 }
 
 pub fn main() -> ExitCode {
@@ -80,16 +105,26 @@ pub fn main() -> ExitCode {
 
 fn run(cli: Cli) -> Exit {
     let mut config = Config::load(cli.config.as_deref())?;
+    if cli.gateway.is_some() && !cli.command.as_ref().is_some_and(Command::can_be_remote) {
+        return Err("--gateway goes with `discover`, `ctl` or `ble`; for an MCP client there is `connect URL`".into());
+    }
+    if cli.token.is_some() {
+        (config.http_token, config.gateway_token) = (cli.token.clone(), cli.token);
+    }
+    let real_state = config.state().ok();
     let scratch = cli.demo.then(|| tempfile::Builder::new().prefix("bmahs-demo-").tempdir()).transpose()?;
     scratch.iter().for_each(|scratch| config.confine(scratch.path()));
     start_logging(config.log_level);
 
-    let setup = Setup { config, demo: cli.demo };
+    let setup = Setup { config, demo: cli.demo, real_state, gateway: cli.gateway };
     // One thread costs the least for each call, and no call blocks it.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let exit = runtime.block_on(async {
         match cli.command.unwrap_or(Command::Serve) {
             Command::Serve => serve(setup).await,
+            Command::Http(http) => http.run(setup).await,
+            Command::Connect(connect) => connect.run(setup).await,
+            Command::Token(token) => token.run(&setup),
             Command::Discover(discover) => discover.run(setup).await,
             Command::Ctl(ctl) => ctl.run(setup).await,
             Command::Audit(audit) => audit.run(setup).await,
@@ -111,6 +146,17 @@ async fn serve(setup: Setup) -> Exit {
     gateway.stop().await;
     served?;
     Ok(ExitCode::SUCCESS)
+}
+
+impl Command {
+    fn can_be_remote(&self) -> bool {
+        match self {
+            Self::Discover(_) | Self::Ctl(_) => true,
+            #[cfg(feature = "ble")]
+            Self::Ble(_) => true,
+            _ => false,
+        }
+    }
 }
 
 impl Setup {

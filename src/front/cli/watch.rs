@@ -33,10 +33,14 @@ pub(super) async fn follow(session: &Session, filter: &Filter, json: bool) {
         }
         cursor = registry.journal.end();
         drop(registry);
-        if !lines.iter().all(|line| output::line(if json { text::json(line, false) } else { prose(line) })) {
+        if !lines.iter().all(|line| print(line, json)) {
             return;
         }
     }
+}
+
+pub(super) fn print(event: &Fields, json: bool) -> bool {
+    output::line(if json { text::json(event, false) } else { prose(event) })
 }
 
 fn prose(line: &Fields) -> String {

@@ -32,6 +32,7 @@ use crate::{
 pub const MAX_MESSAGE: usize = 4 << 20;
 /// A quicker call reports no progress.
 const SLOW: Duration = Duration::from_millis(500);
+const CLOSED_POLL: Duration = Duration::from_secs(10);
 const PROGRESS_GAP: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -100,7 +101,16 @@ impl ServerHandler for Server {
 
     async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
         let (toolbox, peer) = (self.toolbox.clone(), context.peer);
-        tokio::spawn(async move { toolbox.follow(|| async { peer.notify_tool_list_changed().await.is_ok() }).await });
+        tokio::spawn(async move {
+            // Over HTTP an owner outlives its sessions, and rmcp does not say when one ends.
+            let closed = async {
+                while !peer.is_transport_closed() {
+                    sleep(CLOSED_POLL).await;
+                }
+            };
+            let notify = || async { peer.notify_tool_list_changed().await.is_ok() };
+            tokio::select! { () = toolbox.follow(notify) => {} () = closed => {} }
+        });
     }
 
     fn accepted_subscription_filter(&self, _: &SubscriptionFilter) -> Option<SubscriptionFilter> {

@@ -1,6 +1,7 @@
 //! Running the product, and devices for it to talk to.
 
 mod client;
+mod http;
 mod mock;
 
 use std::{
@@ -10,6 +11,7 @@ use std::{
 };
 
 pub use client::Client;
+pub use http::{Caller, Reply, Served};
 pub use mock::{Mock, Wire};
 pub use serde_json::{Value, json};
 use tempfile::TempDir;

@@ -1,0 +1,59 @@
+//! `http`: one gateway for many clients.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use bmahs_device::stop_signal;
+
+use super::{Exit, Setup, output};
+use crate::{
+    config::Setting,
+    front::http::{EndpointPath, Front, HostName, PublicUrl},
+};
+
+#[derive(clap::Args)]
+pub struct Http {
+    /// The address to listen on. Any but loopback needs a token [default: 127.0.0.1]
+    #[arg(long)]
+    host: Option<String>,
+    /// 0 takes a free one [default: 9530]
+    #[arg(long)]
+    port: Option<u16>,
+    /// The path of the MCP endpoint [default: /mcp]
+    #[arg(long, value_parser = EndpointPath::from_text)]
+    path: Option<EndpointPath>,
+    /// A name to answer to besides this machine's own, such as a proxy's
+    #[arg(long, value_name = "NAME", value_parser = HostName::from_text)]
+    allow_host: Vec<HostName>,
+    /// Serve HTTPS with this PEM certificate chain
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's PEM private key
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// Let hosted clients sign in with OAuth, reaching the gateway at this https://HOST
+    #[arg(long, value_name = "URL", value_parser = PublicUrl::from_text)]
+    oauth: Option<PublicUrl>,
+}
+
+impl Http {
+    pub async fn run(self, mut setup: Setup) -> Exit {
+        let config = &mut setup.config;
+        config.http_host = self.host.unwrap_or(config.http_host.clone());
+        config.http_port = self.port.unwrap_or(config.http_port);
+        config.http_path = self.path.unwrap_or(config.http_path.clone());
+        config.http_tls_cert = self.tls_cert.or(config.http_tls_cert.take());
+        config.http_tls_key = self.tls_key.or(config.http_tls_key.take());
+        config.http_oauth = self.oauth.or(config.http_oauth.take());
+        if !self.allow_host.is_empty() {
+            config.http_allow_hosts = self.allow_host;
+        }
+
+        let tokens = setup.real_state.clone().map_or_else(|| config.state(), Ok)?;
+        let (stop, front) = (stop_signal()?, Front::bind(config, &tokens).await?);
+        let gateway = setup.start()?;
+        output::note(format_args!("Serving MCP at {}", front.url()));
+        front.serve(&gateway, stop).await;
+        gateway.stop().await;
+        Ok(ExitCode::SUCCESS)
+    }
+}

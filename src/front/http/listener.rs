@@ -1,0 +1,143 @@
+//! Accepting connections, with TLS or without.
+
+use std::{error::Error, io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
+
+use axum::{Router, extract::ConnectInfo};
+use hyper::{
+    Request,
+    server::conn::http1,
+    service::{Service, service_fn},
+};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use rustls::{
+    ServerConfig,
+    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, lookup_host},
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::config::Config;
+
+/// Further connections wait to be accepted.
+const MAX_CONNECTIONS: usize = 4096;
+/// For a connection to begin to speak, and again for its TLS handshake.
+const FIRST_WORDS: Duration = Duration::from_secs(10);
+/// Longer than clients keep an unused connection. Closing one just as it is used would leave a call in doubt.
+const KEEP_ALIVE: Duration = Duration::from_secs(120);
+const FLUSH: Duration = Duration::from_millis(100);
+
+pub(super) struct Listener {
+    socket: TcpListener,
+    tls: Option<TlsAcceptor>,
+    connections: TaskTracker,
+    closing: CancellationToken,
+}
+
+pub(super) async fn resolve(config: &Config) -> Result<Vec<SocketAddr>, String> {
+    let host = config.http_host.trim_matches(['[', ']']);
+    let found = lookup_host((host, config.http_port)).await;
+    let mut addresses: Vec<_> = found.map_err(|error| format!("cannot listen on {host:?}: {error}"))?.collect();
+    // `localhost` has both kinds, and more clients try IPv4.
+    addresses.sort_by_key(SocketAddr::is_ipv6);
+    Ok(addresses)
+}
+
+impl Listener {
+    pub async fn bind(addresses: &[SocketAddr], config: &Config) -> Result<Self, Box<dyn Error>> {
+        let tls = match (&config.http_tls_cert, &config.http_tls_key) {
+            (Some(cert), Some(key)) => Some(acceptor(cert, key)?),
+            (None, None) => None,
+            _ => return Err("TLS needs both --tls-cert and --tls-key".into()),
+        };
+        let address = addresses.first().ok_or("the host to listen on has no address")?;
+        let socket =
+            TcpListener::bind(address).await.map_err(|error| format!("cannot listen on {address}: {error}"))?;
+        if tls.is_none() && !address.ip().is_loopback() {
+            tracing::warn!("without --tls-cert, tokens cross the network unencrypted");
+        }
+        Ok(Self { socket, tls, connections: TaskTracker::new(), closing: CancellationToken::new() })
+    }
+
+    pub fn origin(&self) -> io::Result<String> {
+        Ok(format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.socket.local_addr()?))
+    }
+
+    /// Never finishes.
+    pub async fn serve(&self, routes: Router) {
+        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        // This makes each route's service once, and not for every request.
+        let routes = routes.with_state(());
+        while let Ok(permit) = room.clone().acquire_owned().await {
+            let Ok((stream, peer)) = self.socket.accept().await else {
+                // Out of descriptors, most likely.
+                sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            // Else an event waits 40 ms for the acknowledgement of its headers.
+            let _ = stream.set_nodelay(true);
+            let (tls, routes, closing) = (self.tls.clone(), routes.clone(), self.closing.clone());
+            self.connections.spawn(async move {
+                let _permit = permit;
+                timeout(FIRST_WORDS, stream.peek(&mut [0])).await.ok()?.ok()?;
+                match tls {
+                    Some(tls) => {
+                        let stream = timeout(FIRST_WORDS, tls.accept(stream)).await.ok()?.ok()?;
+                        converse(stream, peer, routes, closing).await
+                    }
+                    None => converse(stream, peer, routes, closing).await,
+                }
+            });
+        }
+    }
+
+    /// Takes no more connections or requests. The future gives the replies under way a moment to leave.
+    pub fn close(self) -> impl Future<Output = ()> {
+        self.closing.cancel();
+        let connections = self.connections;
+        connections.close();
+        async move { _ = timeout(FLUSH, connections.wait()).await }
+    }
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    peer: SocketAddr,
+    routes: Router,
+    closing: CancellationToken,
+) -> Option<()> {
+    let routes = TowerToHyperService::new(routes);
+    let service = service_fn(move |mut request: Request<_>| {
+        request.extensions_mut().insert(ConnectInfo(peer));
+        routes.call(request)
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(KEEP_ALIVE).max_buf_size(64 << 10);
+    let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));
+    if let Some(ended) = closing.run_until_cancelled(connection.as_mut()).await {
+        return ended.ok();
+    }
+    connection.as_mut().graceful_shutdown();
+    connection.await.ok()
+}
+
+fn acceptor(cert: &Path, key: &Path) -> Result<TlsAcceptor, Box<dyn Error>> {
+    let chain = CertificateDer::pem_file_iter(cert).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let chain = chain.map_err(|error| format!("{}: cannot read a PEM certificate: {error}", cert.display()))?;
+    let secret = PrivateKeyDer::from_pem_file(key);
+    let secret = secret.map_err(|error| format!("{}: cannot read a PEM private key: {error}", key.display()))?;
+    let tls = ServerConfig::builder_with_provider(super::crypto().into())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(chain, secret)
+        .map_err(|error| format!("{} and {} are no certificate and its key: {error}", cert.display(), key.display()))?;
+    Ok(TlsAcceptor::from(Arc::new(tls)))
+}

@@ -1,0 +1,143 @@
+//! MCP over Streamable HTTP, for many clients at once.
+//!
+//! A request passes [`site`] (is it meant for us?), [`gate`] (whose token?) and [`owners`] (whose leases?) before
+//! rmcp serves it.
+
+mod endpoint;
+mod gate;
+mod guesses;
+mod listener;
+mod oauth;
+mod owners;
+mod site;
+
+use std::{error::Error, path::Path, sync::Arc, time::Duration};
+
+use axum::{
+    Json, Router,
+    http::StatusCode,
+    middleware,
+    response::{IntoResponse, Response},
+    routing::{any, get},
+};
+use bmahs_protocol::fields;
+pub use site::{EndpointPath, HostName, PublicUrl};
+use tokio::time::{MissedTickBehavior, interval};
+
+use self::{gate::Gate, listener::Listener, owners::Owners, site::Site};
+use crate::{
+    access::{Access, Store},
+    config::Config,
+    gateway::Gateway,
+};
+
+/// Names an owner of leases within a credential.
+pub const CLIENT_HEADER: &str = "bmahs-client";
+pub const SESSION_HEADER: &str = "mcp-session-id";
+pub const VERSION_HEADER: &str = "mcp-protocol-version";
+/// The first revision of MCP without sessions. Revisions are dates, and so compare as text.
+pub const MODERN: &str = "2026-07-28";
+const HEALTH: &str = "/health";
+/// How soon a revoked owner that sends nothing more loses its leases.
+const SWEEP: Duration = Duration::from_millis(200);
+
+/// A bound port, and who may use it.
+pub struct Front {
+    listener: Listener,
+    site: Arc<Site>,
+    gate: Arc<Gate>,
+    routes: Router,
+    url: String,
+}
+
+impl Front {
+    /// `tokens` is the folder of the named tokens.
+    pub async fn bind(config: &Config, tokens: &Path) -> Result<Self, Box<dyn Error>> {
+        let oauth = config.http_oauth.as_ref().map(|url| oauth::Urls::new(url, &config.http_path));
+        let grants = match &oauth {
+            Some(urls) => Some((Store::new(&config.state()?), urls.resource.clone())),
+            None => None,
+        };
+        let access = Access::new(config.http_token.as_ref(), Store::new(tokens), grants);
+        let addresses = listener::resolve(config).await?;
+        let is_local = addresses.iter().all(|address| address.ip().is_loopback())
+            && config.http_allow_hosts.is_empty()
+            && oauth.is_none();
+        if access.keys()?.anonymous.is_some() && !is_local {
+            return Err("a gateway that other machines can reach needs a token: \
+                make one with `bmahs-mcp token add NAME`, or pass --token"
+                .into());
+        }
+        let listener = Listener::bind(&addresses, config).await?;
+        let gate = Arc::new(Gate::new(access, oauth.as_ref().map(oauth::Urls::challenge)));
+        let routes = match oauth {
+            Some(urls) => oauth::routes(urls, gate.clone(), Store::new(&config.state()?)),
+            None => Router::new(),
+        };
+        let url = format!("{}{}", listener.origin()?, config.http_path.as_str());
+        Ok(Self { listener, site: Arc::new(Site::new(config)), gate, routes, url })
+    }
+
+    /// Where MCP is served.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Serves until `stop` finishes, and then gives every lease back.
+    pub async fn serve(self, gateway: &Arc<Gateway>, stop: impl Future<Output = ()>) {
+        let Self { listener, site, gate, routes, .. } = self;
+        let owners = Arc::new(Owners::new(gateway));
+        let routes = routes
+            .route(gateway.config.http_path.as_str(), any(endpoint::serve).with_state((gate.clone(), owners.clone())))
+            .route(HEALTH, get(health).with_state(gate.clone()))
+            .layer(middleware::from_fn_with_state(site, site::check));
+        let sweeping = async {
+            let mut ticks = interval(SWEEP);
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            loop {
+                ticks.tick().await;
+                owners.sweep(gate.keys().ok().as_deref());
+            }
+        };
+        tokio::select! { () = stop => {} () = listener.serve(routes) => {} () = sweeping => {} }
+        let closing = listener.close();
+        owners.close().await;
+        closing.await;
+    }
+}
+
+/// The cryptography of both ends of TLS.
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds anywhere with only a C compiler")]
+pub(super) fn crypto() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
+/// Why a request is not served, in the form of the Python gateway's refusals.
+struct Refusal {
+    status: StatusCode,
+    code: &'static str,
+    message: String,
+    header: Option<(&'static str, String)>,
+}
+
+impl Refusal {
+    fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, message: message.into(), header: None }
+    }
+
+    fn header(self, name: &'static str, value: impl Into<String>) -> Self {
+        Self { header: Some((name, value.into())), ..self }
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let body = Json(fields! { "ok": false, "code": self.code, "error": self.message });
+        (self.status, self.header.map(|header| [header]), body).into_response()
+    }
+}
+
+/// It needs no token, so it tells nothing about the devices.
+async fn health(gate: axum::extract::State<Arc<Gate>>) -> Result<impl IntoResponse, Refusal> {
+    gate.keys().map(|_| Json(fields! { "ok": true }))
+}

@@ -1,0 +1,85 @@
+//! Our stored grants, as oxide-auth's flows want them.
+
+use std::{
+    io,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use bmahs_device::unix_time;
+use oxide_auth::primitives::{
+    grant::{Extensions, Grant},
+    issuer::{self, IssuedToken, RefreshedToken, TokenType},
+};
+
+use super::{Authority, SCOPE, client::Client};
+use crate::access::{ACCESS_SECONDS, Hash};
+
+pub(super) struct Issuer<'a> {
+    pub authority: &'a Authority,
+    /// Who the request says that it comes from.
+    pub client_id: String,
+}
+
+/// A credential's id, in the form that a code carries it.
+pub(super) fn owner_id(approver: &Hash) -> String {
+    serde_json::to_string(approver).unwrap_or_default()
+}
+
+impl issuer::Issuer for Issuer<'_> {
+    fn issue(&mut self, grant: Grant) -> Result<IssuedToken, ()> {
+        let Authority { urls, gate, grants, .. } = self.authority;
+        let keys = gate.keys().map_err(drop)?;
+        let approver = keys.standing(&serde_json::from_str(&grant.owner_id).map_err(drop)?).ok_or(())?;
+        let (name, now) = (Client::from_id(&grant.client_id).ok_or(())?.name(), unix_time());
+        let issued = grants.update(|grants| Ok(grants.issue(approver, &grant.client_id, &name, &urls.resource, now)));
+        let issued = issued.map_err(log)?;
+        tracing::info!("{name:?} was approved with the token {}", approver.name.as_deref().unwrap_or("that is shared"));
+        Ok(IssuedToken {
+            token: issued.access.expose().into(),
+            refresh: Some(issued.refresh.expose().into()),
+            until: (UNIX_EPOCH + Duration::from_secs(now + ACCESS_SECONDS)).into(),
+            token_type: TokenType::Bearer,
+        })
+    }
+
+    fn refresh(&mut self, refresh: &str, _: Grant) -> Result<RefreshedToken, ()> {
+        let now = unix_time();
+        let issued = self.authority.grants.update(|grants| Ok(grants.renew(refresh, now))).map_err(log)?.ok_or(())?;
+        Ok(RefreshedToken {
+            token: issued.access.expose().into(),
+            refresh: Some(issued.refresh.expose().into()),
+            until: (UNIX_EPOCH + Duration::from_secs(now + ACCESS_SECONDS)).into(),
+            token_type: TokenType::Bearer,
+        })
+    }
+
+    /// The gate checks access tokens, so no flow asks this.
+    fn recover_token(&self, _: &str) -> Result<Option<Grant>, ()> {
+        Ok(None)
+    }
+
+    fn recover_refresh(&self, refresh: &str) -> Result<Option<Grant>, ()> {
+        let Authority { gate, grants: store, .. } = self.authority;
+        let (keys, grants) = (gate.keys().map_err(drop)?, store.read().map_err(log)?.unwrap_or_default());
+        let grant = grants.find(refresh).filter(|grant| grant.client_id == self.client_id);
+        let Some(grant) = grant.filter(|grant| keys.standing(&grant.id).is_some()) else { return Ok(None) };
+        if !grant.is_renewed_by(refresh) {
+            // Two parties have this grant, and we cannot tell which is the thief (OAuth 2.1, 4.3.1).
+            tracing::warn!("the grant {} is revoked, as a spent refresh token of it was used", grant.name);
+            return store.update(|grants| grants.revoke(&grant.name)).map(|()| None).map_err(log);
+        }
+        Ok(Some(Grant {
+            owner_id: owner_id(&grant.approver),
+            client_id: grant.client_id.clone(),
+            scope: SCOPE.parse().map_err(drop)?,
+            // A refresh redirects nowhere.
+            redirect_uri: grant.audience.parse().map_err(drop)?,
+            until: (UNIX_EPOCH + Duration::from_secs(grant.end())).into(),
+            extensions: Extensions::new(),
+        }))
+    }
+}
+
+fn log(error: io::Error) {
+    tracing::error!("{error}");
+}

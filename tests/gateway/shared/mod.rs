@@ -1,0 +1,26 @@
+//! The shared gateway, and its clients.
+
+mod access;
+mod connect;
+mod oauth;
+mod owners;
+mod remote_cli;
+mod tokens;
+
+use crate::support::Mock;
+
+fn lock() -> Mock {
+    Mock::new("lock").exclusive()
+}
+
+/// The agent id with which the device was last called.
+fn last_agent(device: &Mock) -> String {
+    device.seen().last().unwrap().params["agent"].as_str().unwrap().into()
+}
+
+/// What it was sent, less the questions.
+fn controls(device: &Mock) -> Vec<String> {
+    let mut actions = device.actions();
+    actions.retain(|action| !["describe", "info", "who", "status"].contains(&&**action));
+    actions
+}

@@ -1,0 +1,202 @@
+//! A running `http`, and a bare client for it.
+
+use std::{
+    collections::HashMap,
+    io::{BufRead, BufReader, Read, Write},
+    net::TcpStream,
+    process::{Child, ExitStatus, Stdio},
+};
+
+use serde_json::{Value, json};
+
+use super::{PATIENCE, Product, eventually};
+
+pub struct Served {
+    child: Child,
+    pub port: u16,
+}
+
+/// Who a request is from: the headers that go with each.
+#[derive(Clone)]
+pub struct Caller {
+    port: u16,
+    headers: Vec<(String, String)>,
+}
+
+pub struct Reply {
+    pub status: u16,
+    headers: HashMap<String, String>,
+    body: BufReader<TcpStream>,
+}
+
+impl Product {
+    /// `http` on a free port, unless `args` name one.
+    pub fn http(&self, args: &[&str]) -> Served {
+        let mut command = self.command(&["http"]);
+        let mut child = command.args(args).env("BMAHS_HTTP_PORT", "0").stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok);
+        let ready = log.by_ref().inspect(|line| eprintln!("{line}")).find(|line| line.starts_with("Serving MCP at"));
+        std::thread::spawn(move || log.for_each(|line| eprintln!("{line}")));
+        let port = ready.unwrap().rsplit(':').next().unwrap().split('/').next().unwrap().parse().unwrap();
+        Served { child, port }
+    }
+
+    /// Runs `token add`.
+    pub fn token(&self, args: &[&str]) -> String {
+        let ran = self.run(&[&["token", "add"], args].concat());
+        assert_eq!((ran.code, ran.stdout.lines().count()), (0, 1), "{}", ran.stderr);
+        ran.stdout.trim().into()
+    }
+}
+
+impl Served {
+    pub fn url(&self) -> String {
+        format!("http://127.0.0.1:{}/mcp", self.port)
+    }
+
+    pub fn anonymous(&self) -> Caller {
+        Caller { port: self.port, headers: Vec::new() }.with("host", &format!("127.0.0.1:{}", self.port))
+    }
+
+    pub fn bearer(&self, token: &str) -> Caller {
+        self.anonymous().with("authorization", &format!("Bearer {token}"))
+    }
+
+    #[cfg(unix)]
+    pub fn stop(mut self, signal: &str) -> ExitStatus {
+        super::signal(self.child.id(), signal);
+        eventually("the gateway exits", || self.child.try_wait().unwrap().is_some());
+        self.child.wait().unwrap()
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Caller {
+    pub fn with(&self, name: &str, value: &str) -> Self {
+        let others = self.headers.iter().filter(|(own, _)| own != name).cloned();
+        Self { port: self.port, headers: others.chain([(name.into(), value.into())]).collect() }
+    }
+
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|(own, _)| own == name).map(|(_, value)| &**value)
+    }
+
+    /// In HTTP/1.0, whose replies end with the connection and have no chunks.
+    pub fn send(&self, method: &str, path: &str, kind: &str, body: &str) -> Reply {
+        let mut stream = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        let own: String = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+        let usual = format!("accept: application/json, text/event-stream\r\ncontent-type: {kind}\r\n");
+        let request = format!("{method} {path} HTTP/1.0\r\n{own}{usual}content-length: {}\r\n\r\n{body}", body.len());
+        stream.write_all(request.as_bytes()).unwrap();
+        let mut body = BufReader::new(stream);
+        let mut head = (&mut body).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
+        let status = head.next().unwrap().split(' ').nth(1).unwrap().parse().unwrap();
+        let headers = head.map(|line| line.split_once(": ").map(|(name, value)| (name.into(), value.into())).unwrap());
+        Reply { status, headers: headers.collect(), body }
+    }
+
+    pub fn bare(&self, method: &str, path: &str) -> Reply {
+        self.send(method, path, "application/json", "")
+    }
+
+    /// A request in this caller's session, or with none in the 2026 revision.
+    pub fn request(&self, method: &str, mut params: Value) -> Reply {
+        let mut caller = self.clone();
+        if self.header("mcp-session-id").is_none() && method != "initialize" {
+            caller = caller.with("mcp-protocol-version", "2026-07-28").with("mcp-method", method);
+            caller = params["name"].as_str().into_iter().fold(caller, |caller, name| caller.with("mcp-name", name));
+            params["_meta"] = json!({
+                "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+                "io.modelcontextprotocol/clientCapabilities": {},
+            });
+        }
+        caller.post(&json!({ "jsonrpc": "2.0", "id": fastrand::u32(..), "method": method, "params": params }))
+    }
+
+    pub fn initialize(&self) -> Reply {
+        let client = json!({ "name": "test", "version": "1" });
+        self.request("initialize", json!({ "protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client }))
+    }
+
+    /// The same caller, in a new session.
+    #[track_caller]
+    pub fn session(&self) -> Self {
+        let reply = self.initialize();
+        let caller =
+            self.with("mcp-session-id", reply.header("mcp-session-id")).with("mcp-protocol-version", "2025-11-25");
+        assert_eq!(caller.post(&json!({ "jsonrpc": "2.0", "method": "notifications/initialized" })).status, 202);
+        caller
+    }
+
+    /// The status with which a harmless request is answered.
+    pub fn status(&self) -> u16 {
+        self.request("tools/list", json!({})).status
+    }
+
+    pub fn begin(&self, tool: &str, arguments: Value) -> Reply {
+        self.request("tools/call", json!({ "name": tool, "arguments": arguments }))
+    }
+
+    #[track_caller]
+    pub fn call(&self, tool: &str, arguments: Value) -> Value {
+        self.begin(tool, arguments).result()
+    }
+
+    #[track_caller]
+    pub fn ok(&self, tool: &str, arguments: Value) -> Value {
+        let result = self.call(tool, arguments);
+        assert_eq!(result["ok"], true, "{result}");
+        result
+    }
+
+    pub fn device_tools(&self) -> Vec<String> {
+        let list = self.request("tools/list", json!({})).message().unwrap();
+        let names = list["result"]["tools"].as_array().unwrap().iter().map(|tool| tool["name"].as_str().unwrap());
+        names.filter(|name| !name.starts_with("bmahs_")).map(Into::into).collect()
+    }
+
+    /// The same caller, once it sees this many devices.
+    #[track_caller]
+    pub fn seeing(self, devices: u64) -> Self {
+        eventually("the devices are known", || self.ok("bmahs_devices", json!({ "limit": 1 }))["total"] == devices);
+        self
+    }
+
+    fn post(&self, message: &Value) -> Reply {
+        self.send("POST", "/mcp", "application/json", &message.to_string())
+    }
+}
+
+impl Reply {
+    #[track_caller]
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).unwrap_or_else(|| panic!("no {name} in a {}: {:?}", self.status, self.headers))
+    }
+
+    pub fn text(&mut self) -> String {
+        let mut text = String::new();
+        self.body.read_to_string(&mut text).unwrap();
+        text
+    }
+
+    /// The body, or the next message of a stream. `None` at the end.
+    pub fn message(&mut self) -> Option<Value> {
+        let mut lines = (&mut self.body).lines().map(Result::unwrap);
+        lines.find_map(|line| serde_json::from_str(line.trim_start_matches("data:")).ok().filter(Value::is_object))
+    }
+
+    /// The JSON of a tool's result.
+    #[track_caller]
+    pub fn result(&mut self) -> Value {
+        let reply = self.message().expect("a reply");
+        serde_json::from_str(reply["result"]["content"][0]["text"].as_str().unwrap_or_else(|| panic!("{reply}")))
+            .unwrap()
+    }
+}
