@@ -1,6 +1,9 @@
 //! `token`: who may use the shared gateway.
 
-use std::process::ExitCode;
+use std::{
+    process::ExitCode,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use bmahs_device::unix_time;
 use bmahs_protocol::{Fields, fields};
@@ -65,16 +68,18 @@ impl Token {
 }
 
 fn list(tokens: &Tokens, grants: &Grants, json: bool) {
-    let entry = |name: &str, kind: &str, token: Option<&Named>| {
+    let entry = |name: &str, kind: &str, issued: u64, token: Option<&Named>| {
         let (allow, deny) = token.map_or((&[][..], &[][..]), |token| (&token.allow, &token.deny));
         let read_only = token.is_some_and(|token| token.read_only);
-        fields! { "name": name, "kind": kind, "read_only": read_only, "allow": allow, "deny": deny }
+        let issued = humantime::format_rfc3339(UNIX_EPOCH + Duration::from_secs(issued)).to_string();
+        fields! { "name": name, "kind": kind, "read_only": read_only, "allow": allow, "deny": deny, "issued": issued }
     };
-    let mut entries: Vec<_> = tokens.tokens.iter().map(|token| entry(&token.name, "token", Some(token))).collect();
+    let mut entries: Vec<_> =
+        tokens.tokens.iter().map(|token| entry(&token.name, "token", token.created, Some(token))).collect();
     for grant in grants.grants.iter().filter(|grant| grant.is_current(unix_time())) {
         let approver = tokens.tokens.iter().find(|token| token.hash == grant.approver);
         if approver.is_some() || grant.by_shared {
-            entries.push(entry(&grant.name, "oauth", approver));
+            entries.push(entry(&grant.name, "oauth", grant.issued, approver));
         }
     }
     if json {
@@ -88,9 +93,9 @@ fn list(tokens: &Tokens, grants: &Grants, json: bool) {
                 None => entry[key].as_str().unwrap_or_default().to_owned(),
             };
             let rights = if entry["read_only"] == true { "read-only" } else { "control" };
-            [cell("name"), cell("kind"), rights.to_owned(), cell("allow"), cell("deny")]
+            [cell("name"), cell("kind"), rights.to_owned(), cell("allow"), cell("deny"), cell("issued")]
         };
-        output::table(["NAME", "KIND", "RIGHTS", "ALLOW", "DENY"], entries.iter().map(row));
+        output::table(["NAME", "KIND", "RIGHTS", "ALLOW", "DENY", "ISSUED"], entries.iter().map(row));
     }
 }
 

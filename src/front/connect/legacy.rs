@@ -4,12 +4,9 @@ use std::sync::{Arc, OnceLock};
 
 use futures_util::StreamExt;
 use serde_json::{Value, json};
-use tokio::{sync::Mutex, time::sleep};
+use tokio::sync::Mutex;
 
-use super::{
-    RETRY,
-    relay::{LIST_CHANGED, Relay},
-};
+use super::relay::{LIST_CHANGED, Relay, pause};
 use crate::{
     front::remote::{McpSession, RemoteError},
     text,
@@ -109,9 +106,7 @@ impl Relay {
                 }
                 Ok(())
             };
-            // Each refused token counts as a guess against this machine.
-            let is_refused = matches!(listening.await, Err(RemoteError::Refused(_)));
-            sleep(if is_refused { RETRY * 40 } else { RETRY }).await;
+            pause(listening.await.err()).await;
         }
     }
 }

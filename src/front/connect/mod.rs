@@ -6,7 +6,7 @@
 mod legacy;
 mod relay;
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, sync::Arc};
 
 use rmcp::model::ErrorCode;
 use serde_json::Value;
@@ -22,9 +22,6 @@ use super::{
     remote::Remote,
     stdio::{DRAIN, FLUSH, Reader, Writer},
 };
-
-/// Between two attempts to reach a gateway that is away.
-const RETRY: Duration = Duration::from_millis(250);
 
 /// Serves until the input ends or `stop` finishes, and then gives every lease back.
 pub async fn serve(

@@ -12,7 +12,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{RETRY, legacy::Legacy};
+use super::legacy::Legacy;
 use crate::{
     front::remote::{McpSession, Remote, RemoteError, Reply, VERSION_KEY},
     session::Report,
@@ -90,8 +90,8 @@ impl Relay {
             match self.send(request, cancel).await {
                 Ok(Some(sent)) => break sent,
                 Ok(None) => return Ok(()),
-                Err(RemoteError::Unreachable(_) | RemoteError::NoSession) if Instant::now() < deadline => {
-                    sleep(RETRY).await
+                Err(why @ (RemoteError::Unreachable(_) | RemoteError::NoSession)) if Instant::now() < deadline => {
+                    pause(Some(why)).await
                 }
                 Err(why) => return Err(why),
             }
@@ -151,8 +151,11 @@ impl Relay {
         loop {
             let mut messages = match self.remote.post(request, None).await {
                 Ok(reply) => reply.messages,
-                Err(why @ RemoteError::Refused(_)) => return self.fail(request, why).await,
-                Err(_) => futures_util::stream::empty().boxed(),
+                Err(why @ RemoteError::Refused(_)) if !is_acknowledged => return self.fail(request, why).await,
+                Err(why) => {
+                    pause(Some(why)).await;
+                    continue;
+                }
             };
             while let Some(message) = messages.next().await {
                 let (params, is_acknowledgement) =
@@ -168,7 +171,7 @@ impl Relay {
                     self.emit(message).await;
                 }
             }
-            sleep(RETRY).await;
+            pause(None).await;
         }
     }
 
@@ -186,6 +189,11 @@ impl Relay {
         }
         self.emit(json!({ "jsonrpc": "2.0", "id": request["id"], "result": result })).await;
     }
+}
+
+/// Waits between two attempts to reach the gateway. A refused token counts there as a guess against this machine.
+pub(super) async fn pause(after: Option<RemoteError>) {
+    sleep(Duration::from_millis(if matches!(after, Some(RemoteError::Refused(_))) { 5000 } else { 250 })).await;
 }
 
 pub(super) fn error(id: &Value, code: ErrorCode, message: &str) -> Value {

@@ -8,6 +8,7 @@ use axum::{
     http::{HeaderMap, Method, StatusCode, request::Parts},
     response::{IntoResponse, Response},
 };
+use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, Full};
 use serde::Deserialize;
 use tokio::{task::JoinHandle, time::timeout};
@@ -20,6 +21,7 @@ use super::{
 use crate::{access::Credential, front::mcp::MAX_MESSAGE};
 
 const MAX_CLIENT: usize = 64;
+const GATHER: Duration = Duration::from_millis(200);
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) async fn serve(
@@ -37,7 +39,7 @@ pub(super) async fn serve(
     let is_modern = header(&parts.headers, VERSION_HEADER).is_some_and(|version| version >= MODERN);
     match header(&parts.headers, SESSION_HEADER).filter(|_| !is_modern).map(str::to_owned) {
         Some(id) => in_session(&owners, &credential, &id, parts, body).await,
-        None => sessionless(&owners, credential, parts, body).await,
+        None => sessionless(owners, credential, parts, body).await,
     }
 }
 
@@ -56,11 +58,13 @@ async fn in_session(
     if parts.method == Method::DELETE {
         return Ok(ended(owners.end_session(id)).await);
     }
-    Ok(delegate(&owner, Some(visit), parts, body).await)
+    let is_post = parts.method == Method::POST;
+    let response = delegate(&owner, Some(visit), parts, body).await;
+    Ok(if is_post && response.status() == StatusCode::OK { gathered(response).await } else { response })
 }
 
 async fn sessionless(
-    owners: &Owners,
+    owners: Arc<Owners>,
     credential: Arc<Credential>,
     parts: Parts,
     body: Bytes,
@@ -79,15 +83,21 @@ async fn sessionless(
         Ok(message) => parts.method == Method::POST && message.method == "initialize",
         Err(_) => false,
     };
-    let seat = opens.then(|| owners.seat()).transpose()?;
-    let owner = owners.owner(credential, client, opens)?;
-    let response = delegate(&owner, None, parts, body).await;
-    match (header(response.headers(), SESSION_HEADER), seat) {
-        (Some(id), Some(seat)) => owners.opened(id, owner, seat),
-        _ if matches!(owner.scope, Scope::Session(_)) => drop(owners.end(&owner)),
-        _ => {}
+    if !opens {
+        return Ok(delegate(&*owners.owner(credential, client, false)?, None, parts, body).await);
     }
-    Ok(response)
+    let (seat, owner) = (owners.seat()?, owners.owner(credential, client, true)?);
+    // In a task, since a client that hangs up now would leave rmcp with a session that nobody counts or ends.
+    let opening = tokio::spawn(async move {
+        let response = delegate(&owner, None, parts, body).await;
+        match header(response.headers(), SESSION_HEADER) {
+            Some(id) => owners.opened(id, owner, seat),
+            None if matches!(owner.scope, Scope::Session(_)) => drop(owners.end(&owner)),
+            None => {}
+        }
+        response
+    });
+    Ok(opening.await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response()))
 }
 
 async fn delegate(owner: &Owner, session: Option<Visit>, parts: Parts, body: Bytes) -> Response {
@@ -95,6 +105,19 @@ async fn delegate(owner: &Owner, session: Option<Visit>, parts: Parts, body: Byt
     let response = owner.service.handle(Request::from_parts(parts, Full::new(body))).await;
     // The visits last as long as the body, which may be a stream.
     response.map(|body| Body::new(body.inspect_frame(move |_| _ = &visits)))
+}
+
+/// Holds a stream back for a moment, so that a quick call's headers, reply and end leave in one write and not three.
+async fn gathered(response: Response) -> Response {
+    let (parts, body) = response.into_parts();
+    let (mut rest, mut ready) = (body.into_data_stream().fuse(), Vec::new());
+    let gathering = async {
+        while let Some(chunk) = rest.next().await {
+            ready.push(chunk);
+        }
+    };
+    let _ = timeout(GATHER, gathering).await;
+    Response::from_parts(parts, Body::from_stream(stream::iter(ready).chain(rest)))
 }
 
 /// Answers once the leases are back. rmcp's own 202 is a failure to the Python SDK.

@@ -90,7 +90,7 @@ fn a_grant_has_its_tokens_rights_survives_a_restart_and_ends_with_the_token() {
     let back = app.decide(&[("token", &token)]);
     assert_eq!((&*back["state"], &*back["iss"]), ("a&b", PUBLIC));
     let tokens = app.exchange(&back["code"], &[]);
-    assert!(app.exchange(&back["code"], &[])["error"].is_string());
+    assert_eq!(app.exchange(&back["code"], &[])["error"], "invalid_grant");
     let stored = std::fs::read_to_string(product.state().join("grants.json")).unwrap();
     assert!(["access_token", "refresh_token"].iter().all(|key| !stored.contains(tokens[key].as_str().unwrap())));
 

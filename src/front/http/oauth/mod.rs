@@ -163,6 +163,8 @@ async fn token(State(authority): Shared, Form(mut form): Form<Parameters>) -> Re
     }
     // Some clients send an empty secret, or the scope that they had wished for.
     form.retain(|name, _| name != "client_secret" && name != "scope");
+    let is_complete =
+        ["code", "client_id", "redirect_uri", "code_verifier"].iter().all(|name| form.contains_key(*name));
     let exchanging = tokio::task::spawn_blocking(move || {
         let is_refresh = form.get("grant_type").is_some_and(|kind| kind == "refresh_token");
         let (client_id, mut codes) = (form.get("client_id").cloned().unwrap_or_default(), authority.codes.lock());
@@ -175,6 +177,10 @@ async fn token(State(authority): Shared, Form(mut form): Form<Parameters>) -> Re
         }
     });
     let Ok(Some(simple::Response { status, body: Some(body), .. })) = exchanging.await else { return unavailable() };
+    // oxide-auth calls a spent code or a wrong verifier a malformed request, and a client would then not start over.
+    if is_complete && body.as_str().contains(r#""invalid_request""#) {
+        return error(StatusCode::BAD_REQUEST, "invalid_grant", "The code is spent, or the verifier is wrong.");
+    }
     let status = match status {
         Status::Ok => StatusCode::OK,
         Status::Unauthorized => StatusCode::UNAUTHORIZED,
