@@ -110,7 +110,7 @@ async fn delegate(owner: &Owner, session: Option<Visit>, parts: Parts, body: Byt
 /// Holds a stream back for a moment, so that a quick call's headers, reply and end leave in one write and not three.
 async fn gathered(response: Response) -> Response {
     let (parts, body) = response.into_parts();
-    let (mut rest, mut ready) = (body.into_data_stream().fuse(), Vec::new());
+    let (mut rest, mut ready) = (StreamExt::fuse(body.into_data_stream()), Vec::new());
     let gathering = async {
         while let Some(chunk) = rest.next().await {
             ready.push(chunk);
