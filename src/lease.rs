@@ -32,8 +32,10 @@ pub struct Lease {
 
 struct State {
     held: Option<Held>,
+    /// Calls in progress, and how many of them are controls. Reads extend a lease neither here nor at the device.
     running: usize,
-    last_call: Instant,
+    controls: usize,
+    last_control: Instant,
     is_watched: bool,
 }
 
@@ -41,7 +43,7 @@ struct State {
 struct Held {
     /// An exclusive device may fail to issue one.
     token: Option<Token>,
-    /// The seconds without a call after which it is given back.
+    /// The seconds without a control after which it is given back.
     ttl: u32,
     /// What the device granted, and when that runs out by our clock. Not every device extends it on a control.
     granted: Duration,
@@ -50,12 +52,13 @@ struct Held {
     is_wanted: bool,
 }
 
-/// A call in progress. The lease is not idle while one exists.
-pub struct Use<'a>(&'a Arc<Lease>);
+/// A call in progress, and whether it is a control.
+pub struct Use<'a>(&'a Arc<Lease>, bool);
 
 impl Lease {
     pub fn new(peer: Peer, owner: Arc<str>) -> Arc<Self> {
-        let state = Mutex::new(State { held: None, running: 0, last_call: Instant::now(), is_watched: false });
+        let state =
+            Mutex::new(State { held: None, running: 0, controls: 0, last_control: Instant::now(), is_watched: false });
         Arc::new(Self {
             peer,
             owner,
@@ -66,9 +69,17 @@ impl Lease {
         })
     }
 
+    /// The lease is not idle until the control ends.
     pub fn begin(self: &Arc<Self>) -> Use<'_> {
+        self.state.lock().controls += 1;
+        let mut control = self.begin_read();
+        control.1 = true;
+        control
+    }
+
+    pub fn begin_read(self: &Arc<Self>) -> Use<'_> {
         self.state.lock().running += 1;
-        Use(self)
+        Use(self, false)
     }
 
     pub fn is_held(&self) -> bool {
@@ -127,16 +138,17 @@ impl Lease {
         }
         let config = &self.peer.gateway().config;
         let seconds = ttl.max(cover.as_secs() as u32 + 1).min(config.max_lease);
-        self.peer.hello(&context.cancel).await?;
+        let confirmation = self.peer.hello(&context.cancel).await?.security.confirmation(common::OCCUPY);
+        let patience = config.call_timeout + confirmation.unwrap_or_default();
         // Once sent it is seen through, or the device would be held with a token that nobody has.
         let context = Context { cancel: CancellationToken::new(), ..context.clone() };
         let call = common::occupy(seconds);
         let (sent, old) = (Instant::now(), self.state.lock().held.clone());
         let mut shown = old.as_ref().and_then(|held| held.token.clone());
-        let mut reply = self.peer.call(&call, shown.as_ref(), config.call_timeout, &context).await?;
+        let mut reply = self.peer.call(&call, shown.as_ref(), patience, &context).await?;
         if shown.is_some() && is_unauthorized(&reply) {
             (self.state.lock().held, shown) = (None, None);
-            reply = self.peer.call(&call, None, config.call_timeout, &context).await?;
+            reply = self.peer.call(&call, None, patience, &context).await?;
         }
         match &reply.outcome {
             Ok(result) => {
@@ -156,7 +168,9 @@ impl Lease {
 
     fn hold(self: &Arc<Self>, held: Held) {
         let mut state = self.state.lock();
-        state.held = Some(held);
+        if state.held.replace(held).is_none() {
+            state.last_control = Instant::now();
+        }
         if !std::mem::replace(&mut state.is_watched, true) {
             self.peer.gateway().spawn(self.clone().watch());
         }
@@ -167,7 +181,7 @@ impl Lease {
     async fn watch(self: Arc<Self>) {
         let config = &self.peer.gateway().config;
         let due = |state: &State| {
-            let idle_since = if state.running > 0 { Instant::now() } else { state.last_call };
+            let idle_since = if state.controls > 0 { Instant::now() } else { state.last_control };
             Some(idle_since + Duration::from_secs(state.held.as_ref()?.ttl.into()))
         };
         let mut pause = RELEASE_RETRY;
@@ -176,7 +190,7 @@ impl Lease {
                 let mut state = self.state.lock();
                 // By then the device has ended the lease itself, or it never will.
                 let is_hopeless =
-                    state.running == 0 && state.last_call.elapsed().as_secs() > 2 * u64::from(config.max_lease);
+                    state.running == 0 && state.last_control.elapsed().as_secs() > 2 * u64::from(config.max_lease);
                 if is_hopeless || self.peer.link.gone.is_cancelled() {
                     state.held = None;
                 }
@@ -222,7 +236,7 @@ impl Use<'_> {
             state.held.take_if(|held| Some(&held.token) == refused);
             if let Some(held) = &state.held {
                 // A renewal may void the token of a call in flight, so then it waits until it must happen.
-                let early = if state.running == 1 { held.granted / 2 } else { Duration::ZERO };
+                let early = if state.running == 1 { held.granted * 3 / 4 } else { Duration::ZERO };
                 if held.ends.saturating_duration_since(Instant::now()) > early.max(cover + MARGIN) {
                     return Ok(held.token.clone());
                 }
@@ -267,7 +281,10 @@ impl Drop for Use<'_> {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         state.running -= 1;
-        state.last_call = Instant::now();
+        if self.1 {
+            state.controls -= 1;
+            state.last_control = Instant::now();
+        }
     }
 }
 

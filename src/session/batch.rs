@@ -14,6 +14,9 @@ pub const MAX_BATCH: usize = 1000;
 /// Each takes a descriptor.
 const PARALLEL: usize = 128;
 
+/// Unknown devices that get candidates. Each costs a look at every device.
+const EXPLAINED: usize = 8;
+
 pub struct Step {
     pub device: String,
     pub action: String,
@@ -27,8 +30,17 @@ impl Session {
         let mut spellings: Vec<_> = steps.iter().map(|step| &*step.device).collect();
         spellings.sort_unstable();
         spellings.dedup();
-        let resolving: Vec<_> = spellings.iter().map(|wanted| self.resolve(wanted, context)).collect();
-        let peers: HashMap<_, _> = spellings.iter().copied().zip(join_all(resolving).await).collect();
+        let resolving: Vec<_> = spellings.iter().map(|wanted| self.locate(wanted, context)).collect();
+        let mut explanations = 0..EXPLAINED;
+        let explain = |(wanted, located): (_, Result<Option<Peer>, Failure>)| {
+            let missing = || {
+                explanations
+                    .next()
+                    .map_or_else(|| Failure::bad_arg("No one device has that id or name."), |_| self.not_found(wanted))
+            };
+            (wanted, located.and_then(|peer| peer.ok_or_else(missing)))
+        };
+        let peers: HashMap<_, _> = spellings.iter().copied().zip(join_all(resolving).await).map(explain).collect();
 
         // All at once and first: asking in the middle would have some clients send the whole batch again.
         let resolved =

@@ -161,7 +161,7 @@ impl Session {
         if action == common::RELEASE {
             return Box::pin(self.release(&lease, &hello)).await;
         }
-        let using = lease.begin();
+        let using = if is_read { lease.begin_read() } else { lease.begin() };
         let outcome = match action {
             common::OCCUPY => Box::pin(self.occupy(&using, &hello, &call, context)).await,
             _ => self.send(&lease, &using, &hello, &call, is_read, context).await,
@@ -169,6 +169,7 @@ impl Session {
         using.finish(!is_read && !context.cancel.is_cancelled()).await;
         match outcome {
             Ok(result) if common::is_query(action) => Ok(self.queried(peer, &hello, action, result)),
+            Err(lost) if is_read && lost.code == Code::OutcomeUnknown => Err(lost.retryable(true)),
             outcome => outcome,
         }
     }

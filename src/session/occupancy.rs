@@ -18,7 +18,7 @@ const POLL: Duration = Duration::from_millis(250);
 
 /// `occupy` as callers see it, whatever the device declares.
 pub fn occupy_operation() -> Operation {
-    let ttl = "Seconds without a call after which the device is given back. The operator sets a cap.";
+    let ttl = "Seconds without a control after which the device is given back. The operator sets a cap.";
     Operation::new(common::OCCUPY, "")
         .arg(Arg::int("ttl", ttl).min(ttl::MIN).optional())
         .arg(Arg::number("wait", "Seconds to wait if another agent holds the device.").range(0..=MAX_WAIT).optional())

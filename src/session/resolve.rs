@@ -17,8 +17,13 @@ const CANDIDATES: usize = 8;
 impl Session {
     /// The device with exactly this id, or the only one with this name.
     pub async fn resolve(&self, wanted: &str, context: &Context) -> Result<Peer, Failure> {
+        self.locate(wanted, context).await?.ok_or_else(|| self.not_found(wanted))
+    }
+
+    /// As [`resolve`](Self::resolve), without the look at every device that candidates cost.
+    pub(super) async fn locate(&self, wanted: &str, context: &Context) -> Result<Option<Peer>, Failure> {
         if let Some(peer) = self.by_id(wanted) {
-            return Ok(peer);
+            return Ok(Some(peer));
         }
         let searching = Box::pin(self.search(wanted, context));
         context.cancel.run_until_cancelled(searching).await.unwrap_or_else(|| Err(failures::cancelled()))
@@ -103,11 +108,11 @@ impl Session {
         }
     }
 
-    async fn search(&self, wanted: &str, context: &Context) -> Result<Peer, Failure> {
+    async fn search(&self, wanted: &str, context: &Context) -> Result<Option<Peer>, Failure> {
         let gateway = &self.gateway;
         // A name is not known to be unique until every device has had its chance to answer.
         tokio::select! {
-            peer = gateway.until(|| self.by_id(wanted)) => return Ok(peer),
+            peer = gateway.until(|| self.by_id(wanted)) => return Ok(Some(peer)),
             () = gateway.first_round(FIRST_ROUND) => {}
         }
         let settings = self.policy.settings();
@@ -118,27 +123,28 @@ impl Session {
             () = gateway.until(is_known) => {}
             () = gateway.look_for(sought, self.terms.search) => {}
         }
-        let peer = self.select(wanted)?;
-        if peer.entry(|entry| entry.hello.is_some())? {
-            return Ok(peer);
+        let select = || match self.find(&gateway.registry(), wanted) {
+            Found::ById(entry) | Found::ByName(entry) => Some((Peer::new(gateway, entry), entry.hello.is_some())),
+            _ => None,
+        };
+        if let Some((peer, false)) = select() {
+            // So far only an announce has given that name.
+            peer.hello(&context.cancel).await?;
         }
-        // So far only an announce has given that name.
-        peer.hello(&context.cancel).await?;
-        self.select(wanted)
+        Ok(select().map(|(peer, _)| peer))
     }
 
-    fn select(&self, wanted: &str) -> Result<Peer, Failure> {
+    pub(super) fn not_found(&self, wanted: &str) -> Failure {
         let registry = self.gateway.registry();
         let shown = text::cut(wanted, 80);
         let (message, candidates) = match self.find(&registry, wanted) {
-            Found::ById(entry) | Found::ByName(entry) => return Ok(Peer::new(&self.gateway, entry)),
             Found::Several(named) => {
                 (format!("{} devices are named {shown:?}. Give the id of the one you mean.", named.len()), named)
             }
-            Found::Nothing if self.visible(&registry).next().is_none() => {
+            _ if self.visible(&registry).next().is_none() => {
                 (format!("No device has the id or name {shown:?}: none has been found on this network."), Vec::new())
             }
-            Found::Nothing => {
+            _ => {
                 let all = self.visible(&registry).map(|entry| ([&**entry.id(), &*entry.identity().name], entry));
                 let message = format!(
                     "No device has the id or name {shown:?}. Use a candidate only if it is the device you mean."
@@ -152,6 +158,6 @@ impl Session {
             text::brief(&label, 400)
         };
         let candidates: Vec<_> = candidates.iter().take(CANDIDATES).map(label).collect();
-        Err(Failure::bad_arg(message).with("candidates", candidates).with("total", self.visible(&registry).count()))
+        Failure::bad_arg(message).with("candidates", candidates).with("total", self.visible(&registry).count())
     }
 }

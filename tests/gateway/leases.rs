@@ -49,9 +49,15 @@ fn promise_5_and_12_an_idle_lease_is_given_back_and_an_idle_connection_closed() 
     client.ok("lock__on", json!({}));
     client.ok("lamp__on", json!({}));
     assert_eq!(client.device("lock")["occupied_by_gateway"], true);
-    eventually("the lease is given back", || !lock.is_held());
+    eventually("the lease is given back, although it is read", || {
+        sleep(Duration::from_millis(200));
+        client.ok("bmahs_read", json!({ "device": "lock", "action": "who" }))["holder"].is_null()
+    });
     eventually("the connection closes", || lamp.connections().1 == 0);
-    assert_eq!(lock.actions(), ["occupy", "on", "release"]);
+    assert_eq!(
+        lock.actions().into_iter().filter(|action| action != "who").collect::<Vec<_>>(),
+        ["occupy", "on", "release"]
+    );
     assert_eq!((lamp.actions().len(), lamp.connections().0), (1, 1));
 }
 
