@@ -14,6 +14,7 @@ pub mod tools;
 mod audit;
 #[cfg(feature = "ble")]
 mod ble;
+mod check;
 mod discovery;
 mod failures;
 mod journal;

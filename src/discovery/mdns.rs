@@ -8,7 +8,7 @@ use mdns_sd::{IfKind, ResolvedService, ScopedIp, ServiceDaemon, ServiceEvent};
 use tokio::{sync::watch, time::Instant};
 
 use super::dialable;
-use crate::{gateway::Gateway, registry::MAX_DEVICES};
+use crate::{config::Config, gateway::Gateway, registry::MAX_DEVICES};
 
 const MAX_ADDRESSES: usize = 32;
 
@@ -18,14 +18,20 @@ pub(super) async fn browse(gateway: Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>
     }
 }
 
-async fn follow(gateway: &Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>) -> mdns_sd::Result<()> {
+/// A browser on the interfaces that the operator allows.
+pub fn daemon(config: &Config) -> mdns_sd::Result<ServiceDaemon> {
     let daemon = ServiceDaemon::new()?;
     daemon.set_ip_check_interval(1)?;
-    let only = &gateway.config.mcast_if_v4;
+    let only = &config.mcast_if_v4;
     if !only.is_empty() {
         daemon.disable_interface(IfKind::All)?;
         daemon.enable_interface(only.iter().map(|ip| IfKind::Addr((*ip).into())).collect::<Vec<_>>())?;
     }
+    Ok(daemon)
+}
+
+async fn follow(gateway: &Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>) -> mdns_sd::Result<()> {
+    let daemon = daemon(&gateway.config)?;
     let events = daemon.browse(MDNS_SERVICE)?;
     // A removal gives only the instance name.
     let mut records = HashMap::<String, (DeviceId, Vec<Address>)>::new();
@@ -59,7 +65,7 @@ async fn follow(gateway: &Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>) -> mdns_
 }
 
 /// The record's addresses that we may dial, the likeliest first.
-fn addresses(service: &ResolvedService, lan: &Lan) -> Vec<Address> {
+pub fn addresses(service: &ResolvedService, lan: &Lan) -> Vec<Address> {
     let is_loopback =
         |index| lan.interfaces.iter().any(|interface| interface.index == index && interface.is_loopback());
     let dial = |scoped: &ScopedIp| {

@@ -1,6 +1,6 @@
 //! Turns multicast, mDNS and the operator's static entries into sightings.
 
-mod mdns;
+pub mod mdns;
 mod multicast;
 mod statics;
 
@@ -52,6 +52,13 @@ async fn doubt_lost_networks(gateway: Arc<Gateway>, mut lan: watch::Receiver<Arc
         gateway.update(|registry| registry.reread_where(|address| address.socket().is_some_and(was_there)));
         before = now;
     }
+}
+
+/// The address to dial for one that a datagram `from` someone names.
+pub fn announced(lan: &Lan, claimed: SocketAddr, from: SocketAddr) -> Option<Address> {
+    // Linux sends from 0.0.0.0 where loopback is the only interface.
+    let is_from_here = lan.is_own(from.ip()) || (from.ip().is_unspecified() && !lan.has_network());
+    dialable(lan, claimed, is_from_here, if let SocketAddr::V6(from) = from { from.scope_id() } else { 0 })
 }
 
 /// The address to dial for a claim, if it is in the neighbourhood. Anyone can send a claim, and must not be able

@@ -1,6 +1,6 @@
 //! Announces, goodbyes and our own queries.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bmahs_device::{
     lan::{Lan, Multicast, Outlets},
@@ -12,7 +12,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::dialable;
+use super::announced;
 use crate::{gateway::Gateway, registry::Sighting};
 
 /// Devices answer one sender at most once a second.
@@ -32,13 +32,7 @@ async fn hear(gateway: Arc<Gateway>, mut multicast: Multicast, lan: watch::Recei
     loop {
         match multicast.next().await {
             (Datagram::Announce(announce), from) => {
-                let interface = if let SocketAddr::V6(from) = from { from.scope_id() } else { 0 };
-                let address = announce.control.as_ref().and_then(|control| {
-                    let lan = lan.borrow();
-                    // Linux sends from 0.0.0.0 where loopback is the only interface.
-                    let is_from_here = lan.is_own(from.ip()) || (from.ip().is_unspecified() && !lan.has_network());
-                    dialable(&lan, control.socket()?, is_from_here, interface)
-                });
+                let address = announce.control.as_ref().and_then(|at| announced(&lan.borrow(), at.socket()?, from));
                 let Some(address) = address else {
                     tracing::debug!("{:?} announces no address that we may dial", announce.identity.id);
                     continue;

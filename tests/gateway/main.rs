@@ -9,6 +9,7 @@ mod audit;
 mod bad_devices;
 #[cfg(feature = "ble")]
 mod ble;
+mod check;
 mod cli;
 mod leases;
 mod listing;

@@ -7,6 +7,7 @@ mod ble;
 #[cfg(feature = "ble")]
 mod bridge;
 mod caller;
+mod check;
 mod connect;
 mod ctl;
 mod discover;
@@ -77,6 +78,8 @@ enum Command {
     Ctl(ctl::Ctl),
     /// Show who did what
     Audit(audit::Audit),
+    /// Test a device against the protocol. It operates nothing unless a flag allows it
+    Check(check::Check),
     /// Put the demo devices on the LAN, for trying other gateways
     Simulate(simulate::Simulate),
     /// Scan for Bluetooth LE peripherals, add and forget them, and decode their packets
@@ -128,6 +131,7 @@ fn run(cli: Cli) -> Exit {
             Command::Discover(discover) => discover.run(setup).await,
             Command::Ctl(ctl) => ctl.run(setup).await,
             Command::Audit(audit) => audit.run(setup).await,
+            Command::Check(check) => check.run(setup).await,
             Command::Simulate(simulate) => simulate.run(setup).await,
             #[cfg(feature = "ble")]
             Command::Ble(ble) => ble.run(setup).await,

@@ -62,6 +62,16 @@ impl Multicast {
     /// The next valid datagram from this machine or a neighbour, and its sender. Interfaces are followed meanwhile.
     pub async fn next(&mut self) -> (Datagram, SocketAddr) {
         loop {
+            let (bytes, from) = self.next_bytes().await;
+            if let Some(datagram) = Datagram::parse(bytes) {
+                return (datagram, from);
+            }
+        }
+    }
+
+    /// As [`next`](Self::next), but valid or not.
+    pub async fn next_bytes(&mut self) -> (&[u8], SocketAddr) {
+        loop {
             let Self { lan, members, turn, buffer, .. } = self;
             let mut received = ReadBuf::new(buffer);
             let receiving = poll_fn(|cx| {
@@ -89,10 +99,9 @@ impl Multicast {
                     lan.borrow().is_neighbour(from.ip()) || lan.borrow().is_own(from.ip()) || from.ip().is_unspecified()
                 }
             };
-            if let Some(from) = from.ok().filter(is_for_us)
-                && let Some(datagram) = Datagram::parse(received.filled())
-            {
-                return (datagram, from);
+            if let Some(from) = from.ok().filter(is_for_us) {
+                let length = received.filled().len();
+                return (&self.buffer[..length], from);
             }
         }
     }
