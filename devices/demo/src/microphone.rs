@@ -8,7 +8,7 @@ const CHUNKS_A_SECOND: u32 = 50;
 /// A chime, at four notes a second.
 const NOTES: [f64; 4] = [659.26, 523.25, 587.33, 392.0];
 /// How long the virtual resident takes to allow a stream.
-const RESIDENT: Duration = Duration::from_millis(200);
+const RESIDENT: Duration = Duration::from_millis(500);
 
 /// A source of audio. Every stream carries the same chime from its start, so that a copy can be checked.
 pub struct Microphone;
