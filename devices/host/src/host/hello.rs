@@ -36,6 +36,9 @@ pub(super) fn complete(declared: Hello, dialect: Option<Dialect>, instance: Stri
             hello.security.deny.retain(|tag| tag != "camera-mic-capture");
         }
     }
+    if hello.security.allow.is_empty() {
+        hello.security.allow.push("local-control".into());
+    }
     hello.notifies = dialect == Dialect::V1_2 && (has_events || !hello.endpoints.is_empty());
     if hello.constraint.is_empty() {
         hello.constraint = match hello.identity.occupancy {
