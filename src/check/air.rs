@@ -12,16 +12,16 @@ use bmahs_device::{
     unix_time,
 };
 use bmahs_protocol::{Address, Datagram, Fields, MDNS_SERVICE, Query, fields};
-use mdns_sd::{ResolvedService, ServiceEvent};
+use mdns_sd::{ResolvedService, ServiceDaemon, ServiceEvent};
 use serde_json::Value;
 use tokio::{
     sync::watch,
-    task::JoinSet,
-    time::{Instant, timeout},
+    time::{Instant, timeout, timeout_at},
 };
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    point::Said,
+    point::{Judged, Miss, Said},
     shape::{Read, lengthen},
     wire::Parsed,
 };
@@ -29,12 +29,15 @@ use crate::{config::Config, discovery};
 
 /// Of each kind. The oldest go first.
 const MAX_KEPT: usize = 1024;
+/// A browser asks at once and again a second later, which is as often as a responder answers.
+const BROWSE: Duration = Duration::from_millis(1500);
 
 pub struct Air {
+    id: String,
     lan: watch::Receiver<Arc<Lan>>,
     outlets: Outlets,
     log: watch::Sender<Log>,
-    _listening: JoinSet<()>,
+    _hearing: AbortOnDropHandle<()>,
 }
 
 #[derive(Default)]
@@ -69,19 +72,15 @@ pub struct Record {
     pub said: Said,
 }
 
+struct Browser(ServiceDaemon);
+
 impl Air {
     pub fn listen(id: &str, lan: watch::Receiver<Arc<Lan>>, config: &Config) -> Self {
-        let (log, mut listening) = (watch::Sender::default(), JoinSet::new());
+        let log = watch::Sender::default();
         let multicast = Multicast::join(lan.clone(), config.mcast_if_v4.clone());
         let outlets = multicast.outlets();
-        listening.spawn(hear(id.to_owned(), multicast, log.clone()));
-        if config.bonjour_browse {
-            match discovery::mdns::daemon(config).and_then(|daemon| daemon.browse(MDNS_SERVICE)) {
-                Ok(events) => _ = listening.spawn(browse(id.to_owned(), events, lan.clone(), log.clone())),
-                Err(error) => tracing::warn!("no mDNS: {error}"),
-            }
-        }
-        Self { lan, outlets, log, _listening: listening }
+        let hearing = tokio::spawn(hear(id.to_owned(), multicast, log.clone()));
+        Self { id: id.to_owned(), lan, outlets, log, _hearing: AbortOnDropHandle::new(hearing) }
     }
 
     /// Sends a query to one family's group, with `changes` made to it.
@@ -130,6 +129,34 @@ impl Air {
         self.read(find)
     }
 
+    /// The device's Bonjour record, once it `is_wanted`. Each attempt has a new browser, because a cache that has
+    /// seen several versions within a second cannot say which is the latest.
+    pub async fn record(
+        &self,
+        config: &Config,
+        patience: Duration,
+        is_wanted: impl Fn(&Record) -> bool,
+    ) -> Judged<Option<Arc<Record>>> {
+        let (end, broken) =
+            (Instant::now() + patience, |error| Miss::Unseen(format!("This machine has no mDNS: {error}.")));
+        while Instant::now() < end {
+            let browser = Browser(discovery::mdns::daemon(config).map_err(broken)?);
+            let (events, attempt) = (browser.0.browse(MDNS_SERVICE).map_err(broken)?, end.min(Instant::now() + BROWSE));
+            while let Ok(Ok(event)) = timeout_at(attempt, events.recv_async()).await {
+                let ServiceEvent::ServiceResolved(service) = event else { continue };
+                let record = Arc::new(Record::new(&service, &self.lan.borrow()));
+                if record.txt.text("id") == self.id || record.host.eq_ignore_ascii_case(&format!("{}.local.", self.id))
+                {
+                    self.log.send_modify(|log| keep(&mut log.records, record.clone()));
+                    if is_wanted(&record) {
+                        return Ok(Some(record));
+                    }
+                }
+            }
+        }
+        Ok(None)
+    }
+
     /// The first announce after `since`.
     pub async fn announce(&self, since: Instant, patience: Duration) -> Option<Arc<Heard>> {
         self.until(patience, |log| log.since(since, "announce").next().cloned()).await
@@ -174,6 +201,12 @@ impl Record {
     }
 }
 
+impl Drop for Browser {
+    fn drop(&mut self) {
+        let _ = self.0.shutdown();
+    }
+}
+
 async fn hear(id: String, mut multicast: Multicast, log: watch::Sender<Log>) {
     loop {
         let (bytes, from) = multicast.next_bytes().await;
@@ -187,21 +220,6 @@ async fn hear(id: String, mut multicast: Multicast, log: watch::Sender<Log>) {
             let fields = if has_short_keys { lengthen(fields) } else { fields };
             let heard = Heard { at, from, size, said, fields, has_short_keys, flaw };
             log.send_modify(|log| keep(&mut log.heard, heard.into()));
-        }
-    }
-}
-
-async fn browse(
-    id: String,
-    events: mdns_sd::Receiver<ServiceEvent>,
-    lan: watch::Receiver<Arc<Lan>>,
-    log: watch::Sender<Log>,
-) {
-    while let Ok(event) = events.recv_async().await {
-        let ServiceEvent::ServiceResolved(service) = event else { continue };
-        let record = Record::new(&service, &lan.borrow());
-        if record.txt.text("id") == id || record.host.eq_ignore_ascii_case(&format!("{id}.local.")) {
-            log.send_modify(|log| keep(&mut log.records, record.into()));
         }
     }
 }

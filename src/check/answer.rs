@@ -1,5 +1,7 @@
 //! A request, and what came of it.
 
+use std::time::Duration;
+
 use bmahs_protocol::{Code, Dialect, Envelope, Fields, fields};
 use serde_json::Value;
 
@@ -28,6 +30,7 @@ pub struct Answer {
     /// What was wrong with the bytes of a line that came meanwhile.
     pub flaw: Option<&'static str>,
     pub envelope: Envelope,
+    pub took: Duration,
 }
 
 impl Ask {
@@ -66,6 +69,11 @@ impl Ask {
 }
 
 impl Answer {
+    /// Of a request that has no reply, for this reason.
+    pub fn without(ask: Ask, envelope: Envelope, why: Miss) -> Self {
+        Self { ask, label: None, said: Vec::new(), message: Err(why), flaw: None, envelope, took: Duration::ZERO }
+    }
+
     /// The result, where anything else is the device's fault.
     pub fn result(&self) -> Judged<&Fields> {
         let (message, name) = (self.message.as_ref().map_err(Miss::clone)?, self.name());

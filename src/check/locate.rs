@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use bmahs_device::{lan::Lan, random_hex};
 use bmahs_protocol::{Address, Fields};
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 
 use super::{
     Plan,
@@ -48,9 +51,17 @@ pub async fn find(wanted: &str, plan: &Plan, config: &Config) -> Result<Found, S
         }
         None
     };
+    let by_bonjour = async {
+        let air = air.as_ref().filter(|_| config.bonjour_browse)?;
+        // An announce names the address that the device prefers, so it gets a start.
+        sleep(QUERY_GAP).await;
+        let record = air.record(config, plan.patience, |record| !record.addresses.is_empty()).await.ok()??;
+        record.addresses.first().cloned()
+    };
     let wire = tokio::select! {
         Some(wire) = among_statics => wire,
         Some(address) = search(air.as_ref(), plan.patience) => dial(&address).await?,
+        Some(address) = by_bonjour => dial(&address).await?,
         else => return Err(format!(
             "no device with the id {wanted:?} was found. `discover` lists the ids; an address such as \
              tcp://192.168.1.20:9527 works without discovery"
@@ -61,10 +72,7 @@ pub async fn find(wanted: &str, plan: &Plan, config: &Config) -> Result<Found, S
 
 async fn search(air: Option<&Air>, patience: Duration) -> Option<Address> {
     let (air, start) = (air?, Instant::now());
-    let address = |log: &Log| {
-        let announced = log.heard.iter().rev().filter(|heard| heard.is("announce")).find_map(|h| air.control(h));
-        announced.or_else(|| log.records.back()?.addresses.first().cloned())
-    };
+    let address = |log: &Log| log.heard.iter().rev().filter(|heard| heard.is("announce")).find_map(|h| air.control(h));
     while start.elapsed() < patience {
         let sender = format!("{AGENT}-{}", random_hex::<4>());
         [false, true].into_iter().for_each(|is_ipv6| _ = air.ask(is_ipv6, &sender, "*", Fields::new()));

@@ -39,6 +39,9 @@ pub async fn run(wanted: &str, plan: Plan, config: &Config, stop: impl Future<Ou
         () = stop => true,
     };
     let left_held = probe.leave().await;
+    if let Some(audit) = &probe.audit {
+        audit.flush().await;
+    }
     review(&probe);
     Ok(probe.into_report().interrupted(is_interrupted).left_held(left_held))
 }
@@ -70,6 +73,7 @@ async fn examine(probe: &Probe) {
 /// The rules that hold for every message, whichever stage caused it.
 fn review(probe: &Probe) {
     announces::review(probe);
+    confirmation::review(probe);
     envelope::review(probe);
     errors::review(probe);
     methods::review(probe);

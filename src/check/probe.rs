@@ -3,7 +3,8 @@
 use std::{net::SocketAddr, ops::Deref, sync::Arc, time::Duration};
 
 use bmahs_device::{lan::Lan, random_hex};
-use bmahs_protocol::{Address, Dialect, Fields, Hello, common};
+use bmahs_protocol::{Address, Code, Dialect, Failure, Fields, Hello, common};
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::{
@@ -25,8 +26,10 @@ use super::{
     wire::Wire,
 };
 use crate::{
+    audit::{self, Audit},
     config::Config,
     policy::{Policy, Rights},
+    secrets::Secrets,
 };
 
 /// What all of a check's agent ids start with.
@@ -53,6 +56,7 @@ pub struct Probe {
     pub history: Mutex<History>,
     /// The one connection in use. Small devices take only two.
     pub wire: tokio::sync::Mutex<Option<Wire>>,
+    pub audit: Option<Arc<Audit>>,
     ledger: Ledger,
 }
 
@@ -105,6 +109,7 @@ impl Probe {
             leases: Mutex::default(),
             history: history.into(),
             wire: Some(wire).into(),
+            audit: config.audit.then(|| Audit::new(config)).transpose().map_err(|error| error.to_string())?,
             ledger,
         })
     }
@@ -181,10 +186,7 @@ impl Probe {
         let mut slot = self.wire.lock().await;
         let wire = match self.connect(&mut slot, &ask).await {
             Ok(wire) => wire,
-            Err(miss) => {
-                let (message, envelope) = (Err(miss.excused()), self.dialect().envelope());
-                return vec![Answer { ask, label, said: Vec::new(), message, flaw: None, envelope }];
-            }
+            Err(miss) => return vec![Answer::without(ask, self.dialect().envelope(), miss.excused())],
         };
         let (patience, mut answers) = (self.patience_for(&ask.action), Vec::<Answer>::new());
         if !common::is_query(&ask.action) {
@@ -248,6 +250,7 @@ impl Probe {
     /// Keeps an answer for the rules that hold for all of them, and any token in it for giving the device back.
     pub fn note(&self, answer: &Answer) {
         self.leases.lock().note(answer);
+        self.record(answer);
         let mut history = self.history.lock();
         history.silences = if answer.message.is_ok() { 0 } else { history.silences + 1 };
         for (key, value) in answer.message.iter().flat_map(leaves) {
@@ -273,15 +276,33 @@ impl Probe {
         Report::new(self.hello.id(), self.ledger, Some(subject))
     }
 
+    /// Whatever may have operated the device goes into the audit trail, as any other call does.
+    fn record(&self, answer: &Answer) {
+        let Ask { action, agent, args, .. } = &answer.ask;
+        let Some(audit) = self.audit.as_ref().filter(|_| self.lists(action) && !common::is_query(action)) else {
+            return;
+        };
+        let outcome = answer.result().map(|_| Fields::new()).map_err(|_| {
+            Failure::new(answer.code().map_or(Code::OutcomeUnknown, |code| Code::from_name(&code)), String::new())
+        });
+        audit.record(audit::Call {
+            owner: agent.as_ref().unwrap_or(&self.agents[0]),
+            device: self.hello.id(),
+            action,
+            args: args.clone(),
+            secrets: Secrets::default(),
+            outcome: &outcome,
+            duration: answer.took,
+        });
+    }
+
     async fn connect<'a>(&self, slot: &'a mut Option<Wire>, ask: &Ask) -> Judged<&'a mut Wire> {
         ensure!(self.history.lock().silences < MAX_SILENCES, "The device had stopped answering.");
         if self.lists(&ask.action) && !is_free(&self.policy, &self.hello, &ask.action) {
             return Err(Miss::Unseen(format!("The configuration denies `{}`, or wants it approved.", ask.action)));
         }
         // A device may close a connection that was idle. Nothing has been sent yet, so another will do.
-        let open = slot
-            .take()
-            .and_then(|mut wire| futures_util::FutureExt::now_or_never(wire.closed()).is_none().then_some(wire));
+        let open = slot.take().and_then(|mut wire| wire.closed().now_or_never().is_none().then_some(wire));
         let wire = match open {
             Some(wire) => wire,
             None => self.dial(self.peer()).await.inspect_err(|_| self.history.lock().silences += 1)?,

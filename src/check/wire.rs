@@ -11,7 +11,7 @@ use tokio::{
         TcpStream,
         tcp::{OwnedReadHalf, OwnedWriteHalf},
     },
-    time::timeout,
+    time::{Instant, timeout},
 };
 use tokio_util::codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead};
 
@@ -30,7 +30,8 @@ pub struct Wire {
     /// The first line, if there was one.
     pub said: Vec<Said>,
     /// The request that waits for its reply. It outlives a dropped future, so that a token in the reply is not lost.
-    pub pending: Option<Answer>,
+    pending: Option<Answer>,
+    asked: Instant,
     lines: FramedRead<OwnedReadHalf, AnyDelimiterCodec>,
     writer: OwnedWriteHalf,
 }
@@ -61,7 +62,7 @@ impl Wire {
         let (peer, (reader, writer)) = (stream.peer_addr()?, stream.into_split());
         let lines = FramedRead::new(reader, AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), MAX_LINE));
         let greeting = Err(Miss::broken("It accepted the connection, but sent no line."));
-        let mut wire = Self { peer, greeting, said: Vec::new(), pending: None, lines, writer };
+        let mut wire = Self { peer, greeting, said: Vec::new(), pending: None, asked: Instant::now(), lines, writer };
         if let Ok(line) = timeout(patience, wire.next()).await {
             wire.said.extend(line.iter().map(|line| line.said.clone()));
             wire.greeting = line.and_then(Greeting::read);
@@ -79,8 +80,8 @@ impl Wire {
 
     /// Prepares for a further reply to what was sent.
     pub fn expect(&mut self, ask: Ask, label: Option<Value>, said: Vec<Said>) {
-        let (message, envelope) = (Err(Miss::unseen("It is not answered yet.")), self.dialect().envelope());
-        self.pending = Some(Answer { ask, label, said, message, flaw: None, envelope });
+        let answer = Answer::without(ask, self.dialect().envelope(), Miss::unseen("It is not answered yet."));
+        (self.pending, self.asked) = (Some(Answer { label, said, ..answer }), Instant::now());
     }
 
     /// The next reply, whatever its label. `None` if nothing was asked.
@@ -88,7 +89,7 @@ impl Wire {
         let name = self.pending.as_ref()?.name();
         let silence = Miss::Broken(format!("No reply to {name} came within {:.1} s.", patience.as_secs_f64()));
         let message = timeout(patience, self.next_reply()).await.unwrap_or(Err(silence));
-        self.pending.take().map(|answer| Answer { message, ..answer })
+        self.pending.take().map(|answer| Answer { message, took: self.asked.elapsed(), ..answer })
     }
 
     /// Finishes when the device closes the connection.

@@ -21,9 +21,8 @@ points! {
 pub async fn examine(probe: &Probe) {
     let Some(air) = probe.given(POINTS, browsing(probe)) else { return };
     let is_near = air.reaches(probe.peer().ip().to_canonical(), probe.peer().ip().to_canonical().is_ipv6());
-    // The browser asks at once, after one second and after three.
     let patience = if is_near { probe.plan.patience.mul_f64(0.7) } else { probe.plan.patience / 5 };
-    let record = air.until(patience, |log| log.records.back().cloned()).await;
+    let Some(record) = probe.given(POINTS, air.record(&probe.config, patience, |_| true).await) else { return };
     probe.judge(REGISTERED, record.as_ref().map_or(&[], |record| record.evidence()), || match record {
         Some(_) => Ok(()),
         None if is_near => Err(Miss::broken("No record with its id was found.")),

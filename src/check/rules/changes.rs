@@ -95,23 +95,20 @@ async fn announces(probe: &Probe, air: &Air) {
 }
 
 async fn txt(probe: &Probe, air: &Air) {
-    let Some(holder) = probe.given(&[TXT_FOLLOWS], change(probe, 0).await) else { return };
-    let is_exclusive = probe.hello.is_exclusive();
-    let follows = |log: &Log| {
-        let txt = &log.records.back()?.txt;
-        (if is_exclusive { txt.text("busy") == "1" } else { txt.text("holder") == holder }).then_some(())
-    };
-    let has_followed = air.until(probe.plan.patience, follows).await.is_some();
-    let Some(record) = air.read(|log| log.records.back().cloned()) else { return };
-    probe.judge(TXT_FOLLOWS, record.evidence(), || {
-        if !has_followed && !is_exclusive && !record.txt.has("holder") {
-            return Err(Miss::unseen("Its record leaves out `holder`, the only value that changed."));
+    let (is_exclusive, last) = (probe.hello.is_exclusive(), || air.read(|log| log.records.back().cloned()));
+    let key = if is_exclusive { "busy" } else { "holder" };
+    for turn in [0, 1] {
+        let Some(holder) = probe.given(&[TXT_FOLLOWS], change(probe, turn).await) else { return };
+        let due = if is_exclusive { ["1", "0"][turn] } else { holder };
+        let followed = air.record(&probe.config, probe.plan.patience, |record| record.txt.text(key) == due).await;
+        let Some(record) = last() else { return };
+        let has_followed = probe.judge(TXT_FOLLOWS, record.evidence(), || match followed? {
+            Some(_) => Ok(()),
+            None if record.txt.has(key) => Err(Miss::Broken(format!("`{key}` in the record did not become {due:?}."))),
+            None => Err(Miss::Unseen(format!("Its record leaves out `{key}`, the only value that changed."))),
+        });
+        if !has_followed {
+            return;
         }
-        ensure!(
-            has_followed,
-            "The record did not show the new holder in `{}`.",
-            if is_exclusive { "busy" } else { "holder" }
-        );
-        Ok(())
-    });
+    }
 }

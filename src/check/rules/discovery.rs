@@ -37,6 +37,7 @@ const QUERIED: &[&Point] = &[ANSWERS, JITTER, IGNORES_OTHER_TYPES, IGNORES_OTHER
 const ANSWER: Duration = Duration::from_millis(900);
 /// How long a silence has to last to be no answer, and to be no start-up burst.
 const SILENCE: Duration = Duration::from_millis(350);
+const LATE: Duration = Duration::from_millis(300);
 const MAX_TRIALS: usize = 8;
 
 struct Trial {
@@ -60,12 +61,13 @@ pub async fn examine(probe: &Probe) {
             Ok(())
         });
     }
-    let answered = delays.iter().min().zip(delays.iter().max()).ok_or_else(|| Miss::unseen("No query was answered."));
-    let Some((least, most)) = probe.given(&QUERIED[1..], answered) else { return ipv6(probe, air).await };
+    let most = delays.iter().max().ok_or_else(|| Miss::unseen("No query was answered."));
+    let Some(most) = probe.given(&QUERIED[1..], most) else { return ipv6(probe, air).await };
+    // The network and a busy machine add to a delay, so a long one has to come again and again.
+    let is_late = *most > LATE && is_always_late(probe, air).await;
     probe.judge(JITTER, &[], || {
-        // The network and a busy machine only add to a delay, so only the extremes prove anything.
         ensure!(*most >= Duration::from_millis(18), "Every answer came within {} ms.", most.as_millis() + 1);
-        ensure!(*least <= Duration::from_millis(300), "No answer came sooner than {} ms.", least.as_millis());
+        ensure!(!is_late, "Its answers take over {} ms.", LATE.as_millis());
         Ok(())
     });
 
@@ -194,6 +196,23 @@ async fn quiet(air: &Air) -> Judged {
         }
     }
     Err(Miss::unseen("It announces so often that an answer cannot be told from the rest."))
+}
+
+/// But for once, which may have been a heartbeat.
+async fn is_always_late(probe: &Probe, air: &Air) -> bool {
+    let mut prompt = 0;
+    for _ in 0..5 {
+        // A late answer to the query before must not pass for a prompt one to this.
+        sleep(ANSWER - LATE).await;
+        let trial = trial(probe, air, &sender(probe), &probe.hello.identity.kind, Fields::new(), LATE).await;
+        prompt += usize::from(trial.is_none_or(|trial| trial.delay.is_some()));
+        if prompt == 2 {
+            return false;
+        }
+    }
+    // The next trials must not get the last answer either.
+    sleep(ANSWER).await;
+    true
 }
 
 /// Repeats a trial until that many were `answered`, or that many `unanswered`. Says whether it was the former.

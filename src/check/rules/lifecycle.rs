@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{bonjour, media, screen};
 use crate::check::{
     Chore,
-    air::{Air, Heard, Log},
+    air::{Air, Heard, Log, Record},
     point::{Judged, Miss, Point, Said, ensure, points},
     probe::{Probe, Shown},
     shape::Read,
@@ -30,8 +30,8 @@ points! {
 
 /// How long a person gets for each step.
 const PERSON: Duration = Duration::from_secs(120);
-/// Long enough for all the datagrams of a start or an exit.
-const VOLLEY: Duration = Duration::from_millis(2500);
+/// Long enough for all the datagrams of a start or an exit, and too short for two heartbeats.
+const VOLLEY: Duration = Duration::from_secs(4);
 const POLL: Duration = Duration::from_millis(250);
 const STARTED: &[&Point] = &[LISTENS_FIRST, BURST, KEEPS_ID, FORGETS_HOLDER];
 
@@ -55,11 +55,9 @@ pub async fn follow_move(probe: &Probe) {
     let control = air.until(probe.plan.patience * 2, control).await;
     probe.history.lock().peer.set_ip(ip);
     let hello = probe.reconnect().await;
-    let in_record = |log: &Log| {
-        log.records.back()?.addresses.iter().any(|at| at.socket().is_some_and(|at| at.ip() == ip)).then_some(())
-    };
-    let is_registered =
-        bonjour::registered(probe).is_err() || air.until(probe.plan.patience * 2, in_record).await.is_some();
+    let has_it = |record: &Record| record.addresses.iter().any(|at| at.socket().is_some_and(|at| at.ip() == ip));
+    let is_registered = bonjour::registered(probe).is_err()
+        || !matches!(air.record(&probe.config, probe.plan.patience * 2, has_it).await, Ok(None));
     probe.judge(FOLLOWS_ADDRESS, heard.evidence(), || {
         ensure!(control.is_some(), "Announces come from {ip}, but name another address.");
         let has_left = air.read(|log| log.heard.iter().any(|heard| heard.at > start && heard.is("goodbye")));
@@ -147,7 +145,7 @@ async fn judge_exit(probe: &Probe, start: Instant, streams: &[Tap]) {
         screen::expect_end(probe, ENDS_STREAMS, stream, "the device stopped").await;
     }
     let Some(air) = probe.given(&[GOODBYES, GOODBYE_GAP], probe.on_air()) else { return };
-    let goodbyes = volley(air, start, "goodbye", 2).await;
+    let goodbyes = volley(probe, air, start, "goodbye", 2).await;
     let said = evidence(&goodbyes);
     probe.judge(GOODBYES, &said, || {
         ensure!(goodbyes.len() >= 2, "It stopped with {} of 2 goodbyes.", goodbyes.len());
@@ -201,7 +199,7 @@ async fn started(probe: &Probe, start: Instant) -> bool {
     probe.history.lock().peer = air.control(&first).and_then(|control| control.socket()).unwrap_or(old);
     let hello = probe.reconnect().await;
     probe.judge(LISTENS_FIRST, first.evidence(), || hello.map(drop));
-    let burst = volley(air, start, "announce", 3).await;
+    let burst = volley(probe, air, start, "announce", 3).await;
     probe.judge(BURST, &evidence(&burst), || {
         ensure!(burst.len() >= 3, "It started with {} of 3 announces.", burst.len());
         Ok(())
@@ -209,10 +207,17 @@ async fn started(probe: &Probe, start: Instant) -> bool {
     true
 }
 
-/// The datagrams of one kind since `start`, as soon as there are `count` or no more can be expected.
-async fn volley(air: &Air, start: Instant, kind: &str, count: usize) -> Vec<Arc<Heard>> {
-    air.until(VOLLEY, |log| log.since(start, kind).nth(count - 1).map(drop)).await;
-    air.read(|log| log.since(start, kind).take(count).cloned().collect())
+/// The first `count` datagrams of one kind that came close together, or else the most that did.
+async fn volley(probe: &Probe, air: &Air, start: Instant, kind: &str, count: usize) -> Vec<Arc<Heard>> {
+    let most = |log: &Log| {
+        let with_followers = |first: &Arc<Heard>| {
+            let near = log.since(start, kind).filter(|heard| (first.at..first.at + VOLLEY).contains(&heard.at));
+            near.take(count).cloned().collect::<Vec<_>>()
+        };
+        log.since(start, kind).rev().map(with_followers).max_by_key(Vec::len).unwrap_or_default()
+    };
+    air.until(probe.plan.patience, |log| (most(log).len() == count).then_some(())).await;
+    air.read(most)
 }
 
 fn evidence(datagrams: &[Arc<Heard>]) -> Vec<Said> {

@@ -1,15 +1,14 @@
-//! The device's own methods: that they work, check their arguments, and ask or refuse where they say so.
+//! The device's own methods: that they work, check their arguments, and are refused where `deny` says so.
 
-use std::{collections::HashSet, time::Duration};
+use std::collections::HashSet;
 
-use bmahs_protocol::{Arg, Dialect, Envelope, Failure, Fields, Kind, Operation, common};
+use bmahs_protocol::{Arg, Envelope, Failure, Fields, Kind, Operation, common};
 use serde_json::{Value, json};
-use tokio::time::Instant;
 
 use super::{declarations::is_of, opens_a_stream};
 use crate::check::{
     answer::{Answer, Ask},
-    point::{Judged, Miss, Point, ensure, points},
+    point::{Judged, Miss, ensure, points},
     probe::Probe,
     shape::Read,
 };
@@ -22,15 +21,9 @@ points! {
     11 Must VALIDATES "Refuse as `bad-arg` a missing argument, a wrong type, a value outside `min`, `max` or `enum`, and \
         an unmet `any_of`."
     13 Must ENFORCES_DENY "Refuse a method that `deny` names as `denied`."
-    20 Must WAITS "Leave a method in `confirm` unanswered until a person approves at the device, then carry it out."
-    20 Must REFUSAL "When the person refuses, answer `denied` with `retryable` false (1.0: true)."
-    20 Must TIMEOUT "When nobody confirms within `confirm_timeout`, answer `denied` with `retryable` true."
 }
 
-pub(super) const NO_CONFIRM: &str = "No method needs confirmation.";
 const UNKNOWN: &str = "bmahs_check.no_such_method";
-/// Nobody notices a prompt and presses a button faster.
-const REACTION: Duration = Duration::from_millis(400);
 /// Of each method. Enough to show whether a device checks at all.
 const MAX_ARGUMENTS: usize = 8;
 
@@ -41,19 +34,17 @@ pub async fn examine(probe: &Probe) {
     let held = if probe.calls.is_empty() { Ok(()) } else { probe.hold(longest.unwrap_or_default()).await };
     let calls = probe.given(&[WORKS], held).map_or(&[][..], |()| &probe.calls);
 
-    let (mut endings, mut validated) = (HashSet::new(), HashSet::new());
+    let mut validated = HashSet::new();
     for ask in calls.iter().cloned().chain(reads(probe)) {
         let Some(operation) = probe.hello.operation(&ask.action) else { continue };
-        let start = Instant::now();
         let answer = probe.ask(probe.as_holder(ask.clone())).await;
         if security.denies(&ask.action) {
             probe.judge(ENFORCES_DENY, &answer.said, || answer.expect_refusal(&answer.name(), &["denied"]));
             continue;
         }
         judge_call(probe, operation, &answer);
-        if let Some(limit) = security.confirmation(&ask.action) {
+        if security.confirmation(&ask.action).is_some() {
             // With wrong arguments too it might ask the person, again and again.
-            endings.insert(judge_confirmation(probe, &answer, start.elapsed(), limit).name);
             let _ = probe.hold(longest.unwrap_or_default()).await;
         } else if validated.insert(&operation.name) {
             for (what, args) in wrong_arguments(operation, &ask.args) {
@@ -80,14 +71,6 @@ pub async fn examine(probe: &Probe) {
     probe.skip(&[VALIDATES], left(&is_unchecked, "None of its own methods takes an argument."));
     let is_untried = |op: &Operation| security.denies(&op.name) && !calls.iter().any(|call| call.action == op.name);
     probe.skip(&[ENFORCES_DENY], left(&is_untried, "`deny` names no listed method."));
-    for (point, how) in [(WAITS, "approve it"), (REFUSAL, "refuse it"), (TIMEOUT, "leave it unanswered")] {
-        let miss = match security.confirm.is_empty() {
-            true => Miss::exempt(NO_CONFIRM),
-            false if endings.contains(point.name) => continue,
-            false => Miss::Unseen(format!("Give --allow-call a method in `confirm`, and {how} at the device.")),
-        };
-        probe.skip(&[point], miss);
-    }
 }
 
 /// A method works if any stage has seen it succeed.
@@ -176,39 +159,6 @@ fn judge_call(probe: &Probe, operation: &Operation, answer: &Answer) {
         Some("bad-arg") if is_judgeable => answer.result().map(drop),
         Some(code) => Err(Miss::Unseen(format!("{} was refused as `{code}`.", answer.name()))),
     });
-}
-
-/// One call shows one of the three endings. Returns the point that it was.
-fn judge_confirmation(probe: &Probe, answer: &Answer, took: Duration, limit: Duration) -> &'static Point {
-    let is_late = took + Duration::from_secs(1) >= limit;
-    let point = match answer.code() {
-        _ if is_late && answer.result().is_err() => TIMEOUT,
-        Some(code) if code == "denied" => REFUSAL,
-        _ => WAITS,
-    };
-    probe.judge(point, &answer.said, || {
-        if point == WAITS {
-            answer.granted()?;
-            ensure!(
-                took >= REACTION,
-                "{} succeeded after {} ms, before anyone could approve.",
-                answer.name(),
-                took.as_millis()
-            );
-            return Ok(());
-        }
-        answer.expect_refusal("A request that nobody confirmed", &["denied"])?;
-        let right = point == TIMEOUT || probe.dialect() < Dialect::V1_1;
-        let retryable = answer.details().map_or(&Value::Null, |details| details.at("retryable"));
-        let is_optional = retryable.is_null() && answer.envelope == Envelope::Flat;
-        ensure!(
-            retryable == right || is_optional,
-            "It was denied after {} s with `retryable`: {retryable}.",
-            took.as_secs()
-        );
-        Ok(())
-    });
-    point
 }
 
 /// Each way in which `good` can be made to break the declaration, and how to say it.

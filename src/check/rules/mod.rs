@@ -3,6 +3,7 @@
 pub mod announces;
 pub mod bonjour;
 pub mod changes;
+pub mod confirmation;
 pub mod description;
 pub mod discovery;
 pub mod envelope;
@@ -67,6 +68,7 @@ pub fn points() -> impl Iterator<Item = &'static Point> {
         last_wins::POINTS,
         changes::POINTS,
         methods::POINTS,
+        confirmation::POINTS,
         privacy::POINTS,
         screen::POINTS,
         endpoints::POINTS,

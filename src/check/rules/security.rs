@@ -42,7 +42,7 @@ pub(super) fn judge(probe: &Probe, shown: &Shown) {
             security.expect(&place, &[("confirm", Texts)])?;
         }
         if security.list("confirm").is_empty() {
-            return Err(Miss::exempt(super::methods::NO_CONFIRM));
+            return Err(Miss::exempt(super::confirmation::NO_CONFIRM));
         }
         for action in security.list("confirm").iter().filter_map(Value::as_str) {
             ensure!(probe.lists(action), "`confirm` names `{action}`, which is no method.");

@@ -191,3 +191,14 @@ fn the_demo_devices_are_found_by_id() {
     assert_eq!((ran.code, points(&report, "warn")), (0, vec![]), "{report:#}");
     assert!(points(&report, "pass").contains(&"D17 first-control".into()));
 }
+
+#[test]
+fn what_it_operates_is_audited() {
+    let (device, product) = (Device::start(false, ""), Product::new(&[]));
+    assert_eq!(product.run(&["check", &format!("tcp://{}", device.address), CALL]).code, 0);
+    let trail = product.run(&["audit", "--json"]).stdout;
+    let records: Vec<Value> = trail.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let done = records.iter().filter(|record| record["action"] == "set" && record["outcome"] == "ok");
+    assert!(records.iter().all(|record| record["owner"].as_str().unwrap().starts_with("bmahs-mcp-check-")), "{trail}");
+    assert_eq!(done.count(), device.state().done.len());
+}
