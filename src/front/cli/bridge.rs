@@ -138,6 +138,9 @@ impl Device for Relay {
         });
         let mut hello = Hello { operations: offered.cloned().collect(), status: Default::default(), ..inner.clone() };
         hello.identity.id = DeviceId::from_name(&format!("{}-via-{}", inner.id(), self.via));
+        if hello.identity.model.is_empty() {
+            hello.identity.model = "Bluetooth LE peripheral".into();
+        }
         hello.security.notes = format!("A Bluetooth LE peripheral, which {} relays to anyone on the LAN.", self.via);
         if !self.allow_control {
             hello.constraint = "It can only be read, and needs no occupying. Each reading says how old it is.".into();
