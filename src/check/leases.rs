@@ -112,6 +112,8 @@ impl Probe {
             // A reply that we did not wait for is not the device's fault.
             if answer.message.is_ok() {
                 self.note(&answer);
+            } else {
+                self.record(&answer);
             }
             *slot = None;
         }

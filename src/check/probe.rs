@@ -277,7 +277,7 @@ impl Probe {
     }
 
     /// Whatever may have operated the device goes into the audit trail, as any other call does.
-    fn record(&self, answer: &Answer) {
+    pub fn record(&self, answer: &Answer) {
         let Ask { action, agent, args, .. } = &answer.ask;
         let Some(audit) = self.audit.as_ref().filter(|_| self.lists(action) && !common::is_query(action)) else {
             return;

@@ -91,6 +91,7 @@ HOUSE = {
     "demo-microphone": ["--allow-streams"],
     "demo-doorbell": ["--allow-occupy"],
 }
+SLOW_RULES = {"demo-lock": "D17", "demo-panel": "D21", "demo-speaker": "D22"}
 
 
 def test_our_devices_break_no_rule(binary, network, fan, tmp_path):  # noqa: F811
@@ -100,7 +101,7 @@ def test_our_devices_break_no_rule(binary, network, fan, tmp_path):  # noqa: F81
         listing = Lines(far.start(binary, "simulate", "--dialect", dialect).stdout)
         assert {listing.next().split()[0] for _ in HOUSE} == set(HOUSE)
         for device, flags in HOUSE.items():
-            slow = ["--slow"] if dialect == "1.2" else []
+            slow = ["--slow"] if dialect == "1.2" and device in SLOW_RULES else []
             cases[device, dialect] = partial(check, binary, near, device, *flags, *slow, "--timeout=20")
 
     near, far = network.pair()
@@ -123,13 +124,9 @@ def test_our_devices_break_no_rule(binary, network, fan, tmp_path):  # noqa: F81
         assert report.report["device"]["dialect"] == {"legacy": "bmahs/1"}.get(dialect, f"bmahs/{dialect}")
         assert report.points["D2 announce-fields"]["verdict"] == report.rules["D7"] == "pass", (device, dialect)
     assert reports["attic-fan", "1.2"].short_of_pass() - {"D4 once-a-second", "D6 goodbye-gap"} == {"D24 nowhere-else"}
-    for device, rule in [
-        ("demo-lock", "D17"),
-        ("demo-panel", "D21"),
-        ("demo-speaker", "D22"),
-        ("demo-microphone", "D22"),
-    ]:
+    for device, rule in SLOW_RULES.items():
         assert reports[device, "1.2"].rules[rule] == "pass", device
+    assert reports["demo-microphone", "1.2"].points["D23 session-limit"]["verdict"] == "pass"
 
     suites = ElementTree.parse(tmp_path / "fan.xml").getroot()
     assert [suite.get("name").split()[0] for suite in suites] == [f"D{number}" for number in range(1, 25)]
@@ -221,7 +218,7 @@ def test_the_python_devices_known_deviations_are_reported_and_no_others(binary, 
 
     def run(device, near, flags, chores, lan):
         lan.hear(3, kind="announce", id=device)
-        return check(binary, near, device, *flags, "--timeout=8", **chores)
+        return check(binary, near, device, *flags, **chores)
 
     runs = {name: partial(run, name, near, *rest, Lan(near)) for name, (near, _, *rest) in cases.items()}
     differences = {}

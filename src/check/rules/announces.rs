@@ -18,7 +18,8 @@ points! {
     2 Must ANNOUNCE_FIELDS "Put `type`, `service`, `name`, `control`, `port`, `capabilities`, `security`, `state` and \
         `busy` in each announce."
     2 Should ANNOUNCE_EXTRAS "Put `summary`, `model`, `ip` and `event` in each announce that has room for them."
-    2 Must ADDRESSES "Announce a LAN address, never loopback and with no zone, and the same port in `control` and `port`."
+    2 Must ADDRESSES "Announce a LAN address, never loopback and with no zone, and the same port in `control` and \
+        `port`."
     3 Must HB "Declare a period above 5 seconds as the number `hb`, and never one below."
     13 Must ANNOUNCED_SECURITY "Announce only `scope`, `auth` and, from 1.1 on, `occupancy` as `security`."
 }

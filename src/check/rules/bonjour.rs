@@ -12,9 +12,10 @@ use crate::check::{
 
 points! {
     7 Should REGISTERED "Register `_bmahs._tcp.local.` over mDNS."
-    7 Must TXT_FIELDS "Put `txtvers` 1, `protocol`, `type`, `service`, `id`, `name`, `capabilities`, `security`, `state` \
-        and `busy` (0 or 1) in the TXT record."
-    7 Must TXT_MATCHES "Give the same values in the TXT record as everywhere else, and the control port in the SRV record."
+    7 Must TXT_FIELDS "Put `txtvers` 1, `protocol`, `type`, `service`, `id`, `name`, `capabilities`, `security`, \
+        `state` and `busy` (0 or 1) in the TXT record."
+    7 Must TXT_MATCHES "Give the same values in the TXT record as everywhere else, and the control port in the SRV \
+        record."
     7 Should RECORD_NAMES "Name the instance after the device's `name`, and the host `<id>.local.`."
 }
 

@@ -15,11 +15,12 @@ use crate::check::{
 points! {
     8 Must OPERATIONS "Declare each method once, with a lower-case `name`, a `description`, a `result`, and the arrays \
         `args` and `returns`. Name only its own arguments in `any_of`."
-    8 Must ARGUMENTS "Give each argument and returned field a `name`, a `description` and a `type` (string, int, number, \
-        bool, object or array), and each argument `required`. Bounds, `enum`, `default` and `example` fit the type."
+    8 Must ARGUMENTS "Give each argument and returned field a `name`, a `description` and a `type` (string, int, \
+        number, bool, object or array), and each argument `required`. Bounds, `enum`, `default` and `example` fit the \
+        type."
     8 Should SCALAR_ARGUMENTS "Take only strings, numbers and booleans, except in the methods of streams."
-    8 Should CAPABILITIES "Put the common methods in `capabilities`, and nothing but listed methods and the tags \
-        `ui`, `tap` and `swipe`."
+    8 Should CAPABILITIES "Put the common methods in `capabilities`, and nothing but listed methods and the tags `ui`, \
+        `tap` and `swipe`."
 }
 
 pub(super) fn judge(probe: &Probe, hello: &Shown) {

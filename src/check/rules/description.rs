@@ -24,12 +24,13 @@ points! {
     8 Should HELLO_EVENT "Put the latest transition in the hello as `event`."
     10 Must COMMON_LISTED "List `describe`, `info` and `who` in `operations`; in 1.0 also `register`."
     10 Must COMMON_ANSWERED "Answer the common methods without a token, and from 1.1 on without an `agent`."
-    10 Must COMMON_FIELDS "Return `id`, `type`, `service`, `name` and `state` from all three, `summary` from `info` and \
-        `describe`, and `operations` and `security` from `describe`."
+    10 Must COMMON_FIELDS "Return `id`, `type`, `service`, `name` and `state` from all three, `summary` from `info` \
+        and `describe`, and `operations` and `security` from `describe`."
     10 Must SAME_OPERATIONS "List the same methods in `describe` as in the hello."
     10 Should WHO_IS_BRIEF "Return `streams` from `who`, and neither `operations` nor `security`."
     10 Must LEAVES_HOLDER "Never make the caller of `describe`, `info` or `who` the holder."
-    14 Should CONSTRAINT "Give a `constraint` (before 1.2: `hint`), one sentence on correct use that is not the summary."
+    14 Should CONSTRAINT "Give a `constraint` (before 1.2: `hint`), one sentence on correct use that is not the \
+        summary."
     14 Should SAME_CONSTRAINT "Give the same advice in the hello and in `describe`."
 }
 

@@ -25,7 +25,8 @@ points! {
     2 Should IPV6_GROUP "Join ff02::4242 too, and announce there."
     3 Must DUAL_STACK "Accept control connections on the IPv6 address too, if there is one."
     3 Must PERIOD "Announce every `hb` seconds, by default every 5, and no more often unless something happens."
-    4 Must ANSWERS "Announce when a query's `want` is `*`, `bmahs`, or a list with the type, whatever its case and spaces."
+    4 Must ANSWERS "Announce when a query's `want` is `*`, `bmahs`, or a list with the type, whatever its case and \
+        spaces."
     4 Must JITTER "Wait a random 20 to 120 ms before answering a query."
     4 Must IGNORES_OTHER_TYPES "Do not answer a query for other types."
     4 Must IGNORES_OTHER_VERSIONS "Drop a datagram whose `version` is not 1."

@@ -12,8 +12,8 @@ use crate::check::{
 };
 
 points! {
-    22 Must ENDPOINTS "Give each endpoint an `id` of its own, a `description`, a `kind`, `media`, and `dir` and `access`: \
-        output and provide, or input and consume. Show the same in `describe`."
+    22 Must ENDPOINTS "Give each endpoint an `id` of its own, a `description`, a `kind`, `media`, and `dir` and \
+        `access`: output and provide, or input and consume. Show the same in `describe`."
     22 Must STREAM_METHODS "List each endpoint's methods for opening and closing, and put the former in `capabilities`."
     22 Should JOIN "With an input, offer `stream.join`."
 }

@@ -29,8 +29,8 @@ points! {
     22 Must VOID_IF_UNUSED "Void an address that nobody connects to within 10 seconds."
     23 Must OUTLIVES_CONTROL "Keep a session when a control connection closes, and through other controls."
     23 Must RELEASE "Keep a session on `release`, or close it if the endpoint says `close_on_release`."
-    23 Must SESSION_LIMIT "Serve `max_sessions` sessions at once. For one more, close an old one, or with `preempt` false \
-        answer `busy`."
+    23 Must SESSION_LIMIT "Serve `max_sessions` sessions at once. For one more, close an old one, or with `preempt` \
+        false answer `busy`."
     23 Must STOPS "Close a session when its opener stops it."
 }
 

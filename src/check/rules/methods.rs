@@ -18,8 +18,8 @@ points! {
     11 Must UNDECLARED_ARGUMENT "Ignore an argument that is not declared, or refuse it as `bad-arg`."
     11 Must WORKS "Carry out every listed method when its arguments fit."
     11 Should RETURNS "Return each field in the type that `returns` declares."
-    11 Must VALIDATES "Refuse as `bad-arg` a missing argument, a wrong type, a value outside `min`, `max` or `enum`, and \
-        an unmet `any_of`."
+    11 Must VALIDATES "Refuse as `bad-arg` a missing argument, a wrong type, a value outside `min`, `max` or `enum`, \
+        and an unmet `any_of`."
     13 Must ENFORCES_DENY "Refuse a method that `deny` names as `denied`."
 }
 

@@ -19,8 +19,8 @@ use crate::check::{
 };
 
 points! {
-    21 Must SCREEN_DECLARED "With a screen, be exclusive, put `ui` in `capabilities`, and list `ui.start`, `ui.stop` and \
-        any `tap` or `swipe` that is there."
+    21 Must SCREEN_DECLARED "With a screen, be exclusive, put `ui` in `capabilities`, and list `ui.start`, `ui.stop` \
+        and any `tap` or `swipe` that is there."
     21 Should SCREEN_EXTRAS "Put `width` and `height` in the hello, and `local-ui-stream` in `allow`."
     21 Must STARTS "Answer `ui.start` with the address `ui`, and `width`, `height`, `codec` and `fps`."
     21 Must HANDSHAKE "Read a length byte and a token from each viewer; answer the holder's with a zero byte."
