@@ -11,7 +11,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{failures, link::Peer};
+use crate::{failures, link::Peer, session::Screen};
 
 /// What a lease must have left for a call to arrive within it.
 const MARGIN: Duration = Duration::from_secs(2);
@@ -19,12 +19,12 @@ const RELEASE_RETRY: Duration = Duration::from_secs(5);
 
 pub struct Lease {
     pub peer: Peer,
-    owner: Arc<str>,
+    pub owner: Arc<str>,
     /// Orders `occupy` and `release`, since some devices issue a new token for each `occupy`.
     /// Other calls do not take it: a "stop" must not wait behind a long "move".
     turn: tokio::sync::Mutex<()>,
     /// A device has one screen stream, and a second would end the first.
-    pub screen: tokio::sync::Mutex<()>,
+    pub(crate) screen: tokio::sync::Mutex<Screen>,
     state: Mutex<State>,
     /// Wakes the task that gives an idle lease back.
     changed: Notify,

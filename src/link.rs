@@ -8,11 +8,14 @@ use std::{
 
 use bmahs_device::{
     Context, Host,
-    client::{CallError, Caller, Connection, Interruption},
+    client::{CallError, Caller, Connection, Interruption, Kept},
 };
-use bmahs_protocol::{Address, Call, DeviceId, Failure, Hello, Reply, Status, Token, common};
+use bmahs_protocol::{Address, Call, DeviceId, Envelope, Failure, Hello, Reply, Status, Token, common};
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -36,6 +39,18 @@ pub struct Link {
     secrets: Mutex<Secrets>,
     /// The device said goodbye or expired.
     pub gone: CancellationToken,
+    /// The device's streams may not be what they were.
+    pub streams_changed: watch::Sender<()>,
+    hearing: Mutex<Hearing>,
+}
+
+/// Whether the device's events have been reaching us, by positions in the journal.
+#[derive(Default)]
+struct Hearing {
+    /// The connection that was last listened to, and since when.
+    on: Option<(Connection, u64)>,
+    /// When a connection last closed during a wait.
+    broke: Option<u64>,
 }
 
 #[derive(Default)]
@@ -66,6 +81,13 @@ impl Link {
     pub fn remember(&self, secret: &Token) {
         self.secrets.lock().remember(secret);
     }
+
+    /// Whether events may have been lost since `position`. Listening that only began later is a gap if `is_owed`.
+    pub fn has_gap(&self, position: u64, is_owed: bool) -> bool {
+        let Hearing { on, broke } = &*self.hearing.lock();
+        let since = on.as_ref().filter(|(connection, _)| connection.is_open()).map(|(_, since)| *since);
+        since.is_none_or(|since| is_owed && since >= position) || broke.is_some_and(|broke| broke >= position)
+    }
 }
 
 impl Peer {
@@ -95,19 +117,53 @@ impl Peer {
 
     /// Where to dial a stream that the device offers at `address`, which must be on the device's own host.
     pub async fn stream(&self, address: &Address, cancel: &CancellationToken) -> Result<Option<SocketAddr>, Failure> {
-        let mut host = match self.way(cancel).await? {
+        let host = match self.way(cancel).await? {
             Way::Tcp(connection) => connection.peer(),
             Way::Local(_) => (Ipv4Addr::LOCALHOST, 0).into(),
         };
-        let (is_its_host, port) = match (address, self.entry(|entry| entry.address().cloned())?) {
-            (Address::Ip(socket), _) => {
-                (socket.ip() == host.ip().to_canonical() || socket.ip().is_unspecified(), socket.port())
+        Ok(match (address, self.entry(|entry| entry.address().cloned())?) {
+            (Address::Name(name, port), Some(Address::Name(own, _))) if name.eq_ignore_ascii_case(&own) => {
+                Address::Ip((Ipv4Addr::UNSPECIFIED, *port).into()).on_host(host)
             }
-            (Address::Name(name, port), Some(Address::Name(own, _))) => (name.eq_ignore_ascii_case(&own), *port),
-            (Address::Name(..), _) => (false, 0),
-        };
-        host.set_port(port);
-        Ok(is_its_host.then_some(host))
+            _ => address.on_host(host),
+        })
+    }
+
+    /// Where its control port answers, unless it is in this process or cannot be reached.
+    pub async fn socket(&self) -> Option<SocketAddr> {
+        match self.way(&self.link.gone).await.ok()? {
+            Way::Tcp(connection) => Some(connection.peer()),
+            Way::Local(_) => None,
+        }
+    }
+
+    /// Keeps its one connection open for its events. `None` if its dialect has none.
+    pub async fn keep_open(&self, context: &Context) -> Result<Option<Kept>, Failure> {
+        let hello = self.hello(&context.cancel).await?;
+        let Way::Tcp(connection) = self.way(&context.cancel).await? else { return Ok(None) };
+        if hello.dialect.envelope() == Envelope::Flat {
+            return Ok(None);
+        }
+        let kept = connection.keep();
+        if self.link.hearing.lock().on.as_ref().is_some_and(|(heard, _)| heard.is_open()) {
+            return Ok(Some(kept));
+        }
+        let since = self.gateway.registry().journal.mark();
+        self.link.hearing.lock().on = Some((connection, since));
+        // Streams may have ended unheard. And a careful device sends no event before its first reply.
+        self.link.streams_changed.send_replace(());
+        if hello.notifies
+            && let Ok(who) = self.call(&common::who(), None, QUICK_TIMEOUT, context).await?.outcome
+        {
+            self.set_status(Status::read(&who));
+        }
+        Ok(Some(kept))
+    }
+
+    /// Notes that a connection that was being listened to has closed.
+    pub fn went_unheard(&self) {
+        let now = self.gateway.registry().journal.mark();
+        self.link.hearing.lock().broke = Some(now);
     }
 
     /// The hello of the connection that the next call will use.
@@ -140,7 +196,7 @@ impl Peer {
                 }
                 Way::Tcp(connection) => {
                     let sent = connection.call(call, caller).await;
-                    if connection.is_idle() && self.gateway.is_short_of_sockets() {
+                    if connection.is_spare() && self.gateway.is_short_of_sockets() {
                         connection.close();
                     }
                     sent
@@ -163,7 +219,7 @@ impl Peer {
         let asked = Instant::now();
         let mut slot = self.link.slot.lock().await;
         while let Some((_, busy)) =
-            slot.open.clone().filter(|(at, open)| *at == address && open.is_open() && !open.is_idle())
+            slot.open.clone().filter(|(at, open)| *at == address && open.is_open() && !open.is_spare())
         {
             drop(slot);
             let known = self.entry(|entry| entry.hello.clone()).map_err(gone)?;
@@ -179,7 +235,7 @@ impl Peer {
             }
             slot = self.link.slot.lock().await;
         }
-        if let Some((_, idle)) = slot.open.as_ref().filter(|(_, open)| open.is_idle()) {
+        if let Some((_, idle)) = slot.open.as_ref().filter(|(_, open)| open.is_spare()) {
             idle.close();
         }
         let connection = self.dial(&mut slot, &address, patience, asked).await?;

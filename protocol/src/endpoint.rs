@@ -43,7 +43,6 @@ pub enum Direction {
 pub struct Opened {
     pub address: Address,
     pub format: Format,
-    pub id: Option<Value>,
 }
 
 impl Endpoint {
@@ -218,6 +217,12 @@ impl Hello {
         Err(Failure::bad_arg(problem).with("candidates", all().map(|endpoint| &*endpoint.id).collect::<Vec<_>>()))
     }
 
+    /// Whether `action` is one of the protocol's own methods for this device's endpoints.
+    pub fn is_stream_method(&self, action: &str) -> bool {
+        let methods = [common::STREAM_START, common::STREAM_ACCEPT, common::STREAM_JOIN, common::STREAM_STOP];
+        !self.endpoints.is_empty() && methods.contains(&action)
+    }
+
     /// Whether a media connection begins with the token, as it does before 1.1.
     pub fn has_media_handshake(&self) -> bool {
         self.dialect < crate::Dialect::V1_1
@@ -230,7 +235,6 @@ impl Opened {
         Ok(Self {
             address: address.ok_or_else(|| Malformed::new("it named no tcp:// stream"))?,
             format: result.get("format").and_then(Format::read).ok_or_else(|| Malformed::new("it stated no format"))?,
-            id: Self::id(result),
         })
     }
 

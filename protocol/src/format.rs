@@ -101,6 +101,13 @@ impl Format {
     }
 }
 
+impl Pcm {
+    /// The size of one sample of every channel.
+    pub fn frame_bytes(self) -> usize {
+        usize::from(self.channels) * usize::from(self.bits / 8)
+    }
+}
+
 impl From<Format> for Value {
     fn from(format: Format) -> Self {
         format.0.into()

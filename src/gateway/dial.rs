@@ -9,7 +9,7 @@ use std::{
 };
 
 use bmahs_device::client::{Caller, Connection, DialError};
-use bmahs_protocol::{Address, DeviceId, Event, Hello, Kind, Status, common};
+use bmahs_protocol::{Address, DeviceId, Event, Hello, Kind, common};
 use tokio::time::Instant;
 
 use super::Gateway;
@@ -50,7 +50,9 @@ impl Gateway {
         let (counted, gateway, at) = (Counted(self.sockets.clone()), Arc::downgrade(self), address.clone());
         let on_event = move |id: &DeviceId, event: Event| {
             let _alive = &counted;
-            gateway.upgrade().inspect(|gateway| gateway.notified(id, &at, &event));
+            if let Some(gateway) = gateway.upgrade() {
+                gateway.notified(id, &at, event);
+            }
         };
         Connection::dial(address, patience, on_event).await.map_err(|error| {
             let why = failures::explain(address, &error);
@@ -139,17 +141,5 @@ impl Gateway {
             tracing::warn!("a second device, at {}, claims the id {:?}; the first keeps it", job.address, job.id);
         }
         Ok(())
-    }
-
-    fn notified(self: &Arc<Self>, id: &DeviceId, address: &Address, event: &Event) {
-        // Any other event may use these names for something else.
-        if !event.fields.contains_key("holder") && event.name != "release" {
-            return;
-        }
-        self.update(|registry| {
-            if registry.get(id).is_some_and(|entry| entry.address() == Some(address)) {
-                registry.set_status(id, Status::read(&event.fields));
-            }
-        });
     }
 }

@@ -2,29 +2,34 @@
 
 use std::sync::{Arc, Weak};
 
-use bmahs_device::{Host, Listing, Roster};
+use bmahs_device::{Host, Listing, Roster, follow};
 use bmahs_protocol::DeviceId;
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all};
 use tokio::time::Instant;
 
 use super::Gateway;
-use crate::registry::Route;
+use crate::{link::Peer, registry::Route};
 
 pub(super) struct Hosted(pub Weak<Gateway>);
 
 impl Roster for Hosted {
     fn add(&self, host: Arc<Host>, listing: Listing) {
         let Some(gateway) = self.0.upgrade() else { return };
-        let (mut changes, id) = (host.changes(), host.hello().id().clone());
-        let link = gateway.update(|registry| {
+        let (mut changes, mut events, id) = (host.changes(), follow(host.events()), host.hello().id().clone());
+        let peer = gateway.update(|registry| {
             let is_new = !registry.get(&id).is_some_and(|entry| entry.is_hosted_by(&host));
             registry.host(host.clone(), listing, Instant::now());
-            registry.get(&id).filter(|_| is_new).map(|entry| entry.link.clone())
+            registry.get(&id).filter(|_| is_new).map(|entry| Peer::new(&gateway, entry))
         });
-        let Some(link) = link else { return };
+        let Some(peer) = peer else { return };
         gateway.clone().spawn(async move {
-            while let Some(Ok(())) = link.gone.run_until_cancelled(changes.changed()).await {
-                gateway.update(|registry| registry.rehost(&host, Instant::now()));
+            loop {
+                tokio::select! {
+                    biased;
+                    () = peer.link.gone.cancelled() => return,
+                    Ok(()) = changes.changed() => gateway.update(|registry| registry.rehost(&host, Instant::now())),
+                    Some(event) = events.next() => gateway.record(&peer, event),
+                }
             }
         });
     }

@@ -1,6 +1,7 @@
 //! The devices, and the background work that keeps the list of them true. All owners share one gateway.
 
 mod dial;
+mod events;
 mod hosted;
 mod reload;
 

@@ -247,7 +247,7 @@ async fn promise_10_a_hosted_device_arrives_and_leaves_when_it_is_shown_and_hidd
         registry.host(host.clone(), listing, Instant::now());
     }
     registry.remove(hello("adapter").id(), "stopped");
-    let events: Vec<_> = registry.journal.after(0).1.map(|record| record.event).collect();
+    let events: Vec<_> = registry.journal.from(0).map(|(_, record)| record.event).collect();
     assert_eq!(events, [Happening::Arrived, Happening::Left]);
 }
 

@@ -153,11 +153,18 @@ impl Session {
             // A person may take minutes, and the operator may have changed their mind meanwhile.
             self.admit(peer, &hello, action, is_read, intent)?;
         }
+        if action == common::STREAM_JOIN {
+            Box::pin(self.admit_join(&call, context)).await?;
+        }
+        let lease = self.lease(peer);
+        let (call, _screen) = match super::screen::is_touch(&hello, action) {
+            true => Box::pin(self.aim(&lease, &operation, &call, context)).await.map(|(at, turn)| (at, Some(turn)))?,
+            false => (call, None),
+        };
         if !is_read {
             context.approver.iter().for_each(|approver| approver.commit());
         }
 
-        let lease = self.lease(peer);
         if action == common::RELEASE {
             return Box::pin(self.release(&lease, &hello)).await;
         }
@@ -166,6 +173,9 @@ impl Session {
             common::OCCUPY => Box::pin(self.occupy(&using, &hello, &call, context)).await,
             _ => self.send(&lease, &using, &hello, &call, is_read, context).await,
         };
+        if !is_read {
+            *self.last_control.lock() = Instant::now();
+        }
         using.finish(!is_read && !context.cancel.is_cancelled()).await;
         match outcome {
             Ok(result) if common::is_query(action) => Ok(self.queried(peer, &hello, action, result)),

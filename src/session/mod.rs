@@ -7,6 +7,8 @@ mod occupancy;
 mod report;
 mod resolve;
 mod screen;
+mod stream;
+mod wait;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -19,8 +21,11 @@ pub(crate) use occupancy::occupy_operation;
 use parking_lot::Mutex;
 pub use report::Report;
 pub use screen::Picture;
-use tokio::time::timeout;
+pub(crate) use screen::Screen;
+pub use stream::{LONGEST_CLIP, Place, Via};
+use tokio::time::{Instant, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+pub use wait::{Events, Threshold, Wanted};
 
 use crate::{
     gateway::Gateway,
@@ -42,6 +47,9 @@ pub struct Session {
     /// One for each device that it has called, held or not.
     leases: Mutex<HashMap<DeviceId, Arc<Lease>>>,
     calls: TaskTracker,
+    streams: Arc<stream::Streams>,
+    /// When its latest control ended. A screenshot must be newer.
+    last_control: Mutex<Instant>,
     leaving: CancellationToken,
 }
 
@@ -68,6 +76,8 @@ impl Session {
             terms,
             leases: Mutex::default(),
             calls: TaskTracker::new(),
+            streams: Arc::default(),
+            last_control: Mutex::new(Instant::now()),
             leaving: CancellationToken::new(),
         });
         let mut sessions = gateway.sessions.lock();
@@ -92,11 +102,15 @@ impl Session {
         self.leaving.cancelled().await;
     }
 
-    /// The owner leaves: its calls are cancelled and its leases given back, in about a second at most.
+    /// The owner leaves: its calls are cancelled, its streams ended and its leases given back, in about a second at most.
     pub async fn close(&self) {
         self.leaving.cancel();
         let leases: Vec<_> = self.leases.lock().values().cloned().collect();
-        let releasing = join_all(leases.iter().map(|lease| lease.release(FAREWELL)));
+        let releasing = async {
+            // Stopping a stream may need its lease.
+            self.streams.close().await;
+            join_all(leases.iter().map(|lease| lease.release(FAREWELL))).await
+        };
         let telling = self.gateway.owner_left(&self.owner, leases.iter().map(|lease| lease.peer.id.clone()).collect());
         // The cancelled calls still have to be recorded.
         self.calls.close();

@@ -1,6 +1,6 @@
 //! The list of devices, filtered and paged.
 
-use bmahs_protocol::{Fields, Occupancy, fields};
+use bmahs_protocol::{Direction, Endpoint, Fields, Occupancy, fields};
 use serde_json::Value;
 
 use super::shelf::offered;
@@ -14,6 +14,7 @@ use crate::{
 /// A page ends early rather than be cut at 64 KiB.
 const PAGE_BYTES: usize = 56_000;
 const MAX_TOOL_NAMES: usize = 64;
+const MAX_ENDPOINTS: usize = 16;
 
 #[derive(Default)]
 pub struct Filter {
@@ -139,6 +140,9 @@ pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
         "hint": entry.hello.as_ref().map_or("", |hello| &hello.constraint),
     };
     fields.extend(entry.fault.as_deref().map(|fault| ("fault".to_owned(), fault.into())));
+    let endpoints: Vec<_> =
+        entry.hello.iter().flat_map(|hello| &hello.endpoints).take(MAX_ENDPOINTS).map(label).collect();
+    fields.extend((!endpoints.is_empty()).then(|| ("endpoints".to_owned(), endpoints.into())));
     let mut fields = safe(entry, fields);
     if let Some(table) = session.policy.settings().devices.get(entry.id()) {
         fields.extend(table.room.as_deref().map(|room| ("room".to_owned(), room.into())));
@@ -153,6 +157,10 @@ pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
         "conflict_controls": claimants.map(ToString::to_string).collect::<Vec<_>>(),
     });
     fields
+}
+
+fn label(Endpoint { id, kind, direction, .. }: &Endpoint) -> String {
+    format!("{}: {} {}", cut(id, 80), cut(kind, 20), if *direction == Direction::Output { "source" } else { "sink" })
 }
 
 /// Without secrets, and so short that one wordy device cannot fill a page.

@@ -6,6 +6,8 @@ mod guard;
 mod questions;
 mod schema;
 mod shelf;
+mod stream;
+mod wait;
 
 use std::{sync::Arc, time::Duration};
 

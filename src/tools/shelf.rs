@@ -116,6 +116,7 @@ fn count(places: &[Place]) -> usize {
 pub(super) fn offered<'a>(session: &'a Session, entry: &'a Entry) -> impl Iterator<Item = (&'a str, &'a Operation)> {
     entry.tools().filter(|(_, operation)| {
         (session.gateway.config.device_tools || operation.name != common::DESCRIBE)
-            && entry.hello.as_ref().is_some_and(|hello| session.policy.offers(hello, &operation.name))
+            // A stream's address is hidden, so only `bmahs_stream` can do anything with one.
+            && entry.hello.as_ref().is_some_and(|hello| !hello.is_stream_method(&operation.name) && session.policy.offers(hello, &operation.name))
     })
 }

@@ -31,6 +31,9 @@ const FAREWELL: Duration = Duration::from_millis(100);
 #[derive(Clone)]
 pub struct Connection(Arc<Shared>);
 
+/// Keeps a connection from closing as idle, for the sake of its events.
+pub struct Kept(Connection);
+
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
     #[error("{0}")]
@@ -87,6 +90,7 @@ struct State {
     pending: Vec<Pending>,
     /// Callers that wait for a turn or a reply.
     users: usize,
+    keepers: usize,
     last_used: Instant,
     last_reply: Option<Instant>,
     /// A request was given up, so the connection closes once the others are answered.
@@ -133,6 +137,7 @@ impl Connection {
                 last_id: 0,
                 pending: Vec::new(),
                 users: 0,
+                keepers: 0,
                 last_used: Instant::now(),
                 last_reply: None,
                 suspect: false,
@@ -212,6 +217,17 @@ impl Connection {
         self.0.state.lock().users == 0
     }
 
+    pub fn keep(&self) -> Kept {
+        self.0.state.lock().keepers += 1;
+        Kept(self.clone())
+    }
+
+    /// Whether it can be closed without anyone losing a reply or an event.
+    pub fn is_spare(&self) -> bool {
+        let state = self.0.state.lock();
+        state.users + state.keepers == 0
+    }
+
     /// Starts to close it. Requests in flight go unanswered.
     pub fn close(&self) {
         self.0.closing.cancel();
@@ -220,6 +236,20 @@ impl Connection {
     /// Finishes when the socket is gone.
     pub async fn closed(&self) {
         self.0.closed.cancelled().await;
+    }
+}
+
+impl Kept {
+    pub async fn closed(&self) {
+        self.0.closed().await;
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        let mut state = self.0.0.state.lock();
+        state.keepers -= 1;
+        state.last_used = Instant::now();
     }
 }
 
@@ -233,7 +263,7 @@ impl Shared {
                 () = &mut closing => break Malformed::new("the connection was closed"),
                 () = &mut idle => {
                     let state = self.state.lock();
-                    let due = if state.users == 0 { state.last_used } else { Instant::now() } + IDLE;
+                    let due = if state.users + state.keepers == 0 { state.last_used } else { Instant::now() } + IDLE;
                     if due <= Instant::now() {
                         break Malformed::new("the connection was idle");
                     }

@@ -3,11 +3,11 @@
 use std::{collections::HashSet, convert::Infallible, error::Error, process::ExitCode, sync::Arc, time::Duration};
 
 use bmahs_ble::radio::Address;
-use bmahs_device::{Context, Device, Events, Grants, Host, Progress, Publisher, async_trait, stop_signal};
+use bmahs_device::{Context, Device, Events, Grants, Host, Progress, Publisher, async_trait, follow, stop_signal};
 use bmahs_protocol::{Call, DeviceId, Hello, Outcome};
-use futures_util::{StreamExt, future::try_join_all, stream};
+use futures_util::future::try_join_all;
 use parking_lot::Mutex;
-use tokio::{sync::broadcast::error::RecvError, time::timeout};
+use tokio::time::timeout;
 
 use super::{AGENT, Exit, Setup, output};
 use crate::{
@@ -157,15 +157,11 @@ impl Device for Relay {
 
     /// Events carry readings, so they are relayed only where `read` is.
     fn events(&self) -> Option<Events> {
-        let events = stream::unfold(self.inner.events(), async |mut events| {
-            loop {
-                match events.recv().await {
-                    Ok(event) => return Some((event, events)),
-                    Err(RecvError::Lagged(_)) => {}
-                    Err(RecvError::Closed) => return None,
-                }
-            }
-        });
-        self.session.policy.permits(&self.peer.id, "read").then(|| events.boxed())
+        self.session.policy.permits(&self.peer.id, "read").then(|| follow(self.inner.events()))
+    }
+
+    async fn listen(&self) {
+        let _listener = self.inner.listen();
+        std::future::pending().await
     }
 }

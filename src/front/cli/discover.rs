@@ -21,16 +21,19 @@ pub struct Discover {
     /// Print JSON: one object, or with --watch one for each line
     #[arg(long)]
     json: bool,
-    /// Keep running, and print each arrival, departure, move and change of holder
+    /// Keep running, and print each event
     #[arg(long)]
     watch: bool,
+    /// Watch only this device, and listen for its own events too; may be repeated
+    #[arg(long, requires = "watch")]
+    device: Vec<String>,
 }
 
 impl Discover {
     pub async fn run(self, setup: Setup) -> Exit {
-        let (stop, caller) = (stop_signal()?, setup.caller(Hold::default())?);
+        let (stop, caller) = (stop_signal()?, setup.caller(Hold { search: self.seconds, ..Hold::default() })?);
         let exit = if self.watch {
-            tokio::select! { ended = caller.watch(&self.want, self.json) => ended.map(|()| ExitCode::SUCCESS), () = stop => Ok(ExitCode::SUCCESS) }
+            tokio::select! { ended = caller.watch(&self.want, &self.device, self.json) => ended.map(|()| ExitCode::SUCCESS), () = stop => Ok(ExitCode::SUCCESS) }
         } else {
             // An interrupted search still shows what it has found.
             tokio::select! { _ = timeout(self.seconds, caller.listen()) => {} () = stop => {} }

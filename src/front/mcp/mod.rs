@@ -2,7 +2,6 @@
 
 mod approval;
 mod cut;
-mod picture;
 
 use std::{sync::Arc, time::Duration};
 
@@ -96,7 +95,7 @@ impl ServerHandler for Server {
         }
         let unknown =
             || format!("There is no tool {:?}. bmahs_devices lists each device's.", text::cut(&call.name, 80));
-        Ok(wrap(answer.ok_or_else(|| ErrorData::invalid_params(unknown(), None))?).await.into())
+        Ok(wrap(answer.ok_or_else(|| ErrorData::invalid_params(unknown(), None))?).into())
     }
 
     async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
@@ -154,19 +153,9 @@ fn declare(tool: Tool) -> model::Tool {
 }
 
 /// One JSON text and perhaps an image. No structured content: given that, some clients drop the rest.
-async fn wrap(answer: Answer) -> CallToolResult {
-    let (is_ok, Answer { mut fields, picture }) = (answer.is_ok(), answer);
-    let mut image = None;
-    if let Some(picture) = picture {
-        let fitting = tokio::task::spawn_blocking(|| picture::fit(picture.jpeg)).await;
-        match fitting.unwrap_or_else(|_| Err("it cannot be decoded".into())) {
-            Ok(fitted) => {
-                fields.extend(fitted.scaled_to.map(|size| ("scaled_to".to_owned(), size.into())));
-                image = Some(ContentBlock::image(BASE64_STANDARD.encode(fitted.jpeg), "image/jpeg"));
-            }
-            Err(why) => drop(fields.insert("note".into(), format!("The frame is not shown: {why}.").into())),
-        }
-    }
+fn wrap(answer: Answer) -> CallToolResult {
+    let (is_ok, Answer { fields, picture }) = (answer.is_ok(), answer);
+    let image = picture.map(|picture| ContentBlock::image(BASE64_STANDARD.encode(picture.jpeg), "image/jpeg"));
     let content = [ContentBlock::text(cut::to_json(fields))].into_iter().chain(image).collect();
     if is_ok { CallToolResult::success(content) } else { CallToolResult::error(content) }
 }

@@ -1,6 +1,7 @@
 //! Running the product, and devices for it to talk to.
 
 mod client;
+mod house;
 mod http;
 mod mock;
 
@@ -11,6 +12,7 @@ use std::{
 };
 
 pub use client::Client;
+pub use house::House;
 pub use http::{Caller, Reply, Served};
 pub use mock::{Mock, Wire};
 pub use serde_json::{Value, json};

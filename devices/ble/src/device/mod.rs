@@ -212,6 +212,10 @@ impl Device for Peripheral {
         }
     }
 
+    async fn listen(&self) {
+        self.stay_tuned().await;
+    }
+
     fn events(&self) -> Option<Events> {
         let notable = stream::unfold(self.updates.subscribe(), async |mut updates| {
             loop {

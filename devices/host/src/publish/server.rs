@@ -85,8 +85,7 @@ async fn converse(host: Arc<Host>, stream: TcpStream) -> io::Result<()> {
     // A disconnect changes nothing, so requests that have started run to their end.
     let (mut reading, mut writing) = (true, true);
     // The Python gateway takes the first line after its request for the reply, so events wait until that is sent.
-    let (mut events, mut has_replied) =
-        (if hello.notifies { notifications(&host) } else { stream::empty().boxed() }.fuse(), false);
+    let (mut events, mut has_asked, mut has_replied) = (stream::empty().boxed().fuse(), false, false);
     let mut listener = None;
     loop {
         let line: String = tokio::select! {
@@ -100,6 +99,9 @@ async fn converse(host: Arc<Host>, stream: TcpStream) -> io::Result<()> {
                 reply
             }
             line = lines.next(), if reading && writing && running.len() < room => {
+                if hello.notifies && !std::mem::replace(&mut has_asked, true) {
+                    events = notifications(&host).fuse();
+                }
                 match line {
                     Ok(line) => running.push(answer(line)),
                     Err(_) => reading = false,

@@ -8,7 +8,7 @@ use bmahs_protocol::{Failure, Fields, Hello, Operation, common};
 use super::{Caller, Hold};
 use crate::{
     front::cli::{AGENT, Setup, approval, watch},
-    session::{Args, Intent, Report, Session, Terms},
+    session::{Args, Intent, Report, Session, Terms, Wanted},
     tools::{Filter, describe_entry},
 };
 
@@ -78,9 +78,9 @@ impl Caller for Local {
             .collect())
     }
 
-    async fn watch(&self, kinds: &str, json: bool) -> Result<(), Failure> {
-        watch::follow(&self.session, &Filter::new(kinds, ""), json).await;
-        Ok(())
+    async fn watch(&self, kinds: &str, devices: &[String], json: bool) -> Result<(), Failure> {
+        let wanted = Wanted { devices: devices.into(), types: Filter::new(kinds, ""), ..Wanted::default() };
+        watch::follow(&self.session, &wanted, json).await
     }
 
     async fn close(&self) {

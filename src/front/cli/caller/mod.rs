@@ -31,7 +31,7 @@ pub trait Caller {
     async fn devices(&self, kinds: &str) -> Result<Vec<Fields>, Failure>;
 
     /// Prints what happens to devices of these types, until the output closes.
-    async fn watch(&self, kinds: &str, json: bool) -> Result<(), Failure>;
+    async fn watch(&self, kinds: &str, devices: &[String], json: bool) -> Result<(), Failure>;
 
     /// Gives back the leases that were not kept.
     async fn close(&self);

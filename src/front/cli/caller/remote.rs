@@ -232,10 +232,12 @@ impl Caller for Shared {
         Ok(objects(self.pages("bmahs_devices", args, &["devices"], &context).await?.shift_remove("devices")))
     }
 
-    async fn watch(&self, kinds: &str, json: bool) -> Result<(), Failure> {
+    async fn watch(&self, kinds: &str, devices: &[String], json: bool) -> Result<(), Failure> {
         let (context, mut cursor) = (self.context(Progress::default()), Value::from("0"));
         loop {
-            let mut page = self.ask("bmahs_wait", fields! { "type": kinds, "cursor": cursor }, &context).await?;
+            let mut page = self
+                .ask("bmahs_wait", fields! { "type": kinds, "devices": devices, "cursor": cursor }, &context)
+                .await?;
             if !objects(page.shift_remove("events")).iter().all(|event| watch::print(event, json)) {
                 return Ok(());
             }

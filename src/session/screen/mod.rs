@@ -1,0 +1,267 @@
+//! Looking at a device's screen, and touching what was seen.
+
+mod picture;
+mod view;
+
+use std::{fmt::Display, sync::Arc, time::Duration};
+
+use bmahs_device::{Context, dial_stream, unix_time};
+use bmahs_protocol::{
+    Arg, Call, Code, Codec, Failure, Fields, Hello, Kind, Operation, Outcome, common, fields, rescale,
+};
+use futures_util::future::BoxFuture;
+pub use picture::Picture;
+use serde_json::{Number, Value};
+use tokio::{sync::MutexGuard, time::Instant};
+use view::{Frame, View, stop_stream};
+
+use super::{Args, Intent, Report, Session};
+use crate::{failures, lease::Lease, link::Peer, names, state};
+
+const FRAME_TIMEOUT: Duration = Duration::from_secs(10);
+/// A stream that brings nothing newer within this is started again, which always gives a true frame.
+const FRESH_WITHIN: Duration = Duration::from_millis(600);
+const FPS: u64 = 10;
+/// How long an unused stream stays open: about a model's turn, or several where a person must allow each start.
+const LINGER: Duration = Duration::from_secs(20);
+const CONFIRMED_LINGER: Duration = Duration::from_secs(120);
+/// How far two frames' proportions may differ by rounding alone.
+const SAME_SHAPE: f64 = 0.03;
+
+/// One owner's use of one screen.
+#[derive(Default)]
+pub struct Screen {
+    view: Option<View>,
+    seen: Option<Seen>,
+}
+
+/// The last picture that the owner was given.
+#[derive(Clone, Copy)]
+struct Seen {
+    width: u32,
+    height: u32,
+    max_width: Option<u64>,
+}
+
+impl Session {
+    /// Saves a frame that was drawn after this owner's last control. The lease is kept, as for any control.
+    pub async fn screenshot(
+        &self,
+        peer: &Peer,
+        max_width: Option<u64>,
+        context: &Context,
+    ) -> (Report, Option<Picture>) {
+        let lease = self.lease(peer);
+        let taking = async {
+            let mut screen = turn(&lease, context).await?;
+            let frame = self.capture(&lease, &mut screen, max_width, context).await?;
+            let (dir, stem) = (self.gateway.config.captures(), capture_name(peer));
+            let developing = tokio::task::spawn_blocking(move || develop(&frame, max_width, dir, &stem));
+            let (result, picture) = developing.await.map_err(|_| no_frame("it cannot be decoded"))?;
+            if let Some(Picture { width, height, .. }) = picture {
+                screen.seen = Some(Seen { width, height, max_width });
+            }
+            Ok((result, picture))
+        };
+        let (outcome, picture) = taking.await.map_or_else(|failure| (Err(failure), None), |(r, p)| (Ok(r), p));
+        (self.report(peer, "screenshot", outcome, Vec::new()), picture)
+    }
+
+    /// Moves a touch from the pixels of the last picture to those of the current frame, starting a stream if need be.
+    /// The guard keeps the stream as it is until the touch has been sent.
+    pub(super) async fn aim<'a>(
+        &self,
+        lease: &'a Arc<Lease>,
+        operation: &Operation,
+        call: &Call,
+        context: &Context,
+    ) -> Result<(Call, MutexGuard<'a, Screen>), Failure> {
+        let mut screen = turn(lease, context).await?;
+        let (seen, running) = (screen.seen, screen.view.as_mut().and_then(View::latest));
+        let frame = match running {
+            Some(frame) => frame,
+            // Whoever gave the token may have a stream of their own, which ours would end.
+            None if self.terms.is_given_tokens && lease.is_held() => return Ok((call.clone(), screen)),
+            None => self.start(lease, &mut screen, seen.and_then(|seen| seen.max_width), context).await?,
+        };
+        let now = (u32::from(frame.header.width), u32::from(frame.header.height));
+        let then = seen.map_or(now, |seen| (seen.width, seen.height));
+        let stretch = f64::from(now.0) * f64::from(then.1) / (f64::from(now.1) * f64::from(then.0));
+        if (stretch - 1.0).abs() > SAME_SHAPE {
+            let message = "The screen has turned or changed shape since your last screenshot, so it was not touched. \
+                Take another.";
+            return Err(Failure::new(Code::BadState, message));
+        }
+        let mut args = call.args().clone();
+        for [x, y] in common::POINTS {
+            for (name, from, to) in [(x, then.0, now.0), (y, then.1, now.1)] {
+                let Some(at) = args.get_mut(name) else { continue };
+                // Old devices do not declare types, so a number may come as text.
+                let pixel = at.as_f64().or_else(|| at.as_str()?.parse().ok()).filter(|pixel| *pixel >= 0.0);
+                *at = pixel.and_then(|pixel| rescale(pixel as u64, from, to)).map(Value::from).ok_or_else(|| {
+                    Failure::bad_arg(format!("`{name}` is outside the picture of {} by {} pixels.", then.0, then.1))
+                })?;
+            }
+        }
+        Ok((operation.bind(&args)?, screen))
+    }
+
+    async fn capture(
+        &self,
+        lease: &Arc<Lease>,
+        screen: &mut Screen,
+        max_width: Option<u64>,
+        context: &Context,
+    ) -> Result<Arc<Frame>, Failure> {
+        let (peer, began, since) = (&lease.peer, Instant::now(), *self.last_control.lock());
+        // A look that policy would refuse or question must take the whole path of a call.
+        let is_free =
+            self.policy.permits(&peer.id, common::UI_START) && !self.policy.needs_approval(&peer.id, common::UI_START);
+        if let Some(view) =
+            screen.view.as_mut().filter(|view| view.max_width == max_width && is_free && lease.is_held())
+            && let Some(frame) = view.fresh(since, FRESH_WITHIN).await
+        {
+            let renewed = self.secure(&lease.begin(), Duration::ZERO, None, context).await.map(|_| Fields::new());
+            self.audit(
+                &peer.id,
+                "screenshot",
+                Args::Json(&Fields::new()),
+                || peer.secrets(),
+                &renewed,
+                began.elapsed(),
+            );
+            return renewed.map(|_| frame);
+        }
+        self.start(lease, screen, max_width, context).await
+    }
+
+    /// Starts a stream in place of any other, and gives its first frame.
+    async fn start(
+        &self,
+        lease: &Arc<Lease>,
+        screen: &mut Screen,
+        max_width: Option<u64>,
+        context: &Context,
+    ) -> Result<Arc<Frame>, Failure> {
+        let peer = &lease.peer;
+        if !self.policy.permits(&peer.id, common::UI_START) {
+            return Err(failures::forbidden(common::UI_START));
+        }
+        let hello = peer.hello(&context.cancel).await?;
+        let args = start_args(&hello, max_width)?;
+        let stop = hello.operation(common::UI_STOP).and_then(|stop| stop.bind(&stop.fill(|_| None)).ok());
+        // A device may answer `busy` to a second start.
+        if screen.view.take().is_some() {
+            stop_stream(lease, stop.clone()).await;
+        }
+        let started = self.ask_to_start(peer, &args, context).await?;
+        let connecting = context.cancel.run_until_cancelled(self.connect(lease, &started, max_width, context));
+        match connecting.await.unwrap_or_else(|| Err(no_frame("the call was cancelled"))) {
+            Ok((view, frame)) => {
+                let is_confirmed = hello.security.confirmation(common::UI_START).is_some();
+                let linger = if is_confirmed { CONFIRMED_LINGER } else { LINGER };
+                self.gateway.spawn(view.stop_when_idle(Arc::downgrade(lease), stop, linger));
+                screen.view = Some(view);
+                Ok(frame)
+            }
+            Err(failure) => {
+                stop_stream(lease, stop).await;
+                Err(failure)
+            }
+        }
+    }
+
+    /// Boxed, because a touch comes here from within the call path.
+    fn ask_to_start<'a>(&'a self, peer: &'a Peer, args: &'a Fields, context: &'a Context) -> BoxFuture<'a, Outcome> {
+        Box::pin(async move {
+            self.perform(peer, common::UI_START, Args::Json(args), Intent::Any, &mut Vec::new(), context).await
+        })
+    }
+
+    async fn connect(
+        &self,
+        lease: &Lease,
+        started: &Fields,
+        max_width: Option<u64>,
+        context: &Context,
+    ) -> Result<(View, Arc<Frame>), Failure> {
+        let address = started.get("ui").and_then(Value::as_str).and_then(|uri| uri.parse().ok());
+        let address = address.ok_or_else(|| no_frame("the device named no stream"))?;
+        let socket = lease.peer.stream(&address, &context.cancel).await?;
+        let socket = socket.ok_or_else(|| no_frame("the stream is not on the device's own host").retryable(false))?;
+        let token = lease.token().ok_or_else(|| no_frame("the device issued no token"))?;
+        let mut view = View::new(dial_stream(socket, Some(&token)).await.map_err(no_frame)?, max_width);
+        let frame = view.first(FRAME_TIMEOUT.min(self.gateway.config.call_timeout)).await.map_err(no_frame)?;
+        Ok((view, frame))
+    }
+}
+
+/// Whether this call touches a screen that `screenshot` can show.
+pub(super) fn is_touch(hello: &Hello, action: &str) -> bool {
+    matches!(action, common::TAP | common::SWIPE) && hello.operation(common::UI_START).is_some()
+}
+
+/// The name, less its extension, of a file that holds what a device showed or sent.
+pub(super) fn capture_name(peer: &Peer) -> String {
+    format!("{:.100}_{}", names::portable(&peer.id), unix_time())
+}
+
+async fn turn<'a>(lease: &'a Lease, context: &Context) -> Result<MutexGuard<'a, Screen>, Failure> {
+    context.cancel.run_until_cancelled(lease.screen.lock()).await.ok_or_else(failures::cancelled)
+}
+
+/// Saves the frame as it came, and makes a picture of it. Neither needs the other to succeed.
+fn develop(
+    Frame { header, payload, .. }: &Frame,
+    max_width: Option<u64>,
+    dir: std::io::Result<std::path::PathBuf>,
+    stem: &str,
+) -> (Fields, Option<Picture>) {
+    let (extension, picture) = match header.codec {
+        Codec::JPEG => ("jpg", picture::fit(payload, max_width)),
+        Codec::H264 => (
+            "h264",
+            Err("the device sends H.264 although JPEG was asked for, and only JPEG is decoded. \
+            Trying again will not help; a person can open the saved file in a video player"),
+        ),
+        _ => ("bin", Err("it is in a codec that the protocol does not define")),
+    };
+    let codec = if header.codec == Codec::JPEG { "jpeg".to_owned() } else { format!("codec-{}", header.codec.0) };
+    let mut result = fields! { "width": header.width, "height": header.height, "codec": codec, "bytes": payload.len() };
+    result.extend(match dir.and_then(|dir| state::save_new(&dir, stem, extension, payload)) {
+        Ok(path) => fields! { "saved_to": path.to_string_lossy() },
+        Err(error) => fields! { "not_saved": error.to_string() },
+    });
+    result.extend(match &picture {
+        Ok(Picture { width, height, .. }) if (*width, *height) != (header.width.into(), header.height.into()) => {
+            fields! { "scaled_to": [width, height], "note": "Give taps and swipes in the pixels of the scaled picture." }
+        }
+        Ok(_) => Fields::new(),
+        Err(why) => fields! { "note": format!("The frame is not shown: {why}.") },
+    });
+    (result, picture.ok())
+}
+
+fn no_frame(why: impl Display) -> Failure {
+    failures::own("ui-stream", format!("No frame was read: {why}.")).retryable(true)
+}
+
+/// Only what `ui.start` declares, in the form that it declares.
+fn start_args(hello: &Hello, max_width: Option<u64>) -> Result<Fields, Failure> {
+    let start = hello.operation(common::UI_START).ok_or_else(|| Failure::bad_arg("This device has no screen."))?;
+    let within = |arg: &Arg, value: u64| {
+        let bound = |bound: &Option<Number>| bound.as_ref()?.as_f64().map(|bound| bound as u64);
+        let value = value.max(bound(&arg.min).unwrap_or(0)).min(bound(&arg.max).unwrap_or(u64::MAX));
+        (arg.choices.is_empty() && arg.kind != Kind::String).then(|| value.into())
+    };
+    Ok(start.fill(|arg| match &*arg.name {
+        "codec" if matches!(arg.kind, Kind::Int | Kind::Number) => Some(Codec::JPEG.0.into()),
+        "codec" if arg.choices.is_empty() => Some("jpeg".into()),
+        "codec" => {
+            arg.choices.iter().find(|name| name.as_str().is_some_and(|name| name.eq_ignore_ascii_case("jpeg"))).cloned()
+        }
+        "max_width" => within(arg, max_width?),
+        "fps" => within(arg, FPS),
+        _ => None,
+    }))
+}

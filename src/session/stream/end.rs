@@ -1,0 +1,170 @@
+//! One end of a stream: a device's endpoint, from before it is opened until it is closed.
+
+use std::{fmt::Display, sync::Arc, time::Duration};
+
+use bmahs_device::{Context, dial_stream};
+use bmahs_protocol::{Direction, Endpoint, Failure, Fields, Format, Hello, Opened, Outcome, common};
+use serde_json::Value;
+use tokio::{net::TcpStream, time::sleep};
+
+use super::{
+    super::{Args, Intent, Session},
+    Place,
+};
+use crate::{
+    failures,
+    lease::{Lease, is_unauthorized},
+    link::{Peer, QUICK_TIMEOUT},
+    policy::Policy,
+};
+
+/// How often a running stream looks at its lease and at policy. Nothing is sent unless the lease needs renewing.
+pub(super) const TICK: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub(super) struct End {
+    pub lease: Arc<Lease>,
+    pub hello: Arc<Hello>,
+    pub endpoint: Endpoint,
+    /// The device's own name for the stream, once it is open.
+    pub id: Option<Value>,
+    policy: Policy,
+}
+
+impl Session {
+    /// Finds an endpoint that this owner may open. Nothing is sent.
+    pub(super) async fn end(&self, place: &Place, direction: Direction, context: &Context) -> Result<End, Failure> {
+        let peer = self.resolve(&place.device, context).await?;
+        let hello = peer.hello(&context.cancel).await?;
+        let endpoint =
+            hello.find_endpoint(direction, place.endpoint.as_deref()).map_err(|f| self.about(&peer, f))?.clone();
+        let end = End { lease: self.lease(&peer), hello, endpoint, id: None, policy: self.policy.clone() };
+        if end.hello.operation(&end.endpoint.open).is_none() {
+            return Err(
+                self.about(&peer, broken("the device lacks the method that opens its endpoint").retryable(false))
+            );
+        }
+        if !end.is_allowed() {
+            return Err(self.about(&peer, failures::forbidden(&end.endpoint.open)));
+        }
+        Ok(end)
+    }
+
+    /// Opens `end` in a format like `wanted`, and connects to it. Gives the format that the device then stated.
+    pub(super) async fn open(
+        &self,
+        end: &mut End,
+        wanted: &Format,
+        context: &Context,
+    ) -> Result<(TcpStream, Format), Failure> {
+        let (peer, args) = (end.peer().clone(), end.args(&end.endpoint.open, wanted));
+        let result =
+            self.perform(&peer, &end.endpoint.open, Args::Json(&args), Intent::Any, &mut Vec::new(), context).await;
+        let result = result.map_err(|failure| self.about(&peer, failure))?;
+        end.id = Opened::id(&result);
+        let dialling = async {
+            let Opened { address, format } = Opened::read(&result).map_err(|why| broken(why).retryable(false))?;
+            let socket = peer.stream(&address, &context.cancel).await?;
+            let socket = socket.ok_or_else(|| broken("its stream is not on its own host").retryable(false))?;
+            let token = end.lease.token().filter(|_| end.hello.has_media_handshake());
+            Ok((dial_stream(socket, token.as_ref()).await.map_err(broken)?, format))
+        };
+        let dialled =
+            context.cancel.run_until_cancelled(dialling).await.unwrap_or_else(|| Err(broken("the call was cancelled")));
+        if dialled.is_err() {
+            self.streams.hang_up(end).await;
+        }
+        dialled.map_err(|failure| self.about(&peer, failure))
+    }
+
+    /// A failure of one end, which says which, without that device's secrets.
+    pub(super) fn about(&self, peer: &Peer, failure: Failure) -> Failure {
+        let hidden = self.report(peer, "", Err(failure), Vec::new()).outcome;
+        hidden.expect_err("a failure stays one").with("at", &*peer.id)
+    }
+}
+
+impl End {
+    pub fn peer(&self) -> &Peer {
+        &self.lease.peer
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.peer().link, &other.peer().link) && self.endpoint.id == other.endpoint.id
+    }
+
+    pub fn offers(&self, action: &str) -> bool {
+        self.hello.operation(action).is_some() && self.policy.offers(&self.hello, action)
+    }
+
+    pub fn is_allowed(&self) -> bool {
+        self.offers(&self.endpoint.open)
+    }
+
+    pub fn args(&self, action: &str, format: &Format) -> Fields {
+        self.hello.operation(action).map(|open| self.endpoint.open_args(open, format)).unwrap_or_default()
+    }
+
+    /// Keeps any lease from running out or being given back as idle. Finishes when the stream must end, with why.
+    pub async fn hold(&self) -> &'static str {
+        let (using, config) = (self.lease.begin(), &self.peer().gateway().config);
+        let holding = async {
+            while self.is_allowed() {
+                // One that the owner has released is not taken again: most streams outlive it.
+                if self.lease.is_held() {
+                    let context = Context::new(self.lease.owner.clone(), config.call_timeout);
+                    let _ = using.secure(config.auto_occupy_ttl, TICK, None, &context).await;
+                }
+                sleep(TICK).await;
+            }
+        };
+        let held = self.peer().link.gone.run_until_cancelled(holding).await;
+        held.map_or("a device has left", |()| "policy no longer allows it")
+    }
+
+    /// Whether its close method can single out this stream.
+    pub fn closes_exactly(&self) -> bool {
+        let close = self.hello.operation(&self.endpoint.close);
+        close.is_some_and(|close| self.endpoint.close_args(close, self.id.as_ref()).1)
+    }
+
+    /// Tells the device to end the stream. Like a release, this needs no leave.
+    pub async fn close(&self) -> Outcome {
+        let close =
+            self.hello.operation(&self.endpoint.close).ok_or_else(|| broken("the device lacks a method to stop it"))?;
+        let call = close.bind(&self.endpoint.close_args(close, self.id.as_ref()).0)?;
+        let (context, using) = (Context::new(self.lease.owner.clone(), QUICK_TIMEOUT), self.lease.begin());
+        let (ttl, is_exclusive) = (self.peer().gateway().config.auto_occupy_ttl, self.hello.is_exclusive());
+        let closing = async {
+            let mut refused = None;
+            loop {
+                let token = if is_exclusive {
+                    using.secure(ttl, Duration::ZERO, refused.as_ref(), &context).await?
+                } else {
+                    None
+                };
+                let reply = self.peer().call(&call, token.as_ref(), QUICK_TIMEOUT, &context).await?;
+                if !(is_exclusive && is_unauthorized(&reply) && refused.replace(token).is_none()) {
+                    return reply.outcome;
+                }
+            }
+        };
+        let outcome = closing.await;
+        using.finish(false).await;
+        outcome
+    }
+
+    /// Whether the device says that it still has the stream. `None` if it cannot be asked, or does not say.
+    pub async fn is_listed(&self) -> Option<bool> {
+        let (owner, peer) = (&self.lease.owner, self.peer());
+        let context = Context::new(owner.clone(), QUICK_TIMEOUT);
+        let result = peer.call(&common::who(), None, QUICK_TIMEOUT, &context).await.ok()?.outcome.ok()?;
+        peer.set_status(bmahs_protocol::Status::read(&result));
+        let ours = self.endpoint.streams_of(owner, &result)?;
+        Some(ours.iter().any(|id| self.id.as_ref().is_none_or(|own| own == id)))
+    }
+}
+
+pub(super) fn broken(why: impl Display) -> Failure {
+    failures::own("stream", format!("The stream failed: {why}.")).retryable(true)
+}
