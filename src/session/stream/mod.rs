@@ -143,27 +143,22 @@ impl Session {
             let ids: Vec<_> = all.iter().map(|stream| stream.id()).collect();
             return Err(Failure::bad_arg("You have no such stream. It may have ended.").with("candidates", ids));
         }
-        let stopping = meant.iter().map(async |stream| {
-            // Only the sink can end a joined stream, so until it has said so the stream stays on the list.
-            if stream.via == Via::Join {
-                let closed = stream.sink.close().await;
-                closed.map_err(|failure| self.about(stream.sink.peer(), failure).with("id", stream.id()))?;
-            }
-            stream.end("stopped").await;
-            let (sink, args) = (stream.sink.peer(), fields! { "from": stream.source.peer().id });
-            let action = &stream.sink.endpoint.close;
-            self.audit(
-                &sink.id,
-                action,
-                super::Args::Json(&args),
-                || sink.secrets(),
-                &Ok(Fields::new()),
-                Duration::ZERO,
-            );
-            Ok(stream.show())
-        });
+        let stopping: Vec<_> = meant.into_iter().map(|stream| self.stop_stream(stream)).collect();
         let stopped = join_all(stopping).await.into_iter().collect::<Result<Vec<_>, Failure>>()?;
         Ok(fields! { "stopped": stopped })
+    }
+
+    async fn stop_stream(&self, stream: &Stream) -> Outcome {
+        // Only the sink can end a joined stream, so until it has said so the stream stays on the list.
+        if stream.via == Via::Join {
+            let closed = stream.sink.close().await;
+            closed.map_err(|failure| self.about(stream.sink.peer(), failure).with("id", stream.id()))?;
+        }
+        stream.end("stopped").await;
+        let (sink, args) = (stream.sink.peer(), fields! { "from": stream.source.peer().id });
+        let action = &stream.sink.endpoint.close;
+        self.audit(&sink.id, action, super::Args::Json(&args), || sink.secrets(), &Ok(Fields::new()), Duration::ZERO);
+        Ok(stream.show())
     }
 
     /// Asks a person once for whatever of this needs approval, before anything is opened.
@@ -235,13 +230,7 @@ impl Streams {
 
     /// Drops the joined streams that their sinks no longer have.
     async fn verify(&self) {
-        let joined = self.all().into_iter().filter(|stream| stream.via == Via::Join);
-        join_all(joined.map(async |stream| {
-            if stream.sink.is_listed().await == Some(false) {
-                stream.end(join::ENDED).await;
-            }
-        }))
-        .await;
+        join_all(self.all().into_iter().map(Stream::verify)).await;
     }
 
     /// Refuses to open `source` once more if that would end one of this owner's joined streams.
@@ -276,6 +265,12 @@ impl Stream {
         let _ = self.reason.set(reason);
         self.ending.cancel();
         self.ended.cancelled().await;
+    }
+
+    async fn verify(self: Arc<Self>) {
+        if self.via == Via::Join && self.sink.is_listed().await == Some(false) {
+            self.end(join::ENDED).await;
+        }
     }
 
     fn show(&self) -> Fields {

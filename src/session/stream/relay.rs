@@ -43,18 +43,7 @@ impl Session {
     ) -> Result<Vec<Arc<Stream>>, Failure> {
         let (source, taps) = self.tap(source, wanted, sinks.len(), context).await?;
         let format = &source.feed.format;
-        let opening = sinks.iter_mut().map(async |sink| {
-            if !sink.endpoint.admits(format) {
-                return Err(self.mismatch(&source.end, sink, format, sink.endpoint.media.clone().into()));
-            }
-            let (socket, own) = self.open(sink, format, context).await?;
-            if own.conflict(format).is_none() && own.is_framed() == format.is_framed() {
-                return Ok(socket);
-            }
-            drop(socket);
-            self.streams.hang_up(sink).await;
-            Err(self.mismatch(&source.end, sink, format, own.into()))
-        });
+        let opening: Vec<_> = sinks.iter_mut().map(|sink| self.open_sink(&source, sink, context)).collect();
         let sockets = join_all(opening).await;
         if let Some(failure) = sockets.iter().find_map(|socket| socket.as_ref().err()).cloned() {
             let opened: Vec<_> =
@@ -65,7 +54,7 @@ impl Session {
         }
         let start = |((sink, socket), tap)| {
             let (streams, source) = (self.streams.clone(), source.clone());
-            self.run_stream((source.end.clone(), sink), Via::Relay, format.clone(), async move |stream| {
+            self.run_stream((source.end.clone(), sink), Via::Relay, format.clone(), |stream| async move {
                 let reason = carry(&stream, tap, socket, &streams).await;
                 source.settled().await;
                 reason
@@ -115,6 +104,20 @@ impl Session {
     pub(super) fn audit_use(&self, source: &End, args: Fields) {
         let (peer, done) = (source.peer(), Ok(Fields::new()));
         self.audit(&peer.id, &source.endpoint.open, Args::Json(&args), || peer.secrets(), &done, Duration::ZERO);
+    }
+
+    async fn open_sink(&self, source: &Source, sink: &mut End, context: &Context) -> Result<TcpStream, Failure> {
+        let format = &source.feed.format;
+        if !sink.endpoint.admits(format) {
+            return Err(self.mismatch(&source.end, sink, format, sink.endpoint.media.clone().into()));
+        }
+        let (socket, own) = self.open(sink, format, context).await?;
+        if own.conflict(format).is_none() && own.is_framed() == format.is_framed() {
+            return Ok(socket);
+        }
+        drop(socket);
+        self.streams.hang_up(sink).await;
+        Err(self.mismatch(&source.end, sink, format, own.into()))
     }
 
     fn mismatch(&self, source: &End, sink: &End, format: &Format, takes: Value) -> Failure {
