@@ -1,11 +1,11 @@
 //! From the configuration to a Bluetooth LE bridge.
 
-use std::{collections::HashMap, error::Error, sync::Arc, time::Duration};
+use std::{collections::HashMap, error::Error, path::PathBuf, sync::Arc, time::Duration};
 
 use bmahs_ble::{
     Bridge, PeripheralSettings, Settings,
     guard::{Grant, Guard},
-    profile::Profiles,
+    profile::{Places, Profiles},
     radio::{Absent, Address, Radio, System, sim::Sim},
 };
 use tokio::sync::watch;
@@ -19,6 +19,7 @@ use crate::config::{
 pub struct Bluetooth {
     pub bridge: Arc<Bridge>,
     radio: ble::Radio,
+    drafts: Option<PathBuf>,
 }
 
 impl Bluetooth {
@@ -30,6 +31,11 @@ impl Bluetooth {
             let folder = config.state().inspect_err(|error| tracing::warn!("Bluetooth readings are not kept: {error}"));
             folder.ok().filter(|_| !demo).map(|folder| folder.join(file))
         };
+        let drafts = config
+            .state()
+            .ok()
+            .map(|folder| folder.join(if kind == ble::Radio::Auto { "drafts" } else { "drafts-sim" }));
+        let settings = |ble, kind| settings(ble, kind, drafts.clone());
         let (radio, settings): (Arc<dyn Radio>, _) = match kind {
             ble::Radio::Off => {
                 (Arc::new(Absent("it is turned off by BMAHS_BLE or the configuration")), Settings::default())
@@ -40,17 +46,22 @@ impl Bluetooth {
             ble::Radio::Sim => {
                 // All of the simulated house is heard at once, so there is never more to wait for.
                 let (store, search) = (store("ble-sim.sqlite"), Duration::ZERO);
-                (Arc::new(Sim::house()), Settings { store, search, ..settings(ble, kind)? })
+                (
+                    Arc::new(Sim::house()),
+                    Settings { store, search, past: demo.then_some(Sim::past_of_house), ..settings(ble, kind)? },
+                )
             }
         };
-        Ok(Self { bridge: Arc::new(Bridge::new(radio, settings)?), radio: kind })
+        Ok(Self { bridge: Arc::new(Bridge::new(radio, settings)?), radio: kind, drafts })
     }
 
-    /// Follows the grants and the peripherals' tables as the config file changes.
+    /// Follows the grants, the peripherals' tables and the places of profiles as the config file changes.
     pub async fn follow(self, mut config: watch::Receiver<Arc<Config>>) {
         while config.changed().await.is_ok() {
             let ble = config.borrow_and_update().ble.clone();
-            self.bridge.reconfigure(guard(&ble), peripherals(&ble, self.radio)).await;
+            self.bridge
+                .reconfigure(guard(&ble), peripherals(&ble, self.radio), places(&ble, self.radio, self.drafts.clone()))
+                .await;
         }
     }
 }
@@ -63,16 +74,22 @@ fn system(ble: &Ble) -> std::io::Result<System> {
     Ok(radio)
 }
 
-fn settings(ble: &Ble, radio: ble::Radio) -> Result<Settings, Box<dyn Error>> {
-    let usual = Config::dir().map(|folder| folder.join("profiles")).filter(|folder| folder.is_dir());
-    let profiles = Profiles::load(&ble.profiles.iter().cloned().chain(usual).collect::<Vec<_>>())?;
-    let is_unknown = |name: &&String| profiles.clone().with_shipped().named(name).is_none();
+fn settings(ble: &Ble, radio: ble::Radio, drafts: Option<PathBuf>) -> Result<Settings, Box<dyn Error>> {
+    let profiles = Profiles::load(places(ble, radio, drafts))?;
+    let is_unknown = |name: &&String| profiles.installed(name).is_none();
     if let Some(name) = ble.peripherals.values().filter_map(|peripheral| peripheral.profile.as_ref()).find(is_unknown) {
         return Err(format!("the configuration names the profile {name:?}, and there is none").into());
     }
     let usual = Settings::default();
     let max_devices = ble.max_devices.map_or(usual.max_devices, |max| max as usize);
     Ok(Settings { guard: guard(ble), profiles, peripherals: peripherals(ble, radio), max_devices, ..usual })
+}
+
+fn places(ble: &Ble, radio: ble::Radio, drafts: Option<PathBuf>) -> Places {
+    if radio == ble::Radio::Off {
+        return Places::default();
+    }
+    Places { named: ble.profiles.clone(), usual: Config::dir().map(|folder| folder.join("profiles")), drafts }
 }
 
 /// Real peripherals are not mixed into the simulated house.

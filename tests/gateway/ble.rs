@@ -179,6 +179,23 @@ fn a_bad_setting_is_named_and_a_key_is_never_shown() {
 }
 
 #[test]
+fn the_demo_can_say_why_the_bedroom_was_cold() {
+    let product = simulated().env("TZ", "UTC0");
+    let mut client = product.demo();
+    let mut history = |device: &str| {
+        client.ok("bmahs_read", json!({"device": device, "action": "history", "args": {"since": "30h"}}))
+    };
+    let (bedroom, door) = (history("Bedroom thermometer"), history("Back door"));
+    let coldest = bedroom["readings"]["temperature"]["min"].clone();
+    assert!(coldest.as_f64().unwrap() < 16.0 && bedroom["step_s"] == 3600, "{bedroom}");
+    let points = |result: &Value, name: &str| result["readings"][name]["points"].as_array().unwrap().clone();
+    let when = points(&bedroom, "temperature").into_iter().find(|point| point[1] == coldest).unwrap()[0].clone();
+    assert!(when.as_str().unwrap().contains("T03:"), "{when}");
+    let at_two = |point: &Value| point[0].as_str().unwrap().contains("T02:00");
+    assert!(points(&door, "door").iter().any(|point| at_two(point) && point[2] == 1.0), "{door}");
+}
+
+#[test]
 fn decode_answers_each_line() {
     let product = simulated();
     let (decoder, mut lines) = start(&product, &["ble", "decode"], &[]);

@@ -17,6 +17,7 @@ use crate::{
     device::Unsaved,
     fleet::Fleet,
     guard::Guard,
+    profile::Places,
     radio::{Address, Radio},
     record::Time,
 };
@@ -24,6 +25,10 @@ use crate::{
 /// How often news is saved, and what other processes saved is taken in.
 const SYNC_EVERY: Duration = Duration::from_secs(2);
 const SAVE_NUMBERS_EVERY: Duration = Duration::from_secs(60);
+const SAVE_HISTORY_EVERY: Duration = Duration::from_secs(300);
+const PROFILES_EVERY: Duration = Duration::from_millis(500);
+/// A longer wait between two rounds means that the machine slept, or its clock was set.
+const LONGEST_ROUND: Duration = Duration::from_secs(60);
 
 pub struct Bridge {
     central: Arc<Central>,
@@ -52,10 +57,10 @@ impl Bridge {
         Self { central, settings, runtime, fleet: Arc::default(), _drop: dropped.clone().drop_guard(), dropped }
     }
 
-    /// Takes up the operator's new grants, and settings for single peripherals.
-    pub async fn reconfigure(&self, guard: Guard, peripherals: HashMap<Address, PeripheralSettings>) {
+    /// Takes up the operator's new grants, settings for single peripherals, and places of profiles.
+    pub async fn reconfigure(&self, guard: Guard, peripherals: HashMap<Address, PeripheralSettings>, places: Places) {
         self.central.set_guard(guard);
-        Complaints::default().note(self.fleet.wait().await.reconfigure(peripherals).await);
+        Complaints::default().note(self.fleet.wait().await.reconfigure(peripherals, places).await);
     }
 }
 
@@ -87,6 +92,7 @@ impl Provider for Bridge {
                 () = follow_radio => {}
                 () = central.scan(|sighting, news| fleet.hear(sighting, news)) => {}
                 () = keep_house(&fleet, complaints) => {}
+                () = follow_profiles(&fleet) => {}
             }
         }));
     }
@@ -100,6 +106,7 @@ impl Provider for Bridge {
             let fleet = self.fleet.wait().await;
             // It may have been added a moment ago, by another process.
             _ = fleet.load().await;
+            fleet.follow_profiles().await;
             fleet.look_for(wanted).await;
         })
         .await;
@@ -108,7 +115,7 @@ impl Provider for Bridge {
     async fn stop(&self) {
         let save = async {
             if let Some(fleet) = self.fleet.get() {
-                Complaints::default().note(fleet.save(Unsaved::Numbers).await);
+                Complaints::default().note(fleet.save(Unsaved::Numbers).await.and(fleet.save_history().await));
             }
         };
         tokio::join!(self.central.close(), save);
@@ -116,9 +123,16 @@ impl Provider for Bridge {
 }
 
 async fn keep_house(fleet: &Fleet, mut complaints: Complaints) {
-    let mut saved = Instant::now();
+    let (mut saved, mut history_saved) = (Instant::now(), Instant::now());
+    let (mut last, mut listening_since) = (Time::now(), Time::now());
     loop {
         sleep(SYNC_EVERY).await;
+        let now = Time::now();
+        let round = std::mem::replace(&mut last, now).age(now);
+        if round > LONGEST_ROUND || fleet.central.fault().is_some() {
+            listening_since = now;
+        }
+        fleet.members().iter().for_each(|member| member.with_state(|state| state.hold(round, listening_since, now)));
         let everything = saved.elapsed() >= SAVE_NUMBERS_EVERY;
         if everything {
             saved = Instant::now();
@@ -126,6 +140,17 @@ async fn keep_house(fleet: &Fleet, mut complaints: Complaints) {
         complaints.note(fleet.load().await);
         fleet.tidy(Time::now());
         complaints.note(fleet.save(if everything { Unsaved::Numbers } else { Unsaved::News }).await);
+        if everything && history_saved.elapsed() >= SAVE_HISTORY_EVERY {
+            history_saved = saved;
+            complaints.note(fleet.save_history().await);
+        }
+    }
+}
+
+async fn follow_profiles(fleet: &Fleet) {
+    loop {
+        sleep(PROFILES_EVERY).await;
+        fleet.follow_profiles().await;
     }
 }
 

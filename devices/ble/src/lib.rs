@@ -12,6 +12,7 @@ mod adapter;
 mod bridge;
 mod device;
 mod fleet;
+mod history;
 mod record;
 mod settings;
 mod store;

@@ -56,6 +56,10 @@ pub struct Description {
     pub memory: Memory,
     /// It has been called, or has stayed for a while, so it is no passer-by.
     pub settled: bool,
+    /// A fingerprint of the fields by which a profile decodes it.
+    pub layout: Option<u32>,
+    /// Readings up to this time were decoded by fields that have changed since.
+    pub void_until: Option<Time>,
 }
 
 /// The latest of each reading, event and piece of device information, in the order first seen.
@@ -78,7 +82,7 @@ pub struct Fact {
 }
 
 /// Milliseconds since 1970. Ages outlive the process, so they cannot use a monotonic clock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Time(pub i64);
 
 impl Record {

@@ -1,13 +1,12 @@
 use std::{collections::HashMap, path::PathBuf, time::Duration};
 
-use crate::{central::SEARCH, decode::Key, guard::Guard, profile::Profiles, radio::Address};
+use crate::{central::SEARCH, decode::Key, guard::Guard, history::Past, profile::Profiles, radio::Address};
 
 /// What the operator decides. The default keeps nothing on disk and writes to no peripheral.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// The SQLite file for peripherals and their last readings.
+    /// The SQLite file for peripherals, their last readings and their history.
     pub store: Option<PathBuf>,
-    /// The operator's own. The shipped ones come after them.
     pub profiles: Profiles,
     pub guard: Guard,
     /// These are devices whether or not they have been heard.
@@ -16,6 +15,8 @@ pub struct Settings {
     pub max_devices: usize,
     /// How long a call for an unknown id or name listens for it.
     pub search: Duration,
+    /// A history for simulated sensors to start with.
+    pub past: Option<Past>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -37,6 +38,7 @@ impl Default for Settings {
             peripherals: HashMap::new(),
             max_devices: 256,
             search: SEARCH,
+            past: None,
         }
     }
 }

@@ -138,6 +138,13 @@ impl Sensor {
     }
 }
 
+impl Key {
+    /// For a profile's script, which may need it for a handshake.
+    pub(crate) fn expose(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 impl FromStr for Key {
     type Err = KeyError;
 

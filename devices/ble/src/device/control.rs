@@ -14,13 +14,18 @@ use crate::{
 
 impl Peripheral {
     pub(super) async fn command(&self, command: &Command, call: &Call, context: &Context, sent: &Sent) -> Outcome {
-        let writes = command.encode(call)?;
-        if !writes.is_empty() {
+        let key = self.state.lock().settings.key.clone();
+        let (writes, script) = (command.encode(call)?, command.invocation(call, key, &context.progress)?);
+        if !command.operation.read_only {
             self.check_grant(context)?;
         }
+        let run = async |connection: &mut Connection| match &script {
+            Some(script) => script.run(connection).await,
+            None => command.run(connection, &writes).await,
+        };
         let mut connection = self.central.open(self.address).await?.reporting_to(sent);
-        let output = match command.run(&mut connection, &writes).await {
-            Err(error) => command.run(&mut connection.again_after(error).await?, &writes).await?,
+        let output = match run(&mut connection).await {
+            Err(error) => run(&mut connection.again_after(error).await?).await?,
             Ok(output) => output,
         };
         let Output { mut results, readings, confirmed } = output;

@@ -4,7 +4,7 @@ use bmahs_protocol::{Arg, Hello, Kind, Operation};
 use hashlink::LinkedHashMap;
 
 use super::{
-    Point,
+    Point, history,
     state::{Route, State},
     watch,
 };
@@ -50,8 +50,9 @@ pub fn hello(state: &State, guard: &Guard) -> Hello {
     if profile.is_none() || state.route() == Route::Advertisements || !readings.is_empty() {
         operations.extend([read(state, &readings), watch(state)]);
     }
+    operations.extend(history::operation(state));
     operations.extend(profile.iter().flat_map(|profile| &profile.commands).map(|command| command.operation.clone()));
-    if profile.is_some_and(|profile| !profile.manual.is_empty()) {
+    if !manual(state).is_empty() {
         let manual = Operation::new(MANUAL, "Returns notes on using this kind of device.").result("The notes.");
         operations.push(manual.returns(Arg::string("text", "Markdown.")).read_only());
     }
@@ -69,6 +70,12 @@ pub fn hello(state: &State, guard: &Guard) -> Hello {
     let mut hello = Hello::new(&id, kind, name(state), summary);
     hello.security.notes = "Reached over Bluetooth LE. Nothing is written to it without the operator's grant.".into();
     hello.model(model.unwrap_or_default()).constraint(constraint).operations(operations)
+}
+
+/// The notes of its profile and of its spec.
+pub fn manual(state: &State) -> String {
+    let notes = state.profile.iter().chain(&state.spec).map(|profile| &*profile.manual);
+    notes.filter(|notes| !notes.is_empty()).collect::<Vec<_>>().join("\n\n")
 }
 
 /// The characteristics that have an operation named by [`write_action`].
@@ -106,9 +113,7 @@ fn readings(state: &State) -> LinkedHashMap<String, Option<String>> {
     let facts = &state.record.facts;
     let given =
         facts.of(Sort::Reading).chain(facts.of(Sort::Event)).map(|(name, fact)| (name.into(), fact.unit.clone()));
-    let fields = state.profile.iter().flat_map(|profile| {
-        profile.sources.iter().flat_map(|source| &source.fields).chain(profile.advertised_fields())
-    });
+    let fields = state.profile.iter().flat_map(|profile| profile.reading_fields());
     let declared = fields.map(|field| (field.name.to_string(), field.unit.as_deref().map(Into::into)));
     // Of a standard characteristic only the first is certain: the rest depend on its flags.
     let linked = state.points().filter(|point| !point.about && state.route() == Route::Link);

@@ -3,6 +3,7 @@
 mod control;
 mod failure;
 mod hello;
+mod history;
 mod read;
 mod state;
 mod survey;
@@ -25,14 +26,16 @@ use tokio::{
 
 pub use failure::sentence;
 pub use state::{Route, State, Unsaved, standard_kind, tidy_name};
-pub use survey::Point;
+pub use survey::{Point, slug};
 
 use crate::{
     central::{Central, Connection, Sent},
     decode::{Decoded, Field},
+    history::Past,
     profile::Profiles,
     radio::{Address, Error, Handle, Properties, Selector, Sighting},
     record::{Sort, Time},
+    store::SharedStore,
 };
 use state::Update;
 
@@ -44,7 +47,7 @@ const UPDATES: usize = 32;
 pub struct Peripheral {
     address: Address,
     central: Arc<Central>,
-    profiles: Arc<Profiles>,
+    shared: Arc<Shared>,
     state: Mutex<State>,
     host: OnceLock<Weak<Host>>,
     updates: broadcast::Sender<Update>,
@@ -53,6 +56,13 @@ pub struct Peripheral {
     surveyed: Mutex<Option<Instant>>,
     /// Characteristics that stalled a link, and when.
     withheld: Mutex<HashMap<Selector, Instant>>,
+}
+
+/// What all the peripherals of a radio have in common.
+pub struct Shared {
+    pub profiles: Mutex<Arc<Profiles>>,
+    pub store: SharedStore,
+    pub past: Option<Past>,
 }
 
 /// A characteristic of the present link that gives readings.
@@ -68,12 +78,18 @@ enum Layout {
     Point(Point),
 }
 
+impl Shared {
+    pub fn profiles(&self) -> Arc<Profiles> {
+        self.profiles.lock().clone()
+    }
+}
+
 impl Peripheral {
-    pub fn new(state: State, central: Arc<Central>, profiles: Arc<Profiles>) -> Arc<Self> {
+    pub fn new(state: State, central: Arc<Central>, shared: Arc<Shared>) -> Arc<Self> {
         Arc::new(Self {
             address: state.record.address,
             central,
-            profiles,
+            shared,
             state: Mutex::new(state),
             host: OnceLock::new(),
             updates: broadcast::Sender::new(UPDATES),
@@ -110,8 +126,17 @@ impl Peripheral {
     }
 
     pub fn hear(&self, sighting: &Sighting, news: bool) {
-        let update = self.with_state(|state| state.hear(sighting, news, &self.profiles, Time::now()));
+        let update = self.with_state(|state| state.hear(sighting, news, &self.shared.profiles(), Time::now()));
         self.publish(&update);
+    }
+
+    /// Looks at an earlier sighting for a profile that it now matches. A `recent` one is decoded again, if that or
+    /// anything else has `changed` how.
+    pub fn reconsider(&self, sighting: &Sighting, recent: bool, changed: bool) {
+        let matched = self.with_state(|state| state.reconsider(&sighting.advertisement, &self.shared.profiles()));
+        if recent && (changed || matched) {
+            self.hear(sighting, true);
+        }
     }
 
     /// Connects to learn its GATT table.
@@ -128,7 +153,7 @@ impl Peripheral {
         if *self.surveyed.lock() != Some(connection.linked_at()) {
             let points = survey::survey(connection).await?;
             let services = connection.table().services.iter().map(|service| service.uuid);
-            self.with_state(|state| state.learn_table(services, points, &self.profiles));
+            self.with_state(|state| state.learn_table(services, points, &self.shared.profiles()));
             *self.surveyed.lock() = Some(connection.linked_at());
         }
         Ok(())
@@ -182,10 +207,14 @@ impl Peripheral {
                 let duration = Duration::from_secs_f64(call.optional("seconds")?.unwrap_or(watch::USUAL.into()));
                 self.watch(duration, call.optional("count")?, context.deadline - MARGIN * 2).await
             }
-            hello::MANUAL => {
-                Ok(Fields::from_iter([("text".into(), profile.map(|profile| profile.manual.clone()).into())]))
-            }
+            history::NAME => self.history(call).await,
+            hello::MANUAL => Ok(Fields::from_iter([("text".into(), hello::manual(&self.state.lock()).into())])),
             action => match profile.iter().flat_map(|profile| &profile.commands).find(|c| c.operation.name == action) {
+                // Whoever saved it chose its code, and the operator has not seen that.
+                Some(command) if command.script.is_some() && profile.as_ref().is_some_and(|it| it.is_draft()) => {
+                    let remedy = "only the operator can install it, with `bmahs-mcp ble profile install`";
+                    Err(Error::Denied(format!("a draft's script does not run, and nothing was sent: {remedy}")).into())
+                }
                 Some(command) => self.command(command, call, context, sent).await,
                 None => self.write_point(call, context, sent).await,
             },

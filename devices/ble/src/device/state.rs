@@ -12,6 +12,7 @@ use super::Point;
 use crate::{
     PeripheralSettings,
     decode::{Advertisement, DecodeError, Decoded, Identity, Sensor, gatt},
+    history::Recorder,
     profile::{Profile, Profiles},
     radio::Sighting,
     record::{Choice, Description, Fact, Record, Sort, Time},
@@ -25,6 +26,9 @@ const NUMBERS_EVERY: Duration = Duration::from_secs(5);
 const LONGEST_ROTATION: Duration = Duration::from_secs(3600);
 /// A peripheral that keeps changing its name must not keep changing the tool list.
 const RENAME_EVERY: Duration = Duration::from_secs(60);
+/// For history, a reading holds this long unless the next comes sooner. A sleepy sensor speaks only of changes.
+const HOLDS: Duration = Duration::from_secs(300);
+const HOLDS_IF_SLEEPY: Duration = Duration::from_secs(24 * 3600);
 const MAX_SERVICES: usize = 32;
 const MAX_NAME: usize = 64;
 
@@ -32,6 +36,9 @@ pub struct State {
     pub record: Record,
     pub settings: PeripheralSettings,
     pub profile: Option<Arc<Profile>>,
+    /// A profile that is only for reading.
+    pub spec: Option<Arc<Profile>>,
+    pub history: Recorder,
     pub rotating: bool,
     /// An advertisement has given readings since this process started.
     pub live: bool,
@@ -82,6 +89,8 @@ impl State {
             record,
             settings,
             profile: None,
+            spec: None,
+            history: Recorder::default(),
             rotating: false,
             live: false,
             problem: None,
@@ -114,6 +123,9 @@ impl State {
         let clock = SystemTime::UNIX_EPOCH + Duration::from_millis(now.0.unsigned_abs());
         if let Some(heard) = self.sensor.decode(advertisement, clock) {
             self.learn_identity(heard.identity);
+            if self.profile.as_ref().is_some_and(|profile| profile.is_draft()) {
+                self.choose_profile(advertisement, profiles);
+            }
             self.record.description.memory = self.sensor.memory().clone();
             match heard.outcome {
                 Ok(outcome) => decoded = outcome,
@@ -145,6 +157,9 @@ impl State {
         let (mut update, mut urgent, known) = (Update::default(), false, self.record.facts.iter().count());
         for (sort, name, fact) in readings.chain(events) {
             update.fields.entry(sort.key()).or_insert_with(|| Fields::new().into())[&*name] = fact.show(sort);
+            if sort == Sort::Reading {
+                self.history.note(&name, fact.unit.as_deref(), &fact.value, Duration::ZERO, now);
+            }
             let drifts = fact.value.is_number() || fact.value.is_array();
             let changed = self.record.facts.merge(sort, &name, fact, now) || sort == Sort::Event;
             update.changed |= changed;
@@ -166,6 +181,41 @@ impl State {
         update
     }
 
+    /// Counts the last `round` towards the mean of each reading that still holds, so that means are over time and not
+    /// over packets. Nothing is known of what happened to a reading before `listening_since`.
+    pub fn hold(&mut self, round: Duration, listening_since: Time, now: Time) {
+        let polled = self.settings.read_every.map_or(HOLDS, |every| HOLDS.max(every + every / 2));
+        let limit = if self.is_sleepy() { HOLDS_IF_SLEEPY } else { polled };
+        for (name, fact) in self.record.facts.of(Sort::Reading) {
+            if (listening_since..now).contains(&fact.at) && fact.at.age(now) <= limit {
+                self.history.note(name, fact.unit.as_deref(), &fact.value, round.min(fact.at.age(now)), now);
+            }
+        }
+    }
+
+    /// Adopts new settings and profiles, and says whether packets now decode differently.
+    pub fn reconfigure(&mut self, settings: PeripheralSettings, profiles: &Profiles) -> bool {
+        let (rekeyed, layout) = (settings.key != self.settings.key, self.record.description.layout);
+        if rekeyed {
+            // Counters that were kept under another key mean nothing under this one.
+            (self.sensor, self.problem, self.live) = (Sensor::new(settings.key.clone()), None, false);
+        }
+        if settings.profile != self.settings.profile {
+            (self.profile, self.spec) = (None, None);
+        }
+        // The hello also tells of grants, which may have changed.
+        (self.settings, self.redescribed) = (settings, true);
+        self.rematch(profiles);
+        rekeyed || layout != self.record.description.layout
+    }
+
+    /// Says whether an earlier advertisement gives it other fields now.
+    pub fn reconsider(&mut self, advertisement: &Advertisement, profiles: &Profiles) -> bool {
+        let layout = self.record.description.layout;
+        self.choose_profile(advertisement, profiles);
+        layout != self.record.description.layout
+    }
+
     /// Takes in a link's table. A table that differs from the last means new firmware.
     pub fn learn_table(&mut self, services: impl Iterator<Item = Uuid>, points: Vec<Point>, profiles: &Profiles) {
         self.learn_services(services);
@@ -177,21 +227,12 @@ impl State {
         self.rematch(profiles);
     }
 
-    pub fn reconfigure(&mut self, settings: PeripheralSettings, profiles: &Profiles) {
-        if settings.key != self.settings.key {
-            // Counters that were kept under another key mean nothing under this one.
-            (self.sensor, self.problem, self.live) = (Sensor::new(settings.key.clone()), None, false);
-        }
-        if settings.profile != self.settings.profile {
-            self.profile = None;
-        }
-        (self.settings, self.redescribed) = (settings, true);
-        self.rematch(profiles);
-    }
-
     /// Takes in what another process saved.
     pub fn merge(&mut self, stored: Record, profiles: &Profiles, now: Time) {
-        for (sort, name, fact) in stored.facts.iter() {
+        let void = self.record.description.void_until;
+        for (sort, name, fact) in
+            stored.facts.iter().filter(|(sort, _, fact)| *sort != Sort::Reading || Some(fact.at) > void)
+        {
             self.record.facts.merge(sort, name, fact.clone(), now);
         }
         let ours = &mut self.record.description;
@@ -212,6 +253,8 @@ impl State {
         match &self.profile {
             Some(profile) if !profile.sources.is_empty() => Route::Link,
             Some(profile) if profile.advertised_fields().next().is_some() => Route::Advertisements,
+            // Its key is for its scripts.
+            Some(profile) if !decodes && profile.has_scripts() => Route::Link,
             _ if decodes || self.settings.key.is_some() => Route::Advertisements,
             _ => Route::Link,
         }
@@ -243,7 +286,10 @@ impl State {
 
     /// False for one that was saved because of a profile which is now gone.
     pub fn is_recognised(&self) -> bool {
-        self.profile.is_some() || self.record.description.identity.is_some() || self.standard_kind().is_some()
+        self.profile.is_some()
+            || self.spec.is_some()
+            || self.record.description.identity.is_some()
+            || self.standard_kind().is_some()
     }
 
     /// Some sensors have a fixed address that only looks like a rotating one.
@@ -316,16 +362,46 @@ impl State {
     }
 
     fn choose_profile(&mut self, advertisement: &Advertisement, profiles: &Profiles) {
-        let chosen = match &self.settings.profile {
-            Some(name) => profiles.named(name),
-            None => profiles.choose(self.record.address, advertisement, self.profile.as_ref()),
+        let named = self.settings.profile.as_ref().map(|name| profiles.installed(name));
+        // A draft must not change what a known sensor reports.
+        let is_sensor = self.record.description.identity.as_ref().is_some_and(|identity| identity.kind != "beacon");
+        let (mut profile, mut spec) = match named.flatten() {
+            Some(named) if named.is_spec() => (None, Some(named.clone())),
+            named => (named.cloned(), None),
         };
-        if chosen.map(Arc::as_ptr) != self.profile.as_ref().map(Arc::as_ptr) {
-            self.record.description.service_data = advertisement.service_data.clone();
-            self.record.description.manufacturer_data = advertisement.manufacturer_data.clone();
-            self.profile = chosen.cloned();
-            self.describe_again();
+        for found in profiles.matching(self.record.address, advertisement, &[&self.profile, &self.spec]) {
+            if found.is_spec() {
+                spec.get_or_insert_with(|| found.clone());
+            } else if named.is_none_or(|named| named.is_some_and(|it| it.is_spec())) && !(found.is_draft() && is_sensor)
+            {
+                profile.get_or_insert_with(|| found.clone());
+            }
         }
+        let pointers = |pair: [&Option<Arc<Profile>>; 2]| pair.map(|one| one.as_ref().map(Arc::as_ptr));
+        if pointers([&profile, &spec]) == pointers([&self.profile, &self.spec]) {
+            return;
+        }
+        let description = &mut self.record.description;
+        if let Some(profile) = &profile {
+            description.service_data = advertisement.service_data.clone();
+            description.manufacturer_data = advertisement.manufacturer_data.clone();
+            let layout = profile.layout();
+            if description.layout.is_some_and(|earlier| Some(earlier) != layout) {
+                self.void_readings();
+            }
+            self.record.description.layout = layout;
+        } else if self.profile.is_some() && description.layout.take().is_some() {
+            self.void_readings();
+        }
+        (self.profile, self.spec) = (profile, spec);
+        self.describe_again();
+    }
+
+    /// Drops readings that other fields decoded, which would otherwise stay for ever under their old names.
+    fn void_readings(&mut self) {
+        let latest = self.record.facts.of(Sort::Reading).map(|(_, fact)| fact.at).max();
+        self.record.description.void_until = self.record.description.void_until.max(latest);
+        self.record.facts.forget(Sort::Reading);
     }
 }
 

@@ -139,7 +139,7 @@ async fn descriptor(connection: &mut Connection, of: &Characteristic, uuid: Uuid
 }
 
 /// A peripheral's words as a name that is safe in any tool or key.
-fn slug(text: &str) -> Option<String> {
+pub fn slug(text: &str) -> Option<String> {
     let words: Vec<_> = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
     let slug = format!("{:.32}", words.join("_").to_ascii_lowercase());
     (!slug.is_empty()).then_some(slug)

@@ -7,7 +7,10 @@ use hashlink::LinkedHashMap;
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::bytes::{Hex, Part, Template};
+use super::{
+    Script,
+    bytes::{Hex, Part, Template},
+};
 use crate::{
     central::{Connection, Subscription},
     decode::{Decoded, Field, Reading, Type},
@@ -15,13 +18,15 @@ use crate::{
 };
 
 /// The longest value that GATT allows.
-const MAX_VALUE: usize = 512;
+pub(super) const MAX_VALUE: usize = 512;
 /// A gathered reply stops growing here.
 const MAX_REPLY: usize = 16 * 1024;
 
 #[derive(Debug)]
 pub struct Command {
     pub operation: Operation,
+    /// In place of steps.
+    pub script: Option<Script>,
     pub(super) parameters: Vec<Parameter>,
     pub(super) steps: Vec<Step>,
 }
@@ -178,8 +183,13 @@ impl Command {
 
 impl Parameter {
     pub fn encode(&self, given: Option<&Value>, bytes: &mut Vec<u8>) -> Result<(), Failure> {
+        encode_argument(&self.field, self.value(given), bytes)
+    }
+
+    /// What was given or else the default, with a choice's value in place of its word.
+    pub fn value<'a>(&'a self, given: Option<&'a Value>) -> &'a Value {
         let value = given.or(self.default.as_ref()).unwrap_or(&Value::Null);
-        encode_argument(&self.field, value.as_str().and_then(|word| self.choices.get(word)).unwrap_or(value), bytes)
+        value.as_str().and_then(|word| self.choices.get(word)).unwrap_or(value)
     }
 }
 

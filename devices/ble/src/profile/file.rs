@@ -2,20 +2,26 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
+    path::Path,
     time::Duration,
 };
 
 use bmahs_protocol::{Arg, Kind, Operation, common};
 use hashlink::LinkedHashMap;
-use serde::Deserialize;
+use serde::{
+    Deserialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
 use super::{
-    Command, Profile, Source, argument_for,
+    Command, Origin, Profile, Script, Source, Text, argument_for,
     bytes::{Hex, Template},
     command::{Parameter, Patience, Reply, Step},
     rule::{Payload, Rule, RuleKeys, ShortUuid},
+    script::Code,
+    spec::{Hints, SPEC_KEYS, TYPED_KEYS},
 };
 use crate::{
     decode::{Endian, Field, Type},
@@ -24,7 +30,7 @@ use crate::{
 
 const VERSION: u32 = 1;
 /// Operations that every peripheral has or may have.
-const RESERVED_OPERATIONS: [&str; 3] = ["read", "watch", "manual"];
+const RESERVED_OPERATIONS: [&str; 4] = ["read", "watch", "history", "manual"];
 /// Keys that requests and results already use.
 const RESERVED_ARGUMENTS: [&str; 3] = ["agent", "token", "action"];
 const RESERVED_RESULTS: [&str; 3] = ["readings", "confirmed", "token"];
@@ -37,11 +43,10 @@ const RECEIVE_TIMEOUT: f64 = 5.0;
 type Fault = (u64, String);
 type List<T> = Vec<Spanned<T>>;
 
-pub fn parse(text: &str) -> Result<Profile, Fault> {
-    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+pub fn parse(file: &Path, text: &str) -> Result<Profile, Fault> {
+    let text = &text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n");
     let mut lines = text.split_inclusive('\n');
     let is_fence = |line: &&str| line.trim_end() == "---";
-    let opening = text.len() - text.trim_start().len();
     if !lines.find(|line| !line.trim().is_empty()).is_some_and(|line| is_fence(&line)) {
         return Err((1, "a profile starts with a line `---`, then its YAML, then another `---`".into()));
     }
@@ -49,13 +54,33 @@ pub fn parse(text: &str) -> Result<Profile, Fault> {
     let manual: String = lines.collect();
     // Parsed from the start of the file, so that its line numbers are the file's.
     let front = text[..text.len() - manual.len()].trim_end().trim_end_matches("---");
+    let given: Vec<_> = yaml::<LinkedHashMap<String, IgnoredAny>>(front)?.into_iter().map(|(key, _)| key).collect();
+    let is_spec = !given.iter().any(|key| TYPED_KEYS.iter().any(|typed| key.eq_ignore_ascii_case(typed)));
+    let keys = if is_spec { yaml::<SpecKeys>(front)?.into() } else { yaml::<ProfileKeys>(front)? };
+    let mut profile = keys.check(file, text, manual.trim())?;
+    if profile.rules.is_empty() {
+        profile.rules = yaml::<Hints>(front)?.rules();
+    }
+    profile.ignored = is_spec.then(|| given.into_iter().filter(|key| !SPEC_KEYS.contains(&&**key)).collect());
+    Ok(profile)
+}
+
+fn yaml<T: DeserializeOwned>(front: &str) -> Result<T, Fault> {
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
-    let keys: ProfileKeys = serde_saphyr::from_str_with_options(front, options).map_err(|error| {
-        let message = error.to_string();
-        let line = error.location().map_or(text[..opening].lines().count() as u64 + 1, |location| location.line());
+    serde_saphyr::from_str_with_options(front, options).map_err(|error| {
+        let (message, opening) = (error.to_string(), front.len() - front.trim_start().len());
+        let line = error.location().map_or(front[..opening].lines().count() as u64 + 1, |location| location.line());
         (line, message.rsplit_once(" at line ").map_or(&*message, |(what, _)| what).to_owned())
-    })?;
-    keys.check(manual.trim().replace("\r\n", "\n"))
+    })
+}
+
+/// Its other keys are its author's own business.
+#[derive(Deserialize)]
+struct SpecKeys {
+    kind: Spanned<String>,
+    name: Spanned<String>,
+    #[serde(default)]
+    summary: Value,
 }
 
 #[derive(Deserialize)]
@@ -75,6 +100,11 @@ struct ProfileKeys {
     readings: List<SourceKeys>,
     #[serde(default)]
     operations: List<OperationKeys>,
+    library: Option<Spanned<String>>,
+    #[serde(default, rename = "device_name_contains")]
+    _name_hint: IgnoredAny,
+    #[serde(default, rename = "service_uuids")]
+    _service_hint: IgnoredAny,
 }
 
 #[derive(Deserialize)]
@@ -99,7 +129,14 @@ struct OperationKeys {
     description: String,
     #[serde(default)]
     args: List<ArgumentKeys>,
+    result: Option<String>,
+    #[serde(default)]
     steps: List<StepKeys>,
+    script: Option<Spanned<String>>,
+    #[serde(default)]
+    writes: Vec<Selector>,
+    #[serde(default)]
+    receives: Vec<Selector>,
 }
 
 #[derive(Deserialize)]
@@ -142,8 +179,27 @@ struct StepKeys {
     keep: Option<bool>,
 }
 
+impl From<SpecKeys> for ProfileKeys {
+    fn from(SpecKeys { kind, name, summary }: SpecKeys) -> Self {
+        Self {
+            kind,
+            name,
+            summary: summary.as_str().map(Into::into),
+            version: None,
+            device_type: None,
+            rules: Vec::new(),
+            advertisement: Vec::new(),
+            readings: Vec::new(),
+            operations: Vec::new(),
+            library: None,
+            _name_hint: IgnoredAny,
+            _service_hint: IgnoredAny,
+        }
+    }
+}
+
 impl ProfileKeys {
-    fn check(self, manual: String) -> Result<Profile, Fault> {
+    fn check(self, file: &Path, text: &str, manual: &str) -> Result<Profile, Fault> {
         require(&self.kind, self.kind.value == "ble-protocol", "`kind` must be ble-protocol")?;
         if let Some(version) = &self.version {
             require(version, version.value == VERSION, "this program reads profiles of version 1 only")?;
@@ -151,14 +207,18 @@ impl ProfileKeys {
         let name = self.name.value.trim().to_owned();
         require(&self.name, !name.is_empty(), "`name` must not be empty")?;
         require(&self.name, self.operations.len() <= MAX_OPERATIONS, "a profile may have 128 operations at most")?;
-        let mut names = HashSet::new();
+        let (mut names, library) = (HashSet::new(), self.library.map(code).transpose()?);
         Ok(Profile {
             kind: self.device_type.map_or(Ok("peripheral".into()), |kind| at(kind, |kind| Ok(word(kind)?)))?,
             summary: self
                 .summary
                 .map_or_else(|| format!("A Bluetooth LE peripheral: {name}."), |text| text.trim().into()),
             name,
-            manual,
+            manual: manual.into(),
+            origin: Origin::Installed,
+            file: file.into(),
+            ignored: None,
+            text: Text(text.into()),
             rules: each(self.rules, |keys| Ok(Rule::try_from(keys)?))?,
             broadcasts: each(self.advertisement, |keys| {
                 let payload = Payload::new(keys.service_data, keys.manufacturer)?;
@@ -172,14 +232,14 @@ impl ProfileKeys {
                 if taken || !names.insert(keys.name.clone()) {
                     return Err(format!("there is already an operation called `{}`", keys.name).into());
                 }
-                keys.check()
+                keys.check(library.as_ref())
             })?,
         })
     }
 }
 
 impl OperationKeys {
-    fn check(self) -> Result<Command, Complaint> {
+    fn check(self, library: Option<&Code>) -> Result<Command, Complaint> {
         let mut operation = Operation::new(word(self.name)?, self.description.trim());
         let declared: Vec<_> = self.args.iter().map(|arg| arg.value.name.clone()).collect();
         let (mut used, mut results, mut waiting) = (HashSet::new(), HashSet::new(), Duration::ZERO);
@@ -208,6 +268,22 @@ impl OperationKeys {
                 None => Ok(step),
             }
         })?;
+        let script = match self.script {
+            Some(_) if !steps.is_empty() => return Err("give `steps` or a `script`, not both".into()),
+            Some(text) => {
+                used.extend(declared);
+                Some(Script {
+                    library: library.cloned(),
+                    code: code(text)?,
+                    writes: self.writes,
+                    receives: self.receives,
+                })
+            }
+            None if self.writes.len() + self.receives.len() > 0 => {
+                return Err("`writes` and `receives` belong to a `script`".into());
+            }
+            None => None,
+        };
         let parameters = each(self.args, |keys| {
             if !used.remove(&keys.name) {
                 return Err(format!("`{}` is declared twice, or no step uses it", keys.name).into());
@@ -216,22 +292,23 @@ impl OperationKeys {
             operation.args.push(arg);
             Ok(parameter)
         })?;
-        if steps.is_empty() {
-            return Err("an operation needs at least one step".into());
+        if steps.is_empty() && script.is_none() {
+            return Err("an operation needs at least one step, or a `script`".into());
         }
         let keeps = |step: &Step| matches!(step, Step::Read { reply, .. } | Step::Receive { reply, .. } if reply.keep);
         if steps.iter().any(keeps) {
             operation.returns.push(Arg::new("readings", Kind::Object, "Each name, with its `value` and `unit`."));
         }
-        operation.read_only = !steps.iter().any(|step| matches!(step, Step::Write { .. }));
+        operation.read_only = script.is_none() && !steps.iter().any(|step| matches!(step, Step::Write { .. }));
         if operation.name == "status" && !operation.read_only {
             return Err("gateways take `status` for read-only, so an operation that writes needs another name".into());
         }
-        operation.result = if operation.read_only { "What the peripheral gave." } else { "It was sent once." }.into();
+        let usual = if operation.read_only { "What the peripheral gave." } else { "It was sent once." };
+        operation.result = self.result.as_deref().unwrap_or(usual).trim().into();
         if !operation.read_only {
             operation.returns.push(Arg::bool("confirmed", "Whether the peripheral acknowledged it."));
         }
-        Ok(Command { operation, parameters, steps })
+        Ok(Command { operation, parameters, steps, script })
     }
 }
 
@@ -339,6 +416,10 @@ fn require<T>(place: &Spanned<T>, holds: bool, message: &str) -> Result<(), Faul
     if holds { Ok(()) } else { Err((place.referenced.line(), message.into())) }
 }
 
+fn code(text: Spanned<String>) -> Result<Code, Fault> {
+    Code::new(&text.value, text.defined.line())
+}
+
 fn fields(list: List<Field>) -> Result<Vec<Field>, Fault> {
     let mut names = HashSet::new();
     each(list, |field| {
@@ -350,7 +431,7 @@ fn fields(list: List<Field>) -> Result<Vec<Field>, Fault> {
     })
 }
 
-fn word(text: String) -> Result<String, String> {
+pub fn word(text: String) -> Result<String, String> {
     let plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
     if plain && text.len() <= 40 && text.starts_with(|c: char| c.is_ascii_lowercase()) {
         return Ok(text);

@@ -2,29 +2,30 @@
 
 mod bytes;
 mod command;
+mod drafts;
 mod file;
+mod library;
 mod rule;
+mod script;
+mod spec;
 
 use std::{
-    fmt, fs, io,
+    fmt, fs,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
+use serde::Serialize;
+
 pub use command::{Command, Output, argument_for, encode_argument};
+pub use drafts::DraftError;
+pub use library::{Places, Profiles};
+pub use script::Script;
 
 use crate::{
     decode::{Advertisement, Field, Reading},
     radio::{Address, Selector},
 };
 
-const SHIPPED: [(&str, &str); 4] = [
-    ("switchbot-bot.md", include_str!("../../profiles/switchbot-bot.md")),
-    ("switchbot-curtain.md", include_str!("../../profiles/switchbot-curtain.md")),
-    ("mi-flora.md", include_str!("../../profiles/mi-flora.md")),
-    // Last, because many products offer this service beside their own.
-    ("nordic-uart.md", include_str!("../../profiles/nordic-uart.md")),
-];
 const MAX_FILE: u64 = 1 << 20;
 
 #[derive(Debug)]
@@ -38,6 +39,11 @@ pub struct Profile {
     /// What `read` and `watch` connect for.
     pub sources: Vec<Source>,
     pub commands: Vec<Command>,
+    pub origin: Origin,
+    pub file: PathBuf,
+    /// The keys of a spec that mean nothing here; none if it is not a spec.
+    pub ignored: Option<Vec<String>>,
+    text: Text,
     rules: Vec<rule::Rule>,
     broadcasts: Vec<(rule::Payload, Vec<Field>)>,
 }
@@ -49,11 +55,20 @@ pub struct Source {
     pub fields: Vec<Field>,
 }
 
-/// Profiles in order of precedence.
-#[derive(Clone, Debug, Default)]
-pub struct Profiles(Vec<Arc<Profile>>);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    /// The operator's own.
+    Installed,
+    Shipped,
+    /// Saved through an operation, so perhaps by a model.
+    Draft,
+}
 
-#[derive(Debug, PartialEq)]
+/// The whole file, which is too long to print.
+struct Text(String);
+
+#[derive(Clone, Debug, PartialEq)]
 pub struct ProfileError {
     pub file: PathBuf,
     /// Counted from 1; none if the fault is with the whole file.
@@ -62,9 +77,8 @@ pub struct ProfileError {
 }
 
 impl Profile {
-    /// `file` is only for error messages.
     pub fn parse(file: &Path, text: &str) -> Result<Self, ProfileError> {
-        file::parse(text).map_err(|(line, message)| ProfileError { file: file.into(), line: Some(line), message })
+        file::parse(file, text).map_err(|(line, message)| ProfileError { file: file.into(), line: Some(line), message })
     }
 
     pub fn load(file: &Path) -> Result<Self, ProfileError> {
@@ -72,6 +86,35 @@ impl Profile {
             return Err(ProfileError::whole(file, "a profile may be 1 MiB at most"));
         }
         Self::parse(file, &fs::read_to_string(file).map_err(|error| ProfileError::whole(file, error))?)
+    }
+
+    pub fn text(&self) -> &str {
+        &self.text.0
+    }
+
+    /// Whether it is only for reading, as ble-mcp-server's specs are.
+    pub fn is_spec(&self) -> bool {
+        self.ignored.is_some()
+    }
+
+    pub fn is_draft(&self) -> bool {
+        self.origin == Origin::Draft
+    }
+
+    pub fn has_scripts(&self) -> bool {
+        self.commands.iter().any(|command| command.script.is_some())
+    }
+
+    /// The fields that `read` gives.
+    pub fn reading_fields(&self) -> impl Iterator<Item = &Field> {
+        self.sources.iter().flat_map(|source| &source.fields).chain(self.advertised_fields())
+    }
+
+    /// A fingerprint of those fields, if it has any.
+    pub fn layout(&self) -> Option<u32> {
+        let fields: Vec<_> = self.reading_fields().collect();
+        let json = serde_json::to_vec(&fields).ok().filter(|_| !fields.is_empty())?;
+        Some(crc::Crc::<u32>::new(&crc::CRC_32_ISCSI).checksum(&json))
     }
 
     pub fn matches(&self, address: Address, advertisement: &Advertisement) -> bool {
@@ -88,69 +131,15 @@ impl Profile {
         let present = self.broadcasts.iter().filter_map(|(payload, fields)| Some((payload.of(advertisement)?, fields)));
         present.flat_map(|(data, fields)| fields.iter().filter_map(|field| field.reading(data).ok())).collect()
     }
-}
 
-impl Profiles {
-    /// Loads each file, and the `.md` files of each folder in the order of their names. Earlier ones come first.
-    pub fn load(paths: &[PathBuf]) -> Result<Self, ProfileError> {
-        let mut loaded: Vec<(PathBuf, Profile)> = Vec::new();
-        for path in paths {
-            for file in files(path).map_err(|error| ProfileError::whole(path, error))? {
-                if loaded.iter().any(|(earlier, _)| *earlier == file) {
-                    continue;
-                }
-                let profile = Profile::load(&file)?;
-                if let Some((first, _)) = loaded.iter().find(|(_, other)| other.is_called(&profile.name)) {
-                    let clash = format!("{} already has the name {:?}", first.display(), profile.name);
-                    return Err(ProfileError::whole(&file, clash));
-                }
-                loaded.push((file, profile));
-            }
-        }
-        Ok(loaded.into_iter().map(|(_, profile)| profile).collect())
-    }
-
-    /// Adds the shipped profiles, after these and unless one of these has the same name.
-    pub fn with_shipped(mut self) -> Self {
-        for (file, text) in SHIPPED {
-            let profile = Profile::parse(file.as_ref(), text).expect("a test parses every shipped profile");
-            if self.named(&profile.name).is_none() {
-                self.0.push(Arc::new(profile));
-            }
-        }
-        self
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Arc<Profile>> {
-        self.0.iter()
-    }
-
-    pub fn named(&self, name: &str) -> Option<&Arc<Profile>> {
-        self.iter().find(|profile| profile.is_called(name))
-    }
-
-    /// The first that matches. `current` counts as matching, since a peripheral does not say everything in each packet.
-    pub fn choose(
-        &self,
-        address: Address,
-        advertisement: &Advertisement,
-        current: Option<&Arc<Profile>>,
-    ) -> Option<&Arc<Profile>> {
-        self.iter().find(|profile| {
-            current.is_some_and(|it| Arc::ptr_eq(it, profile)) || profile.matches(address, advertisement)
-        })
-    }
-}
-
-impl Profile {
     fn is_called(&self, name: &str) -> bool {
         self.name.eq_ignore_ascii_case(name.trim())
     }
 }
 
-impl FromIterator<Profile> for Profiles {
-    fn from_iter<T: IntoIterator<Item = Profile>>(profiles: T) -> Self {
-        Self(profiles.into_iter().map(Arc::new).collect())
+impl fmt::Debug for Text {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
     }
 }
 
@@ -168,17 +157,3 @@ impl fmt::Display for ProfileError {
 }
 
 impl std::error::Error for ProfileError {}
-
-fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
-    if !path.is_dir() {
-        return Ok(vec![path.into()]);
-    }
-    let mut files = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    // Editors and macOS leave hidden files beside the real ones.
-    files.retain(|file| {
-        let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        name.ends_with(".md") && !name.starts_with('.') && name != "readme.md"
-    });
-    files.sort();
-    Ok(files)
-}

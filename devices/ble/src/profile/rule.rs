@@ -45,6 +45,16 @@ pub struct RuleKeys {
 pub struct ShortUuid(Uuid);
 
 impl Rule {
+    const EMPTY: Self = Self { address: None, name: None, service: None, payload: None, start: Vec::new() };
+
+    pub fn by_name(pattern: &str) -> Self {
+        Self { name: Some(WildMatch::new_case_insensitive(pattern)), ..Self::EMPTY }
+    }
+
+    pub fn by_service(service: Uuid) -> Self {
+        Self { service: Some(service), ..Self::EMPTY }
+    }
+
     pub fn holds(&self, address: Address, advertisement: &Advertisement) -> bool {
         let starts = |data: &[u8]| {
             data.len() >= self.start.len()

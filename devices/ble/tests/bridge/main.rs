@@ -3,8 +3,10 @@
 mod adapter;
 mod control;
 mod crowd;
+mod history;
 mod links;
 mod profiles;
+mod scripts;
 mod sensors;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};

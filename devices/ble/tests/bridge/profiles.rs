@@ -1,4 +1,7 @@
-use bmahs_ble::{PeripheralSettings, profile::Profiles};
+use bmahs_ble::{
+    PeripheralSettings,
+    profile::{Places, Profiles},
+};
 use bmahs_device::fields;
 use serde_json::json;
 
@@ -84,11 +87,11 @@ operations:
 fn a_folder_gives_its_profiles_and_refuses_two_of_one_name() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
-    let load = || Profiles::load(&[folder.path().into()]);
+    let load = || Profiles::load(Places { named: vec![folder.path().into()], ..Places::default() });
     write("Plug.MD", PLUG);
     write("uart.md", &PLUG.replace("name: Plug", "name: nordic uart"));
     ["README.md", "._Plug.md", "notes.txt"].into_iter().for_each(|name| write(name, "not a profile"));
-    let profiles = load().unwrap().with_shipped();
+    let profiles = load().unwrap();
     let names: Vec<_> = profiles.iter().map(|profile| &*profile.name).collect();
     assert_eq!(names, ["Plug", "nordic uart", "SwitchBot Bot", "SwitchBot Curtain", "Mi Flora"]);
 
@@ -111,7 +114,7 @@ async fn the_operator_can_give_a_profile_to_a_peripheral_that_no_rule_matches() 
     let mut settings = granting(&[]);
     settings.peripherals.insert(address(1), PeripheralSettings { profile: Some("plug".into()), ..Default::default() });
     let bench = Bench::new([shy], settings).await;
-    assert_eq!(bench.actions(1), ["read", "watch", "switch", "run_for"]);
+    assert_eq!(bench.actions(1), ["read", "watch", "history", "switch", "run_for"]);
     assert_eq!(bench.read(1).await.unwrap()["readings"]["on"]["value"], true);
 }
 

@@ -204,10 +204,10 @@ async fn a_change_of_settings_starts_and_stops_polling_and_brings_and_takes_devi
     let bench = Bench::new([station(1)], Settings::default()).await;
     let polled = PeripheralSettings { read_every: Some(Duration::from_secs(100)), ..Default::default() };
     let both = [(address(1), polled), (address(2), PeripheralSettings::default())];
-    bench.bridge.reconfigure(Default::default(), both.into()).await;
+    bench.bridge.reconfigure(Default::default(), both.into(), Default::default()).await;
     pass(150).await;
     assert_eq!((bench.ids(), bench.with(1, |it| it.links)), (vec![id(1), id(2)], 2));
-    bench.bridge.reconfigure(Default::default(), Default::default()).await;
+    bench.bridge.reconfigure(Default::default(), Default::default(), Default::default()).await;
     pass(500).await;
     assert_eq!((bench.ids(), bench.with(1, |it| it.links)), (vec![id(1)], 2));
 }

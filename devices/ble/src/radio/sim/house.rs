@@ -1,10 +1,13 @@
 //! The peripherals of the demo, each speaking its maker's real format.
 
+use std::f64::consts::TAU;
+
+use jiff::{Timestamp, tz::TimeZone};
 use uuid::{Uuid, uuid};
 
 use super::{Peripheral, Sim};
 use crate::{
-    decode::uuid16,
+    decode::{Reading, uuid16},
     radio::{Address, Properties},
 };
 
@@ -22,6 +25,34 @@ impl Sim {
             .into_iter()
             .for_each(|peripheral| sim.add(peripheral));
         sim
+    }
+
+    /// What the sensors of the house read at an earlier time, in seconds since 1970. Every night the back door stands
+    /// open from two until half past three, and the bedroom cools.
+    pub fn past_of_house(address: Address, time: i64) -> Vec<Reading> {
+        let local = Timestamp::from_second(time).unwrap_or_default().to_zoned_datetime(TimeZone::system());
+        let hour = f64::from(local.hour()) + f64::from(local.minute()) / 60.0;
+        let warmth = ((hour - 15.0) / 24.0 * TAU).cos();
+        let draught = ((hour - 2.0) / 1.5).min((7.0 - hour) / 3.5).max(0.0);
+        let reading = |name: &'static str, value: f64, unit: &'static str| Reading {
+            name: name.into(),
+            value: ((value * 10.0).round() / 10.0).into(),
+            unit: (!unit.is_empty()).then_some(unit.into()),
+        };
+        match address {
+            Address::Mac([.., 1]) => vec![
+                reading("temperature", 21.0 + 0.8 * warmth - 5.0 * draught, "°C"),
+                reading("humidity", 46.0 - 2.0 * warmth + 12.0 * draught, "%"),
+                reading("battery", 93.0, "%"),
+            ],
+            Address::Mac([.., 2]) => {
+                vec![reading("door", (2.0..3.5).contains(&hour).into(), ""), reading("battery", 71.0, "%")]
+            }
+            Address::Mac([.., 3]) => {
+                vec![reading("temperature", 9.0 + 5.0 * warmth, "°C"), reading("humidity", 74.0 - 10.0 * warmth, "%")]
+            }
+            _ => Vec::new(),
+        }
     }
 }
 

@@ -1,13 +1,19 @@
 //! Records on disk, in an SQLite file that several processes may share. Every call blocks.
 
+mod history;
+
 use std::{
     collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
 use rusqlite::{Connection, TransactionBehavior, params};
+use tokio::sync::{Mutex, OwnedMutexGuard};
+
+pub use history::MAX_SERIES;
 
 use crate::{
     radio::Address,
@@ -33,6 +39,9 @@ const SCHEMA: &str = "
         UNIQUE (address, sort, name)
     ) STRICT;";
 const BUSY: Duration = Duration::from_secs(5);
+
+/// The store of this process, if it has one.
+pub struct SharedStore(Arc<Mutex<Option<Store>>>);
 
 pub struct Store {
     path: PathBuf,
@@ -62,6 +71,29 @@ enum Cause {
     Json(#[from] serde_json::Error),
 }
 
+impl SharedStore {
+    pub fn new(store: Option<Store>) -> Self {
+        Self(Arc::new(store.into()))
+    }
+
+    /// Does blocking work on another thread, and hands back the lock still held, so that the caller can make the same
+    /// change in memory before anyone looks.
+    pub async fn with<T: Default + Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Store) -> Result<T, StoreError> + Send + 'static,
+    ) -> (OwnedMutexGuard<Option<Store>>, Result<T, StoreError>) {
+        let mut store = self.0.clone().lock_owned().await;
+        if store.is_none() {
+            return (store, Ok(T::default()));
+        }
+        let task = tokio::task::spawn_blocking(move || {
+            let result = store.as_mut().map_or(Ok(T::default()), work);
+            (store, result)
+        });
+        task.await.expect("the store does not panic")
+    }
+}
+
 impl Store {
     pub fn new(path: PathBuf, limit: usize) -> Self {
         Self { path, connection: None, loaded: None, limit }
@@ -69,7 +101,7 @@ impl Store {
 
     /// Every record, if another process has changed any since the last call; otherwise none.
     pub fn changes(&mut self) -> Result<Vec<Record>, StoreError> {
-        if self.connection.is_none() && !self.path.exists() {
+        if !self.exists() {
             return Ok(Vec::new());
         }
         let loaded = self.loaded;
@@ -89,7 +121,11 @@ impl Store {
             let prune =
                 "DELETE FROM peripherals WHERE address IN (SELECT address FROM peripherals WHERE choice = 'none'
                 ORDER BY description ->> 'settled' DESC, heard DESC LIMIT -1 OFFSET ?)";
-            Ok(db.execute(prune, [limit]).map(drop)?)
+            if db.execute(prune, [limit])? > 0 {
+                // Their rows of history expire in time.
+                db.execute("DELETE FROM series WHERE address NOT IN (SELECT address FROM peripherals)", [])?;
+            }
+            Ok(())
         })
     }
 
@@ -111,10 +147,17 @@ impl Store {
         self.transact(TransactionBehavior::Immediate, |db| {
             let address = record.address.to_string();
             db.execute("DELETE FROM peripherals WHERE address = ?", [&address])?;
+            if record.choice == Choice::Forgotten {
+                history::erase(db, &address)?;
+            }
             let insert = "INSERT INTO peripherals (address, choice, given_name, description) VALUES (?, ?, ?, '{}')";
             db.execute(insert, params![address, choice, name])?;
             save(db, record)
         })
+    }
+
+    fn exists(&self) -> bool {
+        self.connection.is_some() || self.path.exists()
     }
 
     fn transact<T>(
@@ -136,16 +179,20 @@ impl Store {
     }
 }
 
+/// Makes a folder and its parents, readable by this user alone.
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    let mut folder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut folder, 0o700);
+    folder.recursive(true).create(path)
+}
+
 fn open(path: &Path) -> Result<Connection, Cause> {
     // Readings tell when someone is at home, so the file is private from the start.
-    let (mut folder, mut file) = (fs::DirBuilder::new(), fs::OpenOptions::new());
+    let mut file = fs::OpenOptions::new();
     #[cfg(unix)]
-    {
-        use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-        folder.mode(0o700);
-        file.mode(0o600);
-    }
-    path.parent().map(|parent| folder.recursive(true).create(parent)).transpose()?;
+    std::os::unix::fs::OpenOptionsExt::mode(&mut file, 0o600);
+    path.parent().map(create_private_dir).transpose()?;
     if !path.exists() {
         file.create(true).append(true).open(path)?;
     }
@@ -157,7 +204,9 @@ fn open(path: &Path) -> Result<Connection, Cause> {
     if version(&connection)? != VERSION {
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         match version(&transaction)? {
-            0 => transaction.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {VERSION};"))?,
+            0 => {
+                transaction.execute_batch(&format!("{SCHEMA} {} PRAGMA user_version = {VERSION};", history::SCHEMA))?
+            }
             VERSION => {}
             other => return Err(Cause::Newer(other)),
         }
@@ -206,6 +255,13 @@ fn save(db: &Connection, record: &Record) -> Result<(), Cause> {
          WHERE choice != 'forgotten' AND (heard IS NULL OR heard <= ?3 OR heard > ?4)",
     )?
     .execute(params![address, description, record.heard.map(|heard| heard.0), now])?;
+    if let Some(Time(void)) = record.description.void_until {
+        db.prepare_cached("DELETE FROM facts WHERE address = ? AND sort = ? AND at <= ?")?.execute(params![
+            address,
+            Sort::Reading.key(),
+            void
+        ])?;
+    }
     let mut upsert = db.prepare_cached(
         "INSERT INTO facts SELECT ?1, ?2, ?3, ?4, ?5, ?6 FROM peripherals WHERE address = ?1 AND choice != 'forgotten'
          ON CONFLICT DO UPDATE SET value = ?4, unit = ?5, at = ?6 WHERE at <= ?6 OR at > ?7",
@@ -220,14 +276,14 @@ fn save(db: &Connection, record: &Record) -> Result<(), Cause> {
 mod tests {
     use super::*;
 
-    fn record(number: u8, temperature: f64, at: i64) -> Record {
+    pub fn record(number: u8, temperature: f64, at: i64) -> Record {
         let mut record = Record { heard: Some(Time(at)), ..Record::new(Address::Mac([2, 0, 0, 0, 0, number])) };
         let fact = Fact { value: temperature.into(), unit: Some("°C".into()), at: Time(at) };
         record.facts.merge(Sort::Reading, "temperature", fact, Time(at));
         record
     }
 
-    fn two_stores(limit: usize) -> (tempfile::TempDir, Store, Store) {
+    pub fn two_stores(limit: usize) -> (tempfile::TempDir, Store, Store) {
         let folder = tempfile::tempdir().unwrap();
         let store = || Store::new(folder.path().join("state/ble.sqlite"), limit);
         let (first, second) = (store(), store());

@@ -1,26 +1,26 @@
 //! Which peripherals are devices, and keeping them on the roster and on disk.
 
+mod reload;
+
 use std::{
     collections::{HashMap, HashSet},
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::Duration,
 };
 
 use bmahs_device::{Listing, Roster};
 use bmahs_protocol::DeviceId;
 use parking_lot::Mutex;
-use tokio::sync::OwnedMutexGuard;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     PeripheralSettings, SOURCE, Settings,
     central::{Central, Status},
     decode::recognise,
-    device::{Peripheral, State, Unsaved, standard_kind},
-    profile::Profiles,
+    device::{Peripheral, Shared, State, Unsaved, standard_kind},
     radio::{Address, Error, Sighting},
     record::{Choice, Record, Time},
-    store::{Store, StoreError},
+    store::{SharedStore, Store, StoreError},
 };
 
 /// Devices with rotating addresses. Each returns as a new one every quarter of an hour.
@@ -34,14 +34,12 @@ const FIRST_POLL: Duration = Duration::from_secs(15);
 
 pub struct Fleet {
     pub central: Arc<Central>,
-    own_profiles: Profiles,
-    profiles: OnceLock<Arc<Profiles>>,
+    shared: Arc<Shared>,
     configured: Mutex<HashMap<Address, PeripheralSettings>>,
+    reloading: tokio::sync::Mutex<()>,
     limit: usize,
     search: Duration,
     roster: Arc<dyn Roster>,
-    /// Held while a change to the store is made here too, so that the two never disagree.
-    store: Arc<tokio::sync::Mutex<Option<Store>>>,
     inner: Mutex<Inner>,
 }
 
@@ -67,13 +65,16 @@ impl Fleet {
         let store = settings.store.map(|path| Store::new(path, settings.max_devices));
         Self {
             central,
-            own_profiles: settings.profiles,
-            profiles: OnceLock::new(),
+            shared: Arc::new(Shared {
+                profiles: Mutex::new(Arc::new(settings.profiles)),
+                store: SharedStore::new(store),
+                past: settings.past,
+            }),
             configured: Mutex::new(settings.peripherals),
+            reloading: Default::default(),
             limit: settings.max_devices,
             search: settings.search,
             roster,
-            store: Arc::new(store.into()),
             inner: Mutex::default(),
         }
     }
@@ -93,7 +94,7 @@ impl Fleet {
     /// What a profile, a decoder or a standard service says that it is.
     pub fn recognise(&self, sighting: &Sighting) -> Option<String> {
         let advertisement = &sighting.advertisement;
-        (self.profiles().choose(sighting.address, advertisement, None).map(|profile| profile.name.clone()))
+        (self.profiles().matching(sighting.address, advertisement, &[]).next().map(|profile| profile.name.clone()))
             .or_else(|| standard_kind(&advertisement.service_uuids).map(|kind| kind.replace('_', " ")))
             .or_else(|| recognise(advertisement).map(|identity| identity.model.into()))
     }
@@ -165,7 +166,7 @@ impl Fleet {
             Choice::Forgotten => Record { choice: Choice::Forgotten, ..Record::new(address) },
             _ => Record { choice: choice.clone(), ..peripheral.with_state(|state| state.record.clone()) },
         };
-        let (_store, saved) = self.with_store(move |store| store.choose(&record)).await;
+        let (_store, saved) = self.shared.store.with(move |store| store.choose(&record)).await;
         saved?;
         if choice == Choice::Forgotten {
             self.forget(address);
@@ -188,7 +189,7 @@ impl Fleet {
             }
             Ok(records)
         };
-        let (_store, records) = self.with_store(changes).await;
+        let (_store, records) = self.shared.store.with(changes).await;
         let mut records = records?;
         records.sort_by_key(|record| std::cmp::Reverse((record.description.settled, record.heard)));
         for record in records {
@@ -196,7 +197,7 @@ impl Fleet {
             if record.choice == Choice::Forgotten {
                 self.forget(address);
             } else if let Some(member) = self.member(address) {
-                member.with_state(|state| state.merge(record, self.profiles(), Time::now()));
+                member.with_state(|state| state.merge(record, &self.profiles(), Time::now()));
             } else {
                 let peripheral = self.peripheral(record);
                 let (chosen, known) = peripheral.with_state(|state| (self.is_chosen(state), state.is_recognised()));
@@ -212,42 +213,13 @@ impl Fleet {
         Ok(())
     }
 
-    /// Adds the peripherals that the operator names and that have never been heard.
+    /// Adds the peripherals that the operator names, heard or not.
     pub fn admit_configured(&self) {
         let configured: Vec<_> = self.configured.lock().keys().copied().collect();
         for address in configured {
             self.inner.lock().forgotten.remove(&address);
             self.admit(self.peripheral(Record::new(address)));
         }
-    }
-
-    /// Follows a change in the operator's settings. Hellos are made anew, since they also tell of grants.
-    pub async fn reconfigure(&self, peripherals: HashMap<Address, PeripheralSettings>) -> Result<(), StoreError> {
-        let pinned = peripherals.values().filter_map(|settings| settings.profile.as_ref());
-        for name in pinned.filter(|name| self.profiles().named(name).is_none()) {
-            tracing::error!("there is no profile {name:?}; new profiles are read at the next start");
-        }
-        *self.configured.lock() = peripherals.clone();
-        for member in self.members() {
-            let (address, settings) =
-                (member.address(), peripherals.get(&member.address()).cloned().unwrap_or_default());
-            let (rescheduled, stays) = member.with_state(|state| {
-                let rescheduled = state.settings.read_every != settings.read_every;
-                state.reconfigure(settings, self.profiles());
-                (rescheduled, self.is_chosen(state) || state.is_recognised())
-            });
-            if !stays {
-                self.remove(address);
-            } else if rescheduled {
-                self.inner.lock().members.entry(address).and_modify(|entry| *entry = Member::new(member));
-            }
-        }
-        let recalled: Vec<_> =
-            self.inner.lock().forgotten.iter().filter(|it| peripherals.contains_key(it)).copied().collect();
-        let (_store, outcome) =
-            self.with_store(move |store| if recalled.is_empty() { Ok(()) } else { store.recall(&recalled) }).await;
-        self.admit_configured();
-        outcome
     }
 
     pub fn is_configured(&self, address: Address) -> bool {
@@ -270,12 +242,34 @@ impl Fleet {
             .unzip();
         // Taken even with nothing to save, so that a save under way has ended when this one returns.
         let (_store, saved) =
-            self.with_store(move |store| if records.is_empty() { Ok(()) } else { store.save(&records) }).await;
+            self.shared.store.with(move |store| if records.is_empty() { Ok(()) } else { store.save(&records) }).await;
         saved.inspect_err(|_| {
             members
                 .iter()
                 .for_each(|member| member.with_state(|state| state.unsaved = state.unsaved.max(Unsaved::Numbers)));
         })
+    }
+
+    /// Saves the history of every device that is no passer-by. It stays in memory if that fails.
+    pub async fn save_history(&self) -> Result<(), StoreError> {
+        let belongs = |state: &mut State| {
+            let stays = state.record.description.settled || state.is_sleepy() || self.is_chosen(state);
+            stays && !self.is_transient(state) && !state.history.0.is_empty()
+        };
+        let members: Vec<_> = self.members().into_iter().filter(|member| member.with_state(belongs)).collect();
+        if members.is_empty() {
+            return Ok(());
+        }
+        let append = move |store: &mut Store| {
+            let take = |state: &mut State| (state.record.address, std::mem::take(&mut state.history.0));
+            let sensors: Vec<_> = members.iter().map(|member| member.with_state(take)).collect();
+            store.append(&sensors).inspect_err(|_| {
+                for (member, (_, tracks)) in members.iter().zip(sensors) {
+                    member.with_state(|state| state.history.restore(tracks));
+                }
+            })
+        };
+        self.shared.store.with(append).await.1
     }
 
     /// Drops transient devices that have gone; and, if a newcomer found no room, others that have.
@@ -302,9 +296,8 @@ impl Fleet {
         (inner.unchosen, inner.transient) = (unchosen, transient);
     }
 
-    /// The shipped ones are parsed when first needed, which on a machine without Bluetooth is never.
-    fn profiles(&self) -> &Arc<Profiles> {
-        self.profiles.get_or_init(|| Arc::new(self.own_profiles.clone().with_shipped()))
+    fn settings_of(&self, address: Address) -> PeripheralSettings {
+        self.configured.lock().get(&address).cloned().unwrap_or_default()
     }
 
     fn is_chosen(&self, state: &State) -> bool {
@@ -316,8 +309,8 @@ impl Fleet {
     }
 
     fn peripheral(&self, record: Record) -> Arc<Peripheral> {
-        let settings = self.configured.lock().get(&record.address).cloned().unwrap_or_default();
-        Peripheral::new(State::new(record, settings, self.profiles()), self.central.clone(), self.profiles().clone())
+        let settings = self.settings_of(record.address);
+        Peripheral::new(State::new(record, settings, &self.profiles()), self.central.clone(), self.shared.clone())
     }
 
     /// Returns the member with that address, which is an earlier one if there is one.
@@ -344,22 +337,6 @@ impl Fleet {
         if inner.members.remove(&address).is_some() {
             self.roster.remove(&DeviceId::from_name(&address.device_id()));
         }
-    }
-
-    /// Does blocking work away from the radio's thread, and hands back the lock still held.
-    async fn with_store<T: Default + Send + 'static>(
-        &self,
-        work: impl FnOnce(&mut Store) -> Result<T, StoreError> + Send + 'static,
-    ) -> (OwnedMutexGuard<Option<Store>>, Result<T, StoreError>) {
-        let mut store = self.store.clone().lock_owned().await;
-        if store.is_none() {
-            return (store, Ok(T::default()));
-        }
-        let task = tokio::task::spawn_blocking(move || {
-            let result = store.as_mut().map_or(Ok(T::default()), work);
-            (store, result)
-        });
-        task.await.expect("the store does not panic")
     }
 }
 

@@ -1,0 +1,92 @@
+//! Following the operator's settings and the profile files while running.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use super::{Fleet, GONE, Member};
+use crate::{
+    PeripheralSettings,
+    profile::{Places, Profiles},
+    radio::Address,
+    store::{Store, StoreError},
+};
+
+/// A packet as recent as this is decoded again, since the system may not report it twice.
+const JUST_HEARD: Duration = Duration::from_secs(10);
+
+impl Fleet {
+    pub fn profiles(&self) -> Arc<Profiles> {
+        self.shared.profiles()
+    }
+
+    /// Takes the operator's settings as they are now.
+    pub async fn reconfigure(
+        &self,
+        peripherals: HashMap<Address, PeripheralSettings>,
+        places: Places,
+    ) -> Result<(), StoreError> {
+        let recalled: Vec<_> = peripherals.keys().copied().filter(|address| self.is_forgotten(*address)).collect();
+        *self.configured.lock() = peripherals;
+        let recall = move |store: &mut Store| if recalled.is_empty() { Ok(()) } else { store.recall(&recalled) };
+        let outcome = self.shared.store.with(recall).await.1;
+        self.admit_configured();
+        self.with_profiles(move |profiles| ((), Some(profiles.reread(places)))).await;
+        outcome
+    }
+
+    /// Reads the profile files again, if any looks changed.
+    pub async fn follow_profiles(&self) {
+        if self.profiles().places != Places::default() {
+            self.with_profiles(|profiles| ((), profiles.is_stale().then(|| profiles.reread(profiles.places.clone()))))
+                .await;
+        }
+    }
+
+    /// Does blocking work, which may give the next profiles.
+    async fn with_profiles<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Profiles) -> (T, Option<Profiles>) + Send + 'static,
+    ) -> T {
+        let _turn = self.reloading.lock().await;
+        let before = self.profiles();
+        let (result, next) = tokio::task::spawn_blocking(move || work(&before)).await.expect("loading does not panic");
+        if let Some(next) = next {
+            let known = self.profiles();
+            for fault in next.faults.iter().filter(|fault| !known.faults.contains(fault)) {
+                tracing::error!("{}; its last good version, if any, stays in force", fault.to_string().escape_debug());
+            }
+            *self.shared.profiles.lock() = Arc::new(next);
+            self.review();
+        }
+        result
+    }
+
+    /// Looks at every device and every stranger again.
+    fn review(&self) {
+        let (profiles, mut changed) = (self.profiles(), Vec::new());
+        for member in self.members() {
+            let settings = self.settings_of(member.address());
+            if let Some(name) = settings.profile.as_ref().filter(|name| profiles.installed(name).is_none()) {
+                tracing::error!("the configuration gives {} the profile {name:?}, and there is none", member.address());
+            }
+            let rescheduled = member.with_state(|state| state.settings.read_every != settings.read_every);
+            changed.extend(member.with_state(|state| state.reconfigure(settings, &profiles)).then(|| member.address()));
+            if rescheduled {
+                self.inner.lock().members.entry(member.address()).and_modify(|entry| *entry = Member::new(member));
+            }
+        }
+        let nearby: Vec<_> = self.central.nearby().iter().filter(|it| it.heard.elapsed() < GONE).cloned().collect();
+        for neighbour in nearby {
+            let address = neighbour.sighting.address;
+            let recent = neighbour.heard.elapsed() < JUST_HEARD;
+            match self.member(address) {
+                Some(member) => member.reconsider(&neighbour.sighting, recent, changed.contains(&address)),
+                None => self.hear(&neighbour.sighting, recent),
+            }
+        }
+        for member in self.members() {
+            if !member.with_state(|state| state.is_recognised() || self.is_chosen(state)) {
+                self.remove(member.address());
+            }
+        }
+    }
+}
