@@ -149,11 +149,13 @@ impl Ledger {
         self.judge(point, evidence, || Err(Miss::broken(fault)));
     }
 
-    /// Records why `points` are not judged.
+    /// Records why `points` are not judged. One that is known not to apply stays so.
     pub fn skip(&self, points: &[&'static Point], why: Miss) {
         let why = why.excused();
         for point in points {
-            self.judge(point, &[], || Err(why.clone()));
+            if self.0.lock().get(point).is_none_or(|entry| entry.exemption.is_none()) {
+                self.judge(point, &[], || Err(why.clone()));
+            }
         }
     }
 

@@ -48,6 +48,9 @@ pub async fn examine(probe: &Probe) {
     if !probe.hello.is_exclusive() {
         return probe.skip(POINTS, Miss::exempt("The device is last-wins."));
     }
+    if probe.dialect() < Dialect::V1_1 {
+        probe.skip(&[SAYS_OCCUPIED], Miss::exempt("This dialect does not say which code is right."));
+    }
     let has_methods = probe.judge(LEASE_METHODS, &probe.greeting.said, || {
         ensure!(probe.lists(OCCUPY) && probe.lists(RELEASE), "`occupy` or `release` is not listed.");
         Ok(())
@@ -56,9 +59,6 @@ pub async fn examine(probe: &Probe) {
         probe.leases.lock().in_use = Some("Without `occupy` and `release` it could not be given back.".into());
     }
     let Some(()) = probe.given(&[&POINTS[1..], WHILE_HELD].concat(), probe.may_hold()) else { return };
-    if probe.dialect() < Dialect::V1_1 {
-        probe.skip(&[SAYS_OCCUPIED], Miss::exempt("This dialect does not say which code is right."));
-    }
     let took = take(probe).await;
     let Some(()) = probe.given(&[&POINTS[2..], WHILE_HELD].concat(), took) else { return };
     watch_held(probe).await;
@@ -177,10 +177,7 @@ async fn watch_held(probe: &Probe) {
 /// Tries each wrong way in, with `occupy`, `release` and any control that is allowed.
 async fn intrude(probe: &Probe) {
     let [holder, rival] = &probe.agents;
-    let control = probe.given(&[NEEDS_TOKEN, TOKEN_IS_BOUND, NO_TAKEOVER], probe.control());
-    if probe.dialect() >= Dialect::V1_1 {
-        probe.given(&[SAYS_OCCUPIED], probe.control());
-    }
+    let control = probe.given(&[NEEDS_TOKEN, TOKEN_IS_BOUND, NO_TAKEOVER, SAYS_OCCUPIED], probe.control());
     let (strict, either): (&[_], &[_]) = (&["unauthorized"], &["unauthorized", "occupied"]);
     for ask in [Some(Ask::new(OCCUPY)), Some(Ask::new(RELEASE)), control].into_iter().flatten() {
         let action = ask.action.clone();

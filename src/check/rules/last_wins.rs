@@ -22,6 +22,10 @@ pub async fn examine(probe: &Probe) {
         return probe.skip(POINTS, Miss::exempt("The device is exclusive."));
     }
     probe.skip(&[privacy::TOKENS], Miss::exempt("A last-wins device has no tokens."));
+    let is_flat = probe.dialect().envelope() == Envelope::Flat;
+    if is_flat {
+        probe.skip(&[IN_ORDER], Miss::exempt("The flat dialects send one request at a time."));
+    }
     let points = [POINTS, &[status::HOLDER, status::NO_REGISTER, changes::SURVIVES_DISCONNECT]].concat();
     let allowed = probe.control().and_then(|control| probe.may_hold().map(|()| control));
     let Some(control) = probe.given(&points, allowed) else { return };
@@ -33,7 +37,9 @@ pub async fn examine(probe: &Probe) {
     let Some(_) = probe.given(&points, opening.result()) else { return };
     judge(probe, &probe.ask(control.clone()).await, "anonymous").await;
     judge(probe, &probe.ask(control.clone().by(second).token(Some("0123456789abcdef"))).await, second).await;
-    in_order(probe, &control).await;
+    if !is_flat {
+        in_order(probe, &control).await;
+    }
 
     if probe.ask(control.by(first)).await.result().is_ok() {
         if changes::disconnect(probe).await {
@@ -63,9 +69,6 @@ async fn judge(probe: &Probe, answer: &Answer, holder: &str) {
 }
 
 async fn in_order(probe: &Probe, control: &Ask) {
-    if probe.dialect().envelope() == Envelope::Flat {
-        return probe.skip(&[IN_ORDER], Miss::exempt("The flat dialects send one request at a time."));
-    }
     let lines = probe.agents.each_ref().map(|agent| probe.line(&control.clone().by(agent)).0);
     let answers = probe.pipeline(control.clone(), &lines.join("\n"), None, lines.len()).await;
     let who = probe.query(WHO).await;

@@ -81,7 +81,8 @@ pub async fn follow_restart(probe: &Probe) {
     }
     let Some(()) = probe.given(&points, asked(probe, Chore::Restart, "Needs --await restart.")) else { return };
     let streams = [screen::watch(probe).await, media::watch(probe).await];
-    let streams: Vec<_> = streams.into_iter().filter_map(|tap| probe.given(&[ENDS_STREAMS], tap)).collect();
+    let streams = streams.into_iter().filter(|tap| !matches!(tap, Err(Miss::Exempt(_))));
+    let streams: Vec<_> = streams.filter_map(|tap| probe.given(&[ENDS_STREAMS], tap)).collect();
     let held = take(probe).await;
 
     let start = Instant::now();

@@ -85,7 +85,7 @@ pub fn review(probe: &Probe) {
     }
     if !left.is_empty() {
         let names: Vec<_> = left.into_iter().map(String::as_str).collect();
-        probe.skip(&[WORKS], Miss::Unseen(format!("Not seen to succeed: {}.", names.join(", "))));
+        probe.skip(&[WORKS], Miss::Unseen(format!("Not allowed, or not seen to succeed: {}.", names.join(", "))));
     }
     for answer in history.answers.iter().filter(|answer| probe.lists(&answer.ask.action)) {
         if answer.code().is_some_and(|code| code == "unknown-action") && !answer.ask.args.contains_key("action") {

@@ -193,6 +193,16 @@ fn the_demo_devices_are_found_by_id() {
 }
 
 #[test]
+fn what_a_device_or_its_dialect_lacks_is_not_applicable_whatever_the_flags() {
+    let report = Product::new(&[]).run(&["--demo", "check", "demo-switch", "--json"]).json();
+    assert_eq!([16, 20, 21, 22, 23].map(|rule| verdict(&report, rule)), ["not-applicable"; 5]);
+    let exempt = points(&report, "not-applicable");
+    for point in ["D6 ends-streams", "D9 pipelining", "D15 no-register", "D17 says-occupied", "D19 stream-addresses"] {
+        assert!(exempt.contains(&point.into()), "{point}");
+    }
+}
+
+#[test]
 fn what_it_operates_is_audited() {
     let (device, product) = (Device::start(false, ""), Product::new(&[]));
     assert_eq!(product.run(&["check", &format!("tcp://{}", device.address), CALL]).code, 0);
