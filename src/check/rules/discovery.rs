@@ -71,6 +71,10 @@ pub async fn examine(probe: &Probe) {
         ensure!(!is_late, "Its answers take over {} ms.", LATE.as_millis());
         Ok(())
     });
+    if is_late {
+        probe.skip(&QUERIED[2..], Miss::unseen("Its answers come too late to tell which query each belongs to."));
+        return ipv6(probe, air).await;
+    }
 
     let unwanted = [
         (IGNORES_OTHER_TYPES, "bmahs-check-no-such-type", Fields::new(), "for another type"),
@@ -211,8 +215,6 @@ async fn is_always_late(probe: &Probe, air: &Air) -> bool {
             return false;
         }
     }
-    // The next trials must not get the last answer either.
-    sleep(ANSWER).await;
     true
 }
 
