@@ -104,7 +104,7 @@ fn peripherals(ble: &Ble, radio: ble::Radio) -> HashMap<Address, PeripheralSetti
 }
 
 fn guard(ble: &Ble) -> Guard {
-    let mut guard = Guard::default();
+    let mut guard = ble.workbench_guard();
     for writable in &ble.allow_writes {
         match writable {
             Writable::All => guard.grant_everywhere(),

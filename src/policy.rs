@@ -111,6 +111,19 @@ impl Policy {
         !settings.approve.is_empty() || settings.devices.any_needs_approval()
     }
 
+    /// Whether any operation of the device but `action` is denied or needs approval. It may have more than `known`.
+    pub fn restricts(&self, id: &str, known: &[String], action: &str) -> bool {
+        let settings = self.settings();
+        let (this, any) = (Subject::new(&settings, id, action), Subject::new(&settings, "", action));
+        // A pattern for every device, such as `*__unlock`, says nothing of one that has no such operation.
+        let singles_out =
+            |glob: &Glob| !this.is(glob) && glob.device_part().is_some_and(|it| this.is(&it) && !any.is(&it));
+        let names_other = |glob: &Glob| glob.as_str() != action;
+        known.iter().any(|other| !self.permits(id, other) || self.needs_approval(id, other))
+            || this.table.is_some_and(|table| table.deny.iter().chain(&table.approve).any(names_other))
+            || settings.tool_deny.iter().chain(&settings.approve).chain(&self.rights.deny).any(singles_out)
+    }
+
     pub fn needs_approval(&self, id: &str, action: &str) -> bool {
         let settings = self.settings.borrow();
         let subject = Subject::new(&settings, id, action);

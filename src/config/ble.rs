@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use bmahs_ble::{
     decode::Key,
+    guard::{Grant, Grants, Guard, Passkey},
     radio::{Address, Selector},
 };
 use serde::{Deserialize, Deserializer, de::Error};
@@ -21,6 +22,13 @@ pub struct Ble {
     pub adapter: Option<Address>,
     #[serde(deserialize_with = "from_toml")]
     pub allow_writes: Vec<Writable>,
+    #[serde(deserialize_with = "from_toml")]
+    pub allow_raw_writes: Vec<Writable>,
+    #[serde(deserialize_with = "from_toml")]
+    pub allow_pairing: Vec<Writable>,
+    /// From `--pin-env`, for one command.
+    #[serde(skip)]
+    pub pin: Option<(Address, Passkey)>,
     #[serde(deserialize_with = "from_toml")]
     pub profiles: Vec<PathBuf>,
     #[serde(deserialize_with = "from_toml")]
@@ -42,6 +50,12 @@ pub struct Peripheral {
     pub read_every: Option<Interval>,
     #[serde(deserialize_with = "from_toml")]
     pub allow_writes: Writes,
+    #[serde(deserialize_with = "from_toml")]
+    pub allow_raw_writes: Writes,
+    #[serde(deserialize_with = "from_toml")]
+    pub allow_pairing: Option<bool>,
+    #[serde(deserialize_with = "from_toml")]
+    pub pin: Option<Passkey>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -70,6 +84,35 @@ pub enum Writes {
 pub struct Interval(pub Duration);
 
 impl Ble {
+    /// A guard with the grants of raw writes and of pairing. What is said of one peripheral is the last word on it.
+    pub fn workbench_guard(&self) -> Guard {
+        let grants = |general: &[Writable], own: fn(&Peripheral) -> Writes| {
+            let mut grants = Grants::default();
+            for writable in general {
+                match writable {
+                    Writable::All => grants.everywhere = true,
+                    Writable::One(address) => _ = grants.peripherals.insert(*address, Grant::Whole),
+                }
+            }
+            for (address, peripheral) in &self.peripherals {
+                let grant = match own(peripheral) {
+                    Writes::Unsaid => continue,
+                    Writes::Whole(true) => Grant::Whole,
+                    Writes::Whole(false) => Grant::Only(Vec::new()),
+                    Writes::Only(characteristics) => Grant::Only(characteristics),
+                };
+                grants.peripherals.insert(*address, grant);
+            }
+            grants
+        };
+        let mut guard = Guard::default();
+        guard.raw = grants(&self.allow_raw_writes, |it| it.allow_raw_writes.clone());
+        guard.pairing = grants(&self.allow_pairing, |it| it.allow_pairing.map_or(Writes::Unsaid, Writes::Whole));
+        let pins = self.peripherals.iter().filter_map(|(address, peripheral)| Some((*address, peripheral.pin?)));
+        guard.passkeys = pins.chain(self.pin).collect();
+        guard
+    }
+
     pub(super) fn apply_variables(&mut self) -> Result<(), ConfigError> {
         fn apply<T: Setting>(name: &str, setting: &mut T) -> Result<(), ConfigError> {
             variable(name).map(|value| value.into_iter().for_each(|value| *setting = value))
@@ -77,6 +120,8 @@ impl Ble {
         apply("ble", &mut self.radio)?;
         apply("ble_adapter", &mut self.adapter)?;
         apply("ble_allow_writes", &mut self.allow_writes)?;
+        apply("ble_allow_raw_writes", &mut self.allow_raw_writes)?;
+        apply("ble_allow_pairing", &mut self.allow_pairing)?;
         apply("ble_profiles", &mut self.profiles)?;
         apply("ble_max_devices", &mut self.max_devices)
     }
@@ -134,6 +179,12 @@ impl Setting for Writes {
 impl Setting for Key {
     fn from_text(text: &str) -> Result<Self, String> {
         text.parse().map_err(|error| format!("{error}"))
+    }
+}
+
+impl Setting for Passkey {
+    fn from_text(text: &str) -> Result<Self, String> {
+        Ok(text.parse()?)
     }
 }
 

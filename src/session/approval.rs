@@ -36,17 +36,21 @@ impl Session {
                 .map(|(peer, action, args)| format!("{}{}", operation(peer, action), json!(args)))
                 .collect(),
         };
+        self.ask(&question, context).await.map(|()| approved)
+    }
+
+    pub(super) async fn ask(&self, question: &Question, context: &Context) -> Result<(), Failure> {
         if question.text.len() > MAX_QUESTION {
             return Err(refusal("This needs a person's approval, and is too long to show them. Send less at a time."));
         }
         let verdict = match &context.approver {
             Some(approver) => {
-                context.cancel.run_until_cancelled(approver.ask(&question)).await.ok_or_else(failures::cancelled)?
+                context.cancel.run_until_cancelled(approver.ask(question)).await.ok_or_else(failures::cancelled)?
             }
             None => Verdict::Unanswered,
         };
         match verdict {
-            Verdict::Approved => Ok(approved),
+            Verdict::Approved => Ok(()),
             Verdict::Refused => {
                 Err(refusal("The person who was asked did not approve, so nothing was sent. Do not ask again."))
             }

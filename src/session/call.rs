@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
-use bmahs_device::Context;
+use bmahs_device::{Context, Plan};
 use bmahs_protocol::{Call, Code, Failure, Fields, Hello, Operation, Outcome, Repair, Status, common};
 use serde_json::Value;
 use tokio::time::Instant;
@@ -32,6 +32,13 @@ pub enum Args<'a> {
 pub enum Intent {
     Any,
     OnlyRead,
+}
+
+/// A call that its device's policy admits, with arguments that fit.
+struct Bound {
+    hello: Arc<Hello>,
+    call: Call,
+    is_read: bool,
 }
 
 impl Session {
@@ -95,8 +102,15 @@ impl Session {
         context: &Context,
     ) -> Outcome {
         let (_running, began) = (self.calls.token(), Instant::now());
-        let outcome = self.attempt(peer, action, args, intent, repairs, context).await;
-        self.audit(&peer.id, action, args, || peer.secrets(), &outcome, began.elapsed());
+        let mut subject = None;
+        let attempt = async {
+            let bound = self.bind(peer, action, args, intent, repairs, context).await?;
+            let (plan, context) = self.plan(peer, &bound.call, context).await?;
+            subject = context.scope.subject.clone();
+            self.attempt(peer, &bound, &plan, intent, &context).await
+        };
+        let outcome = attempt.await;
+        self.audit(subject.as_deref().unwrap_or(&peer.id), action, args, || peer.secrets(), &outcome, began.elapsed());
         outcome
     }
 
@@ -117,7 +131,7 @@ impl Session {
         audit.record(audit::Call { owner: &self.owner, device, action, args, secrets: secrets(), outcome, duration });
     }
 
-    async fn attempt(
+    async fn bind(
         &self,
         peer: &Peer,
         action: &str,
@@ -125,7 +139,7 @@ impl Session {
         intent: Intent,
         repairs: &mut Vec<Repair>,
         context: &Context,
-    ) -> Outcome {
+    ) -> Result<Bound, Failure> {
         if !self.policy.permits(&peer.id, action) {
             return Err(failures::forbidden(action));
         }
@@ -147,11 +161,20 @@ impl Session {
             Args::Text(args) => operation.bind_with(&operation.typed(args), repairs),
         }?;
         call.fits(hello.dialect.envelope())?;
+        Ok(Bound { hello: hello.clone(), call, is_read })
+    }
 
-        if self.policy.needs_approval(&peer.id, action) {
+    async fn attempt(&self, peer: &Peer, bound: &Bound, plan: &Plan, intent: Intent, context: &Context) -> Outcome {
+        let (Bound { hello, call, .. }, action, is_read) = (bound, bound.call.action(), bound.is_read);
+        // A person may take minutes, and the operator may have changed their mind meanwhile.
+        if let Some(subject) = &plan.subject {
+            self.admit_subject(subject, action)?;
+            Box::pin(self.approve_subject(peer, subject, call, context)).await?;
+            self.admit(peer, hello, action, is_read, intent)?;
+            self.admit_subject(subject, action)?;
+        } else if self.policy.needs_approval(&peer.id, action) {
             Box::pin(self.approve(&[(peer, action, call.args())], context)).await?;
-            // A person may take minutes, and the operator may have changed their mind meanwhile.
-            self.admit(peer, &hello, action, is_read, intent)?;
+            self.admit(peer, hello, action, is_read, intent)?;
         }
         if action == common::STREAM_JOIN {
             Box::pin(self.admit_join(&call, context)).await?;
@@ -166,19 +189,21 @@ impl Session {
         }
 
         if action == common::RELEASE {
-            return Box::pin(self.release(&lease, &hello)).await;
+            return Box::pin(self.release(&lease, hello)).await;
         }
         let using = if is_read { lease.begin_read() } else { lease.begin() };
-        let outcome = match action {
-            common::OCCUPY => Box::pin(self.occupy(&using, &hello, &call, context)).await,
-            _ => self.send(&lease, &using, &hello, &call, is_read, context).await,
+        let send = || self.send(&lease, &using, bound, plan.lasts, context);
+        let outcome = match (action, &plan.subject) {
+            (common::OCCUPY, _) => Box::pin(self.occupy(&using, hello, call, context)).await,
+            (_, Some(subject)) if !is_read => Box::pin(self.holding(subject, plan, context, send())).await,
+            _ => send().await,
         };
         if !is_read {
             *self.last_control.lock() = Instant::now();
         }
         using.finish(!is_read && !context.cancel.is_cancelled()).await;
         match outcome {
-            Ok(result) if common::is_query(action) => Ok(self.queried(peer, &hello, action, result)),
+            Ok(result) if common::is_query(action) => Ok(self.queried(peer, hello, action, result)),
             Err(lost) if is_read && lost.code == Code::OutcomeUnknown => Err(lost.retryable(true)),
             outcome => outcome,
         }
@@ -225,14 +250,14 @@ impl Session {
         &self,
         lease: &Arc<Lease>,
         using: &Use<'_>,
-        hello: &Hello,
-        call: &Call,
-        is_read: bool,
+        bound: &Bound,
+        lasts: Duration,
         context: &Context,
     ) -> Outcome {
+        let (Bound { hello, call, .. }, is_read) = (bound, bound.is_read);
         let (config, is_query) = (&self.gateway.config, common::is_query(call.action()));
         let confirmation = hello.security.confirmation(call.action());
-        let cover = confirmation.unwrap_or(Duration::ZERO);
+        let cover = confirmation.unwrap_or(Duration::ZERO) + lasts;
         // Occupying locks others out, so an owner who may only read does not do it even for a read.
         let may_occupy = hello.is_exclusive()
             && !is_query

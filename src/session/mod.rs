@@ -9,6 +9,7 @@ mod resolve;
 mod screen;
 mod stream;
 mod wait;
+mod subject;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 

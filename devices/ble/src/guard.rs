@@ -1,6 +1,6 @@
 //! What the operator lets us write.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, fmt, str::FromStr};
 
 use crate::radio::{Address, Characteristic, Error, Selector, Table};
 
@@ -11,7 +11,23 @@ use crate::radio::{Address, Characteristic, Error, Selector, Table};
 pub struct Guard {
     everywhere: bool,
     peripherals: HashMap<Address, Grant>,
+    /// Writes of the caller's own bytes, which pass none of the checks of a typed operation.
+    pub raw: Grants,
+    pub pairing: Grants,
+    pub passkeys: HashMap<Address, Passkey>,
 }
+
+/// Whom one kind of right is given for.
+#[derive(Clone, Debug, Default)]
+pub struct Grants {
+    /// For every peripheral that has no grant of its own.
+    pub everywhere: bool,
+    pub peripherals: HashMap<Address, Grant>,
+}
+
+/// The six digits that a peripheral wants when it pairs.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Passkey(u32);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Grant {
@@ -38,25 +54,82 @@ impl Guard {
             None if !self.everywhere => format!("with BMAHS_BLE_ALLOW_WRITES={}", address.device_id()),
             _ => return Ok(()),
         };
-        Err(denied("this peripheral", &remedy))
+        Err(denied("to this peripheral", &remedy))
     }
 
     pub fn check(&self, address: Address, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
         self.check_peripheral(address)?;
-        match self.peripherals.get(&address) {
-            Some(Grant::Only(granted))
-                if !granted.iter().any(|selector| table.find(selector) == Ok(characteristic)) =>
-            {
-                let what = format!("characteristic {}", table.selector(characteristic));
-                Err(denied(&what, "under allow_writes in the configuration file"))
-            }
-            _ => Ok(()),
+        within(self.peripherals.get(&address), "allow_writes", table, characteristic)
+    }
+
+    /// As [`Guard::check_peripheral`], for raw writes. A ban on typed writes is a ban on these too.
+    pub fn check_raw_peripheral(&self, address: Address) -> Result<(), Error> {
+        if self.peripherals.contains_key(&address) {
+            self.check_peripheral(address)?;
         }
+        self.raw.remedy(address, "allow_raw_writes").map_or(Ok(()), |remedy| Err(denied("raw bytes to it", &remedy)))
+    }
+
+    /// A list of the characteristics for typed writes limits raw ones too.
+    pub fn check_raw(&self, address: Address, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
+        self.check_raw_peripheral(address)?;
+        within(self.peripherals.get(&address), "allow_writes", table, characteristic)?;
+        within(self.raw.peripherals.get(&address), "allow_raw_writes", table, characteristic)
+    }
+
+    pub fn check_pairing(&self, address: Address) -> Result<(), Error> {
+        self.pairing.remedy(address, "allow_pairing").map_or(Ok(()), |remedy| {
+            Err(Error::Denied(format!(
+                "pairing and unpairing are not granted. Only the operator can grant them, {remedy}"
+            )))
+        })
+    }
+}
+
+impl Grants {
+    /// How the operator could give the right, if the peripheral lacks it.
+    fn remedy(&self, address: Address, key: &str) -> Option<String> {
+        match self.peripherals.get(&address) {
+            Some(Grant::Only(granted)) if granted.is_empty() => Some(format!("under {key} in the configuration file")),
+            None if !self.everywhere => Some(format!("with BMAHS_BLE_{}={}", key.to_uppercase(), address.device_id())),
+            _ => None,
+        }
+    }
+}
+
+impl Passkey {
+    pub fn expose(self) -> u32 {
+        self.0
+    }
+}
+
+impl FromStr for Passkey {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let digits = Some(text.trim()).filter(|text| text.len() == 6 && text.bytes().all(|byte| byte.is_ascii_digit()));
+        digits.and_then(|digits| digits.parse().ok()).map(Self).ok_or("a PIN is exactly six digits")
+    }
+}
+
+impl fmt::Debug for Passkey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Passkey")
+    }
+}
+
+fn within(grant: Option<&Grant>, key: &str, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
+    match grant {
+        Some(Grant::Only(granted)) if !granted.iter().any(|selector| table.find(selector) == Ok(characteristic)) => {
+            let what = format!("to characteristic {}", table.selector(characteristic));
+            Err(denied(&what, &format!("under {key} in the configuration file")))
+        }
+        _ => Ok(()),
     }
 }
 
 fn denied(what: &str, remedy: &str) -> Error {
     Error::Denied(format!(
-        "writing to {what} is not granted, and nothing was sent. Only the operator can grant it, {remedy}"
+        "writing {what} is not granted, and nothing was sent. Only the operator can grant it, {remedy}"
     ))
 }

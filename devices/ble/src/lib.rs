@@ -8,7 +8,6 @@
 //!
 //! A [`Bridge`] ties these together, and is the [`Provider`](bmahs_device::Provider) that a gateway starts.
 
-mod adapter;
 mod bridge;
 mod device;
 mod fleet;
@@ -17,6 +16,7 @@ mod record;
 mod settings;
 mod store;
 
+pub mod adapter;
 pub mod central;
 pub mod decode;
 pub mod guard;

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use bmahs_protocol::{Call, Endpoint, Event, Format, Hello, Outcome};
+use bmahs_protocol::{Call, Endpoint, Event, Failure, Format, Hello, Outcome};
 use futures_util::stream::BoxStream;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -26,6 +26,11 @@ pub trait Device: Send + Sync + 'static {
     /// The points of a `tap` or `swipe` are in the pixels of the screen that the hello declares.
     /// Calls start in the order in which they arrived, and may overlap wherever this awaits.
     async fn call(&self, call: Call, context: Context) -> Outcome;
+
+    /// Tells a gateway in this process which other device a call would act on, and how long it may take.
+    async fn plan(&self, _call: &Call, _context: &Context) -> Result<crate::Plan, Failure> {
+        Ok(crate::Plan::default())
+    }
 
     /// Asks a person at the device to approve an action that the hello lists under `confirm`.
     /// The host drops this future when `confirm_timeout` has passed.
@@ -90,6 +95,7 @@ pub struct Context {
     pub cancel: CancellationToken,
     pub progress: Progress,
     pub approver: crate::SharedApprover,
+    pub scope: crate::Scope,
     /// The address of this machine that the caller reached, where streams are opened for it.
     pub local_ip: IpAddr,
 }
@@ -123,6 +129,7 @@ impl Context {
             cancel: CancellationToken::new(),
             progress: Progress::default(),
             approver: None,
+            scope: crate::Scope::default(),
             local_ip: Ipv4Addr::LOCALHOST.into(),
         }
     }

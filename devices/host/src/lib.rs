@@ -16,6 +16,7 @@ mod notifier;
 mod port;
 mod provider;
 mod publish;
+mod scope;
 mod screen;
 mod signal;
 
@@ -33,6 +34,7 @@ pub use notifier::{Notifier, follow};
 pub use port::dial_stream;
 pub use provider::{Listing, Provider, Roster};
 pub use publish::{Publisher, Reach, run};
+pub use scope::{Access, Plan, Scope, Sight, Subject};
 pub use signal::stop_signal;
 
 /// Seconds since 1970.

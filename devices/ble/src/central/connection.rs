@@ -13,15 +13,20 @@ use tokio::{
         OwnedMutexGuard,
         broadcast::{self, error::RecvError},
     },
+    task::JoinHandle,
     time::{Instant, sleep},
 };
 use tokio_util::sync::DropGuard;
+use uuid::Uuid;
 
 use super::{
-    Central, REQUEST,
+    Central, Hold, REQUEST,
     dial::{Live, Queue, Turn},
 };
-use crate::radio::{Characteristic, Error, Handle, Link, Notification, Properties, Table};
+use crate::{
+    guard::Guard,
+    radio::{Characteristic, Error, Handle, Link, Notification, Properties, Table},
+};
 
 /// BlueZ ends a link up to 3 s after it is asked to, and meanwhile shows it as sound.
 const SETTLE: Duration = Duration::from_millis(3500);
@@ -38,6 +43,10 @@ pub struct Connection {
     /// The peripheral has shown in this turn that it can hear us.
     answering: bool,
     sent: Sent,
+    /// Its writes are the caller's own bytes, and need the grant for those.
+    raw: bool,
+    /// For one request.
+    patience: Duration,
 }
 
 /// Whether a write was, or may have been, carried out. It can be asked after the work has been given up.
@@ -57,11 +66,31 @@ pub struct Subscription {
 impl Connection {
     pub(super) fn new(central: Arc<Central>, live: Arc<Live>, turn: Turn, fresh: bool) -> Self {
         *live.used.lock() = Instant::now();
-        Self { central, live, turn, fresh, answering: fresh, sent: Sent::default() }
+        Self { central, live, turn, fresh, answering: fresh, sent: Sent::default(), raw: false, patience: REQUEST }
     }
 
     pub fn reporting_to(self, sent: &Sent) -> Self {
         Self { sent: sent.clone(), ..self }
+    }
+
+    /// For the workbench, where the caller chooses the bytes and how long a request may take.
+    pub fn raw(self, patience: Duration) -> Self {
+        Self { raw: true, patience, ..self }
+    }
+
+    /// Keeps the link open between turns.
+    pub fn hold(&self) -> Hold {
+        Hold::new(self.live.clone())
+    }
+
+    /// Whether the link can no longer be used.
+    pub fn is_retired(&self) -> bool {
+        self.live.retired.is_cancelled()
+    }
+
+    /// The negotiated ATT MTU, if the system tells.
+    pub fn mtu(&self) -> Option<u16> {
+        self.live.link.mtu()
     }
 
     pub fn table(&self) -> &Table {
@@ -86,7 +115,7 @@ impl Connection {
 
     /// Says whether [`Connection::write`] would let this through, so that several writes can be all or none.
     pub fn may_write(&self, characteristic: &Characteristic) -> Result<(), Error> {
-        self.central.guard().check(self.live.address, self.table(), characteristic)?;
+        self.is_granted(characteristic)?;
         if !characteristic.properties.writable() {
             let selector = self.table().selector(characteristic);
             return Err(Error::NoSuchAttribute(format!("characteristic {selector} cannot be written")));
@@ -103,9 +132,23 @@ impl Connection {
         response: Option<bool>,
     ) -> Result<bool, Error> {
         self.may_write(characteristic)?;
+        let response = response.unwrap_or(characteristic.properties.any(Properties::WRITE));
+        self.send(characteristic.handle, value, response).await
+    }
+
+    /// Writes a descriptor of `owner` once, if the guard would allow a write to `owner`.
+    pub async fn write_descriptor(&mut self, owner: &Characteristic, uuid: Uuid, value: Vec<u8>) -> Result<(), Error> {
+        self.is_granted(owner)?;
+        self.send(owner.require_descriptor(uuid)?.handle, value, true).await.map(drop)
+    }
+
+    fn is_granted(&self, characteristic: &Characteristic) -> Result<(), Error> {
+        let check = if self.raw { Guard::check_raw } else { Guard::check };
+        check(&self.central.guard(), self.live.address, self.table(), characteristic)
+    }
+
+    async fn send(&mut self, handle: Handle, value: Vec<u8>, response: bool) -> Result<bool, Error> {
         self.settle().await?;
-        let (handle, response) =
-            (characteristic.handle, response.unwrap_or(characteristic.properties.any(Properties::WRITE)));
         let earlier = self.sent.0.swap(true, Ordering::Relaxed);
         let outcome =
             self.request("writing", move |link| async move { link.write(handle, &value, response).await }).await;
@@ -159,7 +202,8 @@ impl Connection {
             return Err(error);
         }
         self.live.retired.cancel();
-        Ok(self.central.attach(self.live.address, self.turn).await?.reporting_to(&self.sent))
+        let again = self.central.attach(self.live.address, self.turn).await?;
+        Ok(Self { sent: self.sent, raw: self.raw, patience: self.patience, ..again })
     }
 
     async fn request<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send + 'static>(
@@ -172,7 +216,7 @@ impl Connection {
         }
         // A request that is abandoned, here or by our caller, blocks the link: it carries one at a time.
         let abandoned = self.retire_unless_disarmed();
-        let outcome = self.central.bounded(REQUEST, doing, call(self.live.link.clone())).await;
+        let outcome = self.central.bounded(self.patience, doing, call(self.live.link.clone())).await;
         if outcome.as_ref().map_or_else(Error::is_refusal, |_| true) {
             abandoned.disarm();
             self.answering = true;
@@ -231,25 +275,38 @@ impl Subscription {
     pub fn dropped(&self) -> u64 {
         self.dropped
     }
+
+    /// Ends it as dropping does, and says which characteristics could not be switched off.
+    pub async fn stop(mut self) -> Vec<(Handle, Error)> {
+        self.switch_off().await.unwrap_or_default()
+    }
+
+    fn switch_off(&mut self) -> JoinHandle<Vec<(Handle, Error)>> {
+        let handles = std::mem::take(&mut self.handles);
+        for handle in &handles {
+            self.live.subscribers.lock().entry(*handle).and_modify(|count| *count -= 1);
+        }
+        let (central, live, queue) = (self.central.clone(), self.live.clone(), self.queue.clone());
+        self.central.runtime.spawn(async move {
+            let mut connection = Connection::new(central, live.clone(), queue.lock_owned().await, false);
+            let mut failures = Vec::new();
+            for handle in handles {
+                if live.subscribers.lock().get(&handle) == Some(&0) {
+                    live.subscribers.lock().remove(&handle);
+                    let request = move |link: Arc<dyn Link>| async move { link.unsubscribe(handle).await };
+                    failures
+                        .extend(connection.request("unsubscribing", request).await.err().map(|error| (handle, error)));
+                }
+            }
+            failures
+        })
+    }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        for handle in &self.handles {
-            self.live.subscribers.lock().entry(*handle).and_modify(|count| *count -= 1);
+        if !self.handles.is_empty() {
+            self.switch_off();
         }
-        let (central, live, queue) = (self.central.clone(), self.live.clone(), self.queue.clone());
-        let handles = std::mem::take(&mut self.handles);
-        self.central.runtime.spawn(async move {
-            let mut connection = Connection::new(central, live.clone(), queue.lock_owned().await, false);
-            for handle in handles {
-                if live.subscribers.lock().get(&handle) == Some(&0) {
-                    live.subscribers.lock().remove(&handle);
-                    _ = connection
-                        .request("unsubscribing", move |link| async move { link.unsubscribe(handle).await })
-                        .await;
-                }
-            }
-        });
     }
 }

@@ -4,12 +4,12 @@ use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
-    sync::{MutexGuard, OwnedMutexGuard, OwnedSemaphorePermit, broadcast},
+    sync::{MutexGuard, OwnedMutexGuard, OwnedSemaphorePermit, broadcast, watch},
     time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Central, Connection, REQUEST, SEARCH};
+use super::{Central, Connection, REQUEST, SEARCH, hold::Holds};
 use crate::radio::{Address, Error, Handle, Link, Notification};
 
 /// A held link drains a battery, and locks out the maker's app.
@@ -44,12 +44,13 @@ pub struct Live {
     /// Another program made it, so it is not ours to end.
     pub borrowed: bool,
     pub used: Mutex<Instant>,
+    pub holds: watch::Sender<Holds>,
     /// For each characteristic that is switched on; zero until it has been switched off.
     pub subscribers: Mutex<HashMap<Handle, usize>>,
     pub notifications: broadcast::Sender<Notification>,
     /// Cancelled once it must not be used any more.
     pub retired: CancellationToken,
-    closed: CancellationToken,
+    pub closed: CancellationToken,
 }
 
 impl Central {
@@ -110,7 +111,7 @@ impl Central {
         self.listen_until(SEARCH, recent).await.map(drop)
     }
 
-    async fn is_connected(&self, address: Address) -> bool {
+    pub async fn is_connected(&self, address: Address) -> bool {
         let radio = self.radio.clone();
         self.bounded(REQUEST, "checking the link", async move { radio.is_connected(address).await }).await == Ok(true)
     }
@@ -132,6 +133,7 @@ impl Central {
             made: Instant::now(),
             borrowed,
             used: Mutex::new(Instant::now()),
+            holds: watch::Sender::default(),
             subscribers: Mutex::default(),
             notifications,
             retired: CancellationToken::new(),
@@ -204,18 +206,20 @@ impl Central {
     }
 
     async fn keep(self: Arc<Self>, live: Arc<Live>, queue: Arc<Queue>, _permit: OwnedSemaphorePermit) {
+        let mut holds = live.holds.subscribe();
         let in_doubt = loop {
-            let patience = IDLE.saturating_sub(live.used.lock().elapsed()).max(PAUSE);
+            let patience = live.spare_in(IDLE).max(PAUSE);
             let crowded = tokio::select! {
                 biased;
                 () = live.retired.cancelled() => break true,
                 () = self.closing.cancelled() => break false,
                 () = self.crowded.notified() => true,
+                _ = holds.changed() => false,
                 () = sleep(patience) => false,
             };
             if let Ok(_turn) = queue.try_lock()
                 && live.subscribers.lock().is_empty()
-                && (crowded || live.used.lock().elapsed() >= IDLE)
+                && (crowded || live.spare_in(IDLE).is_zero())
             {
                 live.retired.cancel();
                 break false;

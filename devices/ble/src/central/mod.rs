@@ -3,6 +3,7 @@
 
 mod connection;
 mod dial;
+mod hold;
 mod nearby;
 mod scanner;
 
@@ -24,6 +25,7 @@ use tokio_util::{
 };
 
 pub use connection::{Connection, Sent, Subscription};
+pub use hold::Hold;
 pub use nearby::{Nearby, Neighbour};
 pub use scanner::Status;
 
@@ -86,6 +88,10 @@ impl Central {
         })
     }
 
+    pub fn backend(&self) -> &'static str {
+        self.radio.backend()
+    }
+
     pub fn guard(&self) -> Arc<Guard> {
         self.guard.lock().clone()
     }
@@ -98,6 +104,11 @@ impl Central {
     /// Everything heard lately. The scanner waits while this is held.
     pub fn nearby(&self) -> parking_lot::MutexGuard<'_, Nearby> {
         self.nearby.lock()
+    }
+
+    /// The peripherals that have a link, or are about to.
+    pub fn linked(&self) -> Vec<Address> {
+        self.queues.lock().iter().filter(|(_, queue)| queue.strong_count() > 0).map(|(address, _)| *address).collect()
     }
 
     /// Ends every link. BlueZ would keep them after this process has gone.

@@ -94,6 +94,13 @@ impl Characteristic {
     pub fn descriptor(&self, uuid: Uuid) -> Option<&Descriptor> {
         self.descriptors.iter().find(|descriptor| descriptor.uuid == uuid)
     }
+
+    pub fn require_descriptor(&self, uuid: Uuid) -> Result<&Descriptor, Error> {
+        self.descriptor(uuid).ok_or_else(|| {
+            let [owner, wanted] = [self.uuid, uuid].map(brief_uuid);
+            Error::NoSuchAttribute(format!("characteristic {owner} has no descriptor {wanted}"))
+        })
+    }
 }
 
 impl Properties {

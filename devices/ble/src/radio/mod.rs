@@ -26,6 +26,10 @@ pub use system::System;
 /// One adapter. Any of these calls may take for ever.
 #[async_trait]
 pub trait Radio: Send + Sync + 'static {
+    /// What drives it, for a diagnosis or a capture to name.
+    fn backend(&self) -> &'static str {
+        "none"
+    }
     /// Starts scanning, unless the adapter is switched off. The channel closes when the adapter goes away.
     async fn start_scan(&self) -> Result<mpsc::Receiver<Sighting>, Error>;
     async fn stop_scan(&self) -> Result<(), Error>;
@@ -43,6 +47,10 @@ pub trait Radio: Send + Sync + 'static {
 #[async_trait]
 pub trait Link: Send + Sync + 'static {
     fn table(&self) -> &Table;
+    /// The negotiated ATT MTU, if the system tells.
+    fn mtu(&self) -> Option<u16> {
+        None
+    }
     async fn is_up(&self) -> Result<bool, Error>;
     async fn read(&self, handle: Handle) -> Result<Vec<u8>, Error>;
     async fn write(&self, handle: Handle, value: &[u8], with_response: bool) -> Result<(), Error>;

@@ -124,6 +124,10 @@ impl System {
 
 #[async_trait]
 impl Radio for System {
+    fn backend(&self) -> &'static str {
+        "btleplug"
+    }
+
     async fn start_scan(&self) -> Result<mpsc::Receiver<Sighting>, Error> {
         let adapter = self.open().await?;
         // btleplug would switch the adapter on, against its owner's wish.

@@ -120,6 +120,10 @@ impl Host {
         Listener { _listening: task }
     }
 
+    pub async fn plan(&self, call: &Call, context: &Context) -> Result<crate::Plan, Failure> {
+        self.device.plan(call, context).await
+    }
+
     pub async fn owner_left(&self, owner: &str) {
         self.device.owner_left(owner).await;
     }

@@ -99,6 +99,10 @@ impl Air {
 
 #[async_trait]
 impl Radio for Sim {
+    fn backend(&self) -> &'static str {
+        "sim"
+    }
+
     async fn start_scan(&self) -> Result<mpsc::Receiver<Sighting>, Error> {
         self.powered().await?;
         let (sender, sightings) = mpsc::channel(BACKLOG);

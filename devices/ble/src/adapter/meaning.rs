@@ -1,0 +1,87 @@
+//! What a value means, where a profile, the standard or the peripheral's own descriptors say.
+
+use std::time::SystemTime;
+
+use bmahs_protocol::{Fields, fields};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use crate::{
+    central::Connection,
+    decode::{
+        Advertisement, Decoded, Field, Sensor,
+        gatt::{self, PRESENTATION_FORMAT, PresentationFormat},
+        short_uuid,
+    },
+    profile::Profile,
+    radio::{Characteristic, Error},
+};
+
+pub enum Meaning {
+    Profile(Vec<Field>),
+    Gatt(Uuid, Option<PresentationFormat>),
+}
+
+impl Meaning {
+    /// It costs a request only where neither a profile nor the standard says.
+    pub async fn learn(
+        connection: &mut Connection,
+        characteristic: &Characteristic,
+        profile: Option<&Profile>,
+    ) -> Result<Self, Error> {
+        let mut sources = profile.iter().flat_map(|profile| &profile.sources);
+        if let Some(source) = sources.find(|it| connection.table().find(&it.characteristic) == Ok(characteristic)) {
+            return Ok(Self::Profile(source.fields.clone()));
+        }
+        let descriptor = characteristic.descriptor(PRESENTATION_FORMAT);
+        let format = match descriptor.filter(|_| gatt::characteristic(characteristic.uuid).is_none()) {
+            Some(descriptor) => match connection.read(descriptor.handle).await {
+                Err(error) if connection.is_retired() => return Err(error),
+                outcome => outcome.ok().and_then(|bytes| PresentationFormat::parse(&bytes).ok()),
+            },
+            None => None,
+        };
+        Ok(Self::Gatt(characteristic.uuid, format))
+    }
+
+    /// The key `decoded`, which goes beside the bytes.
+    pub fn of(&self, value: &[u8]) -> Option<(String, Value)> {
+        let decoded = match self {
+            Self::Profile(fields) => Decoded::from_fields(fields, value),
+            Self::Gatt(uuid, format) => gatt::decode(*uuid, value, format.as_ref()),
+        };
+        show(decoded.ok()?)
+    }
+}
+
+pub fn of_advertisement(advertisement: &Advertisement) -> Option<(String, Value)> {
+    show(Sensor::default().decode(advertisement, SystemTime::now())?.outcome.ok()?)
+}
+
+pub fn of_descriptor(uuid: Uuid, value: &[u8]) -> Option<(String, Value)> {
+    let meanings = match (short_uuid(uuid)?, value) {
+        (0x2901, _) => fields! { "description": String::from_utf8_lossy(value).trim_end_matches('\0') },
+        (0x2902, [bits, _]) => fields! { "notifying": bits & 1 != 0, "indicating": bits & 2 != 0 },
+        (0x2904, _) => {
+            let format = PresentationFormat::parse(value).ok()?;
+            fields! { "exponent": value.get(1)?.cast_signed(), "unit": format.field().unit }
+        }
+        _ => return None,
+    };
+    Some(("decoded".into(), meanings.into_iter().map(|(name, value)| (name, json!({ "value": value }))).collect()))
+}
+
+/// Each name, with its `value` and any `unit`.
+fn show(Decoded { readings, events }: Decoded) -> Option<(String, Value)> {
+    let readings = readings.into_iter().map(|reading| {
+        let mut shown = fields! { "value": reading.value };
+        shown.extend(reading.unit.map(|unit| ("unit".to_owned(), unit.into())));
+        (reading.name.into_owned(), shown.into())
+    });
+    let events = events.into_iter().map(|event| {
+        let shown: Fields = fields! { "value": event.event }.into_iter().chain(event.details).collect();
+        (event.name.into_owned(), shown.into())
+    });
+    let all: Fields = readings.chain(events).collect();
+    (!all.is_empty()).then(|| ("decoded".into(), all.into()))
+}

@@ -1,0 +1,106 @@
+//! The adapter as the device `ble`. Its operations are the workbench, for the command line and for a model alike.
+//!
+//! A group of operations is one module with an `ops` function, and one line in [`GROUPS`]. An operation finds its
+//! peripheral with [`Request::target`], works through the [`Target`], and gives a result in BLEA's [`shape`].
+
+mod feed;
+mod follow;
+mod gatt;
+mod listen;
+mod meaning;
+mod op;
+mod owners;
+mod problem;
+mod roll;
+mod scan;
+mod select;
+pub mod shape;
+mod target;
+
+use std::sync::Arc;
+
+use bmahs_device::{Context, Device, Grants, Plan, async_trait};
+use bmahs_protocol::{Call, Code, Failure, Hello, Outcome};
+use tokio::time::{Instant, timeout_at};
+
+pub use listen::{Listening, Note, Span};
+pub use op::{Op, Reply, Request};
+pub use problem::{Problem, Reason};
+pub use select::Wanted;
+pub use target::{Payload, Target, Write};
+
+use crate::{central::Sent, fleet::Fleet, radio::Error};
+use owners::Owners;
+
+pub const ID: &str = "ble";
+/// The operations that are tools of their own.
+pub const LISTED: &[&str] = &["scan", "inspect", "read", "subscribe", "write", "exchange", "add"];
+
+const GROUPS: &[fn() -> Vec<Op>] = &[
+    scan::ops, // One a line.
+    gatt::ops,
+    follow::ops,
+    roll::ops,
+];
+
+pub(crate) struct Adapter {
+    fleet: Arc<Fleet>,
+    owners: Arc<Owners>,
+    ops: Vec<Op>,
+}
+
+impl Adapter {
+    pub fn new(fleet: Arc<Fleet>) -> Self {
+        Self { fleet, owners: Arc::default(), ops: GROUPS.iter().flat_map(|group| group()).collect() }
+    }
+
+    async fn request(&self, call: Call, context: Context) -> Result<(&Op, Request), Failure> {
+        if context.grants != Grants::Operator {
+            return Err(Failure::new(Code::Denied, "The adapter is not for callers on the network."));
+        }
+        let op = self.ops.iter().find(|op| op.operation.name == call.action());
+        let op = op.ok_or_else(|| Failure::new(Code::UnknownAction, "The adapter has no such operation."))?;
+        let (fleet, owners, began) = (self.fleet.clone(), self.owners.clone(), Instant::now());
+        // Another process may have added or forgotten something a moment ago. A failing store is logged elsewhere.
+        _ = timeout_at(context.deadline, fleet.load()).await;
+        Ok((op, Request { call, context, fleet, owners, began, sent: Sent::default(), wanted: op.wanted }))
+    }
+}
+
+#[async_trait]
+impl Device for Adapter {
+    fn hello(&self) -> Hello {
+        let summary = "Finds Bluetooth LE peripherals, lets you explore them, and makes them devices.";
+        let mut hello = Hello::new(ID, "bridge", "Bluetooth adapter", summary);
+        hello.security.notes = "Only the gateway on this machine can call it.".into();
+        hello
+            .constraint("Recognised peripherals are devices by themselves; prefer their typed operations to raw ones.")
+            .constraint("Links are made as needed and kept between your calls, so there is no connect.")
+            .operations(self.ops.iter().map(|op| op.operation.clone()))
+    }
+
+    async fn plan(&self, call: &Call, context: &Context) -> Result<Plan, Failure> {
+        if bmahs_protocol::common::contains(call.action()) {
+            return Ok(Plan::default());
+        }
+        let (op, request) = self.request(call.clone(), context.clone()).await?;
+        Ok(Plan { subject: request.subject(op.access).await?, lasts: (op.lasts)(&request) })
+    }
+
+    async fn call(&self, call: Call, context: Context) -> Outcome {
+        let (op, request) = self.request(call, context).await?;
+        let work = timeout_at(request.context.deadline, (op.run)(&request));
+        let reply = match request.context.cancel.run_until_cancelled(work).await {
+            Some(Ok(reply)) => reply,
+            _ if request.sent.is_set() => {
+                Err(Error::OutcomeUnknown(Box::new(Error::TimedOut("finishing the operation"))).into())
+            }
+            _ => Err(Error::TimedOut("waiting for the peripheral; nothing was written").into()),
+        };
+        op.present(&request, reply)
+    }
+
+    async fn owner_left(&self, owner: &str) {
+        self.owners.leave(owner);
+    }
+}

@@ -1,0 +1,192 @@
+//! Which peripheral is meant. Nothing is guessed: a name that two have selects neither.
+
+use std::{fmt, str::FromStr, time::Duration};
+
+use bmahs_device::{Access, Device, Subject};
+use bmahs_protocol::common;
+use tokio::time::sleep_until;
+
+use super::{Problem, Reason, Request, Target};
+use crate::{
+    central::Neighbour,
+    decode::Advertisement,
+    radio::{Address, Error, Sighting},
+};
+
+/// Controllers report a peripheral whose data does not change only every 10 s or so.
+pub const RECENTLY: Duration = Duration::from_secs(30);
+/// A name is not known to be unique until the scan has run for this long. Most peripherals advertise within it.
+const TWINS: Duration = Duration::from_millis(1200);
+
+/// BLEA's selector: `id:ADDRESS`, `name:NAME`, or either without its prefix.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Wanted {
+    Address(Address),
+    Name(String),
+}
+
+impl Request {
+    /// The peripheral that the call names, as soon as it is heard.
+    pub async fn target(&self) -> Result<Target, Problem> {
+        let address = self.address().await?;
+        let central = &self.fleet.central;
+        let heard = || central.nearby().get(address).map(|neighbour| neighbour.sighting.clone());
+        if heard().is_none() {
+            central.ready().await?;
+            // One that is connected does not advertise.
+            if !central.is_connected(address).await {
+                self.context.progress.report("Listening for the peripheral");
+                let found = central.listen_until(self.search(), heard).await;
+                found.map_err(|error| missing(error, &Wanted::Address(address)))?;
+            }
+        }
+        Ok(Target::new(self, self.sighting(address)))
+    }
+
+    /// The address that the call names. Only a name has to be listened for.
+    pub async fn address(&self) -> Result<Address, Problem> {
+        let address = match self.context.scope.subject.as_ref().and_then(|id| id.parse().ok()) {
+            // What has passed the policy, even if the name has gone to another since.
+            Some(address) => address,
+            None => self.select(&(self.wanted)(self)?.ok_or_else(|| Problem::config("Say which peripheral."))?).await?,
+        };
+        match self.call.optional::<String>("expect_address")? {
+            Some(expected) if expected.parse().ok() != Some(Wanted::Address(address)) => {
+                Err(Problem::denied(format!("The peripheral is {address}, not the one confirmed. Nothing was sent."))
+                    .with("expected_device", address.to_string())
+                    .with("received_confirmation", expected))
+            }
+            _ => Ok(address),
+        }
+    }
+
+    pub(super) async fn subject(&self, access: Access) -> Result<Option<Subject>, Problem> {
+        let Some(wanted) = (self.wanted)(self)? else { return Ok(None) };
+        let sighting = self.sighting(self.select(&wanted).await?);
+        // Which operations it has, and so which a raw write could stand in for, shows in its advertisement.
+        let sighting = match access {
+            Access::RawWrites if self.fleet.member(sighting.address).is_none() => self.target().await?.sighting,
+            _ => sighting,
+        };
+        let name = self.fleet.member(sighting.address).map_or_else(|| sighting.name().into(), |member| member.name());
+        Ok(Some(Subject { id: sighting.address.device_id(), name, operations: self.operations(&sighting), access }))
+    }
+
+    /// Whether the caller may know of the peripheral.
+    pub(super) fn sees(&self, address: Address) -> bool {
+        self.context.scope.sight.as_ref().is_none_or(|sight| sight.sees(&address.device_id()))
+    }
+
+    /// What is advertising, or is quiet only because it is connected to us.
+    pub(super) fn heard_lately(&self, fits: impl Fn(&Sighting) -> bool) -> Vec<Neighbour> {
+        let linked = self.fleet.central.linked();
+        let is_here = |it: &&Neighbour| it.heard.elapsed() < RECENTLY || linked.contains(&it.sighting.address);
+        let mut found: Vec<_> =
+            self.fleet.central.nearby().iter().filter(is_here).filter(|it| fits(&it.sighting)).cloned().collect();
+        found.retain(|neighbour| self.sees(neighbour.sighting.address));
+        found
+    }
+
+    /// What was last heard of the peripheral, which may be nothing.
+    pub(super) fn sighting(&self, address: Address) -> Sighting {
+        let heard = self.fleet.central.nearby().get(address).map(|neighbour| neighbour.sighting.clone());
+        heard.unwrap_or_else(|| Sighting::new(address, Advertisement::default()))
+    }
+
+    fn search(&self) -> Duration {
+        self.seconds("scan_timeout").unwrap_or(self.timeout())
+    }
+
+    fn operations(&self, sighting: &Sighting) -> Vec<String> {
+        let peripheral = self.fleet.member(sighting.address).unwrap_or_else(|| self.fleet.newcomer(sighting));
+        let hello = peripheral.hello();
+        hello.operations.iter().map(|it| it.name.clone()).filter(|name| !common::contains(name)).collect()
+    }
+
+    /// An alias is the operator's word, so it never falls back on a peripheral that only calls itself that.
+    pub(super) fn unaliased(&self, wanted: Wanted) -> Wanted {
+        let (Wanted::Name(name), Some(sight)) = (&wanted, &self.context.scope.sight) else { return wanted };
+        sight.aliased(name).and_then(|id| id.parse().ok()).map_or(wanted, Wanted::Address)
+    }
+
+    async fn select(&self, wanted: &Wanted) -> Result<Address, Problem> {
+        match self.unaliased(wanted.clone()) {
+            Wanted::Address(address) if self.sees(address) => Ok(address),
+            Wanted::Address(_) => Err(missing(Error::NotHeard, wanted)),
+            Wanted::Name(_) => self.named(wanted).await,
+        }
+    }
+
+    async fn named(&self, wanted: &Wanted) -> Result<Address, Problem> {
+        let central = &self.fleet.central;
+        let candidates = || {
+            let members = self.fleet.members().into_iter().filter(|it| wanted.fits(it.address(), &it.name()));
+            let members = members.map(|member| member.address()).filter(|it| self.sees(*it));
+            let heard = self.heard_lately(|it| wanted.fits(it.address, it.name())).into_iter();
+            let mut found: Vec<_> = members.chain(heard.map(|neighbour| neighbour.sighting.address)).collect();
+            found.sort();
+            found.dedup();
+            Some(found).filter(|found| !found.is_empty())
+        };
+        if candidates().is_none() {
+            self.context.progress.report("Listening for the peripheral");
+        }
+        let first = central.listen_until(self.search(), candidates).await.map_err(|error| missing(error, wanted))?;
+        let since = central.status().borrow().since();
+        if let Some(since) = since {
+            sleep_until(since + TWINS.min(self.search())).await;
+        }
+        match &candidates().unwrap_or(first)[..] {
+            [address] => Ok(*address),
+            several => {
+                let message = format!("{} peripherals have that name. Give the address of one.", several.len());
+                Err(Problem::new(Reason::DeviceUnavailable, message)
+                    .with("selector", wanted.to_string())
+                    .with("candidates", several.iter().take(8).map(Address::to_string).collect::<Vec<_>>()))
+            }
+        }
+    }
+}
+
+impl Wanted {
+    /// Exactly, but for case and outer spaces.
+    pub fn fits(&self, address: Address, name: &str) -> bool {
+        match self {
+            Self::Address(wanted) => *wanted == address,
+            Self::Name(wanted) => wanted.trim().to_lowercase() == name.trim().to_lowercase(),
+        }
+    }
+}
+
+impl FromStr for Wanted {
+    type Err = Problem;
+
+    fn from_str(text: &str) -> Result<Self, Problem> {
+        let (prefix, rest) = text.trim().split_once(':').unwrap_or_default();
+        match &*prefix.to_ascii_lowercase() {
+            "id" => rest
+                .parse()
+                .map(Self::Address)
+                .map_err(|error| Problem::new(Reason::DeviceUnavailable, format!("{error}.")).with("selector", text)),
+            "name" if !rest.trim().is_empty() => Ok(Self::Name(rest.into())),
+            _ if prefix.eq_ignore_ascii_case("name") || text.trim().is_empty() => {
+                Err(Problem::config("The peripheral's address or name must not be empty."))
+            }
+            // Anyone can advertise a name that spells another's address.
+            _ => Ok(text.parse().map_or_else(|_| Self::Name(text.into()), Self::Address)),
+        }
+    }
+}
+
+impl fmt::Display for Wanted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => write!(f, "id:{address}"),
+            Self::Name(name) => write!(f, "name:{name}"),
+        }
+    }
+}
+
+fn missing(error: Error, wanted: &Wanted) -> Problem {
+    Problem::from(error).with("selector", wanted.to_string())
+}

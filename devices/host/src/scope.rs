@@ -1,0 +1,47 @@
+//! For a device that reaches other devices, as a radio adapter does. Their policy must hold through it.
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+/// What a call would do, which a gateway asks before it makes the call.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    pub subject: Option<Subject>,
+    /// How much longer than a usual call it may take.
+    pub lasts: Duration,
+}
+
+/// The other device that a call acts on. The gateway need not have it on its list.
+#[derive(Clone, Debug)]
+pub struct Subject {
+    pub id: String,
+    pub name: String,
+    /// The operations that it has, or would have on the list.
+    pub operations: Vec<String>,
+    pub access: Access,
+}
+
+/// Which of the subject's own operations a call could stand in for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    None,
+    /// It learns what the subject's `read` tells.
+    Reads,
+    /// It sends the caller's own bytes, which could be any of them.
+    RawWrites,
+}
+
+/// The other devices that a call may reach. The default limits nothing.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    pub sight: Option<Arc<dyn Sight>>,
+    /// The id of the plan's subject, once it has passed the gateway's policy.
+    pub subject: Option<String>,
+}
+
+/// What a caller may know of other devices.
+pub trait Sight: Debug + Send + Sync {
+    fn sees(&self, id: &str) -> bool;
+
+    /// The id that the operator has given this alias.
+    fn aliased(&self, name: &str) -> Option<String>;
+}

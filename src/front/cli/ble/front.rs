@@ -1,0 +1,135 @@
+//! What every `ble` subcommand does: call the adapter, here or on a shared gateway, and print what came of it.
+
+use std::process::ExitCode;
+
+use bmahs_ble::{
+    ADAPTER_ID,
+    adapter::{Problem, Reason},
+};
+use bmahs_device::{Context, Progress, stop_signal};
+use bmahs_protocol::{Code, Failure, Fields, fields};
+use serde_json::Value;
+
+use super::show;
+use crate::{
+    front::cli::{
+        Exit, Setup,
+        caller::{Caller, Hold, is_ok},
+        output,
+    },
+    session::Args,
+    text,
+};
+
+pub struct Front {
+    pub setup: Setup,
+    pub format: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    Text,
+    Json,
+    Lines,
+}
+
+/// The device `ble`.
+pub struct Adapter<'a> {
+    caller: &'a dyn Caller,
+    pub context: Context,
+}
+
+/// The flags that say which peripheral, and how long it may take.
+#[derive(clap::Args)]
+pub struct On {
+    /// The peripheral: id:ADDRESS, name:NAME, or either without its prefix
+    #[arg(long, value_name = "SELECTOR")]
+    pub device: String,
+    /// For each search, connection and request, and not for the whole command [default: 10]
+    #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]
+    pub timeout: Option<f64>,
+}
+
+impl Front {
+    /// Runs one operation. `show` prints its result for a person.
+    pub async fn call(self, action: &str, args: Fields, show: impl FnOnce(&Value)) -> Exit {
+        self.work(async |adapter| adapter.call(action, args).await, show).await
+    }
+
+    /// Runs whatever operations `work` calls, as one owner, and prints the result that it gives.
+    pub async fn work(self, work: impl AsyncFnOnce(&Adapter) -> Value, show: impl FnOnce(&Value)) -> Exit {
+        let Self { setup, format } = self;
+        let (stop, caller) = (stop_signal()?, setup.caller(Hold::default())?);
+        let exit = caller.attend(stop, async |context| {
+            let progress = if format == Format::Text { context.progress.clone() } else { Progress::default() };
+            let adapter = Adapter { caller: &*caller, context: Context { progress, ..context.clone() } };
+            format.finish(&work(&adapter).await, show)
+        });
+        Ok(exit.await)
+    }
+}
+
+impl Adapter<'_> {
+    /// The result as BLEA would give it, be it a success or a failure. Arguments that are null are left out.
+    pub async fn call(&self, action: &str, mut args: Fields) -> Value {
+        args.retain(|_, value| !value.is_null());
+        unwrapped(action, self.caller.call(ADAPTER_ID, action, Args::Json(&args), &self.context).await).into()
+    }
+}
+
+impl Format {
+    /// With `--jsonl`, prints one thing that has happened. False if nobody reads any more.
+    pub fn event(self, kind: &str, event: &Value) -> bool {
+        let mut line = fields! { "type": kind };
+        line.extend(event.as_object().cloned().unwrap_or_default());
+        self != Self::Lines || output::line(text::json(&line, false))
+    }
+
+    /// Prints a result, and gives its exit status. `show` also gets a result that failed but has something to show.
+    pub fn finish(self, result: &Value, show: impl FnOnce(&Value)) -> ExitCode {
+        let is_result = result.get("operation").is_some();
+        match self {
+            Self::Lines if is_result => _ = self.event("result", result),
+            Self::Lines | Self::Json => _ = output::line(text::json(result, false)),
+            Self::Text => {
+                if is_result {
+                    show(result);
+                }
+                show::failure(result.get("error").unwrap_or(result));
+            }
+        }
+        let status = result["exit_code"].as_u64().and_then(|status| u8::try_from(status).ok());
+        status.map_or(ExitCode::FAILURE, ExitCode::from)
+    }
+}
+
+impl On {
+    /// The arguments for these flags, and then `more`.
+    pub fn args(&self, more: Fields) -> Fields {
+        fields! { "peripheral": self.device, "timeout": self.timeout, "full": true }.into_iter().chain(more).collect()
+    }
+}
+
+/// Takes off what the gateway puts around a device's result.
+fn unwrapped(action: &str, mut report: Fields) -> Fields {
+    let succeeded = is_ok(&report);
+    let mut take = |key| report.shift_remove(key).unwrap_or_default();
+    let [.., cut] = ["ok", "action", "device", "coerced", "truncated"].map(&mut take);
+    if !cut.is_null() {
+        let message = "It was done, but its result is too long to pass through the gateway. Ask for less at a time.";
+        return Problem::new(Reason::UnexpectedError, message).to_fields();
+    }
+    if succeeded {
+        let own = |key: String| key.strip_prefix("result_").map_or(key.clone(), str::to_owned);
+        let mut result = fields! { "ok": true, "operation": action };
+        result.extend(report.into_iter().map(|(key, value)| (own(key), value)));
+        result.entry("exit_code").or_insert(0.into());
+        return result;
+    }
+    let [code, error, _, result] = ["code", "error", "retryable", "result"].map(take);
+    if let Value::Object(result) = result {
+        return result;
+    }
+    let failure = Failure::new(Code::from_name(code.as_str().unwrap_or_default()), error.as_str().unwrap_or_default());
+    Problem::from(Failure { extra: Box::new(report), ..failure }).to_fields()
+}

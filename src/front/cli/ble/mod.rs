@@ -1,0 +1,71 @@
+//! `ble`: the operations of the adapter, with BLEA's flags, results and exit statuses.
+//!
+//! A subcommand, or a group of them, is one module, one variant of [`Command`] and one arm in [`Ble::run`].
+
+mod front;
+mod gatt;
+mod listen;
+mod pair;
+mod scan;
+mod show;
+mod tools;
+mod write;
+
+use bmahs_ble::adapter::Problem;
+use serde_json::Value;
+
+use super::{Exit, Setup};
+use front::{Format, Front};
+
+#[derive(clap::Args)]
+pub struct Ble {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as one line of JSON
+    #[arg(long, global = true)]
+    json: bool,
+    /// Print a line of JSON for each peripheral or notification as it comes, and then the result
+    #[arg(long, global = true)]
+    jsonl: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Scan(scan::Command),
+    #[command(flatten)]
+    Gatt(gatt::Command),
+    #[command(flatten)]
+    Listen(listen::Command),
+    #[command(flatten)]
+    Write(write::Command),
+    #[command(flatten)]
+    Pair(pair::Command),
+    #[command(flatten)]
+    Tools(tools::Command),
+}
+
+impl Ble {
+    pub async fn run(self, mut setup: Setup) -> Exit {
+        let format = match (self.jsonl, self.json) {
+            (true, _) => Format::Lines,
+            (_, true) => Format::Json,
+            _ => Format::Text,
+        };
+        setup.config.leave_the_lan();
+        let front = Front { setup, format };
+        let exit = match self.command {
+            Command::Scan(command) => command.run(front).await,
+            Command::Gatt(command) => command.run(front).await,
+            Command::Listen(command) => command.run(front).await,
+            Command::Write(command) => command.run(front).await,
+            Command::Pair(command) => command.run(front).await,
+            Command::Tools(command) => command.run(front).await,
+        };
+        // A subcommand may fail with a `Problem`. Anything else that stops it is a mistake in a file or a setting.
+        Ok(exit.unwrap_or_else(|error| {
+            let problem = error.downcast::<Problem>().map_or_else(|other| Problem::config(other.to_string()), |it| *it);
+            format.finish(&Value::from(problem.to_fields()), |_| {})
+        }))
+    }
+}

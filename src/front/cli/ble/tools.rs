@@ -1,0 +1,72 @@
+//! `ble add`, `forget`, `decode` and `mcp`.
+
+use std::{io, process::ExitCode};
+
+use bmahs_ble::{decode::decode_lines, radio::System};
+use bmahs_protocol::fields;
+use serde_json::Value;
+
+use super::{
+    front::Front,
+    show::{self, cell},
+};
+use crate::front::cli::{Exit, output, serve};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Keep a peripheral as a device, with operations from its GATT table
+    Add {
+        /// Its address, id or exact name
+        peripheral: String,
+        /// What to call it
+        #[arg(long)]
+        name: Option<String>,
+    },
+    /// Drop a device and its readings, until it is added again
+    Forget {
+        /// Its address, id or exact name
+        peripheral: String,
+    },
+    /// Decode advertisements and characteristic values, one JSON line for each line of standard input
+    Decode,
+    /// Speak MCP on standard input and output, with Bluetooth alone and no LAN
+    Mcp,
+    /// Open Bluetooth and exit, which shows whether macOS permits it
+    #[command(hide = true)]
+    Touch,
+}
+
+impl Command {
+    pub async fn run(self, front: Front) -> Exit {
+        match self {
+            Self::Add { peripheral, name } => {
+                front.call("add", fields! { "peripheral": peripheral, "name": name }, show_added).await
+            }
+            Self::Forget { peripheral } => {
+                front.call("forget", fields! { "peripheral": peripheral }, show_forgotten).await
+            }
+            Self::Decode => match decode_lines(io::stdin().lock(), io::stdout().lock()) {
+                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+                _ => Ok(ExitCode::SUCCESS),
+            },
+            Self::Mcp if front.setup.gateway.is_some() => {
+                Err("For MCP in front of a shared gateway there is `bmahs-mcp connect URL`.".into())
+            }
+            Self::Mcp => serve(front.setup).await,
+            Self::Touch => {
+                System::touch().await;
+                Ok(ExitCode::SUCCESS)
+            }
+        }
+    }
+}
+
+fn show_added(result: &Value) {
+    let [id, name, operations] = ["id", "name", "operations"].map(|key| cell(&result[key]));
+    show::line(format!("Added {name} as {id}, with: {operations}"));
+    result.get("note").into_iter().for_each(|note| output::note(cell(note)));
+}
+
+fn show_forgotten(result: &Value) {
+    show::line(format!("Forgot {} ({})", cell(&result["name"]), cell(&result["id"])));
+}

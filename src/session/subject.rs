@@ -1,0 +1,103 @@
+//! Calls that reach through one device to another, as the Bluetooth adapter's do. The other's policy holds too.
+
+use std::sync::Arc;
+
+use bmahs_device::{Access, Context, Plan, Question, Scope, Sight, Subject};
+use bmahs_protocol::{Call, Failure, common};
+use serde_json::json;
+
+use super::Session;
+use crate::{failures, link::Peer, policy::Policy, registry::Route, text};
+
+/// The operation of a peripheral that tells its values.
+const READ: &str = "read";
+
+impl Session {
+    /// Asks a device in this process what a call would do. The context that it returns is tied to that subject.
+    pub(super) async fn plan(&self, peer: &Peer, call: &Call, context: &Context) -> Result<(Plan, Context), Failure> {
+        let Route::Local(host) = peer.entry(|entry| entry.route.clone())? else {
+            return Ok((Plan::default(), context.clone()));
+        };
+        let scope = Scope { sight: Some(Arc::new(self.policy.clone())), subject: None };
+        let mut context = Context { scope, ..context.clone() };
+        let planning = context.cancel.run_until_cancelled(host.plan(call, &context));
+        let plan = planning.await.ok_or_else(failures::cancelled)??;
+        context.scope.subject = plan.subject.as_ref().map(|subject| subject.id.clone());
+        Ok((plan, context))
+    }
+
+    pub(super) fn admit_subject(&self, subject: &Subject, action: &str) -> Result<(), Failure> {
+        if !names(subject, action).all(|name| self.policy.permits(&subject.id, name)) {
+            return Err(failures::forbidden(action));
+        }
+        if subject.access == Access::RawWrites && self.policy.restricts(&subject.id, &subject.operations, action) {
+            let message = "An operation of this peripheral is denied or needs approval, and raw bytes could do the \
+                           same. Nothing was sent. Only the operator can change that.";
+            return Err(failures::gateway("policy", message));
+        }
+        Ok(())
+    }
+
+    /// One question, whether the operator asks for it on the subject or on the device that reaches it.
+    pub(super) async fn approve_subject(
+        &self,
+        peer: &Peer,
+        subject: &Subject,
+        call: &Call,
+        context: &Context,
+    ) -> Result<(), Failure> {
+        let (action, mut args) = (call.action(), call.args().clone());
+        let is_own = names(subject, action).any(|name| self.policy.needs_approval(&subject.id, name));
+        if !is_own && !self.policy.needs_approval(&peer.id, action) {
+            return Ok(());
+        }
+        let exactly =
+            format!("{}{}", json!([if is_own { &*subject.id } else { &*peer.id }, action]), json!([args, subject.id]));
+        peer.secrets().hide(&mut args);
+        let (name, args) = (text::cut(&subject.name, 80), text::json(&args, false));
+        let line = format!("{action:?} on {} ({name:?}), through {}, with {args}", subject.id, peer.id);
+        let text = format!("{} asks to run:\n{}", text::plain(&self.owner), text::plain(&line));
+        self.ask(&Question { text, calls: vec![exactly] }, context).await
+    }
+
+    /// Takes the subject's lease as a control of its own would, for as long as `work` runs.
+    pub(super) async fn holding<T>(
+        &self,
+        subject: &Subject,
+        plan: &Plan,
+        context: &Context,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let peer = self.gateway.registry().get(&subject.id).map(|entry| Peer::new(&self.gateway, entry));
+        let Some(peer) = peer else { return work.await };
+        let (hello, lease) = (peer.hello(&context.cancel).await?, self.lease(&peer));
+        let using = lease.begin();
+        if hello.is_exclusive() {
+            if !self.gateway.config.auto_occupy && !lease.is_held() {
+                return Err(failures::own("no-token", "This device is exclusive. Call bmahs_occupy first."));
+            }
+            self.secure(&using, plan.lasts, None, context).await?;
+        } else if let Some(occupy) = hello.operation(common::OCCUPY).filter(|_| subject.access == Access::RawWrites) {
+            // Nobody is locked out, but whoever asks who controlled it last must get the truth.
+            peer.call(&occupy.bind(&Default::default())?, None, self.gateway.config.call_timeout, context).await?;
+        }
+        let outcome = work.await;
+        using.finish(!context.cancel.is_cancelled()).await;
+        outcome
+    }
+}
+
+impl Sight for Policy {
+    fn sees(&self, id: &str) -> bool {
+        Policy::sees(self, id, None)
+    }
+
+    fn aliased(&self, name: &str) -> Option<String> {
+        self.settings().devices.aliased(name).map(str::to_owned)
+    }
+}
+
+/// The operations of the subject that the call counts as.
+fn names<'a>(subject: &Subject, action: &'a str) -> impl Iterator<Item = &'a str> {
+    [action].into_iter().chain((subject.access == Access::Reads).then_some(READ))
+}
