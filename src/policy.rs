@@ -95,6 +95,10 @@ impl Policy {
         if common::contains(action) {
             return common::is_query(action);
         }
+        // What the Bluetooth adapter writes, pairs, runs or saves is no read, whatever a pattern takes in.
+        if id == "ble" {
+            return operation.read_only;
+        }
         let settings = self.settings.borrow();
         // Not by a device's id, alias or room alone: a device that called itself `status` would be all reads.
         let is_listed = |glob: &Glob| {

@@ -177,13 +177,15 @@ impl Session {
             self.admit(peer, hello, action, is_read, intent)?;
         }
         if action == common::STREAM_JOIN {
-            Box::pin(self.admit_join(&call, context)).await?;
+            Box::pin(self.admit_join(call, context)).await?;
         }
         let lease = self.lease(peer);
-        let (call, _screen) = match super::screen::is_touch(&hello, action) {
-            true => Box::pin(self.aim(&lease, &operation, &call, context)).await.map(|(at, turn)| (at, Some(turn)))?,
-            false => (call, None),
+        let aimed = match hello.operation(action).filter(|_| super::screen::is_touch(hello, action)) {
+            Some(touch) => Some(Box::pin(self.aim(&lease, touch, call, context)).await?),
+            None => None,
         };
+        let aimed = aimed.map(|(call, screen)| (Bound { hello: hello.clone(), call, is_read }, screen));
+        let bound = aimed.as_ref().map_or(bound, |(aimed, _screen)| aimed);
         if !is_read {
             context.approver.iter().for_each(|approver| approver.commit());
         }

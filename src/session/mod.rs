@@ -8,8 +8,8 @@ mod report;
 mod resolve;
 mod screen;
 mod stream;
-mod wait;
 mod subject;
+mod wait;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 

@@ -83,5 +83,5 @@ fn a_refusal_or_a_misplaced_flag_is_explained() {
 fn ble_uses_the_gateways_radio() {
     let served = Product::new(&[]).env("BMAHS_BLE", "sim").http(&[]);
     let scan = Product::new(&[]).run(&["ble", "scan", "--timeout", "2", "--json", "--gateway", &served.url()]).json();
-    assert!(scan["peripherals"].as_array().is_some_and(|heard| !heard.is_empty()), "{scan}");
+    assert!(scan["devices"].as_array().is_some_and(|heard| !heard.is_empty()), "{scan}");
 }

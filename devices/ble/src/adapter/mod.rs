@@ -10,6 +10,7 @@ mod listen;
 mod meaning;
 mod op;
 mod owners;
+mod pair;
 mod problem;
 mod roll;
 mod scan;
@@ -40,6 +41,7 @@ const GROUPS: &[fn() -> Vec<Op>] = &[
     scan::ops, // One a line.
     gatt::ops,
     follow::ops,
+    pair::ops,
     roll::ops,
 ];
 

@@ -93,7 +93,7 @@ impl Request {
         heard.unwrap_or_else(|| Sighting::new(address, Advertisement::default()))
     }
 
-    fn search(&self) -> Duration {
+    pub(super) fn search(&self) -> Duration {
         self.seconds("scan_timeout").unwrap_or(self.timeout())
     }
 

@@ -162,6 +162,15 @@ impl Connection {
         }
     }
 
+    /// Pairs, if the guard allows it, and says whether that changed anything.
+    pub async fn pair(&mut self) -> Result<bool, Error> {
+        let (radio, address) = (self.central.radio.clone(), self.live.address);
+        self.central.may_pair(address)?;
+        self.settle().await?;
+        let passkey = self.central.guard().passkeys.get(&address).copied();
+        self.request("pairing", move |_| async move { radio.pair(address, passkey).await }).await
+    }
+
     /// A subscription to nothing yet.
     pub fn subscription(&self) -> Subscription {
         Subscription {

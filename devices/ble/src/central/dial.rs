@@ -83,6 +83,24 @@ impl Central {
         Ok(Connection::new(self.clone(), outcome?, turn, true))
     }
 
+    pub fn may_pair(&self, address: Address) -> Result<(), Error> {
+        self.guard().check_pairing(address)?;
+        self.radio.can_pair()
+    }
+
+    /// Unpairs in the peripheral's turn, if the guard allows it, and says whether that changed anything.
+    pub async fn unpair(&self, address: Address, limit: Duration) -> Result<bool, Error> {
+        self.may_pair(address)?;
+        let (turn, radio) = (self.queue(address).lock_owned().await, self.radio.clone());
+        let changed = self.bounded(limit, "unpairing", async move { radio.unpair(address).await }).await?;
+        if changed {
+            // The system drops its link with it, and must hear it again.
+            turn.iter().for_each(|live| live.retired.cancel());
+            self.nearby().set_reachable(address, None);
+        }
+        Ok(changed)
+    }
+
     /// Asks the system, and retires a link that is down.
     pub(super) async fn is_up(&self, live: &Live) -> bool {
         let link = live.link.clone();

@@ -12,7 +12,8 @@ impl From<Error> for Failure {
             Error::Unavailable(_) | Error::NotHeard | Error::Lost | Error::TimedOut(_) | Error::Failed(_) => {
                 Code::Offline
             }
-            Error::NeedsPairing | Error::Withheld => Code::from_name("needs-pairing"),
+            Error::Unsupported(_) => Code::BadArg,
+            Error::NeedsPairing | Error::Withheld | Error::PairingRefused(_) => Code::from_name("needs-pairing"),
             Error::Refused(_) | Error::Unexpected(_) | Error::NoSuchAttribute(_) => Code::from_name("device-error"),
             Error::Denied(_) => Code::Denied,
             Error::OutcomeUnknown(_) => Code::OutcomeUnknown,

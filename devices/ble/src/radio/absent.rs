@@ -20,6 +20,10 @@ impl Radio for Absent {
         self.refuse()
     }
 
+    fn can_pair(&self) -> Result<(), Error> {
+        self.refuse()
+    }
+
     async fn stop_scan(&self) -> Result<(), Error> {
         self.refuse()
     }

@@ -20,6 +20,7 @@ pub struct BluezLink {
     session: BluetoothSession,
     device: DeviceId,
     table: Table,
+    mtu: Option<u16>,
     characteristics: HashMap<Handle, CharacteristicId>,
     descriptors: HashMap<Handle, DescriptorId>,
     _pump: AbortOnDropHandle<()>,
@@ -38,6 +39,7 @@ pub async fn link_if_repeated(path: &str, notify: broadcast::Sender<Notification
         return Ok(None);
     }
 
+    let mtu = contents.iter().flatten().find_map(|characteristic| characteristic.mtu);
     let (mut table, mut characteristics, mut descriptors) = (Table::default(), HashMap::new(), HashMap::new());
     for (service, within) in services.into_iter().zip(contents) {
         let mut ours = Service { uuid: service.uuid, handle: handle_of(&service.id)?, characteristics: Vec::new() };
@@ -72,7 +74,7 @@ pub async fn link_if_repeated(path: &str, notify: broadcast::Sender<Notification
             }
         }
     }));
-    Ok(Some(BluezLink { session, device, table, characteristics, descriptors, _pump: pump }))
+    Ok(Some(BluezLink { session, device, table, mtu, characteristics, descriptors, _pump: pump }))
 }
 
 impl BluezLink {
@@ -85,6 +87,10 @@ impl BluezLink {
 impl Link for BluezLink {
     fn table(&self) -> &Table {
         &self.table
+    }
+
+    fn mtu(&self) -> Option<u16> {
+        self.mtu
     }
 
     async fn is_up(&self) -> Result<bool, Error> {

@@ -7,6 +7,8 @@ mod absent;
 mod address;
 #[cfg(target_os = "linux")]
 mod bluez;
+#[cfg(target_os = "linux")]
+mod bond;
 mod gatt;
 pub mod sim;
 mod system;
@@ -16,7 +18,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::{broadcast, mpsc};
 
-use crate::decode::Advertisement;
+use crate::{decode::Advertisement, guard::Passkey};
 
 pub use absent::Absent;
 pub use address::{Address, AddressError};
@@ -41,6 +43,18 @@ pub trait Radio: Send + Sync + 'static {
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error>;
     /// Ends a link, or an attempt to make one.
     async fn disconnect(&self, address: Address) -> Result<(), Error>;
+    /// Fails, saying what to do instead, if this radio cannot pair and unpair.
+    fn can_pair(&self) -> Result<(), Error> {
+        Err(Error::Denied("this radio cannot pair or unpair".into()))
+    }
+    /// Pairs with a connected peripheral. False if it was paired already.
+    async fn pair(&self, _address: Address, _passkey: Option<Passkey>) -> Result<bool, Error> {
+        self.can_pair().map(|()| false)
+    }
+    /// False if it was not paired.
+    async fn unpair(&self, _address: Address) -> Result<bool, Error> {
+        self.can_pair().map(|()| false)
+    }
 }
 
 /// A connection to one peripheral. A handle names a characteristic or a descriptor of its table.
@@ -88,14 +102,21 @@ pub enum Error {
     #[error("no answer in time while {0}")]
     TimedOut(&'static str),
     /// The peripheral said so, and did nothing.
-    #[error("the peripheral needs pairing: pair with it in the system's Bluetooth settings, then try again")]
+    #[error(
+        "the peripheral needs pairing: pair with it, by `ble pair` or in the system's Bluetooth settings, then try again"
+    )]
     NeedsPairing,
     /// A new link stalled on a read, which is what systems do while they wait for someone to approve a pairing.
     #[error(
         "the peripheral connected but withheld the value, so it most likely needs pairing: \
-         pair with it in the system's Bluetooth settings, then try again"
+         pair with it, by `ble pair` or in the system's Bluetooth settings, then try again"
     )]
     Withheld,
+    #[error("pairing failed: {0}")]
+    PairingRefused(&'static str),
+    /// This system does not let a program do that.
+    #[error("{0}")]
+    Unsupported(&'static str),
     /// The peripheral said no, and did nothing.
     #[error("the peripheral refused: {0}")]
     Refused(String),
@@ -135,6 +156,15 @@ impl Error {
     /// The peripheral answered, so the link is sound and the request had no effect.
     pub(crate) fn is_refusal(&self) -> bool {
         matches!(self, Self::Refused(_) | Self::NeedsPairing)
+    }
+
+    fn pin_refused(passkey: Option<Passkey>) -> Self {
+        Self::PairingRefused(match passkey {
+            Some(_) => "the peripheral did not accept the PIN",
+            None => {
+                "the peripheral wants a PIN, which the operator gives with --pin-env or as `pin` in the configuration"
+            }
+        })
     }
 
     fn no_handle(handle: Handle) -> Self {

@@ -200,6 +200,33 @@ impl Radio for System {
         let Some(peripheral) = self.dialled.lock().remove(&address) else { return Ok(()) };
         Ok(peripheral.disconnect().await?)
     }
+
+    fn can_pair(&self) -> Result<(), Error> {
+        Err(Error::Unsupported(match std::env::consts::OS {
+            "linux" => return Ok(()),
+            "macos" => {
+                "macOS pairs by itself: read a protected characteristic, and answer its dialog. \
+                 To unpair, choose Forget This Device under Bluetooth in System Settings"
+            }
+            _ => {
+                "pair and unpair in the system's settings: on Windows, under Bluetooth & devices, Add device or Remove device"
+            }
+        }))
+    }
+
+    #[cfg(target_os = "linux")]
+    async fn pair(&self, address: Address, passkey: Option<crate::guard::Passkey>) -> Result<bool, Error> {
+        super::bond::pair(&self.peripheral(address).await?.id().to_string(), passkey).await
+    }
+
+    #[cfg(target_os = "linux")]
+    async fn unpair(&self, address: Address) -> Result<bool, Error> {
+        match self.peripheral(address).await {
+            // BlueZ never forgets a peripheral that it is paired with.
+            Err(Error::NotHeard) => Ok(false),
+            found => super::bond::unpair(&found?.id().to_string()).await,
+        }
+    }
 }
 
 /// Turns btleplug's events into sightings.
@@ -340,6 +367,11 @@ impl SystemLink {
 impl Link for SystemLink {
     fn table(&self) -> &Table {
         &self.table
+    }
+
+    /// btleplug gives the protocol's least where it does not know, so that figure says nothing.
+    fn mtu(&self) -> Option<u16> {
+        Some(self.peripheral.mtu()).filter(|mtu| *mtu != api::DEFAULT_MTU_SIZE)
     }
 
     async fn is_up(&self) -> Result<bool, Error> {

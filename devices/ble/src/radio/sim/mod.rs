@@ -13,10 +13,12 @@ use tokio::sync::{broadcast, mpsc};
 pub use peripheral::{Fault, Peripheral};
 
 use super::{Address, Error, Handle, Link, Notification, Radio, Sighting, Table};
+use crate::guard::Passkey;
 
 const TICK: Duration = Duration::from_secs(1);
 /// Long enough for two attempts to overlap.
 const CONNECTING: Duration = Duration::from_millis(2);
+const MTU: u16 = 247;
 const BACKLOG: usize = 4096;
 
 /// Clones share the same air.
@@ -165,6 +167,23 @@ impl Radio for Sim {
         }
         Ok(())
     }
+
+    fn can_pair(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    async fn pair(&self, address: Address, passkey: Option<Passkey>) -> Result<bool, Error> {
+        self.powered().await?;
+        self.with(address, |peripheral| match peripheral.passkey {
+            Some(wanted) if !peripheral.paired && Some(wanted) != passkey => Err(Error::pin_refused(passkey)),
+            _ => Ok(!std::mem::replace(&mut peripheral.paired, true)),
+        })
+    }
+
+    async fn unpair(&self, address: Address) -> Result<bool, Error> {
+        self.powered().await?;
+        Ok(self.0.lock().peripherals.get_mut(&address).is_some_and(|peripheral| std::mem::take(&mut peripheral.paired)))
+    }
 }
 
 struct SimLink {
@@ -194,6 +213,10 @@ impl SimLink {
 impl Link for SimLink {
     fn table(&self) -> &Table {
         &self.table
+    }
+
+    fn mtu(&self) -> Option<u16> {
+        Some(MTU)
     }
 
     async fn is_up(&self) -> Result<bool, Error> {

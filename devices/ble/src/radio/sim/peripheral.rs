@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use crate::{
     decode::Advertisement,
+    guard::Passkey,
     radio::{Address, Characteristic, Descriptor, Error, Handle, Notification, Properties, Service, Sighting, Table},
 };
 
@@ -22,6 +23,9 @@ pub struct Peripheral {
     pub links: usize,
     /// Every write that reached it.
     pub writes: Vec<(Uuid, Vec<u8>)>,
+    pub paired: bool,
+    /// What it wants when it pairs.
+    pub passkey: Option<Passkey>,
     table: Table,
     values: HashMap<Handle, Vec<u8>>,
     protected: HashSet<Handle>,
@@ -56,6 +60,8 @@ impl Peripheral {
             fault: None,
             links: 0,
             writes: Vec::new(),
+            paired: false,
+            passkey: None,
             table: Table::default(),
             values: HashMap::new(),
             protected: HashSet::new(),
@@ -184,11 +190,12 @@ impl Peripheral {
 
     pub(super) fn read(&self, handle: Handle) -> Option<Result<Vec<u8>, Error>> {
         let value = self.values.get(&handle).cloned().ok_or_else(|| Error::no_handle(handle));
-        (!self.protected.contains(&handle)).then_some(value)
+        (self.paired || !self.protected.contains(&handle)).then_some(value)
     }
 
     pub(super) fn write(&mut self, handle: Handle, value: &[u8]) -> Result<(), Error> {
-        let uuid = self.capable(handle, Properties::writable)?;
+        let descriptor = self.table.characteristics().flat_map(|c| &c.descriptors).find(|it| it.handle == handle);
+        let uuid = descriptor.map_or_else(|| self.capable(handle, Properties::writable), |it| Ok(it.uuid))?;
         self.writes.push((uuid, value.into()));
         match self.on_write.clone() {
             Some(action) => action(self, uuid, value)?,

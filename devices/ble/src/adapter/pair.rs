@@ -1,0 +1,75 @@
+//! The operations `pair` and `unpair`. The grant and the PIN are the operator's, and never arguments.
+
+use std::time::Duration;
+
+use bmahs_device::Access;
+use bmahs_protocol::{Arg, Code, Failure, fields};
+
+use super::{
+    Op, Problem, Reply, Request, Target,
+    gatt::{expect_address, on_peripheral},
+};
+use crate::radio::Address;
+
+/// Someone may have to press a button on the peripheral.
+const PAIRING: Duration = Duration::from_secs(60);
+
+pub fn ops() -> Vec<Op> {
+    let operation = |name, description| {
+        let search = Arg::number("scan_timeout", "How long to listen for it.").unit("s").range(0.001..=600.0);
+        on_peripheral(name, description)
+            .arg(search.optional())
+            .arg(expect_address())
+            .result("It is now so, and stays so for every program on this machine.")
+            .returns(Arg::bool("changed", "False if it was so already."))
+    };
+    let pair =
+        operation("pair", "Pairs with a peripheral. It needs the operator's grant, and the operator holds any PIN.");
+    let unpair = operation("unpair", "Removes the pairing with a peripheral. It needs the operator's grant.");
+    let ops = [Op::new(pair, |it| Box::pin(run_pair(it))), Op::new(unpair, |it| Box::pin(run_unpair(it)))];
+    let lasts = |it: &Request| it.seconds("scan_timeout").unwrap_or_default() + patience(it) * 2;
+    ops.map(|op| op.access(Access::None).lasting(lasts).timed().shaped()).into()
+}
+
+async fn run_pair(request: &Request) -> Reply {
+    admitted(request).await?;
+    let mut target = request.target().await?;
+    target.timeout = Some(patience(request));
+    let mut connection = target.open().await?;
+    request.context.progress.report("Pairing");
+    let changed = connection.pair().await?;
+    Ok(result(request, &target, changed))
+}
+
+/// It need not be in range, since it is this machine that forgets.
+async fn run_unpair(request: &Request) -> Reply {
+    let (address, central) = (admitted(request).await?, &request.fleet.central);
+    central.ready().await?;
+    let target = Target::new(request, request.sighting(address));
+    target.disconnect().await;
+    Ok(result(request, &target, central.unpair(address, request.timeout()).await?))
+}
+
+async fn admitted(request: &Request) -> Result<Address, Problem> {
+    if !matches!(request.unaliased(request.call.get::<String>("peripheral")?.parse()?), super::Wanted::Address(_)) {
+        return Err(Problem::config("Anyone can advertise a name, so give the peripheral's address."));
+    }
+    let address = request.address().await?;
+    request.fleet.central.may_pair(address)?;
+    if request.owners.is_shared(&request.context.owner, address) {
+        let message = "Another caller has a link to this peripheral, which a change of pairing could cut.";
+        return Err(Failure::new(Code::Busy, message).into());
+    }
+    Ok(address)
+}
+
+fn patience(request: &Request) -> Duration {
+    request.seconds("timeout").unwrap_or(PAIRING)
+}
+
+fn result(request: &Request, target: &Target, changed: bool) -> bmahs_protocol::Fields {
+    let (action, search) = (request.call.action(), request.search().as_secs_f64());
+    let mut body = fields! { "changed": changed, "scan_timeout_seconds": search };
+    body.extend((action == "pair").then(|| ("pairing".to_owned(), serde_json::Value::Null)));
+    target.result(action, body)
+}
