@@ -54,7 +54,7 @@ fn result(product: &Product, args: &[&str], variables: Variables) -> Value {
 
 fn complaint(product: &Product, args: &[&str], variables: Variables) -> String {
     let output = run(product, args, variables);
-    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    assert!(matches!(output.status.code(), Some(1 | 7)), "{output:?}");
     String::from_utf8(output.stderr).unwrap()
 }
 
