@@ -118,10 +118,12 @@ impl Session {
         let settings = self.policy.settings();
         let sought = settings.devices.aliased(wanted).unwrap_or(wanted.trim());
         let is_known = || (!matches!(self.find(&gateway.registry(), wanted), Found::Nothing)).then_some(());
-        tokio::select! {
-            biased;
-            () = gateway.until(is_known) => {}
-            () = gateway.look_for(sought, self.terms.search) => {}
+        if is_known().is_none() {
+            tokio::select! { () = gateway.until(is_known) => {} () = gateway.look_for(sought, self.terms.search) => {} }
+            // A namesake that heard the same query may be about to answer.
+            if matches!(self.find(&gateway.registry(), wanted), Found::ByName(entry) if entry.address().is_some()) {
+                tokio::time::sleep(ANSWERS_IN).await;
+            }
         }
         let select = || match self.find(&gateway.registry(), wanted) {
             Found::ById(entry) | Found::ByName(entry) => Some((Peer::new(gateway, entry), entry.hello.is_some())),

@@ -22,7 +22,7 @@ fn promise_5_and_12_racing_calls_share_one_lease_and_one_connection() {
         let calls: Vec<_> = (0..50).map(|_| client.begin("lock__on", json!({}))).collect();
         calls.into_iter().for_each(|call| assert_eq!(client.finish(call)["ok"], true));
         assert_eq!((lock.tokens().len(), lock.actions().len()), (1, 51));
-        assert_eq!(lock.connections().2, 1);
+        assert_eq!(lock.connections().0, 1);
     }
 }
 

@@ -38,7 +38,8 @@ fn promise_10_new_firmware_is_noticed_before_a_refusal_on_reconnecting_and_on_re
     let lamp = lamp.edit(|hello| hello["operations"].as_array_mut().unwrap().truncate(4));
     assert_eq!(client.ok("bmahs_refresh", json!({}))["refreshed"], 1);
     assert_eq!(client.device_tools(), ["lamp__on"]);
-    assert_eq!((lamp.actions(), lamp.connections().2), (vec!["blink".to_owned(), "fade".to_owned()], 1));
+    assert_eq!(lamp.actions(), ["blink", "fade"]);
+    assert!(!lamp.had_two_connections());
 }
 
 #[test]

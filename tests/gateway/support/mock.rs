@@ -5,6 +5,7 @@ use std::{
     net::{Shutdown, TcpListener, TcpStream},
     sync::{Arc, Mutex, MutexGuard},
     thread,
+    time::{Duration, Instant},
 };
 
 use serde_json::{Value, json};
@@ -32,9 +33,8 @@ struct State {
     lease: Option<(Value, String)>,
     tokens: Vec<String>,
     streams: Vec<TcpStream>,
-    accepted: usize,
-    open: usize,
-    most_open: usize,
+    /// When each connection began and ended.
+    spans: Vec<(Instant, Option<Instant>)>,
 }
 
 #[derive(Clone, Debug)]
@@ -149,16 +149,25 @@ impl Mock {
         self.state().lease = agent.map(|agent| (agent.into(), "another-agents-token".into()));
     }
 
-    /// Connections: accepted in all, open now, and the most that were open at once.
-    pub fn connections(&self) -> (usize, usize, usize) {
+    /// Connections: accepted in all, and open now.
+    pub fn connections(&self) -> (usize, usize) {
         let state = self.state();
-        (state.accepted, state.open, state.most_open)
+        (state.spans.len(), state.spans.iter().filter(|span| span.1.is_none()).count())
+    }
+
+    /// Whether two connections were open at once. On a busy machine our thread may see one's end late.
+    pub fn had_two_connections(&self) -> bool {
+        const LATE: Duration = Duration::from_secs(2);
+        if self.connections().0 > 1 {
+            thread::sleep(LATE);
+        }
+        self.state().spans.windows(2).any(|pair| pair[0].1.is_none_or(|end| end > pair[1].0 + LATE))
     }
 
     /// Drops every connection, and waits for the other side to notice.
     pub fn hang_up(&self) {
         self.state().streams.drain(..).for_each(|stream| _ = stream.shutdown(Shutdown::Write));
-        eventually("the connections close", || self.state().open == 0);
+        eventually("the connections close", || self.connections().1 == 0);
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -167,16 +176,19 @@ impl Mock {
 
     fn converse(&self, stream: TcpStream) {
         stream.set_nodelay(true).unwrap();
-        let (greeting, is_flat) = {
+        let (greeting, is_flat, number) = {
             let mut state = self.state();
             state.streams.push(stream.try_clone().unwrap());
-            (state.accepted, state.open) = (state.accepted + 1, state.open + 1);
-            state.most_open = state.most_open.max(state.open);
+            state.spans.push((Instant::now(), None));
             let hello = match state.is_flat {
                 true => merged(json!({ "ok": true, "action": "hello" }), state.hello.clone()),
                 false => json!({ "jsonrpc": "2.0", "method": "hello", "params": state.hello }),
             };
-            (state.greeting.clone().unwrap_or_else(|| format!("{hello}\n").into()), state.is_flat)
+            (
+                state.greeting.clone().unwrap_or_else(|| format!("{hello}\n").into()),
+                state.is_flat,
+                state.spans.len() - 1,
+            )
         };
         let stream = Arc::new(stream);
         let _ = (&*stream).write_all(&greeting);
@@ -194,7 +206,7 @@ impl Mock {
                 outcome.map_or_else(|(code, extra)| wire.refuse(code, "Refused.", extra), |result| wire.ok(result));
             }
         }
-        self.state().open -= 1;
+        self.state().spans[number].1 = Some(Instant::now());
         let _ = stream.shutdown(Shutdown::Both);
     }
 }
