@@ -9,12 +9,19 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import scenarios
+import sharing
 from harness.network import Network
 from harness.reference import PYTHON_GATEWAY
-from scenarios import SCENARIOS, House, Row, Trial
+from scenarios import House, Row, Trial
 
 # A device answers one query a second from each sender, and mDNS repeats a record no more often.
 REST_SECONDS = 1.2
+
+COMPARED = scenarios.SCENARIOS | {"http": sharing.http}
+# Run only when named, and for our gateway alone: Python's would take many minutes.
+LONG = {"endurance": sharing.endurance, "crowd": sharing.crowd}
+SCENARIOS = COMPARED | LONG
 
 
 def main() -> None:
@@ -22,7 +29,7 @@ def main() -> None:
     parser.add_argument("binary", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--rounds", type=positive, default=5, help="samples for each figure (default 5)")
     parser.add_argument("--calls", type=positive, default=1000, help="calls in a CPU sample (default 1000)")
-    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS), help="scenarios to run")
+    parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(COMPARED), help="scenarios to run")
     options = parser.parse_args()
 
     load = os.getloadavg()[0]
@@ -34,6 +41,8 @@ def main() -> None:
             print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
             for name in options.only:
                 for binary, samples in ((PYTHON_GATEWAY, python), (options.binary, ours)):
+                    if name in LONG and samples is python:
+                        continue
                     time.sleep(REST_SECONDS)
                     trial = Trial(binary, options.calls, phase=(number + 0.5) / options.rounds)
                     for row, sample in SCENARIOS[name](house, trial):
@@ -42,6 +51,9 @@ def main() -> None:
     print(f"Median (least to most) of {options.rounds}; {os.cpu_count()} processors, load {load:.1f} at the start.\n")
     print("| | Python 1.4.0 | bmahs-mcp | Ratio |\n|---|---|---|---|")
     for row in sorted(ours, key=lambda row: row.label):
+        if not python[row]:
+            print(f"| {row.label} | | {summary(ours[row], row.unit)} | |")
+            continue
         ratio = statistics.median(python[row]) / statistics.median(ours[row])
         print(f"| {row.label} | {summary(python[row], row.unit)} | {summary(ours[row], row.unit)} | {figure(ratio)}x |")
 

@@ -78,7 +78,7 @@ def stdio(house: House, trial: Trial, *, sockets: bool) -> Samples:
     for example in house.examples:
         gateway.await_tool(f"{example.id}__on")
     for device, kind in (("light-12", "demo light"), ("sdk-light", "SDK light")):
-        cost = _cpu_per_call(gateway.process.pid, partial(house.dim, gateway, device), trial.calls)
+        cost = cpu_per_call(gateway.process.pid, partial(house.dim, gateway, device), trial.calls)
         yield Row(f"gateway CPU for one call to the {kind} ({via})", "µs"), cost
     resident = psutil.Process(gateway.process.pid).memory_info().rss
     yield Row(f"resident memory, {len(house.examples)} devices ({via})", "MB"), resident / 1e6
@@ -115,7 +115,7 @@ def _ms_since(start: float) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def _cpu_per_call(pid: int, call: Callable[[], None], calls: int) -> float:
+def cpu_per_call(pid: int, call: Callable[[], None], calls: int) -> float:
     """Microseconds of user and system time, over all threads. /proc counts only in ticks of 10 ms."""
     clock = ctypes.c_int()
     if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):

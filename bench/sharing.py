@@ -12,7 +12,7 @@ import psutil
 from harness import PATIENCE, until
 from harness.lan import Lan
 from harness.shared import HttpSession, start_http
-from scenarios import House, Row, Samples, Trial, _cpu_per_call
+from scenarios import House, Row, Samples, Trial, cpu_per_call
 
 TOKEN = "benchmark"
 LONG_RUN = 100_000
@@ -22,7 +22,7 @@ CROWD, CROWD_CALLS = 200, 20
 def http(house: House, trial: Trial) -> Samples:
     with _serving(house, trial) as pid:
         for device, kind in (("light-12", "demo light"), ("sdk-light", "SDK light")):
-            cost = _cpu_per_call(pid, _dimmer(house, device), trial.calls)
+            cost = cpu_per_call(pid, _dimmer(house, device), trial.calls)
             yield Row(f"gateway CPU for one call to the {kind} (HTTP)", "µs"), cost
 
 
@@ -32,7 +32,7 @@ def endurance(house: House, trial: Trial) -> Samples:
         for calls, when in ((0, "at first"), (LONG_RUN, f"after {LONG_RUN:,} calls")):
             for _ in range(calls):
                 dim()
-            yield Row(f"one HTTP session {when}: gateway CPU for one call", "µs"), _cpu_per_call(pid, dim, trial.calls)
+            yield Row(f"one HTTP session {when}: gateway CPU for one call", "µs"), cpu_per_call(pid, dim, trial.calls)
             yield Row(f"one HTTP session {when}: resident memory", "MB"), psutil.Process(pid).memory_info().rss / 1e6
 
 
