@@ -33,7 +33,7 @@ impl Discover {
     pub async fn run(self, setup: Setup) -> Exit {
         let (stop, caller) = (stop_signal()?, setup.caller(Hold { search: self.seconds, ..Hold::default() })?);
         let exit = if self.watch {
-            tokio::select! { ended = caller.watch(&self.want, &self.device, self.json) => ended.map(|()| ExitCode::SUCCESS), () = stop => Ok(ExitCode::SUCCESS) }
+            tokio::select! { ended = super::watch::follow(&*caller, &self.want, &self.device, self.json) => ended.map(|()| ExitCode::SUCCESS), () = stop => Ok(ExitCode::SUCCESS) }
         } else {
             // An interrupted search still shows what it has found.
             tokio::select! { _ = timeout(self.seconds, caller.listen()) => {} () = stop => {} }

@@ -85,3 +85,17 @@ fn ble_uses_the_gateways_radio() {
     let scan = Product::new(&[]).run(&["ble", "scan", "--timeout", "2", "--json", "--gateway", &served.url()]).json();
     assert!(scan["devices"].as_array().is_some_and(|heard| !heard.is_empty()), "{scan}");
 }
+
+#[test]
+fn discover_watches_through_the_gateway() {
+    let lock = lock();
+    let (_product, served, run) = remote(&[&lock]);
+    let args = ["discover", "--watch", "--json", "--gateway", &served.url(), "--token", "sesame"];
+    let elsewhere = Product::new(&[]);
+    let mut watcher = Client::spawn(elsewhere.command(&args));
+    assert_eq!(watcher.receive(|event| event["event"] == "arrived")["device"], "lock");
+    assert_eq!(run(&["ctl", "lock", "occupy"]).code, 0);
+    assert_eq!(watcher.receive(|event| event["event"] == "holder")["device"], "lock");
+    drop(served);
+    assert_eq!(watcher.exit().0.code(), Some(1));
+}

@@ -7,10 +7,13 @@ use bmahs_protocol::{Failure, Fields, Hello, Operation, common};
 
 use super::{Caller, Hold};
 use crate::{
-    front::cli::{AGENT, Setup, approval, watch},
+    front::cli::{AGENT, Setup, approval},
     session::{Args, Intent, Report, Session, Terms, Wanted},
     tools::{Filter, describe_entry},
 };
+
+/// One wait for events.
+const ROUND: Duration = Duration::from_secs(30);
 
 pub(super) struct Local {
     session: Arc<Session>,
@@ -78,9 +81,10 @@ impl Caller for Local {
             .collect())
     }
 
-    async fn watch(&self, kinds: &str, devices: &[String], json: bool) -> Result<(), Failure> {
+    async fn events(&self, kinds: &str, devices: &[String], cursor: &str) -> Result<(Vec<Fields>, String), Failure> {
         let wanted = Wanted { devices: devices.into(), types: Filter::new(kinds, ""), ..Wanted::default() };
-        watch::follow(&self.session, &wanted, json).await
+        let page = self.session.wait(&wanted, Some(cursor), ROUND, &self.context(Progress::default())).await?;
+        Ok((page.events, page.cursor))
     }
 
     async fn close(&self) {

@@ -30,8 +30,8 @@ pub trait Caller {
     /// The devices of these types, which commas separate.
     async fn devices(&self, kinds: &str) -> Result<Vec<Fields>, Failure>;
 
-    /// Prints what happens to devices of these types, until the output closes.
-    async fn watch(&self, kinds: &str, devices: &[String], json: bool) -> Result<(), Failure>;
+    /// What has happened after `cursor` to devices of these types and names, and the next cursor. It waits a while for some.
+    async fn events(&self, kinds: &str, devices: &[String], cursor: &str) -> Result<(Vec<Fields>, String), Failure>;
 
     /// Gives back the leases that were not kept.
     async fn close(&self);

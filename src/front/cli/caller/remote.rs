@@ -16,7 +16,7 @@ use crate::{
     config::Config,
     failures,
     front::{
-        cli::{AGENT, approval, watch},
+        cli::{AGENT, approval},
         http::MODERN,
         remote::{GatewayUrl, Remote, RemoteError, VERSION_KEY},
     },
@@ -232,17 +232,11 @@ impl Caller for Shared {
         Ok(objects(self.pages("bmahs_devices", args, &["devices"], &context).await?.shift_remove("devices")))
     }
 
-    async fn watch(&self, kinds: &str, devices: &[String], json: bool) -> Result<(), Failure> {
-        let (context, mut cursor) = (self.context(Progress::default()), Value::from("0"));
-        loop {
-            let mut page = self
-                .ask("bmahs_wait", fields! { "type": kinds, "devices": devices, "cursor": cursor }, &context)
-                .await?;
-            if !objects(page.shift_remove("events")).iter().all(|event| watch::print(event, json)) {
-                return Ok(());
-            }
-            cursor = page.shift_remove("cursor").unwrap_or_default();
-        }
+    async fn events(&self, kinds: &str, devices: &[String], cursor: &str) -> Result<(Vec<Fields>, String), Failure> {
+        let args = fields! { "type": kinds, "devices": devices, "cursor": cursor };
+        let mut page = self.ask("bmahs_wait", args, &self.context(Progress::default())).await?;
+        let events = objects(page.shift_remove("events"));
+        Ok((events, page.get("cursor").and_then(Value::as_str).unwrap_or_default().into()))
     }
 
     async fn close(&self) {
