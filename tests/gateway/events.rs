@@ -194,7 +194,7 @@ fn promise_12_only_a_wait_that_names_a_device_keeps_its_connection() {
     for wait in waits {
         assert_eq!(kinds(&client.finish(wait)), ["reported"]);
     }
-    assert_eq!((named.mock.connections(), other.mock.actions()), ((1, 1, 1), vec!["on".into()]));
+    assert_eq!((named.mock.connections(), other.mock.actions()), ((1, 1), vec!["on".into()]));
     assert_eq!(named.mock.actions(), ["who", "on", "describe"]);
     eventually("the other closes too", || named.mock.connections().1 == 0);
 }
