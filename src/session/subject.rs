@@ -101,3 +101,60 @@ impl Sight for Policy {
 fn names<'a>(subject: &Subject, action: &'a str) -> impl Iterator<Item = &'a str> {
     [action].into_iter().chain((subject.access == Access::Reads).then_some(READ))
 }
+
+#[cfg(test)]
+mod tests {
+    use bmahs_device::{Device, Host, Listing, Progress, Provider, Roster, async_trait};
+    use bmahs_protocol::{Code, Fields, Hello, Operation, Outcome};
+
+    use super::*;
+    use crate::{
+        config::Config,
+        gateway::Gateway,
+        session::{Args, Intent, Terms},
+    };
+
+    /// The exclusive device `motor`, and the device `relay` that reaches it.
+    struct Bench(&'static str);
+
+    #[async_trait]
+    impl Device for Bench {
+        fn hello(&self) -> Hello {
+            let hello = Hello::new(self.0, "switch", self.0, "For a test.").operations([Operation::new("go", "Goes.")]);
+            if self.0 == "motor" { hello.exclusive() } else { hello }
+        }
+
+        async fn plan(&self, _: &Call, _: &Context) -> Result<Plan, Failure> {
+            let motor =
+                Subject { id: "motor".into(), name: String::new(), operations: vec![], access: Access::RawWrites };
+            Ok(Plan { subject: (self.0 == "relay").then_some(motor), ..Plan::default() })
+        }
+
+        async fn call(&self, _: Call, _: Context) -> Outcome {
+            Ok(Fields::new())
+        }
+    }
+
+    impl Provider for Bench {
+        fn start(&self, roster: Arc<dyn Roster>) {
+            roster.add(Host::new(Self(self.0)), Listing::default());
+        }
+    }
+
+    #[tokio::test]
+    async fn another_owners_lease_on_the_subject_keeps_a_call_out() {
+        let (scratch, mut config) = (tempfile::tempdir().unwrap(), Config::default());
+        config.confine(scratch.path());
+        let gateway = Gateway::start(config, vec![Arc::new(Bench("motor")), Arc::new(Bench("relay"))]);
+        let [ann, bob] = ["ann", "bob"].map(|owner| Session::new(&gateway, owner, Terms::default()));
+        let go = async |session: &Session, device| {
+            let context = session.context(Progress::default());
+            session.call_named(device, "go", Args::Json(&Fields::new()), Intent::Any, &context).await.outcome
+        };
+        go(&ann, "motor").await.unwrap();
+        assert_eq!(go(&bob, "relay").await.unwrap_err().code, Code::Occupied);
+        ann.close().await;
+        go(&bob, "relay").await.unwrap();
+        assert!(bob.holds("motor"));
+    }
+}

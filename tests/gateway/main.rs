@@ -23,3 +23,5 @@ mod secrets;
 mod settings;
 mod shared;
 mod streams;
+#[cfg(feature = "ble")]
+mod workbench;

@@ -17,6 +17,14 @@ HEART, ENV, ECHO, BTHOME, LOCK, PLUG, TWIN = (f"ble-f0b1e00000{number:02}" for n
 PATIENCE = 150
 
 
+def address(byte):
+    return f"F0:B1:E0:00:00:{byte:02}"
+
+
+def custom(byte):
+    return f"b1e000{byte:02}-5ec0-4e7a-9c1d-0123456789ab"
+
+
 class Guest:
     """A shell in the guest. What a command leaves running, or exports, is there for the next."""
 
@@ -43,6 +51,14 @@ class Guest:
         status, output = self.shell(f"{env} {self.binary} {shlex.join(words)}")
         result = json.loads(output)
         assert status == (0 if result["ok"] else 1), result
+        return result
+
+    def ble(self, command, byte=None, *words, env="", status=0):
+        """The last line of a `ble` command on the peripheral whose address ends in `byte`."""
+        device = ["--device", f"id:{address(byte)}", "--timeout", "60"] if byte else []
+        code, output = self.shell(f"{env} {self.binary} ble {shlex.join([command, *device, *words])} --json")
+        result = json.loads(output)
+        assert code == result["exit_code"] == status, result
         return result
 
     def readings(self, device):
@@ -172,6 +188,67 @@ def test_an_added_peripheral_is_kept_and_its_protected_value_asks_for_pairing(gu
     assert guest.cli("ble", "add", "F0:B1:E0:00:00:05", "--json")["id"] == LOCK
     assert guest.cli("ctl", "Rig Lock", "read")["code"] == "needs-pairing"
     assert guest.cli("ble", "forget", "Rig Lock", "--json")["id"] == LOCK
+
+
+def test_the_workbench_looks_at_peripherals(guest):
+    assert guest.ble("doctor")["adapter_available"]
+    heard = guest.ble("scan", None, "--timeout", "2", "--service", "181a")["devices"]
+    assert [device["name"] for device in heard] == ["Rig Env", "Rig Twin"]
+    probed = guest.ble("probe", 8)
+    twins = [read for read in probed["reads"] if read["characteristic"].startswith("00002a6e")]
+    assert [read["decoded"]["temperature"]["value"] for read in twins] == [20, -3.5]
+    label = guest.ble("read", 2, "--characteristic", "2a6f", "--descriptor", "2901")
+    assert label["data"]["utf8"] == "Relative humidity"
+    inspected = guest.ble("inspect", 3)
+    assert inspected["profile_summary"]["writable_characteristic_count"] >= 1 and inspected["mtu"] > 23
+    (beat,) = guest.ble("subscribe", 1, "--characteristic", "2a37", "--count", "1", "--duration", "60")["notifications"]
+    assert 60 <= beat["decoded"]["heart_rate"]["value"] <= 79
+    both = ["--characteristic", "2a6e", "--characteristic", "2a6f"]
+    observed = guest.ble("observe", 2, *both, "--count", "4", "--duration", "60")
+    assert len(observed["notification_counts"]) == 2 and observed["cleanup"]["stopped_count"] == 2
+
+
+def test_a_raw_write_needs_its_guard_and_an_exchange_misses_no_reply(guest):
+    def writes():
+        return int.from_bytes(bytes.fromhex(guest.ble("read", 7, "--characteristic", custom(12))["data"]["hex"]), "little")
+
+    before, write = writes(), ["--characteristic", custom(11), "--hex", "00"]
+    guest.ble("write", 7, *write, "--confirm-device", address(7), status=2)
+    guest.ble("write", 7, *write, "--allow-write", "--confirm-device", address(3), status=2)
+    granted = guest.ble("write", 7, *write, "--read-back", "--allow-write", "--confirm-device", address(7))
+    assert granted["read_back"]["hex"] == "00"
+
+    rx, tx = (f"6e40000{number}-b5a3-f393-e0a9-e50e24dcca9e" for number in (2, 3))
+    uart = ["--write-characteristic", rx, "--notify-characteristic", tx, "--count", "1", "--duration", "60"]
+    echoed = guest.ble("exchange", 3, *uart, "--text", "ping", "--allow-write", "--confirm-device", address(3))
+    assert [reply["data"]["utf8"] for reply in echoed["notifications"]] == ["ping"]
+    with Server(guest, f"BMAHS_BLE_ALLOW_WRITES=all BMAHS_BLE_ALLOW_RAW_WRITES={ECHO}") as server:
+        assert server.call("ble__write", peripheral=PLUG, characteristic=custom(11), hex="01")["code"] == "denied"
+        for number in range(10):
+            uart = {"write_characteristic": rx, "notify_characteristic": tx, "response": number % 2 == 0}
+            echoed = server.call("ble__exchange", peripheral=ECHO, text=f"no. {number}", count=1, seconds=40, **uart)
+            assert [reply["data"]["text"] for reply in echoed["notifications"]] == [f"no. {number}"], echoed
+        counted = server.call("ble__read", peripheral=PLUG, characteristic=custom(12))
+        assert counted["data"]["hex"] == (before + 1).to_bytes(2, "little").hex()
+
+
+def test_the_lock_and_the_vault_pair_and_then_tell_their_secrets(guest):
+    def change(command, byte, *words, **options):
+        flags = ["--allow-pairing", "--confirm-device", address(byte), "--scan-timeout", "60"]
+        return guest.ble(command, byte, *flags, *words, **options)
+
+    def is_paired(byte):
+        return guest.bluez(f"/dev_{address(byte).replace(':', '_')}", "Device1", "Paired")
+
+    guest.ble("pair", 5, "--confirm-device", address(5), status=2)
+    assert "wants a PIN" in change("pair", 6, status=8)["message"]
+    assert "did not accept" in change("pair", 6, "--pin-env", "PIN", env="PIN=654321", status=8)["message"]
+    assert not is_paired(5) and not is_paired(6)
+    for byte, words in ((5, []), (6, ["--pin-env", "PIN"])):
+        assert change("pair", byte, *words, env="PIN=123456")["changed"]
+        assert guest.ble("read", byte, "--characteristic", custom(2))["data"]["utf8"] == "secret"
+        assert change("unpair", byte)["changed"] and not is_paired(byte)
+    assert guest.shell('grep -rlE "123456([^7]|$)|654321" "$XDG_STATE_HOME"') == (1, "")
 
 
 def test_a_lost_link_a_restart_of_bluetoothd_and_a_switched_off_adapter_are_survived(guest):

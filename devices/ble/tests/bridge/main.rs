@@ -8,6 +8,7 @@ mod links;
 mod profiles;
 mod scripts;
 mod sensors;
+mod workbench;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
