@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bmahs_device::{Access, Context, Plan, Question, Scope, Sight, Subject};
-use bmahs_protocol::{Call, Failure, common};
+use bmahs_protocol::{Call, Failure};
 use serde_json::json;
 
 use super::Session;
@@ -77,9 +77,9 @@ impl Session {
                 return Err(failures::own("no-token", "This device is exclusive. Call bmahs_occupy first."));
             }
             self.secure(&using, plan.lasts, None, context).await?;
-        } else if let Some(occupy) = hello.operation(common::OCCUPY).filter(|_| subject.access == Access::RawWrites) {
+        } else if let (Route::Local(host), Access::RawWrites) = (peer.entry(|it| it.route.clone())?, subject.access) {
             // Nobody is locked out, but whoever asks who controlled it last must get the truth.
-            peer.call(&occupy.bind(&Default::default())?, None, self.gateway.config.call_timeout, context).await?;
+            host.controlled_by(&self.owner);
         }
         let outcome = work.await;
         using.finish(!context.cancel.is_cancelled()).await;

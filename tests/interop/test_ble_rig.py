@@ -210,7 +210,9 @@ def test_the_workbench_looks_at_peripherals(guest):
 
 def test_a_raw_write_needs_its_guard_and_an_exchange_misses_no_reply(guest):
     def writes():
-        return int.from_bytes(bytes.fromhex(guest.ble("read", 7, "--characteristic", custom(12))["data"]["hex"]), "little")
+        return int.from_bytes(
+            bytes.fromhex(guest.ble("read", 7, "--characteristic", custom(12))["data"]["hex"]), "little"
+        )
 
     before, write = writes(), ["--characteristic", custom(11), "--hex", "00"]
     guest.ble("write", 7, *write, "--confirm-device", address(7), status=2)

@@ -82,7 +82,7 @@ enum Command {
     Check(check::Check),
     /// Put the demo devices on the LAN, for trying other gateways
     Simulate(simulate::Simulate),
-    /// Scan for Bluetooth LE peripherals, add and forget them, and decode their packets
+    /// Explore, read, write and pair Bluetooth LE peripherals, and make them devices
     #[cfg(feature = "ble")]
     Ble(ble::Ble),
     /// Publish Bluetooth LE peripherals on the LAN as BMAHS devices

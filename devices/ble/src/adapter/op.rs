@@ -41,8 +41,7 @@ impl Op {
     /// If it has an argument `peripheral`, it passes the policy of the one named there as a read does.
     pub fn new(operation: Operation, run: for<'a> fn(&'a Request) -> BoxFuture<'a, Reply>) -> Self {
         let wanted: FindWanted = |it| it.call.optional::<String>("peripheral")?.map(|text| text.parse()).transpose();
-        let lasts =
-            |it: &Request| it.seconds("seconds").unwrap_or_default() + it.seconds("timeout").unwrap_or_default() * 3;
+        let lasts = |it: &Request| it.seconds("seconds").unwrap_or_default() + it.timeout() * 3;
         Self { operation, run, access: Access::Reads, wanted, lasts }
     }
 

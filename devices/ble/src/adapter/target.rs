@@ -176,8 +176,8 @@ impl Target {
         }
         let mut connection = self.open().await?;
         let characteristic = connection.table().find(&write.characteristic)?.clone();
-        let handle = characteristic.require_descriptor(descriptor)?.handle;
         connection.write_descriptor(&characteristic, descriptor, write.value.clone()).await?;
+        let handle = characteristic.require_descriptor(descriptor)?.handle;
         let mut body = fields! { "characteristic": characteristic.uuid, "descriptor": descriptor };
         body.extend(written(write, true));
         if write.read_back {
@@ -233,7 +233,17 @@ impl Target {
         Ok((value, decoded))
     }
 
+    /// A kept link may have died unnoticed, so a read that fails on one is tried once more on a new one.
     async fn value(&self, mut connection: Connection, selector: &Selector, descriptor: Option<Uuid>) -> Reply {
+        let outcome = self.value_on(&mut connection, selector, descriptor).await;
+        if outcome.is_ok() || !connection.was_stale() {
+            return outcome;
+        }
+        drop(connection);
+        self.value_on(&mut self.open().await?, selector, descriptor).await
+    }
+
+    async fn value_on(&self, connection: &mut Connection, selector: &Selector, descriptor: Option<Uuid>) -> Reply {
         let characteristic = connection.table().find(selector)?.clone();
         let mut body = fields! { "characteristic": characteristic.uuid };
         let (value, decoded) = match descriptor {
@@ -243,7 +253,7 @@ impl Target {
                 let decoded = meaning::of_descriptor(uuid, &value);
                 (value, decoded)
             }
-            None => self.decoded(&mut connection, &characteristic).await?,
+            None => self.decoded(connection, &characteristic).await?,
         };
         body.insert("data".into(), shape::bytes(&value));
         body.extend(decoded);

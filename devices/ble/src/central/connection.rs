@@ -88,6 +88,11 @@ impl Connection {
         self.live.retired.is_cancelled()
     }
 
+    /// Whether the link failed with nothing to show that it had been sound when this turn began.
+    pub fn was_stale(&self) -> bool {
+        self.is_retired() && !self.answering
+    }
+
     /// The negotiated ATT MTU, if the system tells.
     pub fn mtu(&self) -> Option<u16> {
         self.live.link.mtu()

@@ -124,6 +124,14 @@ impl Host {
         self.device.plan(call, context).await
     }
 
+    /// Notes that `agent` has controlled a last-wins device by another way than its operations.
+    pub fn controlled_by(&self, agent: &str) {
+        let mut state = self.lock();
+        if !state.hello.is_exclusive() {
+            self.take(&mut state, agent, None);
+        }
+    }
+
     pub async fn owner_left(&self, owner: &str) {
         self.device.owner_left(owner).await;
     }
