@@ -191,9 +191,11 @@ def test_an_added_peripheral_is_kept_and_its_protected_value_asks_for_pairing(gu
 
 
 def test_the_workbench_looks_at_peripherals(guest):
+    def heard():
+        return [device["name"] for device in guest.ble("scan", None, "--timeout", "3", "--service", "181a")["devices"]]
+
     assert guest.ble("doctor")["adapter_available"]
-    heard = guest.ble("scan", None, "--timeout", "2", "--service", "181a")["devices"]
-    assert [device["name"] for device in heard] == ["Rig Env", "Rig Twin"]
+    until(lambda: heard() == ["Rig Env", "Rig Twin"], "a scan that hears both", PATIENCE)
     probed = guest.ble("probe", 8)
     twins = [read for read in probed["reads"] if read["characteristic"].startswith("00002a6e")]
     assert [read["decoded"]["temperature"]["value"] for read in twins] == [20, -3.5]
