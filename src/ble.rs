@@ -4,9 +4,10 @@ use std::{collections::HashMap, error::Error, path::PathBuf, sync::Arc, time::Du
 
 use bmahs_ble::{
     Bridge, PeripheralSettings, Settings,
+    evidence::{Files, Recording},
     guard::{Grant, Guard},
     profile::{Places, Profiles},
-    radio::{Absent, Address, Radio, System, sim::Sim},
+    radio::{Absent, Address, Radio, Replay, System, sim::Sim},
 };
 use tokio::sync::watch;
 
@@ -26,7 +27,12 @@ impl Bluetooth {
     /// Reads the operator's profiles, so that a mistake in one stops start-up. The radio is not touched yet.
     pub fn new(config: &Config, demo: bool) -> Result<Self, Box<dyn Error>> {
         let ble = &config.ble;
-        let kind = if demo && ble.radio == ble::Radio::Auto { ble::Radio::Sim } else { ble.radio };
+        let replay = ble.radio.replay.as_ref().map(|(file, speed)| Recording::load(file, *speed)).transpose()?;
+        let kind = match (&replay, ble.radio.kind) {
+            (Some(recording), _) => ble::Radio::Replay(recording.capture.device.address()),
+            (None, ble::Radio::Auto) if demo => ble::Radio::Sim,
+            (None, kind) => kind,
+        };
         let store = |file| {
             let folder = config.state().inspect_err(|error| tracing::warn!("Bluetooth readings are not kept: {error}"));
             folder.ok().filter(|_| !demo).map(|folder| folder.join(file))
@@ -37,7 +43,11 @@ impl Bluetooth {
             .map(|folder| folder.join(if kind == ble::Radio::Auto { "drafts" } else { "drafts-sim" }));
         let settings = |ble, kind| settings(ble, kind, drafts.clone());
         let (radio, settings): (Arc<dyn Radio>, _) = match kind {
-            ble::Radio::Off => {
+            // Nothing that is replayed is stored, where it would pass for a reading.
+            _ if let Some(recording) = replay => {
+                (Arc::new(Replay::new(recording)), Settings { search: Duration::ZERO, ..settings(ble, kind)? })
+            }
+            ble::Radio::Off | ble::Radio::Replay(_) => {
                 (Arc::new(Absent("it is turned off by BMAHS_BLE or the configuration")), Settings::default())
             }
             ble::Radio::Auto => {
@@ -52,6 +62,9 @@ impl Bluetooth {
                 )
             }
         };
+        let workflows = Config::dir().map(|folder| folder.join("workflows"));
+        let files = Files { captures: config.captures().ok(), workflows, takes_paths: ble.takes_paths };
+        let settings = Settings { files, ..settings };
         Ok(Self { bridge: Arc::new(Bridge::new(radio, settings)?), radio: kind, drafts })
     }
 
@@ -94,8 +107,10 @@ fn places(ble: &Ble, radio: ble::Radio, drafts: Option<PathBuf>) -> Places {
 
 /// Real peripherals are not mixed into the simulated house.
 fn peripherals(ble: &Ble, radio: ble::Radio) -> HashMap<Address, PeripheralSettings> {
-    let in_reach =
-        |address: Address| radio == ble::Radio::Auto || (radio == ble::Radio::Sim && Sim::house().has(address));
+    let in_reach = |address: Address| {
+        [ble::Radio::Auto, ble::Radio::Replay(address)].contains(&radio)
+            || (radio == ble::Radio::Sim && Sim::house().has(address))
+    };
     let settings = |(address, peripheral): (&Address, &ble::Peripheral)| {
         let ble::Peripheral { name, key, profile, read_every, .. } = peripheral.clone();
         (*address, PeripheralSettings { name, key, profile, read_every: read_every.map(|interval| interval.0) })

@@ -1,6 +1,6 @@
 //! Keeping a device's text from acting on whatever shows it.
 
-use std::{borrow::Cow, fmt::Write};
+use std::{borrow::Cow, fmt::Write, io};
 
 use serde::Serialize;
 
@@ -46,6 +46,26 @@ pub fn json(value: &impl Serialize, pretty: bool) -> String {
         let _ = if c != '\n' && is_active(c) { write!(safe, "\\u{:04x}", u32::from(c)) } else { safe.write_char(c) };
         safe
     })
+}
+
+/// As [`json`] on one line, for a value too large to be held as text.
+pub fn write_json(output: impl io::Write, value: &impl Serialize) -> io::Result<()> {
+    struct Inert;
+    impl serde_json::ser::Formatter for Inert {
+        fn write_string_fragment<W: ?Sized + io::Write>(&mut self, output: &mut W, text: &str) -> io::Result<()> {
+            if text.bytes().all(|byte| byte < 0x7f) {
+                return output.write_all(text.as_bytes());
+            }
+            text.chars().try_for_each(|c| {
+                if is_active(c) {
+                    write!(output, "\\u{:04x}", u32::from(c))
+                } else {
+                    output.write_all(c.encode_utf8(&mut [0; 4]).as_bytes())
+                }
+            })
+        }
+    }
+    Ok(value.serialize(&mut serde_json::Serializer::with_formatter(output, Inert))?)
 }
 
 /// The `most` candidates whose texts are nearest to `wanted`, best first.

@@ -17,7 +17,10 @@ const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 #[serde(default, deny_unknown_fields)]
 pub struct Ble {
     #[serde(deserialize_with = "from_toml")]
-    pub radio: Radio,
+    pub radio: Source,
+    /// Set by a `ble` command, whose files are paths.
+    #[serde(skip)]
+    pub takes_paths: bool,
     #[serde(deserialize_with = "from_toml")]
     pub adapter: Option<Address>,
     #[serde(deserialize_with = "from_toml")]
@@ -64,6 +67,15 @@ pub enum Radio {
     Auto,
     Off,
     Sim,
+    /// Of the peripheral in a capture, once that has been read.
+    Replay(Address),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Source {
+    pub kind: Radio,
+    /// A capture and its speed, which take the place of `kind`.
+    pub replay: Option<(PathBuf, f64)>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -139,13 +151,24 @@ fn peripherals<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Ad
     Ok(peripherals)
 }
 
+impl Setting for Source {
+    fn from_text(text: &str) -> Result<Self, String> {
+        match text.split_once(':') {
+            Some((kind, file)) if kind.eq_ignore_ascii_case("replay") => {
+                Ok(Self { replay: Some((PathBuf::from_text(file)?, 1.0)), ..Self::default() })
+            }
+            _ => Ok(Self { kind: Radio::from_text(text)?, replay: None }),
+        }
+    }
+}
+
 impl Setting for Radio {
     fn from_text(text: &str) -> Result<Self, String> {
         match (&*text.to_ascii_lowercase(), bool::from_text(text)) {
             ("auto", _) | (_, Ok(true)) => Ok(Self::Auto),
             ("sim", _) => Ok(Self::Sim),
             (_, Ok(false)) => Ok(Self::Off),
-            _ => Err(format!("expected auto, off or sim, not {text:?}")),
+            _ => Err(format!("expected auto, off, sim or replay:FILE, not {text:?}")),
         }
     }
 }

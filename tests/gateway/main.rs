@@ -9,6 +9,8 @@ mod audit;
 mod bad_devices;
 #[cfg(feature = "ble")]
 mod ble;
+#[cfg(feature = "ble")]
+mod ble_evidence;
 mod check;
 mod cli;
 mod events;

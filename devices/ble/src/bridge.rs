@@ -69,8 +69,9 @@ impl Provider for Bridge {
     fn start(&self, roster: Arc<dyn Roster>) {
         let (central, settings, loaded) = (self.central.clone(), self.settings.clone(), self.fleet.clone());
         self.runtime.spawn(self.dropped.clone().run_until_cancelled_owned(async move {
+            let files = settings.files.clone();
             let fleet = Arc::new(Fleet::new(central.clone(), settings, roster.clone()));
-            let adapter = Host::new(Adapter::new(fleet.clone()));
+            let adapter = Host::new(Adapter::new(fleet.clone(), files));
             let list = |only| roster.add(adapter.clone(), Listing { source: SOURCE, rank: 1, only: Some(only) });
             let mut complaints = Complaints::default();
             complaints.note(fleet.load().await);

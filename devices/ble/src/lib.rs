@@ -19,9 +19,11 @@ mod store;
 pub mod adapter;
 pub mod central;
 pub mod decode;
+pub mod evidence;
 pub mod guard;
 pub mod profile;
 pub mod radio;
+pub mod workflow;
 
 pub use adapter::ID as ADAPTER_ID;
 pub use bridge::Bridge;

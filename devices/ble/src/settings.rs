@@ -9,6 +9,7 @@ pub struct Settings {
     pub store: Option<PathBuf>,
     pub profiles: Profiles,
     pub guard: Guard,
+    pub files: crate::evidence::Files,
     /// These are devices whether or not they have been heard.
     pub peripherals: HashMap<Address, PeripheralSettings>,
     /// The most peripherals that become devices merely by being recognised.
@@ -35,6 +36,7 @@ impl Default for Settings {
             store: None,
             profiles: Profiles::default(),
             guard: Guard::default(),
+            files: Default::default(),
             peripherals: HashMap::new(),
             max_devices: 256,
             search: SEARCH,

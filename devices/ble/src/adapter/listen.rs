@@ -113,28 +113,7 @@ impl Target {
             outcome
         };
         let subscriptions: Vec<_> = planned.iter().map(outcome).collect();
-        let (attempts, successes) = (subscriptions.len(), listening.channels.len());
-        let body = fields! {
-            "status": match attempts {
-                0 => "no_subscribable_characteristics",
-                _ if successes < attempts => "complete_with_failures",
-                _ => "complete",
-            },
-            "profile_summary": shape::summary(&table),
-            "selection": {
-                "mode": if selectors.is_empty() { "auto" } else { "explicit" },
-                "candidate_count": candidates.len(),
-                "requested_count": attempts,
-                "selected_count": selected,
-            },
-            "subscription_summary": {
-                "attempted_count": attempts,
-                "success_count": successes,
-                "failure_count": attempts - successes,
-                "failure_reasons": shape::failure_reasons(&subscriptions),
-            },
-            "subscriptions": subscriptions,
-        };
+        let body = shape::observation(&table, selectors.is_empty(), selected, subscriptions);
         listening.head = self.result("observe", body);
         Ok(listening)
     }

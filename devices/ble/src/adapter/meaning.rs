@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use bmahs_protocol::{Fields, fields};
+use serde::{Serialize, Serializer, ser::SerializeMap};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -46,11 +47,16 @@ impl Meaning {
 
     /// The key `decoded`, which goes beside the bytes.
     pub fn of(&self, value: &[u8]) -> Option<(String, Value)> {
+        Some(("decoded".into(), json!(self.decode(value)?)))
+    }
+
+    /// The value of that key.
+    pub fn decode(&self, value: &[u8]) -> Option<impl Serialize + use<>> {
         let decoded = match self {
             Self::Profile(fields) => Decoded::from_fields(fields, value),
             Self::Gatt(uuid, format) => gatt::decode(*uuid, value, format.as_ref()),
         };
-        show(decoded.ok()?)
+        decoded.ok().filter(|decoded| !decoded.is_empty()).map(Shown)
     }
 }
 
@@ -71,17 +77,29 @@ pub fn of_descriptor(uuid: Uuid, value: &[u8]) -> Option<(String, Value)> {
     Some(("decoded".into(), meanings.into_iter().map(|(name, value)| (name, json!({ "value": value }))).collect()))
 }
 
+fn show(decoded: Decoded) -> Option<(String, Value)> {
+    (!decoded.is_empty()).then(|| ("decoded".into(), json!(Shown(decoded))))
+}
+
 /// Each name, with its `value` and any `unit`.
-fn show(Decoded { readings, events }: Decoded) -> Option<(String, Value)> {
-    let readings = readings.into_iter().map(|reading| {
-        let mut shown = fields! { "value": reading.value };
-        shown.extend(reading.unit.map(|unit| ("unit".to_owned(), unit.into())));
-        (reading.name.into_owned(), shown.into())
-    });
-    let events = events.into_iter().map(|event| {
-        let shown: Fields = fields! { "value": event.event }.into_iter().chain(event.details).collect();
-        (event.name.into_owned(), shown.into())
-    });
-    let all: Fields = readings.chain(events).collect();
-    (!all.is_empty()).then(|| ("decoded".into(), all.into()))
+struct Shown(Decoded);
+
+impl Serialize for Shown {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        #[derive(Serialize)]
+        struct Measure<'a> {
+            value: &'a Value,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            unit: Option<&'a str>,
+        }
+        let mut all = serializer.serialize_map(None)?;
+        for reading in &self.0.readings {
+            all.serialize_entry(&reading.name, &Measure { value: &reading.value, unit: reading.unit.as_deref() })?;
+        }
+        for event in &self.0.events {
+            let shown: Fields = fields! { "value": event.event }.into_iter().chain(event.details.clone()).collect();
+            all.serialize_entry(&event.name, &shown)?;
+        }
+        all.end()
+    }
 }

@@ -3,11 +3,13 @@
 //! A group of operations is one module with an `ops` function, and one line in [`GROUPS`]. An operation finds its
 //! peripheral with [`Request::target`], works through the [`Target`], and gives a result in BLEA's [`shape`].
 
+mod capture;
+mod evidence;
 mod feed;
 mod follow;
 mod gatt;
 mod listen;
-mod meaning;
+pub(crate) mod meaning;
 mod op;
 mod owners;
 mod pair;
@@ -17,6 +19,7 @@ mod scan;
 mod select;
 pub mod shape;
 mod target;
+mod workflow;
 
 use std::sync::Arc;
 
@@ -30,7 +33,7 @@ pub use problem::{Problem, Reason};
 pub use select::Wanted;
 pub use target::{Payload, Target, Write};
 
-use crate::{central::Sent, fleet::Fleet, radio::Error};
+use crate::{central::Sent, evidence::Files, fleet::Fleet, radio::Error};
 use owners::Owners;
 
 pub const ID: &str = "ble";
@@ -43,17 +46,26 @@ const GROUPS: &[fn() -> Vec<Op>] = &[
     follow::ops,
     pair::ops,
     roll::ops,
+    capture::ops,
+    evidence::ops,
+    workflow::ops,
 ];
 
 pub(crate) struct Adapter {
     fleet: Arc<Fleet>,
     owners: Arc<Owners>,
+    files: Arc<Files>,
     ops: Vec<Op>,
 }
 
 impl Adapter {
-    pub fn new(fleet: Arc<Fleet>) -> Self {
-        Self { fleet, owners: Arc::default(), ops: GROUPS.iter().flat_map(|group| group()).collect() }
+    pub fn new(fleet: Arc<Fleet>, files: Files) -> Self {
+        Self {
+            fleet,
+            files: files.into(),
+            owners: Arc::default(),
+            ops: GROUPS.iter().flat_map(|group| group()).collect(),
+        }
     }
 
     async fn request(&self, call: Call, context: Context) -> Result<(&Op, Request), Failure> {
@@ -65,7 +77,19 @@ impl Adapter {
         let (fleet, owners, began) = (self.fleet.clone(), self.owners.clone(), Instant::now());
         // Another process may have added or forgotten something a moment ago. A failing store is logged elsewhere.
         _ = timeout_at(context.deadline, fleet.load()).await;
-        Ok((op, Request { call, context, fleet, owners, began, sent: Sent::default(), wanted: op.wanted }))
+        Ok((
+            op,
+            Request {
+                call,
+                context,
+                fleet,
+                files: self.files.clone(),
+                owners,
+                began,
+                sent: Sent::default(),
+                wanted: op.wanted,
+            },
+        ))
     }
 }
 

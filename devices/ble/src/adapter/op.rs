@@ -9,7 +9,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{Owners, Problem, Wanted, shape};
-use crate::{central::Sent, fleet::Fleet};
+use crate::{central::Sent, evidence::Files, fleet::Fleet};
 
 /// BLEA's default for each search, connection and request.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,6 +31,7 @@ pub struct Request {
     pub call: Call,
     pub context: Context,
     pub(crate) fleet: Arc<Fleet>,
+    pub(crate) files: Arc<Files>,
     pub(super) owners: Arc<Owners>,
     pub(super) began: Instant,
     pub(super) sent: Sent,

@@ -58,12 +58,9 @@ async fn run_scan(request: &Request) -> Reply {
         (name.as_deref().unwrap_or_default().to_lowercase(), call.optional("limit")?.unwrap_or(LIMIT));
     listen(request, SCAN).await?;
     let mut found = request.heard_lately(|sighting| {
-        let advertisement = &sighting.advertisement;
         sighting.name().to_lowercase().contains(&fragment)
             && after.as_ref().is_none_or(|after| sighting.address.to_string() > after.to_uppercase())
-            && service.is_none_or(|it| {
-                advertisement.service_uuids.contains(&it) || advertisement.service_data.contains_key(&it)
-            })
+            && service.is_none_or(|it| sighting.advertises(it))
     });
     let left_out = found.len().saturating_sub(limit);
     if !request.flag("full") {

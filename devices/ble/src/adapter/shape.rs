@@ -1,10 +1,11 @@
 //! The parts that BLEA's results and evidence files are made of, and the short form that a model gets.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bmahs_protocol::{Fields, fields};
 use jiff::Timestamp;
+use serde::{Serialize, Serializer, ser::SerializeStruct};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -44,13 +45,23 @@ const WORDY: [&str; 15] = [
     "handle",
 ];
 
+/// BLEA's four spellings of some bytes.
+#[derive(Clone, Copy)]
+pub struct Bytes<'a>(pub &'a [u8]);
+
+impl Serialize for Bytes<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut spellings = serializer.serialize_struct("Bytes", 4)?;
+        spellings.serialize_field("length", &self.0.len())?;
+        spellings.serialize_field("hex", &hex::encode(self.0))?;
+        spellings.serialize_field("base64", &BASE64_STANDARD.encode(self.0))?;
+        spellings.serialize_field("utf8", &String::from_utf8_lossy(self.0))?;
+        spellings.end()
+    }
+}
+
 pub fn bytes(value: &[u8]) -> Value {
-    json!({
-        "length": value.len(),
-        "hex": hex::encode(value),
-        "base64": BASE64_STANDARD.encode(value),
-        "utf8": String::from_utf8_lossy(value),
-    })
+    json!(Bytes(value))
 }
 
 /// UTC, to the millisecond.
@@ -119,6 +130,76 @@ pub fn properties(properties: Properties) -> Vec<&'static str> {
 pub fn instance(table: &Table, characteristic: &Characteristic) -> Option<(String, Value)> {
     let selector = table.selector(characteristic);
     selector.instance.map(|_| ("selector".into(), selector.to_string().into()))
+}
+
+/// Puts around `body` what every result for a peripheral has.
+pub fn result(operation: &str, device: Fields, body: Fields, timeout: Duration, took: Duration) -> Fields {
+    let mut result = fields! { "ok": true, "operation": operation, "device": device };
+    let exit_code = body.get("exit_code").cloned().unwrap_or(0.into());
+    result.extend(body);
+    result.extend(fields! {
+        "operation_timeout_seconds": timeout.as_secs_f64(),
+        "timeout_scope": "per_backend_operation",
+        "duration_ms": took.as_millis() as u64,
+        "exit_code": exit_code,
+    });
+    result
+}
+
+/// The body of a `probe`, from its page of reads.
+pub fn probe(table: &Table, offset: usize, limit: usize, reads: Vec<Fields>, profile: Option<Fields>) -> Fields {
+    let reasons = failure_reasons(&reads);
+    let (failures, end) = (reasons.values().sum::<usize>(), offset + reads.len());
+    let remaining = table.characteristics().filter(|it| it.properties.readable()).count().saturating_sub(end);
+    let next = (remaining > 0).then_some(end);
+    let status = [if remaining > 0 { "more" } else { "complete" }, if failures > 0 { "_with_failures" } else { "" }];
+    let mut body = fields! {
+        "status": status.concat(),
+        "profile_summary": summary(table),
+        "profile_included": profile.is_some(),
+        "read_page": {
+            "offset": offset,
+            "limit": limit,
+            "attempted_count": reads.len(),
+            "success_count": reads.len() - failures,
+            "failure_count": failures,
+            "remaining_count": remaining,
+            "next_offset": next,
+            "has_more": remaining > 0,
+            "has_failures": failures > 0,
+            "failure_reasons": reasons,
+        },
+        "next_read_offset": next,
+        "reads": reads,
+    };
+    body.extend(profile.map(|profile| ("profile".to_owned(), profile.into())));
+    body
+}
+
+/// The body of an `observe`, before its notifications. `selected` of the subscriptions were worth trying.
+pub fn observation(table: &Table, is_auto: bool, selected: usize, subscriptions: Vec<Fields>) -> Fields {
+    let (attempts, successes) = (subscriptions.len(), subscriptions.iter().filter(|it| it["ok"] == true).count());
+    fields! {
+        "status": match attempts {
+            0 => "no_subscribable_characteristics",
+            _ if successes < attempts => "complete_with_failures",
+            _ => "complete",
+        },
+        "profile_summary": summary(table),
+        "selection": {
+            "mode": if is_auto { "auto" } else { "explicit" },
+            "candidate_count": table.characteristics().filter(|it| it.properties.subscribable()).count(),
+            "requested_count": attempts,
+            "selected_count": selected,
+        },
+        "subscription_summary": {
+            "attempted_count": attempts,
+            "success_count": successes,
+            "failure_count": attempts - successes,
+            "failure_reasons": failure_reasons(&subscriptions),
+        },
+        "subscriptions": subscriptions,
+    }
 }
 
 /// How many of `outcomes` failed, by reason. Each has `ok`, and `error` if it is not.
@@ -191,7 +272,7 @@ fn shorten_value(value: &mut Value, is_uuid: bool) {
     }
 }
 
-fn attribute(uuid: Uuid, handle: Handle) -> Fields {
+pub(crate) fn attribute(uuid: Uuid, handle: Handle) -> Fields {
     let is_standard = uuid.to_string().ends_with("-0000-1000-8000-00805f9b34fb");
     fields! {
         "uuid": uuid,

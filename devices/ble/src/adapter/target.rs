@@ -123,33 +123,8 @@ impl Target {
             read.extend(outcome.unwrap_or_else(|problem| fields! { "error": problem.to_fields() }));
             reads.push(read);
         }
-        let reasons = shape::failure_reasons(&reads);
-        let (failures, end) = (reasons.values().sum::<usize>(), offset + reads.len());
-        let remaining = readable.len().saturating_sub(end);
-        let next = (remaining > 0).then_some(end);
-        let status =
-            [if remaining > 0 { "more" } else { "complete" }, if failures > 0 { "_with_failures" } else { "" }];
-        let mut body = fields! {
-            "status": status.concat(),
-            "profile_summary": shape::summary(&table),
-            "profile_included": with_profile,
-            "read_page": {
-                "offset": offset,
-                "limit": limit,
-                "attempted_count": reads.len(),
-                "success_count": reads.len() - failures,
-                "failure_count": failures,
-                "remaining_count": remaining,
-                "next_offset": next,
-                "has_more": remaining > 0,
-                "has_failures": failures > 0,
-                "failure_reasons": reasons,
-            },
-            "next_read_offset": next,
-            "reads": reads,
-        };
-        body.extend(with_profile.then(|| ("profile".to_owned(), shape::profile(&table).into())));
-        Ok(self.result("probe", body))
+        let profile = with_profile.then(|| shape::profile(&table));
+        Ok(self.result("probe", shape::probe(&table, offset, limit, reads, profile)))
     }
 
     /// Reads a characteristic, or one of its descriptors.
@@ -196,15 +171,8 @@ impl Target {
     /// Puts around `body` what every result has.
     pub fn result(&self, operation: &str, body: Fields) -> Fields {
         let began = std::mem::replace(&mut *self.began.lock(), Instant::now());
-        let mut result = fields! { "ok": true, "operation": operation, "device": shape::device(&self.sighting) };
-        let exit_code = body.get("exit_code").cloned().unwrap_or(0.into());
-        result.extend(body);
-        result.extend(fields! {
-            "operation_timeout_seconds": self.timeout.unwrap_or(TIMEOUT).as_secs_f64(),
-            "timeout_scope": "per_backend_operation",
-            "duration_ms": began.elapsed().as_millis() as u64,
-            "exit_code": exit_code,
-        });
+        let (device, timeout) = (shape::device(&self.sighting), self.timeout.unwrap_or(TIMEOUT));
+        let mut result = shape::result(operation, device, body, timeout, began.elapsed());
         if self.owners.take_relinked(&self.owner, self.sighting.address) {
             result.insert("reconnected".into(), true.into());
         }

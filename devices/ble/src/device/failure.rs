@@ -15,6 +15,7 @@ impl From<Error> for Failure {
             Error::Unsupported(_) => Code::BadArg,
             Error::NeedsPairing | Error::Withheld | Error::PairingRefused(_) => Code::from_name("needs-pairing"),
             Error::Refused(_) | Error::Unexpected(_) | Error::NoSuchAttribute(_) => Code::from_name("device-error"),
+            Error::Replayed(failure) => return *failure,
             Error::Denied(_) => Code::Denied,
             Error::OutcomeUnknown(_) => Code::OutcomeUnknown,
         };

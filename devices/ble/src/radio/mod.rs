@@ -10,6 +10,7 @@ mod bluez;
 #[cfg(target_os = "linux")]
 mod bond;
 mod gatt;
+mod replay;
 pub mod sim;
 mod system;
 
@@ -23,6 +24,7 @@ use crate::{decode::Advertisement, guard::Passkey};
 pub use absent::Absent;
 pub use address::{Address, AddressError};
 pub use gatt::{Characteristic, Descriptor, Handle, Properties, Selector, Service, Table, brief_uuid, read_uuid};
+pub use replay::Replay;
 pub use system::System;
 
 /// One adapter. Any of these calls may take for ever.
@@ -132,6 +134,9 @@ pub enum Error {
     /// A write was sent and never confirmed. It must not be sent again.
     #[error("the write may or may not have been carried out, and was not repeated: {0}")]
     OutcomeUnknown(Box<Error>),
+    /// The answer of a capture: a failure that it recorded, or that it has no answer. The link is sound.
+    #[error("{}", .0.message)]
+    Replayed(Box<bmahs_protocol::Failure>),
     #[error("Bluetooth failed: {0}")]
     Failed(String),
 }
@@ -147,6 +152,10 @@ impl Sighting {
         self.advertisement.local_name.as_deref().unwrap_or_default().trim_end_matches('\0')
     }
 
+    pub fn advertises(&self, service: uuid::Uuid) -> bool {
+        self.advertisement.service_uuids.contains(&service) || self.advertisement.service_data.contains_key(&service)
+    }
+
     pub fn has_data(&self) -> bool {
         !self.advertisement.service_data.is_empty() || !self.advertisement.manufacturer_data.is_empty()
     }
@@ -155,7 +164,7 @@ impl Sighting {
 impl Error {
     /// The peripheral answered, so the link is sound and the request had no effect.
     pub(crate) fn is_refusal(&self) -> bool {
-        matches!(self, Self::Refused(_) | Self::NeedsPairing)
+        matches!(self, Self::Refused(_) | Self::NeedsPairing | Self::Replayed(_))
     }
 
     fn pin_refused(passkey: Option<Passkey>) -> Self {

@@ -3,6 +3,7 @@
 mod adapter;
 mod control;
 mod crowd;
+mod evidence;
 mod history;
 mod links;
 mod profiles;

@@ -63,7 +63,7 @@ impl Command {
 }
 
 /// Standard output has the hex alone, as BLEA's has, for `$(...)` in a script.
-fn show_read(result: &Value) {
+pub fn show_read(result: &Value) {
     show::line(cell(&result["data"]["hex"]));
     let meaning = show::meaning(result, "data");
     if !meaning.is_empty() {
@@ -71,7 +71,7 @@ fn show_read(result: &Value) {
     }
 }
 
-fn show_probe(result: &Value) {
+pub fn show_probe(result: &Value) {
     let row = |read: &Value| {
         let meaning = read["error"].get("message").map_or_else(|| show::meaning(read, "data"), cell);
         [

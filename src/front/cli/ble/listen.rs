@@ -90,7 +90,7 @@ async fn collect(adapter: &Adapter<'_>, action: &str, args: Fields, format: Form
     loop {
         for notification in items(&page["notifications"]) {
             is_read &= if format == Format::Text {
-                show_one(notification)
+                show::line(one_line(notification))
             } else {
                 format.event("notification", notification)
             };
@@ -125,10 +125,7 @@ fn show_start(result: &Value) {
     if result.get("written").is_some() {
         super::write::show_written(result);
     }
-    for failed in items(&result["subscriptions"]).iter().filter(|subscription| subscription["ok"] == false) {
-        let (which, why) = (show::selector(failed, "characteristic"), cell(&failed["error"]["message"]));
-        output::note(text::plain(&format!("{which}: {why}")));
-    }
+    show_refused(result);
     match result["subscription_summary"]["success_count"].as_u64() {
         Some(0) => output::note("There is nothing to listen to."),
         _ => output::note(format_args!(
@@ -138,12 +135,19 @@ fn show_start(result: &Value) {
     }
 }
 
-fn show_one(notification: &Value) -> bool {
-    let (time, which) = (cell(&notification["timestamp"]), show::selector(notification, "characteristic"));
-    show::line(format!("{time}  {which}  {}", show::value(notification, "data")))
+pub fn show_refused(result: &Value) {
+    for failed in items(&result["subscriptions"]).iter().filter(|subscription| subscription["ok"] == false) {
+        let (which, why) = (show::selector(failed, "characteristic"), cell(&failed["error"]["message"]));
+        output::note(text::plain(&format!("{which}: {why}")));
+    }
 }
 
-fn show_ending(result: &Value) {
+pub fn one_line(notification: &Value) -> String {
+    let (time, which) = (cell(&notification["timestamp"]), show::selector(notification, "characteristic"));
+    format!("{time}  {which}  {}", show::value(notification, "data"))
+}
+
+pub fn show_ending(result: &Value) {
     let dropped = result.get("dropped").map(|count| format!(", and {count} were lost")).unwrap_or_default();
     show::line(format!("Notifications: {}{dropped}", result["notification_count"]));
     items(&result["cleanup"]["errors"]).iter().for_each(show::failure);

@@ -2,13 +2,16 @@
 //!
 //! A subcommand, or a group of them, is one module, one variant of [`Command`] and one arm in [`Ble::run`].
 
+mod evidence;
 mod front;
 mod gatt;
 mod listen;
 mod pair;
+mod replay;
 mod scan;
 mod show;
 mod tools;
+mod workflow;
 mod write;
 
 use bmahs_ble::adapter::Problem;
@@ -42,6 +45,12 @@ enum Command {
     #[command(flatten)]
     Pair(pair::Command),
     #[command(flatten)]
+    Evidence(evidence::Command),
+    /// Answer a command from a capture, with no peripheral
+    Replay(replay::Replay),
+    /// Run a YAML workflow of steps and assertions
+    Run(workflow::Run),
+    #[command(flatten)]
     Tools(tools::Command),
 }
 
@@ -60,6 +69,9 @@ impl Ble {
             Command::Listen(command) => command.run(front).await,
             Command::Write(command) => command.run(front).await,
             Command::Pair(command) => command.run(front).await,
+            Command::Evidence(command) => command.run(front).await,
+            Command::Replay(command) => command.run(front).await,
+            Command::Run(command) => command.run(front).await,
             Command::Tools(command) => command.run(front).await,
         };
         // A subcommand may fail with a `Problem`. Anything else that stops it is a mistake in a file or a setting.

@@ -101,7 +101,7 @@ fn show_doctor(result: &Value) {
     show::line(format!("Peripherals heard: {}", result["devices_observed"]));
 }
 
-fn show_scan(result: &Value) {
+pub fn show_scan(result: &Value) {
     let mut devices: Vec<_> = items(&result["devices"]).iter().collect();
     if devices.is_empty() {
         return output::note("No peripheral was heard.");

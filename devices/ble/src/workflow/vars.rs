@@ -1,0 +1,86 @@
+//! The scalars of a workflow, with their variables filled in.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, HashSet},
+    fmt::Display,
+    str::FromStr,
+    time::Duration,
+};
+
+use serde_saphyr::Spanned;
+
+use super::Named;
+use crate::{adapter::Payload, evidence::Flaw};
+
+const LONGEST: Duration = Duration::from_secs(24 * 3600);
+
+/// Kept as it was typed, so that `0102` stays hex and a variable can stand for a number.
+pub type Scalar = Spanned<String>;
+
+/// Fills in `${name}`. That happens after the YAML is parsed, so a value cannot add a key or a step.
+pub struct Variables {
+    values: BTreeMap<String, String>,
+    used: RefCell<HashSet<String>>,
+}
+
+pub fn flaw(at: &Scalar, message: impl Display) -> Flaw {
+    (Some(at.referenced.line()), message.to_string())
+}
+
+impl Variables {
+    pub fn new(values: BTreeMap<String, String>) -> Self {
+        Self { values, used: RefCell::default() }
+    }
+
+    pub fn was_used(&self, name: &str) -> bool {
+        self.used.borrow().contains(name)
+    }
+
+    pub fn text(&self, scalar: &Scalar) -> Result<String, Flaw> {
+        let (mut filled, mut rest) = (String::new(), &*scalar.value);
+        while let Some((before, after)) = rest.split_once("${") {
+            if let Some(before) = before.strip_suffix('$') {
+                filled.extend([before, "${"]);
+                rest = after;
+                continue;
+            }
+            let escape = "For those characters themselves, write $${";
+            let (name, after) =
+                after.split_once('}').ok_or_else(|| flaw(scalar, format!("${{ has no }}. {escape}")))?;
+            let unset =
+                || flaw(scalar, format!("the variable {name:?} has no value: give --var {name}=VALUE. {escape}"));
+            filled.extend([before, self.values.get(name).ok_or_else(unset)?]);
+            self.used.borrow_mut().insert(name.into());
+            rest = after;
+        }
+        Ok(filled + rest)
+    }
+
+    pub fn parse<T: FromStr>(&self, scalar: &Scalar, what: &str) -> Result<T, Flaw> {
+        let text = self.text(scalar)?;
+        text.trim().parse().map_err(|_| flaw(scalar, format!("{text:?} is not {what}")))
+    }
+
+    pub fn hex(&self, scalar: &Scalar) -> Result<Vec<u8>, Flaw> {
+        let payload = Payload { hex: Some(self.text(scalar)?), ..Payload::default() };
+        payload.bytes().map_err(|problem| flaw(scalar, problem))
+    }
+
+    pub fn word(&self, scalar: &Scalar, key: &str) -> Result<String, Flaw> {
+        let word = Some(self.text(scalar)?).filter(|text| !text.trim().is_empty());
+        word.ok_or_else(|| flaw(scalar, format!("`{key}` must not be empty")))
+    }
+
+    pub fn seconds(&self, scalar: Option<Scalar>, default: f64) -> Result<Duration, Flaw> {
+        let Some(scalar) = scalar else { return Ok(Duration::from_secs_f64(default)) };
+        let duration = Duration::try_from_secs_f64(self.parse(&scalar, "a number of seconds")?).ok();
+        let wrong = || flaw(&scalar, format!("a time must be 0 to {} seconds", LONGEST.as_secs()));
+        duration.filter(|duration| *duration <= LONGEST).ok_or_else(wrong)
+    }
+
+    pub fn target(&self, scalar: &Scalar) -> Result<Named, Flaw> {
+        let text = self.text(scalar)?;
+        Ok(Named { selector: text.parse().map_err(|message| flaw(scalar, message))?, text })
+    }
+}
