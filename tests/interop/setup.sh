@@ -41,6 +41,11 @@ install_devices() {
     tar -xf "$INTEROP_TOOLS/bmahs_mcp_gateway-1.4.0.tar.gz" -C "$INTEROP_TOOLS/sdist" --strip-components 1 --no-same-owner
 }
 
+install_blea() {
+    python3 -m venv "$INTEROP_TOOLS/blea"
+    "$INTEROP_TOOLS/blea/bin/python" -m pip install --quiet --no-deps --requirement "$1"
+}
+
 install_node() {
     cp "$@" "$INTEROP_TOOLS"
     npm ci --prefix "$INTEROP_TOOLS" --ignore-scripts --no-audit --no-fund --loglevel error
@@ -57,3 +62,4 @@ need iproute2 ip -Version
 need python3-venv python3 -c 'import ensurepip'
 once install_python tests/interop/requirements*.txt
 once install_devices tests/interop/sdist.txt
+once install_blea tests/interop/blea.txt

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import clean_env, until
+from harness.blea import UNHURRIED_BLEA, Both
 from harness.reference import PYTHON_GATEWAY
 
 RIG = Path(__file__).resolve().parents[1] / "rig"
@@ -292,3 +293,43 @@ def test_the_python_gateway_reads_a_thermometer_through_bridge(guest):
     published, result = guest.run(f"unshare --net sh -c {shlex.quote(script)}").split("\n", 1)
     assert published == f"{BTHOME}-via-ble-rig"
     check(json.loads(result)["readings"], "temperature", 19, 19.9, "°C")
+
+
+def test_blea_and_we_agree_on_each_others_captures(guest, binary, env, tmp_path):
+    def capture(program, name, byte, timeout):
+        flags = f"--device id:F0:B1:E0:00:00:{byte} --observe-duration 2 --timeout {timeout}"
+        guest.run(f"{program} capture {flags} --output /run/{name}.blea.jsonl 2>&1")
+        (file := tmp_path / f"{name}.blea.jsonl").write_text(guest.run(f"cat /run/{file.name}") + "\n")
+        return file
+
+    both = Both(binary, env)
+    # BLEA scans for the whole of its timeout.
+    theirs = capture(shlex.join(UNHURRIED_BLEA), "theirs", "01", 15)
+    ours, twin = capture(f"{guest.binary} ble", "ours", "01", 60), capture(f"{guest.binary} ble", "twin", "08", 60)
+    for file in (theirs, ours):
+        assert both.agree_on_replay(file)["observe"]["notification_count"] > 0
+    changes = itertools.chain(*both.agree("diff", theirs, ours)["changes"].values())
+    # Once there has been a link, BlueZ lists every service as advertised.
+    expected = ("/notifications/", "/description", "/handle", "/rssi", "/service_uuids/")
+    assert [change for change in changes if not any(part in change["path"] for part in expected)] == []
+    outdoor = both.agree("replay", twin, "read", "--characteristic", "00002a6e-0000-1000-8000-00805f9b34fb#2")
+    assert outdoor["decoded"]["temperature"]["value"] == -3.5
+
+
+def test_a_workflow_switches_the_plug_once_and_outlasts_a_reconnect(guest):
+    switch, counter = (f"b1e000{byte}-5ec0-4e7a-9c1d-0123456789ab" for byte in (11, 12))
+    write = {"characteristic": switch, "value": {"hex": "01"}, "dangerous": True, "requires": ["before"]}
+    steps = [
+        {"id": "before", "action": "read", "characteristic": counter},
+        {"id": "on", "action": "write", **write},
+        {"id": "again", "action": "reconnect"},
+        {"id": "still-on", "action": "wait_until", "characteristic": switch, "expect": {"equals_hex": "01"}},
+        {"id": "after", "action": "read", "characteristic": counter},
+        {"id": "heard", "action": "advertisement", "expect": {"name": "Rig Plug"}},
+    ]
+    policy = {"allow_write": True, "confirm_device": PLUG}
+    workflow = json.dumps({"name": "Plug", "device": PLUG, "timeout": 60, "policy": policy, "steps": steps})
+    guest.run(f"printf %s {shlex.quote(workflow)} >/run/plug.yaml")
+    result = json.loads(guest.run(f"{guest.binary} ble run /run/plug.yaml --allow-write --json"))
+    before, after = (int.from_bytes(bytes.fromhex(result["steps"][at]["data"]["hex"]), "little") for at in (0, 4))
+    assert after == before + 1
