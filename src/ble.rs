@@ -6,7 +6,7 @@ use bmahs_ble::{
     Bridge, PeripheralSettings, Settings,
     evidence::{Files, Recording},
     guard::{Grant, Guard},
-    profile::{Places, Profiles},
+    profile::{Places, ProfileError, Profiles},
     radio::{Absent, Address, Radio, Replay, System, sim::Sim},
 };
 use tokio::sync::watch;
@@ -37,10 +37,7 @@ impl Bluetooth {
             let folder = config.state().inspect_err(|error| tracing::warn!("Bluetooth readings are not kept: {error}"));
             folder.ok().filter(|_| !demo).map(|folder| folder.join(file))
         };
-        let drafts = config
-            .state()
-            .ok()
-            .map(|folder| folder.join(if kind == ble::Radio::Auto { "drafts" } else { "drafts-sim" }));
+        let drafts = drafts(config, kind);
         let settings = |ble, kind| settings(ble, kind, drafts.clone());
         let (radio, settings): (Arc<dyn Radio>, _) = match kind {
             // Nothing that is replayed is stored, where it would pass for a reading.
@@ -77,6 +74,16 @@ impl Bluetooth {
                 .await;
         }
     }
+}
+
+/// The profiles that a gateway would start with.
+pub fn profiles(config: &Config) -> Result<Profiles, ProfileError> {
+    let radio = config.ble.radio.kind;
+    Profiles::load(places(&config.ble, radio, drafts(config, radio)))
+}
+
+fn drafts(config: &Config, radio: ble::Radio) -> Option<PathBuf> {
+    Some(config.state().ok()?.join(if radio == ble::Radio::Sim { "drafts-sim" } else { "drafts" }))
 }
 
 fn system(ble: &Ble) -> std::io::Result<System> {

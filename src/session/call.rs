@@ -166,6 +166,7 @@ impl Session {
 
     async fn attempt(&self, peer: &Peer, bound: &Bound, plan: &Plan, intent: Intent, context: &Context) -> Outcome {
         let (Bound { hello, call, .. }, action, is_read) = (bound, bound.call.action(), bound.is_read);
+        self.admit_stand_in(plan, is_read)?;
         // A person may take minutes, and the operator may have changed their mind meanwhile.
         if let Some(subject) = &plan.subject {
             self.admit_subject(subject, action)?;

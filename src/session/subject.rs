@@ -26,6 +26,19 @@ impl Session {
         Ok((plan, context))
     }
 
+    /// For an operation that a caller has defined. Its name is then no reason to trust it.
+    pub(super) fn admit_stand_in(&self, plan: &Plan, is_read: bool) -> Result<(), Failure> {
+        let Some((id, action)) = &plan.stands_for else { return Ok(()) };
+        let why = if !self.policy.permits(id, action) || self.policy.needs_approval(id, action) {
+            format!("This could do what {action:?} does on {id}, which is denied or needs approval.")
+        } else if is_read && plan.subject.as_ref().is_some_and(|subject| subject.access == Access::RawWrites) {
+            "This writes, but the operator's list takes its name for read-only. Give it another.".into()
+        } else {
+            return Ok(());
+        };
+        Err(failures::gateway("policy", format!("{why} Nothing was sent.")))
+    }
+
     pub(super) fn admit_subject(&self, subject: &Subject, action: &str) -> Result<(), Failure> {
         if !names(subject, action).all(|name| self.policy.permits(&subject.id, name)) {
             return Err(failures::forbidden(action));

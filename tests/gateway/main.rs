@@ -11,6 +11,8 @@ mod bad_devices;
 mod ble;
 #[cfg(feature = "ble")]
 mod ble_evidence;
+#[cfg(feature = "ble")]
+mod ble_profiles;
 mod check;
 mod cli;
 mod events;

@@ -8,6 +8,8 @@ pub struct Plan {
     pub subject: Option<Subject>,
     /// How much longer than a usual call it may take.
     pub lasts: Duration,
+    /// The device id and the operation whose work it could do. It is refused unless that is allowed without approval.
+    pub stands_for: Option<(String, &'static str)>,
 }
 
 /// The other device that a call acts on. The gateway need not have it on its list.

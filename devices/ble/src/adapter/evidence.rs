@@ -115,7 +115,7 @@ fn path(request: &Request, arg: &str) -> Result<std::path::PathBuf, Problem> {
 }
 
 /// A peripheral that is hidden from the caller is hidden in its captures too.
-fn check_sight(request: &Request, capture: &Capture) -> Result<(), Problem> {
+pub(super) fn check_sight(request: &Request, capture: &Capture) -> Result<(), Problem> {
     let is_seen = request.sees(capture.device.address());
     is_seen.then_some(()).ok_or_else(|| Problem::denied("That capture is of a peripheral that you may not use."))
 }

@@ -4,6 +4,7 @@
 //! peripheral with [`Request::target`], works through the [`Target`], and gives a result in BLEA's [`shape`].
 
 mod capture;
+mod drafting;
 mod evidence;
 mod feed;
 mod follow;
@@ -14,6 +15,7 @@ mod op;
 mod owners;
 mod pair;
 mod problem;
+mod profiles;
 mod roll;
 mod scan;
 mod select;
@@ -38,7 +40,7 @@ use owners::Owners;
 
 pub const ID: &str = "ble";
 /// The operations that are tools of their own.
-pub const LISTED: &[&str] = &["scan", "inspect", "read", "subscribe", "write", "exchange", "add"];
+pub const LISTED: &[&str] = &["scan", "inspect", "read", "subscribe", "write", "exchange", "add", "profile_save"];
 
 const GROUPS: &[fn() -> Vec<Op>] = &[
     scan::ops, // One a line.
@@ -46,6 +48,8 @@ const GROUPS: &[fn() -> Vec<Op>] = &[
     follow::ops,
     pair::ops,
     roll::ops,
+    profiles::ops,
+    drafting::ops,
     capture::ops,
     evidence::ops,
     workflow::ops,
@@ -110,7 +114,7 @@ impl Device for Adapter {
             return Ok(Plan::default());
         }
         let (op, request) = self.request(call.clone(), context.clone()).await?;
-        Ok(Plan { subject: request.subject(op.access).await?, lasts: (op.lasts)(&request) })
+        Ok(Plan { subject: request.subject(op.access).await?, lasts: (op.lasts)(&request), stands_for: None })
     }
 
     async fn call(&self, call: Call, context: Context) -> Outcome {

@@ -37,7 +37,7 @@ use crate::{
 /// How long to listen for a peripheral that is wanted and has not been heard.
 pub const SEARCH: Duration = Duration::from_secs(10);
 /// For one request, whether to a peripheral or to the system.
-const REQUEST: Duration = Duration::from_secs(5);
+pub(crate) const REQUEST: Duration = Duration::from_secs(5);
 /// Cheap controllers manage no more links than this.
 const LINKS: usize = 5;
 /// The gateway has 2 s to exit.

@@ -1,11 +1,12 @@
 //! Operations from a profile or from a GATT table, which may write.
 
-use bmahs_device::{Context, Grants};
-use bmahs_protocol::{Call, Fields, Outcome};
+use bmahs_device::{Access, Context, Device, Grants, Plan, Subject};
+use bmahs_protocol::{Call, Fields, Outcome, common};
 
 use super::{Peripheral, hello};
 use crate::{
-    central::{Connection, Sent},
+    ADAPTER_ID,
+    central::{Connection, REQUEST, Sent},
     decode::Decoded,
     profile::{Command, Output, encode_argument},
     radio::Error,
@@ -13,17 +14,29 @@ use crate::{
 };
 
 impl Peripheral {
-    pub(super) async fn command(&self, command: &Command, call: &Call, context: &Context, sent: &Sent) -> Outcome {
+    pub(super) async fn command(
+        &self,
+        command: &Command,
+        is_draft: bool,
+        call: &Call,
+        context: &Context,
+        sent: &Sent,
+    ) -> Outcome {
         let key = self.state.lock().settings.key.clone();
         let (writes, script) = (command.encode(call)?, command.invocation(call, key, &context.progress)?);
-        if !command.operation.read_only {
-            self.check_grant(context)?;
+        match command.operation.read_only {
+            true => {}
+            false if is_draft => self.check_draft(command, context)?,
+            false => self.check_grant(context)?,
         }
         let run = async |connection: &mut Connection| match &script {
             Some(script) => script.run(connection).await,
             None => command.run(connection, &writes).await,
         };
         let mut connection = self.central.open(self.address).await?.reporting_to(sent);
+        if is_draft {
+            connection = connection.raw(REQUEST);
+        }
         let output = match run(&mut connection).await {
             Err(error) => run(&mut connection.again_after(error).await?).await?,
             Ok(output) => output,
@@ -58,6 +71,36 @@ impl Peripheral {
             Ok(confirmed) => confirmed,
         };
         Ok(Fields::from_iter([("confirmed".into(), confirmed.into())]))
+    }
+
+    /// A draft's steps are a caller's own, so its operations pass the policy as the adapter's raw ones do.
+    pub(super) fn draft_plan(&self, action: &str) -> Option<Plan> {
+        let draft = self.state.lock().profile.clone().filter(|profile| profile.is_draft())?;
+        let id = self.address.device_id();
+        if draft.command(action)?.operation.read_only {
+            return Some(Plan { stands_for: Some((id, hello::READ)), ..Plan::default() });
+        }
+        let mut operations: Vec<_> = self.hello().operations.iter().map(|it| it.name.clone()).collect();
+        operations.retain(|name| name != action && !common::contains(name));
+        // It would have these without the draft.
+        let points = self.state.lock().record.description.points.clone();
+        operations.extend(points.iter().flatten().filter(|point| point.properties.writable()).map(hello::write_action));
+        let subject = Some(Subject { id, name: self.name(), operations, access: Access::RawWrites });
+        Some(Plan { subject, stands_for: Some((ADAPTER_ID.into(), "write")), ..Plan::default() })
+    }
+
+    fn check_draft(&self, command: &Command, context: &Context) -> Result<(), Error> {
+        let refusal = if context.grants != Grants::Operator {
+            return self.check_grant(context);
+        } else if command.script.is_some() {
+            "a draft's script does not run. Only the operator can install it, with `bmahs-mcp ble profile install`"
+        } else if context.scope.sight.is_some() && context.scope.subject.is_none() {
+            // The gateway let it through as an operation that did not write, or was no draft's.
+            "its profile has just changed, and nothing was sent. Describe the device again"
+        } else {
+            return self.central.guard().check_raw_peripheral(self.address);
+        };
+        Err(Error::Denied(refusal.into()))
     }
 
     /// The guard would refuse anyway, but only after a connection had been made for nothing.

@@ -47,7 +47,11 @@ pub fn hello(state: &State, guard: &Guard) -> Hello {
     });
 
     let mut operations = Vec::new();
-    if profile.is_none() || state.route() == Route::Advertisements || !readings.is_empty() {
+    if profile.is_none_or(|profile| profile.commands.is_empty())
+        || state.standard_kind().is_some()
+        || state.route() == Route::Advertisements
+        || !readings.is_empty()
+    {
         operations.extend([read(state, &readings), watch(state)]);
     }
     operations.extend(history::operation(state));
@@ -62,6 +66,9 @@ pub fn hello(state: &State, guard: &Guard) -> Hello {
     let constraint =
         match (operations.iter().all(|operation| operation.read_only), guard.check_peripheral(state.record.address)) {
             (true, _) => "It needs no occupying. Each reading says how old it is.".into(),
+            (false, _) if profile.is_some_and(|profile| profile.is_draft()) => {
+                "Its operations are from a draft that nobody has checked. Controls need the grant of raw writes.".into()
+            }
             (false, Ok(())) => {
                 "Each control is sent once; after outcome-unknown, read or ask before repeating it.".into()
             }

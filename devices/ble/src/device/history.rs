@@ -51,6 +51,11 @@ impl Peripheral {
     pub(super) async fn history(&self, call: &Call) -> Outcome {
         let chart = chart(call)?;
         let mut tracks = tracks(&self.state.lock());
+        for reading in self.shared.past.iter().flat_map(|past| past(self.address, chart.from)) {
+            if !tracks.iter().any(|track| track.name == reading.name) {
+                tracks.push(Track::new(&reading.name, reading.unit.as_deref()));
+            }
+        }
         if let Some(wanted) = call.optional::<String>("reading")?.filter(|_| !tracks.is_empty()) {
             let names: Vec<_> = tracks.iter().map(|track| track.name.clone()).collect();
             tracks.retain(|track| track.name.eq_ignore_ascii_case(wanted.trim()));

@@ -15,8 +15,8 @@ use std::{
     time::Duration,
 };
 
-use bmahs_device::{Context, Device, Events, Host, async_trait};
-use bmahs_protocol::{Call, Event, Fields, Hello, Outcome};
+use bmahs_device::{Context, Device, Events, Host, Plan, async_trait};
+use bmahs_protocol::{Call, Event, Failure, Fields, Hello, Outcome};
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::{
@@ -26,7 +26,7 @@ use tokio::{
 
 pub use failure::sentence;
 pub use state::{Route, State, Unsaved, standard_kind, tidy_name};
-pub use survey::{Point, slug};
+pub use survey::{Point, points, read_labels, slug};
 
 use crate::{
     central::{Central, Connection, Sent},
@@ -209,13 +209,8 @@ impl Peripheral {
             }
             history::NAME => self.history(call).await,
             hello::MANUAL => Ok(Fields::from_iter([("text".into(), hello::manual(&self.state.lock()).into())])),
-            action => match profile.iter().flat_map(|profile| &profile.commands).find(|c| c.operation.name == action) {
-                // Whoever saved it chose its code, and the operator has not seen that.
-                Some(command) if command.script.is_some() && profile.as_ref().is_some_and(|it| it.is_draft()) => {
-                    let remedy = "only the operator can install it, with `bmahs-mcp ble profile install`";
-                    Err(Error::Denied(format!("a draft's script does not run, and nothing was sent: {remedy}")).into())
-                }
-                Some(command) => self.command(command, call, context, sent).await,
+            action => match profile.as_deref().and_then(|profile| Some((profile, profile.command(action)?))) {
+                Some((profile, command)) => self.command(command, profile.is_draft(), call, context, sent).await,
                 None => self.write_point(call, context, sent).await,
             },
         }
@@ -226,6 +221,10 @@ impl Peripheral {
 impl Device for Peripheral {
     fn hello(&self) -> Hello {
         hello::hello(&self.state.lock(), &self.central.guard())
+    }
+
+    async fn plan(&self, call: &Call, _: &Context) -> Result<Plan, Failure> {
+        Ok(self.draft_plan(call.action()).unwrap_or_default())
     }
 
     async fn call(&self, call: Call, context: Context) -> Outcome {

@@ -12,7 +12,7 @@ use crate::{
         gatt::{self, PresentationFormat},
         uuid16,
     },
-    radio::{Characteristic, Error, Properties, Selector, brief_uuid},
+    radio::{Characteristic, Error, Handle, Properties, Selector, Table, brief_uuid},
 };
 
 const USER_DESCRIPTION: Uuid = uuid16(0x2901);
@@ -36,16 +36,36 @@ pub struct Point {
     renamed: HashMap<String, String>,
 }
 
-/// Reads descriptors only where the UUID is not enough, since each costs a round trip.
 pub async fn survey(connection: &mut Connection) -> Result<Vec<Point>, Error> {
-    let table = connection.table().clone();
-    let wanted = table.characteristics().filter(|characteristic| !HOUSEKEEPING.contains(&characteristic.service));
-    let characteristics: Vec<_> = wanted.take(MAX_POINTS).collect();
-    let mut givers = HashMap::<_, usize>::new();
-    for (name, _) in characteristics.iter().flat_map(|characteristic| standard_readings(characteristic.uuid)) {
-        *givers.entry(name).or_default() += 1;
-    }
+    let labels = read_labels(connection).await?;
+    Ok(points(connection.table(), &labels))
+}
 
+/// The descriptors that name a value or give its format, but only where the UUID is not enough: each costs a round trip.
+pub async fn read_labels(connection: &mut Connection) -> Result<HashMap<Handle, Vec<u8>>, Error> {
+    let (table, mut labels) = (connection.table().clone(), HashMap::new());
+    let (characteristics, givers) = offered(&table);
+    for characteristic in characteristics {
+        let is_shared = standard_readings(characteristic.uuid).iter().any(|(name, _)| givers[name] > 1);
+        let wanted: &[Uuid] = match gatt::characteristic(characteristic.uuid) {
+            None => &[USER_DESCRIPTION, gatt::PRESENTATION_FORMAT],
+            Some(_) if is_shared => &[USER_DESCRIPTION],
+            Some(_) => &[],
+        };
+        for uuid in wanted {
+            let Some(descriptor) = characteristic.descriptor(*uuid) else { continue };
+            match connection.read(descriptor.handle).await {
+                Err(error) if error.is_refusal() => {}
+                outcome => _ = labels.insert(descriptor.handle, outcome?),
+            }
+        }
+    }
+    Ok(labels)
+}
+
+/// `labels` has the values of descriptors.
+pub fn points(table: &Table, labels: &HashMap<Handle, Vec<u8>>) -> Vec<Point> {
+    let (characteristics, givers) = offered(table);
     // A custom characteristic may not take the name of a standard reading.
     let mut taken: HashSet<_> = givers.keys().map(|name| name.to_string()).collect();
     let mut points = Vec::new();
@@ -53,14 +73,9 @@ pub async fn survey(connection: &mut Connection) -> Result<Vec<Point>, Error> {
         let standard = gatt::characteristic(characteristic.uuid).is_some();
         let readings = standard_readings(characteristic.uuid).into_iter();
         let shared: Vec<_> = readings.map(|(name, _)| name).filter(|name| givers[name] > 1).collect();
-        let (mut label, mut format) = (None, None);
-        if !standard || !shared.is_empty() {
-            let text = descriptor(connection, characteristic, USER_DESCRIPTION).await?;
-            label = text.and_then(|text| slug(&String::from_utf8_lossy(&text)));
-        }
-        if !standard {
-            format = descriptor(connection, characteristic, gatt::PRESENTATION_FORMAT).await?;
-        }
+        let descriptor = |uuid| labels.get(&characteristic.descriptor(uuid)?.handle);
+        let label = descriptor(USER_DESCRIPTION).and_then(|text| slug(&String::from_utf8_lossy(text)));
+        let format = descriptor(gatt::PRESENTATION_FORMAT).filter(|_| !standard).cloned();
         let mut rename = |reading: &str| match &label {
             Some(label) if label.contains(reading) => unique(label, &mut taken),
             Some(label) => unique(&format!("{reading}_{label}"), &mut taken),
@@ -80,7 +95,7 @@ pub async fn survey(connection: &mut Connection) -> Result<Vec<Point>, Error> {
             renamed,
         });
     }
-    Ok(points)
+    points
 }
 
 impl Point {
@@ -121,7 +136,7 @@ impl Point {
             .collect()
     }
 
-    fn is_standard(&self) -> bool {
+    pub fn is_standard(&self) -> bool {
         gatt::characteristic(self.selector.uuid).is_some()
     }
 }
@@ -130,12 +145,14 @@ fn standard_readings(uuid: Uuid) -> Vec<(&'static str, Option<&'static str>)> {
     gatt::characteristic(uuid).map(gatt::Characteristic::readings).unwrap_or_default()
 }
 
-async fn descriptor(connection: &mut Connection, of: &Characteristic, uuid: Uuid) -> Result<Option<Vec<u8>>, Error> {
-    let Some(descriptor) = of.descriptor(uuid) else { return Ok(None) };
-    match connection.read(descriptor.handle).await {
-        Err(error) if error.is_refusal() => Ok(None),
-        outcome => outcome.map(Some),
+/// The product's characteristics, and how many of them give each standard reading.
+fn offered(table: &Table) -> (Vec<&Characteristic>, HashMap<&'static str, usize>) {
+    let wanted = table.characteristics().filter(|characteristic| !HOUSEKEEPING.contains(&characteristic.service));
+    let (characteristics, mut givers) = (wanted.take(MAX_POINTS).collect::<Vec<_>>(), HashMap::new());
+    for (name, _) in characteristics.iter().flat_map(|characteristic| standard_readings(characteristic.uuid)) {
+        *givers.entry(name).or_default() += 1;
     }
+    (characteristics, givers)
 }
 
 /// A peripheral's words as a name that is safe in any tool or key.

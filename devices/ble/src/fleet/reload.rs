@@ -41,6 +41,15 @@ impl Fleet {
         }
     }
 
+    /// Lets `work` change the profile files, and puts them in force.
+    pub async fn change_profiles<T: Send + 'static>(&self, work: impl FnOnce(&Profiles) -> T + Send + 'static) -> T {
+        self.with_profiles(|profiles| {
+            let before = profiles.reread(profiles.places.clone());
+            (work(&before), Some(before.reread(before.places.clone())))
+        })
+        .await
+    }
+
     /// Does blocking work, which may give the next profiles.
     async fn with_profiles<T: Send + 'static>(
         &self,
@@ -52,7 +61,8 @@ impl Fleet {
         if let Some(next) = next {
             let known = self.profiles();
             for fault in next.faults.iter().filter(|fault| !known.faults.contains(fault)) {
-                tracing::error!("{}; its last good version, if any, stays in force", fault.to_string().escape_debug());
+                let fault = fault.to_string().replace(char::is_control, " ");
+                tracing::error!("{fault}; its last good version, if any, stays in force");
             }
             *self.shared.profiles.lock() = Arc::new(next);
             self.review();

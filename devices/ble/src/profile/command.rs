@@ -274,7 +274,7 @@ impl Run<'_> {
 }
 
 impl Reply {
-    fn check(&self, value: &[u8]) -> Result<Decoded, Error> {
+    pub fn check(&self, value: &[u8]) -> Result<Decoded, Error> {
         let shown = hex::encode(&value[..value.len().min(32)]);
         if let Some((_, meaning)) = self.errors.iter().rev().find(|(start, _)| value.starts_with(&start.0)) {
             return Err(Error::Refused(format!("{meaning} (it answered {shown})")));

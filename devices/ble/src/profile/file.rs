@@ -44,7 +44,7 @@ type Fault = (u64, String);
 type List<T> = Vec<Spanned<T>>;
 
 pub fn parse(file: &Path, text: &str) -> Result<Profile, Fault> {
-    let text = &text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n");
+    let text = &text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n").replace('\r', "\n");
     let mut lines = text.split_inclusive('\n');
     let is_fence = |line: &&str| line.trim_end() == "---";
     if !lines.find(|line| !line.trim().is_empty()).is_some_and(|line| is_fence(&line)) {
@@ -70,7 +70,14 @@ fn yaml<T: DeserializeOwned>(front: &str) -> Result<T, Fault> {
     serde_saphyr::from_str_with_options(front, options).map_err(|error| {
         let (message, opening) = (error.to_string(), front.len() - front.trim_start().len());
         let line = error.location().map_or(front[..opening].lines().count() as u64 + 1, |location| location.line());
-        (line, message.rsplit_once(" at line ").map_or(&*message, |(what, _)| what).to_owned())
+        let what = message.rsplit_once(" at line ").map_or(&*message, |(what, _)| what);
+        // Text that is pasted from a page often has these, and they look like spaces.
+        match front.lines().position(|line| line.contains('\u{a0}')) {
+            Some(index) => {
+                (line, format!("{what}; line {} has a no-break space, which YAML does not take for a space", index + 1))
+            }
+            None => (line, what.to_owned()),
+        }
     })
 }
 

@@ -1,12 +1,14 @@
 //! Profiles: Markdown files whose front matter makes a kind of peripheral into a typed device.
 
 mod bytes;
+mod check;
 mod command;
 mod drafts;
 mod file;
 mod library;
 mod rule;
 mod script;
+mod sketch;
 mod spec;
 
 use std::{
@@ -16,10 +18,12 @@ use std::{
 
 use serde::Serialize;
 
+pub use check::{Finding, Verdict};
 pub use command::{Command, Output, argument_for, encode_argument};
 pub use drafts::DraftError;
 pub use library::{Places, Profiles};
 pub use script::Script;
+pub use sketch::sketch;
 
 use crate::{
     decode::{Advertisement, Field, Reading},
@@ -27,6 +31,7 @@ use crate::{
 };
 
 const MAX_FILE: u64 = 1 << 20;
+const TOO_LARGE: &str = "a profile may be 1 MiB at most";
 
 #[derive(Debug)]
 pub struct Profile {
@@ -78,12 +83,15 @@ pub struct ProfileError {
 
 impl Profile {
     pub fn parse(file: &Path, text: &str) -> Result<Self, ProfileError> {
+        if text.len() as u64 > MAX_FILE {
+            return Err(ProfileError::whole(file, TOO_LARGE));
+        }
         file::parse(file, text).map_err(|(line, message)| ProfileError { file: file.into(), line: Some(line), message })
     }
 
     pub fn load(file: &Path) -> Result<Self, ProfileError> {
         if fs::metadata(file).map_err(|error| ProfileError::whole(file, error))?.len() > MAX_FILE {
-            return Err(ProfileError::whole(file, "a profile may be 1 MiB at most"));
+            return Err(ProfileError::whole(file, TOO_LARGE));
         }
         Self::parse(file, &fs::read_to_string(file).map_err(|error| ProfileError::whole(file, error))?)
     }
@@ -99,6 +107,10 @@ impl Profile {
 
     pub fn is_draft(&self) -> bool {
         self.origin == Origin::Draft
+    }
+
+    pub fn command(&self, action: &str) -> Option<&Command> {
+        self.commands.iter().find(|command| command.operation.name == action)
     }
 
     pub fn has_scripts(&self) -> bool {

@@ -1,5 +1,7 @@
 //! Which peripherals a profile is for.
 
+use std::fmt;
+
 use serde::Deserialize;
 use uuid::Uuid;
 use wildmatch::WildMatch;
@@ -7,7 +9,7 @@ use wildmatch::WildMatch;
 use super::bytes::Hex;
 use crate::{
     decode::Advertisement,
-    radio::{Address, read_uuid},
+    radio::{Address, brief_uuid, read_uuid},
 };
 
 /// Holds when everything that it gives does.
@@ -83,6 +85,15 @@ impl Payload {
             Self::Manufacturer(company) => advertisement.manufacturer_data.get(company),
         }
         .map(Vec::as_slice)
+    }
+}
+
+impl fmt::Display for Payload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Service(uuid) => f.write_str(&brief_uuid(*uuid)),
+            Self::Manufacturer(company) => write!(f, "{company:#06x}"),
+        }
     }
 }
 

@@ -16,6 +16,7 @@ fn a_mistake_is_reported_with_its_file_and_line() {
     let mistakes = [
         ("kind: ble-protocol", "kind: recipe", 2, "ble-protocol"),
         ("name: Plug", "version: 2\nname: Plug", 3, "version 1"),
+        ("type: switch", "type:\u{a0}switch", 4, "line 4 has a no-break space"),
         ("type: switch", "typ: switch", 4, "typ"),
         ("type: switch", "type: Wall Switch", 4, "not a usable name"),
         ("service: aa00", "service: aa0", 5, "not a UUID"),
@@ -50,9 +51,14 @@ fn a_file_means_the_same_however_it_was_saved() {
     let expected = format!("{:?}", parse(&clean).unwrap());
     let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
     let upper = clean.replace("aa0", "AA0");
-    for text in
-        [windows, upper, format!("\n\n{clean}"), clean.replace("---\nkind", "--- \nkind"), clean.trim_end().into()]
-    {
+    for text in [
+        windows,
+        upper,
+        clean.replace('\n', "\r"),
+        format!("\n\n{clean}"),
+        clean.replace("---\nkind", "--- \nkind"),
+        clean.trim_end().into(),
+    ] {
         assert_eq!(format!("{:?}", parse(&text).unwrap()), expected, "{text:?}");
     }
 }

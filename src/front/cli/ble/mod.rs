@@ -7,6 +7,7 @@ mod front;
 mod gatt;
 mod listen;
 mod pair;
+mod profile;
 mod replay;
 mod scan;
 mod show;
@@ -50,6 +51,9 @@ enum Command {
     Replay(replay::Replay),
     /// Run a YAML workflow of steps and assertions
     Run(workflow::Run),
+    /// Make, check, list and search the profiles that turn peripherals into typed devices
+    #[command(subcommand)]
+    Profile(profile::Command),
     #[command(flatten)]
     Tools(tools::Command),
 }
@@ -72,6 +76,7 @@ impl Ble {
             Command::Evidence(command) => command.run(front).await,
             Command::Replay(command) => command.run(front).await,
             Command::Run(command) => command.run(front).await,
+            Command::Profile(command) => command.run(front).await,
             Command::Tools(command) => command.run(front).await,
         };
         // A subcommand may fail with a `Problem`. Anything else that stops it is a mistake in a file or a setting.

@@ -7,8 +7,8 @@ local yield, rep = coroutine.yield, string.rep
 
 -- Strings reach this table as their methods, so it is changed in place.
 string.dump, string.find, string.gmatch, string.gsub, string.match = nil, nil, nil, nil, nil
-function string.rep(text, count)
-  return text == "" and "" or rep(text, count)
+function string.rep(text, count, between)
+  return text .. (between or "") == "" and "" or rep(text, count, between)
 end
 
 local function insert(list, ...)

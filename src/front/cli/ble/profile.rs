@@ -1,0 +1,164 @@
+//! `ble profile`.
+
+use std::path::PathBuf;
+
+use bmahs_ble::profile::Profile;
+use bmahs_protocol::fields;
+use serde_json::{Value, json};
+
+use super::{
+    front::{Adapter, Front},
+    show::{self, cell, items},
+};
+use crate::front::cli::{Exit, output};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List the profiles in force, and the devices that have them
+    List,
+    /// Print a profile
+    #[command(alias = "read")]
+    Show { name: String },
+    /// Find the lines of profiles that have the most of some words
+    Search {
+        #[arg(required = true)]
+        words: Vec<String>,
+        /// Only in this profile
+        #[arg(long)]
+        name: Option<String>,
+        /// The most lines to print [default: 10]
+        #[arg(long)]
+        limit: Option<u32>,
+    },
+    /// Print a first version of a profile, from a peripheral or a capture
+    New {
+        /// The peripheral: its address, id or exact name
+        #[arg(long, value_name = "SELECTOR", required_unless_present = "capture", conflicts_with = "capture")]
+        device: Option<String>,
+        #[arg(long, value_name = "FILE")]
+        capture: Option<String>,
+        /// What to call the profile [default: the peripheral's name]
+        #[arg(long)]
+        name: Option<String>,
+    },
+    /// Check a profile for mistakes, and try it on a capture
+    Check {
+        /// The profile's file
+        #[arg(required_unless_present = "name", conflicts_with = "name")]
+        file: Option<PathBuf>,
+        /// A profile in force, in place of a file
+        #[arg(long)]
+        name: Option<String>,
+        #[arg(long, value_name = "FILE")]
+        capture: Option<String>,
+    },
+    /// Save a file as a draft
+    Save { file: PathBuf },
+    /// Make a draft one of your own profiles. Read it first: its writes then count as typed, and its scripts can run
+    Install { name: String },
+    /// Delete a draft
+    Discard { name: String },
+}
+
+impl Command {
+    pub async fn run(self, mut front: Front) -> Exit {
+        front.setup.config.ble.takes_paths = true;
+        match self {
+            Self::List => front.call("profiles", fields! {}, show_list).await,
+            Self::Show { name } => front.work(async |adapter| read(adapter, &name).await, show_text).await,
+            Self::Search { words, name, limit } => {
+                let args = fields! { "query": words.join(" "), "name": name, "limit": limit };
+                front.call("profile_search", args, show_hits).await
+            }
+            Self::New { device, capture, name } => {
+                front
+                    .call("profile_new", fields! { "peripheral": device, "capture": capture, "name": name }, show_text)
+                    .await
+            }
+            Self::Check { file, name, capture } => {
+                let profile = file.as_deref().map(Profile::load).transpose()?;
+                let args = fields! { "text": profile.as_ref().map(Profile::text), "name": name, "capture": capture };
+                front.call("profile_check", args, show_findings).await
+            }
+            Self::Save { file } => {
+                front.call("profile_save", fields! { "text": Profile::load(&file)?.text() }, show_saved).await
+            }
+            Self::Install { name } => install(&front, &name),
+            Self::Discard { name } => {
+                let show = |_: &Value| _ = show::line(format!("Discarded the draft {name}"));
+                front.call("profile_discard", fields! { "name": name }, show).await
+            }
+        }
+    }
+}
+
+/// No operation does this, so that only someone at this machine can.
+fn install(front: &Front, name: &str) -> Exit {
+    if front.setup.gateway.is_some() || front.setup.demo {
+        return Err("A draft is installed on the gateway's own machine, and not in the demo.".into());
+    }
+    let file = crate::ble::profiles(&front.setup.config)?.install_draft(name)?;
+    let result = json!({ "ok": true, "operation": "profile_install", "file": file.to_string_lossy(), "exit_code": 0 });
+    Ok(front.format.finish(&result, |_| _ = show::line(format!("Installed it as {}", file.display()))))
+}
+
+/// Joins the pages.
+async fn read(adapter: &Adapter<'_>, name: &str) -> Value {
+    let (mut text, mut line) = (String::new(), Value::Null);
+    loop {
+        let mut page = adapter.call("profile_read", fields! { "name": name, "line": line }).await;
+        let Some(more) = page["text"].as_str() else { return page };
+        text += more;
+        line = page.get("next_line").cloned().unwrap_or_default();
+        if line.is_null() {
+            page["text"] = text.into();
+            return page;
+        }
+    }
+}
+
+fn show_list(result: &Value) {
+    let row = |profile: &Value| {
+        let offers = if profile["spec"] == true { "(only notes)".into() } else { cell(&profile["operations"]) };
+        [cell(&profile["name"]), cell(&profile["origin"]), offers, cell(&profile["devices"])]
+    };
+    output::table(["NAME", "ORIGIN", "OPERATIONS", "DEVICES"], items(&result["profiles"]).iter().map(row));
+    items(&result["faults"]).iter().for_each(|fault| output::note(crate::text::plain(&cell(fault))));
+}
+
+/// A line at a time, since a draft must not be able to hide anything with control characters.
+fn show_text(result: &Value) {
+    result["text"].as_str().unwrap_or_default().lines().for_each(|line| _ = show::line(line));
+}
+
+fn show_hits(result: &Value) {
+    for hit in items(&result["results"]) {
+        show::line(format!("{}:{}: {}", cell(&hit["profile"]), hit["line"], cell(&hit["text"])));
+    }
+    match result["left_out"].as_u64() {
+        _ if items(&result["results"]).is_empty() => output::note("No line has any of those words."),
+        Some(more @ 1..) => output::note(format_args!("{more} more lines have some; --limit shows them.")),
+        _ => {}
+    }
+}
+
+fn show_findings(result: &Value) {
+    let list = |key: &str| if items(&result[key]).is_empty() { "none".into() } else { cell(&result[key]) };
+    let (name, [readings, operations, ignored]) =
+        (cell(&result["name"]), ["readings", "operations", "ignored_keys"].map(list));
+    show::line(match result["spec"] == true {
+        true => {
+            format!("{name} is a spec: it has notes, and no readings or operations. Keys that are ignored: {ignored}")
+        }
+        false => format!("{name} is well formed. Readings: {readings}. Operations: {operations}"),
+    });
+    let findings = items(&result["findings"]);
+    if !findings.is_empty() {
+        let row = |finding: &Value| ["verdict", "part", "detail"].map(|key| cell(&finding[key]));
+        output::table(["VERDICT", "PART", "DETAIL"], findings.iter().map(row));
+    }
+}
+
+fn show_saved(result: &Value) {
+    show::line(format!("Saved the draft {} as {}", cell(&result["name"]), cell(&result["file"])));
+}
