@@ -129,6 +129,7 @@ fn guard(ble: &Ble) -> Guard {
     let mut guard = ble.workbench_guard();
     for writable in &ble.allow_writes {
         match writable {
+            Writable::Nothing => {}
             Writable::All => guard.grant_everywhere(),
             Writable::One(address) => guard.grant(*address, Grant::Whole),
         }

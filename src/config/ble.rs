@@ -80,6 +80,8 @@ pub struct Source {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Writable {
+    /// Makes a list that grants nothing differ from one that is not set.
+    Nothing,
     All,
     One(Address),
 }
@@ -96,18 +98,24 @@ pub enum Writes {
 pub struct Interval(pub Duration);
 
 impl Ble {
-    /// A guard with the grants of raw writes and of pairing. What is said of one peripheral is the last word on it.
+    /// A guard with the grants of raw writes and of pairing, which are those of `allow_writes` unless they are set.
+    /// What is said of one peripheral is the last word on it.
     pub fn workbench_guard(&self) -> Guard {
         let grants = |general: &[Writable], own: fn(&Peripheral) -> Writes| {
-            let mut grants = Grants::default();
-            for writable in general {
+            let (mut grants, follows) = (Grants::default(), general.is_empty());
+            for writable in if follows { &self.allow_writes } else { general } {
                 match writable {
+                    Writable::Nothing => {}
                     Writable::All => grants.everywhere = true,
                     Writable::One(address) => _ = grants.peripherals.insert(*address, Grant::Whole),
                 }
             }
             for (address, peripheral) in &self.peripherals {
-                let grant = match own(peripheral) {
+                let said = match own(peripheral) {
+                    Writes::Unsaid if follows => peripheral.allow_writes.clone(),
+                    said => said,
+                };
+                let grant = match said {
                     Writes::Unsaid => continue,
                     Writes::Whole(true) => Grant::Whole,
                     Writes::Whole(false) => Grant::Only(Vec::new()),
@@ -120,6 +128,13 @@ impl Ble {
         let mut guard = Guard::default();
         guard.raw = grants(&self.allow_raw_writes, |it| it.allow_raw_writes.clone());
         guard.pairing = grants(&self.allow_pairing, |it| it.allow_pairing.map_or(Writes::Unsaid, Writes::Whole));
+        // A grant of some characteristics is none of pairing.
+        guard
+            .pairing
+            .peripherals
+            .values_mut()
+            .filter(|grant| **grant != Grant::Whole)
+            .for_each(|grant| *grant = Grant::Only(Vec::new()));
         let pins = self.peripherals.iter().filter_map(|(address, peripheral)| Some((*address, peripheral.pin?)));
         guard.passkeys = pins.chain(self.pin).collect();
         guard
@@ -184,8 +199,13 @@ impl Setting for Writable {
         if text.eq_ignore_ascii_case("all") {
             return Ok(Self::All);
         }
+        if text.eq_ignore_ascii_case("none") {
+            return Ok(Self::Nothing);
+        }
         // A name is not taken, since any peripheral can advertise any name.
-        text.parse().map(Self::One).map_err(|_| format!("expected all, or ids such as ble-a4c1380a1b2c, not {text:?}"))
+        text.parse()
+            .map(Self::One)
+            .map_err(|_| format!("expected all, none, or ids such as ble-a4c1380a1b2c, not {text:?}"))
     }
 }
 

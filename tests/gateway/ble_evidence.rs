@@ -65,7 +65,9 @@ fn over_mcp_a_workflow_gains_no_right_by_its_own_policy() {
     };
     let (refused, granted) = ((json!(false), json!("28")), || house().env("BMAHS_BLE_ALLOW_RAW_WRITES", "all"));
     assert_eq!(run(house()), refused);
-    assert_eq!(run(house().env("BMAHS_BLE_ALLOW_WRITES", "all")), refused);
+    let writable = || house().env("BMAHS_BLE_ALLOW_WRITES", "all");
+    assert_eq!(run(writable()).0, true);
+    assert_eq!(run(writable().env("BMAHS_BLE_ALLOW_RAW_WRITES", "none")), refused);
     assert_eq!(run(granted().env("BMAHS_TOOL_DENY", "ble-c2de00000007__watch")), refused);
     assert_eq!(run(granted()), (json!(true), json!("32")));
 }

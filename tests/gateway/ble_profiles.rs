@@ -99,7 +99,7 @@ fn a_model_makes_an_unknown_peripheral_into_a_typed_device() {
 #[test]
 fn a_draft_writes_only_where_a_raw_write_could() {
     let refusals = [
-        ("ble.allow_writes = ['all']".to_owned(), "denied"),
+        ("ble.allow_writes = ['all']\nble.allow_raw_writes = 'none'".to_owned(), "denied"),
         (format!("[ble.peripherals.{LIGHT}]\nallow_raw_writes = ['2a00']"), "denied"),
         (format!("{RAW}\ntool_deny = ['ble__write']"), "gateway"),
         (format!("{RAW}\napprove = ['ble__write']"), "gateway"),

@@ -286,6 +286,22 @@ fn promise_7_policy_covers_both_ends_by_every_route() {
 }
 
 #[test]
+fn promise_7_a_stream_is_approved_once_before_either_end_is_opened() {
+    let (mic, amp) = pair();
+    let product = Product::new(&[&mic.mock, &amp.mock]).config("approve = ['amp__stream*']");
+    assert_eq!(product.serve().fails("gateway", "bmahs_stream", connect("mic", &["amp"]))["reason"], "approval");
+
+    let mut client = Client::spawn(product.command(&[])).modern(json!({ "elicitation": {} }));
+    client.await_devices(2);
+    let mut params = json!({ "name": "bmahs_stream", "arguments": connect("mic", &["amp"]) });
+    params["requestState"] = client.request("tools/call", params.clone())["result"]["requestState"].clone();
+    assert!(mic.mock.actions().is_empty() && amp.mock.actions().is_empty());
+    params["inputResponses"] = json!({ "approval": { "action": "accept", "content": { "approve": true } } });
+    assert_eq!(client.request("tools/call", params)["result"]["isError"], false);
+    assert_eq!([mic.mock.actions(), amp.mock.actions()], [["stream.start"], ["stream.accept"]]);
+}
+
+#[test]
 fn promise_7_a_running_stream_ends_when_its_source_is_denied() {
     let (mic, amp) = pair();
     let product = Product::new(&[&mic.mock, &amp.mock]);

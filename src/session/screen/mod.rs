@@ -77,7 +77,8 @@ impl Session {
         context: &Context,
     ) -> Result<(Call, MutexGuard<'a, Screen>), Failure> {
         let mut screen = turn(lease, context).await?;
-        let (seen, running) = (screen.seen, screen.view.as_mut().and_then(View::latest));
+        // A stream ends with its lease, although its closing may not have reached us yet.
+        let (seen, running) = (screen.seen, screen.view.as_mut().filter(|_| lease.is_held()).and_then(View::latest));
         let frame = match running {
             Some(frame) => frame,
             // Whoever gave the token may have a stream of their own, which ours would end.
