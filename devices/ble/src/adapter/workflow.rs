@@ -147,13 +147,7 @@ impl<'a> Subject<'a> for Live<'_> {
     }
 
     async fn connect(&mut self) -> Result<(), Problem> {
-        let mut connection = self.target.open().await?;
-        // It may be the link of a command that has just exited, and about to fall.
-        if connection.settle().await.is_err() {
-            drop(connection);
-            connection = self.target.open().await?;
-        }
-        self.link = Some(connection.hold());
+        self.link = Some(self.target.open_sound().await?.hold());
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-use bmahs_ble::radio::sim::Fault;
+use bmahs_ble::radio::{Radio, sim::Fault};
 use serde_json::json;
 
 use super::*;
@@ -252,5 +252,23 @@ async fn no_operation_takes_a_grant_or_a_pin_and_none_that_changes_things_is_rea
     }
     for name in ["write", "exchange", "pair", "unpair", "add", "forget"] {
         assert!(!hello.operation(name).unwrap().read_only, "{name}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_link_that_the_last_command_left_to_fall_fails_no_write_or_pairing() {
+    let write = json!({"characteristic": "aa01", "hex": "01"});
+    let exchange = json!({"write_characteristic": "aa01", "notify_characteristic": "aa01", "hex": "01", "count": 1});
+    for (action, args, writes) in [("write", write, 1), ("exchange", exchange, 1), ("pair", json!({}), 0)] {
+        let (sim, mut settings) = (Sim::default(), raw());
+        settings.guard.pairing.everywhere = true;
+        sim.add(echo(1).advertising_while_connected());
+        sim.connect(address(1), tokio::sync::broadcast::Sender::new(1)).await.unwrap();
+        let bench = Bench::on(sim, settings).await;
+        let (outcome, ()) = tokio::join!(bench.on_it(action, args), async {
+            pass(2).await;
+            bench.with(1, Peripheral::drop_link);
+        });
+        assert_eq!((outcome.err(), bench.with(1, |it| it.writes.len())), (None, writes), "{action}");
     }
 }
