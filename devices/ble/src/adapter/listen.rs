@@ -60,7 +60,7 @@ impl Target {
     }
 
     pub async fn start_subscribe(&self, selector: &Selector) -> Result<Listening, Problem> {
-        let mut connection = self.open_sound().await?;
+        let mut connection = self.open().await?;
         let characteristic = subscribable(connection.table(), selector)?;
         let mut listening = Listening::new(&connection);
         self.add(&mut listening, &mut connection, &characteristic).await?;
@@ -69,7 +69,7 @@ impl Target {
     }
 
     pub async fn start_observe(&self, selectors: &[Selector]) -> Result<Listening, Problem> {
-        let mut connection = self.open_sound().await?;
+        let mut connection = self.open().await?;
         let table = connection.table().clone();
         let able = table.characteristics().filter(|it| it.properties.subscribable());
         let candidates: Vec<_> = able.map(|it| table.selector(it)).collect();
@@ -120,7 +120,7 @@ impl Target {
 
     pub async fn start_exchange(&self, write: &Write, notify: &Selector) -> Result<Listening, Problem> {
         self.check_write()?;
-        let mut connection = self.open_sound().await?;
+        let mut connection = self.open().await?;
         let (to, from) = (writable(&connection, write)?, subscribable(connection.table(), notify)?);
         let mut listening = Listening::new(&connection);
         self.add(&mut listening, &mut connection, &from).await?;

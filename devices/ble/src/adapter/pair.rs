@@ -35,7 +35,7 @@ async fn run_pair(request: &Request) -> Reply {
     admitted(request).await?;
     let mut target = request.target().await?;
     target.timeout = Some(patience(request));
-    let mut connection = target.open_sound().await?;
+    let mut connection = target.open().await?;
     request.context.progress.report("Pairing");
     let changed = connection.pair().await?;
     Ok(result(request, &target, changed))

@@ -72,6 +72,16 @@ impl Target {
 
     /// The peripheral's turn, on a sound link. Its writes need the grant of raw writes.
     pub async fn open(&self) -> Result<Connection, Problem> {
+        let connection = self.attach().await?;
+        // A link that is found open may be that of a command which has just exited, and about to fall.
+        if connection.settle().await.is_ok() {
+            return Ok(connection);
+        }
+        drop(connection);
+        self.attach().await
+    }
+
+    async fn attach(&self) -> Result<Connection, Problem> {
         let address = self.sighting.address;
         if !self.owners.make_room(&self.owner, address)? {
             self.progress.report("Connecting");
@@ -81,17 +91,6 @@ impl Target {
         let connection = opening.await.map_err(|_| Error::TimedOut("connecting"))??;
         self.owners.keep(&self.owner, address, connection.hold());
         Ok(connection.raw(self.timeout.unwrap_or(TIMEOUT)).reporting_to(&self.sent))
-    }
-
-    /// For what cannot simply be tried again. A link that is found open may be that of a command which has just
-    /// exited, and about to fall.
-    pub async fn open_sound(&self) -> Result<Connection, Problem> {
-        let connection = self.open().await?;
-        if connection.settle().await.is_ok() {
-            return Ok(connection);
-        }
-        drop(connection);
-        self.open().await
     }
 
     /// Gives up the link, so that the next use makes a new one unless somebody else keeps it.
@@ -146,7 +145,7 @@ impl Target {
     /// Writes once. If reading back then fails, the result is not `ok` and still says what was written.
     pub async fn write(&self, write: &Write) -> Reply {
         self.check_write()?;
-        let mut connection = self.open_sound().await?;
+        let mut connection = self.open().await?;
         let characteristic = writable(&connection, write)?;
         let mut body = fields! { "characteristic": characteristic.uuid };
         body.extend(self.send(&mut connection, &characteristic, write).await?);
@@ -160,7 +159,7 @@ impl Target {
                 "Descriptor 2902 belongs to the system. Subscribe to switch notifications on.",
             ));
         }
-        let mut connection = self.open_sound().await?;
+        let mut connection = self.open().await?;
         let characteristic = connection.table().find(&write.characteristic)?.clone();
         connection.write_descriptor(&characteristic, descriptor, write.value.clone()).await?;
         let handle = characteristic.require_descriptor(descriptor)?.handle;

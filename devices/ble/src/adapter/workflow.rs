@@ -147,7 +147,7 @@ impl<'a> Subject<'a> for Live<'_> {
     }
 
     async fn connect(&mut self) -> Result<(), Problem> {
-        self.link = Some(self.target.open_sound().await?.hold());
+        self.link = Some(self.target.open().await?.hold());
         Ok(())
     }
 
