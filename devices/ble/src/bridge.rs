@@ -14,12 +14,12 @@ use crate::{
     PeripheralSettings, SOURCE, Settings,
     adapter::{self, Adapter},
     central::{Central, SEARCH},
+    clock::Time,
     device::Unsaved,
     fleet::Fleet,
     guard::Guard,
     profile::Places,
     radio::{Address, Radio},
-    record::Time,
 };
 
 /// How often news is saved, and what other processes saved is taken in.

@@ -10,6 +10,7 @@
 
 mod bridge;
 mod central;
+mod clock;
 mod device;
 mod fleet;
 mod history;
@@ -28,6 +29,7 @@ pub mod workflow;
 
 pub use adapter::ID as ADAPTER_ID;
 pub use bridge::Bridge;
+pub use clock::Time;
 pub use settings::{PeripheralSettings, Settings};
 
 /// The `source` of every device from here.

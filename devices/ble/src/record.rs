@@ -1,9 +1,6 @@
 //! What is known about one peripheral, and kept across restarts.
 
-use std::{
-    collections::BTreeMap,
-    time::{Duration, SystemTime},
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use bmahs_protocol::Fields;
 use hashlink::LinkedHashMap;
@@ -12,6 +9,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::{
+    clock::Time,
     decode::{Identity, Memory},
     device::Point,
     radio::Address,
@@ -85,10 +83,6 @@ pub struct Fact {
     pub at: Time,
 }
 
-/// Milliseconds since 1970. Ages outlive the process, so they cannot use a monotonic clock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Time(pub i64);
-
 impl Record {
     pub fn new(address: Address) -> Self {
         Self {
@@ -113,6 +107,9 @@ impl Facts {
         match self.0.get_mut(&key) {
             // One from the future was stamped before the clock was set back.
             Some(known) if known.at > fact.at && known.at <= now => false,
+            Some(known) if fact.at > now && known.at <= now => false,
+            // It is our own, read back from the store. Ours keeps its age if the clock is set.
+            Some(known) if *known == fact => false,
             Some(known) => std::mem::replace(known, fact).value != known.value,
             None => room && self.0.insert(key, fact).is_none(),
         }
@@ -164,19 +161,6 @@ impl Sort {
     }
 }
 
-impl Time {
-    /// It also follows tokio's clock where that runs ahead, which it does only when a test moves it.
-    pub fn now() -> Self {
-        let ahead = tokio::time::Instant::now().into_std().saturating_duration_since(std::time::Instant::now());
-        Self((SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + ahead).as_millis() as i64)
-    }
-
-    /// After the clock is set back the true age is unknown, but it is not zero; the distance stands in for it.
-    pub fn age(self, now: Self) -> Duration {
-        Duration::from_millis(now.0.abs_diff(self.0))
-    }
-}
-
 /// To a tenth, which is all that an age needs.
 pub fn seconds(duration: Duration) -> Value {
     ((duration.as_secs_f64() * 10.0).round() / 10.0).into()
@@ -187,23 +171,27 @@ mod tests {
     use super::*;
 
     fn fact(value: i64, at: i64) -> Fact {
-        Fact { value: value.into(), unit: None, at: Time(at) }
+        Fact { value: value.into(), unit: None, at: Time::from(at) }
     }
 
     #[test]
     fn the_later_reading_wins_unless_it_is_from_the_future() {
         let mut facts = Facts::default();
-        assert!(facts.merge(Sort::Reading, "level", fact(1, 5000), Time(5000)));
-        assert!(!facts.merge(Sort::Reading, "level", fact(2, 4000), Time(6000)));
-        assert_eq!(Value::from(facts.show(Sort::Reading, Time(6250))), json!({"level": {"value": 1, "age_s": 1.3}}));
-        assert!(facts.merge(Sort::Reading, "level", fact(3, 1000), Time(1000)));
+        assert!(facts.merge(Sort::Reading, "level", fact(1, 5000), Time::from(5000)));
+        assert!(!facts.merge(Sort::Reading, "level", fact(2, 4000), Time::from(6000)));
+        assert_eq!(
+            Value::from(facts.show(Sort::Reading, Time::from(6250))),
+            json!({"level": {"value": 1, "age_s": 1.3}})
+        );
+        assert!(facts.merge(Sort::Reading, "level", fact(3, 1000), Time::from(1000)));
+        assert!(!facts.merge(Sort::Reading, "level", fact(1, 5000), Time::from(1500)));
     }
 
     #[test]
     fn made_up_names_do_not_fill_memory() {
         let mut facts = Facts::default();
         for number in 0..1000 {
-            facts.merge(Sort::Reading, &format!("n{number}"), fact(0, 0), Time(0));
+            facts.merge(Sort::Reading, &format!("n{number}"), fact(0, 0), Time::from(0));
         }
         assert_eq!(facts.iter().count(), MAX_FACTS);
     }

@@ -7,9 +7,10 @@ use jiff::tz::TimeZone;
 
 use super::{Peripheral, State};
 use crate::{
+    clock::Time,
     decode::Type,
     history::{Chart, DAY, FINEST, MOST_POINTS, Past, Summary, Track, USUAL_POINTS, floor, number, read_time},
-    record::{Sort, Time},
+    record::Sort,
     store::{MAX_SERIES, Store},
 };
 
@@ -91,7 +92,7 @@ impl Peripheral {
     }
 
     fn imagine(&self, past: Past, chart: &Chart, tracks: &mut [Track]) {
-        let began = floor(Time::now().0 / 1000 - self.created.elapsed().as_secs() as i64, FINEST);
+        let began = floor(Time::now().millis() / 1000 - self.created.elapsed().as_secs() as i64, FINEST);
         for start in (chart.from.max(began - SIMULATED)..chart.to.min(began)).step_by(FINEST as usize) {
             for reading in past(self.address, start) {
                 let track = tracks.iter_mut().find(|track| track.is(&reading.name, reading.unit.as_deref()));
@@ -111,7 +112,7 @@ fn tracks(state: &State) -> Vec<Track> {
 }
 
 fn chart(call: &Call) -> Result<Chart, Failure> {
-    let (now, zone) = (Time::now().0 / 1000, TimeZone::system());
+    let (now, zone) = (Time::now().millis() / 1000, TimeZone::system());
     let time = |name: &str, text: String| {
         let advice = "give how long ago, such as 12h or 7d, or a time such as 2026-01-31T22:00";
         read_time(&text, now, &zone).ok_or_else(|| Failure::bad_arg(format!("`{name}`: {advice}.")))

@@ -27,11 +27,12 @@ pub use survey::{Point, points, read_labels, slug};
 
 use crate::{
     central::{Central, Connection, Sent, Terms},
+    clock::Time,
     decode::{Decoded, Field},
     history::Past,
     profile::Profiles,
     radio::{Address, Error, Handle, Properties, Selector, Sighting},
-    record::{Sort, Time},
+    record::Sort,
     store::SharedStore,
 };
 use state::Update;

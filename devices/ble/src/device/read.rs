@@ -8,8 +8,9 @@ use tokio::time::{Instant, timeout_at};
 use super::{Channel, Peripheral, state::Route};
 use crate::{
     central::{Connection, Terms},
+    clock::Time,
     radio::{Error, Handle, Selector},
-    record::{Sort, Time, seconds},
+    record::{Sort, seconds},
 };
 
 /// For a sensor to be heard, or to send a measurement that cannot be asked for.

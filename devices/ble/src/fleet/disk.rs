@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::Fleet;
 use crate::{
+    clock::{self, Time},
     device::{Peripheral, State, Unsaved},
-    record::{Choice, Record, Time},
+    record::{Choice, Record},
     store::{Store, StoreError},
 };
 
@@ -96,7 +97,8 @@ impl Fleet {
             stays && !self.is_transient(state) && !state.history.0.is_empty()
         };
         let members: Vec<_> = self.members().into_iter().filter(|member| member.with_state(belongs)).collect();
-        if members.is_empty() {
+        // What is heard before the machine knows the date stays in memory, where it can still be given the right one.
+        if members.is_empty() || !clock::is_set() {
             return Ok(());
         }
         let append = move |store: &mut Store| {

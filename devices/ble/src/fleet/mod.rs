@@ -17,10 +17,11 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     PeripheralSettings, SOURCE, Settings,
     central::{Central, Status},
+    clock::Time,
     decode::recognise,
     device::{Peripheral, Shared, State, standard_kind},
     radio::{Address, Error, Sighting},
-    record::{LONG_GONE, Record, Time},
+    record::{LONG_GONE, Record},
     store::{SharedStore, Store},
 };
 

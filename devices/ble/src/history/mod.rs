@@ -8,7 +8,7 @@ use serde_json::Value;
 
 pub use chart::{Chart, MOST_POINTS, USUAL_POINTS, read_time};
 
-use crate::{decode::Reading, radio::Address, record::Time};
+use crate::{clock::Time, decode::Reading, radio::Address};
 
 pub const HOUR: i64 = 3600;
 pub const DAY: i64 = 24 * HOUR;
@@ -99,7 +99,7 @@ impl Recorder {
             None if room => self.0.push_mut(Track::new(name, unit)),
             None => return,
         };
-        track.add(floor(now.0 / 1000, FINEST), Summary::of(value, held));
+        track.add(floor(now.millis() / 1000, FINEST), Summary::of(value, held));
         if track.periods.len() > MAX_UNSAVED {
             track.periods.pop_first();
         }

@@ -16,8 +16,9 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 pub use history::MAX_SERIES;
 
 use crate::{
+    clock::Time,
     radio::Address,
-    record::{Choice, Fact, LONG_GONE, Record, Sort, Time},
+    record::{Choice, Fact, LONG_GONE, Record, Sort},
 };
 
 const VERSION: i64 = 1;
@@ -123,7 +124,7 @@ impl Store {
 
     /// Saves what was learnt. Whatever another process learnt later, and every user's choice, stays as it is.
     pub fn save(&mut self, records: &[Record]) -> Result<(), StoreError> {
-        let (limit, long_ago) = (self.limit as i64, Time::now().0 - LONG_GONE.as_millis() as i64);
+        let (limit, long_ago) = (self.limit as i64, Time::now().millis() - LONG_GONE.as_millis() as i64);
         self.transact(TransactionBehavior::Immediate, |db| {
             records.iter().try_for_each(|record| save(db, record))?;
             if db.execute(PRUNE, [limit, long_ago])? > 0 {
@@ -233,7 +234,7 @@ fn load(db: &Connection) -> Result<Vec<Record>, Cause> {
             _ => Choice::None,
         };
         let description = serde_json::from_str(&row.get::<_, String>(3)?)?;
-        let heard = row.get::<_, Option<i64>>(4)?.map(Time);
+        let heard = row.get::<_, Option<i64>>(4)?.map(Time::from);
         records.insert(key, Record { choice, description, heard, ..Record::new(address) });
     }
     let mut facts = db.prepare("SELECT address, sort, name, value, unit, at FROM facts ORDER BY rowid")?;
@@ -243,7 +244,7 @@ fn load(db: &Connection) -> Result<Vec<Record>, Cause> {
         let sort = Sort::ALL.into_iter().find(|known| known.key() == sort);
         if let (Some(record), Some(sort)) = (records.get_mut(&row.get::<_, String>(0)?), sort) {
             let value = serde_json::from_str(&row.get::<_, String>(3)?)?;
-            let fact = Fact { value, unit: row.get(4)?, at: Time(row.get(5)?) };
+            let fact = Fact { value, unit: row.get(4)?, at: Time::from(row.get::<_, i64>(5)?) };
             record.facts.merge(sort, &row.get::<_, String>(2)?, fact, now);
         }
     }
@@ -252,19 +253,19 @@ fn load(db: &Connection) -> Result<Vec<Record>, Cause> {
 
 /// A stored time that is in the future was stamped before the clock was set back, and gives way.
 fn save(db: &Connection, record: &Record) -> Result<(), Cause> {
-    let (address, now) = (record.address.to_string(), Time::now().0);
+    let (address, now) = (record.address.to_string(), Time::now().millis());
     let description = serde_json::to_string(&record.description)?;
     db.prepare_cached(
         "INSERT INTO peripherals (address, description, heard) VALUES (?1, ?2, ?3)
          ON CONFLICT DO UPDATE SET description = ?2, heard = ?3
          WHERE choice != 'forgotten' AND (heard IS NULL OR heard <= ?3 OR heard > ?4)",
     )?
-    .execute(params![address, description, record.heard.map(|heard| heard.0), now])?;
-    if let Some(Time(void)) = record.description.void_until {
+    .execute(params![address, description, record.heard.map(Time::millis), now])?;
+    if let Some(void) = record.description.void_until {
         db.prepare_cached("DELETE FROM facts WHERE address = ? AND sort = ? AND at <= ?")?.execute(params![
             address,
             Sort::Reading.key(),
-            void
+            void.millis()
         ])?;
     }
     let mut upsert = db.prepare_cached(
@@ -272,7 +273,7 @@ fn save(db: &Connection, record: &Record) -> Result<(), Cause> {
          ON CONFLICT DO UPDATE SET value = ?4, unit = ?5, at = ?6 WHERE at <= ?6 OR at > ?7",
     )?;
     for (sort, name, fact) in record.facts.iter() {
-        upsert.execute(params![address, sort.key(), name, fact.value.to_string(), fact.unit, fact.at.0, now])?;
+        upsert.execute(params![address, sort.key(), name, fact.value.to_string(), fact.unit, fact.at.millis(), now])?;
     }
     Ok(())
 }
@@ -282,9 +283,9 @@ mod tests {
     use super::*;
 
     pub fn record(number: u8, temperature: f64, at: i64) -> Record {
-        let mut record = Record { heard: Some(Time(at)), ..Record::new(Address::Mac([2, 0, 0, 0, 0, number])) };
-        let fact = Fact { value: temperature.into(), unit: Some("°C".into()), at: Time(at) };
-        record.facts.merge(Sort::Reading, "temperature", fact, Time(at));
+        let mut record = Record { heard: Some(Time::from(at)), ..Record::new(Address::Mac([2, 0, 0, 0, 0, number])) };
+        let fact = Fact { value: temperature.into(), unit: Some("°C".into()), at: Time::from(at) };
+        record.facts.merge(Sort::Reading, "temperature", fact, Time::from(at));
         record
     }
 
@@ -338,7 +339,7 @@ mod tests {
     #[test]
     fn a_low_limit_drops_nothing_that_lives_here() {
         let (_folder, mut store, _) = two_stores(0);
-        let now = Time::now().0;
+        let now = Time::now().millis();
         let [mut configured, mut settled, mut sleepy, mut gone, passing] =
             [(1, 1), (2, now), (3, now), (4, 1), (5, now)].map(|(number, heard)| record(number, 0.0, heard));
         (configured.description.configured, settled.description.settled, gone.description.settled) = (true, true, true);

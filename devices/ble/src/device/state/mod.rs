@@ -2,10 +2,7 @@
 
 mod profile;
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 use bmahs_protocol::Fields;
 use uuid::Uuid;
@@ -13,11 +10,12 @@ use uuid::Uuid;
 use super::Point;
 use crate::{
     PeripheralSettings,
+    clock::Time,
     decode::{DecodeError, Decoded, Identity, Sensor, gatt},
     history::Recorder,
     profile::{Profile, Profiles},
     radio::Sighting,
-    record::{Choice, Fact, Record, Sort, Time},
+    record::{Choice, Fact, Record, Sort},
 };
 
 /// Heard for this long, a peripheral is taken to live here.
@@ -122,8 +120,7 @@ impl State {
         }
 
         let mut decoded = Decoded::default();
-        let clock = SystemTime::UNIX_EPOCH + Duration::from_millis(now.0.unsigned_abs());
-        if let Some(heard) = self.sensor.decode(advertisement, clock) {
+        if let Some(heard) = self.sensor.decode(advertisement, now.into()) {
             self.learn_identity(heard.identity);
             if self.profile.as_ref().is_some_and(|profile| profile.is_draft()) {
                 self.choose_profile(advertisement, profiles);

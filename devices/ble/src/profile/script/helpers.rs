@@ -9,7 +9,7 @@ use hmac::{Hmac, Mac};
 use mlua::{BString, Error, Lua, LuaString, Result, Table};
 use sha2::{Digest, Sha256};
 
-use crate::{profile::bytes::Hex, record::Time};
+use crate::{clock::Time, profile::bytes::Hex};
 
 /// Nothing stops a helper half way, so its work is kept short.
 const MAX_INPUT: usize = 1 << 20;
@@ -38,7 +38,7 @@ pub fn add(lua: &Lua, environment: &Table) -> Result<()> {
         getrandom::fill(&mut random).map_err(Error::runtime)?;
         Ok(BString::from(random))
     });
-    define!("now", |_, ()| Ok(Time::now().0 / 1000));
+    define!("now", |_, ()| Ok(Time::now().millis() / 1000));
     Ok(())
 }
 

@@ -1,0 +1,151 @@
+//! Moments whose ages stay true when the machine sleeps, and when its clock is set.
+
+use std::{
+    cmp::Ordering,
+    sync::{
+        LazyLock,
+        atomic::{self, AtomicI64},
+    },
+    time::{Duration, SystemTime},
+};
+
+use serde::{Deserialize, Serialize};
+
+/// Two clocks are never read at quite the same moment, so a smaller change between them is no setting of the date.
+const TOLERANCE_MS: i64 = 250;
+/// The start of 2020. A machine without a battery for its clock believes in an earlier date until it has synchronised.
+const EARLIEST_REAL_DATE_MS: i64 = 1_577_836_800_000;
+
+/// Unlike the standard `Instant`, this goes on while the machine is suspended.
+static START: LazyLock<boot_time::Instant> = LazyLock::new(boot_time::Instant::now);
+static START_DATE_MS: AtomicI64 = AtomicI64::new(0);
+
+/// A moment, to the millisecond. It is stored as milliseconds since 1970.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(from = "i64", into = "i64")]
+pub struct Time(Millis);
+
+#[derive(Clone, Copy, Debug)]
+enum Millis {
+    /// A moment in this process. Its date is worked out when it is needed, and so follows the clock when that is set.
+    SinceStart(i64),
+    /// A moment that was read from a file.
+    Since1970(i64),
+}
+
+impl Time {
+    /// It also follows tokio's clock where that runs ahead, which it does only when a test moves it.
+    pub fn now() -> Self {
+        let ahead = tokio::time::Instant::now().into_std().saturating_duration_since(std::time::Instant::now());
+        Self(Millis::SinceStart((START.elapsed() + ahead).as_millis() as i64))
+    }
+
+    /// Returns the milliseconds since 1970, by the clock as it is set now.
+    pub fn millis(self) -> i64 {
+        match self.0 {
+            Millis::SinceStart(millis) => start_date_millis() + millis,
+            Millis::Since1970(millis) => millis,
+        }
+    }
+
+    /// Returns how long before `now` this was. A stored moment can be in the future after the clock was set back. Its
+    /// true age is then unknown, but it is not zero, so the distance stands in for it.
+    pub fn age(self, now: Self) -> Duration {
+        Duration::from_millis(now.millis_after(self).unsigned_abs())
+    }
+
+    pub fn elapsed(self) -> Duration {
+        self.age(Self::now())
+    }
+
+    fn millis_after(self, other: Self) -> i64 {
+        match (self.0, other.0) {
+            (Millis::SinceStart(ours), Millis::SinceStart(theirs)) => ours - theirs,
+            _ => self.millis().saturating_sub(other.millis()),
+        }
+    }
+}
+
+/// Returns the date at which this process began, in milliseconds since 1970. It changes when the clock is set.
+pub fn start_date_millis() -> i64 {
+    loop {
+        let before = START.elapsed().as_millis() as i64;
+        let date = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64;
+        let after = START.elapsed().as_millis() as i64;
+        // A thread that was held up between the two clocks has not measured their difference.
+        if after - before > TOLERANCE_MS / 2 {
+            continue;
+        }
+        let known = START_DATE_MS.load(atomic::Ordering::Relaxed);
+        let measured = date - after;
+        if (measured - known).abs() <= TOLERANCE_MS {
+            return known;
+        }
+        START_DATE_MS.store(measured, atomic::Ordering::Relaxed);
+        return measured;
+    }
+}
+
+/// Returns false while the machine does not know the date yet.
+pub fn is_set() -> bool {
+    Time::now().millis() >= EARLIEST_REAL_DATE_MS
+}
+
+impl From<i64> for Time {
+    fn from(millis_since_1970: i64) -> Self {
+        Self(Millis::Since1970(millis_since_1970))
+    }
+}
+
+impl From<Time> for i64 {
+    fn from(time: Time) -> Self {
+        time.millis()
+    }
+}
+
+impl From<Time> for SystemTime {
+    fn from(time: Time) -> Self {
+        Self::UNIX_EPOCH + Duration::from_millis(time.millis().max(0).unsigned_abs())
+    }
+}
+
+impl Ord for Time {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.millis_after(*other).cmp(&0)
+    }
+}
+
+impl PartialOrd for Time {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Time {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Time {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_moment_is_the_same_after_it_has_been_stored() {
+        let now = Time::now();
+        let stored = serde_json::to_string(&now).unwrap();
+        assert_eq!(stored, now.millis().to_string());
+        assert_eq!(serde_json::from_str::<Time>(&stored).unwrap(), now);
+    }
+
+    #[test]
+    fn stored_moments_and_our_own_are_compared_by_date() {
+        let now = Time::now();
+        let earlier = Time::from(now.millis() - 90_000);
+        assert!(earlier < now);
+        assert_eq!(earlier.age(now), Duration::from_secs(90));
+    }
+}
