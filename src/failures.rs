@@ -26,13 +26,23 @@ pub fn cancelled() -> Failure {
     gateway("cancelled", "The call was cancelled before anything was sent.").retryable(true)
 }
 
+pub fn revoked() -> Failure {
+    gateway("revoked", "Your token is no longer accepted, so nothing was sent. Only the operator can give you another.")
+}
+
+/// Returns true if the gateway held the call back because its caller may not make it, or no longer wants it.
+pub fn is_withheld(failure: &Failure) -> bool {
+    let reason = failure.extra.get("reason").and_then(|reason| reason.as_str());
+    failure.code.name() == "gateway" && reason != Some("unreachable")
+}
+
 pub fn unreachable(why: impl std::fmt::Display) -> Failure {
     gateway("unreachable", format!("The action was not sent: {why}.")).retryable(true)
 }
 
 pub fn from_call(error: CallError) -> Failure {
     match error {
-        CallError::Unfit(failure) => failure,
+        CallError::Unfit(failure) | CallError::Withheld(failure) => failure,
         CallError::NotSent(Interruption::Cancelled) => cancelled(),
         CallError::NotSent(Interruption::Timeout) => unreachable("the device is still busy with earlier calls"),
         CallError::NotSent(Interruption::Broken(why)) => unreachable(why),

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::state;
+use crate::{config::Config, state};
 
 /// The oldest goes as a whole, so this many keep most of the room in use.
 const FILES: u64 = 8;
@@ -62,35 +62,77 @@ fn read(dir: &Path, number: u64, range: Range<u64>) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Moves whole lines from `lines` to the trail, which stays within `max_bytes`. What is left there was not written.
-pub(super) fn append(dir: &Path, lines: &mut Vec<u8>, max_bytes: u64) -> io::Result<()> {
-    state::create_dir(dir)?;
-    let lock = open(&dir.join("audit.lock"))?;
-    lock.lock()?;
-    let mut numbers = numbers(dir)?;
-    let mut number = numbers.pop().unwrap_or(1);
-    while !lines.is_empty() {
-        let mut file = open(&path(dir, number))?;
-        let length = file.seek(SeekFrom::End(0))?;
-        let room = (max_bytes / FILES).saturating_sub(length + 1).min(lines.len() as u64) as usize;
-        let fitting =
-            memchr::memrchr(b'\n', &lines[..room]).or_else(|| memchr::memchr(b'\n', lines).filter(|_| length == 0));
-        let Some(end) = fitting else {
-            numbers.push(number);
-            number += 1;
-            for old in numbers.drain(..numbers.len().saturating_sub(FILES as usize - 1)) {
-                fs::remove_file(path(dir, old))?;
-            }
-            continue;
-        };
-        if let Err(error) = end_line(&mut file, length).and_then(|()| file.write_all(&lines[..=end])) {
-            // These lines will be written again.
-            file.set_len(length)?;
-            return Err(error);
-        }
-        lines.drain(..=end);
+/// How large the trail may be.
+#[derive(Clone, Copy)]
+pub(super) struct Limit {
+    pub bytes: u64,
+    /// This is true if the limit is meant for every process, and so may cut what a larger one has let grow.
+    pub may_shrink: bool,
+}
+
+/// The right to write the trail, which one process has at a time.
+pub(super) struct Writer<'a> {
+    dir: &'a Path,
+    limit: Limit,
+    _lock: File,
+}
+
+impl<'a> Writer<'a> {
+    pub fn lock(dir: &'a Path, limit: Limit) -> io::Result<Self> {
+        state::create_dir(dir)?;
+        let lock = open(&dir.join("audit.lock"))?;
+        lock.lock()?;
+        Ok(Self { dir, limit, _lock: lock })
     }
-    Ok(())
+
+    /// Moves whole lines from `lines` to the trail. What is left there was not written.
+    pub fn append(&self, lines: &mut Vec<u8>) -> io::Result<()> {
+        let mut numbers = numbers(self.dir)?;
+        let mut number = numbers.pop().unwrap_or(1);
+        while !lines.is_empty() {
+            let mut file = open(&path(self.dir, number))?;
+            let length = file.seek(SeekFrom::End(0))?;
+            let mut file_limit = self.limit.bytes / FILES;
+            if length + lines.len() as u64 >= file_limit {
+                file_limit = self.shared_file_limit()?;
+            }
+            let room = file_limit.saturating_sub(length + 1).min(lines.len() as u64) as usize;
+            let mut fitting = memchr::memrchr(b'\n', &lines[..room]);
+            if fitting.is_none() && length == 0 {
+                fitting = memchr::memchr(b'\n', lines);
+            }
+            let Some(end) = fitting else {
+                numbers.push(number);
+                number += 1;
+                for old in numbers.drain(..numbers.len().saturating_sub(FILES as usize - 1)) {
+                    fs::remove_file(path(self.dir, old))?;
+                }
+                continue;
+            };
+            if let Err(error) = end_line(&mut file, length).and_then(|()| file.write_all(&lines[..=end])) {
+                // These lines will be written again.
+                file.set_len(length)?;
+                return Err(error);
+            }
+            lines.drain(..=end);
+        }
+        Ok(())
+    }
+
+    /// A file that is over this process's limit shows that another has a larger one, and its records are not ours to cut.
+    fn shared_file_limit(&self) -> io::Result<u64> {
+        let own = self.limit.bytes / FILES;
+        let mut largest = 0;
+        for number in numbers(self.dir)? {
+            largest = largest.max(fs::metadata(path(self.dir, number))?.len());
+        }
+        if self.limit.may_shrink || largest <= own {
+            return Ok(own);
+        }
+        // The other's files may not be full yet.
+        let usual = (u64::from(Config::default().audit_max_mb) << 20) / FILES;
+        Ok(largest.max(usual))
+    }
 }
 
 /// A crash may have left half a line, which would swallow the next.

@@ -2,10 +2,10 @@
 
 use std::{fs, io, path::Path};
 
-use bmahs_protocol::Fields;
+use bmahs_protocol::{Fields, fields};
 use serde::{Deserialize, Serialize};
 
-use super::files;
+use super::{Query, files, query::Picker};
 
 /// Of each file: some hundreds of records.
 const MAX_BYTES: u64 = 128 << 10;
@@ -19,7 +19,7 @@ pub struct Latest {
     /// Oldest first.
     pub records: Vec<Fields>,
     pub place: Place,
-    /// Whether some were skipped.
+    /// This is true if some were skipped.
     pub has_gap: bool,
 }
 
@@ -31,13 +31,19 @@ impl Latest {
             if numbers.last().is_some_and(|last| *last >= after.0) { after } else { Place(0, 0) };
         numbers.retain(|number| *number >= first);
         let mut latest = Self { has_gap: numbers.len() > 2, ..Self::default() };
+        let all = Query::default();
         for number in numbers.split_off(numbers.len().saturating_sub(2)) {
             let length = fs::metadata(files::path(dir, number))?.len();
             let wanted = if number == first && offset <= length { offset } else { 0 };
             let start = wanted.max(length.saturating_sub(MAX_BYTES));
             let lines = files::whole_lines(dir, number, start)?;
-            let whole = lines.split(|b| *b == b'\n').skip(usize::from(start > wanted));
-            latest.records.extend(whole.filter_map(|line| serde_json::from_slice(line).ok()));
+            // A start of our own choosing is probably in the middle of a line.
+            let first_whole = if start > wanted { memchr::memchr(b'\n', &lines).unwrap_or(0) } else { 0 };
+            let mut picker = Picker::new(&all);
+            latest.records.extend(picker.pick_all(&lines[first_whole..]));
+            if picker.damaged > 0 {
+                latest.records.push(fields! { "damaged": picker.damaged });
+            }
             latest.place = Place(number, start + lines.len() as u64);
             latest.has_gap |= start > wanted;
         }
@@ -53,7 +59,10 @@ mod tests {
 
     fn append(dir: &Path, numbers: Range<u64>, max_bytes: u64) {
         let lines: String = numbers.map(|n| format!("{{\"n\":{n}}}\n")).collect();
-        files::append(dir, &mut lines.into_bytes(), max_bytes).unwrap();
+        files::Writer::lock(dir, files::Limit { bytes: max_bytes, may_shrink: true })
+            .unwrap()
+            .append(&mut lines.into_bytes())
+            .unwrap();
     }
 
     fn numbers(latest: &Latest) -> Vec<u64> {

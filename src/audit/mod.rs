@@ -2,6 +2,7 @@
 
 mod files;
 mod latest;
+mod lost;
 mod query;
 
 use std::{
@@ -11,8 +12,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use bmahs_protocol::{Fields, Outcome};
+use bmahs_protocol::{Failure, Fields, Outcome};
 pub use latest::{Latest, Place};
+pub use lost::unrecorded;
 use parking_lot::Mutex;
 pub use query::{Query, Tail};
 use serde::Serialize;
@@ -26,6 +28,9 @@ use crate::{
 };
 
 const FORMAT: u32 = 1;
+const OK: &str = "ok";
+/// The outcome of a control that has had no reply yet.
+const SENT: &str = "sent";
 /// Calls within this time share one write, which is kind to an SD card and keeps the disk out of a call's way.
 const GATHER: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(2);
@@ -37,7 +42,7 @@ const PAYLOADS: [&str; 7] = ["hex", "base64", "text", "data", "bytes", "payload"
 
 pub struct Audit {
     dir: PathBuf,
-    max_bytes: u64,
+    limit: files::Limit,
     with_payloads: bool,
     unwritten: Mutex<Unwritten>,
     /// Keeps this process's records in order. It holds whether the last write failed.
@@ -51,7 +56,7 @@ struct Unwritten {
     lost: u64,
 }
 
-/// One call, however it ended.
+/// What was asked for.
 pub struct Call<'a> {
     pub owner: &'a str,
     /// Its id, or what was asked for if that selected none.
@@ -59,9 +64,11 @@ pub struct Call<'a> {
     pub action: &'a str,
     pub args: Fields,
     pub secrets: Secrets,
-    pub outcome: &'a Outcome,
-    pub duration: Duration,
 }
+
+/// Ties the record that a control was sent to the later record of how it ended.
+#[derive(Serialize)]
+pub struct CallId(String);
 
 #[derive(Serialize)]
 struct Record<'a> {
@@ -71,18 +78,21 @@ struct Record<'a> {
     device: &'a str,
     action: &'a str,
     args: Value,
-    /// `ok`, or the failure's code.
+    /// `ok`, `sent`, or the failure's code.
     outcome: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<&'a str>,
-    duration_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    duration_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    call: Option<&'a CallId>,
 }
 
 impl Audit {
     pub fn new(config: &Config) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             dir: config.state()?,
-            max_bytes: u64::from(config.audit_max_mb.max(1)) << 20,
+            limit: limit(config),
             with_payloads: config.audit_payloads,
             unwritten: Mutex::default(),
             writing: false.into(),
@@ -90,41 +100,27 @@ impl Audit {
         }))
     }
 
-    pub fn record(&self, call: Call<'_>) {
-        let Call { owner, device, action, args, mut secrets, outcome, duration } = call;
-        let args = self.cleaned(device, args, &mut secrets);
-        let failure = outcome.as_ref().err();
-        let mut code = failure.map_or("ok", |failure| failure.code.name()).to_owned();
-        // A device's own code could be anything.
-        if failure.is_some() && code == "ok" {
-            code = "device-error".into();
-        }
-        secrets.hide_in_text(&mut code);
-        let reason = failure.filter(|_| code == "gateway").and_then(|failure| failure.extra.get("reason")?.as_str());
-        let record = Record {
-            v: FORMAT,
-            time: now(),
-            owner,
-            device: &cut(device, 255),
-            action: &cut(action, 255),
-            args,
-            outcome: &cut(&code, 64),
-            reason: reason.filter(|reason| reason.len() <= 16 && reason.bytes().all(|b| b.is_ascii_lowercase())),
-            duration_ms: duration.as_micros() as f64 / 1000.0,
-        };
-        let mut unwritten = self.unwritten.lock();
-        if unwritten.lines.len() > MAX_UNWRITTEN {
-            unwritten.lost += 1;
-        } else if serde_json::to_writer(&mut unwritten.lines, &record).is_ok() {
-            unwritten.lines.push(b'\n');
-        }
-        self.wake.notify_one();
+    /// Records a call that has ended.
+    pub fn record(&self, call: Call<'_>, outcome: &Outcome, duration: Duration) {
+        self.record_end(call, None, outcome, duration);
+    }
+
+    /// Records that a control was sent and has no reply yet. Its end must be recorded with the id that this returns.
+    pub fn record_sent(&self, call: Call<'_>) -> CallId {
+        let id = CallId(format!("{:016x}", fastrand::u64(..)));
+        self.push(call, Some(&id), None);
+        id
+    }
+
+    /// Records a call that has ended. It has an `id` if it was recorded as sent.
+    pub fn record_end(&self, call: Call<'_>, id: Option<&CallId>, outcome: &Outcome, duration: Duration) {
+        self.push(call, id, Some((outcome, duration)));
     }
 
     /// Records what the operator did to the gateway itself, and so to no one device.
     pub fn deed(&self, owner: &str, action: &str, args: Fields) {
-        let (outcome, secrets) = (&Ok(Fields::new()), Secrets::default());
-        self.record(Call { owner, device: "*", action, args, secrets, outcome, duration: Duration::ZERO });
+        let call = Call { owner, device: "*", action, args, secrets: Secrets::default() };
+        self.record(call, &Ok(Fields::new()), Duration::ZERO);
     }
 
     /// Writes records soon after they are made. It never finishes.
@@ -144,17 +140,17 @@ impl Audit {
         // A task of its own, so that a caller who is cancelled does not leave a write half accounted for.
         tokio::spawn(async move {
             let mut has_failed = audit.writing.lock().await;
-            let Unwritten { mut lines, lost } = std::mem::take(&mut *audit.unwritten.lock());
-            if lost > 0 {
-                lines.extend(format!("{}\n", serde_json::json!({ "v": FORMAT, "time": now(), "lost": lost })).bytes());
-            }
-            if lines.is_empty() {
+            let mut taken = std::mem::take(&mut *audit.unwritten.lock());
+            if taken.lines.is_empty() && taken.lost == 0 {
                 return true;
             }
-            let (dir, max_bytes) = (audit.dir.clone(), audit.max_bytes);
-            let writing = spawn_blocking(move || (files::append(&dir, &mut lines, max_bytes), lines));
+            let writer = audit.clone();
+            let writing = spawn_blocking(move || (writer.write(&mut taken), taken));
             let Ok((written, rest)) = writing.await else { return false };
-            audit.unwritten.lock().lines.splice(0..0, rest);
+            let mut unwritten = audit.unwritten.lock();
+            unwritten.lines.splice(0..0, rest.lines);
+            unwritten.lost += rest.lost;
+            drop(unwritten);
             if let (Err(error), false) = (&written, std::mem::replace(&mut *has_failed, written.is_err())) {
                 tracing::error!("cannot write the audit trail in {}: {error}", audit.dir.display());
             }
@@ -164,11 +160,30 @@ impl Audit {
         .unwrap_or(false)
     }
 
-    /// The last `most` records that match, oldest first.
-    pub async fn recent(self: &Arc<Self>, query: Query, most: usize) -> io::Result<Vec<Fields>> {
+    /// Writes what has been recorded, as the process ends. What cannot be written is counted, in the log and for the
+    /// next process.
+    pub async fn close(self: &Arc<Self>) {
+        if self.flush().await {
+            return;
+        }
+        let Unwritten { lines, lost } = std::mem::take(&mut *self.unwritten.lock());
+        let count = lost + memchr::memchr_iter(b'\n', &lines).count() as u64;
+        match lost::leave_count(&self.dir, count) {
+            Ok(()) => tracing::error!("{count} audit records could not be written, and are lost"),
+            Err(error) => tracing::error!("{count} audit records are lost, and the trail cannot say so: {error}"),
+        }
+    }
+
+    /// Returns the last `most` records that match, oldest first, and the number of damaged lines among them.
+    pub async fn recent(self: &Arc<Self>, query: Query, most: usize) -> io::Result<(Vec<Fields>, u64)> {
         self.flush().await;
         let dir = self.dir.clone();
-        spawn_blocking(move || Tail::open(&dir)?.last(&query, most)).await?
+        spawn_blocking(move || {
+            let mut tail = Tail::open(&dir)?;
+            let records = tail.last(&query, most)?;
+            Ok((records, tail.damaged))
+        })
+        .await?
     }
 
     /// The newest of the records after `place`, by any process.
@@ -176,6 +191,50 @@ impl Audit {
         self.flush().await;
         let dir = self.dir.clone();
         spawn_blocking(move || Latest::read(&dir, place)).await?
+    }
+
+    /// Takes out of `unwritten` what it has written.
+    fn write(&self, unwritten: &mut Unwritten) -> io::Result<()> {
+        let writer = files::Writer::lock(&self.dir, self.limit)?;
+        for (count, file) in lost::counts(&self.dir) {
+            writer.append(&mut lost::record(count))?;
+            std::fs::remove_file(file)?;
+        }
+        writer.append(&mut unwritten.lines)?;
+        if unwritten.lost > 0 {
+            writer.append(&mut lost::record(unwritten.lost))?;
+            unwritten.lost = 0;
+        }
+        Ok(())
+    }
+
+    fn push(&self, call: Call<'_>, id: Option<&CallId>, end: Option<(&Outcome, Duration)>) {
+        let Call { owner, device, action, args, mut secrets } = call;
+        let args = self.cleaned(device, args, &mut secrets);
+        let (outcome, reason) = match end {
+            None => (SENT.into(), None),
+            Some((Ok(_), _)) => (OK.into(), None),
+            Some((Err(failure), _)) => (code_of(failure, &secrets), reason_of(failure)),
+        };
+        let record = Record {
+            v: FORMAT,
+            time: now(),
+            owner,
+            device: &cut(device, 255),
+            action: &cut(action, 255),
+            args,
+            outcome: &cut(&outcome, 64),
+            reason,
+            duration_ms: end.map(|(_, duration)| duration.as_micros() as f64 / 1000.0),
+            call: id,
+        };
+        let mut unwritten = self.unwritten.lock();
+        if unwritten.lines.len() > MAX_UNWRITTEN {
+            unwritten.lost += 1;
+        } else if serde_json::to_writer(&mut unwritten.lines, &record).is_ok() {
+            unwritten.lines.push(b'\n');
+        }
+        self.wake.notify_one();
     }
 
     fn cleaned(&self, device: &str, mut args: Fields, secrets: &mut Secrets) -> Value {
@@ -201,6 +260,34 @@ impl Audit {
             _ => args,
         }
     }
+}
+
+/// All of a user's processes share the trail and the config file. A variable or a default is only this process's, so
+/// it may not make the trail smaller.
+fn limit(config: &Config) -> files::Limit {
+    let file = config.source.as_ref().and_then(|source| source.text.parse::<toml::Table>().ok());
+    let in_file = file.and_then(|file| file.get("audit_max_mb")?.as_integer());
+    files::Limit {
+        bytes: u64::from(config.audit_max_mb.max(1)) << 20,
+        may_shrink: in_file == Some(config.audit_max_mb.into()),
+    }
+}
+
+/// A device's own code could be anything, such as a secret or one of the trail's own words.
+fn code_of(failure: &Failure, secrets: &Secrets) -> String {
+    let mut code = match failure.code.name() {
+        OK | SENT => "device-error".to_owned(),
+        code => code.to_owned(),
+    };
+    secrets.hide_in_text(&mut code);
+    code
+}
+
+fn reason_of(failure: &Failure) -> Option<&str> {
+    let reason = failure.extra.get("reason")?.as_str()?;
+    let is_ours =
+        failure.code.name() == "gateway" && reason.len() <= 16 && reason.bytes().all(|b| b.is_ascii_lowercase());
+    is_ours.then_some(reason)
 }
 
 fn now() -> String {

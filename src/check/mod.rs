@@ -40,7 +40,7 @@ pub async fn run(wanted: &str, plan: Plan, config: &Config, stop: impl Future<Ou
     };
     let left_held = probe.leave().await;
     if let Some(audit) = &probe.audit {
-        audit.flush().await;
+        audit.close().await;
     }
     review(&probe);
     Ok(probe.into_report().interrupted(is_interrupted).left_held(left_held))

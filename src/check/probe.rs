@@ -289,15 +289,14 @@ impl Probe {
         let outcome = answer.result().map(|_| Fields::new()).map_err(|_| {
             Failure::new(answer.code().map_or(Code::OutcomeUnknown, |code| Code::from_name(&code)), String::new())
         });
-        audit.record(audit::Call {
+        let call = audit::Call {
             owner: agent.as_ref().unwrap_or(&self.agents[0]),
             device: self.hello.id(),
             action,
             args: args.clone(),
             secrets: Secrets::default(),
-            outcome: &outcome,
-            duration: answer.took,
-        });
+        };
+        audit.record(call, &outcome, answer.took);
     }
 
     async fn connect<'a>(&self, slot: &'a mut Option<Wire>, ask: &Ask) -> Judged<&'a mut Wire> {

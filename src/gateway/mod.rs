@@ -100,7 +100,7 @@ impl Gateway {
         self.stop.cancel();
         let stopping = join_all(self.providers.iter().map(|provider| provider.stop()));
         // Bluetooth links outlive the process unless they are ended. With the sessions' farewell this is under 2 s.
-        let flushing = join_all(self.audit.iter().map(Audit::flush));
+        let flushing = join_all(self.audit.iter().map(Audit::close));
         // The trail gets longer: the leases are back by now, so a client that kills us loses only the wait.
         let _ = tokio::join!(timeout(Duration::from_millis(700), stopping), timeout(Duration::from_secs(5), flushing));
     }

@@ -15,7 +15,11 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use crate::{audit, failures, link::Peer, session::Screen};
+use crate::{
+    failures,
+    link::{Peer, Recorder},
+    session::Screen,
+};
 
 /// In the audit trail, the argument that marks what the gateway did by itself. Its value says why.
 pub const AUTOMATIC: &str = "automatic";
@@ -108,8 +112,8 @@ impl Lease {
     }
 
     /// Gives the device back, if it is held. Unless the device has said that the lease is over, the token is kept.
-    pub async fn release(&self, patience: Duration) -> Option<Outcome> {
-        self.release_if(patience, |_| true).await
+    pub async fn release(&self, patience: Duration, recorder: &Recorder<'_>) -> Option<Outcome> {
+        self.release_if(patience, recorder, |_| true).await
     }
 
     /// As [`release`](Self::release), where no call asked for it.
@@ -117,11 +121,9 @@ impl Lease {
         self.give_back_if(why, patience, |_| true).await;
     }
 
-    /// Puts in the audit trail something that was done for the owner, but by no call of its own.
-    pub fn record(&self, action: &str, args: Fields, outcome: &Outcome, duration: Duration) {
-        let Some(audit) = &self.peer.gateway().audit else { return };
-        let (owner, device, secrets) = (&*self.owner, &*self.peer.id, self.peer.secrets());
-        audit.record(audit::Call { owner, device, action, args, secrets, outcome, duration });
+    /// Returns the recorder for something that is done for the owner, but by no call of its own.
+    pub fn recorder<'a>(&'a self, action: &'a str, args: Fields) -> Recorder<'a> {
+        Recorder::new(&self.peer, &self.owner, action, args)
     }
 
     fn new(peer: Peer, owner: Arc<str>, leases: Weak<Leases>) -> Arc<Self> {
@@ -138,20 +140,25 @@ impl Lease {
         })
     }
 
-    /// Whether it tried to.
+    /// Returns true if a release was attempted.
     async fn give_back_if(&self, why: &str, patience: Duration, is_due: impl Fn(&State) -> bool) -> bool {
-        let began = Instant::now();
-        let Some(outcome) = Box::pin(self.release_if(patience, is_due)).await else { return false };
-        self.record(common::RELEASE, fields! { AUTOMATIC: why }, &outcome, began.elapsed());
+        let recorder = self.recorder(common::RELEASE, fields! { AUTOMATIC: why });
+        let Some(outcome) = Box::pin(self.release_if(patience, &recorder, is_due)).await else { return false };
+        recorder.finish(&unless_ended(outcome));
         true
     }
 
-    async fn release_if(&self, patience: Duration, is_due: impl Fn(&State) -> bool) -> Option<Outcome> {
+    async fn release_if(
+        &self,
+        patience: Duration,
+        recorder: &Recorder<'_>,
+        is_due: impl Fn(&State) -> bool,
+    ) -> Option<Outcome> {
         let _turn = self.turn.lock().await;
         let token = Some(&*self.state.lock()).filter(|state| is_due(state))?.held.as_ref()?.token.clone();
         // Its own context, because the owner's has been cancelled by the time that it leaves.
         let context = Context::new(self.owner.clone(), patience);
-        let reply = self.peer.call(&common::release(), token.as_ref(), patience, &context).await;
+        let reply = self.peer.control(&common::release(), token.as_ref(), patience, recorder, &context).await;
         let outcome = reply.and_then(|reply| reply.outcome);
         if outcome.as_ref().err().is_none_or(is_over) {
             self.forget();
@@ -164,7 +171,13 @@ impl Lease {
     }
 
     /// Occupies, or renews. The caller has the turn.
-    async fn request(self: &Arc<Self>, ttl: u32, cover: Duration, context: &Context) -> Outcome {
+    async fn request(
+        self: &Arc<Self>,
+        ttl: u32,
+        cover: Duration,
+        recorder: &Recorder<'_>,
+        context: &Context,
+    ) -> Outcome {
         if context.cancel.is_cancelled() {
             return Err(failures::cancelled());
         }
@@ -172,15 +185,16 @@ impl Lease {
         let seconds = ttl.max(cover.as_secs() as u32 + 1).min(config.max_lease);
         let confirmation = self.peer.hello(&context.cancel).await?.security.confirmation(common::OCCUPY);
         let patience = config.call_timeout + confirmation.unwrap_or_default();
-        // Once sent it is seen through, or the device would be held with a token that nobody has.
+        // Once sent it is seen through, or the device would be held with a token that nobody has. Until then
+        // the last check still heeds the caller's cancellation.
         let context = Context { cancel: CancellationToken::new(), ..context.clone() };
         let call = common::occupy(seconds);
         let (sent, old) = (Instant::now(), self.state.lock().held.clone());
         let mut shown = old.as_ref().and_then(|held| held.token.clone());
-        let mut reply = self.peer.call(&call, shown.as_ref(), patience, &context).await?;
+        let mut reply = self.peer.control(&call, shown.as_ref(), patience, recorder, &context).await?;
         if shown.is_some() && is_unauthorized(&reply) {
             (self.state.lock().held, shown) = (None, None);
-            reply = self.peer.call(&call, None, patience, &context).await?;
+            reply = self.peer.control(&call, None, patience, recorder, &context).await?;
         }
         match &reply.outcome {
             Ok(result) => {
@@ -219,9 +233,9 @@ impl State {
 
 impl Use<'_> {
     /// Occupies because the owner asked to, for `ttl` seconds.
-    pub async fn occupy(&self, ttl: u32, context: &Context) -> Outcome {
+    pub async fn occupy(&self, ttl: u32, recorder: &Recorder<'_>, context: &Context) -> Outcome {
         let _turn = self.turn(context).await?;
-        self.0.request(ttl, Duration::ZERO, context).await
+        self.0.request(ttl, Duration::ZERO, recorder, context).await
     }
 
     /// A token that will last for `cover`, by occupying or renewing if need be. `refused` is one that has just failed.
@@ -247,12 +261,14 @@ impl Use<'_> {
             }
             ttl
         };
-        let (began, is_renewal) = (Instant::now(), self.0.is_held());
-        let outcome = self.0.request(ttl, cover + MARGIN, context).await;
+        let is_renewal = self.0.is_held();
+        let recorder = self.0.recorder(common::OCCUPY, fields! { "ttl": ttl, AUTOMATIC: "a call needs it" });
+        let outcome = self.0.request(ttl, cover + MARGIN, &recorder, context).await;
         // A refusal shows in the record of the call that needed the lease.
         if !is_renewal && outcome.as_ref().err().is_none_or(|lost| lost.code == Code::OutcomeUnknown) {
-            let args = fields! { "ttl": ttl, AUTOMATIC: "a call needs it" };
-            self.0.record(common::OCCUPY, args, &outcome, began.elapsed());
+            recorder.finish(&outcome);
+        } else {
+            recorder.finish_if_begun(&outcome);
         }
         match outcome {
             Ok(_) => Ok(self.0.token()),
@@ -299,6 +315,15 @@ impl Drop for Use<'_> {
 
 pub fn is_unauthorized(reply: &Reply) -> bool {
     reply.outcome.as_ref().is_err_and(|failure| failure.code == Code::Unauthorized)
+}
+
+/// Turns the refusal of a clean-up into a success, where it only says that the lease had already ended. A device that
+/// ends a lease on time often does so a moment before the gateway gives it back.
+pub fn unless_ended(outcome: Outcome) -> Outcome {
+    match outcome {
+        Err(refusal) if matches!(refusal.code, Code::Unauthorized | Code::Occupied) => Ok(Fields::new()),
+        outcome => outcome,
+    }
 }
 
 fn unanswered_occupy() -> Failure {

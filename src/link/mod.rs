@@ -1,6 +1,7 @@
 //! Reaching one device: over at most one connection that all callers share, or inside this process.
 
 mod hearing;
+mod recorder;
 mod slot;
 
 use std::{
@@ -17,10 +18,11 @@ use bmahs_protocol::{Address, Call, DeviceId, Failure, Hello, Reply, Status, Tok
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
+pub use self::recorder::Recorder;
 use self::{hearing::Hearing, slot::Slot};
 use crate::{failures, gateway::Gateway, registry::Entry, secrets::Secrets};
 
@@ -30,6 +32,8 @@ pub const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 pub const QUICK_TIMEOUT: Duration = Duration::from_secs(2);
 /// A connection can close between our taking it and writing, and then nothing was sent.
 const MAX_DIALS: usize = 5;
+/// A control that is unanswered for this long is recorded as sent. Quicker ones are spared a second record.
+const SLOW_REPLY: Duration = Duration::from_millis(200);
 
 /// The state of the way to one device. It lives as long as the device is known.
 #[derive(Default)]
@@ -121,7 +125,7 @@ impl Peer {
         self.entry(|entry| entry.hello.clone())?.ok_or_else(|| failures::unreachable("the device gave no hello"))
     }
 
-    /// Sends `call` at most once.
+    /// Sends `call` at most once, if the last check of `context` passes just before the write.
     pub async fn call(
         &self,
         call: &Call,
@@ -129,23 +133,69 @@ impl Peer {
         wait: Duration,
         context: &Context,
     ) -> Result<Reply, Failure> {
+        self.exchange(call, token, wait, &Notify::new(), context).await
+    }
+
+    /// Does what [`call`](Self::call) does, and has `recorder` note a control whose reply is slow. The audit trail then
+    /// has the control even if this process is killed before the reply comes.
+    pub async fn control(
+        &self,
+        call: &Call,
+        token: Option<&Token>,
+        wait: Duration,
+        recorder: &Recorder<'_>,
+        context: &Context,
+    ) -> Result<Reply, Failure> {
+        let written = Notify::new();
+        let slow = async {
+            written.notified().await;
+            sleep(SLOW_REPLY).await;
+        };
+        let mut exchange = std::pin::pin!(self.exchange(call, token, wait, &written, context));
+        tokio::select! {
+            biased;
+            reply = &mut exchange => return reply,
+            () = slow => recorder.record_sent(),
+        }
+        exchange.await
+    }
+
+    async fn exchange(
+        &self,
+        call: &Call,
+        token: Option<&Token>,
+        wait: Duration,
+        written: &Notify,
+        context: &Context,
+    ) -> Result<Reply, Failure> {
         let caller = Caller { agent: &context.owner, token, timeout: wait, cancel: &context.cancel };
+        let last_check = || {
+            context.last_check.check()?;
+            written.notify_one();
+            Ok(())
+        };
         let mut dials = 0;
         let reply = loop {
             dials += 1;
             let sent = match self.way(&context.cancel).await? {
-                Way::Local(host) => call_local(host, call, caller, context).await,
+                Way::Local(host) => {
+                    // The host makes the last check, and its device does so again after any wait of its own.
+                    written.notify_one();
+                    call_local(host, call, caller, context).await
+                }
                 Way::Tcp(shared) if call.action() == common::RELEASE && !shared.is_idle() => {
                     // It must not wait behind a call that may take minutes.
                     let dialling = Box::pin(self.gateway.dial_for(&self.id, shared.peer().into(), QUICK_TIMEOUT));
                     let spare =
                         timeout(QUICK_TIMEOUT, dialling).await.ok().and_then(Result::ok).map(|(spare, _)| spare);
-                    let sent = spare.as_ref().unwrap_or(&shared).call(call, caller).await;
-                    spare.inspect(Connection::close);
+                    let sent = spare.as_ref().unwrap_or(&shared).call_if(call, caller, last_check).await;
+                    if let Some(spare) = spare {
+                        spare.close();
+                    }
                     sent
                 }
                 Way::Tcp(connection) => {
-                    let sent = connection.call(call, caller).await;
+                    let sent = connection.call_if(call, caller, last_check).await;
                     if connection.is_spare() && self.gateway.sockets.are_short() {
                         connection.close();
                     }

@@ -2,41 +2,72 @@
 
 use std::sync::Arc;
 
-use bmahs_device::{Approver, Context, Question, Verdict, async_trait};
+use bmahs_device::{Approver, Context, Plan, Question, Verdict, async_trait};
 use bmahs_protocol::{Failure, Fields};
 use serde_json::json;
 
-use super::Session;
+use super::{
+    Session,
+    call::{Request, operation_of},
+};
 use crate::{failures, link::Peer, text};
 
 /// Nobody can approve what they cannot read through.
 const MAX_QUESTION: usize = 4000;
 
 impl Session {
-    /// Asks once for all of `calls` that need approval, before any is sent.
-    /// The context that it returns lets exactly those operations through, and asks for no others.
+    /// Returns true if the operator wants a person to approve this call, on its device or on the subject of its plan.
+    pub(super) fn needs_approval(&self, peer: &Peer, plan: &Plan, action: &str) -> bool {
+        self.policy.needs_approval(&peer.id, action)
+            || plan.subject.as_ref().is_some_and(|subject| self.subject_needs_approval(subject, action))
+    }
+
+    pub(super) async fn approve_request(&self, request: &Request, context: &Context) -> Result<(), Failure> {
+        let Request { peer, call, plan, .. } = request;
+        match &plan.subject {
+            Some(subject) => self.approve_subject(peer, subject, call, context).await,
+            None => self.ask(&self.question(&[(peer, call.action(), call.args())]), context).await,
+        }
+    }
+
+    /// Asks once for all of `calls` that need approval, before any is sent. A question about a control ends with a
+    /// pause. The context that this returns lets exactly those operations through, and asks for no others.
     pub(super) async fn approve(
         &self,
         calls: &[(&Peer, &str, &Fields)],
         context: &Context,
     ) -> Result<Context, Failure> {
-        let calls: Vec<_> =
-            calls.iter().filter(|(peer, action, _)| self.policy.needs_approval(&peer.id, action)).collect();
-        let approved = calls.iter().map(|(peer, action, _)| operation(peer, action)).collect();
-        let approved =
-            Context { approver: Some(Arc::new(Approved(approved, context.approver.clone()))), ..context.clone() };
-        if calls.is_empty() {
-            return Ok(approved);
+        let mut calls = calls.to_vec();
+        calls.retain(|(peer, action, _)| self.policy.needs_approval(&peer.id, action));
+        if !calls.is_empty() {
+            let question = self.question(&calls);
+            let context = Context { cancel: context.cancel.child_token(), ..context.clone() };
+            let asking = self.ask(&question, &context);
+            if calls.iter().all(|(peer, action, _)| self.is_read(peer, action)) {
+                asking.await?;
+            } else {
+                self.unless_paused(&context.cancel, asking).await?;
+            }
         }
+        let approved = calls.iter().map(|(peer, action, _)| operation(peer, action)).collect();
+        Ok(Context { approver: Some(Arc::new(Approved(approved, context.approver.clone()))), ..context.clone() })
+    }
+
+    /// Returns true if the device's last hello and the operator's settings make `action` a read.
+    pub(super) fn is_read(&self, peer: &Peer, action: &str) -> bool {
+        let Ok(Some(hello)) = peer.entry(|entry| entry.hello.clone()) else { return false };
+        operation_of(&hello, action).is_some_and(|operation| self.policy.is_read_only(&peer.id, &operation))
+    }
+
+    pub(super) fn question(&self, calls: &[(&Peer, &str, &Fields)]) -> Question {
         let lines: Vec<_> = calls.iter().map(|(peer, action, args)| self.line(peer, action, args)).collect();
-        let question = Question {
+        Question {
             text: format!("{} asks to run:\n{}", text::plain(&self.owner), lines.join("\n")),
             calls: calls
                 .iter()
                 .map(|(peer, action, args)| format!("{}{}", operation(peer, action), json!(args)))
                 .collect(),
-        };
-        self.ask(&question, context).await.map(|()| approved)
+        }
     }
 
     pub(super) async fn ask(&self, question: &Question, context: &Context) -> Result<(), Failure> {
@@ -91,6 +122,12 @@ impl Approver for Approved {
 
 fn operation(peer: &Peer, action: &str) -> String {
     json!([peer.id, action]).to_string()
+}
+
+/// The operator asked for approval of a call while it was waiting for something else.
+pub(super) fn needed_meanwhile() -> Failure {
+    refusal("This has come to need a person's approval, so nothing was sent. Call again, and they will be asked.")
+        .retryable(true)
 }
 
 fn refusal(message: &str) -> Failure {

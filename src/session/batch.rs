@@ -3,7 +3,6 @@
 use std::{
     collections::HashMap,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
-    time::Duration,
 };
 
 use bmahs_device::Context;
@@ -12,7 +11,11 @@ use futures_util::{StreamExt, future::join_all, stream};
 use tokio::time::Instant;
 
 use super::{Args, Intent, Report, Session};
-use crate::{failures, link::Peer, text};
+use crate::{
+    failures,
+    link::{Peer, Recorder},
+    text,
+};
 
 pub const MAX_BATCH: usize = 1000;
 /// Each takes a descriptor.
@@ -49,30 +52,35 @@ impl Session {
         let peers: HashMap<_, _> = spellings.iter().copied().zip(join_all(resolving).await).map(explain).collect();
 
         // All at once and first: asking in the middle would have some clients send the whole batch again.
-        let resolved =
-            steps.iter().filter_map(|step| Some((peers[&*step.device].as_ref().ok()?, &*step.action, &step.args)));
-        let asked: Vec<_> = resolved.filter(|(peer, action, _)| self.policy.permits(&peer.id, action)).collect();
-        let context = &self.approve(&asked, context).await.inspect_err(|refusal| {
-            for (peer, action, args) in &asked {
-                self.audit(
-                    &peer.id,
-                    action,
-                    Args::Json(args),
-                    || peer.secrets(),
-                    &Err(refusal.clone()),
-                    Duration::ZERO,
-                );
+        let is_paused = self.is_paused();
+        let mut asked = Vec::new();
+        for step in steps {
+            // Nobody is asked about a step that will be refused anyway.
+            if let Ok(peer) = &peers[&*step.device]
+                && self.policy.permits(&peer.id, &step.action)
+                && (!is_paused || self.is_read(peer, &step.action))
+            {
+                asked.push((peer, &*step.action, &step.args));
             }
-        })?;
+        }
+        let context = &match self.approve(&asked, context).await {
+            Ok(approved) => approved,
+            Err(refusal) => {
+                for step in steps {
+                    match &peers[&*step.device] {
+                        Ok(peer) => self.refuse_step(peer, step, refusal.clone()),
+                        Err(failure) => self.unresolved_step(step, failure.clone()),
+                    };
+                }
+                return Err(refusal);
+            }
+        };
 
         let (mut reports, mut queues) = (Vec::new(), HashMap::<_, (&Peer, Vec<_>)>::new());
         for (index, step) in steps.iter().enumerate() {
             match &peers[&*step.device] {
                 Ok(peer) => queues.entry(&peer.id).or_insert((peer, Vec::new())).1.push((index, step)),
-                Err(failure) => reports.push((
-                    index,
-                    self.unresolved(&step.device, &step.action, Args::Json(&step.args), failure.clone()),
-                )),
+                Err(failure) => reports.push((index, self.unresolved_step(step, failure.clone()))),
             }
         }
         let kept = AtomicUsize::new(0);
@@ -108,7 +116,7 @@ impl Session {
                 None
             };
             let mut report = match refusal {
-                Some(refusal) => self.report(peer, &step.action, Err(refusal), Vec::new()),
+                Some(refusal) => self.refuse_step(peer, step, refusal),
                 None => self.call(peer, &step.action, Args::Json(&step.args), Intent::Any, context).await,
             };
             lighten(&mut report.outcome, kept);
@@ -117,6 +125,17 @@ impl Session {
             reports.push((index, report));
         }
         reports
+    }
+
+    /// Records and reports a step that never reached the call path.
+    fn refuse_step(&self, peer: &Peer, step: &Step, refusal: Failure) -> Report {
+        let outcome = Err(refusal);
+        Recorder::new(peer, &self.owner, &step.action, step.args.clone()).finish(&outcome);
+        self.report(peer, &step.action, outcome, Vec::new())
+    }
+
+    fn unresolved_step(&self, step: &Step, failure: Failure) -> Report {
+        self.unresolved(&step.device, &step.action, Args::Json(&step.args), failure)
     }
 
     /// Whether `action` is a control of a last-wins device that can say who controlled it last.
@@ -129,7 +148,8 @@ impl Session {
 
     /// Nothing stops another agent from stepping in on a last-wins device, and then our sequence no longer holds.
     async fn interruption(&self, peer: &Peer, context: &Context) -> Option<Failure> {
-        let reply = peer.call(&common::who(), None, self.gateway.config.call_timeout, context).await.ok()?;
+        let context = self.guarded(context.clone(), |_| Ok(()));
+        let reply = peer.call(&common::who(), None, self.gateway.config.call_timeout, &context).await.ok()?;
         // Some devices take a read for a control, and a person who looks on must not break a batch.
         let is_other =
             |holder: &String| *holder != *self.owner && (!holder.ends_with(super::ONLOOKER) || holder.contains("--"));

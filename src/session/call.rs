@@ -1,19 +1,17 @@
-//! The call path: policy, bind, approve, lease, send, audit, hide secrets.
+//! The call path: resolve, policy, bind, approve, lease, last check, send, audit, hide secrets.
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use bmahs_device::{Context, Plan};
-use bmahs_protocol::{Call, Code, Failure, Fields, Hello, Operation, Outcome, Repair, Status, common};
+use bmahs_protocol::{Call, Code, Failure, Fields, Hello, Operation, Outcome, Repair, common};
 use serde_json::Value;
-use tokio::time::Instant;
 
-use super::{Report, Session};
+use super::{Report, Session, screen};
 use crate::{
     audit,
     config::ConflictPolicy,
     failures,
-    lease::{Lease, Use, is_unauthorized},
-    link::{Peer, QUICK_TIMEOUT},
+    link::{Peer, QUICK_TIMEOUT, Recorder},
     secrets::{HIDDEN, Secrets, is_secret},
     text, tools,
 };
@@ -34,11 +32,18 @@ pub enum Intent {
     OnlyRead,
 }
 
-/// A call that its device's policy admits, with arguments that fit.
-struct Bound {
-    hello: Arc<Hello>,
-    call: Call,
-    is_read: bool,
+/// A call that policy has admitted, with arguments that fit `hello`.
+#[derive(Clone)]
+pub(super) struct Request {
+    pub peer: Peer,
+    pub hello: Arc<Hello>,
+    pub call: Call,
+    pub intent: Intent,
+    pub is_read: bool,
+    /// What a device in this process says that the call would do.
+    pub plan: Plan,
+    /// This is true once a person has approved it.
+    pub is_approved: bool,
 }
 
 impl Session {
@@ -63,10 +68,14 @@ impl Session {
         self.report(peer, action, outcome, repairs)
     }
 
-    /// Records a call that selected no device, which is worth knowing of too.
-    pub(super) fn unresolved(&self, wanted: &str, action: &str, args: Args<'_>, failure: Failure) -> Report {
+    /// Records a call that was refused before it had selected a device.
+    pub fn unresolved(&self, wanted: &str, action: &str, args: Args<'_>, failure: Failure) -> Report {
         let outcome = Err(failure);
-        self.audit(wanted, action, args, Secrets::default, &outcome, Duration::ZERO);
+        if let Some(audit) = &self.gateway.audit {
+            let args = args.to_fields();
+            let call = audit::Call { owner: &self.owner, device: wanted, action, args, secrets: Secrets::default() };
+            audit.record(call, &outcome, Duration::ZERO);
+        }
         Report::new(action, outcome)
     }
 
@@ -91,7 +100,7 @@ impl Session {
         Report { action: action.to_owned(), device: Some(peer.id.clone()), outcome, repairs }
     }
 
-    /// The outcome still holds the device's secrets.
+    /// Takes a call from policy to audit. The outcome still holds the device's secrets.
     pub(super) async fn perform(
         &self,
         peer: &Peer,
@@ -101,39 +110,31 @@ impl Session {
         repairs: &mut Vec<Repair>,
         context: &Context,
     ) -> Outcome {
-        let (_running, began) = (self.calls.token(), Instant::now());
-        let mut subject = None;
-        let attempt = async {
-            let bound = self.bind(peer, action, args, intent, repairs, context).await?;
-            let (plan, mut context) = self.plan(peer, &bound.call, context).await?;
-            subject = context.scope.subject.clone();
-            let is_free = bound.is_read || action == common::RELEASE;
-            if !is_free {
-                context.cancel = context.cancel.child_token();
-            }
-            let attempt = std::pin::pin!(self.attempt(peer, &bound, &plan, intent, &context));
-            if is_free { attempt.await } else { self.unless_paused(&context.cancel, attempt).await }
-        };
-        let outcome = attempt.await;
-        self.audit(subject.as_deref().unwrap_or(&peer.id), action, args, || peer.secrets(), &outcome, began.elapsed());
-        outcome
-    }
+        let _running = self.calls.token();
+        let mut recorder = Recorder::new(peer, &context.owner, action, args.to_fields());
+        let steps = async {
+            // Policy, and bind.
+            let mut request = self.bind(peer, action, args, intent, repairs, context).await?;
+            let mut context = context.clone();
+            request.plan = self.plan(peer, &request.call, &mut context).await?;
+            recorder.subject = context.scope.subject.clone();
+            self.admit_plan(&request.plan, action, request.is_read)?;
 
-    pub(super) fn audit(
-        &self,
-        device: &str,
-        action: &str,
-        args: Args<'_>,
-        secrets: impl FnOnce() -> Secrets,
-        outcome: &Outcome,
-        duration: Duration,
-    ) {
-        let Some(audit) = &self.gateway.audit else { return };
-        let args = match args {
-            Args::Json(args) | Args::Tool(args) => args.clone(),
-            Args::Text(args) => args.iter().map(|(name, text)| (name.clone(), as_typed(text))).collect(),
+            // Giving a device back is never wrong, so nothing can hold that up.
+            if action == common::RELEASE {
+                commit(&context);
+                return Box::pin(self.release(&self.leases.of(peer), &request.hello, &recorder)).await;
+            }
+            let is_control = !request.is_read;
+            context.cancel = context.cancel.child_token();
+            let cancel = context.cancel.clone();
+            let rest = std::pin::pin!(self.approve_and_send(request, &recorder, context));
+            if is_control { self.unless_paused(&cancel, rest).await } else { rest.await }
         };
-        audit.record(audit::Call { owner: &self.owner, device, action, args, secrets: secrets(), outcome, duration });
+        let outcome = steps.await;
+        // Audit.
+        recorder.finish(&outcome);
+        outcome
     }
 
     async fn bind(
@@ -144,18 +145,12 @@ impl Session {
         intent: Intent,
         repairs: &mut Vec<Repair>,
         context: &Context,
-    ) -> Result<Bound, Failure> {
+    ) -> Result<Request, Failure> {
         if !self.policy.permits(&peer.id, action) {
             return Err(failures::forbidden(action));
         }
         let hello = self.hello_for(peer, action, context).await?;
-        let operation = match hello.operation(action) {
-            _ if action == common::OCCUPY => Cow::Owned(super::occupy_operation()),
-            Some(operation) => Cow::Borrowed(operation),
-            // Every device must have these, whether it lists them or not.
-            None if common::contains(action) && action != common::REGISTER => Cow::Owned(Operation::new(action, "")),
-            None => return Err(self.unknown_action(&hello, action)),
-        };
+        let operation = operation_of(&hello, action).ok_or_else(|| self.unknown_action(&hello, action))?;
         let is_read = self.policy.is_read_only(&peer.id, &operation);
         self.admit(peer, &hello, action, is_read, intent)?;
 
@@ -166,55 +161,38 @@ impl Session {
             Args::Text(args) => operation.bind_with(&operation.typed(args), repairs),
         }?;
         call.fits(hello.dialect.envelope())?;
-        Ok(Bound { hello: hello.clone(), call, is_read })
+        Ok(Request { peer: peer.clone(), hello, call, intent, is_read, plan: Plan::default(), is_approved: false })
     }
 
-    async fn attempt(&self, peer: &Peer, bound: &Bound, plan: &Plan, intent: Intent, context: &Context) -> Outcome {
-        let (Bound { hello, call, .. }, action, is_read) = (bound, bound.call.action(), bound.is_read);
-        self.admit_stand_in(plan, is_read)?;
-        // A person may take minutes, and the operator may have changed their mind meanwhile.
-        if let Some(subject) = &plan.subject {
-            self.admit_subject(subject, action)?;
-            Box::pin(self.approve_subject(peer, subject, call, context)).await?;
-            self.admit(peer, hello, action, is_read, intent)?;
-            self.admit_subject(subject, action)?;
-        } else if self.policy.needs_approval(&peer.id, action) {
-            Box::pin(self.approve(&[(peer, action, call.args())], context)).await?;
-            self.admit(peer, hello, action, is_read, intent)?;
-        }
-        if action == common::STREAM_JOIN {
-            Box::pin(self.admit_join(call, context)).await?;
-        }
-        let lease = self.leases.of(peer);
-        let aimed = match hello.operation(action).filter(|_| super::screen::is_touch(hello, action)) {
-            Some(touch) => Some(Box::pin(self.aim(&lease, touch, call, context)).await?),
-            None => None,
-        };
-        let aimed = aimed.map(|(call, screen)| (Bound { hello: hello.clone(), call, is_read }, screen));
-        let bound = aimed.as_ref().map_or(bound, |(aimed, _screen)| aimed);
-        if !is_read {
-            context.approver.iter().for_each(|approver| approver.commit());
+    async fn approve_and_send(&self, mut request: Request, recorder: &Recorder<'_>, context: Context) -> Outcome {
+        // Approve.
+        if self.needs_approval(&request.peer, &request.plan, request.call.action()) {
+            Box::pin(self.approve_request(&request, &context)).await?;
+            request.is_approved = true;
         }
 
-        if action == common::RELEASE {
-            return Box::pin(self.release(&lease, hello)).await;
+        // From here on the context carries the last check, which the link makes just before each write.
+        let mut request = Arc::new(request);
+        let mut context = self.with_last_check(&request, context);
+        let lease = self.leases.of(&request.peer);
+
+        // A join operates its source too, and a touch must be aimed at the frame that the screen shows now.
+        if request.call.action() == common::STREAM_JOIN {
+            context = Box::pin(self.admit_join(&request.call, context)).await?;
         }
-        let using = if is_read { lease.begin_read() } else { lease.begin() };
-        let send = || self.send(&lease, &using, bound, plan.lasts, context);
-        let outcome = match (action, &plan.subject) {
-            (common::OCCUPY, _) => Box::pin(self.occupy(&using, hello, call, context)).await,
-            (_, Some(subject)) if !is_read => Box::pin(self.holding(subject, plan, context, send())).await,
-            _ => send().await,
-        };
-        if !is_read {
-            *self.last_control.lock() = Instant::now();
+        let mut _screen = None;
+        if let Some(touch) = screen::touch(&request.hello, request.call.action()) {
+            let (call, screen) = Box::pin(self.aim(&lease, touch, &request.call, &context)).await?;
+            request = Arc::new(Request { call, ..(*request).clone() });
+            context = self.with_last_check(&request, context);
+            _screen = Some(screen);
         }
-        using.finish(!is_read && !context.cancel.is_cancelled()).await;
-        match outcome {
-            Ok(result) if common::is_query(action) => Ok(self.queried(peer, hello, action, result)),
-            Err(lost) if is_read && lost.code == Code::OutcomeUnknown => Err(lost.retryable(true)),
-            outcome => outcome,
+
+        // Lease, last check, and send.
+        if !request.is_read {
+            commit(&context);
         }
+        self.lease_and_send(&lease, &request, recorder, &context).await
     }
 
     /// The current hello, read again if it lacks `action`: the firmware may be newer than the connection.
@@ -232,7 +210,15 @@ impl Session {
         peer.hello(&context.cancel).await
     }
 
-    fn admit(&self, peer: &Peer, hello: &Hello, action: &str, is_read: bool, intent: Intent) -> Result<(), Failure> {
+    /// Applies policy to an operation of the device that gave `hello`.
+    pub(super) fn admit(
+        &self,
+        peer: &Peer,
+        hello: &Hello,
+        action: &str,
+        is_read: bool,
+        intent: Intent,
+    ) -> Result<(), Failure> {
         if action != common::RELEASE && hello.security.denies(action) {
             return Err(Failure::new(Code::Denied, format!("The device's own security boundary denies `{action}`.")));
         }
@@ -254,66 +240,6 @@ impl Session {
         Ok(())
     }
 
-    async fn send(
-        &self,
-        lease: &Arc<Lease>,
-        using: &Use<'_>,
-        bound: &Bound,
-        lasts: Duration,
-        context: &Context,
-    ) -> Outcome {
-        let (Bound { hello, call, .. }, is_read) = (bound, bound.is_read);
-        let (config, is_query) = (&self.gateway.config, common::is_query(call.action()));
-        let confirmation = hello.security.confirmation(call.action());
-        let cover = confirmation.unwrap_or(Duration::ZERO) + lasts;
-        // Occupying locks others out, so an owner who may only read does not do it even for a read.
-        let may_occupy = hello.is_exclusive()
-            && !is_query
-            && !self.policy.rights.read_only
-            && (config.auto_occupy || lease.is_held());
-        let mut token = match (hello.is_exclusive() && !is_read, may_occupy) {
-            (true, true) => self.secure(using, cover, None, context).await?,
-            (true, false) => {
-                return Err(failures::unoccupied());
-            }
-            (false, _) => lease.token().filter(|_| !is_query),
-        };
-        if confirmation.is_some() {
-            context.progress.report("Waiting for a person to confirm at the device.");
-        }
-        let mut may_resend = may_occupy;
-        loop {
-            let mut reply = lease.peer.call(call, token.as_ref(), cover + config.call_timeout, context).await?;
-            if let Some(issued) = reply.token.take().filter(|issued| Some(issued) != token.as_ref()) {
-                lease.adopt(issued, config.auto_occupy_ttl);
-            }
-            // The one refusal that proves that nothing was carried out, and that occupying can mend.
-            if !(is_unauthorized(&reply) && std::mem::take(&mut may_resend)) {
-                return reply.outcome;
-            }
-            token = self.secure(using, cover, Some(&token), context).await?;
-        }
-    }
-
-    /// Learns from a common method's result, and leaves out of it the operations that policy denies.
-    fn queried(&self, peer: &Peer, hello: &Hello, action: &str, mut result: Fields) -> Fields {
-        if action != common::INFO {
-            peer.set_status(Status::read(&result));
-        }
-        let name = |item: &Value| item.get("name").unwrap_or(item).as_str().unwrap_or_default().to_owned();
-        for (key, value) in &mut result {
-            let Some(items) = value.as_array_mut() else { continue };
-            if matches!(&**key, "operations" | "ops") && items.iter().any(|item| hello.operation(&name(item)).is_none())
-            {
-                self.gateway.update(|registry| registry.reread(&peer.id));
-            }
-            if matches!(&**key, "operations" | "ops" | "capabilities" | "caps") {
-                items.retain(|item| self.policy.offers(hello, &name(item)));
-            }
-        }
-        result
-    }
-
     fn unknown_action(&self, hello: &Hello, action: &str) -> Failure {
         let offered = hello.operations.iter().map(|operation| &*operation.name);
         let offered = offered.filter(|name| self.policy.offers(hello, name)).map(|name| ([name], name));
@@ -322,6 +248,34 @@ impl Session {
             text::cut(action, 80)
         );
         Failure::bad_arg(message).with("candidates", text::nearest(action, offered, 24))
+    }
+}
+
+impl Args<'_> {
+    /// Returns the arguments as the audit trail keeps them.
+    fn to_fields(self) -> Fields {
+        match self {
+            Self::Json(args) | Self::Tool(args) => args.clone(),
+            Self::Text(args) => args.iter().map(|(name, text)| (name.clone(), as_typed(text))).collect(),
+        }
+    }
+}
+
+/// Returns the operation that a caller means by `action`.
+pub(super) fn operation_of<'a>(hello: &'a Hello, action: &str) -> Option<Cow<'a, Operation>> {
+    match hello.operation(action) {
+        _ if action == common::OCCUPY => Some(Cow::Owned(super::occupy_operation())),
+        Some(operation) => Some(Cow::Borrowed(operation)),
+        // Every device must have these, whether it lists them or not.
+        None if common::contains(action) && action != common::REGISTER => Some(Cow::Owned(Operation::new(action, ""))),
+        None => None,
+    }
+}
+
+/// Tells the front end that the call can no longer be put off and repeated.
+fn commit(context: &Context) {
+    if let Some(approver) = &context.approver {
+        approver.commit();
     }
 }
 

@@ -3,20 +3,25 @@
 mod approval;
 mod batch;
 mod call;
+mod last_check;
 mod occupancy;
 mod pause;
 mod report;
 mod resolve;
 mod screen;
+mod send;
 mod stream;
 mod subject;
 mod wait;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 pub use batch::{MAX_BATCH, Step};
 use bmahs_device::{
-    Context, Progress, SharedApprover,
+    Context, LastCheck, Progress, SharedApprover,
     client::{CallError, Interruption},
 };
 use bmahs_protocol::{DeviceId, Token, common, fields};
@@ -59,6 +64,7 @@ pub struct Session {
     /// When its latest control ended. A screenshot must be newer.
     last_control: Mutex<Instant>,
     leaving: CancellationToken,
+    this: Weak<Self>,
 }
 
 /// Where the command line differs from a model.
@@ -73,13 +79,15 @@ pub struct Terms {
     /// A person at the console, whom the pause does not stop.
     pub is_operator: bool,
     pub rights: Rights,
+    /// This fails once the token that the owner came with has been revoked.
+    pub credential: LastCheck,
     /// For a front end that has one way to ask for all its calls.
     pub approver: SharedApprover,
 }
 
 impl Session {
     pub fn new(gateway: &Arc<Gateway>, owner: &str, terms: Terms) -> Arc<Self> {
-        let session = Arc::new(Self {
+        let session = Arc::new_cyclic(|this| Self {
             gateway: gateway.clone(),
             owner: owner.into(),
             policy: Policy::new(gateway.settings(), terms.rights.clone()),
@@ -89,6 +97,7 @@ impl Session {
             streams: Arc::default(),
             last_control: Mutex::new(Instant::now()),
             leaving: CancellationToken::new(),
+            this: this.clone(),
         });
         let mut sessions = gateway.sessions.lock();
         sessions.retain(|session| session.strong_count() > 0);
@@ -121,9 +130,9 @@ impl Session {
         let (leases, end) = (self.leases.all(), Instant::now() + FAREWELL);
         let give_back = |lease: Arc<Lease>| async move {
             const WHY: &str = "its owner left";
+            let recorder = lease.recorder(common::RELEASE, fields! { AUTOMATIC: WHY });
             if timeout_at(end, lease.give_back(WHY, FAREWELL)).await.is_err() {
-                let lost = Err(failures::from_call(CallError::Unanswered(Interruption::Timeout)));
-                lease.record(common::RELEASE, fields! { AUTOMATIC: WHY }, &lost, FAREWELL);
+                recorder.finish(&Err(failures::from_call(CallError::Unanswered(Interruption::Timeout))));
             }
         };
         let releasing = async {

@@ -10,6 +10,7 @@ use super::Session;
 use crate::{
     failures,
     lease::{Lease, Use},
+    link::Recorder,
 };
 
 /// Clients give up on a call after a minute.
@@ -25,7 +26,14 @@ pub fn occupy_operation() -> Operation {
 }
 
 impl Session {
-    pub(super) async fn occupy(&self, using: &Use<'_>, hello: &Hello, call: &Call, context: &Context) -> Outcome {
+    pub(super) async fn occupy(
+        &self,
+        using: &Use<'_>,
+        hello: &Hello,
+        call: &Call,
+        recorder: &Recorder<'_>,
+        context: &Context,
+    ) -> Outcome {
         if !hello.is_exclusive() {
             return Ok(needless());
         }
@@ -33,15 +41,15 @@ impl Session {
         let asked = call.optional::<u64>("ttl")?.unwrap_or(config.auto_occupy_ttl.into());
         let ttl = asked.min(config.max_lease.into()) as u32;
         let wait = call.optional("wait")?.map_or(self.terms.wait, Duration::from_secs_f64);
-        let mut result = when_free(wait, context, || using.occupy(ttl, context)).await?;
+        let mut result = when_free(wait, context, || using.occupy(ttl, recorder, context)).await?;
         if u64::from(ttl) < asked {
             result.insert("note".into(), format!("The lease was cut to the operator's cap of {ttl} s.").into());
         }
         Ok(result)
     }
 
-    pub(super) async fn release(&self, lease: &Lease, hello: &Hello) -> Outcome {
-        match lease.release(self.gateway.config.call_timeout).await {
+    pub(super) async fn release(&self, lease: &Lease, hello: &Hello, recorder: &Recorder<'_>) -> Outcome {
+        match lease.release(self.gateway.config.call_timeout, recorder).await {
             // A token that a person typed may be wrong while the device is still held.
             Some(Err(refusal)) if is_not_ours(&refusal) && !self.terms.is_given_tokens => {
                 Ok(fields! { "event": "release", "note": "Your lease had already ended." })

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use bmahs_protocol::Outcome;
+use bmahs_protocol::Failure;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::Session;
 use crate::{failures, pause};
 
-const LOOK_AGAIN: Duration = Duration::from_millis(200);
+/// How often a waiting control or a running stream looks for a pause.
+pub(super) const PAUSE_POLL: Duration = Duration::from_millis(200);
 
 impl Session {
     pub(super) fn is_paused(&self) -> bool {
@@ -17,12 +18,12 @@ impl Session {
     }
 
     /// Runs a control unless agents are paused, and cancels it if they come to be. It may be waiting for a person, a
-    /// lease or its turn, or have many steps to go.
-    pub(super) async fn unless_paused(
+    /// lease or its turn, or have many steps to go. This only ends the wait: the last check is what holds it back.
+    pub(super) async fn unless_paused<T>(
         &self,
         cancel: &CancellationToken,
-        control: impl Future<Output = Outcome>,
-    ) -> Outcome {
+        control: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
         if self.is_paused() {
             return Err(pause::refusal());
         }
@@ -31,7 +32,7 @@ impl Session {
             tokio::select! {
                 biased;
                 outcome = &mut control => return outcome,
-                () = sleep(LOOK_AGAIN) => {}
+                () = sleep(PAUSE_POLL) => {}
             }
             if self.is_paused() {
                 cancel.cancel();

@@ -6,28 +6,40 @@ use bmahs_device::{Access, Context, Plan, Question, Scope, Sight, Subject};
 use bmahs_protocol::{Call, Failure};
 use serde_json::json;
 
-use super::Session;
+use super::{Session, send::is_stopped};
 use crate::{failures, link::Peer, policy::Policy, registry::Route, text};
 
 /// The operation of a peripheral that tells its values.
 const READ: &str = "read";
 
 impl Session {
-    /// Asks a device in this process what a call would do. The context that it returns is tied to that subject.
-    pub(super) async fn plan(&self, peer: &Peer, call: &Call, context: &Context) -> Result<(Plan, Context), Failure> {
+    /// Asks a device in this process what a call would do, and ties `context` to the subject that it names.
+    pub(super) async fn plan(&self, peer: &Peer, call: &Call, context: &mut Context) -> Result<Plan, Failure> {
         let Route::Local(host) = peer.entry(|entry| entry.route.clone())? else {
-            return Ok((Plan::default(), context.clone()));
+            return Ok(Plan::default());
         };
-        let scope = Scope { sight: Some(Arc::new(self.policy.clone())), subject: None };
-        let mut context = Context { scope, ..context.clone() };
-        let planning = context.cancel.run_until_cancelled(host.plan(call, &context));
+        context.scope = Scope { sight: Some(Arc::new(self.policy.clone())), subject: None };
+        let planning = context.cancel.run_until_cancelled(host.plan(call, context));
         let plan = planning.await.ok_or_else(failures::cancelled)??;
         context.scope.subject = plan.subject.as_ref().map(|subject| subject.id.clone());
-        Ok((plan, context))
+        Ok(plan)
+    }
+
+    /// Applies the policy of whatever else the call would reach.
+    pub(super) fn admit_plan(&self, plan: &Plan, action: &str, is_read: bool) -> Result<(), Failure> {
+        self.admit_stand_in(plan, is_read)?;
+        match &plan.subject {
+            Some(subject) => self.admit_subject(subject, action),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn subject_needs_approval(&self, subject: &Subject, action: &str) -> bool {
+        names(subject, action).any(|name| self.policy.needs_approval(&subject.id, name))
     }
 
     /// For an operation that a caller has defined. Its name is then no reason to trust it.
-    pub(super) fn admit_stand_in(&self, plan: &Plan, is_read: bool) -> Result<(), Failure> {
+    fn admit_stand_in(&self, plan: &Plan, is_read: bool) -> Result<(), Failure> {
         let Some((id, action)) = &plan.stands_for else { return Ok(()) };
         let why = if !self.policy.permits(id, action) || self.policy.needs_approval(id, action) {
             format!("This could do what {action:?} does on {id}, which is denied or needs approval.")
@@ -39,7 +51,7 @@ impl Session {
         Err(failures::gateway("policy", format!("{why} Nothing was sent.")))
     }
 
-    pub(super) fn admit_subject(&self, subject: &Subject, action: &str) -> Result<(), Failure> {
+    fn admit_subject(&self, subject: &Subject, action: &str) -> Result<(), Failure> {
         if !names(subject, action).all(|name| self.policy.permits(&subject.id, name)) {
             return Err(failures::forbidden(action));
         }
@@ -60,10 +72,7 @@ impl Session {
         context: &Context,
     ) -> Result<(), Failure> {
         let (action, mut args) = (call.action(), call.args().clone());
-        let is_own = names(subject, action).any(|name| self.policy.needs_approval(&subject.id, name));
-        if !is_own && !self.policy.needs_approval(&peer.id, action) {
-            return Ok(());
-        }
+        let is_own = self.subject_needs_approval(subject, action);
         let exactly =
             format!("{}{}", json!([if is_own { &*subject.id } else { &*peer.id }, action]), json!([args, subject.id]));
         peer.secrets().hide(&mut args);
@@ -91,11 +100,12 @@ impl Session {
             }
             self.secure(&using, plan.lasts, None, context).await?;
         } else if let (Route::Local(host), Access::RawWrites) = (peer.entry(|it| it.route.clone())?, subject.access) {
+            context.may_send()?;
             // Nobody is locked out, but whoever asks who controlled it last must get the truth.
             host.controlled_by(&self.owner);
         }
         let outcome = work.await;
-        using.finish(!context.cancel.is_cancelled()).await;
+        using.finish(!is_stopped(&outcome, context)).await;
         outcome
     }
 }

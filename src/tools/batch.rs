@@ -1,7 +1,7 @@
 //! `bmahs_batch`.
 
 use bmahs_device::Context;
-use bmahs_protocol::{Call, Failure, Operation, Repair, fields};
+use bmahs_protocol::{Call, Code, Failure, Operation, Repair, fields};
 use serde_json::Value;
 
 use super::fixed::{bind, step, step_args};
@@ -29,16 +29,33 @@ pub(super) async fn call(
         |index, failure: Failure| Failure::bad_arg(format!("Nothing was sent. calls[{index}]: {}", failure.message));
     let steps = calls.iter().enumerate().map(|(index, item)| read(item).map_err(|failure| refuse(index, failure)));
     let steps = steps.collect::<Result<Vec<_>, _>>()?;
-    let reports = session.batch(&steps, context).await?;
+    let reports = match session.batch(&steps, context).await {
+        Ok(reports) => reports,
+        // Each step has been recorded with this refusal.
+        Err(refusal) => return Ok(Report::new("batch", Err(refusal))),
+    };
 
     let failed = reports.iter().filter(|report| report.outcome.is_err()).count();
+    let message = summary(&reports, failed);
     let results: Vec<_> = reports.into_iter().map(Report::into_fields).collect();
     let result = fields! { "count": results.len(), "failed": failed, "results": results };
-    let message = format!("{failed} of {} calls failed. The others were carried out: do not repeat them.", calls.len());
     let outcome = if failed == 0 {
         Ok(result)
     } else {
         Err(Failure { extra: Box::new(result), ..failures::own("batch", message) })
     };
     Ok(Report::new("batch", outcome))
+}
+
+/// Says what must not be repeated of a batch in which some calls failed.
+fn summary(reports: &[Report], failed: usize) -> String {
+    let mut summary = format!("{failed} of {} calls failed.", reports.len());
+    if failed < reports.len() {
+        summary += " The others were carried out: do not repeat them.";
+    }
+    let is_in_doubt = |report: &Report| matches!(&report.outcome, Err(failure) if failure.code == Code::OutcomeUnknown);
+    if reports.iter().any(is_in_doubt) {
+        summary += " Those that ended `outcome-unknown` may have been carried out: read the state first.";
+    }
+    summary
 }

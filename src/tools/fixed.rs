@@ -130,7 +130,16 @@ impl Fixed {
                 }
             })
         };
-        let mut report = running.await.unwrap_or_else(|failure| Report::new(verb, Err(failure)));
+        let mut report = match running.await {
+            Ok(report) => report,
+            Err(failure) if self.0.read_only && verb != "read" => Report::new(verb, Err(failure)),
+            Err(failure) => {
+                // It was meant for a device, and never reached the call path. Arguments that were not understood are
+                // left out of the record, since a secret in them might not be recognised.
+                let device = args.get("device").and_then(Value::as_str).unwrap_or("*");
+                session.unresolved(device, verb, Args::Json(&Fields::new()), failure)
+            }
+        };
         // These repairs only unwrap, and what they unwrap may hold a PIN.
         for repair in repairs.iter_mut().filter(|repair| repair.to.is_object() || repair.to.is_array()) {
             (repair.from, repair.to) = (Value::Null, Value::Null);
@@ -206,10 +215,16 @@ async fn recent(session: &Session, call: &Call) -> Result<Report, Failure> {
     let device = call.optional::<String>("device")?.as_deref().map(Glob::literal);
     let query = Query { exact_owner: Some(session.owner.to_string()), device, ..Query::default() };
     let calls = audit.recent(query, call.optional("limit")?.unwrap_or(RECENT)).await;
-    let mut calls =
+    let (mut calls, damaged) =
         calls.map_err(|error| failures::own("internal", format!("The audit trail cannot be read: {error}.")))?;
-    calls.iter_mut().for_each(|call| call.retain(|key, _| key != "v" && key != "owner"));
-    Ok(Report::new("audit", Ok(fields! { "count": calls.len(), "calls": calls })))
+    for call in &mut calls {
+        call.retain(|key, _| !matches!(key.as_str(), "v" | "owner" | "call"));
+    }
+    let mut result = fields! { "count": calls.len(), "calls": calls };
+    if damaged > 0 {
+        result.insert("damaged_lines".into(), damaged.into());
+    }
+    Ok(Report::new("audit", Ok(result)))
 }
 
 async fn refresh(session: &Session) -> Report {

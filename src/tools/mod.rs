@@ -14,7 +14,7 @@ mod wait;
 use std::{sync::Arc, time::Duration};
 
 use bmahs_device::Context;
-use bmahs_protocol::Fields;
+use bmahs_protocol::{Failure, Fields};
 pub(crate) use devices::{Filter, describe_entry};
 pub use fixed::INSTRUCTIONS;
 use parking_lot::Mutex;
@@ -82,7 +82,12 @@ impl Toolbox {
         let mut answer = match fixed::find(name) {
             Some(tool) => Box::pin(tool.call(&self.session, args, context)).await,
             None => {
-                let (peer, action) = self.session.resolve_tool(name, context).await?;
+                let Some((peer, action)) = self.session.resolve_tool(name, context).await else {
+                    if let Some((device, action)) = name.split_once("__") {
+                        self.session.unresolved(device, action, Args::Tool(args), Failure::bad_arg("No such tool."));
+                    }
+                    return None;
+                };
                 self.session.call(&peer, &action, Args::Tool(args), Intent::Any, context).await.into()
             }
         };

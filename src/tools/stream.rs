@@ -6,7 +6,7 @@ use bmahs_device::Context;
 use bmahs_protocol::{Arg, Call, Failure, Kind, Operation};
 use serde_json::Value;
 
-use crate::session::{LONGEST_CLIP, Place, Report, Session, Via};
+use crate::session::{Args, LONGEST_CLIP, Place, Report, Session, Via};
 
 const USUAL_CLIP: u32 = 5;
 
@@ -59,5 +59,16 @@ pub(super) async fn call(session: &Session, call: &Call, context: &Context) -> R
         "stop" => session.stop_streams(text("id")).await,
         _ => Ok(session.list_streams().await),
     };
+    if let Err(failure) = &outcome {
+        // It may have failed before any device was called, and would then leave no record.
+        let mut args = call.args().clone();
+        args.shift_remove("action");
+        session.unresolved(
+            text("from").unwrap_or("*"),
+            &format!("stream {action}"),
+            Args::Json(&args),
+            failure.clone(),
+        );
+    }
     Ok(Report::new(&action, outcome))
 }

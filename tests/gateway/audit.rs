@@ -156,3 +156,148 @@ fn a_torn_line_or_an_unwritable_folder_stops_nothing() {
     product.run(&["ctl", "lamp", "on"]);
     assert_eq!(column(&trail(&product, &[]), "action"), ["off"]);
 }
+
+fn store(product: &Product, number: u8, lines: &str) {
+    std::fs::create_dir_all(product.state()).unwrap();
+    std::fs::write(product.state().join(format!("audit-00000{number}.jsonl")), lines).unwrap();
+}
+
+#[test]
+fn a_control_that_has_no_reply_when_the_gateway_is_killed_is_in_the_trail() {
+    let lamp = Mock::new("lamp").on("set", |_, _| {});
+    let product = Product::new(&[&lamp]);
+    let mut ctl = product.command(&["ctl", "lamp", "set", "--arg", "level=5"]).spawn().unwrap();
+    eventually("it is recorded", || !trail(&product, &[]).is_empty());
+    ctl.kill().unwrap();
+    ctl.wait().unwrap();
+    let records = trail(&product, &["--failed"]);
+    assert_eq!(column(&records, "outcome"), ["sent"]);
+    assert_eq!(records[0]["args"], json!({ "level": 5 }));
+    assert!(product.run(&["audit"]).stdout.contains("sent  no reply is recorded"));
+}
+
+#[test]
+fn a_slow_control_shows_once_when_it_has_ended_and_a_queued_one_is_not_called_sent() {
+    let (sender, wires) = std::sync::mpsc::channel();
+    let lamp = Mock::new("lamp").flat().on("on", move |_, wire| sender.send(wire.clone()).unwrap());
+    let product = Product::new(&[&lamp]);
+    let mut client = product.serve();
+    let slow = client.begin("lamp__on", json!({}));
+    let wire = wires.recv_timeout(PATIENCE).unwrap();
+    let queued = client.begin("lamp__off", json!({}));
+    eventually("it is recorded", || !trail(&product, &[]).is_empty());
+    assert_eq!(column(&trail(&product, &[]), "action"), ["on"]);
+    wire.ok(json!({}));
+    client.finish(slow);
+    client.finish(queued);
+    assert_eq!(column(client.ok("bmahs_audit", json!({}))["calls"].as_array().unwrap(), "outcome"), ["ok", "ok"]);
+    assert_eq!(column(&trail(&product, &[]), "outcome"), ["ok", "ok"]);
+    assert!(trail(&product, &["--failed"]).is_empty());
+}
+
+#[test]
+fn calls_that_never_reach_a_device_are_recorded() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]).env("BMAHS_TOOL_DENY", "off,ui.start");
+    product.run(&["ctl", "nosuch", "on"]);
+    let mut client = product.serve();
+    let calls = ["off", "on"].map(|action| json!({ "device": "lamp", "action": action }));
+    client.call("bmahs_batch", json!({ "calls": calls }));
+    client.call("bmahs_batch", json!({ "calls": [5] }));
+    client.call("bmahs_call", json!({ "device": "lamp" }));
+    client.call("bmahs_screenshot", json!({ "device": "nosuch" }));
+    client.call("bmahs_screenshot", json!({ "device": "lamp" }));
+    client.call("bmahs_stream", json!({ "action": "record", "from": "nosuch" }));
+    client.request("tools/call", json!({ "name": "lamp__explode" }));
+    client.close_input();
+    client.exit();
+    let line =
+        |record: &Value| format!("{} {} {}", record["device"], record["action"], record["outcome"]).replace('"', "");
+    let expected = [
+        "nosuch on bad-arg",
+        "lamp off gateway",
+        "lamp on skipped",
+        "* batch bad-arg",
+        "lamp call bad-arg",
+        "nosuch screenshot bad-arg",
+        "lamp screenshot gateway",
+        "nosuch stream record bad-arg",
+        "lamp explode bad-arg",
+    ];
+    assert_eq!(trail(&product, &[]).iter().map(line).collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn records_that_the_disk_refused_are_counted_beyond_the_process() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]);
+    let obstacle = product.state().join("audit-000001.jsonl");
+    std::fs::create_dir_all(&obstacle).unwrap();
+    let mut client = product.serve();
+    for _ in 0..3 {
+        client.ok("lamp__on", json!({}));
+    }
+    client.close_input();
+    let (_, log) = client.exit();
+    assert!(log.contains("3 audit records could not be written"), "{log}");
+
+    std::fs::remove_dir(obstacle).unwrap();
+    assert!(product.run(&["audit"]).stderr.contains("3 more records were lost"));
+    product.run(&["ctl", "lamp", "off"]);
+    let records = trail(&product, &["--device", "lamp"]);
+    assert_eq!((records.len(), &records[0]["lost"], &records[1]["action"]), (2, &json!(3), &json!("off")));
+    assert_eq!(product.run(&["audit"]).stderr, "");
+}
+
+#[test]
+fn a_trail_of_the_first_release_is_read_whole_and_its_damage_is_counted() {
+    let stored = include_str!("stored/audit-v1.jsonl");
+    let expected: Vec<Value> = stored.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let product = Product::new(&[]);
+    store(&product, 1, &format!("\0\0\0\n{stored}{{\"v\":1,\"ti\n"));
+    for filters in [&[][..], &["-n", "100"]] {
+        assert_eq!(trail(&product, filters), expected);
+        assert!(product.run(&[&["audit"], filters].concat()).stderr.contains("2 damaged lines"));
+    }
+    assert_eq!(product.serve().ok("bmahs_audit", json!({}))["damaged_lines"], 2);
+}
+
+#[test]
+fn a_record_from_before_the_clock_was_set_is_as_recent_as_the_next() {
+    let line = |(year, action)| {
+        format!("{}\n", json!({ "v": 1, "time": format!("{year}-01-01T00:00:09.000Z"), "action": action }))
+    };
+    let records = [(1970, "early"), (2026, "old"), (1970, "after the restart"), (2028, "new")];
+    let product = Product::new(&[]);
+    store(&product, 1, &records.map(line).concat());
+    assert_eq!(column(&trail(&product, &["--since", "2027-01-01"]), "action"), ["after the restart", "new"]);
+}
+
+#[test]
+fn only_the_config_file_can_make_the_shared_trail_smaller() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]).env("BMAHS_AUDIT_MAX_MB", "1");
+    let lines = include_str!("stored/audit-v1.jsonl").repeat(200);
+    for number in 1..=8 {
+        store(&product, number, &lines);
+    }
+    let oldest = product.state().join("audit-000001.jsonl");
+    product.run(&["ctl", "lamp", "on"]);
+    assert!(oldest.exists());
+    assert_eq!(column(&trail(&product, &["-n", "1"]), "device"), ["lamp"]);
+    product.rewrite_config("audit_max_mb = 1");
+    product.run(&["ctl", "lamp", "on"]);
+    assert!(!oldest.exists());
+}
+
+#[test]
+fn giving_back_a_lease_that_has_just_ended_is_no_failure() {
+    let lock = Mock::new("lock").exclusive();
+    let product = Product::new(&[&lock]);
+    let mut client = product.serve();
+    client.ok("lock__on", json!({}));
+    lock.set_holder(None);
+    client.close_input();
+    client.exit();
+    assert_eq!(column(&trail(&product, &["--action", "release"]), "outcome"), ["ok"]);
+}

@@ -24,6 +24,7 @@ mod console;
 mod docs;
 mod doctor;
 mod events;
+mod last_check;
 mod leases;
 mod listing;
 mod mcp;

@@ -59,6 +59,8 @@ pub enum DialError {
 pub enum CallError {
     /// This dialect cannot carry the call. Nothing was sent.
     Unfit(Failure),
+    /// The caller's last check failed. Nothing was sent.
+    Withheld(Failure),
     /// Nothing was sent, so trying again is safe.
     NotSent(Interruption),
     /// Sent but not answered. The device may have acted.
@@ -183,6 +185,17 @@ impl Connection {
 
     /// Sends `call` once, and waits for the reply to it.
     pub async fn call(&self, call: &Call, caller: Caller<'_>) -> Result<Reply, CallError> {
+        self.call_if(call, caller, || Ok(())).await
+    }
+
+    /// Does what [`call`](Self::call) does, if `last_check` passes when the call has its turn and nothing is left but
+    /// to write it.
+    pub async fn call_if(
+        &self,
+        call: &Call,
+        caller: Caller<'_>,
+        last_check: impl FnOnce() -> Result<(), Failure>,
+    ) -> Result<Reply, CallError> {
         let shared = &*self.0;
         let mut usage = Usage::begin(shared);
         let line = call.to_line(shared.envelope, usage.id, caller.agent, caller.token).map_err(CallError::Unfit)?;
@@ -206,6 +219,7 @@ impl Connection {
         if !self.is_open() {
             return Err(CallError::NotSent(closed()));
         }
+        last_check().map_err(CallError::Withheld)?;
         let reply = usage.expect_reply(call.action());
         let sent = Instant::now();
         let exchange = async {
@@ -323,7 +337,11 @@ impl Shared {
             let _ = pending.reply.send(Err(reason.clone()));
         }
         // The kernel would go on sending it, and the device could act long after the caller has read its state.
-        self.writer.lock().await.take().filter(|_| has_given_up).inspect(|writer| writer.discard_on_close());
+        if let Some(writer) = self.writer.lock().await.take()
+            && has_given_up
+        {
+            writer.discard_on_close();
+        }
         let _ = timeout(FAREWELL, async { while lines.next().await.is_ok() {} }).await;
         drop(lines);
         self.closed.cancel();

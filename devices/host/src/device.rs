@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use bmahs_protocol::{Call, Endpoint, Event, Failure, Format, Hello, Outcome};
+use bmahs_protocol::{Call, Code, Endpoint, Event, Failure, Format, Hello, Outcome};
 use futures_util::stream::BoxStream;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -25,6 +25,7 @@ pub trait Device: Send + Sync + 'static {
     /// Carries out a declared operation. The arguments fit, and the caller may control the device.
     /// The points of a `tap` or `swipe` are in the pixels of the screen that the hello declares.
     /// Calls start in the order in which they arrived, and may overlap wherever this awaits.
+    /// A device that waits before it acts, for its turn or for a link, asks [`Context::may_send`] after the wait.
     async fn call(&self, call: Call, context: Context) -> Outcome;
 
     /// Tells a gateway in this process which other device a call would act on, and how long it may take.
@@ -93,6 +94,8 @@ pub struct Context {
     /// When the caller stops waiting.
     pub deadline: Instant,
     pub cancel: CancellationToken,
+    /// The gateway in this process sets it, so that its policy and its pause hold however long the call waits.
+    pub last_check: crate::LastCheck,
     pub progress: Progress,
     pub approver: crate::SharedApprover,
     pub scope: crate::Scope,
@@ -127,11 +130,23 @@ impl Context {
             grants: Grants::Operator,
             deadline: Instant::now() + timeout,
             cancel: CancellationToken::new(),
+            last_check: crate::LastCheck::default(),
             progress: Progress::default(),
             approver: None,
             scope: crate::Scope::default(),
             local_ip: Ipv4Addr::LOCALHOST.into(),
         }
+    }
+
+    /// Makes the last check. Ask it after every wait, just before each write, and return its refusal as the outcome.
+    ///
+    /// The refusal says that nothing was sent. After an earlier write of the same call, return `outcome-unknown`.
+    pub fn may_send(&self) -> Result<(), Failure> {
+        self.last_check.check()?;
+        if self.cancel.is_cancelled() {
+            return Err(Failure::new(Code::Busy, "The caller stopped waiting, so nothing was sent.").retryable(true));
+        }
+        Ok(())
     }
 }
 

@@ -10,6 +10,7 @@ use tokio::{net::TcpStream, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    Context,
     client::{Caller, Connection},
     dial_stream,
 };
@@ -40,6 +41,7 @@ pub(crate) async fn pull(
     input: &Endpoint,
     call: &Call,
     may_dial: impl Fn(IpAddr) -> bool,
+    context: &Context,
 ) -> Result<Joined, Failure> {
     let peer: Fields = call.get("peer")?;
     let text = |key| peer.get(key).and_then(Value::as_str);
@@ -60,8 +62,10 @@ pub(crate) async fn pull(
 
     let confirmation = hello.security.confirmation(&output.open).unwrap_or_default();
     if hello.is_exclusive() {
+        context.may_send()?;
         source.ask(&connection, &common::occupy(ttl::DEFAULT + confirmation.as_secs() as u32), PATIENCE).await?;
     }
+    context.may_send()?;
     let opened = Opened::read(&source.ask(&connection, &open, confirmation + PATIENCE).await?).map_err(broken)?;
     let at = opened.address.on_host(connection.peer()).ok_or_else(|| broken("its stream is on another host"))?;
     // Connecting first, even to a stream of no use, lets the source see it end at once.

@@ -11,6 +11,7 @@ mod approval;
 mod device;
 mod host;
 mod join;
+mod last_check;
 mod media;
 mod notifier;
 mod port;
@@ -30,6 +31,7 @@ pub use bmahs_protocol::{
 };
 pub use device::{Context, Device, Events, Frame, Grants, Input, Output, Progress, Stream};
 pub use host::{Host, Listener};
+pub use last_check::LastCheck;
 pub use notifier::{Notifier, follow};
 pub use port::dial_stream;
 pub use provider::{Listing, Provider, Roster};

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{Exit, Setup, output};
 use crate::{
-    audit::{Query, Tail},
+    audit::{self, Query, Tail},
     config::{Glob, Setting},
     text,
 };
@@ -68,6 +68,11 @@ impl Audit {
                 {}
             }
         }
+        note_damage(&mut tail);
+        match audit::unrecorded(&dir) {
+            0 => {}
+            lost => output::note(format!("{lost} more records were lost while the disk refused them.")),
+        }
         if follow {
             let mut stop = std::pin::pin!(stop_signal()?);
             loop {
@@ -76,9 +81,19 @@ impl Audit {
                     None if tokio::time::timeout(POLL, &mut stop).await.is_err() => {}
                     _ => break,
                 }
+                note_damage(&mut tail);
             }
         }
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// The note goes to standard error, so that `--json` prints only records.
+fn note_damage(tail: &mut Tail) {
+    match std::mem::take(&mut tail.damaged) {
+        0 => {}
+        1 => output::note("1 damaged line of the trail could not be read."),
+        damaged => output::note(format!("{damaged} damaged lines of the trail could not be read.")),
     }
 }
 
@@ -99,6 +114,9 @@ fn prose(record: &Fields) -> String {
     let reason = record.get("reason").and_then(Value::as_str).map(|reason| format!(" ({reason})")).unwrap_or_default();
     let (time, owner, device, action, outcome) =
         (text("time"), text("owner"), text("device"), text("action"), text("outcome"));
-    let duration = record.get("duration_ms").and_then(Value::as_f64).unwrap_or_default();
-    text::plain(&format!("{time}  {owner}  {device} {action}{args}  {outcome}{reason}  {duration:.1} ms")).into()
+    let duration = match record.get("duration_ms").and_then(Value::as_f64) {
+        Some(duration) => format!("{duration:.1} ms"),
+        None => "no reply is recorded".to_owned(),
+    };
+    text::plain(&format!("{time}  {owner}  {device} {action}{args}  {outcome}{reason}  {duration}")).into()
 }

@@ -127,14 +127,19 @@ impl FromRequestParts<Arc<Console>> for Operator {
             let keys = console.gate.keys()?;
             agent.extend(["-", keys.operator(&token).ok_or_else(|| stranger("Sign in to the console first."))?]);
         }
-        Ok(table.operators.entry(proof).or_insert_with(|| Self::new(console, &agent)).clone())
+        Ok(table.operators.entry(proof).or_insert_with(|| Self::new(console, &agent, proof)).clone())
     }
 }
 
 impl Operator {
-    fn new(console: &Console, agent: &str) -> Self {
-        let terms = Terms { is_operator: true, approver: console.approver(), ..Terms::default() };
-        let looking = Terms { rights: Rights { read_only: true, ..Rights::default() }, ..Terms::default() };
+    fn new(console: &Console, agent: &str, proof: Proof) -> Self {
+        let credential = match proof {
+            Proof::Token(token) => console.gate.last_check(move |keys| keys.operator(&token).is_some()),
+            Proof::Link => bmahs_device::LastCheck::default(),
+        };
+        let rights = Rights { read_only: true, ..Rights::default() };
+        let looking = Terms { rights, credential: credential.clone(), ..Terms::default() };
+        let terms = Terms { is_operator: true, credential, approver: console.approver(), ..Terms::default() };
         Self {
             session: Session::new(&console.gateway, agent, terms),
             onlooker: Session::new(&console.gateway, &format!("{agent}{ONLOOKER}"), looking),

@@ -10,12 +10,15 @@ use std::{
 };
 
 use axum::http::{HeaderMap, StatusCode, header};
-use bmahs_device::unix_time;
+use bmahs_device::{LastCheck, unix_time};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
 use super::{Refusal, guesses::Guesses};
-use crate::access::{Access, Credential, Hash, Keys};
+use crate::{
+    access::{Access, Credential, Hash, Keys},
+    failures,
+};
 
 /// How long a request waits for its turn among wrong guesses from the same address.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -41,6 +44,16 @@ impl Gate {
         }
         let message = "The gateway cannot read its tokens. Its log says why.";
         keys.map_err(|_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", message))
+    }
+
+    /// Returns the check that holds back an owner's calls from the moment at which `is_accepted` is no longer true.
+    pub fn last_check(self: &Arc<Self>, is_accepted: impl Fn(&Keys) -> bool + Send + Sync + 'static) -> LastCheck {
+        let gate = self.clone();
+        LastCheck::new(move || match gate.keys() {
+            Ok(keys) if is_accepted(&keys) => Ok(()),
+            Ok(_) => Err(failures::revoked()),
+            Err(refusal) => Err(failures::unreachable(refusal.message.trim_end_matches('.'))),
+        })
     }
 
     /// The credential of a request.

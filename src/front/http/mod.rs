@@ -91,7 +91,7 @@ impl Front {
     pub async fn serve(self, gateway: &Arc<Gateway>, ready: impl FnOnce(Ready), stop: impl Future<Output = ()>) {
         let Self { listener, site, gate, routes, origin } = self;
         let (console, path) = (Console::new(gateway, gate.clone()), gateway.config.http_path.as_str());
-        let owners = Arc::new(Owners::new(gateway, console.clone()));
+        let owners = Arc::new(Owners::new(gateway, gate.clone(), console.clone()));
         let routes = routes
             .route(path, any(endpoint::serve).with_state((gate.clone(), owners.clone())))
             .route(HEALTH, get(health).with_state(gate.clone()))

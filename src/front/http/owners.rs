@@ -15,7 +15,7 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use super::Refusal;
+use super::{Gate, Refusal};
 use crate::{
     access::{Credential, Hash, Keys},
     front::{
@@ -34,6 +34,7 @@ const FLUSH: Duration = Duration::from_millis(50);
 
 pub(super) struct Owners {
     gateway: Arc<Gateway>,
+    gate: Arc<Gate>,
     console: Arc<Console>,
     table: Mutex<Table>,
     seats: Arc<Semaphore>,
@@ -84,9 +85,9 @@ struct Activity(Mutex<Instant>);
 pub(super) struct Visit(Arc<Activity>);
 
 impl Owners {
-    pub fn new(gateway: &Arc<Gateway>, console: Arc<Console>) -> Self {
+    pub fn new(gateway: &Arc<Gateway>, gate: Arc<Gate>, console: Arc<Console>) -> Self {
         let seats = Arc::new(Semaphore::new(MAX_SESSIONS));
-        Self { gateway: gateway.clone(), console, table: Mutex::default(), seats, ending: TaskTracker::new() }
+        Self { gateway: gateway.clone(), gate, console, table: Mutex::default(), seats, ending: TaskTracker::new() }
     }
 
     /// The owner of a request that belongs to no session, or is about to open one.
@@ -199,9 +200,15 @@ impl Owner {
         Visit(self.activity.clone())
     }
 
-    fn new(Owners { gateway, console, .. }: &Owners, credential: Arc<Credential>, scope: Scope) -> Self {
+    fn new(Owners { gateway, gate, console, .. }: &Owners, credential: Arc<Credential>, scope: Scope) -> Self {
         let agent = agent_id(&gateway.config.agent_id, credential.name.as_deref(), &scope);
-        let terms = Terms { rights: credential.rights.clone(), approver: console.approver(), ..Terms::default() };
+        let held = credential.clone();
+        let terms = Terms {
+            rights: credential.rights.clone(),
+            credential: gate.last_check(move |keys| keys.standing(&held.id) == Some(&held)),
+            approver: console.approver(),
+            ..Terms::default()
+        };
         let session = Session::new(gateway, &agent, terms);
         let server = Server::new(Toolbox::new(session.clone()));
         let requests = server.requests.clone();

@@ -12,11 +12,11 @@ use bmahs_protocol::{
 use futures_util::future::BoxFuture;
 pub use picture::Picture;
 use serde_json::{Number, Value};
-use tokio::{sync::MutexGuard, time::Instant};
+use tokio::sync::MutexGuard;
 use view::{Frame, View, stop_stream};
 
-use super::{Args, Intent, Report, Session};
-use crate::{failures, lease::Lease, link::Peer, names, state};
+use super::{Args, Intent, Report, Session, approval};
+use crate::{failures, lease::Lease, link::Peer, names, pause, state};
 
 const FRAME_TIMEOUT: Duration = Duration::from_secs(10);
 /// A stream that brings nothing newer within this is started again, which always gives a true frame.
@@ -63,7 +63,15 @@ impl Session {
             }
             Ok((result, picture))
         };
-        let (outcome, picture) = taking.await.map_or_else(|failure| (Err(failure), None), |(r, p)| (Ok(r), p));
+        let recorder = lease.recorder("screenshot", Fields::new());
+        let (outcome, picture) = match taking.await {
+            Ok((result, picture)) => (Ok(result), picture),
+            Err(failure) => (Err(failure), None),
+        };
+        // A picture that was taken is in the trail already, as the start of its stream or as a look at one.
+        if outcome.is_err() {
+            recorder.finish(&outcome);
+        }
         (self.report(peer, "screenshot", outcome, Vec::new()), picture)
     }
 
@@ -134,27 +142,38 @@ impl Session {
         max_width: Option<u64>,
         context: &Context,
     ) -> Result<Arc<Frame>, Failure> {
-        let (peer, began, since) = (&lease.peer, Instant::now(), *self.last_control.lock());
-        // A look that policy would refuse or question must take the whole path of a call.
-        let is_free = self.policy.permits(&peer.id, common::UI_START)
-            && !self.policy.needs_approval(&peer.id, common::UI_START)
-            && !self.is_paused();
-        if let Some(view) =
-            screen.view.as_mut().filter(|view| view.max_width == max_width && is_free && lease.is_held())
+        let since = *self.last_control.lock();
+        let recorder = lease.recorder("screenshot", Fields::new());
+        let looking = self.looking_at(&lease.peer, context);
+        // A look that would be refused or questioned must take the whole path of a call, which says why.
+        if let Some(view) = &mut screen.view
+            && view.max_width == max_width
+            && lease.is_held()
+            && looking.may_send().is_ok()
             && let Some(frame) = view.fresh(since, FRESH_WITHIN).await
+            && looking.may_send().is_ok()
         {
-            let renewed = self.secure(&lease.begin(), Duration::ZERO, None, context).await.map(|_| Fields::new());
-            self.audit(
-                &peer.id,
-                "screenshot",
-                Args::Json(&Fields::new()),
-                || peer.secrets(),
-                &renewed,
-                began.elapsed(),
-            );
-            return renewed.map(|_| frame);
+            self.secure(&lease.begin(), Duration::ZERO, None, &looking).await?;
+            recorder.finish(&Ok(Fields::new()));
+            return Ok(frame);
         }
         self.start(lease, screen, max_width, context).await
+    }
+
+    /// Returns a context whose last check passes while a stream could be started without asking anyone.
+    fn looking_at(&self, peer: &Peer, context: &Context) -> Context {
+        let id = peer.id.clone();
+        self.guarded(context.clone(), move |session| {
+            if !session.policy.permits(&id, common::UI_START) {
+                Err(failures::forbidden(common::UI_START))
+            } else if session.policy.needs_approval(&id, common::UI_START) {
+                Err(approval::needed_meanwhile())
+            } else if session.is_paused() {
+                Err(pause::refusal())
+            } else {
+                Ok(())
+            }
+        })
     }
 
     /// Starts a stream in place of any other, and gives its first frame.
@@ -218,9 +237,10 @@ impl Session {
     }
 }
 
-/// Whether this call touches a screen that `screenshot` can show.
-pub(super) fn is_touch(hello: &Hello, action: &str) -> bool {
-    matches!(action, common::TAP | common::SWIPE) && hello.operation(common::UI_START).is_some()
+/// Returns the operation of `action`, if that touches a screen which `screenshot` can show.
+pub(super) fn touch<'a>(hello: &'a Hello, action: &str) -> Option<&'a Operation> {
+    let is_touch = matches!(action, common::TAP | common::SWIPE) && hello.operation(common::UI_START).is_some();
+    if is_touch { hello.operation(action) } else { None }
 }
 
 /// The name, less its extension, of a file that holds what a device showed or sent.

@@ -17,7 +17,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    lease::{AUTOMATIC, Lease},
+    lease::{AUTOMATIC, Lease, unless_ended},
     link::QUICK_TIMEOUT,
 };
 
@@ -105,9 +105,9 @@ impl View {
 pub(super) async fn stop_stream(lease: &Lease, stop: Option<Call>, why: &str) {
     if let (Some(stop), Some(token)) = (stop, lease.token()) {
         let context = Context::new(lease.owner.clone(), QUICK_TIMEOUT);
-        let began = Instant::now();
-        let reply = lease.peer.call(&stop, Some(&token), QUICK_TIMEOUT, &context).await;
-        lease.record(stop.action(), fields! { AUTOMATIC: why }, &reply.and_then(|it| it.outcome), began.elapsed());
+        let recorder = lease.recorder(stop.action(), fields! { AUTOMATIC: why });
+        let reply = lease.peer.control(&stop, Some(&token), QUICK_TIMEOUT, &recorder, &context).await;
+        recorder.finish(&unless_ended(reply.and_then(|reply| reply.outcome)));
     }
 }
 

@@ -2,23 +2,29 @@
 
 use std::{fmt::Display, sync::Arc, time::Duration};
 
-use bmahs_device::{Context, dial_stream};
+use bmahs_device::{Context, LastCheck, dial_stream};
 use bmahs_protocol::{Direction, Endpoint, Failure, Fields, Format, Hello, Opened, Outcome, common};
+use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::{net::TcpStream, time::sleep};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep},
+};
 
 use super::{
-    super::{Args, Intent, Session},
+    super::{Args, Intent, Session, pause::PAUSE_POLL},
     Place, STOPPED,
 };
 use crate::{
+    audit::CallId,
     failures,
     lease::{AUTOMATIC, Lease, is_unauthorized},
     link::{Peer, QUICK_TIMEOUT},
+    pause,
     policy::Policy,
 };
 
-/// How often a running stream looks at its lease and at policy. Nothing is sent unless the lease needs renewing.
+/// How often a running stream looks at its lease. Nothing is sent unless the lease needs renewing.
 pub(super) const TICK: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -29,6 +35,8 @@ pub(super) struct End {
     /// The device's own name for the stream, once it is open.
     pub id: Option<Value>,
     policy: Policy,
+    /// The audit trail's id of a close that was slow to be answered, until the end of the stream is recorded.
+    closing: Arc<Mutex<Option<CallId>>>,
 }
 
 impl Session {
@@ -38,7 +46,14 @@ impl Session {
         let hello = peer.hello(&context.cancel).await?;
         let endpoint =
             hello.find_endpoint(direction, place.endpoint.as_deref()).map_err(|f| self.about(&peer, f))?.clone();
-        let end = End { lease: self.leases.of(&peer), hello, endpoint, id: None, policy: self.policy.clone() };
+        let end = End {
+            lease: self.leases.of(&peer),
+            hello,
+            endpoint,
+            id: None,
+            policy: self.policy.clone(),
+            closing: Arc::default(),
+        };
         if end.hello.operation(&end.endpoint.open).is_none() {
             return Err(
                 self.about(&peer, broken("the device lacks the method that opens its endpoint").retryable(false))
@@ -105,17 +120,34 @@ impl End {
         self.hello.operation(action).map(|open| self.endpoint.open_args(open, format)).unwrap_or_default()
     }
 
+    /// Fails once policy or the pause forbids a stream at this end.
+    pub fn check(&self) -> Result<(), Failure> {
+        if !self.is_allowed() {
+            return Err(failures::forbidden(&self.endpoint.open));
+        }
+        if self.peer().gateway().pause.is_on() {
+            return Err(pause::refusal());
+        }
+        Ok(())
+    }
+
     /// Keeps any lease from running out or being given back as idle. Finishes when the stream must end, with why.
     pub async fn hold(&self) -> &'static str {
-        let (using, config) = (self.lease.begin(), &self.peer().gateway().config);
+        let config = &self.peer().gateway().config;
+        let using = self.lease.begin();
+        let end = self.clone();
+        let last_check = LastCheck::new(move || end.check());
         let holding = async {
-            while self.is_allowed() && !self.peer().gateway().pause.is_on() {
+            let mut next_renewal = Instant::now();
+            while self.check().is_ok() {
                 // One that the owner has released is not taken again: most streams outlive it.
-                if self.lease.is_held() {
-                    let context = Context::new(self.lease.owner.clone(), config.call_timeout);
+                if self.lease.is_held() && Instant::now() >= next_renewal {
+                    let mut context = Context::new(self.lease.owner.clone(), config.call_timeout);
+                    context.last_check = last_check.clone();
                     let _ = using.secure(config.auto_occupy_ttl, TICK, None, &context).await;
+                    next_renewal = Instant::now() + TICK;
                 }
-                sleep(TICK).await;
+                sleep(PAUSE_POLL).await;
             }
         };
         let held = self.peer().link.gone.run_until_cancelled(holding).await;
@@ -124,13 +156,13 @@ impl End {
 
     /// Records a use of a source to which the gateway itself sends nothing.
     pub fn record_use(&self, args: Fields) {
-        self.lease.record(&self.endpoint.open, args, &Ok(Fields::new()), Duration::ZERO);
+        self.lease.recorder(&self.endpoint.open, args).finish(&Ok(Fields::new()));
     }
 
     /// Records that the stream has ended here, or should have. A device that only saw its socket close counts too.
     pub fn record_close(&self, mut args: Fields, reason: &str, outcome: &Outcome) {
         args.extend((reason != STOPPED).then(|| (AUTOMATIC.to_owned(), reason.into())));
-        self.lease.record(&self.endpoint.close, args, outcome, Duration::ZERO);
+        self.lease.recorder(&self.endpoint.close, args).resume(self.closing.lock().take()).finish(outcome);
     }
 
     /// Whether its close method can single out this stream.
@@ -146,6 +178,7 @@ impl End {
         let call = close.bind(&self.endpoint.close_args(close, self.id.as_ref()).0)?;
         let (context, using) = (Context::new(self.lease.owner.clone(), QUICK_TIMEOUT), self.lease.begin());
         let (ttl, is_exclusive) = (self.peer().gateway().config.auto_occupy_ttl, self.hello.is_exclusive());
+        let recorder = self.lease.recorder(call.action(), call.args().clone());
         let closing = async {
             let mut refused = None;
             loop {
@@ -154,13 +187,14 @@ impl End {
                 } else {
                     None
                 };
-                let reply = self.peer().call(&call, token.as_ref(), QUICK_TIMEOUT, &context).await?;
+                let reply = self.peer().control(&call, token.as_ref(), QUICK_TIMEOUT, &recorder, &context).await?;
                 if !(is_exclusive && is_unauthorized(&reply) && refused.replace(token).is_none()) {
                     return reply.outcome;
                 }
             }
         };
         let outcome = closing.await;
+        *self.closing.lock() = recorder.suspend();
         using.finish(false).await;
         outcome
     }

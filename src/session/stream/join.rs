@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use super::{
-    super::{Args, Intent, Session},
+    super::{Args, Intent, Session, approval},
     Place, Stream, Via,
     end::{End, TICK},
 };
@@ -61,11 +61,9 @@ impl Session {
     ) -> Result<Arc<Stream>, Failure> {
         let mut args = sink.args(STREAM_JOIN, wanted);
         args.insert("peer".into(), peer);
-        if context.cancel.is_cancelled() {
-            return Err(failures::cancelled());
-        }
-        // Once sent it is seen through, or a stop could overtake it and leave the stream running.
-        let patient = Context { cancel: self.leaving.child_token(), ..context.clone() };
+        // Once sent it is seen through, or a stop could overtake it and leave the stream running. Until then the last
+        // check still heeds the caller's cancellation.
+        let patient = Context { cancel: self.leaving.child_token(), ..self.guarded(context.clone(), |_| Ok(())) };
         let outcome =
             self.perform(sink.peer(), STREAM_JOIN, Args::Json(&args), Intent::Any, &mut Vec::new(), &patient).await;
         let (format, doubt) = match outcome.map_err(|failure| self.about(sink.peer(), failure)) {
@@ -88,12 +86,13 @@ impl Session {
     }
 
     /// A join operates its source too, so by whatever route it comes it must pass the source's policy.
-    pub(in crate::session) async fn admit_join(&self, call: &Call, context: &Context) -> Result<(), Failure> {
+    /// The context that this returns makes that part of its last check.
+    pub(in crate::session) async fn admit_join(&self, call: &Call, context: Context) -> Result<Context, Failure> {
         let text = |key| call.args().get("peer")?.get(key)?.as_str();
         let refusal = || Failure::bad_arg("`peer` must be a known device at its own address. Use bmahs_stream.");
         let place =
             Place { device: text("id").ok_or_else(refusal)?.into(), endpoint: text("endpoint").map(Into::into) };
-        let source = self.end(&place, Direction::Output, context).await?;
+        let source = self.end(&place, Direction::Output, &context).await?;
         let control = source.peer().socket().await.map(Address::from);
         if *source.peer().id != place.device
             || control.is_none()
@@ -101,7 +100,19 @@ impl Session {
         {
             return Err(refusal());
         }
-        self.approve(&[(source.peer(), &source.endpoint.open, call.args())], context).await.map(drop)
+        let is_approved = self.policy.needs_approval(&source.peer().id, &source.endpoint.open);
+        if is_approved {
+            self.ask(&self.question(&[(source.peer(), &source.endpoint.open, call.args())]), &context).await?;
+        }
+        Ok(self.guarded(context, move |session| {
+            if !source.is_allowed() {
+                return Err(failures::forbidden(&source.endpoint.open));
+            }
+            if !is_approved && session.policy.needs_approval(&source.peer().id, &source.endpoint.open) {
+                return Err(approval::needed_meanwhile());
+            }
+            Ok(())
+        }))
     }
 }
 

@@ -122,7 +122,10 @@ impl Session {
         if let (Err(why), Some(Via::Join)) = (&peer, via) {
             return Err(Failure::bad_arg(format!("These cannot be joined: {why}. Leave `via` out to relay.")));
         }
-        let context = &self.approve_stream(&source, &ends, &format, peer.is_ok(), context).await?;
+        let context = self.approve_stream(&source, &ends, &format, peer.is_ok(), context).await?;
+        // No end is opened once any of them has been denied.
+        let all: Vec<_> = ends.iter().chain([&source]).cloned().collect();
+        let context = &self.guarded(context, move |_| all.iter().try_for_each(End::check));
         if let Ok(peer) = peer {
             match self.join(&source, ends[0].clone(), peer, &format, context).await {
                 Err(refusal) if via.is_none() && join::leaves_relay(&refusal) => {}

@@ -73,6 +73,9 @@ impl Session {
     ) -> Result<(Arc<Source>, Vec<Tap>), Failure> {
         let running = self.streams.sources.lock().iter().rfind(|source| source.end.is(&end)).cloned();
         if let Some(source) = running {
+            // Nothing is written to a source that is shared, so the last check is made here.
+            let shared = end.clone();
+            self.guarded(context.clone(), move |_| shared.check()).may_send()?;
             if let Some(taps) = (0..count).map(|_| source.feed.tap()).collect() {
                 end.record_use(fields! { "shared": true });
                 return Ok((source, taps));

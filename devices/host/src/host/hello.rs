@@ -42,7 +42,9 @@ pub(super) fn complete(declared: Hello, dialect: Option<Dialect>, instance: Stri
     hello.notifies = dialect == Dialect::V1_2 && (has_events || !hello.endpoints.is_empty());
     if hello.constraint.is_empty() {
         hello.constraint = match hello.identity.occupancy {
-            Occupancy::Exclusive => "Occupy the device before you control it, and release it afterwards.",
+            Occupancy::Exclusive => {
+                "One agent controls it at a time. A control occupies it; release it when you are done."
+            }
             Occupancy::LastWins => "Call any operation directly; the latest command wins.",
         }
         .into();

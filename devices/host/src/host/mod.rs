@@ -144,7 +144,7 @@ impl Host {
             Some(operation) => operation.bind(args).map(|call| (call, operation.read_only)),
             None => Err(Failure::new(Code::UnknownAction, "The device has no such method. `describe` lists them.")),
         };
-        let controlled = match bound {
+        let controlled = match context.may_send().and(bound) {
             Err(failure) => Err(failure),
             Ok(_) if hello.security.denies(action) => Err(Failure::new(Code::Denied, "The device forbids this.")),
             Ok(_) if common::is_query(action) => Ok((self.query(action, &context.owner), None)),
@@ -256,7 +256,7 @@ impl Host {
         let Some(patience) = hello.security.confirmation(call.action()) else { return Ok(()) };
         let asking = tokio::time::timeout(patience, self.device.confirm(call, context));
         match context.cancel.run_until_cancelled(asking).await {
-            Some(Ok(true)) => Ok(()),
+            Some(Ok(true)) => context.may_send(),
             Some(Ok(false)) => Err(Failure::new(Code::Denied, "The person at the device refused.")),
             _ => Err(Failure::new(Code::Denied, "Nobody confirmed at the device in time.").retryable(true)),
         }

@@ -36,7 +36,7 @@ impl Host {
             Some(lan) => lan.borrow().is_own(ip) || lan.borrow().is_neighbour(ip),
             None => false,
         };
-        let pulling = timeout_at(context.deadline - MARGIN, join::pull(hello.id(), &endpoint, call, may_dial));
+        let pulling = timeout_at(context.deadline - MARGIN, join::pull(hello.id(), &endpoint, call, may_dial, context));
         let Some(Ok(pulled)) = context.cancel.run_until_cancelled(pulling).await else {
             return Err(Failure::new(Code::Busy, "The source did not open its stream in time."));
         };

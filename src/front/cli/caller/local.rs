@@ -8,7 +8,7 @@ use bmahs_protocol::{Failure, Fields, Hello, Operation, common};
 use super::{Caller, Hold};
 use crate::{
     front::cli::{AGENT, Setup, approval},
-    session::{Args, Intent, Report, Session, Terms, Wanted},
+    session::{Args, Intent, Session, Terms, Wanted},
     tools::{Filter, describe_entry},
 };
 
@@ -42,7 +42,7 @@ impl Caller for Local {
         let (session, token) = (&self.session, self.hold.token.as_ref());
         let peer = match session.resolve(device, context).await {
             Ok(peer) => peer,
-            Err(failure) => return Report::new(action, Err(failure)).into_fields(),
+            Err(failure) => return session.unresolved(device, action, args, failure).into_fields(),
         };
         if let Some(token) = token {
             session.take_back(&peer, token.clone());

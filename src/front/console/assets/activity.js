@@ -6,7 +6,7 @@ import { agent, clock, plain } from "./words.js";
 
 /**
  * @typedef {{ time: string, owner?: string, device: string, action: string, args: unknown, outcome: string,
- *   reason?: string, lost?: number }} Call
+ *   reason?: string, lost?: number, damaged?: number }} Call
  * @typedef {{ event: string, device: string, time: number, name?: string, data?: unknown }} Happening
  */
 
@@ -34,9 +34,10 @@ export function clear() {
 }
 
 /** @param {Call} call */
-function called({ time, owner = "", device, action, args, outcome, reason, lost }) {
+function called({ time, owner = "", device, action, args, outcome, reason, lost, damaged }) {
   if (lost) return remark(`${lost} records were lost while the disk refused them.`);
-  const mood = outcome === "ok" ? "good" : outcome === "outcome-unknown" ? "unsure" : "bad";
+  if (damaged) return remark(`${damaged} damaged lines of the audit trail could not be read.`);
+  const mood = outcome === "ok" ? "good" : ["sent", "outcome-unknown"].includes(outcome) ? "unsure" : "bad";
   return row(
     Date.parse(time),
     agent(owner),
