@@ -6,7 +6,7 @@ use std::{
     io::{self, ErrorKind, Write},
     marker::PhantomData,
     path::{Path, PathBuf},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -14,6 +14,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::state;
 
 const VERSION: u32 = 1;
+const RENAME_TRIES: u32 = 40;
+const RENAME_PAUSE: Duration = Duration::from_millis(25);
 
 pub trait Stored: Default + Serialize + DeserializeOwned {
     const FILE: &str;
@@ -82,12 +84,14 @@ impl<T: Stored> Store<T> {
         Ok(lock)
     }
 
+    /// The draft has a fixed name, which the lock makes safe. So one that a killed process left is simply replaced.
     fn write(&self, content: T) -> io::Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(&self.dir)?;
-        file.write_all(&serde_json::to_vec_pretty(&Versioned { version: VERSION, content })?)?;
-        // A revoked token must not come back after a power cut.
-        file.as_file().sync_all()?;
-        file.persist(&self.path)?;
+        let draft = self.path.with_added_extension("new");
+        let bytes = serde_json::to_vec_pretty(&Versioned { version: VERSION, content })?;
+        if let Err(error) = write_private(&draft, &bytes).and_then(|()| replace(&draft, &self.path)) {
+            let _ = fs::remove_file(&draft);
+            return Err(error);
+        }
         state::sync_dir(&self.dir)
     }
 
@@ -102,4 +106,30 @@ impl<T: Stored> Store<T> {
     fn named(&self, problem: impl Display) -> io::Error {
         io::Error::other(format!("{}: {problem}", self.path.display()))
     }
+}
+
+fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut options = File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    let mut file = options.write(true).create(true).truncate(true).open(path)?;
+    file.write_all(bytes)?;
+    // A revoked token must not come back after a power cut.
+    file.sync_all()
+}
+
+/// Windows may refuse to replace a file while another program has it open, as a virus scanner does for a moment.
+fn replace(draft: &Path, target: &Path) -> io::Result<()> {
+    const SHARING_VIOLATION: i32 = 32;
+    let is_in_use = |error: &io::Error| {
+        cfg!(windows)
+            && (error.kind() == ErrorKind::PermissionDenied || error.raw_os_error() == Some(SHARING_VIOLATION))
+    };
+    for _ in 1..RENAME_TRIES {
+        match fs::rename(draft, target) {
+            Err(error) if is_in_use(&error) => std::thread::sleep(RENAME_PAUSE),
+            outcome => return outcome,
+        }
+    }
+    fs::rename(draft, target)
 }

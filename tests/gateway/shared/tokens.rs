@@ -148,3 +148,15 @@ fn promise_6_the_audit_trail_names_the_token_and_never_holds_it() {
     let trail = product.run(&["audit", "--json"]).stdout;
     assert!(trail.contains("hub--ada") && !trail.contains(&token), "{trail}");
 }
+
+#[test]
+fn a_draft_that_a_killed_command_left_is_gone_after_the_next() {
+    let product = Product::new(&[]);
+    product.token(&["first"]);
+    std::fs::write(product.state().join("tokens.json.new"), "half of a file ".repeat(1000)).unwrap();
+    product.token(&["second"]);
+    let mut files: Vec<_> = product.state().read_dir().unwrap().map(|file| file.unwrap().file_name()).collect();
+    files.sort();
+    assert_eq!(files, ["tokens.json", "tokens.lock"]);
+    assert_eq!(product.run(&["token", "list", "--json"]).json()["tokens"].as_array().unwrap().len(), 2);
+}
