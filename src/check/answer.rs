@@ -93,7 +93,11 @@ impl Answer {
     pub fn expect_refusal(&self, what: &str, codes: &[&str]) -> Judged {
         self.message.as_ref().map_err(Miss::clone)?;
         let code = self.code().ok_or_else(|| Miss::Broken(format!("{what} was accepted.")))?;
-        ensure!(codes.contains(&&*code), "{what} was refused as `{code}`, not `{}`.", codes[0]);
+        let field = match self.envelope {
+            Envelope::Flat => "`code`",
+            Envelope::JsonRpc => "`bmahs_code` in the error's `data`",
+        };
+        ensure!(codes.contains(&&*code), "{what} was refused as `{code}`, not `{}`. That goes by {field}.", codes[0]);
         Ok(())
     }
 

@@ -125,9 +125,15 @@ impl Wire {
     }
 }
 
+fn no_hello(why: &str) -> Miss {
+    let example = r#"{"jsonrpc":"2.0","method":"hello","params":{"protocol":"bmahs/1.2","id":"my-lamp",...}}"#;
+    Miss::Broken(format!("Its first line is not a hello: {why}. A hello begins like {example}."))
+}
+
 impl Greeting {
     fn read(line: Parsed) -> Judged<Self> {
-        let (mut flaw, message) = (line.flaw, line.fields.unwrap_or_default());
+        let mut flaw = line.flaw;
+        let Some(message) = line.fields else { return Err(no_hello("it is not a JSON object")) };
         if let (Some(params), "hello") = (message.at("params").as_object(), message.text("method")) {
             if message.at("jsonrpc") != "2.0" || message.contains_key("id") {
                 flaw = Some("is no notification: it needs `jsonrpc` \"2.0\" and no `id`");
@@ -135,7 +141,12 @@ impl Greeting {
             return Ok(Self { dialect: Dialect::V1_2, fields: params.clone(), flaw });
         }
         if message.text("action") != "hello" {
-            return Err(Miss::broken("Its first line is not a hello."));
+            let has_method = message.text("method") == "hello";
+            return Err(no_hello(if has_method {
+                "it has no `params` object"
+            } else {
+                "it has no `method` \"hello\""
+            }));
         }
         flaw = flaw.or((message.at("ok") != true).then_some("lacks `ok`: true"));
         // An older numbering reused the labels, so the keys decide first.

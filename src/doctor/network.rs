@@ -12,7 +12,7 @@ use bmahs_device::{
     lan::{Interface, Lan, Multicast, Outlet},
     random_hex, unix_time,
 };
-use bmahs_protocol::{Datagram, GROUP_V4, GROUP_V6, PORT, Query};
+use bmahs_protocol::{Datagram, Fields, GROUP_V4, GROUP_V6, PORT, Query};
 use tokio::{
     sync::watch,
     time::{Instant, timeout_at},
@@ -21,6 +21,7 @@ use tokio::{
 use super::{Cause, Finding, Status, Topic, mdns};
 use crate::{config::Config, discovery};
 
+const ANNOUNCE: &str = r#"{"version":1,"protocol":"bmahs/1.2","kind":"announce","id":"my-lamp","type":"light","control":"tcp://192.168.1.20:9527"}"#;
 /// An IPv6 address cannot send for its first second or two, so a probe is repeated.
 const PROBES: u32 = 4;
 /// Anyone can send, so only this many senders are remembered.
@@ -94,7 +95,7 @@ pub async fn listen(lan: watch::Receiver<Arc<Lan>>, config: &Config, span: Durat
                 Some(Datagram::Query(query)) if probes.iter().any(|(_, id, _)| *id == query.sender) => {
                     heard.echoes.insert(query.sender);
                 }
-                _ => heard.add(datagram, from, &lan.borrow()),
+                _ => heard.add(datagram, bytes, from, &lan.borrow()),
             }
         }
     }
@@ -104,13 +105,28 @@ pub async fn listen(lan: watch::Receiver<Arc<Lan>>, config: &Config, span: Durat
     findings
 }
 
+/// Says why these bytes were not taken for a datagram.
+fn flaw(bytes: &[u8]) -> String {
+    let Ok(fields) = serde_json::from_slice::<Fields>(bytes) else { return "it is not a JSON object".into() };
+    let needed = [("version", "v"), ("protocol", "proto"), ("kind", "kind"), ("id", "id")];
+    for (key, older_key) in needed {
+        if !fields.contains_key(key) && !fields.contains_key(older_key) {
+            return format!("it has no `{key}`");
+        }
+    }
+    "its `version`, `protocol`, `kind` or `id` has a value that cannot be used".into()
+}
+
 impl Heard {
-    fn add(&mut self, datagram: Option<Datagram>, from: SocketAddr, lan: &Lan) {
+    fn add(&mut self, datagram: Option<Datagram>, bytes: &[u8], from: SocketAddr, lan: &Lan) {
         if self.machines.len() < MAX_SENDERS && !lan.is_own(from.ip()) && !from.ip().is_unspecified() {
             self.machines.insert(from.ip());
         }
         let why = match datagram {
-            None => "sends something that is not a BMAHS 1.x datagram".to_owned(),
+            None => format!(
+                "sends something that is not a BMAHS 1.x datagram: {}. An announce is like {ANNOUNCE}",
+                flaw(bytes)
+            ),
             Some(Datagram::Announce(announce)) => match (&announce.control, &announce.identity.id) {
                 (Some(at), _) if at.socket().and_then(|at| discovery::announced(lan, at, from)).is_some() => return,
                 (Some(at), id) => format!("announces {id:?} at {at}, which is no neighbour's address"),

@@ -11,10 +11,11 @@ use crate::check::{
 };
 
 points! {
-    9 Must NOT_JSON "Answer a line that is not JSON with error -32700 and a null `id` (flat dialects: with `ok`: \
-        false), and keep the connection."
+    9 Must NOT_JSON "Answer a line that is not JSON with error -32700, `bmahs_code` \"parse-error\" in its \
+        `data`, and a null `id` (flat dialects: with `ok`: false), and keep the connection."
     9 Must BAD_ENVELOPE "Answer a request without `jsonrpc` \"2.0\" or a `method`, a batch, or `params` that are no \
-        object, with error -32600 (flat dialects: a message without `action`, with `ok`: false)."
+        object, with error -32600 and `bmahs_code` \"invalid-request\" (flat dialects: a message without \
+        `action`, with `ok`: false)."
     9 Should NEEDS_ID "Do not carry out a request whose `id` is missing or null."
     9 Must LABELS "Give each reply its request's `id`, be that a string or an integer (flat dialects: its `action`)."
     9 Must REPLIES "Write each reply as one line of UTF-8 JSON, with `jsonrpc` \"2.0\" and either an `error` or a \

@@ -12,7 +12,7 @@ use crate::check::{
 points! {
     12 Must ERROR_FIELDS "Give an error an integer `code`, a `message` that explains, and `data` with `bmahs_code` and \
         `retryable` (flat dialects: `code` and `error`)."
-    12 Must ERROR_NUMBER "Use the JSON-RPC code that belongs to each `bmahs_code`."
+    12 Must ERROR_NUMBER "Give each error a JSON-RPC `code` and a `bmahs_code` that belong together."
     12 Must RETRYABLE "Set `retryable` to true for `occupied`, `offline` and `busy`, and otherwise to false, except \
         where a confirmation timed out."
     12 Should FLAT_RETRYABLE "In the flat dialects too, give every refusal `retryable`."
@@ -76,7 +76,10 @@ fn judge(probe: &Probe, answer: &Answer, message: &Fields, code: &Code) {
                 // The specification names both numbers for a bad argument.
                 let is_other_name = *code == Code::BadArg && error.at("code") == Code::BadState.number();
                 let (given, right) = (error.at("code"), code.number());
-                ensure!(given == right || is_other_name, "`{code}` came with {given}, not {right}.");
+                ensure!(
+                    given == right || is_other_name,
+                    "`{code}` came with {given}, not {right}. If {given} is what was meant, change `bmahs_code` instead."
+                );
                 Ok(())
             });
         }
