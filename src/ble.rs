@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use crate::config::{
     Config,
     ble::{self, Ble},
+    without_secrets,
 };
 
 /// The bridge, and the radio that was chosen for it at the start.
@@ -97,7 +98,7 @@ fn settings(ble: &Ble, radio: ble::Radio, drafts: Option<PathBuf>) -> Result<Set
     let profiles = Profiles::load(places(ble, radio, drafts))?;
     let is_unknown = |name: &&String| profiles.installed(name).is_none();
     if let Some(name) = ble.peripherals.values().filter_map(|peripheral| peripheral.profile.as_ref()).find(is_unknown) {
-        return Err(format!("the configuration names the profile {name:?}, and there is none").into());
+        return Err(without_secrets(&format!("the configuration names the profile {name:?}, and there is none")).into());
     }
     let usual = Settings::default();
     let max_devices = ble.max_devices.map_or(usual.max_devices, |max| max as usize);

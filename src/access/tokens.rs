@@ -86,7 +86,7 @@ impl Tokens {
 }
 
 impl Named {
-    pub(super) fn rights(&self) -> Result<Rights, String> {
+    pub fn rights(&self) -> Result<Rights, String> {
         let globs = |patterns: &Vec<String>| Vec::from_items(patterns.clone());
         Ok(Rights { read_only: self.read_only, allow: globs(&self.allow)?, deny: globs(&self.deny)? })
     }

@@ -1,6 +1,10 @@
 //! The `[ble]` table, and the variables that start with `BMAHS_BLE`.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use bmahs_ble::{
     decode::Key,
@@ -9,7 +13,7 @@ use bmahs_ble::{
 };
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{ConfigError, Setting, setting::from_toml, variable};
+use super::{ConfigError, Setting, apply_variable as apply, setting::from_toml};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -29,6 +33,9 @@ pub struct Ble {
     pub allow_raw_writes: Whom,
     #[serde(deserialize_with = "from_toml")]
     pub allow_pairing: Whom,
+    /// The config file, for refusals to name.
+    #[serde(skip)]
+    pub(super) file: Option<PathBuf>,
     /// From `--pin-env`, for one command.
     #[serde(skip)]
     pub pin: Option<(Address, Passkey)>,
@@ -107,13 +114,27 @@ impl Ble {
             raw: grants(&self.allow_raw_writes, |it| it.allow_raw_writes.0.clone()),
             pairing: grants(&self.allow_pairing, |it| it.allow_pairing.map(whole_or_none)),
             passkeys: pins.chain(self.pin).collect(),
+            file: self.file.clone(),
         }
     }
 
-    pub(super) fn apply_variables(&mut self) -> Result<(), ConfigError> {
-        fn apply<T: Setting>(name: &str, setting: &mut T) -> Result<(), ConfigError> {
-            variable(name).map(|value| value.into_iter().for_each(|value| *setting = value))
+    /// Returns each peripheral that a list of grants names, with the key of that list.
+    pub fn granted_ids(&self) -> BTreeSet<(&'static str, String)> {
+        let lists = [
+            ("allow_writes", &self.allow_writes),
+            ("allow_raw_writes", &self.allow_raw_writes),
+            ("allow_pairing", &self.allow_pairing),
+        ];
+        let mut ids = BTreeSet::new();
+        for (key, Whom(grants)) in lists {
+            if let Some(grants) = grants {
+                ids.extend(grants.peripherals.keys().map(|address| (key, address.device_id())));
+            }
         }
+        ids
+    }
+
+    pub(super) fn apply_variables(&mut self) -> Result<(), ConfigError> {
         apply("ble", &mut self.radio)?;
         apply("ble_adapter", &mut self.adapter)?;
         apply("ble_allow_writes", &mut self.allow_writes)?;
@@ -121,6 +142,11 @@ impl Ble {
         apply("ble_allow_pairing", &mut self.allow_pairing)?;
         apply("ble_profiles", &mut self.profiles)?;
         apply("ble_max_devices", &mut self.max_devices)
+    }
+
+    pub(super) fn anchor_paths(&mut self, folder: &Path) {
+        self.radio.anchor(folder);
+        self.profiles.anchor(folder);
     }
 }
 
@@ -154,6 +180,12 @@ impl Setting for Source {
                 Ok(Self { replay: Some((PathBuf::from_text(file)?, 1.0)), ..Self::default() })
             }
             _ => Ok(Self { kind: Radio::from_text(text)?, replay: None }),
+        }
+    }
+
+    fn anchor(&mut self, folder: &Path) {
+        if let Some((file, _)) = &mut self.replay {
+            file.anchor(folder);
         }
     }
 }

@@ -7,10 +7,17 @@ use serde::{Deserialize, Deserializer, de::Error};
 use super::{Glob, setting::from_toml};
 use crate::text::fold;
 
+/// The id of a Bluetooth peripheral is this, and then its address.
+const PERIPHERAL: &str = "ble-";
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Devices {
-    /// By folded id.
-    tables: HashMap<String, Device>,
+    /// By folded key, each with its key as the operator wrote it.
+    tables: BTreeMap<String, (String, Device)>,
+    /// From a peripheral's id to the folded key that spells its address.
+    addresses: HashMap<String, String>,
+    /// From a peripheral's id to its `name` under `[ble.peripherals]`.
+    peripheral_names: HashMap<String, String>,
     /// From a folded alias to the id as the operator wrote it.
     aliases: HashMap<String, String>,
     needs_approval: bool,
@@ -37,13 +44,61 @@ pub struct Device {
     pub approve: Vec<Glob>,
 }
 
+impl Device {
+    pub fn lists(&self) -> [(&'static str, &[Glob]); 3] {
+        [("deny", &self.deny), ("approve", &self.approve), ("read_only", &self.read_only)]
+    }
+
+    pub fn does_more_than_restrict(&self) -> bool {
+        !self.alias.is_empty() || self.room.is_some() || self.pinned || !self.read_only.is_empty()
+    }
+}
+
 impl Devices {
     pub fn any_needs_approval(&self) -> bool {
         self.needs_approval
     }
-    /// Case is ignored, so that a rule does not miss its device by a capital letter.
+
+    pub fn is_empty(&self) -> bool {
+        self.tables.is_empty()
+    }
+
+    /// Returns each table with its key.
+    pub fn tables(&self) -> impl Iterator<Item = (&str, &Device)> {
+        self.tables.values().map(|(key, table)| (&**key, table))
+    }
+
+    /// Returns the table of the device with this id. A peripheral's may be under its address instead.
     pub fn get(&self, id: &str) -> Option<&Device> {
-        if self.tables.is_empty() { None } else { self.tables.get(&fold(id)) }
+        self.under(id).or_else(|| self.under(self.addresses.get(id)?))
+    }
+
+    /// Returns the table with this key. Case is ignored, so that a rule does not miss its device by a capital letter.
+    pub fn under(&self, key: &str) -> Option<&Device> {
+        if self.is_empty() {
+            return None;
+        }
+        self.tables.get(&fold(key)).map(|(_, table)| table)
+    }
+
+    pub fn peripheral_name(&self, id: &str) -> Option<&str> {
+        self.peripheral_names.get(id).map(String::as_str)
+    }
+
+    #[cfg(feature = "ble")]
+    pub(super) fn name_peripheral(&mut self, id: String, name: &str) {
+        self.peripheral_names.insert(id, name.to_owned());
+    }
+
+    /// Returns true if `pattern` holds one of the operator's names or rooms that has a comma or a semicolon.
+    pub(super) fn has_name_with_comma_in(&self, pattern: &str) -> bool {
+        let mut names: Vec<&str> = self.peripheral_names.values().map(String::as_str).collect();
+        for (key, table) in self.tables() {
+            names.push(key);
+            names.extend(table.alias.iter().chain(&table.room).map(String::as_str));
+        }
+        let pattern = fold(pattern);
+        names.iter().any(|name| name.contains([',', ';']) && pattern.contains(&fold(name)))
     }
 
     /// The id that has this alias.
@@ -55,18 +110,56 @@ impl Devices {
 impl<'de> Deserialize<'de> for Devices {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut devices = Self::default();
-        for (id, device) in BTreeMap::<String, Device>::deserialize(deserializer)? {
+        for (key, device) in BTreeMap::<String, Device>::deserialize(deserializer)? {
+            let key = key.trim().to_owned();
+            let mut id = key.clone();
+            if let Some(peripheral) = peripheral_id(&key) {
+                // Bare digits or a UUID may as well be the id of a device on the LAN.
+                if key.split([':', '-']).count() == 6 {
+                    id = peripheral.clone();
+                }
+                devices.addresses.insert(peripheral, fold(&key));
+            }
             for alias in &device.alias {
-                if devices.aliases.insert(fold(alias), id.trim().to_owned()).is_some() {
+                if devices.aliases.insert(fold(alias), id.clone()).is_some() {
                     return Err(D::Error::custom(format!("the alias {alias:?} is given twice")));
                 }
             }
             devices.needs_approval |= !device.approve.is_empty();
-            if devices.tables.insert(fold(&id), device).is_some() {
-                return Err(D::Error::custom(format!("the device {id:?} is given twice")));
+            if devices.tables.insert(fold(&key), (key.clone(), device)).is_some() {
+                return Err(D::Error::custom(format!("the device {key:?} is given twice")));
             }
         }
         Ok(devices)
+    }
+}
+
+/// Returns true for the id of a Bluetooth peripheral, be it in this gateway or published by a bridge.
+pub fn is_peripheral(id: &str) -> bool {
+    id.starts_with(PERIPHERAL)
+}
+
+/// Returns the id of the Bluetooth peripheral whose address, or whose id, this is. On macOS an address is a UUID.
+pub(super) fn peripheral_id(text: &str) -> Option<String> {
+    let text = text.to_ascii_lowercase();
+    let digits = text.strip_prefix(PERIPHERAL).unwrap_or(&text).replace([':', '-'], "");
+    let is_address = matches!(digits.len(), 12 | 32) && digits.bytes().all(|byte| byte.is_ascii_hexdigit());
+    is_address.then(|| format!("{PERIPHERAL}{digits}"))
+}
+
+/// Returns the usual ways to write the address of the peripheral with this id, and none for any other device.
+pub fn address_spellings(id: &str) -> Vec<String> {
+    let Some(digits) = id.strip_prefix(PERIPHERAL) else { return Vec::new() };
+    if !digits.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        return Vec::new();
+    }
+    match digits.len() {
+        12 => {
+            let pairs = [0, 2, 4, 6, 8, 10].map(|at| &digits[at..at + 2]);
+            vec![pairs.join(":"), pairs.join("-"), digits.to_owned()]
+        }
+        32 => vec![[0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]).join("-"), digits.to_owned()],
+        _ => Vec::new(),
     }
 }
 

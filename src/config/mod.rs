@@ -3,6 +3,9 @@
 #[cfg(feature = "ble")]
 pub mod ble;
 pub mod devices;
+mod error;
+mod rules;
+mod salvage;
 mod setting;
 
 use std::{
@@ -13,6 +16,9 @@ use std::{
 
 use bmahs_device::Reach;
 use bmahs_protocol::{Address, ttl};
+pub use error::{ConfigError, without_secrets};
+pub use rules::check_pattern;
+pub use salvage::Salvaged;
 use serde::Deserialize;
 pub use setting::{Glob, Setting};
 use tracing::level_filters::LevelFilter;
@@ -21,6 +27,9 @@ use crate::{
     access::Secret,
     front::http::{EndpointPath, HostName, PublicUrl},
 };
+
+/// The name of the file in [`Config::dir`].
+pub const FILE_NAME: &str = "config.toml";
 
 /// Declares each setting once. Its name is the TOML key, and in upper case after `BMAHS_` the variable.
 macro_rules! settings {
@@ -58,13 +67,19 @@ macro_rules! settings {
                 [$(Key { name: stringify!($name), is_secret: <$type as Setting>::IS_SECRET },)*].into_iter()
             }
 
-            fn apply_variables(&mut self) -> Result<(), ConfigError> {
-                $(if let Some(value) = variable(stringify!($name))? {
-                    self.$name = value;
-                })*
+            /// Applies each variable that is sound, and returns what is wrong with the others.
+            fn apply_variables(&mut self) -> Vec<ConfigError> {
+                let mut faults = Vec::new();
+                $(faults.extend(apply_variable(stringify!($name), &mut self.$name).err());)*
                 #[cfg(feature = "ble")]
-                self.ble.apply_variables()?;
-                Ok(())
+                faults.extend(self.ble.apply_variables().err());
+                faults
+            }
+
+            fn anchor_paths(&mut self, folder: &Path) {
+                $(self.$name.anchor(folder);)*
+                #[cfg(feature = "ble")]
+                self.ble.anchor_paths(folder);
             }
         }
     };
@@ -130,6 +145,17 @@ pub struct Source {
     is_off_lan: bool,
 }
 
+impl Source {
+    fn new(file: &Path, text: String) -> Self {
+        Self { file: file.to_owned(), text, is_off_lan: false }
+    }
+
+    /// Returns what the file holds now.
+    pub fn read(file: &Path) -> Result<String, ConfigError> {
+        std::fs::read_to_string(file).map_err(|error| ConfigError::unreadable(file, &error))
+    }
+}
+
 /// The text may hold keys.
 impl std::fmt::Debug for Source {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -147,44 +173,31 @@ pub enum ConflictPolicy {
     Off,
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("{place}: {problem}")]
-pub struct ConfigError {
-    pub place: String,
-    pub problem: String,
-}
-
 impl Config {
     /// Reads `file`, or the one that `BMAHS_CONFIG` names, or the user's if there is one; then the variables.
     pub fn load(file: Option<&Path>) -> Result<Self, ConfigError> {
-        Self::read(file)?.map_or_else(|| Self::default().completed(), Self::from_source)
-    }
-
-    /// The defaults with only `state_dir`, whatever else is wrong. A running gateway outlives a mistake in its file,
-    /// and has to be stoppable meanwhile.
-    pub fn only_state(file: Option<&Path>) -> Result<Self, ConfigError> {
-        if let Some(dir) = variable("state_dir")? {
-            return Ok(Self { state_dir: Some(dir), ..Self::default() });
-        }
-        let Some(source) = Self::read(file)? else { return Ok(Self::default()) };
-        let sets_it = |line: &str| line.trim_start_matches([' ', '\t', '\u{feff}', '"', '\'']).starts_with("state_dir");
-        let text = source.text.lines().map(|line| if sets_it(line) { line } else { "" }).collect::<Vec<_>>().join("\n");
-        Self::parse(Source { text, ..source })
-    }
-
-    fn read(file: Option<&Path>) -> Result<Option<Source>, ConfigError> {
-        let named = match file {
-            Some(file) => Some(setting::at_home(file)),
-            None => variable("config")?,
-        };
-        let Some(file) = named.clone().or_else(|| Some(Self::dir()?.join("config.toml"))) else { return Ok(None) };
+        let Some((file, is_named)) = Self::locate(file)? else { return Self::default().completed() };
         let text = match std::fs::read_to_string(&file) {
-            Err(absent) if named.is_none() && absent.kind() == std::io::ErrorKind::NotFound => String::new(),
-            text => {
-                text.map_err(|error| ConfigError { place: file.display().to_string(), problem: error.to_string() })?
-            }
+            Ok(text) => text,
+            Err(error) if !is_named && error.kind() == std::io::ErrorKind::NotFound => String::new(),
+            Err(error) => return Err(ConfigError::unreadable(&file, &error)),
         };
-        Ok(Some(Source { file, text, is_off_lan: false }))
+        Self::from_source(Source::new(&file, text))
+    }
+
+    /// Returns the whole path of the file, and whether a flag or a variable named it.
+    fn locate(flag: Option<&Path>) -> Result<Option<(PathBuf, bool)>, ConfigError> {
+        let named = match flag {
+            Some(file) => Some(setting::at_home(file)),
+            None => variable::<PathBuf>("config")?,
+        };
+        match named {
+            Some(file) => {
+                let whole = std::path::absolute(&file).map_err(|error| ConfigError::unreadable(&file, &error))?;
+                Ok(Some((whole, true)))
+            }
+            None => Ok(Self::dir().map(|folder| (folder.join(FILE_NAME), false))),
+        }
     }
 
     pub fn from_source(source: Source) -> Result<Self, ConfigError> {
@@ -192,26 +205,22 @@ impl Config {
     }
 
     fn parse(source: Source) -> Result<Self, ConfigError> {
-        // The library's own report quotes the line, which may hold a key.
-        let parsed = toml::from_str(&source.text).map_err(|error| {
-            let before = source.text.bytes().take(error.span().map_or(0, |span| span.start));
-            let line = before.filter(|b| *b == b'\n').count() + 1;
-            // Text that is pasted from a page or a chat often has these, and the library's words would mislead.
-            let marks = [
-                ("\u{a0}", "a no-break space"),
-                ("“", "curly quotes"),
-                ("‘", "curly quotes"),
-                ("```", "a Markdown fence"),
-            ];
-            let text = source.text.lines().nth(line - 1).unwrap_or_default();
-            let mark = marks.iter().find(|(mark, _)| text.contains(mark));
-            let hint = mark.map(|(_, name)| format!("; the line has {name}")).unwrap_or_default();
-            ConfigError {
-                place: format!("{}, line {line}", source.file.display()),
-                problem: format!("{}{hint}", error.message()),
+        let mut config: Self = toml::from_str(&source.text).map_err(|error| ConfigError::in_toml(&source, &error))?;
+        // Each process has a working folder of its own, and all must agree on where the state and the pause are.
+        if let Some(folder) = source.file.parent() {
+            config.anchor_paths(folder);
+        }
+        #[cfg(feature = "ble")]
+        {
+            config.ble.file = Some(source.file.clone());
+            for (address, peripheral) in &config.ble.peripherals {
+                if let Some(name) = &peripheral.name {
+                    config.devices.name_peripheral(address.device_id(), name);
+                }
             }
-        })?;
-        Ok(Self { source: Some(source), ..parsed })
+        }
+        config.source = Some(source);
+        Ok(config)
     }
 
     /// The user's folder of configuration.
@@ -241,6 +250,10 @@ impl Config {
         self.state_dir = Some(scratch.to_owned());
     }
 
+    pub fn is_off_lan(&self) -> bool {
+        self.source.as_ref().is_some_and(|source| source.is_off_lan)
+    }
+
     pub fn leave_the_lan(&mut self) {
         self.discovery = false;
         self.static_devices.clear();
@@ -248,9 +261,12 @@ impl Config {
     }
 
     fn completed(mut self) -> Result<Self, ConfigError> {
-        self.apply_variables()?;
+        if let Some(fault) = self.apply_variables().into_iter().next() {
+            return Err(fault);
+        }
+        self.check_rules()?;
         self.clamp();
-        if self.source.as_ref().is_some_and(|source| source.is_off_lan) {
+        if self.is_off_lan() {
             self.leave_the_lan();
         }
         Ok(self)
@@ -269,13 +285,33 @@ impl Config {
 
 /// The value of `BMAHS_<NAME>`. An empty one counts as unset, since clients' configurations often hold those.
 pub fn variable<T: Setting>(name: &str) -> Result<Option<T>, ConfigError> {
-    let name = format!("BMAHS_{}", name.to_ascii_uppercase());
-    let parsed = match std::env::var(&name) {
-        Ok(text) if !text.trim().is_empty() => T::from_text(text.trim()).map(Some),
-        Ok(_) | Err(std::env::VarError::NotPresent) => Ok(None),
+    let place = variable_name(name);
+    let parsed = match std::env::var(&place) {
+        Ok(text) if !text.trim().is_empty() => T::from_text(text.trim()),
+        Ok(_) | Err(std::env::VarError::NotPresent) => return Ok(None),
         Err(_) => Err("it is not UTF-8".to_owned()),
     };
-    parsed.map_err(|problem| ConfigError { place: name, problem })
+    let mut value = parsed.map_err(|problem| ConfigError { place, problem: without_secrets(&problem) })?;
+    if let Ok(folder) = std::env::current_dir() {
+        value.anchor(&folder);
+    }
+    Ok(Some(value))
+}
+
+/// Replaces `setting` with the value of its variable, if that is set.
+fn apply_variable<T: Setting>(name: &str, setting: &mut T) -> Result<(), ConfigError> {
+    if let Some(value) = variable(name)? {
+        *setting = value;
+    }
+    Ok(())
+}
+
+pub fn variable_name(key: &str) -> String {
+    format!("BMAHS_{}", key.to_ascii_uppercase())
+}
+
+pub fn is_variable_set(key: &str) -> bool {
+    std::env::var_os(variable_name(key)).is_some_and(|value| !value.to_string_lossy().trim().is_empty())
 }
 
 /// The names and values of all `BMAHS_` variables that are set, be they settings or not.

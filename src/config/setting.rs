@@ -12,8 +12,10 @@ use serde::{Deserialize, Deserializer, de::Error};
 use toml::Value;
 use tracing::level_filters::LevelFilter;
 
-use super::ConflictPolicy;
+use super::{ConflictPolicy, error::BACKSLASHES};
 use crate::text::unify;
+
+const ROOM: &str = "room:";
 
 pub trait Setting: Sized {
     /// Whether its value must never be shown.
@@ -25,6 +27,9 @@ pub trait Setting: Sized {
     fn from_items(_items: Vec<String>) -> Result<Self, String> {
         Err("expected one value, not a list".into())
     }
+
+    /// Makes the relative paths in the value start from `folder`.
+    fn anchor(&mut self, _folder: &Path) {}
 }
 
 /// A shell-style pattern that ignores case.
@@ -37,7 +42,25 @@ pub struct Glob {
 
 impl Glob {
     pub fn literal(text: &str) -> Self {
-        Self::from_text(&glob::Pattern::escape(text)).expect("an escaped pattern is valid")
+        Self::new(glob::Pattern::escape(text)).expect("an escaped pattern is valid")
+    }
+
+    fn new(text: String) -> Result<Self, glob::PatternError> {
+        Ok(Self { unified: glob::Pattern::new(&unify(&text))?, text })
+    }
+
+    /// Returns the text by which a pattern names a room.
+    pub fn room_name(room: &str) -> String {
+        format!("{ROOM}{room}")
+    }
+
+    pub fn is_room(&self) -> bool {
+        self.text.starts_with(ROOM)
+    }
+
+    /// Returns true if it has the form `DEVICE__ACTION`.
+    pub fn names_device(&self) -> bool {
+        self.text.contains("__")
     }
 
     pub fn as_str(&self) -> &str {
@@ -93,6 +116,12 @@ impl<T: Setting> Setting for Vec<T> {
     fn from_items(items: Vec<String>) -> Result<Self, String> {
         items.iter().map(|item| T::from_text(item)).collect()
     }
+
+    fn anchor(&mut self, folder: &Path) {
+        for item in self {
+            item.anchor(folder);
+        }
+    }
 }
 
 impl<T: Setting> Setting for Option<T> {
@@ -100,6 +129,12 @@ impl<T: Setting> Setting for Option<T> {
 
     fn from_text(text: &str) -> Result<Self, String> {
         T::from_text(text).map(Some)
+    }
+
+    fn anchor(&mut self, folder: &Path) {
+        if let Some(value) = self {
+            value.anchor(folder);
+        }
     }
 }
 
@@ -111,7 +146,18 @@ impl Setting for String {
 
 impl Setting for PathBuf {
     fn from_text(text: &str) -> Result<Self, String> {
-        std::path::absolute(at_home(Path::new(text))).map_err(|error| error.to_string())
+        if text.is_empty() {
+            return Err("expected a path".into());
+        }
+        // TOML reads "D:\temp\new" without complaint, as a path with a tab and a line break.
+        if text.contains(char::is_control) {
+            return Err(format!("the path has a control character; {BACKSLASHES}"));
+        }
+        Ok(at_home(Path::new(text)))
+    }
+
+    fn anchor(&mut self, folder: &Path) {
+        *self = folder.join(&*self).components().collect();
     }
 }
 
@@ -162,11 +208,14 @@ impl Setting for Glob {
         let mut single: Vec<char> = text.chars().collect();
         single.dedup_by(|a, b| *a == '*' && *b == '*');
         let single = String::from_iter(single);
-        let unified = glob::Pattern::new(&unify(&single));
-        Ok(Self {
-            text: single,
-            unified: unified.map_err(|error| format!("{text:?} is not a pattern: {}", error.msg))?,
-        })
+        // Spaces around the parts are never meant, and would make a rule miss.
+        let mut tidy = single.split("__").map(str::trim).collect::<Vec<_>>().join("__");
+        if let Some((prefix, room)) = tidy.split_once(':')
+            && prefix.trim_end().eq_ignore_ascii_case("room")
+        {
+            tidy = Self::room_name(room.trim_start());
+        }
+        Self::new(tidy).map_err(|error| format!("{text:?} is not a pattern: {}", error.msg))
     }
 }
 

@@ -40,6 +40,7 @@ pub enum Topic {
     #[cfg(feature = "ble")]
     Bluetooth,
     Devices,
+    Rules,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -117,6 +118,7 @@ impl Topic {
             #[cfg(feature = "ble")]
             Self::Bluetooth => "Bluetooth",
             Self::Devices => "Devices",
+            Self::Rules => "Rules",
         }
     }
 }

@@ -5,6 +5,7 @@ mod finding;
 mod mdns;
 mod network;
 mod remedy;
+mod rules;
 mod settings;
 
 #[cfg(feature = "ble")]
@@ -14,4 +15,5 @@ pub use devices::{found, statics};
 pub use finding::{Finding, Report, Status, Topic};
 pub use network::{interfaces, listen};
 pub use remedy::Cause;
-pub use settings::{in_force, state};
+pub use rules::unmatched;
+pub use settings::{in_force, set_aside, state};

@@ -9,7 +9,9 @@ use serde::Serialize;
 pub enum Cause {
     BadSettings,
     UnknownVariable,
+    FileNotRead,
     StateUnusable,
+    StoreSetAside,
     Paused,
     GatewayUnreachable,
     GatewayEmpty,
@@ -41,6 +43,7 @@ pub enum Cause {
     NoBluetoothService,
     BluetoothDenied,
     NoPeripheral,
+    UnmatchedRule,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -63,10 +66,21 @@ impl Cause {
         use {Cause::*, Os::*};
         match (self, os) {
             (BadSettings, _) => {
-                "No other command starts until this is put right. Then run `doctor` again: with the settings \
-                 unknown, it has sent nothing and has left Bluetooth alone."
+                "Only `pause` works until this is put right, and a gateway that is running keeps its earlier \
+                 settings. Then run `doctor` again: with the settings unknown, it has sent nothing and has left \
+                 Bluetooth alone."
             }
             (UnknownVariable, _) => "Check its spelling, or unset it.",
+            (FileNotRead, _) => "If it holds your settings, rename it to config.toml. Notepad adds .txt by itself.",
+            (StoreSetAside, _) => {
+                "A new one was begun, without the history and without what `ble add` and `ble forget` had chosen. \
+                 Repeat those commands, check the disk, and delete the damaged file when you no longer want it."
+            }
+            (UnmatchedRule, _) => {
+                "Compare it with the ids in `bmahs-mcp discover` and the actions in `bmahs-mcp ctl ID`. A setting \
+                 for all devices must stand above the first [table] of the file. If the device is only switched \
+                 off or out of range, nothing is wrong."
+            }
             (StateUnusable, _) => {
                 "Tokens, the audit trail and readings are kept there. Make it this user's and writable, or set \
                  BMAHS_STATE_DIR."

@@ -1,11 +1,11 @@
 //! The settings in force, and the folder of state.
 
-use std::{collections::BTreeMap, io};
+use std::{collections::BTreeMap, io, path::PathBuf};
 
 use super::{Cause, Finding, Topic};
 use crate::{
     access::{Store, Tokens},
-    config::{Config, Key, given_variables},
+    config::{Config, Key, given_variables, variable_name},
     pause::Pause,
     state, text,
 };
@@ -19,11 +19,18 @@ pub fn in_force(config: &Config) -> Vec<Finding> {
             findings.push(Topic::Settings.ok(format_args!("The file is {}", source.file.display())));
             file = toml::from_str(&source.text).unwrap_or_default();
         }
-        Some(source) => findings.push(Topic::Settings.ok(format_args!("There is no {}", source.file.display()))),
+        Some(source) => {
+            findings.push(Topic::Settings.ok(format_args!("There is no {}", source.file.display())));
+            let misnamed = source.file.with_added_extension("txt");
+            if misnamed.exists() {
+                let message = format_args!("{} is not read", misnamed.display());
+                findings.push(Topic::Settings.problem(Cause::FileNotRead, message));
+            }
+        }
         None => {}
     }
     for Key { name, is_secret } in Config::keys() {
-        let variable = format!("BMAHS_{}", name.to_ascii_uppercase());
+        let variable = variable_name(name);
         let (value, place) = match (variables.remove(&variable), file.get(name)) {
             (Some(value), Some(_)) => (value, variable + ", which beats the file"),
             (Some(value), None) => (value, variable),
@@ -52,6 +59,25 @@ pub fn state(config: &Config) -> Finding {
         Ok(dir) => Topic::State.ok(format_args!("It is kept in {}", dir.display())),
         Err(error) => Topic::State.problem(Cause::StateUnusable, error),
     }
+}
+
+/// Names each store of Bluetooth readings that was found damaged, and was moved out of the way.
+pub fn set_aside(config: &Config) -> Vec<Finding> {
+    let Ok(files) = config.state().and_then(std::fs::read_dir) else { return Vec::new() };
+    let mut damaged = Vec::new();
+    for file in files.flatten() {
+        let name = file.file_name().to_string_lossy().into_owned();
+        let is_journal = ["-wal", "-shm", "-journal"].iter().any(|end| name.ends_with(end));
+        if name.starts_with("ble.sqlite.damaged") && !is_journal {
+            damaged.push(file.path());
+        }
+    }
+    damaged.sort();
+    let finding = |file: &PathBuf| {
+        let message = format_args!("ble.sqlite was damaged, and was set aside as {}", file.display());
+        Topic::State.problem(Cause::StoreSetAside, message)
+    };
+    damaged.iter().map(finding).collect()
 }
 
 /// The tables of single devices are only counted, since they hold keys and PINs.

@@ -1,15 +1,38 @@
-//! Following the config file while the gateway runs.
+//! Following the config file while the gateway runs, and logging whatever in it has no effect.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, path::Path, sync::Arc, time::Duration};
 
+use bmahs_protocol::Hello;
 use tokio::{sync::watch, task::spawn_blocking, time::sleep};
 
 use super::Gateway;
-use crate::config::Config;
+use crate::{
+    config::{self, Config, Source},
+    policy::{OwnNames, unmatched::Known},
+    text,
+};
 
 const POLL: Duration = Duration::from_millis(500);
 /// An editor may empty the file before it writes, and an empty file denies nothing.
 const STEADY: Duration = Duration::from_millis(150);
+/// The settings that a running gateway takes from the file. It reads all others only at its start.
+const FOLLOWED: [&str; 11] = [
+    "tool_allow",
+    "tool_deny",
+    "approve",
+    "read_only",
+    "static_devices",
+    "devices",
+    "ble.allow_writes",
+    "ble.allow_raw_writes",
+    "ble.allow_pairing",
+    "ble.profiles",
+    "ble.peripherals",
+];
+/// Most devices have been heard by then, and a command that runs once is over.
+const FIRST_REVIEW: Duration = Duration::from_secs(8);
+/// A new static device or key has had its effect by then.
+const REVIEW_AFTER_RELOAD: Duration = Duration::from_secs(1);
 
 impl Gateway {
     /// The configuration as last read. `config` stays as it was at the start, for what cannot change.
@@ -18,34 +41,110 @@ impl Gateway {
     }
 
     pub(super) async fn follow_config(self: Arc<Self>) {
-        let Some(mut source) = self.config.source.clone() else { return };
+        if let Some(source) = self.config.source.clone() {
+            tokio::join!(self.reload_when_changed(source), self.review_settings());
+        }
+    }
+
+    /// Returns the hello and the names of each device that has given a hello.
+    pub(crate) fn described(&self) -> (Vec<Arc<Hello>>, OwnNames) {
+        let registry = self.registry();
+        let hellos = registry.described_after(0).filter_map(|entry| entry.hello.clone());
+        (hellos.collect(), registry.own_names.clone())
+    }
+
+    async fn reload_when_changed(&self, mut source: Source) {
+        let mut last_read = Ok(source.text.clone());
         loop {
             sleep(POLL).await;
-            // A file that has gone changes nothing: some editors remove it while they save.
-            let Some(text) = read(&source.file).await.filter(|text| *text != source.text) else { continue };
-            sleep(STEADY).await;
-            if read(&source.file).await.as_ref() != Some(&text) {
+            let latest = read(&source.file).await;
+            if latest == last_read {
                 continue;
             }
-            source.text = text;
-            match Config::from_source(source.clone()) {
-                Ok(config) => {
-                    self.settings.send_replace(Arc::new(config));
-                    self.changed.send_replace(());
-                    tracing::info!(
-                        "reloaded the policy, static devices, and BLE keys and grants from {}",
-                        source.file.display()
-                    );
+            // Some editors remove the file while they save.
+            sleep(STEADY).await;
+            if read(&source.file).await != latest {
+                continue;
+            }
+            last_read = latest.clone();
+            let loaded = match latest {
+                Ok(text) => {
+                    source.text = text;
+                    Config::from_source(source.clone()).map_err(|error| error.to_string())
                 }
+                // Most users have no file, and an empty one that goes changes nothing.
+                Err(_) if source.text.is_empty() && !source.file.exists() => continue,
+                Err(error) => Err(error),
+            };
+            match loaded {
+                Ok(config) => self.adopt_settings(config, &source),
                 Err(error) => {
-                    tracing::error!("{}; the earlier settings stay in force", crate::text::plain(&error.to_string()))
+                    tracing::error!(
+                        "{}; it was not reloaded, and the earlier settings stay in force",
+                        text::plain(&error)
+                    );
                 }
             }
         }
     }
+
+    fn adopt_settings(&self, config: Config, source: &Source) {
+        let earlier = self.settings.send_replace(Arc::new(config));
+        self.changed.send_replace(());
+        tracing::info!("reloaded the policy, static devices, and BLE keys and grants from {}", source.file.display());
+        let Some(earlier) = &earlier.source else { return };
+        for key in changed_keys(&earlier.text, &source.text) {
+            let variable = if key == "ble.radio" { "ble".to_owned() } else { key.replace('.', "_") };
+            if config::is_variable_set(&variable) {
+                tracing::warn!("{key} has changed in the file, but {} beats it", config::variable_name(&variable));
+            } else if !FOLLOWED.contains(&&*key) {
+                tracing::warn!("{key} has changed in the file, and takes effect only after a restart");
+            }
+        }
+    }
+
+    /// Logs the rules that fit no device, after the start and after each reload, and each device's trouble once.
+    async fn review_settings(&self) {
+        // The rules are about the real house.
+        if self.config.is_off_lan() {
+            return;
+        }
+        let mut settings = self.settings();
+        sleep(FIRST_REVIEW).await;
+        loop {
+            let config = settings.borrow_and_update().clone();
+            let (hellos, own_names) = self.described();
+            // With thousands of devices this takes too long for the thread that serves calls.
+            let review = spawn_blocking(move || Known::new(&config, &own_names, &hellos).in_settings());
+            for unmatched in review.await.unwrap_or_default() {
+                tracing::warn!("{}", text::plain(&unmatched.to_string()));
+            }
+            if settings.changed().await.is_err() {
+                return;
+            }
+            sleep(REVIEW_AFTER_RELOAD).await;
+        }
+    }
 }
 
-async fn read(file: &Path) -> Option<String> {
+async fn read(file: &Path) -> Result<String, String> {
     let file = file.to_owned();
-    spawn_blocking(|| std::fs::read_to_string(file)).await.ok()?.ok()
+    match spawn_blocking(move || Source::read(&file)).await {
+        Ok(read) => read.map_err(|error| error.to_string()),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+/// Returns the keys whose values differ between two versions of the file. Those under `[ble]` start with `ble.`.
+fn changed_keys(before: &str, after: &str) -> BTreeSet<String> {
+    let flatten = |text: &str| {
+        let mut table: toml::Table = text.parse().unwrap_or_default();
+        if let Some(toml::Value::Table(ble)) = table.remove("ble") {
+            table.extend(ble.into_iter().map(|(key, value)| (format!("ble.{key}"), value)));
+        }
+        table
+    };
+    let before = flatten(before);
+    let after = flatten(after);
+    before.keys().chain(after.keys()).filter(|key| before.get(*key) != after.get(*key)).cloned().collect()
 }

@@ -24,9 +24,14 @@ pub use queue::Job;
 pub use sightings::Sighting;
 use tokio::time::Instant;
 
-use crate::journal::{Happening, Journal};
+use crate::{
+    journal::{Happening, Journal},
+    policy::OwnNames,
+};
 
 pub const MAX_DEVICES: usize = 20_000;
+/// The names of devices that have left are sorted out each time that at least this many more have come.
+const SPARE_NAMES: usize = 1024;
 
 #[derive(Default)]
 pub struct Registry {
@@ -44,6 +49,9 @@ pub struct Registry {
     /// The operator's ceiling on how long a silent device is kept.
     max_silence: Duration,
     pub journal: Journal,
+    /// A device's name outlasts it for as long as the journal does, since a rule by that name covers its events too.
+    pub own_names: OwnNames,
+    most_names: usize,
 }
 
 /// What an id or a name selects.
@@ -168,7 +176,16 @@ impl Registry {
         entry.serial = self.last_serial;
         self.unheard.insert(entry.serial, entry.id().clone());
         self.index.insert(&mut entry);
+        self.forget_old_names();
+        self.own_names.set(entry.id(), &entry.identity().name);
         self.entries.insert(entry.id().clone(), entry);
+    }
+
+    fn forget_old_names(&mut self) {
+        if self.own_names.count() >= self.most_names {
+            self.own_names.retain(|id| self.entries.contains_key(id) || self.journal.remembers(id));
+            self.most_names = self.own_names.count() * 3 / 2 + SPARE_NAMES;
+        }
     }
 
     /// Notes that the tools of a device with a hello have changed.

@@ -1,5 +1,7 @@
 //! The list of devices, filtered and paged.
 
+use std::collections::BTreeSet;
+
 use bmahs_protocol::{Direction, Endpoint, Fields, Occupancy, fields};
 use serde_json::Value;
 
@@ -16,6 +18,7 @@ pub(super) const PAGE: usize = 50;
 const PAGE_BYTES: usize = 56_000;
 const MAX_TOOL_NAMES: usize = 64;
 const MAX_ENDPOINTS: usize = 16;
+const MAX_ROOMS: usize = 50;
 
 #[derive(Default)]
 pub struct Filter {
@@ -71,6 +74,21 @@ impl Filter {
         (matching[start..end].iter().map(|(_, entry)| *entry).collect(), total)
     }
 
+    /// Returns a sentence on which rooms there are, if the filter asks for another. It begins with a space.
+    fn note_on_rooms(&self, session: &Session, registry: &Registry) -> String {
+        let Some(wanted) = &self.room else { return String::new() };
+        let settings = session.policy.settings();
+        let tables = session.visible(registry).filter_map(|entry| settings.devices.get(entry.id()));
+        let rooms: BTreeSet<_> = tables.filter_map(|table| table.room.as_deref()).collect();
+        if rooms.is_empty() {
+            " The operator has set no rooms, so look for the word with `query` instead.".to_owned()
+        } else if rooms.iter().any(|room| fold(room) == *wanted) {
+            String::new()
+        } else {
+            format!(" The rooms are: {}.", Vec::from_iter(rooms.into_iter().take(MAX_ROOMS)).join(", "))
+        }
+    }
+
     fn admits(&self, session: &Session, settings: &Config, entry: &Entry) -> bool {
         let (identity, table) = (entry.identity(), settings.devices.get(entry.id()));
         let room = table.and_then(|table| table.room.as_deref());
@@ -114,7 +132,9 @@ pub(super) fn page(
         Some(0) => {
             "No device has been found. The user can learn why by running `bmahs-mcp doctor` on this machine.".to_owned()
         }
-        Some(known) => format!("None of the {known} known devices matches."),
+        Some(known) => {
+            format!("None of the {known} known devices matches.{}", filter.note_on_rooms(session, &registry))
+        }
         None if next < total => {
             format!("{} more match. Narrow with `type` or `query`, or pass `offset`: {next}.", total - next)
         }
@@ -136,6 +156,7 @@ pub(super) fn name_entry(_: &Session, entry: &Entry) -> Fields {
 /// One device, with the fields of the Python gateway.
 pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
     let (identity, status) = (entry.identity(), &entry.status);
+    let fault = entry.fault.clone();
     let mut fields = fields! {
         "id": identity.id,
         "name": identity.name,
@@ -145,7 +166,7 @@ pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
         "protocol": Some(&identity.protocol).filter(|label| !label.is_empty()),
         "occupancy": identity.occupancy.name(),
         "state": status.state,
-        "online": status.is_online() && entry.fault.is_none(),
+        "online": status.is_online() && fault.is_none(),
         // Some devices never set `busy`.
         "busy": status.busy || (identity.occupancy == Occupancy::Exclusive && status.holder.is_some()),
         "holder": status.holder,
@@ -158,7 +179,7 @@ pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
         "tool_names": offered(session, entry).take(MAX_TOOL_NAMES).map(|(name, _)| name).collect::<Vec<_>>(),
         "hint": entry.hello.as_ref().map_or("", |hello| &hello.constraint),
     };
-    fields.extend(entry.fault.as_deref().map(|fault| ("fault".to_owned(), fault.into())));
+    fields.extend(fault.map(|fault| ("fault".to_owned(), fault.into())));
     let endpoints: Vec<_> =
         entry.hello.iter().flat_map(|hello| &hello.endpoints).take(MAX_ENDPOINTS).map(label).collect();
     fields.extend((!endpoints.is_empty()).then(|| ("endpoints".to_owned(), endpoints.into())));

@@ -1,5 +1,7 @@
 //! Bluetooth LE, with the simulated radio.
 
+mod policy;
+
 use std::{
     io::{BufRead, BufReader, Write},
     process::{Child, Output, Stdio},

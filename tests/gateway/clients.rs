@@ -113,3 +113,26 @@ fn variables_that_the_client_will_miss_are_named_and_not_printed() {
     assert!(!(ran.stdout + &ran.stderr).contains("hush"));
     assert!(product.run(&["setup", "cursor", "--token", "hush"]).stderr.contains("--token goes with --gateway"));
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn promise_7_the_policy_and_the_pause_hold_in_a_client_that_passes_no_variable_on() {
+    for variable in ["XDG_STATE_HOME", "BMAHS_STATE_DIR"] {
+        let product = Product::new(&[]).env("BMAHS_CONFIG", "").env("BMAHS_STATE_DIR", "");
+        let home = product.home().to_owned();
+        let product = product.env("HOME", home.to_str().unwrap()).env(variable, home.join("moved").to_str().unwrap());
+        std::fs::create_dir(home.join("bmahs-mcp")).unwrap();
+        std::fs::write(home.join("bmahs-mcp/config.toml"), "tool_deny = ['demo-light__*']").unwrap();
+        let server = read("codex", &product.run(&["--demo", "setup", "codex"]).stdout);
+        assert_eq!(product.run(&["pause"]).code, 0);
+
+        let mut bare = Command::new(&server.command);
+        bare.args(&server.args).env_clear().env("HOME", &home).envs(&server.env);
+        let mut client = Client::spawn(bare);
+        client.initialize("2025-11-25", json!({}));
+        let mut reason =
+            |device, action| client.call("bmahs_call", json!({ "device": device, "action": action }))["reason"].take();
+        assert_eq!(reason("demo-light", "on"), "policy");
+        assert_eq!(reason("demo-lock", "lock"), "paused");
+    }
+}

@@ -121,3 +121,39 @@ fn bluetooth_that_is_missing_is_a_problem_only_if_it_is_wanted() {
     let product = product.env("BMAHS_BLE_ADAPTER", "00:11:22:33:44:55");
     assert_says(&findings(&product, &[]), &["problem no-bluetooth-service"]);
 }
+
+#[test]
+fn each_rule_and_table_that_does_nothing_is_named() {
+    let door = Mock::new("door").edit(|hello| hello["name"] = "Front door".into());
+    let config = "tool_deny = ['dor', 'door__off', '*__factory_reset', 'room:hal']\n\
+        [devices.'Front door']\nroom = 'Hall'\n[devices.lamb]\nhidden = true\n[devices.door]\napprove = ['unlock', 'on']";
+    let product = Product::new(&[&door]).config(config);
+    product.token(&["kids", "--deny", "door__of,door__set"]);
+    let said = findings(&product, &["--dial"]);
+    let expected = [
+        "problem unmatched-rule: \"dor\" in tool_deny",
+        "note unmatched-rule: \"*__factory_reset\" in tool_deny",
+        "problem unmatched-rule: \"room:hal\"",
+        "problem unmatched-rule: [devices.\"Front door\"] goes by a name",
+        "problem unmatched-rule: [devices.\"lamb\"] fits no known device",
+        "problem unmatched-rule: \"unlock\" in approve under [devices.\"door\"]",
+        "problem unmatched-rule: \"door__of\" in --deny of the token kids",
+    ];
+    assert_says(&said, &expected);
+    assert_eq!(said.matches("unmatched-rule").count(), expected.len(), "{said}");
+    // Without --dial the door is not looked for, so no rule can be called wrong.
+    assert!(!findings(&product, &[]).contains("problem"));
+}
+
+#[test]
+fn a_store_that_was_set_aside_and_a_misnamed_config_file_are_problems() {
+    let product = Product::new(&[]).env("BMAHS_CONFIG", "");
+    std::fs::create_dir(product.state()).unwrap();
+    std::fs::write(product.state().join("ble.sqlite.damaged-1"), "").unwrap();
+    assert_says(&findings(&product, &[]), &["problem store-set-aside", "ble.sqlite.damaged-1"]);
+    if cfg!(target_os = "linux") {
+        std::fs::create_dir(product.home().join("bmahs-mcp")).unwrap();
+        std::fs::write(product.home().join("bmahs-mcp/config.toml.txt"), "").unwrap();
+        assert_says(&findings(&product, &[]), &["problem file-not-read", "config.toml.txt"]);
+    }
+}

@@ -117,3 +117,62 @@ fn a_mistake_in_a_devices_table_stops_start_up() {
         assert!(ran.code == 1 && ran.stderr.contains(said), "{}", ran.stderr);
     }
 }
+
+#[test]
+fn promise_7_a_rule_that_can_never_match_stops_start_up() {
+    let cases = [
+        ("tool_deny = ['*__unlock, *__open']", "quotes of its own"),
+        ("approve = ['unlock; open']", "quotes of its own"),
+        ("[devices.lamp]\nroom = 'Hall'\napprove = ['*__unlock']", "put `approve = [...]` at the top"),
+        ("[devices.lamp]\ndeny = ['door__unlock']", "put `tool_deny = [...]` at the top"),
+        ("[devices.lamp]\ndeny = ['room:hall']", "at the top"),
+        ("[devices.lamp]\ntool_deny = ['on']", "above the first [table]"),
+        ("tool_deny = ['']", "it is empty"),
+        ("tool_deny = ['room: ']", "names no room"),
+        ("tool_deny = ['__unlock']", "write `*__`"),
+        ("tool_deny = ['door__']", "write `__*`"),
+        ("tool_deny = ['tcp://10.0.0.5:9527']", "named by its id"),
+        ("[devices.'10.0.0.5:9527']\nhidden = true", "named by its id"),
+        ("tool_deny = ['*__release']", "always be released"),
+        ("approve = ['door__occupy']", "own operations"),
+    ];
+    for (config, said) in cases {
+        let ran = Product::new(&[]).config(config).run(&["--demo", "ctl", "demo-light", "on"]);
+        assert!(ran.code == 1 && ran.stderr.contains(said), "{config}: {}", ran.stderr);
+    }
+    let ran = Product::new(&[]).run(&["token", "add", "kids", "--deny", "door__"]);
+    assert!(ran.code == 1 && ran.stdout.is_empty() && ran.stderr.contains("can never match"), "{}", ran.stderr);
+}
+
+#[test]
+fn promise_7_a_rule_holds_with_stray_spaces_a_tool_name_or_a_comma_in_an_alias() {
+    let rules = [
+        "tool_deny = ['room: hall']",
+        "tool_deny = [' Room : hall __ on ']",
+        "tool_deny = ['door __ on']",
+        "tool_deny = ['Door, front']",
+        "tool_deny = ['Door [1]__on']",
+        "devices.'Door, front'.deny = ['on']",
+        "devices.door.deny = ['door__on']",
+        "devices.door.approve = ['Door, front__o*']",
+    ];
+    let door = Mock::new("door");
+    for rule in rules {
+        let config = format!("{rule}\ndevices.door.room = 'Hall'\ndevices.door.alias = ['Door, front', 'Door [1]']");
+        let result = Product::new(&[&door]).config(&config).run(&["ctl", "door", "on"]).json();
+        assert_eq!(result["code"], "gateway", "{rule}");
+    }
+    assert!(door.actions().is_empty());
+}
+
+#[test]
+fn a_room_that_no_device_has_is_answered_with_those_there_are() {
+    let (lamp, safe) = (Mock::new("lamp"), Mock::new("safe"));
+    let note = |config: &str| {
+        let config = format!("{config}\ndevices.safe = {{ room = 'Vault', hidden = true }}");
+        let mut client = Product::new(&[&lamp, &safe]).config(&config).expecting(1).serve();
+        client.ok("bmahs_devices", json!({ "room": "kitchen" }))["note"].as_str().unwrap().to_owned()
+    };
+    assert!(note("").contains("has set no rooms"));
+    assert!(note("devices.lamp.room = 'Hall'").ends_with("The rooms are: Hall."));
+}

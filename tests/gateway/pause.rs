@@ -91,3 +91,28 @@ fn a_gateway_can_be_paused_while_its_config_file_has_a_mistake() {
     assert_eq!(client.call("lamp__on", json!({}))["reason"], "paused");
     assert_eq!(product.run(&["resume"]).code, 1);
 }
+
+#[test]
+fn a_gateway_can_be_paused_however_its_config_file_was_saved() {
+    let lamp = Mock::new("lamp");
+    let sound = "state_dir = 'kept'\r\n";
+    let broken = [utf16(sound), [b"# K\xfcche\n", sound.as_bytes()].concat(), format!("{sound}[ble\n").into_bytes()];
+    for bytes in broken {
+        let product = Product::new(&[&lamp]).env("BMAHS_STATE_DIR", "").config(sound);
+        let mut client = product.serve();
+        std::fs::write(product.home().join("config.toml"), bytes).unwrap();
+        let ran = product.command(&["pause"]).env("BMAHS_MAX_TOOLS", "many").output().unwrap();
+        assert!(ran.status.success(), "{ran:?}");
+        assert_eq!(client.call("lamp__on", json!({}))["reason"], "paused");
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_pause_that_may_be_in_the_wrong_folder_is_made_and_not_called_done() {
+    let product = Product::new(&[]).env("BMAHS_STATE_DIR", "").config("state_dir = 'kept");
+    let ran = product.command(&["pause"]).env("XDG_STATE_HOME", product.home()).output().unwrap();
+    assert!(!ran.status.success() && ran.stdout.is_empty(), "{ran:?}");
+    assert!(String::from_utf8_lossy(&ran.stderr).contains("BMAHS_STATE_DIR"), "{ran:?}");
+    assert!(product.home().join("bmahs-mcp/paused").exists());
+}

@@ -1,5 +1,7 @@
 //! The config file and the variables.
 
+use std::{fs::File, process::Stdio};
+
 use crate::support::*;
 
 #[test]
@@ -49,4 +51,102 @@ fn a_tilde_is_the_home_folder_in_the_flag_as_in_the_variable() {
     for flag in [&[][..], &["--config", "~/config.toml"]] {
         assert_eq!(product.run(&[flag, &["--demo", "ctl", "demo-light", "on"]].concat()).json()["ok"], false);
     }
+}
+
+#[test]
+fn a_relative_path_in_the_file_starts_at_the_file_wherever_a_command_is_run() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]).env("BMAHS_STATE_DIR", "").config("state_dir = 'kept'");
+    let mut client = product.serve();
+    let elsewhere = tempfile::tempdir().unwrap();
+    assert!(product.command(&["pause"]).current_dir(&elsewhere).output().unwrap().status.success());
+    assert_eq!(client.call("lamp__on", json!({}))["reason"], "paused");
+    assert!(product.home().join("kept/paused").exists());
+    assert_eq!(elsewhere.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_file_from_windows_gets_a_message_that_names_the_cure() {
+    let product = Product::new(&[]);
+    let cases = [
+        (utf16("max_tools = 3"), "Save it as UTF-8"),
+        (b"# K\xfcche\nmax_tools = 3".to_vec(), "Save it as UTF-8"),
+        ([b"max_tools = 3\n", &utf16("audit = false")[2..]].concat(), "Save all of it as UTF-8"),
+        (br#"state_dir = "C:\Users\me\state""#.to_vec(), "single quotes"),
+        (br#"state_dir = "C:\My files""#.to_vec(), "single quotes"),
+        (br#"state_dir = "D:\temp\new""#.to_vec(), "single quotes"),
+    ];
+    for (bytes, cure) in cases {
+        std::fs::write(product.home().join("config.toml"), bytes).unwrap();
+        let ran = product.run(&["--demo", "ctl", "demo-light", "on"]);
+        assert!(ran.code == 1 && ran.stderr.contains("config.toml") && ran.stderr.contains(cure), "{}", ran.stderr);
+    }
+}
+
+#[cfg(feature = "ble")]
+#[test]
+fn a_profile_workflow_or_capture_in_utf_16_gets_the_same_cure() {
+    let product = Product::new(&[]).env("BMAHS_BLE", "sim");
+    let file = product.home().join("saved");
+    std::fs::write(&file, utf16("name: x")).unwrap();
+    let file = file.to_str().unwrap();
+    for args in [&["ble", "profile", "check", file][..], &["ble", "run", file], &["ble", "diff", file, file]] {
+        let ran = product.run(args);
+        let said = ran.stdout + &ran.stderr;
+        assert!(ran.code != 0 && said.contains("Save it as UTF-8"), "{args:?}: {said}");
+    }
+}
+
+#[cfg(feature = "ble")]
+#[test]
+fn promise_6_a_mistake_in_the_file_never_shows_a_key() {
+    const KEY: &str = "5ec2e75ec2e75ec2e75ec2e75ec2e7ab";
+    const TABLE: &str = "[ble.peripherals.'A4:C1:38:00:00:01']";
+    let product = Product::new(&[]).env("BMAHS_BLE", "sim");
+    let mistakes = [
+        format!("[ble.peripherals]\n'A4:C1:38:00:00:01' = '{KEY}'"),
+        "[ble.peripherals]\n'A4:C1:38:00:00:01' = 'hush'".to_owned(),
+        "[ble.peripherals]\n'A4:C1:38:00:00:01' = 987654".to_owned(),
+        format!("[ble]\nperipherals = '{KEY}'"),
+        format!("[ble.peripherals.'A4:C1:38:00:00:01={KEY}']"),
+        format!("{TABLE}\nkey = 98765498765498765498765498765498"),
+        format!("{TABLE}\nkey = {KEY}"),
+        format!("{TABLE}\n{KEY} = true"),
+        format!("{TABLE}\nread_every = '{KEY}'"),
+        format!("{TABLE}\nallow_writes = '{KEY}x'"),
+        format!("{TABLE}\nallow_pairing = '987654'"),
+        format!("{TABLE}\nprofile = '{KEY}'"),
+        format!("[devices]\nlamp = '{KEY}'"),
+        "http_token = 98765498765498765498765498765498".to_owned(),
+    ];
+    for text in mistakes {
+        product.rewrite_config(&text);
+        let ran = product.run(&["doctor", "--seconds", "0.1"]);
+        assert!(ran.code == 1 && ran.stdout.contains("PROBLEM"), "{text}\n{}", ran.stdout);
+        let said = (ran.stdout + &ran.stderr).replace(product.home().to_str().unwrap(), "");
+        assert!(["5ec2e7", "987654", "hush"].iter().all(|secret| !said.contains(secret)), "{text}\n{said}");
+    }
+}
+
+#[test]
+fn the_log_says_what_in_a_changed_file_has_no_effect() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]).env("BMAHS_APPROVE", "set").config("tool_deny = ['lamb']");
+    let log = product.home().join("log");
+    let mut command = product.command(&["serve"]);
+    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(File::create(&log).unwrap());
+    let mut gateway = command.spawn().unwrap();
+    let logs = |part: &str| eventually(part, || std::fs::read_to_string(&log).unwrap().contains(part));
+    logs("\"lamb\" in tool_deny fits no known device");
+
+    std::fs::write(product.home().join("config.toml"), utf16("tool_deny = ['lamp']")).unwrap();
+    logs("in PowerShell; it was not reloaded");
+    product.rewrite_config("max_tools = 3\napprove = ['on']\n[devices.lump]\nhidden = true");
+    logs("max_tools has changed in the file, and takes effect only after a restart");
+    logs("approve has changed in the file, but BMAHS_APPROVE beats it");
+    logs("[devices.\"lump\"] fits no known device");
+    std::fs::remove_file(product.home().join("config.toml")).unwrap();
+    logs("(os error 2); it was not reloaded");
+    drop(gateway.stdin.take());
+    assert!(gateway.wait().unwrap().success());
 }

@@ -1,6 +1,6 @@
 //! What the operator lets us write.
 
-use std::{collections::HashMap, fmt, str::FromStr};
+use std::{collections::HashMap, fmt, path::PathBuf, str::FromStr};
 
 use crate::radio::{Address, Characteristic, Error, Selector, Table};
 
@@ -20,6 +20,8 @@ pub struct Guard {
     pub raw: Grants,
     pub pairing: Grants,
     pub passkeys: HashMap<Address, Passkey>,
+    /// The config file, which a refusal names as the place for a grant.
+    pub file: Option<PathBuf>,
 }
 
 /// Whom one kind of right is given for.
@@ -44,12 +46,12 @@ pub enum Grant {
 impl Guard {
     /// Refuses, before any connection is made, a peripheral on which nothing may be written.
     pub fn check_peripheral(&self, address: Address) -> Result<(), Error> {
-        self.writes.remedy(address, WRITES).map_or(Ok(()), |remedy| Err(denied("to this peripheral", &remedy)))
+        if self.writes.has_any(address) { Ok(()) } else { Err(self.denied("to this peripheral", address, WRITES)) }
     }
 
     pub fn check(&self, address: Address, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
         self.check_peripheral(address)?;
-        self.writes.check_list(address, WRITES, table, characteristic)
+        self.check_list(&self.writes, address, WRITES, table, characteristic)
     }
 
     /// As [`Guard::check_peripheral`], for raw writes. A ban on typed writes is a ban on these too.
@@ -57,27 +59,63 @@ impl Guard {
         if self.writes.peripherals.contains_key(&address) {
             self.check_peripheral(address)?;
         }
-        self.raw.remedy(address, RAW_WRITES).map_or(Ok(()), |remedy| Err(denied("raw bytes to it", &remedy)))
+        if self.raw.has_any(address) { Ok(()) } else { Err(self.denied("raw bytes to it", address, RAW_WRITES)) }
     }
 
     /// A list of the characteristics for typed writes limits raw ones too.
     pub fn check_raw(&self, address: Address, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
         self.check_raw_peripheral(address)?;
-        self.writes.check_list(address, WRITES, table, characteristic)?;
-        self.raw.check_list(address, RAW_WRITES, table, characteristic)
+        self.check_list(&self.writes, address, WRITES, table, characteristic)?;
+        self.check_list(&self.raw, address, RAW_WRITES, table, characteristic)
     }
 
     /// A grant of some characteristics is none of pairing.
     pub fn check_pairing(&self, address: Address) -> Result<(), Error> {
-        let remedy = match self.pairing.peripherals.get(&address) {
-            Some(Grant::Only(_)) => Some(in_the_file(PAIRING)),
-            _ => self.pairing.remedy(address, PAIRING),
+        let is_granted = match self.pairing.peripherals.get(&address) {
+            Some(grant) => *grant == Grant::Whole,
+            None => self.pairing.everywhere,
         };
-        remedy.map_or(Ok(()), |remedy| {
-            Err(Error::Denied(format!(
-                "pairing and unpairing are not granted. Only the operator can grant them, {remedy}"
-            )))
-        })
+        if is_granted {
+            return Ok(());
+        }
+        Err(Error::Denied(format!(
+            "pairing and unpairing are not granted. Only the operator can grant them, with `{PAIRING} = true` {}",
+            self.place_of(address)
+        )))
+    }
+
+    /// Says where in the config file a peripheral's settings go.
+    pub fn place_of(&self, address: Address) -> String {
+        format!("under the line `[ble.peripherals.{}]` in {}", address.device_id(), self.file_name())
+    }
+
+    pub fn file_name(&self) -> String {
+        match &self.file {
+            Some(file) => file.display().to_string(),
+            None => "the config file".to_owned(),
+        }
+    }
+
+    /// Refuses a characteristic that the peripheral's list leaves out, if it has a list.
+    fn check_list(
+        &self,
+        grants: &Grants,
+        address: Address,
+        key: &str,
+        table: &Table,
+        wanted: &Characteristic,
+    ) -> Result<(), Error> {
+        match grants.peripherals.get(&address) {
+            Some(Grant::Only(granted)) if !granted.iter().any(|selector| table.find(selector) == Ok(wanted)) => {
+                let what = format!("to characteristic {}", table.selector(wanted));
+                Err(refusal(&what, &format!("by adding it to `{key}` {}", self.place_of(address))))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn denied(&self, what: &str, address: Address, key: &str) -> Error {
+        refusal(what, &format!("with `{key} = true` {}", self.place_of(address)))
     }
 }
 
@@ -87,22 +125,12 @@ impl Grants {
         self.peripherals.insert(address, grant);
     }
 
-    /// How the operator could give the right, if the peripheral lacks it.
-    fn remedy(&self, address: Address, key: &str) -> Option<String> {
+    /// Returns true if the right is given for the peripheral, or for some of its characteristics.
+    fn has_any(&self, address: Address) -> bool {
         match self.peripherals.get(&address) {
-            Some(Grant::Only(granted)) if granted.is_empty() => Some(in_the_file(key)),
-            None if !self.everywhere => Some(format!("with BMAHS_BLE_{}={}", key.to_uppercase(), address.device_id())),
-            _ => None,
-        }
-    }
-
-    /// Refuses a characteristic that the peripheral's list leaves out, if it has a list.
-    fn check_list(&self, address: Address, key: &str, table: &Table, wanted: &Characteristic) -> Result<(), Error> {
-        match self.peripherals.get(&address) {
-            Some(Grant::Only(granted)) if !granted.iter().any(|selector| table.find(selector) == Ok(wanted)) => {
-                Err(denied(&format!("to characteristic {}", table.selector(wanted)), &in_the_file(key)))
-            }
-            _ => Ok(()),
+            Some(Grant::Whole) => true,
+            Some(Grant::Only(granted)) => !granted.is_empty(),
+            None => self.everywhere,
         }
     }
 }
@@ -128,11 +156,7 @@ impl fmt::Debug for Passkey {
     }
 }
 
-fn in_the_file(key: &str) -> String {
-    format!("under {key} in the configuration file")
-}
-
-fn denied(what: &str, remedy: &str) -> Error {
+fn refusal(what: &str, remedy: &str) -> Error {
     Error::Denied(format!(
         "writing {what} is not granted, and nothing was sent. Only the operator can grant it, {remedy}"
     ))

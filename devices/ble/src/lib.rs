@@ -17,6 +17,7 @@ mod history;
 mod record;
 mod settings;
 mod store;
+mod text;
 mod yaml;
 
 pub mod adapter;

@@ -4,15 +4,17 @@ use std::{collections::HashSet, convert::Infallible, error::Error, process::Exit
 
 use bmahs_ble::radio::Address;
 use bmahs_device::{Context, Device, Events, Grants, Host, Progress, Publisher, async_trait, follow, stop_signal};
-use bmahs_protocol::{Call, DeviceId, Hello, Outcome};
-use futures_util::future::try_join_all;
+use bmahs_protocol::{Call, DeviceId, Hello, Outcome, common};
+use futures_util::{StreamExt, future::try_join_all};
 use parking_lot::Mutex;
 use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
 
 use super::{AGENT, Exit, Setup, output};
 use crate::{
     config::{self, ble::Radio},
     link::Peer,
+    policy::READ,
     registry::{Found, Route},
     session::{Args, Intent, Session, Terms},
     text,
@@ -20,6 +22,10 @@ use crate::{
 
 /// How often a peripheral that has not been heard is asked for again, which lets it in past any limit.
 const ASK_AGAIN: Duration = Duration::from_secs(60);
+/// How long the calls under way get to end and be recorded, once the bridge is stopped.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
+/// In bytes, of the name that a caller gives itself.
+const MAX_AGENT: usize = 100;
 
 #[derive(clap::Args)]
 pub struct Bridge {
@@ -43,6 +49,7 @@ struct Publishing {
     via: String,
     allow_control: bool,
     published: Mutex<HashSet<DeviceId>>,
+    calls: TaskTracker,
 }
 
 /// A peripheral as the LAN sees it. Its calls take the same path as any other, through the operator's policy.
@@ -52,6 +59,7 @@ struct Relay {
     inner: Arc<Host>,
     via: String,
     allow_control: bool,
+    calls: TaskTracker,
 }
 
 impl Bridge {
@@ -69,6 +77,7 @@ impl Bridge {
             via: self.via.unwrap_or_else(config::host_name).to_lowercase(),
             allow_control: self.allow_control,
             published: Mutex::default(),
+            calls: TaskTracker::new(),
         };
         let ports = (0..).map(|offset| self.port.map_or(0, |first| first.saturating_add(offset)));
         let each = self.devices.iter().zip(ports).map(|(wanted, port)| publishing.follow(wanted, port));
@@ -77,13 +86,15 @@ impl Bridge {
             () = stop => Ok(ExitCode::SUCCESS),
         };
         publishing.session.close().await;
+        publishing.calls.close();
+        _ = timeout(SHUTDOWN_TIMEOUT, publishing.calls.wait()).await;
         tokio::join!(publishing.publisher.stop(), gateway.stop());
         exit
     }
 }
 
 impl Publishing {
-    /// Keeps a peripheral on the LAN whenever it is a device here.
+    /// Keeps a peripheral on the LAN whenever it is a device here, and policy lets it be known.
     async fn follow(&self, wanted: &str, port: u16) -> Result<Infallible, Box<dyn Error>> {
         let mut wanted = wanted.to_owned();
         loop {
@@ -97,34 +108,61 @@ impl Publishing {
             if !self.published.lock().insert(peer.id.clone()) {
                 return Err(format!("{wanted} is named twice").into());
             }
-            let (mut changes, gone) = (inner.changes(), peer.link.gone.clone());
-            let (session, via, allow_control) = (self.session.clone(), self.via.clone(), self.allow_control);
-            let host = Host::new(Relay { session, peer, inner, via, allow_control });
+            let mut changes = inner.changes();
+            let mut settings = self.session.gateway.settings();
+            let host = Host::new(Relay {
+                session: self.session.clone(),
+                peer: peer.clone(),
+                inner,
+                via: self.via.clone(),
+                allow_control: self.allow_control,
+                calls: self.calls.clone(),
+            });
             let published = self.publisher.publish(host.clone(), port);
             let (address, withdraw) = published.map_err(|error| format!("cannot listen on port {port}: {error}"))?;
             output::line(format_args!("{} {address}", host.hello().id()));
-            while let Some(Ok(())) = gone.run_until_cancelled(changes.changed()).await {
+            while self.may_publish(&peer.id) {
                 host.refresh();
+                tokio::select! {
+                    () = peer.link.gone.cancelled() => break,
+                    Ok(()) = changes.changed() => {}
+                    Ok(()) = settings.changed() => {}
+                }
             }
             withdraw.cancel();
             self.published.lock().remove(&*wanted);
         }
     }
 
+    /// Anyone who connects is sent the hello, which is what `describe` tells.
+    fn may_publish(&self, id: &str) -> bool {
+        self.session.policy.permits(id, common::DESCRIBE)
+    }
+
     /// Waits for as long as it takes, since a sensor may sleep for hours.
     async fn find(&self, wanted: &str) -> Result<Peer, String> {
-        let (gateway, mut has_said) = (&self.session.gateway, false);
-        let is_known = || (!matches!(gateway.registry().find(wanted), Found::Nothing)).then_some(());
+        let gateway = &self.session.gateway;
+        let is_there = || match gateway.registry().find(wanted) {
+            Found::ById(entry) | Found::ByName(entry) => self.may_publish(entry.id()).then_some(()),
+            Found::Several(_) => Some(()),
+            Found::Nothing => None,
+        };
+        let mut has_said = false;
         loop {
             match self.session.resolve(wanted, &self.session.context(Progress::default())).await {
-                Ok(peer) => return Ok(peer),
+                Ok(peer) if self.may_publish(&peer.id) => return Ok(peer),
                 Err(failure) if matches!(gateway.registry().find(wanted), Found::Several(_)) => {
                     return Err(format!("{} {}", failure.message, failure.extra["candidates"]));
                 }
-                Err(_) if std::mem::replace(&mut has_said, true) => {}
-                Err(_) => output::note(text::plain(&format!("{wanted:?} has not been heard yet; still listening."))),
+                _ if has_said => {}
+                _ => {
+                    let is_known = !matches!(gateway.registry().find(wanted), Found::Nothing);
+                    let why = if is_known { "is denied by your policy" } else { "has not been heard yet" };
+                    output::note(text::plain(&format!("{wanted:?} {why}; still listening.")));
+                    has_said = true;
+                }
             }
-            _ = timeout(ASK_AGAIN, gateway.until(is_known)).await;
+            _ = timeout(ASK_AGAIN, gateway.until(is_there)).await;
         }
     }
 }
@@ -151,17 +189,43 @@ impl Device for Relay {
     async fn call(&self, call: Call, context: Context) -> Outcome {
         let (grants, intent) =
             if self.allow_control { (Grants::Operator, Intent::Any) } else { (Grants::Network, Intent::OnlyRead) };
-        let context = Context { grants, ..context };
-        self.session.call(&self.peer, call.action(), Args::Json(call.args()), intent, &context).await.outcome
+        // A caller names itself, so the prefix keeps it from passing for the operator in the audit trail.
+        let owner = format!("lan:{}", text::brief(&context.owner, MAX_AGENT));
+        let caller = Session::new(&self.session.gateway, &owner, Terms::default());
+        let context = Context { owner: caller.owner.clone(), grants, ..context };
+        let _running = self.calls.token();
+        let report = caller.call(&self.peer, call.action(), Args::Json(call.args()), intent, &context).await;
+        caller.close().await;
+        report.outcome.map_err(|mut failure| {
+            // A refusal names the config file, and the LAN has no business with this machine's paths.
+            if let Some(source) = &self.session.gateway.config.source {
+                let file = source.file.display().to_string();
+                failure.message = failure.message.replace(&file, "the bridge's config file");
+            }
+            failure
+        })
     }
 
-    /// Events carry readings, so they are relayed only where `read` is.
+    /// Events carry readings, so each is relayed only if `read` is allowed at that moment.
     fn events(&self) -> Option<Events> {
-        self.session.policy.permits(&self.peer.id, "read").then(|| follow(self.inner.events()))
+        let policy = self.session.policy.clone();
+        let id = self.peer.id.clone();
+        Some(follow(self.inner.events()).filter(move |_| std::future::ready(policy.permits(&id, READ))).boxed())
     }
 
+    /// Listening may keep a link open, which is of no use while the events are held back.
     async fn listen(&self) {
-        let _listener = self.inner.listen();
-        std::future::pending().await
+        let mut settings = self.session.gateway.settings();
+        let mut listener = None;
+        loop {
+            if self.session.policy.permits(&self.peer.id, READ) {
+                listener.get_or_insert_with(|| self.inner.listen());
+            } else {
+                listener = None;
+            }
+            if settings.changed().await.is_err() {
+                return;
+            }
+        }
     }
 }

@@ -1,6 +1,11 @@
 //! `setup`: what to give an MCP client, so that it starts this program.
 
-use std::{borrow::Cow, error::Error, path::Path, process::ExitCode};
+use std::{
+    borrow::Cow,
+    error::Error,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use bmahs_protocol::{Fields, fields};
 use clap::ValueEnum;
@@ -9,7 +14,7 @@ use serde_json::json;
 use super::{Exit, Setup, output};
 use crate::{
     access::Secret,
-    config::{Config, given_variables},
+    config::{Config, FILE_NAME, given_variables, is_variable_set},
     text,
 };
 
@@ -59,9 +64,12 @@ impl Clients {
 
     fn launch(&self, setup: &Setup) -> Result<Launch, Box<dyn Error>> {
         let mut launch = Launch { command: path(&std::env::current_exe()?)?, args: Vec::new(), env: Vec::new() };
-        let usual = Config::dir().map(|dir| dir.join("config.toml"));
+        let usual = Config::dir().map(|dir| dir.join(FILE_NAME));
         if let Some(source) = setup.config.source.as_ref().filter(|source| Some(&source.file) != usual.as_ref()) {
             launch.args.extend(["--config".into(), path(&source.file)?]);
+        }
+        if let Some(folder) = moved_folder(dirs::config_dir(), ".config") {
+            launch.env.push(("XDG_CONFIG_HOME", path(&folder)?));
         }
         launch.args.extend(setup.demo.then(|| "--demo".into()));
         match &setup.gateway {
@@ -74,7 +82,7 @@ impl Clients {
                 }
             }
             None if self.token.is_some() => return Err("--token goes with --gateway URL".into()),
-            None => {}
+            None => launch.env.extend(state_variable(&setup.config)?),
         }
         Ok(launch)
     }
@@ -85,6 +93,12 @@ impl Client {
         match self {
             Self::ClaudeCode if cfg!(windows) => "Run this in PowerShell:",
             Self::ClaudeCode => "Run this:",
+            // The packaged app reads a copy in its own folder, and its button "Edit Config" may open the other file.
+            Self::ClaudeDesktop if cfg!(windows) => {
+                "Merge this into claude_desktop_config.json, and restart Claude. The file is in \
+                 %LOCALAPPDATA%\\Packages\\Claude_*\\LocalCache\\Roaming\\Claude if that folder exists, and \
+                 otherwise in %APPDATA%\\Claude:"
+            }
             Self::ClaudeDesktop => {
                 "Merge this into claude_desktop_config.json (Settings > Developer > Edit Config), and restart Claude:"
             }
@@ -119,6 +133,26 @@ impl Launch {
         let rest = ["--scope", "user", SERVER, "--", &self.command].into_iter().chain(self.args.iter().map(|it| &**it));
         ["claude", "mcp", "add"].map(Cow::from).into_iter().chain(env).chain(rest.map(Cow::from))
     }
+}
+
+/// Returns the variable that leads a gateway to this shell's state folder, and so to its pause, if it needs one.
+fn state_variable(config: &Config) -> Result<Option<(&'static str, String)>, Box<dyn Error>> {
+    if is_variable_set("state_dir") {
+        // A demo stores nothing there, but obeys the pause.
+        let folder = config.real_state.clone().map_or_else(|| config.state(), Ok)?;
+        return Ok(Some(("BMAHS_STATE_DIR", path(&folder)?)));
+    }
+    match moved_folder(dirs::state_dir(), ".local/state") {
+        Some(folder) => Ok(Some(("XDG_STATE_HOME", path(&folder)?))),
+        None => Ok(None),
+    }
+}
+
+/// Returns `folder` if an `XDG_` variable has moved it from its place in the home folder. Many clients start a server
+/// without those variables, and it would then find neither the policy nor the pause.
+fn moved_folder(folder: Option<PathBuf>, in_home: &str) -> Option<PathBuf> {
+    let usual = dirs::home_dir().map(|home| home.join(in_home));
+    if cfg!(any(windows, target_os = "macos")) || folder == usual { None } else { folder }
 }
 
 /// A path that means the same to a client, wherever that runs it from.

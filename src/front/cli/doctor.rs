@@ -54,6 +54,7 @@ impl Doctor {
             findings.push(Topic::Settings.note(Cause::Demo, "The demo stores nothing, and uses no network"));
         } else {
             findings.push(doctor::state(&setup.config));
+            findings.extend(doctor::set_aside(&setup.config));
             match &lan {
                 Ok(lan) => findings.extend(doctor::interfaces(&lan.borrow(), &setup.config)),
                 Err(error) => findings.push(Topic::Interfaces.problem(Cause::NoNetwork, error)),
@@ -61,6 +62,7 @@ impl Doctor {
             let off = || Topic::Multicast.note(Cause::DiscoveryOff, "It is turned off, and so is mDNS");
             findings.extend((!setup.config.discovery).then(off));
         }
+        let is_partial = setup.demo || (is_quiet && !setup.config.static_devices.is_empty());
         if is_quiet {
             let skipped = |address| Topic::Static.note(Cause::NotDialled, format_args!("{address} was not tried"));
             findings.extend(setup.config.static_devices.iter().map(skipped));
@@ -91,6 +93,7 @@ impl Doctor {
         let (on_lan, on_air) = tokio::join!(on_lan, on_air);
         findings.extend(on_lan.into_iter().chain(on_air));
         findings.extend(doctor::found(&session, if is_quiet { Status::Note } else { Status::Problem }).await);
+        findings.extend(doctor::unmatched(&gateway, if is_partial { Status::Note } else { Status::Problem }));
         session.close().await;
         gateway.stop().await;
         findings

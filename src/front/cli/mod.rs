@@ -126,9 +126,14 @@ pub fn command() -> clap::Command {
 
 fn run(mut cli: Cli) -> Exit {
     cli.demo |= matches!(cli.command, Some(Command::Demo(_)));
+    let mut doubt = None;
     let mut config = match (Config::load(cli.config.as_deref()), &mut cli.command) {
         (Err(error), Some(Command::Doctor(doctor))) => doctor.despite(error),
-        (Err(_), Some(Command::Pause)) => Config::only_state(cli.config.as_deref())?,
+        (Err(_), Some(Command::Pause)) => {
+            let salvaged = Config::salvage(cli.config.as_deref());
+            doubt = salvaged.doubt;
+            salvaged.config
+        }
         (loaded, _) => loaded?,
     };
     // clap sees no conflict between a flag before the command and one after it.
@@ -163,8 +168,8 @@ fn run(mut cli: Cli) -> Exit {
             Command::Doctor(doctor) => doctor.run(setup).await,
             Command::Discover(discover) => discover.run(setup).await,
             Command::Ctl(ctl) => ctl.run(setup).await,
-            Command::Pause => pause::run(&setup, true).await,
-            Command::Resume => pause::run(&setup, false).await,
+            Command::Pause => pause::run(&setup, true, doubt).await,
+            Command::Resume => pause::run(&setup, false, doubt).await,
             Command::Audit(audit) => audit.run(setup).await,
             Command::Check(check) => check.run(setup).await,
             Command::Simulate(simulate) => simulate.run(setup).await,

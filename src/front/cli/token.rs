@@ -11,7 +11,7 @@ use bmahs_protocol::{Fields, fields};
 use super::{Exit, Setup, output};
 use crate::{
     access::{Grants, Named, Store, Tokens},
-    config::Setting,
+    config::{Glob, Setting, check_pattern},
     text,
 };
 
@@ -55,6 +55,12 @@ impl Token {
         let (tokens, grants) = (Store::<Tokens>::new(&dir), Store::<Grants>::new(&dir));
         match self {
             Self::Add { name, read_only, allow, deny, operator } => {
+                for (list, patterns) in [("--allow", &allow), ("--deny", &deny)] {
+                    for pattern in patterns.iter().flatten() {
+                        check_pattern(list, &Glob::from_text(pattern)?, &setup.config.devices)
+                            .map_err(|problem| format!("{list}: {problem}"))?;
+                    }
+                }
                 let secret = tokens.update(|tokens| match operator {
                     true => tokens.add_operator(&name),
                     false => tokens.add(&name, read_only, allow.concat(), deny.concat()),

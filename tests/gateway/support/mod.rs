@@ -79,6 +79,8 @@ impl Product {
         }
         command.args(args).env("BMAHS_DISCOVERY", "off").env("BMAHS_BLE", "off").env("XDG_CONFIG_HOME", self.home());
         command.env("BMAHS_STATE_DIR", self.state()).env("BMAHS_CONFIG", self.home().join("config.toml"));
+        // No test may reach a gateway that happens to run on the usual port.
+        command.env("BMAHS_HTTP_PORT", "0");
         command.envs(self.env.iter().cloned()).stdin(Stdio::null());
         command
     }
@@ -124,4 +126,9 @@ pub fn eventually(what: &str, mut check: impl FnMut() -> bool) {
 pub fn signal(process: u32, name: &str) {
     let script = format!("kill -s {name} {process}");
     assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
+}
+
+/// Returns `text` as PowerShell 5 saves it.
+pub fn utf16(text: &str) -> Vec<u8> {
+    format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
 }

@@ -63,7 +63,7 @@ pub fn hello(state: &State, guard: &Guard) -> Hello {
     operations.extend(writable(state).map(write));
 
     let id = state.record.address.device_id();
-    let constraint =
+    let constraint: String =
         match (operations.iter().all(|operation| operation.read_only), guard.check_peripheral(state.record.address)) {
             (true, _) => "It needs no occupying. Each reading says how old it is.".into(),
             (false, _) if profile.is_some_and(|profile| profile.is_draft()) => {
@@ -72,7 +72,7 @@ pub fn hello(state: &State, guard: &Guard) -> Hello {
             (false, Ok(())) => {
                 "Each control is sent once; after outcome-unknown, read or ask before repeating it.".into()
             }
-            (false, Err(_)) => format!("Controls are refused until the operator sets BMAHS_BLE_ALLOW_WRITES={id}."),
+            (false, Err(_)) => "Controls are refused until the operator grants writes to it.".into(),
         };
     let mut hello = Hello::new(&id, kind, name(state), summary);
     hello.security.notes = "Reached over Bluetooth LE. Nothing is written to it without the operator's grant.".into();

@@ -25,7 +25,7 @@ pub fn read(mut input: impl BufRead) -> Result<Capture, Flaw> {
     for number in 1.. {
         line.clear();
         let length = input.by_ref().take(MAX_LINE as u64 + 1).read_line(&mut line);
-        let taken = match length.map_err(|error| (Some(number), error.to_string()))? {
+        let taken = match length.map_err(|error| (Some(number), crate::text::unreadable(&error)))? {
             0 => break,
             1..=MAX_LINE => reader.take(line.trim_start_matches('\u{feff}').trim_ascii()),
             _ => Err(format!("the line is longer than {} MiB", MAX_LINE >> 20)),

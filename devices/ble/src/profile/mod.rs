@@ -98,7 +98,9 @@ impl Profile {
         if read.map_err(|error| ProfileError::whole(file, error))? as u64 > MAX_FILE {
             return Err(ProfileError::whole(file, TOO_LARGE));
         }
-        Self::parse(file, &io::read_to_string(&*bytes).map_err(|error| ProfileError::whole(file, error))?)
+        let text =
+            io::read_to_string(&*bytes).map_err(|error| ProfileError::whole(file, crate::text::unreadable(&error)))?;
+        Self::parse(file, &text)
     }
 
     pub fn text(&self) -> &str {

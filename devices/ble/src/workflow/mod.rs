@@ -89,7 +89,7 @@ impl Workflow {
         let parsed = match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text)) {
             Ok(length) if length as u64 > MAX_BYTES => Err((None, "it is larger than 1 MiB".into())),
             Ok(_) => file::parse(&text, overrides),
-            Err(error) => Err((None, error.to_string())),
+            Err(error) => Err((None, crate::text::unreadable(&error))),
         };
         parsed.map_err(|flaw| flawed("workflow", path, flaw))
     }

@@ -1,0 +1,94 @@
+//! Saying what is wrong with a setting, and how to mend it, without showing a secret.
+
+use std::{io, path::Path};
+
+use super::{Config, Source};
+
+/// Text that is pasted from a page or a chat often has these, and the library's words would mislead.
+const MARKS: [(&str, &str); 4] =
+    [("\u{a0}", "a no-break space"), ("“", "curly quotes"), ("‘", "curly quotes"), ("```", "a Markdown fence")];
+pub(super) const BACKSLASHES: &str =
+    r"between double quotes a backslash begins an escape, so put a Windows path in single quotes, as in 'C:\Users\me'";
+/// The shortest key has this many characters, and a PIN this many digits.
+const KEY_LENGTH: usize = 24;
+const PIN_DIGITS: usize = 6;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{place}: {problem}")]
+pub struct ConfigError {
+    pub place: String,
+    pub problem: String,
+}
+
+impl ConfigError {
+    pub(super) fn unreadable(file: &Path, error: &io::Error) -> Self {
+        let problem = match error.kind() {
+            io::ErrorKind::InvalidData => "it is not UTF-8 text. Save it as UTF-8, with Save As in Notepad or with \
+                                           `Set-Content -Encoding utf8` in PowerShell"
+                .to_owned(),
+            _ => error.to_string(),
+        };
+        Self { place: file.display().to_string(), problem }
+    }
+
+    /// The library's own report is not used, since it quotes the line.
+    pub(super) fn in_toml(source: &Source, error: &toml::de::Error) -> Self {
+        let start = error.span().map_or(0, |span| span.start);
+        let number = source.text.bytes().take(start).filter(|byte| *byte == b'\n').count() + 1;
+        let line = source.text.lines().nth(number - 1).unwrap_or_default();
+        let mut problem = without_secrets(error.message());
+        if let Some(hint) = hint(line, error.message()) {
+            problem = format!("{problem}; {hint}");
+        }
+        Self { place: format!("{}, line {number}", source.file.display()), problem }
+    }
+}
+
+fn hint(line: &str, message: &str) -> Option<String> {
+    if let Some((_, name)) = MARKS.iter().find(|(mark, _)| line.contains(mark)) {
+        return Some(format!("the line has {name}"));
+    }
+    if line.contains('\0') {
+        return Some("part of the file is UTF-16, as PowerShell's `>>` writes it. Save all of it as UTF-8".into());
+    }
+    if line.contains('\\') && line.contains('"') && (message.contains("escape") || message.contains("unicode")) {
+        return Some(BACKSLASHES.into());
+    }
+    if message.contains("expected struct Peripheral") {
+        return Some("each peripheral has a table: [ble.peripherals.\"ADDRESS\"], with key = \"...\" below it".into());
+    }
+    let key = message.strip_prefix("unknown field `")?.split('`').next()?;
+    if Config::keys().any(|known| known.name == key) {
+        return Some(format!("`{key}` belongs at the top of the file, above the first [table]"));
+    }
+    let key = key.strip_prefix("ble_")?;
+    Some(format!("the file has Bluetooth's settings under a line [ble], where this one would be `{key}`"))
+}
+
+/// Hides the values that a message quotes if they could be a key or a PIN, which a slip can put under any setting.
+pub fn without_secrets(message: &str) -> String {
+    // serde quotes a value of the wrong type, whatever it is.
+    if let Some(rest) = message.strip_prefix("invalid type: ")
+        && let Some((found, expected)) = rest.rsplit_once(", expected ")
+    {
+        let kind = found.split(['"', '`']).next().unwrap_or_default().trim();
+        return match expected {
+            _ if expected.starts_with("struct ") || expected == "a map" => format!("expected a table, not this {kind}"),
+            _ => format!("this {kind} cannot be used here; if it is a key or a token, put it in quotes"),
+        };
+    }
+    let mut shown = String::new();
+    let mut rest = message;
+    while let Some(start) = rest.find(['"', '`']) {
+        let (before, quoted) = rest.split_at(start + 1);
+        let quote = &before[start..];
+        // A quoted value may hold quotes of its own, and is the only thing between double quotes in its message.
+        let end = if quote == "\"" { quoted.rfind(quote) } else { quoted.find(quote) };
+        let Some(end) = end else { break };
+        let value = &quoted[..end];
+        let may_be_secret = value.len() >= KEY_LENGTH || value.bytes().filter(u8::is_ascii_digit).count() >= PIN_DIGITS;
+        shown.extend([before, if may_be_secret { "[hidden]" } else { value }, quote]);
+        rest = &quoted[end + 1..];
+    }
+    shown + rest
+}

@@ -1,0 +1,30 @@
+//! The operator's rules, held against the devices that were found.
+
+use super::{Cause, Finding, Status, Topic};
+use crate::{
+    access::{Store, Tokens},
+    gateway::Gateway,
+    policy::unmatched::{Known, Unmatched},
+};
+
+/// Names each rule and table that does nothing. `status` is lower if some devices were not looked for.
+pub fn unmatched(gateway: &Gateway, status: Status) -> Vec<Finding> {
+    let (hellos, own_names) = gateway.described();
+    let known = Known::new(&gateway.config, &own_names, &hellos);
+    let mut unmatched = known.in_settings();
+    // Tokens that cannot be read are reported with the state.
+    if let Ok(folder) = gateway.config.state()
+        && let Ok(Some(tokens)) = Store::<Tokens>::new(&folder).read()
+    {
+        for token in &tokens.tokens {
+            if let Ok(rights) = token.rights() {
+                unmatched.extend(known.in_token(&token.name, &rights));
+            }
+        }
+    }
+    let finding = |rule: &Unmatched| match rule {
+        Unmatched::Pattern { is_general: true, .. } => Topic::Rules.note(Cause::UnmatchedRule, rule),
+        _ => Topic::Rules.fault(status, Cause::UnmatchedRule, rule),
+    };
+    unmatched.iter().map(finding).collect()
+}

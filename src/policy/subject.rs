@@ -1,0 +1,162 @@
+//! Which patterns and tables of the config file fit a device.
+
+use std::cell::OnceCell;
+
+use super::OwnNames;
+use crate::{
+    config::{
+        Glob,
+        devices::{Device, Devices, address_spellings},
+    },
+    names,
+};
+
+/// What a rule does to whatever it fits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effect {
+    /// It goes only by the id, the address and what the operator calls the device.
+    Grants,
+    /// It also goes by what the device calls itself, since no device gains by a restriction.
+    Restricts,
+}
+
+/// A device, under every name that a rule can give it. The names are worked out only if some rule needs them.
+pub(super) struct Subject<'a> {
+    id: &'a str,
+    devices: &'a Devices,
+    own_names: &'a OwnNames,
+    /// A name that the registry may not have, from a hello or an advertisement that the caller holds.
+    heard_name: Option<&'a str>,
+    trusted: OnceCell<Vec<String>>,
+    claimed: OnceCell<Vec<String>>,
+    tables: OnceCell<Vec<&'a Device>>,
+}
+
+/// One action of a [`Subject`].
+pub(super) struct Action<'s, 'a> {
+    subject: &'s Subject<'a>,
+    name: &'s str,
+    spellings: OnceCell<[String; 5]>,
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(devices: &'a Devices, own_names: &'a OwnNames, id: &'a str, heard_name: Option<&'a str>) -> Self {
+        Self {
+            id,
+            devices,
+            own_names,
+            heard_name,
+            trusted: OnceCell::new(),
+            claimed: OnceCell::new(),
+            tables: OnceCell::new(),
+        }
+    }
+
+    pub fn action<'s>(&'s self, name: &'s str) -> Action<'s, 'a> {
+        Action { subject: self, name, spellings: OnceCell::new() }
+    }
+
+    /// Returns the table under its id or address, which alone can grant it anything.
+    pub fn table(&self) -> Option<&'a Device> {
+        self.devices.get(self.id)
+    }
+
+    /// Returns the tables under any of its names. The restrictions of all of them hold.
+    pub fn tables(&self) -> &[&'a Device] {
+        if self.devices.is_empty() {
+            return &[];
+        }
+        self.tables.get_or_init(|| {
+            let names = self.trusted_names().iter().chain(self.claimed_names());
+            let named = names.filter_map(|name| self.devices.under(name));
+            self.table().into_iter().chain(named).collect()
+        })
+    }
+
+    pub fn is_hidden(&self) -> bool {
+        self.tables().iter().any(|table| table.hidden)
+    }
+
+    /// Returns its address and the operator's names for it.
+    fn trusted_names(&self) -> &[String] {
+        self.trusted.get_or_init(|| {
+            let mut names = address_spellings(self.id);
+            if let Some(table) = self.table() {
+                names.extend(table.alias.iter().cloned());
+            }
+            names.extend(self.devices.peripheral_name(self.id).map(str::to_owned));
+            names
+        })
+    }
+
+    /// Returns the names that only the device vouches for.
+    fn claimed_names(&self) -> &[String] {
+        self.claimed.get_or_init(|| {
+            let mut names = self.own_names.of(self.id);
+            names.extend(self.heard_name.map(|name| name.trim().to_owned()));
+            names.retain(|name| !name.is_empty());
+            // A bridge publishes a peripheral under an id that begins with the peripheral's own.
+            if let Some((peripheral, _)) = self.id.split_once("-via-") {
+                names.extend(address_spellings(peripheral));
+            }
+            names
+        })
+    }
+}
+
+impl Action<'_, '_> {
+    pub fn is_in(&self, globs: &[Glob], effect: Effect) -> bool {
+        globs.iter().any(|glob| self.fits(glob, effect))
+    }
+
+    /// Returns true if a list in one of the device's own tables has this action.
+    pub fn is_in_table_list(&self, globs: &[Glob], effect: Effect) -> bool {
+        globs.iter().any(|glob| {
+            glob.matches(self.name)
+                || glob.matches(&names::portable(self.name))
+                || (glob.names_device() && self.fits(glob, effect))
+        })
+    }
+
+    pub fn fits(&self, glob: &Glob, effect: Effect) -> bool {
+        let subject = self.subject;
+        let own_table = subject.table();
+        let tables = match effect {
+            Effect::Grants => own_table.as_slice(),
+            Effect::Restricts => subject.tables(),
+        };
+        if glob.is_room() {
+            let mut rooms = tables.iter().filter_map(|table| table.room.as_deref()).map(Glob::room_name);
+            return rooms.any(|room| glob.matches(&room) || self.fits_under(glob, &room));
+        }
+        // A device is named only in full, or `*on` would take in every operation of the device `neon`.
+        let fits_name = |name: &String| glob.spells(name) || self.fits_under(glob, name);
+        let spellings = self.spellings.get_or_init(|| names::spellings(subject.id, self.name));
+        if glob.spells(subject.id)
+            || spellings.iter().any(|spelling| glob.matches(spelling))
+            || tables.iter().flat_map(|table| &table.alias).any(fits_name)
+        {
+            return true;
+        }
+        let claimed = match effect {
+            Effect::Grants => &[],
+            Effect::Restricts => subject.claimed_names(),
+        };
+        // A pattern such as `set*` is meant for actions, and must not take in a device that is called "Settee lamp".
+        let is_for_names = glob.names_device() || glob.as_str().contains([' ', ':']);
+        subject
+            .trusted_names()
+            .iter()
+            .chain(claimed)
+            .any(|name| glob.spells(name) || (is_for_names && (glob.matches(name) || self.fits_under(glob, name))))
+    }
+
+    /// Returns true if the pattern fits `DEVICE__ACTION`.
+    fn fits_under(&self, glob: &Glob, device: &str) -> bool {
+        [self.name, &names::portable(self.name)].iter().any(|action| {
+            let whole = format!("{device}__{action}");
+            // A name may have brackets, which a pattern would take for a set.
+            glob.matches(&whole) || glob.spells(&whole)
+        })
+    }
+}
