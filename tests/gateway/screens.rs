@@ -66,7 +66,10 @@ fn promise_9_an_id_cannot_steer_a_screenshot_out_of_its_folder() {
     let panel = panel("../../x", "127.0.0.1", 3, b"abc".into());
     let product = Product::new(&[&panel]);
     let (result, image) = screenshot(&mut product.serve(), json!({ "device": "../../x" }));
-    assert_eq!(Path::new(result["saved_to"].as_str().unwrap()).parent().unwrap(), product.state().join("captures"));
+    assert_eq!(
+        Path::new(result["saved_to"].as_str().unwrap()).parent().unwrap(),
+        product.state().join("captures").join("screenshots")
+    );
     assert!(image.is_none(), "what is no JPEG must not reach a model's API");
 }
 

@@ -174,6 +174,30 @@ fn each_leg_closes_when_the_other_does() {
 }
 
 #[test]
+fn a_slow_sink_that_talks_back_gets_the_end_of_a_file_and_the_stream_lasts_until_then() {
+    let (mic, amp) = pair();
+    let product = Product::new(&[&mic.mock, &amp.mock]);
+    let mut client = product.serve();
+    client.ok("bmahs_stream", connect("mic", &["amp"]));
+    let sent = noise(1 << 20);
+    let (mut source, mut sink) = (mic.socket(), amp.socket());
+    let mut played = Vec::new();
+    thread::scope(|scope| {
+        let sent = &sent;
+        scope.spawn(move || source.write_all(sent).unwrap());
+        while (&sink).take(16 << 10).read_to_end(&mut played).unwrap() > 0 {
+            assert_eq!(list(&mut client).len(), 1, "it ended after {} bytes", played.len());
+            sink.write_all(b".").unwrap();
+            // This is the pace of a device that plays what it reads.
+            thread::sleep(std::time::Duration::from_millis(60));
+        }
+    });
+    assert!(played == sent);
+    drop(sink);
+    assert_eq!(ended(&mut client)["reason"], "the source closed");
+}
+
+#[test]
 fn promise_8_a_stuck_sink_is_cut_off_and_the_other_gets_every_byte() {
     let ((mic, amp), stuck) = (pair(), End::new("stuck", "input", pcm(8000)));
     let product = Product::new(&[&mic.mock, &amp.mock, &stuck.mock]);

@@ -176,6 +176,21 @@ def test_promise_2_a_device_that_is_killed_in_a_call_is_used_afresh_when_it_is_b
     assert near.run(binary, "ctl", "demo-lock", "lock").returncode == 0
 
 
+def test_a_relay_ends_within_a_minute_of_its_static_source_losing_power(binary, lossy):
+    near, far, wire = lossy
+    ports = {}
+    for host in near, far:
+        lines = Lines(host.start(binary, "simulate", env={"BMAHS_DISCOVERY": "on"}).stdout)
+        ports[host] = {name: address.rpartition(":")[2] for name, address in (lines.next().split() for _ in range(8))}
+    static = f"tcp://{far.address}:{ports[far]['demo-microphone']},tcp://127.0.0.1:{ports[near]['demo-speaker']}"
+    gateway = Gateway(near, binary, {"BMAHS_DISCOVERY": "off", "BMAHS_STATIC_DEVICES": static})
+    succeeds(gateway, "bmahs_stream", action="connect", to=["demo-speaker"], via="relay", **{"from": "demo-microphone"})
+    wire.lose(1)
+    ended = gateway.ok("bmahs_wait", kinds=["stream-ended"], seconds=50)["events"]
+    assert [event["reason"] for event in ended] == ["the source's connection broke"]
+    assert gateway.ok("bmahs_stream", action="list")["count"] == 0
+
+
 @pytest.mark.parametrize("fault", ["full", "read-only"])
 def test_a_state_directory_that_takes_nothing_stops_no_call_and_loses_nothing(binary, near, far, tmp_path, fault):
     start_house(far, binary)

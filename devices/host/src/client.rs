@@ -1,6 +1,11 @@
 //! One control connection to a device, shared by any number of callers.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use bmahs_protocol::{
     Address, Call, DeviceId, Envelope, Event, Failure, Hello, Incoming, MAX_LINE, Malformed, Reply, ReplyTo, Token,
@@ -18,7 +23,7 @@ use tokio_util::{
     sync::CancellationToken,
 };
 
-use crate::Input;
+use crate::{Input, port};
 
 /// Small devices have few sockets, so we keep none for longer than this without a request.
 pub const IDLE: Duration = Duration::from_secs(10);
@@ -106,6 +111,8 @@ struct State {
     keepers: usize,
     last_used: Instant,
     last_reply: Option<Instant>,
+    /// When the connection was made, by the wall clock and by the one that stops while this machine sleeps.
+    opened: (SystemTime, std::time::Instant),
     /// A request was given up, so the connection closes once the others are answered.
     suspect: bool,
     /// The device has fallen silent or left, so no further request is sent on this connection.
@@ -124,7 +131,7 @@ impl Socket {
             Address::Ip(socket) => TcpStream::connect(socket).await?,
             Address::Name(host, port) => TcpStream::connect((&**host, *port)).await?,
         };
-        stream.set_nodelay(true)?;
+        port::tune(&stream)?;
         let (peer, (reader, writer)) = (stream.peer_addr()?, stream.into_split());
         Ok(Self { peer, reader: Box::new(reader), writer: Box::new(writer) })
     }
@@ -172,6 +179,7 @@ impl Connection {
                 keepers: 0,
                 last_used: Instant::now(),
                 last_reply: None,
+                opened: (SystemTime::now(), std::time::Instant::now()),
                 suspect: false,
                 retired: false,
             }),
@@ -215,6 +223,10 @@ impl Connection {
         };
         if caller.cancel.is_cancelled() {
             return Err(CallError::NotSent(Interruption::Cancelled));
+        }
+        // The device may have dropped the connection meanwhile, and the outcome of a control would then be unknown.
+        if shared.state.lock().has_slept() {
+            self.retire();
         }
         if !self.is_open() {
             return Err(CallError::NotSent(closed()));
@@ -303,6 +315,14 @@ impl Drop for Kept {
         let mut state = self.0.0.state.lock();
         state.keepers -= 1;
         state.last_used = Instant::now();
+    }
+}
+
+impl State {
+    /// Returns true if this machine has slept since the connection was made, or its clock was set forward.
+    fn has_slept(&self) -> bool {
+        let (by_wall, awake) = self.opened;
+        by_wall.elapsed().unwrap_or_default() > awake.elapsed() + IDLE
     }
 }
 
@@ -425,5 +445,35 @@ impl<R: AsyncRead + Unpin> Lines<R> {
                 None => Err(Malformed::new("it closed the connection")),
             };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bmahs_protocol::common;
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn nothing_is_sent_on_a_connection_from_before_a_sleep() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().into();
+        let device = async {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            let hello =
+                r#"{"ok":true,"action":"hello","protocol":"bmahs/1.1","id":"lamp","type":"light","name":"Lamp"}"#;
+            stream.write_all(format!("{hello}\n").as_bytes()).await.unwrap();
+            Lines::new(stream).next().await
+        };
+        let calling = async {
+            let (connection, _) = Connection::dial(&address, IDLE, |_, _| {}).await.unwrap();
+            connection.0.state.lock().opened.0 -= Duration::from_secs(3600);
+            let caller = Caller { agent: "ann", token: None, timeout: IDLE, cancel: &CancellationToken::new() };
+            connection.call(&common::who(), caller).await
+        };
+        let (received, called) = tokio::join!(device, calling);
+        assert!(matches!(called, Err(CallError::NotSent(Interruption::Broken(_)))), "{called:?}");
+        assert!(received.is_err());
     }
 }

@@ -17,8 +17,12 @@ use tokio::{
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_HANDSHAKES: usize = 16;
-/// A quiet stream is probed after this, so that one whose peer has lost power does not last for ever.
-const PROBE_AFTER: Duration = Duration::from_secs(30);
+/// The protocol has no heartbeat. With these probes, a quiet connection whose peer has lost power breaks in 30 s.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(3);
+/// Linux would otherwise accept megabytes for a slow reader, and the writer could not tell how much had arrived.
+#[cfg(target_os = "linux")]
+const MAX_UNSENT: u32 = 128 << 10;
 
 /// Connects to a stream that a device has opened, showing `token` if that stream wants one.
 pub async fn dial_stream(address: SocketAddr, token: Option<&Token>) -> io::Result<TcpStream> {
@@ -36,9 +40,12 @@ pub async fn dial_stream(address: SocketAddr, token: Option<&Token>) -> io::Resu
     timeout(HANDSHAKE_TIMEOUT, dialling).await.unwrap_or_else(|_| Err(io::Error::other("the stream did not answer")))
 }
 
+/// Sets the options of a stream's socket, or of a control connection's.
 pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    SockRef::from(stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE_AFTER))
+    #[cfg(target_os = "linux")]
+    SockRef::from(stream).set_tcp_notsent_lowat(MAX_UNSENT)?;
+    SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)
 }
 
 pub(crate) fn open(ip: IpAddr) -> Result<(Address, TcpListener), Failure> {

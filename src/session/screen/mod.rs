@@ -1,6 +1,7 @@
 //! Looking at a device's screen, and touching what was seen.
 
 mod picture;
+mod saved;
 mod view;
 
 use std::{fmt::Display, sync::Arc, time::Duration};
@@ -16,7 +17,7 @@ use tokio::sync::MutexGuard;
 use view::{Frame, View, stop_stream};
 
 use super::{Args, Intent, Report, Session, approval};
-use crate::{failures, lease::Lease, link::Peer, names, pause, state};
+use crate::{failures, lease::Lease, link::Peer, names, pause};
 
 const FRAME_TIMEOUT: Duration = Duration::from_secs(10);
 /// A stream that brings nothing newer within this is started again, which always gives a true frame.
@@ -245,7 +246,7 @@ pub(super) fn touch<'a>(hello: &'a Hello, action: &str) -> Option<&'a Operation>
 
 /// The name, less its extension, of a file that holds what a device showed or sent.
 pub(super) fn capture_name(peer: &Peer) -> String {
-    format!("{:.100}_{}", names::portable(&peer.id), unix_time())
+    format!("{:.100}_{:010}", names::portable(&peer.id), unix_time())
 }
 
 async fn turn<'a>(lease: &'a Lease, context: &Context) -> Result<MutexGuard<'a, Screen>, Failure> {
@@ -270,7 +271,7 @@ fn develop(
     };
     let codec = if header.codec == Codec::JPEG { "jpeg".to_owned() } else { format!("codec-{}", header.codec.0) };
     let mut result = fields! { "width": header.width, "height": header.height, "codec": codec, "bytes": payload.len() };
-    result.extend(match dir.and_then(|dir| state::save_new(&dir, stem, extension, payload)) {
+    result.extend(match dir.and_then(|dir| saved::save(&dir, stem, extension, payload)) {
         Ok(path) => fields! { "saved_to": path.to_string_lossy() },
         Err(error) => fields! { "not_saved": error.to_string() },
     });

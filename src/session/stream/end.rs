@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::{
     net::TcpStream,
-    time::{Instant, sleep},
+    time::{sleep, timeout},
 };
 
 use super::{
@@ -131,27 +131,35 @@ impl End {
         Ok(())
     }
 
+    /// Finishes when [`check`](Self::check) fails, with the reason for the end of the stream.
+    pub async fn forbidden(&self) -> &'static str {
+        while self.check().is_ok() {
+            sleep(PAUSE_POLL).await;
+        }
+        "policy no longer allows it"
+    }
+
     /// Keeps any lease from running out or being given back as idle. Finishes when the stream must end, with why.
     pub async fn hold(&self) -> &'static str {
         let config = &self.peer().gateway().config;
         let using = self.lease.begin();
         let end = self.clone();
         let last_check = LastCheck::new(move || end.check());
-        let holding = async {
-            let mut next_renewal = Instant::now();
-            while self.check().is_ok() {
+        let renewing = async {
+            loop {
                 // One that the owner has released is not taken again: most streams outlive it.
-                if self.lease.is_held() && Instant::now() >= next_renewal {
+                if self.lease.is_held() {
                     let mut context = Context::new(self.lease.owner.clone(), config.call_timeout);
                     context.last_check = last_check.clone();
                     let _ = using.secure(config.auto_occupy_ttl, TICK, None, &context).await;
-                    next_renewal = Instant::now() + TICK;
                 }
-                sleep(PAUSE_POLL).await;
+                // A renewal is seen through, since its reply may hold a new token.
+                if let Ok(reason) = timeout(TICK, self.forbidden()).await {
+                    return reason;
+                }
             }
         };
-        let held = self.peer().link.gone.run_until_cancelled(holding).await;
-        held.map_or("a device has left", |()| "policy no longer allows it")
+        self.peer().link.gone.run_until_cancelled(renewing).await.unwrap_or("a device has left")
     }
 
     /// Records a use of a source to which the gateway itself sends nothing.

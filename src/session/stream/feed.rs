@@ -3,12 +3,9 @@
 //! The source is read as fast as the fastest sink takes it. No byte is ever skipped: a sink that falls too far behind
 //! the others is cut off instead.
 
-use std::{
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use bmahs_protocol::Format;
@@ -16,7 +13,6 @@ use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
     sync::{Notify, mpsc},
-    time::sleep,
 };
 use tokio_util::{
     bytes::{Bytes, BytesMut},
@@ -30,8 +26,6 @@ const AHEAD: usize = 2 * CHUNK;
 const MAX_BEHIND: usize = 8 << 20;
 /// What a queued chunk costs beside its bytes, so that a source of single bytes is bounded too.
 const OVERHEAD: usize = 64;
-/// How long a sink may take nothing once the source has closed.
-const DRAIN: Duration = Duration::from_secs(10);
 const CLOSED: &str = "the source closed";
 const BROKE: &str = "the source's connection broke";
 
@@ -159,23 +153,14 @@ impl Tap {
         Ok(chunk)
     }
 
-    /// Finishes, with the reason, when its sink is too slow to be kept.
-    pub fn lagging(&self) -> impl Future<Output = &'static str> + use<> {
-        let (feed, backlog) = (self.feed.clone(), self.backlog.clone());
-        async move {
-            let stuck = async {
-                feed.ended.cancelled().await;
-                let mut left = usize::MAX;
-                while backlog.bytes.load(Relaxed) < left {
-                    left = backlog.bytes.load(Relaxed);
-                    sleep(DRAIN).await;
-                }
-            };
-            tokio::select! {
-                () = backlog.overflowed.cancelled() => "the sink fell 8 MiB behind the others",
-                () = stuck => "the source closed, and the sink did not take the rest",
-            }
-        }
+    /// Finishes when its sink has fallen too far behind the others to be kept.
+    pub fn overflowed(&self) -> impl Future<Output = ()> + use<> {
+        self.backlog.overflowed.clone().cancelled_owned()
+    }
+
+    /// Finishes when the feed has ended. The tap may still have bytes to give.
+    pub fn source_ended(&self) -> impl Future<Output = ()> + use<> {
+        self.feed.ended.clone().cancelled_owned()
     }
 }
 
@@ -266,6 +251,6 @@ mod tests {
         let (_, taken) = tokio::join!(feed.pump(tokio::io::repeat(7).take(40 << 20)), taking);
         assert_eq!(taken, 40 << 20);
         assert!(stuck.backlog.bytes.load(Relaxed) <= MAX_BEHIND + 2 * CHUNK);
-        assert!(stuck.lagging().await.contains("behind"));
+        assert!(stuck.backlog.overflowed.is_cancelled());
     }
 }

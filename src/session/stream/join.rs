@@ -132,9 +132,6 @@ async fn follow(stream: Arc<Stream>) -> &'static str {
             loop {
                 let is_told = tokio::select! { _ = changes.changed() => true, () = sleep(TICK) => false };
                 let now = busy();
-                if !source.is_allowed() {
-                    return "policy no longer allows it";
-                }
                 if is_told || was.iter().zip(now).any(|(was, now)| *was && !now) {
                     break;
                 }
@@ -147,6 +144,7 @@ async fn follow(stream: Arc<Stream>) -> &'static str {
         () = stream.ending.cancelled() => "its owner left or gave up",
         () = source.peer().link.gone.cancelled() => "a device has left",
         reason = sink.hold() => reason,
+        reason = source.forbidden() => reason,
         reason = watching => reason,
     };
     // Whoever gave it a reason has dealt with the sink.

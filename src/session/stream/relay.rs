@@ -11,8 +11,8 @@ use futures_util::future::join_all;
 use serde_json::Value;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-    time::timeout,
+    net::{TcpStream, tcp::WriteHalf},
+    time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -23,8 +23,9 @@ use super::{
     feed::{Feed, Tap},
 };
 
-/// How long a sink that has been sent everything gets to close its end.
-const LAST_BYTES: Duration = Duration::from_secs(2);
+/// Once the source has closed, this is how long a sink may take nothing, or keep its end open after the last byte.
+const DRAIN: Duration = Duration::from_secs(25);
+const SINK_CLOSED: &str = "the sink closed";
 
 /// A source that the gateway is reading.
 pub(super) struct Source {
@@ -136,43 +137,70 @@ impl Source {
 
 /// Writes what `tap` gives to the sink until either side closes, and then closes the other.
 async fn carry(stream: &Stream, mut tap: Tap, mut socket: TcpStream, streams: &Streams) -> &'static str {
-    const SINK_CLOSED: &str = "the sink closed";
-    let ((mut reader, mut writer), lagging) = (socket.split(), tap.lagging());
-    let mut closing = Box::pin(async { while reader.read(&mut [0; 1024]).await.is_ok_and(|read| read > 0) {} });
-    let copying = async {
-        loop {
-            let chunk = match tap.next().await {
-                Ok(chunk) => chunk,
-                Err(reason) => return writer.shutdown().await.map_or(SINK_CLOSED, |()| reason),
-            };
-            if writer.write_all(&chunk).await.is_err() {
-                return SINK_CLOSED;
-            }
-            stream.bytes.fetch_add(chunk.len() as u64, Relaxed);
-        }
+    let overflowed = tap.overflowed();
+    let source_ended = tap.source_ended();
+    let relaying = async {
+        let (mut reader, mut writer) = socket.split();
+        let mut closing =
+            std::pin::pin!(async { while reader.read(&mut [0; 1024]).await.is_ok_and(|read| read > 0) {} });
+        let stalling = async {
+            source_ended.await;
+            until_stalled(stream).await;
+        };
+        let reason = tokio::select! {
+            biased;
+            reason = copy(stream, &mut tap, &mut writer) => reason,
+            () = &mut closing => return Ok(SINK_CLOSED),
+            () = overflowed => return Err("the sink fell 8 MiB behind the others"),
+            () = stalling => return Err("the source closed, and the sink did not take the rest"),
+        };
+        // The last bytes are still on their way. Closing the socket, releasing the sink or a `stream.stop` could throw
+        // them away, so the stream lasts until the sink has closed its end.
+        let _ = timeout(DRAIN, closing).await;
+        Ok(reason)
     };
-    let cutting = async {
-        tokio::select! {
-            () = stream.ending.cancelled() => "its owner left",
-            reason = lagging => reason,
-            reason = stream.sink.hold() => reason,
-        }
-    };
-    let (reason, is_cut) = tokio::select! {
+    let finished = tokio::select! {
         biased;
-        reason = copying => (reason, false),
-        () = &mut closing => return SINK_CLOSED,
-        reason = cutting => (reason, true),
+        finished = relaying => finished,
+        () = stream.ending.cancelled() => Err("its owner left"),
+        reason = stream.sink.hold() => Err(reason),
+        reason = stream.source.forbidden() => Err(reason),
     };
     drop(tap);
-    if !is_cut {
-        // A `stream.stop` now could throw away the end of what was sent.
-        stream.ending.run_until_cancelled(timeout(LAST_BYTES, closing)).await;
-        return reason;
-    }
-    drop(closing);
     drop(socket);
-    let _ = stream.reason.set(reason);
-    streams.hang_up(&stream.sink).await;
-    reason
+    match finished {
+        Ok(reason) => reason,
+        Err(cut) => {
+            let _ = stream.reason.set(cut);
+            streams.hang_up(&stream.sink).await;
+            cut
+        }
+    }
+}
+
+/// Returns why there is no more to write.
+async fn copy(stream: &Stream, tap: &mut Tap, writer: &mut WriteHalf<'_>) -> &'static str {
+    loop {
+        let mut chunk = match tap.next().await {
+            Ok(chunk) => chunk,
+            Err(reason) => return writer.shutdown().await.map_or(SINK_CLOSED, |()| reason),
+        };
+        // Each part is counted, so that a slow sink is seen to make progress.
+        while !chunk.is_empty() {
+            match writer.write_buf(&mut chunk).await {
+                Ok(0) | Err(_) => return SINK_CLOSED,
+                Ok(written) => stream.bytes.fetch_add(written as u64, Relaxed),
+            };
+        }
+    }
+}
+
+async fn until_stalled(stream: &Stream) {
+    loop {
+        let before = stream.bytes.load(Relaxed);
+        sleep(DRAIN).await;
+        if stream.bytes.load(Relaxed) == before {
+            return;
+        }
+    }
 }
