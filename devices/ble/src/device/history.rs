@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bmahs_protocol::{Arg, Call, Code, Failure, Fields, Kind, Operation, Outcome, fields};
-use jiff::tz::TimeZone;
+use jiff::{Timestamp, tz::TimeZone};
 
 use super::{Peripheral, State};
 use crate::{
@@ -15,6 +15,8 @@ use crate::{
 };
 
 pub const NAME: &str = "history";
+/// What each place in a point holds.
+const COLUMNS: [&str; 4] = ["start", "min", "mean", "max"];
 const USUAL_SPAN: &str = "24h";
 /// How far back a simulated sensor's past goes, in seconds.
 const SIMULATED: i64 = 31 * DAY;
@@ -66,27 +68,37 @@ impl Peripheral {
         }
 
         let (address, asked, mut stored) = (self.address, chart.clone(), tracks.clone());
-        let recount = move |store: &mut Store| Ok(Some((store.recount(address, &asked, &mut stored)?, stored)));
+        let recount = move |store: &mut Store| {
+            let room = store.recount(address, &asked, &mut stored)?;
+            Ok(Some((room, stored, store.last_damage())))
+        };
         // While this is held, nothing moves from memory to the store.
         let (_store, stored) = self.shared.store.with(recount).await;
         let stored = stored.map_err(|error| {
             tracing::warn!("{error}");
             Failure::new(Code::InternalError, "The stored history could not be read. The gateway's log says why.")
         })?;
-        let (room, mut tracks) = stored.unwrap_or((true, tracks));
+        let (room, mut tracks, damage) = stored.unwrap_or((true, tracks, None));
+        let damaged_at = damage.and_then(|time| Timestamp::try_from(time).ok()).map(Timestamp::as_second);
         self.state.lock().history.add_to(&mut tracks);
         self.shared.past.into_iter().for_each(|past| self.imagine(past, &chart, &mut tracks));
 
         let readings: Fields =
             tracks.iter().filter_map(|track| Some((track.name.clone(), chart.draw(track)?))).collect();
-        let note = if !room {
+        let note = if let Some(time) = damaged_at.filter(|time| *time >= chart.from) {
+            Some(format!(
+                "The stored history was found damaged at {}, so earlier points may be missing.",
+                chart.show(time)
+            ))
+        } else if !room {
             Some(format!("History is kept of {MAX_SERIES} readings at most, and some of these found no room."))
         } else {
             let why = "History grows only while a gateway runs and hears the sensor, or reads it.";
             readings.is_empty().then(|| format!("Nothing was recorded in that span. {why}"))
         };
         let (from, to) = (chart.show(chart.from), chart.show(chart.to));
-        let mut result = fields! { "from": from, "to": to, "step_s": chart.step, "readings": readings };
+        let mut result =
+            fields! { "from": from, "to": to, "step_s": chart.step, "columns": COLUMNS, "readings": readings };
         result.extend(note.map(|note| ("note".into(), note.into())));
         Ok(result)
     }

@@ -39,10 +39,15 @@ impl Fleet {
             if records.extract_if(.., overruled).count() > 0 {
                 store.recall(&configured)?;
             }
-            Ok(records)
+            Ok((records, store.take_replaced()))
         };
-        let (_store, records) = self.shared.store.with(changes).await;
-        let mut records = records?;
+        let (_store, changes) = self.shared.store.with(changes).await;
+        let (mut records, was_replaced) = changes?;
+        if was_replaced {
+            for member in self.members() {
+                member.with_state(|state| state.unsaved = Unsaved::News);
+            }
+        }
         records.sort_by_key(|record| std::cmp::Reverse((record.description.settled, record.heard)));
         for record in records {
             let address = record.address;

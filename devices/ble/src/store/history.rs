@@ -54,9 +54,11 @@ impl Store {
         if !self.exists() {
             return Ok(true);
         }
-        self.transact(TransactionBehavior::Deferred, |db| {
+        let (room, counted) = self.transact(TransactionBehavior::Deferred, |db| {
             let mut room = true;
-            for track in tracks {
+            // A copy is filled, since a transaction that meets damage begins again.
+            let mut counted = tracks.to_vec();
+            for track in &mut counted {
                 let Some(series) = find_series(db, address, track)? else {
                     room = has_room(db)?;
                     continue;
@@ -65,8 +67,10 @@ impl Store {
                     get(db, chart.width, start, series)?.into_iter().for_each(|summary| track.add(start, summary));
                 }
             }
-            Ok(room)
-        })
+            Ok((room, counted))
+        })?;
+        tracks.clone_from_slice(&counted);
+        Ok(room)
     }
 }
 

@@ -1,18 +1,23 @@
 //! Records on disk, in an SQLite file that several processes may share. Every call blocks.
 
+mod file;
 mod history;
+mod salvage;
+#[cfg(test)]
+mod test_damage;
 
 use std::{
-    collections::BTreeMap,
-    fs, io,
-    path::{Path, PathBuf},
+    collections::{BTreeMap, HashMap},
+    io,
+    path::PathBuf,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant, SystemTime},
 };
 
 use rusqlite::{Connection, TransactionBehavior, params};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
+pub use file::create_private_dir;
 pub use history::MAX_SERIES;
 
 use crate::{
@@ -47,7 +52,8 @@ const PRUNE: &str = "
     ) AND NOT (
         (description ->> 'settled' IS 1 OR description ->> '$.identity.sleepy' IS 1) AND ifnull(heard, 0) > ?2
     )";
-const BUSY: Duration = Duration::from_secs(5);
+/// A repair reads and copies the whole file, so one that did not help is not repeated sooner than this.
+const REPAIR_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
 /// The store of this process, if it has one.
 pub struct SharedStore(Arc<Mutex<Option<Store>>>);
@@ -59,6 +65,12 @@ pub struct Store {
     loaded: Option<i64>,
     /// Past this many peripherals that no user chose, passers-by and those long gone are dropped.
     limit: usize,
+    /// The mark of the file as it was last seen. A file that is made anew gets another.
+    generation: Option<i32>,
+    /// The users' choices as they were last seen, to be put back if the file loses them.
+    choices: HashMap<Address, Choice>,
+    was_replaced: bool,
+    failed_repair: Option<Instant>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -72,6 +84,10 @@ pub struct StoreError {
 enum Cause {
     #[error("a newer version of this program wrote it (format {0}); upgrade, or move the file away")]
     Newer(i64),
+    #[error("the file is empty")]
+    Empty,
+    #[error("its structure is broken")]
+    Broken,
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error(transparent)]
@@ -105,21 +121,44 @@ impl SharedStore {
 
 impl Store {
     pub fn new(path: PathBuf, limit: usize) -> Self {
-        Self { path, connection: None, loaded: None, limit }
+        Self {
+            path,
+            connection: None,
+            loaded: None,
+            limit,
+            generation: None,
+            choices: HashMap::new(),
+            was_replaced: false,
+            failed_repair: None,
+        }
     }
 
-    /// Every record, if another process has changed any since the last call; otherwise none.
+    /// Returns every record if another process has changed any since the last call, and otherwise none.
     pub fn changes(&mut self) -> Result<Vec<Record>, StoreError> {
         if !self.exists() {
             return Ok(Vec::new());
         }
-        let loaded = self.loaded;
-        let (version, records) = self.transact(TransactionBehavior::Deferred, |db| {
-            let version = db.pragma_query_value(None, "data_version", |row| row.get(0))?;
-            Ok((version, if loaded == Some(version) { Vec::new() } else { load(db)? }))
+        let version = self.transact(TransactionBehavior::Deferred, |db| {
+            Ok(db.pragma_query_value(None, "data_version", |row| row.get(0))?)
         })?;
+        if self.loaded == Some(version) {
+            return Ok(Vec::new());
+        }
+        let records = self.transact(TransactionBehavior::Deferred, load)?;
         self.loaded = Some(version);
+        let chosen = records.iter().filter(|record| record.choice != Choice::None);
+        self.choices = chosen.map(|record| (record.address, record.choice.clone())).collect();
         Ok(records)
+    }
+
+    /// Returns true once after the file was made anew, when whatever is in memory should be saved again.
+    pub fn take_replaced(&mut self) -> bool {
+        std::mem::take(&mut self.was_replaced)
+    }
+
+    /// Returns when the file was last found damaged, for as long as the operator keeps the damaged copy.
+    pub fn last_damage(&self) -> Option<SystemTime> {
+        file::damaged_copies(&self.path).iter().filter_map(|copy| copy.metadata().ok()?.modified().ok()).max()
     }
 
     /// Saves what was learnt. Whatever another process learnt later, and every user's choice, stays as it is.
@@ -140,85 +179,97 @@ impl Store {
         self.transact(TransactionBehavior::Immediate, |db| {
             let mut delete = db.prepare("DELETE FROM peripherals WHERE address = ? AND choice = 'forgotten'")?;
             Ok(addresses.iter().try_for_each(|address| delete.execute([address.to_string()]).map(drop))?)
-        })
+        })?;
+        self.choices.retain(|address, choice| *choice != Choice::Forgotten || !addresses.contains(address));
+        Ok(())
     }
 
     /// Saves a record with the user's choice. Of a forgotten peripheral only the address is kept.
     pub fn choose(&mut self, record: &Record) -> Result<(), StoreError> {
-        let (choice, name) = match &record.choice {
-            Choice::None => ("none", None),
-            Choice::Added { name } => ("added", name.as_deref()),
-            Choice::Forgotten => ("forgotten", None),
-        };
         self.transact(TransactionBehavior::Immediate, |db| {
             let address = record.address.to_string();
             db.execute("DELETE FROM peripherals WHERE address = ?", [&address])?;
             if record.choice == Choice::Forgotten {
                 history::erase(db, &address)?;
             }
-            let insert = "INSERT INTO peripherals (address, choice, given_name, description) VALUES (?, ?, ?, '{}')";
-            db.execute(insert, params![address, choice, name])?;
+            put_choice(db, record.address, &record.choice)?;
             save(db, record)
-        })
+        })?;
+        self.choices.insert(record.address, record.choice.clone());
+        Ok(())
     }
 
     fn exists(&self) -> bool {
         self.connection.is_some() || self.path.exists()
     }
 
+    /// Does `work` in one transaction. If that meets damage, the file is repaired and `work` is done again.
     fn transact<T>(
         &mut self,
         behavior: TransactionBehavior,
-        work: impl FnOnce(&Connection) -> Result<T, Cause>,
+        work: impl Fn(&Connection) -> Result<T, Cause>,
     ) -> Result<T, StoreError> {
-        let attempt = || {
-            let connection = match &mut self.connection {
-                Some(connection) => connection,
-                closed => closed.insert(open(&self.path)?),
-            };
-            let transaction = connection.transaction_with_behavior(behavior)?;
-            let result = work(&transaction)?;
-            transaction.commit()?;
-            Ok(result)
-        };
-        attempt().map_err(|cause| StoreError { path: self.path.clone(), cause })
-    }
-}
-
-/// Makes a folder and its parents, readable by this user alone.
-pub fn create_private_dir(path: &Path) -> io::Result<()> {
-    let mut folder = fs::DirBuilder::new();
-    #[cfg(unix)]
-    std::os::unix::fs::DirBuilderExt::mode(&mut folder, 0o700);
-    folder.recursive(true).create(path)
-}
-
-fn open(path: &Path) -> Result<Connection, Cause> {
-    // Readings tell when someone is at home, so the file is private from the start.
-    let mut file = fs::OpenOptions::new();
-    #[cfg(unix)]
-    std::os::unix::fs::OpenOptionsExt::mode(&mut file, 0o600);
-    path.parent().map(create_private_dir).transpose()?;
-    if !path.exists() {
-        file.create(true).append(true).open(path)?;
-    }
-
-    let mut connection = Connection::open(path)?;
-    connection.busy_timeout(BUSY)?;
-    connection.pragma_update(None, "foreign_keys", true)?;
-    let version = |db: &Connection| db.pragma_query_value(None, "user_version", |row| row.get::<_, i64>(0));
-    if version(&connection)? != VERSION {
-        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        match version(&transaction)? {
-            0 => {
-                transaction.execute_batch(&format!("{SCHEMA} {} PRAGMA user_version = {VERSION};", history::SCHEMA))?
-            }
-            VERSION => {}
-            other => return Err(Cause::Newer(other)),
+        let mut outcome = self.attempt(behavior, &work);
+        let may_repair = self.failed_repair.is_none_or(|when| when.elapsed() >= REPAIR_AGAIN_AFTER);
+        if may_repair && outcome.as_ref().is_err_and(Cause::suggests_damage) {
+            self.connection = None;
+            outcome = file::repair(&self.path).and_then(|()| self.attempt(behavior, &work));
+            self.failed_repair = outcome.is_err().then(Instant::now);
         }
-        transaction.commit()?;
+        outcome.map_err(|cause| StoreError { path: self.path.clone(), cause })
     }
-    Ok(connection)
+
+    fn attempt<T>(
+        &mut self,
+        behavior: TransactionBehavior,
+        work: &impl Fn(&Connection) -> Result<T, Cause>,
+    ) -> Result<T, Cause> {
+        let connection = match &mut self.connection {
+            Some(connection) => connection,
+            closed => {
+                self.loaded = None;
+                closed.insert(file::open(&self.path)?)
+            }
+        };
+        let generation = file::generation(connection)?;
+        if self.generation.is_some_and(|known| known != generation) {
+            file::transact(connection, &self.path, TransactionBehavior::Immediate, |db| {
+                self.choices.iter().try_for_each(|(address, choice)| put_choice(db, *address, choice))
+            })?;
+            self.loaded = None;
+            self.was_replaced = true;
+        }
+        self.generation = Some(generation);
+        file::transact(connection, &self.path, behavior, work)
+    }
+}
+
+impl Cause {
+    /// Returns false for a failure that a sound file can have too, such as a full disk or a busy neighbour.
+    fn suggests_damage(&self) -> bool {
+        use rusqlite::{ErrorCode::*, ffi::SQLITE_READONLY_DBMOVED};
+        match self {
+            Self::Newer(_) | Self::Io(_) => false,
+            Self::Empty | Self::Broken | Self::Json(_) => true,
+            Self::Sql(error) => error.sqlite_error().is_none_or(|error| {
+                matches!(error.code, DatabaseCorrupt | NotADatabase | ConstraintViolation | Unknown)
+                    || error.extended_code.get() == SQLITE_READONLY_DBMOVED
+            }),
+        }
+    }
+}
+
+/// Stores a choice, unless the peripheral has one already.
+fn put_choice(db: &Connection, address: Address, choice: &Choice) -> Result<(), Cause> {
+    let (choice, name) = match choice {
+        Choice::None => ("none", None),
+        Choice::Added { name } => ("added", name.as_deref()),
+        Choice::Forgotten => ("forgotten", None),
+    };
+    let upsert = "INSERT INTO peripherals (address, choice, given_name, description) VALUES (?1, ?2, ?3, '{}')
+        ON CONFLICT DO UPDATE SET choice = ?2, given_name = ?3 WHERE choice = 'none'";
+    db.execute(upsert, params![address.to_string(), choice, name])?;
+    Ok(())
 }
 
 fn load(db: &Connection) -> Result<Vec<Record>, Cause> {
@@ -350,14 +401,13 @@ mod tests {
     }
 
     #[test]
-    fn a_file_that_cannot_be_understood_is_named_and_left_alone() {
+    fn a_file_from_a_newer_program_is_named_and_left_alone() {
         let (_folder, mut first, mut second) = two_stores(10);
         first.save(&[record(1, 21.0, 1000)]).unwrap();
-        first.connection.take().unwrap().pragma_update(None, "user_version", 2).unwrap();
+        first.connection.take().unwrap().pragma_update(None, "user_version", 99).unwrap();
+        let before = std::fs::read(&first.path).unwrap();
         assert!(second.save(&[]).unwrap_err().to_string().contains("ble.sqlite: a newer version"));
-
-        fs::write(&first.path, "not a database, but somebody's notes").unwrap();
-        assert!(second.save(&[]).unwrap_err().to_string().contains("not a database"));
-        assert_eq!(fs::read_to_string(&first.path).unwrap(), "not a database, but somebody's notes");
+        assert_eq!(std::fs::read(&first.path).unwrap(), before);
+        assert_eq!(second.last_damage(), None);
     }
 }

@@ -110,7 +110,7 @@ async fn a_silent_sensor_and_its_reading_survive_a_restart() {
 #[tokio::test]
 async fn a_store_that_cannot_be_used_does_not_stop_readings() {
     let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("ble.sqlite"), "this is not a database, whatever its name").unwrap();
+    std::fs::create_dir(folder.path().join("ble.sqlite")).unwrap();
     let bench = Bench::new([thermometer(1)], stored(&folder)).await;
     assert_eq!(bench.read(1).await.unwrap()["readings"]["temperature"]["value"], 25.06);
     bench.call("ble", "forget", json!({"peripheral": id(1)})).await.unwrap_err();

@@ -1,0 +1,188 @@
+//! The store's file: making it, checking it, and starting it anew when it is damaged.
+//!
+//! A damaged file is copied aside and then emptied in place, through SQLite. It is not renamed, because other processes
+//! may have it open: Windows would refuse, and elsewhere they would go on with the old file and the new one's journal.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io,
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+use rusqlite::{Connection, OpenFlags, TransactionBehavior, config::DbConfig};
+
+use super::{Cause, SCHEMA, VERSION, history, load, salvage};
+
+const BUSY: Duration = Duration::from_secs(5);
+const LOCK_RETRY: Duration = Duration::from_millis(10);
+const DAMAGED: &str = ".damaged";
+
+/// Makes a folder and its parents, readable by this user alone.
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    let mut folder = fs::DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut folder, 0o700);
+    folder.recursive(true).create(path)
+}
+
+/// Opens the file, and makes it first if there is none.
+pub fn open(path: &Path) -> Result<Connection, Cause> {
+    if !path.exists() {
+        create_private_dir(folder(path))?;
+        let _lock = lock(path, File::try_lock)?;
+        if !path.exists() {
+            private().create_new(true).open(path)?;
+            if let Err(error) = fill(path, |_| Ok(())) {
+                // An empty file would be taken for a damaged one.
+                _ = fs::remove_file(path);
+                return Err(error);
+            }
+        }
+    }
+    connect(path)
+}
+
+/// Returns the random mark that the file got when it was made, after checking that its format is ours.
+pub fn generation(db: &Connection) -> Result<i32, Cause> {
+    match db.pragma_query_value(None, "user_version", |row| row.get(0))? {
+        VERSION => Ok(db.pragma_query_value(None, "application_id", |row| row.get(0))?),
+        ..VERSION => Err(Cause::Empty),
+        newer => Err(Cause::Newer(newer)),
+    }
+}
+
+pub fn transact<T>(
+    connection: &mut Connection,
+    path: &Path,
+    behavior: TransactionBehavior,
+    work: impl FnOnce(&Connection) -> Result<T, Cause>,
+) -> Result<T, Cause> {
+    // A write that came between a repair's copying and its emptying would be lost.
+    let _lock = match behavior {
+        TransactionBehavior::Deferred => None,
+        _ => Some(lock(path, File::try_lock_shared)?),
+    };
+    let transaction = connection.transaction_with_behavior(behavior)?;
+    let result = work(&transaction)?;
+    transaction.commit()?;
+    Ok(result)
+}
+
+/// If the file is damaged, sets a copy aside and starts the file anew with whatever can still be read.
+pub fn repair(path: &Path) -> Result<(), Cause> {
+    let _lock = lock(path, File::try_lock)?;
+    if !path.exists() {
+        return Ok(());
+    }
+    // Another process may have repaired it while this one waited.
+    let damage = match check(path) {
+        Err(cause) if cause.suggests_damage() => cause,
+        outcome => return outcome,
+    };
+    let copy = set_aside(path)?;
+    let wreck = salvage::Wreck::open(&copy);
+    let outcome = wreck.and_then(|wreck| {
+        empty(path)?;
+        fill(path, |db| wreck.copy_to(db))
+    });
+    match &outcome {
+        Ok(kept) => tracing::error!(
+            "{} was damaged ({damage}), so it was set aside as {} and started anew with what could be read: {kept}. \
+             Some names, added or forgotten peripherals and history may be lost. Delete the damaged file once you \
+             have checked",
+            path.display(),
+            copy.display(),
+        ),
+        // The next try makes its own copy of a file that is still as it was.
+        Err(_) if fs::read(path)? == fs::read(&copy)? => fs::remove_file(&copy)?,
+        Err(_) => tracing::error!("{} was damaged ({damage}), and was set aside as {}", path.display(), copy.display()),
+    }
+    outcome.map(drop)
+}
+
+/// Returns the copies that repairs have left beside the file.
+pub fn damaged_copies(path: &Path) -> Vec<PathBuf> {
+    let prefix = sibling(path, DAMAGED);
+    let files = fs::read_dir(folder(path)).into_iter().flatten().flatten();
+    files.filter(|file| file.file_name().to_string_lossy().starts_with(&prefix)).map(|file| file.path()).collect()
+}
+
+/// Gives an empty file its tables, and lets `work` add to them in the same transaction.
+pub fn fill<T>(path: &Path, work: impl FnOnce(&Connection) -> Result<T, Cause>) -> Result<T, Cause> {
+    let mut connection = connect(path)?;
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    transaction.execute_batch(SCHEMA)?;
+    transaction.execute_batch(history::SCHEMA)?;
+    transaction.pragma_update(None, "user_version", VERSION)?;
+    transaction.pragma_update(None, "application_id", getrandom::u32().map_err(io::Error::other)?.cast_signed())?;
+    let result = work(&transaction)?;
+    transaction.commit()?;
+    Ok(result)
+}
+
+pub fn connect(path: &Path) -> Result<Connection, Cause> {
+    let connection = Connection::open_with_flags(path, OpenFlags::default() - OpenFlags::SQLITE_OPEN_CREATE)?;
+    connection.busy_timeout(BUSY)?;
+    connection.pragma_update(None, "foreign_keys", true)?;
+    Ok(connection)
+}
+
+pub fn folder(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Reads the whole file.
+fn check(path: &Path) -> Result<(), Cause> {
+    let db = connect(path)?;
+    generation(&db)?;
+    if db.query_row("PRAGMA integrity_check(1)", [], |row| row.get::<_, String>(0))? != "ok" {
+        return Err(Cause::Broken);
+    }
+    db.prepare("SELECT id, address, name, unit, width, start, series, min, mean, max, weight FROM series, history")?;
+    load(&db).map(drop)
+}
+
+fn set_aside(path: &Path) -> io::Result<PathBuf> {
+    let time = jiff::Timestamp::now().to_string().replace(['-', ':'], "");
+    let prefix = sibling(path, &format!("{DAMAGED}-{time:.15}-"));
+    let mut copy = tempfile::Builder::new().prefix(&prefix).rand_bytes(4).tempfile_in(folder(path))?;
+    io::copy(&mut File::open(path)?, copy.as_file_mut())?;
+    copy.as_file().sync_all()?;
+    Ok(copy.keep()?.1)
+}
+
+/// SQLite documents this way of emptying a file, however badly it is damaged.
+fn empty(path: &Path) -> Result<(), Cause> {
+    let db = connect(path)?;
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_RESET_DATABASE, true)?;
+    Ok(db.execute_batch("VACUUM")?)
+}
+
+/// Writers share this lock, and a process that makes or repairs the file has it alone. It ends when dropped.
+fn lock(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<File> {
+    let file = private().create(true).open(path.with_file_name(sibling(path, ".lock")))?;
+    let began = Instant::now();
+    loop {
+        match try_lock(&file) {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::WouldBlock) if began.elapsed() < BUSY => thread::sleep(LOCK_RETRY),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+/// Readings tell when someone is at home, so the files are private from the start.
+fn private() -> fs::OpenOptions {
+    let mut options = fs::OpenOptions::new();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.read(true).write(true);
+    options
+}
+
+/// Returns the file's name with an ending added.
+fn sibling(path: &Path, ending: &str) -> String {
+    format!("{}{ending}", path.file_name().unwrap_or_default().to_string_lossy())
+}
