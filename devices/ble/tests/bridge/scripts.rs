@@ -184,3 +184,45 @@ fn a_script_that_does_not_compile_is_refused_with_its_line() {
     let error = Profile::parse(Path::new("board.md"), &profile("local a = 1\nlocal b = = 2")).unwrap_err();
     assert!(error.to_string().starts_with("board.md:18: unexpected symbol"), "{error}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_key_reaches_no_result_error_or_reading() {
+    let spellings = [
+        "key",
+        "hex(key)",
+        "hex(key):upper()",
+        "hex(key:reverse())",
+        "hex('\\1' .. key .. '\\2')",
+        "string.format(('%02X:'):rep(16), key:byte(1, -1))",
+        "string.format(('0x%x, '):rep(16), key:byte(1, -1))",
+        "table.concat({ key:byte(1, -1) }, ', ')",
+        "'AAECAwQFBgcICQoLDA0ODw=='",
+    ];
+    let routes = [
+        "return { said = TEXT }",
+        "return { { [TEXT] = 1 } }",
+        "error(TEXT)",
+        "write('bb01', 'x') error(('.'):rep(270) .. TEXT)",
+        "refused(('.'):rep(180) .. TEXT)",
+        "keep('said', TEXT)",
+        "keep('said', 1, TEXT)",
+        "write(TEXT, 'x')",
+    ];
+    for spelling in spellings {
+        for route in routes {
+            let script = route.replace("TEXT", spelling);
+            let said = match run(&script, json!({})).await.0 {
+                Ok(result) => result.to_string(),
+                Err(failure) => failure.message,
+            };
+            assert!(
+                ["0102", "AAEC", "\u{1}\u{2}", "u0002"].iter().all(|part| !said.contains(part)),
+                "{script}: {said}"
+            );
+            // Lua ends an error's message at this key's first byte, which is zero.
+            assert!(said.contains("[hidden]") || (spelling == "key" && route.contains("error")), "{script}: {said}");
+        }
+    }
+    let (result, _) = run("return { bytes = { key:byte(1, -1) }, other = hex(key:sub(1, 4)) }", json!({})).await;
+    assert_eq!(result.unwrap(), json!({"bytes": "[hidden]", "other": "00010203"}));
+}

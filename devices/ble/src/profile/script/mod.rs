@@ -1,6 +1,7 @@
 //! An operation that is a Lua script. The script only asks; what it asks for is checked and done here.
 
 mod helpers;
+mod mask;
 mod sandbox;
 
 use std::sync::Arc;

@@ -13,7 +13,7 @@ use mlua::{
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use super::helpers;
+use super::{helpers, mask::KeyMask};
 use crate::{decode::Reading, radio::Selector};
 
 const MAX_MEMORY: usize = 16 << 20;
@@ -46,6 +46,8 @@ pub enum Input {
 pub struct Machine {
     lua: Lua,
     thread: Thread,
+    /// All text that leaves the script passes through this, if the script has a key.
+    mask: Option<KeyMask>,
 }
 
 pub enum Request {
@@ -107,30 +109,34 @@ impl Machine {
                 Ok(VmState::Continue)
             }
         })?;
-        Ok(Self { lua, thread })
+        Ok(Self { lua, thread, mask: key.map(KeyMask::new) })
     }
 
     /// Hands the script the answer to its last request, and runs it until the next. It blocks.
     pub fn resume(&self, answer: Option<Vec<u8>>) -> mlua::Result<Request> {
+        self.run(answer).map_err(|error| mlua::Error::runtime(self.hide(&whole_message(&error))))
+    }
+
+    fn run(&self, answer: Option<Vec<u8>>) -> mlua::Result<Request> {
         let mut values: MultiValue = self.thread.resume(answer.map(BString::from))?;
-        let (first, mut room) = (values.pop_front().unwrap_or_default(), MAX_RESULT);
+        let first = values.pop_front().unwrap_or_default();
         if !self.thread.is_resumable() {
-            return match json(&first, 0, &mut room)? {
+            return match self.export(&first, MAX_RESULT)? {
                 Value::Object(fields) => Ok(Request::Done(fields)),
                 value if value.is_null() || value == Value::Array(Vec::new()) => Ok(Request::Done(Fields::new())),
                 value => Ok(Request::Done(Fields::from_iter([("value".into(), value)]))),
             };
         }
         let name = first.to_string()?;
-        self.request(&name, values).map_err(|error| mlua::Error::runtime(format!("{name}: {}", explain(&error).1)))
+        self.request(&name, values).map_err(|error| mlua::Error::runtime(format!("{name}: {}", whole_message(&error))))
     }
 
     fn request(&self, name: &str, values: MultiValue) -> mlua::Result<Request> {
-        let selector = |text: String| text.parse::<Selector>().map_err(mlua::Error::runtime);
+        let selector = |text: String| self.hide(&text).parse::<Selector>().map_err(mlua::Error::runtime);
         // The call's own deadline comes long before an hour.
         let duration =
             |seconds: f64| Duration::try_from_secs_f64(seconds.clamp(-1.0, 3600.0)).map_err(mlua::Error::runtime);
-        let brief = |text: String| format!("{text:.200}");
+        let brief = |text: String| format!("{:.200}", self.hide(&text));
         Ok(match name {
             "write" => {
                 let (to, bytes, response): (_, mlua::LuaString, _) = self.take(values)?;
@@ -147,14 +153,27 @@ impl Machine {
             "progress" => Request::Progress(brief(self.take(values)?)),
             "keep" => {
                 let (name, value, unit): (String, mlua::Value, Option<String>) = self.take(values)?;
-                let name = crate::profile::file::word(name).map_err(mlua::Error::runtime)?.into();
+                let name = crate::profile::file::word(self.hide(&name)).map_err(mlua::Error::runtime)?.into();
                 Request::Keep(Reading {
                     name,
-                    value: json(&value, 0, &mut 2048)?,
+                    value: self.export(&value, 2048)?,
                     unit: unit.map(|unit| brief(unit).into()),
                 })
             }
             _ => Request::Refused(brief(self.take(values)?)),
+        })
+    }
+
+    fn hide(&self, message: &str) -> String {
+        self.mask.as_ref().map_or_else(|| message.to_owned(), |mask| mask.hide_in_message(message))
+    }
+
+    /// Copies a value of at most `room` bytes out of the script.
+    fn export(&self, value: &mlua::Value, mut room: usize) -> mlua::Result<Value> {
+        let value = json(value, 0, &mut room)?;
+        Ok(match &self.mask {
+            Some(mask) => mask.hide_in_value(value),
+            None => value,
         })
     }
 
@@ -180,15 +199,18 @@ impl IntoLua for Input {
 
 /// The line of the file, if Lua tells it, and what went wrong, without the traceback.
 pub fn explain(error: &mlua::Error) -> (Option<u64>, String) {
-    let message = match error {
-        mlua::Error::CallbackError { cause, .. } => return explain(cause),
+    let message = format!("{:.300}", whole_message(error).lines().next().unwrap_or_default());
+    let placed = message.strip_prefix(CHUNK).and_then(|rest| rest.strip_prefix(':')?.split_once(": "));
+    placed.map(|(line, what)| (line.parse().ok(), what.to_owned())).unwrap_or((None, message))
+}
+
+fn whole_message(error: &mlua::Error) -> String {
+    match error {
+        mlua::Error::CallbackError { cause, .. } => whole_message(cause),
         mlua::Error::MemoryError(_) => "it needed more than 16 MiB of memory".into(),
         mlua::Error::RuntimeError(message) | mlua::Error::SyntaxError { message, .. } => message.clone(),
         other => other.to_string(),
-    };
-    let message = format!("{:.300}", message.lines().next().unwrap_or_default());
-    let placed = message.strip_prefix(CHUNK).and_then(|rest| rest.strip_prefix(':')?.split_once(": "));
-    placed.map(|(line, what)| (line.parse().ok(), what.to_owned())).unwrap_or((None, message))
+    }
 }
 
 fn lua() -> mlua::Result<Lua> {
