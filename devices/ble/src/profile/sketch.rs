@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 
 use serde_json::Value;
+use uuid::Uuid;
 
 use crate::{
     adapter::shape,
-    decode::{Field, Type, gatt, short_uuid},
+    decode::{Field, Type, gatt, short_uuid, uuid16},
     device::{Point, points, tidy_name},
     radio::{Handle, Sighting, Table, brief_uuid},
 };
@@ -21,6 +22,12 @@ const GUIDE: &str = "\
 #   - { read: UUID, fields: [...] }
 #   - { wait: 0.5 }
 ";
+/// Generic Access and Generic Attribute. Nearly every GATT table has them, and hardly any advertisement.
+const IN_EVERY_TABLE: [Uuid; 2] = [uuid16(0x1800), uuid16(0x1801)];
+/// Device Information and Battery, which say nothing of what a product is.
+const COMMONPLACE: [Uuid; 2] = [uuid16(0x180a), uuid16(0x180f)];
+/// The most services that get a rule each.
+const MAX_GUESSES: usize = 4;
 /// Bytes of a value that are shown.
 const SAMPLE: usize = 32;
 
@@ -38,9 +45,9 @@ pub fn sketch(name: Option<&str>, sighting: &Sighting, table: &Table, values: &H
 
     let mut text = format!(
         "---\nkind: ble-protocol\nversion: 1\nname: {}\ntype: peripheral\nsummary: A Bluetooth LE peripheral.\n\
-         match:\n  - {{ {} }}\nreadings:{}operations:{}{GUIDE}---\n\n## What it showed\n\n",
+         match:\n{}readings:{}operations:{}{GUIDE}---\n\n## What it showed\n\n",
         quoted(&name),
-        rule(advertised.filter(|name| name == sighting.name().trim()), sighting),
+        rules(advertised.filter(|name| name == sighting.name().trim()), sighting, table),
         list(readings),
         list(operations),
     );
@@ -60,15 +67,24 @@ pub fn sketch(name: Option<&str>, sighting: &Sighting, table: &Table, values: &H
     text
 }
 
-/// Narrow, since a rule that is too wide would send this profile's commands to other products.
-fn rule(name: Option<String>, sighting: &Sighting) -> String {
-    let services = &sighting.advertisement.service_uuids;
-    let service = services.iter().find(|uuid| short_uuid(**uuid).is_none()).or(services.first());
-    let service = service.map(|uuid| format!(", service: {}", quoted(&brief_uuid(*uuid)))).unwrap_or_default();
-    match name {
-        Some(name) => format!("name: {}{service}", quoted(&name.replace('*', "?"))),
-        None => format!("address: {}", quoted(&sighting.address.to_string())),
+/// The rules are narrow, since one that is too wide would send this profile's commands to other products.
+fn rules(name: Option<String>, sighting: &Sighting, table: &Table) -> String {
+    let by_address = format!("  - {{ address: {} }}\n", quoted(&sighting.address.to_string()));
+    let Some(name) = name else { return by_address };
+    let name = quoted(&name.replace('*', "?"));
+    let by_service = |uuid: &Uuid| format!("  - {{ name: {name}, service: {} }}\n", quoted(&brief_uuid(*uuid)));
+
+    let listed = &sighting.advertisement.service_uuids;
+    let mut services = listed.clone();
+    services.sort_by_key(|uuid| (COMMONPLACE.contains(uuid), short_uuid(*uuid).is_some()));
+    let has_whole_table = table.services.len() > 1 && table.services.iter().all(|it| listed.contains(&it.uuid));
+    if !has_whole_table && !listed.iter().any(|uuid| IN_EVERY_TABLE.contains(uuid)) {
+        return services.first().map_or_else(|| format!("  - {{ name: {name} }}\n"), by_service);
     }
+    // Once it has connected, even long ago, BlueZ lists the GATT table in place of the advertised services. Any of
+    // them may be the advertised one, or none, and the address covers that case.
+    services.retain(|uuid| !IN_EVERY_TABLE.contains(uuid) && !COMMONPLACE.contains(uuid));
+    services.iter().take(MAX_GUESSES).map(by_service).collect::<String>() + &by_address
 }
 
 fn reading(point: &Point) -> String {
@@ -120,10 +136,33 @@ fn sample(value: &[u8]) -> String {
 mod tests {
     use super::*;
     use crate::{
-        decode::{Advertisement, uuid16},
+        decode::Advertisement,
         profile::Profile,
         radio::{Address, Characteristic, Descriptor, Properties, Service},
     };
+
+    #[test]
+    fn the_rules_hold_on_a_machine_that_has_never_connected() {
+        let service = |short| Service { uuid: uuid16(short), handle: 1, characteristics: Vec::new() };
+        let heard = |number, services: &[u16]| {
+            let service_uuids = services.iter().copied().map(uuid16).collect();
+            let advertisement = Advertisement { local_name: Some("HUM".into()), service_uuids, ..Default::default() };
+            Sighting::new(Address::Mac([2, 0, 0, 0, 0, number]), advertisement)
+        };
+        let all = [0x1800, 0x1801, 0x180a, 0xffe0, 0xfff0];
+        let table = Table { services: all.map(service).into() };
+        let profile = |listed: &[u16]| {
+            Profile::parse("sketch".as_ref(), &sketch(None, &heard(1, listed), &table, &HashMap::new())).unwrap()
+        };
+        let fits = |profile: &Profile, it: Sighting| profile.matches(it.address, &it.advertisement);
+
+        let before_any_link = profile(&[0x180a, 0xfff0]);
+        assert!(before_any_link.text().contains("match:\n  - { name: \"HUM\", service: \"fff0\" }\nreadings"));
+        let after_a_link = profile(&all);
+        assert!(fits(&after_a_link, heard(2, &[0xfff0])));
+        assert!(fits(&after_a_link, heard(1, &[])));
+        assert!(!fits(&after_a_link, heard(2, &[0x1800, 0x1801, 0x180a])));
+    }
 
     #[test]
     fn whatever_a_peripheral_says_of_itself_the_sketch_loads_and_matches_it() {
