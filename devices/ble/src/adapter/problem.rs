@@ -8,6 +8,7 @@ use crate::{device::sentence, radio::Error};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
     GuardDenied,
+    Paused,
     AssertionFailed,
     DeviceUnavailable,
     ReplayMiss,
@@ -28,6 +29,7 @@ impl Reason {
     fn parts(self) -> (&'static str, u8, &'static str) {
         match self {
             Self::GuardDenied => ("guard_denied", 2, "denied"),
+            Self::Paused => ("paused", 2, "denied"),
             Self::AssertionFailed => ("assertion_failed", 3, "assertion-failed"),
             Self::DeviceUnavailable => ("device_unavailable", 4, "offline"),
             Self::ReplayMiss => ("replay_miss", 4, "device-error"),
@@ -44,6 +46,7 @@ impl Reason {
         let cause = failure.extra.get("reason").and_then(Value::as_str);
         match (failure.code.name(), cause) {
             ("denied" | "no-token", _) | ("gateway", Some("policy" | "approval")) => Self::GuardDenied,
+            ("gateway", Some("paused")) => Self::Paused,
             ("bad-arg" | "unknown-action", _) => Self::ConfigError,
             ("offline" | "occupied" | "busy", _) | ("gateway", Some("unreachable")) => Self::DeviceUnavailable,
             ("outcome-unknown", _) => Self::Timeout,
@@ -112,8 +115,16 @@ impl Problem {
     pub fn from_fields(error: &Fields) -> Self {
         use Reason::*;
         let text = |key| error.get(key).and_then(Value::as_str);
-        let known =
-            [GuardDenied, AssertionFailed, DeviceUnavailable, ReplayMiss, Timeout, ConfigError, PermissionDenied];
+        let known = [
+            GuardDenied,
+            Paused,
+            AssertionFailed,
+            DeviceUnavailable,
+            ReplayMiss,
+            Timeout,
+            ConfigError,
+            PermissionDenied,
+        ];
         let reason = known.into_iter().find(|reason| Some(reason.parts().0) == text("reason")).unwrap_or(ProtocolError);
         let Self(mut failure) = Self::new(reason, text("message").unwrap_or("It failed: see `result`."));
         failure.extra.extend(error.get("details").and_then(Value::as_object).cloned().unwrap_or_default());

@@ -115,7 +115,7 @@ fn unwrapped(action: &str, mut report: Fields) -> Fields {
     let succeeded = is_ok(&report);
     let mut take = |key| report.shift_remove(key).unwrap_or_default();
     let [.., cut] = ["ok", "action", "device", "coerced", "truncated"].map(&mut take);
-    if !cut.is_null() {
+    if succeeded && !cut.is_null() {
         let message = "It was done, but its result is too long to pass through the gateway. Ask for less at a time.";
         return Problem::new(Reason::UnexpectedError, message).to_fields();
     }
@@ -127,9 +127,37 @@ fn unwrapped(action: &str, mut report: Fields) -> Fields {
         return result;
     }
     let [code, error, _, result] = ["code", "error", "retryable", "result"].map(take);
-    if let Value::Object(result) = result {
+    // What is left of a result that was cut is not in BLEA's shape, but the failure around it is whole.
+    if let Value::Object(result) = result
+        && cut.is_null()
+    {
         return result;
+    }
+    if !cut.is_null() {
+        report.insert("truncated".into(), true.into());
     }
     let failure = Failure::new(Code::from_name(code.as_str().unwrap_or_default()), error.as_str().unwrap_or_default());
     Problem::from(Failure { extra: Box::new(report), ..failure }).to_fields()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_whose_result_was_cut_keeps_its_reason_and_its_doubt() {
+        let report = fields! {
+            "ok": false,
+            "code": "outcome-unknown",
+            "error": "The link fell.",
+            "reason": "timeout",
+            "exit_code": 5,
+            "result": { "steps": [] },
+            "truncated": "Some of it was left out.",
+        };
+        let error = unwrapped("run", report);
+        assert_eq!([&error["reason"], &error["message"]], ["timeout", "The link fell."]);
+        assert_eq!(error["exit_code"], 5);
+        assert_eq!(error["details"], serde_json::json!({ "truncated": true, "outcome_unknown": true }));
+    }
 }

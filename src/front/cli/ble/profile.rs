@@ -98,8 +98,15 @@ impl Command {
 
 /// No operation does this, so that only someone at this machine can.
 async fn install(front: &Front, name: &str) -> Exit {
-    if front.setup.gateway.is_some() || front.setup.demo {
-        return Err("A draft is installed on the gateway's own machine, and not in the demo.".into());
+    if front.setup.gateway.is_some() {
+        return Err("A draft cannot be installed through --gateway. Run this command without it, on the gateway's \
+                    machine and as the user that runs the gateway."
+            .into());
+    }
+    if front.setup.demo {
+        return Err(
+            "The demo's drafts cannot be installed, since the profile would also apply to real peripherals.".into()
+        );
     }
     let profiles = crate::ble::profiles(&front.setup.config)?;
     // A model may have saved another version since the person last looked, so they see the very one that is installed.
