@@ -3,8 +3,10 @@
 use std::{fmt::Debug, str::FromStr};
 
 use bmahs_ble::{
+    Settings,
+    adapter::decode_lines,
     adapter::{Payload, Wanted},
-    decode::{Key, decode_lines},
+    decode::Key,
     guard::Passkey,
     radio::{self, Selector, brief_uuid, read_uuid},
 };
@@ -46,7 +48,7 @@ fn bytes(text: &str) -> bool {
 /// Each line that is not blank gets one answer.
 fn decoded(input: &[u8]) -> bool {
     let mut output = Vec::new();
-    decode_lines(input, &mut output).unwrap();
+    decode_lines(input, &mut output, &Settings::default()).unwrap();
     let is_blank = |line: &[u8]| line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii().is_empty();
     let answers: Vec<Fields> =
         str::from_utf8(&output).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();

@@ -9,6 +9,7 @@ mod evidence;
 mod feed;
 mod follow;
 mod gatt;
+mod lines;
 mod listen;
 pub(crate) mod meaning;
 mod op;
@@ -30,6 +31,7 @@ use bmahs_device::{Context, Device, Grants, Plan, async_trait};
 use bmahs_protocol::{Call, Code, Failure, Hello, Outcome};
 use tokio::time::{Instant, timeout_at};
 
+pub use lines::{MAX_LINE, decode_lines};
 pub use op::Reply;
 pub use problem::{Problem, Reason};
 pub use select::Wanted;

@@ -22,6 +22,12 @@ pub struct Memory {
     pub(super) role: Role,
     /// The part of an earlier packet that says how to read later ones.
     pub(super) label: Vec<u8>,
+    /// The address that its packets last stated, on a system that hides addresses.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) address: Option<[u8; 6]>,
+    /// A fingerprint of the key that the counters below were kept under.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<u32>,
     /// The counter of the last authenticated packet that was accepted, and when that first came.
     latest: Option<(u32, SystemTime)>,
     /// How far the counter had come before the sensor last restarted.
@@ -64,6 +70,22 @@ const BURST: Duration = Duration::from_secs(2);
 const RECENT: usize = 8;
 
 impl Memory {
+    /// Takes counters that were saved without a key's fingerprint to belong to this key, so that they still hold.
+    pub(super) fn assume_key(&mut self, key: u32) {
+        if self.latest.is_some() {
+            self.key.get_or_insert(key);
+        }
+    }
+
+    /// Notes the key that has just authenticated a packet. Counters that were kept under another mean nothing now.
+    pub(super) fn use_key(&mut self, key: u32) {
+        if self.key.replace(key) != Some(key) {
+            self.latest = None;
+            self.retired = None;
+            self.run = None;
+        }
+    }
+
     /// Judges an authenticated packet. A restarted sensor counts from the bottom again, and then sends the very bytes
     /// that a recording would hold, so only its behaviour can tell the two apart.
     pub(super) fn admit(&mut self, counter: Counter, now: SystemTime) -> Freshness {

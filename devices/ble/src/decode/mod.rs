@@ -4,13 +4,11 @@
 //! - A [`Sensor`] decodes the advertisements of one peripheral, holding its key and what it has already heard.
 //! - [`gatt`] decodes standard characteristics and names UUIDs.
 //! - A [`Field`] is the layout of one value; the built-in formats and profiles share it.
-//! - [`decode_lines`] is the `ble decode` command.
 
 mod advert;
 mod advertisement;
 mod field;
 pub mod gatt;
-mod lines;
 mod memory;
 mod number;
 mod reading;
@@ -20,7 +18,6 @@ mod tests;
 
 pub use advertisement::{Advertisement, parse_company, parse_hex, parse_uuid, short_uuid, uuid16};
 pub use field::{Endian, Field, FieldError, MAX_VALUE, Type};
-pub use lines::{MAX_LINE, decode_lines};
 pub use memory::Memory;
 pub use reading::{DecodeError, Decoded, Event, Reading};
 pub use sensor::{Heard, Identity, Key, KeyError, Sensor, recognise};

@@ -3,6 +3,7 @@
 use std::{borrow::Cow, collections::HashSet, fmt, str::FromStr, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::{
     Advertisement, DecodeError, Decoded, Memory,
@@ -19,10 +20,11 @@ pub fn recognise(advertisement: &Advertisement) -> Option<Identity> {
 #[derive(Clone, Debug, Default)]
 pub struct Sensor {
     key: Option<Key>,
+    /// The operator's word on its address, for a system that hides addresses.
+    address: Option<[u8; 6]>,
     memory: Memory,
-    /// Fingerprints of the frames in the last advertisement, and of the one that was decoded.
+    /// Fingerprints of the frames in the last advertisement.
     listed: HashSet<u32>,
-    chosen: Option<u32>,
 }
 
 /// One advertisement of a known format.
@@ -65,8 +67,16 @@ impl Sensor {
     }
 
     /// Carries on from a saved [`Sensor::memory`].
-    pub fn restore(key: Option<Key>, memory: Memory) -> Self {
+    pub fn restore(key: Option<Key>, mut memory: Memory) -> Self {
+        if let Some(key) = &key {
+            memory.assume_key(key.fingerprint());
+        }
         Self { key, memory, ..Self::default() }
+    }
+
+    /// Gives the address to decrypt with when an advertisement comes without one.
+    pub fn with_address(self, address: Option<[u8; 6]>) -> Self {
+        Self { address, ..self }
     }
 
     /// To be saved along with the readings.
@@ -79,6 +89,9 @@ impl Sensor {
         let advertisement = &*advert::complete(advertisement, &mut self.memory.label);
         let mut frames: Vec<Frame> = advert::frames(advertisement).collect();
         let role = frames.iter().map(|frame| frame.role).min()?;
+        if advertisement.address.is_none() {
+            self.memory.address = frames.iter().find_map(|frame| frame.address).or(self.memory.address);
+        }
         let sealed = self.key.is_some() && frames.iter().any(|frame| frame.identity.encrypted);
         frames.retain(|frame| frame.role == role && (frame.identity.encrypted || !sealed));
 
@@ -89,9 +102,16 @@ impl Sensor {
             return Some(Heard { identity, outcome: Ok(Decoded::default()) });
         }
         let Some(frame) = self.choose(&frames) else {
-            return Some(Heard { identity: frames.swap_remove(0).identity, outcome: Ok(Decoded::default()) });
+            let identity = known.unwrap_or_else(|| frames.swap_remove(0).identity);
+            return Some(Heard { identity, outcome: Ok(Decoded::default()) });
         };
-        let outcome = self.open(frame, advertisement, now);
+        let mut outcome = self.open(frame, advertisement, now);
+        // Two kinds of beacon say different things, so neither replaces the other.
+        if let (Role::Beacon, Ok(decoded), [_, other]) = (role, &mut outcome, &frames[..]) {
+            for reading in self.open(other, advertisement, now).unwrap_or_default().readings {
+                decoded.put(reading);
+            }
+        }
         let mut identity = frame.identity.clone();
         if identity.kind == advert::SENSOR {
             identity.kind = advert::kind_of(outcome.as_ref().ok(), known.as_ref().map(|known| &*known.kind)).into();
@@ -102,18 +122,23 @@ impl Sensor {
         Some(Heard { identity, outcome })
     }
 
-    /// The frame that was sent last. Operating systems go on listing every entry that they have ever heard, and some
-    /// sensors put their temperature in the company id, so there may be hundreds; `None` if it cannot be told.
+    /// Returns the frame that was sent last, or `None` if that cannot be told.
+    ///
+    /// Operating systems go on listing every entry that they have ever heard, and some sensors put their temperature
+    /// in the company id, so there may be hundreds. Only one that has changed is known to have been sent just now.
     fn choose<'f, 'a>(&mut self, frames: &'f [Frame<'a>]) -> Option<&'f Frame<'a>> {
         let before = std::mem::replace(&mut self.listed, frames.iter().map(Frame::fingerprint).collect());
-        let mut fresh = frames.iter().filter(|frame| !before.contains(&frame.fingerprint()));
-        let frame = match (frames, fresh.next()) {
-            ([only], _) => Some(only),
-            (_, Some(first)) => fresh.all(|other| other.identity.format != first.identity.format).then_some(first),
-            (_, None) => frames.iter().find(|frame| Some(frame.fingerprint()) == self.chosen),
-        };
-        self.chosen = frame.map(Frame::fingerprint);
-        frame
+        let first = frames.first()?;
+        // A beacon never changes, and has only one entry of each kind.
+        if frames.len() == 1 || first.role == Role::Beacon {
+            return Some(first);
+        }
+        let mut changed = frames.iter().filter(|frame| !before.contains(&frame.fingerprint()));
+        let preferred = changed.next()?;
+        if changed.any(|other| other.identity.format == preferred.identity.format) {
+            return None;
+        }
+        Some(preferred)
     }
 
     fn open(&mut self, frame: &Frame, advertisement: &Advertisement, now: SystemTime) -> Result<Decoded, DecodeError> {
@@ -123,10 +148,15 @@ impl Sensor {
             (None, true) => return Err(DecodeError::NeedsKey),
             (key, _) => key.as_ref().map_or(&[][..], |key| &key.0),
         };
-        let mut packet = frame.decode(advertisement, key)?;
-        let freshness = match packet.counter {
-            Some(counter) => self.memory.admit(counter, now),
-            None => self.memory.note(packet.sequence, &packet.decoded.events, now),
+        // What the packet states comes last, so that sensors that share a key cannot pass for each other.
+        let address = advertisement.address.or(self.address).or(frame.address).or(self.memory.address);
+        let mut packet = frame.decode(advertisement, address, key)?;
+        let freshness = match (packet.counter, &self.key) {
+            (Some(counter), Some(key)) => {
+                self.memory.use_key(key.fingerprint());
+                self.memory.admit(counter, now)
+            }
+            _ => self.memory.note(packet.sequence, &packet.decoded.events, now),
         };
         match freshness {
             Freshness::Replayed => return Err(DecodeError::Replayed),
@@ -138,10 +168,23 @@ impl Sensor {
     }
 }
 
+impl Identity {
+    /// Returns false for a beacon, which many products send on the side.
+    pub fn is_sensor(&self) -> bool {
+        self.kind != "beacon"
+    }
+}
+
 impl Key {
     /// For a profile's script, which may need it for a handshake.
     pub(crate) fn expose(&self) -> &[u8] {
         &self.0
+    }
+
+    /// Tells one key from another, and is too short to help in finding either.
+    fn fingerprint(&self) -> u32 {
+        let digest = Sha256::new().chain_update("bmahs key fingerprint").chain_update(&self.0).finalize();
+        u32::from_le_bytes([digest[0], digest[1], digest[2], digest[3]])
     }
 }
 

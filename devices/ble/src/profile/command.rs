@@ -1,6 +1,6 @@
 //! A profile's operation: from a call to bytes, through its steps, to a result.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, slice::Chunks, time::Duration};
 
 use bmahs_protocol::{Arg, Call, Failure, Fields, Kind, Operation};
 use hashlink::LinkedHashMap;
@@ -20,6 +20,8 @@ use crate::{
 
 /// A gathered reply stops growing here.
 const MAX_REPLY: usize = 16 * 1024;
+/// Every link carries this many bytes in one write.
+const SMALLEST_ROOM: usize = 20;
 
 #[derive(Debug)]
 pub struct Command {
@@ -49,9 +51,22 @@ pub(super) struct Parameter {
 
 #[derive(Debug)]
 pub(super) enum Step {
-    Write { characteristic: Selector, value: Template, response: Option<bool> },
-    Read { characteristic: Selector, reply: Reply },
-    Receive { characteristic: Selector, patience: Patience, reply: Reply },
+    /// With `split`, the value goes in as many writes as the link needs.
+    Write {
+        characteristic: Selector,
+        value: Template,
+        response: Option<bool>,
+        split: bool,
+    },
+    Read {
+        characteristic: Selector,
+        reply: Reply,
+    },
+    Receive {
+        characteristic: Selector,
+        patience: Patience,
+        reply: Reply,
+    },
     Wait(Duration),
 }
 
@@ -127,8 +142,10 @@ impl Command {
         for step in &self.steps {
             let target = step.characteristic().map(|selector| connection.table().find(selector)).transpose()?;
             match (step, target) {
-                (Step::Write { response, .. }, Some(target)) => {
-                    connection.check_write(target, values.next().expect("one value for each write"), *response)?;
+                (Step::Write { response, split, .. }, Some(target)) => {
+                    for piece in pieces(values.next().expect("one value for each write"), *split, connection) {
+                        connection.check_write(target, piece, *response)?;
+                    }
                 }
                 (Step::Receive { .. }, Some(target)) => receives.push(target.handle),
                 _ => {}
@@ -203,6 +220,12 @@ impl Step {
     }
 }
 
+/// Returns the bytes of each write that carries a value.
+fn pieces<'a>(value: &'a [u8], split: bool, connection: &Connection) -> Chunks<'a, u8> {
+    let room = if split { connection.longest_command().unwrap_or(SMALLEST_ROOM) } else { MAX_VALUE };
+    value.chunks(room.max(SMALLEST_ROOM))
+}
+
 struct Run<'a> {
     dialogue: Dialogue<'a>,
     writes: &'a [Vec<u8>],
@@ -219,10 +242,20 @@ impl Run<'_> {
         target: Option<&Characteristic>,
     ) -> Result<Option<(&'s Reply, Vec<u8>)>, Error> {
         match (step, target) {
-            (Step::Write { response, .. }, Some(target)) => {
+            (Step::Write { response, split, .. }, Some(target)) => {
                 self.dialogue.discard();
-                let value = self.writes[self.written].clone();
-                self.output.confirmed = Some(self.dialogue.connection.write(target, value, *response).await?);
+                let connection = &mut *self.dialogue.connection;
+                for (index, piece) in pieces(&self.writes[self.written], *split, connection).enumerate() {
+                    match connection.write(target, piece.to_vec(), *response).await {
+                        Ok(confirmed) => self.output.confirmed = Some(confirmed),
+                        Err(error @ Error::OutcomeUnknown(_)) => return Err(error),
+                        Err(error) if index == 0 => return Err(error),
+                        Err(error) => {
+                            let cause = Error::Unexpected(format!("only the start of the value was taken: {error}"));
+                            return Err(Error::OutcomeUnknown(Box::new(cause)));
+                        }
+                    }
+                }
                 self.written += 1;
             }
             (Step::Read { reply, .. }, Some(target)) => {

@@ -7,8 +7,11 @@ use std::{
     time::SystemTime,
 };
 
-use super::{Origin, Profile, ProfileError};
-use crate::{decode::Advertisement, radio::Address};
+use super::{Origin, Profile, ProfileError, rule::Rule};
+use crate::{
+    decode::{Advertisement, recognise},
+    radio::Address,
+};
 
 /// Parsed when first needed, which on a machine without Bluetooth is never.
 static SHIPPED: LazyLock<[Arc<Profile>; 4]> = LazyLock::new(|| {
@@ -24,6 +27,9 @@ static SHIPPED: LazyLock<[Arc<Profile>; 4]> = LazyLock::new(|| {
         Arc::new(Profile { origin: Origin::Shipped, ..profile })
     })
 });
+
+/// Endings that an editor or its user may give a profile by mistake. Notepad saves `p.md` as `p.md.txt`.
+const LIKELY_SLIPS: [&str; 5] = ["txt", "rtf", "markdown", "yaml", "yml"];
 
 /// Where profiles are read from.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,6 +48,8 @@ pub struct Profiles {
     pub places: Places,
     /// What is wrong with the files. One that has gone wrong keeps its last good version in force.
     pub faults: Vec<ProfileError>,
+    /// Files in the operator's folders that look like profiles, but are not read because of their names.
+    pub misnamed: Vec<ProfileError>,
     /// Made in memory, and so never read again.
     given: Vec<Arc<Profile>>,
     files: Vec<File>,
@@ -58,6 +66,7 @@ struct File {
 struct Found {
     path: PathBuf,
     origin: Origin,
+    is_misnamed: bool,
     /// Its size and time, if it can be looked at.
     stamp: Option<(u64, Option<SystemTime>)>,
 }
@@ -82,6 +91,16 @@ impl Profiles {
     pub fn reread(&self, places: Places) -> Self {
         let mut new = Self { given: self.given.clone(), ..Self::default() };
         for found in places.find() {
+            if found.is_misnamed {
+                let warning =
+                    ProfileError::whole(&found.path, "not read as a profile, because its name does not end in .md");
+                if !self.misnamed.contains(&warning) {
+                    tracing::warn!("{}", warning.to_string().replace(char::is_control, " "));
+                }
+                new.misnamed.push(warning);
+                new.files.push(File { found, profile: None });
+                continue;
+            }
             let before =
                 self.files.iter().find(|file| file.found.path == found.path && file.found.origin == found.origin);
             let before = before.and_then(|file| file.profile.clone());
@@ -127,7 +146,7 @@ impl Profiles {
         self.named(name).filter(|profile| !profile.is_draft())
     }
 
-    /// Those that match, best first. `current` ones count as matching, since no packet says everything.
+    /// Returns those that match, best first. `current` ones count as matching, since no packet says everything.
     pub fn matching<'a>(
         &'a self,
         address: Address,
@@ -135,14 +154,30 @@ impl Profiles {
         current: &'a [&'a Option<Arc<Profile>>],
     ) -> impl Iterator<Item = &'a Arc<Profile>> {
         self.iter().filter(move |profile| {
-            current.iter().copied().flatten().any(|it| Arc::ptr_eq(it, profile))
-                || profile.matches(address, advertisement)
+            let is_current = current.iter().copied().flatten().any(|it| Arc::ptr_eq(it, profile));
+            let is_displaced =
+                || profile.yields_to_sensors() && recognise(advertisement).is_some_and(|it| it.is_sensor());
+            (is_current || profile.matches(address, advertisement)) && !is_displaced()
         })
     }
 
     /// Every readable file of that origin, in force or not.
     pub(super) fn of(&self, origin: Origin) -> impl Iterator<Item = &Arc<Profile>> {
         self.files.iter().filter(move |file| file.found.origin == origin).filter_map(|file| file.profile.as_ref())
+    }
+}
+
+impl Profile {
+    /// Returns true if its rules do not apply to a peripheral that sends a known sensor's advertisement.
+    ///
+    /// A draft must not change what such a sensor reports. Nor may a shipped profile that goes by a service alone,
+    /// since sensors such as the RuuviTag offer a serial port beside their real work.
+    pub fn yields_to_sensors(&self) -> bool {
+        match self.origin {
+            Origin::Installed => false,
+            Origin::Shipped => self.rules.iter().all(Rule::is_by_service_alone),
+            Origin::Draft => !self.is_spec(),
+        }
     }
 }
 
@@ -154,32 +189,55 @@ impl FromIterator<Profile> for Profiles {
 
 impl Places {
     fn find(&self) -> Vec<Found> {
-        let usual = self.usual.iter().filter(|folder| folder.is_dir());
-        // A place that cannot be listed is taken for a file, and reading that tells what is wrong.
-        let installed =
-            self.named.iter().chain(usual).flat_map(|path| files(path).unwrap_or_else(|_| vec![path.clone()]));
-        let drafts = self.drafts.iter().flat_map(|folder| files(folder).unwrap_or_default().into_iter().rev());
         let mut found: Vec<Found> = Vec::new();
-        for (path, origin) in
-            installed.map(|path| (path, Origin::Installed)).chain(drafts.map(|path| (path, Origin::Draft)))
-        {
+        let mut add = |path: PathBuf, origin, is_misnamed| {
             if !found.iter().any(|earlier| earlier.path == path) {
                 let stamp = path.metadata().ok().map(|metadata| (metadata.len(), metadata.modified().ok()));
-                found.push(Found { path, origin, stamp });
+                found.push(Found { path, origin, is_misnamed, stamp });
+            }
+        };
+        let usual = self.usual.iter().filter(|folder| folder.is_dir());
+        for place in self.named.iter().chain(usual) {
+            // A place that cannot be listed is taken for a file, and reading that tells what is wrong.
+            let Ok(paths) = visible_files(place) else {
+                add(place.clone(), Origin::Installed, false);
+                continue;
+            };
+            for path in paths {
+                if has_extension(&path, "md") {
+                    add(path, Origin::Installed, false);
+                } else if LIKELY_SLIPS.iter().any(|slip| has_extension(&path, slip)) && !self.named.contains(&path) {
+                    add(path, Origin::Installed, true);
+                }
+            }
+        }
+        if let Some(folder) = &self.drafts {
+            for path in files(folder).unwrap_or_default().into_iter().rev() {
+                add(path, Origin::Draft, false);
             }
         }
         found
     }
 }
 
-/// The `.md` files of a folder, in the order of their names.
+/// Returns the `.md` files of a folder, in the order of their names.
 pub(super) fn files(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files = visible_files(folder)?;
+    files.retain(|file| has_extension(file, "md"));
+    Ok(files)
+}
+
+fn visible_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut files = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
     // Editors and macOS leave hidden files beside the real ones.
     files.retain(|file| {
-        let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        name.ends_with(".md") && !name.starts_with('.') && name != "readme.md"
+        let stem = file.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
+        !stem.starts_with('.') && stem != "readme"
     });
     files.sort();
     Ok(files)
+}
+
+fn has_extension(file: &Path, wanted: &str) -> bool {
+    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }

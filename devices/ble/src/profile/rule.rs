@@ -26,7 +26,8 @@ pub struct Rule {
 /// One run of bytes in an advertisement.
 #[derive(Debug)]
 pub enum Payload {
-    Service(Uuid),
+    /// The data of the first of these services that is there.
+    Service(Vec<Uuid>),
     Manufacturer(u16),
 }
 
@@ -36,7 +37,7 @@ pub struct RuleKeys {
     address: Option<Address>,
     name: Option<String>,
     service: Option<ShortUuid>,
-    service_data: Option<ShortUuid>,
+    service_data: Option<Services>,
     manufacturer: Option<u16>,
     starts_with: Option<Hex>,
     mask: Option<Hex>,
@@ -45,6 +46,11 @@ pub struct RuleKeys {
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ShortUuid(Uuid);
+
+/// One UUID, or several with `or` between them.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub struct Services(Vec<Uuid>);
 
 impl Rule {
     const EMPTY: Self = Self { address: None, name: None, service: None, payload: None, start: Vec::new() };
@@ -55,6 +61,10 @@ impl Rule {
 
     pub fn by_service(service: Uuid) -> Self {
         Self { service: Some(service), ..Self::EMPTY }
+    }
+
+    pub fn is_by_service_alone(&self) -> bool {
+        self.address.is_none() && self.name.is_none() && self.payload.is_none()
     }
 
     pub fn holds(&self, address: Address, advertisement: &Advertisement) -> bool {
@@ -71,17 +81,17 @@ impl Rule {
 }
 
 impl Payload {
-    pub fn new(service_data: Option<ShortUuid>, manufacturer: Option<u16>) -> Result<Option<Self>, &'static str> {
+    pub fn new(service_data: Option<Services>, manufacturer: Option<u16>) -> Result<Option<Self>, &'static str> {
         match (service_data, manufacturer) {
             (Some(_), Some(_)) => Err("give `service_data` or `manufacturer`, not both"),
-            (Some(ShortUuid(uuid)), None) => Ok(Some(Self::Service(uuid))),
+            (Some(Services(uuids)), None) => Ok(Some(Self::Service(uuids))),
             (None, company) => Ok(company.map(Self::Manufacturer)),
         }
     }
 
     pub fn of<'a>(&self, advertisement: &'a Advertisement) -> Option<&'a [u8]> {
         match self {
-            Self::Service(uuid) => advertisement.service_data.get(uuid),
+            Self::Service(uuids) => uuids.iter().find_map(|uuid| advertisement.service_data.get(uuid)),
             Self::Manufacturer(company) => advertisement.manufacturer_data.get(company),
         }
         .map(Vec::as_slice)
@@ -91,7 +101,9 @@ impl Payload {
 impl fmt::Display for Payload {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Service(uuid) => f.write_str(&brief_uuid(*uuid)),
+            Self::Service(uuids) => {
+                f.write_str(&uuids.iter().copied().map(brief_uuid).collect::<Vec<_>>().join(" or "))
+            }
             Self::Manufacturer(company) => write!(f, "{company:#06x}"),
         }
     }
@@ -126,5 +138,13 @@ impl TryFrom<String> for ShortUuid {
 
     fn try_from(text: String) -> Result<Self, String> {
         read_uuid(&text).map(Self)
+    }
+}
+
+impl TryFrom<String> for Services {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.split(" or ").map(read_uuid).collect::<Result<_, _>>().map(Self)
     }
 }

@@ -5,10 +5,13 @@ mod control;
 mod crowd;
 mod evidence;
 mod history;
+mod lines;
 mod links;
 mod profiles;
 mod scripts;
 mod sensors;
+mod shipped;
+mod store;
 mod workbench;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};

@@ -139,3 +139,18 @@ async fn a_stored_peripheral_keeps_its_profile_only_while_the_rules_still_match(
     assert!(start(broad, vec![]).await.actions(1).contains(&"switch".into()));
     assert!(start("service_data: aa00, starts_with: '08'", vec![]).await.ids().is_empty());
 }
+
+#[test]
+fn a_profile_with_the_wrong_ending_is_named_and_stops_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let places = Places { usual: Some(folder.path().into()), ..Places::default() };
+    let empty = Profiles::load(places.clone()).unwrap();
+    for name in ["plug.md.txt", "plug.md.bak", "README.txt"] {
+        std::fs::write(folder.path().join(name), PLUG).unwrap();
+    }
+    assert!(empty.is_stale());
+    let profiles = Profiles::load(places).unwrap();
+    assert!(profiles.named("Plug").is_none() && !profiles.is_stale());
+    let [warning] = &profiles.misnamed[..] else { panic!("{:?}", profiles.misnamed) };
+    assert!(warning.to_string().contains("plug.md.txt: not read as a profile"), "{warning}");
+}

@@ -2,7 +2,7 @@
 
 use std::{io, process::ExitCode};
 
-use bmahs_ble::{decode::decode_lines, radio::System};
+use bmahs_ble::{Settings, adapter::decode_lines, radio::System};
 use bmahs_protocol::fields;
 use serde_json::Value;
 
@@ -14,7 +14,7 @@ use crate::front::cli::{Exit, output, serve};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Keep a peripheral as a device, with operations from its GATT table
+    /// Keep a peripheral as a device, with operations from its GATT table, or rename one
     Add {
         /// Its address, id or exact name
         peripheral: String,
@@ -45,10 +45,13 @@ impl Command {
             Self::Forget { peripheral } => {
                 front.call("forget", fields! { "peripheral": peripheral }, show_forgotten).await
             }
-            Self::Decode => match decode_lines(io::stdin().lock(), io::stdout().lock()) {
-                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-                _ => Ok(ExitCode::SUCCESS),
-            },
+            Self::Decode => {
+                let settings = Settings { profiles: crate::ble::profiles(&front.setup.config)?, ..Settings::default() };
+                match decode_lines(io::stdin().lock(), io::stdout().lock(), &settings) {
+                    Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+                    _ => Ok(ExitCode::SUCCESS),
+                }
+            }
             Self::Mcp if front.setup.gateway.is_some() => {
                 Err("For MCP in front of a shared gateway there is `bmahs-mcp connect URL`.".into())
             }

@@ -2,7 +2,7 @@
 
 use super::{
     Counter, DecodeError, Field, Frame, Input, Outcome, Packet, THERMOMETER, Type::*, battery, cipher, flag, humidity,
-    reversed, temperature,
+    reversed, take, temperature,
 };
 
 pub fn find(data: &[u8]) -> Option<Frame<'_>> {
@@ -11,7 +11,12 @@ pub fn find(data: &[u8]) -> Option<Frame<'_>> {
         15 | 11 => ("pvvx", "pvvx thermometer"),
         _ => return None,
     };
-    Some(Frame::new(format, model, THERMOMETER, data, decode).encrypted(data.len() < 13))
+    let address = match data.len() {
+        13 => take(data, 0).ok(),
+        15 => take(data, 0).ok().map(reversed),
+        _ => None,
+    };
+    Some(Frame { address, ..Frame::new(format, model, THERMOMETER, data, decode).encrypted(data.len() < 13) })
 }
 
 const ATC1441: &[Field] = &[
@@ -54,7 +59,7 @@ fn decode(input: &Input, packet: &mut Packet) -> Outcome {
         8 => SEALED_ATC1441,
         _ => SEALED_PVVX,
     };
-    let address = input.advertisement.address.ok_or(DecodeError::NeedsAddress)?;
+    let address = input.address.ok_or(DecodeError::NeedsAddress)?;
     // The nonce takes in the entry's header as it was on the air: length, type, UUID and counter.
     let nonce = [&reversed(address)[..], &[data.len() as u8 + 3, 0x16, 0x1a, 0x18, data[0]]].concat();
     let (ciphertext, tag) = data[1..].split_at(data.len() - 5);

@@ -16,6 +16,9 @@ pub fn find<'a>(advertisement: &Advertisement, data: &'a [u8]) -> Option<Frame<'
     let &(_, model, kind) = known.unwrap_or(&("", "BTHome sensor", SENSOR));
     let mut frame = Frame::new("bthome_v2", model, kind, data, decode).encrypted(info & ENCRYPTED != 0);
     frame.identity.sleepy = info & TRIGGER_BASED != 0;
+    if info & HAS_ADDRESS != 0 {
+        frame.address = take(data, 1).ok().map(reversed);
+    }
     Some(frame)
 }
 
@@ -41,15 +44,14 @@ enum Object {
 
 fn decode(input: &Input, packet: &mut Packet) -> Outcome {
     let info = input.data[0];
-    let stated = (info & HAS_ADDRESS != 0).then(|| take(input.data, 1)).transpose()?.map(reversed);
-    let body = &input.data[if stated.is_some() { 7 } else { 1 }..];
+    let header = if info & HAS_ADDRESS != 0 { 7 } else { 1 };
+    let body = input.data.get(header..).ok_or(DecodeError::Truncated)?;
     if info & ENCRYPTED == 0 {
         return objects(body, packet);
     }
     let (rest, tag) = body.split_last_chunk::<4>().ok_or(DecodeError::Truncated)?;
     let (ciphertext, counter) = rest.split_last_chunk::<4>().ok_or(DecodeError::Truncated)?;
-    // The sender's own address comes first, so that sensors that share a key cannot pass for each other.
-    let address = input.advertisement.address.or(stated).ok_or(DecodeError::NeedsAddress)?;
+    let address = input.address.ok_or(DecodeError::NeedsAddress)?;
     let nonce = [&address[..], &[0xd2, 0xfc, info], counter].concat();
     objects(&cipher::open(input.key, &nonce, &[], ciphertext, tag)?, packet)?;
     let counter = u32::from_le_bytes(*counter);

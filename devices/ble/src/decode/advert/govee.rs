@@ -67,6 +67,7 @@ const FAMILIES: &[Family] = {
         family(&["5074"], &[7], Company(&[0xec88]), |i, p| p.decoded.fields(PLAIN, &i.data[1..])),
         family(&["5051", "5052", "5071"], &[9], Company(&[0xec88]), |i, p| p.decoded.fields(PLAIN, &i.data[1..])),
         family(&["5179"], &[9], Company(&[0x8801]), |i, p| p.decoded.fields(PLAIN, &i.data[4..])),
+        family(&["5111"], &[8], NameOnly, h5111),
         family(&["5112"], &[8], NameOnly, h5112),
         family(&["5178"], &[9], NameOnly, h5178),
         Family { kind: AIR, ..family(&["5106"], &[6], NameOnly, h5106) },
@@ -124,6 +125,13 @@ fn h5140(input: &Input, packet: &mut Packet) -> Outcome {
     let [a, b, c, high, low, fault] = take(input.data, 2)?;
     let valid = climate(a & 0x80 != 0, u32::from_be_bytes([0, a & 0x7f, b, c]), fault != 0, &mut packet.decoded);
     packet.decoded.set("carbon_dioxide", valid.then_some(u16::from_be_bytes([high, low])), "ppm");
+    Ok(())
+}
+
+/// It has no hygrometer, and sends a constant in that place.
+fn h5111(input: &Input, Packet { decoded, .. }: &mut Packet) -> Outcome {
+    packed(&input.data[2..], decoded)?;
+    decoded.readings.retain(|reading| reading.name != "humidity");
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 //! Offsets count from the company id.
 
 use super::{
-    AIR, Advertisement, Decoder, Field, Frame, Input, Outcome, Packet, THERMOMETER, Type::*, battery, celsius,
+    AIR, Advertisement, Decoder, Field, Frame, Input, Outcome, Packet, Role, THERMOMETER, Type::*, battery, celsius,
     humidity, take, temperature,
 };
 
@@ -20,8 +20,15 @@ pub fn find<'a>(advertisement: &Advertisement, company: u16, data: &'a [u8]) -> 
         }
         _ => return None,
     };
-    Some(Frame::new("inkbird", format!("Inkbird {model}"), kind, data, decoder))
+    let mut frame = Frame::new("inkbird", format!("Inkbird {model}"), kind, data, decoder);
+    if model == "iBBQ" && company == NOT_PROBES {
+        frame.role = Role::Idle;
+    }
+    Some(frame)
 }
+
+/// A barbecue thermometer sends a second entry under this id. It has the same layout, but holds no measurements.
+const NOT_PROBES: u16 = 2;
 
 // Models without a hygrometer send 0 or all ones.
 const SHORT: &[Field] = &[temperature(0, 0.01), humidity(2, 0.01).within(0.01, 100.0), battery(7)];

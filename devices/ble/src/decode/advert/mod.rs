@@ -19,23 +19,23 @@ use crc::{CRC_32_ISCSI, Crc};
 use serde::{Deserialize, Serialize};
 
 pub use self::switchbot::complete;
-use super::{Advertisement, DecodeError, Decoded, Field, Identity, Type, short_uuid};
+use super::{Advertisement, DecodeError, Decoded, Field, Identity, Type, uuid16};
 
-/// The entries of an advertisement that are of a known format.
+/// The entries of an advertisement that are of a known format, the preferred format first.
+///
+/// Firmware that can send several formats leaves the earlier ones in the system's list, so the newer format leads.
 pub fn frames(advertisement: &Advertisement) -> impl Iterator<Item = Frame<'_>> {
-    let services = advertisement.service_data.iter().filter_map(|(&uuid, data)| {
-        let id = short_uuid(uuid)?;
-        let frame = match id {
-            0x181a => atc::find(data),
-            0xfcd2 => bthome::find(advertisement, data),
-            0xfdcd => qingping::find(data),
-            0xfe95 => xiaomi::find(data),
-            0xfeaa => beacon::eddystone(data),
-            _ if switchbot::SERVICES.contains(&id) => switchbot::find(data),
-            _ => None,
-        };
-        Some(Frame { id, ..frame? })
-    });
+    let service = |id: u16, find: for<'a> fn(&Advertisement, &'a [u8]) -> Option<Frame<'a>>| {
+        let data = advertisement.service_data.get(&uuid16(id))?;
+        Some(Frame { id, ..find(advertisement, data)? })
+    };
+    let services = [
+        service(0xfcd2, bthome::find),
+        service(0x181a, |_, data| atc::find(data)),
+        service(0xfdcd, |_, data| qingping::find(data)),
+        service(0xfe95, |_, data| xiaomi::find(data)),
+        switchbot::service_data(advertisement).and_then(switchbot::find),
+    ];
     let companies = advertisement.manufacturer_data.iter().filter_map(|(&id, data)| {
         // These two come first because they put readings where the company id belongs, so it can be anyone's.
         let by_name = inkbird::find(advertisement, id, data).or_else(|| thermopro::find(advertisement, data));
@@ -46,7 +46,8 @@ pub fn frames(advertisement: &Advertisement) -> impl Iterator<Item = Frame<'_>> 
         });
         Some(Frame { id, ..frame? })
     });
-    services.chain(companies)
+    let eddystone = service(0xfeaa, |_, data| beacon::eddystone(data));
+    services.into_iter().flatten().chain(companies).chain(eddystone)
 }
 
 /// The device type for a format that does not state one: the most telling that this packet or an earlier one suggests.
@@ -84,6 +85,8 @@ pub static CHECKSUM: Crc<u32> = Crc::<u32>::new(&CRC_32_ISCSI);
 pub struct Frame<'a> {
     pub identity: Identity,
     pub role: Role,
+    /// The sender's address, if the entry states it.
+    pub address: Option<[u8; 6]>,
     /// Its company id or short UUID.
     id: u16,
     data: &'a [u8],
@@ -120,6 +123,8 @@ pub enum Counter {
 
 struct Input<'a> {
     advertisement: &'a Advertisement,
+    /// The sender's address, from the best source that there is.
+    address: Option<[u8; 6]>,
     id: u16,
     data: &'a [u8],
     /// Empty unless the frame is encrypted.
@@ -136,9 +141,9 @@ const MOTION: &str = "motion_sensor";
 const THERMOMETER: &str = "thermometer";
 
 impl<'a> Frame<'a> {
-    pub fn decode(&self, advertisement: &Advertisement, key: &[u8]) -> Outcome<Packet> {
+    pub fn decode(&self, advertisement: &Advertisement, address: Option<[u8; 6]>, key: &[u8]) -> Outcome<Packet> {
         let mut packet = Packet::default();
-        (self.decoder)(&Input { advertisement, id: self.id, data: self.data, key }, &mut packet)?;
+        (self.decoder)(&Input { advertisement, address, id: self.id, data: self.data, key }, &mut packet)?;
         Ok(packet)
     }
 
@@ -159,7 +164,7 @@ impl<'a> Frame<'a> {
         let steady = matches!(kind, SENSOR | THERMOMETER | AIR | "plant_sensor" | "beacon");
         let (format, model, kind) = (format.into(), model.into(), kind.into());
         let identity = Identity { format, model, kind, sleepy: !steady, encrypted: false };
-        Self { identity, role: Role::Data, id: 0, data, decoder }
+        Self { identity, role: Role::Data, address: None, id: 0, data, decoder }
     }
 
     fn encrypted(mut self, encrypted: bool) -> Self {

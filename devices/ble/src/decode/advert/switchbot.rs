@@ -27,9 +27,8 @@ pub fn find(data: &[u8]) -> Option<Frame<'_>> {
 /// The two parts come in separate packets, and some systems report them separately. This keeps the bytes that name the
 /// model in `label`, and lends them to manufacturer data that comes alone.
 pub fn complete<'a>(advertisement: &'a Advertisement, label: &mut Vec<u8>) -> Cow<'a, Advertisement> {
-    let service = SERVICES.iter().find_map(|&short| advertisement.service_data.get(&uuid16(short)));
     let mut whole = Cow::Borrowed(advertisement);
-    match service {
+    match service_data(advertisement) {
         // No more than is needed, lest an old battery level pass for a new one.
         Some(data) if find(data).is_some() => {
             *label = data.get(..1).filter(|first| find(first).is_some()).unwrap_or(data).to_vec()
@@ -42,7 +41,12 @@ pub fn complete<'a>(advertisement: &'a Advertisement, label: &mut Vec<u8>) -> Co
     whole
 }
 
-pub const SERVICES: [u16; 2] = [0xfd3d, 0x0d00];
+/// Newer firmware uses the first UUID. Data under the second may then linger from before the update.
+pub fn service_data(advertisement: &Advertisement) -> Option<&[u8]> {
+    SERVICES.iter().find_map(|&short| advertisement.service_data.get(&uuid16(short))).map(Vec::as_slice)
+}
+
+const SERVICES: [u16; 2] = [0xfd3d, 0x0d00];
 const COMPANY: u16 = 0x0969;
 
 fn meter(input: &Input, packet: &mut Packet) -> Outcome {

@@ -3,7 +3,6 @@
 mod field;
 mod formats;
 mod gatt;
-mod lines;
 mod random;
 mod sensor;
 

@@ -1,4 +1,4 @@
-use super::{KEY, at, bytes, company, hear, keyed, sealed_atc, sealed_bthome, sealed_mibeacon, service, show};
+use super::{ADDRESS, KEY, at, bytes, company, hear, keyed, sealed_atc, sealed_bthome, sealed_mibeacon, service, show};
 use crate::decode::{Advertisement, DecodeError, Key, Memory, Sensor, uuid16};
 
 /// Plays packets at the given seconds, and gives one letter for each: `E` an event, `r` readings alone, `.` nothing,
@@ -122,9 +122,102 @@ fn stale_entries_that_the_system_still_lists_are_not_read() {
     assert_eq!(temperature(&listed), None);
     listed.manufacturer_data.insert(2100, bytes("9411 00 0000 50 08"));
     assert_eq!(temperature(&listed), Some(21.0));
-    assert_eq!(temperature(&listed), Some(21.0));
+    // The sensor may have gone back to any of the three.
+    assert_eq!(temperature(&listed), None);
     listed.manufacturer_data.insert(2000, bytes("9511 00 0000 50 08"));
     assert_eq!(temperature(&listed), Some(20.0));
+}
+
+#[test]
+fn of_several_formats_the_one_that_changed_is_read_and_at_first_the_newest() {
+    let mut sensor = Sensor::default();
+    let mut listed = service(0xfcd2, "40 015d 025d09 03b718");
+    let mut read = |uuid, data| {
+        listed.service_data.insert(uuid16(uuid), bytes(data));
+        show(&sensor.decode(&listed, at(0)).unwrap().outcome.unwrap())
+    };
+    assert_eq!(read(0x181a, "01000000000256088318bf"), "battery=93% temperature=23.97°C humidity=63.27%");
+    assert!(read(0x181a, "021122334455 00d7 2d 50 0bb8 01").starts_with("temperature=21.5°C"));
+    assert_eq!(read(0x181a, "021122334455 00d7 2d 50 0bb8 01"), "");
+    assert_eq!(read(0xfcd2, "40 026608"), "temperature=21.5°C");
+}
+
+#[test]
+fn the_second_entry_of_a_barbecue_thermometer_is_no_temperature() {
+    let mut sensor = Sensor::default();
+    let mut read = |sent: &Advertisement| show(&sensor.decode(sent, at(0)).unwrap().outcome.unwrap());
+    let mut listed = company("xBBQ", 2, "000001000000000280038003");
+    assert_eq!(read(&listed), "");
+    listed.manufacturer_data.insert(1, bytes("000001000000000213011201"));
+    for _ in 0..2 {
+        assert_eq!(read(&listed), "temperature_probe_1=27.5°C temperature_probe_2=27.4°C");
+    }
+}
+
+#[test]
+fn a_switchbot_meter_is_read_from_its_newer_service() {
+    let mut listed = service(0xfd3d, "54 00 50 05952d");
+    listed.service_data.insert(uuid16(0x0d00), bytes("54 00 64 008a10"));
+    let mut sensor = Sensor::default();
+    for _ in 0..2 {
+        let decoded = sensor.decode(&listed, at(0)).unwrap().outcome.unwrap();
+        assert_eq!(show(&decoded), "temperature=21.5°C humidity=45% battery=80%");
+    }
+}
+
+#[test]
+fn a_beacon_of_two_kinds_gives_both_every_time() {
+    let mut listed = company("", 0x004c, &format!("0215 {KEY} 0001 0002 c5"));
+    listed.service_data.insert(uuid16(0xfeaa), bytes("2000 0bb8 1580 00000001 0000000a"));
+    let mut sensor = Sensor::default();
+    for _ in 0..2 {
+        let said = show(&sensor.decode(&listed, at(0)).unwrap().outcome.unwrap());
+        assert!(said.contains("major=1") && said.contains("temperature=21.5°C"), "{said}");
+    }
+}
+
+#[test]
+fn a_govee_h5111_reads_below_zero() {
+    let heard = hear(&company("GV51110001", 1, "010181c390640000"));
+    assert_eq!(heard.identity.model, "Govee H5111");
+    assert_eq!(show(&heard.outcome.unwrap()), "temperature=-11.5°C battery=100%");
+}
+
+#[test]
+fn a_counter_holds_until_another_key_has_opened_a_packet() {
+    let mut before = keyed();
+    assert_eq!(play(&mut before, [(0, sealed_bthome(500, "3a01"))]), "E");
+    let saved = serde_json::to_value(before.memory()).unwrap();
+    let restarted = |key: &str, saved: &serde_json::Value| {
+        Sensor::restore(key.parse().ok(), serde_json::from_value(saved.clone()).unwrap())
+    };
+
+    let mut mistyped = restarted(&KEY.replace('f', "e"), &saved);
+    assert_eq!(mistyped.decode(&sealed_bthome(501, "3a01"), at(1)).unwrap().outcome, Err(DecodeError::WrongKey));
+    let after_the_slip = serde_json::to_value(mistyped.memory()).unwrap();
+    assert_eq!(play(&mut restarted(KEY, &after_the_slip), [(2, sealed_bthome(1, "3a01"))]), "x");
+
+    let mut without_fingerprint = saved.clone();
+    without_fingerprint.as_object_mut().unwrap().remove("key").unwrap();
+    assert_eq!(play(&mut restarted(KEY, &without_fingerprint), [(2, sealed_bthome(1, "3a01"))]), "x");
+
+    let mut under_another_key = saved;
+    under_another_key["key"] = 7.into();
+    let presses = [1, 0, 2].map(|counter| (2, sealed_bthome(counter, "3a01")));
+    assert_eq!(play(&mut restarted(KEY, &under_another_key), presses), "ExE");
+}
+
+#[test]
+fn where_the_system_hides_the_address_the_operator_or_an_earlier_packet_gives_it() {
+    let hidden = |sent| Advertisement { address: None, ..sent };
+    let sealed = hidden(sealed_bthome(1, "0150"));
+    assert_eq!(keyed().decode(&sealed, at(0)).unwrap().outcome, Err(DecodeError::NeedsAddress));
+    assert_eq!(play(&mut keyed().with_address(Some(ADDRESS)), [(0, sealed.clone())]), "r");
+
+    let mut sensor = keyed();
+    assert_eq!(play(&mut sensor, [(0, hidden(service(0xfe95, "3058 6f06 01 554433221102 08")))]), ".");
+    let mut restarted = Sensor::restore(KEY.parse().ok(), sensor.memory().clone());
+    assert_eq!(play(&mut restarted, [(1, sealed)]), "r");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! What one peripheral has told us. No radio and no clock.
 
+mod decode;
 mod profile;
 
 use std::{sync::Arc, time::Duration};
@@ -118,29 +119,7 @@ impl State {
         if !news {
             return Update::default();
         }
-
-        let mut decoded = Decoded::default();
-        if let Some(heard) = self.sensor.decode(advertisement, now.into()) {
-            self.learn_identity(heard.identity);
-            if self.profile.as_ref().is_some_and(|profile| profile.is_draft()) {
-                self.choose_profile(advertisement, profiles);
-            }
-            self.record.description.memory = self.sensor.memory().clone();
-            match heard.outcome {
-                Ok(outcome) => decoded = outcome,
-                Err(error) => self.problem = Some(error),
-            }
-        }
-        // A profile reads plain bytes, which anyone could send in the name of a sensor that has a key.
-        if let Some(profile) = self.profile.as_ref().filter(|_| self.settings.key.is_none()) {
-            for reading in profile.decode(advertisement) {
-                decoded.readings.retain(|earlier| earlier.name != reading.name);
-                decoded.readings.push(reading);
-            }
-        }
-        if !decoded.is_empty() {
-            (self.live, self.problem) = (true, None);
-        }
+        let decoded = self.decode(advertisement, now);
         self.learn(Sort::Reading, decoded, now)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::State;
 use crate::{
     PeripheralSettings,
-    decode::{Advertisement, Sensor},
+    decode::{Advertisement, Identity, Sensor},
     profile::{Profile, Profiles},
     record::{Description, Sort},
 };
@@ -15,8 +15,9 @@ impl State {
     pub fn reconfigure(&mut self, settings: PeripheralSettings, profiles: &Profiles) -> bool {
         let (rekeyed, layout) = (settings.key != self.settings.key, self.record.description.layout);
         if rekeyed {
-            // Counters that were kept under another key mean nothing under this one.
-            (self.sensor, self.problem, self.live) = (Sensor::new(settings.key.clone()), None, false);
+            self.sensor = Sensor::restore(settings.key.clone(), self.sensor.memory().clone());
+            self.problem = None;
+            self.live = false;
         }
         if settings.profile != self.settings.profile {
             (self.profile, self.spec) = (None, None);
@@ -43,19 +44,27 @@ impl State {
 
     pub(super) fn choose_profile(&mut self, advertisement: &Advertisement, profiles: &Profiles) {
         let named = self.settings.profile.as_ref().map(|name| profiles.installed(name));
-        // A draft must not change what a known sensor reports.
-        let is_sensor = self.record.description.identity.as_ref().is_some_and(|identity| identity.kind != "beacon");
+        let is_sensor = self.record.description.identity.as_ref().is_some_and(Identity::is_sensor);
         let (mut profile, mut spec) = match named.flatten() {
             Some(named) if named.is_spec() => (None, Some(named.clone())),
             named => (named.cloned(), None),
         };
+        let mut displaced = None;
         for found in profiles.matching(self.record.address, advertisement, &[&self.profile, &self.spec]) {
             if found.is_spec() {
                 spec.get_or_insert_with(|| found.clone());
-            } else if named.is_none_or(|named| named.is_some_and(|it| it.is_spec())) && !(found.is_draft() && is_sensor)
-            {
+            } else if is_sensor && found.yields_to_sensors() {
+                displaced = Some(found.clone());
+            } else if named.is_none_or(|named| named.is_some_and(|it| it.is_spec())) {
                 profile.get_or_insert_with(|| found.clone());
             }
+        }
+        // The stored readings may date from a time when the displaced profile still applied.
+        if let (Some(displaced), None, Some(layout)) = (displaced, &profile, self.record.description.layout)
+            && displaced.layout() == Some(layout)
+        {
+            self.record.description.layout = None;
+            self.void_readings();
         }
         let pointers = |pair: [&Option<Arc<Profile>>; 2]| pair.map(|one| one.as_ref().map(Arc::as_ptr));
         if pointers([&profile, &spec]) == pointers([&self.profile, &self.spec]) {

@@ -15,7 +15,7 @@ use serde_saphyr::Spanned;
 
 use super::{
     Origin, Profile, Source, Text,
-    rule::{Payload, Rule, RuleKeys, ShortUuid},
+    rule::{Payload, Rule, RuleKeys, Services},
     script::Code,
     spec::{Hints, SPEC_KEYS, TYPED_KEYS},
 };
@@ -94,7 +94,7 @@ struct ProfileKeys {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct BroadcastKeys {
-    service_data: Option<ShortUuid>,
+    service_data: Option<Services>,
     manufacturer: Option<u16>,
     fields: List<Field>,
 }

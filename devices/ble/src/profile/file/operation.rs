@@ -77,6 +77,7 @@ struct StepKeys {
     wait: Option<f64>,
     value: Option<Template>,
     response: Option<bool>,
+    split: Option<bool>,
     timeout: Option<f64>,
     when: Option<Hex>,
     gather: Option<f64>,
@@ -204,7 +205,12 @@ impl StepKeys {
     fn check(mut self) -> Result<Step, Complaint> {
         let step = if let Some(characteristic) = self.write.take() {
             let value = self.value.take().ok_or("a `write` needs a `value`")?;
-            Step::Write { characteristic, value, response: self.response.take() }
+            Step::Write {
+                characteristic,
+                value,
+                response: self.response.take(),
+                split: self.split.take().unwrap_or(false),
+            }
         } else if let Some(characteristic) = self.read.take() {
             Step::Read { characteristic, reply: self.reply()? }
         } else if let Some(characteristic) = self.receive.take() {

@@ -15,7 +15,7 @@ pub fn find(data: &[u8]) -> Option<Frame<'_>> {
         None if !has_objects => return None,
         None => (format!("Xiaomi product {:#06x}", header.product), SENSOR),
     };
-    let frame = Frame::new("mibeacon", model, kind, data, decode);
+    let frame = Frame { address: header.address, ..Frame::new("mibeacon", model, kind, data, decode) };
     Some(if has_objects {
         frame.encrypted(header.control & ENCRYPTED != 0)
     } else {
@@ -58,15 +58,14 @@ impl<'a> Header<'a> {
 
 fn decode(input: &Input, packet: &mut Packet) -> Outcome {
     let header = Header::parse(input.data).ok_or(DecodeError::Truncated)?;
-    let address = input.advertisement.address.or(header.address);
-    if header.address.is_some_and(|stated| Some(stated) != address) {
+    if header.address.is_some_and(|stated| Some(stated) != input.address) {
         return Err(DecodeError::Malformed("the packet carries another device's address"));
     }
     packet.sequence = Some(header.frame_counter.into());
     if header.control & ENCRYPTED == 0 {
         return objects(header.product, header.body, packet);
     }
-    let address = reversed(address.ok_or(DecodeError::NeedsAddress)?);
+    let address = reversed(input.address.ok_or(DecodeError::NeedsAddress)?);
     let legacy = header.control >> 12 < 4;
     let (rest, tag) = split_tail(header.body, if legacy { 1 } else { 4 })?;
     let (ciphertext, extension) = split_tail(rest, 3)?;

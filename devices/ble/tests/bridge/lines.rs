@@ -1,12 +1,20 @@
-use serde_json::{Value, json};
+use bmahs_ble::{
+    PeripheralSettings,
+    adapter::{MAX_LINE, decode_lines},
+};
+use serde_json::json;
 
-use crate::decode::{MAX_LINE, decode_lines};
+use super::*;
 
 const GOOD: &str = r#"{"characteristic": "2a6e", "value": "6608"}"#;
 
 fn run(input: impl AsRef<[u8]>) -> Vec<Value> {
+    run_with(input, &Settings::default())
+}
+
+fn run_with(input: impl AsRef<[u8]>, settings: &Settings) -> Vec<Value> {
     let mut output = Vec::new();
-    decode_lines(input.as_ref(), &mut output).unwrap();
+    decode_lines(input.as_ref(), &mut output, settings).unwrap();
     String::from_utf8(output).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
@@ -63,4 +71,43 @@ fn a_bad_line_gets_its_reason_and_the_next_is_read() {
 #[test]
 fn a_line_of_the_greatest_length_is_read() {
     assert_eq!(run(format!("{GOOD}{}\n", " ".repeat(MAX_LINE - GOOD.len()))), run(GOOD));
+}
+
+/// The value of each reading in the answer to one line.
+fn values(line: Value) -> Value {
+    let answer = run(line.to_string()).remove(0);
+    let readings = answer["readings"].as_object().unwrap_or_else(|| panic!("{answer}"));
+    readings.iter().map(|(name, reading)| (name.clone(), reading["value"].clone())).collect()
+}
+
+#[test]
+fn a_switchbot_is_read_from_its_newer_data() {
+    let curtain = values(json!({"service_data": {"0d00": "63d059641104", "fd3d": "63c064001204"}}));
+    assert_eq!(curtain, json!({"calibrated": true, "battery": 100, "moving": false, "position": 0, "light_level": 1}));
+    let bot = values(json!({"service_data": {"0d00": "48c059", "fd3d": "488064"}}));
+    assert_eq!(bot, json!({"switch_mode": true, "switched_off": false, "battery": 100}));
+
+    // What the newer data is too short for does not come from the older.
+    let short = values(json!({"service_data": {"0d00": "63d059641104", "fd3d": "63c064"}}));
+    assert_eq!(short, json!({"calibrated": true, "battery": 100}));
+    assert_eq!(values(json!({"service_data": {"0d00": "63d059641104"}}))["position"], 100);
+    let whole =
+        json!({"service_data": {"fd3d": "7bc049001104"}, "manufacturer_data": {"2409": "aabbccddeefff7071e11040048"}});
+    let curtain_3 = values(whole);
+    assert_eq!([&curtain_3["position"], &curtain_3["battery"]], [30, 72]);
+}
+
+#[test]
+fn the_operators_profiles_and_keys_are_used() {
+    let mut settings = granting(&[]);
+    let line = json!({"service_uuids": ["aa00"], "characteristic": "aa01", "value": "01"});
+    let expected = json!({"format": "profile", "profile": "Plug", "readings": {"on": {"value": true}}});
+    assert_eq!(run_with(line.to_string(), &settings), [expected]);
+
+    let key = "000102030405060708090a0b0c0d0e0f".parse().ok();
+    settings.peripherals.insert(address(1), PeripheralSettings { key, ..Default::default() });
+    for data in [json!({"fcd2": "40 026608"}), json!({"fd3d": "488064"})] {
+        let answers = run_with(json!({"address": address(1), "service_data": data}).to_string(), &settings);
+        assert!(answers[0]["error"].as_str().unwrap().contains("unencrypted"), "{answers:?}");
+    }
 }

@@ -1,0 +1,90 @@
+//! The shipped profiles, on peripherals with the habits of the real ones.
+
+use bmahs_device::protocol::Code;
+use serde_json::json;
+use uuid::uuid;
+
+use super::*;
+
+const UART: Uuid = uuid!("6e400001-b5a3-f393-e0a9-e50e24dcca9e");
+const UART_IN: Uuid = uuid!("6e400002-b5a3-f393-e0a9-e50e24dcca9e");
+const UART_OUT: Uuid = uuid!("6e400003-b5a3-f393-e0a9-e50e24dcca9e");
+
+fn serial_port(properties: u8) -> Peripheral {
+    Peripheral::new(address(1), "Board")
+        .advertised_service(UART)
+        .characteristic(UART_IN, properties, &[])
+        .characteristic(UART_OUT, NOTIFY, &[])
+}
+
+/// Makes it advertise 21.5 °C, as a RuuviTag does.
+fn measure(tag: &mut Peripheral) {
+    let mut packet = vec![0; 24];
+    packet[..3].copy_from_slice(&[0x05, 0x10, 0xcc]);
+    tag.sighting.advertisement.manufacturer_data.insert(0x0499, packet);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sensor_that_also_offers_a_serial_port_stays_a_sensor() {
+    for is_service_heard_first in [false, true] {
+        let mut tag = serial_port(WRITE);
+        if !is_service_heard_first {
+            measure(&mut tag);
+        }
+        let bench = Bench::new([tag], Settings::default()).await;
+        pass(1).await;
+        bench.with(1, measure);
+        pass(2).await;
+        assert_eq!(bench.host(&id(1)).hello().identity.kind, "thermometer");
+        assert_eq!(bench.actions(1), ["read", "watch", "history"]);
+        assert_eq!(bench.read(1).await.unwrap()["readings"]["temperature"]["value"], 21.5);
+        assert_eq!(bench.with(1, |it| it.links), 0);
+        let scan = bench.call("ble", "scan", json!({})).await.unwrap();
+        assert_eq!(scan["peripherals"][0]["recognised"], "RuuviTag");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_operator_can_still_make_such_a_sensor_a_serial_port() {
+    let mut tag = serial_port(WRITE);
+    measure(&mut tag);
+    let mut settings = Settings::default();
+    settings.peripherals.entry(address(1)).or_default().profile = Some("Nordic UART".into());
+    let bench = Bench::new([tag], settings).await;
+    pass(2).await;
+    assert!(bench.actions(1).contains(&"send".into()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_serial_port_gets_long_text_in_pieces_that_fit_the_link() {
+    let text = "0123456789".repeat(50);
+    for properties in [WRITE, Properties::WRITE_WITHOUT_RESPONSE] {
+        let bench = Bench::new([serial_port(properties)], granting(&[1])).await;
+        bench.call(&id(1), "send", json!({"text": text})).await.unwrap();
+        let pieces: Vec<_> = bench.with(1, |it| it.writes.iter().map(|(_, bytes)| bytes.clone()).collect());
+        assert!(pieces.len() > 1);
+        assert_eq!(pieces.concat(), text.as_bytes());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn text_that_is_refused_halfway_is_no_plain_failure() {
+    let board = serial_port(WRITE).on_write(|_, _, bytes| match bytes[0] {
+        b'a' => Ok(()),
+        _ => Err(bmahs_ble::radio::Error::Refused("the buffer is full".into())),
+    });
+    let bench = Bench::new([board], granting(&[1])).await;
+    let failure = bench.call(&id(1), "send", json!({"text": format!("a{}", "b".repeat(499))})).await.unwrap_err();
+    assert_eq!(failure.code, Code::OutcomeUnknown, "{failure}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_empty_measurement_of_a_mi_flora_is_no_reading() {
+    let flora = Peripheral::new(address(1), "Flower care")
+        .service(uuid16(0x1204))
+        .characteristic(uuid16(0x1a00), WRITE, &[])
+        .characteristic(uuid16(0x1a01), READ, &[0; 16]);
+    let bench = Bench::new([flora], granting(&[1])).await;
+    let failure = bench.call(&id(1), "measure", json!({})).await.unwrap_err();
+    assert!(failure.message.contains("empty measurement"), "{failure}");
+}

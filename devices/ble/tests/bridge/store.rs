@@ -1,0 +1,64 @@
+//! What the bridge keeps on disk.
+
+use std::{fs, path::PathBuf};
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::*;
+
+/// The first release wrote this for the simulated house, with its thermometer named and its door forgotten.
+const FORMAT_1: &[u8] = include_bytes!("../data/ble-format-1.sqlite");
+const NURSERY: &str = "ble-c2de00000001";
+const DOOR: &str = "ble-c2de00000002";
+
+fn stored(bytes: &[u8]) -> (TempDir, PathBuf) {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("ble.sqlite");
+    fs::write(&file, bytes).unwrap();
+    (folder, file)
+}
+
+async fn house(file: &Path) -> Bench {
+    let bench = Bench::on(Sim::house(), Settings { store: Some(file.into()), ..Settings::default() }).await;
+    bench.call("ble", "scan", json!({"seconds": 0.1})).await.unwrap();
+    bench
+}
+
+fn periods(file: &Path) -> i64 {
+    let db = rusqlite::Connection::open(file).unwrap();
+    db.query_row("SELECT count(*) FROM history", [], |row| row.get(0)).unwrap()
+}
+
+#[tokio::test]
+async fn a_file_of_the_first_release_opens_whole_even_without_its_first_page() {
+    let mut headless = FORMAT_1.to_vec();
+    headless[..4096].fill(0);
+    for (bytes, is_damaged) in [(FORMAT_1, false), (&headless, true)] {
+        let (folder, file) = stored(bytes);
+        let bench = house(&file).await;
+        assert_eq!(bench.host(NURSERY).hello().identity.name, "Nursery");
+        assert!(!bench.ids().contains(&DOOR.into()));
+        assert_eq!(periods(&file), 9);
+
+        let names = fs::read_dir(folder.path()).unwrap().map(|file| file.unwrap().file_name().into_string().unwrap());
+        assert_eq!(names.filter(|name| name.starts_with("ble.sqlite.damaged")).count(), usize::from(is_damaged));
+        let history = bench.call(NURSERY, "history", json!({})).await.unwrap();
+        assert_eq!(history["note"].as_str().is_some_and(|note| note.contains("damaged")), is_damaged, "{history}");
+        assert_eq!(history["columns"], json!(["start", "min", "mean", "max"]));
+    }
+}
+
+#[tokio::test]
+async fn a_gateway_that_loses_its_file_while_running_saves_what_it_knows_again() {
+    let (_folder, file) = stored(FORMAT_1);
+    let first = house(&file).await;
+    fs::write(&file, "").unwrap();
+    first.call("ble", "add", json!({"peripheral": "Night light"})).await.unwrap();
+    first.bridge.stop().await;
+
+    let second = Bench::new([], Settings { store: Some(file.clone()), ..Settings::default() }).await;
+    assert_eq!(second.host(NURSERY).hello().identity.name, "Nursery");
+    assert_eq!(second.ids().len(), 6);
+    assert!(!house(&file).await.ids().contains(&DOOR.into()));
+}
