@@ -29,7 +29,7 @@ use crate::{
     audit::{self, Audit},
     config::Config,
     pause::Pause,
-    policy::{Policy, Rights},
+    policy::{OwnNames, Policy, Rights},
     secrets::Secrets,
 };
 
@@ -86,8 +86,10 @@ impl Probe {
         if plan.may_hold() && Pause::new(config).is_on() {
             return Err("control is paused; check without the --allow flags, or run `bmahs-mcp resume`".into());
         }
-        let (policy, greeting) =
-            (Policy::new(watch::channel(Arc::new(config.clone())).1, Rights::default()), Arc::new(Shown::hello(&wire)));
+        let settings = watch::channel(Arc::new(config.clone())).1;
+        let policy =
+            Policy::new(settings, OwnNames::default(), Rights::default()).for_device_named(&hello.identity.name);
+        let greeting = Arc::new(Shown::hello(&wire));
         let calls =
             plan.may_call.iter().map(|permit| bind(permit, &hello, &greeting, &policy)).collect::<Result<_, _>>()?;
         let agent = format!("{AGENT}-{}", random_hex::<3>());

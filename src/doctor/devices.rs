@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, io::ErrorKind};
 
-use bmahs_device::client::{Connection, DialError};
+use bmahs_device::{
+    TroubleKind,
+    client::{Connection, DialError},
+};
 use bmahs_protocol::Address;
 use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
@@ -34,7 +37,7 @@ pub async fn found(session: &Session, if_none: Status) -> Vec<Finding> {
     entries.retain(|entry| **entry.id() != *bmahs_ble::ADAPTER_ID);
     entries.sort_by_key(|entry| entry.id());
     let mut findings = Vec::new();
-    for trouble in [no_hello, conflict, hidden] {
+    for trouble in [no_hello, conflict, unusable, hidden] {
         let mut troubles = entries.iter().filter_map(|entry| trouble(session, entry));
         findings.extend(troubles.by_ref().take(MAX_SHOWN));
         let more = troubles.count();
@@ -42,6 +45,9 @@ pub async fn found(session: &Session, if_none: Status) -> Vec<Finding> {
     }
     let mut sources = BTreeMap::<_, usize>::new();
     for entry in entries.iter().filter(|entry| entry.hello.is_some() && session.sees(entry)) {
+        if entry.trouble().is_some_and(|trouble| trouble.kind == TroubleKind::NeverHeard) {
+            continue;
+        }
         *sources.entry(entry.source()).or_default() += 1;
     }
     let counts: Vec<_> = sources.iter().map(|(source, count)| format!("{count} by {source}")).collect();
@@ -87,6 +93,17 @@ fn no_hello(_: &Session, entry: &Entry) -> Option<Finding> {
 fn conflict(_: &Session, entry: &Entry) -> Option<Finding> {
     let (id, first, twin) = (entry.id(), entry.address()?, entry.twins().next()?);
     Some(Topic::Devices.problem(Cause::IdConflict, format_args!("{first} and {twin} both claim the id {id:?}")))
+}
+
+fn unusable(session: &Session, entry: &Entry) -> Option<Finding> {
+    let trouble = entry.trouble()?;
+    let cause = match trouble.kind {
+        TroubleKind::NeedsKey => Cause::NeedsKey,
+        TroubleKind::WrongKey => Cause::WrongKey,
+        TroubleKind::NeverHeard => Cause::NeverHeard,
+    };
+    let message = format_args!("{:?} ({:?}): {}", entry.id(), entry.identity().name, trouble.advice);
+    session.sees(entry).then(|| Topic::Devices.problem(cause, message))
 }
 
 fn hidden(session: &Session, entry: &Entry) -> Option<Finding> {

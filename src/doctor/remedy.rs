@@ -43,6 +43,9 @@ pub enum Cause {
     NoBluetoothService,
     BluetoothDenied,
     NoPeripheral,
+    NeedsKey,
+    WrongKey,
+    NeverHeard,
     UnmatchedRule,
 }
 
@@ -75,6 +78,16 @@ impl Cause {
             (StoreSetAside, _) => {
                 "A new one was begun, without the history and without what `ble add` and `ble forget` had chosen. \
                  Repeat those commands, check the disk, and delete the damaged file when you no longer want it."
+            }
+            (NeedsKey, _) => {
+                "BTHome's key is the one that you set in the sensor's app or firmware. Xiaomi's is the bind key, \
+                 which Xiaomi's cloud keeps for the account that paired the sensor. If the sensor is a neighbour's, \
+                 `bmahs-mcp ble forget ID` drops it."
+            }
+            (WrongKey, _) => "Check that it is this sensor's key. Pairing a sensor with its app again changes the key.",
+            (NeverHeard, _) => {
+                "Compare the address with those in `bmahs-mcp ble scan`. Some sensors speak only when something \
+                 happens, so press its button during `bmahs-mcp doctor --seconds 30`."
             }
             (UnmatchedRule, _) => {
                 "Compare it with the ids in `bmahs-mcp discover` and the actions in `bmahs-mcp ctl ID`. A setting \

@@ -1,9 +1,18 @@
 //! Following the config file while the gateway runs, and logging whatever in it has no effect.
 
-use std::{collections::BTreeSet, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashSet},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
 
 use bmahs_protocol::Hello;
-use tokio::{sync::watch, task::spawn_blocking, time::sleep};
+use tokio::{
+    sync::watch,
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
 
 use super::Gateway;
 use crate::{
@@ -33,6 +42,8 @@ const FOLLOWED: [&str; 11] = [
 const FIRST_REVIEW: Duration = Duration::from_secs(8);
 /// A new static device or key has had its effect by then.
 const REVIEW_AFTER_RELOAD: Duration = Duration::from_secs(1);
+/// A sleepy sensor may show only after hours that its key is wrong.
+const TROUBLES_EVERY: Duration = Duration::from_secs(60);
 
 impl Gateway {
     /// The configuration as last read. `config` stays as it was at the start, for what cannot change.
@@ -119,11 +130,28 @@ impl Gateway {
             for unmatched in review.await.unwrap_or_default() {
                 tracing::warn!("{}", text::plain(&unmatched.to_string()));
             }
-            if settings.changed().await.is_err() {
-                return;
+            let mut logged = HashSet::new();
+            loop {
+                self.log_troubles(&mut logged);
+                if timeout(TROUBLES_EVERY, settings.changed()).await.is_ok() {
+                    break;
+                }
             }
             sleep(REVIEW_AFTER_RELOAD).await;
         }
+    }
+
+    fn log_troubles(&self, logged: &mut HashSet<String>) {
+        let mut present = HashSet::new();
+        for entry in self.registry().visible() {
+            if let Some(trouble) = entry.trouble() {
+                present.insert(format!("{}: {}", entry.id(), trouble.advice));
+            }
+        }
+        for line in present.difference(logged) {
+            tracing::warn!("{}", text::plain(line));
+        }
+        *logged = present;
     }
 }
 

@@ -42,8 +42,8 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn new(settings: watch::Receiver<Arc<Config>>, rights: Rights) -> Self {
-        Self { settings, own_names: OwnNames::default(), heard_name: None, rights }
+    pub fn new(settings: watch::Receiver<Arc<Config>>, own_names: OwnNames, rights: Rights) -> Self {
+        Self { settings, own_names, heard_name: None, rights }
     }
 
     /// Returns a copy for questions about one device that calls itself `name`, and that need not be in the registry.

@@ -1,7 +1,12 @@
 //! What each device calls itself. A rule may use such a name to restrict a device, and never to allow it anything.
 
-use std::{collections::HashMap, fmt, sync::Arc};
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::{Arc, Weak},
+};
 
+use bmahs_device::Host;
 use bmahs_protocol::DeviceId;
 use parking_lot::RwLock;
 
@@ -17,16 +22,26 @@ pub struct OwnNames(Arc<RwLock<HashMap<DeviceId, Named>>>);
 
 struct Named {
     name: Box<str>,
+    /// A device in this process may have names beside the one in its hello, which change without a new hello.
+    host: Weak<Host>,
 }
 
 impl OwnNames {
-    pub fn set(&self, id: &DeviceId, name: &str) {
+    pub fn set(&self, id: &DeviceId, name: &str, host: Option<&Arc<Host>>) {
         let name = text::cut(name.trim(), MAX_NAME).into();
-        self.0.write().insert(id.clone(), Named { name });
+        self.0.write().insert(id.clone(), Named { name, host: host.map(Arc::downgrade).unwrap_or_default() });
     }
 
     pub fn of(&self, id: &str) -> Vec<String> {
-        self.0.read().get(id).map(|named| named.name.to_string()).into_iter().collect()
+        let (name, host) = match self.0.read().get(id) {
+            Some(named) => (named.name.to_string(), named.host.upgrade()),
+            None => return Vec::new(),
+        };
+        let mut names = vec![name];
+        if let Some(host) = host {
+            names.extend(host.other_names());
+        }
+        names
     }
 
     /// Returns the number of devices that have a name here.

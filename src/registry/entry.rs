@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use bmahs_device::{Host, Listing};
+use bmahs_device::{Host, Listing, Trouble};
 use bmahs_protocol::{Address, DeviceId, Hello, Identity, Operation, Status};
 use tokio::time::Instant;
 
@@ -120,6 +120,15 @@ impl Entry {
 
     pub fn address(&self) -> Option<&Address> {
         if let Route::Tcp(address) = &self.route { Some(address) } else { None }
+    }
+
+    pub fn host(&self) -> Option<&Arc<Host>> {
+        if let Route::Local(host) = &self.route { Some(host) } else { None }
+    }
+
+    /// Returns what the operator has to mend before a device in this process can work.
+    pub fn trouble(&self) -> Option<Trouble> {
+        self.host()?.trouble()
     }
 
     /// Whether it belongs in a list. The BLE adapter without a radio does not.

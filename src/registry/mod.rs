@@ -177,7 +177,7 @@ impl Registry {
         self.unheard.insert(entry.serial, entry.id().clone());
         self.index.insert(&mut entry);
         self.forget_old_names();
-        self.own_names.set(entry.id(), &entry.identity().name);
+        self.own_names.set(entry.id(), &entry.identity().name, entry.host());
         self.entries.insert(entry.id().clone(), entry);
     }
 

@@ -90,7 +90,7 @@ impl Session {
         let session = Arc::new_cyclic(|this| Self {
             gateway: gateway.clone(),
             owner: owner.into(),
-            policy: Policy::new(gateway.settings(), terms.rights.clone()),
+            policy: Policy::new(gateway.settings(), gateway.registry().own_names.clone(), terms.rights.clone()),
             terms,
             leases: Leases::new(owner.into()),
             calls: TaskTracker::new(),

@@ -7,10 +7,13 @@ use bmahs_protocol::{Call, Failure};
 use serde_json::json;
 
 use super::{Session, send::is_stopped};
-use crate::{failures, link::Peer, policy::Policy, registry::Route, text};
-
-/// The operation of a peripheral that tells its values.
-const READ: &str = "read";
+use crate::{
+    failures,
+    link::Peer,
+    policy::{Policy, READ},
+    registry::Route,
+    text,
+};
 
 impl Session {
     /// Asks a device in this process what a call would do, and ties `context` to the subject that it names.
@@ -35,7 +38,8 @@ impl Session {
     }
 
     pub(super) fn subject_needs_approval(&self, subject: &Subject, action: &str) -> bool {
-        names(subject, action).any(|name| self.policy.needs_approval(&subject.id, name))
+        let policy = self.policy.for_device_named(&subject.name);
+        names(subject, action).any(|name| policy.needs_approval(&subject.id, name))
     }
 
     /// For an operation that a caller has defined. Its name is then no reason to trust it.
@@ -52,10 +56,12 @@ impl Session {
     }
 
     fn admit_subject(&self, subject: &Subject, action: &str) -> Result<(), Failure> {
-        if !names(subject, action).all(|name| self.policy.permits(&subject.id, name)) {
+        // A peripheral that is no device is not in the registry, so its name has to be given.
+        let policy = self.policy.for_device_named(&subject.name);
+        if !names(subject, action).all(|name| policy.permits(&subject.id, name)) {
             return Err(failures::forbidden(action));
         }
-        if subject.access == Access::RawWrites && self.policy.restricts(&subject.id, &subject.operations, action) {
+        if subject.access == Access::RawWrites && policy.restricts(&subject.id, &subject.operations, action) {
             let message = "An operation of this peripheral is denied or needs approval, and raw bytes could do the \
                            same. Nothing was sent. Only the operator can change that.";
             return Err(failures::gateway("policy", message));

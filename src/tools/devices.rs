@@ -156,7 +156,7 @@ pub(super) fn name_entry(_: &Session, entry: &Entry) -> Fields {
 /// One device, with the fields of the Python gateway.
 pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
     let (identity, status) = (entry.identity(), &entry.status);
-    let fault = entry.fault.clone();
+    let fault = entry.fault.clone().or_else(|| Some(entry.trouble()?.advice));
     let mut fields = fields! {
         "id": identity.id,
         "name": identity.name,

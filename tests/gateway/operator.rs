@@ -45,15 +45,16 @@ fn promise_7_a_rule_holds_however_its_letters_were_typed() {
 
 #[test]
 fn promise_7_a_hidden_device_does_not_exist_for_any_front_end() {
-    let (safe, lamp) = (Mock::new("safe"), Mock::new("lamp").edit(|hello| hello["name"] = "safe".into()));
-    let product = Product::new(&[&safe, &lamp]).config("[devices.safe]\nhidden = true").expecting(1);
+    let (safe, lamp) = (Mock::new("safe"), Mock::new("lamp"));
+    let namesake = Mock::new("box").edit(|hello| hello["name"] = "safe".into());
+    let product = Product::new(&[&safe, &lamp, &namesake]).config("[devices.safe]\nhidden = true").expecting(1);
     let mut client = product.serve();
     client.ok("bmahs_refresh", json!({}));
     assert_eq!(client.ok("bmahs_devices", json!({}))["total"], 1);
     assert!(client.device_tools().iter().all(|tool| tool.starts_with("lamp")));
     assert_eq!(
         client.fails("bad-arg", "bmahs_call", json!({ "device": "safe", "action": "on" }))["candidates"],
-        json!(["lamp (safe)"])
+        json!(["lamp (The lamp)"])
     );
     client.fails("bad-arg", "bmahs_describe", json!({ "device": "The safe" }));
     assert_eq!(client.request("tools/call", json!({ "name": "safe__on" }))["error"]["code"], -32602);
@@ -61,7 +62,7 @@ fn promise_7_a_hidden_device_does_not_exist_for_any_front_end() {
         (product.run(&["ctl", "safe", "on"]).code, &product.run(&["discover", "--json"]).json()["count"]),
         (1, &json!(1))
     );
-    assert!(safe.actions().is_empty());
+    assert!(safe.actions().is_empty() && namesake.actions().is_empty());
 }
 
 #[test]
@@ -175,4 +176,81 @@ fn a_room_that_no_device_has_is_answered_with_those_there_are() {
     };
     assert!(note("").contains("has set no rooms"));
     assert!(note("devices.lamp.room = 'Hall'").ends_with("The rooms are: Hall."));
+}
+
+/// A door whose hello calls it "Front door".
+fn front_door() -> Mock {
+    Mock::new("door").edit(|hello| hello["name"] = "Front door".into())
+}
+
+#[test]
+fn promise_7_the_name_that_a_device_gives_itself_restricts_it() {
+    let rules = [
+        "tool_deny = ['Front door']",
+        "tool_deny = ['front DOOR__on']",
+        "tool_deny = ['Front d*']",
+        "devices.'Front door'.deny = ['on']",
+        "devices.'Front door'.hidden = true",
+        "devices.'Front door'.room = 'Hall'\ntool_deny = ['room:hall']",
+        "approve = ['Front door__on']",
+        "devices.'Front door'.approve = ['on']",
+    ];
+    let (door, lamp) = (front_door(), Mock::new("lamp"));
+    for rule in rules {
+        let product = Product::new(&[&door, &lamp]).config(rule).expecting(if rule.contains("hidden") { 1 } else { 2 });
+        let mut client = product.serve();
+        client.ok("lamp__on", json!({}));
+        for device in ["door", "Front door"] {
+            assert_eq!(client.call("bmahs_call", json!({ "device": device, "action": "on" }))["ok"], false, "{rule}");
+        }
+        assert_eq!(product.run(&["ctl", "door", "on"]).code, 1, "{rule}");
+        assert_eq!(client.device_tools().contains(&"door__on".into()), rule.contains("approve"), "{rule}");
+    }
+    assert!(!door.actions().contains(&"on".into()));
+}
+
+#[test]
+fn promise_7_the_name_that_a_device_gives_itself_grants_it_nothing() {
+    let door = front_door();
+    let read = json!({ "device": "door", "action": "on" });
+    for rule in ["read_only = ['Front door__on']", "devices.'Front door'.read_only = ['on']"] {
+        Product::new(&[&door]).config(rule).serve().fails("bad-arg", "bmahs_read", read.clone());
+    }
+    for rule in
+        ["tool_allow = ['Front door', 'Front*__*']", "tool_allow = ['room:hall']\ndevices.'Front door'.room = 'Hall'"]
+    {
+        assert_eq!(Product::new(&[&door]).config(rule).run(&["ctl", "door", "on"]).json()["reason"], "policy");
+    }
+    assert!(door.actions().is_empty());
+    // Nor is a pattern for actions taken for one for names.
+    Product::new(&[&door]).config("tool_deny = ['fr*']").serve().ok("door__on", json!({}));
+}
+
+#[test]
+fn promise_7_a_tokens_patterns_take_a_devices_own_name_only_to_deny() {
+    let (door, lamp) = (front_door(), Mock::new("lamp"));
+    let product = Product::new(&[&door, &lamp]);
+    let all = product.token(&["all"]);
+    let tokens = [product.token(&["a", "--deny", "Front door"]), product.token(&["b", "--allow", "Front door,lamp"])];
+    let served = product.http(&[]);
+    served.bearer(&all).seeing(2);
+    for token in tokens {
+        let run = |args: &[&str]| product.run(&[args, &["--gateway", &served.url(), "--token", &token]].concat());
+        assert_eq!(run(&["discover", "--json"]).json()["count"], 1);
+        assert_eq!([run(&["ctl", "door", "on"]).code, run(&["ctl", "lamp", "on"]).code], [1, 0]);
+    }
+    assert!(door.actions().is_empty());
+}
+
+#[test]
+fn promise_7_a_device_that_is_hidden_by_name_stays_so_in_events_after_it_has_left() {
+    let (door, lamp) = (front_door(), Mock::new("lamp"));
+    let hidden = "devices.'Front door'.hidden = true";
+    let statics = format!("static_devices = ['{}', '{}']", door.address(), lamp.address());
+    let product = Product::new(&[]).config(&statics).expecting(2);
+    let mut client = product.serve();
+    product.rewrite_config(hidden);
+    eventually("both have left", || client.device("lamp").is_null());
+    let events = client.ok("bmahs_wait", json!({ "cursor": "0", "seconds": 0 }))["events"].to_string();
+    assert!(events.contains("lamp") && !events.contains("door"), "{events}");
 }

@@ -33,6 +33,17 @@ pub trait Device: Send + Sync + 'static {
         Ok(crate::Plan::default())
     }
 
+    /// Tells a gateway in this process of names that it has beside the one in its hello. The operator's
+    /// restrictions hold under those too.
+    fn other_names(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Tells a gateway in this process what the operator has to mend before the device can work.
+    fn trouble(&self) -> Option<Trouble> {
+        None
+    }
+
     /// Asks a person at the device to approve an action that the hello lists under `confirm`.
     /// The host drops this future when `confirm_timeout` has passed.
     async fn confirm(&self, _call: &Call, _context: &Context) -> bool {
@@ -70,6 +81,22 @@ pub type Events = BoxStream<'static, Event>;
 
 pub type Output<'a> = dyn AsyncWrite + Send + Unpin + 'a;
 pub type Input<'a> = dyn AsyncRead + Send + Unpin + 'a;
+
+/// Why a device cannot work as it is configured.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Trouble {
+    pub kind: TroubleKind,
+    /// Whole sentences that say what is wrong and where to mend it.
+    pub advice: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TroubleKind {
+    NeedsKey,
+    WrongKey,
+    /// The configuration names its address, and nothing has come from there.
+    NeverHeard,
+}
 
 /// What one media stream carries.
 #[derive(Clone, Debug)]

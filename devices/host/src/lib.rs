@@ -29,7 +29,7 @@ pub use async_trait::async_trait;
 pub use bmahs_protocol::{
     self as protocol, Arg, Call, Code, Endpoint, Event, Failure, Fields, Format, Hello, Operation, Outcome, fields,
 };
-pub use device::{Context, Device, Events, Frame, Grants, Input, Output, Progress, Stream};
+pub use device::{Context, Device, Events, Frame, Grants, Input, Output, Progress, Stream, Trouble, TroubleKind};
 pub use host::{Host, Listener};
 pub use last_check::LastCheck;
 pub use notifier::{Notifier, follow};

@@ -57,8 +57,12 @@ impl Discover {
             output::line(text::json(&fields! { "ok": true, "count": devices.len(), "devices": devices }, true));
         } else if !devices.is_empty() {
             let row = |device: &Fields| {
-                ["id", "type", "name", "state", "occupancy", "holder", "control", "summary"]
-                    .map(|key| cell(device, key))
+                let keys = ["id", "type", "name", "state", "occupancy", "holder", "control", "summary"];
+                keys.map(|key| match cell(device, key) {
+                    // The notes below the table say what is wrong.
+                    state if key == "state" && state == "online" && device.contains_key("fault") => "fault".to_owned(),
+                    text => text,
+                })
             };
             output::table(
                 ["ID", "TYPE", "NAME", "STATE", "OCCUPANCY", "HOLDER", "CONTROL", "SUMMARY"],

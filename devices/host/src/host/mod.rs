@@ -124,6 +124,14 @@ impl Host {
         self.device.plan(call, context).await
     }
 
+    pub fn other_names(&self) -> Vec<String> {
+        self.device.other_names()
+    }
+
+    pub fn trouble(&self) -> Option<crate::Trouble> {
+        self.device.trouble()
+    }
+
     /// Notes that `agent` has controlled a last-wins device by another way than its operations.
     pub fn controlled_by(&self, agent: &str) {
         let mut state = self.lock();
