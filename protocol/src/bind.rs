@@ -75,6 +75,8 @@ impl Operation {
             let (value, note) = match (arg.fits(given), &repairs) {
                 (true, _) => (Some(given.clone()), None),
                 (false, Some(_)) if given.is_null() && !arg.required => (None, Some("null was left out")),
+                // Clients that show a form send this for a field that was left empty.
+                (false, Some(_)) if given == "" && !arg.required => (None, Some("an empty text was left out")),
                 (false, Some(_)) => {
                     (Some(arg.repair(given).ok_or_else(|| arg.misfit())?), Some("converted to the declared form"))
                 }

@@ -190,7 +190,8 @@ pub(super) fn bind(
         }
     }
     for name in LISTS.into_iter().filter(|name| operation.args.iter().any(|arg| arg.name == *name)) {
-        if let Some(one) = args.get(name).filter(|one| one.as_str().is_some_and(|one| !one.starts_with('['))).cloned() {
+        let is_one_name = |text: &str| !text.is_empty() && !text.starts_with('[');
+        if let Some(one) = args.get(name).filter(|one| one.as_str().is_some_and(is_one_name)).cloned() {
             args.to_mut().insert(name.into(), [one.clone()].into());
             repairs.push(Repair { arg: name.into(), from: one.clone(), to: [one].into(), note: "made a list" });
         }

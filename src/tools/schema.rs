@@ -148,11 +148,21 @@ fn property(arg: &Arg, clean: &impl Fn(&str, usize) -> String) -> Fields {
                 Some(Value::Object(_)) => "object",
                 _ => "string",
             };
-            property.insert("items".into(), fields! { "type": kind }.into());
+            let mut items = fields! { "type": kind };
+            if kind == "object" {
+                allow_any_properties(&mut items);
+            }
+            property.insert("items".into(), items.into());
         }
+        Kind::Object => allow_any_properties(&mut property),
         _ => {}
     }
     property
+}
+
+/// JSON Schema implies this, but some clients drop every property that is not declared unless it is said.
+fn allow_any_properties(schema: &mut Fields) {
+    schema.insert("additionalProperties".into(), true.into());
 }
 
 fn json_type(kind: Kind) -> &'static str {

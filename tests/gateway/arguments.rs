@@ -43,6 +43,42 @@ fn promise_4_lossless_repairs_are_made_and_reported() {
 }
 
 #[test]
+fn an_empty_text_leaves_out_an_optional_argument_that_it_does_not_fit() {
+    let declared = json!([
+        { "name": "seconds", "type": "int" },
+        { "name": "loud", "type": "bool" },
+        { "name": "mode", "type": "string", "enum": ["a", "b"] },
+        { "name": "label", "type": "string" },
+    ]);
+    let lamp = Mock::new("lamp").operation("blink", declared);
+    let mut client = Product::new(&[&lamp]).serve();
+    let result = client.ok("lamp__blink", json!({ "seconds": "", "loud": "", "mode": "", "label": "" }));
+    assert_eq!(result["coerced"].as_array().unwrap().len(), 3);
+    let sent = &lamp.seen()[0].params;
+    assert_eq!(*sent, json!({ "agent": sent["agent"], "label": "" }));
+
+    client.fails("bad-arg", "lamp__set", json!({ "level": "" }));
+    client.ok("bmahs_call", json!({ "device": "lamp", "action": "on", "args": "" }));
+    client.ok("bmahs_devices", json!({ "limit": "", "offset": "" }));
+    client.ok("bmahs_wait", json!({ "devices": "", "kinds": "", "seconds": 0 }));
+}
+
+#[test]
+fn the_schema_of_an_object_says_that_it_takes_any_properties() {
+    let lamp = Mock::new("lamp").operation("scene", json!([{ "name": "colours", "type": "object" }]));
+    let tools = Product::new(&[&lamp]).serve().tools();
+    for (name, path) in [
+        ("bmahs_call", "/properties/args"),
+        ("bmahs_read", "/properties/args"),
+        ("bmahs_batch", "/properties/calls/items/properties/args"),
+        ("lamp__scene", "/properties/colours"),
+    ] {
+        let tool = tools.iter().find(|tool| tool["name"] == name).unwrap();
+        assert_eq!(tool["inputSchema"].pointer(path).unwrap()["additionalProperties"], true, "{name}");
+    }
+}
+
+#[test]
 fn promise_4_an_argument_named_action_never_replaces_the_method() {
     let declare =
         |mock: Mock| mock.operation("press", json!([{ "name": "action", "type": "string" }, { "name": "token" }]));

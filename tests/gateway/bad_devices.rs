@@ -77,6 +77,7 @@ fn promise_8_no_declaration_yields_a_schema_outside_the_portable_subset() {
                         .all(|name| schema["properties"][name.as_str().unwrap()].is_object())
                 ),
                 "items" => check(value),
+                "additionalProperties" => assert!(*value == true && schema["type"] == "object"),
                 "properties" => value.as_object().unwrap().iter().for_each(|(name, property)| {
                     assert!(
                         name.len() <= 64 && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_.-".contains(&b)),
