@@ -91,17 +91,14 @@ impl Access {
         let mut keys = Keys { anonymous, shared, by_id, by_token: HashMap::new(), operators };
         for token in tokens {
             let rights = token.rights().map_err(|problem| self.tokens.damaged(problem))?;
-            keys.add(
-                token.hash,
-                u64::MAX,
-                Credential { id: token.hash, name: Some(token.name), rights, is_grant: false },
-            );
+            let credential = Credential { id: token.hash, name: Some(token.name), rights, is_grant: false };
+            keys.add(credential, [(token.hash, u64::MAX)]);
         }
         let Some((store, audience)) = &self.grants else { return Ok(keys) };
         for grant in store.read()?.unwrap_or_default().grants.into_iter().filter(|grant| grant.audience == *audience) {
             if let Some(rights) = keys.by_id.get(&grant.approver).map(|approver| approver.rights.clone()) {
-                let credential = Credential { id: grant.id, name: Some(grant.name), rights, is_grant: true };
-                keys.add(grant.access, grant.issued + ACCESS_SECONDS, credential);
+                let credential = Credential { id: grant.id, name: Some(grant.name.clone()), rights, is_grant: true };
+                keys.add(credential, grant.access_tokens());
             }
         }
         Ok(keys)
@@ -129,10 +126,12 @@ impl Keys {
         self.by_id.get(id).map(|credential| &**credential)
     }
 
-    fn add(&mut self, token: Hash, end: u64, credential: Credential) {
+    fn add(&mut self, credential: Credential, tokens: impl IntoIterator<Item = (Hash, u64)>) {
         let credential = Arc::new(credential);
         self.by_id.insert(credential.id, credential.clone());
-        self.by_token.insert(token, (credential, end));
+        for (token, end) in tokens {
+            self.by_token.insert(token, (credential.clone(), end));
+        }
     }
 }
 

@@ -98,7 +98,7 @@ fn list(tokens: &Tokens, grants: &Grants, json: bool) {
     for grant in grants.grants.iter().filter(|grant| grant.is_current(unix_time())) {
         let approver = tokens.tokens.iter().find(|token| token.hash == grant.approver);
         if approver.is_some() || grant.by_shared {
-            entries.push(entry(&grant.name, "oauth", grant.issued, approver));
+            entries.push(entry(&grant.name, "oauth", grant.issued(), approver));
         }
     }
     if json {

@@ -108,18 +108,67 @@ fn a_grant_has_its_tokens_rights_survives_a_restart_and_ends_with_the_token() {
 }
 
 #[test]
-fn a_refresh_keeps_the_owner_and_a_spent_refresh_token_ends_the_grant() {
+fn a_refresh_may_be_repeated_at_once_but_a_later_reuse_ends_the_grant() {
     let lock = lock();
-    let served = Product::new(&[&lock]).http(&["--oauth", PUBLIC, "--token", "sesame"]);
+    let product = Product::new(&[&lock]);
+    let served = product.http(&["--oauth", PUBLIC, "--token", "sesame"]);
     let app = App::register(&served, "Notes");
     let old = app.sign_in("sesame");
     holder(&served, &old).seeing(1).ok("lock__on", json!({}));
     assert_eq!(App::register(&served, "Notes").refresh(&old)["error"], "invalid_grant");
-    let new = app.refresh(&old);
-    assert_eq!(holder(&served, &old).status(), 401);
-    holder(&served, &new).ok("lock__off", json!({}));
+    let [first, second] = [(); 2].map(|()| app.refresh(&old));
+    // All are one owner, or the lock would be occupied.
+    for tokens in [&old, &first, &second, &app.refresh(&first), &app.refresh(&second)] {
+        holder(&served, tokens).ok("lock__off", json!({}));
+    }
+
+    let file = product.state().join("grants.json");
+    let mut stored: Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+    let spent = &mut stored["grants"][0]["earlier"][0]["spent"];
+    *spent = (spent.as_u64().unwrap() - 120).into();
+    let draft = file.with_extension("draft");
+    std::fs::write(&draft, stored.to_string()).unwrap();
+    std::fs::rename(draft, file).unwrap();
     assert_eq!(app.refresh(&old)["error"], "invalid_grant");
-    assert_eq!((holder(&served, &new).status(), &app.refresh(&new)["error"]), (401, &json!("invalid_grant")));
+    assert_eq!((holder(&served, &second).status(), &app.refresh(&second)["error"]), (401, &json!("invalid_grant")));
+}
+
+#[test]
+fn a_grant_that_version_0_1_0_stored_still_works() {
+    let mut stored: Value = serde_json::from_str(include_str!("released-0.1.0/grants.json")).unwrap();
+    let tokens: Value = serde_json::from_str(include_str!("released-0.1.0/token-response.json")).unwrap();
+    // It would have run out long ago.
+    stored["grants"][0]["issued"] = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs().into();
+    let product = Product::new(&[]);
+    std::fs::create_dir(product.state()).unwrap();
+    std::fs::write(product.state().join("grants.json"), stored.to_string()).unwrap();
+
+    let served = product.http(&["--oauth", PUBLIC, "--token", "sesame"]);
+    let app = App { web: served.anonymous(), id: stored["grants"][0]["client_id"].as_str().unwrap().into() };
+    assert_eq!(holder(&served, &tokens).status(), 200);
+    for tokens in [&app.refresh(&tokens), &app.refresh(&tokens), &tokens] {
+        assert_eq!(holder(&served, tokens).status(), 200);
+    }
+    assert_eq!(product.run(&["token", "list", "--json"]).json()["tokens"][0]["name"], stored["grants"][0]["name"]);
+}
+
+#[test]
+fn a_code_whose_approver_has_been_revoked_is_an_invalid_grant() {
+    let product = Product::new(&[]);
+    let (token, served) = (product.token(&["ada"]), start(&product));
+    let app = App::register(&served, "Notes");
+    let back = app.decide(&[("token", &token)]);
+    assert_eq!(product.run(&["token", "revoke", "ada"]).code, 0);
+    assert_eq!(app.exchange(&back["code"], &[])["error"], "invalid_grant");
+}
+
+#[test]
+fn a_client_whose_name_has_no_latin_letters_is_listed_by_where_its_access_goes() {
+    let product = Product::new(&[]);
+    let (token, served) = (product.token(&["ada"]), start(&product));
+    App::register(&served, "家庭助手").sign_in(&token);
+    let list = product.run(&["token", "list", "--json"]).json();
+    assert!(list["tokens"][1]["name"].as_str().unwrap().starts_with("ada.app-example-"), "{list}");
 }
 
 #[test]
@@ -190,6 +239,7 @@ fn promise_7_the_consoles_secrets_approve_no_client() {
     for secret in [&token, &served.code] {
         assert_eq!(app.post(&app.page(&[]), &[("token", secret)]).status, 403);
     }
+    assert!(app.post(&app.page(&[]), &[("token", &token)]).text().contains("opens only the console"));
 }
 
 #[test]

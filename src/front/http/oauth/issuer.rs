@@ -1,6 +1,7 @@
 //! Our stored grants, as oxide-auth's flows want them.
 
 use std::{
+    cell::Cell,
     io,
     time::{Duration, UNIX_EPOCH},
 };
@@ -18,6 +19,8 @@ pub(super) struct Issuer<'a> {
     pub authority: &'a Authority,
     /// Who the request says that it comes from.
     pub client_id: String,
+    /// It is set when nothing is issued because of a revocation. oxide-auth would report that as our own failure.
+    pub is_revoked: &'a Cell<bool>,
 }
 
 /// A credential's id, in the form that a code carries it.
@@ -29,9 +32,17 @@ impl issuer::Issuer for Issuer<'_> {
     fn issue(&mut self, grant: Grant) -> Result<IssuedToken, ()> {
         let Authority { urls, gate, grants, .. } = self.authority;
         let keys = gate.keys().map_err(drop)?;
-        let approver = keys.standing(&serde_json::from_str(&grant.owner_id).map_err(drop)?).ok_or(())?;
+        let Some(approver) = keys.standing(&serde_json::from_str(&grant.owner_id).map_err(drop)?) else {
+            self.is_revoked.set(true);
+            return Err(());
+        };
         let (name, now) = (Client::from_id(&grant.client_id).ok_or(())?.name(), unix_time());
-        let issued = grants.update(|grants| Ok(grants.issue(approver, &grant.client_id, &name, &urls.resource, now)));
+        // A grant's name is ASCII, so nothing would be left of a name in another script.
+        let label = match grant.redirect_uri.host_str() {
+            Some(host) if !name.contains(|c: char| c.is_ascii_alphanumeric()) => host,
+            _ => &name,
+        };
+        let issued = grants.update(|grants| Ok(grants.issue(approver, &grant.client_id, label, &urls.resource, now)));
         let issued = issued.map_err(log)?;
         tracing::info!("{name:?} was approved with the token {}", approver.name.as_deref().unwrap_or("that is shared"));
         Ok(IssuedToken {
@@ -44,7 +55,10 @@ impl issuer::Issuer for Issuer<'_> {
 
     fn refresh(&mut self, refresh: &str, _: Grant) -> Result<RefreshedToken, ()> {
         let now = unix_time();
-        let issued = self.authority.grants.update(|grants| Ok(grants.renew(refresh, now))).map_err(log)?.ok_or(())?;
+        let Some(issued) = self.authority.grants.update(|grants| Ok(grants.renew(refresh, now))).map_err(log)? else {
+            self.is_revoked.set(true);
+            return Err(());
+        };
         Ok(RefreshedToken {
             token: issued.access.expose().into(),
             refresh: Some(issued.refresh.expose().into()),
@@ -63,7 +77,11 @@ impl issuer::Issuer for Issuer<'_> {
         let (keys, grants) = (gate.keys().map_err(drop)?, store.read().map_err(log)?.unwrap_or_default());
         let grant = grants.find(refresh).filter(|grant| grant.client_id == self.client_id);
         let Some(grant) = grant.filter(|grant| keys.standing(&grant.id).is_some()) else { return Ok(None) };
-        if !grant.is_renewed_by(refresh) {
+        let now = unix_time();
+        if !grant.is_current(now) {
+            return Ok(None);
+        }
+        if !grant.is_renewed_by(refresh, now) {
             // Two parties have this grant, and we cannot tell which is the thief (OAuth 2.1, 4.3.1).
             tracing::warn!("the grant {} is revoked, as a spent refresh token of it was used", grant.name);
             return store.update(|grants| grants.revoke(&grant.name)).map(|()| None).map_err(log);

@@ -6,7 +6,7 @@ mod client;
 mod issuer;
 mod page;
 
-use std::{collections::HashMap, net::SocketAddr, sync::Arc};
+use std::{cell::Cell, collections::HashMap, net::SocketAddr, sync::Arc};
 
 use axum::{
     Form, Json, Router,
@@ -46,6 +46,8 @@ const REVOKE: &str = "/oauth/revoke";
 /// The only one. What a client may do is up to the token that approved it.
 const SCOPE: &str = "mcp";
 const MAX_BODY: usize = 16 << 10;
+const OPERATORS_TOKEN: &str = "That is an operator's token, which opens only the console. Give an agent's token: \
+    `bmahs-mcp token add NAME` makes one, on the gateway's machine.";
 
 pub(super) struct Urls {
     issuer: String,
@@ -66,6 +68,11 @@ enum Verdict {
     Ask(StatusCode, &'static str),
     Approved(Hash),
     Denied,
+}
+
+enum NotIssued {
+    Revoked,
+    Failed,
 }
 
 type Parameters = HashMap<String, String>;
@@ -148,10 +155,13 @@ async fn decide(
     if form.contains_key("deny") {
         return authority.authorize(query, Verdict::Denied);
     }
-    let verdict = match authority.gate.identify(form.get("token").map_or("", |token| token), peer.ip()).await {
+    let token = form.get("token").map_or("", |token| token.trim());
+    let is_operators = || authority.gate.keys().is_ok_and(|keys| keys.operator(&Hash::of(token)).is_some());
+    let verdict = match authority.gate.identify(token, peer.ip()).await {
         // A grant that could approve others would outlive its own revocation.
         Ok(Some(approver)) if !approver.is_grant => Verdict::Approved(approver.id),
-        Ok(_) => Verdict::Ask(StatusCode::FORBIDDEN, "That is not one of this gateway's tokens."),
+        Ok(_) if is_operators() => Verdict::Ask(StatusCode::FORBIDDEN, OPERATORS_TOKEN),
+        Ok(_) => Verdict::Ask(StatusCode::FORBIDDEN, "That is not one of this gateway's tokens for agents."),
         Err(refusal) => return page::problem(refusal.status, &refusal.message),
     };
     authority.authorize(query, verdict)
@@ -165,18 +175,13 @@ async fn token(State(authority): Shared, Form(mut form): Form<Parameters>) -> Re
     form.retain(|name, _| name != "client_secret" && name != "scope");
     let is_complete =
         ["code", "client_id", "redirect_uri", "code_verifier"].iter().all(|name| form.contains_key(*name));
-    let exchanging = tokio::task::spawn_blocking(move || {
-        let is_refresh = form.get("grant_type").is_some_and(|kind| kind == "refresh_token");
-        let (client_id, mut codes) = (form.get("client_id").cloned().unwrap_or_default(), authority.codes.lock());
-        let endpoint = authority.endpoint(&mut codes, client_id, |_| OwnerConsent::Denied);
-        let request = simple::Request { urlbody: form, ..Default::default() };
-        if is_refresh {
-            RefreshFlow::prepare(endpoint).ok()?.execute(request).ok()
-        } else {
-            AccessTokenFlow::prepare(endpoint).ok()?.execute(request).ok()
+    let (status, body) = match tokio::task::spawn_blocking(move || authority.exchange(form)).await {
+        Ok(Ok(simple::Response { status, body: Some(body), .. })) => (status, body),
+        Ok(Err(NotIssued::Revoked)) => {
+            return error(StatusCode::BAD_REQUEST, "invalid_grant", "The approval has been revoked.");
         }
-    });
-    let Ok(Some(simple::Response { status, body: Some(body), .. })) = exchanging.await else { return unavailable() };
+        _ => return unavailable(),
+    };
     // oxide-auth calls a spent code or a wrong verifier a malformed request, and a client would then not start over.
     if is_complete && body.as_str().contains(r#""invalid_request""#) {
         return error(StatusCode::BAD_REQUEST, "invalid_grant", "The code is spent, or the verifier is wrong.");
@@ -203,6 +208,23 @@ async fn revoke(State(authority): Shared, Form(mut form): Form<Parameters>) -> R
 }
 
 impl Authority {
+    /// Trades a code or a refresh token for tokens. It blocks on the file of grants.
+    fn exchange(&self, form: Parameters) -> Result<simple::Response, NotIssued> {
+        let is_refresh = form.get("grant_type").is_some_and(|kind| kind == "refresh_token");
+        let client_id = form.get("client_id").cloned().unwrap_or_default();
+        let is_revoked = Cell::new(false);
+        let mut codes = self.codes.lock();
+        let issuer = Issuer { authority: self, client_id, is_revoked: &is_revoked };
+        let endpoint = endpoint(&mut codes, issuer, |_| OwnerConsent::Denied);
+        let request = simple::Request { urlbody: form, ..Default::default() };
+        let response = if is_refresh {
+            RefreshFlow::prepare(endpoint).and_then(|mut flow| flow.execute(request))
+        } else {
+            AccessTokenFlow::prepare(endpoint).and_then(|mut flow| flow.execute(request))
+        };
+        response.map_err(|_| if is_revoked.get() { NotIssued::Revoked } else { NotIssued::Failed })
+    }
+
     /// Checks an authorization request, and then shows the page or redirects to the client.
     fn authorize(&self, mut query: Parameters, verdict: Verdict) -> Response {
         if !self.urls.is_target(&query) {
@@ -220,7 +242,9 @@ impl Authority {
             Verdict::Approved(approver) => OwnerConsent::Authorized(issuer::owner_id(approver)),
             Verdict::Denied => OwnerConsent::Denied,
         };
-        let location = AuthorizationFlow::prepare(self.endpoint(&mut codes, String::new(), solicit))
+        // This flow issues only a code, so it never calls the issuer.
+        let issuer = Issuer { authority: self, client_id: String::new(), is_revoked: &Cell::default() };
+        let location = AuthorizationFlow::prepare(endpoint(&mut codes, issuer, solicit))
             .and_then(|mut flow| flow.execute(simple::Request { query, ..Default::default() }))
             .map_or(None, |response| response.location);
         let is_decided = !matches!(verdict, Verdict::Ask(..));
@@ -238,25 +262,24 @@ impl Authority {
             ),
         }
     }
+}
 
-    fn endpoint<'a>(
-        &'a self,
-        codes: &'a mut AuthMap<RandomGenerator>,
-        client_id: String,
-        mut solicit: impl FnMut(Solicitation) -> OwnerConsent<simple::Response> + 'a,
-    ) -> impl Endpoint<simple::Request> + 'a {
-        let mut addons = AddonList::new();
-        addons.push_code(Pkce::required());
-        let endpoint = Generic {
-            registrar: Clients,
-            authorizer: codes,
-            issuer: Issuer { authority: self, client_id },
-            solicitor: FnSolicitor(move |_: &mut simple::Request, asked: Solicitation| solicit(asked)),
-            scopes: Vacant,
-            response: Vacant,
-        };
-        Extended::extend_with(endpoint, addons)
-    }
+fn endpoint<'a>(
+    codes: &'a mut AuthMap<RandomGenerator>,
+    issuer: Issuer<'a>,
+    mut solicit: impl FnMut(Solicitation) -> OwnerConsent<simple::Response> + 'a,
+) -> impl Endpoint<simple::Request> + 'a {
+    let mut addons = AddonList::new();
+    addons.push_code(Pkce::required());
+    let endpoint = Generic {
+        registrar: Clients,
+        authorizer: codes,
+        issuer,
+        solicitor: FnSolicitor(move |_: &mut simple::Request, asked: Solicitation| solicit(asked)),
+        scopes: Vacant,
+        response: Vacant,
+    };
+    Extended::extend_with(endpoint, addons)
 }
 
 fn error(status: StatusCode, code: &str, why: &str) -> Response {

@@ -24,7 +24,7 @@ pub(super) fn consent(status: StatusCode, client: &str, back: &Url, notice: &str
 have just asked to connect it.</p>
 <p>It gets the rights of the token that you give, but never sees the token. Revoking the token ends its access.</p>
 <form method="post">
-<label>One of this gateway's tokens
+<label>An agent's token, as <code>bmahs-mcp token add NAME</code> makes one
 <input type="password" name="token" autocomplete="off" required autofocus></label>
 <p role="alert">{notice}</p>
 <button>Approve</button> <button name="deny" value="yes" formnovalidate>Deny</button>
