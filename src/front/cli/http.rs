@@ -1,10 +1,10 @@
 //! `http`: one gateway for many clients.
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use bmahs_device::stop_signal;
 
-use super::{Exit, Setup, output};
+use super::{Exit, Setup, logging::Log};
 use crate::{
     config::Setting,
     front::http::{EndpointPath, Front, HostName, PublicUrl, Ready},
@@ -38,7 +38,8 @@ pub struct Http {
 impl Http {
     pub async fn run(self, setup: Setup) -> Exit {
         let ready = |Ready { mcp, console, .. }| {
-            output::note(format_args!("Serving MCP at {mcp}\nSign in to the console, once, at {console}"));
+            let _ =
+                Log.write_all(format!("Serving MCP at {mcp}\nSign in to the console, once, at {console}\n").as_bytes());
         };
         self.serve(setup, ready).await
     }

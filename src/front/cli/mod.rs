@@ -15,6 +15,7 @@ mod demo;
 mod discover;
 mod doctor;
 mod http;
+mod logging;
 mod output;
 mod pause;
 mod simulate;
@@ -26,7 +27,6 @@ use std::{error::Error, path::PathBuf, process::ExitCode, sync::Arc};
 use bmahs_device::{Provider, stop_signal};
 use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{filter::Targets, prelude::*};
 
 use super::{remote::GatewayUrl, stdio};
 use crate::{
@@ -152,7 +152,7 @@ fn run(mut cli: Cli) -> Exit {
     scratch.iter().for_each(|scratch| config.confine(scratch.path()));
     // The doctor's report says all that a warning would.
     let is_hushed = matches!(cli.command, Some(Command::Doctor(_))) && config.log_level <= LevelFilter::INFO;
-    start_logging(if is_hushed { LevelFilter::OFF } else { config.log_level });
+    logging::start(if is_hushed { LevelFilter::OFF } else { config.log_level });
 
     let setup = Setup { config, demo: cli.demo, gateway: cli.gateway };
     // One thread costs the least for each call, and no call blocks it.
@@ -181,6 +181,7 @@ fn run(mut cli: Cli) -> Exit {
     });
     // A thread that reads a terminal would never finish.
     runtime.shutdown_background();
+    logging::flush();
     exit
 }
 
@@ -218,11 +219,4 @@ impl Setup {
         gateway.spawn(bluetooth.follow(gateway.settings()));
         Ok(gateway)
     }
-}
-
-/// Only our own crates log: rmcp would quote whole requests, PINs included.
-fn start_logging(level: LevelFilter) {
-    let lines =
-        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("bmahs", level)).init();
 }
