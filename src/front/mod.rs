@@ -6,4 +6,5 @@ mod console;
 pub mod http;
 pub mod mcp;
 pub mod remote;
+mod stall;
 pub mod stdio;

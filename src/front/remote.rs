@@ -16,7 +16,7 @@ use serde_json::Value;
 use sse_stream::SseStream;
 use url::Url;
 
-use super::http::{CLIENT_HEADER, EndpointPath, SESSION_HEADER, VERSION_HEADER, crypto};
+use super::http::{CLIENT_HEADER, EndpointPath, SESSION_HEADER, TETHER_HEADER, VERSION_HEADER, crypto};
 use crate::{
     config::{Config, Setting},
     failures, text,
@@ -116,6 +116,13 @@ impl Remote {
     /// The stream on which a session's notifications come.
     pub async fn listen(&self, session: &McpSession) -> Result<Reply, RemoteError> {
         self.send(self.client.get(self.url.clone()), Some(session)).await
+    }
+
+    /// Holds a connection by whose end the gateway learns that we have died. Returns when that connection breaks.
+    pub async fn tether(&self) -> Result<(), RemoteError> {
+        let mut reply = self.send(self.client.get(self.url.clone()).header(TETHER_HEADER, "1"), None).await?;
+        while reply.messages.next().await.is_some() {}
+        Ok(())
     }
 
     /// Ends our sessions and gives our leases back. Should that fail, they end when they have been idle.

@@ -30,6 +30,8 @@ mod listing;
 mod mcp;
 mod operator;
 mod pause;
+#[cfg(unix)]
+mod pipes;
 mod policy;
 mod right_device;
 mod screens;

@@ -30,7 +30,7 @@ impl Connect {
         // Some clients start a server twice, and the one that exits must not end the other's leases.
         let owner = format!("{:.40}-{}", &*DeviceId::from_name(&self.client), random_hex::<4>());
         let (stop, remote) = (stop_signal()?, Remote::new(self.url, &setup.config, &owner)?);
-        connect::serve(remote, stdio::standard(), stop).await?;
+        connect::serve(remote, stdio::standard(), stop).await;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -1,20 +1,26 @@
 //! One message's way to the gateway and back.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use rmcp::model::ErrorCode;
 use serde_json::{Value, json};
-use tokio::{
-    sync::mpsc,
-    time::{Instant, sleep},
-};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
 use super::legacy::Legacy;
 use crate::{
-    front::remote::{McpSession, Remote, RemoteError, Reply, VERSION_KEY},
+    front::{
+        mcp::wire::{self, CANCELLED, LISTEN},
+        remote::{McpSession, Remote, RemoteError, Reply, VERSION_KEY},
+        stall,
+        stdio::{Output, Ticket},
+    },
     session::Report,
 };
 
@@ -23,59 +29,70 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// A client that fails to start a server does not try again, and at login the gateway may start after it.
 const FIRST_PATIENCE: Duration = Duration::from_secs(15);
 pub(super) const LIST_CHANGED: &str = "notifications/tools/list_changed";
-const CANCELLED: &str = "notifications/cancelled";
 
 pub(super) struct Relay {
     pub remote: Remote,
     pub legacy: Legacy,
-    /// The requests that have not been answered, but for subscriptions.
-    pub requests: TaskTracker,
     pub closing: CancellationToken,
     /// By their ids, as JSON.
     cancels: Mutex<HashMap<String, CancellationToken>>,
-    output: mpsc::Sender<Value>,
+    tethering: Once,
+    output: Output,
 }
 
 impl Relay {
-    pub fn new(remote: Remote, output: mpsc::Sender<Value>) -> Arc<Self> {
-        let (legacy, requests, closing, cancels) = Default::default();
-        Arc::new(Self { remote, legacy, requests, closing, cancels, output })
+    pub fn new(remote: Remote, output: Output) -> Arc<Self> {
+        Arc::new(Self {
+            remote,
+            legacy: Legacy::default(),
+            closing: CancellationToken::new(),
+            cancels: Mutex::default(),
+            tethering: Once::new(),
+            output,
+        })
     }
 
-    /// Takes a message from the client.
-    pub fn accept(self: &Arc<Self>, message: Value) {
-        let relay = self.clone();
-        match (message["method"].as_str(), message.get("id")) {
-            (Some(CANCELLED), None) => {
-                self.cancels.lock().get(&message["params"]["requestId"].to_string()).inspect(|cancel| cancel.cancel());
-            }
-            // `initialized` is sent with each new session, and the gateway heeds no other notification.
-            (Some(_), None) => {}
-            (Some(method), Some(id)) => {
-                let (key, cancel) = (id.to_string(), self.closing.child_token());
-                self.cancels.lock().insert(key.clone(), cancel.clone());
-                let is_subscription = method == "subscriptions/listen";
-                let pending = (!is_subscription).then(|| self.requests.token());
-                // Now, so that a request which follows at once finds it.
-                if method == "initialize" {
-                    self.legacy.remember(&message);
-                }
-                tokio::spawn(async move {
-                    if is_subscription {
-                        cancel.run_until_cancelled(relay.subscribe(&message)).await;
-                    } else if let Err(why) = relay.request(&message, &cancel).await {
-                        relay.fail(&message, why).await;
-                    }
-                    relay.cancels.lock().remove(&key);
-                    drop(pending);
-                });
-            }
-            (None, _) => drop(self.requests.spawn(async move { relay.answer(message).await })),
+    pub fn accept_request(self: &Arc<Self>, request: Value, ticket: Ticket) {
+        let key = request["id"].to_string();
+        let cancel = self.closing.child_token();
+        self.cancels.lock().insert(key.clone(), cancel.clone());
+        // Now, so that a request which follows at once finds it.
+        if request["method"] == "initialize" {
+            self.legacy.remember(&request);
         }
+        // Only a call can take a lease.
+        if request["method"] == "tools/call" {
+            self.tethering.call_once(|| self.spawn_tether());
+        }
+        let relay = self.clone();
+        tokio::spawn(async move {
+            if request["method"] == LISTEN {
+                cancel.run_until_cancelled(relay.subscribe(&request)).await;
+            } else if let Err(why) = stall::guard(relay.request(&request, &cancel)).await {
+                relay.fail(&request, why).await;
+            }
+            relay.cancels.lock().remove(&key);
+            drop(ticket);
+        });
+    }
+
+    /// Takes a notification, or the client's answer to a question.
+    pub fn accept_other(self: &Arc<Self>, message: Value) {
+        if let Some(id) = wire::cancelled_id(&message) {
+            if let Some(cancel) = self.cancels.lock().get(&id.to_string()) {
+                cancel.cancel();
+            }
+        } else if message.get("method").is_none() {
+            let relay = self.clone();
+            tokio::spawn(async move { relay.answer(message).await });
+        }
+        // `initialized` is sent with each new session, and the gateway heeds no other notification.
     }
 
     pub async fn emit(&self, message: Value) {
-        let _ = self.output.send(message).await;
+        let sending = self.output.send(&message);
+        drop(message);
+        let _ = sending.await;
     }
 
     pub async fn close(&self) {
@@ -83,6 +100,16 @@ impl Relay {
         self.remote.leave().await;
     }
 
+    fn spawn_tether(self: &Arc<Self>) {
+        let relay = self.clone();
+        tokio::spawn(self.closing.clone().run_until_cancelled_owned(async move {
+            loop {
+                pause(relay.remote.tether().await.err()).await;
+            }
+        }));
+    }
+
+    /// A cancellation closes the request's connection. That travels right behind the request, as a notice would not.
     async fn request(self: &Arc<Self>, request: &Value, cancel: &CancellationToken) -> Result<(), RemoteError> {
         let is_first = request["method"] == "initialize" || request["method"] == "server/discover";
         let deadline = Instant::now() + if is_first { FIRST_PATIENCE } else { PATIENCE };
@@ -111,12 +138,17 @@ impl Relay {
                 return Ok(());
             }
         }
-        // Without a session, closing the connection is what cancels.
-        if session.is_some() {
-            let notice = json!({ "jsonrpc": "2.0", "method": CANCELLED, "params": { "requestId": request["id"] } });
-            let _ = self.remote.post(&notice, session.as_ref()).await;
+        drop(reply);
+        if let Some(session) = &session {
+            self.send_cancellation(request, session).await;
         }
         Ok(())
+    }
+
+    /// A proxy may not pass a hang-up on.
+    async fn send_cancellation(&self, request: &Value, session: &McpSession) {
+        let notice = json!({ "jsonrpc": "2.0", "method": CANCELLED, "params": { "requestId": request["id"] } });
+        let _ = self.remote.post(&notice, Some(session)).await;
     }
 
     /// `None` if the request needs nothing more.
@@ -137,8 +169,10 @@ impl Relay {
         if cancel.is_cancelled() {
             return Ok(None);
         }
-        // Not cut short by `cancel`, whose notice must not overtake it.
-        let reply = self.remote.post(request, Some(&session)).await;
+        let Some(reply) = cancel.run_until_cancelled(self.remote.post(request, Some(&session))).await else {
+            self.send_cancellation(request, &session).await;
+            return Ok(None);
+        };
         if matches!(reply, Err(RemoteError::NoSession)) {
             self.legacy.forget(&session).await;
         }
@@ -179,7 +213,7 @@ impl Relay {
     async fn fail(&self, request: &Value, why: RemoteError) {
         tracing::warn!("{why}");
         if request["method"] != "tools/call" {
-            return self.emit(error(&request["id"], ErrorCode::INTERNAL_ERROR, &why.to_string())).await;
+            return self.emit(wire::error(&request["id"], ErrorCode::INTERNAL_ERROR, &why.to_string())).await;
         }
         let report = Report::new(request["params"]["name"].as_str().unwrap_or_default(), Err(why.into()));
         let text = Value::from(report.into_fields()).to_string();
@@ -194,10 +228,6 @@ impl Relay {
 /// Waits between two attempts to reach the gateway. A refused token counts there as a guess against this machine.
 pub(super) async fn pause(after: Option<RemoteError>) {
     sleep(Duration::from_millis(if matches!(after, Some(RemoteError::Refused(_))) { 5000 } else { 250 })).await;
-}
-
-pub(super) fn error(id: &Value, code: ErrorCode, message: &str) -> Value {
-    json!({ "jsonrpc": "2.0", "id": id, "error": { "code": code, "message": message } })
 }
 
 fn is_modern(request: &Value) -> bool {

@@ -10,13 +10,14 @@ use axum::{
     http::{StatusCode, header},
     response::{IntoResponse, Response},
 };
-use bmahs_device::Progress;
+use bmahs_device::{Context, Progress};
 use bmahs_protocol::{Code, Failure, Fields, fields};
 use serde::Deserialize;
 
 use super::people::Operator;
 use crate::{
     access::Hash,
+    front::stall,
     session::{Args, Intent, Report, Wanted},
 };
 
@@ -57,8 +58,8 @@ pub(super) async fn call(operator: Operator, Json(call): Json<Call>) -> Response
         Some(_) => (operator.session, Intent::Any),
         None => (operator.onlooker, Intent::OnlyRead),
     };
-    seen_through(async move {
-        let (args, context) = (Vec::from_iter(args), session.context(Progress::default()));
+    let args = Vec::from_iter(args);
+    while_wanted(session.context(Progress::default()), |context| async move {
         answer(session.call_named(&device, &action, Args::Text(&args), intent, &context).await)
     })
     .await
@@ -66,8 +67,7 @@ pub(super) async fn call(operator: Operator, Json(call): Json<Call>) -> Response
 
 /// The current frame as a JPEG, or a failure as JSON.
 pub(super) async fn screen(Operator { session, .. }: Operator, Json(of): Json<Of>) -> Response {
-    seen_through(async move {
-        let context = session.context(Progress::default());
+    while_wanted(session.context(Progress::default()), |context| async move {
         let looking = async {
             let peer = session.resolve(&of.device, &context).await;
             session.glance(&peer.map_err(|failure| Report::new("screen", Err(failure)))?, &context).await
@@ -97,6 +97,17 @@ impl Sent {
 
 pub(super) fn answer(report: Report) -> Response {
     Json::<Fields>(report.into_fields()).into_response()
+}
+
+/// Runs a call, and cancels it if its page goes away first.
+async fn while_wanted<F>(context: Context, call: impl FnOnce(Context) -> F) -> Response
+where
+    F: Future<Output = Response> + Send + 'static,
+{
+    let hang_up = context.cancel.clone().drop_guard();
+    let response = seen_through(stall::guard(call(context))).await;
+    hang_up.disarm();
+    response
 }
 
 /// In a task, since a handler is dropped when its page is closed, and a call must never be.

@@ -8,6 +8,7 @@ mod calls;
 mod cards;
 mod desk;
 mod oversight;
+mod pending;
 mod people;
 mod view;
 
@@ -21,25 +22,32 @@ use axum::{
 };
 use bmahs_device::SharedApprover;
 
-use self::{desk::Desk, people::People};
+use self::{desk::Desk, pending::Pending, people::People};
 use super::{http::Gate, mcp::MAX_MESSAGE};
 use crate::{access::Keys, gateway::Gateway};
 
 /// Where the page is too, for a gateway that serves MCP at `/`.
-const ROOT: &str = "/console/";
+pub(super) const ROOT: &str = "/console/";
 
 pub(super) struct Console {
     gateway: Arc<Gateway>,
     gate: Arc<Gate>,
     people: People,
     desk: Arc<Desk>,
+    pending: Pending,
 }
 
 type Shared = axum::extract::State<Arc<Console>>;
 
 impl Console {
     pub fn new(gateway: &Arc<Gateway>, gate: Arc<Gate>) -> Arc<Self> {
-        Arc::new(Self { gateway: gateway.clone(), gate, people: People::default(), desk: Arc::default() })
+        Arc::new(Self {
+            gateway: gateway.clone(),
+            gate,
+            people: People::default(),
+            desk: Arc::default(),
+            pending: Pending::default(),
+        })
     }
 
     /// The path of a link that signs one browser in. The code is in the fragment, which reaches no log or preview.
@@ -56,27 +64,33 @@ impl Console {
     pub fn routes(self: &Arc<Self>) -> Router {
         let at = |name: &str| format!("{ROOT}{name}");
         Router::new()
+            .route(&at("operations"), post(cards::operations))
+            .route(&at("call"), post(calls::call))
+            .route(&at("screen"), post(calls::screen))
+            .route(&at("events"), post(calls::events))
+            .route(&at("release"), post(oversight::release))
+            // The routes above wait for devices.
+            .route_layer(middleware::from_fn_with_state(self.clone(), pending::defer))
+            .route(&at("result"), post(pending::result))
             .route("/", get(assets::page))
             .route(ROOT, get(assets::page))
             .route(&at("assets/{name}"), get(assets::file))
             .route(&at("sign-in"), post(people::sign_in))
             .route(&at("sign-out"), post(people::sign_out))
             .route(&at("view"), post(view::view))
-            .route(&at("operations"), post(cards::operations))
-            .route(&at("call"), post(calls::call))
-            .route(&at("screen"), post(calls::screen))
-            .route(&at("events"), post(calls::events))
             .route(&at("answer"), post(oversight::answer))
-            .route(&at("release"), post(oversight::release))
             .route(&at("pause"), post(oversight::pause))
             .layer(DefaultBodyLimit::max(MAX_MESSAGE))
             .layer(middleware::map_response(assets::harden))
             .with_state(self.clone())
     }
 
-    /// Ends the operators whose tokens have been revoked.
-    pub fn sweep(&self, keys: &Keys) {
-        self.people.sweep(keys);
+    /// Cancels the calls of pages that have gone, and ends the operators whose tokens have been revoked.
+    pub fn sweep(&self, keys: Option<&Keys>) {
+        self.pending.sweep();
+        if let Some(keys) = keys {
+            self.people.sweep(keys);
+        }
     }
 
     /// Gives every operator's leases back.

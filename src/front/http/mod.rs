@@ -26,7 +26,10 @@ use tokio::time::{MissedTickBehavior, interval};
 
 pub(super) use self::gate::{Gate, bearer};
 use self::{listener::Listener, owners::Owners, site::Site};
-use super::console::Console;
+use super::{
+    console::{self, Console},
+    stall,
+};
 use crate::{
     access::{Access, Store},
     config::Config,
@@ -35,6 +38,8 @@ use crate::{
 
 /// Names an owner of leases within a credential.
 pub const CLIENT_HEADER: &str = "bmahs-client";
+/// Marks the `GET` by whose end the gateway learns that the owner named in [`CLIENT_HEADER`] has died.
+pub const TETHER_HEADER: &str = "bmahs-tether";
 pub const SESSION_HEADER: &str = "mcp-session-id";
 pub const VERSION_HEADER: &str = "mcp-protocol-version";
 /// The first revision of MCP without sessions. Revisions are dates, and so compare as text.
@@ -89,11 +94,17 @@ impl Front {
 
     /// Serves until `stop` finishes, and then gives every lease back.
     pub async fn serve(self, gateway: &Arc<Gateway>, ready: impl FnOnce(Ready), stop: impl Future<Output = ()>) {
-        let Self { listener, site, gate, routes, origin } = self;
+        let Self { listener, site, gate, mut routes, origin } = self;
         let (console, path) = (Console::new(gateway, gate.clone()), gateway.config.http_path.as_str());
         let owners = Arc::new(Owners::new(gateway, gate.clone(), console.clone()));
+        let mcp = any(endpoint::serve).with_state((gate.clone(), owners.clone()));
+        // Some clients add a slash to the address that they are given. The console's own path keeps its page.
+        let slashed = format!("{path}/");
+        if path != "/" && slashed != console::ROOT {
+            routes = routes.route(&slashed, mcp.clone());
+        }
         let routes = routes
-            .route(path, any(endpoint::serve).with_state((gate.clone(), owners.clone())))
+            .route(path, mcp)
             .route(HEALTH, get(health).with_state(gate.clone()))
             // Last, because MCP may be served at any path.
             .fallback_service(console.routes())
@@ -108,10 +119,15 @@ impl Front {
                 ticks.tick().await;
                 let keys = gate.keys().ok();
                 owners.sweep(keys.as_deref());
-                keys.inspect(|keys| console.sweep(keys));
+                console.sweep(keys.as_deref());
             }
         };
-        tokio::select! { () = stop => {} () = listener.serve(routes) => {} () = sweeping => {} }
+        tokio::select! {
+            () = stop => {}
+            () = listener.serve(routes) => {}
+            () = sweeping => {}
+            never = stall::watch() => match never {},
+        }
         let closing = listener.close();
         tokio::join!(owners.close(), console.close());
         closing.await;

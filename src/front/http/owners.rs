@@ -1,6 +1,10 @@
 //! Who owns which leases, and which MCP session is whose.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use axum::http::StatusCode;
 use futures_util::future::join_all;
@@ -15,7 +19,7 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use super::{Gate, Refusal};
+use super::{Gate, Refusal, endpoint::Cancellations};
 use crate::{
     access::{Credential, Hash, Keys},
     front::{
@@ -31,6 +35,8 @@ const MAX_SESSIONS: usize = 1024;
 const MAX_OWNERS: usize = 4096;
 /// For the replies to calls that an owner's end has cancelled, and again for them to reach their streams.
 const FLUSH: Duration = Duration::from_millis(50);
+/// How long a client whose tether has broken gets to open another, since a proxy may have cut it.
+const TETHER_GRACE: Duration = Duration::from_secs(1);
 
 pub(super) struct Owners {
     gateway: Arc<Gateway>,
@@ -63,10 +69,13 @@ pub(super) struct Owner {
     pub scope: Scope,
     /// Its own, so that whatever rmcp serves has this owner's rights, and ends with it.
     pub service: StreamableHttpService<Server, LocalSessionManager>,
+    pub cancellations: Cancellations,
     manager: Arc<LocalSessionManager>,
     session: Arc<Session>,
     requests: TaskTracker,
     activity: Arc<Activity>,
+    /// The connections that its client holds open to show that it lives, if it has ever opened one.
+    tethers: OnceLock<Arc<Activity>>,
 }
 
 struct Seated {
@@ -159,25 +168,30 @@ impl Owners {
         Some(self.ending.spawn(owner.clone().leave(sessions.collect())))
     }
 
-    /// Ends what has been revoked, and forgets what is idle and holds nothing.
+    /// Ends the owners that have been revoked or have died, and forgets what is idle and holds nothing.
     pub fn sweep(&self, keys: Option<&Keys>) {
-        let (now, limit) = (Instant::now(), self.gateway.config.http_idle);
-        let is_idle = |activity: &Arc<Activity>| Arc::strong_count(activity) == 1 && now > *activity.0.lock() + limit;
-        let is_revoked = |held: &Credential| keys.is_some_and(|keys| keys.standing(&held.id) != Some(held));
+        let now = Instant::now();
+        let is_idle = |activity: &Arc<Activity>| activity.is_idle_for(self.gateway.config.http_idle, now);
+        let is_over = |owner: &&Arc<Owner>| {
+            let is_revoked = keys.is_some_and(|keys| keys.standing(&owner.credential.id) != Some(&owner.credential));
+            let has_died = owner.tethers.get().is_some_and(|tethers| tethers.is_idle_for(TETHER_GRACE, now));
+            is_revoked || has_died || (is_idle(&owner.activity) && !owner.session.holds_any())
+        };
         let table = self.table.lock();
-        let owners = table
-            .owners
-            .values()
-            .filter(|owner| is_revoked(&owner.credential) || (is_idle(&owner.activity) && !owner.session.holds_any()));
-        let sessions = table
+        let owners: Vec<_> = table.owners.values().filter(is_over).cloned().collect();
+        let sessions: Vec<_> = table
             .sessions
             .iter()
-            .filter(|(_, seated)| is_idle(&seated.activity) && !matches!(seated.owner.scope, Scope::Session(_)));
-        let (owners, sessions): (Vec<_>, Vec<_>) =
-            (owners.cloned().collect(), sessions.map(|(id, _)| id.clone()).collect());
+            .filter(|(_, seated)| is_idle(&seated.activity) && !matches!(seated.owner.scope, Scope::Session(_)))
+            .map(|(id, _)| id.clone())
+            .collect();
         drop(table);
-        owners.iter().for_each(|owner| drop(self.end(owner)));
-        sessions.iter().for_each(|id| drop(self.end_session(id)));
+        for owner in &owners {
+            self.end(owner);
+        }
+        for id in &sessions {
+            self.end_session(id);
+        }
     }
 
     /// Ends every owner, and admits no more.
@@ -198,6 +212,11 @@ impl Table {
 impl Owner {
     pub fn visit(&self) -> Visit {
         Visit(self.activity.clone())
+    }
+
+    /// From now on the owner ends soon after the last of these visits does.
+    pub fn tether(&self) -> Visit {
+        Visit(self.tethers.get_or_init(Activity::new).clone())
     }
 
     fn new(Owners { gateway, gate, console, .. }: &Owners, credential: Arc<Credential>, scope: Scope) -> Self {
@@ -227,7 +246,17 @@ impl Owner {
             .with_json_response(true)
             .with_max_request_body_bytes(MAX_MESSAGE);
         let service = StreamableHttpService::new(move || Ok(server.clone()), manager.clone(), config);
-        Self { credential, scope, service, manager, session, requests, activity: Activity::new() }
+        Self {
+            credential,
+            scope,
+            service,
+            manager,
+            session,
+            requests,
+            activity: Activity::new(),
+            cancellations: Cancellations::default(),
+            tethers: OnceLock::new(),
+        }
     }
 
     fn key(&self) -> (Hash, Scope) {
@@ -250,6 +279,10 @@ impl Owner {
 impl Activity {
     fn new() -> Arc<Self> {
         Arc::new(Self(Mutex::new(Instant::now())))
+    }
+
+    fn is_idle_for(self: &Arc<Self>, limit: Duration, now: Instant) -> bool {
+        Arc::strong_count(self) == 1 && now > *self.0.lock() + limit
     }
 }
 

@@ -6,6 +6,7 @@ pub(super) mod wire;
 
 use std::{sync::Arc, time::Duration};
 
+use axum::http::request::Parts;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bmahs_device::{Context, Progress};
 use rmcp::{
@@ -21,8 +22,9 @@ use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
-use tokio_util::task::TaskTracker;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+use super::stall;
 use crate::{
     text,
     tools::{Answer, INSTRUCTIONS, Tool, Toolbox},
@@ -40,6 +42,15 @@ pub struct Server {
     toolbox: Arc<Toolbox>,
     /// The requests being served, for a transport that wants to wait for them.
     pub requests: TaskTracker,
+}
+
+/// What the HTTP endpoint tells the handler of a request in a session, as an extension of that request.
+#[derive(Clone)]
+pub(super) struct Exchange {
+    /// It is cancelled when the client hangs up or cancels the request, be it before the request came.
+    pub abandoned: CancellationToken,
+    /// It is false if the client takes only the reply, and so would never see a question.
+    pub is_streamed: bool,
 }
 
 impl Server {
@@ -77,19 +88,22 @@ impl ServerHandler for Server {
             }
             None => (Progress::default(), None),
         };
-        let elicitor = approval::Elicitor::new(&self.toolbox, &call, &request);
+        let exchange = request.extensions.get::<Parts>().and_then(|parts| parts.extensions.get::<Exchange>());
+        let elicitor = match exchange {
+            Some(Exchange { is_streamed: false, .. }) => None,
+            _ => approval::Elicitor::new(&self.toolbox, &call, &request),
+        };
         let mut context = self.toolbox.session.context(progress);
         if let Some(elicitor) = &elicitor {
             context.approver = Some(elicitor.clone());
         }
         let args = call.arguments.unwrap_or_default();
-        if request.ct.is_cancelled() {
-            context.cancel.cancel();
-        }
+        let calling = Box::pin(self.toolbox.call(&call.name, &args, &context));
         let answer = tokio::select! {
+            // In this order, so that a cancellation reaches the call before its next step.
             biased;
-            never = attend(&request, &context, messages) => match never {},
-            answer = Box::pin(self.toolbox.call(&call.name, &args, &context)) => answer,
+            never = attend(&request, exchange, &context, messages) => match never {},
+            answer = stall::guard(calling) => answer,
         };
         if let Some(question) = elicitor.and_then(|elicitor| elicitor.follow_up(&self.toolbox)) {
             return Ok(CallToolResponse::InputRequired(question));
@@ -128,6 +142,7 @@ impl ServerHandler for Server {
 /// Passes on the client's cancellation and the call's progress. The call is never dropped, as it has to clean up.
 async fn attend(
     request: &RequestContext<RoleServer>,
+    exchange: Option<&Exchange>,
     context: &Context,
     messages: Option<(ProgressToken, watch::Receiver<String>)>,
 ) -> std::convert::Infallible {
@@ -137,7 +152,17 @@ async fn attend(
         // Boxed, because every call would otherwise carry its state.
         Box::pin(report(&request.peer, token, messages)).await
     };
-    request.ct.run_until_cancelled(reporting).await;
+    let abandoned = async {
+        match exchange {
+            Some(exchange) => exchange.abandoned.cancelled().await,
+            None => std::future::pending().await,
+        }
+    };
+    tokio::select! {
+        () = request.ct.cancelled() => {}
+        () = abandoned => {}
+        () = reporting => {}
+    }
     context.cancel.cancel();
     std::future::pending().await
 }

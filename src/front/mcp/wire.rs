@@ -1,83 +1,85 @@
-//! Reading a client's messages with tool calls tried first.
-//!
-//! rmcp tries thirteen other kinds of request before that one, which costs as much as all our own work on a call.
+//! A client's messages as JSON, before rmcp sees them.
 
-use rmcp::{
-    RoleServer,
-    model::{
-        CallToolRequest, ClientNotification, ClientRequest, ClientResult, Extensions, GetExtensions, GetMeta,
-        JsonRpcMessage, JsonRpcRequest, RequestMetaObject, ServerNotification, ServerRequest, ServerResult,
-    },
-    service::{RxJsonRpcMessage, ServiceRole},
-};
-use serde::{Deserialize, Serialize};
+use rmcp::model::{CallToolRequest, ClientJsonRpcMessage, ClientRequest, ErrorCode, JsonRpcMessage, RequestId};
+use serde::Deserialize;
+use serde_json::{Value, json};
 
-/// For a transport alone, which takes from its role only the types of messages.
-#[derive(Clone, Copy, Debug)]
-pub struct CallsFirst;
+pub const CANCELLED: &str = "notifications/cancelled";
+pub const LISTEN: &str = "subscriptions/listen";
+/// The members of `params` that are objects.
+const OBJECTS: [&str; 3] = ["arguments", "capabilities", "_meta"];
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(from = "Either")]
-pub struct Request(ClientRequest);
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Either {
-    Call(Box<CallToolRequest>),
-    Other(Box<ClientRequest>),
-}
-
-impl CallsFirst {
-    pub fn for_server(message: RxJsonRpcMessage<Self>) -> RxJsonRpcMessage<RoleServer> {
-        match message {
-            JsonRpcMessage::Request(JsonRpcRequest { id, request, .. }) => JsonRpcMessage::request(request.0, id),
-            JsonRpcMessage::Response(response) => JsonRpcMessage::Response(response),
-            JsonRpcMessage::Notification(notification) => JsonRpcMessage::Notification(notification),
-            JsonRpcMessage::Error(error) => JsonRpcMessage::Error(error),
+/// Rewrites the ways in which clients spell "nothing" into the way that MCP does. Returns true if it changed anything.
+///
+/// Go and Java write null for what was not given, and PHP and Lua cannot tell an empty object from an empty array.
+pub fn mend(message: &mut Value) -> bool {
+    let Some(given) = message.get_mut("params") else { return false };
+    let Value::Object(params) = given else { return empty_to_object(given) };
+    let count = params.len();
+    params.retain(|_, value| !value.is_null());
+    let mut is_changed = params.len() < count;
+    for name in OBJECTS {
+        if let Some(value) = params.get_mut(name) {
+            is_changed |= empty_to_object(value);
         }
     }
+    is_changed
 }
 
-impl ServiceRole for CallsFirst {
-    type Req = ServerRequest;
-    type Resp = ServerResult;
-    type Not = ServerNotification;
-    type PeerReq = Request;
-    type PeerResp = ClientResult;
-    type PeerNot = ClientNotification;
-    type Info = ();
-    type PeerInfo = ();
-    type InitializeError = ();
-    const IS_CLIENT: bool = false;
-}
-
-impl From<Either> for Request {
-    fn from(either: Either) -> Self {
-        Self(match either {
-            Either::Call(call) => ClientRequest::CallToolRequest(*call),
-            Either::Other(other) => *other,
-        })
+/// Reads a request, or returns the error that answers it.
+pub fn read_request(mut message: Value) -> Result<(RequestId, ClientRequest), Value> {
+    if let Some(call) = take_call(&mut message) {
+        return Ok(call);
+    }
+    match ClientJsonRpcMessage::deserialize(&message) {
+        Ok(JsonRpcMessage::Request(request)) => Ok((request.id, request.request)),
+        _ => Err(invalid_request(&message)),
     }
 }
 
-impl GetMeta for Request {
-    type Metadata = RequestMetaObject;
+/// Returns the id of the request that this message cancels, if it is a cancellation.
+pub fn cancelled_id(message: &Value) -> Option<&Value> {
+    if message["method"] == CANCELLED { message["params"].get("requestId") } else { None }
+}
 
-    fn get_meta(&self) -> &RequestMetaObject {
-        self.0.get_meta()
-    }
-
-    fn get_meta_mut(&mut self) -> &mut RequestMetaObject {
-        self.0.get_meta_mut()
+/// Returns the id with which to answer a message. It is null if the message has none that JSON-RPC allows.
+pub fn id_of(message: &Value) -> Value {
+    match &message["id"] {
+        id @ (Value::String(_) | Value::Number(_)) => id.clone(),
+        _ => Value::Null,
     }
 }
 
-impl GetExtensions for Request {
-    fn extensions(&self) -> &Extensions {
-        self.0.extensions()
-    }
+pub fn error(id: &Value, code: ErrorCode, message: &str) -> Value {
+    json!({ "jsonrpc": "2.0", "id": id, "error": { "code": code, "message": message } })
+}
 
-    fn extensions_mut(&mut self) -> &mut Extensions {
-        self.0.extensions_mut()
+pub fn invalid_request(message: &Value) -> Value {
+    let why = r#"A request has "jsonrpc": "2.0", a string or integer `id`, a `method`, and an object as `params`."#;
+    error(&id_of(message), ErrorCode::INVALID_REQUEST, why)
+}
+
+/// Reads a well-formed tool call directly. rmcp would first try thirteen other kinds of request and copy the
+/// arguments, which costs as much as all our own work on a call.
+fn take_call(message: &mut Value) -> Option<(RequestId, ClientRequest)> {
+    if message["method"] != "tools/call" || message["jsonrpc"] != "2.0" {
+        return None;
     }
+    let id = RequestId::deserialize(&message["id"]).ok()?;
+    let arguments = match message.pointer_mut("/params/arguments") {
+        Some(Value::Object(arguments)) => Some(std::mem::take(arguments)),
+        _ => None,
+    };
+    // If this fails, rmcp will fail on the same member, so the arguments are not missed.
+    let mut call = CallToolRequest::deserialize(&*message).ok()?;
+    call.params.arguments = arguments;
+    Some((id, ClientRequest::CallToolRequest(call)))
+}
+
+fn empty_to_object(value: &mut Value) -> bool {
+    let is_empty = value.is_null() || *value == "" || value.as_array().is_some_and(Vec::is_empty);
+    if is_empty {
+        *value = json!({});
+    }
+    is_empty
 }

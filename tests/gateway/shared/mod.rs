@@ -1,7 +1,9 @@
 //! The shared gateway, and its clients.
 
+mod abandoned;
 mod access;
 mod connect;
+mod lenient;
 mod oauth;
 mod owners;
 mod remote_cli;

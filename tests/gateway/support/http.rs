@@ -57,8 +57,13 @@ impl Served {
         format!("http://127.0.0.1:{}/mcp", self.port)
     }
 
+    pub fn process(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn anonymous(&self) -> Caller {
-        Caller { port: self.port, headers: Vec::new() }.with("host", &format!("127.0.0.1:{}", self.port))
+        let accept = ("accept".into(), "application/json, text/event-stream".into());
+        Caller { port: self.port, headers: vec![accept] }.with("host", &format!("127.0.0.1:{}", self.port))
     }
 
     pub fn bearer(&self, token: &str) -> Caller {
@@ -90,19 +95,21 @@ impl Caller {
         self.headers.iter().find(|(own, _)| own == name).map(|(_, value)| &**value)
     }
 
-    /// In HTTP/1.0, whose replies end with the connection and have no chunks.
-    pub fn send(&self, method: &str, path: &str, kind: &str, body: &str) -> Reply {
+    /// Sends a request without waiting for its reply. A header whose value is empty is left out.
+    ///
+    /// It is in HTTP/1.0, whose replies end with the connection and have no chunks.
+    pub fn start(&self, method: &str, path: &str, kind: &str, body: &str) -> TcpStream {
         let mut stream = TcpStream::connect(("127.0.0.1", self.port)).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        let own: String = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
-        let usual = format!("accept: application/json, text/event-stream\r\ncontent-type: {kind}\r\n");
-        let request = format!("{method} {path} HTTP/1.0\r\n{own}{usual}content-length: {}\r\n\r\n{body}", body.len());
-        stream.write_all(request.as_bytes()).unwrap();
-        let mut body = BufReader::new(stream);
-        let mut head = (&mut body).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
-        let status = head.next().unwrap().split(' ').nth(1).unwrap().parse().unwrap();
-        let headers = head.map(|line| line.split_once(": ").map(|(name, value)| (name.into(), value.into())).unwrap());
-        Reply { status, headers: headers.collect(), body }
+        let given = self.headers.iter().filter(|(_, value)| !value.is_empty());
+        let own: String = given.map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+        let usual = format!("content-type: {kind}\r\ncontent-length: {}\r\n", body.len());
+        stream.write_all(format!("{method} {path} HTTP/1.0\r\n{own}{usual}\r\n{body}").as_bytes()).unwrap();
+        stream
+    }
+
+    pub fn send(&self, method: &str, path: &str, kind: &str, body: &str) -> Reply {
+        Reply::read(self.start(method, path, kind, body))
     }
 
     pub fn bare(&self, method: &str, path: &str) -> Reply {
@@ -110,17 +117,21 @@ impl Caller {
     }
 
     /// A request in this caller's session, or with none in the 2026 revision.
-    pub fn request(&self, method: &str, mut params: Value) -> Reply {
+    pub fn request(&self, method: &str, params: Value) -> Reply {
+        Reply::read(self.start_request(fastrand::u32(..).into(), method, params))
+    }
+
+    /// The same, without waiting for the reply.
+    pub fn start_request(&self, id: Value, method: &str, mut params: Value) -> TcpStream {
         let mut caller = self.clone();
         if self.header("mcp-session-id").is_none() && method != "initialize" {
             caller = caller.with("mcp-protocol-version", "2026-07-28").with("mcp-method", method);
             caller = params["name"].as_str().into_iter().fold(caller, |caller, name| caller.with("mcp-name", name));
-            params["_meta"] = json!({
-                "io.modelcontextprotocol/protocolVersion": "2026-07-28",
-                "io.modelcontextprotocol/clientCapabilities": {},
-            });
+            params["_meta"]["io.modelcontextprotocol/protocolVersion"] = "2026-07-28".into();
+            params["_meta"]["io.modelcontextprotocol/clientCapabilities"] = json!({});
         }
-        caller.post(&json!({ "jsonrpc": "2.0", "id": fastrand::u32(..), "method": method, "params": params }))
+        let request = json!({ "jsonrpc": "2.0", "id": id, "method": method, "params": params });
+        caller.start("POST", "/mcp", "application/json", &request.to_string())
     }
 
     pub fn initialize(&self) -> Reply {
@@ -172,12 +183,20 @@ impl Caller {
         self
     }
 
-    fn post(&self, message: &Value) -> Reply {
+    pub fn post(&self, message: &Value) -> Reply {
         self.send("POST", "/mcp", "application/json", &message.to_string())
     }
 }
 
 impl Reply {
+    fn read(stream: TcpStream) -> Self {
+        let mut body = BufReader::new(stream);
+        let mut head = (&mut body).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
+        let status = head.next().unwrap().split(' ').nth(1).unwrap().parse().unwrap();
+        let headers = head.map(|line| line.split_once(": ").map(|(name, value)| (name.into(), value.into())).unwrap());
+        Self { status, headers: headers.collect(), body }
+    }
+
     #[track_caller]
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(name).unwrap_or_else(|| panic!("no {name} in a {}: {:?}", self.status, self.headers))

@@ -1,0 +1,68 @@
+//! Holding calls back for a moment after the process has stood still, as it does under Ctrl-Z or in a paused container.
+//!
+//! A client that got no answer meanwhile has cancelled its call or hung up. When the process runs again, the call and
+//! its cancellation are both waiting to be read, and without a hold the call would reach the device first.
+
+use std::{
+    convert::Infallible,
+    future::poll_fn,
+    pin::{Pin, pin},
+    task::ready,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, Sleep, sleep, sleep_until};
+
+const HEARTBEAT: Duration = Duration::from_millis(200);
+/// A longer gap between two signs of life is a stall.
+const LONGEST_GAP: Duration = Duration::from_millis(300);
+/// This is ample for reading what is waiting, and for a TLS handshake on the LAN.
+const HOLD: Duration = Duration::from_millis(250);
+
+/// It is global because a stall stops the whole process. It is `None` until [`watch`] runs.
+static PULSE: Mutex<Option<Pulse>> = Mutex::new(None);
+
+struct Pulse {
+    last_seen: Instant,
+    hold_until: Instant,
+}
+
+/// Gives signs of life, so that being idle is not taken for a stall.
+pub async fn watch() -> Infallible {
+    let now = Instant::now();
+    *PULSE.lock() = Some(Pulse { last_seen: now, hold_until: now });
+    loop {
+        sleep(HEARTBEAT).await;
+        current_hold();
+    }
+}
+
+/// Runs `call`, but lets it take no step just after a stall.
+pub async fn guard<T>(call: impl Future<Output = T>) -> T {
+    let mut call = pin!(call);
+    let mut hold: Option<Pin<Box<Sleep>>> = None;
+    poll_fn(|context| {
+        if hold.is_none() {
+            hold = current_hold().map(|end| Box::pin(sleep_until(end)));
+        }
+        if let Some(sleep) = &mut hold {
+            ready!(sleep.as_mut().poll(context));
+            hold = None;
+        }
+        call.as_mut().poll(context)
+    })
+    .await
+}
+
+/// Notes that the process is running, and returns the end of the hold if there is one.
+fn current_hold() -> Option<Instant> {
+    let mut pulse = PULSE.lock();
+    let pulse = pulse.as_mut()?;
+    let now = Instant::now();
+    if now > pulse.last_seen + LONGEST_GAP {
+        pulse.hold_until = now + HOLD;
+    }
+    pulse.last_seen = now;
+    (now < pulse.hold_until).then_some(pulse.hold_until)
+}

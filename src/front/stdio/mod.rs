@@ -1,0 +1,130 @@
+//! MCP on standard input and output. The process is the owner.
+//!
+//! `connect` reads and writes its client's messages with the same [`Input`] and [`Output`].
+
+mod input;
+mod lines;
+mod output;
+mod streams;
+
+use std::{collections::HashMap, io, sync::Arc, time::Duration};
+
+use rmcp::{
+    RoleServer, ServiceExt,
+    model::{ClientJsonRpcMessage, ClientNotification, JsonRpcMessage, RequestId, ServerJsonRpcMessage},
+    transport::Transport,
+};
+use serde::Deserialize;
+use tokio::time::timeout;
+
+pub use self::streams::{Reader, Writer, standard};
+pub(super) use self::{
+    input::{Incoming, Input, Ticket},
+    output::Output,
+};
+use super::{
+    mcp::{Server, wire},
+    stall,
+};
+use crate::{
+    gateway::Gateway,
+    session::{Session, Terms},
+    tools::Toolbox,
+};
+
+/// How long the last replies get to leave.
+pub(super) const FLUSH: Duration = Duration::from_millis(100);
+
+/// Serves until the client has gone or `stop` finishes, and then gives every lease back.
+pub async fn serve(
+    gateway: &Arc<Gateway>,
+    (reader, writer): (Reader, Writer),
+    stop: impl Future<Output = ()>,
+) -> io::Result<()> {
+    let session = Session::new(gateway, &gateway.config.agent_id, Terms::default());
+    let server = Server::new(Toolbox::new(session.clone()));
+    let (output, writing) = Output::spawn(writer);
+    let input = Input::new(reader, output.clone());
+    let end = input.end();
+    let transport = StdioTransport { input, output: output.clone(), unanswered: HashMap::new() };
+    let mut serving = tokio::spawn(async move {
+        // Boxed, because rmcp copies the future of each request several times, and it is large.
+        server.into_dyn().serve(transport).await.map_err(io::Error::other)?.waiting().await.map_err(io::Error::other)
+    });
+
+    let mut outcome = Ok(());
+    tokio::select! {
+        () = stop => {}
+        () = end.drained() => {}
+        () = output.broken() => {}
+        never = stall::watch() => match never {},
+        served = &mut serving => {
+            // rmcp takes it for a failure if the input ends before the first request.
+            if !end.is_reached() {
+                outcome = served?.map(drop);
+            }
+        }
+    }
+    session.close().await;
+    drop(output);
+    let _ = timeout(FLUSH, writing).await;
+    outcome
+}
+
+struct StdioTransport {
+    input: Input,
+    output: Output,
+    unanswered: HashMap<RequestId, Ticket>,
+}
+
+impl Transport<RoleServer> for StdioTransport {
+    type Error = io::Error;
+
+    fn send(&mut self, message: ServerJsonRpcMessage) -> impl Future<Output = io::Result<()>> + Send + 'static {
+        let answered = match &message {
+            JsonRpcMessage::Response(response) => Some(&response.id),
+            JsonRpcMessage::Error(error) => error.id.as_ref(),
+            _ => None,
+        };
+        let ticket = answered.and_then(|id| self.unanswered.remove(id));
+        let sending = self.output.send(&message);
+        async move {
+            let sent = sending.await;
+            drop(ticket);
+            sent
+        }
+    }
+
+    async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
+        loop {
+            match self.input.next().await? {
+                Incoming::Request(request, ticket) => match wire::read_request(request) {
+                    Ok((id, request)) => {
+                        self.unanswered.insert(id.clone(), ticket);
+                        return Some(JsonRpcMessage::request(request, id));
+                    }
+                    Err(refusal) => self.input.refuse(&refusal, ticket),
+                },
+                Incoming::Other(message) => {
+                    // JSON-RPC forbids answering these, even when they are malformed.
+                    let Ok(message) = ClientJsonRpcMessage::deserialize(message) else { continue };
+                    // rmcp sends no reply to a request that has been cancelled.
+                    if let Some(id) = cancelled_request(&message) {
+                        self.unanswered.remove(id);
+                    }
+                    return Some(message);
+                }
+            }
+        }
+    }
+
+    async fn close(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn cancelled_request(message: &ClientJsonRpcMessage) -> Option<&RequestId> {
+    let JsonRpcMessage::Notification(message) = message else { return None };
+    let ClientNotification::CancelledNotification(cancelled) = &message.notification else { return None };
+    cancelled.params.request_id.as_ref()
+}

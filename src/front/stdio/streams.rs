@@ -1,0 +1,44 @@
+//! This process's standard input and output.
+
+use tokio::io::{AsyncRead, AsyncWrite};
+
+pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
+pub type Writer = Box<dyn AsyncWrite + Send + Unpin>;
+
+/// Opens both streams, without a thread for each where that can be had.
+pub fn standard() -> (Reader, Writer) {
+    #[cfg(unix)]
+    if let Ok(reader) = socket(std::io::stdin())
+        && let Ok(writer) = socket(std::io::stdout())
+    {
+        return (Box::new(reader), Box::new(writer));
+    }
+    let (reader, writer) = rmcp::transport::io::stdio_pipes();
+    (Box::new(reader), Box::new(writer))
+}
+
+/// Returns true if the other end of standard output has been closed, as it is when the client dies.
+#[cfg(unix)]
+pub(super) fn is_output_closed() -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+    let stdout = std::io::stdout();
+    let mut watched = [PollFd::new(&stdout, PollFlags::OUT)];
+    poll(&mut watched, Some(&Timespec::default())).is_ok()
+        && watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
+}
+
+/// Windows tells only a writer that a pipe has been closed.
+#[cfg(not(unix))]
+pub(super) fn is_output_closed() -> bool {
+    false
+}
+
+/// Node gives its children socket pairs, for which rmcp would fall back to threads.
+#[cfg(unix)]
+fn socket(stream: impl std::os::fd::AsFd) -> std::io::Result<tokio::net::UnixStream> {
+    let socket = std::os::unix::net::UnixStream::from(stream.as_fd().try_clone_to_owned()?);
+    socket.local_addr()?;
+    socket.set_nonblocking(true)?;
+    tokio::net::UnixStream::from_std(socket)
+}

@@ -1,0 +1,181 @@
+//! A client that has died or given up has nothing sent later, and leaves nothing behind.
+
+use std::{sync::mpsc, thread, time::Duration};
+
+use super::{controls, lock};
+use crate::support::*;
+
+/// A batch of two controls, of which the device answers the first only when told to.
+struct HeldBatch {
+    device: Mock,
+    replies: mpsc::Receiver<Wire>,
+}
+
+impl HeldBatch {
+    fn new(device: Mock) -> Self {
+        let (sender, replies) = mpsc::channel();
+        Self { device: device.on("on", move |_, wire| sender.send(wire.clone()).unwrap()), replies }
+    }
+
+    fn arguments() -> Value {
+        json!({ "calls": [{ "device": "lock", "action": "on" }, { "device": "lock", "action": "off" }] })
+    }
+
+    fn first_call(&self) -> Wire {
+        self.replies.recv_timeout(PATIENCE).unwrap()
+    }
+}
+
+/// The ways to a gateway from standard input.
+fn piped_clients(product: &Product, served: &Served) -> [Client; 3] {
+    let connect = || Client::spawn(product.command(&["connect", &served.url()]));
+    let mut legacy = connect();
+    legacy.initialize("2025-11-25", json!({}));
+    let mut clients = [product.serve(), legacy, connect().modern(json!({}))];
+    for client in &mut clients {
+        client.await_devices(1);
+    }
+    clients
+}
+
+/// Waits until the trail has this many records of the action, by which time those calls have ended.
+#[track_caller]
+fn await_records(product: &Product, action: &str, count: usize) {
+    eventually("the call is recorded", || {
+        let trail = product.run(&["audit", "--json"]).stdout;
+        trail.lines().filter(|line| serde_json::from_str::<Value>(line).unwrap()["action"] == action).count() == count
+    });
+}
+
+/// Keeps a process from running while `meanwhile` runs, and for long enough to count as a stall.
+#[cfg(unix)]
+fn stall(process: u32, meanwhile: impl FnOnce()) {
+    signal(process, "STOP");
+    meanwhile();
+    thread::sleep(Duration::from_millis(700));
+    signal(process, "CONT");
+}
+
+#[cfg(unix)]
+#[test]
+fn promise_5_a_killed_connect_has_its_batch_stopped_and_its_lease_given_back() {
+    for is_modern in [false, true] {
+        let batch = HeldBatch::new(lock());
+        let product = Product::new(&[&batch.device]);
+        let served = product.http(&[]);
+        let [_, legacy, modern] = piped_clients(&product, &served);
+        let mut client = if is_modern { modern } else { legacy };
+        client.begin("bmahs_batch", HeldBatch::arguments());
+        let first = batch.first_call();
+        signal(client.process(), "KILL");
+        await_records(&product, "on", 1);
+        first.ok(json!({}));
+        eventually("the lease is given back", || !batch.device.is_held());
+        assert_eq!(controls(&batch.device), ["occupy", "on", "release"]);
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_connect_that_is_alive_keeps_its_lease_when_another_dies() {
+    let (kept, lost) = (lock(), Mock::new("other").exclusive());
+    let product = Product::new(&[&kept, &lost]);
+    let served = product.http(&[]);
+    let [_, mut living, mut dying] = piped_clients(&product, &served);
+    living.await_devices(2);
+    living.ok("lock__on", json!({}));
+    dying.ok("other__on", json!({}));
+    signal(dying.process(), "KILL");
+    eventually("the lease is given back", || !lost.is_held());
+    living.ok("lock__off", json!({}));
+    assert_eq!(controls(&kept), ["occupy", "on", "off"]);
+}
+
+#[test]
+fn promise_2_a_session_client_that_hangs_up_takes_its_question_with_it() {
+    let lock = lock();
+    let product = Product::new(&[&lock]).config("approve = ['on']");
+    let (token, served) = (product.token(&["ann", "--operator"]), product.http(&["--token", "sesame"]));
+    let questions = || {
+        let view = served.bearer(&token).send("POST", "/console/view", "application/json", "{}").message().unwrap();
+        view["approvals"].as_array().unwrap().len()
+    };
+    let session = served.bearer("sesame").seeing(1).session();
+    assert_eq!(questions(), 0);
+    let call = session.begin("lock__on", json!({}));
+    eventually("the question is shown", || questions() == 1);
+    drop(call);
+    eventually("the question goes", || questions() == 0);
+    assert!(lock.actions().is_empty());
+    session.ok("lock__off", json!({}));
+}
+
+#[test]
+fn a_cancellation_that_overtakes_its_request_still_cancels_it_and_no_other() {
+    let lock = lock();
+    let product = Product::new(&[&lock]);
+    let (token, served) = (product.token(&["ada"]), product.http(&[]));
+    let ada = served.bearer(&token).seeing(1);
+    let (session, other) = (ada.session(), ada.session());
+    let call = |name| json!({ "jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": { "name": name } });
+    session.post(&json!({ "jsonrpc": "2.0", "method": "notifications/cancelled", "params": { "requestId": 7 } }));
+    assert_eq!(other.post(&call("lock__off")).result()["ok"], true);
+    assert_eq!(session.post(&call("lock__on")).result()["reason"], "cancelled");
+    assert_eq!(controls(&lock), ["occupy", "off"]);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_call_that_is_given_up_during_a_stall_is_never_sent() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]);
+    let served = product.http(&[]);
+    let sessionless = served.anonymous().seeing(1);
+    let session = sessionless.session();
+    let [mut direct, mut legacy, mut modern] = piped_clients(&product, &served);
+    // The level says by which route a call came.
+    let set = |level: u32| json!({ "name": "lamp__set", "arguments": { "level": level } });
+    let give_up = |client: &mut Client, level| {
+        let call = client.send("tools/call", set(level));
+        // Long enough for `connect` to pass the call on.
+        thread::sleep(Duration::from_millis(200));
+        client.cancel(call);
+    };
+    stall(direct.process(), || give_up(&mut direct, 1));
+    for round in 0..3 {
+        let mut kept_open = Vec::new();
+        stall(served.process(), || {
+            give_up(&mut legacy, 2);
+            give_up(&mut modern, 3);
+            drop(session.start_request(json!(format!("a{round}")), "tools/call", set(4)));
+            drop(sessionless.start_request(json!(round), "tools/call", set(5)));
+            kept_open.push(session.start_request(json!(round), "tools/call", set(6)));
+            let params = json!({ "requestId": round });
+            let notice = json!({ "jsonrpc": "2.0", "method": "notifications/cancelled", "params": params });
+            kept_open.push(session.start("POST", "/mcp", "application/json", &notice.to_string()));
+        });
+        // It is held back like the others and began after them, so they have had their turn when it is answered.
+        session.ok("lamp__off", json!({}));
+    }
+    direct.ok("lamp__off", json!({}));
+    assert_eq!(controls(&lamp), ["off"; 4], "{:?}", lamp.seen());
+}
+
+#[cfg(unix)]
+#[test]
+fn a_batch_that_is_cancelled_during_a_stall_goes_no_further() {
+    let batch = HeldBatch::new(Mock::new("lock"));
+    let product = Product::new(&[&batch.device]);
+    let served = product.http(&[]);
+    for (index, mut client) in piped_clients(&product, &served).into_iter().enumerate() {
+        let call = client.begin("bmahs_batch", HeldBatch::arguments());
+        let first = batch.first_call();
+        stall(if index == 0 { client.process() } else { served.process() }, || {
+            first.ok(json!({}));
+            client.cancel(call);
+        });
+        await_records(&product, "on", index + 1);
+        client.ok("lock__set", json!({ "level": 1 }));
+    }
+    assert_eq!(controls(&batch.device), ["on", "set"].repeat(3));
+}
