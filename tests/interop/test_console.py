@@ -1,4 +1,4 @@
-"""The console in a real browser. The steps are in console.mjs."""
+"""The console in a real browser. The steps are in the folder `console`."""
 
 import itertools
 import os
@@ -6,12 +6,13 @@ import re
 import resource
 import shutil
 import subprocess
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
-from harness.lan import operation
+from harness.lan import LAMP, LEVEL, operation
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 
@@ -19,13 +20,30 @@ HOSTILE = "<img src=x onerror=alert(1)>"
 @pytest.fixture
 def browse(binary, near):
     def run(scenario, command, meanwhile=lambda: None, **settings):
-        gateway = near.start(binary, command, env=settings, stderr=subprocess.STDOUT)
-        link = next(found[0] for line in gateway.stdout if (found := re.search(r"http\S+#code=\w+", line.decode())))
+        def start():
+            gateway = near.start(binary, command, env=settings, stderr=subprocess.STDOUT)
+            links = (re.search(r"http\S+#code=\w+", line.decode()) for line in gateway.stdout)
+            return gateway, next(found[0] for found in links if found)
+
+        gateway, link = start()
         meanwhile()
         tools = {"INTEROP_TOOLS": os.environ["INTEROP_TOOLS"], "CHROMIUM": shutil.which("chromium")}
-        script = Path(__file__).with_name("console.mjs")
-        browser = near.start("node", script, scenario, link, "http://127.0.0.1:9530/mcp", env=tools, stdout=None)
-        assert browser.wait(300) == 0
+        script = Path(__file__).with_name("console") / "main.mjs"
+        url = "http://127.0.0.1:9530/mcp"
+        browser = near.start("node", script, scenario, link, url, env=tools, stdin=subprocess.PIPE)
+        watchdog = threading.Timer(300, browser.kill)
+        watchdog.start()
+        near.cleanup.callback(watchdog.cancel)
+        for line in browser.stdout:
+            if line == b"crash the gateway\n":
+                gateway.kill()
+                gateway.wait()
+                gateway, link = start()
+                browser.stdin.write(f"{link}\n".encode())
+                browser.stdin.flush()
+            else:
+                print(line.decode(), end="")
+        assert browser.wait() == 0
 
     return run
 
@@ -54,6 +72,39 @@ def test_a_sensor_that_reports_nothing_is_plotted_while_its_page_is_open(browse,
     probe._answer = lambda method, params: {"depth": next(depths)} if method == "status" else usual(method, params)
     probe.arrive()
     browse("sensor", "http")
+
+
+def test_promise_1_after_a_crash_a_card_approves_only_the_call_that_it_shows(browse):
+    browse("crash", "demo", BMAHS_APPROVE="demo-switch__on,unlock")
+
+
+def test_a_scroll_that_starts_on_a_slider_sends_nothing_and_a_drag_does(browse, lan):
+    dim = operation("dim", LEVEL | {"required": False})
+    lamp = lan.device("lamp", operations=[*LAMP, dim]).arrive()
+    browse("scroll", "http")
+    assert lamp.controls == ["brightness"]
+
+
+def test_promise_2_a_double_click_or_a_held_key_acts_once(browse, lan):
+    lamp = lan.device("lamp").arrive()
+    browse("doubleClick", "http")
+    assert lamp.controls == ["on", "on", "on", "brightness", "brightness"]
+
+
+def test_slow_calls_hold_up_neither_the_pause_nor_another_device(browse, lan):
+    lamp = lan.device("lamp").arrive()
+    slow = [lan.device(f"slow-{number}").arrive() for number in range(8)]
+    # A call that waits for its approval is as slow as the scenario likes.
+    browse("slowCalls", "http", BMAHS_APPROVE="slow-*")
+    assert (lamp.controls, [control for device in slow for control in device.controls]) == (["on"], ["on"])
+
+
+def test_a_second_press_does_not_undo_the_pause(browse):
+    browse("secondPress", "demo")
+
+
+def test_every_tab_follows_a_sign_out_and_a_sign_in(browse):
+    browse("tabs", "demo")
 
 
 def test_among_a_thousand_devices_the_one_that_is_clicked_acts(browse, lan):

@@ -20,7 +20,7 @@ const MAX_OPEN: usize = 64;
 #[derive(Debug, Default)]
 pub(super) struct Desk(Mutex<State>);
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct State {
     open: BTreeMap<u64, Open>,
     last_id: u64,
@@ -37,6 +37,14 @@ struct Open {
 /// One owner's place at the desk, so that it cannot crowd the others out.
 #[derive(Debug)]
 struct Asker(Arc<Desk>, Semaphore);
+
+impl Default for State {
+    /// Ids begin at random, so that an answer to a question of an earlier process approves nothing in this one. They
+    /// stay below 2^53, past which a browser would round them.
+    fn default() -> Self {
+        Self { open: BTreeMap::new(), last_id: fastrand::u64(..1 << 52), looked: None }
+    }
+}
 
 impl Desk {
     pub fn approver(self: &Arc<Self>) -> Arc<dyn Approver> {
@@ -96,7 +104,8 @@ mod tests {
         let desk = Arc::<Desk>::default();
         desk.look();
         assert_eq!(desk.approver().ask(&question()).await, Verdict::Unanswered);
-        assert_eq!(desk.answer(1, Verdict::Approved), None);
+        let id = desk.0.lock().last_id;
+        assert_eq!(desk.answer(id, Verdict::Approved), None);
     }
 
     #[tokio::test(start_paused = true)]

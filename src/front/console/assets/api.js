@@ -1,13 +1,20 @@
 // Talking to the gateway.
 
-import { toast } from "./dom.js";
+import { sleep, toast } from "./dom.js";
 
 /** @typedef {{ ok: boolean, code?: string, error?: string } & Record<string, any>} Reply */
 
 // Unlike a cookie, this belongs to one port and is sent only when we send it.
 const KEY = "bmahs-console-key";
 
-export const signedOut = new EventTarget();
+/** How often to ask for the answer to a slow request. */
+const POLL_MS = 250;
+
+/** Fires `change` when the gateway refuses the key, or this tab signs out, or another signs in or out. */
+export const keyChanges = new EventTarget();
+addEventListener("storage", ({ key }) => {
+  if (key === KEY || key === null) keyChanges.dispatchEvent(new Event("change"));
+});
 
 export function isSignedIn() {
   return localStorage.getItem(KEY) !== null;
@@ -35,10 +42,13 @@ export async function signOut() {
  */
 export async function post(route, body, signal, secret) {
   try {
-    const key = localStorage.getItem(KEY);
-    const headers = { authorization: `Bearer ${secret ?? key}`, "content-type": "application/json" };
-    const response = await fetch(`/console/${route}`, { method: "POST", headers, body: JSON.stringify(body), signal });
-    if (response.status === 401 && secret === undefined && key === localStorage.getItem(KEY)) forget();
+    let response = await send(route, body, signal, secret);
+    // The gateway gives a slow request a ticket, so that it keeps none of the browser's six connections from the pause.
+    while (response.status === 202) {
+      const { ticket } = await response.json();
+      await sleep(POLL_MS);
+      response = await send("result", { ticket }, signal);
+    }
     const isImage = response.headers.get("content-type") === "image/jpeg";
     return isImage ? { ok: true, image: await response.blob() } : await response.json();
   } catch {
@@ -77,7 +87,25 @@ export async function told(what, doing) {
   return reply;
 }
 
+/**
+ * @param {string} route
+ * @param {object} body
+ * @param {AbortSignal} [signal]
+ * @param {string} [secret] in place of the key
+ */
+async function send(route, body, signal, secret) {
+  const key = localStorage.getItem(KEY);
+  const headers = {
+    authorization: `Bearer ${secret ?? key}`,
+    "content-type": "application/json",
+    prefer: "respond-async",
+  };
+  const response = await fetch(`/console/${route}`, { method: "POST", headers, body: JSON.stringify(body), signal });
+  if (response.status === 401 && secret === undefined && key === localStorage.getItem(KEY)) forget();
+  return response;
+}
+
 function forget() {
   localStorage.removeItem(KEY);
-  signedOut.dispatchEvent(new Event("change"));
+  keyChanges.dispatchEvent(new Event("change"));
 }

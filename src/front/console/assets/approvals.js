@@ -31,6 +31,11 @@ export function take(questions) {
   settling = setTimeout(() => arm(true), SETTLE_MS);
 }
 
+/** A question that cannot be followed any more must not be approved. */
+export function clear() {
+  take([]);
+}
+
 /** @param {Question} question */
 function add({ id, text }) {
   const [first, ...calls] = text.split("\n");

@@ -2,9 +2,9 @@
 
 import { call, post, told } from "./api.js";
 import { button, h, redraw, write } from "./dom.js";
-import { slider } from "./forms.js";
 import { bars, icon } from "./icons.js";
 import { line } from "./plot.js";
+import { slider } from "./slider.js";
 import { changed, doubt, isOnlooker, known, signals } from "./state.js";
 import { agent, amount, countdown, phrases, plain, span, spoken } from "./words.js";
 
@@ -96,6 +96,14 @@ export class Card {
       write(shown, amount(input.valueAsNumber, arg.unit));
     };
     input.onblur = () => (isHeld = false);
+    let before = "";
+    input.onpointerdown = () => {
+      before = shown.textContent ?? "";
+    };
+    input.addEventListener("undo", () => {
+      isHeld = false;
+      write(shown, before);
+    });
     // Arrow keys change it many times a second. One call runs at a time, and the next takes the latest value.
     input.onchange = async () => {
       [isHeld, isNewer] = [false, true];

@@ -2,6 +2,9 @@
 
 /** @typedef {Node | string | false | null | undefined} Child */
 
+/** The usual limit between the two clicks of a double click. A device on the LAN answers much sooner. */
+const DOUBLE_CLICK_MS = 500;
+
 /**
  * @template {keyof HTMLElementTagNameMap} Tag
  * @param {Tag} tag
@@ -67,7 +70,8 @@ export function byId(id) {
 }
 
 /**
- * A button that takes no second press until `work` has ended. It is not disabled, which would cost it the focus.
+ * A button that takes no second press until `work` has ended, nor within a double click's time. It is not disabled,
+ * which would cost it the focus.
  * @param {string} label
  * @param {() => Promise<unknown>} work
  * @param {Partial<HTMLButtonElement>} [properties]
@@ -75,6 +79,7 @@ export function byId(id) {
 export function button(label, work, properties = {}) {
   const element = h("button", { type: "button", ...properties }, label);
   element.onclick = () => whileBusy(element, work);
+  ignoreRepeats(element);
   return element;
 }
 
@@ -85,7 +90,23 @@ export function button(label, work, properties = {}) {
 export async function whileBusy(element, work) {
   if (element.ariaBusy === "true") return;
   element.ariaBusy = "true";
-  await work().finally(() => (element.ariaBusy = "false"));
+  await Promise.all([work(), sleep(DOUBLE_CLICK_MS)]).finally(() => (element.ariaBusy = "false"));
+}
+
+/**
+ * Has a slow double click, or an Enter key that is held down, count as one press of the buttons in `element`.
+ * @param {HTMLElement} element
+ */
+export function ignoreRepeats(element) {
+  const onClick = (/** @type {MouseEvent} */ click) => {
+    if (click.detail <= 1 || !(click.target instanceof HTMLButtonElement)) return;
+    click.preventDefault();
+    click.stopImmediatePropagation();
+  };
+  element.addEventListener("click", onClick, { capture: true });
+  element.addEventListener("keydown", (key) => {
+    if (key.repeat && key.key === "Enter" && !(key.target instanceof HTMLTextAreaElement)) key.preventDefault();
+  });
 }
 
 /**

@@ -1,7 +1,8 @@
 // A form for each operation, made from its declaration. The gateway checks what is typed.
 
 import { call } from "./api.js";
-import { fill, h, whileBusy } from "./dom.js";
+import { fill, h, ignoreRepeats, whileBusy } from "./dom.js";
+import { slider } from "./slider.js";
 import { changed, doubt } from "./state.js";
 import { plain, spoken } from "./words.js";
 
@@ -57,24 +58,8 @@ export function form(device, operation) {
     event.preventDefault();
     whileBusy(submit, run);
   };
+  ignoreRepeats(element);
   return element;
-}
-
-/**
- * @param {Arg} arg
- * @param {string} label
- */
-export function slider({ type, min = 0, max = 100 }, label) {
-  const step = type === "int" ? 1 : 10 ** Math.floor(Math.log10((max - min || 1) / 100));
-  // The value comes last, since it is fitted to the rest.
-  return h("input", {
-    type: "range",
-    min: `${min}`,
-    max: `${max}`,
-    step: `${step}`,
-    ariaLabel: label,
-    value: `${min}`,
-  });
 }
 
 /**
@@ -111,6 +96,11 @@ function field({ arg, input }) {
   const range =
     input.type === "number" && arg.min !== undefined && arg.max !== undefined && slider(arg, `${name} slider`);
   if (range) {
+    let before = input.value;
+    range.onpointerdown = () => {
+      before = input.value;
+    };
+    range.addEventListener("undo", () => (input.value = before));
     range.oninput = () => (input.value = range.value);
     input.oninput = () => (range.value = input.value);
   }

@@ -1,12 +1,13 @@
 // Signing in, choosing the section, and keeping the page in step with the gateway.
 
 import * as activity from "./activity.js";
-import { isSignedIn, post, signIn, signOut, signedOut } from "./api.js";
+import { isSignedIn, keyChanges, post, signIn, signOut } from "./api.js";
 import * as approvals from "./approvals.js";
 import { Detail } from "./detail.js";
 import * as devices from "./devices.js";
-import { byId, sleep, toast, write } from "./dom.js";
+import { byId, sleep, write } from "./dom.js";
 import * as nearby from "./nearby.js";
+import * as pause from "./pause.js";
 import { changes, doubtOlderThan, gateway, hear, names } from "./state.js";
 
 /** The gateway does the waiting, since a browser slows the timers of a page that is out of sight. */
@@ -21,13 +22,12 @@ const STALE_MS = 5000;
 /** @type {Detail | undefined} */
 let detail;
 let looking = new AbortController();
-let [isPaused, isFollowing] = [false, false];
+let isFollowing = false;
 
 async function follow() {
   if (isFollowing) return;
   isFollowing = true;
   let [cursor, place, wait_ms] = [undefined, undefined, 0];
-  activity.clear();
   while (isSignedIn()) {
     looking = new AbortController();
     const signal = AbortSignal.any([looking.signal, AbortSignal.timeout(LOST_MS)]);
@@ -38,6 +38,7 @@ async function follow() {
     document.body.classList.toggle("lost", !view.ok);
     if (!view.ok) {
       write(byId("standing"), "No contact with the gateway");
+      approvals.clear();
       await sleep(RETRY_MS);
       continue;
     }
@@ -47,14 +48,19 @@ async function follow() {
     if (!looking.signal.aborted) wait_ms = document.hidden ? HIDDEN_WAIT_MS : WAIT_MS;
   }
   isFollowing = false;
+  activity.clear();
+  approvals.clear();
+  document.title = "bmahs-mcp";
+  // A tab that the browser had frozen has missed the event for a sign-out in another.
+  route();
 }
 
 /** @param {import("./api.js").Reply} view */
 function take(view) {
   Object.assign(gateway, { id: view.gateway, you: view.you, hasBluetooth: view.has_bluetooth });
   write(byId("host"), view.is_demo ? "demo house" : view.host);
-  showPause(view.paused);
-  document.title = `${view.approvals.length > 0 ? `(${view.approvals.length}) ` : ""}${isPaused ? "Paused · " : ""}bmahs-mcp`;
+  pause.take(view.paused);
+  document.title = `${view.approvals.length > 0 ? `(${view.approvals.length}) ` : ""}${view.paused ? "Paused · " : ""}bmahs-mcp`;
   devices.take(view);
   if (view.open) names.set(view.open.id, view.open.name);
   detail?.take(view.open);
@@ -74,23 +80,6 @@ function lookAgain() {
   looking.abort();
 }
 
-/** @param {boolean} paused */
-function showPause(paused) {
-  isPaused = paused;
-  document.body.classList.toggle("paused", paused);
-  write(byId("standing"), paused ? "Agents are paused" : "Agents can control devices");
-  write(byId("pause"), paused ? "Resume agents" : "Pause agents");
-}
-
-/** @param {MouseEvent} click */
-async function togglePause(click) {
-  // Someone in a hurry clicks twice, and means to pause.
-  if (click.detail > 1) return;
-  const reply = await post("pause", { paused: !isPaused });
-  if (!reply.ok) toast(reply.error ?? "", false);
-  lookAgain();
-}
-
 async function route() {
   const [[named, rest] = ["", ""]] = new URLSearchParams(location.hash.slice(1));
   const section = ["code", "device", "nearby", "activity"].includes(named) ? named : "devices";
@@ -102,7 +91,10 @@ async function route() {
   byId("app").hidden = !isSignedIn();
   detail?.close();
   detail = undefined;
-  if (!isSignedIn()) return byId("token").focus();
+  if (!isSignedIn()) {
+    lookAgain();
+    return byId("token").focus();
+  }
 
   document.body.dataset.section = section;
   byId("devices").hidden = section === "device" || section === "nearby";
@@ -133,7 +125,6 @@ byId("sign-in").onsubmit = (event) => {
   token.value = "";
 };
 byId("sign-out").onclick = signOut;
-byId("pause").onclick = togglePause;
 byId("refresh").onclick = () => {
   doubtOlderThan(0);
   devices.tidy();
@@ -145,8 +136,8 @@ document.addEventListener("visibilitychange", () => {
   lookAgain();
 });
 addEventListener("hashchange", route);
-signedOut.addEventListener("change", route);
+keyChanges.addEventListener("change", route);
 changes.addEventListener("change", draw);
 devices.start(lookAgain);
-showPause(false);
+pause.start(lookAgain);
 route();

@@ -22,7 +22,7 @@ import { sleep } from "./dom.js";
 const MAX_READINGS = 32;
 const MAX_POINTS = 600;
 const MAX_KNOWN = 2000;
-/** A browser has six connections to the gateway, and the pause button must always find one. */
+/** Each read opens a connection to its device, so a page of cards is read a few at a time. */
 const READERS = 2;
 const READ_GAP_MS = 700;
 const NOT_READINGS = new Set(["ok", "action", "device", "coerced", "event", "packet_id", "holder", "until", "busy"]);

@@ -1,42 +1,13 @@
-// Drives the console in headless Chromium: node console.mjs SCENARIO SIGN_IN_LINK MCP_URL
+// What a person does with the console.
 import assert from "node:assert/strict";
-import { createRequire } from "node:module";
 
-const require = createRequire(`${process.env.INTEROP_TOOLS}/`);
-const { chromium } = require("playwright-core");
-const { Client } = require("@modelcontextprotocol/sdk/client/index.js");
-const { StreamableHTTPClientTransport } = require("@modelcontextprotocol/sdk/client/streamableHttp.js");
+import { card, eventually, link, open, page, press, shows, tool } from "./browser.mjs";
 
 const HOSTILE = "<img src=x onerror=alert(1)>";
-const [scenario, link, url] = process.argv.slice(2);
 
-const browser = await chromium.launch({ executablePath: process.env.CHROMIUM, args: ["--disable-gpu"] });
-const page = await browser.newPage({ viewport: { width: 1440, height: 1200 } });
-page.setDefaultTimeout(40_000);
-const mishaps = [];
-page.on("pageerror", (error) => mishaps.push(error));
-page.on("dialog", (dialog) => mishaps.push(`a dialog: ${dialog.message()}`));
-page.on("console", (line) => /Content Security|Trusted/.test(line.text()) && mishaps.push(line.text()));
-page.on("request", (request) => new URL(request.url()).origin === new URL(link).origin || mishaps.push(request.url()));
-
-const client = new Client({ name: "interop", version: "1" });
-await client.connect(new StreamableHTTPClientTransport(new URL(url)));
-const tool = async (name, args = {}) => JSON.parse((await client.callTool({ name, arguments: args })).content[0].text);
-
-const card = (id) => page.locator(`.card[data-id="${id}"]`);
-const press = (name, within = page) => within.getByRole("button", { name, exact: true }).click();
-const shows = (within, text) => within.filter({ hasText: text }).first().waitFor();
-const open = (id) => card(id).getByRole("link").click();
 const back = () => page.getByRole("link", { name: "All devices" }).click();
 
-async function eventually(check) {
-  for (let tries = 0; !(await check()); tries++) {
-    assert.ok(tries < 400, `never true: ${check}`);
-    await page.waitForTimeout(100);
-  }
-}
-
-const scenarios = {
+export const scenarios = {
   async oversight() {
     assert.ok(!page.url().includes("code="), "the code leaves the address bar");
     await shows(card("demo-light"), "level 100 %");
@@ -149,12 +120,3 @@ const scenarios = {
     await shows(page.locator(".toast"), "done");
   },
 };
-
-try {
-  await page.goto(link);
-  await page.locator(".card").first().waitFor();
-  await scenarios[scenario]();
-  assert.deepEqual(mishaps, []);
-} finally {
-  await Promise.all([client.close(), browser.close()]);
-}

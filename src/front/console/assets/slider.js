@@ -1,0 +1,51 @@
+// A slider that a scrolling finger does not operate.
+
+import { h } from "./dom.js";
+
+/** @import { Arg } from "./state.js" */
+
+/**
+ * A browser moves the thumb as soon as a finger lands on the track, and reports a change even if the finger then
+ * scrolls the page. This slider goes back instead, fires `undo`, and reports nothing more of that touch.
+ * @param {Arg} arg
+ * @param {string} label
+ */
+export function slider({ type, min = 0, max = 100 }, label) {
+  const step = type === "int" ? 1 : 10 ** Math.floor(Math.log10((max - min || 1) / 100));
+  // The value comes last, since it is fitted to the rest.
+  const input = h("input", {
+    type: "range",
+    min: `${min}`,
+    max: `${max}`,
+    step: `${step}`,
+    ariaLabel: label,
+    value: `${min}`,
+  });
+
+  let before = input.value;
+  let isScrolling = false;
+  input.addEventListener("pointerdown", () => {
+    before = input.value;
+    isScrolling = false;
+  });
+  // The browser cancels the pointer when it takes the touch for a scroll or a pinch.
+  input.addEventListener("pointercancel", () => {
+    isScrolling = true;
+    input.value = before;
+    input.dispatchEvent(new Event("undo"));
+  });
+  // These listeners are the first, so they can keep an event from all others.
+  for (const name of ["input", "change"]) {
+    input.addEventListener(name, (event) => {
+      if (!isScrolling) return;
+      event.stopImmediatePropagation();
+      input.value = before;
+    });
+  }
+  // The touch's `change` comes after these events, in the same task.
+  for (const name of ["touchend", "touchcancel"]) {
+    input.addEventListener(name, () => setTimeout(() => (isScrolling = false)));
+  }
+  input.addEventListener("keydown", () => (isScrolling = false));
+  return input;
+}

@@ -1,0 +1,68 @@
+// The browser, an agent, and the steps that scenarios are made of.
+import assert from "node:assert/strict";
+import { once } from "node:events";
+import { createRequire } from "node:module";
+import { createInterface } from "node:readline";
+
+const require = createRequire(`${process.env.INTEROP_TOOLS}/`);
+const { chromium } = require("playwright-core");
+const { Client } = require("@modelcontextprotocol/sdk/client/index.js");
+const { StreamableHTTPClientTransport } = require("@modelcontextprotocol/sdk/client/streamableHttp.js");
+
+export const [link, url] = process.argv.slice(3);
+export const mishaps = [];
+
+const browser = await chromium.launch({ executablePath: process.env.CHROMIUM, args: ["--disable-gpu"] });
+const profile = await browser.newContext({ viewport: { width: 1440, height: 1200 } });
+profile.setDefaultTimeout(40_000);
+let client = await connect();
+
+export const page = await newTab();
+
+export async function newTab() {
+  const tab = await profile.newPage();
+  tab.on("pageerror", (error) => mishaps.push(error));
+  tab.on("dialog", (dialog) => mishaps.push(`a dialog: ${dialog.message()}`));
+  tab.on("console", (line) => /Content Security|Trusted/.test(line.text()) && mishaps.push(line.text()));
+  tab.on("request", (request) => new URL(request.url()).origin === new URL(link).origin || mishaps.push(request.url()));
+  return tab;
+}
+
+export const card = (id) => page.locator(`.card[data-id="${id}"]`);
+export const button = (name, within = page) => within.getByRole("button", { name, exact: true });
+export const press = (name, within = page) => button(name, within).click();
+export const shows = (within, text) => within.filter({ hasText: text }).first().waitFor();
+export const open = (id) => card(id).getByRole("link").click();
+
+/** Calls a tool as an agent. */
+export async function tool(name, args = {}) {
+  return JSON.parse((await client.callTool({ name, arguments: args })).content[0].text);
+}
+
+export async function eventually(check) {
+  for (let tries = 0; !(await check()); tries++) {
+    assert.ok(tries < 400, `never true: ${check}`);
+    await page.waitForTimeout(100);
+  }
+}
+
+/** Has the test that runs us kill the gateway and start another. Returns the new one's sign-in link. */
+export async function crashGateway() {
+  const input = createInterface({ input: process.stdin });
+  console.log("crash the gateway");
+  const [newLink] = await once(input, "line");
+  input.close();
+  await client.close();
+  client = await connect();
+  return newLink;
+}
+
+export async function close() {
+  await Promise.all([client.close(), browser.close()]);
+}
+
+async function connect() {
+  const agent = new Client({ name: "interop", version: "1" });
+  await agent.connect(new StreamableHTTPClientTransport(new URL(url)));
+  return agent;
+}
