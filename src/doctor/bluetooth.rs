@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Cause, Finding, Status, Topic};
 use crate::{
-    config::ble::Radio,
+    config::{Config, ble::Radio},
     session::{Args, Intent, Session},
 };
 
@@ -34,6 +34,13 @@ pub async fn check(session: &Session, seconds: f64) -> Finding {
             Topic::Bluetooth.fault(status, cause, message)
         }
     }
+}
+
+/// Names each file in a folder of profiles that is passed over because of its name.
+pub fn misnamed_profiles(config: &Config) -> Vec<Finding> {
+    // Profiles that cannot be loaded stop the gateway, and are reported then.
+    let Ok(profiles) = crate::ble::profiles(config) else { return Vec::new() };
+    profiles.misnamed.iter().map(|file| Topic::Settings.problem(Cause::FileNotRead, file)).collect()
 }
 
 fn working(result: &Value) -> Finding {

@@ -74,7 +74,7 @@ impl Cause {
                  Bluetooth alone."
             }
             (UnknownVariable, _) => "Check its spelling, or unset it.",
-            (FileNotRead, _) => "If it holds your settings, rename it to config.toml. Notepad adds .txt by itself.",
+            (FileNotRead, _) => "If it is meant to be read, take the .txt off its name. Notepad adds that by itself.",
             (StoreSetAside, _) => {
                 "A new one was begun, without the history and without what `ble add` and `ble forget` had chosen. \
                  Repeat those commands, check the disk, and delete the damaged file when you no longer want it."

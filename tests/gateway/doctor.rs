@@ -146,7 +146,7 @@ fn each_rule_and_table_that_does_nothing_is_named() {
 }
 
 #[test]
-fn a_store_that_was_set_aside_and_a_misnamed_config_file_are_problems() {
+fn a_store_that_was_set_aside_and_a_misnamed_file_are_problems() {
     let product = Product::new(&[]).env("BMAHS_CONFIG", "");
     std::fs::create_dir(product.state()).unwrap();
     std::fs::write(product.state().join("ble.sqlite.damaged-1"), "").unwrap();
@@ -155,5 +155,11 @@ fn a_store_that_was_set_aside_and_a_misnamed_config_file_are_problems() {
         std::fs::create_dir(product.home().join("bmahs-mcp")).unwrap();
         std::fs::write(product.home().join("bmahs-mcp/config.toml.txt"), "").unwrap();
         assert_says(&findings(&product, &[]), &["problem file-not-read", "config.toml.txt"]);
+    }
+    if cfg!(feature = "ble") {
+        std::fs::write(product.state().join("kettle.md.txt"), "").unwrap();
+        let folder = product.state().to_str().unwrap().to_owned();
+        let said = findings(&product.env("BMAHS_BLE", "sim").env("BMAHS_BLE_PROFILES", &folder), &[]);
+        assert_says(&said, &["kettle.md.txt: not read as a profile"]);
     }
 }

@@ -49,6 +49,8 @@ impl Doctor {
 
     async fn examine(&self, mut setup: Setup) -> Vec<Finding> {
         let mut findings = doctor::in_force(&setup.config);
+        #[cfg(feature = "ble")]
+        findings.extend(doctor::bluetooth::misnamed_profiles(&setup.config));
         let (lan, is_quiet) = (Lan::watch().await, !setup.config.discovery && !self.dial);
         if setup.demo {
             findings.push(Topic::Settings.note(Cause::Demo, "The demo stores nothing, and uses no network"));
