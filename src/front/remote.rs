@@ -12,7 +12,8 @@ use reqwest::{
     Certificate, Client, RequestBuilder, Response, StatusCode,
     header::{self, HeaderMap, HeaderValue},
 };
-use serde_json::Value;
+use rustls::CertificateError;
+use serde_json::{Value, json};
 use sse_stream::SseStream;
 use url::Url;
 
@@ -29,6 +30,9 @@ const CONNECT: Duration = Duration::from_secs(5);
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 /// Clients kill a server two seconds after they close its input.
 const FAREWELL: Duration = Duration::from_millis(1300);
+const TRUST: &str = "if it is your own, put the path of its PEM file, or of its issuer's, in BMAHS_GATEWAY_CA";
+const PAUSE_PATH: &str = "/console/pause";
+const PAUSE_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Remote {
     client: Client,
@@ -132,15 +136,41 @@ impl Remote {
         }
     }
 
+    /// Pauses or resumes the gateway's agents, as its console does. That takes an operator's token.
+    pub async fn set_paused(&self, paused: bool) -> Result<(), RemoteError> {
+        let mut url = self.url.clone();
+        url.set_path(PAUSE_PATH);
+        let request = self.client.post(url).json(&json!({ "paused": paused })).timeout(PAUSE_TIMEOUT);
+        let response = request.send().await.map_err(|error| self.failed(&error))?;
+        let status = response.status();
+        if status == StatusCode::UNAUTHORIZED {
+            let message = "it needs an operator's token, in BMAHS_GATEWAY_TOKEN or --token. \
+                           `bmahs-mcp token add NAME --operator` makes one there.";
+            return Err(RemoteError::Refused(message.into()));
+        }
+        let body: Value = response.json().await.unwrap_or_default();
+        match body["error"].as_str() {
+            None if body["ok"] == true => Ok(()),
+            None => Err(RemoteError::Unanswered(format!("HTTP {status}. Check the URL."))),
+            Some(said) => Err(RemoteError::Refused(text::brief(said, 300))),
+        }
+    }
+
+    fn failed(&self, error: &reqwest::Error) -> RemoteError {
+        if error.is_builder() {
+            RemoteError::Refused(cause(error))
+        } else if error.is_connect() {
+            RemoteError::Unreachable(format!("{}: {}", self.url, cause(error)))
+        } else {
+            RemoteError::Unanswered(cause(error))
+        }
+    }
+
     async fn send(&self, mut request: RequestBuilder, session: Option<&McpSession>) -> Result<Reply, RemoteError> {
         if let Some(McpSession { id, version }) = session {
             request = request.header(SESSION_HEADER, id).header(VERSION_HEADER, version);
         }
-        let response = request.send().await.map_err(|error| match &error {
-            _ if error.is_builder() => RemoteError::Refused(cause(&error)),
-            _ if error.is_connect() => RemoteError::Unreachable(format!("{}: {}", self.url, cause(&error))),
-            _ => RemoteError::Unanswered(cause(&error)),
-        })?;
+        let response = request.send().await.map_err(|error| self.failed(&error))?;
         if response.status() == StatusCode::NOT_FOUND && session.is_some() {
             return Err(RemoteError::NoSession);
         }
@@ -219,5 +249,37 @@ fn encoded(text: &str) -> String {
 
 /// reqwest's own message says only that a request failed.
 fn cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string()
+    let mut root = error;
+    loop {
+        // The `source` of an I/O error skips the error that it wraps.
+        if let Some(wrapped) = root.downcast_ref::<std::io::Error>().and_then(std::io::Error::get_ref) {
+            root = wrapped;
+        } else if let Some(source) = root.source() {
+            root = source;
+        } else {
+            break;
+        }
+    }
+    match root.downcast_ref() {
+        Some(rustls::Error::InvalidCertificate(fault)) => distrust(fault),
+        _ => root.to_string(),
+    }
+}
+
+/// Says in plain words why a certificate was refused. For several causes rustls gives only a dump of bytes.
+fn distrust(fault: &CertificateError) -> String {
+    match fault {
+        CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. } => {
+            "its certificate is made out to another name or address than the one in the URL".into()
+        }
+        CertificateError::Expired
+        | CertificateError::ExpiredContext { .. }
+        | CertificateError::NotValidYet
+        | CertificateError::NotValidYetContext { .. } => {
+            "its certificate has expired or is not valid yet; check it, and this machine's clock".into()
+        }
+        // These have a short name, such as `CaUsedAsEndEntity`, which is worth searching for.
+        CertificateError::Other(other) => format!("its certificate is not trusted ({other}); {TRUST}"),
+        _ => format!("its certificate is not signed by anyone whom this machine trusts; {TRUST}"),
+    }
 }

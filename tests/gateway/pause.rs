@@ -116,3 +116,51 @@ fn a_pause_that_may_be_in_the_wrong_folder_is_made_and_not_called_done() {
     assert!(String::from_utf8_lossy(&ran.stderr).contains("BMAHS_STATE_DIR"), "{ran:?}");
     assert!(product.home().join("bmahs-mcp/paused").exists());
 }
+
+#[test]
+fn pause_is_not_called_done_while_the_gateway_on_the_port_goes_on() {
+    let lamp = Mock::new("lamp");
+    let service = Product::new(&[&lamp]);
+    let served = service.http(&[]);
+    let port = served.port.to_string();
+    let ran = Product::new(&[]).env("BMAHS_HTTP_PORT", &port).run(&["pause"]);
+    assert!(ran.code == 1 && ran.stdout.is_empty(), "{}", ran.stdout);
+    assert!(ran.stderr.contains(&format!("`bmahs-mcp pause --gateway http://127.0.0.1:{port}`")), "{}", ran.stderr);
+
+    let own = service.env("BMAHS_HTTP_PORT", &port);
+    assert!(own.run(&["pause"]).stdout.starts_with("Paused."));
+    assert!(Product::new(&[]).env("BMAHS_HTTP_PORT", &port).run(&["resume"]).stderr.contains("is still paused"));
+    assert!(own.run(&["resume"]).stdout.starts_with("Resumed."));
+}
+
+#[test]
+fn pause_is_not_called_done_if_what_listens_on_the_port_does_not_answer() {
+    let stalled = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let product = Product::new(&[]).env("BMAHS_HTTP_PORT", &stalled.local_addr().unwrap().port().to_string());
+    let ran = product.run(&["pause"]);
+    assert!(ran.code == 1 && ran.stdout.is_empty() && ran.stderr.contains("does not say"), "{}", ran.stderr);
+    assert!(product.state().join("paused").exists());
+}
+
+#[test]
+fn promise_7_only_an_operators_token_pauses_and_resumes_a_shared_gateway() {
+    let lamp = Mock::new("lamp");
+    let service = Product::new(&[&lamp]);
+    let agent = service.token(&["agent"]);
+    let operator = service.token(&["me", "--operator"]);
+    let served = service.http(&[]);
+    served.bearer(&agent).seeing(1);
+    let laptop = Product::new(&[]);
+    let run =
+        |args: &[&str], token: &str| laptop.run(&[args, &["--gateway", &served.url(), "--token", token]].concat());
+    let switch = || run(&["ctl", "lamp", "on"], &agent).json();
+
+    assert!(run(&["pause"], &agent).stderr.contains("operator's token"));
+    assert_eq!(switch()["ok"], true);
+    assert!(run(&["pause"], &operator).stdout.starts_with("Paused."));
+    assert_eq!(run(&["resume"], &agent).code, 1);
+    assert_eq!(switch()["reason"], "paused");
+    assert!(!laptop.state().join("paused").exists());
+    assert!(run(&["resume"], &operator).stdout.starts_with("Resumed."));
+    assert_eq!(switch()["ok"], true);
+}

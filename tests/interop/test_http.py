@@ -146,4 +146,8 @@ def test_another_machine_gets_in_over_tls_only_if_it_trusts_the_certificate(bina
     command = [binary, "ctl", "demo-light", "on", "--gateway", f"https://{near.address}:{PORT}", "--token", "sesame"]
     assert json.loads(far.run(*command, env={"BMAHS_GATEWAY_CA": str(cert)}).stdout)["on"] is True
     distrusted = far.run(*command)
-    assert distrusted.returncode == 1 and "certificate" in distrusted.stdout + distrusted.stderr
+    assert distrusted.returncode == 1 and "BMAHS_GATEWAY_CA" in distrusted.stdout + distrusted.stderr
+    # Another user's `pause` on its machine finds it behind TLS, and does not claim to have stopped it.
+    other_user = {"BMAHS_STATE_DIR": str(tmp_path / "other"), "BMAHS_HTTP_PORT": str(PORT)}
+    missed = near.run(binary, "pause", env=other_user)
+    assert missed.returncode == 1 and f"https://127.0.0.1:{PORT} is NOT paused" in missed.stderr

@@ -55,7 +55,7 @@ struct Cli {
     /// The TOML file of settings [default: $BMAHS_CONFIG, else bmahs-mcp/config.toml in your config directory]
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Use this shared gateway, with `discover`, `ctl`, `ble`, `doctor` or `setup`
+    /// Use this shared gateway, with `discover`, `ctl`, `ble`, `pause`, `resume`, `doctor` or `setup`
     #[arg(long, global = true, value_name = "URL", value_parser = GatewayUrl::from_text)]
     gateway: Option<GatewayUrl>,
     /// The bearer token that `http` asks for, or to give a gateway [default: $BMAHS_HTTP_TOKEN, $BMAHS_GATEWAY_TOKEN]
@@ -142,7 +142,7 @@ fn run(mut cli: Cli) -> Exit {
         command().error(ErrorKind::ArgumentConflict, message).exit();
     }
     if cli.gateway.is_some() && !cli.command.as_ref().is_some_and(Command::can_be_remote) {
-        return Err("--gateway goes with `discover`, `ctl`, `ble`, `doctor` or `setup`; for an MCP client there is `connect URL`".into());
+        return Err("--gateway goes with `discover`, `ctl`, `ble`, `pause`, `resume`, `doctor` or `setup`; for an MCP client there is `connect URL`".into());
     }
     if cli.token.is_some() {
         (config.http_token, config.gateway_token) = (cli.token.clone(), cli.token);
@@ -196,7 +196,7 @@ async fn serve(setup: Setup) -> Exit {
 impl Command {
     fn can_be_remote(&self) -> bool {
         match self {
-            Self::Discover(_) | Self::Ctl(_) | Self::Doctor(_) | Self::Setup(_) => true,
+            Self::Discover(_) | Self::Ctl(_) | Self::Doctor(_) | Self::Setup(_) | Self::Pause | Self::Resume => true,
             #[cfg(feature = "ble")]
             Self::Ble(_) => true,
             _ => false,

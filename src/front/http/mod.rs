@@ -15,6 +15,7 @@ use std::{error::Error, path::Path, sync::Arc, time::Duration};
 
 use axum::{
     Json, Router,
+    extract::State,
     http::StatusCode,
     middleware,
     response::{IntoResponse, Response},
@@ -40,11 +41,13 @@ use crate::{
 pub const CLIENT_HEADER: &str = "bmahs-client";
 /// Marks the `GET` by whose end the gateway learns that the owner named in [`CLIENT_HEADER`] has died.
 pub const TETHER_HEADER: &str = "bmahs-tether";
+/// In the answer to [`HEALTH`], `true` or `false`. By this `pause` learns whether it has reached the gateway.
+pub(super) const PAUSED_HEADER: &str = "bmahs-paused";
 pub const SESSION_HEADER: &str = "mcp-session-id";
 pub const VERSION_HEADER: &str = "mcp-protocol-version";
 /// The first revision of MCP without sessions. Revisions are dates, and so compare as text.
 pub const MODERN: &str = "2026-07-28";
-const HEALTH: &str = "/health";
+pub(super) const HEALTH: &str = "/health";
 /// How soon a revoked owner that sends nothing more loses its leases.
 const SWEEP: Duration = Duration::from_millis(200);
 
@@ -105,7 +108,7 @@ impl Front {
         }
         let routes = routes
             .route(path, mcp)
-            .route(HEALTH, get(health).with_state(gate.clone()))
+            .route(HEALTH, get(health).with_state((gate.clone(), gateway.clone())))
             // Last, because MCP may be served at any path.
             .fallback_service(console.routes())
             .layer(middleware::from_fn_with_state(site, site::check));
@@ -170,6 +173,7 @@ impl IntoResponse for Refusal {
 }
 
 /// It needs no token, so it tells nothing about the devices.
-async fn health(gate: axum::extract::State<Arc<Gate>>) -> Result<impl IntoResponse, Refusal> {
-    gate.keys().map(|_| Json(fields! { "ok": true }))
+async fn health(State((gate, gateway)): State<(Arc<Gate>, Arc<Gateway>)>) -> impl IntoResponse {
+    let paused = [(PAUSED_HEADER, gateway.pause.is_on().to_string())];
+    (paused, gate.keys().map(|_| Json(fields! { "ok": true })))
 }
