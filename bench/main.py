@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+import advertisements
 import evidence
 import growth
 import house
@@ -27,6 +28,7 @@ PARTS: dict[str, Callable[[Run], None]] = {
     "sharing": sharing.run,
     "media": media.run,
     "evidence": evidence.run,
+    "advertisements": advertisements.run,
 }
 # It measures nothing, and runs only when named.
 CHOICES = PARTS | {"layout": layout.run}

@@ -86,12 +86,15 @@ fn drafts(config: &Config, radio: ble::Radio) -> Option<PathBuf> {
     Some(config.state().ok()?.join(if radio == ble::Radio::Sim { "drafts-sim" } else { "drafts" }))
 }
 
+#[cfg(target_os = "macos")]
 fn system(ble: &Ble) -> std::io::Result<System> {
-    let radio = System::new(ble.adapter);
-    if cfg!(target_os = "macos") {
-        return Ok(radio.probing_with(vec![std::env::current_exe()?.into(), "ble".into(), "touch".into()]));
-    }
-    Ok(radio)
+    let probe = vec![std::env::current_exe()?.into(), "ble".into(), "touch".into()];
+    Ok(System::new(ble.adapter).probing_with(probe))
+}
+
+#[cfg(not(target_os = "macos"))]
+fn system(ble: &Ble) -> std::io::Result<System> {
+    Ok(System::new(ble.adapter))
 }
 
 fn settings(ble: &Ble, radio: ble::Radio, drafts: Option<PathBuf>) -> Result<Settings, Box<dyn Error>> {
@@ -166,6 +169,18 @@ mod tests {
             assert!(sim.advertise(button.sighting));
         });
         assert_eq!(events[0]["data"]["what"], "press");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_wait_that_names_no_device_says_that_it_missed_a_suspension_even_as_it_wakes() {
+        let scratch = tempfile::tempdir().unwrap();
+        let session = start(&Sim::house(), scratch.path());
+        assert!(wait(&session, &[], "never sent").await.is_empty());
+        let (events, ()) = tokio::join!(wait(&session, &[], "never sent"), async {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            tokio::time::advance(Duration::from_secs(70)).await;
+        });
+        assert!(events[0]["event"] == "missed" && events[0]["devices"][0].is_string(), "{events:?}");
     }
 
     #[tokio::test(start_paused = true)]

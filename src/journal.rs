@@ -25,6 +25,8 @@ pub struct Journal {
     lanes: [Kept; Lane::ALL.len()],
     trails: HashMap<DeviceId, Trail>,
     most_trails: usize,
+    /// The position of the latest gap in the hearing of any device.
+    latest_gap: Option<u64>,
     /// The position of the next record.
     end: watch::Sender<u64>,
 }
@@ -129,6 +131,17 @@ impl Journal {
         self.end() - 1
     }
 
+    /// Returns a position for a time in which some device could not be heard.
+    pub fn mark_gap(&mut self) -> u64 {
+        let position = self.mark();
+        self.latest_gap = Some(position);
+        position
+    }
+
+    pub fn has_gap_since(&self, position: u64) -> bool {
+        self.latest_gap.is_some_and(|gap| gap >= position)
+    }
+
     /// The position that follows the latest record.
     pub fn end(&self) -> u64 {
         *self.end.borrow()
@@ -205,7 +218,15 @@ impl Journal {
 impl Default for Journal {
     fn default() -> Self {
         let (records, lanes, trails) = Default::default();
-        Self { run: random_hex::<3>(), records, lanes, trails, most_trails: SPARE_TRAILS, end: watch::Sender::new(0) }
+        Self {
+            run: random_hex::<3>(),
+            records,
+            lanes,
+            trails,
+            most_trails: SPARE_TRAILS,
+            latest_gap: None,
+            end: watch::Sender::new(0),
+        }
     }
 }
 

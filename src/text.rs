@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, fmt::Write};
 
-use icu_normalizer::ComposingNormalizerBorrowed;
+pub use bmahs_protocol::{fold, unify};
 use serde::Serialize;
 
 /// One line with no control character, and none that reorders or hides what is around it.
@@ -20,21 +20,6 @@ pub fn plain(text: &str) -> Cow<'_, str> {
         }
     };
     text.chars().map(replace).collect()
-}
-
-/// The form in which names are compared.
-pub fn fold(text: &str) -> String {
-    unify(text.trim()).to_ascii_lowercase()
-}
-
-/// One spelling for what reads alike beyond ASCII: either case, an accent apart from its letter, a no-break space.
-pub fn unify(text: &str) -> Cow<'_, str> {
-    if text.is_ascii() {
-        return text.into();
-    }
-    // Which sigma a capital becomes depends on what follows it, and in a pattern that is not known.
-    let lower = text.to_lowercase().replace('ς', "σ").replace('\u{a0}', " ");
-    ComposingNormalizerBorrowed::new_nfc().normalize(&lower).into_owned().into()
 }
 
 /// At most `bytes` of `text`, ending in an ellipsis if it was cut.

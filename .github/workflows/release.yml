@@ -40,6 +40,9 @@ jobs:
           persist-credentials: false
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update
       - run: cargo build --release --locked --target "$TRIPLE"
+      - name: Sign, so that macOS ties the Bluetooth permission to the embedded Info.plist
+        if: runner.os == 'macOS'
+        run: codesign --force --sign - "target/$TRIPLE/release/bmahs-mcp"
       - name: Operate the demo
         run: |
           program=target/$TRIPLE/release/bmahs-mcp

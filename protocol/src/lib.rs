@@ -16,6 +16,7 @@ mod hello;
 mod id;
 mod json;
 mod lease;
+mod names;
 mod occupancy;
 mod operation;
 
@@ -34,6 +35,7 @@ pub use hello::{Hello, Identity, MAX_OPERATIONS, Security};
 pub use id::DeviceId;
 pub use json::Fields;
 pub use lease::{Holding, Token, ttl};
+pub use names::{fold, unify};
 pub use occupancy::{Occupancy, Status, Transition};
 pub use operation::{Arg, Kind, Operation};
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use bmahs_device::{Host, Listing, Roster, follow};
-use bmahs_protocol::DeviceId;
+use bmahs_protocol::{DeviceId, Failure};
 use futures_util::{StreamExt, future::join_all};
 use tokio::time::Instant;
 
@@ -45,6 +45,18 @@ impl Roster for Hosted {
 }
 
 impl Gateway {
+    /// Brings the hello of a device in this process up to date. It may have been listed before it was heard.
+    pub(crate) async fn identify(self: &Arc<Self>, id: &DeviceId) -> Result<(), Failure> {
+        let route = self.registry().get(id).map(|entry| entry.route.clone());
+        let Some(Route::Local(host)) = route else { return Ok(()) };
+        for provider in &self.providers {
+            provider.identify(id).await?;
+        }
+        host.refresh();
+        self.update(|registry| registry.rehost(&host, Instant::now()));
+        Ok(())
+    }
+
     /// Tells those of `devices` that are in this process that `owner` has left.
     pub(crate) async fn owner_left(&self, owner: &str, devices: Vec<DeviceId>) {
         let host = |id: DeviceId| match &self.registry().get(&id)?.route {

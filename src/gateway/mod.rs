@@ -153,6 +153,11 @@ impl Gateway {
         tokio::join!(on_lan, join_all(self.providers.iter().map(|provider| provider.look_for(wanted))));
     }
 
+    /// Waits until no provider expects any more devices.
+    pub(crate) async fn all_found(&self) {
+        join_all(self.providers.iter().map(|provider| provider.all_found())).await;
+    }
+
     /// Waits until every provider would know of a second device with some name.
     pub(crate) async fn namesakes_heard(&self) {
         join_all(self.providers.iter().map(|provider| provider.namesakes_heard())).await;

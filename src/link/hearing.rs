@@ -54,9 +54,9 @@ impl Peer {
         Ok(Some(kept))
     }
 
-    /// Notes that a connection that was being listened to has closed.
+    /// Notes that a connection that was being listened to has closed, or that the device has told of a gap.
     pub fn went_unheard(&self) {
-        let now = self.gateway.registry().journal.mark();
+        let now = self.gateway.registry().journal.mark_gap();
         self.link.hearing.lock().broke = Some(now);
     }
 }

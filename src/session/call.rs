@@ -207,6 +207,7 @@ impl Session {
             return Ok(hello);
         }
         context.cancel.run_until_cancelled(Box::pin(peer.reread(QUICK_TIMEOUT))).await;
+        context.cancel.run_until_cancelled(Box::pin(self.gateway.identify(&peer.id))).await.transpose()?;
         peer.hello(&context.cancel).await
     }
 

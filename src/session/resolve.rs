@@ -1,7 +1,7 @@
 //! Selecting a device. Nothing is ever guessed: a near miss gets candidates.
 
 use bmahs_device::Context;
-use bmahs_protocol::{Failure, common};
+use bmahs_protocol::Failure;
 
 use super::Session;
 use crate::{
@@ -45,7 +45,10 @@ impl Session {
         let looking = async {
             gateway.first_round(FIRST_ROUND).await;
             match self.by_id(id) {
-                Some(peer) => drop(peer.reread(QUICK_TIMEOUT).await),
+                Some(peer) => {
+                    _ = peer.reread(QUICK_TIMEOUT).await;
+                    _ = gateway.identify(&peer.id).await;
+                }
                 None => gateway.look_for(id, self.terms.search).await,
             }
         };
@@ -125,10 +128,8 @@ impl Session {
                 tokio::time::sleep(ANSWERS_IN).await;
             }
         }
-        // A reading names its sensor, but a control of the wrong curtain cannot be taken back.
-        let has_controls = |entry: &Entry| entry.tools().any(|(_, it)| !it.read_only && !common::contains(&it.name));
-        if matches!(self.find(&gateway.registry(), wanted), Found::ByName(it) if it.address().is_none() && has_controls(it))
-        {
+        // A radio hears one peripheral after another, so the first of a name need not be the only one.
+        if matches!(self.find(&gateway.registry(), wanted), Found::ByName(entry) if entry.address().is_none()) {
             gateway.namesakes_heard().await;
         }
         let select = || match self.find(&gateway.registry(), wanted) {
@@ -193,21 +194,29 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn promise_1_a_curtain_is_not_chosen_by_name_before_its_namesake_can_be_heard() {
-        let curtain = |number| {
-            Peripheral::new(Address::Mac([0xc2, 0, 0, 0, 0, number]), "Curtain")
-                .service_data(uuid16(0xfd3d), &[b'c', 0xc0, 80, 0, 0x51, 0])
+        is_not_chosen_before_its_namesake(0xfd3d, &[b'c', 0xc0, 80, 0, 0x51, 0]).await;
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn promise_1_nor_is_a_sensor() {
+        is_not_chosen_before_its_namesake(0xfcd2, &[0x40, 0x02, 0xca, 0x09]).await;
+    }
+
+    async fn is_not_chosen_before_its_namesake(service: u16, data: &'static [u8]) {
+        let namesake = move |number| {
+            Peripheral::new(Address::Mac([0xc2, 0, 0, 0, 0, number]), "Hall").service_data(uuid16(service), data)
         };
         let (scratch, mut config, sim) = (tempfile::tempdir().unwrap(), Config::default(), Sim::default());
         config.confine(scratch.path());
-        sim.add(curtain(1));
+        sim.add(namesake(1));
         let settings = Settings { profiles: Profiles::load(Default::default()).unwrap(), ..Settings::default() };
         let bridge = Bridge::on_runtime(Arc::new(sim.clone()), settings, tokio::runtime::Handle::current());
         let session = Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", Terms::default());
         tokio::spawn(async move {
             tokio::time::sleep(Duration::from_millis(600)).await;
-            sim.add(curtain(2));
+            sim.add(namesake(2));
         });
-        let refusal = session.resolve("Curtain", &session.context(Progress::default())).await.err().unwrap();
+        let refusal = session.resolve("Hall", &session.context(Progress::default())).await.err().unwrap();
         assert!(refusal.message.starts_with("2 devices are named"), "{refusal}");
     }
 }

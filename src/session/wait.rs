@@ -5,7 +5,7 @@ use std::time::Duration;
 use bmahs_device::{Context, unix_time};
 use bmahs_protocol::{DeviceId, Event, Failure, Fields, fields};
 use serde_json::Value;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::Session;
@@ -13,7 +13,7 @@ use crate::{
     failures,
     journal::{Audience, Happening, Lane, Record},
     link::QUICK_TIMEOUT,
-    registry::Registry,
+    registry::{Entry, Registry},
     secrets::Secrets,
     text,
     tools::Filter,
@@ -24,6 +24,8 @@ const MAX_EVENTS: usize = 200;
 const PAGE_BYTES: usize = 48_000;
 /// Of the devices whose events were missed.
 const MAX_NAMED: usize = 10;
+/// A wait that ends this much too late was stopped with the whole process.
+const OVERSLEPT: Duration = Duration::from_secs(5);
 
 /// Which events are wanted. Every part must hold, and an empty one always does.
 #[derive(Default)]
@@ -104,6 +106,7 @@ impl Session {
         first_tries.close();
         // Even the shortest wait leaves its devices listened to, so that its cursor misses nothing.
         context.cancel.run_until_cancelled(timeout(QUICK_TIMEOUT, first_tries.wait())).await;
+        let due = waiting.deadline().max(Instant::now());
         let mut waiting = std::pin::pin!(waiting);
         let (mut more, mut is_over) = (reader.read(&mut events), false);
         while events.is_empty() && !is_over {
@@ -123,12 +126,11 @@ impl Session {
         // A first wait is owed nothing from before it began to listen.
         let is_owed = cursor.is_some() && start > 0;
         let unheard = vocal.iter().filter(|entry| entry.link.has_gap(start, is_owed));
-        let hosted = devices.iter().filter_map(|id| registry.get(id)).filter(|entry| entry.address().is_none());
-        let hosted = hosted.filter(|entry| entry.link.broke_since(start));
+        let hosted = reader.unheard_in_process(&registry, start, due.elapsed() > OVERSLEPT);
         let unheard: Vec<_> = unheard.copied().chain(hosted).map(|entry| entry.id()).collect();
         if !unheard.is_empty() && (wanted.admits(Happening::Reported) || wanted.admits(Happening::Readings)) {
-            let why = "no connection was open for part of the time, so anything reported then is lost";
-            events.insert(0, missed(why, fields! { "devices": unheard }));
+            let why = "they could not be heard for part of the time, so anything reported then is lost";
+            events.insert(0, missed(why, whose(&unheard)));
         }
         let mute = mute.iter().map(|entry| entry.id().clone()).collect();
         Ok(Events { events, cursor: registry.journal.cursor(reader.position), more, mute })
@@ -178,6 +180,24 @@ impl Reader<'_> {
         next.is_some()
     }
 
+    /// Returns the devices in this process that had a gap since `start`. They report even when nobody names them.
+    /// A process that has just woken up may not have noticed its gap yet, so then all of them count.
+    fn unheard_in_process<'r>(&self, registry: &'r Registry, start: u64, has_overslept: bool) -> Vec<&'r Entry> {
+        if !has_overslept && !registry.journal.has_gap_since(start) {
+            return Vec::new();
+        }
+        let mut unheard: Vec<_> = match self.devices {
+            [] => registry.visible().collect(),
+            named => named.iter().filter_map(|id| registry.get(id)).collect(),
+        };
+        unheard.retain(|entry| {
+            entry.address().is_none()
+                && (has_overslept || entry.link.broke_since(start))
+                && self.follows(registry, entry.id(), "")
+        });
+        unheard
+    }
+
     fn losses(&self, registry: &Registry, lane: Lane) -> Option<Fields> {
         let kinds = Happening::ALL.into_iter().filter(|kind| kind.lane() == lane && self.wanted.admits(*kind));
         let kinds: Vec<_> = Some(kinds.map(Happening::name).collect()).filter(|kinds: &Vec<_>| !kinds.is_empty())?;
@@ -186,9 +206,9 @@ impl Reader<'_> {
             losses.filter(|loser| loser.is_none_or(|(id, kind)| self.follows(registry, id, kind))).peekable();
         losses.peek()?;
         let devices: Vec<_> = losses.flatten().map(|(id, _)| id).collect();
-        let named = &devices[..devices.len().min(MAX_NAMED)];
-        let whose = fields! { "kinds": kinds, "devices": named, "device_count": devices.len() };
-        Some(missed("more happened than could be kept", whose))
+        let mut details = fields! { "kinds": kinds };
+        details.extend(whose(&devices));
+        Some(missed("more happened than could be kept", details))
     }
 
     fn admits(&self, registry: &Registry, record: &Record) -> bool {
@@ -257,6 +277,10 @@ fn show(registry: &Registry, record: &Record) -> Fields {
     let mut event = fields! { "event": record.event.name(), "device": record.device, "time": record.time };
     event.extend(own);
     event
+}
+
+fn whose(devices: &[&DeviceId]) -> Fields {
+    fields! { "devices": devices[..devices.len().min(MAX_NAMED)], "device_count": devices.len() }
 }
 
 fn missed(why: &str, whose: Fields) -> Fields {

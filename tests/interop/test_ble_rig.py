@@ -1,21 +1,18 @@
-"""The real binary, through btleplug and BlueZ, against the virtual peripherals of tests/rig. One boot serves all."""
+"""The real binary, through BlueZ, against the virtual peripherals of tests/rig. One boot serves all."""
 
 import itertools
 import json
 import shlex
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from harness import clean_env, until
 from harness.blea import UNHURRIED_BLEA, Both
+from harness.guest import PATIENCE, RIG
 from harness.reference import PYTHON_GATEWAY
 
-RIG = Path(__file__).resolve().parents[1] / "rig"
 HEART, ENV, ECHO, BTHOME, LOCK, PLUG, TWIN = (f"ble-f0b1e00000{number:02}" for number in (1, 2, 3, 4, 5, 7, 8))
-# The guest's processor is emulated, on a machine that may be busy.
-PATIENCE = 150
 
 
 def address(byte):
@@ -76,6 +73,13 @@ class Guest:
         query = f"--dest=org.bluez /org/bluez/hci0{path} {get} string:org.bluez.{interface} string:{name}"
         return self.shell(f"dbus-send --system --print-reply {query} 2>&1")[1].endswith("true")
 
+    def watch_for(self, method):
+        self.run(f"rm -f /run/calls; dbus-monitor --system member={method} >/run/calls 2>&1 & monitor=$!")
+        until(lambda: self.shell("test -s /run/calls")[0] == 0, "the monitor", PATIENCE)
+
+    def calls_seen(self):
+        return " ".join(self.run("kill $monitor; cat /run/calls").split())
+
     def power(self, on):
         change = f"org.freedesktop.DBus.Properties.Set string:org.bluez.Adapter1 string:Powered variant:boolean:{on}"
         self.run(f"dbus-send --system --print-reply --dest=org.bluez /org/bluez/hci0 {change}")
@@ -99,15 +103,16 @@ class Server:
     def __exit__(self, *_):
         self._guest.run("exec 7>&-; cat <&8 >/dev/null; exec 8<&-; wait $server")
 
-    def request(self, method, **params):
+    def request(self, method, meanwhile=":", **params):
         sent = next(self._ids)
         self._send(id=sent, method=method, params=params)
+        self._guest.run(meanwhile)
         while (message := json.loads(self._guest.run('IFS= read -r line <&8 && printf %s "$line"'))).get("id") != sent:
             pass
         return message["result"]
 
-    def call(self, tool, **arguments):
-        return json.loads(self.request("tools/call", name=tool, arguments=arguments)["content"][0]["text"])
+    def call(self, tool, meanwhile=":", **arguments):
+        return json.loads(self.request("tools/call", meanwhile, name=tool, arguments=arguments)["content"][0]["text"])
 
     def readings(self, device):
         result = self.call(f"{device}__read")
@@ -277,6 +282,60 @@ def test_a_lost_link_a_restart_of_bluetoothd_and_a_switched_off_adapter_are_surv
         assert not guest.bluez("", "Adapter1", "Powered")
         guest.power("true")
         fresh_again()
+
+
+def test_the_scan_is_for_le_alone_and_discover_waits_for_it(guest):
+    guest.watch_for("SetDiscoveryFilter")
+    found = guest.cli("discover", "--json", "--seconds", "8")
+    assert {ENV, BTHOME, HEART} <= {device["id"] for device in found["devices"]}
+    assert 'string "Transport" variant string "le"' in guest.calls_seen()
+
+
+def test_a_link_that_falls_during_discovery_is_made_again(guest):
+    with Server(guest) as server:
+        until(lambda: not guest.bluez("/dev_F0_B1_E0_00_00_08", "Device1", "Connected"), "no link", PATIENCE)
+        guest.fault("Rig Twin", "stumble")
+        assert server.readings(TWIN)["temperature_indoor"]["value"] == 20
+
+
+def test_another_programs_link_is_used_and_left_open_even_after_a_timeout(guest):
+    lock = "/dev_F0_B1_E0_00_00_05"
+    device = f"dbus-send --system --print-reply --dest=org.bluez /org/bluez/hci0{lock} org.bluez.Device1"
+    guest.watch_for("Disconnect")
+    with Server(guest) as server:
+        until(lambda: not guest.bluez(lock, "Device1", "Connected"), "no link", PATIENCE)
+        until(lambda: guest.shell(f"{device}.Connect 2>&1")[0] == 0, "the other program's link", PATIENCE)
+        assert server.call("ble__inspect", peripheral=LOCK, timeout=60)["ok"]
+        assert server.call("ble__read", peripheral=LOCK, characteristic=custom(2), timeout=2)["ok"] is False
+    assert "member=Disconnect" not in guest.calls_seen()
+    guest.run(f"{device}.Disconnect")
+
+
+def test_a_peripheral_in_the_config_file_takes_its_first_control_by_id(guest):
+    guest.run(f"printf '[ble.peripherals.{PLUG}]\\nallow_writes = true\\n' >/run/named.toml")
+    assert guest.cli("--config", "/run/named.toml", "ctl", PLUG, "switch", "--arg", "on=false")["confirmed"] is True
+
+
+def test_a_stopped_gateway_says_that_it_missed_that_time(guest):
+    with Server(guest) as server:
+        server.readings(BTHOME)
+        stop = "sleep 1; kill -STOP $server; sleep 12; kill -CONT $server"
+        events = server.call("bmahs_wait", stop, name="never sent", seconds=4)["events"]
+        assert events[0]["event"] == "missed" and BTHOME in events[0]["devices"], events
+
+
+def test_ages_and_history_survive_the_setting_of_the_clock(guest):
+    guest.run("offset=$(($(date +%s) - 1000)); date -s @1000")
+    try:
+        with Server(guest) as server:
+            server.readings(BTHOME)
+            guest.fault("Rig BTHome", "vanish")
+            guest.run("date -s @$(($(date +%s) + offset)); offset=0")
+            assert server.readings(BTHOME)["temperature"]["age_s"] < PATIENCE
+            until(lambda: "humidity" in server.call(f"{BTHOME}__history", since="1h")["readings"], "history", PATIENCE)
+    finally:
+        guest.run("date -s @$(($(date +%s) + offset))")
+        guest.fault("Rig BTHome", "restore")
 
 
 def test_doctor_tells_a_working_adapter_from_a_wrong_one_and_one_that_is_off(guest):

@@ -297,12 +297,14 @@ class Radio:
         self.tasks.add(asyncio.create_task(repeat()))
 
     async def fault(self, name: str, kind: str) -> None:
-        """Make a peripheral "drop" its link, go "mute", "vanish", or "restore" it."""
-        if name not in self.peripherals or kind not in ("drop", "mute", "vanish", "restore"):
+        """Make a peripheral "drop" its link, "stumble" on the next, go "mute", "vanish", or "restore" it."""
+        if name not in self.peripherals or kind not in ("drop", "stumble", "mute", "vanish", "restore"):
             raise ValueError(f"no such peripheral or fault: {name!r}, {kind!r}")
         device, controller = self.peripherals[name]
-        controller.muted = kind == "mute"
+        controller.muted = kind in ("mute", "stumble")
         controller.in_range = kind != "vanish"
+        if kind == "stumble":
+            device.once(device.EVENT_CONNECTION, lambda _: self.tasks.add(asyncio.create_task(self.drop_soon(name))))
         reason = {
             "drop": hci.HCI_ErrorCode.REMOTE_USER_TERMINATED_CONNECTION_ERROR,
             "vanish": hci.HCI_ErrorCode.CONNECTION_TIMEOUT_ERROR,
@@ -310,6 +312,10 @@ class Radio:
         if reason:
             for connection in list(device.connections.values()):
                 await connection.disconnect(reason)
+
+    async def drop_soon(self, name: str) -> None:
+        await asyncio.sleep(1.5)
+        await self.fault(name, "drop")
 
     async def requested_faults(self, _count: int) -> None:
         """Act on each file $OUT/NAME.KIND.fault, then remove it to say that it's done."""

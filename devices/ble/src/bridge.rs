@@ -3,6 +3,7 @@
 use std::{collections::HashMap, io, sync::Arc, thread, time::Duration};
 
 use bmahs_device::{Host, Listing, Provider, Roster, async_trait};
+use bmahs_protocol::{DeviceId, Failure};
 use tokio::{
     runtime,
     sync::SetOnce,
@@ -27,7 +28,7 @@ const SYNC_EVERY: Duration = Duration::from_secs(2);
 const SAVE_NUMBERS_EVERY: Duration = Duration::from_secs(60);
 const SAVE_HISTORY_EVERY: Duration = Duration::from_secs(300);
 const PROFILES_EVERY: Duration = Duration::from_millis(500);
-/// A longer wait between two rounds means that the machine slept, or its clock was set.
+/// A longer wait between two rounds means that the machine slept.
 const LONGEST_ROUND: Duration = Duration::from_secs(60);
 
 pub struct Bridge {
@@ -91,7 +92,7 @@ impl Provider for Bridge {
             tokio::select! {
                 biased;
                 () = follow_radio => {}
-                () = central.scan(|sighting, news| fleet.hear(sighting, news)) => {}
+                () = central.scan(|report| fleet.take(report)) => {}
                 () = keep_house(&fleet, complaints) => {}
                 () = follow_profiles(&fleet) => {}
             }
@@ -111,6 +112,21 @@ impl Provider for Bridge {
             fleet.look_for(wanted).await;
         })
         .await;
+    }
+
+    async fn all_found(&self) {
+        // With a real radio, another peripheral may be heard at any time.
+        if !self.settings.search.is_zero() && self.central.ready().await.is_ok() {
+            std::future::pending().await
+        }
+    }
+
+    async fn identify(&self, id: &DeviceId) -> Result<(), Failure> {
+        let member = id.parse().ok().and_then(|address| self.fleet.get()?.member(address));
+        match member {
+            Some(member) => member.await_recognition().await,
+            None => Ok(()),
+        }
     }
 
     async fn namesakes_heard(&self) {

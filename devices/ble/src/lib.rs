@@ -1,7 +1,7 @@
 //! Bluetooth LE peripherals as BMAHS devices.
 //!
 //! ```text
-//! radio (btleplug or simulated) > central (scanner, links, guard) > fleet (who is a device; the store) > Roster
+//! radio (real or simulated)     > central (scanner, links, guard) > fleet (who is a device; the store) > Roster
 //!                                                                     |
 //!                                                    device (decoders, profile, readings), adapter
 //! ```

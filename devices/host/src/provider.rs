@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bmahs_protocol::DeviceId;
+use bmahs_protocol::{DeviceId, Failure};
 
 use crate::Host;
 
@@ -17,6 +17,15 @@ pub trait Provider: Send + Sync + 'static {
 
     /// A caller wants an id or name that nothing has yet. Finishes when it is on the roster, or will not be soon.
     async fn look_for(&self, _wanted: &str) {}
+
+    /// Finishes when no more devices are to be expected, which for a radio that listens is never.
+    async fn all_found(&self) {}
+
+    /// A caller wants an operation that the device does not have. If the device is on the roster before it has shown
+    /// what it is, this finishes when it has, or fails if it will not soon.
+    async fn identify(&self, _id: &DeviceId) -> Result<(), Failure> {
+        Ok(())
+    }
 
     /// Finishes when a second device of some name would be on the roster by now.
     async fn namesakes_heard(&self) {}

@@ -90,13 +90,13 @@ impl Adapter {
         Ok((
             op,
             Request {
+                sent: Sent::new(&context),
                 call,
                 context,
                 fleet,
                 files: self.files.clone(),
                 owners,
                 began,
-                sent: Sent::default(),
                 wanted: op.wanted,
             },
         ))

@@ -47,7 +47,7 @@ async fn run_unpair(request: &Request) -> Reply {
     central.ready().await?;
     let target = Target::new(request, request.sighting(address));
     target.disconnect().await;
-    Ok(result(request, &target, central.unpair(address, request.timeout()).await?))
+    Ok(result(request, &target, central.unpair(address, request.timeout(), &request.sent).await?))
 }
 
 async fn admitted(request: &Request) -> Result<Address, Problem> {

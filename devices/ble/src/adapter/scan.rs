@@ -85,7 +85,7 @@ async fn run_scan(request: &Request) -> Reply {
     })
 }
 
-fn brief(request: &Request, Neighbour { sighting, heard, .. }: &Neighbour) -> Fields {
+fn brief(request: &Request, Neighbour { sighting, .. }: &Neighbour) -> Fields {
     let advertisement = &sighting.advertisement;
     let services = advertisement.service_data.iter().map(|(uuid, data)| (brief_uuid(*uuid), hex::encode(data).into()));
     let makers =
@@ -94,7 +94,7 @@ fn brief(request: &Request, Neighbour { sighting, heard, .. }: &Neighbour) -> Fi
         "address": sighting.address,
         "name": tidy_name(sighting.name()),
         "rssi": sighting.rssi,
-        "age_s": seconds(heard.elapsed()),
+        "age_s": sighting.at.map(|at| seconds(at.elapsed())),
         "services": advertisement.service_uuids.iter().copied().map(brief_uuid).collect::<Vec<_>>(),
         "service_data": services.collect::<Fields>(),
         "manufacturer_data": makers.collect::<Fields>(),

@@ -3,6 +3,7 @@
 use std::{fmt, str::FromStr, time::Duration};
 
 use bmahs_device::{Access, Subject};
+use bmahs_protocol::fold;
 
 use super::{Problem, Reason, Request, Target};
 use crate::{
@@ -81,7 +82,7 @@ impl Request {
     /// What is advertising, or is quiet only because it is connected to us.
     pub(super) fn heard_lately(&self, fits: impl Fn(&Sighting) -> bool) -> Vec<Neighbour> {
         let linked = self.fleet.central.linked();
-        let is_here = |it: &&Neighbour| it.heard.elapsed() < RECENTLY || linked.contains(&it.sighting.address);
+        let is_here = |it: &&Neighbour| it.was_heard_within(RECENTLY) || linked.contains(&it.sighting.address);
         let mut found: Vec<_> =
             self.fleet.central.nearby().iter().filter(is_here).filter(|it| fits(&it.sighting)).cloned().collect();
         found.retain(|neighbour| self.sees(neighbour.sighting.address));
@@ -145,7 +146,7 @@ impl Wanted {
     pub fn fits(&self, address: Address, name: &str) -> bool {
         match self {
             Self::Address(wanted) => *wanted == address,
-            Self::Name(wanted) => wanted.trim().to_lowercase() == name.trim().to_lowercase(),
+            Self::Name(wanted) => fold(wanted) == fold(name),
         }
     }
 }

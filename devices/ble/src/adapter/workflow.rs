@@ -14,6 +14,7 @@ use uuid::Uuid;
 use super::{Op, Problem, Reason, Reply, Request, Span, Target, Wanted, Write, meaning, shape};
 use crate::{
     central::Hold,
+    clock::Time,
     evidence::{Answer, Folder},
     radio::Error,
     workflow::{self, Named, Overrides, Subject, Test, Workflow},
@@ -214,7 +215,7 @@ impl<'a> Subject<'a> for Live<'_> {
 
     async fn advertisement(&mut self, limit: Duration) -> Result<Option<Fields>, Problem> {
         self.let_go().await;
-        let (central, address, since) = (&self.request.fleet.central, self.target.sighting.address, Instant::now());
+        let (central, address, since) = (&self.request.fleet.central, self.target.sighting.address, Some(Time::now()));
         let fresh = || central.nearby().get(address).filter(|it| it.heard > since).map(|it| it.sighting.clone());
         self.target.sighting = match central.listen_until(limit, fresh).await {
             Err(Error::NotHeard) => return Ok(None),

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use super::{
     Central, Hold, Right, Subscription, Terms,
-    dial::{Live, Turn},
+    keep::{Live, Turn},
 };
 use crate::{
     decode::MAX_VALUE,
@@ -112,19 +112,20 @@ impl Connection {
     /// wherever it can, unless `response` says otherwise.
     pub async fn write(&mut self, to: &Characteristic, value: Vec<u8>, response: Option<bool>) -> Result<bool, Error> {
         let response = self.check_write(to, &value, response)?;
-        self.send(to.handle, value, response).await
+        self.send(to, to.handle, value, response).await
     }
 
     /// Writes a descriptor of `owner` once, if the guard would allow a write to `owner`.
     pub async fn write_descriptor(&mut self, owner: &Characteristic, uuid: Uuid, value: Vec<u8>) -> Result<(), Error> {
         self.is_granted(owner)?;
-        self.send(owner.require_descriptor(uuid)?.handle, value, true).await.map(drop)
+        self.send(owner, owner.require_descriptor(uuid)?.handle, value, true).await.map(drop)
     }
 
     /// Pairs, if the guard allows it, and says whether that changed anything.
     pub async fn pair(&mut self) -> Result<bool, Error> {
         let (radio, address) = (self.central.radio.clone(), self.live.address);
         self.central.may_pair(address)?;
+        self.terms.sent.check_next()?;
         let passkey = self.central.guard().passkeys.get(&address).copied();
         self.request("pairing", move |_| async move { radio.pair(address, passkey).await }).await
     }
@@ -201,11 +202,20 @@ impl Connection {
         check(&self.central.guard(), self.live.address, self.table(), characteristic)
     }
 
-    async fn send(&mut self, handle: Handle, value: Vec<u8>, response: bool) -> Result<bool, Error> {
+    async fn send(
+        &mut self,
+        owner: &Characteristic,
+        handle: Handle,
+        value: Vec<u8>,
+        response: bool,
+    ) -> Result<bool, Error> {
         // A link that is known to be down gives a plain failure, where a write into it would be in doubt.
         if !self.central.is_up(&self.live).await {
             return Err(Error::Lost);
         }
+        // The grant too may have been taken back while the system was asked.
+        self.is_granted(owner)?;
+        self.terms.sent.check_next()?;
         let earlier = self.terms.sent.replace(true);
         let outcome =
             self.request("writing", move |link| async move { link.write(handle, &value, response).await }).await;

@@ -1,61 +1,41 @@
-//! Makes links on demand, and closes them when they are idle or in doubt.
+//! Makes links on demand.
 
-use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
 use tokio::{
-    sync::{MutexGuard, OwnedMutexGuard, OwnedSemaphorePermit, broadcast, watch},
+    sync::{MutexGuard, OwnedMutexGuard, OwnedSemaphorePermit, broadcast},
     time::{Instant, sleep, timeout},
 };
-use tokio_util::sync::CancellationToken;
 
-use super::{CHECK_EVERY, Central, Connection, REQUEST, Right, SEARCH, Terms, hold::Holds};
-use crate::radio::{Address, Error, Handle, Link, Notification};
+use super::{
+    Central, Connection, REQUEST, Right, SEARCH, Sent, Terms,
+    keep::{Live, Queue, Turn},
+};
+use crate::{
+    clock::Time,
+    radio::{Address, Claim, Error, Link, Notification},
+};
 
-/// A held link drains a battery, and locks out the maker's app.
-const IDLE: Duration = Duration::from_secs(10);
 /// For the peripheral to accept. Another program's scan can hide it for 10 s.
-const RING: Duration = Duration::from_secs(12);
+const ACCEPT_TIMEOUT: Duration = Duration::from_secs(12);
 /// For connecting and reading the GATT table, which takes a slow sensor over 10 s.
-const CONNECT: Duration = Duration::from_secs(20);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 /// The scan stops for no longer than this, so that a peripheral which does not answer deafens us to no other.
 const QUIET: Duration = Duration::from_secs(3);
 /// For everything from the turn to dial until there is a link.
-const DIAL: Duration = Duration::from_secs(60);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(60);
 /// First attempts often fail on a busy band. Connecting changes nothing, so it is safe to repeat.
 const ATTEMPTS: usize = 3;
+/// An attempt that timed out is repeated only if the next can end within this. A call usually has 30 s.
+const RETRY_WITHIN: Duration = Duration::from_secs(27);
 const PAUSE: Duration = Duration::from_millis(250);
+/// For another process to let go of the peripheral. It leaves half of a call's time for the call itself.
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(15);
+const CLAIM_EVERY: Duration = Duration::from_millis(100);
 /// A peripheral not heard for this long is listened for before it is dialled, since dialling holds up all others.
 const RECENT: Duration = Duration::from_secs(60);
-/// BlueZ ends a link up to 3 s after it is asked to, and meanwhile shows it as sound.
-const SETTLE: Duration = Duration::from_millis(3500);
-/// At exit the request to disconnect has only to reach the system. BlueZ takes 2 s to answer it.
-const PARTING: Duration = Duration::from_millis(50);
 /// Notifications that one subscriber may fall behind by.
 const NOTIFICATIONS: usize = 1024;
-
-/// Callers of one peripheral take their turns here, in the order they came.
-pub type Queue = tokio::sync::Mutex<Option<Arc<Live>>>;
-pub type Turn = OwnedMutexGuard<Option<Arc<Live>>>;
-
-/// A link, shared by one caller after another and by any number of subscribers.
-pub struct Live {
-    pub address: Address,
-    pub link: Arc<dyn Link>,
-    pub made: Instant,
-    /// Another program made it, so it is not ours to end.
-    pub borrowed: bool,
-    pub used: Mutex<Instant>,
-    /// When the peripheral last showed that it hears us.
-    pub answered: Mutex<Instant>,
-    pub holds: watch::Sender<Holds>,
-    /// For each characteristic that is switched on; zero until it has been switched off.
-    pub subscribers: Mutex<HashMap<Handle, usize>>,
-    pub notifications: broadcast::Sender<Notification>,
-    /// Cancelled once it must not be used any more.
-    pub retired: CancellationToken,
-    pub closed: CancellationToken,
-}
 
 impl Central {
     /// Waits for the peripheral's turn, and connects unless there is a sound link.
@@ -71,7 +51,7 @@ impl Central {
         terms: Terms,
     ) -> Result<Connection, Error> {
         for _ in 0..2 {
-            let (linked, live, fresh) = timeout(terms.connecting, self.link(address, turn))
+            let (linked, live, fresh) = timeout(terms.connecting, self.link(address, turn, terms.connecting))
                 .await
                 .map_err(|_| Error::TimedOut("connecting"))??;
             if terms.right == Right::Read || self.outlasts_its_maker(&live).await {
@@ -88,31 +68,33 @@ impl Central {
     }
 
     /// Unpairs in the peripheral's turn, if the guard allows it, and says whether that changed anything.
-    pub async fn unpair(&self, address: Address, limit: Duration) -> Result<bool, Error> {
+    pub async fn unpair(&self, address: Address, limit: Duration, sent: &Sent) -> Result<bool, Error> {
         self.may_pair(address)?;
-        let (turn, radio) = (self.queue(address).lock_owned().await, self.radio.clone());
+        let turn = self.queue(address).lock_owned().await;
+        // Unpairing ends any link, so no other process may be using one.
+        let has_claim = turn.as_ref().is_some_and(|live| !live.closed.is_cancelled());
+        let _claim = if has_claim { None } else { Some(self.claim(address, limit).await?) };
+        sent.check_next()?;
+        let radio = self.radio.clone();
         let changed = self.bounded(limit, "unpairing", async move { radio.unpair(address).await }).await?;
         if changed {
             // The system drops its link with it, and must hear it again.
-            turn.iter().for_each(|live| live.retired.cancel());
+            if let Some(live) = &*turn {
+                live.retired.cancel();
+            }
             self.nearby().set_reachable(address, None);
         }
         Ok(changed)
     }
 
-    /// Asks the system, and retires a link that is down.
-    pub(super) async fn is_up(&self, live: &Live) -> bool {
-        let link = live.link.clone();
-        if !live.retired.is_cancelled()
-            && self.bounded(REQUEST, "checking the link", async move { link.is_up().await }).await != Ok(true)
-        {
-            live.retired.cancel();
-        }
-        !live.retired.is_cancelled()
-    }
-
     /// The link that is up, or else a new one; and whether it is new.
-    async fn link(self: &Arc<Self>, address: Address, mut turn: Turn) -> Result<(Turn, Arc<Live>, bool), Error> {
+    async fn link(
+        self: &Arc<Self>,
+        address: Address,
+        mut turn: Turn,
+        limit: Duration,
+    ) -> Result<(Turn, Arc<Live>, bool), Error> {
+        let began = Instant::now();
         if let Some(live) = turn.clone() {
             if self.is_up(&live).await {
                 return Ok((turn, live, false));
@@ -120,30 +102,58 @@ impl Central {
             _ = timeout(REQUEST * 2, live.closed.cancelled()).await;
         }
         self.ready().await?;
-        let mut outcome = Err(Error::NotHeard);
-        // The system may have forgotten a peripheral that we heard; it then has to hear it again.
-        for _ in 0..2 {
-            self.await_reachable(address).await?;
+        let claim = self.claim(address, limit).await?;
+        self.await_reachable(address).await?;
+
+        let mut failure = Error::NotHeard;
+        let mut attempts = 0;
+        let mut has_listened_again = false;
+        loop {
             // Its own task, since an attempt that is merely dropped would leave a link that nobody closes.
-            let attempt = self.keepers.spawn_on(self.clone().dial(address, turn), &self.runtime);
-            let finished = timeout(DIAL, attempt).await.map_err(|_| Error::TimedOut("waiting to connect"))?;
-            (turn, outcome) = finished.map_err(|error| Error::Failed(error.to_string()))?;
-            if !matches!(outcome, Err(Error::NotHeard)) {
-                break;
+            let attempt = self.keepers.spawn_on(self.clone().dial(address, turn, claim.clone()), &self.runtime);
+            let finished = timeout(DIAL_TIMEOUT, attempt).await.map_err(|_| Error::TimedOut("waiting to connect"))?;
+            let (returned, outcome) = finished.map_err(|error| Error::Failed(error.to_string()))?;
+            turn = returned;
+            match outcome {
+                Ok(live) => return Ok((turn, live, true)),
+                // The system has forgotten the peripheral, as macOS and Windows do after each failure. That is no
+                // attempt, and it must not hide why the last one failed.
+                Err(Error::NotHeard) => {
+                    if has_listened_again || self.await_reachable(address).await.is_err() {
+                        return Err(failure);
+                    }
+                    has_listened_again = true;
+                }
+                Err(error) => {
+                    attempts += 1;
+                    if attempts == ATTEMPTS || !is_worth_repeating(&error, limit.min(RETRY_WITHIN), began) {
+                        return Err(error);
+                    }
+                    failure = error;
+                    has_listened_again = false;
+                    sleep(PAUSE).await;
+                }
             }
         }
-        Ok((turn, outcome?, true))
     }
 
-    /// A link that we found open may be that of a command which has just exited. This waits to see whether it falls.
-    async fn outlasts_its_maker(&self, live: &Live) -> bool {
-        while live.borrowed && live.made.elapsed() < SETTLE {
-            sleep(CHECK_EVERY).await;
-            if !self.is_up(live).await {
-                return false;
+    /// Waits until no other process has the peripheral. It gives up early enough within `limit` to say which has.
+    async fn claim(&self, address: Address, limit: Duration) -> Result<Arc<dyn Claim>, Error> {
+        let end = Instant::now() + CLAIM_TIMEOUT.min(limit / 4 * 3);
+        let mut has_waited = false;
+        loop {
+            let radio = self.radio.clone();
+            match self.bounded(REQUEST, "connecting", async move { radio.claim(address).await }).await {
+                Err(Error::InUse(_)) if Instant::now() < end => has_waited = true,
+                Ok(claim) if has_waited => {
+                    // We could not hear it while the other process was connected.
+                    self.nearby().set_reachable(address, Some(Time::now()));
+                    return Ok(claim);
+                }
+                outcome => return outcome,
             }
+            sleep(CLAIM_EVERY).await;
         }
-        true
     }
 
     fn queue(&self, address: Address) -> Arc<Queue> {
@@ -168,33 +178,30 @@ impl Central {
         self.bounded(REQUEST, "checking the link", async move { radio.is_connected(address).await }).await == Ok(true)
     }
 
-    async fn dial(self: Arc<Self>, address: Address, mut turn: Turn) -> (Turn, Result<Arc<Live>, Error>) {
-        let permit = self.room().await;
-        let borrowed = self.is_connected(address).await;
+    /// Makes one attempt. A link that it makes gets a task that closes it in the end.
+    async fn dial(
+        self: Arc<Self>,
+        address: Address,
+        mut turn: Turn,
+        claim: Arc<dyn Claim>,
+    ) -> (Turn, Result<Arc<Live>, Error>) {
+        let slot = self.room().await;
         let notifications = broadcast::Sender::new(NOTIFICATIONS);
-        let link = match self.connect(address, &notifications).await {
+        let mut alone = Some(self.dialling.lock().await);
+        let attempt = self.attempt(address, notifications.clone(), &mut alone);
+        let stopping = || Err(Error::Unavailable("this program is stopping".into()));
+        let link = match self.closing.run_until_cancelled(attempt).await.unwrap_or_else(stopping) {
             Ok(link) => link,
             Err(error) => {
+                self.disconnect(address).await;
                 self.nearby().set_reachable(address, None);
                 return (turn, Err(error));
             }
         };
-        let live = Arc::new(Live {
-            address,
-            link,
-            made: Instant::now(),
-            borrowed,
-            used: Mutex::new(Instant::now()),
-            answered: Mutex::new(Instant::now()),
-            holds: watch::Sender::default(),
-            subscribers: Mutex::default(),
-            notifications,
-            retired: CancellationToken::new(),
-            closed: CancellationToken::new(),
-        });
+        let live = Arc::new(Live::new(address, link, notifications));
         *turn = Some(live.clone());
         let queue = OwnedMutexGuard::mutex(&turn).clone();
-        self.keepers.spawn(self.clone().keep(live.clone(), queue, permit));
+        self.keepers.spawn(self.clone().keep(live.clone(), queue, claim, slot));
         (turn, Ok(live))
     }
 
@@ -207,30 +214,6 @@ impl Central {
         }
     }
 
-    async fn connect(
-        &self,
-        address: Address,
-        notify: &broadcast::Sender<Notification>,
-    ) -> Result<Arc<dyn Link>, Error> {
-        let mut attempts = 0;
-        loop {
-            attempts += 1;
-            let mut alone = Some(self.dialling.lock().await);
-            let attempt = self.attempt(address, notify.clone(), &mut alone);
-            let error = match self.closing.run_until_cancelled(attempt).await {
-                Some(Ok(link)) => return Ok(link),
-                Some(Err(error)) => error,
-                None => Error::Unavailable("this program is stopping".into()),
-            };
-            self.disconnect(address).await;
-            drop(alone);
-            if attempts == ATTEMPTS || !matches!(error, Error::Failed(_) | Error::Lost) {
-                return Err(error);
-            }
-            sleep(PAUSE).await;
-        }
-    }
-
     /// A slow attempt gives way by stages: first the scan goes on, then, once there is a link, the next attempt.
     async fn attempt(
         &self,
@@ -238,7 +221,8 @@ impl Central {
         notify: broadcast::Sender<Notification>,
         alone: &mut Option<MutexGuard<'_, ()>>,
     ) -> Result<Arc<dyn Link>, Error> {
-        let (quiet, radio) = (self.hush().await, self.radio.clone());
+        let quiet = self.hush().await;
+        let radio = self.radio.clone();
         let give_way = async {
             sleep(QUIET).await;
             drop(quiet);
@@ -248,52 +232,21 @@ impl Central {
             *alone = None;
         };
         let unanswered = async {
-            if timeout(RING, give_way).await.is_ok() {
+            if timeout(ACCEPT_TIMEOUT, give_way).await.is_ok() {
                 pending().await
             }
         };
         tokio::select! {
-            outcome = self.bounded(CONNECT, "connecting", async move { radio.connect(address, notify).await }) => outcome,
+            outcome = self.bounded(CONNECT_TIMEOUT, "connecting", async move { radio.connect(address, notify).await }) => outcome,
             () = unanswered => Err(Error::TimedOut("connecting")),
         }
     }
+}
 
-    async fn keep(self: Arc<Self>, live: Arc<Live>, queue: Arc<Queue>, _permit: OwnedSemaphorePermit) {
-        let mut holds = live.holds.subscribe();
-        let in_doubt = loop {
-            let patience = live.spare_in(IDLE).max(PAUSE);
-            let crowded = tokio::select! {
-                biased;
-                () = live.retired.cancelled() => break true,
-                () = self.closing.cancelled() => break false,
-                () = self.crowded.notified() => true,
-                _ = holds.changed() => false,
-                () = sleep(patience) => false,
-            };
-            if let Ok(_turn) = queue.try_lock()
-                && live.subscribers.lock().is_empty()
-                && (crowded || live.spare_in(IDLE).is_zero())
-            {
-                live.retired.cancel();
-                break false;
-            }
-        };
-        live.retired.cancel();
-        if in_doubt || !live.borrowed {
-            self.disconnect(live.address).await;
-        }
-        self.nearby().set_reachable(live.address, (!in_doubt).then(Instant::now));
-        live.closed.cancel();
-    }
-
-    async fn disconnect(&self, address: Address) {
-        let radio = self.radio.clone();
-        tokio::select! {
-            biased;
-            outcome = self.bounded(REQUEST, "disconnecting", async move { radio.disconnect(address).await }) => {
-                _ = outcome.inspect_err(|error| tracing::debug!("disconnecting from {address}: {error}"));
-            }
-            () = async { self.closing.cancelled().await; sleep(PARTING).await } => {}
-        }
+fn is_worth_repeating(error: &Error, limit: Duration, began: Instant) -> bool {
+    match error {
+        Error::Failed(_) | Error::Lost => true,
+        Error::TimedOut(_) => began.elapsed() + ACCEPT_TIMEOUT <= limit,
+        _ => false,
     }
 }

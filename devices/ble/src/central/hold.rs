@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::dial::Live;
+use super::keep::Live;
 
 /// The link stays until every hold on it is dropped, unless the adapter runs out of links.
 pub struct Hold(Arc<Live>);
@@ -49,13 +49,14 @@ impl Drop for Hold {
 }
 
 impl Live {
-    /// How much longer the link is to be kept, when an unheld one is kept for `idle` after its last use.
-    pub(super) fn spare_in(&self, idle: Duration) -> Duration {
-        let (holds, used) = (self.holds.borrow(), *self.used.lock());
-        match holds.released {
-            _ if holds.count > 0 => idle,
-            Some(released) if released >= used => Duration::ZERO,
-            _ => idle.saturating_sub(used.elapsed()),
-        }
+    pub(super) fn is_held(&self) -> bool {
+        self.holds.borrow().count > 0
+    }
+
+    /// Returns true if nobody holds the link, and it was released or has not been used for `idle`.
+    pub(super) fn is_idle(&self, idle: Duration) -> bool {
+        let used = *self.used.lock();
+        let was_released = self.holds.borrow().released.is_some_and(|released| released >= used);
+        !self.is_held() && (was_released || used.elapsed() >= idle)
     }
 }

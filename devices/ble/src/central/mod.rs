@@ -3,7 +3,9 @@
 
 mod connection;
 mod dial;
+mod hearing;
 mod hold;
+mod keep;
 mod nearby;
 mod scanner;
 mod subscription;
@@ -34,6 +36,7 @@ pub use subscription::Subscription;
 pub use terms::{Right, Sent, Terms};
 
 use crate::{
+    clock::Time,
     guard::Guard,
     radio::{Address, Error, Radio},
 };
@@ -55,6 +58,7 @@ pub struct Central {
     runtime: runtime::Handle,
     guard: Mutex<Arc<Guard>>,
     nearby: Mutex<Nearby>,
+    hearing: Mutex<hearing::Hearing>,
     status: watch::Sender<Status>,
     heard: watch::Sender<()>,
     /// Someone is waiting, so the scanner should not wait to try again.
@@ -62,7 +66,7 @@ pub struct Central {
     /// Held by the scanner while it scans, and asked for through `hushed`.
     air: tokio::sync::Mutex<()>,
     hushed: Notify,
-    queues: Mutex<HashMap<Address, Weak<dial::Queue>>>,
+    queues: Mutex<HashMap<Address, Weak<keep::Queue>>>,
     dialling: tokio::sync::Mutex<()>,
     links: Arc<Semaphore>,
     /// Every link is taken, so idle ones should close early.
@@ -80,6 +84,7 @@ impl Central {
             runtime,
             guard: Mutex::new(Arc::new(guard)),
             nearby: Mutex::default(),
+            hearing: Mutex::new(hearing::Hearing::new(Time::now())),
             status: watch::Sender::new(Status::Starting),
             heard: watch::Sender::new(()),
             wanted: Notify::new(),

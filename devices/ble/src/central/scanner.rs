@@ -8,19 +8,24 @@ use tokio::{
 };
 
 use super::{Central, REQUEST, SEARCH};
-use crate::radio::{Error, Sighting};
+use crate::{
+    clock::Time,
+    radio::{Error, Report},
+};
 
 /// Most peripherals advertise within this.
 const NAMESAKES: Duration = Duration::from_millis(1200);
 /// The first and the longest pause between attempts to open an adapter.
 const RETRY: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(30)];
-/// The first and the longest silence after which the scan is restarted. A scan can die without a word, as when
-/// bluetoothd is killed; but the air may really be empty, so each fruitless restart doubles the wait.
-const SILENCE: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(120)];
+/// The first and the longest silence after which the scan is restarted. A scan can die without a word, but the air
+/// may really be empty, so each fruitless restart doubles the wait. Linux reports an unchanging packet every 10 s.
+const SILENCE: [Duration; 2] = [Duration::from_secs(15), Duration::from_secs(120)];
 /// While someone waits for a peripheral, a scan this old is restarted. A controller reports an advertisement that does
 /// not change only once in each scan.
 const STALE: Duration = Duration::from_secs(3);
 const BRIEFEST: Duration = Duration::from_millis(250);
+/// A gap is reported this often while it lasts, so that each wait within it learns of it.
+const TICK: Duration = Duration::from_secs(1);
 const CHECK_EVERY: Duration = Duration::from_secs(5);
 /// Waiters look no more often than this, however busy the air is.
 const LOOK_EVERY: Duration = Duration::from_millis(10);
@@ -33,6 +38,20 @@ pub enum Status {
     Down(Error),
 }
 
+/// Why a scan is stopped.
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    /// Nothing has been heard for a long time.
+    Silent,
+    /// Someone waits for a peripheral that the controller may be hiding.
+    Stale,
+    /// A link is to be made.
+    Paused,
+    Failed,
+}
+
+type Listener<'a> = &'a (dyn Fn(Report) + Sync);
+
 impl Status {
     pub fn since(&self) -> Option<Instant> {
         match self {
@@ -43,41 +62,30 @@ impl Status {
 }
 
 impl Central {
-    /// Scans until [`Central::close`]. `listener` gets each sighting, put together with those before it, and whether
-    /// it has new data.
-    pub async fn scan(&self, mut listener: impl FnMut(&Sighting, bool)) {
-        let (mut retry, mut silence) = (RETRY[0], SILENCE[0]);
-        let forever = async {
+    /// Scans until [`Central::close`]. `listener` gets each packet, put together from its parts, and each gap.
+    pub async fn scan(&self, listener: impl Fn(Report) + Sync) {
+        let report_gaps = async {
             loop {
-                let (air, radio) = (self.air.lock().await, self.radio.clone());
-                match self.bounded(SEARCH, "opening the adapter", async move { radio.start_scan().await }).await {
-                    Ok(mut sightings) => {
-                        // What is there at once belongs in the first list of devices.
-                        for _ in 0..sightings.len() {
-                            sightings.try_recv().into_iter().for_each(|sighting| self.hear(sighting, &mut listener));
-                        }
-                        let began = Instant::now();
-                        let since = self.status.borrow().since();
-                        self.report(Status::Scanning(since.unwrap_or(began)));
-                        let heard = self.listen(sightings, silence, &mut listener).await;
-                        (retry, silence) = (RETRY[0], if heard { SILENCE[0] } else { SILENCE[1].min(silence * 2) });
-                        self.stop_scan().await;
-                        drop(air);
-                        // A scan that ends as soon as it starts must not spin.
-                        sleep(BRIEFEST.saturating_sub(began.elapsed())).await;
-                    }
-                    Err(error) => {
-                        self.report(Status::Down(error));
-                        // The system may have started it after all, and would refuse the next as "in progress".
-                        self.stop_scan().await;
-                        drop(air);
-                        _ = timeout(retry, self.wanted.notified()).await;
-                        retry = RETRY[1].min(retry * 2);
-                    }
-                }
+                sleep(TICK).await;
+                self.report_gap(&listener);
             }
         };
-        self.closing.run_until_cancelled(forever).await;
+        tokio::select! {
+            biased;
+            () = self.closing.cancelled() => {}
+            () = report_gaps => {}
+            () = self.keep_scanning(&listener) => {}
+        }
+    }
+
+    /// Returns the time to give a notification that has just arrived.
+    pub fn heard_at(&self) -> Time {
+        self.hearing.lock().heard_at(Time::now())
+    }
+
+    /// Returns true if advertisements may have been lost since then.
+    pub fn has_gap_since(&self, since: Time) -> bool {
+        self.hearing.lock().has_gap_since(since, Time::now())
     }
 
     pub fn status(&self) -> watch::Receiver<Status> {
@@ -154,41 +162,140 @@ impl Central {
         timeout(REQUEST, self.air.lock()).await.ok()
     }
 
-    /// Returns when the scan needs restarting, and says whether it heard anything.
+    async fn keep_scanning(&self, listener: Listener<'_>) {
+        let mut retry = RETRY[0];
+        let mut silence = SILENCE[0];
+        let mut was_silent = false;
+        let mut air = self.air.lock().await;
+        loop {
+            let radio = self.radio.clone();
+            let started = self.bounded(SEARCH, "opening the adapter", async move { radio.start_scan().await }).await;
+            let mut reports = match started {
+                Ok(reports) => reports,
+                Err(error) => {
+                    self.hearing.lock().stop();
+                    self.set_status(Status::Down(error));
+                    // The system may have started it after all, and would refuse the next as "in progress".
+                    self.stop_scan().await;
+                    drop(air);
+                    _ = timeout(retry, self.wanted.notified()).await;
+                    retry = RETRY[1].min(retry * 2);
+                    air = self.air.lock().await;
+                    continue;
+                }
+            };
+            retry = RETRY[0];
+            self.hearing.lock().resume(Time::now());
+            self.report_gap(listener);
+            // What is there at once belongs in the first list of devices.
+            let mut has_heard = false;
+            for _ in 0..reports.len() {
+                if let Ok(report) = reports.try_recv() {
+                    has_heard |= self.hear(report, listener);
+                }
+            }
+            let began = Instant::now();
+            let since = self.status.borrow().since();
+            self.set_status(Status::Scanning(since.unwrap_or(began)));
+
+            let ending = self.listen(&mut reports, silence, was_silent, &mut has_heard, listener).await;
+            was_silent = ending == Ending::Silent;
+            silence = if has_heard { SILENCE[0] } else { SILENCE[1].min(silence * 2) };
+            match ending {
+                Ending::Silent | Ending::Stale => self.hearing.lock().restart(Time::now()),
+                Ending::Paused | Ending::Failed => self.hearing.lock().stop(),
+            }
+            self.report_gap(listener);
+            let make_way = async {
+                self.stop_scan().await;
+                drop(air);
+                // A scan that ends as soon as it starts must not spin.
+                sleep(BRIEFEST.saturating_sub(began.elapsed())).await;
+                self.air.lock().await
+            };
+            air = self.listening_meanwhile(make_way, reports, listener).await;
+        }
+    }
+
+    /// Returns when the scan has to stop. `was_silent` says that the one before it heard nothing in the end.
     async fn listen(
         &self,
-        mut sightings: mpsc::Receiver<Sighting>,
+        reports: &mut mpsc::Receiver<Report>,
         silence: Duration,
-        listener: &mut impl FnMut(&Sighting, bool),
-    ) -> bool {
+        mut was_silent: bool,
+        has_heard: &mut bool,
+        listener: Listener<'_>,
+    ) -> Ending {
         let began = Instant::now();
-        let (mut last, mut heard) = (began, false);
+        let mut last_heard = began;
         let mut gone = std::pin::pin!(self.adapter_gone());
-        let mut ticks = tokio::time::interval(RETRY[0]);
+        let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         loop {
-            tokio::select! {
-                sighting = sightings.recv() => {
-                    let Some(sighting) = sighting else { return heard };
-                    (last, heard) = (Instant::now(), true);
-                    self.hear(sighting, listener);
+            // If a restart ends a silence at once, it was the scan that had died, and not the air.
+            if was_silent && *has_heard {
+                was_silent = false;
+                if began.elapsed() < STALE {
+                    self.hear(Report::Gap, listener);
                 }
-                _ = ticks.tick() => if last.elapsed() >= silence { return heard },
-                () = self.wanted.notified() => if began.elapsed() >= STALE { return heard },
-                () = self.hushed.notified() => return heard,
-                () = &mut gone => return heard,
+            }
+            tokio::select! {
+                report = reports.recv() => {
+                    let Some(report) = report else { return Ending::Failed };
+                    if self.hear(report, listener) {
+                        last_heard = Instant::now();
+                        *has_heard = true;
+                    }
+                }
+                _ = ticks.tick() => if last_heard.elapsed() >= silence { return Ending::Silent },
+                () = self.wanted.notified() => if began.elapsed() >= STALE { return Ending::Stale },
+                () = self.hushed.notified() => return Ending::Paused,
+                () = &mut gone => return Ending::Failed,
             }
         }
     }
 
-    fn hear(&self, sighting: Sighting, listener: &mut impl FnMut(&Sighting, bool)) {
-        let (whole, news) = {
-            let mut nearby = self.nearby.lock();
-            let (whole, news) = nearby.hear(sighting, Instant::now());
-            (whole.clone(), news)
+    /// A stopped scan still has a backlog, and goes on hearing if another program scans.
+    async fn listening_meanwhile<T>(
+        &self,
+        work: impl Future<Output = T>,
+        mut reports: mpsc::Receiver<Report>,
+        listener: Listener<'_>,
+    ) -> T {
+        let mut work = std::pin::pin!(work);
+        loop {
+            tokio::select! {
+                Some(report) = reports.recv() => {
+                    self.hear(report, listener);
+                }
+                done = &mut work => return done,
+            }
+        }
+    }
+
+    /// Returns true if the report is of a packet.
+    fn hear(&self, report: Report, listener: Listener<'_>) -> bool {
+        let Report::Sighting(mut sighting) = report else {
+            self.hearing.lock().note_gap();
+            self.report_gap(listener);
+            return false;
         };
-        listener(&whole, news);
+        let arrived = sighting.at;
+        sighting.at = arrived.map(|at| self.hearing.lock().heard_at(at));
+        if sighting.at != arrived {
+            self.report_gap(listener);
+        }
+        let packet = self.nearby.lock().hear(sighting, Time::now());
+        listener(Report::Sighting(packet));
         self.heard.send_replace(());
+        arrived.is_some()
+    }
+
+    fn report_gap(&self, listener: Listener<'_>) {
+        let has_gap = self.hearing.lock().take_gap(Time::now());
+        if has_gap {
+            listener(Report::Gap);
+        }
     }
 
     async fn adapter_gone(&self) {
@@ -207,7 +314,7 @@ impl Central {
     }
 
     /// Wakes those who wait for an attempt's outcome, but logs only a change.
-    fn report(&self, status: Status) {
+    fn set_status(&self, status: Status) {
         if self.status.send_replace(status.clone()) != status {
             match status {
                 Status::Down(error) => tracing::debug!("{error}"),

@@ -10,7 +10,7 @@ use tokio::{
 
 use super::{
     CHECK_EVERY, Central, Connection, Terms,
-    dial::{Live, Queue},
+    keep::{Live, Queue},
 };
 use crate::radio::{Error, Handle, Link, Notification};
 

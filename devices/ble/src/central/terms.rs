@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use bmahs_device::Context;
+use bmahs_device::{Context, LastCheck};
 use tokio::time::{Instant, timeout_at};
 
 use super::REQUEST;
@@ -36,9 +36,13 @@ pub enum Right {
     WriteRaw,
 }
 
-/// Whether a write was, or may have been, carried out. It can be asked after the work has been given up.
+/// Whether a call's write was, or may have been, carried out, and whether the next one may be sent. It can be asked
+/// after the work has been given up.
 #[derive(Clone, Default)]
-pub struct Sent(Arc<AtomicBool>);
+pub struct Sent {
+    is_set: Arc<AtomicBool>,
+    last_check: LastCheck,
+}
 
 impl Terms {
     pub fn new(right: Right, sent: &Sent) -> Self {
@@ -51,8 +55,12 @@ impl Terms {
 }
 
 impl Sent {
+    pub fn new(context: &Context) -> Self {
+        Self { is_set: Arc::default(), last_check: context.last_check.clone() }
+    }
+
     pub fn is_set(&self) -> bool {
-        self.0.load(Ordering::Relaxed)
+        self.is_set.load(Ordering::Relaxed)
     }
 
     /// Gives `work` up at `deadline` or when the call is cancelled, with an error that says whether it wrote.
@@ -69,7 +77,16 @@ impl Sent {
         }
     }
 
+    /// Makes the gateway's last check. A call that is stopped between two writes has been carried out in part.
+    pub(super) fn check_next(&self) -> Result<(), Error> {
+        match self.last_check.check() {
+            Ok(()) => Ok(()),
+            Err(_) if self.is_set() => Err(Error::OutcomeUnknown(Box::new(Error::Interrupted))),
+            Err(refusal) => Err(Error::Stopped(Box::new(refusal))),
+        }
+    }
+
     pub(super) fn replace(&self, is_set: bool) -> bool {
-        self.0.swap(is_set, Ordering::Relaxed)
+        self.is_set.swap(is_set, Ordering::Relaxed)
     }
 }

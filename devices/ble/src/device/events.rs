@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::{
     Peripheral,
-    state::{Route, Update},
+    state::{NEWS_LASTS, Route, Update},
 };
 use crate::{
     radio::Error,
@@ -28,6 +28,13 @@ struct Tuned<'a>(&'a Peripheral, &'a AtomicBool);
 
 impl Peripheral {
     pub(super) fn publish(&self, update: &Update) {
+        if update.is_old {
+            // It came too late to pass for an event, so whoever waits has missed it.
+            if update.changed {
+                self.report_gap();
+            }
+            return;
+        }
         if !update.fields.is_empty() {
             _ = self.updates.send(update.clone());
         }
@@ -36,11 +43,22 @@ impl Peripheral {
         }
     }
 
-    /// Reports the presses that it knows of. Those of a newcomer came before anyone could hear it.
+    /// Reports the presses that have just happened. Those of a newcomer came before anyone could hear it.
     pub fn publish_events(&self) {
         let show = |(name, fact): (&str, &Fact)| (name.to_owned(), fact.show(Sort::Event));
-        let happened: Fields = self.state.lock().record.facts.of(Sort::Event).map(show).collect();
+        let is_new = |(_, fact): &(&str, &Fact)| fact.at.elapsed() < NEWS_LASTS;
+        let happened: Fields = self.state.lock().record.facts.of(Sort::Event).filter(is_new).map(show).collect();
         events(fields! { "events": happened }).into_iter().for_each(|event| self.notifier.send(event));
+    }
+
+    /// Tells those who wait for its events of a gap in the scan, unless it says all that it has to over a link.
+    pub fn report_gap_in_scan(&self) {
+        let state = self.state.lock();
+        let may_broadcast = state.route() == Route::Advertisements || state.live || state.record.heard.is_none();
+        drop(state);
+        if may_broadcast {
+            self.report_gap();
+        }
     }
 
     /// Runs while someone waits for its events.
@@ -52,11 +70,7 @@ impl Peripheral {
         let report_gaps = async {
             sleep(RETUNE).await;
             loop {
-                let is_deaf = match self.route() {
-                    Route::Link => !is_tuned.load(Ordering::Relaxed),
-                    Route::Advertisements => self.central.fault().is_some(),
-                };
-                if is_deaf {
+                if self.route() == Route::Link && !is_tuned.load(Ordering::Relaxed) {
                     self.report_gap();
                 }
                 sleep(GAP_EVERY).await;
@@ -80,8 +94,9 @@ impl Peripheral {
                         if count > 0 {
                             self.notifier.send(Event::new(Event::MISSED, fields! { "count": count }));
                         }
-                        let channel = channels.iter().find(|channel| channel.handle == notification.handle);
-                        _ = channel.map(|channel| self.take(channel, &notification.value));
+                        if let Some(channel) = channels.iter().find(|channel| channel.handle == notification.handle) {
+                            _ = self.take(channel, &notification.value, self.central.heard_at());
+                        }
                     }
                 }
                 Err(Error::Unexpected(_)) => return,

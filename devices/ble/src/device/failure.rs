@@ -12,12 +12,13 @@ impl From<Error> for Failure {
             Error::Unavailable(_) | Error::NotHeard | Error::Lost | Error::TimedOut(_) | Error::Failed(_) => {
                 Code::Offline
             }
+            Error::InUse(_) => Code::Busy,
             Error::Unsupported(_) | Error::Unfit(_) => Code::BadArg,
             Error::NeedsPairing | Error::Withheld | Error::PairingRefused(_) => Code::from_name("needs-pairing"),
             Error::Refused(_) | Error::Unexpected(_) | Error::NoSuchAttribute(_) => Code::from_name("device-error"),
-            Error::Replayed(failure) => return *failure,
+            Error::Replayed(failure) | Error::Stopped(failure) => return *failure,
             Error::Denied(_) => Code::Denied,
-            Error::OutcomeUnknown(_) => Code::OutcomeUnknown,
+            Error::OutcomeUnknown(_) | Error::Interrupted => Code::OutcomeUnknown,
         };
         Self::new(code, sentence(error))
     }

@@ -134,17 +134,17 @@ impl Peripheral {
         result
     }
 
-    pub fn hear(&self, sighting: &Sighting, news: bool) {
-        let update = self.with_state(|state| state.hear(sighting, news, &self.shared.profiles(), Time::now()));
+    pub fn hear(&self, sighting: &Sighting) {
+        let update = self.with_state(|state| state.hear(sighting, &self.shared.profiles(), Time::now()));
         self.publish(&update);
     }
 
-    /// Looks at an earlier sighting for a profile that it now matches. A `recent` one is decoded again, if that or
-    /// anything else has `changed` how.
-    pub fn reconsider(&self, sighting: &Sighting, recent: bool, changed: bool) {
+    /// Looks at an earlier sighting for a profile that it now matches. If that or anything else has `changed` how
+    /// it decodes, it is decoded again, since the system may not report it twice.
+    pub fn reconsider(&self, sighting: &Sighting, changed: bool) {
         let matched = self.with_state(|state| state.reconsider(&sighting.advertisement, &self.shared.profiles()));
-        if recent && (changed || matched) {
-            self.hear(sighting, true);
+        if changed || matched {
+            self.hear(sighting);
         }
     }
 
@@ -161,6 +161,10 @@ impl Peripheral {
     async fn survey_link(&self, connection: &mut Connection) -> Result<(), Error> {
         if *self.surveyed.lock() != Some(connection.linked_at()) {
             let points = survey::survey(connection).await?;
+            let known = self.state.lock().record.description.points.clone().unwrap_or_default();
+            if survey::is_incomplete(connection.table(), &known) {
+                return Err(Error::Lost);
+            }
             let services = connection.table().services.iter().map(|service| service.uuid);
             self.with_state(|state| state.learn_table(services, points, &self.shared.profiles()));
             *self.surveyed.lock() = Some(connection.linked_at());
@@ -181,8 +185,8 @@ impl Peripheral {
         sources.chain(points).map(locate).collect()
     }
 
-    /// Decodes a value, and remembers what it says.
-    fn take(&self, channel: &Channel, value: &[u8]) -> Result<Update, Error> {
+    /// Decodes a value that was heard `at`, and remembers what it says.
+    fn take(&self, channel: &Channel, value: &[u8], at: Time) -> Result<Update, Error> {
         let decoded = match &channel.layout {
             Layout::Profile(fields) => Decoded::from_fields(fields, value),
             Layout::Point(point) => point.decode(value),
@@ -190,11 +194,15 @@ impl Peripheral {
         let decoded = decoded.map_err(|error| {
             Error::Unexpected(format!("{} gave a value that cannot be used: {error}", channel.selector))
         })?;
-        Ok(self.learn(channel.sort(), decoded))
+        Ok(self.learn_at(channel.sort(), decoded, at))
     }
 
     fn learn(&self, sort: Sort, decoded: Decoded) -> Update {
-        let update = self.with_state(|state| state.learn(sort, decoded, Time::now()));
+        self.learn_at(sort, decoded, Time::now())
+    }
+
+    fn learn_at(&self, sort: Sort, decoded: Decoded, at: Time) -> Update {
+        let update = self.with_state(|state| state.learn(sort, decoded, at, Time::now()));
         self.publish(&update);
         update
     }
@@ -232,7 +240,7 @@ impl Device for Peripheral {
 
     async fn call(&self, call: Call, context: Context) -> Outcome {
         self.state.lock().settle();
-        let sent = Sent::default();
+        let sent = Sent::new(&context);
         sent.within(context.deadline - MARGIN, &context, self.perform(&call, &context, &sent)).await?
     }
 

@@ -7,7 +7,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Channel, Peripheral, state::Route};
 use crate::{
-    central::{Connection, Terms},
+    central::{Connection, SEARCH, Terms},
     clock::Time,
     radio::{Error, Handle, Selector},
     record::{Sort, seconds},
@@ -63,7 +63,12 @@ impl Peripheral {
             {
                 tracing::info!("reading {} at its interval: {}", self.address.device_id(), failure.message);
             }
-            tokio::time::sleep(every - age.unwrap_or_default()).await;
+            // Processes that wait for the same reading to fall due must not all come for the peripheral at once.
+            let wait = match age {
+                Some(age) => every - age + every.mul_f64(fastrand::f64() / 10.0),
+                None => every,
+            };
+            tokio::time::sleep(wait).await;
         }
     }
 
@@ -71,14 +76,27 @@ impl Peripheral {
     pub(super) async fn await_first_sighting(&self) -> Result<(), Failure> {
         let known = || {
             let state = self.state.lock();
-            (state.record.heard.is_some() || state.profile.is_some()).then_some(())
+            (state.record.heard.is_some() || state.is_recognised()).then_some(())
         };
-        self.central.listen_until(SHORT_WAIT, known).await.map_err(|error| match error {
+        self.central.listen_until(SEARCH, known).await.map_err(|error| match error {
             Error::NotHeard => {
                 Failure::new(Code::Offline, "This peripheral has not been heard yet. It may be asleep or out of range.")
             }
             error => Failure::from(error),
         })
+    }
+
+    /// The packet that shows what it is may not be the first. That comes early in a scan, or never.
+    pub async fn await_recognition(&self) -> Result<(), Failure> {
+        self.await_first_sighting().await?;
+        let since = self.central.status().borrow().since();
+        let left = since.map_or(Duration::ZERO, |since| SEARCH.saturating_sub(since.elapsed()));
+        let recognised = || {
+            let state = self.state.lock();
+            (state.is_recognised() || state.is_raw()).then_some(())
+        };
+        _ = self.central.listen_until(left, recognised).await;
+        Ok(())
     }
 
     /// Returns at once if memory has the best that there is, with a note if that is not good.
@@ -231,7 +249,7 @@ impl Peripheral {
     }
 
     fn count(&self, channel: &Channel, value: &[u8], progress: &mut Progress) {
-        match self.take(channel, value) {
+        match self.take(channel, value, Time::now()) {
             Ok(_) => progress.readings += 1,
             Err(error) => progress.problems.push((channel.name(), error)),
         }

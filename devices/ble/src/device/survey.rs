@@ -12,7 +12,7 @@ use crate::{
         gatt::{self, PresentationFormat, USER_DESCRIPTION},
         uuid16,
     },
-    radio::{Characteristic, Error, Handle, Properties, Selector, Table, brief_uuid},
+    radio::{Characteristic, Error, Handle, Properties, Selector, Service, Table, brief_uuid},
 };
 
 const DEVICE_INFORMATION: Uuid = uuid16(0x180a);
@@ -38,6 +38,13 @@ pub struct Point {
 pub async fn survey(connection: &mut Connection) -> Result<Vec<Point>, Error> {
     let labels = read_labels(connection).await?;
     Ok(points(connection.table(), &labels))
+}
+
+/// Returns true if a service has no characteristics while some that were `known` are missing. That is how Windows
+/// shows a discovery that failed, and it must not pass for new firmware.
+pub fn is_incomplete(table: &Table, known: &[Point]) -> bool {
+    let is_empty = |service: &Service| service.characteristics.is_empty() && !HOUSEKEEPING.contains(&service.uuid);
+    table.services.iter().any(is_empty) && known.iter().any(|point| table.find(&point.selector).is_err())
 }
 
 /// The descriptors that name a value or give its format, but only where the UUID is not enough: each costs a round trip.

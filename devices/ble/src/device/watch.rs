@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     central::{Connection, Subscription, Terms},
+    clock::Time,
     radio::Error,
     record::seconds,
 };
@@ -62,6 +63,7 @@ impl Peripheral {
         let mut updates = self.updates.subscribe();
         self.central.ready().await?;
         let mut collector = collector();
+        let began = Time::now();
         while !collector.is_full() {
             match timeout_at(collector.end, updates.recv()).await {
                 // A sensor sends each packet many times, but the first that comes is news to this caller.
@@ -72,6 +74,10 @@ impl Peripheral {
             }
         }
         collector.note = self.state.lock().problem.as_ref().map(|problem| format!("A packet was not used: {problem}."));
+        if self.central.has_gap_since(began) {
+            let gap = "The radio could not hear for part of the time; some updates may be missing.";
+            collector.note = Some(collector.note.map_or(gap.into(), |note| format!("{note} {gap}")));
+        }
         Ok(collector)
     }
 
@@ -83,7 +89,7 @@ impl Peripheral {
         {
             if let Ok(notification) = next {
                 let channel = channels.iter().find(|channel| channel.handle == notification.handle);
-                match channel.map(|channel| self.take(channel, &notification.value)) {
+                match channel.map(|channel| self.take(channel, &notification.value, self.central.heard_at())) {
                     Some(Ok(update)) => collector.push(update),
                     _ => collector.dropped += 1,
                 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use bmahs_device::{Listing, Roster};
-use bmahs_protocol::DeviceId;
+use bmahs_protocol::{DeviceId, fold};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -20,7 +20,7 @@ use crate::{
     clock::Time,
     decode::recognise,
     device::{Peripheral, Shared, State, standard_kind},
-    radio::{Address, Error, Sighting},
+    radio::{Address, Error, Report, Sighting},
     record::{LONG_GONE, Record},
     store::{SharedStore, Store},
 };
@@ -99,10 +99,22 @@ impl Fleet {
             .or_else(|| recognise(advertisement).map(|identity| identity.model.into()))
     }
 
+    /// Takes what the scan has to say.
+    pub fn take(&self, report: Report) {
+        match report {
+            Report::Sighting(sighting) => self.hear(&sighting),
+            Report::Gap => {
+                for member in self.members() {
+                    member.report_gap_in_scan();
+                }
+            }
+        }
+    }
+
     /// Runs for every advertisement, so a stranger's must cost next to nothing.
-    pub fn hear(&self, sighting: &Sighting, news: bool) {
+    fn hear(&self, sighting: &Sighting) {
         if let Some(member) = self.member(sighting.address) {
-            return member.hear(sighting, news);
+            return member.hear(sighting);
         }
         if self.recognise(sighting).is_none() {
             return;
@@ -111,10 +123,10 @@ impl Fleet {
         let sought = inner.sought.iter().any(|wanted| is_wanted(wanted, sighting.address, sighting.name()));
         let full = inner.unchosen >= self.limit;
         inner.turned_away |= full;
-        // Phones send beacons, from a new address every few minutes.
-        let passing = sighting.rotating
-            && (inner.transient >= MAX_TRANSIENT
-                || recognise(&sighting.advertisement).is_some_and(|it| it.kind == "beacon"));
+        // Phones send beacons, from a new address every few minutes. macOS does not say which addresses rotate.
+        let may_rotate = sighting.rotating || sighting.address.mac().is_none();
+        let passing = (sighting.rotating && inner.transient >= MAX_TRANSIENT)
+            || (may_rotate && recognise(&sighting.advertisement).is_some_and(|it| it.kind == "beacon"));
         if inner.forgotten.contains(&sighting.address) || (!sought && (full || passing)) {
             return;
         }
@@ -135,7 +147,7 @@ impl Fleet {
     fn newcomer(&self, sighting: &Sighting) -> Arc<Peripheral> {
         let peripheral = self.peripheral(Record::new(sighting.address));
         peripheral.with_state(|state| state.rotating = sighting.rotating);
-        peripheral.hear(sighting, true);
+        peripheral.hear(sighting);
         peripheral
     }
 
@@ -148,7 +160,9 @@ impl Fleet {
             sightings.find(|it| is_wanted(wanted, it.address, it.name()) && self.member(it.address).is_none()).cloned()
         };
         // It may have been turned away for lack of room.
-        stranger().inspect(|sighting| self.hear(sighting, true));
+        if let Some(sighting) = stranger() {
+            self.hear(&sighting);
+        }
 
         // Most unknown names are slips, or meant for the LAN. They wait only while the scan is young.
         let limit = match &*self.central.status().borrow() {
@@ -260,10 +274,9 @@ impl Member {
     }
 }
 
-/// The gateway's rule: the exact id, or the exact name but for case and outer spaces.
+/// The gateway's rule: the id, or the whole name.
 fn is_wanted(wanted: &str, address: Address, name: &str) -> bool {
-    let folded = |text: &'_ str| text.trim().to_lowercase();
-    wanted.parse() == Ok(address) || (!name.is_empty() && folded(wanted) == folded(name))
+    wanted.parse() == Ok(address) || (!name.is_empty() && fold(wanted) == fold(name))
 }
 
 /// An entry in `sought`, for as long as a caller waits.

@@ -1,6 +1,6 @@
 //! Following the operator's settings and the profile files while running.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use super::{Fleet, GONE, Member};
 use crate::{
@@ -9,9 +9,6 @@ use crate::{
     radio::Address,
     store::{Store, StoreError},
 };
-
-/// A packet as recent as this is decoded again, since the system may not report it twice.
-const JUST_HEARD: Duration = Duration::from_secs(10);
 
 impl Fleet {
     pub fn profiles(&self) -> Arc<Profiles> {
@@ -84,13 +81,12 @@ impl Fleet {
                 self.inner.lock().members.entry(member.address()).and_modify(|entry| *entry = Member::new(member));
             }
         }
-        let nearby: Vec<_> = self.central.nearby().iter().filter(|it| it.heard.elapsed() < GONE).cloned().collect();
+        let nearby: Vec<_> = self.central.nearby().iter().filter(|it| it.was_heard_within(GONE)).cloned().collect();
         for neighbour in nearby {
             let address = neighbour.sighting.address;
-            let recent = neighbour.heard.elapsed() < JUST_HEARD;
             match self.member(address) {
-                Some(member) => member.reconsider(&neighbour.sighting, recent, changed.contains(&address)),
-                None => self.hear(&neighbour.sighting, recent),
+                Some(member) => member.reconsider(&neighbour.sighting, changed.contains(&address)),
+                None => self.hear(&neighbour.sighting),
             }
         }
         for member in self.members() {

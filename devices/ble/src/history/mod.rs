@@ -105,6 +105,14 @@ impl Recorder {
         }
     }
 
+    /// Moves everything by as much as the clock has been moved, to the nearest period.
+    pub fn shift(&mut self, millis: i64) {
+        let seconds = floor(millis / 1000 + FINEST / 2, FINEST);
+        for track in &mut self.0 {
+            track.periods = track.periods.iter().map(|(start, summary)| (start + seconds, *summary)).collect();
+        }
+    }
+
     /// Takes back tracks that could not be saved.
     pub fn restore(&mut self, tracks: Vec<Track>) {
         std::mem::replace(self, Self(tracks)).add_to(&mut self.0);

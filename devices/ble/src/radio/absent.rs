@@ -3,7 +3,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::{broadcast, mpsc};
 
-use super::{Address, Error, Link, Notification, Radio, Sighting};
+use super::{Address, Error, Link, Notification, Radio, Report};
 
 /// No radio, for the reason given. The device `ble` is then still there, to say why and to keep its id.
 pub struct Absent(pub &'static str);
@@ -16,7 +16,7 @@ impl Absent {
 
 #[async_trait]
 impl Radio for Absent {
-    async fn start_scan(&self) -> Result<mpsc::Receiver<Sighting>, Error> {
+    async fn start_scan(&self) -> Result<mpsc::Receiver<Report>, Error> {
         self.refuse()
     }
 

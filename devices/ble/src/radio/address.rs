@@ -26,6 +26,11 @@ impl Address {
         }
     }
 
+    /// Of random addresses, only the static kind has both top bits set. The others are replaced every few minutes.
+    pub(super) fn is_private_if_random(&self) -> bool {
+        self.mac().is_some_and(|mac| mac[0] >> 6 != 0b11)
+    }
+
     pub fn mac(&self) -> Option<[u8; 6]> {
         match self {
             Self::Mac(bytes) => Some(*bytes),

@@ -65,6 +65,11 @@ impl Table {
         self.services.iter().flat_map(|service| &service.characteristics)
     }
 
+    /// Every peripheral has some service, so a table without any is what a failed discovery left.
+    pub(super) fn check_not_empty(&self) -> Result<(), Error> {
+        if self.services.is_empty() { Err(Error::Lost) } else { Ok(()) }
+    }
+
     /// The one characteristic that is meant. A selector that fits several is refused, never guessed at.
     pub fn find(&self, selector: &Selector) -> Result<&Characteristic, Error> {
         let fitting: Vec<_> = self.characteristics().filter(|candidate| selector.fits(candidate)).collect();

@@ -14,8 +14,8 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Address, Error, Handle, Link, Notification, Radio, Sighting, Table};
-use crate::{adapter::Problem, evidence::Recording};
+use super::{Address, Error, Handle, Link, Notification, Radio, Report, Sighting, Table};
+use crate::{adapter::Problem, clock::Time, evidence::Recording};
 
 const ADVERTISE_EVERY: Duration = Duration::from_secs(1);
 /// A file gives notifications faster than any radio, so no more than this are sent ahead of their readers.
@@ -51,13 +51,15 @@ impl Radio for Replay {
         "replay"
     }
 
-    async fn start_scan(&self) -> Result<mpsc::Receiver<Sighting>, Error> {
-        let (sighting, (sender, receiver)) = (self.recording.capture.device.sighting(), mpsc::channel(1));
-        _ = sender.try_send(sighting.clone());
+    async fn start_scan(&self) -> Result<mpsc::Receiver<Report>, Error> {
+        let sighting = self.recording.capture.device.sighting();
+        let heard_now = move || Report::Sighting(Sighting { at: Some(Time::now()), ..sighting.clone() });
+        let (sender, receiver) = mpsc::channel(1);
+        _ = sender.try_send(heard_now());
         let advertise = async move {
             loop {
                 sleep(ADVERTISE_EVERY).await;
-                _ = sender.try_send(sighting.clone());
+                _ = sender.try_send(heard_now());
             }
         };
         *self.advertiser.lock() = Some(AbortOnDropHandle::new(tokio::spawn(advertise)));

@@ -183,13 +183,14 @@ async fn a_listener_is_told_for_as_long_as_there_is_no_link_or_no_radio() {
         })
     };
     let listeners = hosts.each_ref().map(|host| host.listen());
+    assert_eq!(gaps_within(1).await, [false, true], "the scan pauses for the link");
     assert_eq!(gaps_within(10).await, [false, false]);
     bench.with(1, |it| {
         it.fault = Some(Fault::Away);
         it.drop_link();
     });
     for _ in 0..5 {
-        assert_eq!(gaps_within(2).await, [true, false]);
+        assert!(gaps_within(2).await[0]);
     }
     bench.sim.set_adapter(Adapter::Off);
     assert_eq!(gaps_within(10).await, [true, true]);
@@ -214,4 +215,30 @@ async fn notifications_of_one_value_do_not_make_the_others_pass_for_new() {
     let _listener = bench.host(&id(1)).listen();
     pass(100).await;
     assert_eq!([read(3600).await, read(60).await], [1.0, 2.0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_link_that_falls_during_discovery_or_times_out_is_tried_again() {
+    let bench = Bench::new([station(1), station(2)], Settings::default()).await;
+    bench.with(1, |it| it.fault = Some(Fault::DropNextRequest));
+    bench.read(1).await.unwrap();
+    assert_eq!(bench.with(1, |it| it.links), 2);
+
+    bench.with(2, |it| it.fault = Some(Fault::Away));
+    let (read, ()) = tokio::join!(bench.read(2), async {
+        pass(5).await;
+        bench.with(2, |it| it.fault = None);
+    });
+    read.unwrap();
+}
+
+/// That is how Windows shows a service that it could not open.
+#[tokio::test(start_paused = true)]
+async fn a_service_that_has_lost_its_characteristics_is_no_new_firmware() {
+    let bench = Bench::new([station(1)], Settings::default()).await;
+    bench.read(1).await.unwrap();
+    let before = bench.host(&id(1)).hello();
+    bench.sim.add(Peripheral::new(address(1), "Station 1").advertised_service(uuid16(0x181a)));
+    assert_eq!(bench.read(1).await.unwrap_err().code.name(), "offline");
+    assert_eq!(bench.host(&id(1)).hello(), before);
 }

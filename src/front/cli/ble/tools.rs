@@ -2,7 +2,7 @@
 
 use std::{io, process::ExitCode};
 
-use bmahs_ble::{Settings, adapter::decode_lines, radio::System};
+use bmahs_ble::{Settings, adapter::decode_lines};
 use bmahs_protocol::fields;
 use serde_json::Value;
 
@@ -32,6 +32,7 @@ pub enum Command {
     /// Speak MCP on standard input and output, with Bluetooth alone and no LAN
     Mcp,
     /// Open Bluetooth and exit, which shows whether macOS permits it
+    #[cfg(target_os = "macos")]
     #[command(hide = true)]
     Touch,
 }
@@ -56,8 +57,9 @@ impl Command {
                 Err("For MCP in front of a shared gateway there is `bmahs-mcp connect URL`.".into())
             }
             Self::Mcp => serve(front.setup).await,
+            #[cfg(target_os = "macos")]
             Self::Touch => {
-                System::touch().await;
+                bmahs_ble::radio::System::touch().await;
                 Ok(ExitCode::SUCCESS)
             }
         }

@@ -70,6 +70,7 @@ impl Caller for Local {
         if self.session.gateway.config.discovery {
             std::future::pending().await
         }
+        self.session.gateway.all_found().await;
     }
 
     async fn devices(&self, kinds: &str) -> Result<Vec<Fields>, Failure> {

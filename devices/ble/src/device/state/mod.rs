@@ -1,4 +1,4 @@
-//! What one peripheral has told us. No radio and no clock.
+//! What one peripheral has told us. It uses no radio, and is told the time.
 
 mod decode;
 mod profile;
@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::Point;
 use crate::{
     PeripheralSettings,
-    clock::Time,
+    clock::{self, Time},
     decode::{DecodeError, Decoded, Identity, Sensor, gatt},
     history::Recorder,
     profile::{Profile, Profiles},
@@ -19,6 +19,8 @@ use crate::{
     record::{Choice, Fact, Record, Sort},
 };
 
+/// What was heard longer ago than this is kept with its age, but is no event.
+pub const NEWS_LASTS: Duration = Duration::from_secs(10);
 /// Heard for this long, a peripheral is taken to live here.
 const SETTLES_AFTER: Duration = Duration::from_secs(600);
 /// Numbers drift all the time, and would crowd every other event out.
@@ -54,6 +56,8 @@ pub struct State {
     identified: bool,
     announced: Option<Time>,
     drifted: bool,
+    /// The date of the start of the process, by which the unsaved history was dated.
+    start_date_millis: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,6 +78,8 @@ pub struct Update {
     pub changed: bool,
     /// Worth an event to the gateway.
     pub notable: bool,
+    /// It was heard too long ago to be passed on as something that is happening.
+    pub is_old: bool,
 }
 
 /// Where readings come from.
@@ -102,41 +108,46 @@ impl State {
             identified: false,
             announced: None,
             drifted: false,
+            start_date_millis: clock::start_date_millis(),
         };
         state.rematch(profiles);
         Self { unsaved: Unsaved::Nothing, ..state }
     }
 
-    pub fn hear(&mut self, sighting: &Sighting, news: bool, profiles: &Profiles, now: Time) -> Update {
+    pub fn hear(&mut self, sighting: &Sighting, profiles: &Profiles, now: Time) -> Update {
         let advertisement = &sighting.advertisement;
-        let first = *self.first_heard.get_or_insert(now);
-        self.record.description.settled |= first.age(now) >= SETTLES_AFTER;
-        self.record.heard = Some(now);
-        self.unsaved = self.unsaved.max(Unsaved::Numbers);
         self.learn_name(advertisement.local_name.as_deref(), now);
         self.learn_services(advertisement.service_uuids.iter().copied());
         self.choose_profile(advertisement, profiles);
-        if !news {
+        let Some(at) = sighting.at else { return Update::default() };
+        let first = *self.first_heard.get_or_insert(at);
+        self.record.description.settled |= first.age(at) >= SETTLES_AFTER;
+        self.note_heard(at, now);
+        if !sighting.has_data() {
             return Update::default();
         }
-        let decoded = self.decode(advertisement, now);
-        self.learn(Sort::Reading, decoded, now)
+        let decoded = self.decode(advertisement, at);
+        self.learn(Sort::Reading, decoded, at, now)
     }
 
-    /// `sort` is that of the readings; events are always events.
-    pub fn learn(&mut self, sort: Sort, decoded: Decoded, now: Time) -> Update {
-        let readings = decoded.readings.into_iter().map(|reading| {
-            (sort, reading.name, Fact { value: reading.value, unit: reading.unit.map(Into::into), at: now })
-        });
+    /// Takes in what was heard `at`. `sort` is that of the readings; events are always events.
+    pub fn learn(&mut self, sort: Sort, decoded: Decoded, at: Time, now: Time) -> Update {
+        self.follow_clock();
+        let readings = decoded
+            .readings
+            .into_iter()
+            .map(|reading| (sort, reading.name, Fact { value: reading.value, unit: reading.unit.map(Into::into), at }));
         let events = decoded.events.into_iter().map(|event| {
             let value: Fields = [("event".into(), event.event.into())].into_iter().chain(event.details).collect();
-            (Sort::Event, event.name, Fact { value: value.into(), unit: None, at: now })
+            (Sort::Event, event.name, Fact { value: value.into(), unit: None, at })
         });
-        let (mut update, mut urgent, known) = (Update::default(), false, self.record.facts.iter().count());
+        let mut update = Update { is_old: at.age(now) >= NEWS_LASTS, ..Update::default() };
+        let mut urgent = false;
+        let known = self.record.facts.iter().count();
         for (sort, name, fact) in readings.chain(events) {
             update.fields.entry(sort.key()).or_insert_with(|| Fields::new().into())[&*name] = fact.show(sort);
             if sort == Sort::Reading {
-                self.history.note(&name, fact.unit.as_deref(), &fact.value, Duration::ZERO, now);
+                self.history.note(&name, fact.unit.as_deref(), &fact.value, Duration::ZERO, at);
             }
             let drifts = fact.value.is_number() || fact.value.is_array();
             let changed = self.record.facts.merge(sort, &name, fact, now) || sort == Sort::Event;
@@ -144,7 +155,7 @@ impl State {
             urgent |= changed && !drifts;
             self.drifted |= changed && name != "packet_id";
             self.redescribed |= changed && sort == Sort::About;
-            (self.record.heard, self.unsaved) = (Some(now), self.unsaved.max(Unsaved::Numbers));
+            self.note_heard(at, now);
         }
         if self.record.facts.iter().count() > known {
             self.describe_again();
@@ -162,6 +173,7 @@ impl State {
     /// Counts the last `round` towards the mean of each reading that still holds, so that means are over time and not
     /// over packets. Nothing is known of what happened to a reading before `listening_since`.
     pub fn hold(&mut self, round: Duration, listening_since: Time, now: Time) {
+        self.follow_clock();
         let polled = self.settings.read_every.map_or(HOLDS, |every| HOLDS.max(every + every / 2));
         let limit = if self.is_sleepy() { HOLDS_IF_SLEEPY } else { polled };
         for (name, fact) in self.record.facts.of(Sort::Reading) {
@@ -264,6 +276,24 @@ impl State {
     /// Someone uses it, so it is no passer-by.
     pub fn settle(&mut self) {
         if !std::mem::replace(&mut self.record.description.settled, true) {
+            self.unsaved = Unsaved::News;
+        }
+    }
+
+    fn note_heard(&mut self, at: Time, now: Time) {
+        // A time in the future was stored before the clock was set back.
+        if self.record.heard.is_none_or(|heard| heard <= at || heard > now) {
+            self.record.heard = Some(at);
+        }
+        self.unsaved = self.unsaved.max(Unsaved::Numbers);
+    }
+
+    /// When the clock has been set, this dates the unsaved history anew, and has the readings saved with their new dates.
+    fn follow_clock(&mut self) {
+        let start_date = clock::start_date_millis();
+        if start_date != self.start_date_millis {
+            self.history.shift(start_date - self.start_date_millis);
+            self.start_date_millis = start_date;
             self.unsaved = Unsaved::News;
         }
     }

@@ -12,14 +12,13 @@ use tokio::sync::{broadcast, mpsc};
 
 pub use peripheral::{Fault, Peripheral};
 
-use super::{Address, Error, Handle, Link, Notification, Radio, Sighting, Table};
-use crate::guard::Passkey;
+use super::{Address, BACKLOG, Claim, Error, Handle, Link, Notification, Radio, Report, Sighting, Table};
+use crate::{clock::Time, guard::Passkey};
 
 const TICK: Duration = Duration::from_secs(1);
 /// Long enough for two attempts to overlap.
 const CONNECTING: Duration = Duration::from_millis(2);
 const MTU: u16 = 247;
-const BACKLOG: usize = 4096;
 
 /// Clones share the same air.
 #[derive(Clone, Default)]
@@ -41,7 +40,7 @@ pub enum Adapter {
 struct Air {
     adapter: Adapter,
     peripherals: BTreeMap<Address, Peripheral>,
-    scan: Option<mpsc::Sender<Sighting>>,
+    scan: Option<mpsc::Sender<Report>>,
     connecting: bool,
 }
 
@@ -81,7 +80,7 @@ impl Sim {
     async fn powered(&self) -> Result<(), Error> {
         let adapter = self.0.lock().adapter;
         match adapter {
-            Adapter::Off => Err(Error::Unavailable("the adapter is switched off or gone".into())),
+            Adapter::Off => Err(Error::switched_off()),
             Adapter::Hung => pending().await,
             Adapter::On | Adapter::Deaf => Ok(()),
         }
@@ -95,7 +94,8 @@ impl Air {
     }
 
     fn deliver(&self, sighting: Sighting) -> bool {
-        self.adapter == Adapter::On && self.scan.as_ref().is_some_and(|scan| scan.try_send(sighting).is_ok())
+        let report = Report::Sighting(Sighting { at: Some(Time::now()), ..sighting });
+        self.adapter == Adapter::On && self.scan.as_ref().is_some_and(|scan| scan.try_send(report).is_ok())
     }
 }
 
@@ -105,7 +105,7 @@ impl Radio for Sim {
         "sim"
     }
 
-    async fn start_scan(&self) -> Result<mpsc::Receiver<Sighting>, Error> {
+    async fn start_scan(&self) -> Result<mpsc::Receiver<Report>, Error> {
         self.powered().await?;
         let (sender, sightings) = mpsc::channel(BACKLOG);
         let (scan, sim) = (sender.downgrade(), self.clone());
@@ -142,6 +142,13 @@ impl Radio for Sim {
         Ok(self.0.lock().peripherals.get(&address).is_some_and(Peripheral::is_connected))
     }
 
+    async fn claim(&self, address: Address) -> Result<Arc<dyn Claim>, Error> {
+        match self.0.lock().peripherals.get(&address).and_then(|peripheral| peripheral.claimed_by) {
+            Some(process) => Err(Error::InUse(Some(process))),
+            None => Ok(Arc::new(SimClaim { sim: self.clone(), address })),
+        }
+    }
+
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {
         self.powered().await?;
         let scanning = self.0.lock().scan.is_some();
@@ -162,6 +169,7 @@ impl Radio for Sim {
         self.powered().await?;
         let mut air = self.0.lock();
         match air.peripherals.get_mut(&address).filter(|peripheral| peripheral.is_connected()) {
+            Some(peripheral) if peripheral.is_borrowed => {}
             Some(peripheral) => peripheral.drop_link(),
             None => air.connecting = false,
         }
@@ -186,6 +194,17 @@ impl Radio for Sim {
     }
 }
 
+struct SimClaim {
+    sim: Sim,
+    address: Address,
+}
+
+impl Claim for SimClaim {
+    fn is_wanted(&self) -> bool {
+        self.sim.0.lock().peripherals.get(&self.address).is_some_and(|peripheral| peripheral.wanted_elsewhere)
+    }
+}
+
 struct SimLink {
     sim: Sim,
     address: Address,
@@ -200,6 +219,11 @@ impl SimLink {
         let answer = self.sim.with(self.address, |peripheral| match peripheral.fault {
             _ if !peripheral.has_link(self.serial) => Some(Err(Error::Lost)),
             Some(Fault::Mute) => None,
+            Some(Fault::DropNextRequest) => {
+                peripheral.fault = None;
+                peripheral.drop_link();
+                Some(Err(Error::Lost))
+            }
             _ => request(peripheral),
         });
         match answer {
@@ -217,6 +241,10 @@ impl Link for SimLink {
 
     fn mtu(&self) -> Option<u16> {
         Some(MTU)
+    }
+
+    fn is_borrowed(&self) -> bool {
+        self.sim.with(self.address, |peripheral| peripheral.is_borrowed)
     }
 
     async fn is_up(&self) -> Result<bool, Error> {

@@ -26,11 +26,17 @@ pub struct Peripheral {
     pub paired: bool,
     /// What it wants when it pairs.
     pub passkey: Option<Passkey>,
+    /// The id of another process that is using it.
+    pub claimed_by: Option<u32>,
+    /// Another process is waiting to use it.
+    pub wanted_elsewhere: bool,
     table: Table,
     values: HashMap<Handle, Vec<u8>>,
     protected: HashSet<Handle>,
     notifying: HashSet<Handle>,
     link: Option<broadcast::Sender<Notification>>,
+    /// The link was there before its present user came.
+    pub(super) is_borrowed: bool,
     always_advertising: bool,
     last_handle: Handle,
     ticks: u64,
@@ -46,6 +52,8 @@ pub enum Fault {
     Mute,
     /// It carries out the next write, and loses the link before it can confirm that.
     DropAfterWrite,
+    /// It loses the link at the next request, which on a new link is the reading of its table.
+    DropNextRequest,
 }
 
 impl Peripheral {
@@ -62,11 +70,14 @@ impl Peripheral {
             writes: Vec::new(),
             paired: false,
             passkey: None,
+            claimed_by: None,
+            wanted_elsewhere: false,
             table: Table::default(),
             values: HashMap::new(),
             protected: HashSet::new(),
             notifying: HashSet::new(),
             link: None,
+            is_borrowed: false,
             always_advertising: false,
             last_handle: 0,
             ticks: 0,
@@ -180,7 +191,7 @@ impl Peripheral {
             return None;
         }
         self.links += 1;
-        self.link = Some(notify);
+        self.is_borrowed = self.link.replace(notify).is_some();
         Some((self.links, self.table.clone()))
     }
 

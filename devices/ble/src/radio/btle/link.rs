@@ -9,15 +9,16 @@ use btleplug::{
 };
 use futures_util::StreamExt;
 use tokio::sync::broadcast;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::error;
 use crate::radio::{Characteristic, Descriptor, Error, Handle, Link, Notification, Properties, Service, Table};
 
 pub struct SystemLink {
     peripheral: Peripheral,
     table: Table,
     attributes: HashMap<Handle, Attribute>,
-    _pump: AbortOnDropHandle<()>,
+    _pump: DropGuard,
 }
 
 enum Attribute {
@@ -30,16 +31,34 @@ impl SystemLink {
     pub async fn new(peripheral: Peripheral, notify: broadcast::Sender<Notification>) -> Result<Self, Error> {
         peripheral.discover_services().await?;
         let (table, attributes) = number(&peripheral);
+        // On Windows, btleplug gives an empty table and no error if the link fell meanwhile.
+        table.check_not_empty()?;
+        if !peripheral.is_connected().await? {
+            return Err(Error::Lost);
+        }
         let handles: HashMap<_, _> = table.characteristics().map(|c| ((c.service, c.uuid), c.handle)).collect();
         let mut notifications = peripheral.notifications().await?;
-        let pump = AbortOnDropHandle::new(tokio::spawn(async move {
+        let pump = async move {
             while let Some(api::ValueNotification { service_uuid, uuid, value }) = notifications.next().await {
                 if let Some(&handle) = handles.get(&(service_uuid, uuid)) {
                     _ = notify.send(Notification { handle, value });
                 }
             }
-        }));
-        Ok(Self { peripheral, table, attributes, _pump: pump })
+        };
+        // btleplug keeps only 16 notifications and drops more without a word, so they get a thread of their own.
+        let dropped = CancellationToken::new();
+        let pump = dropped.clone().run_until_cancelled_owned(pump);
+        let runtime = tokio::runtime::Handle::current();
+        tokio::task::spawn_blocking(move || runtime.block_on(pump));
+        Ok(Self { peripheral, table, attributes, _pump: dropped.drop_guard() })
+    }
+
+    /// Sorts the error of a request that changes nothing in the peripheral.
+    async fn answer<T>(&self, outcome: btleplug::Result<T>) -> Result<T, Error> {
+        match outcome {
+            Ok(answer) => Ok(answer),
+            Err(error) => Err(error::of_question(error, self.is_up().await == Ok(true))),
+        }
     }
 
     fn attribute(&self, handle: Handle) -> Result<&Attribute, Error> {
@@ -70,10 +89,11 @@ impl Link for SystemLink {
     }
 
     async fn read(&self, handle: Handle) -> Result<Vec<u8>, Error> {
-        Ok(match self.attribute(handle)? {
-            Attribute::Characteristic(characteristic) => self.peripheral.read(characteristic).await?,
-            Attribute::Descriptor(descriptor) => self.peripheral.read_descriptor(descriptor).await?,
-        })
+        let outcome = match self.attribute(handle)? {
+            Attribute::Characteristic(characteristic) => self.peripheral.read(characteristic).await,
+            Attribute::Descriptor(descriptor) => self.peripheral.read_descriptor(descriptor).await,
+        };
+        self.answer(outcome).await
     }
 
     async fn write(&self, handle: Handle, value: &[u8], with_response: bool) -> Result<(), Error> {
@@ -86,7 +106,7 @@ impl Link for SystemLink {
     }
 
     async fn subscribe(&self, handle: Handle) -> Result<(), Error> {
-        Ok(self.peripheral.subscribe(self.characteristic(handle)?).await?)
+        self.answer(self.peripheral.subscribe(self.characteristic(handle)?).await).await
     }
 
     async fn unsubscribe(&self, handle: Handle) -> Result<(), Error> {

@@ -1,0 +1,280 @@
+//! Turns BlueZ's signals into sightings. An advertisement is one signal, and costs no call.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use dbus::arg::{PropMap, RefArg, Variant, cast};
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use uuid::Uuid;
+
+use super::bus::{ADAPTER, Bus, DEVICE, Signal, is_within, property};
+use crate::{
+    clock::Time,
+    decode::{Advertisement, uuid16},
+    radio::{Address, BACKLOG, Error, Report, Sighting},
+};
+
+/// Generic Access and Generic Attribute are in every GATT table, and in hardly any advertisement.
+const FOUND_BY_CONNECTING: [Uuid; 2] = [uuid16(0x1800), uuid16(0x1801)];
+
+/// An adapter, for the length of one scan and the pause after it.
+pub struct Adapter {
+    pub bus: Bus,
+    pub path: String,
+    peripherals: Mutex<Peripherals>,
+}
+
+/// Who each of BlueZ's peripherals is, by its path. A signal holds only what has changed.
+#[derive(Default)]
+struct Peripherals(HashMap<String, Sighting>);
+
+impl Adapter {
+    pub fn new(bus: Bus, path: String) -> Self {
+        Self { bus, path, peripherals: Mutex::default() }
+    }
+
+    /// Reports what BlueZ knows now, and then what it hears.
+    pub async fn listen(self: &Arc<Self>) -> Result<mpsc::Receiver<Report>, Error> {
+        let rules = [
+            "interface='org.freedesktop.DBus.ObjectManager'".to_owned(),
+            format!("member='PropertiesChanged',path='{}'", self.path),
+            format!("member='PropertiesChanged',arg0='{DEVICE}'"),
+        ];
+        // If the queue overflows, the scan ends. The next one makes up for lost changes, and the gap is reported.
+        let (queue, signals) = mpsc::channel(BACKLOG);
+        self.bus.follow(&rules, move |signal| queue.try_send((signal, Time::now())).is_ok()).await?;
+
+        let (sender, reports) = mpsc::channel(BACKLOG);
+        for (path, interfaces) in self.bus.objects().await? {
+            if let Some(properties) = interfaces.get(DEVICE)
+                && is_within(&path, &self.path)
+                && let Some(sighting) = self.peripherals.lock().known_before(&path, properties, Time::now())
+            {
+                _ = sender.try_send(Report::Sighting(sighting));
+            }
+        }
+        let adapter = self.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                () = adapter.pass_on(signals, &sender) => {}
+                () = adapter.bus.closed.cancelled() => {}
+                () = sender.closed() => {}
+            }
+        });
+        Ok(reports)
+    }
+
+    pub async fn start_discovery(&self) -> Result<(), Error> {
+        // With the transport `auto`, a dual-mode adapter spends half its time on classic inquiry, for every program.
+        // Without `DuplicateData`, BlueZ keeps quiet about a packet that repeats the last.
+        let mut filter = PropMap::new();
+        filter.insert("Transport".into(), Variant(Box::new("le".to_owned())));
+        filter.insert("DuplicateData".into(), Variant(Box::new(true)));
+        self.bus.call::<()>(&self.path, ADAPTER, "SetDiscoveryFilter", (filter,)).await?;
+        Ok(self.bus.call(&self.path, ADAPTER, "StartDiscovery", ()).await?)
+    }
+
+    pub async fn stop_discovery(&self) -> Result<(), Error> {
+        Ok(self.bus.call(&self.path, ADAPTER, "StopDiscovery", ()).await?)
+    }
+
+    /// A path usually spells the address. That of a peripheral which showed its true address in pairing does not.
+    pub fn path_of(&self, address: Address) -> String {
+        let peripherals = self.peripherals.lock();
+        match peripherals.0.iter().find(|(_, known)| known.address == address) {
+            Some((path, _)) => path.clone(),
+            None => format!("{}/dev_{}", self.path, address.to_string().replace([':', '-'], "_")),
+        }
+    }
+
+    /// Returns when the adapter or BlueZ has gone, or the queue has overflowed.
+    async fn pass_on(&self, mut signals: mpsc::Receiver<(Signal, Time)>, reports: &mpsc::Sender<Report>) {
+        while let Some((signal, at)) = signals.recv().await {
+            if self.is_ended_by(&signal) {
+                return;
+            }
+            let report = self.report(signal, at);
+            if let Some(report) = report {
+                _ = reports.send(report).await;
+            }
+        }
+    }
+
+    fn is_ended_by(&self, signal: &Signal) -> bool {
+        match signal {
+            Signal::Stopped => true,
+            Signal::Removed { path, interfaces } => **path == *self.path && interfaces.iter().any(|it| it == ADAPTER),
+            Signal::Changed { path, properties, .. } => {
+                **path == *self.path && property(properties, "Powered") == Some(false)
+            }
+            Signal::Added { .. } => false,
+        }
+    }
+
+    fn report(&self, signal: Signal, at: Time) -> Option<Report> {
+        let mut peripherals = self.peripherals.lock();
+        match signal {
+            Signal::Added { path, interfaces } if is_within(&path, &self.path) => {
+                peripherals.added(&path, interfaces.get(DEVICE)?, at).map(Report::Sighting)
+            }
+            Signal::Changed { path, interface, properties } if interface == DEVICE => {
+                peripherals.changed(&path, &properties, at)
+            }
+            Signal::Removed { path, interfaces } if interfaces.iter().any(|it| it == DEVICE) => {
+                peripherals.0.remove(&*path);
+                None
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Peripherals {
+    /// Takes in a peripheral that BlueZ knew before this scan. Its data is of unknown age, and is left out.
+    fn known_before(&mut self, path: &str, properties: &PropMap, now: Time) -> Option<Sighting> {
+        let known = self.insert(path, properties)?;
+        if property(properties, "Connected") == Some(true) {
+            return Some(Sighting { at: Some(now), ..known.clone() });
+        }
+        // It has a signal strength only while another program scans. BlueZ drops a peripheral after 30 silent
+        // seconds, unless it has ever connected to it. Such a one may have been gone for days.
+        let rssi = property(properties, "RSSI")?;
+        let services = &known.advertisement.service_uuids;
+        let is_kept = property(properties, "Paired") == Some(true)
+            || FOUND_BY_CONNECTING.iter().any(|service| services.contains(service));
+        if is_kept {
+            return Some(known.clone());
+        }
+        Some(Sighting { at: Some(now), rssi: Some(rssi), ..known.clone() })
+    }
+
+    fn added(&mut self, path: &str, properties: &PropMap, at: Time) -> Option<Sighting> {
+        packet(self.insert(path, properties)?, properties, at)
+    }
+
+    fn changed(&mut self, path: &str, properties: &PropMap, at: Time) -> Option<Report> {
+        let known = self.0.get_mut(path)?;
+        update_identity(known, properties);
+        // The kernel stops every program's scan while it makes a link.
+        if property(properties, "Connected") == Some(true) {
+            return Some(Report::Gap);
+        }
+        packet(known, properties, at).map(Report::Sighting)
+    }
+
+    fn insert(&mut self, path: &str, properties: &PropMap) -> Option<&Sighting> {
+        let mut known = Sighting::new(address(properties)?, Advertisement::default());
+        update_identity(&mut known, properties);
+        Some(self.0.entry(path.to_owned()).insert_entry(known).into_mut())
+    }
+}
+
+fn update_identity(known: &mut Sighting, properties: &PropMap) {
+    if let Some(address) = address(properties) {
+        known.address = address;
+        known.advertisement.address = address.mac();
+    }
+    if let Some(kind) = property::<String>(properties, "AddressType") {
+        known.rotating = kind == "random" && known.address.is_private_if_random();
+    }
+    if let Some(name) = property(properties, "Name") {
+        known.advertisement.local_name = Some(name);
+    }
+    if let Some(power) = property(properties, "TxPower") {
+        known.tx_power = Some(power);
+    }
+    if let Some(uuids) = property::<Vec<String>>(properties, "UUIDs") {
+        known.advertisement.service_uuids = uuids.iter().filter_map(|uuid| uuid.parse().ok()).collect();
+    }
+}
+
+/// Returns a sighting if the properties show that a packet came. Others change for what BlueZ only remembers too.
+fn packet(known: &Sighting, properties: &PropMap, at: Time) -> Option<Sighting> {
+    let mut sighting = Sighting { at: Some(at), rssi: property(properties, "RSSI"), ..known.clone() };
+    sighting.advertisement.service_data = data(properties, "ServiceData", |key| key.as_str()?.parse().ok());
+    sighting.advertisement.manufacturer_data =
+        data(properties, "ManufacturerData", |key| cast(&key.box_clone()).copied());
+    let is_named = properties.contains_key("Name") && !properties.contains_key("Address");
+    (sighting.rssi.is_some() || sighting.has_data() || is_named).then_some(sighting)
+}
+
+fn address(properties: &PropMap) -> Option<Address> {
+    property::<String>(properties, "Address")?.parse().ok()
+}
+
+/// Reads a dictionary of byte strings, which dbus gives as keys and values in turn.
+fn data<K: Ord>(properties: &PropMap, name: &str, read_key: fn(&dyn RefArg) -> Option<K>) -> BTreeMap<K, Vec<u8>> {
+    let mut entries = BTreeMap::new();
+    let Some(mut items) = properties.get(name).and_then(|dictionary| dictionary.0.as_iter()) else { return entries };
+    while let (Some(key), Some(value)) = (items.next(), items.next()) {
+        let bytes = value.as_iter().and_then(|mut variant| cast::<Vec<u8>>(&variant.next()?.box_clone()).cloned());
+        if let (Some(key), Some(bytes)) = (read_key(key), bytes) {
+            entries.insert(key, bytes);
+        }
+    }
+    entries
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PATH: &str = "/org/bluez/hci0/dev_4A_00_00_00_00_01";
+
+    fn value(value: impl RefArg + 'static) -> Variant<Box<dyn RefArg>> {
+        Variant(Box::new(value))
+    }
+
+    /// Returns the properties as they are after the trip over the bus.
+    fn received<const N: usize>(entries: [(&str, Variant<Box<dyn RefArg>>); N]) -> PropMap {
+        let sent: PropMap = entries.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
+        dbus::Message::new_signal("/", "a.b", "C").unwrap().append1(sent).read1().unwrap()
+    }
+
+    fn thermometer(services: &[u16]) -> PropMap {
+        let uuids: Vec<_> = services.iter().map(|short| uuid16(*short).to_string()).collect();
+        received([
+            ("Address", value("4A:00:00:00:00:01".to_owned())),
+            ("AddressType", value("random".to_owned())),
+            ("Name", value("Shed".to_owned())),
+            ("RSSI", value(-70i16)),
+            ("UUIDs", value(uuids)),
+            ("ServiceData", value(HashMap::from([(uuid16(0xfcd2).to_string(), Variant(vec![0x40u8, 1, 93]))]))),
+        ])
+    }
+
+    #[test]
+    fn a_change_is_put_together_with_who_the_peripheral_is() {
+        let mut peripherals = Peripherals::default();
+        let first = peripherals.added(PATH, &thermometer(&[0x181a]), Time::from(1)).unwrap();
+        assert_eq!(first.advertisement.service_data[&uuid16(0xfcd2)], [0x40, 1, 93]);
+
+        let change = received([("ManufacturerData", value(HashMap::from([(0x0499u16, Variant(vec![5u8, 6]))])))]);
+        let Some(Report::Sighting(second)) = peripherals.changed(PATH, &change, Time::from(2)) else { panic!() };
+        assert_eq!((second.name(), second.rotating, second.at), ("Shed", true, Some(Time::from(2))));
+        assert_eq!(second.advertisement.manufacturer_data, [(0x0499, vec![5, 6])].into());
+        assert!(second.advertisement.service_data.is_empty());
+    }
+
+    #[test]
+    fn what_bluez_only_remembers_is_no_packet() {
+        let mut peripherals = Peripherals::default();
+        let recent = peripherals.known_before(PATH, &thermometer(&[0x181a]), Time::from(1)).unwrap();
+        assert!(recent.at.is_some() && !recent.has_data());
+        let once_connected = peripherals.known_before(PATH, &thermometer(&[0x1800, 0x181a]), Time::from(1)).unwrap();
+        assert_eq!((once_connected.at, once_connected.rssi), (None, None));
+        let services = received([("UUIDs", value(vec![uuid16(0x180f).to_string()]))]);
+        assert_eq!(peripherals.changed(PATH, &services, Time::from(2)), None);
+    }
+
+    #[test]
+    fn a_link_by_any_program_is_a_gap() {
+        let mut peripherals = Peripherals::default();
+        peripherals.added(PATH, &thermometer(&[]), Time::from(1));
+        let connected = received([("Connected", value(true))]);
+        assert_eq!(peripherals.changed(PATH, &connected, Time::from(2)), Some(Report::Gap));
+    }
+}

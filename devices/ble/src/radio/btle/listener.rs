@@ -1,0 +1,125 @@
+//! Turns btleplug's events into sightings.
+
+use std::sync::Arc;
+
+use btleplug::{
+    api::{AddressType, Central as _, CentralEvent, CentralState, Peripheral as _, PeripheralProperties},
+    platform::{Adapter, PeripheralId},
+};
+use futures_util::StreamExt;
+use tokio::sync::mpsc;
+
+use super::{Dialled, address_of};
+use crate::{
+    clock::Time,
+    decode::Advertisement,
+    radio::{Address, BACKLOG, Error, Report, Sighting},
+};
+
+/// btleplug keeps every address that it ever heard, so it is told to forget them after this many.
+const REMEMBERED: usize = 4096;
+
+pub async fn listen(adapter: Adapter, dialled: Arc<Dialled>) -> Result<mpsc::Receiver<Report>, Error> {
+    let mut events = adapter.events().await?;
+    let discovered = adapter.peripherals().await?.len();
+    let (queue, queued) = mpsc::channel(BACKLOG);
+    // btleplug keeps only 16 events, so this task does nothing but fetch them. An overflow ends the scan.
+    let fetch = async move {
+        while let Some(event) = events.next().await {
+            if queue.try_send((event, Time::now())).is_err() {
+                return;
+            }
+        }
+    };
+    let fetch = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(fetch));
+    let (sender, reports) = mpsc::channel(BACKLOG);
+    tokio::spawn(async move {
+        let _fetch = fetch;
+        tokio::select! {
+            () = pass_on(&adapter, &dialled, discovered, queued, &sender) => {}
+            () = sender.closed() => {}
+        }
+    });
+    Ok(reports)
+}
+
+async fn pass_on(
+    adapter: &Adapter,
+    dialled: &Dialled,
+    mut discovered: usize,
+    mut events: mpsc::Receiver<(CentralEvent, Time)>,
+    reports: &mpsc::Sender<Report>,
+) {
+    while let Some((event, at)) = events.recv().await {
+        match event {
+            CentralEvent::StateUpdate(CentralState::PoweredOff) => return,
+            CentralEvent::DeviceDiscovered(_) => discovered += 1,
+            _ => {}
+        }
+        // The properties are in memory, and on macOS they alone have the signal strength.
+        if let Some((id, data)) = packet(event)
+            && let Ok(peripheral) = adapter.peripheral(&id).await
+            && let Ok(Some(properties)) = peripheral.properties().await
+        {
+            _ = reports.send(Report::Sighting(sighting(address_of(&peripheral), properties, data, at))).await;
+        }
+        // Clearing the peripherals would cut open links.
+        if discovered > REMEMBERED && dialled.lock().is_empty() {
+            discovered = 0;
+            _ = adapter.clear_peripherals().await;
+        }
+    }
+}
+
+/// Returns who sent the packet behind an event, and the data that the event has of it.
+fn packet(event: CentralEvent) -> Option<(PeripheralId, Advertisement)> {
+    let mut data = Advertisement::default();
+    match event {
+        CentralEvent::ServiceDataAdvertisement { id, service_data } => {
+            data.service_data.extend(service_data);
+            Some((id, data))
+        }
+        CentralEvent::ManufacturerDataAdvertisement { id, manufacturer_data } => {
+            data.manufacturer_data.extend(manufacturer_data);
+            Some((id, data))
+        }
+        // On macOS, a peripheral without a name or data is heard again only by its services.
+        CentralEvent::DeviceDiscovered(id)
+        | CentralEvent::DeviceUpdated(id)
+        | CentralEvent::RssiUpdate { id, .. }
+        | CentralEvent::ServicesAdvertisement { id, .. } => Some((id, data)),
+        _ => None,
+    }
+}
+
+/// The data among the properties is left out, since it may be that of any earlier packet.
+fn sighting(address: Address, properties: PeripheralProperties, data: Advertisement, at: Time) -> Sighting {
+    let local_name = properties.advertisement_name.or(properties.local_name);
+    Sighting {
+        at: Some(at),
+        rotating: properties.address_type == Some(AddressType::Random) && address.is_private_if_random(),
+        rssi: properties.rssi,
+        tx_power: properties.tx_power_level,
+        ..Sighting::new(address, Advertisement { local_name, service_uuids: properties.services, ..data })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::decode::uuid16;
+
+    #[test]
+    fn a_packet_with_only_services_has_the_present_signal_strength_and_no_old_data() {
+        let properties = PeripheralProperties {
+            rssi: Some(-61),
+            services: vec![uuid16(0x180d)],
+            manufacturer_data: [(1, vec![2])].into(),
+            ..PeripheralProperties::default()
+        };
+        let address = Address::Platform(uuid16(1));
+        let heard = sighting(address, properties, Advertisement::default(), Time::from(5));
+        assert_eq!((heard.rssi, heard.at), (Some(-61), Some(Time::from(5))));
+        assert!(heard.advertises(uuid16(0x180d)) && !heard.has_data());
+    }
+}

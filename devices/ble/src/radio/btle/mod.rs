@@ -1,0 +1,171 @@
+//! This machine's adapter on macOS and Windows, through btleplug.
+
+mod error;
+mod link;
+mod listener;
+mod permission;
+
+use std::{collections::HashMap, ffi::OsString, sync::Arc};
+
+use async_trait::async_trait;
+use btleplug::{
+    api::{Central as _, CentralState, Manager as _, Peripheral as _, ScanFilter},
+    platform::{Adapter, Manager, Peripheral},
+};
+use parking_lot::Mutex;
+use tokio::sync::{broadcast, mpsc};
+
+use super::{Address, Claim, Error, Link, Notification, Radio, Report, claim};
+use link::SystemLink;
+use permission::Probe;
+
+type Dialled = Mutex<HashMap<Address, Peripheral>>;
+
+pub struct System {
+    wanted: Option<Address>,
+    probe: Option<Probe>,
+    adapter: Mutex<Option<Adapter>>,
+    /// Kept from `connect` to `disconnect`, which then needs no look-up: it may be the last thing before an exit.
+    dialled: Arc<Dialled>,
+}
+
+impl System {
+    /// Uses the adapter with that address, or else the first that is switched on.
+    pub fn new(adapter: Option<Address>) -> Self {
+        Self { wanted: adapter, probe: None, adapter: Mutex::default(), dialled: Arc::default() }
+    }
+
+    /// Runs `command`, which should call [`System::touch`], before this process goes near Bluetooth. macOS aborts a
+    /// process that does so without permission, and it is better that it aborts that one.
+    pub fn probing_with(self, command: Vec<OsString>) -> Self {
+        Self { probe: Some(Probe::new(command)), ..self }
+    }
+
+    /// Opens Bluetooth, only to learn whether the system lets this process live.
+    pub async fn touch() {
+        if let Ok(manager) = Manager::new().await {
+            _ = manager.adapters().await;
+        }
+    }
+
+    async fn open(&self) -> Result<Adapter, Error> {
+        if let Some(probe) = &self.probe
+            && !probe.survives().await
+        {
+            return Err(error::no_permission());
+        }
+        let kept = self.adapter.lock().clone();
+        if let Some(adapter) = kept {
+            // On macOS every new adapter costs a thread, so one that is merely off is kept.
+            if cfg!(target_os = "macos") || check(&adapter).await.is_ok() {
+                return Ok(adapter);
+            }
+        }
+        let manager = Manager::new().await.map_err(error::of_opening)?;
+        let mut adapters = Vec::new();
+        for adapter in manager.adapters().await.map_err(error::of_opening)? {
+            let address = adapter.adapter_address().await.ok().flatten().map(|mac| Address::Mac(mac.into_inner()));
+            if self.wanted.is_none() || self.wanted == address {
+                adapters.push((check(&adapter).await.is_err(), address, adapter));
+            }
+        }
+        let best = adapters.into_iter().min_by_key(|(is_off, address, _)| (*is_off, *address));
+        let (.., adapter) = best.ok_or_else(|| Error::no_adapter(self.wanted))?;
+        *self.adapter.lock() = Some(adapter.clone());
+        Ok(adapter)
+    }
+
+    fn adapter(&self) -> Result<Adapter, Error> {
+        self.adapter.lock().clone().ok_or_else(Error::switched_off)
+    }
+
+    /// btleplug forgets a peripheral at each disconnection, and has to hear it again.
+    async fn peripheral(&self, address: Address) -> Result<Peripheral, Error> {
+        let peripherals = self.adapter()?.peripherals().await?;
+        match peripherals.into_iter().find(|peripheral| address_of(peripheral) == address) {
+            Some(peripheral) => Ok(peripheral),
+            None => self.connected_by_system(address).await?.ok_or(Error::NotHeard),
+        }
+    }
+
+    /// Windows connects to paired peripherals by itself, and they then stop advertising.
+    #[cfg(windows)]
+    async fn connected_by_system(&self, address: Address) -> Result<Option<Peripheral>, Error> {
+        let Some(mac) = address.mac() else { return Ok(None) };
+        let id = btleplug::api::BDAddr::from(mac).into();
+        let wanted = btleplug::api::RetrievePeripheralsOptions { identifiers: Some(vec![id]), services: None };
+        Ok(self.adapter()?.retrieve_peripherals(wanted).await?.pop())
+    }
+
+    #[cfg(not(windows))]
+    async fn connected_by_system(&self, _: Address) -> Result<Option<Peripheral>, Error> {
+        Ok(None)
+    }
+}
+
+#[async_trait]
+impl Radio for System {
+    fn backend(&self) -> &'static str {
+        "btleplug"
+    }
+
+    async fn start_scan(&self) -> Result<mpsc::Receiver<Report>, Error> {
+        let adapter = self.open().await?;
+        check(&adapter).await?;
+        let reports = listener::listen(adapter.clone(), self.dialled.clone()).await?;
+        adapter.start_scan(ScanFilter::default()).await?;
+        Ok(reports)
+    }
+
+    async fn stop_scan(&self) -> Result<(), Error> {
+        Ok(self.adapter()?.stop_scan().await?)
+    }
+
+    async fn check(&self) -> Result<(), Error> {
+        check(&self.adapter()?).await
+    }
+
+    async fn is_connected(&self, address: Address) -> Result<bool, Error> {
+        let dialled = self.dialled.lock().get(&address).cloned();
+        match dialled {
+            Some(peripheral) => Ok(peripheral.is_connected().await?),
+            None => Ok(self.connected_by_system(address).await?.is_some()),
+        }
+    }
+
+    /// On both systems the folder for temporary files is the user's own.
+    async fn claim(&self, address: Address) -> Result<Arc<dyn Claim>, Error> {
+        claim::by_file(&std::env::temp_dir().join("bmahs-mcp"), &address.device_id())
+    }
+
+    async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {
+        let peripheral = self.peripheral(address).await?;
+        self.dialled.lock().insert(address, peripheral.clone());
+        peripheral.connect().await?;
+        Ok(Arc::new(SystemLink::new(peripheral, notify).await?))
+    }
+
+    /// Both systems count a link's users, so this ends only our use of it.
+    async fn disconnect(&self, address: Address) -> Result<(), Error> {
+        let Some(peripheral) = self.dialled.lock().remove(&address) else { return Ok(()) };
+        Ok(peripheral.disconnect().await?)
+    }
+
+    fn can_pair(&self) -> Result<(), Error> {
+        Err(Error::Unsupported(if cfg!(target_os = "macos") {
+            "macOS pairs by itself: read a protected characteristic, and answer its dialog. \
+             To unpair, choose Forget This Device under Bluetooth in System Settings"
+        } else {
+            "pair and unpair in the system's settings: on Windows, under Bluetooth & devices, Add device or Remove device"
+        }))
+    }
+}
+
+async fn check(adapter: &Adapter) -> Result<(), Error> {
+    error::of_state(adapter.adapter_state().await.unwrap_or(CentralState::PoweredOff), std::env::consts::OS)
+}
+
+fn address_of(peripheral: &Peripheral) -> Address {
+    let mac = Address::Mac(peripheral.address().into_inner());
+    if cfg!(target_os = "macos") { peripheral.id().to_string().parse().unwrap_or(mac) } else { mac }
+}
