@@ -51,6 +51,13 @@ impl Gateway {
         self.settings.subscribe()
     }
 
+    /// Puts new settings in force, as a change of the config file does. Returns the earlier ones.
+    pub fn apply_settings(&self, config: Config) -> Arc<Config> {
+        let earlier = self.settings.send_replace(Arc::new(config));
+        self.changed.send_replace(());
+        earlier
+    }
+
     pub(super) async fn follow_config(self: Arc<Self>) {
         if let Some(source) = self.config.source.clone() {
             tokio::join!(self.reload_when_changed(source), self.review_settings());
@@ -100,8 +107,7 @@ impl Gateway {
     }
 
     fn adopt_settings(&self, config: Config, source: &Source) {
-        let earlier = self.settings.send_replace(Arc::new(config));
-        self.changed.send_replace(());
+        let earlier = self.apply_settings(config);
         tracing::info!("reloaded the policy, static devices, and BLE keys and grants from {}", source.file.display());
         let Some(earlier) = &earlier.source else { return };
         for key in changed_keys(&earlier.text, &source.text) {

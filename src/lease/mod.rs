@@ -12,7 +12,10 @@ use bmahs_device::Context;
 use bmahs_protocol::{Code, Failure, Fields, Holding, Outcome, Reply, Status, Token, common, fields};
 pub use leases::Leases;
 use parking_lot::Mutex;
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -116,9 +119,14 @@ impl Lease {
         self.release_if(patience, recorder, |_| true).await
     }
 
-    /// As [`release`](Self::release), where no call asked for it.
+    /// Does what [`release`](Self::release) does where no call asked for it, and takes `patience` at most in all.
     pub async fn give_back(&self, why: &str, patience: Duration) {
-        self.give_back_if(why, patience, |_| true).await;
+        let recorder = self.recorder(common::RELEASE, fields! { AUTOMATIC: why });
+        match timeout(patience, Box::pin(self.release(patience, &recorder))).await {
+            Ok(Some(outcome)) => recorder.finish(&unless_ended(outcome)),
+            Ok(None) => {}
+            Err(_) => recorder.give_up(),
+        }
     }
 
     /// Returns the recorder for something that is done for the owner, but by no call of its own.

@@ -2,11 +2,15 @@
 
 use std::sync::OnceLock;
 
+use bmahs_device::client::{CallError, Interruption};
 use bmahs_protocol::{Fields, Outcome};
 use tokio::time::Instant;
 
 use super::Peer;
-use crate::audit::{self, CallId};
+use crate::{
+    audit::{self, CallId},
+    failures,
+};
 
 /// Records how a call ended. If its reply is slow to come, it first records that the call was sent.
 pub struct Recorder<'a> {
@@ -27,10 +31,12 @@ impl<'a> Recorder<'a> {
     }
 
     pub fn finish(mut self, outcome: &Outcome) {
-        if let Some(audit) = &self.peer.gateway.audit {
-            let args = std::mem::take(&mut self.args);
-            audit.record_end(self.call(args), self.id.get(), outcome, self.began.elapsed());
-        }
+        self.record_end(outcome);
+    }
+
+    /// Finishes a call whose reply nobody waits for any longer.
+    pub fn give_up(mut self) {
+        self.record_end(&unanswered());
     }
 
     /// Finishes a call that needs no record of its own, unless the trail already says that it was sent.
@@ -41,13 +47,14 @@ impl<'a> Recorder<'a> {
     }
 
     /// Returns the id under which the call was recorded as sent, for a caller who records its end later.
-    pub fn suspend(self) -> Option<CallId> {
-        self.id.into_inner()
+    pub fn suspend(mut self) -> Option<CallId> {
+        self.id.take()
     }
 
     /// Makes this the recorder of a call that another has suspended.
-    pub fn resume(self, id: Option<CallId>) -> Self {
-        Self { id: id.map_or_else(OnceLock::new, OnceLock::from), ..self }
+    pub fn resume(mut self, id: Option<CallId>) -> Self {
+        self.id = id.map_or_else(OnceLock::new, OnceLock::from);
+        self
     }
 
     pub(super) fn record_sent(&self) {
@@ -56,8 +63,29 @@ impl<'a> Recorder<'a> {
         }
     }
 
+    fn record_end(&mut self, outcome: &Outcome) {
+        let id = self.id.take();
+        let args = std::mem::take(&mut self.args);
+        if let Some(audit) = &self.peer.gateway.audit {
+            audit.record_end(self.call(args), id.as_ref(), outcome, self.began.elapsed());
+        }
+    }
+
     fn call(&self, args: Fields) -> audit::Call<'_> {
         let device = self.subject.as_deref().unwrap_or(&self.peer.id);
         audit::Call { owner: self.owner, device, action: self.action, args, secrets: self.peer.secrets() }
     }
+}
+
+/// A renewal is dropped when its stream ends. Only a process that was killed may leave a `sent` record without an end.
+impl Drop for Recorder<'_> {
+    fn drop(&mut self) {
+        if self.id.get().is_some() {
+            self.record_end(&unanswered());
+        }
+    }
+}
+
+fn unanswered() -> Outcome {
+    Err(failures::from_call(CallError::Unanswered(Interruption::Timeout)))
 }

@@ -20,11 +20,8 @@ use std::{
 };
 
 pub use batch::{MAX_BATCH, Step};
-use bmahs_device::{
-    Context, LastCheck, Progress, SharedApprover,
-    client::{CallError, Interruption},
-};
-use bmahs_protocol::{DeviceId, Token, common, fields};
+use bmahs_device::{Context, LastCheck, Progress, SharedApprover};
+use bmahs_protocol::{DeviceId, Token};
 pub use call::{Args, Intent};
 use futures_util::future::join_all;
 pub(crate) use occupancy::occupy_operation;
@@ -38,9 +35,8 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub use wait::{Events, Threshold, Wanted};
 
 use crate::{
-    failures,
     gateway::Gateway,
-    lease::{AUTOMATIC, Lease, Leases},
+    lease::Leases,
     link::Peer,
     policy::{Policy, Rights},
     registry::Entry,
@@ -128,17 +124,11 @@ impl Session {
     pub async fn close(&self) {
         self.leaving.cancel();
         let (leases, end) = (self.leases.all(), Instant::now() + FAREWELL);
-        let give_back = |lease: Arc<Lease>| async move {
-            const WHY: &str = "its owner left";
-            let recorder = lease.recorder(common::RELEASE, fields! { AUTOMATIC: WHY });
-            if timeout_at(end, lease.give_back(WHY, FAREWELL)).await.is_err() {
-                recorder.finish(&Err(failures::from_call(CallError::Unanswered(Interruption::Timeout))));
-            }
-        };
         let releasing = async {
             // Stopping a stream may need its lease.
             self.streams.close().await;
-            join_all(leases.clone().into_iter().map(give_back)).await
+            let patience = end.saturating_duration_since(Instant::now());
+            join_all(leases.iter().map(|lease| lease.give_back("its owner left", patience))).await
         };
         let telling = self.gateway.owner_left(&self.owner, leases.iter().map(|lease| lease.peer.id.clone()).collect());
         // The cancelled calls still have to be recorded.

@@ -30,6 +30,8 @@ pub struct Unit {
     has_instance: bool,
     /// The operations that take `n`.
     pub actions: Vec<&'static str>,
+    /// The greatest `level` that `set` takes.
+    pub max_level: u64,
     pub address: SocketAddr,
     pub power: Power,
     pub is_cut: bool,
@@ -121,6 +123,7 @@ impl Unit {
             guards_reads: chance(20),
             has_instance: chance(50),
             actions: vec!["set", "move", "status", "unlock"],
+            max_level: 100,
             address: network::address(host),
             power: if role == Role::Twin { Power::Off } else { Power::On },
             is_cut: false,
@@ -141,6 +144,17 @@ impl Unit {
 
     pub fn forget_lease(&mut self) {
         self.lease = None;
+    }
+
+    /// Goes from one of its two versions to the other.
+    pub fn change_firmware(&mut self) {
+        if self.actions.last() == Some(&"blink") {
+            self.actions.pop();
+            self.max_level = 100;
+        } else {
+            self.actions.push("blink");
+            self.max_level = 20;
+        }
     }
 
     pub fn greeting(&self) -> Vec<Down> {
@@ -185,7 +199,7 @@ impl Unit {
 
     fn description(&self) -> Value {
         let n = json!({ "name": "n", "type": "int", "required": true });
-        let level = json!({ "name": "level", "type": "int", "required": true, "min": 0, "max": 100 });
+        let level = json!({ "name": "level", "type": "int", "required": true, "min": 0, "max": self.max_level });
         let own = self
             .actions
             .iter()

@@ -9,11 +9,13 @@ use crate::{
     device::{Lease, Power, Role, SECRET, Unit},
     owner::Kind,
     story::{CALL_TIMEOUT, GATEWAY, HIDDEN, MAX_LEASE, STORM},
-    world::{Call, Connection, Request, World, now},
+    world::{Call, Connection, Measure, Order, Request, World, now},
 };
 
 /// For a call to a steady device, which may queue behind those of every other owner.
 const PROMPTLY: Duration = Duration::from_secs(3);
+/// The gateway looks for a pause, and records an unanswered control, every 200 ms.
+const NOTICED: Duration = Duration::from_millis(210);
 const SECOND: Duration = Duration::from_secs(1);
 
 /// `ok`, the gateway's reason, or the failure's code.
@@ -35,7 +37,8 @@ pub fn request(world: &mut World, request: &Request) {
     if request.action == "occupy" {
         promise!(5, request.args["ttl"].as_u64().is_some_and(|ttl| ttl <= MAX_LEASE), "too long: {request:?}");
         let is_cause = |call: &Call| call.ended.is_none() && call.barred_by.is_none() && call.owner == request.agent;
-        let has_cause = world.calls.iter().any(|call| is_cause(call) && call.id == unit.id);
+        let mut causes = world.calls.iter().filter(|call| is_cause(call) && call.id == unit.id);
+        let has_cause = causes.any(|call| obstacle(world, call).is_none());
         promise!(7, has_cause, "no call that policy allows needed {request:?}");
         let own = running_lease(world, unit, &request.agent);
         promise!(5, own.is_none() || request.token.is_some(), "the token of {own:?} on {unit} was thrown away");
@@ -43,6 +46,10 @@ pub fn request(world: &mut World, request: &Request) {
     let Some(n) = request.call() else { return };
     let call = &world.calls[n];
     promise!(call.barred_by.unwrap(), call.barred_by.is_none(), "{unit} was sent {call:?}");
+    promise!(7, obstacle(world, call).is_none(), "{call:?} was sent despite {:?}", obstacle(world, call));
+    let Connection { actions, max_level, .. } = &world.connections[request.connection];
+    let fits = actions.contains(&call.action) && request.args["level"].as_u64().is_none_or(|level| level <= *max_level);
+    promise!(4, fits, "{request:?} does not fit the hello of its connection");
     promise!(1, unit.id == call.id && request.action == call.action, "{unit} was sent {request:?} for {call:?}");
     promise!(4, request.args == call.args && request.agent == call.owner, "{request:?} was sent for {call:?}");
     promise!(2, call.ended.is_none_or(|ended| ended == now()), "{request:?} was sent after its answer");
@@ -52,6 +59,54 @@ pub fn request(world: &mut World, request: &Request) {
     promise!(2, matches!(earlier[..], [] | [Some(Err("unauthorized"))]), "{request:?} was sent after {earlier:?}");
     if !earlier.is_empty() {
         world.count("resent");
+    }
+}
+
+/// Returns why nothing may be written for `call` now. A request is noted within the millisecond of its writing, so
+/// what happened in this millisecond may have come after it.
+fn obstacle(world: &World, call: &Call) -> Option<String> {
+    let stops = |order: &&Order| {
+        let is_waived = call.is_approved && matches!(order.measure, Measure::Approve(..));
+        order.since < now() && order.until.is_none() && concerns(&order.measure, call) && !is_waived
+    };
+    if let Some(order) = world.orders.iter().find(stops) {
+        return Some(format!("{order:?}"));
+    }
+    let given_up = call.cancelled.iter().chain(world.departures.get(&call.owner)).find(|at| **at < now());
+    given_up.map(|at| format!("its owner gave up at {at:?}"))
+}
+
+fn concerns(measure: &Measure, call: &Call) -> bool {
+    match measure {
+        Measure::Pause => !matches!(call.action, "status" | "release"),
+        Measure::Deny(id, action) | Measure::Approve(id, action) => *id == call.id && *action == call.action,
+        Measure::Revoke(agent) => *agent == call.owner,
+    }
+}
+
+/// Returns true if something that the operator ordered during `call` accounts for its ending with `code`.
+fn is_operators_doing(world: &World, call: &Call, code: &str) -> bool {
+    // A batch is refused as a whole if its question is.
+    let steps = || world.calls.iter().filter(|step| step.owner == call.owner && step.began == call.began);
+    let mut orders = world.orders.iter().filter(|order| order.until.is_none_or(|until| until >= call.began));
+    orders.any(|Order { measure, .. }| match (measure, code) {
+        (Measure::Pause, "paused") | (Measure::Approve(..), "approval") => steps().any(|step| concerns(measure, step)),
+        (Measure::Deny(id, _), "policy") if call.action == "occupy" => *id == call.id,
+        // A pause also ends the wait for the reply to a control.
+        (Measure::Pause, "outcome-unknown") | (Measure::Deny(..), "policy") | (Measure::Revoke(_), "revoked") => {
+            concerns(measure, call)
+        }
+        _ => false,
+    })
+}
+
+/// A question about a control that was put at `asked`, and is open now.
+pub fn question(world: &World, asked: Duration) {
+    for order in world.orders.iter().filter(|order| matches!(order.measure, Measure::Pause)) {
+        let until = order.until.unwrap_or(now());
+        let was_paused = order.since < asked && order.until.is_none_or(|until| until > asked);
+        promise!(7, !was_paused, "a person was asked at {asked:?}, during {order:?}");
+        promise!(7, until <= order.since.max(asked) + NOTICED, "a question from {asked:?} outlived {order:?}");
     }
 }
 
@@ -66,11 +121,16 @@ pub fn arrival(world: &World, number: usize) {
 pub fn answer(world: &mut World, n: usize, answer: &Value, was_cancelled: bool) {
     world.calls[n].ended = Some(now());
     world.count(code(answer));
+    if answer["error"].as_str().is_some_and(|error| error.starts_with("The device has changed")) {
+        world.count("outdated");
+    }
     let (call, code) = (&world.calls[n], code(answer));
     let unit = world.original(&call.id).unwrap();
     if let Some(promise) = call.barred_by {
         return promise!(promise, code != "ok", "{call:?} got {answer}");
     }
+    let is_hindered = is_operators_doing(world, call, code);
+    promise!(7, is_hindered || !matches!(code, "paused" | "approval" | "revoked"), "{call:?} got {answer}");
     if matches!(call.action, "occupy" | "release") {
         let is_its = |request: &&Request| {
             request.sent >= call.began && request.action == call.action && request.agent == call.owner
@@ -102,12 +162,12 @@ pub fn answer(world: &mut World, n: usize, answer: &Value, was_cancelled: bool) 
     let has_lost_race =
         world.requests_of(n).count() == 2 && world.requests.iter().filter(|it| is_rival(it)).count() > 1;
     let is_fair = code == "skipped" || (code == "unauthorized" && (has_lost_race || !call.may_occupy));
-    if unit.role == Role::Steady && is_known && !was_cancelled && !is_fair {
+    if unit.role == Role::Steady && is_known && !was_cancelled && !is_fair && !is_hindered {
         promise!(8, matches!(code, "ok" | "occupied"), "{unit} is in order, and {call:?} got {answer}");
         let is_refused = |request: &Request| request.sent >= call.began && request.verdict == Some(Err("occupied"));
         promise!(5, code == "ok" || world.requests.iter().any(is_refused), "nobody refused {call:?}: {answer}");
         let first_sent = world.requests_of(n).next().map_or(now(), |request| request.sent);
-        let is_prompt = first_sent <= call.began + PROMPTLY + Duration::from_secs(call.wait);
+        let is_prompt = first_sent <= call.began.max(call.answered) + PROMPTLY + Duration::from_secs(call.wait);
         let is_in_batch = world.calls.iter().any(|other| other.began == call.began && other.id != call.id);
         promise!(8, is_prompt || (is_in_batch && code != "ok"), "{unit} is in order, and {call:?} was held up");
     }
@@ -157,13 +217,31 @@ pub fn log(log: &str) {
     promise!(9, log.chars().all(is_inert) && !log.contains("\nFORGED"), "a device wrote in the log: {log:?}");
 }
 
-/// The trail has a record of each control that a device was sent, and of who held it.
+/// The trail has a record of each call, sent or not, and of who held a device.
 pub fn audit(world: &World, trail: &str) {
     no_secret(trail, "the audit trail");
     let records: Vec<Value> = trail.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    let recorded: BTreeSet<_> = records.iter().filter_map(|record| record["args"]["n"].as_u64()).collect();
-    for request in &world.requests {
-        assert!(request.call().is_none_or(|n| recorded.contains(&(n as u64))), "not audited: {request:?}");
+    let (sent, ended): (Vec<_>, Vec<_>) = records.iter().partition(|record| record["outcome"] == "sent");
+    let numbers = |records: &[&Value]| -> Vec<_> { records.iter().filter_map(|it| it["args"]["n"].as_u64()).collect() };
+    let (sent_numbers, ended_numbers) = (numbers(&sent), numbers(&ended));
+    for (n, call) in world.calls.iter().enumerate().filter(|(_, call)| !matches!(call.action, "occupy" | "release")) {
+        let count = |numbers: &[u64]| numbers.iter().filter(|recorded| **recorded == n as u64).count();
+        assert_eq!(count(&ended_numbers), 1, "not audited once: {call:?}");
+        assert!(count(&sent_numbers) <= world.requests_of(n).count().min(1), "falsely audited as sent: {call:?}");
+    }
+    // The gateway could have been killed while any of these was waiting for its reply.
+    for end in ended.iter().filter(|record| record["outcome"] == "outcome-unknown" && record["action"] != "status") {
+        let Some(n) = end["args"]["n"].as_u64() else { continue };
+        let ended_at =
+            world.calls[n as usize].began + Duration::from_secs_f64(end["duration_ms"].as_f64().unwrap() / 1000.0);
+        let last = world.requests_of(n as usize).last().unwrap();
+        let was_open = world.connections[last.connection].closed.is_none_or(|closed| closed >= ended_at);
+        let was_slow = was_open && ended_at > last.sent + NOTICED;
+        assert!(!was_slow || sent_numbers.contains(&n), "not audited as sent: {last:?}");
+    }
+    for record in sent {
+        let ends = ended.iter().filter(|end| end["call"] == record["call"]).count();
+        assert_eq!(ends, 1, "this has {ends} ends in the trail: {record}");
     }
     let recorded: BTreeSet<_> =
         records.iter().map(|record| ["owner", "device", "action"].map(|key| record[key].as_str().unwrap())).collect();

@@ -11,6 +11,7 @@ mod device;
 mod entropy;
 mod judge;
 mod network;
+mod operator;
 mod owner;
 mod story;
 mod trouble;
@@ -52,7 +53,10 @@ fn every_promise_holds_under_every_seed() {
     // A run in which nothing goes wrong, or nothing works, would keep every promise.
     if seeds().count() >= QUICK_SET.count() {
         let answers = ["ok", "outcome-unknown", "unreachable", "cancelled", "occupied", "skipped", "policy", "bad-arg"];
-        for what in answers.into_iter().chain(["resent", "moved", "left", "conflict", "changed", "reported"]) {
+        let oversight = ["paused", "approval", "approved", "revoked", "outdated"];
+        for what in
+            answers.into_iter().chain(oversight).chain(["resent", "moved", "left", "conflict", "changed", "reported"])
+        {
             assert!(tally.contains_key(what), "no seed came to {what:?}");
         }
     }

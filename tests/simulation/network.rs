@@ -85,6 +85,8 @@ pub async fn connect(to: &Address) -> io::Result<Socket> {
         unit,
         address: peer,
         epoch,
+        actions: world.units[unit].actions.clone(),
+        max_level: world.units[unit].max_level,
         opened,
         closed: None,
         discards: false,

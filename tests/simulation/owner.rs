@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use bmahs_device::Progress;
+use bmahs_device::{Code, Failure, LastCheck, Progress};
 use bmahs_mcp::{
     config::{Glob, Setting},
     gateway::Gateway,
@@ -17,9 +17,10 @@ use tokio::time::{sleep, timeout};
 use crate::{
     device::merged,
     judge,
+    operator::Person,
     story::{CALL_TIMEOUT, HIDDEN, MAIN_CAST, NAMESAKES, UNSEEN},
     trouble::pause,
-    world::{Call, chance, millis, now, pick, world},
+    world::{Call, Measure, chance, millis, now, pick, world},
 };
 
 pub struct Owner {
@@ -44,6 +45,11 @@ pub async fn seat(gateway: Arc<Gateway>, seat: usize) -> Owner {
         let staying = async {
             let is_leaving = pause(millis(0..120_000)).await;
             if is_leaving {
+                // A shared gateway takes a moment to notice that a token has been revoked.
+                if chance(50) {
+                    world().order(Measure::Revoke(owner.agent.clone()));
+                    sleep(millis(0..2_000)).await;
+                }
                 owner.leave().await;
             }
             is_leaving
@@ -60,7 +66,15 @@ impl Owner {
         let allow = (kind == Kind::Narrow).then(|| Glob::from_text("*__set").unwrap());
         let rights = Rights { read_only: kind == Kind::ReadOnly, allow: Vec::from_iter(allow), ..Rights::default() };
         tell!("{agent} comes, with {kind:?} rights");
-        Self { toolbox: Toolbox::new(Session::new(gateway, &agent, Terms { rights, ..Terms::default() })), agent, kind }
+        let holder = agent.clone();
+        let credential = LastCheck::new(move || {
+            if world().is_revoked(&holder) {
+                return Err(Failure::new(Code::from_name("gateway"), "Revoked.").with("reason", "revoked"));
+            }
+            Ok(())
+        });
+        let terms = Terms { rights, credential, approver: Some(Arc::new(Person)), ..Terms::default() };
+        Self { toolbox: Toolbox::new(Session::new(gateway, &agent, terms)), agent, kind }
     }
 
     pub async fn leave(&self) {
@@ -72,11 +86,25 @@ impl Owner {
 
     /// Calls a tool, and judges what any answer must satisfy. Says too whether the call was cancelled.
     pub async fn ask(&self, tool: &str, args: Value, cancel_after: Option<Duration>) -> (Value, bool) {
+        self.ask_for(&[], tool, args, cancel_after).await
+    }
+
+    /// Does what [`ask`](Self::ask) does, for a tool call that stands for the calls of these `numbers`.
+    async fn ask_for(
+        &self,
+        numbers: &[usize],
+        tool: &str,
+        args: Value,
+        cancel_after: Option<Duration>,
+    ) -> (Value, bool) {
         tell!("{} asks {tool} {args}, to cancel after {cancel_after:?}", self.agent);
         let context = self.toolbox.session.context(Progress::default());
         let cancelling = async {
             sleep(cancel_after.unwrap_or(30 * CALL_TIMEOUT)).await;
             context.cancel.cancel();
+            for n in numbers {
+                world().calls[*n].cancelled = Some(now());
+            }
             assert!(cancel_after.is_some(), "{} has had no answer to {tool} {args}", self.agent);
             sleep(6 * CALL_TIMEOUT).await;
             panic!("{} has cancelled {tool} {args}, and it goes on", self.agent)
@@ -203,14 +231,15 @@ impl Owner {
             numbers.push(n);
             steps.push(json!({ "device": id, "action": action, "args": args }));
         }
-        let (answer, was_cancelled) = self.ask("bmahs_batch", json!({ "calls": steps }), cancel_after).await;
+        let (answer, was_cancelled) =
+            self.ask_for(&numbers, "bmahs_batch", json!({ "calls": steps }), cancel_after).await;
         for (step, n) in numbers.into_iter().enumerate() {
             judge::answer(&mut world(), n, answer["results"].get(step).unwrap_or(&answer), was_cancelled);
         }
     }
 
     async fn send(&self, n: usize, tool: &str, args: Value, cancel_after: Option<Duration>) -> Value {
-        let (answer, was_cancelled) = self.ask(tool, args, cancel_after).await;
+        let (answer, was_cancelled) = self.ask_for(&[n], tool, args, cancel_after).await;
         judge::answer(&mut world(), n, &answer, was_cancelled);
         answer
     }

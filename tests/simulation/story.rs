@@ -7,14 +7,15 @@ use std::{
     time::Duration,
 };
 
-use bmahs_mcp::{config::Config, gateway::Gateway};
+use bmahs_mcp::gateway::Gateway;
 use futures_util::future::join_all;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{runtime::Handle, task::JoinSet, time::sleep};
 
 use crate::{
     device::{Power, Role, Unit},
     judge, network,
+    operator::Operator,
     owner::{self, Kind, Owner},
     trouble,
     world::{chance, now, world},
@@ -45,7 +46,8 @@ pub async fn play() {
     world().units = cast();
     let fixed = chance(30).then(|| world().units[fastrand::usize(..MAIN_CAST)].address);
     world().fixed = fixed;
-    let config = config(state.path(), fixed.map(|address| format!("tcp://{address}")).as_deref());
+    let settings = settings(state.path(), fixed.map(|address| format!("tcp://{address}")).as_deref());
+    let config = serde_json::from_value(settings.clone()).unwrap();
     let gateway = Gateway::start_with(config, Vec::new(), Box::new(|address| Box::pin(network::connect(address))));
     let (units, mut background) = (world().units.len(), JoinSet::new());
     (0..units).for_each(|unit| drop(background.spawn(trouble::announce(gateway.clone(), unit))));
@@ -62,7 +64,8 @@ pub async fn play() {
     sleep(Duration::from_millis(130)).await;
     let troubles = join_all((0..units).map(|unit| tokio::spawn(trouble::befall(gateway.clone(), unit))));
     let seats = join_all((0..fastrand::usize(2..6)).map(|seat| tokio::spawn(owner::seat(gateway.clone(), seat))));
-    troubles.await;
+    let operator = Operator { gateway: gateway.clone(), settings, pause_file: state.path().join("paused") };
+    tokio::join!(troubles, operator.work());
     world().is_calm = true;
     let owners: Vec<_> = seats.await.into_iter().map(Result::unwrap).collect();
 
@@ -124,14 +127,15 @@ fn cast() -> Vec<Unit> {
     units
 }
 
-fn config(state: &Path, fixed: Option<&str>) -> Config {
+fn settings(state: &Path, fixed: Option<&str>) -> Value {
     let settings = json!({
         "agent_id": GATEWAY, "discovery": false, "state_dir": state, "static_devices": Vec::from_iter(fixed),
         "call_timeout": CALL_TIMEOUT.as_secs(), "auto_occupy_ttl": fastrand::u8(10..30), "max_lease": MAX_LEASE,
-        "max_tools": fastrand::u8(5..50), "tool_deny": ["*__unlock"], "devices": { HIDDEN: { "hidden": true } },
+        "max_tools": fastrand::u8(5..50), "tool_deny": ["*__unlock"], "approve": [],
+        "devices": { HIDDEN: { "hidden": true } },
     });
     tell!("static device: {fixed:?}; leases of {} s", settings["auto_occupy_ttl"]);
-    serde_json::from_value(settings).unwrap()
+    settings
 }
 
 /// Reads every event, as a model that follows the cursor would.

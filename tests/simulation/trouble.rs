@@ -71,6 +71,31 @@ pub fn ambush(world: &mut World, unit: usize) {
     }
 }
 
+/// Now and then, gives a device other firmware just as a person is asked about a call to it.
+pub fn update_during_question(world: &mut World, id: &str) {
+    let Some(unit) = world.units.iter().position(|unit| unit.id == id) else { return };
+    if world.units[unit].role == Role::Flaky && world.units[unit].power == Power::On && now() < STORM && chance(40) {
+        crash(world, unit);
+        let victim = &mut world.units[unit];
+        tell!("{victim} restarts with new firmware");
+        victim.change_firmware();
+        victim.forget_lease();
+        victim.epoch += 1;
+        victim.boot = fastrand::u32(..);
+    }
+}
+
+/// The program dies, and the host closes its connections.
+fn crash(world: &World, unit: usize) {
+    for connection in &world.connections {
+        if (connection.unit, connection.epoch) == (unit, world.units[unit].epoch)
+            && let Some(down) = &connection.down
+        {
+            let _ = down.send(Down::Close);
+        }
+    }
+}
+
 impl Life {
     async fn suffer(&self) {
         let outage = millis(0..pick(&[300, 3_000, 12_000, 75_000]));
@@ -81,10 +106,7 @@ impl Life {
             }
             1 => {
                 self.crash();
-                self.change("gets new firmware", |unit| match unit.actions.last() {
-                    Some(&"blink") => drop(unit.actions.pop()),
-                    _ => unit.actions.push("blink"),
-                });
+                self.change("gets new firmware", Unit::change_firmware);
                 self.boot().await;
             }
             2 | 3 => {
@@ -116,12 +138,8 @@ impl Life {
         }
     }
 
-    /// The program dies, and the host closes its connections.
     fn crash(&self) {
-        let world = &mut *world();
-        let (unit, epoch) = (self.unit, world.units[self.unit].epoch);
-        let open = world.connections.iter().filter(|connection| (connection.unit, connection.epoch) == (unit, epoch));
-        open.flat_map(|connection| &connection.down).for_each(|down| _ = down.send(Down::Close));
+        crash(&world(), self.unit);
     }
 
     fn switch_off(&self) {

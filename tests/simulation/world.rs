@@ -38,6 +38,8 @@ pub struct World {
     pub departures: BTreeMap<String, Duration>,
     /// When the gateway said that a device had left its list.
     pub delistings: Vec<(String, Duration)>,
+    /// All that the operator has ordered, whether or not it still stands.
+    pub orders: Vec<Order>,
     /// The address of the static device, if there is one.
     pub fixed: Option<SocketAddr>,
     /// Nothing more goes wrong.
@@ -45,11 +47,31 @@ pub struct World {
     pub tally: BTreeMap<String, usize>,
 }
 
+#[derive(Debug)]
+pub struct Order {
+    pub measure: Measure,
+    pub since: Duration,
+    pub until: Option<Duration>,
+}
+
+#[derive(Debug)]
+pub enum Measure {
+    Pause,
+    /// A device's id, and its action.
+    Deny(String, &'static str),
+    Approve(String, &'static str),
+    /// The token of this agent.
+    Revoke(String),
+}
+
 /// Its times are those at the gateway's end.
 pub struct Connection {
     pub unit: usize,
     pub address: SocketAddr,
     pub epoch: u32,
+    /// What the hello of this connection declared.
+    pub actions: Vec<&'static str>,
+    pub max_level: u64,
     pub opened: Duration,
     pub closed: Option<Duration>,
     /// Whether closing it ends the retransmissions.
@@ -90,6 +112,10 @@ pub struct Call {
     /// The call before it on the same device, in a batch.
     pub after: Option<usize>,
     pub began: Duration,
+    /// When a person answered the question for which it waited. This is zero if there was none.
+    pub answered: Duration,
+    pub is_approved: bool,
+    pub cancelled: Option<Duration>,
     pub ended: Option<Duration>,
 }
 
@@ -119,6 +145,22 @@ pub fn pick<T: Copy>(choices: &[T]) -> T {
 impl World {
     pub fn count(&mut self, what: &str) {
         *self.tally.entry(what.into()).or_default() += 1;
+    }
+
+    /// Returns the number of the new order.
+    pub fn order(&mut self, measure: Measure) -> usize {
+        tell!("the operator orders {measure:?}");
+        self.orders.push(Order { measure, since: now(), until: None });
+        self.orders.len() - 1
+    }
+
+    pub fn lift(&mut self, order: usize) {
+        tell!("the operator lifts {:?}", self.orders[order].measure);
+        self.orders[order].until = Some(now());
+    }
+
+    pub fn is_revoked(&self, agent: &str) -> bool {
+        self.orders.iter().any(|order| matches!(&order.measure, Measure::Revoke(revoked) if revoked == agent))
     }
 
     pub fn requests_of(&self, call: usize) -> impl Iterator<Item = &Request> {
