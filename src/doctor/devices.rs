@@ -110,3 +110,52 @@ fn hidden(session: &Session, entry: &Entry) -> Option<Finding> {
     let note = || Topic::Devices.note(Cause::Hidden, format_args!("{:?} is hidden by your policy", entry.id()));
     (!session.sees(entry)).then(note)
 }
+
+#[cfg(all(test, feature = "ble"))]
+mod tests {
+    use std::{sync::Arc, time::Duration};
+
+    use bmahs_ble::{
+        Bridge, PeripheralSettings, Settings,
+        decode::uuid16,
+        radio::{
+            Address,
+            sim::{Peripheral, Sim},
+        },
+    };
+
+    use super::*;
+    use crate::{config::Config, gateway::Gateway, session::Terms, tools::describe_entry};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_missing_key_a_wrong_key_and_a_mistyped_address_do_not_pass_for_fine() {
+        let [keyless, miskeyed, mistyped, plain] = [1, 2, 3, 4].map(|last| Address::Mac([0xa4, 0, 0, 0, 0, last]));
+        let encrypted = hex::decode("41a47266c95f730011223378237214").unwrap();
+        let sim = Sim::default();
+        for (address, packet) in [(keyless, &encrypted[..]), (miskeyed, &encrypted), (plain, &[0x40, 0x01, 93])] {
+            sim.add(Peripheral::new(address, "Sensor").service_data(uuid16(0xfcd2), packet));
+        }
+        let wrong_key = PeripheralSettings { key: "00".repeat(16).parse().ok(), ..PeripheralSettings::default() };
+        let peripherals = [(miskeyed, wrong_key), (mistyped, PeripheralSettings::default())].into();
+        let settings = Settings { peripherals, ..Settings::default() };
+        let bridge = Bridge::on_runtime(Arc::new(sim), settings, tokio::runtime::Handle::current());
+        let scratch = tempfile::tempdir().unwrap();
+        let mut config = Config::default();
+        config.confine(scratch.path());
+        let session = Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", Terms::default());
+        tokio::time::sleep(Duration::from_secs(3)).await;
+
+        let findings = serde_json::to_value(found(&session, Status::Problem).await).unwrap();
+        let causes: Vec<_> = findings.as_array().unwrap().iter().map(|finding| finding["cause"].as_str()).collect();
+        assert_eq!(causes, [Some("needs-key"), Some("wrong-key"), Some("never-heard"), None]);
+        assert_eq!(findings[3]["message"], "Found: 3 by ble");
+
+        let registry = session.gateway.registry();
+        let shown = |address: Address| describe_entry(&session, registry.get(&address.device_id()).unwrap());
+        assert_eq!(
+            [keyless, miskeyed, mistyped, plain].map(|it| shown(it)["online"] == true),
+            [false, false, false, true]
+        );
+        assert!(shown(keyless)["fault"].as_str().unwrap().contains("[ble.peripherals.ble-a40000000001]"));
+    }
+}

@@ -122,19 +122,13 @@ impl Gateway {
 
     /// Logs the rules that fit no device, after the start and after each reload, and each device's trouble once.
     async fn review_settings(&self) {
-        // The rules are about the real house.
-        if self.config.is_off_lan() {
-            return;
-        }
         let mut settings = self.settings();
         sleep(FIRST_REVIEW).await;
         loop {
             let config = settings.borrow_and_update().clone();
-            let (hellos, own_names) = self.described();
-            // With thousands of devices this takes too long for the thread that serves calls.
-            let review = spawn_blocking(move || Known::new(&config, &own_names, &hellos).in_settings());
-            for unmatched in review.await.unwrap_or_default() {
-                tracing::warn!("{}", text::plain(&unmatched.to_string()));
+            // A demo and a bridge do not see the house that the rules are about.
+            if !config.is_off_lan() {
+                self.log_unmatched(config).await;
             }
             let mut logged = HashSet::new();
             loop {
@@ -144,6 +138,15 @@ impl Gateway {
                 }
             }
             sleep(REVIEW_AFTER_RELOAD).await;
+        }
+    }
+
+    async fn log_unmatched(&self, config: Arc<Config>) {
+        let (hellos, own_names) = self.described();
+        // With thousands of devices this takes too long for the thread that serves calls.
+        let review = spawn_blocking(move || Known::new(&config, &own_names, &hellos).in_settings());
+        for unmatched in review.await.unwrap_or_default() {
+            tracing::warn!("{}", text::plain(&unmatched.to_string()));
         }
     }
 

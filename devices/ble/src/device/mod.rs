@@ -8,6 +8,7 @@ mod history;
 mod read;
 mod state;
 mod survey;
+mod trouble;
 mod watch;
 
 use std::{
@@ -16,7 +17,7 @@ use std::{
     time::Duration,
 };
 
-use bmahs_device::{Context, Device, Events, Host, Notifier, Plan, async_trait};
+use bmahs_device::{Context, Device, Events, Host, Notifier, Plan, Trouble, async_trait};
 use bmahs_protocol::{Call, Failure, Fields, Hello, Outcome, common};
 use parking_lot::Mutex;
 use tokio::{sync::broadcast, time::Instant};
@@ -242,6 +243,15 @@ impl Device for Peripheral {
         self.state.lock().settle();
         let sent = Sent::new(&context);
         sent.within(context.deadline - MARGIN, &context, self.perform(&call, &context, &sent)).await?
+    }
+
+    fn other_names(&self) -> Vec<String> {
+        let state = self.state.lock();
+        [state.given_name(), state.record.description.name.as_deref()].into_iter().flatten().map(Into::into).collect()
+    }
+
+    fn trouble(&self) -> Option<Trouble> {
+        self.find_trouble()
     }
 
     async fn listen(&self) {
