@@ -122,8 +122,8 @@ impl Provider for Bridge {
     }
 
     async fn identify(&self, id: &DeviceId) -> Result<(), Failure> {
-        let member = id.parse().ok().and_then(|address| self.fleet.get()?.member(address));
-        match member {
+        let Ok(address) = id.parse() else { return Ok(()) };
+        match self.fleet.wait().await.member(address) {
             Some(member) => member.await_recognition().await,
             None => Ok(()),
         }
