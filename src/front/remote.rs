@@ -34,6 +34,7 @@ const TRUST: &str = "if it is your own, put the path of its PEM file, or of its 
 const PAUSE_PATH: &str = "/console/pause";
 const PAUSE_TIMEOUT: Duration = Duration::from_secs(15);
 
+#[derive(Clone)]
 pub struct Remote {
     client: Client,
     url: Url,
@@ -122,11 +123,18 @@ impl Remote {
         self.send(self.client.get(self.url.clone()), Some(session)).await
     }
 
-    /// Holds a connection by whose end the gateway learns that we have died. Returns when that connection breaks.
-    pub async fn tether(&self) -> Result<(), RemoteError> {
-        let mut reply = self.send(self.client.get(self.url.clone()).header(TETHER_HEADER, "1"), None).await?;
-        while reply.messages.next().await.is_some() {}
-        Ok(())
+    /// Keeps a connection open by whose end the gateway learns that we have died. It never finishes.
+    pub async fn tether(self) {
+        loop {
+            let opened = self.send(self.client.get(self.url.clone()).header(TETHER_HEADER, "1"), None).await;
+            match opened {
+                Ok(mut reply) => {
+                    while reply.messages.next().await.is_some() {}
+                    back_off(None).await;
+                }
+                Err(why) => back_off(Some(why)).await,
+            }
+        }
     }
 
     /// Ends our sessions and gives our leases back. Should that fail, they end when they have been idle.
@@ -217,6 +225,12 @@ impl Setting for GatewayUrl {
         }
         Ok(Self(url))
     }
+}
+
+/// Waits between two attempts to reach the gateway. A refused token counts there as a guess against this machine.
+pub async fn back_off(after: Option<RemoteError>) {
+    let milliseconds = if matches!(after, Some(RemoteError::Refused(_))) { 5000 } else { 250 };
+    tokio::time::sleep(Duration::from_millis(milliseconds)).await;
 }
 
 async fn messages(response: Response) -> Result<BoxStream<'static, Value>, RemoteError> {

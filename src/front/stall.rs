@@ -4,7 +4,6 @@
 //! its cancellation are both waiting to be read, and without a hold the call would reach the device first.
 
 use std::{
-    convert::Infallible,
     future::poll_fn,
     pin::{Pin, pin},
     task::ready,
@@ -28,8 +27,8 @@ struct Pulse {
     hold_until: Instant,
 }
 
-/// Gives signs of life, so that being idle is not taken for a stall.
-pub async fn watch() -> Infallible {
+/// Gives signs of life for ever, so that being idle is not taken for a stall.
+pub async fn watch() {
     let now = Instant::now();
     *PULSE.lock() = Some(Pulse { last_seen: now, hold_until: now });
     loop {

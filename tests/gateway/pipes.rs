@@ -6,6 +6,8 @@ use std::{
     process::{Child, Command, Stdio},
 };
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
 use crate::support::*;
 
 /// The binary, spoken to in the 2026 revision. Its output is read only when a test says so.
@@ -32,7 +34,10 @@ impl Piped {
 
     /// Reads until this many replies have come, and returns how many were successes.
     fn read(&mut self, replies: usize) -> usize {
-        let lines = BufReader::new(self.0.stdout.as_mut().unwrap()).lines().take(replies);
+        let output = self.0.stdout.as_mut().unwrap();
+        let patience = Timespec::try_from(PATIENCE).unwrap();
+        assert_eq!(poll(&mut [PollFd::new(output, PollFlags::IN)], Some(&patience)), Ok(1), "no reply came");
+        let lines = BufReader::new(output).lines().take(replies);
         lines.filter(|line| line.as_ref().unwrap().contains(r#""isError":false"#)).count()
     }
 
@@ -53,6 +58,17 @@ impl Drop for Piped {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
+    }
+}
+
+/// Runs `check` with a client of `serve` and then with one of `connect`, each once it knows the device.
+fn on_both_fronts(device: &Mock, id: &str, check: impl Fn(Piped)) {
+    let product = Product::new(&[device]);
+    let served = product.http(&[]);
+    for args in [&["serve"][..], &["connect", &served.url()]] {
+        let mut client = Piped::spawn(&mut product.command(args));
+        client.await_device(id);
+        check(client);
     }
 }
 
@@ -77,11 +93,7 @@ fn full_stream() -> (UnixStream, OwnedFd) {
 fn requests_wait_while_replies_are_unread_and_can_be_cancelled_meanwhile() {
     const READS: usize = 600;
     let lock = wordy_lock();
-    let product = Product::new(&[&lock]);
-    let served = product.http(&[]);
-    for args in [&["serve"][..], &["connect", &served.url()]] {
-        let mut client = Piped::spawn(&mut product.command(args));
-        client.await_device("lock");
+    on_both_fronts(&lock, "lock", |mut client| {
         let before = count(&lock, "status");
         for id in 1..=READS {
             client.begin(id, "lock", "status");
@@ -97,17 +109,13 @@ fn requests_wait_while_replies_are_unread_and_can_be_cancelled_meanwhile() {
         assert_eq!(client.read(READS), READS);
         client.await_device("lock");
         assert_eq!(count(&lock, "on"), 0);
-    }
+    });
 }
 
 #[test]
 fn promise_5_the_end_of_input_is_seen_behind_unread_replies() {
     let lock = wordy_lock();
-    let product = Product::new(&[&lock]);
-    let served = product.http(&[]);
-    for args in [&["serve"][..], &["connect", &served.url()]] {
-        let mut client = Piped::spawn(&mut product.command(args));
-        client.await_device("lock");
+    on_both_fronts(&lock, "lock", |mut client| {
         client.begin(1, "lock", "on");
         assert_eq!(client.read(1), 1);
         for id in 2..600 {
@@ -116,17 +124,13 @@ fn promise_5_the_end_of_input_is_seen_behind_unread_replies() {
         client.0.stdin = None;
         client.await_exit();
         eventually("the lease is given back", || !lock.is_held());
-    }
+    });
 }
 
 #[test]
 fn the_last_request_of_a_client_that_died_during_a_stall_is_not_sent() {
     let lamp = Mock::new("lamp");
-    let product = Product::new(&[&lamp]);
-    let served = product.http(&[]);
-    for args in [&["serve"][..], &["connect", &served.url()]] {
-        let mut client = Piped::spawn(&mut product.command(args));
-        client.await_device("lamp");
+    on_both_fronts(&lamp, "lamp", |mut client| {
         signal(client.0.id(), "STOP");
         client.begin(1, "lamp", "on");
         client.0.stdin = None;
@@ -135,9 +139,9 @@ fn the_last_request_of_a_client_that_died_during_a_stall_is_not_sent() {
         std::thread::sleep(std::time::Duration::from_millis(700));
         signal(client.0.id(), "CONT");
         client.await_exit();
-    }
-    served.anonymous().ok("lamp__off", json!({}));
-    assert_eq!((count(&lamp, "on"), count(&lamp, "off")), (0, 1));
+    });
+    eventually("the device has read all that was sent", || lamp.connections().1 == 0);
+    assert_eq!(count(&lamp, "on"), 0);
 }
 
 #[test]

@@ -13,6 +13,7 @@ use tokio_util::task::TaskTracker;
 use super::{AGENT, Exit, Setup, output};
 use crate::{
     config::{self, ble::Radio},
+    front::stall,
     link::Peer,
     policy::READ,
     registry::{Found, Route},
@@ -194,7 +195,8 @@ impl Device for Relay {
         let caller = Session::new(&self.session.gateway, &owner, Terms::default());
         let context = Context { owner: caller.owner.clone(), grants, ..context };
         let _running = self.calls.token();
-        let report = caller.call(&self.peer, call.action(), Args::Json(call.args()), intent, &context).await;
+        let calling = caller.call(&self.peer, call.action(), Args::Json(call.args()), intent, &context);
+        let report = stall::guard(calling).await;
         caller.close().await;
         report.outcome.map_err(|mut failure| {
             // A refusal names the config file, and the LAN has no business with this machine's paths.

@@ -28,7 +28,7 @@ use bmahs_device::{Provider, stop_signal};
 use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
 use tracing::level_filters::LevelFilter;
 
-use super::{remote::GatewayUrl, stdio};
+use super::{remote::GatewayUrl, stall, stdio};
 use crate::{
     access::Secret,
     config::{Config, Setting},
@@ -157,6 +157,7 @@ fn run(mut cli: Cli) -> Exit {
     let setup = Setup { config, demo: cli.demo, gateway: cli.gateway };
     // One thread costs the least for each call, and no call blocks it.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.spawn(stall::watch());
     let exit = runtime.block_on(async {
         match cli.command.unwrap_or(Command::Serve) {
             Command::Serve => serve(setup).await,

@@ -6,9 +6,9 @@ use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
 
-use super::relay::{LIST_CHANGED, Relay, pause};
+use super::relay::{LIST_CHANGED, Relay};
 use crate::{
-    front::remote::{McpSession, RemoteError},
+    front::remote::{McpSession, RemoteError, back_off},
     text,
 };
 
@@ -106,7 +106,7 @@ impl Relay {
                 }
                 Ok(())
             };
-            pause(listening.await.err()).await;
+            back_off(listening.await.err()).await;
         }
     }
 }

@@ -11,7 +11,6 @@ use tokio::time::timeout;
 use self::relay::Relay;
 use super::{
     remote::Remote,
-    stall,
     stdio::{FLUSH, Incoming, Input, Output, Reader, Writer},
 };
 
@@ -35,7 +34,6 @@ pub async fn serve(remote: Remote, (reader, writer): (Reader, Writer), stop: imp
         () = stop => {}
         () = end.drained() => {}
         () = output.broken() => {}
-        never = stall::watch() => match never {},
     }
     relay.close().await;
     drop((relay, input, output));

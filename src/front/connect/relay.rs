@@ -10,14 +10,14 @@ use futures_util::StreamExt;
 use parking_lot::Mutex;
 use rmcp::model::ErrorCode;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::legacy::Legacy;
 use crate::{
     front::{
         mcp::wire::{self, CANCELLED, LISTEN},
-        remote::{McpSession, Remote, RemoteError, Reply, VERSION_KEY},
+        remote::{McpSession, Remote, RemoteError, Reply, VERSION_KEY, back_off},
         stall,
         stdio::{Output, Ticket},
     },
@@ -62,7 +62,9 @@ impl Relay {
         }
         // Only a call can take a lease.
         if request["method"] == "tools/call" {
-            self.tethering.call_once(|| self.spawn_tether());
+            self.tethering.call_once(|| {
+                tokio::spawn(self.closing.clone().run_until_cancelled_owned(self.remote.clone().tether()));
+            });
         }
         let relay = self.clone();
         tokio::spawn(async move {
@@ -100,15 +102,6 @@ impl Relay {
         self.remote.leave().await;
     }
 
-    fn spawn_tether(self: &Arc<Self>) {
-        let relay = self.clone();
-        tokio::spawn(self.closing.clone().run_until_cancelled_owned(async move {
-            loop {
-                pause(relay.remote.tether().await.err()).await;
-            }
-        }));
-    }
-
     /// A cancellation closes the request's connection. That travels right behind the request, as a notice would not.
     async fn request(self: &Arc<Self>, request: &Value, cancel: &CancellationToken) -> Result<(), RemoteError> {
         let is_first = request["method"] == "initialize" || request["method"] == "server/discover";
@@ -118,7 +111,7 @@ impl Relay {
                 Ok(Some(sent)) => break sent,
                 Ok(None) => return Ok(()),
                 Err(why @ (RemoteError::Unreachable(_) | RemoteError::NoSession)) if Instant::now() < deadline => {
-                    pause(Some(why)).await
+                    back_off(Some(why)).await
                 }
                 Err(why) => return Err(why),
             }
@@ -134,6 +127,8 @@ impl Relay {
                 message["id"] = request["id"].clone();
             }
             if message["id"] == request["id"] {
+                // Its buffers need not wait for a client that is slow to read.
+                drop(reply);
                 self.emit(message).await;
                 return Ok(());
             }
@@ -187,7 +182,7 @@ impl Relay {
                 Ok(reply) => reply.messages,
                 Err(why @ RemoteError::Refused(_)) if !is_acknowledged => return self.fail(request, why).await,
                 Err(why) => {
-                    pause(Some(why)).await;
+                    back_off(Some(why)).await;
                     continue;
                 }
             };
@@ -205,7 +200,7 @@ impl Relay {
                     self.emit(message).await;
                 }
             }
-            pause(None).await;
+            back_off(None).await;
         }
     }
 
@@ -223,11 +218,6 @@ impl Relay {
         }
         self.emit(json!({ "jsonrpc": "2.0", "id": request["id"], "result": result })).await;
     }
-}
-
-/// Waits between two attempts to reach the gateway. A refused token counts there as a guess against this machine.
-pub(super) async fn pause(after: Option<RemoteError>) {
-    sleep(Duration::from_millis(if matches!(after, Some(RemoteError::Refused(_))) { 5000 } else { 250 })).await;
 }
 
 fn is_modern(request: &Value) -> bool {

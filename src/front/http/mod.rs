@@ -27,10 +27,7 @@ use tokio::time::{MissedTickBehavior, interval};
 
 pub(super) use self::gate::{Gate, bearer};
 use self::{listener::Listener, owners::Owners, site::Site};
-use super::{
-    console::{self, Console},
-    stall,
-};
+use super::console::{self, Console};
 use crate::{
     access::{Access, Store},
     config::Config,
@@ -129,7 +126,6 @@ impl Front {
             () = stop => {}
             () = listener.serve(routes) => {}
             () = sweeping => {}
-            never = stall::watch() => match never {},
         }
         let closing = listener.close();
         tokio::join!(owners.close(), console.close());

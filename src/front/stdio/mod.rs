@@ -22,10 +22,7 @@ pub(super) use self::{
     input::{Incoming, Input, Ticket},
     output::Output,
 };
-use super::{
-    mcp::{Server, wire},
-    stall,
-};
+use super::mcp::{Server, wire};
 use crate::{
     gateway::Gateway,
     session::{Session, Terms},
@@ -57,7 +54,6 @@ pub async fn serve(
         () = stop => {}
         () = end.drained() => {}
         () = output.broken() => {}
-        never = stall::watch() => match never {},
         served = &mut serving => {
             // rmcp takes it for a failure if the input ends before the first request.
             if !end.is_reached() {

@@ -92,6 +92,35 @@ fn a_connect_that_is_alive_keeps_its_lease_when_another_dies() {
 }
 
 #[test]
+fn promise_5_a_killed_ctl_has_its_lease_given_back_by_the_gateway() {
+    let batch = HeldBatch::new(lock());
+    let product = Product::new(&[&batch.device]);
+    let served = product.http(&[]);
+    served.anonymous().seeing(1);
+    let mut ctl = product.command(&["--gateway", &served.url(), "ctl", "lock", "on"]).spawn().unwrap();
+    batch.first_call();
+    ctl.kill().unwrap();
+    ctl.wait().unwrap();
+    eventually("the lease is given back", || !batch.device.is_held());
+}
+
+#[cfg(unix)]
+#[test]
+fn a_ctl_that_is_ended_while_it_is_suspended_sends_nothing_more() {
+    let (sender, replies) = mpsc::channel();
+    let lock = lock().on("occupy", move |_, wire| sender.send(wire.clone()).unwrap());
+    let product = Product::new(&[&lock]);
+    let mut ctl = product.command(&["ctl", "lock", "on"]).spawn().unwrap();
+    let occupying = replies.recv_timeout(PATIENCE).unwrap();
+    stall(ctl.id(), || {
+        occupying.ok(json!({ "token": "secret", "lease": 60 }));
+        signal(ctl.id(), "TERM");
+    });
+    assert_eq!(ctl.wait().unwrap().code(), Some(130));
+    assert!(!lock.actions().contains(&"on".into()), "{:?}", lock.actions());
+}
+
+#[test]
 fn promise_2_a_session_client_that_hangs_up_takes_its_question_with_it() {
     let lock = lock();
     let product = Product::new(&[&lock]).config("approve = ['on']");

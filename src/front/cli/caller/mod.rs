@@ -9,7 +9,7 @@ use bmahs_device::{Context, Progress, async_trait};
 use bmahs_protocol::{Failure, Fields, Hello, Token};
 
 use super::{INTERRUPTED, Setup, output};
-use crate::session::Args;
+use crate::{front::stall, session::Args};
 
 /// For an interrupted call to say whether it had been sent.
 const LAST_WORDS: Duration = Duration::from_millis(500);
@@ -70,7 +70,7 @@ impl dyn Caller {
     ) -> ExitCode {
         let (progress, messages) = Progress::channel();
         let context = self.context(progress);
-        let mut working = Box::pin(work(&context));
+        let mut working = Box::pin(stall::guard(work(&context)));
         let exit = tokio::select! {
             exit = &mut working => exit,
             never = output::narrate(messages) => never,

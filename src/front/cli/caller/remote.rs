@@ -3,13 +3,18 @@
 //! Each run is an owner of its own, so two of them exclude each other as they do without a gateway. A device's token
 //! never leaves the gateway: what a run prints when it keeps a lease is its owner's name, which a later run takes on.
 
-use std::{cell::Cell, error::Error, time::Duration};
+use std::{
+    cell::{Cell, OnceCell},
+    error::Error,
+    time::Duration,
+};
 
 use bmahs_device::{Context, Progress, Question, Verdict, async_trait, random_hex};
 use bmahs_protocol::{Code, Failure, Fields, Hello, common, fields};
 use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Caller, Hold, is_ok};
 use crate::{
@@ -36,6 +41,8 @@ pub(super) struct Shared {
     hold: Hold,
     /// Whether the owner outlives this run.
     is_kept: Cell<bool>,
+    /// It has the gateway give our lease back if this process is killed.
+    tether: OnceCell<AbortOnDropHandle<()>>,
 }
 
 impl Shared {
@@ -46,7 +53,7 @@ impl Shared {
             None => format!("{OWNER_PREFIX}{}", random_hex::<8>()),
         };
         let (remote, is_kept) = (Remote::new(url, config, &owner)?, Cell::new(hold.token.is_some()));
-        Ok(Self { remote, owner, hold, is_kept })
+        Ok(Self { remote, owner, hold, is_kept, tether: OnceCell::new() })
     }
 
     /// A tool's result, be it a success or a failure. The gateway's questions are put to the person at the terminal.
@@ -189,11 +196,15 @@ impl Shared {
     ) -> Result<Fields, Failure> {
         let hello = self.menu(device, context).await?;
         let (id, is_brought) = (&**hello.id(), self.hold.token.is_some());
+        let is_to_keep = self.hold.keep || action == common::OCCUPY;
+        if !is_to_keep && !is_brought {
+            self.tether.get_or_init(|| AbortOnDropHandle::new(tokio::spawn(self.remote.clone().tether())));
+        }
         let was_held = is_brought && self.holds(id, context).await;
         let mut result = self.act(&hello, action, args, context).await.unwrap_or_else(|failure| {
             Report { device: Some(hello.id().clone()), ..Report::new(action, Err(failure)) }.into_fields()
         });
-        if (self.hold.keep || action == common::OCCUPY) && self.holds(id, context).await {
+        if is_to_keep && self.holds(id, context).await {
             self.is_kept.set(true);
             result.insert("token".into(), self.owner.clone().into());
         } else if is_brought && !was_held {
