@@ -82,6 +82,11 @@ pub fn profiles(config: &Config) -> Result<Profiles, ProfileError> {
     Profiles::load(places(&config.ble, radio, drafts(config, radio)))
 }
 
+/// Returns the profiles and keys that a gateway would decode with. They apply even where the radio is turned off.
+pub fn decoding(config: &Config) -> Result<Settings, Box<dyn Error>> {
+    settings(&config.ble, ble::Radio::Auto, drafts(config, config.ble.radio.kind))
+}
+
 fn drafts(config: &Config, radio: ble::Radio) -> Option<PathBuf> {
     Some(config.state().ok()?.join(if radio == ble::Radio::Sim { "drafts-sim" } else { "drafts" }))
 }
@@ -123,7 +128,11 @@ fn peripherals(ble: &Ble, radio: ble::Radio) -> HashMap<Address, PeripheralSetti
     };
     let settings = |(address, peripheral): (&Address, &ble::Peripheral)| {
         let ble::Peripheral { name, key, profile, read_every, .. } = peripheral.clone();
-        (*address, PeripheralSettings { name, key, profile, read_every: read_every.map(|interval| interval.0) })
+        let mac = peripheral.address.and_then(|address| address.mac());
+        (
+            *address,
+            PeripheralSettings { name, key, address: mac, profile, read_every: read_every.map(|interval| interval.0) },
+        )
     };
     ble.peripherals.iter().filter(|(address, _)| in_reach(**address)).map(settings).collect()
 }

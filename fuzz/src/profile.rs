@@ -45,7 +45,7 @@ fn check(command: &Command) {
         let Ok(call) = command.operation.bind(&command.operation.fill(value)) else { continue };
         let writes = command.encode(&call).unwrap_or_default();
         assert!(writes.iter().all(|write| (1..=512).contains(&write.len())));
-        assert!(!command.operation.read_only || (writes.is_empty() && command.script.is_none()));
+        assert!(!command.operation.read_only || command.is_query || (writes.is_empty() && command.script.is_none()));
     }
 }
 

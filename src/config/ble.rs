@@ -55,6 +55,8 @@ pub struct Peripheral {
     #[serde(deserialize_with = "from_toml")]
     pub key: Option<Key>,
     #[serde(deserialize_with = "from_toml")]
+    pub address: Option<Address>,
+    #[serde(deserialize_with = "from_toml")]
     pub profile: Option<String>,
     #[serde(deserialize_with = "from_toml")]
     pub read_every: Option<Interval>,
@@ -166,6 +168,16 @@ fn peripherals<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Ad
     let mut peripherals = BTreeMap::new();
     for (key, peripheral) in BTreeMap::<String, Peripheral>::deserialize(deserializer)? {
         let address = Address::from_text(&key).map_err(D::Error::custom)?;
+        match peripheral.address {
+            Some(Address::Platform(_)) => {
+                return Err(D::Error::custom(format!("the `address` of {address} must be like A4:C1:38:0A:1B:2C")));
+            }
+            Some(stated) if address.mac().is_some() && stated != address => {
+                let message = format!("{address} cannot have another `address`; that key is for the ids of macOS");
+                return Err(D::Error::custom(message));
+            }
+            _ => {}
+        }
         if peripherals.insert(address, peripheral).is_some() {
             return Err(D::Error::custom(format!("the peripheral {address} is given twice")));
         }

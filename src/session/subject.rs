@@ -21,7 +21,8 @@ impl Session {
         let Route::Local(host) = peer.entry(|entry| entry.route.clone())? else {
             return Ok(Plan::default());
         };
-        context.scope = Scope { sight: Some(Arc::new(self.policy.clone())), subject: None };
+        let is_operator = self.terms.is_operator || context.scope.is_operator;
+        context.scope = Scope { sight: Some(Arc::new(self.policy.clone())), subject: None, is_operator };
         let planning = context.cancel.run_until_cancelled(host.plan(call, context));
         let plan = planning.await.ok_or_else(failures::cancelled)??;
         context.scope.subject = plan.subject.as_ref().map(|subject| subject.id.clone());

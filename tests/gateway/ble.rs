@@ -257,3 +257,60 @@ fn a_running_gateway_follows_keys_names_and_grants_in_the_file() {
     client.fails("denied", &stop, json!({}));
     assert_eq!(client.ok(&read, json!({}))["note"], Value::Null);
 }
+
+#[test]
+fn only_the_operator_can_undo_the_operators_name() {
+    let product = simulated();
+    let rename = |name| result(&product, &["ble", "add", THERMOMETER, "--name", name, "--json"], &[]);
+    rename("Nursery");
+    let mut client = product.serve();
+    let attempts = [
+        ("add", json!({ "peripheral": THERMOMETER, "name": "Attic" })),
+        ("forget", json!({ "peripheral": THERMOMETER })),
+    ];
+    for (action, args) in attempts {
+        let refusal = client.fails("denied", "bmahs_call", json!({ "device": "ble", "action": action, "args": args }));
+        assert!(refusal["error"].as_str().unwrap().contains("operator named"), "{refusal}");
+    }
+    assert_eq!(rename("Attic")["name"], "Attic");
+    assert_eq!(result(&product, &["ble", "forget", THERMOMETER, "--json"], &[])["ok"], true);
+}
+
+#[test]
+fn a_paused_ble_command_says_so() {
+    let product = simulated();
+    product.run(&["pause"]);
+    let refusal = result(&product, &["ble", "add", NIGHT_LIGHT, "--json"], &[]);
+    assert_eq!((&refusal["reason"], &refusal["exit_code"]), (&json!("paused"), &json!(2)), "{refusal}");
+}
+
+#[test]
+fn a_damaged_store_is_set_aside_and_the_user_is_told() {
+    let product = simulated();
+    result(&product, &["ble", "add", THERMOMETER, "--name", "Nursery", "--json"], &[]);
+    let file = product.state().join("ble-sim.sqlite");
+    let bytes = std::fs::read(&file).unwrap();
+    std::fs::write(&file, &bytes[..bytes.len() / 2]).unwrap();
+    let ran = product.run(&["ble", "add", THERMOMETER]);
+    assert!(ran.code == 0 && ran.stdout.contains("Added Nursery"), "{}", ran.stderr);
+    assert!(ran.stderr.contains("ble-sim.sqlite.damaged-"), "{}", ran.stderr);
+}
+
+#[test]
+fn decode_uses_the_configured_key_and_address_of_a_peripheral_on_macos() {
+    const ID: &str = "0A1B2C3D-0000-4000-8000-000000000001";
+    let table = format!("[ble.peripherals.{ID}]\nkey = '000102030405060708090a0b0c0d0e0f'\n");
+    let decode = |config: &str| {
+        let product = Product::new(&[]).config(config);
+        let mut command = product.command(&["ble", "decode"]);
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let line = json!({ "address": ID, "service_data": { "fcd2": "41d73601000000e6a00109" } });
+        writeln!(child.stdin.take().unwrap(), "{line}").unwrap();
+        serde_json::from_slice::<Value>(&child.wait_with_output().unwrap().stdout).unwrap()
+    };
+    assert!(decode(&table)["error"].as_str().unwrap().contains("`address`"));
+    assert_eq!(decode(&format!("{table}address = '02:11:22:33:44:55'"))["readings"]["battery"]["value"], 80);
+
+    let misplaced = simulated().config(&format!("[ble.peripherals.{THERMOMETER}]\naddress = '02:11:22:33:44:55'"));
+    assert!(complaint(&misplaced, &["ble", "scan"], &[]).contains("cannot have another `address`"));
+}

@@ -259,3 +259,21 @@ def switchbot(rng: Random) -> Packet:
         ]
     )
     return Packet(address, "", {0xFD3D: bytes([rng.choice(models)]) + service}, {0x0969: address + extra})
+
+
+def switchbot_motor(rng: Random) -> Packet:
+    """A Bot or a Curtain. Each of its entries has a state of its own, as entries that linger do."""
+
+    def motion() -> bytes:
+        return bytes([rng.randint(0, 100) | rng.randrange(2) << 7, rng.randrange(256), 4])
+
+    def state(model: int) -> bytes:
+        return bytes([model, rng.randrange(256), rng.randint(0, 100)]) + (b"" if model == ord("H") else motion())
+
+    packet, model = Packet(rng.randbytes(6)), rng.choice(b"HcC{")
+    for uuid in rng.choice([[0xFD3D], [0x0D00, 0xFD3D]] + ([] if model == ord("{") else [[0x0D00]])):
+        packet.services[uuid] = state(model)
+    if model != ord("H") and rng.random() < 0.5:
+        battery = bytes([0, rng.randint(0, 100)]) if model == ord("{") else b""
+        packet.companies[0x0969] = packet.address + bytes(2) + motion() + battery
+    return packet

@@ -98,6 +98,25 @@ def test_agreement_with_pyswitchbot(decode):
             assert answer["readings"].get(name, {}).get("value") == pytest.approx(theirs.get(name)), packet
 
 
+def test_switchbot_profiles_agree_with_pyswitchbot_whichever_entries_are_listed(decode):
+    rng = Random(1)
+    packets = [ble_packets.switchbot_motor(rng) for _ in range(PACKETS)]
+    for packet, answer in zip(packets, decode(packet.line() for packet in packets), strict=True):
+        theirs = parse_advertisement_data(SimpleNamespace(address=packet.address.hex(":")), info(packet)).data["data"]
+        ours = {name: entry["value"] for name, entry in answer["readings"].items()}
+        if answer["profile"] == "SwitchBot Bot":
+            translated = {"switchMode": ours["switch_mode"], "isOn": ours["switch_mode"] and not ours["switched_off"]}
+        else:
+            translated = {
+                "calibration": ours["calibrated"],
+                "inMotion": ours["moving"],
+                "position": 100 - ours["position"],
+                "lightLevel": ours["light_level"],
+            }
+        translated["battery"] = ours["battery"]
+        assert translated == {name: theirs[name] for name in translated}, packet
+
+
 def test_damaged_packets_get_an_answer_and_damaged_encrypted_ones_no_readings(decode):
     rng = Random(2)
     makers = [ble_packets.bthome, ble_packets.xiaomi, ble_packets.govee, ble_packets.ruuvi, ble_packets.qingping]

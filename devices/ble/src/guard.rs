@@ -9,7 +9,7 @@ const WRITES: &str = "allow_writes";
 const RAW_WRITES: &str = "allow_raw_writes";
 const PAIRING: &str = "allow_pairing";
 
-/// The operator's grants. With none, nothing can be written.
+/// The operator's grants. With none, nothing can be written but the queries of installed profiles.
 ///
 /// A `Connection` is the only way to the radio's `write`, and asks here.
 #[derive(Clone, Debug, Default)]
@@ -51,6 +51,11 @@ impl Guard {
 
     pub fn check(&self, address: Address, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
         self.check_peripheral(address)?;
+        self.check_list(&self.writes, address, WRITES, table, characteristic)
+    }
+
+    /// A query of an installed profile needs no grant. It stays within a list of characteristics, and so obeys a ban.
+    pub fn check_query(&self, address: Address, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
         self.check_list(&self.writes, address, WRITES, table, characteristic)
     }
 

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use crate::{
     clock::Time,
-    decode::{Identity, Memory},
+    decode::{Identity, Memory, Reading},
     device::Point,
     radio::Address,
 };
@@ -36,6 +36,8 @@ pub enum Choice {
     None,
     Added {
         name: Option<String>,
+        /// An agent gave the name, so an agent may change it.
+        is_named_by_agent: bool,
     },
     /// Kept, so that its next advertisement does not bring it back.
     Forgotten,
@@ -62,6 +64,17 @@ pub struct Description {
     pub layout: Option<u32>,
     /// Readings up to this time were decoded by fields that have changed since.
     pub void_until: Option<Time>,
+    /// The last control, until an advertisement has shown its effect.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unseen_control: Option<Control>,
+}
+
+/// A control that was, or may have been, carried out.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Control {
+    pub ended: Time,
+    /// For this long afterwards the peripheral may still advertise its earlier state.
+    pub delay: Duration,
 }
 
 /// The latest of each reading, event and piece of device information, in the order first seen.
@@ -97,6 +110,23 @@ impl Record {
     pub fn is_added(&self) -> bool {
         matches!(self.choice, Choice::Added { .. })
     }
+
+    /// Returns the name that the operator gave with `add`.
+    pub fn operators_name(&self) -> Option<&str> {
+        match &self.choice {
+            Choice::Added { name, is_named_by_agent: false } => name.as_deref(),
+            _ => None,
+        }
+    }
+}
+
+impl Control {
+    /// Returns true if an advertisement that was heard at this time shows what the control did.
+    pub fn shows_at(self, heard: Time) -> bool {
+        // An end in the future was stamped before the clock was set back.
+        let is_later = heard >= self.ended || self.ended > Time::now();
+        is_later && heard.age(self.ended) >= self.delay
+    }
 }
 
 impl Facts {
@@ -131,6 +161,11 @@ impl Facts {
     pub fn show(&self, sort: Sort, now: Time) -> Fields {
         let aged = |(name, fact): (&str, &Fact)| {
             let mut shown = fact.show(sort);
+            if let Value::Bool(is_open) = fact.value
+                && Reading::is_true_when_open(name)
+            {
+                shown["means"] = if is_open { "open" } else { "closed" }.into();
+            }
             shown["age_s"] = seconds(fact.at.age(now));
             (name.to_owned(), shown)
         };

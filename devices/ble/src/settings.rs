@@ -24,6 +24,8 @@ pub struct Settings {
 pub struct PeripheralSettings {
     pub name: Option<String>,
     pub key: Option<Key>,
+    /// Its Bluetooth address, which decrypting needs, on a system that hides addresses.
+    pub address: Option<[u8; 6]>,
     /// The name of a profile to use, whatever the match rules say.
     pub profile: Option<String>,
     /// Connect and read this often, so that `read` is answered from memory.

@@ -38,6 +38,8 @@ pub struct Scope {
     pub sight: Option<Arc<dyn Sight>>,
     /// The id of the plan's subject, once it has passed the gateway's policy.
     pub subject: Option<String>,
+    /// The caller is the operator in person, who alone may destroy the names and history that are kept.
+    pub is_operator: bool,
 }
 
 /// What a caller may know of other devices.

@@ -3,7 +3,6 @@
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
 use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
-use serde_json::Value;
 
 use super::{Op, Problem, Reply, Request};
 use crate::profile::{Profile, Profiles};
@@ -81,8 +80,10 @@ pub fn outline(profile: &Profile) -> Fields {
 async fn run_list(request: &Request) -> Reply {
     let profiles = current(request).await;
     let mut result = fields! { "profiles": profiles.iter().map(|it| show(request, it)).collect::<Vec<_>>() };
-    let faults: Value = profiles.faults.iter().map(ToString::to_string).collect();
-    result.extend((!profiles.faults.is_empty()).then(|| ("faults".into(), faults)));
+    let faults: Vec<_> = profiles.faults.iter().chain(&profiles.misnamed).map(ToString::to_string).collect();
+    if !faults.is_empty() {
+        result.insert("faults".into(), faults.into());
+    }
     Ok(result)
 }
 

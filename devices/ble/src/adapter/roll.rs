@@ -1,23 +1,22 @@
 //! The operations that choose which peripherals are devices: `add` and `forget`.
 
-use std::sync::Arc;
-
 use bmahs_device::Access;
 use bmahs_protocol::{Arg, Kind, fields};
 
 use super::{Op, Problem, Reason, Reply, Request, Wanted, gatt::on_peripheral};
 use crate::{
-    device::{Peripheral, Route, tidy_name},
+    device::{Route, State, Unsaved, tidy_name},
     record::Choice,
+    store::StoreError,
 };
 
 pub fn ops() -> Vec<Op> {
-    let add = on_peripheral("add", "Makes a peripheral a device and keeps it, with operations from its GATT table.")
+    let add = on_peripheral("add", "Makes a peripheral a device with operations from its GATT table, or renames one.")
         .arg(Arg::string("name", "What to call it.").optional())
         .result("The device can be called at once. Adding it grants no writes.")
         .returns(Arg::string("id", "The new device's id."))
         .returns(Arg::new("operations", Kind::Array, "The names of its operations."));
-    let forget = "Drops a Bluetooth device and its readings. It stays away until it is added again.";
+    let forget = "Hides a Bluetooth device until it is added again. Only the operator's forget erases its history.";
     let forget =
         on_peripheral("forget", forget).result("The device is gone.").returns(Arg::string("id", "The id that it had."));
     vec![
@@ -35,14 +34,18 @@ async fn run_add(request: &Request) -> Reply {
         Some(member) => member,
         None => fleet.device_for(&request.target().await?.sighting),
     };
+    let is_agent = !request.context.scope.is_operator;
+    peripheral.with_state(|state| added(state, name.clone(), is_agent))?;
     if peripheral.route() == Route::Link {
         request.context.progress.report("Reading its GATT table");
         peripheral.survey().await?;
     }
-    let earlier = peripheral.with_state(|state| state.given_name().map(str::to_owned));
-    choose(request, &peripheral, Choice::Added { name: name.or(earlier) }).await?;
-    let added = fleet.member(peripheral.address()).unwrap_or(peripheral.clone());
-    let mut result = fields! { "id": added.address().device_id(), "name": added.name(), "operations": added.actions() };
+    // The operator may have named it while the link was being made.
+    let choice = peripheral.with_state(|state| added(state, name, is_agent))?;
+    fleet.choose(peripheral.clone(), choice).await.map_err(unsaved)?;
+    let device = fleet.member(peripheral.address()).unwrap_or(peripheral.clone());
+    let mut result =
+        fields! { "id": device.address().device_id(), "name": device.name(), "operations": device.actions() };
     if peripheral.with_state(|state| state.seems_to_rotate()) {
         result.insert("note".into(), "Its address is a private one. When that changes, it must be added again.".into());
     }
@@ -54,8 +57,41 @@ async fn run_forget(request: &Request) -> Reply {
     if request.fleet.is_configured(peripheral.address()) {
         return Err(Problem::denied("The configuration file names this peripheral. Remove it there first."));
     }
-    choose(request, &peripheral, Choice::Forgotten).await?;
-    Ok(fields! { "id": peripheral.address().device_id(), "name": peripheral.name() })
+    let mut result = fields! { "id": peripheral.address().device_id(), "name": peripheral.name() };
+    if request.context.scope.is_operator {
+        request.fleet.erase(peripheral.address()).await.map_err(unsaved)?;
+        return Ok(result);
+    }
+    if peripheral.with_state(|state| state.record.operators_name().is_some()) {
+        return Err(Problem::denied("The operator named this device, so only the operator can forget it."));
+    }
+    // Its history must be on disk before it leaves memory, even if it is still taken for a passer-by.
+    peripheral.with_state(State::settle);
+    request.fleet.save(Unsaved::News).await.map_err(unsaved)?;
+    request.fleet.save_history().await.map_err(unsaved)?;
+    request.fleet.choose(peripheral, Choice::Forgotten).await.map_err(unsaved)?;
+    result.insert("note".into(), "Its stored history is kept, and returns if it is added again.".into());
+    Ok(result)
+}
+
+/// Returns the choice that adding makes, unless that name is not the caller's to give.
+fn added(state: &State, name: Option<String>, is_agent: bool) -> Result<Choice, Problem> {
+    let Some(name) = name else {
+        let unnamed = Choice::Added { name: None, is_named_by_agent: false };
+        return Ok(if state.record.is_added() { state.record.choice.clone() } else { unnamed });
+    };
+    if let Some(configured) = &state.settings.name
+        && *configured != name
+    {
+        let message = format!("The configuration file names this peripheral {configured:?}. Change its `name` there.");
+        return Err(Problem::denied(message));
+    }
+    match state.record.operators_name() {
+        Some(given) if is_agent && given != name => Err(Problem::denied(format!(
+            "The operator named this device {given:?}, so only the operator can rename it."
+        ))),
+        given => Ok(Choice::Added { name: Some(name), is_named_by_agent: is_agent && given.is_none() }),
+    }
 }
 
 /// Only a device can be forgotten, so no stranger is listened for.
@@ -74,10 +110,8 @@ fn no_member() -> Problem {
     Problem::config("No Bluetooth device has that address, id or name.")
 }
 
-async fn choose(request: &Request, peripheral: &Arc<Peripheral>, choice: Choice) -> Result<(), Problem> {
-    request.fleet.choose(peripheral.clone(), choice).await.map_err(|error| {
-        tracing::warn!("{error}");
-        let message = "That could not be saved, so nothing has changed. The gateway's log says why.";
-        Problem::new(Reason::UnexpectedError, message)
-    })
+fn unsaved(error: StoreError) -> Problem {
+    tracing::warn!("{error}");
+    let message = "That could not be saved, so nothing has changed. The gateway's log says why.";
+    Problem::new(Reason::UnexpectedError, message)
 }

@@ -9,6 +9,7 @@ use tokio::time::sleep_until;
 use super::{Op, Problem, Reply, Request, gatt::uuid_of, meaning, shape};
 use crate::{
     central::Neighbour,
+    decode::{DecodeError, recognise},
     device::tidy_name,
     radio::{Sighting, brief_uuid},
     record::seconds,
@@ -113,6 +114,17 @@ fn known(request: &Request, sighting: &Sighting) -> Fields {
         "rotating_address": sighting.rotating,
     };
     known.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
+    if recognise(&sighting.advertisement).is_some_and(|identity| identity.encrypted) {
+        let member = fleet.member(sighting.address);
+        let key = member.map(|member| member.with_state(|state| (state.settings.key.is_some(), state.problem.clone())));
+        let standing = match key {
+            Some((true, Some(DecodeError::WrongKey))) => "its key is wrong",
+            Some((true, Some(DecodeError::NeedsAddress))) => "needs its address",
+            Some((true, _)) => "has its key",
+            _ => "needs a key",
+        };
+        known.insert("encrypted".into(), standing.into());
+    }
     known.extend(meaning::of_advertisement(&sighting.advertisement));
     known
 }

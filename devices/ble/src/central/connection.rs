@@ -196,6 +196,7 @@ impl Connection {
     fn is_granted(&self, characteristic: &Characteristic) -> Result<(), Error> {
         let check = match self.terms.right {
             Right::Read => return Err(Error::Denied("this operation only reads, and nothing was sent".into())),
+            Right::Query => Guard::check_query,
             Right::Write => Guard::check,
             Right::WriteRaw => Guard::check_raw,
         };

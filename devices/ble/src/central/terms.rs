@@ -31,6 +31,8 @@ pub struct Terms {
 pub enum Right {
     /// It cannot write. It can try again, so it takes a link that may be about to fall.
     Read,
+    /// It writes only what an installed profile declares to change nothing.
+    Query,
     Write,
     /// The bytes are the caller's own.
     WriteRaw,

@@ -51,12 +51,22 @@ pub enum DecodeError {
     NeedsKey,
     #[error("the key does not fit this sensor's packets: check it in the configuration")]
     WrongKey,
-    #[error("decrypting needs the sensor's Bluetooth address, which neither the system nor the packet gives")]
+    #[error(
+        "decrypting needs the sensor's Bluetooth address, which this system hides: give its `address` in the configuration"
+    )]
     NeedsAddress,
     #[error("refused an unencrypted packet, because this sensor has a key")]
     Plaintext,
     #[error("refused a packet that is older than one already heard")]
     Replayed,
+}
+
+impl Reading {
+    /// Returns true if a state of this name, such as `door` or `window_2`, is true when something is open.
+    pub fn is_true_when_open(name: &str) -> bool {
+        let unnumbered = name.trim_end_matches(|c: char| c.is_ascii_digit()).trim_end_matches('_');
+        matches!(unnumbered, "door" | "window" | "garage_door" | "opening")
+    }
 }
 
 impl Decoded {

@@ -1,17 +1,26 @@
 //! Operations from a profile or from a GATT table, which may write.
 
-use bmahs_device::{Access, Context, Grants, Plan, Subject};
-use bmahs_protocol::{Call, Fields, Outcome};
+use std::time::Duration;
+
+use bmahs_device::{Access, Context, Grants, Plan, Progress, Subject};
+use bmahs_protocol::{Call, Failure, Fields, Outcome};
 
 use super::{Peripheral, hello};
 use crate::{
     ADAPTER_ID,
     central::{Connection, Right, Sent, Terms},
     decode::{Decoded, Type},
-    profile::{Command, Output, encode_argument},
+    profile::{Command, Invocation, Output, encode_argument},
     radio::Error,
     record::Sort,
 };
+
+/// However a control ends, even by being cancelled, this notes that it may have changed the peripheral's state.
+struct Effect<'a> {
+    peripheral: &'a Peripheral,
+    delay: Duration,
+    sent: &'a Sent,
+}
 
 impl Peripheral {
     pub(super) async fn command(
@@ -23,25 +32,48 @@ impl Peripheral {
         sent: &Sent,
     ) -> Outcome {
         let key = self.state.lock().settings.key.clone();
-        let (writes, script) = (command.encode(call)?, command.invocation(call, key, &context.progress)?);
-        let right = match command.operation.read_only {
-            true => Right::Read,
-            false if is_draft => self.check_draft(command, context).map(|()| Right::WriteRaw)?,
-            false => self.check_grant(context).map(|()| Right::Write)?,
+        let writes = command.encode(call)?;
+        let script = command.invocation(call, key, &context.progress)?;
+        let terms = if !command.writes() {
+            Terms::new(Right::Read, sent)
+        } else if command.is_query {
+            // A query that fails leaves no doubt about the peripheral, so it does not count as the call's write.
+            Terms::new(Right::Query, &Sent::new(context))
+        } else if is_draft {
+            self.check_draft(command, context)?;
+            Terms::new(Right::WriteRaw, sent)
+        } else {
+            self.check_grant(context)?;
+            Terms::new(Right::Write, sent)
         };
-        let run = async |connection: &mut Connection| match &script {
-            Some(script) => script.run(connection).await,
-            None => command.run(connection, &writes).await,
-        };
-        let mut connection = self.central.open(self.address, Terms::new(right, sent)).await?;
-        let output = match run(&mut connection).await {
-            Err(error) => run(&mut connection.again_after(error).await?).await?,
+        let _effect = Effect { peripheral: self, delay: command.advertised_after.unwrap_or_default(), sent };
+        let mut connection = self.central.open(self.address, terms).await?;
+        let output = match run(command, script.as_ref(), &writes, &mut connection).await {
+            Err(error) => run(command, script.as_ref(), &writes, &mut connection.again_after(error).await?).await?,
             Ok(output) => output,
         };
         let Output { mut results, readings, confirmed } = output;
         results.extend(self.learn(Sort::Reading, Decoded { readings, events: Vec::new() }).fields);
-        results.extend(confirmed.map(|confirmed| ("confirmed".into(), confirmed.into())));
+        if let Some(confirmed) = confirmed
+            && !command.is_query
+        {
+            results.insert("confirmed".into(), confirmed.into());
+        }
         Ok(results)
+    }
+
+    /// Runs a query for `read`, and returns how many readings it gave.
+    pub(super) async fn ask(&self, query: &Command, connection: &mut Connection) -> Result<usize, Error> {
+        let unfit = |failure: Failure| Error::Unfit(failure.message);
+        let key = self.state.lock().settings.key.clone();
+        let progress = Progress::default();
+        let call = query.operation.bind(&Fields::new()).map_err(|error| unfit(error.into()))?;
+        let writes = query.encode(&call).map_err(unfit)?;
+        let script = query.invocation(&call, key, &progress).map_err(unfit)?;
+        let readings = run(query, script.as_ref(), &writes, connection).await?.readings;
+        let count = readings.len();
+        self.learn(Sort::Reading, Decoded { readings, events: Vec::new() });
+        Ok(count)
     }
 
     /// Writes to a characteristic of a peripheral that was added.
@@ -67,6 +99,7 @@ impl Peripheral {
             let characteristic = connection.table().find(&point.selector)?.clone();
             connection.write(&characteristic, value.clone(), None).await
         };
+        let _effect = Effect { peripheral: self, delay: Duration::ZERO, sent };
         let mut connection = self.central.open(self.address, Terms::new(right, sent)).await?;
         let confirmed = match attempt(&mut connection).await {
             Err(error) => attempt(&mut connection.again_after(error).await?).await?,
@@ -111,5 +144,30 @@ impl Peripheral {
             Grants::Operator => self.central.guard().check_peripheral(self.address),
             Grants::Network => Err(Error::Denied("callers on the network may only read".into())),
         }
+    }
+}
+
+impl Drop for Effect<'_> {
+    fn drop(&mut self) {
+        if self.sent.is_set() {
+            self.peripheral.state.lock().note_control(self.delay);
+        }
+    }
+}
+
+async fn run(
+    command: &Command,
+    script: Option<&Invocation<'_>>,
+    writes: &[Vec<u8>],
+    connection: &mut Connection,
+) -> Result<Output, Error> {
+    let _closes_link = command.advertised_after.is_some().then(|| connection.retire_unless_disarmed());
+    let outcome = match script {
+        Some(script) => script.run(connection).await,
+        None => command.run(connection, writes).await,
+    };
+    match outcome {
+        Err(Error::OutcomeUnknown(cause)) if command.is_query => Err(*cause),
+        outcome => outcome,
     }
 }

@@ -89,7 +89,10 @@ impl Peripheral {
                 Ok((channels, mut subscription)) => {
                     is_tuned.store(true, Ordering::Relaxed);
                     let (_tuned, mut dropped) = (Tuned(self, is_tuned), 0);
-                    while let Ok(notification) = subscription.next().await {
+                    // It may turn out to be a sensor that advertises, and its link then means nothing.
+                    while let Ok(notification) = subscription.next().await
+                        && self.route() == Route::Link
+                    {
                         let count = subscription.dropped() - std::mem::replace(&mut dropped, subscription.dropped());
                         if count > 0 {
                             self.notifier.send(Event::new(Event::MISSED, fields! { "count": count }));

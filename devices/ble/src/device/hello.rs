@@ -11,7 +11,7 @@ use super::{
 use crate::{
     decode::{Field, Type, gatt, uuid16},
     guard::Guard,
-    profile::argument_for,
+    profile::{Profile, argument_for},
     record::Sort,
 };
 
@@ -48,6 +48,7 @@ pub fn hello(state: &State, guard: &Guard) -> Hello {
 
     let mut operations = Vec::new();
     if profile.is_none_or(|profile| profile.commands.is_empty())
+        || profile.is_some_and(Profile::is_read_over_link)
         || state.standard_kind().is_some()
         || state.route() == Route::Advertisements
         || !readings.is_empty()
@@ -75,7 +76,7 @@ pub fn hello(state: &State, guard: &Guard) -> Hello {
             (false, Err(_)) => "Controls are refused until the operator grants writes to it.".into(),
         };
     let mut hello = Hello::new(&id, kind, name(state), summary);
-    hello.security.notes = "Reached over Bluetooth LE. Nothing is written to it without the operator's grant.".into();
+    hello.security.notes = "Reached over Bluetooth LE. No control is sent to it without the operator's grant.".into();
     hello.model(model.unwrap_or_default()).constraint(constraint).operations(operations)
 }
 

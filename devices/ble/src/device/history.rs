@@ -8,7 +8,7 @@ use jiff::{Timestamp, tz::TimeZone};
 use super::{Peripheral, State};
 use crate::{
     clock::Time,
-    decode::Type,
+    decode::{Reading, Type},
     history::{Chart, DAY, FINEST, MOST_POINTS, Past, Summary, Track, USUAL_POINTS, floor, number, read_time},
     record::Sort,
     store::{MAX_SERIES, Store},
@@ -83,8 +83,14 @@ impl Peripheral {
         self.state.lock().history.add_to(&mut tracks);
         self.shared.past.into_iter().for_each(|past| self.imagine(past, &chart, &mut tracks));
 
-        let readings: Fields =
-            tracks.iter().filter_map(|track| Some((track.name.clone(), chart.draw(track)?))).collect();
+        let mut readings = Fields::new();
+        for track in &tracks {
+            let Some(mut drawn) = chart.draw(track) else { continue };
+            if track.unit.is_empty() && Reading::is_true_when_open(&track.name) {
+                drawn["means"] = "1 is open, 0 is closed".into();
+            }
+            readings.insert(track.name.clone(), drawn);
+        }
         let note = if let Some(time) = damaged_at.filter(|time| *time >= chart.from) {
             Some(format!(
                 "The stored history was found damaged at {}, so earlier points may be missing.",

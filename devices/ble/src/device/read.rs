@@ -7,14 +7,17 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Channel, Peripheral, state::Route};
 use crate::{
-    central::{Connection, SEARCH, Terms},
+    central::{Connection, Right, SEARCH, Sent, Terms},
     clock::Time,
+    profile::Command,
     radio::{Error, Handle, Selector},
     record::{Sort, seconds},
 };
 
 /// For a sensor to be heard, or to send a measurement that cannot be asked for.
 const SHORT_WAIT: Duration = Duration::from_secs(5);
+/// A peripheral that advertises at a usual rate is heard again within this time.
+const NEXT_PACKET: Duration = Duration::from_millis(2500);
 /// For the other measurements, once one has come.
 const STRAGGLERS: Duration = Duration::from_millis(1200);
 /// A talkative sensor that has been silent for this long is worth a note.
@@ -34,6 +37,7 @@ struct Progress {
 impl Peripheral {
     pub(super) async fn read(&self, max_age: Option<Duration>) -> Outcome {
         self.await_first_sighting().await?;
+        self.await_displacement().await;
         let note = match self.route() {
             Route::Advertisements => self.await_advertisement().await?,
             Route::Link if self.is_fresh(max_age) => None,
@@ -99,8 +103,28 @@ impl Peripheral {
         Ok(())
     }
 
+    /// A sensor that offers a serial port may be known only by that until its next advertisement.
+    pub(super) async fn await_displacement(&self) {
+        let is_certain = || {
+            let state = self.state.lock();
+            let may_yield = state.profile.as_ref().is_some_and(|it| !it.is_draft() && it.yields_to_sensors());
+            // One that has been linked to before had its time then.
+            (!may_yield || state.record.description.points.is_some()).then_some(())
+        };
+        _ = self.central.listen_until(NEXT_PACKET.saturating_sub(self.created.elapsed()), is_certain).await;
+    }
+
+    /// Waits for an advertisement that shows the effect of the last control, and returns false if none has come.
+    async fn await_effect(&self) -> bool {
+        let Some(control) = self.state.lock().unseen_control() else { return true };
+        let is_seen = || self.state.lock().unseen_control().is_none().then_some(());
+        let left = (control.delay + NEXT_PACKET).saturating_sub(control.ended.elapsed());
+        self.central.listen_until(left, is_seen).await.is_ok()
+    }
+
     /// Returns at once if memory has the best that there is, with a note if that is not good.
     async fn await_advertisement(&self) -> Result<Option<String>, Failure> {
+        let shows_effect = self.await_effect().await;
         let (newest, sleepy) = (self.newest(), self.state.lock().is_sleepy());
         let good_enough = newest.is_some_and(|age| sleepy || age < SHORT_WAIT || self.created.elapsed() > SHORT_WAIT);
         if !good_enough {
@@ -124,6 +148,9 @@ impl Peripheral {
                 Ok(Some(format!("These are the last readings heard. {}", super::sentence(error))))
             }
             (Some(_), None, Some(problem)) => Ok(Some(format!("Its latest packet was not used: {problem}."))),
+            (Some(_), None, None) if !shows_effect => {
+                Ok(Some("These readings are from before the last control, and may no longer be true.".into()))
+            }
             (Some(age), None, None) => {
                 Ok((age > SILENT && !sleepy).then(|| format!("It has been silent for {} minutes.", age.as_secs() / 60)))
             }
@@ -133,7 +160,10 @@ impl Peripheral {
     fn is_fresh(&self, max_age: Option<Duration>) -> bool {
         // A read at an interval takes time itself, and is not late until it has had that.
         let polled = self.state.lock().settings.read_every.map(|every| every + every / 2);
-        self.staleness().zip(max_age.or(polled)).is_some_and(|(age, limit)| age < limit)
+        // What was polled before a control does not show its effect.
+        let since_control = self.state.lock().controlled.map_or(Duration::MAX, Time::elapsed);
+        let limit = max_age.or(polled.map(|limit| limit.min(since_control)));
+        self.staleness().zip(limit).is_some_and(|(age, limit)| age < limit)
     }
 
     /// The age of the oldest value that a read would fetch, since notifications keep only some of them new.
@@ -144,9 +174,11 @@ impl Peripheral {
             table().any(|point| point.selector.uuid == source.characteristic.uuid && point.properties.readable())
         });
         let points = state.points().filter(|point| point.properties.readable());
-        let names: Vec<_> = (sources.flat_map(|source| &source.fields).map(|field| field.name.to_string()))
-            .chain(points.filter_map(|point| Some(point.readings().into_iter().next()?.0)))
-            .collect();
+        let queried = state.profile.iter().flat_map(|profile| profile.queries()).flat_map(Command::kept_fields);
+        let names: Vec<_> =
+            (sources.flat_map(|source| &source.fields).chain(queried).map(|field| field.name.to_string()))
+                .chain(points.filter_map(|point| Some(point.readings().into_iter().next()?.0)))
+                .collect();
         let fetched = state.record.facts.of(Sort::Reading).filter(|(name, _)| names.iter().any(|it| it == name));
         let oldest = fetched.map(|(_, fact)| fact.at.age(now)).max();
         drop(state);
@@ -166,7 +198,9 @@ impl Peripheral {
 
     /// Succeeds if anything was read, with a note on what was not.
     async fn read_link(&self) -> Result<Option<String>, Error> {
-        let mut connection = self.central.open(self.address, Terms::reading()).await?;
+        let has_queries = self.state.lock().profile.as_ref().is_some_and(|profile| profile.queries().next().is_some());
+        let right = if has_queries { Right::Query } else { Right::Read };
+        let mut connection = self.central.open(self.address, Terms::new(right, &Sent::default())).await?;
         let mut progress = Progress::default();
         if let Err(error) = self.read_channels(&mut connection, &mut progress).await {
             let retry = if error == Error::Withheld && !progress.problems.is_empty() { Error::Lost } else { error };
@@ -220,6 +254,8 @@ impl Peripheral {
             }
         }
 
+        self.ask_queries(connection, progress).await?;
+
         let mut until = Instant::now() + SHORT_WAIT;
         while !awaited.is_empty()
             && let Ok(notification) = timeout_at(until, subscription.next()).await
@@ -234,6 +270,18 @@ impl Peripheral {
         if progress.readings == 0 {
             // With nothing else to lose, the next call may as well see whether it has been paired since.
             self.withheld.lock().clear();
+        }
+        Ok(())
+    }
+
+    async fn ask_queries(&self, connection: &mut Connection, progress: &mut Progress) -> Result<(), Error> {
+        let Some(profile) = self.state.lock().profile.clone() else { return Ok(()) };
+        for query in profile.queries() {
+            match self.ask(query, connection).await {
+                Ok(count) => progress.readings += count,
+                Err(error) if connection.is_retired() && progress.readings == 0 => return Err(error),
+                Err(error) => progress.problems.push((query.operation.name.clone(), error)),
+            }
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ use super::Fleet;
 use crate::{
     clock::{self, Time},
     device::{Peripheral, State, Unsaved},
+    radio::Address,
     record::{Choice, Record},
     store::{Store, StoreError},
 };
@@ -26,6 +27,14 @@ impl Fleet {
             self.inner.lock().forgotten.remove(&address);
             self.admit(peripheral).with_state(|state| (state.record.choice, state.redescribed) = (choice, true));
         }
+        Ok(())
+    }
+
+    /// Forgets a peripheral and erases its history, once that is safe on disk.
+    pub async fn erase(&self, address: Address) -> Result<(), StoreError> {
+        let (_store, erased) = self.shared.store.with(move |store| store.erase(address)).await;
+        erased?;
+        self.forget(address);
         Ok(())
     }
 

@@ -26,6 +26,10 @@ const SMALLEST_ROOM: usize = 20;
 #[derive(Debug)]
 pub struct Command {
     pub operation: Operation,
+    /// Its profile declares that it changes nothing, whatever it writes.
+    pub is_query: bool,
+    /// The peripheral advertises the effect only this long after its link is closed.
+    pub advertised_after: Option<Duration>,
     /// In place of steps.
     pub script: Option<Script>,
     pub(super) parameters: Vec<Parameter>,
@@ -126,6 +130,31 @@ pub fn encode_argument(field: &Field, value: &Value, bytes: &mut Vec<u8>) -> Res
 }
 
 impl Command {
+    /// Returns true if it may write to the peripheral.
+    pub fn writes(&self) -> bool {
+        self.script.is_some() || self.steps.iter().any(|step| matches!(step, Step::Write { .. }))
+    }
+
+    /// Returns true if the device's `read` runs it: it is a query that needs no arguments and may keep readings.
+    pub fn serves_read(&self) -> bool {
+        let keeps = self.script.is_some() || self.kept_fields().next().is_some();
+        self.is_query && keeps && self.parameters.iter().all(|parameter| parameter.default.is_some())
+    }
+
+    /// Returns the fields that its steps make into readings.
+    pub fn kept_fields(&self) -> impl Iterator<Item = &Field> {
+        self.steps.iter().flat_map(|step| match step {
+            Step::Read { reply, .. } | Step::Receive { reply, .. } if reply.keep => &reply.fields[..],
+            _ => &[],
+        })
+    }
+
+    /// Takes back the claim to be a query, for a profile that no operator has vouched for.
+    pub(super) fn distrust(&mut self) {
+        self.is_query = false;
+        self.operation.read_only = !self.writes();
+    }
+
     /// The bytes of each write. They are made first, so that a bad argument stops the whole and not a part.
     pub fn encode(&self, call: &Call) -> Result<Vec<Vec<u8>>, Failure> {
         let templates = self.steps.iter().filter_map(|step| match step {
@@ -158,7 +187,7 @@ impl Command {
             let written = run.written;
             let in_doubt = |error| match error {
                 Error::OutcomeUnknown(_) => error,
-                _ if written == 0 => error,
+                _ if written == 0 || self.is_query => error,
                 _ => Error::OutcomeUnknown(Box::new(Error::Unexpected(format!(
                     "step {} of {} failed after a write: {error}",
                     index + 1,

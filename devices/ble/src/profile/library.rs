@@ -24,7 +24,7 @@ static SHIPPED: LazyLock<[Arc<Profile>; 4]> = LazyLock::new(|| {
     ];
     files.map(|(file, text)| {
         let profile = Profile::parse(file.as_ref(), text).expect("a test parses every shipped profile");
-        Arc::new(Profile { origin: Origin::Shipped, ..profile })
+        Arc::new(profile.with_origin(Origin::Shipped))
     })
 });
 
@@ -106,7 +106,7 @@ impl Profiles {
             let before = before.and_then(|file| file.profile.clone());
             let profile = match Profile::load(&found.path) {
                 Ok(profile) if before.as_ref().is_some_and(|before| before.text() == profile.text()) => before,
-                Ok(profile) => Some(Arc::new(Profile { origin: found.origin, ..profile })),
+                Ok(profile) => Some(Arc::new(profile.with_origin(found.origin))),
                 Err(fault) => {
                     new.faults.push(fault);
                     before

@@ -24,6 +24,7 @@ pub use check::{Finding, Verdict};
 pub use command::{Command, Output, argument_for, encode_argument};
 pub use drafts::DraftError;
 pub use library::{Places, Profiles};
+pub(crate) use script::Invocation;
 pub use script::Script;
 pub use sketch::sketch;
 
@@ -124,9 +125,20 @@ impl Profile {
         self.commands.iter().any(|command| command.script.is_some())
     }
 
-    /// The fields that `read` gives.
+    /// Returns the queries that `read` runs.
+    pub fn queries(&self) -> impl Iterator<Item = &Command> {
+        self.commands.iter().filter(|command| command.serves_read())
+    }
+
+    /// Returns true if `read` has to connect for its readings.
+    pub fn is_read_over_link(&self) -> bool {
+        !self.sources.is_empty() || self.queries().next().is_some()
+    }
+
+    /// Returns the fields that `read` gives.
     pub fn reading_fields(&self) -> impl Iterator<Item = &Field> {
-        self.sources.iter().flat_map(|source| &source.fields).chain(self.advertised_fields())
+        let linked = self.sources.iter().flat_map(|source| &source.fields);
+        linked.chain(self.queries().flat_map(Command::kept_fields)).chain(self.advertised_fields())
     }
 
     /// A fingerprint of those fields, if it has any.
@@ -149,6 +161,16 @@ impl Profile {
     pub fn decode(&self, advertisement: &Advertisement) -> Vec<Reading> {
         let present = self.broadcasts.iter().filter_map(|(payload, fields)| Some((payload.of(advertisement)?, fields)));
         present.flat_map(|(data, fields)| fields.iter().filter_map(|field| field.reading(data).ok())).collect()
+    }
+
+    /// A draft's own word that an operation changes nothing never counts.
+    fn with_origin(mut self, origin: Origin) -> Self {
+        if origin == Origin::Draft {
+            for command in &mut self.commands {
+                command.distrust();
+            }
+        }
+        Self { origin, ..self }
     }
 
     fn is_called(&self, name: &str) -> bool {

@@ -216,12 +216,18 @@ mod tests {
     }
 
     #[test]
-    fn adding_keeps_history_and_forgetting_erases_it_for_every_process() {
+    fn only_erasing_takes_a_history_and_it_does_so_for_every_process() {
         let (_folder, mut first, mut second) = two_stores(10);
         append(&mut first, [(0, 1.0)]);
-        second.choose(&Record { choice: Choice::Added { name: None }, ..Record::new(SENSOR) }).unwrap();
+        second
+            .choose(&Record { choice: Choice::Added { name: None, is_named_by_agent: false }, ..Record::new(SENSOR) })
+            .unwrap();
         assert_eq!(figures(&mut first, HOUR), json!([1.0, 1.0, 1.0]));
         second.choose(&Record { choice: Choice::Forgotten, ..Record::new(SENSOR) }).unwrap();
+        second.recall(&[SENSOR]).unwrap();
+        assert_eq!(second.changes().unwrap()[0].choice, Choice::None);
+        assert_eq!(figures(&mut first, HOUR), json!([1.0, 1.0, 1.0]));
+        second.erase(SENSOR).unwrap();
         append(&mut first, [(300, 2.0)]);
         assert_eq!(TIERS.map(|tier| rows(&first, tier.width)), [0; 3]);
     }

@@ -177,21 +177,33 @@ impl Store {
     /// Undoes `forget` for peripherals that the operator has since named in the configuration.
     pub fn recall(&mut self, addresses: &[Address]) -> Result<(), StoreError> {
         self.transact(TransactionBehavior::Immediate, |db| {
-            let mut delete = db.prepare("DELETE FROM peripherals WHERE address = ? AND choice = 'forgotten'")?;
-            Ok(addresses.iter().try_for_each(|address| delete.execute([address.to_string()]).map(drop))?)
+            // The row stays, and is marked so that it is not pruned, since a history may depend on it.
+            let recall = "UPDATE peripherals SET choice = 'none', description = json_object('configured', json('true'))
+                WHERE address = ? AND choice = 'forgotten'";
+            for address in addresses {
+                db.execute(recall, [address.to_string()])?;
+            }
+            Ok(())
         })?;
         self.choices.retain(|address, choice| *choice != Choice::Forgotten || !addresses.contains(address));
         Ok(())
     }
 
-    /// Saves a record with the user's choice. Of a forgotten peripheral only the address is kept.
+    /// Saves a record with the user's choice. Of a forgotten peripheral the address and the history are kept.
     pub fn choose(&mut self, record: &Record) -> Result<(), StoreError> {
+        self.replace(record, |_| Ok(()))
+    }
+
+    /// Forgets a peripheral, and erases its history too.
+    pub fn erase(&mut self, address: Address) -> Result<(), StoreError> {
+        let record = Record { choice: Choice::Forgotten, ..Record::new(address) };
+        self.replace(&record, |db| history::erase(db, &address.to_string()))
+    }
+
+    fn replace(&mut self, record: &Record, also: impl Fn(&Connection) -> Result<(), Cause>) -> Result<(), StoreError> {
         self.transact(TransactionBehavior::Immediate, |db| {
-            let address = record.address.to_string();
-            db.execute("DELETE FROM peripherals WHERE address = ?", [&address])?;
-            if record.choice == Choice::Forgotten {
-                history::erase(db, &address)?;
-            }
+            db.execute("DELETE FROM peripherals WHERE address = ?", [record.address.to_string()])?;
+            also(db)?;
             put_choice(db, record.address, &record.choice)?;
             save(db, record)
         })?;
@@ -263,7 +275,8 @@ impl Cause {
 fn put_choice(db: &Connection, address: Address, choice: &Choice) -> Result<(), Cause> {
     let (choice, name) = match choice {
         Choice::None => ("none", None),
-        Choice::Added { name } => ("added", name.as_deref()),
+        Choice::Added { name, is_named_by_agent: false } => ("added", name.as_deref()),
+        Choice::Added { name, is_named_by_agent: true } => ("named_by_agent", name.as_deref()),
         Choice::Forgotten => ("forgotten", None),
     };
     let upsert = "INSERT INTO peripherals (address, choice, given_name, description) VALUES (?1, ?2, ?3, '{}')
@@ -280,7 +293,8 @@ fn load(db: &Connection) -> Result<Vec<Record>, Cause> {
         let key: String = row.get(0)?;
         let address: Address = serde_json::from_value(key.clone().into())?;
         let choice = match &*row.get::<_, String>(1)? {
-            "added" => Choice::Added { name: row.get(2)? },
+            "added" => Choice::Added { name: row.get(2)?, is_named_by_agent: false },
+            "named_by_agent" => Choice::Added { name: row.get(2)?, is_named_by_agent: true },
             "forgotten" => Choice::Forgotten,
             _ => Choice::None,
         };
@@ -379,7 +393,10 @@ mod tests {
     #[test]
     fn passers_by_are_pruned_before_anything_chosen_or_settled() {
         let (_folder, mut store, _) = two_stores(2);
-        let added = Record { choice: Choice::Added { name: Some("Lamp".into()) }, ..record(1, 0.0, 1) };
+        let added = Record {
+            choice: Choice::Added { name: Some("Lamp".into()), is_named_by_agent: true },
+            ..record(1, 0.0, 1)
+        };
         let mut settled = record(2, 0.0, 2);
         settled.description.settled = true;
         store.choose(&added).unwrap();

@@ -12,7 +12,7 @@ use crate::history::{DAY, Summary, Track};
 const PAGE: usize = 4096;
 
 fn lamp() -> Record {
-    Record { choice: Choice::Added { name: Some("Lamp".into()) }, ..record(1, 21.0, 1000) }
+    Record { choice: Choice::Added { name: Some("Lamp".into()), is_named_by_agent: false }, ..record(1, 21.0, 1000) }
 }
 
 fn neighbour() -> Record {

@@ -73,3 +73,13 @@ async fn a_question_that_cannot_be_answered_says_why() {
         assert!(failure.code.name() == "bad-arg" && failure.message.contains(words), "{failure:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_door_says_which_way_round_it_is() {
+    let bench = Bench::new([], Settings::default()).await;
+    pass(1).await;
+    bench.sim.advertise(bthome(1, &[0x44, 0x1a, 0]));
+    pass(5).await;
+    assert_eq!(bench.read(1).await.unwrap()["readings"]["door"]["means"], "closed");
+    assert_eq!(history(&bench, json!({})).await["readings"]["door"]["means"], "1 is open, 0 is closed");
+}

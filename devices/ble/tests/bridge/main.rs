@@ -9,6 +9,7 @@ mod history;
 mod lines;
 mod links;
 mod profiles;
+mod queries;
 mod scripts;
 mod sensors;
 mod sharing;
@@ -107,7 +108,8 @@ impl Bench {
     }
 
     async fn call(&self, id: &str, action: &str, args: Value) -> Result<Value, Failure> {
-        let context = Context::new("test", Duration::from_secs(30));
+        let mut context = Context::new("test", Duration::from_secs(30));
+        context.scope.is_operator = true;
         self.host(id).call(action, args.as_object().unwrap(), None, context).await.outcome.map(Value::Object)
     }
 

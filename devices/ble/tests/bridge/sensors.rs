@@ -234,3 +234,14 @@ async fn a_configured_sensor_is_kept_where_no_other_may_be() {
     Bench::new([thermometer(1)], settings.clone()).await.bridge.stop().await;
     assert_eq!(Bench::new([], settings).await.read(1).await.unwrap()["readings"]["temperature"]["value"], 25.06);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_scan_says_what_an_encrypted_sensor_lacks() {
+    let key = "000102030405060708090a0b0c0d0e0f".parse().ok();
+    let sealed = |number| thermometer(number).service_data(BTHOME, &[0x41; 12]);
+    let settings = configured(2, PeripheralSettings { key, ..Default::default() });
+    let bench = Bench::new([sealed(1), sealed(2), thermometer(3)], settings).await;
+    let scan = bench.call("ble", "scan", json!({})).await.unwrap();
+    let said: Vec<_> = scan["peripherals"].as_array().unwrap().iter().map(|it| &it["encrypted"]).collect();
+    assert_eq!(json!(said), json!(["needs a key", "its key is wrong", null]));
+}

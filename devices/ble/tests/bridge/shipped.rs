@@ -1,5 +1,6 @@
 //! The shipped profiles, on peripherals with the habits of the real ones.
 
+use bmahs_ble::radio::sim::Fault;
 use bmahs_device::protocol::Code;
 use serde_json::json;
 use uuid::uuid;
@@ -45,6 +46,17 @@ async fn a_sensor_that_also_offers_a_serial_port_stays_a_sensor() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_read_that_comes_between_the_service_and_the_readings_makes_no_link() {
+    let bench = Bench::new([serial_port(WRITE)], Settings::default()).await;
+    let (result, ()) = tokio::join!(bench.read(1), async {
+        pass(1).await;
+        bench.with(1, measure);
+    });
+    assert_eq!(result.unwrap()["readings"]["temperature"]["value"], 21.5);
+    assert_eq!(bench.with(1, |it| it.links), 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_operator_can_still_make_such_a_sensor_a_serial_port() {
     let mut tag = serial_port(WRITE);
     measure(&mut tag);
@@ -87,4 +99,46 @@ async fn an_empty_measurement_of_a_mi_flora_is_no_reading() {
     let bench = Bench::new([flora], granting(&[1])).await;
     let failure = bench.call(&id(1), "measure", json!({})).await.unwrap_err();
     assert!(failure.message.contains("empty measurement"), "{failure}");
+}
+
+const BOT: Uuid = uuid16(0xfd3d);
+
+/// It advertises that it is off. Like a real Bot, it goes on doing so until its link is closed.
+fn bot() -> Peripheral {
+    const REPLY: Uuid = uuid!("cba20003-224d-11e6-9fb8-0002a5d5c51b");
+    Peripheral::new(address(1), "")
+        .service_data(BOT, &[b'H', 0xc0, 97])
+        .service(uuid!("cba20d00-224d-11e6-9fb8-0002a5d5c51b"))
+        .characteristic(uuid!("cba20002-224d-11e6-9fb8-0002a5d5c51b"), WRITE, &[])
+        .characteristic(REPLY, NOTIFY, &[])
+        .advertising_while_connected()
+        .on_write(|it, _, _| {
+            it.set(REPLY, &[1]);
+            Ok(())
+        })
+        .each_second(|it, _| {
+            if !it.is_connected() && !it.writes.is_empty() {
+                it.sighting.advertisement.service_data.insert(BOT, vec![b'H', 0x80, 97]);
+            }
+        })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bot_is_read_in_its_new_state_right_after_a_switch() {
+    let bench = Bench::new([bot()], granting(&[1])).await;
+    assert_eq!(bench.read(1).await.unwrap()["readings"]["switched_off"]["value"], true);
+    bench.call(&id(1), "switch", json!({"state": "on"})).await.unwrap();
+    let result = bench.read(1).await.unwrap();
+    assert_eq!(result["readings"]["switched_off"]["value"], false);
+    assert_eq!(result.get("note"), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn readings_from_before_a_control_say_so() {
+    let bench = Bench::new([bot()], granting(&[1])).await;
+    bench.read(1).await.unwrap();
+    bench.call(&id(1), "switch", json!({"state": "on"})).await.unwrap();
+    bench.with(1, |it| it.fault = Some(Fault::Away));
+    let result = bench.read(1).await.unwrap();
+    assert!(result["note"].as_str().unwrap().contains("before the last control"), "{result}");
 }

@@ -111,9 +111,17 @@ async fn install(front: &Front, name: &str) -> Exit {
     let profiles = crate::ble::profiles(&front.setup.config)?;
     // A model may have saved another version since the person last looked, so they see the very one that is installed.
     if let Some(terminal) = approval::terms().approver {
-        let lines: Vec<_> = profiles.draft(name)?.text().lines().map(text::plain).collect();
-        let text =
+        let draft = profiles.draft(name)?;
+        let lines: Vec<_> = draft.text().lines().map(text::plain).collect();
+        let mut text =
             format!("{}\n\nInstalling this lets its scripts run, and counts its writes as typed.", lines.join("\n"));
+        let installed = Profile::parse(&draft.file, draft.text())?;
+        for query in installed.commands.iter().filter(|command| command.is_query && command.writes()) {
+            text += &format!(
+                "\nYou also vouch that `{}` changes nothing. It will write without a grant, even while agents are paused.",
+                query.operation.name
+            );
+        }
         if terminal.ask(&Question { text, calls: Vec::new() }).await != Verdict::Approved {
             return Err("Nothing was installed.".into());
         }

@@ -108,7 +108,11 @@ pub fn show_scan(result: &Value) {
         let [address, rssi, name, known, id] =
             ["identifier", "rssi", "name", "recognised", "id"].map(|key| cell(&device[key]));
         let services: Vec<_> = items(&device["service_uuids"]).iter().map(show::uuid).collect();
-        [address, rssi, name, known, id, services.join(", "), show::meaning(device, "")]
+        let says = match device["encrypted"].as_str() {
+            Some(standing) => format!("encrypted, {standing}"),
+            None => show::meaning(device, ""),
+        };
+        [address, rssi, name, known, id, services.join(", "), says]
     };
     output::table(
         ["ADDRESS", "RSSI", "NAME", "RECOGNISED AS", "DEVICE", "SERVICES", "SAYS"],

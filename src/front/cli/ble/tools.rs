@@ -2,7 +2,7 @@
 
 use std::{io, process::ExitCode};
 
-use bmahs_ble::{Settings, adapter::decode_lines};
+use bmahs_ble::adapter::decode_lines;
 use bmahs_protocol::fields;
 use serde_json::Value;
 
@@ -22,7 +22,7 @@ pub enum Command {
         #[arg(long)]
         name: Option<String>,
     },
-    /// Drop a device and its readings, until it is added again
+    /// Drop a device with its readings, name and history, until it is added again
     Forget {
         /// Its address, id or exact name
         peripheral: String,
@@ -47,7 +47,7 @@ impl Command {
                 front.call("forget", fields! { "peripheral": peripheral }, show_forgotten).await
             }
             Self::Decode => {
-                let settings = Settings { profiles: crate::ble::profiles(&front.setup.config)?, ..Settings::default() };
+                let settings = crate::ble::decoding(&front.setup.config)?;
                 match decode_lines(io::stdin().lock(), io::stdout().lock(), &settings) {
                     Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
                     _ => Ok(ExitCode::SUCCESS),
@@ -74,4 +74,7 @@ fn show_added(result: &Value) {
 
 fn show_forgotten(result: &Value) {
     show::line(format!("Forgot {} ({})", cell(&result["name"]), cell(&result["id"])));
+    if let Some(note) = result.get("note") {
+        output::note(cell(note));
+    }
 }

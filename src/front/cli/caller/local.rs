@@ -35,7 +35,10 @@ impl Local {
 #[async_trait(?Send)]
 impl Caller for Local {
     fn context(&self, progress: Progress) -> Context {
-        self.session.context(progress)
+        let mut context = self.session.context(progress);
+        // This runs as the gateway's own user, who could as well delete its files.
+        context.scope.is_operator = true;
+        context
     }
 
     async fn call(&self, device: &str, action: &str, args: Args<'_>, context: &Context) -> Fields {

@@ -1,16 +1,19 @@
 //! From an advertisement to readings, by the built-in decoders and by the peripheral's profile.
 
-use super::State;
+use std::time::Duration;
+
+use super::{State, Unsaved};
 use crate::{
     clock::Time,
-    decode::{Advertisement, DecodeError, Decoded},
+    decode::{Advertisement, DecodeError, Decoded, Reading},
+    record::Control,
 };
 
 impl State {
-    /// Returns what the advertisement says. If it is refused, `problem` says why.
-    pub fn decode(&mut self, advertisement: &Advertisement, now: Time) -> Decoded {
+    /// Returns what an advertisement that was heard `at` says. If it is refused, `problem` says why.
+    pub fn decode(&mut self, advertisement: &Advertisement, at: Time) -> Decoded {
         let mut decoded = Decoded::default();
-        if let Some(heard) = self.sensor.decode(advertisement, now.into()) {
+        if let Some(heard) = self.sensor.decode(advertisement, at.into()) {
             self.learn_identity(heard.identity);
             self.record.description.memory = self.sensor.memory().clone();
             match heard.outcome {
@@ -18,7 +21,7 @@ impl State {
                 Err(error) => self.problem = Some(error),
             }
         }
-        let by_profile = self.profile.as_ref().map(|profile| profile.decode(advertisement)).unwrap_or_default();
+        let by_profile = self.decode_by_profile(advertisement, at);
         // A profile reads plain bytes, which anyone could send in the name of a sensor that has a key.
         if self.settings.key.is_none() {
             for reading in by_profile {
@@ -33,5 +36,36 @@ impl State {
             self.problem = None;
         }
         decoded
+    }
+
+    /// Notes that a control has just ended, which leaves the readings out of date.
+    pub fn note_control(&mut self, delay: Duration) {
+        self.controlled = Some(Time::now());
+        if self.advertises_by_profile() {
+            self.record.description.unseen_control = Some(Control { ended: Time::now(), delay });
+            self.unsaved = Unsaved::News;
+        }
+    }
+
+    /// Returns the last control, if the advertised readings date from before it.
+    pub fn unseen_control(&self) -> Option<Control> {
+        if self.advertises_by_profile() { self.record.description.unseen_control } else { None }
+    }
+
+    fn advertises_by_profile(&self) -> bool {
+        let has_fields = self.profile.as_ref().is_some_and(|profile| profile.advertised_fields().next().is_some());
+        has_fields && self.settings.key.is_none()
+    }
+
+    fn decode_by_profile(&mut self, advertisement: &Advertisement, at: Time) -> Vec<Reading> {
+        let Some(profile) = &self.profile else { return Vec::new() };
+        if self.record.description.unseen_control.is_some_and(|control| !control.shows_at(at)) {
+            return Vec::new();
+        }
+        let readings = profile.decode(advertisement);
+        if !readings.is_empty() && self.record.description.unseen_control.take().is_some() {
+            self.unsaved = Unsaved::News;
+        }
+        readings
     }
 }

@@ -47,6 +47,8 @@ pub struct State {
     pub live: bool,
     /// Why the last advertisement gave none.
     pub problem: Option<DecodeError>,
+    /// When this process last sent it a control.
+    pub controlled: Option<Time>,
     pub unsaved: Unsaved,
     /// Something that the hello is made from has changed.
     pub redescribed: bool,
@@ -92,7 +94,8 @@ pub enum Route {
 impl State {
     pub fn new(record: Record, settings: PeripheralSettings, profiles: &Profiles) -> Self {
         let mut state = Self {
-            sensor: Sensor::restore(settings.key.clone(), record.description.memory.clone()),
+            sensor: Sensor::restore(settings.key.clone(), record.description.memory.clone())
+                .with_address(settings.address),
             record,
             settings,
             profile: None,
@@ -101,6 +104,7 @@ impl State {
             rotating: false,
             live: false,
             problem: None,
+            controlled: None,
             unsaved: Unsaved::Nothing,
             redescribed: false,
             first_heard: None,
@@ -203,6 +207,11 @@ impl State {
             self.record.facts.merge(sort, name, fact.clone(), now);
         }
         let ours = &mut self.record.description;
+        if let Some(control) = stored.description.unseen_control
+            && !self.record.facts.of(Sort::Reading).any(|(_, fact)| control.shows_at(fact.at))
+        {
+            ours.unseen_control.get_or_insert(control);
+        }
         ours.settled |= stored.description.settled;
         ours.points = ours.points.take().or(stored.description.points);
         self.record.heard = self.record.heard.max(stored.heard);
@@ -218,7 +227,7 @@ impl State {
         // Many products send a beacon on the side.
         let decodes = description.identity.as_ref().is_some_and(|identity| identity.kind != "beacon" || !has_gatt);
         match &self.profile {
-            Some(profile) if !profile.sources.is_empty() => Route::Link,
+            Some(profile) if profile.is_read_over_link() => Route::Link,
             Some(profile) if profile.advertised_fields().next().is_some() => Route::Advertisements,
             // Its key is for its scripts.
             Some(profile) if !decodes && profile.has_scripts() => Route::Link,
@@ -268,7 +277,7 @@ impl State {
 
     pub fn given_name(&self) -> Option<&str> {
         match &self.record.choice {
-            Choice::Added { name } => name.as_deref(),
+            Choice::Added { name, .. } => name.as_deref(),
             _ => None,
         }
     }

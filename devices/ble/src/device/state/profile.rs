@@ -13,9 +13,11 @@ use crate::{
 impl State {
     /// Adopts new settings and profiles, and says whether packets now decode differently.
     pub fn reconfigure(&mut self, settings: PeripheralSettings, profiles: &Profiles) -> bool {
-        let (rekeyed, layout) = (settings.key != self.settings.key, self.record.description.layout);
+        let rekeyed = settings.key != self.settings.key || settings.address != self.settings.address;
+        let layout = self.record.description.layout;
         if rekeyed {
-            self.sensor = Sensor::restore(settings.key.clone(), self.sensor.memory().clone());
+            self.sensor =
+                Sensor::restore(settings.key.clone(), self.sensor.memory().clone()).with_address(settings.address);
             self.problem = None;
             self.live = false;
         }

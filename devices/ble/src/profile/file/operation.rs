@@ -39,6 +39,9 @@ pub struct OperationKeys {
     args: List<ArgumentKeys>,
     result: Option<String>,
     #[serde(default)]
+    read_only: bool,
+    advertised_after: Option<f64>,
+    #[serde(default)]
     steps: List<StepKeys>,
     script: Option<Spanned<String>>,
     #[serde(default)]
@@ -149,16 +152,31 @@ impl OperationKeys {
         if steps.iter().any(keeps) {
             operation.returns.push(Arg::new("readings", Kind::Object, "Each name, with its `value` and `unit`."));
         }
-        operation.read_only = script.is_none() && !steps.iter().any(|step| matches!(step, Step::Write { .. }));
+        let writes = script.is_some() || steps.iter().any(|step| matches!(step, Step::Write { .. }));
+        operation.read_only = self.read_only || !writes;
         if operation.name == "status" && !operation.read_only {
-            return Err("gateways take `status` for read-only, so an operation that writes needs another name".into());
+            return Err(
+                "gateways take `status` for read-only; if this operation changes nothing, say `read_only: true`, \
+                        and otherwise give it another name"
+                    .into(),
+            );
         }
+        // No operator could vouch for bytes that the caller makes up.
+        if self.read_only
+            && parameters.iter().any(|it| matches!(it.field.kind, Type::Hex | Type::Utf8) && it.choices.is_empty())
+        {
+            return Err("a `read_only` operation cannot take free `hex` or `utf8` arguments".into());
+        }
+        if operation.read_only && self.advertised_after.is_some() {
+            return Err("`advertised_after` belongs to an operation that changes something".into());
+        }
+        let advertised_after = self.advertised_after.map(seconds).transpose()?;
         let usual = if operation.read_only { "What the peripheral gave." } else { "It was sent once." };
         operation.result = self.result.as_deref().unwrap_or(usual).trim().into();
         if !operation.read_only {
             operation.returns.push(Arg::bool("confirmed", "Whether the peripheral acknowledged it."));
         }
-        Ok(Command { operation, parameters, steps, script })
+        Ok(Command { operation, is_query: self.read_only, advertised_after, parameters, steps, script })
     }
 }
 
