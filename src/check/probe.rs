@@ -306,16 +306,18 @@ impl Probe {
         if self.lists(&ask.action) && !is_free(&self.policy, &self.hello, &ask.action) {
             return Err(Miss::Unseen(format!("The configuration denies `{}`, or wants it approved.", ask.action)));
         }
-        if self.plan.may_hold() && ask.action != common::RELEASE && Pause::new(&self.config).is_on() {
-            return Err(Miss::Unseen("The operator paused all control.".into()));
-        }
         // A device may close a connection that was idle. Nothing has been sent yet, so another will do.
         let open = slot.take().and_then(|mut wire| wire.closed().now_or_never().is_none().then_some(wire));
         let wire = match open {
             Some(wire) => wire,
             None => self.dial(self.peer()).await.inspect_err(|_| self.history.lock().silences += 1)?,
         };
-        Ok(slot.insert(wire))
+        let wire = slot.insert(wire);
+        // This comes last, since dialling may take seconds.
+        if self.plan.may_hold() && ask.action != common::RELEASE && Pause::new(&self.config).is_on() {
+            return Err(Miss::Unseen("The operator paused all control.".into()));
+        }
+        Ok(wire)
     }
 
     fn patience_for(&self, action: &str) -> Duration {

@@ -14,7 +14,7 @@ use bmahs_device::{
     Context, Host,
     client::{CallError, Caller, Connection, Interruption},
 };
-use bmahs_protocol::{Address, Call, DeviceId, Failure, Hello, Reply, Status, Token, common};
+use bmahs_protocol::{Address, Call, Code, DeviceId, Failure, Hello, Reply, Status, Token, common};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
@@ -32,6 +32,8 @@ pub const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 pub const QUICK_TIMEOUT: Duration = Duration::from_secs(2);
 /// A connection can close between our taking it and writing, and then nothing was sent.
 const MAX_DIALS: usize = 5;
+/// A device in this process knows of a deadline or a cancellation too, and gets this long to say how far it had got.
+const LAST_WORD: Duration = Duration::from_millis(250);
 /// A control that is unanswered for this long is recorded as sent. Quicker ones are spared a second record.
 const SLOW_REPLY: Duration = Duration::from_millis(200);
 
@@ -218,18 +220,30 @@ async fn call_local(host: Arc<Host>, call: &Call, caller: Caller<'_>, context: &
     if caller.cancel.is_cancelled() {
         return Err(CallError::NotSent(Interruption::Cancelled));
     }
+    // A call that reaches another device may be a workflow, whose failure tells only of its latest step.
+    let has_subject = context.scope.subject.is_some();
     let cancel = caller.cancel.child_token();
     let given_up = cancel.clone().drop_guard();
     let context = Context { deadline: Instant::now() + caller.timeout, cancel, ..context.clone() };
     let (call, token) = (call.clone(), caller.token.cloned());
-    let running = tokio::spawn(async move { host.call(call.action(), call.args(), token.as_ref(), context).await });
-    // The device knows the deadline too, and gets a moment to say in its own words that it has passed.
-    match caller.cancel.run_until_cancelled(timeout(caller.timeout + Duration::from_millis(250), running)).await {
+    let mut running = tokio::spawn(async move { host.call(call.action(), call.args(), token.as_ref(), context).await });
+    let answering = timeout(caller.timeout + LAST_WORD, &mut running);
+    match caller.cancel.run_until_cancelled(answering).await {
         Some(Ok(Ok(reply))) => {
             given_up.disarm();
             Ok(Reply { token: reply.token, ..Reply::new(reply.outcome) })
         }
         Some(Err(_)) => Err(CallError::Unanswered(Interruption::Timeout)),
-        Some(Ok(Err(_))) | None => Err(CallError::Unanswered(Interruption::Cancelled)),
+        Some(Ok(Err(_))) => Err(CallError::Unanswered(Interruption::Cancelled)),
+        None if has_subject => Err(CallError::Unanswered(Interruption::Cancelled)),
+        // It may have been waiting for its turn or its link, and then it can say that it wrote nothing.
+        None => match timeout(LAST_WORD, running).await {
+            Ok(Ok(reply)) if is_unsent(&reply) => Err(CallError::NotSent(Interruption::Cancelled)),
+            _ => Err(CallError::Unanswered(Interruption::Cancelled)),
+        },
     }
+}
+
+fn is_unsent(reply: &Reply) -> bool {
+    reply.outcome.as_ref().is_err_and(|failure| failure.code == Code::Offline || failures::is_withheld(failure))
 }

@@ -74,3 +74,92 @@ fn check_confirmation(earlier: &Hello, now: &Hello, action: &str) -> Result<(), 
 fn changed(how: &str) -> Failure {
     Failure::bad_arg(format!("The device has changed since this call began, so nothing was sent. {how}"))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+    use bmahs_device::{Device, Host, Listing, Progress, Provider, Roster, async_trait};
+    use bmahs_protocol::{Call, Code, Fields, Operation, Outcome};
+    use tokio::sync::Notify;
+
+    use super::*;
+    use crate::{
+        config::{Config, Glob, Setting},
+        gateway::Gateway,
+        session::{Args, Intent, Terms},
+    };
+
+    /// A device in this process that waits for its turn before it acts, as a Bluetooth peripheral does.
+    #[derive(Clone, Default)]
+    struct Curtain {
+        waiting: Arc<Notify>,
+        turn: Arc<Notify>,
+        has_moved: Arc<AtomicBool>,
+    }
+
+    #[async_trait]
+    impl Device for Curtain {
+        fn hello(&self) -> Hello {
+            Hello::new("curtain", "cover", "Curtain", "For a test.").operations([Operation::new("open", "Opens.")])
+        }
+
+        async fn call(&self, _: Call, context: Context) -> Outcome {
+            self.waiting.notify_one();
+            let turn = context.cancel.run_until_cancelled(self.turn.notified()).await;
+            turn.ok_or_else(|| Failure::new(Code::Offline, "Nothing was written."))?;
+            context.may_send()?;
+            self.has_moved.store(true, Relaxed);
+            Ok(Fields::new())
+        }
+    }
+
+    impl Provider for Curtain {
+        fn start(&self, roster: Arc<dyn Roster>) {
+            roster.add(Host::new(self.clone()), Listing::default());
+        }
+    }
+
+    /// Runs `meanwhile` while the curtain waits, and returns the reason why it did not open.
+    async fn refusal(meanwhile: impl FnOnce(&Gateway, &Curtain)) -> String {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut config = Config::default();
+        config.confine(scratch.path());
+        let curtain = Curtain::default();
+        let gateway = Gateway::start(config, vec![Arc::new(curtain.clone())]);
+        let session = Session::new(&gateway, "ann", Terms::default());
+        let context = session.context(Progress::default());
+        let args = Fields::new();
+        let opening = session.call_named("curtain", "open", Args::Json(&args), Intent::Any, &context);
+        let interfering = async {
+            curtain.waiting.notified().await;
+            meanwhile(&gateway, &curtain);
+        };
+        let (report, ()) = tokio::join!(opening, interfering);
+        assert!(!curtain.has_moved.load(Relaxed));
+        report.outcome.unwrap_err().extra["reason"].as_str().unwrap().to_owned()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn promise_7_a_device_that_waits_in_this_process_heeds_a_denial() {
+        let reason = refusal(|gateway, curtain| {
+            gateway
+                .apply_settings(Config { tool_deny: vec![Glob::from_text("open").unwrap()], ..gateway.config.clone() });
+            curtain.turn.notify_one();
+        });
+        assert_eq!(reason.await, "policy");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn promise_7_a_pause_stops_it_at_its_turn_or_before_and_nothing_is_called_sent() {
+        for gets_its_turn in [true, false] {
+            let reason = refusal(|gateway, curtain| {
+                gateway.pause.set().unwrap();
+                if gets_its_turn {
+                    curtain.turn.notify_one();
+                }
+            });
+            assert_eq!(reason.await, "paused");
+        }
+    }
+}
