@@ -6,6 +6,7 @@ mod call;
 mod last_check;
 mod occupancy;
 mod pause;
+mod readings;
 mod report;
 mod resolve;
 mod screen;

@@ -94,6 +94,7 @@ impl Session {
         for name in &wanted.devices {
             devices.push(self.awaited(name, wanted, context).await?);
         }
+        self.check_reading(wanted, &devices)?;
         let settled =
             if cursor.is_none() && !wanted.kinds.contains(&Happening::Arrived) { *changes.borrow() } else { 0 };
         let mut reader = Reader { session: self, wanted, devices: &devices, position: start, settled };

@@ -20,7 +20,8 @@ pub(super) fn operation() -> Operation {
     let kinds = Arg::new("kinds", Kind::Array, "Only these. `reported` is a device's own event, such as a press.");
     Operation::new(
         "bmahs_wait",
-        "Waits for the next events, or returns those after `cursor`. Name a device to hear its own events.",
+        "Waits for the next events, or returns those after `cursor`. Name a device to hear its own events. \
+         `above` and `below` wait for a crossing: for a value that may be past them already, read the device.",
     )
     .arg(Arg::string("device", "Only this device, by its exact id or name.").optional())
     .arg(Arg::new("devices", Kind::Array, "Only these devices.").optional())

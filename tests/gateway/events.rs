@@ -105,6 +105,41 @@ fn bluetooth_readings_come_from_advertisements_and_over_a_link() {
 }
 
 #[test]
+fn a_reading_that_the_device_does_not_have_is_refused_with_candidates() {
+    let mut client = Product::new(&[]).demo();
+    let wait = |device: &str, reading: &str| json!({ "device": device, "reading": reading, "below": 25, "seconds": 0 });
+    assert_eq!(client.fails("bad-arg", "bmahs_wait", wait("demo-thermostat", "temp"))["candidates"][0], "temperature");
+    assert_eq!(client.fails("bad-arg", "bmahs_wait", wait("demo-light", "temperature"))["candidates"], json!([]));
+    let devices = ["demo-light", "demo-thermostat"];
+    client.ok("bmahs_wait", json!({ "devices": devices, "reading": "temperature", "seconds": 0 }));
+    client.ok("bmahs_wait", json!({ "device": "demo-doorbell", "name": "ring", "reading": "volume", "seconds": 0 }));
+}
+
+#[cfg(feature = "ble")]
+#[test]
+fn a_bluetooth_sensor_has_the_readings_that_it_advertises() {
+    let product = Product::new(&[]).env("BMAHS_BLE", "sim");
+    let mut client = product.serve();
+    let wait =
+        |reading: &str| json!({ "device": "Bedroom thermometer", "reading": reading, "below": 25, "seconds": 0 });
+    assert_eq!(client.fails("bad-arg", "bmahs_wait", wait("temp"))["candidates"][0], "temperature");
+    client.ok("bmahs_wait", wait("humidity"));
+}
+
+#[test]
+fn a_device_that_declares_no_readings_has_those_that_it_has_reported() {
+    let sensor = Bell::new(Mock::new("sensor"));
+    let product = Product::new(&[&sensor.mock]);
+    let mut client = product.serve();
+    let wait = |reading: &str| json!({ "device": "sensor", "reading": reading, "seconds": 0 });
+    let cursor = client.ok("bmahs_wait", wait("wind"))["cursor"].take();
+    sensor.send(json!({ "event": "readings", "readings": { "wind_speed": { "value": 3 } } }));
+    client.ok("bmahs_wait", json!({ "cursor": cursor, "kinds": ["readings"] }));
+    assert_eq!(client.fails("bad-arg", "bmahs_wait", wait("wind"))["candidates"], json!(["wind_speed"]));
+    client.ok("bmahs_wait", wait("wind_speed"));
+}
+
+#[test]
 fn a_threshold_picks_readings_and_numbers_of_any_event() {
     let sensor = Bell::new(Mock::new("sensor"));
     let product = Product::new(&[&sensor.mock]);

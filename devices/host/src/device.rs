@@ -39,6 +39,12 @@ pub trait Device: Send + Sync + 'static {
         Vec::new()
     }
 
+    /// Tells a gateway in this process the names of the readings that its events can have. This is needed only where
+    /// `read` or `status` does not declare each as a field of its result.
+    fn readings(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Tells a gateway in this process what the operator has to mend before the device can work.
     fn trouble(&self) -> Option<Trouble> {
         None

@@ -250,6 +250,18 @@ impl Device for Peripheral {
         [state.given_name(), state.record.description.name.as_deref()].into_iter().flatten().map(Into::into).collect()
     }
 
+    fn readings(&self) -> Vec<String> {
+        let state = self.state.lock();
+        let mut names: Vec<String> = state.record.facts.of(Sort::Reading).map(|(name, _)| name.into()).collect();
+        for field in state.profile.iter().flat_map(|profile| profile.reading_fields()) {
+            names.push(field.name.to_string());
+        }
+        for point in state.points().filter(|point| !point.about) {
+            names.extend(point.readings().into_iter().map(|(name, _)| name));
+        }
+        names
+    }
+
     fn trouble(&self) -> Option<Trouble> {
         self.find_trouble()
     }

@@ -128,6 +128,10 @@ impl Host {
         self.device.other_names()
     }
 
+    pub fn readings(&self) -> Vec<String> {
+        self.device.readings()
+    }
+
     pub fn trouble(&self) -> Option<crate::Trouble> {
         self.device.trouble()
     }

@@ -1,0 +1,90 @@
+//! Refusing a wait for a reading that its devices do not have, which could only ever end with "nothing happened".
+
+use std::collections::BTreeSet;
+
+use bmahs_protocol::{DeviceId, Event, Failure, Hello, Kind};
+use serde_json::Value;
+
+use super::{Session, Wanted};
+use crate::{
+    journal::Record,
+    registry::{Entry, Registry, Route},
+    text,
+};
+
+const CANDIDATES: usize = 24;
+/// These operations return the values that a device's events report.
+const READS: [&str; 2] = ["read", "status"];
+
+impl Session {
+    /// Fails if the wanted reading is known to be one that none of `devices` reports. In doubt it lets the wait begin.
+    pub(super) fn check_reading(&self, wanted: &Wanted, devices: &[DeviceId]) -> Result<(), Failure> {
+        let Some(reading) = wanted.threshold.as_ref().map(|threshold| &threshold.reading) else { return Ok(()) };
+        if devices.is_empty() {
+            return Ok(());
+        }
+        let registry = self.gateway.registry();
+        let mut candidates = BTreeSet::new();
+        for id in devices {
+            let Some(entry) = registry.get(id) else { return Ok(()) };
+            let Some(hello) = &entry.hello else { return Ok(()) };
+            // An owner who may not read the device must not learn here what it measures.
+            if READS.iter().any(|read| hello.operation(read).is_some() && !self.policy.permits(id, read)) {
+                return Ok(());
+            }
+            let mut names = BTreeSet::new();
+            if hello.notifies {
+                names = declared(entry, hello);
+                // No hello declares the data of a named event.
+                if names.contains(reading) || wanted.name.is_some() {
+                    return Ok(());
+                }
+            }
+            names.extend(reported(&registry, id));
+            if names.contains(reading) || (hello.notifies && names.is_empty()) {
+                return Ok(());
+            }
+            let secrets = entry.secrets();
+            for mut name in names {
+                secrets.hide_in_text(&mut name);
+                candidates.insert(text::cut(&name, 80).into_owned());
+            }
+        }
+        Err(refusal(reading, &candidates))
+    }
+}
+
+/// Returns the readings that a device says it has.
+fn declared(entry: &Entry, hello: &Hello) -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    if let Route::Local(host) = &entry.route {
+        names.extend(host.readings());
+    }
+    for field in READS.iter().filter_map(|read| hello.operation(read)).flat_map(|read| &read.returns) {
+        if matches!(field.kind, Kind::Int | Kind::Number | Kind::Bool) {
+            names.insert(field.name.clone());
+        }
+    }
+    names
+}
+
+/// Returns the names in those of a device's events that the journal still has.
+fn reported<'a>(registry: &'a Registry, id: &'a DeviceId) -> impl Iterator<Item = String> {
+    let values = |record: &'a Record| [Event::READINGS, "data"].into_iter().find_map(|key| record.fields.get(key));
+    let own = registry.journal.from(0).map(|(_, record)| record).filter(move |record| record.device == *id);
+    own.filter_map(values).filter_map(Value::as_object).flat_map(|values| values.keys().cloned())
+}
+
+fn refusal(reading: &str, candidates: &BTreeSet<String>) -> Failure {
+    let shown = text::cut(reading, 80);
+    let message = if candidates.is_empty() {
+        format!("No event can have {shown:?}, since the device sends none. Read the device instead.")
+    } else {
+        format!(
+            "The device has no reading {shown:?} so far. Use a candidate only if it is what you mean. \
+             To wait for whatever it reports, leave `reading` out."
+        )
+    };
+    let nearest = text::nearest(reading, candidates.iter().map(|name| ([name.as_str()], name)), CANDIDATES);
+    Failure::bad_arg(message).with("candidates", nearest.into_iter().cloned().collect::<Vec<_>>())
+}
