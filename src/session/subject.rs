@@ -118,8 +118,12 @@ impl Session {
 }
 
 impl Sight for Policy {
-    fn sees(&self, id: &str) -> bool {
-        self.sees_peripheral(id)
+    fn sees(&self, id: &str, name: &str) -> bool {
+        self.for_device_named(name).sees_peripheral(id)
+    }
+
+    fn may_read(&self, id: &str, name: &str) -> bool {
+        self.for_device_named(name).permits(id, READ)
     }
 
     fn aliased(&self, name: &str) -> Option<String> {

@@ -44,7 +44,11 @@ pub struct Scope {
 
 /// What a caller may know of other devices.
 pub trait Sight: Debug + Send + Sync {
-    fn sees(&self, id: &str) -> bool;
+    /// `name` is what the device calls itself, or is empty.
+    fn sees(&self, id: &str, name: &str) -> bool;
+
+    /// Returns true if the caller may also learn the device's values.
+    fn may_read(&self, id: &str, name: &str) -> bool;
 
     /// The id that the operator has given this alias.
     fn aliased(&self, name: &str) -> Option<String>;

@@ -5,7 +5,7 @@ use std::{
     net::TcpStream,
 };
 
-use super::{CURTAIN, THERMOMETER, simulated, start};
+use super::{CURTAIN, NIGHT_LIGHT, THERMOMETER, simulated, start};
 use crate::support::*;
 
 /// A caller on the LAN, at the address that `bridge` has printed.
@@ -86,29 +86,35 @@ fn a_refused_write_names_the_file_and_the_lines_that_grant_it() {
 #[test]
 fn a_bridge_follows_the_policy_in_its_events_and_its_hello() {
     const STRAP: &str = "ble-c2de00000004";
+    const WEATHER: &str = "ble-c2de00000003";
     let product = simulated();
-    let (_bridge, mut lines) = start(&product, &["bridge", STRAP, THERMOMETER], &[]);
-    let mut published = [lines.next().unwrap(), lines.next().unwrap()];
+    let (_bridge, mut lines) = start(&product, &["bridge", THERMOMETER, STRAP, WEATHER], &[]);
+    let mut published = [(); 3].map(|()| lines.next().unwrap());
     published.sort();
-    let [mut allowed, mut denied] = published.each_ref().map(|line| Neighbour::connect(line).unwrap().0);
-    denied.ask("who", json!({}));
-    assert_eq!(denied.next().unwrap()["method"], "event");
+    let [thermometer, mut weather, mut strap] = published.each_ref().map(|line| Neighbour::connect(line).unwrap().0);
+    strap.ask("who", json!({}));
+    assert_eq!(strap.next().unwrap()["method"], "event");
 
-    product.rewrite_config(&format!("devices.{STRAP}.deny = ['read']"));
+    product.rewrite_config(&format!("tool_deny = ['{STRAP}__read', '{THERMOMETER}__read']"));
     let offers = |action: &str| {
-        let (_, hello) = Neighbour::connect(&published[1]).unwrap();
+        let (_, hello) = Neighbour::connect(&published[2]).unwrap();
         hello["params"]["operations"].as_array().unwrap().iter().any(|operation| operation["name"] == action)
     };
     eventually("the hello has no read", || !offers("read"));
     assert!(!offers("watch"));
-    denied.ask("who", json!({}));
-    // The strap's numbers make an event every five seconds, and this takes longer.
-    let (watched, _) = allowed.ask("watch", json!({ "seconds": 7 }));
-    assert!(watched["result"]["updates"].is_array(), "{watched}");
-    assert_eq!(denied.ask("who", json!({})).1, [] as [Value; 0]);
+    let mut denied = [thermometer, strap];
+    for neighbour in &mut denied {
+        neighbour.ask("who", json!({}));
+    }
+    // All three change at least every ten seconds, so the other two have had news by the end of this watch.
+    let (watched, _) = weather.ask("watch", json!({ "seconds": 12 }));
+    assert!(!watched["result"]["updates"].as_array().unwrap().is_empty(), "{watched}");
+    for neighbour in &mut denied {
+        assert_eq!(neighbour.ask("who", json!({})).1, [] as [Value; 0]);
+    }
 
     product.rewrite_config(&format!("devices.{STRAP}.hidden = true"));
-    eventually("it is withdrawn", || Neighbour::connect(&published[1]).is_none());
+    eventually("it is withdrawn", || Neighbour::connect(&published[2]).is_none());
     product.rewrite_config("");
     let again = lines.next().unwrap();
     assert!(again.starts_with(STRAP) && Neighbour::connect(&again).is_some());
@@ -129,4 +135,71 @@ fn a_bridge_audits_each_caller_as_itself_and_shows_it_no_path() {
     };
     eventually("both calls are recorded", || owners().len() == 2);
     assert_eq!(owners(), ["lan:attic", "lan:bmahs-mcp-cli"]);
+}
+
+#[test]
+fn a_peripheral_is_restricted_by_the_name_that_it_advertises_whatever_else_it_is_called() {
+    let table = format!("[ble.peripherals.{CURTAIN}]\nname = 'Blind'\nallow_writes = true");
+    let product = simulated().config(&format!("tool_deny = ['Study curtain__stop', 'Night light']\n{table}"));
+    let mut client = product.serve();
+    client.ok("bmahs_read", json!({ "device": CURTAIN, "action": "read" }));
+    assert_eq!(client.call("bmahs_call", json!({ "device": "Blind", "action": "stop" }))["reason"], "policy");
+    let raw = json!({ "peripheral": CURTAIN, "characteristic": "cba20002-224d-11e6-9fb8-0002a5d5c51b", "hex": "57" });
+    assert_eq!(client.call("ble__write", raw)["reason"], "policy");
+    // The night light is no device, so only the adapter knows its name.
+    let probed = product.run(&["ctl", "ble", "probe", "--arg", &format!("peripheral={NIGHT_LIGHT}")]).json();
+    assert_eq!(probed["reason"], "policy", "{probed}");
+
+    let mut client = simulated().config("devices.'Night light'.hidden = true").serve();
+    let scan = client.ok("ble__scan", json!({ "seconds": 1 })).to_string();
+    assert!(scan.contains("Study curtain") && !scan.contains("Night light"), "{scan}");
+    assert_eq!(client.call("ble__inspect", json!({ "peripheral": NIGHT_LIGHT }))["ok"], false);
+}
+
+#[test]
+fn denying_read_hides_the_readings_by_every_route() {
+    let product = simulated();
+    let mut client = product.serve();
+    let on = |action: &str, args: Value| json!({ "device": "ble", "action": action, "args": args });
+    let reply = "cba20003-224d-11e6-9fb8-0002a5d5c51b";
+    let subscribe = json!({ "peripheral": CURTAIN, "characteristic": reply, "background": true });
+    let subscription = client.ok("ble__subscribe", subscribe)["subscription"].clone();
+    let looks = [
+        on("scan", json!({ "seconds": 0, "name_contains": "curtain" })),
+        on("scan", json!({ "seconds": 0, "name_contains": "curtain", "full": true })),
+        on("inspect", json!({ "peripheral": CURTAIN, "full": true })),
+    ];
+    let reads = [
+        json!({ "device": CURTAIN, "action": "read" }),
+        json!({ "device": CURTAIN, "action": "watch", "args": { "seconds": 0.1 } }),
+        json!({ "device": CURTAIN, "action": "history" }),
+        on("notifications", json!({ "subscription": subscription, "cursor": 0 })),
+    ];
+    for is_denied in [false, true] {
+        if is_denied {
+            product.rewrite_config("tool_deny = ['ble-*__read']");
+            eventually("read is denied", || client.call("bmahs_call", reads[0].clone())["ok"] == false);
+        }
+        for read in &reads {
+            assert_eq!(client.call("bmahs_call", read.clone())["ok"], !is_denied, "{read}");
+        }
+        for look in &looks {
+            let shown = client.ok("bmahs_call", look.clone()).to_string();
+            assert!(shown.contains("Study curtain"), "{shown}");
+            assert_eq!(shown.contains("63c050"), !is_denied, "{shown}");
+            assert!(!is_denied || !shown.contains("battery"), "{shown}");
+        }
+    }
+    assert!(client.device_tools().iter().all(|tool| !tool.ends_with("__watch") && !tool.ends_with("__history")));
+    let wait = json!({ "cursor": "0", "seconds": 0, "kinds": ["readings", "reported"] });
+    let events = client.ok("bmahs_wait", wait)["events"].take();
+    assert!(events.as_array().unwrap().iter().all(|event| event["event"] == "missed"), "{events}");
+}
+
+#[test]
+fn a_read_that_needs_approval_needs_it_as_a_watch_too() {
+    let mut client = simulated().config("approve = ['Bedroom thermometer__read']").serve();
+    for action in ["read", "watch", "history"] {
+        assert_eq!(client.call("bmahs_read", json!({ "device": THERMOMETER, "action": action }))["reason"], "approval");
+    }
 }

@@ -114,8 +114,12 @@ fn path(request: &Request, arg: &str) -> Result<std::path::PathBuf, Problem> {
     request.files.existing(Folder::Captures, &request.call.get::<String>(arg)?)
 }
 
-/// A peripheral that is hidden from the caller is hidden in its captures too.
+/// A capture holds its peripheral's values, so it is only for those who may read that peripheral.
 pub(super) fn check_sight(request: &Request, capture: &Capture) -> Result<(), Problem> {
-    let is_seen = request.sees(capture.device.address());
-    is_seen.then_some(()).ok_or_else(|| Problem::denied("That capture is of a peripheral that you may not use."))
+    let sightings = [capture.device.sighting(), request.sighting(capture.device.address())];
+    if sightings.iter().all(|sighting| request.sees_sighting(sighting) && request.may_read(sighting)) {
+        Ok(())
+    } else {
+        Err(Problem::denied("That capture is of a peripheral that you may not use."))
+    }
 }

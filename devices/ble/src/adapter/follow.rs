@@ -134,6 +134,10 @@ async fn run_notifications(request: &Request) -> Reply {
     if request.flag("stop") {
         feed.stop().await;
     }
+    // Reading may have been denied since the subscription began.
+    if !request.may_read(&request.sighting(feed.address)) {
+        return Err(Problem::denied("Reading this peripheral is no longer allowed."));
+    }
     feed.wait(cursor + 1, Instant::now() + request.seconds("seconds").unwrap_or_default()).await;
     let mut result = Fields::new();
     put_page(request, &feed, cursor, &mut result)?;

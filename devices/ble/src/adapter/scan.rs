@@ -6,7 +6,7 @@ use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
 use serde_json::Value;
 use tokio::time::sleep_until;
 
-use super::{Op, Problem, Reply, Request, gatt::uuid_of, meaning, shape};
+use super::{Op, Problem, Reply, Request, gatt::uuid_of, meaning, select::without_data, shape};
 use crate::{
     central::Neighbour,
     decode::{DecodeError, recognise},
@@ -71,7 +71,7 @@ async fn run_scan(request: &Request) -> Reply {
     }
     found.sort_by_key(|neighbour| neighbour.sighting.address);
     let full = |Neighbour { sighting, .. }: &Neighbour| {
-        shape::device(sighting).into_iter().chain(known(request, sighting)).collect()
+        shape::device(&shown_of(request, sighting)).into_iter().chain(known(request, sighting)).collect()
     };
     let devices: Vec<Fields> = found.iter().take(limit).map(full).collect();
     Ok(fields! {
@@ -87,7 +87,7 @@ async fn run_scan(request: &Request) -> Reply {
 }
 
 fn brief(request: &Request, Neighbour { sighting, .. }: &Neighbour) -> Fields {
-    let advertisement = &sighting.advertisement;
+    let advertisement = shown_of(request, sighting).advertisement;
     let services = advertisement.service_data.iter().map(|(uuid, data)| (brief_uuid(*uuid), hex::encode(data).into()));
     let makers =
         advertisement.manufacturer_data.iter().map(|(id, data)| (format!("{id:#06x}"), hex::encode(data).into()));
@@ -125,8 +125,15 @@ fn known(request: &Request, sighting: &Sighting) -> Fields {
         };
         known.insert("encrypted".into(), standing.into());
     }
-    known.extend(meaning::of_advertisement(&sighting.advertisement));
+    if request.may_read(sighting) {
+        known.extend(meaning::of_advertisement(&sighting.advertisement));
+    }
     known
+}
+
+/// Returns as much of a sighting as the caller may be shown.
+fn shown_of(request: &Request, sighting: &Sighting) -> Sighting {
+    if request.may_read(sighting) { sighting.clone() } else { without_data(sighting) }
 }
 
 async fn run_doctor(request: &Request) -> Reply {

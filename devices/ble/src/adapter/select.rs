@@ -37,7 +37,12 @@ impl Request {
                 found.map_err(|error| missing(error, &Wanted::Address(address)))?;
             }
         }
-        Ok(Target::new(self, self.sighting(address)))
+        let sighting = self.sighting(address);
+        // Its name may have been heard only now.
+        if !self.sees_sighting(&sighting) {
+            return Err(missing(Error::NotHeard, &Wanted::Address(address)));
+        }
+        Ok(Target::new(self, sighting))
     }
 
     /// The address that the call names. Only a name has to be listened for.
@@ -60,9 +65,11 @@ impl Request {
     pub(super) async fn subject(&self, access: Access) -> Result<Option<Subject>, Problem> {
         let Some(wanted) = (self.wanted)(self)? else { return Ok(None) };
         let sighting = self.sighting(self.select(&wanted).await?);
-        // Which operations it has, and so which a raw write could stand in for, shows in its advertisement.
+        // Its advertisement has the name that a rule may use, and shows which operations a raw write could stand in for.
         let sighting = match access {
-            Access::RawWrites if self.fleet.member(sighting.address).is_none() => self.target().await?.sighting,
+            Access::Reads | Access::RawWrites if self.fleet.member(sighting.address).is_none() => {
+                self.target().await?.sighting
+            }
             _ => sighting,
         };
         let name = self.fleet.member(sighting.address).map_or_else(|| sighting.name().into(), |member| member.name());
@@ -76,7 +83,18 @@ impl Request {
 
     /// Whether the caller may know of the peripheral.
     pub(super) fn sees(&self, address: Address) -> bool {
-        self.context.scope.sight.as_ref().is_none_or(|sight| sight.sees(&address.device_id()))
+        self.sees_sighting(&self.sighting(address))
+    }
+
+    pub(super) fn sees_sighting(&self, sighting: &Sighting) -> bool {
+        let sight = self.context.scope.sight.as_ref();
+        sight.is_none_or(|sight| sight.sees(&sighting.address.device_id(), sighting.name()))
+    }
+
+    /// Whether the caller may learn the peripheral's values, which its advertisement may hold too.
+    pub(super) fn may_read(&self, sighting: &Sighting) -> bool {
+        let sight = self.context.scope.sight.as_ref();
+        sight.is_none_or(|sight| sight.may_read(&sighting.address.device_id(), sighting.name()))
     }
 
     /// What is advertising, or is quiet only because it is connected to us.
@@ -85,7 +103,7 @@ impl Request {
         let is_here = |it: &&Neighbour| it.was_heard_within(RECENTLY) || linked.contains(&it.sighting.address);
         let mut found: Vec<_> =
             self.fleet.central.nearby().iter().filter(is_here).filter(|it| fits(&it.sighting)).cloned().collect();
-        found.retain(|neighbour| self.sees(neighbour.sighting.address));
+        found.retain(|neighbour| self.sees_sighting(&neighbour.sighting));
         found
     }
 
@@ -178,6 +196,14 @@ impl fmt::Display for Wanted {
             Self::Name(name) => write!(f, "name:{name}"),
         }
     }
+}
+
+/// Returns a sighting without the data in which a sensor sends its readings.
+pub(super) fn without_data(sighting: &Sighting) -> Sighting {
+    let mut bare = sighting.clone();
+    bare.advertisement.service_data.clear();
+    bare.advertisement.manufacturer_data.clear();
+    bare
 }
 
 fn missing(error: Error, wanted: &Wanted) -> Problem {

@@ -26,6 +26,8 @@ pub struct Target {
     owners: Arc<Owners>,
     owner: Arc<str>,
     sent: Sent,
+    /// Whether the caller may be shown the data of its advertisement.
+    may_read: bool,
     /// When the work for the next result began.
     began: Mutex<Instant>,
 }
@@ -36,6 +38,7 @@ pub(super) type Read = (Vec<u8>, Option<(String, Value)>);
 impl Target {
     pub(super) fn new(request: &Request, sighting: Sighting) -> Self {
         Self {
+            may_read: request.may_read(&sighting),
             sighting,
             timeout: request.seconds("timeout"),
             progress: request.context.progress.clone(),
@@ -130,7 +133,9 @@ impl Target {
     /// Puts around `body` what every result has.
     pub fn result(&self, operation: &str, body: Fields) -> Fields {
         let began = std::mem::replace(&mut *self.began.lock(), Instant::now());
-        let (device, timeout) = (shape::device(&self.sighting), self.timeout.unwrap_or(TIMEOUT));
+        let shown = if self.may_read { &self.sighting } else { &super::select::without_data(&self.sighting) };
+        let device = shape::device(shown);
+        let timeout = self.timeout.unwrap_or(TIMEOUT);
         let mut result = shape::result(operation, device, body, timeout, began.elapsed());
         if self.owners.take_relinked(&self.owner, self.sighting.address) {
             result.insert("reconnected".into(), true.into());
