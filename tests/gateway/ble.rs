@@ -314,3 +314,34 @@ fn decode_uses_the_configured_key_and_address_of_a_peripheral_on_macos() {
     let misplaced = simulated().config(&format!("[ble.peripherals.{THERMOMETER}]\naddress = '02:11:22:33:44:55'"));
     assert!(complaint(&misplaced, &["ble", "scan"], &[]).contains("cannot have another `address`"));
 }
+
+#[test]
+fn a_query_is_a_read_only_once_the_operator_has_installed_it() {
+    const BOARD: &str = "ble-c2de00000006";
+    let text = "---
+kind: ble-protocol
+name: Asked
+match: [{ name: night* }, { name: workbench* }]
+operations:
+  - name: status
+    description: Asks.
+    read_only: true
+    steps:
+      - { write: 6e400002-b5a3-f393-e0a9-e50e24dcca9e, value: '07' }
+      - { receive: 6e400003-b5a3-f393-e0a9-e50e24dcca9e, keep: true, fields: [{ name: echo, type: u8 }] }
+---
+";
+    let product = simulated().env("BMAHS_BLE_ALLOW_WRITES", NIGHT_LIGHT);
+    let mut client = product.serve();
+    client.ok("bmahs_call", json!({ "device": "ble", "action": "profile_save", "args": { "text": text } }));
+    let refusal = client.call("bmahs_read", json!({ "device": NIGHT_LIGHT, "action": "status" }));
+    assert!(refusal["ok"] == false && refusal["error"].as_str().unwrap().contains("This writes"), "{refusal}");
+
+    assert_eq!(product.run(&["ble", "profile", "install", "Asked"]).code, 0);
+    product.run(&["pause"]);
+    let mut client = product.serve();
+    for action in ["status", "read"] {
+        let result = client.ok("bmahs_read", json!({ "device": BOARD, "action": action }));
+        assert_eq!(result["readings"]["echo"]["value"], 7, "{result}");
+    }
+}

@@ -67,7 +67,7 @@ impl Peripheral {
         let unfit = |failure: Failure| Error::Unfit(failure.message);
         let key = self.state.lock().settings.key.clone();
         let progress = Progress::default();
-        let call = query.operation.bind(&Fields::new()).map_err(|error| unfit(error.into()))?;
+        let call = query.operation.bind(&Fields::new()).map_err(unfit)?;
         let writes = query.encode(&call).map_err(unfit)?;
         let script = query.invocation(&call, key, &progress).map_err(unfit)?;
         let readings = run(query, script.as_ref(), &writes, connection).await?.readings;

@@ -11,6 +11,8 @@ use crate::history::{DAY, Summary, Track};
 
 const PAGE: usize = 4096;
 
+type Damage = fn(&mut Vec<u8>);
+
 fn lamp() -> Record {
     Record { choice: Choice::Added { name: Some("Lamp".into()), is_named_by_agent: false }, ..record(1, 21.0, 1000) }
 }
@@ -58,7 +60,7 @@ fn a_file_with_nothing_to_save_is_set_aside_and_the_store_works_again() {
 #[test]
 fn only_what_was_on_the_damaged_pages_is_lost() {
     // Each damage, and the most periods that it may cost. A page holds about 90.
-    let damages: [(fn(&mut Vec<u8>), i64); 4] = [
+    let damages: [(Damage, i64); 4] = [
         (|bytes| bytes[..PAGE].fill(0), 0),
         (|bytes| bytes[12 * PAGE..13 * PAGE].fill(0), 100),
         (|bytes| bytes[9 * PAGE..11 * PAGE].fill(0xff), 200),

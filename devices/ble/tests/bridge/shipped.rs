@@ -142,3 +142,20 @@ async fn readings_from_before_a_control_say_so() {
     let result = bench.read(1).await.unwrap();
     assert!(result["note"].as_str().unwrap().contains("before the last control"), "{result}");
 }
+
+#[tokio::test]
+async fn the_next_process_does_not_believe_a_bot_that_has_just_been_switched() {
+    let folder = tempfile::tempdir().unwrap();
+    let settings = || Settings { store: Some(folder.path().join("ble.sqlite")), ..granting(&[1]) };
+    let first = Bench::new([bot()], settings()).await;
+    first.read(1).await.unwrap();
+    first.call(&id(1), "switch", json!({"state": "on"})).await.unwrap();
+    first.bridge.stop().await;
+
+    // This Bot is first heard in the old state, and a second later in the new one.
+    let lagging = bot().each_second(|it, seconds| {
+        it.sighting.advertisement.service_data.insert(BOT, vec![b'H', if seconds == 0 { 0xc0 } else { 0x80 }, 97]);
+    });
+    let second = Bench::new([lagging], settings()).await;
+    assert_eq!(second.read(1).await.unwrap()["readings"]["switched_off"]["value"], false);
+}

@@ -116,3 +116,21 @@ async fn a_name_from_the_configuration_is_not_overruled_in_silence() {
     assert!(failure.message.contains("configuration file names this peripheral \"Bedroom\""), "{failure}");
     bench.call("ble", "add", json!({"peripheral": id(1), "name": "Bedroom"})).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_key_that_changes_while_the_gateway_is_stopped_starts_a_new_count() {
+    let folder = tempfile::tempdir().unwrap();
+    // Each is a battery level under that key: 80 with the counter at 500, then 70 with the counter at 1.
+    let runs = [("11", "414abdf4010000e8e61443", 80), ("22", "41d08401000000d4e4b4fc", 70)];
+    for (key_byte, packet, battery) in runs {
+        let mut settings = Settings { store: Some(folder.path().join("ble.sqlite")), ..Settings::default() };
+        settings.peripherals.entry(address(1)).or_default().key = key_byte.repeat(16).parse().ok();
+        let mut sensor = thermometer(1).service_data(BTHOME, &hex::decode(packet).unwrap());
+        sensor.sighting.advertisement.address = address(1).mac();
+        let bench = Bench::new([sensor], settings).await;
+        bench.call("ble", "scan", json!({"seconds": 0.1})).await.unwrap();
+        let result = bench.read(1).await.unwrap();
+        assert_eq!(result["readings"]["battery"]["value"], battery, "{result}");
+        bench.bridge.stop().await;
+    }
+}

@@ -177,6 +177,13 @@ fn a_beacon_of_two_kinds_gives_both_every_time() {
 }
 
 #[test]
+fn the_four_buttons_of_a_ptx_remote_are_told_apart() {
+    let said =
+        [1, 4].map(|button| show(&hear(&service(0xfe95, &format!("4050 c564 01 0c4e01 0{button}"))).outcome.unwrap()));
+    assert_eq!(said, ["button_1:press", "button_4:press"]);
+}
+
+#[test]
 fn a_govee_h5111_reads_below_zero() {
     let heard = hear(&company("GV51110001", 1, "010181c390640000"));
     assert_eq!(heard.identity.model, "Govee H5111");

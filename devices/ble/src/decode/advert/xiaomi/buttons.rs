@@ -27,6 +27,7 @@ fn switch(product: u16, which: Option<u8>, gesture: &'static str, out: &mut Deco
         (0x1949, Some(3)) => (&["left", "right"], gesture),
         (0x3a61 | 0x3e17, Some(2)) => (&["mid_left"], gesture),
         (0x3a61 | 0x3e17, Some(3)) => (&["mid_right"], gesture),
+        (0x64c5, Some(number @ 1..=4)) => (&[["1", "2", "3", "4"][usize::from(number - 1)]], gesture),
         (0x1c10, Some(8)) => (&[""], "long_press"),
         (0x1c10, Some(15)) => (&[""], "double_press"),
         _ => (&[""], gesture),
