@@ -15,14 +15,12 @@ const OBJECTS: [&str; 3] = ["arguments", "capabilities", "_meta"];
 pub fn mend(message: &mut Value) -> bool {
     let Some(given) = message.get_mut("params") else { return false };
     let Value::Object(params) = given else { return empty_to_object(given) };
-    let count = params.len();
-    params.retain(|_, value| !value.is_null());
-    let mut is_changed = params.len() < count;
-    for name in OBJECTS {
-        if let Some(value) = params.get_mut(name) {
-            is_changed |= empty_to_object(value);
-        }
-    }
+    let mut is_changed = false;
+    params.retain(|name, value| {
+        let is_null = value.is_null();
+        is_changed |= is_null || (OBJECTS.contains(&name.as_str()) && empty_to_object(value));
+        !is_null
+    });
     is_changed
 }
 
@@ -66,7 +64,7 @@ fn take_call(message: &mut Value) -> Option<(RequestId, ClientRequest)> {
         return None;
     }
     let id = RequestId::deserialize(&message["id"]).ok()?;
-    let arguments = match message.pointer_mut("/params/arguments") {
+    let arguments = match message.get_mut("params")?.get_mut("arguments") {
         Some(Value::Object(arguments)) => Some(std::mem::take(arguments)),
         _ => None,
     };
