@@ -104,8 +104,15 @@ pub fn write_field(point: &Point) -> Field {
 
 /// The operator's name for it, or a user's, or its own, or else its model and the end of its address.
 pub fn name(state: &State) -> String {
-    let known = state.settings.name.as_deref().or(state.given_name()).or(state.record.description.name.as_deref());
-    known.map(Into::into).unwrap_or_else(|| {
+    match state.settings.name.as_deref().or(state.given_name()) {
+        Some(name) => name.to_owned(),
+        None => own_name(state),
+    }
+}
+
+/// Returns what it is called when nobody has given it a name.
+pub fn own_name(state: &State) -> String {
+    state.record.description.name.clone().unwrap_or_else(|| {
         let id = state.record.address.device_id().to_uppercase();
         format!("{} {}", advertised_model(state).unwrap_or("Bluetooth peripheral"), &id[id.len() - 4..])
     })

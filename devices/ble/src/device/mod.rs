@@ -247,7 +247,9 @@ impl Device for Peripheral {
 
     fn other_names(&self) -> Vec<String> {
         let state = self.state.lock();
-        [state.given_name(), state.record.description.name.as_deref()].into_iter().flatten().map(Into::into).collect()
+        let mut names = vec![hello::own_name(&state)];
+        names.extend(state.given_name().map(str::to_owned));
+        names
     }
 
     fn readings(&self) -> Vec<String> {

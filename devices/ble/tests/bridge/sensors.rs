@@ -245,3 +245,12 @@ async fn a_scan_says_what_an_encrypted_sensor_lacks() {
     let said: Vec<_> = scan["peripherals"].as_array().unwrap().iter().map(|it| &it["encrypted"]).collect();
     assert_eq!(json!(said), json!(["needs a key", "its key is wrong", null]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_nameless_sensor_that_is_given_a_name_is_still_known_by_the_one_it_had() {
+    let nameless = Peripheral::new(address(1), "").service_data(BTHOME, &[0x40, 0x01, 93]);
+    let bench = Bench::new([nameless], Settings::default()).await;
+    let before = bench.host(&id(1)).hello().identity.name;
+    bench.call("ble", "add", json!({ "peripheral": id(1), "name": "Harmless" })).await.unwrap();
+    assert_eq!(bench.host(&id(1)).other_names(), [before, "Harmless".to_owned()]);
+}
