@@ -151,7 +151,7 @@ mod tests {
     use super::*;
     use crate::{
         gateway::Gateway,
-        session::{Session, Terms, Wanted},
+        session::{Args, Intent, Session, Terms, Wanted},
     };
 
     /// The events called `name` that come within some seconds.
@@ -162,10 +162,39 @@ mod tests {
     }
 
     fn start(sim: &Sim, scratch: &Path) -> Arc<Session> {
+        start_with(sim, scratch, Settings::default())
+    }
+
+    fn start_with(sim: &Sim, scratch: &Path, settings: Settings) -> Arc<Session> {
         let mut config = Config::default();
         config.confine(scratch);
-        let bridge = Bridge::on_runtime(Arc::new(sim.clone()), Settings::default(), tokio::runtime::Handle::current());
+        let bridge = Bridge::on_runtime(Arc::new(sim.clone()), settings, tokio::runtime::Handle::current());
         Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", Terms::default())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_configured_peripheral_is_listened_for_before_its_control_is_refused() {
+        let (scratch, sim) = (tempfile::tempdir().unwrap(), Sim::default());
+        let [curtain, absent] = [1, 2].map(|last| Address::Mac([0xc2, 0, 0, 0, 0, last]));
+        let settings = Settings {
+            profiles: Profiles::load(Places::default()).unwrap(),
+            peripherals: [curtain, absent].map(|address| (address, PeripheralSettings::default())).into(),
+            ..Settings::default()
+        };
+        let session = start_with(&sim, scratch.path(), settings);
+        let context = session.context(Progress::default());
+        let stop = async |address: Address| {
+            let args = Args::Json(&Fields::new());
+            session.call_named(&address.device_id(), "stop", args, Intent::Any, &context).await.outcome.unwrap_err()
+        };
+        let (refusal, ()) = tokio::join!(stop(curtain), async {
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            sim.add(Peripheral::new(curtain, "Curtain"));
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            sim.add(Peripheral::new(curtain, "Curtain").service_data(uuid16(0xfd3d), &[b'c', 0xc0, 80, 0, 0x51, 0]));
+        });
+        assert_eq!(refusal.code.name(), "denied", "it has the control, and lacks only the grant");
+        assert!(stop(absent).await.message.contains("not been heard yet"));
     }
 
     #[tokio::test(start_paused = true)]

@@ -202,6 +202,10 @@ impl Session {
         {
             return Ok(known);
         }
+        if action == common::DESCRIBE {
+            // One that stays unheard is described as far as it is known.
+            context.cancel.run_until_cancelled(Box::pin(self.gateway.identify(&peer.id))).await;
+        }
         let hello = peer.hello(&context.cancel).await?;
         if common::contains(action) || hello.operation(action).is_some() {
             return Ok(hello);

@@ -153,11 +153,16 @@ def test_every_press_and_notification_is_heard_or_its_gap_is_reported(binary, tm
     assert links["Rig Counter"] == 1 and min(links[name] for name in ("Rig Plug", "Rig Echo", "Rig Env")) >= 2
     assert [entry["on"] for entry in air if entry["what"] == "switch"] == [True, False] * rounds * len(names)
     assert house.counted == list(range(house.counted[0], house.counted[0] + len(house.counted)))
+    # Now and then BlueZ puts its scan off for 5 s because a link has ended at the wrong moment.
+    closings = [Span(entry["at"], entry["at"] + 5) for entry in air if entry["what"] == "unlink"]
     for name, ear in zip(names, ears, strict=True):
         presses = [each for each in air if each["what"] == "press" and ear.began < each["began"] < ended]
         unheard = [Span(press["began"], press["at"]) for press in presses if ear.times_heard(press) == 0]
+        others = [gap for gap in ear.gaps if not any(gap.touches(span) for span in house.dialling)]
         print(f"{name}: {len(presses)} presses, {len(unheard)} unheard; {len(ear.gaps)} of {ear.waits} waits missed")
+        print(f"{name}: {len(others)} of those waits were while no link was being made")
         assert [press for press in presses if ear.times_heard(press) > 1] == []
         assert [press for press in unheard if not any(gap.touches(press) for gap in ear.gaps)] == []
-        assert [gap for gap in ear.gaps if not any(gap.touches(span) for span in house.dialling)] == []
+        assert [gap for gap in others if not any(gap.touches(span) for span in closings)] == []
+        assert sum(any(gap.touches(span) for gap in others) for span in closings) < len(closings) / 2
         assert len(unheard) < len(presses) / 2

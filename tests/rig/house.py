@@ -8,6 +8,7 @@ import json
 import os
 import struct
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,11 @@ PAUSE_SECONDS = 1.5
 def record(what: str, **details: object) -> None:
     with open(Path(os.environ["OUT"]) / "air.jsonl", "a") as log:
         print(json.dumps({"what": what, "at": time.monotonic(), **details}), file=log)
+
+
+def record_link(name: str, connection: Any) -> None:
+    record("link", name=name)
+    connection.on(connection.EVENT_DISCONNECTION, lambda _: record("unlink", name=name))
 
 
 async def button(radio: Radio) -> None:
@@ -70,4 +76,4 @@ async def setup(radio: Radio) -> None:
     for add in (environmental_sensor, uart_echo, bthome_thermometer, button, counter, plug):
         await add(radio)
     for name, (device, _) in radio.peripherals.items():
-        device.on(device.EVENT_CONNECTION, lambda _, name=name: record("link", name=name))
+        device.on(device.EVENT_CONNECTION, partial(record_link, name))

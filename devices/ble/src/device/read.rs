@@ -78,29 +78,34 @@ impl Peripheral {
 
     /// A peripheral that only the configuration knows has to be heard before we can tell how to read it.
     pub(super) async fn await_first_sighting(&self) -> Result<(), Failure> {
+        self.await_sighting_within(SEARCH).await
+    }
+
+    /// Waits for the packet that shows what it is, which may not be the first. That comes early in a scan, or not soon.
+    pub async fn await_recognition(&self) -> Result<(), Failure> {
+        let recognised = || {
+            let state = self.state.lock();
+            (state.is_recognised() || state.is_raw()).then_some(())
+        };
+        if recognised().is_some() {
+            return Ok(());
+        }
+        let scanning_since = self.central.ready().await?;
+        _ = self.central.listen_until(SEARCH.saturating_sub(scanning_since.elapsed()), recognised).await;
+        self.await_sighting_within(Duration::ZERO).await
+    }
+
+    async fn await_sighting_within(&self, limit: Duration) -> Result<(), Failure> {
         let known = || {
             let state = self.state.lock();
             (state.record.heard.is_some() || state.is_recognised()).then_some(())
         };
-        self.central.listen_until(SEARCH, known).await.map_err(|error| match error {
+        self.central.listen_until(limit, known).await.map_err(|error| match error {
             Error::NotHeard => {
                 Failure::new(Code::Offline, "This peripheral has not been heard yet. It may be asleep or out of range.")
             }
             error => Failure::from(error),
         })
-    }
-
-    /// The packet that shows what it is may not be the first. That comes early in a scan, or never.
-    pub async fn await_recognition(&self) -> Result<(), Failure> {
-        self.await_first_sighting().await?;
-        let since = self.central.status().borrow().since();
-        let left = since.map_or(Duration::ZERO, |since| SEARCH.saturating_sub(since.elapsed()));
-        let recognised = || {
-            let state = self.state.lock();
-            (state.is_recognised() || state.is_raw()).then_some(())
-        };
-        _ = self.central.listen_until(left, recognised).await;
-        Ok(())
     }
 
     /// A sensor that offers a serial port may be known only by that until its next advertisement.

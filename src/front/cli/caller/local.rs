@@ -60,6 +60,7 @@ impl Caller for Local {
 
     async fn menu(&self, device: &str, context: &Context) -> Result<Hello, Failure> {
         let (peer, policy) = (self.session.resolve(device, context).await?, &self.session.policy);
+        context.cancel.run_until_cancelled(self.session.gateway.identify(&peer.id)).await;
         let hello = peer.hello(&context.cancel).await?;
         let offered = hello.operations.iter().filter(|operation| policy.offers(&hello, &operation.name));
         let marked = offered

@@ -3,11 +3,15 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use dbus::arg::{PropMap, RefArg, Variant, cast};
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::{
+    sync::mpsc,
+    time::{Instant, timeout},
+};
 use uuid::Uuid;
 
 use super::bus::{ADAPTER, Bus, DEVICE, Signal, is_within, property};
@@ -17,6 +21,12 @@ use crate::{
     radio::{Address, BACKLOG, Error, Report, Sighting},
 };
 
+/// BlueZ usually answers a request to scan well within this.
+const ANSWER_DELAY: Duration = Duration::from_secs(1);
+/// BlueZ waits 5 s, rounded up to its timer's next second, before it starts a scan that it has put off.
+const RESTART_DELAY: Duration = Duration::from_secs(6);
+/// A peripheral whose link has ended usually advertises again within this.
+const DOUBT_IS_GAP: Duration = Duration::from_secs(1);
 /// Generic Access and Generic Attribute are in every GATT table, and in hardly any advertisement.
 const FOUND_BY_CONNECTING: [Uuid; 2] = [uuid16(0x1800), uuid16(0x1801)];
 
@@ -74,7 +84,19 @@ impl Adapter {
         filter.insert("Transport".into(), Variant(Box::new("le".to_owned())));
         filter.insert("DuplicateData".into(), Variant(Box::new(true)));
         self.bus.call::<()>(&self.path, ADAPTER, "SetDiscoveryFilter", (filter,)).await?;
-        Ok(self.bus.call(&self.path, ADAPTER, "StartDiscovery", ()).await?)
+        // If two programs ask at once, BlueZ starts the scan and answers only the second.
+        let started_unanswered = async {
+            loop {
+                tokio::time::sleep(ANSWER_DELAY).await;
+                if self.bus.flag(&self.path, ADAPTER, "Discovering").await? {
+                    return Ok(());
+                }
+            }
+        };
+        tokio::select! {
+            answer = self.bus.call(&self.path, ADAPTER, "StartDiscovery", ()) => Ok(answer?),
+            started = started_unanswered => started,
+        }
     }
 
     pub async fn stop_discovery(&self) -> Result<(), Error> {
@@ -90,13 +112,29 @@ impl Adapter {
         }
     }
 
-    /// Returns when the adapter or BlueZ has gone, or the queue has overflowed.
+    /// Returns when the scan, the adapter or BlueZ has gone, or the queue has overflowed.
     async fn pass_on(&self, mut signals: mpsc::Receiver<(Signal, Time)>, reports: &mpsc::Sender<Report>) {
-        while let Some((signal, at)) = signals.recv().await {
-            if self.is_ended_by(&signal) {
-                return;
+        // Until a packet shows that the scan runs, BlueZ may be waiting until then to start it.
+        let mut in_doubt_until = None;
+        loop {
+            let next = match in_doubt_until {
+                Some(_) => timeout(DOUBT_IS_GAP, signals.recv()).await,
+                None => Ok(signals.recv().await),
+            };
+            let report = match next {
+                Ok(None) => return,
+                Ok(Some((signal, _))) if self.is_ended_by(&signal) => return,
+                Ok(Some((signal, at))) => {
+                    if may_delay_scan(&signal) {
+                        in_doubt_until = Some(Instant::now() + RESTART_DELAY);
+                    }
+                    self.report(signal, at)
+                }
+                Err(_) => Some(Report::Gap),
+            };
+            if matches!(report, Some(Report::Sighting(_))) || in_doubt_until.is_some_and(|end| end < Instant::now()) {
+                in_doubt_until = None;
             }
-            let report = self.report(signal, at);
             if let Some(report) = report {
                 _ = reports.send(report).await;
             }
@@ -107,8 +145,10 @@ impl Adapter {
         match signal {
             Signal::Stopped => true,
             Signal::Removed { path, interfaces } => **path == *self.path && interfaces.iter().any(|it| it == ADAPTER),
+            // Another program that stops its scan just as we start can stop ours too.
             Signal::Changed { path, properties, .. } => {
-                **path == *self.path && property(properties, "Powered") == Some(false)
+                let is_off = |name| property(properties, name) == Some(false);
+                **path == *self.path && (is_off("Powered") || is_off("Discovering"))
             }
             Signal::Added { .. } => false,
         }
@@ -158,8 +198,8 @@ impl Peripherals {
     fn changed(&mut self, path: &str, properties: &PropMap, at: Time) -> Option<Report> {
         let known = self.0.get_mut(path)?;
         update_identity(known, properties);
-        // The kernel stops every program's scan while it makes a link.
-        if property(properties, "Connected") == Some(true) {
+        // Every program's scan is stopped while a link is made, and during a pairing.
+        if property(properties, "Connected") == Some(true) || property(properties, "Paired") == Some(true) {
             return Some(Report::Gap);
         }
         packet(known, properties, at).map(Report::Sighting)
@@ -170,6 +210,13 @@ impl Peripherals {
         update_identity(&mut known, properties);
         Some(self.0.entry(path.to_owned()).insert_entry(known).into_mut())
     }
+}
+
+/// The kernel ends a scan every 10 s, and BlueZ starts the next at once. But if a link or a pairing ends while no scan
+/// runs, BlueZ puts the next one off, and does not tell.
+fn may_delay_scan(signal: &Signal) -> bool {
+    let Signal::Changed { properties, .. } = signal else { return false };
+    property(properties, "Connected") == Some(false) || property(properties, "Paired") == Some(true)
 }
 
 fn update_identity(known: &mut Sighting, properties: &PropMap) {
