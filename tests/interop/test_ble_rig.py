@@ -409,6 +409,13 @@ def test_a_workflow_switches_the_plug_once_and_outlasts_a_reconnect(guest):
     assert after == before + 1
 
 
+def test_a_sketch_matches_what_is_advertised_though_bluez_remembers_a_link(guest):
+    guest.ble("inspect", 7)
+    text = json.loads(guest.run(f"{guest.binary} ble profile new --device {PLUG} --json"))["text"]
+    rules = text[text.index("match:") : text.index("readings:")]
+    assert f'service: "{custom(10)}"' in rules and "1800" not in rules and "1801" not in rules, rules
+
+
 def test_a_script_runs_twice_in_a_row_a_draft_writes_raw_and_a_sensor_has_a_history(guest):
     scripted = f"BMAHS_BLE_PROFILES={shlex.quote(str(RIG / 'echo.md'))} BMAHS_BLE_ALLOW_WRITES={ECHO}"
     # The second finds the link that the first has left to fall.
