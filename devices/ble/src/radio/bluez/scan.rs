@@ -10,7 +10,7 @@ use dbus::arg::{PropMap, RefArg, Variant, cast};
 use parking_lot::Mutex;
 use tokio::{
     sync::mpsc,
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 use uuid::Uuid;
 
@@ -18,11 +18,12 @@ use super::bus::{ADAPTER, Bus, DEVICE, Signal, is_within, property};
 use crate::{
     clock::Time,
     decode::{Advertisement, uuid16},
-    radio::{Address, BACKLOG, Error, Report, Sighting},
+    radio::{Address, BACKLOG, Claim, Error, Report, Sighting, claim},
 };
 
 /// BlueZ usually answers a request to scan well within this.
 const ANSWER_DELAY: Duration = Duration::from_secs(1);
+const TURN_EVERY: Duration = Duration::from_millis(10);
 /// BlueZ waits 5 s, rounded up to its timer's next second, before it starts a scan that it has put off.
 const RESTART_DELAY: Duration = Duration::from_secs(6);
 /// A peripheral whose link has ended usually advertises again within this.
@@ -84,11 +85,12 @@ impl Adapter {
         filter.insert("Transport".into(), Variant(Box::new("le".to_owned())));
         filter.insert("DuplicateData".into(), Variant(Box::new(true)));
         self.bus.call::<()>(&self.path, ADAPTER, "SetDiscoveryFilter", (filter,)).await?;
+        let _turn = self.take_turn().await;
         // If two programs ask at once, BlueZ starts the scan and answers only the second.
         let started_unanswered = async {
             loop {
-                tokio::time::sleep(ANSWER_DELAY).await;
-                if self.bus.flag(&self.path, ADAPTER, "Discovering").await? {
+                sleep(ANSWER_DELAY).await;
+                if self.is_discovering().await? {
                     return Ok(());
                 }
             }
@@ -100,7 +102,26 @@ impl Adapter {
     }
 
     pub async fn stop_discovery(&self) -> Result<(), Error> {
+        let _turn = self.take_turn().await;
         Ok(self.bus.call(&self.path, ADAPTER, "StopDiscovery", ()).await?)
+    }
+
+    /// BlueZ mixes up requests to start and stop that overlap, so our processes make theirs one at a time.
+    /// One that hangs in its turn is not waited for.
+    async fn take_turn(&self) -> Option<Arc<dyn Claim>> {
+        let waiting = async {
+            loop {
+                match claim::by_socket(&self.path).await {
+                    Err(Error::InUse(_)) => sleep(TURN_EVERY).await,
+                    outcome => return outcome.ok(),
+                }
+            }
+        };
+        timeout(ANSWER_DELAY, waiting).await.ok()?
+    }
+
+    async fn is_discovering(&self) -> Result<bool, Error> {
+        Ok(self.bus.flag(&self.path, ADAPTER, "Discovering").await?)
     }
 
     /// A path usually spells the address. That of a peripheral which showed its true address in pairing does not.
@@ -125,12 +146,13 @@ impl Adapter {
                 Ok(None) => return,
                 Ok(Some((signal, _))) if self.is_ended_by(&signal) => return,
                 Ok(Some((signal, at))) => {
-                    if may_delay_scan(&signal) {
+                    if casts_doubt(&signal) {
                         in_doubt_until = Some(Instant::now() + RESTART_DELAY);
                     }
                     self.report(signal, at)
                 }
-                Err(_) => Some(Report::Gap),
+                Err(_) if self.is_discovering().await == Ok(true) => Some(Report::Gap),
+                Err(_) => return,
             };
             if matches!(report, Some(Report::Sighting(_))) || in_doubt_until.is_some_and(|end| end < Instant::now()) {
                 in_doubt_until = None;
@@ -145,10 +167,8 @@ impl Adapter {
         match signal {
             Signal::Stopped => true,
             Signal::Removed { path, interfaces } => **path == *self.path && interfaces.iter().any(|it| it == ADAPTER),
-            // Another program that stops its scan just as we start can stop ours too.
             Signal::Changed { path, properties, .. } => {
-                let is_off = |name| property(properties, name) == Some(false);
-                **path == *self.path && (is_off("Powered") || is_off("Discovering"))
+                **path == *self.path && property(properties, "Powered") == Some(false)
             }
             Signal::Added { .. } => false,
         }
@@ -212,11 +232,13 @@ impl Peripherals {
     }
 }
 
-/// The kernel ends a scan every 10 s, and BlueZ starts the next at once. But if a link or a pairing ends while no scan
-/// runs, BlueZ puts the next one off, and does not tell.
-fn may_delay_scan(signal: &Signal) -> bool {
+/// Returns true if the scan may have stopped. The kernel ends it every 10 s, and BlueZ starts it again at once, but
+/// puts that off without a word if a link or a pairing ends just then. And another program that stops its scan as we
+/// start ours can stop both, though that signal is more often from before our start.
+fn casts_doubt(signal: &Signal) -> bool {
     let Signal::Changed { properties, .. } = signal else { return false };
-    property(properties, "Connected") == Some(false) || property(properties, "Paired") == Some(true)
+    let flag = |name| property::<bool>(properties, name);
+    flag("Connected") == Some(false) || flag("Paired") == Some(true) || flag("Discovering") == Some(false)
 }
 
 fn update_identity(known: &mut Sighting, properties: &PropMap) {
