@@ -144,7 +144,10 @@ impl Peripheral {
         let problem = self.state.lock().problem.clone();
         match (silence, self.central.fault(), problem) {
             (None, Some(error), _) => Err(Failure::from(error)),
-            (None, None, Some(problem)) => Err(Failure::new(Code::BadState, super::sentence(problem))),
+            (None, None, Some(problem)) => {
+                let advice = self.find_trouble().map(|trouble| trouble.advice);
+                Err(Failure::new(Code::BadState, advice.unwrap_or_else(|| super::sentence(problem))))
+            }
             (None, None, None) => Err(Failure::new(
                 Code::Offline,
                 "This sensor has not sent a reading yet. Some send only every few minutes, or when something happens.",

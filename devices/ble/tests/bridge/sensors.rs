@@ -140,7 +140,8 @@ async fn a_sensor_with_a_key_takes_no_plaintext_and_one_without_asks_for_it() {
     let bench =
         Bench::new([thermometer(1), encrypted], configured(1, PeripheralSettings { key, ..Default::default() })).await;
     assert!(bench.read(1).await.unwrap_err().message.contains("unencrypted"));
-    assert!(bench.read(2).await.unwrap_err().message.contains("give its key"));
+    let asked = bench.read(2).await.unwrap_err().message;
+    assert!(asked.contains("`key = ") && asked.contains(&format!("[ble.peripherals.{}]", id(2))), "{asked}");
 }
 
 #[tokio::test(start_paused = true)]
