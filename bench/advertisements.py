@@ -68,6 +68,9 @@ class Bluez:
             body = ["org.bluez.Device1", changed, []]
             await self.bus.send(Message.new_signal(path, PROPERTIES, "PropertiesChanged", "sa{sv}as", body))
             await asyncio.sleep(pause)
+            if self.sent % SENSORS == 0:
+                # dbus-fast fails if its socket fills up, so the daemon gets time to empty it.
+                await self.bus.call(Message("org.freedesktop.DBus", "/", "org.freedesktop.DBus.Peer", "Ping"))
 
     async def await_reading(self, gateway: Gateway, *, repeat: bool = False) -> None:
         """Returns when the gateway shows the latest packet."""

@@ -128,7 +128,7 @@ class House:
 def test_every_press_and_notification_is_heard_or_its_gap_is_reported(binary, tmp_path, names):
     settings = {"BMAHS_BLE_PROFILES": str(RIG / "pulse.md"), "BMAHS_BLE_ALLOW_WRITES": f"{PLUG},{ECHO}"}
     env = clean_env(tmp_path, BMAHS_DISCOVERY="off", OUT=str(tmp_path / "out"), **settings)
-    gateways, done = Gateways(binary, names, env, RIG / "house.py", SECONDS + 600), threading.Event()
+    gateways, done = Gateways(binary, names, env, RIG / "mixed_house.py", SECONDS + 600), threading.Event()
     with contextlib.closing(gateways), ThreadPoolExecutor(2 * len(names)) as pool:
         ears = [Ear(gateways, name) for name in names]
         listening = [pool.submit(ear.listen, done) for ear in ears]
