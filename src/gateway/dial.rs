@@ -12,7 +12,7 @@ use crate::{
     config::ConflictPolicy,
     failures,
     link::{HELLO_TIMEOUT, Peer, QUICK_TIMEOUT},
-    registry::{Job, Miss},
+    registry::{Job, Miss, is_same_device},
 };
 
 /// Opens the stream to a control port. The simulation has one that stays in memory.
@@ -119,11 +119,75 @@ impl Gateway {
         connection.closed().await;
         let is_still_there = peer.reread(QUICK_TIMEOUT).await.is_ok();
         let old = peer.entry(|entry| entry.hello.clone()).ok().flatten().filter(|_| is_still_there);
+        if old.as_ref().is_some_and(|old| !is_same_device(old, &hello)) {
+            // One device that has meanwhile moved back would look like two, so the new address must still answer.
+            let (connection, _) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
+            connection.close();
+            connection.closed().await;
+        }
         self.update(|registry| registry.contested(&job.address, hello, old.as_deref(), Instant::now()));
         let is_twin = peer.entry(|entry| entry.twins().any(|twin| *twin == job.address)).unwrap_or(false);
         if is_twin && self.config.id_conflict_policy != ConflictPolicy::Off {
             tracing::warn!("a second device, at {}, claims the id {:?}; the first keeps it", job.address, job.id);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::SocketAddr;
+
+    use bmahs_device::lan::{Interface, Lan};
+    use bmahs_protocol::Datagram;
+    use serde_json::json;
+    use tokio::{io::AsyncWriteExt, net::TcpListener};
+
+    use super::*;
+    use crate::config::Config;
+
+    /// Starts a device that gives the hello of `pump` to its first `answers` callers, and hangs up on later ones.
+    async fn pump(answers: usize) -> SocketAddr {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let hello = json!({
+            "ok": true, "action": "hello", "protocol": "bmahs/1.1", "id": "pump", "type": "pump", "name": "Pump",
+            "control": format!("tcp://{address}"),
+        });
+        tokio::spawn(async move {
+            let mut open = Vec::new();
+            while let Ok((mut stream, _)) = listener.accept().await {
+                if open.len() < answers {
+                    stream.write_all(format!("{hello}\n").as_bytes()).await.unwrap();
+                    open.push(stream);
+                }
+            }
+        });
+        address
+    }
+
+    /// Returns true if a device that is announced at a second address, and answers there so often, has a twin.
+    async fn has_twin(answers: usize) -> bool {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut config = Config::default();
+        config.confine(scratch.path());
+        let gateway = Gateway::start(config, Vec::new());
+        let nets = vec!["127.0.0.1/8".parse().unwrap()];
+        let lan = Lan { interfaces: vec![Interface { index: 1, name: "lo".into(), nets, is_lan: true }] };
+        for address in [pump(usize::MAX).await, pump(answers).await] {
+            let announce = json!({
+                "version": 1, "kind": "announce", "protocol": "bmahs/1.1", "id": "pump", "type": "pump", "name": "Pump",
+                "control": format!("tcp://{address}"),
+            });
+            gateway.hear(Datagram::parse(announce.to_string().as_bytes()).unwrap(), address, &lan);
+            gateway.until(|| gateway.registry().is_settled().then_some(())).await;
+        }
+        gateway.registry().get("pump").unwrap().has_twin()
+    }
+
+    #[tokio::test]
+    async fn a_device_that_has_moved_back_while_its_new_address_was_checked_is_not_its_own_twin() {
+        assert!(!has_twin(1).await);
+        assert!(has_twin(usize::MAX).await);
     }
 }

@@ -154,12 +154,21 @@ impl Peer {
             sleep(SLOW_REPLY).await;
         };
         let mut exchange = std::pin::pin!(self.exchange(call, token, wait, &written, context));
-        tokio::select! {
+        let quick = tokio::select! {
             biased;
-            reply = &mut exchange => return reply,
-            () = slow => recorder.record_sent(),
+            reply = &mut exchange => Some(reply),
+            () = slow => None,
+        };
+        let Some(reply) = quick else {
+            recorder.record_sent();
+            return exchange.await;
+        };
+        // A call that was cancelled gives its lease back before its end is recorded, and that can be slow too.
+        let was_sent = reply.as_ref().err().is_none_or(|failure| failure.code == Code::OutcomeUnknown);
+        if was_sent && context.cancel.is_cancelled() {
+            recorder.record_sent();
         }
-        exchange.await
+        reply
     }
 
     async fn exchange(

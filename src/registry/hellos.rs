@@ -285,7 +285,7 @@ fn wants(entry: &Entry, job: &Job) -> bool {
 }
 
 /// Whether two hellos with one id, read at two addresses, came from one device.
-fn is_same_device(a: &Hello, b: &Hello) -> bool {
+pub fn is_same_device(a: &Hello, b: &Hello) -> bool {
     if a.instance.is_empty() && b.instance.is_empty() {
         a.control.is_some() && a.control == b.control
     } else {
