@@ -134,6 +134,10 @@ impl Peer {
             old.closed().await;
         }
         *slot = Slot::default();
+        // It may have left while this waited for the slot. If it is back, it has another link, with its own connection.
+        if self.link.gone.is_cancelled() {
+            return Err(Miss::Unreachable("the device has left".into()));
+        }
         match self.gateway.dial_for(&self.id, address.clone(), patience).await {
             Ok((connection, hello)) => {
                 let unadopted = CloseOnDrop(Some(connection.clone()));
