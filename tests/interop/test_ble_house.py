@@ -35,6 +35,10 @@ class Span:
     def touches(self, other):
         return self.began <= other.ended + SLACK and other.began <= self.ended + SLACK
 
+    def reports(self, press):
+        """A wait that had ended before a press cannot have told of it."""
+        return press.began <= self.ended and self.began <= press.ended + SLACK
+
 
 class Ear:
     """One gateway's unbroken series of waits for the button."""
@@ -162,7 +166,7 @@ def test_every_press_and_notification_is_heard_or_its_gap_is_reported(binary, tm
         print(f"{name}: {len(presses)} presses, {len(unheard)} unheard; {len(ear.gaps)} of {ear.waits} waits missed")
         print(f"{name}: {len(others)} of those waits were while no link was being made")
         assert [press for press in presses if ear.times_heard(press) > 1] == []
-        assert [press for press in unheard if not any(gap.touches(press) for gap in ear.gaps)] == []
+        assert [press for press in unheard if not any(gap.reports(press) for gap in ear.gaps)] == []
         assert [gap for gap in others if not any(gap.touches(span) for span in closings)] == []
         assert sum(any(gap.touches(span) for gap in others) for span in closings) < len(closings) / 2
-        assert len(unheard) < len(presses) / 2
+        assert len(unheard) < len(presses) / 3

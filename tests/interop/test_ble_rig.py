@@ -295,7 +295,9 @@ def test_a_link_that_falls_during_discovery_is_made_again(guest):
     with Server(guest) as server:
         until(lambda: not guest.bluez("/dev_F0_B1_E0_00_00_08", "Device1", "Connected"), "no link", PATIENCE)
         guest.fault("Rig Twin", "stumble")
+        guest.watch_for("Connect")
         assert server.readings(TWIN)["temperature_indoor"]["value"] == 20
+        assert guest.calls_seen().count("member=Connect") == 2
 
 
 def test_another_programs_link_is_used_and_left_open_even_after_a_timeout(guest):
@@ -306,7 +308,7 @@ def test_another_programs_link_is_used_and_left_open_even_after_a_timeout(guest)
         until(lambda: not guest.bluez(lock, "Device1", "Connected"), "no link", PATIENCE)
         until(lambda: guest.shell(f"{device}.Connect 2>&1")[0] == 0, "the other program's link", PATIENCE)
         assert server.call("ble__inspect", peripheral=LOCK, timeout=60)["ok"]
-        assert server.call("ble__read", peripheral=LOCK, characteristic=custom(2), timeout=2)["ok"] is False
+        assert server.call("ble__read", peripheral=LOCK, characteristic=custom(2), timeout=2)["code"] == "needs-pairing"
     assert "member=Disconnect" not in guest.calls_seen()
     guest.run(f"{device}.Disconnect")
 

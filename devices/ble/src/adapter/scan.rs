@@ -6,7 +6,7 @@ use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
 use serde_json::Value;
 use tokio::time::sleep_until;
 
-use super::{Op, Problem, Reply, Request, gatt::uuid_of, meaning, select::without_data, shape};
+use super::{Op, Problem, Reply, Request, gatt::uuid_of, meaning, shape};
 use crate::{
     central::Neighbour,
     decode::{DecodeError, recognise},
@@ -133,7 +133,7 @@ fn known(request: &Request, sighting: &Sighting) -> Fields {
 
 /// Returns as much of a sighting as the caller may be shown.
 fn shown_of(request: &Request, sighting: &Sighting) -> Sighting {
-    if request.may_read(sighting) { sighting.clone() } else { without_data(sighting) }
+    if request.may_read(sighting) { sighting.clone() } else { sighting.without_data() }
 }
 
 async fn run_doctor(request: &Request) -> Reply {

@@ -198,14 +198,6 @@ impl fmt::Display for Wanted {
     }
 }
 
-/// Returns a sighting without the data in which a sensor sends its readings.
-pub(super) fn without_data(sighting: &Sighting) -> Sighting {
-    let mut bare = sighting.clone();
-    bare.advertisement.service_data.clear();
-    bare.advertisement.manufacturer_data.clear();
-    bare
-}
-
 fn missing(error: Error, wanted: &Wanted) -> Problem {
     Problem::from(error).with("selector", wanted.to_string())
 }

@@ -133,7 +133,7 @@ impl Target {
     /// Puts around `body` what every result has.
     pub fn result(&self, operation: &str, body: Fields) -> Fields {
         let began = std::mem::replace(&mut *self.began.lock(), Instant::now());
-        let shown = if self.may_read { &self.sighting } else { &super::select::without_data(&self.sighting) };
+        let shown = if self.may_read { &self.sighting } else { &self.sighting.without_data() };
         let device = shape::device(shown);
         let timeout = self.timeout.unwrap_or(TIMEOUT);
         let mut result = shape::result(operation, device, body, timeout, began.elapsed());

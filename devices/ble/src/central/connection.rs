@@ -217,7 +217,8 @@ impl Connection {
         // The grant too may have been taken back while the system was asked.
         self.is_granted(owner)?;
         self.terms.sent.check_next()?;
-        let earlier = self.terms.sent.replace(true);
+        // A query changes nothing, so it leaves no doubt and may be asked again.
+        let earlier = self.terms.sent.replace(self.terms.right != Right::Query);
         let outcome =
             self.request("writing", move |link| async move { link.write(handle, &value, response).await }).await;
         match outcome {

@@ -54,7 +54,7 @@ impl Central {
             let (linked, live, fresh) = timeout(terms.connecting, self.link(address, turn, terms.connecting))
                 .await
                 .map_err(|_| Error::TimedOut("connecting"))??;
-            if terms.right == Right::Read || self.outlasts_its_maker(&live).await {
+            if terms.right == Right::Read || self.stays_up(&live).await {
                 return Ok(Connection::new(self.clone(), live, linked, fresh, terms));
             }
             turn = linked;
@@ -72,7 +72,7 @@ impl Central {
         self.may_pair(address)?;
         let turn = self.queue(address).lock_owned().await;
         // Unpairing ends any link, so no other process may be using one.
-        let has_claim = turn.as_ref().is_some_and(|live| !live.closed.is_cancelled());
+        let has_claim = turn.as_ref().is_some_and(|live| !live.retired.is_cancelled());
         let _claim = if has_claim { None } else { Some(self.claim(address, limit).await?) };
         sent.check_next()?;
         let radio = self.radio.clone();
@@ -109,8 +109,9 @@ impl Central {
         let mut attempts = 0;
         let mut has_listened_again = false;
         loop {
+            let slot = timeout(RETRY_WITHIN, self.room()).await.map_err(|_| Error::TimedOut("waiting to connect"))?;
             // Its own task, since an attempt that is merely dropped would leave a link that nobody closes.
-            let attempt = self.keepers.spawn_on(self.clone().dial(address, turn, claim.clone()), &self.runtime);
+            let attempt = self.keepers.spawn_on(self.clone().dial(address, turn, claim.clone(), slot), &self.runtime);
             let finished = timeout(DIAL_TIMEOUT, attempt).await.map_err(|_| Error::TimedOut("waiting to connect"))?;
             let (returned, outcome) = finished.map_err(|error| Error::Failed(error.to_string()))?;
             turn = returned;
@@ -140,12 +141,14 @@ impl Central {
     /// Waits until no other process has the peripheral. It gives up early enough within `limit` to say which has.
     async fn claim(&self, address: Address, limit: Duration) -> Result<Arc<dyn Claim>, Error> {
         let end = Instant::now() + CLAIM_TIMEOUT.min(limit / 4 * 3);
-        let mut has_waited = false;
+        let mut was_connected = false;
         loop {
             let radio = self.radio.clone();
             match self.bounded(REQUEST, "connecting", async move { radio.claim(address).await }).await {
-                Err(Error::InUse(_)) if Instant::now() < end => has_waited = true,
-                Ok(claim) if has_waited => {
+                Err(Error::InUse(_)) if Instant::now() < end => {
+                    was_connected = was_connected || self.is_connected(address).await;
+                }
+                Ok(claim) if was_connected => {
                     // We could not hear it while the other process was connected.
                     self.nearby().set_reachable(address, Some(Time::now()));
                     return Ok(claim);
@@ -184,8 +187,8 @@ impl Central {
         address: Address,
         mut turn: Turn,
         claim: Arc<dyn Claim>,
+        slot: OwnedSemaphorePermit,
     ) -> (Turn, Result<Arc<Live>, Error>) {
-        let slot = self.room().await;
         let notifications = broadcast::Sender::new(NOTIFICATIONS);
         let mut alone = Some(self.dialling.lock().await);
         let attempt = self.attempt(address, notifications.clone(), &mut alone);

@@ -36,7 +36,7 @@ impl Hold {
         let live = self.0.clone();
         live.holds.send_modify(|holds| holds.released = Some(Instant::now()));
         drop(self);
-        if live.holds.borrow().count == 0 && live.subscribers.lock().values().all(|count| *count == 0) {
+        if !live.is_held() && !live.has_subscribers() {
             _ = tokio::time::timeout(super::REQUEST, live.closed.cancelled()).await;
         }
     }

@@ -47,9 +47,8 @@ pub struct Live {
     pub closed: CancellationToken,
 }
 
-/// Why a link is closed.
 #[derive(Clone, Copy, PartialEq)]
-enum Ending {
+enum CloseReason {
     Unneeded,
     InDoubt,
     WantedElsewhere,
@@ -70,6 +69,10 @@ impl Live {
             closed: CancellationToken::new(),
         }
     }
+
+    pub(super) fn has_subscribers(&self) -> bool {
+        self.subscribers.lock().values().any(|count| *count > 0)
+    }
 }
 
 impl Central {
@@ -85,7 +88,7 @@ impl Central {
     }
 
     /// A link that we found open may be that of a command which has just exited. This waits to see whether it falls.
-    pub(super) async fn outlasts_its_maker(&self, live: &Live) -> bool {
+    pub(super) async fn stays_up(&self, live: &Live) -> bool {
         while live.link.is_borrowed() && live.made.elapsed() < SETTLE {
             sleep(CHECK_EVERY).await;
             if !self.is_up(live).await {
@@ -103,20 +106,20 @@ impl Central {
         claim: Arc<dyn Claim>,
         slot: OwnedSemaphorePermit,
     ) {
-        let ending = tokio::select! {
+        let reason = tokio::select! {
             biased;
-            () = live.retired.cancelled() => Ending::InDoubt,
-            () = self.closing.cancelled() => Ending::Unneeded,
-            ending = self.retire_when_unneeded(&live, &queue, &*claim) => ending,
+            () = live.retired.cancelled() => CloseReason::InDoubt,
+            () = self.closing.cancelled() => CloseReason::Unneeded,
+            reason = self.retire_when_unneeded(&live, &queue, &*claim) => reason,
         };
         live.retired.cancel();
         self.disconnect(live.address).await;
-        if ending == Ending::InDoubt && live.link.is_borrowed() {
+        if reason == CloseReason::InDoubt && live.link.is_borrowed() {
             self.closing.run_until_cancelled(self.await_fall(&live)).await;
         }
-        self.nearby().set_reachable(live.address, (ending != Ending::InDoubt).then(Time::now));
+        self.nearby().set_reachable(live.address, (reason != CloseReason::InDoubt).then(Time::now));
         drop((claim, slot));
-        if ending == Ending::WantedElsewhere {
+        if reason == CloseReason::WantedElsewhere {
             sleep(HANDOVER).await;
         }
         live.closed.cancel();
@@ -140,7 +143,7 @@ impl Central {
     }
 
     /// A link is retired in a turn of its own, so never under a caller.
-    async fn retire_when_unneeded(&self, live: &Live, queue: &Queue, claim: &dyn Claim) -> Ending {
+    async fn retire_when_unneeded(&self, live: &Live, queue: &Queue, claim: &dyn Claim) -> CloseReason {
         let mut holds = live.holds.subscribe();
         loop {
             let is_crowded = tokio::select! {
@@ -151,9 +154,11 @@ impl Central {
             if claim.is_wanted() {
                 // The other process queues behind the callers that are here now, and ahead of later ones.
                 let _turn = queue.lock().await;
-                if live.subscribers.lock().is_empty() && !live.is_held() {
+                if !live.has_subscribers() && !live.is_held() {
+                    // Closing the link switches off what is still waiting to be.
+                    live.subscribers.lock().clear();
                     live.retired.cancel();
-                    return Ending::WantedElsewhere;
+                    return CloseReason::WantedElsewhere;
                 }
             }
             if let Ok(_turn) = queue.try_lock()
@@ -161,7 +166,7 @@ impl Central {
                 && (is_crowded || live.is_idle(IDLE))
             {
                 live.retired.cancel();
-                return Ending::Unneeded;
+                return CloseReason::Unneeded;
             }
         }
     }

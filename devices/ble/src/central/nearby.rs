@@ -83,9 +83,10 @@ impl Neighbour {
             known.advertisement.service_uuids = new.advertisement.service_uuids;
         }
         known.rotating = new.rotating;
+        known.connected = new.connected;
         known.rssi = new.rssi.or(known.rssi);
         known.tx_power = new.tx_power.or(known.tx_power);
-        let Some(at) = new.at else { return without_data(known, None) };
+        let Some(at) = new.at else { return Sighting { at: None, ..known.without_data() } };
 
         let is_same_packet = |heard: Option<Time>| heard.is_some_and(|heard| heard.age(at) < SAME_PACKET);
         if !new.advertisement.service_data.is_empty() {
@@ -106,15 +107,12 @@ impl Neighbour {
         }
         self.heard = Some(at);
         self.reachable = Some(at);
-        if has_data || (is_renamed && is_same_packet(known.at)) { known.clone() } else { without_data(known, Some(at)) }
+        if has_data || (is_renamed && is_same_packet(known.at)) {
+            known.clone()
+        } else {
+            Sighting { at: Some(at), ..known.without_data() }
+        }
     }
-}
-
-fn without_data(sighting: &Sighting, at: Option<Time>) -> Sighting {
-    let mut bare = Sighting { at, ..sighting.clone() };
-    bare.advertisement.service_data.clear();
-    bare.advertisement.manufacturer_data.clear();
-    bare
 }
 
 impl Default for Nearby {

@@ -26,7 +26,7 @@ const STALE: Duration = Duration::from_secs(3);
 const BRIEFEST: Duration = Duration::from_millis(250);
 /// A gap is reported this often while it lasts, so that each wait within it learns of it.
 const TICK: Duration = Duration::from_secs(1);
-const CHECK_EVERY: Duration = Duration::from_secs(5);
+const ADAPTER_CHECK_EVERY: Duration = Duration::from_secs(5);
 /// Waiters look no more often than this, however busy the air is.
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 
@@ -40,7 +40,7 @@ pub enum Status {
 
 /// Why a scan is stopped.
 #[derive(Clone, Copy, PartialEq)]
-enum Ending {
+enum StopReason {
     /// Nothing has been heard for a long time.
     Silent,
     /// Someone waits for a peripheral that the controller may be hiding.
@@ -167,10 +167,11 @@ impl Central {
         let mut silence = SILENCE[0];
         let mut was_silent = false;
         let mut air = self.air.lock().await;
+        let (_, mut reports) = mpsc::channel(1);
         loop {
             let radio = self.radio.clone();
-            let started = self.bounded(SEARCH, "opening the adapter", async move { radio.start_scan().await }).await;
-            let mut reports = match started {
+            let starting = self.bounded(SEARCH, "opening the adapter", async move { radio.start_scan().await });
+            reports = match self.listening_meanwhile(starting, &mut reports, listener).await {
                 Ok(reports) => reports,
                 Err(error) => {
                     self.hearing.lock().stop();
@@ -187,23 +188,23 @@ impl Central {
             retry = RETRY[0];
             self.hearing.lock().resume(Time::now());
             self.report_gap(listener);
-            // What is there at once belongs in the first list of devices.
-            let mut has_heard = false;
+            // What is there at once belongs in the first list of devices, but does not show that the scan works.
             for _ in 0..reports.len() {
                 if let Ok(report) = reports.try_recv() {
-                    has_heard |= self.hear(report, listener);
+                    self.hear(report, listener);
                 }
             }
             let began = Instant::now();
             let since = self.status.borrow().since();
             self.set_status(Status::Scanning(since.unwrap_or(began)));
 
+            let mut has_heard = false;
             let ending = self.listen(&mut reports, silence, was_silent, &mut has_heard, listener).await;
-            was_silent = ending == Ending::Silent;
+            was_silent = ending == StopReason::Silent;
             silence = if has_heard { SILENCE[0] } else { SILENCE[1].min(silence * 2) };
             match ending {
-                Ending::Silent | Ending::Stale => self.hearing.lock().restart(Time::now()),
-                Ending::Paused | Ending::Failed => self.hearing.lock().stop(),
+                StopReason::Silent | StopReason::Stale => self.hearing.lock().restart(Time::now()),
+                StopReason::Paused | StopReason::Failed => self.hearing.lock().stop(),
             }
             self.report_gap(listener);
             let make_way = async {
@@ -213,7 +214,7 @@ impl Central {
                 sleep(BRIEFEST.saturating_sub(began.elapsed())).await;
                 self.air.lock().await
             };
-            air = self.listening_meanwhile(make_way, reports, listener).await;
+            air = self.listening_meanwhile(make_way, &mut reports, listener).await;
         }
     }
 
@@ -225,7 +226,7 @@ impl Central {
         mut was_silent: bool,
         has_heard: &mut bool,
         listener: Listener<'_>,
-    ) -> Ending {
+    ) -> StopReason {
         let began = Instant::now();
         let mut last_heard = began;
         let mut gone = std::pin::pin!(self.adapter_gone());
@@ -241,25 +242,26 @@ impl Central {
             }
             tokio::select! {
                 report = reports.recv() => {
-                    let Some(report) = report else { return Ending::Failed };
+                    let Some(report) = report else { return StopReason::Failed };
                     if self.hear(report, listener) {
                         last_heard = Instant::now();
                         *has_heard = true;
                     }
                 }
-                _ = ticks.tick() => if last_heard.elapsed() >= silence { return Ending::Silent },
-                () = self.wanted.notified() => if began.elapsed() >= STALE { return Ending::Stale },
-                () = self.hushed.notified() => return Ending::Paused,
-                () = &mut gone => return Ending::Failed,
+                _ = ticks.tick() => if last_heard.elapsed() >= silence { return StopReason::Silent },
+                () = self.wanted.notified() => if began.elapsed() >= STALE { return StopReason::Stale },
+                () = self.hushed.notified() => return StopReason::Paused,
+                () = &mut gone => return StopReason::Failed,
             }
         }
     }
 
-    /// A stopped scan still has a backlog, and goes on hearing if another program scans.
+    /// A stopped scan still has a backlog, and goes on hearing if another program scans. Its last packets
+    /// may not be reported again, so it is listened to until the next scan runs.
     async fn listening_meanwhile<T>(
         &self,
         work: impl Future<Output = T>,
-        mut reports: mpsc::Receiver<Report>,
+        reports: &mut mpsc::Receiver<Report>,
         listener: Listener<'_>,
     ) -> T {
         let mut work = std::pin::pin!(work);
@@ -300,7 +302,7 @@ impl Central {
 
     async fn adapter_gone(&self) {
         loop {
-            sleep(CHECK_EVERY).await;
+            sleep(ADAPTER_CHECK_EVERY).await;
             let radio = self.radio.clone();
             if self.bounded(REQUEST, "checking the adapter", async move { radio.check().await }).await.is_err() {
                 return;

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// However a control ends, even by being cancelled, this notes that it may have changed the peripheral's state.
-struct Effect<'a> {
+struct ControlGuard<'a> {
     peripheral: &'a Peripheral,
     delay: Duration,
     sent: &'a Sent,
@@ -37,8 +37,7 @@ impl Peripheral {
         let terms = if !command.writes() {
             Terms::new(Right::Read, sent)
         } else if command.is_query {
-            // A query that fails leaves no doubt about the peripheral, so it does not count as the call's write.
-            Terms::new(Right::Query, &Sent::new(context))
+            Terms::new(Right::Query, sent)
         } else if is_draft {
             self.check_draft(command, context)?;
             Terms::new(Right::WriteRaw, sent)
@@ -46,7 +45,7 @@ impl Peripheral {
             self.check_grant(context)?;
             Terms::new(Right::Write, sent)
         };
-        let _effect = Effect { peripheral: self, delay: command.advertised_after.unwrap_or_default(), sent };
+        let _control = ControlGuard { peripheral: self, delay: command.advertised_after.unwrap_or_default(), sent };
         let mut connection = self.central.open(self.address, terms).await?;
         let output = match run(command, script.as_ref(), &writes, &mut connection).await {
             Err(error) => run(command, script.as_ref(), &writes, &mut connection.again_after(error).await?).await?,
@@ -99,7 +98,7 @@ impl Peripheral {
             let characteristic = connection.table().find(&point.selector)?.clone();
             connection.write(&characteristic, value.clone(), None).await
         };
-        let _effect = Effect { peripheral: self, delay: Duration::ZERO, sent };
+        let _control = ControlGuard { peripheral: self, delay: Duration::ZERO, sent };
         let mut connection = self.central.open(self.address, Terms::new(right, sent)).await?;
         let confirmed = match attempt(&mut connection).await {
             Err(error) => attempt(&mut connection.again_after(error).await?).await?,
@@ -147,7 +146,7 @@ impl Peripheral {
     }
 }
 
-impl Drop for Effect<'_> {
+impl Drop for ControlGuard<'_> {
     fn drop(&mut self) {
         if self.sent.is_set() {
             self.peripheral.state.lock().note_control(self.delay);
@@ -161,7 +160,9 @@ async fn run(
     writes: &[Vec<u8>],
     connection: &mut Connection,
 ) -> Result<Output, Error> {
-    let _closes_link = command.advertised_after.is_some().then(|| connection.retire_unless_disarmed());
+    // Such a peripheral shows the effect only once its link has ended, so the link ends however the command does.
+    let _closes_link =
+        if command.advertised_after.is_some() { Some(connection.retire_unless_disarmed()) } else { None };
     let outcome = match script {
         Some(script) => script.run(connection).await,
         None => command.run(connection, writes).await,

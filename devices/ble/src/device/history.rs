@@ -24,7 +24,7 @@ const SIMULATED: i64 = 31 * DAY;
 /// None for a device that gives no numbers or states.
 pub fn operation(state: &State) -> Option<Operation> {
     let mut declared = state.profile.iter().flat_map(|profile| profile.reading_fields());
-    let is_beacon = state.record.description.identity.as_ref().is_some_and(|identity| identity.kind == "beacon");
+    let is_beacon = state.record.description.identity.as_ref().is_some_and(|identity| !identity.is_sensor());
     let measures = (!is_beacon && !tracks(state).is_empty())
         || state.standard_kind().is_some()
         || declared.any(|field| !matches!(field.kind, Type::Utf8 | Type::Hex));

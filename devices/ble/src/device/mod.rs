@@ -213,7 +213,7 @@ impl Peripheral {
         match call.action() {
             hello::READ => {
                 let max_age = call.optional::<f64>("max_age")?;
-                self.read(max_age.map(|age| Duration::try_from_secs_f64(age).unwrap_or(Duration::MAX))).await
+                self.read(max_age.map(|age| Duration::try_from_secs_f64(age).unwrap_or(Duration::MAX)), sent).await
             }
             hello::WATCH => {
                 let duration = Duration::from_secs_f64(call.optional("seconds")?.unwrap_or(watch::USUAL.into()));

@@ -35,13 +35,13 @@ struct Progress {
 }
 
 impl Peripheral {
-    pub(super) async fn read(&self, max_age: Option<Duration>) -> Outcome {
+    pub(super) async fn read(&self, max_age: Option<Duration>, sent: &Sent) -> Outcome {
         self.await_first_sighting().await?;
-        self.await_displacement().await;
+        self.await_sensor_data().await;
         let note = match self.route() {
             Route::Advertisements => self.await_advertisement().await?,
             Route::Link if self.is_fresh(max_age) => None,
-            Route::Link => self.read_link().await.map_err(|error| self.with_last_readings(Failure::from(error)))?,
+            Route::Link => self.read_link(sent).await.map_err(|error| self.with_last_readings(Failure::from(error)))?,
         };
         let (state, now) = (self.state.lock(), Time::now());
         let mut result = Fields::new();
@@ -63,7 +63,7 @@ impl Peripheral {
             let age = self.staleness().filter(|age| *age < every);
             if age.is_none()
                 && self.route() == Route::Link
-                && let Err(failure) = self.read(Some(Duration::ZERO)).await
+                && let Err(failure) = self.read(Some(Duration::ZERO), &Sent::default()).await
             {
                 tracing::info!("reading {} at its interval: {}", self.address.device_id(), failure.message);
             }
@@ -109,7 +109,7 @@ impl Peripheral {
     }
 
     /// A sensor that offers a serial port may be known only by that until its next advertisement.
-    pub(super) async fn await_displacement(&self) {
+    pub(super) async fn await_sensor_data(&self) {
         let is_certain = || {
             let state = self.state.lock();
             let may_yield = state.profile.as_ref().is_some_and(|it| !it.is_draft() && it.yields_to_sensors());
@@ -205,10 +205,10 @@ impl Peripheral {
     }
 
     /// Succeeds if anything was read, with a note on what was not.
-    async fn read_link(&self) -> Result<Option<String>, Error> {
+    async fn read_link(&self, sent: &Sent) -> Result<Option<String>, Error> {
         let has_queries = self.state.lock().profile.as_ref().is_some_and(|profile| profile.queries().next().is_some());
         let right = if has_queries { Right::Query } else { Right::Read };
-        let mut connection = self.central.open(self.address, Terms::new(right, &Sent::default())).await?;
+        let mut connection = self.central.open(self.address, Terms::new(right, sent)).await?;
         let mut progress = Progress::default();
         if let Err(error) = self.read_channels(&mut connection, &mut progress).await {
             let retry = if error == Error::Withheld && !progress.problems.is_empty() { Error::Lost } else { error };

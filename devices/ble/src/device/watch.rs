@@ -40,7 +40,7 @@ impl Peripheral {
     /// Listens for `duration` once it can, but returns by `deadline`.
     pub(super) async fn watch(&self, duration: Duration, count: Option<usize>, deadline: Instant) -> Outcome {
         self.await_first_sighting().await?;
-        self.await_displacement().await;
+        self.await_sensor_data().await;
         let collector = || {
             let began = Instant::now();
             let (end, wanted) = (deadline.min(began + duration), count.unwrap_or(MOST));

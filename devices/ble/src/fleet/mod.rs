@@ -126,7 +126,7 @@ impl Fleet {
         // Phones send beacons, from a new address every few minutes. macOS does not say which addresses rotate.
         let may_rotate = sighting.rotating || sighting.address.mac().is_none();
         let passing = (sighting.rotating && inner.transient >= MAX_TRANSIENT)
-            || (may_rotate && recognise(&sighting.advertisement).is_some_and(|it| it.kind == "beacon"));
+            || (may_rotate && recognise(&sighting.advertisement).is_some_and(|it| !it.is_sensor()));
         if inner.forgotten.contains(&sighting.address) || (!sought && (full || passing)) {
             return;
         }

@@ -135,9 +135,10 @@ impl Command {
         self.script.is_some() || self.steps.iter().any(|step| matches!(step, Step::Write { .. }))
     }
 
-    /// Returns true if the device's `read` runs it: it is a query that needs no arguments and may keep readings.
+    /// Returns true if the device's `read` runs it: it is a query that needs no arguments and keeps readings.
+    /// Nothing shows whether a script keeps any, so only one called `status` counts.
     pub fn serves_read(&self) -> bool {
-        let keeps = self.script.is_some() || self.kept_fields().next().is_some();
+        let keeps = (self.script.is_some() && self.operation.name == "status") || self.kept_fields().next().is_some();
         self.is_query && keeps && self.parameters.iter().all(|parameter| parameter.default.is_some())
     }
 

@@ -109,6 +109,8 @@ pub struct Sighting {
     pub at: Option<Time>,
     /// The address is a private one, which its owner replaces every few minutes.
     pub rotating: bool,
+    /// Some program on this machine has a link to it, if the system tells.
+    pub connected: bool,
     pub rssi: Option<i16>,
     pub tx_power: Option<i16>,
     pub advertisement: Advertisement,
@@ -123,7 +125,7 @@ pub struct Notification {
 impl Sighting {
     pub fn new(address: Address, advertisement: Advertisement) -> Self {
         let advertisement = Advertisement { address: address.mac(), ..advertisement };
-        Self { address, at: None, rotating: false, rssi: None, tx_power: None, advertisement }
+        Self { address, at: None, rotating: false, connected: false, rssi: None, tx_power: None, advertisement }
     }
 
     /// Empty if it has none.
@@ -133,6 +135,14 @@ impl Sighting {
 
     pub fn advertises(&self, service: uuid::Uuid) -> bool {
         self.advertisement.service_uuids.contains(&service) || self.advertisement.service_data.contains_key(&service)
+    }
+
+    /// Returns it without the data in which a sensor sends its readings.
+    pub fn without_data(&self) -> Self {
+        let mut bare = self.clone();
+        bare.advertisement.service_data.clear();
+        bare.advertisement.manufacturer_data.clear();
+        bare
     }
 
     pub fn has_data(&self) -> bool {

@@ -82,10 +82,10 @@ pub fn repair(path: &Path) -> Result<(), Cause> {
         outcome => return outcome,
     };
     let copy = set_aside(path)?;
-    let wreck = salvage::Wreck::open(&copy);
-    let outcome = wreck.and_then(|wreck| {
+    let damaged = salvage::DamagedStore::open(&copy);
+    let outcome = damaged.and_then(|damaged| {
         empty(path)?;
-        fill(path, |db| wreck.copy_to(db))
+        fill(path, |db| damaged.copy_to(db))
     });
     match &outcome {
         Ok(kept) => tracing::error!(

@@ -22,7 +22,7 @@ const PAGE_COUNT_AT: usize = 28;
 const LAST_KEY: i64 = 1 << 40;
 
 /// A scratch copy of a damaged file, with a sound first page.
-pub struct Wreck {
+pub struct DamagedStore {
     db: Connection,
     _scratch: NamedTempFile,
 }
@@ -35,7 +35,7 @@ pub struct Kept {
 
 type Row = Vec<Value>;
 
-impl Wreck {
+impl DamagedStore {
     /// SQLite reads nothing from a file whose first page is lost, or that is shorter than that page says. The page
     /// holds only the header and the schema, and every store has its tables in the same places, so that of a new store
     /// is put in its place.

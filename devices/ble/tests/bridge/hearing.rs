@@ -1,9 +1,7 @@
 //! When something was heard, and when nothing could be.
 
 use bmahs_ble::radio::sim::Adapter;
-use bmahs_device::protocol::Event;
 use serde_json::json;
-use tokio::sync::broadcast::Receiver;
 
 use super::*;
 
@@ -32,7 +30,7 @@ async fn an_old_press_of_a_button_that_was_turned_away_is_no_event() {
     bench.sim.advertise(bthome(1, PRESS));
     pass(3600).await;
     bench.bridge.look_for(&id(1)).await;
-    let mut events = bench.host(&id(1)).events();
+    let mut events = bench.listed.1.lock().remove(&id(1)).unwrap();
     let result = bench.read(1).await.unwrap();
     assert!(result["events"]["button"]["age_s"].as_f64().unwrap() >= 3599.0, "{result}");
     assert!(!names(&mut events).contains(&"button".to_owned()));

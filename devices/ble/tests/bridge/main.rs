@@ -29,10 +29,13 @@ use bmahs_ble::{
         sim::{Peripheral, Sim},
     },
 };
-use bmahs_device::{Context, Failure, Host, Listing, Provider, Roster, protocol::DeviceId};
+use bmahs_device::{
+    Context, Failure, Host, Listing, Provider, Roster,
+    protocol::{DeviceId, Event},
+};
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::time::sleep;
+use tokio::{sync::broadcast::Receiver, time::sleep};
 use uuid::Uuid;
 
 const READ: u8 = Properties::READ;
@@ -70,8 +73,9 @@ struct Bench {
     listed: Arc<Listed>,
 }
 
+/// The roster, and each device's events from the moment when it was listed.
 #[derive(Default)]
-struct Listed(Mutex<BTreeMap<String, (Arc<Host>, Listing)>>);
+struct Listed(Mutex<BTreeMap<String, (Arc<Host>, Listing)>>, Mutex<BTreeMap<String, Receiver<Event>>>);
 
 impl Bench {
     async fn new(peripherals: impl IntoIterator<Item = Peripheral>, settings: Settings) -> Self {
@@ -124,6 +128,7 @@ impl Bench {
 
 impl Roster for Listed {
     fn add(&self, host: Arc<Host>, listing: Listing) {
+        self.1.lock().insert(host.hello().id().to_string(), host.events());
         self.0.lock().insert(host.hello().id().to_string(), (host, listing));
     }
 

@@ -82,3 +82,28 @@ async fn the_last_check_comes_after_the_wait_for_the_peripheral_and_before_each_
     assert_eq!(pulse_and_pause().await.code, Code::OutcomeUnknown);
     assert_eq!(bench.with(1, |it| it.writes.len()), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_follow_one_another_do_not_keep_a_waiting_process_out() {
+    let profile = PULSE.replace("{ wait: 5 }", "{ wait: 1 }, { receive: aa01 }");
+    let profiles = [Profile::parse(Path::new("plug.md"), &profile).unwrap()].into_iter().collect();
+    let bench = Bench::new([plug(1)], Settings { profiles, ..granting(&[1]) }).await;
+    bench.with(1, |it| it.wanted_elsewhere = true);
+    for _ in 0..3 {
+        bench.call(&id(1), "pulse", json!({})).await.unwrap();
+    }
+    assert_eq!(bench.with(1, |it| it.links), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_peripheral_that_another_process_only_listened_for_is_not_dialled_unheard() {
+    let bench = Bench::new([station(1), thermometer(2)], Settings::default()).await;
+    bench.with(1, |it| it.fault = Some(bmahs_ble::radio::sim::Fault::Away));
+    pass(120).await;
+    bench.with(1, |it| it.claimed_by = Some(4711));
+    let (read, ()) = tokio::join!(bench.read(1), async {
+        pass(5).await;
+        bench.with(1, |it| it.claimed_by = None);
+    });
+    assert!(read.unwrap_err().message.contains("not heard"));
+}

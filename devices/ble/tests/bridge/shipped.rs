@@ -134,6 +134,21 @@ async fn a_bot_is_read_in_its_new_state_right_after_a_switch() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_bot_is_not_believed_while_another_program_keeps_its_link() {
+    let sim = Sim::default();
+    sim.add(bot());
+    bmahs_ble::radio::Radio::connect(&sim, address(1), tokio::sync::broadcast::Sender::new(1)).await.unwrap();
+    let bench = Bench::on(sim, granting(&[1])).await;
+    bench.call(&id(1), "switch", json!({"state": "on"})).await.unwrap();
+    pass(60).await;
+    let result = bench.read(1).await.unwrap();
+    assert!(result["note"].as_str().unwrap().contains("before the last control"), "{result}");
+    bench.with(1, Peripheral::drop_link);
+    pass(2).await;
+    assert_eq!(bench.read(1).await.unwrap()["readings"]["switched_off"]["value"], false);
+}
+
+#[tokio::test(start_paused = true)]
 async fn readings_from_before_a_control_say_so() {
     let bench = Bench::new([bot()], granting(&[1])).await;
     bench.read(1).await.unwrap();

@@ -52,6 +52,12 @@ impl State {
         if self.advertises_by_profile() { self.record.description.unseen_control } else { None }
     }
 
+    /// Returns true if it advertises its state from before the last control for as long as it has a link. That may
+    /// be another program's, which we do not end.
+    pub(super) fn shows_control_only_unconnected(&self) -> bool {
+        self.unseen_control().is_some_and(|control| !control.delay.is_zero())
+    }
+
     fn advertises_by_profile(&self) -> bool {
         let has_fields = self.profile.as_ref().is_some_and(|profile| profile.advertised_fields().next().is_some());
         has_fields && self.settings.key.is_none()

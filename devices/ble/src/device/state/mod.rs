@@ -127,7 +127,7 @@ impl State {
         let first = *self.first_heard.get_or_insert(at);
         self.record.description.settled |= first.age(at) >= SETTLES_AFTER;
         self.note_heard(at, now);
-        if !sighting.has_data() {
+        if !sighting.has_data() || (sighting.connected && self.shows_control_only_unconnected()) {
             return Update::default();
         }
         let decoded = self.decode(advertisement, at);
@@ -225,7 +225,7 @@ impl State {
         let description = &self.record.description;
         let has_gatt = self.standard_kind().is_some() || description.points.is_some();
         // Many products send a beacon on the side.
-        let decodes = description.identity.as_ref().is_some_and(|identity| identity.kind != "beacon" || !has_gatt);
+        let decodes = description.identity.as_ref().is_some_and(|identity| identity.is_sensor() || !has_gatt);
         match &self.profile {
             Some(profile) if profile.is_read_over_link() => Route::Link,
             Some(profile) if profile.advertised_fields().next().is_some() => Route::Advertisements,

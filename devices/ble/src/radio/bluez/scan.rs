@@ -146,7 +146,7 @@ impl Adapter {
                 Ok(None) => return,
                 Ok(Some((signal, _))) if self.is_ended_by(&signal) => return,
                 Ok(Some((signal, at))) => {
-                    if casts_doubt(&signal) {
+                    if casts_doubt(&signal, &self.path) {
                         in_doubt_until = Some(Instant::now() + RESTART_DELAY);
                     }
                     self.report(signal, at)
@@ -196,7 +196,7 @@ impl Peripherals {
     /// Takes in a peripheral that BlueZ knew before this scan. Its data is of unknown age, and is left out.
     fn known_before(&mut self, path: &str, properties: &PropMap, now: Time) -> Option<Sighting> {
         let known = self.insert(path, properties)?;
-        if property(properties, "Connected") == Some(true) {
+        if known.connected {
             return Some(Sighting { at: Some(now), ..known.clone() });
         }
         // It has a signal strength only while another program scans. BlueZ drops a peripheral after 30 silent
@@ -235,8 +235,11 @@ impl Peripherals {
 /// Returns true if the scan may have stopped. The kernel ends it every 10 s, and BlueZ starts it again at once, but
 /// puts that off without a word if a link or a pairing ends just then. And another program that stops its scan as we
 /// start ours can stop both, though that signal is more often from before our start.
-fn casts_doubt(signal: &Signal) -> bool {
-    let Signal::Changed { properties, .. } = signal else { return false };
+fn casts_doubt(signal: &Signal, adapter: &str) -> bool {
+    let Signal::Changed { path, properties, .. } = signal else { return false };
+    if **path != *adapter && !is_within(path, adapter) {
+        return false;
+    }
     let flag = |name| property::<bool>(properties, name);
     flag("Connected") == Some(false) || flag("Paired") == Some(true) || flag("Discovering") == Some(false)
 }
@@ -251,6 +254,9 @@ fn update_identity(known: &mut Sighting, properties: &PropMap) {
     }
     if let Some(name) = property(properties, "Name") {
         known.advertisement.local_name = Some(name);
+    }
+    if let Some(connected) = property(properties, "Connected") {
+        known.connected = connected;
     }
     if let Some(power) = property(properties, "TxPower") {
         known.tx_power = Some(power);

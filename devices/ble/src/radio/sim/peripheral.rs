@@ -182,7 +182,7 @@ impl Peripheral {
         }
         self.ticks += 1;
         ((self.link.is_none() || self.always_advertising) && self.fault != Some(Fault::Away))
-            .then(|| self.sighting.clone())
+            .then(|| Sighting { connected: self.link.is_some(), ..self.sighting.clone() })
     }
 
     /// The link's number and the table, or none if the attempt goes unanswered.
