@@ -13,6 +13,8 @@ use bmahs_protocol::{DeviceId, Fields, common};
 use serde_json::Value;
 use tokio::sync::watch;
 
+/// How many arrivals, departures and changes of holder are kept.
+pub const LIST_RECORDS: usize = 20_000;
 /// Devices with no record left are forgotten each time that this many have come, and half as many again as were kept.
 const SPARE_TRAILS: usize = 1024;
 /// In bytes, of the names of the actions of one device that has left.
@@ -273,7 +275,7 @@ impl Lane {
     /// How many records it keeps: in all, and of one device.
     fn room(self) -> (usize, usize) {
         match self {
-            Self::List => (crate::registry::MAX_DEVICES, 256),
+            Self::List => (LIST_RECORDS, 256),
             Self::Reported => (4096, 256),
             Self::Readings => (4096, 64),
             Self::Streams => (1024, 256),

@@ -1,9 +1,10 @@
-//! The names of device tools.
+//! The names of device tools and of their arguments.
 //!
 //! A client may keep a name from an earlier run, so no name may ever come to mean another device or action.
 
-use std::collections::HashMap;
+use std::{borrow::Cow, collections::HashMap};
 
+use bmahs_protocol::{Fields, Operation};
 use md5::{Digest, Md5};
 
 /// With a client's prefix, this stays within the 64 characters that model APIs accept.
@@ -36,6 +37,31 @@ pub fn spellings(id: &str, action: &str) -> [String; 5] {
     let (raw, plain) = (format!("{id}__{action}"), plain(id, action));
     let python = if plain.len() > 64 { format!("{}-{}", &plain[..57], &digest(&raw)[..6]) } else { plain.clone() };
     [action.to_owned(), raw, plain, python, hashed(id, action)]
+}
+
+/// Returns the name of an argument in a tool's schema. That is its own name if every client takes it, else a stand-in.
+pub fn property_name(name: &str) -> Cow<'_, str> {
+    let is_portable = name.len() <= 64 && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_.-".contains(&b));
+    // JavaScript clients lose a key of this name.
+    if is_portable && name != "__proto__" {
+        return name.into();
+    }
+    format!("arg_{:.40}_{}", portable(name).trim_matches('_'), &digest(name)[..8]).into()
+}
+
+/// Returns `args` under the names that the device declared, where the schema had to use others.
+pub fn declared_names<'a>(operation: &Operation, args: &'a Fields) -> Cow<'a, Fields> {
+    let mut args = Cow::Borrowed(args);
+    for arg in &operation.args {
+        // Given under both names, the stand-in is then refused as undeclared.
+        if let Cow::Owned(alias) = property_name(&arg.name)
+            && !args.contains_key(&arg.name)
+            && let Some(value) = args.to_mut().swap_remove(&alias)
+        {
+            args.to_mut().insert(arg.name.clone(), value);
+        }
+    }
+    args
 }
 
 /// `text` in the characters that every client accepts, which are also safe in a file name.

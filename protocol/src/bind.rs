@@ -8,10 +8,7 @@ use std::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Number, Value};
 
-use crate::{Arg, Failure, Fields, Kind, Operation};
-
-/// Filled in by the client on every request, so never arguments.
-pub(crate) const RESERVED: [&str; 2] = ["agent", "token"];
+use crate::{Arg, Failure, Fields, Kind, Operation, operation::RESERVED};
 
 /// An action with arguments that fit its declaration. Only binding makes one.
 #[derive(Clone, Debug, PartialEq)]

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::{
-    Address, Failure, Fields, Format, Hello, Malformed, Operation, common,
+    Address, Failure, Fields, Format, Malformed, Operation, common,
     format::same_media,
     json::{Lenient, put},
 };
@@ -199,33 +199,6 @@ impl Endpoint {
             close: common::STREAM_STOP.into(),
             close_on_release: false,
         }
-    }
-}
-
-impl Hello {
-    /// The endpoint of this exact id, or the only one that goes this way.
-    pub fn find_endpoint(&self, direction: Direction, id: Option<&str>) -> Result<&Endpoint, Failure> {
-        let all = || self.endpoints.iter().filter(|endpoint| endpoint.direction == direction);
-        let mut named = all().filter(|endpoint| id.is_none_or(|id| id == endpoint.id));
-        let (device, way) = (self.id(), if direction == Direction::Output { "output" } else { "input" });
-        let problem = match (named.next(), id) {
-            (Some(found), _) if id.is_some() || named.next().is_none() => return Ok(found),
-            (Some(_), _) => format!("{device:?} has several media {way}s. Name one."),
-            (None, Some(_)) => format!("{device:?} has no such media {way}."),
-            (None, None) => format!("{device:?} has no media {way}."),
-        };
-        Err(Failure::bad_arg(problem).with("candidates", all().map(|endpoint| &*endpoint.id).collect::<Vec<_>>()))
-    }
-
-    /// Whether `action` is one of the protocol's own methods for this device's endpoints.
-    pub fn is_stream_method(&self, action: &str) -> bool {
-        let methods = [common::STREAM_START, common::STREAM_ACCEPT, common::STREAM_JOIN, common::STREAM_STOP];
-        !self.endpoints.is_empty() && methods.contains(&action)
-    }
-
-    /// Whether a media connection begins with the token, as it does before 1.1.
-    pub fn has_media_handshake(&self) -> bool {
-        self.dialect < crate::Dialect::V1_1
     }
 }
 

@@ -7,17 +7,6 @@ use crate::Fields;
 /// What a request comes to.
 pub type Outcome = Result<Fields, Failure>;
 
-/// A message that breaks the protocol, with the reason. The reason never quotes the message.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct Malformed(pub String);
-
-impl Malformed {
-    pub fn new(reason: impl Into<String>) -> Self {
-        Self(reason.into())
-    }
-}
-
 /// A refused or failed request.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("{code}: {message}")]

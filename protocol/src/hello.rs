@@ -5,7 +5,8 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use serde_json::Value;
 
 use crate::{
-    Address, DeviceId, Dialect, Endpoint, Envelope, Fields, Malformed, Occupancy, Operation, Status,
+    Address, DeviceId, Dialect, Direction, Endpoint, Envelope, Failure, Fields, Malformed, Occupancy, Operation,
+    Status, common,
     json::{Lenient, parse_object, put},
 };
 
@@ -145,7 +146,7 @@ impl Hello {
 
     /// Adds `tap` and `swipe` to a screen.
     pub fn touch(self) -> Self {
-        self.operations(crate::common::touch_operations())
+        self.operations(common::touch_operations())
     }
 
     pub fn endpoint(mut self, endpoint: Endpoint) -> Self {
@@ -261,6 +262,31 @@ impl Hello {
             instance: fields.string(&["instance"]),
             status: Status::read(fields),
         })
+    }
+
+    /// The endpoint of this exact id, or the only one that goes this way.
+    pub fn find_endpoint(&self, direction: Direction, id: Option<&str>) -> Result<&Endpoint, Failure> {
+        let all = || self.endpoints.iter().filter(|endpoint| endpoint.direction == direction);
+        let mut named = all().filter(|endpoint| id.is_none_or(|id| id == endpoint.id));
+        let (device, way) = (self.id(), if direction == Direction::Output { "output" } else { "input" });
+        let problem = match (named.next(), id) {
+            (Some(found), _) if id.is_some() || named.next().is_none() => return Ok(found),
+            (Some(_), _) => format!("{device:?} has several media {way}s. Name one."),
+            (None, Some(_)) => format!("{device:?} has no such media {way}."),
+            (None, None) => format!("{device:?} has no media {way}."),
+        };
+        Err(Failure::bad_arg(problem).with("candidates", all().map(|endpoint| &*endpoint.id).collect::<Vec<_>>()))
+    }
+
+    /// Whether `action` is one of the protocol's own methods for this device's endpoints.
+    pub fn is_stream_method(&self, action: &str) -> bool {
+        let methods = [common::STREAM_START, common::STREAM_ACCEPT, common::STREAM_JOIN, common::STREAM_STOP];
+        !self.endpoints.is_empty() && methods.contains(&action)
+    }
+
+    /// Whether a media connection begins with the token, as it does before 1.1.
+    pub fn has_media_handshake(&self) -> bool {
+        self.dialect < Dialect::V1_1
     }
 }
 

@@ -9,6 +9,9 @@ use crate::{
     json::{Lenient, put},
 };
 
+/// The client fills these in on every request, so they are never arguments.
+pub(crate) const RESERVED: [&str; 2] = ["agent", "token"];
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Operation {
     pub name: String,
@@ -106,7 +109,7 @@ impl Operation {
         let fields = value.as_object()?;
         let mut args = Arg::read_all(fields.get("args"));
         // Some devices list these as arguments, but they are the client's to fill in.
-        args.retain(|arg| !crate::bind::RESERVED.contains(&&*arg.name));
+        args.retain(|arg| !RESERVED.contains(&&*arg.name));
         Some(Self {
             name: fields.text(&["name"]).filter(|name| name.len() <= 255)?.to_owned(),
             description: fields.string(&["description", "desc"]),

@@ -4,7 +4,8 @@ use bmahs_device::random_hex;
 use bmahs_protocol::DeviceId;
 use serde::{Deserialize, Serialize};
 
-use super::{Credential, Hash, Secret, store::Stored};
+use super::{Credential, Hash, generate_token, store::Stored};
+use crate::config::Secret;
 
 pub const ACCESS_SECONDS: u64 = 3600;
 const REFRESH_SECONDS: u64 = 30 * 24 * 3600;
@@ -168,7 +169,7 @@ impl Pair {
 
 impl Issued {
     fn new(family: &str) -> Self {
-        Self { access: Secret::generate(), refresh: Secret(format!("{family}.{}", random_hex::<32>())) }
+        Self { access: generate_token(), refresh: Secret::new(format!("{family}.{}", random_hex::<32>())) }
     }
 }
 

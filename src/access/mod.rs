@@ -4,7 +4,7 @@ mod grants;
 mod store;
 mod tokens;
 
-use std::{collections::HashMap, fmt, io, sync::Arc};
+use std::{collections::HashMap, io, sync::Arc};
 
 use bmahs_device::random_hex;
 pub use grants::{ACCESS_SECONDS, Grant, Grants, Issued};
@@ -16,7 +16,7 @@ pub use store::Store;
 use subtle::ConstantTimeEq;
 pub use tokens::{Named, Tokens};
 
-use crate::{config::Setting, policy::Rights};
+use crate::{config::Secret, policy::Rights};
 
 /// The credentials of one running gateway, kept in step with the files that other processes change.
 pub struct Access {
@@ -52,10 +52,6 @@ pub struct Credential {
     pub rights: Rights,
     pub is_grant: bool,
 }
-
-/// A bearer token, which cannot print itself.
-#[derive(Clone, PartialEq)]
-pub struct Secret(String);
 
 /// All that is kept of a token. Ours hold 256 random bits, so a slow hash would add nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -135,37 +131,15 @@ impl Keys {
     }
 }
 
-impl Secret {
-    /// The prefix lets a scanner, or a person, recognise one that has leaked.
-    fn generate() -> Self {
-        Self(format!("bmahs_{}", random_hex::<32>()))
-    }
-
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl Setting for Secret {
-    const IS_SECRET: bool = true;
-
-    fn from_text(text: &str) -> Result<Self, String> {
-        let text = text.trim();
-        let fits_a_header = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ');
-        if fits_a_header { Ok(Self(text.into())) } else { Err("expected a token of printable ASCII".into()) }
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("Secret")
-    }
-}
-
 impl Hash {
     pub fn of(token: impl AsRef<[u8]>) -> Self {
         Self(Sha256::digest(token).into())
     }
+}
+
+/// Makes a token. Its prefix lets a scanner, or a person, recognise one that has leaked.
+fn generate_token() -> Secret {
+    Secret::new(format!("bmahs_{}", random_hex::<32>()))
 }
 
 fn unnamed(id: Hash) -> Arc<Credential> {

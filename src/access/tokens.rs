@@ -3,8 +3,11 @@
 use bmahs_device::unix_time;
 use serde::{Deserialize, Serialize};
 
-use super::{Hash, Secret, store::Stored};
-use crate::{config::Setting, policy::Rights};
+use super::{Hash, generate_token, store::Stored};
+use crate::{
+    config::{Secret, Setting},
+    policy::Rights,
+};
 
 const MAX_NAME: usize = 32;
 
@@ -79,7 +82,7 @@ impl Tokens {
         if let Some(taken) = names.find(|taken| taken.eq_ignore_ascii_case(name)) {
             return Err(format!("there is a token named {taken} already; revoke it first"));
         }
-        let secret = Secret::generate();
+        let secret = generate_token();
         let hash = Hash::of(secret.expose());
         Ok((secret, hash))
     }

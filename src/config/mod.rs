@@ -4,8 +4,10 @@
 pub mod ble;
 pub mod devices;
 mod error;
+pub mod http;
 mod rules;
 mod salvage;
+mod secret;
 mod setting;
 
 use std::{
@@ -17,16 +19,13 @@ use std::{
 use bmahs_device::Reach;
 use bmahs_protocol::{Address, ttl};
 pub use error::{ConfigError, without_secrets};
+use http::{EndpointPath, HostName, PublicUrl};
 pub use rules::check_pattern;
 pub use salvage::Salvaged;
+pub use secret::Secret;
 use serde::Deserialize;
 pub use setting::{Glob, Setting};
 use tracing::level_filters::LevelFilter;
-
-use crate::{
-    access::Secret,
-    front::http::{EndpointPath, HostName, PublicUrl},
-};
 
 /// The name of the file in [`Config::dir`].
 pub const FILE_NAME: &str = "config.toml";

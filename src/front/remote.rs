@@ -17,9 +17,9 @@ use serde_json::{Value, json};
 use sse_stream::SseStream;
 use url::Url;
 
-use super::http::{CLIENT_HEADER, EndpointPath, SESSION_HEADER, TETHER_HEADER, VERSION_HEADER, crypto};
+use super::http::{CLIENT_HEADER, SESSION_HEADER, TETHER_HEADER, VERSION_HEADER, crypto};
 use crate::{
-    config::{Config, Setting},
+    config::{Config, Setting, http::EndpointPath},
     failures, text,
 };
 

@@ -8,6 +8,7 @@ mod queue;
 mod sightings;
 #[cfg(test)]
 mod tests;
+mod types;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -23,13 +24,15 @@ use memory::bounded;
 pub use queue::Job;
 pub use sightings::Sighting;
 use tokio::time::Instant;
+pub use types::TypeFilter;
 
 use crate::{
-    journal::{Happening, Journal},
+    journal::{self, Happening, Journal},
     policy::OwnNames,
 };
 
-pub const MAX_DEVICES: usize = 20_000;
+/// The registry holds as many devices as the journal can tell the arrival of.
+pub const MAX_DEVICES: usize = journal::LIST_RECORDS;
 /// The names of devices that have left are sorted out each time that at least this many more have come.
 const SPARE_NAMES: usize = 1024;
 

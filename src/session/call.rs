@@ -12,8 +12,9 @@ use crate::{
     config::ConflictPolicy,
     failures,
     link::{Peer, QUICK_TIMEOUT, Recorder},
+    names,
     secrets::{HIDDEN, Secrets, is_secret},
-    text, tools,
+    text,
 };
 
 #[derive(Clone, Copy)]
@@ -157,7 +158,7 @@ impl Session {
         let repairs = self.gateway.config.arg_coerce.then_some(repairs);
         let call = match args {
             Args::Json(args) => operation.bind_with(args, repairs),
-            Args::Tool(args) => operation.bind_with(&tools::declared_names(&operation, args), repairs),
+            Args::Tool(args) => operation.bind_with(&names::declared_names(&operation, args), repairs),
             Args::Text(args) => operation.bind_with(&operation.typed(args), repairs),
         }?;
         call.fits(hello.dialect.envelope())?;

@@ -13,10 +13,9 @@ use crate::{
     failures,
     journal::{Audience, Happening, Lane, Record},
     link::QUICK_TIMEOUT,
-    registry::{Entry, Registry},
+    registry::{Entry, Registry, TypeFilter},
     secrets::Secrets,
     text,
-    tools::Filter,
 };
 
 const MAX_EVENTS: usize = 200;
@@ -32,7 +31,7 @@ const OVERSLEPT: Duration = Duration::from_secs(5);
 pub struct Wanted {
     /// Ids or names. These devices are listened to for as long as the wait lasts.
     pub devices: Vec<String>,
-    pub types: Filter,
+    pub types: TypeFilter,
     pub kinds: Vec<Happening>,
     /// Of a device's own event.
     pub name: Option<String>,
@@ -228,8 +227,8 @@ impl Reader<'_> {
     fn follows(&self, registry: &Registry, id: &DeviceId, past_type: &str) -> bool {
         (self.devices.is_empty() || self.devices.contains(id))
             && match registry.get(id) {
-                Some(entry) => self.wanted.types.admits_kind(&entry.identity().kind) && self.session.sees(entry),
-                None => self.wanted.types.admits_kind(past_type) && self.session.saw(registry, id),
+                Some(entry) => self.wanted.types.admits(&entry.identity().kind) && self.session.sees(entry),
+                None => self.wanted.types.admits(past_type) && self.session.saw(registry, id),
             }
     }
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::shelf::{is_offered, offered};
 use crate::{
     config::{Config, ConflictPolicy},
-    registry::{Entry, Registry},
+    registry::{Entry, Registry, TypeFilter},
     session::Session,
     text::{cut, fold, json_len},
 };
@@ -22,8 +22,7 @@ const MAX_ROOMS: usize = 50;
 
 #[derive(Default)]
 pub struct Filter {
-    /// Any of these, in any case. None means all.
-    kinds: Vec<String>,
+    types: TypeFilter,
     room: Option<String>,
     /// All of these, in the id, name, aliases, room, type, summary, model or actions.
     words: Vec<String>,
@@ -32,20 +31,12 @@ pub struct Filter {
 impl Filter {
     /// `kinds` is a comma list, in which `*` and `bmahs` mean all.
     pub fn new(kinds: &str, query: &str) -> Self {
-        let mut kinds: Vec<_> =
-            kinds.split(',').map(|kind| kind.trim().to_lowercase()).filter(|kind| !kind.is_empty()).collect();
-        if kinds.iter().any(|kind| kind == "*" || kind == "bmahs") {
-            kinds.clear();
-        }
-        Self { kinds, room: None, words: query.split_whitespace().take(32).map(str::to_lowercase).collect() }
+        let words = query.split_whitespace().take(32).map(str::to_lowercase).collect();
+        Self { types: TypeFilter::new(kinds), room: None, words }
     }
 
     pub fn in_room(self, room: &str) -> Self {
         Self { room: Some(fold(room)).filter(|room| !room.is_empty()), ..self }
-    }
-
-    pub fn admits_kind(&self, kind: &str) -> bool {
-        self.kinds.is_empty() || self.kinds.contains(&kind.to_lowercase())
     }
 
     /// The matching devices by id. Those that never gave a hello come last, since anyone can make them up.
@@ -92,7 +83,7 @@ impl Filter {
     fn admits(&self, session: &Session, settings: &Config, entry: &Entry) -> bool {
         let (identity, table) = (entry.identity(), settings.devices.get(entry.id()));
         let room = table.and_then(|table| table.room.as_deref());
-        if !self.admits_kind(&identity.kind) || (self.room.is_some() && self.room != room.map(fold)) {
+        if !self.types.admits(&identity.kind) || (self.room.is_some() && self.room != room.map(fold)) {
             return false;
         }
         if self.words.is_empty() {

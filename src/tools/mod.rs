@@ -18,7 +18,7 @@ use bmahs_protocol::{Failure, Fields};
 pub(crate) use devices::{Filter, describe_entry};
 pub use fixed::INSTRUCTIONS;
 use parking_lot::Mutex;
-pub(crate) use schema::{argument_notes, declared_names};
+pub(crate) use schema::argument_notes;
 
 use crate::session::{Args, Intent, Picture, Report, Session};
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::Tool;
 use crate::{
     config::ConflictPolicy,
-    names,
+    names::property_name,
     registry::Entry,
     session::Session,
     text::{brief, cut, json_len},
@@ -90,21 +90,6 @@ pub(super) fn object<'a>(args: impl Iterator<Item = &'a Arg>, clean: &impl Fn(&s
     schema
 }
 
-/// `args` under the names that the device declared, where the schema had to use others.
-pub fn declared_names<'a>(operation: &Operation, args: &'a Fields) -> Cow<'a, Fields> {
-    let mut args = Cow::Borrowed(args);
-    for arg in &operation.args {
-        // Given under both names, the stand-in is then refused as undeclared.
-        if let Cow::Owned(alias) = property_name(&arg.name)
-            && !args.contains_key(&arg.name)
-            && let Some(value) = args.to_mut().swap_remove(&alias)
-        {
-            args.to_mut().insert(arg.name.clone(), value);
-        }
-    }
-    args
-}
-
 /// What a schema's keywords cannot portably say of an argument.
 pub fn argument_notes(arg: &Arg) -> String {
     let notes = [
@@ -171,14 +156,4 @@ fn json_type(kind: Kind) -> &'static str {
         Kind::Bool => "boolean",
         other => other.name(),
     }
-}
-
-/// The name itself if every client takes it, else a stand-in.
-fn property_name(name: &str) -> Cow<'_, str> {
-    let is_portable = name.len() <= 64 && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_.-".contains(&b));
-    // JavaScript clients lose a key of this name.
-    if is_portable && name != "__proto__" {
-        return name.into();
-    }
-    format!("arg_{:.40}_{}", names::portable(name).trim_matches('_'), &names::digest(name)[..8]).into()
 }

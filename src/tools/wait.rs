@@ -5,9 +5,9 @@ use std::time::Duration;
 use bmahs_device::Context;
 use bmahs_protocol::{Arg, Call, Failure, Kind, Operation, fields};
 
-use super::Filter;
 use crate::{
     journal::Happening,
+    registry::TypeFilter,
     session::{Report, Session, Threshold, Wanted},
 };
 
@@ -69,7 +69,7 @@ fn wanted(call: &Call) -> Result<Wanted, Failure> {
     let kinds = call.optional::<Vec<String>>("kinds")?.unwrap_or_default();
     Ok(Wanted {
         devices,
-        types: Filter::new(&call.optional::<String>("type")?.unwrap_or_default(), ""),
+        types: TypeFilter::new(&call.optional::<String>("type")?.unwrap_or_default()),
         kinds: Happening::ALL.into_iter().filter(|kind| kinds.iter().any(|name| name == kind.name())).collect(),
         name: call.optional("name")?,
         threshold,

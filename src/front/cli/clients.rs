@@ -13,8 +13,7 @@ use serde_json::json;
 
 use super::{Exit, Setup, output};
 use crate::{
-    access::Secret,
-    config::{Config, FILE_NAME, given_variables, is_variable_set},
+    config::{Config, FILE_NAME, Secret, given_variables, is_variable_set},
     text,
 };
 

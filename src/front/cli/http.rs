@@ -6,8 +6,11 @@ use bmahs_device::stop_signal;
 
 use super::{Exit, Setup, logging::Log};
 use crate::{
-    config::Setting,
-    front::http::{EndpointPath, Front, HostName, PublicUrl, Ready},
+    config::{
+        Setting,
+        http::{EndpointPath, HostName, PublicUrl},
+    },
+    front::http::{Front, Ready},
 };
 
 #[derive(clap::Args)]

@@ -30,8 +30,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::{remote::GatewayUrl, stall, stdio};
 use crate::{
-    access::Secret,
-    config::{Config, Setting},
+    config::{Config, Secret, Setting},
     gateway::Gateway,
     text,
 };

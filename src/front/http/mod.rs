@@ -22,7 +22,6 @@ use axum::{
     routing::{any, get},
 };
 use bmahs_protocol::fields;
-pub use site::{EndpointPath, HostName, PublicUrl};
 use tokio::time::{MissedTickBehavior, interval};
 
 pub(super) use self::gate::{Gate, bearer};
@@ -30,7 +29,7 @@ use self::{listener::Listener, owners::Owners, site::Site};
 use super::console::{self, Console};
 use crate::{
     access::{Access, Store},
-    config::Config,
+    config::{Config, http::HEALTH_PATH},
     gateway::Gateway,
 };
 
@@ -38,13 +37,12 @@ use crate::{
 pub const CLIENT_HEADER: &str = "bmahs-client";
 /// Marks the `GET` by whose end the gateway learns that the owner named in [`CLIENT_HEADER`] has died.
 pub const TETHER_HEADER: &str = "bmahs-tether";
-/// In the answer to [`HEALTH`], `true` or `false`. By this `pause` learns whether it has reached the gateway.
+/// In the answer to [`HEALTH_PATH`], `true` or `false`. By this `pause` learns whether it has reached the gateway.
 pub(super) const PAUSED_HEADER: &str = "bmahs-paused";
 pub const SESSION_HEADER: &str = "mcp-session-id";
 pub const VERSION_HEADER: &str = "mcp-protocol-version";
 /// The first revision of MCP without sessions. Revisions are dates, and so compare as text.
 pub const MODERN: &str = "2026-07-28";
-pub(super) const HEALTH: &str = "/health";
 /// How soon a revoked owner that sends nothing more loses its leases.
 const SWEEP: Duration = Duration::from_millis(200);
 
@@ -105,7 +103,7 @@ impl Front {
         }
         let routes = routes
             .route(path, mcp)
-            .route(HEALTH, get(health).with_state((gate.clone(), gateway.clone())))
+            .route(HEALTH_PATH, get(health).with_state((gate.clone(), gateway.clone())))
             // Last, because MCP may be served at any path.
             .fallback_service(console.routes())
             .layer(middleware::from_fn_with_state(site, site::check));

@@ -8,11 +8,10 @@ use axum::{
     middleware::Next,
     response::Response,
 };
-use url::{Host, Url};
 
-use super::{HEALTH, Refusal};
+use super::Refusal;
 use crate::{
-    config::{Config, Setting},
+    config::{Config, http::normalize_host},
     text,
 };
 
@@ -25,18 +24,6 @@ pub(super) struct Site {
     given: Vec<String>,
 }
 
-/// A DNS name in lower case.
-#[derive(Clone, Debug, PartialEq)]
-pub struct HostName(String);
-
-/// Where the world reaches the gateway: an origin, with HTTPS unless it is this machine.
-#[derive(Clone, Debug, PartialEq)]
-pub struct PublicUrl(Url);
-
-/// The path of the MCP endpoint.
-#[derive(Clone, Debug, PartialEq)]
-pub struct EndpointPath(String);
-
 pub(super) async fn check(State(site): State<Arc<Site>>, request: Request, next: Next) -> Result<Response, Refusal> {
     site.admit(request.headers()).map_err(|why| Refusal::new(StatusCode::FORBIDDEN, "forbidden", why))?;
     Ok(next.run(request).await)
@@ -48,18 +35,18 @@ impl Site {
     }
 
     fn of(machine: &str, config: &Config) -> Self {
-        let machine = normal(machine);
+        let machine = normalize_host(machine);
         let short = machine.split('.').next().unwrap_or_default();
         let mut own = LAN_SUFFIXES.map(|suffix| format!("{short}{suffix}")).to_vec();
-        own.extend(["localhost".into(), "host.docker.internal".into(), normal(&config.http_host), machine]);
-        let public = config.http_oauth.iter().filter_map(|url| url.0.domain().map(normal));
-        Self { own, given: config.http_allow_hosts.iter().map(|name| name.0.clone()).chain(public).collect() }
+        own.extend(["localhost".into(), "host.docker.internal".into(), normalize_host(&config.http_host), machine]);
+        let public = config.http_oauth.iter().filter_map(|url| url.domain());
+        Self { own, given: config.http_allow_hosts.iter().map(|name| name.as_str().to_owned()).chain(public).collect() }
     }
 
     fn admit(&self, headers: &HeaderMap) -> Result<(), String> {
         let host = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
         let host = host.ok_or("The request has no valid Host header.")?;
-        let name = normal(host.host());
+        let name = normalize_host(host.host());
         // Rebinding needs a name, so any address will do: behind NAT or in a container we would not know ours.
         if name.parse::<IpAddr>().is_err() && !self.own.contains(&name) && !self.given.contains(&name) {
             let name = text::cut(&name, 100);
@@ -68,7 +55,7 @@ impl Site {
             ));
         }
         let is_ours = |origin: &Authority| {
-            let name = normal(origin.host());
+            let name = normalize_host(origin.host());
             let is_here = name == "localhost" || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
             *origin == host
                 || self.given.contains(&name)
@@ -83,73 +70,10 @@ impl Site {
     }
 }
 
-impl Setting for HostName {
-    fn from_text(text: &str) -> Result<Self, String> {
-        match Host::parse(text) {
-            Ok(host) if !text.contains('*') => Ok(Self(normal(&host.to_string()))),
-            _ => Err(format!("expected one host's name, without a scheme or port, not {text:?}")),
-        }
-    }
-}
-
-impl PublicUrl {
-    /// With no slash at its end.
-    pub(super) fn origin(&self) -> String {
-        self.0.origin().ascii_serialization()
-    }
-}
-
-impl Setting for PublicUrl {
-    fn from_text(text: &str) -> Result<Self, String> {
-        let is_bare = |url: &Url| url.as_str() == url.origin().ascii_serialization() + "/";
-        let url = Url::parse(text).ok().filter(|url| is_bare(url) && (url.scheme() == "https" || is_loopback(url)));
-        url.map(Self).ok_or_else(|| format!("expected https://HOST with no path, not {text:?}"))
-    }
-}
-
-impl EndpointPath {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl Default for EndpointPath {
-    fn default() -> Self {
-        Self("/mcp".into())
-    }
-}
-
-impl Setting for EndpointPath {
-    fn from_text(text: &str) -> Result<Self, String> {
-        let path = format!("/{}", text.trim_matches('/'));
-        if !path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-_.~".contains(&byte)) {
-            return Err(format!("expected a path such as /mcp, not {text:?}"));
-        }
-        if path == HEALTH || path.starts_with("/oauth/") || path.starts_with("/.well-known/") {
-            return Err(format!("{path} has another use"));
-        }
-        Ok(Self(path))
-    }
-}
-
-/// Whether this is plain HTTP that stays on the machine.
-pub(super) fn is_loopback(url: &Url) -> bool {
-    url.scheme() == "http"
-        && match url.host() {
-            Some(Host::Domain(name)) => name == "localhost",
-            Some(Host::Ipv4(ip)) => ip.is_loopback(),
-            Some(Host::Ipv6(ip)) => ip.is_loopback(),
-            None => false,
-        }
-}
-
-fn normal(host: &str) -> String {
-    host.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::Setting;
 
     fn admits(host: &str, origin: Option<&str>) -> bool {
         let config = Config { http_allow_hosts: Setting::from_text("Home.Example").unwrap(), ..Config::default() };

@@ -8,6 +8,7 @@ use bmahs_protocol::{Failure, Fields, Hello, Operation, common};
 use super::{Caller, Hold};
 use crate::{
     front::cli::{AGENT, Setup, approval},
+    registry::TypeFilter,
     session::{Args, Intent, Session, Terms, Wanted},
     tools::{Filter, describe_entry},
 };
@@ -87,7 +88,7 @@ impl Caller for Local {
     }
 
     async fn events(&self, kinds: &str, devices: &[String], cursor: &str) -> Result<(Vec<Fields>, String), Failure> {
-        let wanted = Wanted { devices: devices.into(), types: Filter::new(kinds, ""), ..Wanted::default() };
+        let wanted = Wanted { devices: devices.into(), types: TypeFilter::new(kinds), ..Wanted::default() };
         let page = self.session.wait(&wanted, Some(cursor), ROUND, &self.context(Progress::default())).await?;
         Ok((page.events, page.cursor))
     }

@@ -13,8 +13,8 @@ use tokio::{
 };
 
 use crate::{
-    config::Config,
-    front::http::{HEALTH, PAUSED_HEADER, crypto},
+    config::{Config, http::HEALTH_PATH},
+    front::http::{PAUSED_HEADER, crypto},
 };
 
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -77,7 +77,7 @@ async fn ask_at(origin: &str) -> reqwest::Result<Health> {
         .tls_danger_accept_invalid_certs(true)
         .timeout(PATIENCE)
         .build()?;
-    let response = client.get(format!("{origin}{HEALTH}")).send().await?;
+    let response = client.get(format!("{origin}{HEALTH_PATH}")).send().await?;
     Ok(match response.headers().get(PAUSED_HEADER) {
         Some(value) => Health::Answered { is_paused: value == "true" },
         None => Health::Unknown,

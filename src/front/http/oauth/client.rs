@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::SCOPE;
-use crate::{front::http::site::is_loopback, text};
+use crate::{config::http::is_loopback, text};
 
 const MAX_ID: usize = 2048;
 const MAX_NAME: usize = 80;

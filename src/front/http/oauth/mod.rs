@@ -34,8 +34,11 @@ use self::{
     client::{Client, Clients},
     issuer::Issuer,
 };
-use super::{EndpointPath, PublicUrl, gate::Gate};
-use crate::access::{Grants, Hash, Store};
+use super::gate::Gate;
+use crate::{
+    access::{Grants, Hash, Store},
+    config::http::{EndpointPath, PublicUrl},
+};
 
 const RESOURCE_METADATA: &str = "/.well-known/oauth-protected-resource";
 const SERVER_METADATA: &str = "/.well-known/oauth-authorization-server";
