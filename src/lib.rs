@@ -15,6 +15,7 @@ mod audit;
 #[cfg(feature = "ble")]
 mod ble;
 mod check;
+mod directory;
 mod discovery;
 mod doctor;
 mod failures;

@@ -12,12 +12,12 @@ use mdns_sd::{IfKind, ResolvedService, ScopedIp, ServiceDaemon, ServiceEvent};
 use tokio::{sync::watch, time::Instant};
 
 use super::dialable;
-use crate::{config::Config, gateway::Gateway, registry::MAX_DEVICES};
+use crate::{config::Config, directory::Directory, registry::MAX_DEVICES};
 
 const MAX_ADDRESSES: usize = 32;
 
-pub(super) async fn browse(gateway: Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>) {
-    if let Err(error) = follow(&gateway, lan).await {
+pub(super) async fn browse(directory: Arc<Directory>, lan: watch::Receiver<Arc<Lan>>) {
+    if let Err(error) = follow(&directory, lan).await {
         tracing::warn!("no mDNS: {error}");
     }
 }
@@ -34,8 +34,8 @@ pub fn daemon(config: &Config) -> mdns_sd::Result<ServiceDaemon> {
     Ok(daemon)
 }
 
-async fn follow(gateway: &Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>) -> mdns_sd::Result<()> {
-    let daemon = daemon(&gateway.config)?;
+async fn follow(directory: &Arc<Directory>, lan: watch::Receiver<Arc<Lan>>) -> mdns_sd::Result<()> {
+    let daemon = daemon(&directory.config)?;
     let events = daemon.browse(MDNS_SERVICE)?;
     let mut records = Records::default();
     while let Ok(event) = events.recv_async().await {
@@ -44,12 +44,12 @@ async fn follow(gateway: &Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>) -> mdns_
                 let txt = service.txt_properties.iter().map(|property| (property.key(), property.val_str()));
                 let Some(announce) = Announce::from_txt(txt) else { continue };
                 let (id, addresses) = (announce.identity.id.clone(), addresses(&service, &lan.borrow()));
-                gateway.update(|registry| registry.mdns_resolved(announce, &addresses, Instant::now()));
+                directory.update(|registry| registry.mdns_resolved(announce, &addresses, Instant::now()));
                 records.insert(service.fullname, id, addresses);
             }
             ServiceEvent::ServiceRemoved(_, name) => {
                 let Some((id, addresses)) = records.remove(&name) else { continue };
-                gateway.update(|registry| registry.mdns_removed(&id, &addresses, Instant::now()));
+                directory.update(|registry| registry.mdns_removed(&id, &addresses, Instant::now()));
             }
             _ => {}
         }

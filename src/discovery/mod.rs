@@ -8,48 +8,151 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use bmahs_device::lan::Lan;
 use bmahs_protocol::Address;
+use futures_util::future::join_all;
+pub use multicast::hear;
 use tokio::{
-    sync::watch,
-    time::{Instant, sleep},
+    sync::{Notify, watch},
+    time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
+use tokio_util::task::TaskTracker;
 
-use crate::gateway::Gateway;
+use crate::{config::Config, directory::Directory, lease::LeaseTable};
 
+/// The most that anything waits for the first round of discovery.
+pub const FIRST_ROUND: Duration = Duration::from_millis(290);
+/// Devices answer a query within 120 ms.
+pub const ANSWERS_IN: Duration = Duration::from_millis(180);
 const TICK: Duration = Duration::from_secs(1);
 
-pub fn start(gateway: &Arc<Gateway>) {
-    gateway.spawn(statics::follow(gateway.clone(), gateway.first_attempts.token()));
-    gateway.spawn(listen(gateway.clone()));
+/// The search for devices, which goes on in the background. Its methods wait for what it finds.
+pub struct Discovery {
+    directory: Arc<Directory>,
+    /// This is set when the search has begun, which on a busy machine may be well after the start.
+    began: watch::Sender<Option<Instant>>,
+    /// This tracks the first attempt at each static device.
+    first_attempts: TaskTracker,
+    /// This asks for a query to be sent.
+    query: Notify,
+    /// This is notified when a query has been sent.
+    queried: Notify,
 }
 
-async fn listen(gateway: Arc<Gateway>) {
-    if gateway.config.discovery {
-        match Lan::watch().await {
-            Ok(lan) => {
-                multicast::start(&gateway, lan.clone());
-                gateway.spawn(doubt_lost_networks(gateway.clone(), lan.clone()));
-                if gateway.config.bonjour_browse {
-                    gateway.spawn(mdns::browse(gateway.clone(), lan));
-                }
-            }
-            Err(error) => tracing::warn!("only static devices can be found: {error}"),
-        }
+impl Discovery {
+    /// Returns at once. The leases on a static device are given back when the operator takes it out of `settings`.
+    pub fn start(
+        directory: &Arc<Directory>,
+        settings: watch::Receiver<Arc<Config>>,
+        leases: Arc<LeaseTable>,
+    ) -> Arc<Self> {
+        let discovery = Arc::new(Self {
+            directory: directory.clone(),
+            began: watch::Sender::new(None),
+            first_attempts: TaskTracker::new(),
+            query: Notify::new(),
+            queried: Notify::new(),
+        });
+        directory.spawn(statics::follow(discovery.clone(), settings, leases, discovery.first_attempts.token()));
+        directory.spawn(discovery.clone().listen());
+        discovery.first_attempts.close();
+        discovery
     }
-    gateway.begin_round();
-    loop {
-        sleep(TICK).await;
-        gateway.update(|registry| registry.tick(Instant::now()));
+
+    /// Waits until devices have had `listen` to answer and their hellos are read, or the first round is over.
+    pub async fn first_round(&self, listen: Duration) {
+        let began = self.began().await;
+        if began.elapsed() >= FIRST_ROUND {
+            return;
+        }
+        let round = async {
+            join_all(self.directory.providers.iter().map(|provider| provider.ready())).await;
+            self.first_attempts.wait().await;
+            if self.directory.config.discovery {
+                sleep_until(began + listen).await;
+            }
+            self.directory.settled().await;
+        };
+        let _ = timeout_at(began + FIRST_ROUND, round).await;
+    }
+
+    /// Looks for a device that is not known, on the LAN until `search` after the start, and with every provider.
+    pub async fn look_for(&self, wanted: &str, search: Duration) {
+        let end = self.began().await + search;
+        let on_lan = async {
+            self.query.notify_one();
+            if self.directory.config.discovery {
+                sleep_until(end).await;
+            }
+            let _ = timeout_at(end, self.first_attempts.wait()).await;
+        };
+        tokio::join!(on_lan, join_all(self.directory.providers.iter().map(|provider| provider.look_for(wanted))));
+    }
+
+    /// Waits until each static device has been tried once.
+    pub async fn statics_tried(&self) {
+        self.first_attempts.wait().await;
+    }
+
+    /// Waits until no provider expects any more devices.
+    pub async fn all_found(&self) {
+        join_all(self.directory.providers.iter().map(|provider| provider.all_found())).await;
+    }
+
+    /// Waits until every provider would know of a second device with some name.
+    pub async fn namesakes_heard(&self) {
+        join_all(self.directory.providers.iter().map(|provider| provider.namesakes_heard())).await;
+    }
+
+    /// Queries, and reads every hello again. It waits for that only a few seconds, and the rest goes on afterwards.
+    pub async fn refresh(&self) {
+        self.first_round(ANSWERS_IN).await;
+        self.directory.update(|registry| registry.reread_all());
+        let refreshing = async {
+            if self.directory.config.discovery {
+                let queried = self.queried.notified();
+                self.query.notify_one();
+                queried.await;
+                sleep(ANSWERS_IN).await;
+            }
+            self.directory.settled().await;
+        };
+        let _ = timeout(Duration::from_secs(3), refreshing).await;
+    }
+
+    async fn began(&self) -> Instant {
+        let mut began = self.began.subscribe();
+        began.wait_for(Option::is_some).await.ok().and_then(|began| *began).unwrap_or_else(Instant::now)
+    }
+
+    async fn listen(self: Arc<Self>) {
+        let directory = &self.directory;
+        if directory.config.discovery {
+            match Lan::watch().await {
+                Ok(lan) => {
+                    multicast::start(&self, lan.clone());
+                    directory.spawn(doubt_lost_networks(directory.clone(), lan.clone()));
+                    if directory.config.bonjour_browse {
+                        directory.spawn(mdns::browse(directory.clone(), lan));
+                    }
+                }
+                Err(error) => tracing::warn!("only static devices can be found: {error}"),
+            }
+        }
+        self.began.send_replace(Some(Instant::now()));
+        loop {
+            sleep(TICK).await;
+            directory.update(|registry| registry.tick(Instant::now()));
+        }
     }
 }
 
 /// Nothing closes a connection whose network has gone, and the next control would be lost in it.
-async fn doubt_lost_networks(gateway: Arc<Gateway>, mut lan: watch::Receiver<Arc<Lan>>) {
+async fn doubt_lost_networks(directory: Arc<Directory>, mut lan: watch::Receiver<Arc<Lan>>) {
     let mut before = lan.borrow_and_update().clone();
     while lan.changed().await.is_ok() {
         let now = lan.borrow_and_update().clone();
         let lost: Vec<_> = before.nets().filter(|net| !now.is_own(net.addr())).collect();
         let was_there = |socket: SocketAddr| lost.iter().any(|net| net.contains(&socket.ip()));
-        gateway.update(|registry| registry.reread_where(|address| address.socket().is_some_and(was_there)));
+        directory.update(|registry| registry.reread_where(|address| address.socket().is_some_and(was_there)));
         before = now;
     }
 }

@@ -13,8 +13,8 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::announced;
-use crate::{gateway::Gateway, registry::Sighting};
+use super::{Discovery, announced};
+use crate::{directory::Directory, registry::Sighting};
 
 /// Devices answer one sender at most once a second.
 const QUERY_GAP: Duration = Duration::from_millis(1100);
@@ -25,17 +25,18 @@ const STEADY: usize = 16;
 /// With more than these at once, a pause could overflow the receive buffer that Linux grants by default.
 const MAX_GATHERED: usize = 48;
 
-pub(super) fn start(gateway: &Arc<Gateway>, lan: watch::Receiver<Arc<Lan>>) {
-    let only_v4 = gateway.config.mcast_if_v4.clone();
+pub(super) fn start(discovery: &Arc<Discovery>, lan: watch::Receiver<Arc<Lan>>) {
+    let directory = &discovery.directory;
+    let only_v4 = directory.config.mcast_if_v4.clone();
     for absent in only_v4.iter().filter(|ip| !lan.borrow().is_own((**ip).into())) {
         tracing::warn!("BMAHS_MCAST_IF_V4 names {absent}, which no interface has at the moment");
     }
     let multicast = Multicast::join(lan.clone(), only_v4);
-    gateway.spawn(ask(gateway.clone(), multicast.outlets()));
-    gateway.spawn(hear(gateway.clone(), multicast, lan));
+    directory.spawn(ask(discovery.clone(), multicast.outlets()));
+    directory.spawn(listen(directory.clone(), multicast, lan));
 }
 
-async fn hear(gateway: Arc<Gateway>, mut multicast: Multicast, lan: watch::Receiver<Arc<Lan>>) {
+async fn listen(directory: Arc<Directory>, mut multicast: Multicast, lan: watch::Receiver<Arc<Lan>>) {
     let (mut streak, mut reader) = (0_usize, Reader::default());
     loop {
         let asked = Instant::now();
@@ -43,7 +44,7 @@ async fn hear(gateway: Arc<Gateway>, mut multicast: Multicast, lan: watch::Recei
         streak = if asked.elapsed() < GATHER / 2 { streak + 1 } else { 0 };
         while let Some((bytes, from)) = next {
             if let Some(datagram) = reader.read(bytes) {
-                gateway.hear(datagram, from, &lan.borrow());
+                hear(&directory, datagram, from, &lan.borrow());
             }
             (next, heard) = (multicast.next_bytes().now_or_never(), heard + 1);
         }
@@ -70,39 +71,40 @@ impl Reader {
     }
 }
 
-impl Gateway {
-    /// Takes in a datagram that was sent to the group, on a machine whose networks are `lan`.
-    pub fn hear(self: &Arc<Self>, datagram: Datagram, from: SocketAddr, lan: &Lan) {
-        match datagram {
-            Datagram::Announce(announce) => {
-                let Some(address) = announce.control.as_ref().and_then(|at| announced(lan, at.socket()?, from)) else {
-                    return tracing::debug!("{:?} announces no address that we may dial", announce.identity.id);
-                };
-                let sighting = Sighting { announce: *announce, address, sender: Some(from) };
-                self.update(|registry| registry.observe(sighting, Instant::now()));
-            }
-            Datagram::Goodbye(goodbye) => self.update(|registry| registry.goodbye(&goodbye, from.ip(), Instant::now())),
-            Datagram::Query(_) => {}
+/// Takes in a datagram that was sent to the group, on a machine whose networks are `lan`.
+pub fn hear(directory: &Arc<Directory>, datagram: Datagram, from: SocketAddr, lan: &Lan) {
+    match datagram {
+        Datagram::Announce(announce) => {
+            let Some(address) = announce.control.as_ref().and_then(|at| announced(lan, at.socket()?, from)) else {
+                return tracing::debug!("{:?} announces no address that we may dial", announce.identity.id);
+            };
+            let sighting = Sighting { announce: *announce, address, sender: Some(from) };
+            directory.update(|registry| registry.observe(sighting, Instant::now()));
         }
+        Datagram::Goodbye(goodbye) => {
+            directory.update(|registry| registry.goodbye(&goodbye, from.ip(), Instant::now()))
+        }
+        Datagram::Query(_) => {}
     }
 }
 
 /// Queries at the start, when the interfaces change, when asked to, and now and then.
-async fn ask(gateway: Arc<Gateway>, mut outlets: Outlets) {
+async fn ask(discovery: Arc<Discovery>, mut outlets: Outlets) {
+    let config = &discovery.directory.config;
     // Its own id, or a device that has just answered one run of `ctl` would ignore the next.
-    let query = Query { sender: format!("{}-{}", gateway.config.agent_id, random_hex::<3>()), want: "*".into() };
+    let query = Query { sender: format!("{}-{}", config.agent_id, random_hex::<3>()), want: "*".into() };
     // A datagram may be lost, and an interface that has just come up drops them for a second or two.
     let mut repeats = 1;
     loop {
         let datagram = query.to_bytes(unix_time());
         outlets.borrow_and_update().iter().for_each(|outlet| outlet.send(&datagram));
-        gateway.queried.notify_waiters();
+        discovery.queried.notify_waiters();
         let next = async {
             sleep(QUERY_GAP).await;
             if repeats == 0 {
                 tokio::select! {
-                    () = gateway.query.notified() => {}
-                    () = sleep(gateway.config.query_interval) => {}
+                    () = discovery.query.notified() => {}
+                    () = sleep(config.query_interval) => {}
                 }
             }
         };

@@ -8,24 +8,36 @@ use std::{
 
 use bmahs_protocol::Address;
 use futures_util::FutureExt;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::task_tracker::TaskTrackerToken,
 };
 
+use super::Discovery;
 use crate::{
-    gateway::Gateway,
-    link::{HELLO_TIMEOUT, Peer},
-    registry::{Entry, Miss},
+    config::Config,
+    directory::{Directory, HELLO_TIMEOUT, Peer},
+    lease::LeaseTable,
+    link::Miss,
+    registry::Entry,
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(3);
 
 /// Keeps each address that the settings name, for as long as they do.
-pub(super) async fn follow(gateway: Arc<Gateway>, starting: TaskTrackerToken) {
-    let (mut settings, mut starting) = (gateway.settings(), Some(starting));
+pub(super) async fn follow(
+    discovery: Arc<Discovery>,
+    mut settings: watch::Receiver<Arc<Config>>,
+    leases: Arc<LeaseTable>,
+    starting: TaskTrackerToken,
+) {
+    let directory = &discovery.directory;
+    let mut starting = Some(starting);
     let mut kept = HashMap::<Address, DropGuard>::new();
     loop {
         let wanted: HashSet<_> = settings.borrow_and_update().static_devices.iter().cloned().collect();
@@ -33,14 +45,16 @@ pub(super) async fn follow(gateway: Arc<Gateway>, starting: TaskTrackerToken) {
             kept.extract_if(|address, _| !wanted.contains(address)).map(|(address, _)| address).collect();
         for address in wanted {
             kept.entry(address.clone()).or_insert_with(|| {
-                let (stop, keeping) =
-                    (CancellationToken::new(), keep(gateway.clone(), address, gateway.first_attempts.token()));
-                gateway.spawn(stop.clone().run_until_cancelled_owned(keeping).map(drop));
+                let stop = CancellationToken::new();
+                let keeping = keep(directory.clone(), address, discovery.first_attempts.token());
+                directory.spawn(stop.clone().run_until_cancelled_owned(keeping).map(drop));
                 stop.drop_guard()
             });
         }
         drop(starting.take());
-        dropped.into_iter().for_each(|address| gateway.spawn(dismiss(gateway.clone(), address)));
+        for address in dropped {
+            directory.spawn(dismiss(directory.clone(), leases.clone(), address));
+        }
         if settings.changed().await.is_err() {
             return;
         }
@@ -48,18 +62,20 @@ pub(super) async fn follow(gateway: Arc<Gateway>, starting: TaskTrackerToken) {
 }
 
 /// A device that also announces itself is back with its next announce.
-async fn dismiss(gateway: Arc<Gateway>, address: Address) {
+async fn dismiss(directory: Arc<Directory>, leases: Arc<LeaseTable>, address: Address) {
     let is_its = |entry: &&Entry| entry.source() == "static";
-    let Some(id) = gateway.registry().resident(&address).filter(is_its).map(|entry| entry.id().clone()) else { return };
-    gateway.release_all(&id).await;
-    gateway.update(|registry| registry.remove(&id, "removed"));
+    let Some(id) = directory.registry().resident(&address).filter(is_its).map(|entry| entry.id().clone()) else {
+        return;
+    };
+    leases.release_all(&id).await;
+    directory.update(|registry| registry.remove(&id, "removed"));
 }
 
-async fn keep(gateway: Arc<Gateway>, address: Address, first_attempt: TaskTrackerToken) {
+async fn keep(directory: Arc<Directory>, address: Address, first_attempt: TaskTrackerToken) {
     let (mut first_attempt, mut pause) = (Some(first_attempt), FIRST_RETRY);
     loop {
         // Boxed, because this task then waits for as long as the device stays.
-        let attempt = Box::pin(attempt(&gateway, &address)).await;
+        let attempt = Box::pin(attempt(&directory, &address)).await;
         let is_first = first_attempt.take().is_some();
         match attempt {
             Ok((peer, reached_at)) => {
@@ -83,14 +99,14 @@ async fn displaced(peer: &Peer, reached_at: Option<&Address>) {
 }
 
 /// The device at `address`, and the address that the registry then uses for it.
-async fn attempt(gateway: &Arc<Gateway>, address: &Address) -> Result<(Peer, Option<Address>), Miss> {
-    let (connection, hello) = gateway.dial(address, HELLO_TIMEOUT).await?;
+async fn attempt(directory: &Arc<Directory>, address: &Address) -> Result<(Peer, Option<Address>), Miss> {
+    let (connection, hello) = directory.dial(address, HELLO_TIMEOUT).await?;
     let id = hello.id().clone();
-    let hello = gateway.completed(&connection, hello).await;
-    let (is_used, peer, reached_at) = gateway.update(|registry| {
+    let hello = directory.completed(&connection, hello).await;
+    let (is_used, peer, reached_at) = directory.update(|registry| {
         let is_used = registry.pin(address, hello, Instant::now());
         let entry = registry.get(&id).expect("it was known, or has just been added");
-        (is_used, Peer::new(gateway, entry), entry.address().cloned())
+        (is_used, Peer::new(directory, entry), entry.address().cloned())
     });
     if is_used {
         peer.offer(address, connection);

@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 
 use super::{Cause, Finding, Status, Topic};
-use crate::{link::HELLO_TIMEOUT, registry::Entry, session::Session};
+use crate::{directory::HELLO_TIMEOUT, registry::Entry, session::Session};
 
 const DIALS_AT_ONCE: usize = 64;
 /// Of each kind of trouble, since anyone can make devices up.
@@ -27,8 +27,8 @@ pub async fn found(session: &Session, if_none: Status) -> Vec<Finding> {
     let gateway = &session.gateway;
     let _ = timeout(HELLO_TIMEOUT, async {
         session.settled().await;
-        gateway.first_attempts.wait().await;
-        gateway.until(|| gateway.registry().is_settled().then_some(())).await;
+        gateway.discovery.statics_tried().await;
+        gateway.directory.settled().await;
     })
     .await;
     let registry = gateway.registry();

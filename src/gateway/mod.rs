@@ -1,235 +1,145 @@
-//! The devices, and the background work that keeps the list of them true. All owners share one gateway.
+//! What all owners share: the devices, the search for them, the leases on them, the pause and the settings.
 
-mod dial;
-mod events;
-mod hosted;
 mod reload;
-mod sockets;
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use bmahs_device::Provider;
-use bmahs_protocol::DeviceId;
-pub use dial::Dialler;
+use bmahs_device::{Provider, lan::Lan};
+use bmahs_protocol::Datagram;
 use futures_util::future::join_all;
-use parking_lot::{Mutex, MutexGuard};
-use tokio::{
-    runtime::Handle,
-    sync::{Notify, watch},
-    time::{Instant, sleep_until, timeout, timeout_at},
+use parking_lot::MutexGuard;
+use tokio::{sync::watch, time::timeout};
+
+use crate::{
+    audit::Audit,
+    config::Config,
+    directory::{self, Dialler, Directory},
+    discovery::{self, Discovery},
+    lease::LeaseTable,
+    pause::Pause,
+    registry::Registry,
 };
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
-
-use crate::{audit::Audit, config::Config, discovery, pause::Pause, registry::Registry, session::Session};
-
-/// The most that anything waits for the first round of discovery.
-pub(crate) const FIRST_ROUND: Duration = Duration::from_millis(290);
-/// Devices answer a query within 120 ms.
-pub(crate) const ANSWERS_IN: Duration = Duration::from_millis(180);
 
 pub struct Gateway {
-    pub config: Config,
+    pub config: Arc<Config>,
     settings: watch::Sender<Arc<Config>>,
-    pub(crate) audit: Option<Arc<Audit>>,
-    pub(crate) pause: Pause,
-    registry: Mutex<Registry>,
-    /// The owners.
-    pub(crate) sessions: Mutex<Vec<Weak<Session>>>,
-    changed: watch::Sender<()>,
-    providers: Vec<Arc<dyn Provider>>,
-    /// Set when discovery has begun, which on a busy machine may be well after the start.
-    began: watch::Sender<Option<Instant>>,
-    /// The first attempt at each static device.
-    pub(crate) first_attempts: TaskTracker,
-    /// Asks discovery to send a query.
-    pub(crate) query: Notify,
-    /// Discovery has sent one.
-    pub(crate) queried: Notify,
-    dialler: Dialler,
-    pub(crate) sockets: sockets::Sockets,
-    runtime: Handle,
-    stop: CancellationToken,
+    pub(crate) directory: Arc<Directory>,
+    pub(crate) discovery: Arc<Discovery>,
+    pub(crate) leases: Arc<LeaseTable>,
+    pub(crate) pause: Arc<Pause>,
 }
 
 impl Gateway {
     /// Returns at once. Discovery and the providers go on in the background.
     pub fn start(config: Config, providers: Vec<Arc<dyn Provider>>) -> Arc<Self> {
-        Self::start_with(config, providers, dial::tcp())
+        Self::start_with(config, providers, directory::tcp())
     }
 
     /// As [`start`](Self::start), on another network than TCP. Its datagrams come in through [`hear`](Self::hear).
     pub fn start_with(config: Config, providers: Vec<Arc<dyn Provider>>, dialler: Dialler) -> Arc<Self> {
-        let audit = config.audit.then(|| Audit::new(&config)).transpose();
-        let gateway = Arc::new(Self {
-            settings: watch::Sender::new(Arc::new(config.clone())),
-            audit: audit.inspect_err(|error| tracing::error!("no audit trail is kept: {error}")).ok().flatten(),
-            pause: Pause::new(&config),
-            sessions: Mutex::default(),
-            registry: Mutex::new(Registry::new(config.expire_sec)),
-            config,
-            changed: watch::Sender::new(()),
-            providers,
-            began: watch::Sender::new(None),
-            first_attempts: TaskTracker::new(),
-            query: Notify::new(),
-            queried: Notify::new(),
-            dialler,
-            sockets: sockets::Sockets::new(),
-            runtime: Handle::current(),
-            stop: CancellationToken::new(),
-        });
-        for provider in &gateway.providers {
-            provider.start(Arc::new(hosted::Hosted(Arc::downgrade(&gateway))));
-        }
-        discovery::start(&gateway);
+        let config = Arc::new(config);
+        let settings = watch::Sender::new(config.clone());
+        let directory = Directory::start(config.clone(), open_audit(&config), providers, dialler);
+        let leases = Arc::new(LeaseTable::default());
+        let discovery = Discovery::start(&directory, settings.subscribe(), leases.clone());
+        let pause = Arc::new(Pause::new(&config));
+        let gateway = Arc::new(Self { config, settings, directory, discovery, leases, pause });
         gateway.spawn(gateway.clone().follow_config());
-        gateway.audit.iter().for_each(|audit| gateway.spawn(audit.clone().keep_writing()));
-        if tracing::enabled!(tracing::Level::DEBUG) {
-            gateway.spawn(gateway.clone().log_load());
+        if let Some(audit) = &gateway.directory.audit {
+            gateway.spawn(audit.clone().keep_writing());
         }
-        gateway.first_attempts.close();
         gateway
     }
 
     /// Ends the background work. Close the sessions first, so that their leases are given back.
     pub async fn stop(&self) {
-        self.stop.cancel();
-        let stopping = join_all(self.providers.iter().map(|provider| provider.stop()));
+        self.directory.stop_tasks();
+        let stopping = join_all(self.directory.providers.iter().map(|provider| provider.stop()));
         // Bluetooth links outlive the process unless they are ended. With the sessions' farewell this is under 2 s.
-        let flushing = join_all(self.audit.iter().map(Audit::close));
+        let flushing = join_all(self.directory.audit.iter().map(Audit::close));
         // The trail gets longer: the leases are back by now, so a client that kills us loses only the wait.
         let _ = tokio::join!(timeout(Duration::from_millis(700), stopping), timeout(Duration::from_secs(5), flushing));
     }
 
-    /// The devices that our owners hold, each with its holder and the time left.
-    pub(crate) fn leases(&self) -> HashMap<DeviceId, (Arc<str>, Duration)> {
-        let mut leases = HashMap::new();
-        for session in self.owners() {
-            leases.extend(session.held().into_iter().map(|(id, left)| (id, (session.owner.clone(), left))));
-        }
-        leases
+    /// Takes in a datagram that was sent to the group, on a machine whose networks are `lan`.
+    pub fn hear(&self, datagram: Datagram, from: SocketAddr, lan: &Lan) {
+        discovery::hear(&self.directory, datagram, from, lan);
     }
 
-    fn owners(&self) -> Vec<Arc<Session>> {
-        self.sessions.lock().iter().filter_map(Weak::upgrade).collect()
-    }
-
-    /// Gives back every owner's lease on a device.
-    pub(crate) async fn release_all(&self, id: &str) {
-        join_all(self.owners().iter().map(|session| session.give_back(id))).await;
-    }
-
-    /// Waits until devices have had `listen` to answer and their hellos are read, or the first round is over.
-    pub(crate) async fn first_round(&self, listen: Duration) {
-        let began = self.began().await;
-        if began.elapsed() >= FIRST_ROUND {
-            return;
-        }
-        let round = async {
-            join_all(self.providers.iter().map(|provider| provider.ready())).await;
-            self.first_attempts.wait().await;
-            if self.config.discovery {
-                sleep_until(began + listen).await;
-            }
-            self.until(|| self.registry().is_settled().then_some(())).await;
-        };
-        let _ = timeout_at(began + FIRST_ROUND, round).await;
-    }
-
-    /// Looks for a device that is not known, on the LAN until `search` after the start, and with every provider.
-    pub(crate) async fn look_for(&self, wanted: &str, search: Duration) {
-        let end = self.began().await + search;
-        let on_lan = async {
-            self.query.notify_one();
-            if self.config.discovery {
-                sleep_until(end).await;
-            }
-            let _ = timeout_at(end, self.first_attempts.wait()).await;
-        };
-        tokio::join!(on_lan, join_all(self.providers.iter().map(|provider| provider.look_for(wanted))));
-    }
-
-    /// Waits until no provider expects any more devices.
-    pub(crate) async fn all_found(&self) {
-        join_all(self.providers.iter().map(|provider| provider.all_found())).await;
-    }
-
-    /// Waits until every provider would know of a second device with some name.
-    pub(crate) async fn namesakes_heard(&self) {
-        join_all(self.providers.iter().map(|provider| provider.namesakes_heard())).await;
-    }
-
-    /// Queries, and reads every hello again. It waits for that only a few seconds, and the rest goes on afterwards.
-    pub(crate) async fn refresh(self: &Arc<Self>) {
-        self.first_round(ANSWERS_IN).await;
-        self.update(Registry::reread_all);
-        let refreshing = async {
-            if self.config.discovery {
-                let queried = self.queried.notified();
-                self.query.notify_one();
-                queried.await;
-                tokio::time::sleep(ANSWERS_IN).await;
-            }
-            self.until(|| self.registry().is_settled().then_some(())).await;
-        };
-        let _ = timeout(Duration::from_secs(3), refreshing).await;
-    }
-
-    /// For reading. A change must go through [`update`](Self::update) to be noticed.
+    /// Locks the registry for reading.
     pub(crate) fn registry(&self) -> MutexGuard<'_, Registry> {
-        self.registry.lock()
-    }
-
-    /// Changes the registry, starts the reads that it then wants, and wakes whoever waits on it.
-    pub(crate) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut Registry) -> T) -> T {
-        let mut registry = self.registry.lock();
-        let version = registry.version();
-        let result = change(&mut registry);
-        let jobs: Vec<_> = std::iter::from_fn(|| registry.next_job(Instant::now())).collect();
-        let is_changed = registry.version() != version;
-        drop(registry);
-        jobs.into_iter().for_each(|job| self.spawn(self.clone().work(job)));
-        if is_changed {
-            self.changed.send_replace(());
-        }
-        result
-    }
-
-    /// Waits until `check`, which looks at the registry, yields something.
-    pub(crate) async fn until<T>(&self, mut check: impl FnMut() -> Option<T>) -> T {
-        let mut changes = self.changed.subscribe();
-        loop {
-            if let Some(found) = check() {
-                return found;
-            }
-            let _ = changes.changed().await;
-        }
+        self.directory.registry()
     }
 
     /// Runs `task` until the gateway stops.
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.runtime.spawn(self.stop.clone().run_until_cancelled_owned(Box::pin(task)));
+        self.directory.spawn(task);
     }
+}
 
-    pub(crate) fn begin_round(&self) {
-        self.began.send_replace(Some(Instant::now()));
+fn open_audit(config: &Config) -> Option<Arc<Audit>> {
+    if !config.audit {
+        return None;
     }
-
-    /// Nothing outside the process can count its tasks.
-    async fn log_load(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(Duration::from_secs(2)).await;
-            let (tasks, connections) = (self.runtime.metrics().num_alive_tasks(), self.sockets.open());
-            tracing::debug!("{tasks} tasks, {connections} control connections");
+    match Audit::new(config) {
+        Ok(audit) => Some(audit),
+        Err(error) => {
+            tracing::error!("no audit trail is kept: {error}");
+            None
         }
     }
+}
 
-    async fn began(&self) -> Instant {
-        let mut began = self.began.subscribe();
-        began.wait_for(Option::is_some).await.ok().and_then(|began| *began).unwrap_or_else(Instant::now)
+#[cfg(test)]
+mod tests {
+    use bmahs_device::lan::Interface;
+    use serde_json::json;
+    use tokio::{io::AsyncWriteExt, net::TcpListener};
+
+    use super::*;
+
+    /// Starts a device that gives the hello of `pump` to its first `answers` callers, and hangs up on later ones.
+    async fn pump(answers: usize) -> SocketAddr {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let hello = json!({
+            "ok": true, "action": "hello", "protocol": "bmahs/1.1", "id": "pump", "type": "pump", "name": "Pump",
+            "control": format!("tcp://{address}"),
+        });
+        tokio::spawn(async move {
+            let mut open = Vec::new();
+            while let Ok((mut stream, _)) = listener.accept().await {
+                if open.len() < answers {
+                    stream.write_all(format!("{hello}\n").as_bytes()).await.unwrap();
+                    open.push(stream);
+                }
+            }
+        });
+        address
+    }
+
+    /// Returns true if a device that is announced at a second address, and answers there so often, has a twin.
+    async fn has_twin(answers: usize) -> bool {
+        let scratch = tempfile::tempdir().unwrap();
+        let mut config = Config::default();
+        config.confine(scratch.path());
+        let gateway = Gateway::start(config, Vec::new());
+        let nets = vec!["127.0.0.1/8".parse().unwrap()];
+        let lan = Lan { interfaces: vec![Interface { index: 1, name: "lo".into(), nets, is_lan: true }] };
+        for address in [pump(usize::MAX).await, pump(answers).await] {
+            let announce = json!({
+                "version": 1, "kind": "announce", "protocol": "bmahs/1.1", "id": "pump", "type": "pump", "name": "Pump",
+                "control": format!("tcp://{address}"),
+            });
+            gateway.hear(Datagram::parse(announce.to_string().as_bytes()).unwrap(), address, &lan);
+            gateway.directory.settled().await;
+        }
+        gateway.registry().get("pump").unwrap().has_twin()
+    }
+
+    #[tokio::test]
+    async fn a_device_that_has_moved_back_while_its_new_address_was_checked_is_not_its_own_twin() {
+        assert!(!has_twin(1).await);
+        assert!(has_twin(usize::MAX).await);
     }
 }

@@ -54,7 +54,7 @@ impl Gateway {
     /// Puts new settings in force, as a change of the config file does. Returns the earlier ones.
     pub fn apply_settings(&self, config: Config) -> Arc<Config> {
         let earlier = self.settings.send_replace(Arc::new(config));
-        self.changed.send_replace(());
+        self.directory.wake();
         earlier
     }
 

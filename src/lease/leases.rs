@@ -6,7 +6,7 @@ use bmahs_protocol::DeviceId;
 use parking_lot::Mutex;
 
 use super::Lease;
-use crate::link::Peer;
+use crate::directory::Peer;
 
 /// One for each device that the owner has called, held or not.
 pub struct Leases {
@@ -15,7 +15,7 @@ pub struct Leases {
 }
 
 impl Leases {
-    pub fn new(owner: Arc<str>) -> Arc<Self> {
+    pub(super) fn new(owner: Arc<str>) -> Arc<Self> {
         Arc::new(Self { owner, by_device: Mutex::default() })
     }
 

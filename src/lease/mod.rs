@@ -1,6 +1,7 @@
 //! One owner's hold on one device: taken when needed, renewed while in use, and always given back.
 
 mod leases;
+mod table;
 mod watch;
 
 use std::{
@@ -12,6 +13,7 @@ use bmahs_device::Context;
 use bmahs_protocol::{Code, Failure, Fields, Holding, Outcome, Reply, Status, Token, common, fields};
 pub use leases::Leases;
 use parking_lot::Mutex;
+pub use table::LeaseTable;
 use tokio::{
     sync::Notify,
     time::{Instant, timeout},
@@ -19,9 +21,8 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    directory::{Peer, Recorder},
     failures,
-    link::{Peer, Recorder},
-    session::Screen,
 };
 
 /// In the audit trail, the argument that marks what the gateway did by itself. Its value says why.
@@ -35,8 +36,6 @@ pub struct Lease {
     /// Orders `occupy` and `release`, since some devices issue a new token for each `occupy`.
     /// Other calls do not take it: a "stop" must not wait behind a long "move".
     turn: tokio::sync::Mutex<()>,
-    /// A device has one screen stream, and a second would end the first.
-    pub(crate) screen: tokio::sync::Mutex<Screen>,
     state: Mutex<State>,
     /// Wakes the task that gives an idle lease back.
     changed: Notify,
@@ -137,15 +136,7 @@ impl Lease {
     fn new(peer: Peer, owner: Arc<str>, leases: Weak<Leases>) -> Arc<Self> {
         let state =
             Mutex::new(State { held: None, running: 0, controls: 0, last_control: Instant::now(), is_watched: false });
-        Arc::new(Self {
-            peer,
-            owner,
-            turn: Default::default(),
-            screen: Default::default(),
-            state,
-            changed: Notify::new(),
-            leases,
-        })
+        Arc::new(Self { peer, owner, turn: Default::default(), state, changed: Notify::new(), leases })
     }
 
     /// Returns true if a release was attempted.
@@ -189,7 +180,7 @@ impl Lease {
         if context.cancel.is_cancelled() {
             return Err(failures::cancelled());
         }
-        let config = &self.peer.gateway().config;
+        let config = &self.peer.directory().config;
         let seconds = ttl.max(cover.as_secs() as u32 + 1).min(config.max_lease);
         let confirmation = self.peer.hello(&context.cancel).await?.security.confirmation(common::OCCUPY);
         let patience = config.call_timeout + confirmation.unwrap_or_default();
@@ -226,7 +217,7 @@ impl Lease {
             state.last_control = Instant::now();
         }
         if !std::mem::replace(&mut state.is_watched, true) {
-            self.peer.gateway().spawn(self.clone().watch());
+            self.peer.directory().spawn(self.clone().watch());
         }
         self.changed.notify_one();
     }
@@ -294,7 +285,7 @@ impl Use<'_> {
         drop(self);
         let is_spare = |state: &State| state.running == 0 && state.held.as_ref().is_some_and(|held| !held.is_wanted);
         if is_spare(&lease.state.lock()) {
-            lease.give_back_if("no call needs it", lease.peer.gateway().config.call_timeout, is_spare).await;
+            lease.give_back_if("no call needs it", lease.peer.directory().config.call_timeout, is_spare).await;
         }
     }
 

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{Lease, State};
-use crate::link::Peer;
+use crate::directory::Peer;
 
 const FIRST_RETRY: Duration = Duration::from_secs(5);
 const LAST_RETRY: Duration = Duration::from_secs(60);
@@ -13,7 +13,7 @@ const LAST_RETRY: Duration = Duration::from_secs(60);
 impl Lease {
     /// Gives the lease back once it has been idle for its `ttl`, and keeps trying until the device has it.
     pub(super) async fn watch(self: Arc<Self>) {
-        let config = &self.peer.gateway().config;
+        let config = &self.peer.directory().config;
         let (mut not_before, mut pause) = (Instant::now(), FIRST_RETRY);
         loop {
             let due_at = {
@@ -53,16 +53,16 @@ impl Lease {
     /// A device that has dropped off the list may only be out of range. Without the token its own holder would be
     /// locked out with everyone else, so that is kept for as long as the device may honour it.
     async fn await_return(&self) {
-        let gateway = self.peer.gateway();
+        let directory = self.peer.directory();
         let ends = {
             let state = self.state.lock();
             state.held.as_ref().map_or_else(Instant::now, |held| held.ends.max(state.last_control + held.granted))
         };
         let is_back = || {
-            let registry = gateway.registry();
-            registry.get(&self.peer.id).filter(|entry| entry.hello.is_some()).map(|entry| Peer::new(gateway, entry))
+            let registry = directory.registry();
+            registry.get(&self.peer.id).filter(|entry| entry.hello.is_some()).map(|entry| Peer::new(directory, entry))
         };
-        if let Ok(peer) = timeout_at(ends, gateway.until(is_back)).await
+        if let Ok(peer) = timeout_at(ends, directory.until(is_back)).await
             && let Some(leases) = self.leases.upgrade()
         {
             self.pass_to(&leases.of(&peer));

@@ -10,35 +10,10 @@ use super::{
     entry::{Reading, Rival, Standing},
     introduction,
 };
-use crate::journal::Happening;
+use crate::{journal::Happening, link::Miss};
 
 /// How long an address is left alone after it turned out to be something else than was claimed.
 const REST: Duration = Duration::from_secs(1);
-
-/// Why an address did not give the hello that was expected.
-#[derive(Clone, Debug)]
-pub enum Miss {
-    /// Nothing accepted the connection.
-    Unreachable(String),
-    /// Something did, but it is not a working device.
-    Unusable(String),
-    Stranger(Box<Hello>),
-}
-
-impl Miss {
-    /// The same, without a stranger's hello, which nothing bounds.
-    pub fn brief(&self, address: &Address) -> Self {
-        if let Self::Stranger(_) = self { Self::Unusable(self.explain(address)) } else { self.clone() }
-    }
-
-    pub fn explain(&self, address: &Address) -> String {
-        match self {
-            Self::Unreachable(why) | Self::Unusable(why) => why.clone(),
-            // Not which, since whoever reads this may not be allowed to know of it.
-            Self::Stranger(_) => format!("another device now answers at {address}"),
-        }
-    }
-}
 
 impl Registry {
     /// The next hello to read, if there is room. Hand it back to [`finish`](Self::finish).

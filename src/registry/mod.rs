@@ -19,7 +19,7 @@ use std::{
 use bmahs_device::{Host, Listing};
 use bmahs_protocol::{Address, DeviceId, Fields, Hello, Status, fields};
 pub use entry::{Entry, Route};
-pub use hellos::{Miss, is_same_device};
+pub use hellos::is_same_device;
 use memory::bounded;
 pub use queue::Job;
 pub use sightings::Sighting;

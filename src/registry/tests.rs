@@ -1,6 +1,7 @@
 use bmahs_protocol::{Announce, Goodbye, Operation};
 
 use super::*;
+use crate::link::Miss;
 
 const HOME: &str = "tcp://10.0.0.1:9527";
 const ELSEWHERE: &str = "tcp://10.0.0.2:9527";

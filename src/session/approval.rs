@@ -10,7 +10,7 @@ use super::{
     Session,
     call::{Request, operation_of},
 };
-use crate::{failures, link::Peer, text};
+use crate::{directory::Peer, failures, text};
 
 /// Nobody can approve what they cannot read through.
 const MAX_QUESTION: usize = 4000;

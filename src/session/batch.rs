@@ -12,9 +12,8 @@ use tokio::time::Instant;
 
 use super::{Args, Intent, Report, Session};
 use crate::{
-    failures,
-    link::{Peer, Recorder},
-    text,
+    directory::{Peer, Recorder},
+    failures, text,
 };
 
 pub const MAX_BATCH: usize = 1000;

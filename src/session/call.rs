@@ -10,9 +10,8 @@ use super::{Report, Session, screen};
 use crate::{
     audit,
     config::ConflictPolicy,
-    failures,
-    link::{Peer, QUICK_TIMEOUT, Recorder},
-    names,
+    directory::{Peer, QUICK_TIMEOUT, Recorder},
+    failures, names,
     secrets::{HIDDEN, Secrets, is_secret},
     text,
 };
@@ -72,7 +71,7 @@ impl Session {
     /// Records a call that was refused before it had selected a device.
     pub fn unresolved(&self, wanted: &str, action: &str, args: Args<'_>, failure: Failure) -> Report {
         let outcome = Err(failure);
-        if let Some(audit) = &self.gateway.audit {
+        if let Some(audit) = &self.gateway.directory.audit {
             let args = args.to_fields();
             let call = audit::Call { owner: &self.owner, device: wanted, action, args, secrets: Secrets::default() };
             audit.record(call, &outcome, Duration::ZERO);
@@ -205,14 +204,14 @@ impl Session {
         }
         if action == common::DESCRIBE {
             // One that stays unheard is described as far as it is known.
-            context.cancel.run_until_cancelled(Box::pin(self.gateway.identify(&peer.id))).await;
+            context.cancel.run_until_cancelled(Box::pin(self.gateway.directory.identify(&peer.id))).await;
         }
         let hello = peer.hello(&context.cancel).await?;
         if common::contains(action) || hello.operation(action).is_some() {
             return Ok(hello);
         }
         context.cancel.run_until_cancelled(Box::pin(peer.reread(QUICK_TIMEOUT))).await;
-        context.cancel.run_until_cancelled(Box::pin(self.gateway.identify(&peer.id))).await.transpose()?;
+        context.cancel.run_until_cancelled(Box::pin(self.gateway.directory.identify(&peer.id))).await.transpose()?;
         peer.hello(&context.cancel).await
     }
 

@@ -143,8 +143,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn promise_7_a_device_that_waits_in_this_process_heeds_a_denial() {
         let reason = refusal(|gateway, curtain| {
-            gateway
-                .apply_settings(Config { tool_deny: vec![Glob::from_text("open").unwrap()], ..gateway.config.clone() });
+            gateway.apply_settings(Config {
+                tool_deny: vec![Glob::from_text("open").unwrap()],
+                ..(*gateway.config).clone()
+            });
             curtain.turn.notify_one();
         });
         assert_eq!(reason.await, "policy");

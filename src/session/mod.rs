@@ -22,23 +22,22 @@ use std::{
 
 pub use batch::{MAX_BATCH, Step};
 use bmahs_device::{Context, LastCheck, Progress, SharedApprover};
-use bmahs_protocol::{DeviceId, Token};
+use bmahs_protocol::Token;
 pub use call::{Args, Intent};
 use futures_util::future::join_all;
 pub(crate) use occupancy::occupy_operation;
 use parking_lot::Mutex;
 pub use report::Report;
 pub use screen::Picture;
-pub(crate) use screen::Screen;
 pub use stream::{LONGEST_CLIP, Place, Via};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub use wait::{Events, Threshold, Wanted};
 
 use crate::{
+    directory::Peer,
     gateway::Gateway,
     lease::Leases,
-    link::Peer,
     policy::{Policy, Rights},
     registry::Entry,
 };
@@ -57,6 +56,7 @@ pub struct Session {
     terms: Terms,
     leases: Arc<Leases>,
     calls: TaskTracker,
+    screens: screen::Screens,
     streams: Arc<stream::Streams>,
     /// When its latest control ended. A screenshot must be newer.
     last_control: Mutex<Instant>,
@@ -84,22 +84,19 @@ pub struct Terms {
 
 impl Session {
     pub fn new(gateway: &Arc<Gateway>, owner: &str, terms: Terms) -> Arc<Self> {
-        let session = Arc::new_cyclic(|this| Self {
+        Arc::new_cyclic(|this| Self {
             gateway: gateway.clone(),
             owner: owner.into(),
             policy: Policy::new(gateway.settings(), gateway.registry().own_names.clone(), terms.rights.clone()),
             terms,
-            leases: Leases::new(owner.into()),
+            leases: gateway.leases.add_owner(owner.into()),
             calls: TaskTracker::new(),
+            screens: screen::Screens::default(),
             streams: Arc::default(),
             last_control: Mutex::new(Instant::now()),
             leaving: CancellationToken::new(),
             this: this.clone(),
-        });
-        let mut sessions = gateway.sessions.lock();
-        sessions.retain(|session| session.strong_count() > 0);
-        sessions.push(Arc::downgrade(&session));
-        session
+        })
     }
 
     /// Whether this owner may know of the device at all.
@@ -131,18 +128,13 @@ impl Session {
             let patience = end.saturating_duration_since(Instant::now());
             join_all(leases.iter().map(|lease| lease.give_back("its owner left", patience))).await
         };
-        let telling = self.gateway.owner_left(&self.owner, leases.iter().map(|lease| lease.peer.id.clone()).collect());
+        let telling =
+            self.gateway.directory.owner_left(&self.owner, leases.iter().map(|lease| lease.peer.id.clone()).collect());
         // The cancelled calls still have to be recorded.
         self.calls.close();
         let _ = tokio::join!(releasing, timeout_at(end, telling), timeout_at(end, self.calls.wait()));
         for lease in leases.iter().filter(|lease| lease.is_held() && !lease.peer.link.gone.is_cancelled()) {
             tracing::warn!("{:?} could not be released, and stays held until its lease ends", lease.peer.id);
-        }
-    }
-
-    pub(crate) async fn give_back(&self, id: &str) {
-        if let Some(lease) = self.leases.get(id) {
-            lease.give_back("the operator asked for it", FAREWELL).await;
         }
     }
 
@@ -161,12 +153,6 @@ impl Session {
 
     pub(crate) fn holds(&self, id: &str) -> bool {
         self.leases.get(id).is_some_and(|lease| lease.is_held() && !lease.peer.link.gone.is_cancelled())
-    }
-
-    /// The devices that it holds, each with the time until it is given back as idle.
-    pub(crate) fn held(&self) -> Vec<(DeviceId, Duration)> {
-        let present = self.leases.all().into_iter().filter(|lease| !lease.peer.link.gone.is_cancelled());
-        present.filter_map(|lease| Some((lease.peer.id.clone(), lease.time_left()?))).collect()
     }
 
     pub(crate) fn holds_any(&self) -> bool {

@@ -8,9 +8,9 @@ use tokio::time::{Instant, sleep};
 
 use super::Session;
 use crate::{
+    directory::Recorder,
     failures,
     lease::{Lease, Use},
-    link::Recorder,
 };
 
 /// Clients give up on a call after a minute.

@@ -5,9 +5,9 @@ use bmahs_protocol::Failure;
 
 use super::Session;
 use crate::{
+    directory::{Peer, QUICK_TIMEOUT},
+    discovery::{ANSWERS_IN, FIRST_ROUND},
     failures,
-    gateway::{ANSWERS_IN, FIRST_ROUND},
-    link::{Peer, QUICK_TIMEOUT},
     registry::{Entry, Found, Registry},
     text::{self, fold},
 };
@@ -35,7 +35,7 @@ impl Session {
         let lookup = || {
             let registry = gateway.registry();
             let (entry, action) = registry.tool(name).filter(|(entry, _)| self.sees(entry))?;
-            Some((Peer::new(gateway, entry), action.to_owned()))
+            Some((Peer::new(&gateway.directory, entry), action.to_owned()))
         };
         if let Some(found) = lookup() {
             return Some(found);
@@ -43,17 +43,17 @@ impl Session {
         // The prefix only says where to look. What acts is still decided by the whole name.
         let (id, _) = name.split_once("__")?;
         let looking = async {
-            gateway.first_round(FIRST_ROUND).await;
+            gateway.discovery.first_round(FIRST_ROUND).await;
             match self.by_id(id) {
                 Some(peer) => {
                     _ = peer.reread(QUICK_TIMEOUT).await;
-                    _ = gateway.identify(&peer.id).await;
+                    _ = gateway.directory.identify(&peer.id).await;
                 }
-                None => gateway.look_for(id, self.terms.search).await,
+                None => gateway.discovery.look_for(id, self.terms.search).await,
             }
         };
         tokio::select! {
-            found = gateway.until(lookup) => Some(found),
+            found = gateway.directory.until(lookup) => Some(found),
             () = Box::pin(looking) => lookup(),
             () = context.cancel.cancelled() => None,
         }
@@ -61,7 +61,7 @@ impl Session {
 
     /// Waits for the first round of discovery, so that a list is not empty only because it is early.
     pub async fn settled(&self) {
-        self.gateway.first_round(ANSWERS_IN).await;
+        self.gateway.discovery.first_round(ANSWERS_IN).await;
     }
 
     /// The devices that this owner may know of, in no order.
@@ -106,7 +106,7 @@ impl Session {
 
     fn by_id(&self, wanted: &str) -> Option<Peer> {
         match self.find(&self.gateway.registry(), wanted) {
-            Found::ById(entry) => Some(Peer::new(&self.gateway, entry)),
+            Found::ById(entry) => Some(Peer::new(&self.gateway.directory, entry)),
             _ => None,
         }
     }
@@ -115,14 +115,14 @@ impl Session {
         let gateway = &self.gateway;
         // A name is not known to be unique until every device has had its chance to answer.
         tokio::select! {
-            peer = gateway.until(|| self.by_id(wanted)) => return Ok(Some(peer)),
-            () = gateway.first_round(FIRST_ROUND) => {}
+            peer = gateway.directory.until(|| self.by_id(wanted)) => return Ok(Some(peer)),
+            () = gateway.discovery.first_round(FIRST_ROUND) => {}
         }
         let settings = self.policy.settings();
         let sought = settings.devices.aliased(wanted).unwrap_or(wanted.trim());
         let is_known = || (!matches!(self.find(&gateway.registry(), wanted), Found::Nothing)).then_some(());
         if is_known().is_none() {
-            tokio::select! { () = gateway.until(is_known) => {} () = gateway.look_for(sought, self.terms.search) => {} }
+            tokio::select! { () = gateway.directory.until(is_known) => {} () = gateway.discovery.look_for(sought, self.terms.search) => {} }
             // A namesake that heard the same query may be about to answer.
             if matches!(self.find(&gateway.registry(), wanted), Found::ByName(entry) if entry.address().is_some()) {
                 tokio::time::sleep(ANSWERS_IN).await;
@@ -130,10 +130,12 @@ impl Session {
         }
         // A radio hears one peripheral after another, so the first of a name need not be the only one.
         if matches!(self.find(&gateway.registry(), wanted), Found::ByName(entry) if entry.address().is_none()) {
-            gateway.namesakes_heard().await;
+            gateway.discovery.namesakes_heard().await;
         }
         let select = || match self.find(&gateway.registry(), wanted) {
-            Found::ById(entry) | Found::ByName(entry) => Some((Peer::new(gateway, entry), entry.hello.is_some())),
+            Found::ById(entry) | Found::ByName(entry) => {
+                Some((Peer::new(&gateway.directory, entry), entry.hello.is_some()))
+            }
             _ => None,
         };
         if let Some((peer, false)) = select() {

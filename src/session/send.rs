@@ -9,9 +9,9 @@ use tokio::time::Instant;
 
 use super::{Session, call::Request};
 use crate::{
+    directory::{Peer, Recorder},
     failures,
     lease::{Lease, Use, is_unauthorized},
-    link::{Peer, Recorder},
 };
 
 impl Session {
@@ -108,7 +108,7 @@ impl Session {
             let Some(items) = value.as_array_mut() else { continue };
             if matches!(&**key, "operations" | "ops") && items.iter().any(|item| hello.operation(&name(item)).is_none())
             {
-                self.gateway.update(|registry| registry.reread(&peer.id));
+                self.gateway.directory.update(|registry| registry.reread(&peer.id));
             }
             if matches!(&**key, "operations" | "ops" | "capabilities" | "caps") {
                 items.retain(|item| self.policy.offers(hello, &name(item)));

@@ -8,8 +8,8 @@ use serde_json::json;
 
 use super::{Session, send::is_stopped};
 use crate::{
+    directory::Peer,
     failures,
-    link::Peer,
     policy::{Policy, READ},
     registry::Route,
     text,
@@ -97,7 +97,7 @@ impl Session {
         context: &Context,
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        let peer = self.gateway.registry().get(&subject.id).map(|entry| Peer::new(&self.gateway, entry));
+        let peer = self.gateway.registry().get(&subject.id).map(|entry| Peer::new(&self.gateway.directory, entry));
         let Some(peer) = peer else { return work.await };
         let (hello, lease) = (peer.hello(&context.cancel).await?, self.leases.of(&peer));
         let using = lease.begin();

@@ -10,9 +10,9 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::Session;
 use crate::{
+    directory::QUICK_TIMEOUT,
     failures,
     journal::{Audience, Happening, Lane, Record},
-    link::QUICK_TIMEOUT,
     registry::{Entry, Registry, TypeFilter},
     secrets::Secrets,
     text,
@@ -101,7 +101,7 @@ impl Session {
         let (over, first_tries) = (CancellationToken::new(), TaskTracker::new());
         let _over = over.drop_guard_ref();
         for id in &devices {
-            gateway.spawn(gateway.clone().attend(id.clone(), first_tries.token(), over.clone()));
+            gateway.spawn(gateway.directory.clone().attend(id.clone(), first_tries.token(), over.clone()));
         }
         first_tries.close();
         // Even the shortest wait leaves its devices listened to, so that its cursor misses nothing.

@@ -210,6 +210,7 @@ async fn list(session: &Session, call: &Call) -> Result<Report, Failure> {
 async fn recent(session: &Session, call: &Call) -> Result<Report, Failure> {
     let audit = session
         .gateway
+        .directory
         .audit
         .as_ref()
         .ok_or_else(|| failures::gateway("policy", "The operator keeps no audit trail."))?;
@@ -230,7 +231,7 @@ async fn recent(session: &Session, call: &Call) -> Result<Report, Failure> {
 
 async fn refresh(session: &Session) -> Report {
     let began = tokio::time::Instant::now();
-    session.gateway.refresh().await;
+    session.gateway.discovery.refresh().await;
     let mut result = {
         let registry = session.gateway.registry();
         let failed = session.visible(&registry).filter(|entry| entry.fault.is_some()).count();

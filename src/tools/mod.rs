@@ -67,7 +67,8 @@ impl Toolbox {
             self.session.settled().await;
             let mut told = version();
             loop {
-                told = self.session.gateway.until(|| Some(version()).filter(|version| *version != told)).await;
+                told =
+                    self.session.gateway.directory.until(|| Some(version()).filter(|version| *version != told)).await;
                 if !notify().await {
                     return;
                 }

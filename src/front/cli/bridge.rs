@@ -13,8 +13,8 @@ use tokio_util::task::TaskTracker;
 use super::{AGENT, Exit, Setup, output};
 use crate::{
     config::{self, ble::Radio},
+    directory::Peer,
     front::stall,
-    link::Peer,
     policy::READ,
     registry::{Found, Route},
     session::{Args, Intent, Session, Terms},
@@ -163,7 +163,7 @@ impl Publishing {
                     has_said = true;
                 }
             }
-            _ = timeout(ASK_AGAIN, gateway.until(is_there)).await;
+            _ = timeout(ASK_AGAIN, gateway.directory.until(is_there)).await;
         }
     }
 }

@@ -35,11 +35,11 @@ pub(super) async fn answer(console: Shared, operator: Operator, Json(answer): Js
 
 pub(super) async fn release(console: Shared, operator: Operator, Json(Of { device, .. }): Json<Of>) -> Response {
     seen_through(async move {
-        let holder = || console.gateway.leases().remove(&*device).map(|(owner, _)| owner);
+        let holder = || console.gateway.leases.holders().remove(&*device).map(|(owner, _)| owner);
         let outcome = async {
             let elsewhere = "No client of this gateway holds the device. Another program's lease has to run out.";
             let agent = holder().ok_or_else(|| failures::own("no-token", elsewhere))?;
-            console.gateway.release_all(&device).await;
+            console.gateway.leases.release_all(&device).await;
             match holder() {
                 None => Ok(fields! { "device": device, "agent": agent }),
                 Some(_) => Err(failures::own("held", "The device did not answer, or was occupied again at once.")),
@@ -62,7 +62,7 @@ pub(super) async fn pause(console: Shared, operator: Operator, Json(Pause { paus
 
 impl Console {
     fn done(&self, operator: &Operator, action: &str, outcome: Outcome) -> Response {
-        if let (Some(audit), Ok(args)) = (&self.gateway.audit, &outcome) {
+        if let (Some(audit), Ok(args)) = (&self.gateway.directory.audit, &outcome) {
             audit.deed(&operator.session.owner, action, args.clone());
         }
         calls::answer(Report::new(action, outcome.map(|_| Fields::new())))

@@ -66,7 +66,7 @@ pub(super) async fn view(console: Shared, operator: Operator, Json(looking): Jso
 }
 
 async fn activity(console: &Console, place: Option<Place>) -> Fields {
-    let Some(audit) = &console.gateway.audit else {
+    let Some(audit) = &console.gateway.directory.audit else {
         return fields! { "activity": [], "no_activity": "The audit trail is turned off." };
     };
     match audit.latest(place.unwrap_or_default()).await {
@@ -76,7 +76,7 @@ async fn activity(console: &Console, place: Option<Place>) -> Fields {
 }
 
 fn devices(session: &Session, looking: &Looking) -> Fields {
-    let leases = session.gateway.leases();
+    let leases = session.gateway.leases.holders();
     let (registry, settings) = (session.gateway.registry(), session.policy.settings());
     let find = |id: &String| registry.get(id).filter(|entry| entry.is_visible() && session.sees(entry));
     let is_card = |entry: &&Entry| &**entry.id() != ADAPTER;

@@ -4,7 +4,11 @@ mod picture;
 mod saved;
 mod view;
 
-use std::{fmt::Display, sync::Arc, time::Duration};
+use std::{
+    fmt::Display,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use bmahs_device::{Context, dial_stream, unix_time};
 use bmahs_protocol::{
@@ -13,11 +17,11 @@ use bmahs_protocol::{
 use futures_util::future::BoxFuture;
 pub use picture::Picture;
 use serde_json::{Number, Value};
-use tokio::sync::MutexGuard;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 use view::{Frame, View, stop_stream};
 
 use super::{Args, Intent, Report, Session, approval};
-use crate::{failures, lease::Lease, link::Peer, names, pause};
+use crate::{directory::Peer, failures, lease::Lease, names, pause};
 
 const FRAME_TIMEOUT: Duration = Duration::from_secs(10);
 /// A stream that brings nothing newer within this is started again, which always gives a true frame.
@@ -28,6 +32,13 @@ const LINGER: Duration = Duration::from_secs(20);
 const CONFIRMED_LINGER: Duration = Duration::from_secs(120);
 /// How far two frames' proportions may differ by rounding alone.
 const SAME_SHAPE: f64 = 0.03;
+
+/// The screens that one owner has used, each with the lease under which it did.
+#[derive(Default)]
+pub(super) struct Screens(parking_lot::Mutex<Vec<(Weak<Lease>, SharedScreen)>>);
+
+/// Callers take turns, because a device has one screen stream and a second would end the first.
+type SharedScreen = Arc<Mutex<Screen>>;
 
 /// One owner's use of one screen.
 #[derive(Default)]
@@ -44,6 +55,25 @@ struct Seen {
     max_width: Option<u64>,
 }
 
+impl Screens {
+    /// A device that has left and come back has another lease, and so starts with a blank screen.
+    fn of(&self, lease: &Arc<Lease>) -> SharedScreen {
+        let mut screens = self.0.lock();
+        screens.retain(|(lease, _)| lease.strong_count() > 0);
+        let lease = Arc::downgrade(lease);
+        if let Some((_, screen)) = screens.iter().find(|(known, _)| known.ptr_eq(&lease)) {
+            return screen.clone();
+        }
+        let screen = SharedScreen::default();
+        screens.push((lease, screen.clone()));
+        screen
+    }
+
+    async fn lock(&self, lease: &Arc<Lease>, context: &Context) -> Result<OwnedMutexGuard<Screen>, Failure> {
+        context.cancel.run_until_cancelled(self.of(lease).lock_owned()).await.ok_or_else(failures::cancelled)
+    }
+}
+
 impl Session {
     /// Saves a frame that was drawn after this owner's last control. The lease is kept, as for any control.
     pub async fn screenshot(
@@ -54,7 +84,7 @@ impl Session {
     ) -> (Report, Option<Picture>) {
         let lease = self.leases.of(peer);
         let taking = async {
-            let mut screen = turn(&lease, context).await?;
+            let mut screen = self.screens.lock(&lease, context).await?;
             let frame = self.capture(&lease, &mut screen, max_width, context).await?;
             let (dir, stem) = (self.gateway.config.captures(), capture_name(peer));
             let developing = tokio::task::spawn_blocking(move || develop(&frame, max_width, dir, &stem));
@@ -80,7 +110,7 @@ impl Session {
     pub(crate) async fn glance(&self, peer: &Peer, context: &Context) -> Result<Vec<u8>, Report> {
         let lease = self.leases.of(peer);
         let looking = async {
-            let mut screen = turn(&lease, context).await?;
+            let mut screen = self.screens.lock(&lease, context).await?;
             let is_allowed = lease.is_held() && self.policy.permits(&peer.id, common::UI_START);
             let frame = match screen.view.as_mut().filter(|_| is_allowed).and_then(View::latest) {
                 Some(frame) => self.secure(&lease.begin(), Duration::ZERO, None, context).await.map(|_| frame)?,
@@ -98,14 +128,14 @@ impl Session {
 
     /// Moves a touch from the pixels of the last picture to those of the current frame, starting a stream if need be.
     /// The guard keeps the stream as it is until the touch has been sent.
-    pub(super) async fn aim<'a>(
+    pub(super) async fn aim(
         &self,
-        lease: &'a Arc<Lease>,
+        lease: &Arc<Lease>,
         operation: &Operation,
         call: &Call,
         context: &Context,
-    ) -> Result<(Call, MutexGuard<'a, Screen>), Failure> {
-        let mut screen = turn(lease, context).await?;
+    ) -> Result<(Call, OwnedMutexGuard<Screen>), Failure> {
+        let mut screen = self.screens.lock(lease, context).await?;
         // A stream ends with its lease, although its closing may not have reached us yet.
         let (seen, running) = (screen.seen, screen.view.as_mut().filter(|_| lease.is_held()).and_then(View::latest));
         let frame = match running {
@@ -202,7 +232,8 @@ impl Session {
             Ok((view, frame)) => {
                 let is_confirmed = hello.security.confirmation(common::UI_START).is_some();
                 let linger = if is_confirmed { CONFIRMED_LINGER } else { LINGER };
-                self.gateway.spawn(view.stop_when_idle(Arc::downgrade(lease), stop, linger));
+                let shared = Arc::downgrade(&self.screens.of(lease));
+                self.gateway.spawn(view.stop_when_idle(Arc::downgrade(lease), shared, stop, linger));
                 screen.view = Some(view);
                 Ok(frame)
             }
@@ -247,10 +278,6 @@ pub(super) fn touch<'a>(hello: &'a Hello, action: &str) -> Option<&'a Operation>
 /// The name, less its extension, of a file that holds what a device showed or sent.
 pub(super) fn capture_name(peer: &Peer) -> String {
     format!("{:.100}_{:010}", names::portable(&peer.id), unix_time())
-}
-
-async fn turn<'a>(lease: &'a Lease, context: &Context) -> Result<MutexGuard<'a, Screen>, Failure> {
-    context.cancel.run_until_cancelled(lease.screen.lock()).await.ok_or_else(failures::cancelled)
 }
 
 /// Saves the frame as it came, and makes a picture of it. Neither needs the other to succeed.

@@ -16,9 +16,10 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
+use super::Screen;
 use crate::{
+    directory::QUICK_TIMEOUT,
     lease::{AUTOMATIC, Lease, unless_ended},
-    link::QUICK_TIMEOUT,
 };
 
 /// An older frame may be the last of a device that has died.
@@ -80,6 +81,7 @@ impl View {
     pub fn stop_when_idle(
         &self,
         lease: Weak<Lease>,
+        screen: Weak<tokio::sync::Mutex<Screen>>,
         stop: Option<Call>,
         linger: Duration,
     ) -> impl Future<Output = ()> + use<> {
@@ -88,13 +90,16 @@ impl View {
             loop {
                 let has_ended =
                     tokio::select! { () = sleep_until(due) => false, _ = frames.wait_for(|_| false) => true };
-                let Some(lease) = lease.upgrade() else { return };
-                let mut screen = lease.screen.lock().await;
+                let Some(screen) = screen.upgrade() else { return };
+                let mut screen = screen.lock().await;
                 let Some(view) = screen.view.as_ref().filter(|view| view.frames.same_channel(&frames)) else { return };
                 due = view.used + linger;
                 if has_ended || due <= Instant::now() {
                     screen.view = None;
-                    return stop_stream(&lease, stop, if has_ended { "the stream ended" } else { "it was idle" }).await;
+                    if let Some(lease) = lease.upgrade() {
+                        stop_stream(&lease, stop, if has_ended { "the stream ended" } else { "it was idle" }).await;
+                    }
+                    return;
                 }
             }
         }

@@ -17,10 +17,10 @@ use super::{
 };
 use crate::{
     audit::CallId,
+    directory::{Peer, QUICK_TIMEOUT},
     failures,
     lease::{AUTOMATIC, Lease, is_unauthorized},
-    link::{Peer, QUICK_TIMEOUT},
-    pause,
+    pause::{self, Pause},
     policy::Policy,
 };
 
@@ -35,6 +35,7 @@ pub(super) struct End {
     /// The device's own name for the stream, once it is open.
     pub id: Option<Value>,
     policy: Policy,
+    pause: Arc<Pause>,
     /// The audit trail's id of a close that was slow to be answered, until the end of the stream is recorded.
     closing: Arc<Mutex<Option<CallId>>>,
 }
@@ -52,6 +53,7 @@ impl Session {
             endpoint,
             id: None,
             policy: self.policy.clone(),
+            pause: self.gateway.pause.clone(),
             closing: Arc::default(),
         };
         if end.hello.operation(&end.endpoint.open).is_none() {
@@ -125,7 +127,7 @@ impl End {
         if !self.is_allowed() {
             return Err(failures::forbidden(&self.endpoint.open));
         }
-        if self.peer().gateway().pause.is_on() {
+        if self.pause.is_on() {
             return Err(pause::refusal());
         }
         Ok(())
@@ -141,7 +143,7 @@ impl End {
 
     /// Keeps any lease from running out or being given back as idle. Finishes when the stream must end, with why.
     pub async fn hold(&self) -> &'static str {
-        let config = &self.peer().gateway().config;
+        let config = &self.peer().directory().config;
         let using = self.lease.begin();
         let end = self.clone();
         let last_check = LastCheck::new(move || end.check());
@@ -185,7 +187,7 @@ impl End {
             self.hello.operation(&self.endpoint.close).ok_or_else(|| broken("the device lacks a method to stop it"))?;
         let call = close.bind(&self.endpoint.close_args(close, self.id.as_ref()).0)?;
         let (context, using) = (Context::new(self.lease.owner.clone(), QUICK_TIMEOUT), self.lease.begin());
-        let (ttl, is_exclusive) = (self.peer().gateway().config.auto_occupy_ttl, self.hello.is_exclusive());
+        let (ttl, is_exclusive) = (self.peer().directory().config.auto_occupy_ttl, self.hello.is_exclusive());
         let recorder = self.lease.recorder(call.action(), call.args().clone());
         let closing = async {
             let mut refused = None;

@@ -213,7 +213,7 @@ impl Session {
             streams.running.lock().remove(&number);
             let (source, mut shown) = (running.source.peer(), running.show());
             shown.shift_remove("format");
-            source.gateway().registry().journal.push_for(audience, Happening::StreamEnded, &source.id, shown);
+            source.directory().registry().journal.push_for(audience, Happening::StreamEnded, &source.id, shown);
             running.ended.cancel();
         }));
         stream

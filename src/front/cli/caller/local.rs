@@ -61,7 +61,7 @@ impl Caller for Local {
 
     async fn menu(&self, device: &str, context: &Context) -> Result<Hello, Failure> {
         let (peer, policy) = (self.session.resolve(device, context).await?, &self.session.policy);
-        context.cancel.run_until_cancelled(self.session.gateway.identify(&peer.id)).await;
+        context.cancel.run_until_cancelled(self.session.gateway.directory.identify(&peer.id)).await;
         let hello = peer.hello(&context.cancel).await?;
         let offered = hello.operations.iter().filter(|operation| policy.offers(&hello, &operation.name));
         let marked = offered
@@ -71,11 +71,11 @@ impl Caller for Local {
 
     async fn listen(&self) {
         self.session.settled().await;
-        self.session.gateway.first_attempts.wait().await;
+        self.session.gateway.discovery.statics_tried().await;
         if self.session.gateway.config.discovery {
             std::future::pending().await
         }
-        self.session.gateway.all_found().await;
+        self.session.gateway.discovery.all_found().await;
     }
 
     async fn devices(&self, kinds: &str) -> Result<Vec<Fields>, Failure> {

@@ -7,36 +7,32 @@ use bmahs_protocol::{Address, DeviceId, Event, Hello, Kind, common};
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
-use super::Gateway;
+use super::{Directory, HELLO_TIMEOUT, Peer, QUICK_TIMEOUT};
 use crate::{
     config::ConflictPolicy,
     failures,
-    link::{HELLO_TIMEOUT, Peer, QUICK_TIMEOUT},
-    registry::{Job, Miss, is_same_device},
+    link::Miss,
+    registry::{Job, is_same_device},
 };
 
 /// Opens the stream to a control port. The simulation has one that stays in memory.
 pub type Dialler = Box<dyn Fn(&Address) -> BoxFuture<'_, io::Result<Socket>> + Send + Sync>;
 
-pub(super) fn tcp() -> Dialler {
+pub fn tcp() -> Dialler {
     Box::new(|address| Box::pin(Socket::connect(address)))
 }
 
-impl Gateway {
+impl Directory {
     /// Connects to whatever device is at `address`.
-    pub(crate) async fn dial(
-        self: &Arc<Self>,
-        address: &Address,
-        patience: Duration,
-    ) -> Result<(Connection, Hello), Miss> {
+    pub async fn dial(self: &Arc<Self>, address: &Address, patience: Duration) -> Result<(Connection, Hello), Miss> {
         // Outside `patience`, or our own shortage could be taken for a device that has left its address.
         let permit = self.sockets.permit().await;
-        let (gateway, at) = (Arc::downgrade(self), address.clone());
+        let (directory, at) = (Arc::downgrade(self), address.clone());
         let on_event = move |id: &DeviceId, event: Event| {
             // The reader has this for as long as it has the socket.
             let _open = &permit;
-            if let Some(gateway) = gateway.upgrade() {
-                gateway.notified(id, &at, event);
+            if let Some(directory) = directory.upgrade() {
+                directory.notified(id, &at, event);
             }
         };
         let dialled = Connection::over((self.dialler)(address), patience, on_event).await;
@@ -52,7 +48,7 @@ impl Gateway {
     }
 
     /// Connects to device `id`, and to no other: DHCP may have given its address away.
-    pub(crate) async fn dial_for(
+    pub async fn dial_for(
         self: &Arc<Self>,
         id: &DeviceId,
         address: Address,
@@ -67,7 +63,7 @@ impl Gateway {
     }
 
     /// An old device's hello may give only the names of arguments, and its `describe` the rest.
-    pub(crate) async fn completed(&self, connection: &Connection, hello: Hello) -> Hello {
+    pub async fn completed(&self, connection: &Connection, hello: Hello) -> Hello {
         let mut args = hello.operations.iter().flat_map(|operation| &operation.args);
         if !args.any(|arg| arg.kind == Kind::Untyped && arg.description.is_empty()) {
             return hello;
@@ -76,7 +72,7 @@ impl Gateway {
     }
 
     /// `hello`, as the device on `connection` describes itself now.
-    pub(crate) async fn describe(&self, connection: &Connection, hello: &Hello, timeout: Duration) -> Option<Hello> {
+    pub async fn describe(&self, connection: &Connection, hello: &Hello, timeout: Duration) -> Option<Hello> {
         hello.operation(common::DESCRIBE)?;
         let caller = Caller { agent: &self.config.agent_id, token: None, timeout, cancel: &self.stop };
         let result = connection.call(&common::describe(), caller).await.ok()?.outcome.ok()?;
@@ -131,63 +127,5 @@ impl Gateway {
             tracing::warn!("a second device, at {}, claims the id {:?}; the first keeps it", job.address, job.id);
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::net::SocketAddr;
-
-    use bmahs_device::lan::{Interface, Lan};
-    use bmahs_protocol::Datagram;
-    use serde_json::json;
-    use tokio::{io::AsyncWriteExt, net::TcpListener};
-
-    use super::*;
-    use crate::config::Config;
-
-    /// Starts a device that gives the hello of `pump` to its first `answers` callers, and hangs up on later ones.
-    async fn pump(answers: usize) -> SocketAddr {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let address = listener.local_addr().unwrap();
-        let hello = json!({
-            "ok": true, "action": "hello", "protocol": "bmahs/1.1", "id": "pump", "type": "pump", "name": "Pump",
-            "control": format!("tcp://{address}"),
-        });
-        tokio::spawn(async move {
-            let mut open = Vec::new();
-            while let Ok((mut stream, _)) = listener.accept().await {
-                if open.len() < answers {
-                    stream.write_all(format!("{hello}\n").as_bytes()).await.unwrap();
-                    open.push(stream);
-                }
-            }
-        });
-        address
-    }
-
-    /// Returns true if a device that is announced at a second address, and answers there so often, has a twin.
-    async fn has_twin(answers: usize) -> bool {
-        let scratch = tempfile::tempdir().unwrap();
-        let mut config = Config::default();
-        config.confine(scratch.path());
-        let gateway = Gateway::start(config, Vec::new());
-        let nets = vec!["127.0.0.1/8".parse().unwrap()];
-        let lan = Lan { interfaces: vec![Interface { index: 1, name: "lo".into(), nets, is_lan: true }] };
-        for address in [pump(usize::MAX).await, pump(answers).await] {
-            let announce = json!({
-                "version": 1, "kind": "announce", "protocol": "bmahs/1.1", "id": "pump", "type": "pump", "name": "Pump",
-                "control": format!("tcp://{address}"),
-            });
-            gateway.hear(Datagram::parse(announce.to_string().as_bytes()).unwrap(), address, &lan);
-            gateway.until(|| gateway.registry().is_settled().then_some(())).await;
-        }
-        gateway.registry().get("pump").unwrap().has_twin()
-    }
-
-    #[tokio::test]
-    async fn a_device_that_has_moved_back_while_its_new_address_was_checked_is_not_its_own_twin() {
-        assert!(!has_twin(1).await);
-        assert!(has_twin(usize::MAX).await);
     }
 }

@@ -1,9 +1,5 @@
 //! Reaching one device: over at most one connection that all callers share, or inside this process.
 
-mod hearing;
-mod recorder;
-mod slot;
-
 use std::{
     net::{Ipv4Addr, SocketAddr},
     sync::Arc,
@@ -15,16 +11,14 @@ use bmahs_device::{
     client::{CallError, Caller, Connection, Interruption},
 };
 use bmahs_protocol::{Address, Call, Code, DeviceId, Failure, Hello, Reply, Status, Token, common};
-use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, watch},
+    sync::Notify,
     time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
-pub use self::recorder::Recorder;
-use self::{hearing::Hearing, slot::Slot};
-use crate::{failures, gateway::Gateway, registry::Entry, secrets::Secrets};
+use super::{Directory, Recorder};
+use crate::{failures, link::Link, registry::Entry, secrets::Secrets};
 
 /// The most that connecting and the hello may take together.
 pub const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -37,55 +31,32 @@ const LAST_WORD: Duration = Duration::from_millis(250);
 /// A control that is unanswered for this long is recorded as sent. Quicker ones are spared a second record.
 const SLOW_REPLY: Duration = Duration::from_millis(200);
 
-/// The state of the way to one device. It lives as long as the device is known.
-#[derive(Default)]
-pub struct Link {
-    slot: tokio::sync::Mutex<Slot>,
-    secrets: Mutex<Secrets>,
-    /// The device said goodbye or expired.
-    pub gone: CancellationToken,
-    /// It is reached at another address now.
-    pub moved: Notify,
-    /// The device's streams may not be what they were.
-    pub streams_changed: watch::Sender<()>,
-    hearing: Mutex<Hearing>,
-}
-
 /// A device that a caller has selected.
 #[derive(Clone)]
 pub struct Peer {
     pub id: DeviceId,
     pub link: Arc<Link>,
-    gateway: Arc<Gateway>,
+    pub(super) directory: Arc<Directory>,
 }
 
-enum Way {
+/// What carries a call to a device.
+pub(super) enum Transport {
     Tcp(Connection),
     Local(Arc<Host>),
 }
 
-impl Link {
-    pub fn secrets(&self) -> Secrets {
-        self.secrets.lock().clone()
-    }
-
-    pub fn remember(&self, secret: &Token) {
-        self.secrets.lock().remember(secret);
-    }
-}
-
 impl Peer {
-    pub fn new(gateway: &Arc<Gateway>, entry: &Entry) -> Self {
-        Self { id: entry.id().clone(), link: entry.link.clone(), gateway: gateway.clone() }
+    pub fn new(directory: &Arc<Directory>, entry: &Entry) -> Self {
+        Self { id: entry.id().clone(), link: entry.link.clone(), directory: directory.clone() }
     }
 
-    pub fn gateway(&self) -> &Arc<Gateway> {
-        &self.gateway
+    pub fn directory(&self) -> &Arc<Directory> {
+        &self.directory
     }
 
     /// Looks at its entry, unless it has gone. A device that has come back since is another peer.
     pub fn entry<T>(&self, look: impl FnOnce(&Entry) -> T) -> Result<T, Failure> {
-        let registry = self.gateway.registry();
+        let registry = self.directory.registry();
         let entry = registry.get(&self.id).filter(|entry| Arc::ptr_eq(&entry.link, &self.link));
         entry.map(look).ok_or_else(|| failures::unreachable("the device has left"))
     }
@@ -96,14 +67,14 @@ impl Peer {
 
     /// Records what a common method said of the device's state.
     pub fn set_status(&self, status: Status) {
-        self.gateway.update(|registry| registry.set_status(&self.id, status));
+        self.directory.update(|registry| registry.set_status(&self.id, status));
     }
 
     /// Where to dial a stream that the device offers at `address`, which must be on the device's own host.
     pub async fn stream(&self, address: &Address, cancel: &CancellationToken) -> Result<Option<SocketAddr>, Failure> {
-        let host = match self.way(cancel).await? {
-            Way::Tcp(connection) => connection.peer(),
-            Way::Local(_) => (Ipv4Addr::LOCALHOST, 0).into(),
+        let host = match self.transport(cancel).await? {
+            Transport::Tcp(connection) => connection.peer(),
+            Transport::Local(_) => (Ipv4Addr::LOCALHOST, 0).into(),
         };
         Ok(match (address, self.entry(|entry| entry.address().cloned())?) {
             (Address::Name(name, port), Some(Address::Name(own, _))) if name.eq_ignore_ascii_case(&own) => {
@@ -115,15 +86,15 @@ impl Peer {
 
     /// Where its control port answers, unless it is in this process or cannot be reached.
     pub async fn socket(&self) -> Option<SocketAddr> {
-        match self.way(&self.link.gone).await.ok()? {
-            Way::Tcp(connection) => Some(connection.peer()),
-            Way::Local(_) => None,
+        match self.transport(&self.link.gone).await.ok()? {
+            Transport::Tcp(connection) => Some(connection.peer()),
+            Transport::Local(_) => None,
         }
     }
 
     /// The hello of the connection that the next call will use.
     pub async fn hello(&self, cancel: &CancellationToken) -> Result<Arc<Hello>, Failure> {
-        self.way(cancel).await?;
+        self.transport(cancel).await?;
         self.entry(|entry| entry.hello.clone())?.ok_or_else(|| failures::unreachable("the device gave no hello"))
     }
 
@@ -188,15 +159,15 @@ impl Peer {
         let mut dials = 0;
         let reply = loop {
             dials += 1;
-            let sent = match self.way(&context.cancel).await? {
-                Way::Local(host) => {
+            let sent = match self.transport(&context.cancel).await? {
+                Transport::Local(host) => {
                     // The host makes the last check, and its device does so again after any wait of its own.
                     written.notify_one();
                     call_local(host, call, caller, context).await
                 }
-                Way::Tcp(shared) if call.action() == common::RELEASE && !shared.is_idle() => {
+                Transport::Tcp(shared) if call.action() == common::RELEASE && !shared.is_idle() => {
                     // It must not wait behind a call that may take minutes.
-                    let dialling = Box::pin(self.gateway.dial_for(&self.id, shared.peer().into(), QUICK_TIMEOUT));
+                    let dialling = Box::pin(self.directory.dial_for(&self.id, shared.peer().into(), QUICK_TIMEOUT));
                     let spare =
                         timeout(QUICK_TIMEOUT, dialling).await.ok().and_then(Result::ok).map(|(spare, _)| spare);
                     let sent = spare.as_ref().unwrap_or(&shared).call_if(call, caller, last_check).await;
@@ -205,9 +176,9 @@ impl Peer {
                     }
                     sent
                 }
-                Way::Tcp(connection) => {
+                Transport::Tcp(connection) => {
                     let sent = connection.call_if(call, caller, last_check).await;
-                    if connection.is_spare() && self.gateway.sockets.are_short() {
+                    if connection.is_spare() && self.directory.sockets.are_short() {
                         connection.close();
                     }
                     sent
@@ -219,7 +190,7 @@ impl Peer {
             }
         };
         reply.token.iter().for_each(|token| self.link.remember(token));
-        self.gateway.registry().heard(&self.id, Instant::now());
+        self.directory.registry().heard(&self.id, Instant::now());
         Ok(reply)
     }
 }

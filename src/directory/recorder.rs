@@ -58,7 +58,7 @@ impl<'a> Recorder<'a> {
     }
 
     pub(super) fn record_sent(&self) {
-        if let Some(audit) = &self.peer.gateway.audit {
+        if let Some(audit) = &self.peer.directory.audit {
             self.id.get_or_init(|| audit.record_sent(self.call(self.args.clone())));
         }
     }
@@ -66,7 +66,7 @@ impl<'a> Recorder<'a> {
     fn record_end(&mut self, outcome: &Outcome) {
         let id = self.id.take();
         let args = std::mem::take(&mut self.args);
-        if let Some(audit) = &self.peer.gateway.audit {
+        if let Some(audit) = &self.peer.directory.audit {
             audit.record_end(self.call(args), id.as_ref(), outcome, self.began.elapsed());
         }
     }

@@ -12,7 +12,7 @@ const OTHERS: usize = 96;
 /// A connection that only read a hello is kept for the first call, if there are no more than these.
 const SPARE: usize = 64;
 
-pub(crate) struct Sockets {
+pub struct Sockets {
     room: Arc<Semaphore>,
     most: usize,
 }

@@ -7,26 +7,12 @@ use bmahs_protocol::{Address, Failure};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{HELLO_TIMEOUT, Link, Peer, QUICK_TIMEOUT, Way};
+use super::{HELLO_TIMEOUT, Peer, QUICK_TIMEOUT, peer::Transport};
 use crate::{
     failures,
-    registry::{Miss, Route},
+    link::{ConnectionCache, Miss},
+    registry::Route,
 };
-
-#[derive(Default)]
-pub(super) struct Slot {
-    open: Option<(Address, Connection)>,
-    /// Callers that waited for a dial share its failure, instead of each trying in turn.
-    failed: Option<(Address, Instant, Miss)>,
-}
-
-impl Link {
-    /// The device has left. Its connection goes too, or one that comes back would get a second beside it.
-    pub fn end(&self) {
-        self.gone.cancel();
-        self.slot.try_lock().iter().flat_map(|slot| &slot.open).for_each(|(_, open)| open.retire());
-    }
-}
 
 impl Peer {
     /// Reads the hello anew, without a second connection and without disturbing a call.
@@ -34,29 +20,30 @@ impl Peer {
         let gone = |_| Miss::Unreachable("the device has left".into());
         let Route::Tcp(address) = self.entry(|entry| entry.route.clone()).map_err(gone)? else { return Ok(()) };
         let asked = Instant::now();
-        let mut slot = self.link.slot.lock().await;
+        let mut cache = self.link.connection.lock().await;
         while let Some((_, busy)) =
-            slot.open.clone().filter(|(at, open)| *at == address && open.is_open() && !open.is_spare())
+            cache.open.clone().filter(|(at, open)| *at == address && open.is_open() && !open.is_spare())
         {
-            drop(slot);
+            drop(cache);
             let known = self.entry(|entry| entry.hello.clone()).map_err(gone)?;
             if let Some(known) = known
-                && let Some(described) = self.gateway.describe(&busy, &known, self.gateway.config.call_timeout).await
+                && let Some(described) =
+                    self.directory.describe(&busy, &known, self.directory.config.call_timeout).await
             {
-                self.gateway.update(|registry| registry.answered(&address, described, Instant::now()));
+                self.directory.update(|registry| registry.answered(&address, described, Instant::now()));
                 return Ok(());
             }
             // It is answering, though not with a description, so what we know has to do.
             if busy.is_open() {
                 return Ok(());
             }
-            slot = self.link.slot.lock().await;
+            cache = self.link.connection.lock().await;
         }
-        if let Some((_, idle)) = slot.open.as_ref().filter(|(_, open)| open.is_spare()) {
+        if let Some((_, idle)) = cache.open.as_ref().filter(|(_, open)| open.is_spare()) {
             idle.close();
         }
-        let connection = self.dial(&mut slot, &address, patience, asked).await?;
-        if !self.gateway.sockets.are_spare() {
+        let connection = self.dial(&mut cache, &address, patience, asked).await?;
+        if !self.directory.sockets.are_spare() {
             connection.close();
         }
         Ok(())
@@ -64,26 +51,26 @@ impl Peer {
 
     /// Uses a connection that has just given this device's hello, unless there is one already.
     pub fn offer(&self, address: &Address, connection: Connection) {
-        match self.link.slot.try_lock() {
-            Ok(mut slot) if slot.open.is_none() && self.gateway.sockets.are_spare() => {
-                slot.open = Some((address.clone(), connection));
+        match self.link.connection.try_lock() {
+            Ok(mut cache) if cache.open.is_none() && self.directory.sockets.are_spare() => {
+                cache.open = Some((address.clone(), connection));
             }
             _ => connection.close(),
         }
     }
 
-    pub(super) async fn way(&self, cancel: &CancellationToken) -> Result<Way, Failure> {
+    pub(super) async fn transport(&self, cancel: &CancellationToken) -> Result<Transport, Failure> {
         let address = match self.entry(|entry| entry.route.clone())? {
-            Route::Local(host) => return Ok(Way::Local(host)),
+            Route::Local(host) => return Ok(Transport::Local(host)),
             Route::Tcp(address) => address,
         };
-        if let Some(connection) = self.link.slot.try_lock().ok().and_then(|slot| slot.usable(&address)) {
-            return Ok(Way::Tcp(connection));
+        if let Some(connection) = self.link.connection.try_lock().ok().and_then(|cache| cache.usable(&address)) {
+            return Ok(Transport::Tcp(connection));
         }
         // Boxed, because every call would otherwise carry the state of a dial.
-        let connecting = timeout(self.gateway.config.call_timeout + QUICK_TIMEOUT, Box::pin(self.connect(address)));
+        let connecting = timeout(self.directory.config.call_timeout + QUICK_TIMEOUT, Box::pin(self.connect(address)));
         match cancel.run_until_cancelled(connecting).await {
-            Some(Ok(connected)) => connected.map(Way::Tcp),
+            Some(Ok(connected)) => connected.map(Transport::Tcp),
             Some(Err(_)) => Err(failures::unreachable("the device has stopped answering")),
             None => Err(failures::cancelled()),
         }
@@ -93,17 +80,17 @@ impl Peer {
     async fn connect(&self, mut address: Address) -> Result<Connection, Failure> {
         loop {
             let asked = Instant::now();
-            let mut slot = self.link.slot.lock().await;
-            let connected = match slot.usable(&address) {
+            let mut cache = self.link.connection.lock().await;
+            let connected = match cache.usable(&address) {
                 Some(connection) => Ok(connection),
                 None => {
-                    self.dial(&mut slot, &address, HELLO_TIMEOUT.min(self.gateway.config.call_timeout), asked).await
+                    self.dial(&mut cache, &address, HELLO_TIMEOUT.min(self.directory.config.call_timeout), asked).await
                 }
             };
-            drop(slot);
+            drop(cache);
             if connected.is_err() {
                 let is_decided = || self.entry(|entry| !entry.may_be_moving()).unwrap_or(true).then_some(());
-                let _ = timeout(2 * QUICK_TIMEOUT, self.gateway.until(is_decided)).await;
+                let _ = timeout(2 * QUICK_TIMEOUT, self.directory.until(is_decided)).await;
             }
             match (connected, self.entry(|entry| (entry.address().cloned(), entry.has_twin()))) {
                 (_, Ok((Some(new), _))) if new != address => address = new,
@@ -119,50 +106,44 @@ impl Peer {
 
     async fn dial(
         &self,
-        slot: &mut Slot,
+        cache: &mut ConnectionCache,
         address: &Address,
         patience: Duration,
         asked: Instant,
     ) -> Result<Connection, Miss> {
-        if let Some((_, _, miss)) = slot.failed.as_ref().filter(|(at, when, _)| at == address && *when > asked) {
+        if let Some((_, _, miss)) = cache.failed.as_ref().filter(|(at, when, _)| at == address && *when > asked) {
             return Err(miss.clone());
         }
-        if let Some((at, old)) = &slot.open {
+        if let Some((at, old)) = &cache.open {
             if at != address {
                 old.close();
             }
             old.closed().await;
         }
-        *slot = Slot::default();
-        // It may have left while this waited for the slot. If it is back, it has another link, with its own connection.
+        *cache = ConnectionCache::default();
+        // It may have left while this waited for the lock. If it is back, it has another link, with its own connection.
         if self.link.gone.is_cancelled() {
             return Err(Miss::Unreachable("the device has left".into()));
         }
-        match self.gateway.dial_for(&self.id, address.clone(), patience).await {
+        match self.directory.dial_for(&self.id, address.clone(), patience).await {
             Ok((connection, hello)) => {
                 let unadopted = CloseOnDrop(Some(connection.clone()));
-                let hello = self.gateway.completed(&connection, hello).await;
-                self.gateway.update(|registry| registry.answered(address, hello, Instant::now()));
-                slot.open = unadopted.keep().map(|connection| (address.clone(), connection));
+                let hello = self.directory.completed(&connection, hello).await;
+                self.directory.update(|registry| registry.answered(address, hello, Instant::now()));
+                cache.open = unadopted.keep().map(|connection| (address.clone(), connection));
                 if self.link.gone.is_cancelled() {
                     connection.close();
                 }
                 Ok(connection)
             }
             Err(miss) => {
-                self.gateway.update(|registry| registry.missed(&self.id, address, &miss, Instant::now()));
+                self.directory.update(|registry| registry.missed(&self.id, address, &miss, Instant::now()));
                 // A caller with more patience than this dial had deserves a try of its own.
-                slot.failed =
+                cache.failed =
                     (patience > QUICK_TIMEOUT).then(|| (address.clone(), Instant::now(), miss.brief(address)));
                 Err(miss)
             }
         }
-    }
-}
-
-impl Slot {
-    fn usable(&self, address: &Address) -> Option<Connection> {
-        self.open.as_ref().filter(|(at, open)| at == address && open.is_open()).map(|(_, open)| open.clone())
     }
 }
 
@@ -177,6 +158,8 @@ impl CloseOnDrop {
 
 impl Drop for CloseOnDrop {
     fn drop(&mut self) {
-        self.0.iter().for_each(Connection::close);
+        if let Some(connection) = &self.0 {
+            connection.close();
+        }
     }
 }

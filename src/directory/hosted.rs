@@ -7,36 +7,36 @@ use bmahs_protocol::{DeviceId, Failure};
 use futures_util::{StreamExt, future::join_all};
 use tokio::time::Instant;
 
-use super::Gateway;
-use crate::{link::Peer, registry::Route};
+use super::{Directory, Peer};
+use crate::registry::Route;
 
-pub(super) struct Hosted(pub Weak<Gateway>);
+pub(super) struct Hosted(pub Weak<Directory>);
 
 impl Roster for Hosted {
     fn add(&self, host: Arc<Host>, listing: Listing) {
-        let Some(gateway) = self.0.upgrade() else { return };
+        let Some(directory) = self.0.upgrade() else { return };
         let (mut changes, mut events, id) = (host.changes(), follow(host.events()), host.hello().id().clone());
-        let peer = gateway.update(|registry| {
+        let peer = directory.update(|registry| {
             let is_new = !registry.get(&id).is_some_and(|entry| entry.is_hosted_by(&host));
             registry.host(host.clone(), listing, Instant::now());
-            registry.get(&id).filter(|_| is_new).map(|entry| Peer::new(&gateway, entry))
+            registry.get(&id).filter(|_| is_new).map(|entry| Peer::new(&directory, entry))
         });
         let Some(peer) = peer else { return };
-        gateway.clone().spawn(async move {
+        directory.clone().spawn(async move {
             loop {
                 tokio::select! {
                     biased;
                     () = peer.link.gone.cancelled() => return,
-                    Ok(()) = changes.changed() => gateway.update(|registry| registry.rehost(&host, Instant::now())),
-                    Some(event) = events.next() => gateway.record(&peer, event),
+                    Ok(()) = changes.changed() => directory.update(|registry| registry.rehost(&host, Instant::now())),
+                    Some(event) = events.next() => directory.record(&peer, event),
                 }
             }
         });
     }
 
     fn remove(&self, id: &DeviceId) {
-        let Some(gateway) = self.0.upgrade() else { return };
-        gateway.update(|registry| {
+        let Some(directory) = self.0.upgrade() else { return };
+        directory.update(|registry| {
             if registry.get(id).is_some_and(|entry| entry.address().is_none()) {
                 registry.remove(id, "removed");
             }
@@ -44,9 +44,9 @@ impl Roster for Hosted {
     }
 }
 
-impl Gateway {
+impl Directory {
     /// Brings the hello of a device in this process up to date. It may have been listed before it was heard.
-    pub(crate) async fn identify(self: &Arc<Self>, id: &DeviceId) -> Result<(), Failure> {
+    pub async fn identify(self: &Arc<Self>, id: &DeviceId) -> Result<(), Failure> {
         let route = self.registry().get(id).map(|entry| entry.route.clone());
         let Some(Route::Local(host)) = route else { return Ok(()) };
         for provider in &self.providers {
@@ -58,7 +58,7 @@ impl Gateway {
     }
 
     /// Tells those of `devices` that are in this process that `owner` has left.
-    pub(crate) async fn owner_left(&self, owner: &str, devices: Vec<DeviceId>) {
+    pub async fn owner_left(&self, owner: &str, devices: Vec<DeviceId>) {
         let host = |id: DeviceId| match &self.registry().get(&id)?.route {
             Route::Local(host) => Some(host.clone()),
             Route::Tcp(_) => None,

@@ -8,10 +8,9 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
-use super::Gateway;
+use super::{Directory, Peer};
 use crate::{
     journal::{Audience, Happening, Lane},
-    link::Peer,
     registry::{Entry, Route},
     text,
 };
@@ -21,7 +20,7 @@ const MAX_EVENT: usize = 4096;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
 
-impl Gateway {
+impl Directory {
     /// Takes an event from the connection at `address`, unless the device of that id is another by now.
     pub(super) fn notified(self: &Arc<Self>, id: &DeviceId, address: &Address, event: Event) {
         let there = |entry: &&Entry| entry.address() == Some(address);
@@ -34,7 +33,7 @@ impl Gateway {
     }
 
     /// Journals an event from `peer`. It changes no tool, so only those who wait for events are woken.
-    pub(crate) fn record(&self, peer: &Peer, Event { mut name, mut fields }: Event) {
+    pub fn record(&self, peer: &Peer, Event { mut name, mut fields }: Event) {
         let Ok(Some(hello)) = peer.entry(|entry| entry.hello.clone()) else { return };
         let has = |key| fields.contains_key(key);
         // These are journalled as changes of holder.
@@ -68,7 +67,7 @@ impl Gateway {
 
     /// Listens to device `id` until `over`, through lost connections and its leaving and coming back.
     /// `first_try` is dropped once it is listening, or has failed to.
-    pub(crate) async fn attend(self: Arc<Self>, id: DeviceId, first_try: TaskTrackerToken, over: CancellationToken) {
+    pub async fn attend(self: Arc<Self>, id: DeviceId, first_try: TaskTrackerToken, over: CancellationToken) {
         let find = || self.registry().get(&id).map(|entry| (Peer::new(&self, entry), entry.route.clone()));
         let context = Context::new(&*self.config.agent_id, self.config.call_timeout);
         // The first try is made even if the wait is over, for the sake of the next.

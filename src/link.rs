@@ -1,0 +1,133 @@
+//! What the gateway keeps about its way to one device: the connection, the secrets seen on it, and the gaps in its
+//! events. The registry holds a link for each device, and a [`Peer`](crate::directory::Peer) makes calls over it.
+
+use bmahs_device::client::Connection;
+use bmahs_protocol::{Address, Hello, Token};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::secrets::Secrets;
+
+/// The state of the way to one device. It lives as long as the device is known.
+#[derive(Default)]
+pub struct Link {
+    /// Whoever dials holds this lock, so that a device never gets two connections.
+    pub connection: tokio::sync::Mutex<ConnectionCache>,
+    /// This is cancelled when the device says goodbye or expires.
+    pub gone: CancellationToken,
+    /// This is notified when the device is reached at another address.
+    pub moved: Notify,
+    /// This changes when the device's streams may not be what they were.
+    pub streams_changed: watch::Sender<()>,
+    secrets: Mutex<Secrets>,
+    hearing: Mutex<Hearing>,
+}
+
+/// The one connection to a device, or the failure of the last attempt to make it.
+#[derive(Default)]
+pub struct ConnectionCache {
+    pub open: Option<(Address, Connection)>,
+    /// Callers that waited for a dial share its failure, instead of each trying in turn.
+    pub failed: Option<(Address, Instant, Miss)>,
+}
+
+/// Whether the device's events have been reaching us, by positions in the journal.
+#[derive(Default)]
+struct Hearing {
+    /// The connection that was last listened to, and since when.
+    on: Option<(Connection, u64)>,
+    /// When a connection last closed during a wait, or the device last told of a gap.
+    broke: Option<u64>,
+}
+
+impl Link {
+    pub fn secrets(&self) -> Secrets {
+        self.secrets.lock().clone()
+    }
+
+    pub fn remember(&self, secret: &Token) {
+        self.secrets.lock().remember(secret);
+    }
+
+    /// Marks the device as gone. Its connection goes too, or one that comes back would get a second beside it.
+    pub fn end(&self) {
+        self.gone.cancel();
+        if let Ok(cache) = self.connection.try_lock()
+            && let Some((_, connection)) = &cache.open
+        {
+            connection.retire();
+        }
+    }
+
+    /// Notes that events are heard on `connection` from `position` in the journal onward.
+    pub fn start_listening(&self, connection: Connection, position: u64) {
+        self.hearing.lock().on = Some((connection, position));
+    }
+
+    /// Returns the position since which events have been heard, if their connection is still open.
+    pub fn listening_since(&self) -> Option<u64> {
+        match &self.hearing.lock().on {
+            Some((connection, since)) if connection.is_open() => Some(*since),
+            _ => None,
+        }
+    }
+
+    /// Notes that events may have been lost at `position`.
+    pub fn note_gap(&self, position: u64) {
+        self.hearing.lock().broke = Some(position);
+    }
+
+    /// Returns true if events may have been lost since `position`. If the caller `is_owed` every event since then,
+    /// listening that began later counts as a gap too.
+    pub fn has_gap(&self, position: u64, is_owed: bool) -> bool {
+        match self.listening_since() {
+            Some(since) => (is_owed && since >= position) || self.broke_since(position),
+            None => true,
+        }
+    }
+
+    /// Returns true if a gap was noted since `position`. A device in this process needs no connection from us, so
+    /// nothing else shows a gap in its events.
+    pub fn broke_since(&self, position: u64) -> bool {
+        self.hearing.lock().broke.is_some_and(|broke| broke >= position)
+    }
+}
+
+impl ConnectionCache {
+    /// Returns the connection, if it is open and leads to `address`.
+    pub fn usable(&self, address: &Address) -> Option<Connection> {
+        match &self.open {
+            Some((at, connection)) if at == address && connection.is_open() => Some(connection.clone()),
+            _ => None,
+        }
+    }
+}
+
+/// Why an address did not give the hello that was expected.
+#[derive(Clone, Debug)]
+pub enum Miss {
+    /// Nothing accepted the connection.
+    Unreachable(String),
+    /// Something did, but it is not a working device.
+    Unusable(String),
+    Stranger(Box<Hello>),
+}
+
+impl Miss {
+    /// Returns the same without a stranger's hello, whose size nothing bounds.
+    pub fn brief(&self, address: &Address) -> Self {
+        if let Self::Stranger(_) = self { Self::Unusable(self.explain(address)) } else { self.clone() }
+    }
+
+    pub fn explain(&self, address: &Address) -> String {
+        match self {
+            Self::Unreachable(why) | Self::Unusable(why) => why.clone(),
+            // Not which, since whoever reads this may not be allowed to know of it.
+            Self::Stranger(_) => format!("another device now answers at {address}"),
+        }
+    }
+}
