@@ -6,7 +6,8 @@ use bmahs_ble::{
     Bridge, PeripheralSettings, Settings,
     evidence::{Files, Recording},
     profile::{Places, ProfileError, Profiles},
-    radio::{Absent, Address, Radio, Replay, System, sim::Sim},
+    radio::{Absent, Address, Radio, System, sim::Sim},
+    replay::Replay,
 };
 use tokio::sync::watch;
 

@@ -3,8 +3,9 @@
 use std::{collections::HashMap, fs, time::Duration};
 
 use bmahs_ble::{
+    authoring::sketch,
     evidence::{Query, Recording, Rules, diff},
-    profile::{Profile, sketch},
+    profile::Profile,
 };
 use bmahs_protocol::Fields;
 use serde_json::{Value, json};

@@ -5,10 +5,10 @@ use std::{fmt::Debug, str::FromStr};
 use bmahs_ble::{
     Settings,
     adapter::decode_lines,
-    adapter::{Payload, Wanted},
     decode::Key,
-    guard::Passkey,
-    radio::{self, Selector, brief_uuid, read_uuid},
+    payload::Payload,
+    radio::{self, Passkey, Selector, brief_uuid, read_uuid},
+    wanted::Wanted,
 };
 use bmahs_protocol::{Address, DeviceId, Dialect, Fields};
 

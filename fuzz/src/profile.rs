@@ -1,6 +1,7 @@
 //! A profile's file. Its scripts are compiled, and not run.
 
 use bmahs_ble::{
+    authoring,
     decode::Advertisement,
     profile::{Command, Profile, Profiles},
 };
@@ -31,7 +32,7 @@ pub fn run(input: &[u8]) -> bool {
     profile.reading_fields().for_each(|field| drop(field.decode(&data)));
     let sent = Advertisement { manufacturer_data: [(0x0969, data)].into(), ..Advertisement::default() };
     assert!(profile.decode(&sent).len() <= profile.advertised_fields().count());
-    assert!(!profile.check(&RECORDING).is_empty());
+    assert!(!authoring::check(&profile, &RECORDING).is_empty());
     true
 }
 

@@ -8,8 +8,8 @@ use std::{
 
 use bmahs_ble::{
     decode::Key,
-    guard::{Grant, Grants, Guard, Passkey},
-    radio::Address,
+    guard::{Grant, Grants, Guard},
+    radio::{Address, Passkey},
 };
 use serde::{Deserialize, Deserializer, de::Error};
 

@@ -1,8 +1,8 @@
 //! What the operator lets us write.
 
-use std::{collections::HashMap, fmt, path::PathBuf, str::FromStr};
+use std::{collections::HashMap, path::PathBuf};
 
-use crate::radio::{Address, Characteristic, Error, Selector, Table};
+use crate::radio::{Address, Characteristic, Error, Passkey, Selector, Table};
 
 /// The settings that give each right.
 const WRITES: &str = "allow_writes";
@@ -31,10 +31,6 @@ pub struct Grants {
     pub everywhere: bool,
     pub peripherals: HashMap<Address, Grant>,
 }
-
-/// The six digits that a peripheral wants when it pairs.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Passkey(u32);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Grant {
@@ -137,27 +133,6 @@ impl Grants {
             Some(Grant::Only(granted)) => !granted.is_empty(),
             None => self.everywhere,
         }
-    }
-}
-
-impl Passkey {
-    pub fn expose(self) -> u32 {
-        self.0
-    }
-}
-
-impl FromStr for Passkey {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let digits = Some(text.trim()).filter(|text| text.len() == 6 && text.bytes().all(|byte| byte.is_ascii_digit()));
-        digits.and_then(|digits| digits.parse().ok()).map(Self).ok_or("a PIN is exactly six digits")
-    }
-}
-
-impl fmt::Debug for Passkey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Passkey")
     }
 }
 

@@ -13,7 +13,10 @@ mod central;
 mod clock;
 mod device;
 mod fleet;
+mod folder;
 mod history;
+mod meaning;
+mod point;
 mod record;
 mod settings;
 mod store;
@@ -21,17 +24,24 @@ mod text;
 mod yaml;
 
 pub mod adapter;
+pub mod authoring;
+pub mod blea;
 pub mod decode;
 pub mod evidence;
 pub mod guard;
+pub mod payload;
+pub mod problem;
 pub mod profile;
 pub mod radio;
+pub mod replay;
+pub mod wanted;
 pub mod workflow;
 
-pub use adapter::ID as ADAPTER_ID;
 pub use bridge::Bridge;
 pub use clock::Time;
 pub use settings::{PeripheralSettings, Settings};
 
+/// The id of the device that stands for the adapter.
+pub const ADAPTER_ID: &str = "ble";
 /// The `source` of every device from here.
 pub const SOURCE: &str = "ble";

@@ -11,7 +11,7 @@ use uuid::Uuid;
 use crate::{
     clock::Time,
     decode::{Identity, Memory, Reading},
-    device::Point,
+    point::Point,
     radio::Address,
 };
 

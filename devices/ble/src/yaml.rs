@@ -3,7 +3,8 @@
 use serde::de::DeserializeOwned;
 use serde_saphyr::{Error, UserMessageFormatter};
 
-use crate::evidence::Flaw;
+/// A line number, if one line is to blame, and what is wrong.
+pub type Flaw = (Option<u64>, String);
 
 /// With `strict_booleans`, words such as `on` and `no` are text.
 pub fn parse<T: DeserializeOwned>(text: &str, strict_booleans: bool) -> Result<T, Flaw> {

@@ -6,14 +6,15 @@ use bmahs_protocol::{Arg, Fields, fields};
 use serde_json::Value;
 
 use super::{
-    Op, Problem, Reason, Reply, Request, Span, Target,
+    Op, Reply, Request, Span, Target,
     evidence::blocking,
     gatt::{on_peripheral, uuid_of},
-    shape,
 };
 use crate::{
+    blea,
     decode::gatt::{PRESENTATION_FORMAT, USER_DESCRIPTION},
     evidence::{MAX_EVENTS, Parameters, Writer},
+    problem::{Problem, Reason},
     radio::{Characteristic, Error, Table},
 };
 
@@ -81,13 +82,13 @@ async fn run(request: &Request) -> Reply {
     if !files.takes_paths && !result["output"].is_null() {
         result["output"] = Path::file_name(&path).unwrap_or_default().to_string_lossy().into();
     }
-    result.insert("duration_ms".into(), shape::millis(request.began.elapsed()).into());
+    result.insert("duration_ms".into(), blea::millis(request.began.elapsed()).into());
     Ok(result)
 }
 
 /// Gives the number of readable characteristics, and what was observed.
 async fn record(target: &Target, asked: &Parameters, writer: &mut Writer) -> Result<(usize, Option<Fields>), Ended> {
-    writer.advertisement(shape::device(&target.sighting));
+    writer.advertisement(blea::device(&target.sighting));
     let table = target.table().await.map_err(|problem| ("connect", problem))?;
     writer.profile(described(target, &table).await);
 
@@ -102,7 +103,7 @@ async fn record(target: &Target, asked: &Parameters, writer: &mut Writer) -> Res
 
 /// The table, with the values of its telling descriptors. Once one cannot be had, the rest are not waited for.
 async fn described(target: &Target, table: &Table) -> Fields {
-    let mut profile = shape::profile(table);
+    let mut profile = blea::profile(table);
     for (service, owner) in table.services.iter().enumerate() {
         for (place, characteristic) in owner.characteristics.iter().enumerate() {
             for (index, descriptor) in characteristic.descriptors.iter().enumerate() {
@@ -156,7 +157,7 @@ async fn observe(target: &Target, span: Span, writer: &mut Writer) -> Reply {
         writer.error("observe", None, error);
         result["status"] = "complete_with_failures".into();
     }
-    shape::put_ending(&mut result, ending);
+    blea::put_ending(&mut result, ending);
     result.extend(fields! { "notification_count": count, "notification_counts": counts });
     result.retain(|key, _| OBSERVATION.contains(&&**key));
     Ok(result)

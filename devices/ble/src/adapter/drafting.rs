@@ -5,14 +5,17 @@ use std::{collections::HashMap, sync::Arc};
 use bmahs_protocol::{Arg, Kind, Operation, fields};
 
 use super::{
-    Op, Problem, Reason, Reply, Request,
+    Op, Reply, Request,
     evidence::{blocking, check_sight},
     profiles::{current, name_arg, named, outline, show},
 };
 use crate::{
-    device::{read_labels, sentence},
+    authoring::{self, Verdict, sketch},
+    device::read_labels,
     evidence::{Folder, Recording},
-    profile::{DraftError, Profile, Verdict, sketch},
+    problem::{Problem, Reason},
+    profile::{DraftError, Profile},
+    text::sentence,
 };
 
 /// The most characteristics whose values a sketch shows.
@@ -94,7 +97,8 @@ async fn run_check(request: &Request) -> Reply {
     };
     let (mut result, recording) = (outline(&profile), recording(request).await?);
     let findings =
-        blocking(move || Ok(recording.map(|recording| profile.check(&recording)).unwrap_or_default())).await?;
+        blocking(move || Ok(recording.map(|recording| authoring::check(&profile, &recording)).unwrap_or_default()))
+            .await?;
     result.extend(fields! { "operation": "profile_check", "findings": findings });
     if let Some(failed) = findings.iter().find(|finding| finding.verdict == Verdict::Fail) {
         let message = format!("The profile does not fit the capture, first at {}: {}.", failed.part, failed.detail);

@@ -5,8 +5,11 @@ use std::time::Duration;
 use bmahs_protocol::{Arg, Kind, Operation, fields};
 use serde_json::json;
 
-use super::{Op, Problem, Reason, Reply, Request, op::TIMEOUT, workflow};
-use crate::evidence::{Capture, Folder, Query, Recording, Rules, diff, load_both};
+use super::{Op, Reply, Request, op::TIMEOUT, workflow};
+use crate::{
+    evidence::{Capture, Folder, Query, Recording, Rules, diff, load_both},
+    problem::{Problem, Reason},
+};
 
 const LIMIT: usize = 50;
 const QUERIES: [&str; 7] = ["scan", "inspect", "probe", "read", "subscribe", "observe", "run"];

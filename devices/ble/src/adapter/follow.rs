@@ -8,13 +8,12 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{
-    Listening, Op, Problem, Reply, Request, Span, Target, Wanted,
+    Listening, Op, Reply, Request, Span, Target,
     feed::Feed,
     gatt::{characteristic, on_peripheral, with_payload, write_of},
     owners::IDLE,
-    shape,
 };
-use crate::radio::Selector;
+use crate::{blea, problem::Problem, radio::Selector, wanted::Wanted};
 
 /// The longest that a call waits.
 const WAIT: u32 = 50;
@@ -122,7 +121,7 @@ async fn follow(request: &Request, target: &Target, listening: Listening, usual:
         given_up.disarm();
     }
     put_page(request, &feed, 0, &mut result)?;
-    result.insert("duration_ms".into(), shape::millis(request.began.elapsed()).into());
+    result.insert("duration_ms".into(), blea::millis(request.began.elapsed()).into());
     Ok(result)
 }
 
@@ -146,11 +145,11 @@ async fn run_notifications(request: &Request) -> Reply {
 
 fn put_page(request: &Request, feed: &Feed, cursor: u64, result: &mut Fields) -> Result<(), Problem> {
     let (notes, mut place, ending) = feed.page(cursor, request.call.optional("limit")?.unwrap_or(PAGE));
-    shape::put_notifications(result, notes);
+    blea::put_notifications(result, notes);
     if let Some(mut ending) = ending {
         let counts = [ending.shift_remove("dropped"), place.shift_remove("dropped")];
         place.insert("dropped".into(), counts.iter().flatten().filter_map(Value::as_u64).sum::<u64>().into());
-        shape::put_ending(result, ending);
+        blea::put_ending(result, ending);
     }
     result.extend(place);
     Ok(())

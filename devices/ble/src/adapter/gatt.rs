@@ -4,8 +4,12 @@ use bmahs_device::Access;
 use bmahs_protocol::{Arg, Kind, Operation};
 use uuid::Uuid;
 
-use super::{Op, Payload, Problem, Reply, Request, Write};
-use crate::radio::read_uuid;
+use super::{Op, Reply, Request};
+use crate::{
+    payload::{Payload, Write},
+    problem::Problem,
+    radio::read_uuid,
+};
 
 const MAX_READS: usize = 32;
 const DECODED: &str = "`decoded` has the meaning, where it is known.";

@@ -8,9 +8,13 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Problem, Reply, Target, Write, meaning::Meaning, shape, write::writable};
+use super::{Reply, Target, write::writable};
 use crate::{
+    blea,
     central::{Connection, Subscription},
+    meaning::Meaning,
+    payload::Write,
+    problem::Problem,
     radio::{Characteristic, Error, Handle, Notification, Selector, Table},
 };
 
@@ -109,7 +113,7 @@ impl Target {
             outcome
         };
         let subscriptions: Vec<_> = planned.iter().map(outcome).collect();
-        let body = shape::observation(&table, selectors.is_empty(), selected, subscriptions);
+        let body = blea::observation(&table, selectors.is_empty(), selected, subscriptions);
         listening.head = self.result("observe", body);
         Ok(listening)
     }
@@ -130,7 +134,7 @@ impl Target {
         let meaning = self.meaning(connection, of).await?;
         connection.subscribe(&mut to.subscription, of.handle).await?;
         let mut label = fields! { "characteristic": of.uuid };
-        label.extend(shape::instance(connection.table(), of));
+        label.extend(blea::instance(connection.table(), of));
         to.channels.insert(of.handle, Channel { label, meaning });
         Ok(())
     }
@@ -152,14 +156,14 @@ impl Listening {
         let (began, mut notes) = (Instant::now(), Vec::new());
         let cut_short = self.run(span, |note| notes.push(note.into())).await.err();
         let mut result = self.head_for(span);
-        shape::put_notifications(&mut result, notes);
-        shape::put_ending(&mut result, self.stop(cut_short).await);
+        blea::put_notifications(&mut result, notes);
+        blea::put_ending(&mut result, self.stop(cut_short).await);
         let before = result.get("duration_ms").and_then(Value::as_u64).unwrap_or_default();
-        result.insert("duration_ms".into(), (before + shape::millis(began.elapsed())).into());
+        result.insert("duration_ms".into(), (before + blea::millis(began.elapsed())).into());
         result
     }
 
-    /// Ends it, and gives the ending for [`shape::put_ending`].
+    /// Ends it, and gives the ending for [`blea::put_ending`].
     pub async fn stop(self, cut_short: Option<Error>) -> Fields {
         drop(self.turn);
         let (started, dropped) = (self.channels.len(), self.subscription.dropped());
@@ -212,9 +216,9 @@ impl Listening {
 
     fn note(&self, Notification { handle, value, .. }: &Notification) -> Note {
         let channel = &self.channels[handle];
-        let mut note = fields! { "timestamp": shape::timestamp(Timestamp::now()) };
+        let mut note = fields! { "timestamp": blea::timestamp(Timestamp::now()) };
         note.extend(channel.label.clone());
-        note.insert("data".into(), shape::bytes(value));
+        note.insert("data".into(), blea::bytes(value));
         note.extend(channel.meaning.of(value));
         note
     }
@@ -222,10 +226,10 @@ impl Listening {
 
 fn subscribable(table: &Table, selector: &Selector) -> Result<Characteristic, Problem> {
     let unfit = |message| Problem::config(message).with("characteristic", selector.uuid.to_string());
-    let found = table.find(selector).map_err(|error| unfit(crate::device::sentence(error)))?;
+    let found = table.find(selector).map_err(|error| unfit(crate::text::sentence(error)))?;
     if !found.properties.subscribable() {
         let problem = unfit(format!("Characteristic {selector} neither notifies nor indicates."));
-        return Err(problem.with("properties", shape::properties(found.properties)));
+        return Err(problem.with("properties", blea::properties(found.properties)));
     }
     Ok(found.clone())
 }

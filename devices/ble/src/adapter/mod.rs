@@ -1,7 +1,7 @@
 //! The adapter as the device `ble`. Its operations are the workbench, for the command line and for a model alike.
 //!
 //! A group of operations is one module with an `ops` function, and one line in `GROUPS`. An operation finds its
-//! peripheral with `Request::target`, works through the `Target`, and gives a result in BLEA's [`shape`].
+//! peripheral with `Request::target`, works through the `Target`, and gives a result in [BLEA's shape](crate::blea).
 
 mod capture;
 mod drafting;
@@ -11,16 +11,13 @@ mod follow;
 mod gatt;
 mod lines;
 mod listen;
-pub(crate) mod meaning;
 mod op;
 mod owners;
 mod pair;
-mod problem;
 mod profiles;
 mod roll;
 mod scan;
 mod select;
-pub mod shape;
 mod target;
 mod workflow;
 mod write;
@@ -33,18 +30,13 @@ use tokio::time::{Instant, timeout_at};
 
 pub use lines::{MAX_LINE, decode_lines};
 pub use op::Reply;
-pub use problem::{Problem, Reason};
-pub use select::Wanted;
-pub use write::Payload;
-pub(crate) use write::Write;
 
-use crate::{central::Sent, evidence::Files, fleet::Fleet};
+use crate::{ADAPTER_ID, central::Sent, evidence::Files, fleet::Fleet};
 use listen::{Listening, Span};
 use op::{Op, Request};
 use owners::Owners;
 use target::Target;
 
-pub const ID: &str = "ble";
 /// The operations that are tools of their own.
 pub const LISTED: &[&str] = &["scan", "inspect", "read", "subscribe", "write", "exchange", "add", "profile_save"];
 
@@ -107,7 +99,7 @@ impl Adapter {
 impl Device for Adapter {
     fn hello(&self) -> Hello {
         let summary = "Finds Bluetooth LE peripherals, lets you explore them, and makes them devices.";
-        let mut hello = Hello::new(ID, "bridge", "Bluetooth adapter", summary);
+        let mut hello = Hello::new(ADAPTER_ID, "bridge", "Bluetooth adapter", summary);
         hello.security.notes = "Only the gateway on this machine can call it.".into();
         hello
             .constraint("Recognised peripherals are devices by themselves; prefer their typed operations to raw ones.")

@@ -8,8 +8,8 @@ use futures_util::future::BoxFuture;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{Owners, Problem, Wanted, shape};
-use crate::{central::Sent, evidence::Files, fleet::Fleet};
+use super::Owners;
+use crate::{blea, central::Sent, evidence::Files, fleet::Fleet, problem::Problem, wanted::Wanted};
 
 /// BLEA's default for each search, connection and request.
 pub const TIMEOUT: Duration = Duration::from_secs(10);
@@ -67,7 +67,7 @@ impl Op {
         self
     }
 
-    /// Its result is in BLEA's shape. That is long, so a caller gets [`shape::brief`] unless it asks for `full`.
+    /// Its result is in BLEA's shape. That is long, so a caller gets [`blea::brief`] unless it asks for `full`.
     pub fn shaped(mut self) -> Self {
         self.operation.args.push(Arg::bool(FULL, "Give BLEA's long form of the result.").optional());
         self
@@ -78,7 +78,7 @@ impl Op {
         let result = reply?;
         let problem = (result.get("ok") == Some(&Value::Bool(false))).then(|| Problem::within(&result));
         let is_shaped = self.operation.args.iter().any(|arg| arg.name == FULL);
-        let result = if is_shaped && !request.flag(FULL) { shape::brief(result) } else { result };
+        let result = if is_shaped && !request.flag(FULL) { blea::brief(result) } else { result };
         match problem {
             Some(problem) => Err(request.after_write(problem).with("result", result)),
             None => Ok(result),

@@ -11,8 +11,8 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::{Listening, Problem, Span, feed::Feed};
-use crate::{central::Hold, radio::Address};
+use super::{Listening, Span, feed::Feed};
+use crate::{central::Hold, problem::Problem, radio::Address};
 
 /// After this long without a call, an owner's link to a peripheral is closed and its subscriptions there are dropped.
 pub const IDLE: Duration = Duration::from_secs(120);

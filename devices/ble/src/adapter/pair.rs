@@ -6,10 +6,10 @@ use bmahs_device::Access;
 use bmahs_protocol::{Arg, Code, Failure, fields};
 
 use super::{
-    Op, Problem, Reply, Request, Target,
+    Op, Reply, Request, Target,
     gatt::{expect_address, on_peripheral},
 };
-use crate::radio::Address;
+use crate::{problem::Problem, radio::Address, wanted::Wanted};
 
 /// Someone may have to press a button on the peripheral.
 const PAIRING: Duration = Duration::from_secs(60);
@@ -51,7 +51,7 @@ async fn run_unpair(request: &Request) -> Reply {
 }
 
 async fn admitted(request: &Request) -> Result<Address, Problem> {
-    if !matches!(request.unaliased(request.call.get::<String>("peripheral")?.parse()?), super::Wanted::Address(_)) {
+    if !matches!(request.unaliased(request.call.get::<String>("peripheral")?.parse()?), Wanted::Address(_)) {
         return Err(Problem::config("Anyone can advertise a name, so give the peripheral's address."));
     }
     let address = request.address().await?;

@@ -4,8 +4,11 @@ use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
 use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
 
-use super::{Op, Problem, Reply, Request};
-use crate::profile::{Profile, Profiles};
+use super::{Op, Reply, Request};
+use crate::{
+    problem::Problem,
+    profile::{Profile, Profiles},
+};
 
 /// In bytes, so that a page fits in a result.
 const PAGE: usize = 24 * 1024;

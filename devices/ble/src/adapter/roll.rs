@@ -3,11 +3,13 @@
 use bmahs_device::Access;
 use bmahs_protocol::{Arg, Kind, fields};
 
-use super::{Op, Problem, Reason, Reply, Request, Wanted, gatt::on_peripheral};
+use super::{Op, Reply, Request, gatt::on_peripheral};
 use crate::{
     device::{Route, State, Unsaved, tidy_name},
+    problem::{Problem, Reason},
     record::Choice,
     store::StoreError,
+    wanted::Wanted,
 };
 
 pub fn ops() -> Vec<Op> {

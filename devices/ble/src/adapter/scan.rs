@@ -6,11 +6,14 @@ use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
 use serde_json::Value;
 use tokio::time::sleep_until;
 
-use super::{Op, Problem, Reply, Request, gatt::uuid_of, meaning, shape};
+use super::{Op, Reply, Request, gatt::uuid_of};
 use crate::{
+    blea,
     central::Neighbour,
     decode::{DecodeError, recognise},
     device::tidy_name,
+    meaning,
+    problem::Problem,
     radio::{Sighting, brief_uuid},
     record::seconds,
 };
@@ -71,7 +74,7 @@ async fn run_scan(request: &Request) -> Reply {
     }
     found.sort_by_key(|neighbour| neighbour.sighting.address);
     let full = |Neighbour { sighting, .. }: &Neighbour| {
-        shape::device(&shown_of(request, sighting)).into_iter().chain(known(request, sighting)).collect()
+        blea::device(&shown_of(request, sighting)).into_iter().chain(known(request, sighting)).collect()
     };
     let devices: Vec<Fields> = found.iter().take(limit).map(full).collect();
     Ok(fields! {
@@ -81,7 +84,7 @@ async fn run_scan(request: &Request) -> Reply {
         "count": devices.len(),
         "devices": devices,
         "left_out": left_out,
-        "duration_ms": shape::millis(request.began.elapsed()),
+        "duration_ms": blea::millis(request.began.elapsed()),
         "exit_code": 0,
     })
 }
@@ -147,7 +150,7 @@ async fn run_doctor(request: &Request) -> Reply {
         "bleak_version": null,
         "adapter_available": problem.is_none(),
         "devices_observed": request.heard_lately(|_| true).len(),
-        "duration_ms": shape::millis(request.began.elapsed()),
+        "duration_ms": blea::millis(request.began.elapsed()),
         "exit_code": 0,
     };
     problem.inspect(|problem| problem.fail(&mut result));

@@ -1,26 +1,20 @@
 //! Which peripheral is meant. Nothing is guessed: a name that two have selects neither.
 
-use std::{fmt, str::FromStr, time::Duration};
+use std::time::Duration;
 
 use bmahs_device::{Access, Subject};
-use bmahs_protocol::fold;
 
-use super::{Problem, Reason, Request, Target};
+use super::{Request, Target};
 use crate::{
     central::Neighbour,
     decode::Advertisement,
+    problem::{Problem, Reason},
     radio::{Address, Error, Sighting},
+    wanted::Wanted,
 };
 
 /// Controllers report a peripheral whose data does not change only every 10 s or so.
 const RECENTLY: Duration = Duration::from_secs(30);
-
-/// BLEA's selector: `id:ADDRESS`, `name:NAME`, or either without its prefix.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Wanted {
-    Address(Address),
-    Name(String),
-}
 
 impl Request {
     /// The peripheral that the call names, as soon as it is heard.
@@ -155,45 +149,6 @@ impl Request {
                     .with("selector", wanted.to_string())
                     .with("candidates", several.iter().take(8).map(Address::to_string).collect::<Vec<_>>()))
             }
-        }
-    }
-}
-
-impl Wanted {
-    /// Exactly, but for case and outer spaces.
-    pub fn fits(&self, address: Address, name: &str) -> bool {
-        match self {
-            Self::Address(wanted) => *wanted == address,
-            Self::Name(wanted) => fold(wanted) == fold(name),
-        }
-    }
-}
-
-impl FromStr for Wanted {
-    type Err = Problem;
-
-    fn from_str(text: &str) -> Result<Self, Problem> {
-        let (prefix, rest) = text.trim().split_once(':').unwrap_or_default();
-        match &*prefix.to_ascii_lowercase() {
-            "id" => rest
-                .parse()
-                .map(Self::Address)
-                .map_err(|error| Problem::new(Reason::DeviceUnavailable, format!("{error}.")).with("selector", text)),
-            "name" if !rest.trim().is_empty() => Ok(Self::Name(rest.into())),
-            _ if prefix.eq_ignore_ascii_case("name") || text.trim().is_empty() => {
-                Err(Problem::config("The peripheral's address or name must not be empty."))
-            }
-            // Anyone can advertise a name that spells another's address.
-            _ => Ok(text.parse().map_or_else(|_| Self::Name(text.into()), Self::Address)),
-        }
-    }
-}
-
-impl fmt::Display for Wanted {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Address(address) => write!(f, "id:{address}"),
-            Self::Name(name) => write!(f, "name:{name}"),
         }
     }
 }

@@ -9,10 +9,13 @@ use serde_json::Value;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::{Owners, Problem, Reply, Request, meaning, meaning::Meaning, op::TIMEOUT, shape};
+use super::{Owners, Reply, Request, op::TIMEOUT};
 use crate::{
+    blea,
     central::{Connection, Right, Sent, Terms},
     fleet::Fleet,
+    meaning::{self, Meaning},
+    problem::Problem,
     radio::{Characteristic, Error, Selector, Sighting, Table},
 };
 
@@ -78,7 +81,7 @@ impl Target {
     pub async fn inspect(&self) -> Reply {
         let connection = self.open().await?;
         let table = connection.table();
-        let mut body = fields! { "profile_summary": shape::summary(table), "profile": shape::profile(table) };
+        let mut body = fields! { "profile_summary": blea::summary(table), "profile": blea::profile(table) };
         body.extend(mtu_fields(&connection));
         Ok(self.result("inspect", body))
     }
@@ -91,14 +94,14 @@ impl Target {
         let (table, mut reads) = (self.table().await?, Vec::new());
         let take = |characteristic: &Characteristic, outcome: Reply| {
             let mut read = fields! { "ok": outcome.is_ok(), "characteristic": characteristic.uuid };
-            read.extend(shape::instance(&table, characteristic));
+            read.extend(blea::instance(&table, characteristic));
             read.extend(outcome.unwrap_or_else(|problem| fields! { "error": problem.to_fields() }));
             reads.push(read);
         };
         let readable: Vec<_> = table.characteristics().filter(|it| it.properties.readable()).collect();
         self.read_page(&table, &readable, offset, limit, take).await;
-        let profile = with_profile.then(|| shape::profile(&table));
-        Ok(self.result("probe", shape::probe(&table, offset, limit, reads, profile)))
+        let profile = with_profile.then(|| blea::profile(&table));
+        Ok(self.result("probe", blea::probe(&table, offset, limit, reads, profile)))
     }
 
     /// Reads a page of `readable`. One that fails does not stop the rest.
@@ -134,9 +137,9 @@ impl Target {
     pub fn result(&self, operation: &str, body: Fields) -> Fields {
         let began = std::mem::replace(&mut *self.began.lock(), Instant::now());
         let shown = if self.may_read { &self.sighting } else { &self.sighting.without_data() };
-        let device = shape::device(shown);
+        let device = blea::device(shown);
         let timeout = self.timeout.unwrap_or(TIMEOUT);
-        let mut result = shape::result(operation, device, body, timeout, began.elapsed());
+        let mut result = blea::result(operation, device, body, timeout, began.elapsed());
         if self.owners.take_relinked(&self.owner, self.sighting.address) {
             result.insert("reconnected".into(), true.into());
         }
@@ -186,7 +189,7 @@ impl Target {
             }
             None => self.decoded(connection, &characteristic).await?,
         };
-        body.insert("data".into(), shape::bytes(&value));
+        body.insert("data".into(), blea::bytes(&value));
         body.extend(decoded);
         Ok(body)
     }

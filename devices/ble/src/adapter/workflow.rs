@@ -11,12 +11,17 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout_at};
 use uuid::Uuid;
 
-use super::{Op, Problem, Reason, Reply, Request, Span, Target, Wanted, Write, meaning, shape};
+use super::{Op, Reply, Request, Span, Target};
 use crate::{
+    blea,
     central::Hold,
     clock::Time,
     evidence::{Answer, Folder},
+    meaning,
+    payload::Write,
+    problem::{Problem, Reason},
     radio::Error,
+    wanted::Wanted,
     workflow::{self, Named, Overrides, Subject, Test, Workflow},
 };
 
@@ -125,7 +130,7 @@ impl Live<'_> {
 #[async_trait]
 impl<'a> Subject<'a> for Live<'_> {
     fn device(&self) -> Fields {
-        shape::device(&self.target.sighting)
+        blea::device(&self.target.sighting)
     }
 
     fn is_live(&self) -> bool {

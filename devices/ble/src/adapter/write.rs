@@ -1,35 +1,19 @@
-//! Raw writes: what a caller gives, its checks, and the result.
+//! Raw writes: their checks and their results.
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use bmahs_protocol::{Fields, fields};
 use uuid::Uuid;
 
-use super::{Problem, Reply, Target, shape, target::Read};
+use super::{Reply, Target, target::Read};
 use crate::{
+    blea,
     central::Connection,
-    decode::{MAX_VALUE, parse_hex, uuid16},
-    radio::{Characteristic, Error, Properties, Selector},
+    decode::uuid16,
+    payload::Write,
+    problem::Problem,
+    radio::{Characteristic, Error, Properties},
 };
 
 const CLIENT_CONFIGURATION: Uuid = uuid16(0x2902);
-
-#[derive(Clone, Debug)]
-pub struct Write {
-    pub characteristic: Selector,
-    pub value: Vec<u8>,
-    /// With none, a response is asked for wherever the characteristic gives one.
-    pub response: Option<bool>,
-    pub read_back: bool,
-}
-
-/// Bytes as a caller gives them: in exactly one of these.
-#[derive(Clone, Debug, Default, serde::Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Payload {
-    pub hex: Option<String>,
-    pub text: Option<String>,
-    pub base64: Option<String>,
-}
 
 impl Target {
     /// Writes once. If reading back then fails, the result is not `ok` and still says what was written.
@@ -77,26 +61,6 @@ impl Target {
     }
 }
 
-impl Payload {
-    pub fn bytes(&self) -> Result<Vec<u8>, Problem> {
-        let bytes = match (&self.hex, &self.text, &self.base64) {
-            (Some(digits), None, None) => {
-                let bytes = parse_hex(digits).filter(|bytes| !bytes.is_empty());
-                bytes.ok_or_else(|| Problem::config("The hex must be one or more bytes, of two digits each."))?
-            }
-            (None, Some(text), None) => text.clone().into_bytes(),
-            (None, None, Some(text)) => {
-                BASE64_STANDARD.decode(text.trim()).map_err(|_| Problem::config("That is not valid base64."))?
-            }
-            _ => return Err(Problem::config("Give exactly one of hex, text and base64.")),
-        };
-        if bytes.len() > MAX_VALUE {
-            return Err(Problem::config(format!("That is {} bytes, and one write holds {MAX_VALUE}.", bytes.len())));
-        }
-        Ok(bytes)
-    }
-}
-
 /// The characteristic, once all that can be checked without sending has been.
 pub(super) fn writable(connection: &Connection, write: &Write) -> Result<Characteristic, Problem> {
     let characteristic = connection.table().find(&write.characteristic)?;
@@ -111,13 +75,13 @@ pub(super) fn writable(connection: &Connection, write: &Write) -> Result<Charact
 }
 
 fn written(write: &Write, response: bool) -> Fields {
-    fields! { "written": shape::bytes(&write.value), "response": response, "read_back": null }
+    fields! { "written": blea::bytes(&write.value), "response": response, "read_back": null }
 }
 
 fn put_read_back(body: &mut Fields, outcome: Result<Read, Error>) {
     match outcome {
         Ok((value, decoded)) => {
-            body.insert("read_back".into(), shape::bytes(&value));
+            body.insert("read_back".into(), blea::bytes(&value));
             body.extend(decoded);
         }
         Err(error) => {

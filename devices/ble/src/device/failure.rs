@@ -1,10 +1,8 @@
 //! The radio's errors as a caller sees them.
 
-use std::fmt::Display;
-
 use bmahs_protocol::{Code, Failure};
 
-use crate::radio::Error;
+use crate::{radio::Error, text::sentence};
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
@@ -22,13 +20,4 @@ impl From<Error> for Failure {
         };
         Self::new(code, sentence(error))
     }
-}
-
-/// An error's text with a capital and a full stop.
-pub fn sentence(error: impl Display) -> String {
-    let mut text = error.to_string();
-    if let Some(first) = text.get_mut(..1) {
-        first.make_ascii_uppercase();
-    }
-    text + "."
 }

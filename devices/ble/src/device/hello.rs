@@ -4,13 +4,14 @@ use bmahs_protocol::{Arg, Hello, Kind, Operation};
 use hashlink::LinkedHashMap;
 
 use super::{
-    Point, history,
+    history,
     state::{Route, State},
     watch,
 };
 use crate::{
     decode::{Field, Type, gatt, uuid16},
     guard::Guard,
+    point::Point,
     profile::{Profile, argument_for},
     record::Sort,
 };

@@ -22,15 +22,15 @@ use bmahs_protocol::{Call, Failure, Fields, Hello, Outcome, common};
 use parking_lot::Mutex;
 use tokio::{sync::broadcast, time::Instant};
 
-pub use failure::sentence;
 pub use state::{Route, State, Unsaved, standard_kind, tidy_name};
-pub use survey::{Point, points, read_labels, slug};
+pub use survey::read_labels;
 
 use crate::{
     central::{Central, Connection, Sent, Terms},
     clock::Time,
     decode::{Decoded, Field},
     history::Past,
+    point::Point,
     profile::Profiles,
     radio::{Address, Error, Handle, Properties, Selector, Sighting},
     record::Sort,

@@ -12,6 +12,7 @@ use crate::{
     profile::Command,
     radio::{Error, Handle, Selector},
     record::{Sort, seconds},
+    text::sentence,
 };
 
 /// For a sensor to be heard, or to send a measurement that cannot be asked for.
@@ -146,15 +147,13 @@ impl Peripheral {
             (None, Some(error), _) => Err(Failure::from(error)),
             (None, None, Some(problem)) => {
                 let advice = self.find_trouble().map(|trouble| trouble.advice);
-                Err(Failure::new(Code::BadState, advice.unwrap_or_else(|| super::sentence(problem))))
+                Err(Failure::new(Code::BadState, advice.unwrap_or_else(|| sentence(problem))))
             }
             (None, None, None) => Err(Failure::new(
                 Code::Offline,
                 "This sensor has not sent a reading yet. Some send only every few minutes, or when something happens.",
             )),
-            (Some(_), Some(error), _) => {
-                Ok(Some(format!("These are the last readings heard. {}", super::sentence(error))))
-            }
+            (Some(_), Some(error), _) => Ok(Some(format!("These are the last readings heard. {}", sentence(error)))),
             (Some(_), None, Some(problem)) => Ok(Some(format!("Its latest packet was not used: {problem}."))),
             (Some(_), None, None) if !shows_effect => {
                 Ok(Some("These readings are from before the last control, and may no longer be true.".into()))

@@ -5,7 +5,7 @@ use serde::{Serialize, Serializer, ser::SerializeMap};
 use serde_json::{Value, json};
 
 use super::Note;
-use crate::adapter::{meaning::Meaning, shape::Bytes};
+use crate::{blea::Bytes, meaning::Meaning};
 
 #[derive(Serialize)]
 pub struct Answer<'a> {

@@ -13,10 +13,16 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use serde_json::Value;
 
-use super::{canonical, files::flawed, read, read::Spelt, redact::STAND_IN};
+use super::{
+    canonical,
+    files::flawed,
+    read::{self, Spelt},
+    redact::STAND_IN,
+};
 use crate::{
-    adapter::{Problem, shape},
+    blea,
     decode::{Advertisement, parse_company, parse_uuid},
+    problem::Problem,
     radio::{Address, Sighting},
 };
 
@@ -155,8 +161,8 @@ impl Device {
 
     /// BLEA's device object.
     pub fn to_fields(&self) -> Fields {
-        let data = self.service_data.iter().map(|(uuid, data)| (uuid.clone(), shape::bytes(data)));
-        let mut device = shape::device(&self.sighting());
+        let data = self.service_data.iter().map(|(uuid, data)| (uuid.clone(), blea::bytes(data)));
+        let mut device = blea::device(&self.sighting());
         device.extend(fields! {
             "identifier": self.identifier,
             "name": self.name,

@@ -7,9 +7,9 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Attribute, Capture, Note, SCHEMA, is_bytes, numbered};
-use crate::adapter::{
-    Problem, Reason,
-    shape::{Bytes, tally},
+use crate::{
+    blea::{Bytes, tally},
+    problem::{Problem, Reason},
 };
 
 const RSSI_TOLERANCE: f64 = 5.0;

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{adapter::Problem, store::create_private_dir};
+use crate::{folder::create_private_dir, problem::Problem, yaml::Flaw};
 
 pub const EXTENSION: &str = ".blea.jsonl";
 const LONGEST_NAME: usize = 120;
@@ -87,9 +87,6 @@ impl Folder {
         }
     }
 }
-
-/// A line number, if one line is to blame, and what is wrong.
-pub type Flaw = (Option<u64>, String);
 
 pub fn flawed(what: &str, path: &Path, (line, message): Flaw) -> Problem {
     let place = line.map(|line| format!(" at line {line}")).unwrap_or_default();

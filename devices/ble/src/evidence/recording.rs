@@ -10,11 +10,13 @@ use serde_json::Value;
 
 use super::{Attribute, Capture, Note, Shown, canonical, files::flawed, numbered};
 use crate::{
-    adapter::{Problem, Reason, meaning::Meaning, shape},
+    blea,
     decode::{
         gatt::{PRESENTATION_FORMAT, PresentationFormat},
         parse_uuid,
     },
+    meaning::Meaning,
+    problem::{Problem, Reason},
     radio::{Characteristic, Descriptor, Handle, Properties, Selector, Service, Table, read_uuid},
 };
 
@@ -163,7 +165,7 @@ impl Recording {
         match self.properties.get(name).filter(|properties| !properties.subscribable()) {
             Some(properties) => Err(Problem::config(format!("Characteristic {name} neither notifies nor indicates."))
                 .with("characteristic", name)
-                .with("properties", shape::properties(*properties))),
+                .with("properties", blea::properties(*properties))),
             None => Ok(()),
         }
     }
@@ -198,7 +200,7 @@ fn build_services(services: &[Attribute]) -> Result<(Vec<Service>, Values), Stri
         let mut characteristics = Vec::new();
         for it in &service.characteristics {
             let bits =
-                shape::PROPERTIES.iter().enumerate().filter(|(_, word)| it.properties.iter().any(|it| it == *word));
+                blea::PROPERTIES.iter().enumerate().filter(|(_, word)| it.properties.iter().any(|it| it == *word));
             let properties = Properties(bits.map(|(bit, _)| 1 << bit).sum());
             let (service, (uuid, handle), mut descriptors) = (uuid, identify(it)?, Vec::new());
             for descriptor in &it.descriptors {

@@ -7,7 +7,7 @@ use regex_lite::Regex;
 use serde_json::Value;
 
 use super::is_bytes;
-use crate::{adapter::shape, radio::Address};
+use crate::{blea, radio::Address};
 
 /// What BLEA calls the first device that it hides.
 const TOKEN: &str = "redacted:device-1";
@@ -82,7 +82,7 @@ impl Redactor {
             let mut bytes = value["hex"].as_str().and_then(|text| hex::decode(text).ok()).unwrap_or_default();
             self.raw.iter().for_each(|(from, to)| replace(&mut bytes, from, to, <[u8]>::eq));
             self.scrub_text(&mut bytes);
-            return *value = shape::bytes(&bytes);
+            return *value = blea::bytes(&bytes);
         }
         match value {
             Value::Object(fields) => self.scrub_fields(fields),

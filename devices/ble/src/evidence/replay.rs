@@ -7,9 +7,12 @@ use serde_json::{Value, json};
 
 use super::{Answer, Attribute, Cleanup, Recording, SCHEMA};
 use crate::{
-    adapter::{Problem, Reason, Wanted, meaning, shape},
+    blea,
     decode::parse_uuid,
+    meaning,
+    problem::{Problem, Reason},
     radio::{Selector, read_uuid},
+    wanted::Wanted,
 };
 
 /// Characteristics are given as they were typed, since BLEA's results repeat them so.
@@ -44,7 +47,7 @@ impl Recording {
         let (operation, mut answer) = match query {
             Query::Scan { name_contains, service } => return Ok(self.scan(name_contains, service)?.into()),
             Query::Inspect => {
-                let body = fields! { "profile_summary": shape::summary(&self.table), "profile": self.profile()? };
+                let body = fields! { "profile_summary": blea::summary(&self.table), "profile": self.profile()? };
                 ("inspect", body.into())
             }
             Query::Probe { offset, limit, with_profile } => {
@@ -63,7 +66,7 @@ impl Recording {
             Query::Observe(texts, duration) => ("observe", self.observe(texts, *duration)?),
         };
         let body = std::mem::take(&mut answer.fields);
-        answer.fields = shape::result(operation, self.capture.device.to_fields(), body, timeout, Duration::ZERO);
+        answer.fields = blea::result(operation, self.capture.device.to_fields(), body, timeout, Duration::ZERO);
         Ok(answer)
     }
 
@@ -116,7 +119,7 @@ impl Recording {
     fn profile(&self) -> Result<Fields, Problem> {
         fn show(list: &[Attribute], depth: u8) -> Value {
             let one = |it: &Attribute| {
-                let mut shown = shape::attribute(parse_uuid(&it.uuid).unwrap_or_default(), 0);
+                let mut shown = blea::attribute(parse_uuid(&it.uuid).unwrap_or_default(), 0);
                 shown.extend(fields! { "handle": it.handle, "description": it.description });
                 let mut properties = it.properties.clone();
                 properties.sort();
@@ -129,14 +132,14 @@ impl Recording {
             };
             list.iter().map(one).collect()
         }
-        let mut profile = shape::summary(&self.table);
+        let mut profile = blea::summary(&self.table);
         profile.insert("services".into(), show(self.services()?, 0));
         Ok(profile)
     }
 
     fn value(&self, name: &str) -> Result<Fields, Problem> {
         let value = self.read(name)?;
-        Ok(fields! { "data": shape::bytes(value) }.into_iter().chain(self.decoded(name, value)).collect())
+        Ok(fields! { "data": blea::bytes(value) }.into_iter().chain(self.decoded(name, value)).collect())
     }
 
     fn probe(&self, offset: usize, limit: usize, with_profile: bool) -> Result<Fields, Problem> {
@@ -151,7 +154,7 @@ impl Recording {
             read.extend(outcome.unwrap_or_else(|problem| fields! { "error": problem }));
             read
         });
-        Ok(shape::probe(&self.table, offset, limit, reads.collect(), with_profile.then_some(profile)))
+        Ok(blea::probe(&self.table, offset, limit, reads.collect(), with_profile.then_some(profile)))
     }
 
     fn observe(&self, texts: &[String], duration: Duration) -> Result<Answer<'_>, Problem> {
@@ -181,10 +184,10 @@ impl Recording {
         let clean = Cleanup::clean(started.len());
         let cleanup = self.capture.cleanup.as_ref().filter(|_| is_same).unwrap_or(&clean);
 
-        let mut body = shape::observation(&self.table, texts.is_empty(), selected.len(), subscriptions);
-        shape::put_ending(&mut body, fields! { "sample_duration_seconds": duration.as_secs_f64(), "cleanup": cleanup });
+        let mut body = blea::observation(&self.table, texts.is_empty(), selected.len(), subscriptions);
+        blea::put_ending(&mut body, fields! { "sample_duration_seconds": duration.as_secs_f64(), "cleanup": cleanup });
         let mut answer = self.heard(body, &started, duration);
-        let counts = shape::tally(answer.notifications.iter().flatten().map(|it| &*it.note.characteristic));
+        let counts = blea::tally(answer.notifications.iter().flatten().map(|it| &*it.note.characteristic));
         answer.fields.insert("notification_counts".into(), json!(counts));
         Ok(answer)
     }

@@ -5,8 +5,9 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    adapter::{Problem, Reason, shape},
+    blea,
     decode::{Advertisement, uuid16},
+    problem::{Problem, Reason},
     radio::{Address, Characteristic, Properties, Service, Sighting, Table},
 };
 
@@ -38,20 +39,18 @@ fn written(name: &str, rssi: i16, levels: &[u8], redact: bool, more: impl FnOnce
         manufacturer_data: [(1, backwards)].into(),
         ..Default::default()
     };
-    writer.advertisement(shape::device(&Sighting {
-        rssi: Some(rssi),
-        ..Sighting::new(Address::Mac(MAC), advertisement)
-    }));
+    writer
+        .advertisement(blea::device(&Sighting { rssi: Some(rssi), ..Sighting::new(Address::Mac(MAC), advertisement) }));
     let characteristics = [(0x2a6e, 2, 0x02), (0x2a6e, 3, 0x02), (0x2a19, 4, 0x12)].map(|(uuid, handle, bits)| {
         let (service, properties) = (uuid16(0x181a), Properties(bits));
         Characteristic { service, uuid: uuid16(uuid), handle, properties, descriptors: Vec::new() }
     });
     let service = Service { uuid: uuid16(0x181a), handle: 1, characteristics: characteristics.into() };
-    writer.profile(shape::profile(&Table { services: vec![service] }));
-    writer.read(TEMPERATURE, Ok(&shape::bytes(&2000i16.to_le_bytes())));
-    writer.read(TEMPERATURE, Ok(&shape::bytes(&(-350i16).to_le_bytes())));
+    writer.profile(blea::profile(&Table { services: vec![service] }));
+    writer.read(TEMPERATURE, Ok(&blea::bytes(&2000i16.to_le_bytes())));
+    writer.read(TEMPERATURE, Ok(&blea::bytes(&(-350i16).to_le_bytes())));
     for (second, level) in levels.iter().enumerate() {
-        writer.notification(&json!(format!("2026-01-01T00:00:{second:02}.000Z")), BATTERY, &shape::bytes(&[*level]));
+        writer.notification(&json!(format!("2026-01-01T00:00:{second:02}.000Z")), BATTERY, &blea::bytes(&[*level]));
     }
     more(&mut writer);
     writer.finish(Ok((3, None))).unwrap();
@@ -156,12 +155,12 @@ fn rssi_may_drift_and_the_device_may_not() {
 #[test]
 fn redaction_leaves_the_address_nowhere() {
     let text = written("ATC_0A1B2C", -50, &[], true, |writer| {
-        writer.read("2a23", Ok(&shape::bytes(&[0x2c, 0x1b, 0x0a, 0xfe, 0xff, 0x38, 0xc1, 0xa4])));
-        writer.read("2a25", Ok(&shape::bytes(b"SN a4:c1:38:0a:1b:2c v1")));
+        writer.read("2a23", Ok(&blea::bytes(&[0x2c, 0x1b, 0x0a, 0xfe, 0xff, 0x38, 0xc1, 0xa4])));
+        writer.read("2a25", Ok(&blea::bytes(b"SN a4:c1:38:0a:1b:2c v1")));
         writer.notification(
             &json!("2026-01-01T00:00:00.000Z"),
             BATTERY,
-            &shape::bytes(&[&[1], &MAC[..], &[2]].concat()),
+            &blea::bytes(&[&[1], &MAC[..], &[2]].concat()),
         );
         let message = "No /org/bluez/hci0/dev_A4_C1_38_0A_1B_2C (ble-a4c1380a1b2c), only 11:22:33:44:55:66";
         let problem = Problem::new(Reason::Timeout, message).with("candidates", vec!["11:22:33:44:55:66"]);

@@ -14,10 +14,7 @@ use tempfile::NamedTempFile;
 use uuid::Uuid;
 
 use super::{Folder, Kind, SCHEMA, files::EXTENSION, redact::Redactor};
-use crate::{
-    adapter::{Problem, shape},
-    radio::Address,
-};
+use crate::{blea, problem::Problem, radio::Address};
 
 /// What was asked for, as the manifest records it.
 #[derive(Clone, Debug, Serialize)]
@@ -180,7 +177,7 @@ impl Writer {
         self.redactor.iter().for_each(|redactor| redactor.scrub_fields(&mut event));
         *self.counts.entry(kind).or_default() += 1;
         let sequence: u64 = self.counts.values().sum();
-        event.entry("timestamp").or_insert_with(|| shape::timestamp(Timestamp::now()).into());
+        event.entry("timestamp").or_insert_with(|| blea::timestamp(Timestamp::now()).into());
         event.extend(fields! { "schema_version": SCHEMA, "capture_id": self.id, "sequence": sequence, "kind": kind });
         let mut event = Value::from(event);
         event.sort_all_objects();

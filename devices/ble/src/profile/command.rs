@@ -33,7 +33,7 @@ pub struct Command {
     /// In place of steps.
     pub script: Option<Script>,
     pub(super) parameters: Vec<Parameter>,
-    pub(super) steps: Vec<Step>,
+    pub steps: Vec<Step>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -54,7 +54,7 @@ pub(super) struct Parameter {
 }
 
 #[derive(Debug)]
-pub(super) enum Step {
+pub enum Step {
     /// With `split`, the value goes in as many writes as the link needs.
     Write {
         characteristic: Selector,
@@ -75,7 +75,7 @@ pub(super) enum Step {
 }
 
 #[derive(Debug)]
-pub(super) struct Patience {
+pub struct Patience {
     pub timeout: Duration,
     /// Notifications that start otherwise are not the reply.
     pub when: Option<Hex>,
@@ -85,7 +85,7 @@ pub(super) struct Patience {
 }
 
 #[derive(Debug)]
-pub(super) struct Reply {
+pub struct Reply {
     pub expect: Vec<Hex>,
     pub errors: BTreeMap<Hex, String>,
     pub fields: Vec<Field>,

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{Origin, Profile, Profiles, library::files};
-use crate::{device::slug, store::create_private_dir};
+use crate::{folder::create_private_dir, text::slug};
 
 const MAX_SIZE: usize = 64 * 1024;
 const MAX_FILES: usize = 100;

@@ -1,7 +1,6 @@
 //! Profiles: Markdown files whose front matter makes a kind of peripheral into a typed device.
 
 mod bytes;
-mod check;
 mod command;
 mod dialogue;
 mod drafts;
@@ -9,7 +8,6 @@ mod file;
 mod library;
 mod rule;
 mod script;
-mod sketch;
 mod spec;
 
 use std::{
@@ -20,13 +18,11 @@ use std::{
 
 use serde::Serialize;
 
-pub use check::{Finding, Verdict};
-pub use command::{Command, Output, argument_for, encode_argument};
+pub use command::{Command, Output, Step, argument_for, encode_argument};
 pub use drafts::DraftError;
 pub use library::{Places, Profiles};
 pub(crate) use script::Invocation;
 pub use script::Script;
-pub use sketch::sketch;
 
 use crate::{
     decode::{Advertisement, Field, Reading},
@@ -52,8 +48,10 @@ pub struct Profile {
     /// The keys of a spec that mean nothing here; none if it is not a spec.
     pub ignored: Option<Vec<String>>,
     text: Text,
-    rules: Vec<rule::Rule>,
-    broadcasts: Vec<(rule::Payload, Vec<Field>)>,
+    /// It is for the peripherals for which one of these holds.
+    pub rules: Vec<rule::Rule>,
+    /// The fields that it takes from each payload of an advertisement.
+    pub broadcasts: Vec<(rule::Payload, Vec<Field>)>,
 }
 
 /// A characteristic that holds readings.

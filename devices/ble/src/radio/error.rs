@@ -2,8 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{Address, Handle};
-use crate::guard::Passkey;
+use super::{Address, Handle, Passkey};
 
 /// Each message can be shown to a person or a model as it is.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -86,7 +85,7 @@ impl Error {
         })
     }
 
-    pub(super) fn no_handle(handle: Handle) -> Self {
+    pub fn no_handle(handle: Handle) -> Self {
         Self::NoSuchAttribute(format!("the peripheral has no such attribute at handle {handle}"))
     }
 

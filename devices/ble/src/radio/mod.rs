@@ -14,7 +14,7 @@ mod btle;
 mod claim;
 mod error;
 mod gatt;
-mod replay;
+mod passkey;
 pub mod sim;
 
 use std::sync::Arc;
@@ -22,7 +22,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use tokio::sync::{broadcast, mpsc};
 
-use crate::{clock::Time, decode::Advertisement, guard::Passkey};
+use crate::{clock::Time, decode::Advertisement};
 
 pub use absent::Absent;
 pub use address::{Address, AddressError};
@@ -33,7 +33,7 @@ pub use btle::System;
 pub use claim::Claim;
 pub use error::Error;
 pub use gatt::{Characteristic, Descriptor, Handle, Properties, Selector, Service, Table, brief_uuid, read_uuid};
-pub use replay::Replay;
+pub use passkey::Passkey;
 
 /// The advertisements that may wait to be handled. If more come, the scan starts again and reports a gap.
 const BACKLOG: usize = 4096;

@@ -14,18 +14,11 @@ use std::{
 use rusqlite::{Connection, OpenFlags, TransactionBehavior, config::DbConfig};
 
 use super::{Cause, SCHEMA, VERSION, history, load, salvage};
+use crate::folder::create_private_dir;
 
 const BUSY: Duration = Duration::from_secs(5);
 const LOCK_RETRY: Duration = Duration::from_millis(10);
 const DAMAGED: &str = ".damaged";
-
-/// Makes a folder and its parents, readable by this user alone.
-pub fn create_private_dir(path: &Path) -> io::Result<()> {
-    let mut folder = fs::DirBuilder::new();
-    #[cfg(unix)]
-    std::os::unix::fs::DirBuilderExt::mode(&mut folder, 0o700);
-    folder.recursive(true).create(path)
-}
 
 /// Opens the file, and makes it first if there is none.
 pub fn open(path: &Path) -> Result<Connection, Cause> {

@@ -17,7 +17,6 @@ use std::{
 use rusqlite::{Connection, TransactionBehavior, params};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-pub use file::create_private_dir;
 pub use history::MAX_SERIES;
 
 use crate::{

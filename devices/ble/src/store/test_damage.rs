@@ -7,7 +7,10 @@ use super::{
     tests::{record, two_stores},
     *,
 };
-use crate::history::{DAY, Summary, Track};
+use crate::{
+    folder::create_private_dir,
+    history::{DAY, Summary, Track},
+};
 
 const PAGE: usize = 4096;
 

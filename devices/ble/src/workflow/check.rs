@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::{
-    adapter::meaning::Meaning,
     decode::Field,
     evidence::{Answer, Device},
+    meaning::Meaning,
     radio::brief_uuid,
 };
 

@@ -13,7 +13,7 @@ use super::{
     check::{Check, Count, Pattern, Range},
     vars::{Scalar, Variables, flaw},
 };
-use crate::{decode::parse_company, evidence::Flaw, radio::read_uuid};
+use crate::{decode::parse_company, radio::read_uuid, yaml::Flaw};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

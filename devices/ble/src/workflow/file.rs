@@ -10,9 +10,9 @@ use super::{
     vars::{Scalar, Variables, flaw},
 };
 use crate::{
-    adapter::{Payload, Write},
     decode::Field,
-    evidence::Flaw,
+    payload::{Payload, Write},
+    yaml::Flaw,
 };
 
 /// Counting every round of every `repeat`.

@@ -14,12 +14,7 @@ use std::{collections::BTreeMap, fs::File, io::Read, num::NonZeroU32, path::Path
 
 pub(crate) use run::{Subject, Test, run};
 
-use crate::{
-    adapter::{Problem, Write},
-    decode::Field,
-    evidence::flawed,
-    radio::Selector,
-};
+use crate::{decode::Field, evidence::flawed, payload::Write, problem::Problem, radio::Selector};
 
 const MAX_BYTES: u64 = 1 << 20;
 

@@ -9,8 +9,10 @@ use tokio::time::sleep;
 
 use super::{Named, Subject, Test, Workflow, run, run::Outcome};
 use crate::{
-    adapter::{Problem, Write, meaning},
     evidence::{Answer, Query, Recording, Shown},
+    meaning,
+    payload::Write,
+    problem::Problem,
 };
 
 struct Replayed<'a> {

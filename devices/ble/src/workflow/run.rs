@@ -10,8 +10,10 @@ use tokio::time::Instant;
 
 use super::{Action, Named, Source, Step, Workflow, check::Seen};
 use crate::{
-    adapter::{Problem, Reason, Write, shape},
+    blea,
     evidence::Answer,
+    payload::Write,
+    problem::{Problem, Reason},
 };
 
 pub type Outcome<'a> = Result<Answer<'a>, Problem>;
@@ -103,7 +105,7 @@ impl<'a, 'r> Runner<'a, 'r> {
             }
             result.shift_remove("duration_ms");
             if self.subject.is_live() {
-                result.insert("duration_ms".into(), shape::millis(began.elapsed()).into());
+                result.insert("duration_ms".into(), blea::millis(began.elapsed()).into());
             }
             answer.fields = result;
             let is_ok = answer.is_ok();

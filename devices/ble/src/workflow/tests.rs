@@ -2,9 +2,9 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::*;
-use crate::evidence::{
-    Flaw,
-    tests::{recording, sample},
+use crate::{
+    evidence::tests::{recording, sample},
+    yaml::Flaw,
 };
 
 fn parse(steps: &str, vars: &[(&str, &str)]) -> Result<Workflow, Flaw> {

@@ -11,7 +11,7 @@ use std::{
 use serde_saphyr::Spanned;
 
 use super::Named;
-use crate::{adapter::Payload, evidence::Flaw};
+use crate::{payload::Payload, yaml::Flaw};
 
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
 /// Bytes that variables may stand for in one file, counting each use.

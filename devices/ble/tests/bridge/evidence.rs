@@ -4,7 +4,8 @@ use std::fs;
 
 use bmahs_ble::{
     evidence::{Files, Recording},
-    radio::{Replay, sim::Fault},
+    radio::sim::Fault,
+    replay::Replay,
 };
 use serde_json::json;
 use tempfile::TempDir;

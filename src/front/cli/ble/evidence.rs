@@ -7,8 +7,9 @@ use std::{
 };
 
 use bmahs_ble::{
-    adapter::{Problem, Reply},
+    adapter::Reply,
     evidence::{Change, Diff, Parameters, Rules, Side, Writer, diff, load_both},
+    problem::Problem,
     radio::read_uuid,
 };
 use bmahs_protocol::fields;

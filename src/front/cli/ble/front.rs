@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use bmahs_ble::{
     ADAPTER_ID,
-    adapter::{Problem, Reason},
+    problem::{Problem, Reason},
 };
 use bmahs_device::{Context, Progress, stop_signal};
 use bmahs_protocol::{Code, Failure, Fields, fields};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bmahs_ble::adapter::shape;
+use bmahs_ble::blea;
 use bmahs_protocol::{Fields, fields};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
@@ -114,9 +114,9 @@ async fn collect(adapter: &Adapter<'_>, action: &str, args: Fields, format: Form
     }
     ending.retain(|_, value| !value.is_null());
     result.retain(|key, _| !["subscription", "cursor", "waiting", "dropped", "ended"].contains(&&**key));
-    shape::put_notifications(&mut result, notifications);
-    shape::put_ending(&mut result, ending);
-    result.insert("duration_ms".into(), shape::millis(began.elapsed()).into());
+    blea::put_notifications(&mut result, notifications);
+    blea::put_ending(&mut result, ending);
+    result.insert("duration_ms".into(), blea::millis(began.elapsed()).into());
     result.into()
 }
 

@@ -7,8 +7,9 @@ use std::{
 };
 
 use bmahs_ble::{
-    adapter::{Problem, shape},
+    blea,
     evidence::{Answer, Query, Recording, Shown},
+    problem::Problem,
 };
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -182,7 +183,7 @@ async fn play(recording: &Recording, mut answer: Answer<'_>, format: Format, sho
             print_notification(out, shown, format)?;
         }
         if let Some(duration) = answer.fields.get_mut("duration_ms").filter(|_| recording.speed > 0.0) {
-            *duration = shape::millis(began.elapsed()).into();
+            *duration = blea::millis(began.elapsed()).into();
         }
         answer.fields.extend(recording.provenance());
         match format {

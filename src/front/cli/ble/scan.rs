@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use bmahs_ble::adapter::{Problem, shape};
+use bmahs_ble::{blea, problem::Problem};
 use bmahs_protocol::{Fields, fields};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
@@ -81,7 +81,7 @@ async fn scan(adapter: &Adapter<'_>, mut args: Fields, span: Duration, format: F
             result.as_object_mut().map(|result| result.shift_remove("left_out"));
             result["count"] = heard.len().into();
             result["devices"] = heard.into_values().collect();
-            result["duration_ms"] = shape::millis(began.elapsed()).into();
+            result["duration_ms"] = blea::millis(began.elapsed()).into();
             return result;
         }
         listened = span.min(listened + step);

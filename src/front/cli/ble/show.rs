@@ -1,7 +1,7 @@
 //! Results for a person to read.
 
 use bmahs_ble::{
-    adapter::shape,
+    blea,
     decode::gatt,
     radio::{brief_uuid, read_uuid},
 };
@@ -52,7 +52,7 @@ pub fn selector(item: &Value, key: &str) -> String {
 /// The meaning of the bytes under `key`: decoded, or else as text if they are that, or else nothing.
 pub fn meaning(item: &Value, key: &str) -> String {
     let Some(decoded) = item["decoded"].as_object() else {
-        return shape::legible(&item[key]).map(|text| format!("{text:?}")).unwrap_or_default();
+        return blea::legible(&item[key]).map(|text| format!("{text:?}")).unwrap_or_default();
     };
     let reading = |(name, reading): (&String, &Value)| {
         let unit = reading["unit"].as_str().map(|unit| format!(" {unit}")).unwrap_or_default();

@@ -3,7 +3,8 @@
 use std::{fs, path::PathBuf};
 
 use bmahs_ble::{
-    adapter::{Problem, Reason, Wanted},
+    problem::{Problem, Reason},
+    wanted::Wanted,
     workflow::{Overrides, Workflow, junit},
 };
 use bmahs_protocol::{Fields, fields};

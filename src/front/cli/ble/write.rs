@@ -1,9 +1,6 @@
 //! `ble write` and `ble exchange`.
 
-use bmahs_ble::{
-    adapter::{Problem, Wanted},
-    radio::Address,
-};
+use bmahs_ble::{problem::Problem, radio::Address, wanted::Wanted};
 use bmahs_protocol::{Fields, fields};
 use serde_json::Value;
 

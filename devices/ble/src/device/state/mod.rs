@@ -8,12 +8,12 @@ use std::{sync::Arc, time::Duration};
 use bmahs_protocol::Fields;
 use uuid::Uuid;
 
-use super::Point;
 use crate::{
     PeripheralSettings,
     clock::{self, Time},
     decode::{DecodeError, Decoded, Identity, Sensor, gatt},
     history::Recorder,
+    point::Point,
     profile::{Profile, Profiles},
     radio::Sighting,
     record::{Choice, Fact, Record, Sort},

@@ -17,7 +17,7 @@ use dbus::{
 };
 
 use super::bus::{ADAPTER, Bus, DEVICE, is_unknown_object};
-use crate::{guard::Passkey, radio::Error};
+use crate::radio::{Error, Passkey};
 
 const AGENT: &str = "/org/bmahs/agent";
 

@@ -12,8 +12,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, mpsc};
 
-use super::{Address, Claim, Error, Link, Notification, Radio, Report, claim};
-use crate::guard::Passkey;
+use super::{Address, Claim, Error, Link, Notification, Passkey, Radio, Report, claim};
 use bus::{ADAPTER, Bus, DEVICE, is_unknown_object, property};
 use dial::Session;
 use link::BluezLink;

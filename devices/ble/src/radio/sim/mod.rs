@@ -12,8 +12,8 @@ use tokio::sync::{broadcast, mpsc};
 
 pub use peripheral::{Fault, Peripheral};
 
-use super::{Address, BACKLOG, Claim, Error, Handle, Link, Notification, Radio, Report, Sighting, Table};
-use crate::{clock::Time, guard::Passkey};
+use super::{Address, BACKLOG, Claim, Error, Handle, Link, Notification, Passkey, Radio, Report, Sighting, Table};
+use crate::clock::Time;
 
 const TICK: Duration = Duration::from_secs(1);
 /// Long enough for two attempts to overlap.

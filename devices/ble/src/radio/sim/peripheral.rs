@@ -8,8 +8,9 @@ use uuid::Uuid;
 
 use crate::{
     decode::Advertisement,
-    guard::Passkey,
-    radio::{Address, Characteristic, Descriptor, Error, Handle, Notification, Properties, Service, Sighting, Table},
+    radio::{
+        Address, Characteristic, Descriptor, Error, Handle, Notification, Passkey, Properties, Service, Sighting, Table,
+    },
 };
 
 type OnTick = Arc<dyn Fn(&mut Peripheral, u64) + Send + Sync>;

@@ -3,7 +3,7 @@
 use bmahs_protocol::{Code, Failure, Fields, fields};
 use serde_json::Value;
 
-use crate::{device::sentence, radio::Error};
+use crate::{radio::Error, text::sentence};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -138,7 +138,7 @@ impl Problem {
     }
 
     /// What went wrong in a result that is not `ok`: its `error`, or the first of its `steps` that failed.
-    pub(super) fn within(result: &Fields) -> Self {
+    pub(crate) fn within(result: &Fields) -> Self {
         let steps = result.get("steps").and_then(Value::as_array).into_iter().flatten();
         let failed = steps.filter(|step| step["ok"] == false).find_map(Value::as_object).unwrap_or(result);
         Self::from_fields(failed.get("error").and_then(Value::as_object).unwrap_or(failed))

@@ -3,10 +3,10 @@
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Command, Profile, Source, command::Step};
 use crate::{
     decode::{Decoded, Field},
     evidence::Recording,
+    profile::{Command, Profile, Source, Step},
     radio::{Characteristic, Properties, Selector},
 };
 
@@ -30,54 +30,46 @@ pub enum Verdict {
 /// An error is a failure.
 type Judgement = Result<(Verdict, String), String>;
 
-impl Profile {
-    pub fn check(&self, recording: &Recording) -> Vec<Finding> {
-        let advertisement = recording.capture.device.advertisement();
-        let mut judged = vec![("match".to_owned(), self.check_rules(recording))];
-        for (payload, fields) in &self.broadcasts {
-            let missing = || Ok((Verdict::Untested, "the captured advertisement has no such data".into()));
-            let judgement =
-                payload.of(&advertisement).map_or_else(missing, |data| decode_all(fields, [data].into_iter()));
-            judged.push((format!("advertisement {payload}"), judgement));
-        }
-        let with_table = |judge: &dyn Fn() -> Judgement| match recording.capture.services {
-            Some(_) => judge(),
-            None => Ok((Verdict::Untested, "the capture has no GATT table".into())),
-        };
-        for source in &self.sources {
-            judged
-                .push((format!("readings {}", source.characteristic), with_table(&|| check_source(source, recording))));
-        }
-        for command in &self.commands {
-            judged.push((
-                format!("operation {}", command.operation.name),
-                with_table(&|| check_command(command, recording)),
-            ));
-        }
-        let finding = |(part, judgement): (String, Judgement)| {
-            let (verdict, detail) = judgement.unwrap_or_else(|detail| (Verdict::Fail, detail));
-            Finding { verdict, part, detail }
-        };
-        judged.into_iter().map(finding).collect()
+/// Returns what the capture says of each part of the profile.
+pub fn check(profile: &Profile, recording: &Recording) -> Vec<Finding> {
+    let advertisement = recording.capture.device.advertisement();
+    let mut judged = vec![("match".to_owned(), check_rules(profile, recording))];
+    for (payload, fields) in &profile.broadcasts {
+        let missing = || Ok((Verdict::Untested, "the captured advertisement has no such data".into()));
+        let judgement = payload.of(&advertisement).map_or_else(missing, |data| decode_all(fields, [data].into_iter()));
+        judged.push((format!("advertisement {payload}"), judgement));
     }
+    let with_table = |judge: &dyn Fn() -> Judgement| match recording.capture.services {
+        Some(_) => judge(),
+        None => Ok((Verdict::Untested, "the capture has no GATT table".into())),
+    };
+    for source in &profile.sources {
+        judged.push((format!("readings {}", source.characteristic), with_table(&|| check_source(source, recording))));
+    }
+    for command in &profile.commands {
+        judged
+            .push((format!("operation {}", command.operation.name), with_table(&|| check_command(command, recording))));
+    }
+    let finding = |(part, judgement): (String, Judgement)| {
+        let (verdict, detail) = judgement.unwrap_or_else(|detail| (Verdict::Fail, detail));
+        Finding { verdict, part, detail }
+    };
+    judged.into_iter().map(finding).collect()
+}
 
-    fn check_rules(&self, recording: &Recording) -> Judgement {
-        let device = &recording.capture.device;
-        let (address, mut advertisement) = (device.address(), device.advertisement());
-        if self.rules.is_empty() {
-            return Ok((
-                Verdict::Untested,
-                "it has no rules, so the configuration must give it to a peripheral".into(),
-            ));
-        } else if self.matches(address, &advertisement) {
-            return Ok((Verdict::Pass, "a rule holds for the advertisement".into()));
-        }
-        advertisement.service_uuids.extend(recording.table.services.iter().map(|service| service.uuid));
-        if self.matches(address, &advertisement) {
-            return Ok((Verdict::Pass, "a rule holds once the GATT table is known, as it is after `ble add`".into()));
-        }
-        Err(format!("no rule holds for the peripheral, which calls itself {:?}", device.shown_name()))
+fn check_rules(profile: &Profile, recording: &Recording) -> Judgement {
+    let device = &recording.capture.device;
+    let (address, mut advertisement) = (device.address(), device.advertisement());
+    if profile.rules.is_empty() {
+        return Ok((Verdict::Untested, "it has no rules, so the configuration must give it to a peripheral".into()));
+    } else if profile.matches(address, &advertisement) {
+        return Ok((Verdict::Pass, "a rule holds for the advertisement".into()));
     }
+    advertisement.service_uuids.extend(recording.table.services.iter().map(|service| service.uuid));
+    if profile.matches(address, &advertisement) {
+        return Ok((Verdict::Pass, "a rule holds once the GATT table is known, as it is after `ble add`".into()));
+    }
+    Err(format!("no rule holds for the peripheral, which calls itself {:?}", device.shown_name()))
 }
 
 fn check_source(source: &Source, recording: &Recording) -> Judgement {

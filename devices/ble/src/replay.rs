@@ -14,8 +14,12 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Address, Error, Handle, Link, Notification, Radio, Report, Sighting, Table};
-use crate::{adapter::Problem, clock::Time, evidence::Recording};
+use crate::{
+    clock::Time,
+    evidence::Recording,
+    problem::Problem,
+    radio::{Address, Error, Handle, Link, Notification, Radio, Report, Sighting, Table},
+};
 
 const ADVERTISE_EVERY: Duration = Duration::from_secs(1);
 /// A file gives notifications faster than any radio, so no more than this are sent ahead of their readers.

@@ -6,9 +6,10 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use crate::{
-    adapter::shape,
+    blea,
     decode::{Field, Type, gatt, short_uuid, uuid16},
-    device::{Point, points, tidy_name},
+    device::tidy_name,
+    point::{Point, points},
     radio::{Handle, Sighting, Table, brief_uuid},
 };
 
@@ -60,8 +61,7 @@ pub fn sketch(name: Option<&str>, sighting: &Sighting, table: &Table, values: &H
     for point in &points {
         let value = table.find(&point.selector).ok().and_then(|found| values.get(&found.handle));
         let what = gatt::name(point.selector.uuid).unwrap_or(&point.name);
-        let (allows, value) =
-            (shape::properties(point.properties).join(", "), value.map_or("".into(), |it| sample(it)));
+        let (allows, value) = (blea::properties(point.properties).join(", "), value.map_or("".into(), |it| sample(it)));
         text += &format!("| `{}` | {what} | {allows} | {value} |\n", point.selector);
     }
     text
