@@ -11,9 +11,9 @@ use std::{
 
 use bmahs_ble::{
     Bridge, Settings,
-    decode::{Advertisement, uuid16},
-    radio::{Address, Sighting, sim::Sim},
+    radio::{Sighting, sim::Sim},
 };
+use bmahs_ble_decode::{Address, Advertisement, uuid16};
 use bmahs_demo::House;
 use bmahs_device::{Fields, Progress, Publisher, Reach};
 use bmahs_mcp::{

@@ -51,7 +51,7 @@ def texts(crate: dict[str, Any]) -> Iterator[str]:
 
 
 def uuid_names() -> str:
-    lines = (ROOT / "devices/ble/src/decode/gatt/names.tsv").read_text(encoding="utf-8").splitlines()
+    lines = (ROOT / "devices/ble-decode/src/gatt/names.tsv").read_text(encoding="utf-8").splitlines()
     return "\n".join(line[2:] for line in itertools.takewhile(lambda line: line.startswith("#"), lines))
 
 

@@ -5,10 +5,11 @@ use std::{collections::HashMap, error::Error, path::PathBuf, sync::Arc, time::Du
 use bmahs_ble::{
     Bridge, PeripheralSettings, Settings,
     evidence::{Files, Recording},
-    profile::{Places, ProfileError, Profiles},
-    radio::{Absent, Address, Radio, System, sim::Sim},
+    profile::{Places, Profiles},
+    radio::{Absent, Radio, System, sim::Sim},
     replay::Replay,
 };
+use bmahs_ble_decode::{Address, profile::ProfileError};
 use tokio::sync::watch;
 
 use crate::config::{
@@ -142,10 +143,8 @@ fn peripherals(ble: &Ble, radio: ble::Radio) -> HashMap<Address, PeripheralSetti
 mod tests {
     use std::path::Path;
 
-    use bmahs_ble::{
-        decode::uuid16,
-        radio::sim::{Fault, Peripheral},
-    };
+    use bmahs_ble::radio::sim::{Fault, Peripheral};
+    use bmahs_ble_decode::uuid16;
     use bmahs_device::Progress;
     use bmahs_protocol::Fields;
 

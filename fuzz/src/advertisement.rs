@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use bmahs_ble::decode::{Advertisement, Decoded, Memory, Sensor, recognise, uuid16};
+use bmahs_ble_decode::{Advertisement, Decoded, Memory, Sensor, recognise, uuid16};
 
 /// The id is a service's, not a company's.
 const SERVICE: u8 = 1;

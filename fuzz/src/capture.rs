@@ -5,7 +5,6 @@ use std::{collections::HashMap, fs, time::Duration};
 use bmahs_ble::{
     authoring::sketch,
     evidence::{Query, Recording, Rules, diff},
-    profile::Profile,
 };
 use bmahs_protocol::Fields;
 use serde_json::{Value, json};
@@ -45,7 +44,7 @@ pub fn run(input: &[u8]) -> bool {
 
     let sighting = recording.capture.device.sighting();
     let text = sketch(None, &sighting, &recording.table, &values);
-    let profile = Profile::parse("sketch".as_ref(), &text).unwrap_or_else(|error| panic!("{error}\n{text}"));
+    let profile = bmahs_ble::profile::parse("sketch".as_ref(), &text).unwrap_or_else(|error| panic!("{error}\n{text}"));
     assert!(profile.matches(sighting.address, &sighting.advertisement), "{text}");
     true
 }

@@ -1,11 +1,9 @@
 //! A 16-bit UUID, the seven bytes of a Presentation Format, and a value.
 
-use bmahs_ble::{
-    decode::{
-        gatt::{self, PresentationFormat},
-        uuid16,
-    },
+use bmahs_ble_decode::{
+    gatt::{self, PresentationFormat},
     profile::argument_for,
+    uuid16,
 };
 
 use crate::advertisement;

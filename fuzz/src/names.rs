@@ -5,11 +5,11 @@ use std::{fmt::Debug, str::FromStr};
 use bmahs_ble::{
     Settings,
     adapter::decode_lines,
-    decode::Key,
     payload::Payload,
-    radio::{self, Passkey, Selector, brief_uuid, read_uuid},
+    radio::{self, Passkey},
     wanted::Wanted,
 };
+use bmahs_ble_decode::{Address, Key, Selector, brief_uuid, read_uuid};
 use bmahs_protocol::{Address, DeviceId, Dialect, Fields};
 
 use crate::samples;
@@ -20,7 +20,7 @@ pub fn run(input: &[u8]) -> bool {
     assert!(id.conforms() && DeviceId::from_name(&id) == id && DeviceId::parse(&id).is_ok());
     [
         round_trips::<Address>(text),
-        round_trips::<radio::Address>(text),
+        round_trips::<Address>(text),
         round_trips::<Selector>(text),
         text.parse::<Wanted>().is_ok_and(|wanted| wanted.to_string().parse::<Wanted>().is_ok()),
         text.parse::<Dialect>().inspect(|dialect| assert_eq!(dialect.label().parse(), Ok(*dialect))).is_ok(),

@@ -1,10 +1,7 @@
 //! A profile's file. Its scripts are compiled, and not run.
 
-use bmahs_ble::{
-    authoring,
-    decode::Advertisement,
-    profile::{Command, Profile, Profiles},
-};
+use bmahs_ble::{authoring, profile::Profiles};
+use bmahs_ble_decode::{Advertisement, profile::Command};
 use bmahs_protocol::{Arg, Fields, Hello, Kind};
 use serde_json::Value;
 
@@ -12,7 +9,7 @@ use crate::samples::{self, RECORDING};
 
 pub fn run(input: &[u8]) -> bool {
     let Ok(text) = str::from_utf8(input) else { return false };
-    let parse = |text| Profile::parse("profile.md".as_ref(), text);
+    let parse = |text| bmahs_ble::profile::parse("profile.md".as_ref(), text);
     let profile = match parse(text) {
         Ok(profile) => profile,
         Err(error) => {

@@ -7,10 +7,10 @@ use std::{
 };
 
 use bmahs_ble::{
-    decode::Key,
     guard::{Grant, Grants, Guard},
-    radio::{Address, Passkey},
+    radio::Passkey,
 };
+use bmahs_ble_decode::{Address, Key};
 use serde::{Deserialize, Deserializer, de::Error};
 
 use super::{ConfigError, Setting, apply_variable as apply, setting::from_toml};

@@ -117,12 +117,9 @@ mod tests {
 
     use bmahs_ble::{
         Bridge, PeripheralSettings, Settings,
-        decode::uuid16,
-        radio::{
-            Address,
-            sim::{Peripheral, Sim},
-        },
+        radio::sim::{Peripheral, Sim},
     };
+    use bmahs_ble_decode::{Address, uuid16};
 
     use super::*;
     use crate::{config::Config, gateway::Gateway, session::Terms, tools::describe_entry};

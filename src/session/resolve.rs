@@ -179,13 +179,10 @@ mod tests {
 
     use bmahs_ble::{
         Bridge, Settings,
-        decode::uuid16,
         profile::Profiles,
-        radio::{
-            Address,
-            sim::{Peripheral, Sim},
-        },
+        radio::sim::{Peripheral, Sim},
     };
+    use bmahs_ble_decode::{Address, uuid16};
     use bmahs_device::Progress;
 
     use crate::{

@@ -3,16 +3,14 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use bmahs_ble_decode::{brief_uuid, gatt};
 use bmahs_protocol::{Fields, fields};
 use jiff::Timestamp;
 use serde::{Serialize, Serializer, ser::SerializeStruct};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::{
-    decode::gatt,
-    radio::{Characteristic, Handle, Properties, Sighting, Table, brief_uuid},
-};
+use crate::radio::{Characteristic, Handle, Properties, Sighting, Table};
 
 /// The property bits from the lowest up, as BLEA names them.
 pub const PROPERTIES: [&str; 8] = [

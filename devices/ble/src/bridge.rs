@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, io, sync::Arc, thread, time::Duration};
 
+use bmahs_ble_decode::Address;
 use bmahs_device::{Host, Listing, Provider, Roster, async_trait};
 use bmahs_protocol::{DeviceId, Failure};
 use tokio::{
@@ -20,7 +21,7 @@ use crate::{
     fleet::Fleet,
     guard::Guard,
     profile::Places,
-    radio::{Address, Radio},
+    radio::Radio,
 };
 
 /// How often news is saved, and what other processes saved is taken in.

@@ -2,7 +2,9 @@
 
 use std::{collections::HashMap, path::PathBuf};
 
-use crate::radio::{Address, Characteristic, Error, Passkey, Selector, Table};
+use bmahs_ble_decode::{Address, Selector};
+
+use crate::radio::{Characteristic, Error, Passkey, Table};
 
 /// The settings that give each right.
 const WRITES: &str = "allow_writes";

@@ -21,12 +21,10 @@ mod record;
 mod settings;
 mod store;
 mod text;
-mod yaml;
 
 pub mod adapter;
 pub mod authoring;
 pub mod blea;
-pub mod decode;
 pub mod evidence;
 pub mod guard;
 pub mod payload;

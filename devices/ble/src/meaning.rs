@@ -2,6 +2,12 @@
 
 use std::time::SystemTime;
 
+use bmahs_ble_decode::{
+    Advertisement, Decoded, Field, Sensor,
+    gatt::{self, PRESENTATION_FORMAT, PresentationFormat},
+    profile::Profile,
+    short_uuid,
+};
 use bmahs_protocol::{Fields, fields};
 use serde::{Serialize, Serializer, ser::SerializeMap};
 use serde_json::{Value, json};
@@ -9,12 +15,6 @@ use uuid::Uuid;
 
 use crate::{
     central::Connection,
-    decode::{
-        Advertisement, Decoded, Field, Sensor,
-        gatt::{self, PRESENTATION_FORMAT, PresentationFormat},
-        short_uuid,
-    },
-    profile::Profile,
     radio::{Characteristic, Error},
 };
 

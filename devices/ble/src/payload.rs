@@ -1,12 +1,9 @@
 //! What a caller or a workflow asks to be written.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use bmahs_ble_decode::{MAX_VALUE, Selector, parse_hex};
 
-use crate::{
-    decode::{MAX_VALUE, parse_hex},
-    problem::Problem,
-    radio::Selector,
-};
+use crate::problem::Problem;
 
 /// One raw write.
 #[derive(Clone, Debug)]

@@ -2,16 +2,16 @@
 
 use std::collections::{HashMap, HashSet};
 
+use bmahs_ble_decode::{
+    DecodeError, Decoded, Field, Selector, Type, brief_uuid,
+    gatt::{self, PresentationFormat, USER_DESCRIPTION},
+    uuid16,
+};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    decode::{
-        DecodeError, Decoded, Field, Type,
-        gatt::{self, PresentationFormat, USER_DESCRIPTION},
-        uuid16,
-    },
-    radio::{Characteristic, Handle, Properties, Selector, Table, brief_uuid},
+    radio::{Characteristic, Handle, Properties, Table},
     text::slug,
 };
 

@@ -2,18 +2,14 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use bmahs_ble_decode::{Address, Identity, Memory, Reading};
 use bmahs_protocol::Fields;
 use hashlink::LinkedHashMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::{
-    clock::Time,
-    decode::{Identity, Memory, Reading},
-    point::Point,
-    radio::Address,
-};
+use crate::{clock::Time, point::Point};
 
 /// The silence after which a device that has settled here may have to make room.
 pub const LONG_GONE: Duration = Duration::from_secs(30 * 24 * 3600);

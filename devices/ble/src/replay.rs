@@ -7,6 +7,7 @@ use std::{
 };
 
 use async_trait::async_trait;
+use bmahs_ble_decode::Address;
 use parking_lot::Mutex;
 use tokio::{
     sync::{broadcast, mpsc},
@@ -18,7 +19,7 @@ use crate::{
     clock::Time,
     evidence::Recording,
     problem::Problem,
-    radio::{Address, Error, Handle, Link, Notification, Radio, Report, Sighting, Table},
+    radio::{Error, Handle, Link, Notification, Radio, Report, Sighting, Table},
 };
 
 const ADVERTISE_EVERY: Duration = Duration::from_secs(1);

@@ -1,6 +1,8 @@
 use std::{collections::HashMap, path::PathBuf, time::Duration};
 
-use crate::{central::SEARCH, decode::Key, guard::Guard, history::Past, profile::Profiles, radio::Address};
+use bmahs_ble_decode::{Address, Key};
+
+use crate::{central::SEARCH, guard::Guard, history::Past, profile::Profiles};
 
 /// What the operator decides. The default keeps nothing on disk and writes to no peripheral.
 #[derive(Clone, Debug)]

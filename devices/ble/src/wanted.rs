@@ -2,12 +2,10 @@
 
 use std::{fmt, str::FromStr};
 
+use bmahs_ble_decode::Address;
 use bmahs_protocol::fold;
 
-use crate::{
-    problem::{Problem, Reason},
-    radio::Address,
-};
+use crate::problem::{Problem, Reason};
 
 /// BLEA's selector: `id:ADDRESS`, `name:NAME`, or either without its prefix.
 #[derive(Clone, Debug, PartialEq)]

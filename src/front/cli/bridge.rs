@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, convert::Infallible, error::Error, process::ExitCode, sync::Arc, time::Duration};
 
-use bmahs_ble::radio::Address;
+use bmahs_ble_decode::Address;
 use bmahs_device::{Context, Device, Events, Grants, Host, Progress, Publisher, async_trait, follow, stop_signal};
 use bmahs_protocol::{Call, DeviceId, Hello, Outcome, common};
 use futures_util::{StreamExt, future::try_join_all};

@@ -2,6 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
+use bmahs_ble_decode::gatt::{PRESENTATION_FORMAT, USER_DESCRIPTION};
 use bmahs_protocol::{Arg, Fields, fields};
 use serde_json::Value;
 
@@ -12,7 +13,6 @@ use super::{
 };
 use crate::{
     blea,
-    decode::gatt::{PRESENTATION_FORMAT, USER_DESCRIPTION},
     evidence::{MAX_EVENTS, Parameters, Writer},
     problem::{Problem, Reason},
     radio::{Characteristic, Error, Table},

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use bmahs_ble_decode::profile::Profile;
 use bmahs_protocol::{Arg, Kind, Operation, fields};
 
 use super::{
@@ -14,7 +15,7 @@ use crate::{
     device::read_labels,
     evidence::{Folder, Recording},
     problem::{Problem, Reason},
-    profile::{DraftError, Profile},
+    profile::DraftError,
     text::sentence,
 };
 
@@ -132,7 +133,7 @@ async fn run_discard(request: &Request) -> Reply {
 
 async fn parse(request: &Request) -> Result<Profile, Problem> {
     let text: String = request.call.get("text")?;
-    blocking(move || Ok(Profile::parse("text".as_ref(), &text))).await?.map_err(|error| {
+    blocking(move || Ok(crate::profile::parse("text".as_ref(), &text))).await?.map_err(|error| {
         let line = error.line.unwrap_or(1);
         Problem::config(format!("The profile has a mistake at line {line}: {}.", error.message)).with("line", line)
     })

@@ -2,13 +2,13 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
+use bmahs_ble_decode::Address;
 use bmahs_protocol::{Fields, fields};
 use serde_json::Value;
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Listening, Span};
-use crate::radio::Address;
 
 /// What one feed keeps, as JSON: some thousands of short notifications. The oldest make room.
 const BUFFER: usize = 1 << 20;

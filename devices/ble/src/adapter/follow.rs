@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bmahs_ble_decode::Selector;
 use bmahs_device::Access;
 use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
 use serde_json::Value;
@@ -13,7 +14,7 @@ use super::{
     gatt::{characteristic, on_peripheral, with_payload, write_of},
     owners::IDLE,
 };
-use crate::{blea, problem::Problem, radio::Selector, wanted::Wanted};
+use crate::{blea, problem::Problem, wanted::Wanted};
 
 /// The longest that a call waits.
 const WAIT: u32 = 50;

@@ -1,5 +1,6 @@
 //! The operations on a peripheral's GATT table that are over with one answer.
 
+use bmahs_ble_decode::read_uuid;
 use bmahs_device::Access;
 use bmahs_protocol::{Arg, Kind, Operation};
 use uuid::Uuid;
@@ -8,7 +9,6 @@ use super::{Op, Reply, Request};
 use crate::{
     payload::{Payload, Write},
     problem::Problem,
-    radio::read_uuid,
 };
 
 const MAX_READS: usize = 32;

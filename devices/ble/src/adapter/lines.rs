@@ -5,22 +5,16 @@ use std::{
     io::{self, BufRead, Read, Write},
 };
 
+use bmahs_ble_decode::{
+    Address, Advertisement, DecodeError, Decoded, KeyError,
+    gatt::{self, PresentationFormat},
+    parse_company, parse_hex, parse_uuid,
+};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use uuid::Uuid;
 
-use crate::{
-    Settings,
-    clock::Time,
-    decode::{
-        Advertisement, DecodeError, Decoded, KeyError,
-        gatt::{self, PresentationFormat},
-        parse_company, parse_hex, parse_uuid,
-    },
-    device::State,
-    radio::Address,
-    record::Record,
-};
+use crate::{Settings, clock::Time, device::State, record::Record};
 
 /// The longest line that is read, in bytes. The longest advertisement takes about 3,300 hex digits.
 pub const MAX_LINE: usize = 64 * 1024;

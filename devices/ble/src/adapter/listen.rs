@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use bmahs_ble_decode::Selector;
 use bmahs_protocol::{Fields, fields};
 use jiff::Timestamp;
 use serde_json::Value;
@@ -15,7 +16,7 @@ use crate::{
     meaning::Meaning,
     payload::Write,
     problem::Problem,
-    radio::{Characteristic, Error, Handle, Notification, Selector, Table},
+    radio::{Characteristic, Error, Handle, Notification, Table},
 };
 
 /// The longest that an exchange makes other callers wait.

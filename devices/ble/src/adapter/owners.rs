@@ -6,13 +6,14 @@ use std::{
     time::Duration,
 };
 
+use bmahs_ble_decode::Address;
 use bmahs_protocol::{Code, Failure, Fields, fields};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{Listening, Span, feed::Feed};
-use crate::{central::Hold, problem::Problem, radio::Address};
+use crate::{central::Hold, problem::Problem};
 
 /// After this long without a call, an owner's link to a peripheral is closed and its subscriptions there are dropped.
 pub const IDLE: Duration = Duration::from_secs(120);

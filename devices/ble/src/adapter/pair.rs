@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bmahs_ble_decode::Address;
 use bmahs_device::Access;
 use bmahs_protocol::{Arg, Code, Failure, fields};
 
@@ -9,7 +10,7 @@ use super::{
     Op, Reply, Request, Target,
     gatt::{expect_address, on_peripheral},
 };
-use crate::{problem::Problem, radio::Address, wanted::Wanted};
+use crate::{problem::Problem, wanted::Wanted};
 
 /// Someone may have to press a button on the peripheral.
 const PAIRING: Duration = Duration::from_secs(60);

@@ -2,13 +2,11 @@
 
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
+use bmahs_ble_decode::profile::Profile;
 use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
 
 use super::{Op, Reply, Request};
-use crate::{
-    problem::Problem,
-    profile::{Profile, Profiles},
-};
+use crate::{problem::Problem, profile::Profiles};
 
 /// In bytes, so that a page fits in a result.
 const PAGE: usize = 24 * 1024;

@@ -2,21 +2,13 @@
 
 use std::{cmp::Reverse, time::Duration};
 
+use bmahs_ble_decode::{DecodeError, brief_uuid, recognise};
 use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
 use serde_json::Value;
 use tokio::time::sleep_until;
 
 use super::{Op, Reply, Request, gatt::uuid_of};
-use crate::{
-    blea,
-    central::Neighbour,
-    decode::{DecodeError, recognise},
-    device::tidy_name,
-    meaning,
-    problem::Problem,
-    radio::{Sighting, brief_uuid},
-    record::seconds,
-};
+use crate::{blea, central::Neighbour, device::tidy_name, meaning, problem::Problem, radio::Sighting, record::seconds};
 
 const SCAN: Duration = Duration::from_secs(5);
 const DOCTOR: Duration = Duration::from_secs(1);

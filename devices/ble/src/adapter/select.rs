@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
+use bmahs_ble_decode::{Address, Advertisement};
 use bmahs_device::{Access, Subject};
 
 use super::{Request, Target};
 use crate::{
     central::Neighbour,
-    decode::Advertisement,
     problem::{Problem, Reason},
-    radio::{Address, Error, Sighting},
+    radio::{Error, Sighting},
     wanted::Wanted,
 };
 

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bmahs_ble_decode::Selector;
 use bmahs_device::Progress;
 use bmahs_protocol::{Fields, fields};
 use parking_lot::Mutex;
@@ -16,7 +17,7 @@ use crate::{
     fleet::Fleet,
     meaning::{self, Meaning},
     problem::Problem,
-    radio::{Characteristic, Error, Selector, Sighting, Table},
+    radio::{Characteristic, Error, Sighting, Table},
 };
 
 /// Its link is made when first needed, and is kept for the caller's next call.

@@ -1,5 +1,6 @@
 //! Raw writes: their checks and their results.
 
+use bmahs_ble_decode::uuid16;
 use bmahs_protocol::{Fields, fields};
 use uuid::Uuid;
 
@@ -7,7 +8,6 @@ use super::{Reply, Target, target::Read};
 use crate::{
     blea,
     central::Connection,
-    decode::uuid16,
     payload::Write,
     problem::Problem,
     radio::{Characteristic, Error, Properties},

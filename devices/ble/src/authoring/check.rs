@@ -1,13 +1,15 @@
 //! Tries a profile on a capture.
 
+use bmahs_ble_decode::{
+    Decoded, Field, Selector,
+    profile::{Command, Profile, Source, Step},
+};
 use serde::Serialize;
 use serde_json::Value;
 
 use crate::{
-    decode::{Decoded, Field},
     evidence::Recording,
-    profile::{Command, Profile, Source, Step},
-    radio::{Characteristic, Properties, Selector},
+    radio::{Characteristic, Error, Properties},
 };
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -104,7 +106,7 @@ fn check_command(command: &Command, recording: &Recording) -> Judgement {
             Step::Read { characteristic, reply } => {
                 let handle = find(recording, characteristic, Properties::readable, "be read")?.handle;
                 if let Some(value) = recording.read_at(handle).ok().filter(|_| !wrote) {
-                    reply.check(value).map_err(|error| error.to_string())?;
+                    reply.check(value).map_err(|error| Error::from(error).to_string())?;
                     tried += 1;
                 }
             }

@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 
+use bmahs_ble_decode::{Field, Type, brief_uuid, gatt, short_uuid, uuid16};
 use serde_json::Value;
 use uuid::Uuid;
 
 use crate::{
     blea,
-    decode::{Field, Type, gatt, short_uuid, uuid16},
     device::tidy_name,
     point::{Point, points},
-    radio::{Handle, Sighting, Table, brief_uuid},
+    radio::{Handle, Sighting, Table},
 };
 
 /// For whoever has not read the manual, a model above all.
@@ -134,12 +134,10 @@ fn sample(value: &[u8]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use bmahs_ble_decode::{Address, Advertisement, profile::Profile};
+
     use super::*;
-    use crate::{
-        decode::Advertisement,
-        profile::Profile,
-        radio::{Address, Characteristic, Descriptor, Properties, Service},
-    };
+    use crate::radio::{Characteristic, Descriptor, Properties, Service};
 
     #[test]
     fn the_rules_hold_on_a_machine_that_has_never_connected() {
@@ -152,7 +150,7 @@ mod tests {
         let all = [0x1800, 0x1801, 0x180a, 0xffe0, 0xfff0];
         let table = Table { services: all.map(service).into() };
         let profile = |listed: &[u16]| {
-            Profile::parse("sketch".as_ref(), &sketch(None, &heard(1, listed), &table, &HashMap::new())).unwrap()
+            crate::profile::parse("sketch".as_ref(), &sketch(None, &heard(1, listed), &table, &HashMap::new())).unwrap()
         };
         let fits = |profile: &Profile, it: Sighting| profile.matches(it.address, &it.advertisement);
 
@@ -191,7 +189,8 @@ mod tests {
             let advertisement = Advertisement { local_name, service_uuids: vec![service], ..Default::default() };
             let sighting = Sighting::new(Address::Mac([2, 0, 0, 0, 0, 1]), advertisement);
             let text = sketch(None, &sighting, &table, &values);
-            let profile = Profile::parse("sketch".as_ref(), &text).unwrap_or_else(|error| panic!("{error}\n{text}"));
+            let profile =
+                crate::profile::parse("sketch".as_ref(), &text).unwrap_or_else(|error| panic!("{error}\n{text}"));
             assert!(profile.matches(sighting.address, &sighting.advertisement), "{text}");
         }
     }

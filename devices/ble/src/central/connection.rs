@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bmahs_ble_decode::MAX_VALUE;
 use tokio::{sync::OwnedMutexGuard, time::Instant};
 use tokio_util::sync::DropGuard;
 use uuid::Uuid;
@@ -11,7 +12,6 @@ use super::{
     keep::{Live, Turn},
 };
 use crate::{
-    decode::MAX_VALUE,
     guard::Guard,
     radio::{Characteristic, Error, Handle, Link, Properties, Table},
 };

@@ -2,6 +2,7 @@
 
 use std::{future::pending, sync::Arc, time::Duration};
 
+use bmahs_ble_decode::Address;
 use tokio::{
     sync::{MutexGuard, OwnedMutexGuard, OwnedSemaphorePermit, broadcast},
     time::{Instant, sleep, timeout},
@@ -13,7 +14,7 @@ use super::{
 };
 use crate::{
     clock::Time,
-    radio::{Address, Claim, Error, Link, Notification},
+    radio::{Claim, Error, Link, Notification},
 };
 
 /// For the peripheral to accept. Another program's scan can hide it for 10 s.

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use bmahs_ble_decode::Address;
 use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedMutexGuard, OwnedSemaphorePermit, broadcast, watch},
@@ -12,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::{CHECK_EVERY, Central, REQUEST, hold::Holds};
 use crate::{
     clock::Time,
-    radio::{Address, Claim, Handle, Link, Notification},
+    radio::{Claim, Handle, Link, Notification},
 };
 
 /// A held link drains a battery, and locks out the maker's app.

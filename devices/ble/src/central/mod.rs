@@ -35,10 +35,12 @@ pub use scanner::Status;
 pub use subscription::Subscription;
 pub use terms::{Right, Sent, Terms};
 
+use bmahs_ble_decode::Address;
+
 use crate::{
     clock::Time,
     guard::Guard,
-    radio::{Address, Error, Radio},
+    radio::{Error, Radio},
 };
 
 /// How long to listen for a peripheral that is wanted and has not been heard.

@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
+use bmahs_ble_decode::Address;
 use hashlink::LruCache;
 
-use crate::{
-    clock::Time,
-    radio::{Address, Sighting},
-};
+use crate::{clock::Time, radio::Sighting};
 
 /// Several times what a crowded station shows. Those heard longest ago make room.
 const CAPACITY: usize = 2048;
@@ -123,8 +121,9 @@ impl Default for Nearby {
 
 #[cfg(test)]
 mod tests {
+    use bmahs_ble_decode::{Advertisement, uuid16};
+
     use super::*;
-    use crate::decode::{Advertisement, uuid16};
 
     fn address(number: u16) -> Address {
         let [high, low] = number.to_be_bytes();

@@ -2,6 +2,10 @@
 
 use std::time::Duration;
 
+use bmahs_ble_decode::{
+    Decoded, Type,
+    profile::{Command, encode_argument},
+};
 use bmahs_device::{Access, Context, Grants, Plan, Progress, Subject};
 use bmahs_protocol::{Call, Failure, Fields, Outcome};
 
@@ -9,8 +13,7 @@ use super::{Peripheral, hello};
 use crate::{
     ADAPTER_ID,
     central::{Connection, Right, Sent, Terms},
-    decode::{Decoded, Type},
-    profile::{Command, Invocation, Output, encode_argument},
+    profile::{Invocation, Output, run_steps},
     radio::Error,
     record::Sort,
 };
@@ -33,7 +36,7 @@ impl Peripheral {
     ) -> Outcome {
         let key = self.state.lock().settings.key.clone();
         let writes = command.encode(call)?;
-        let script = command.invocation(call, key, &context.progress)?;
+        let script = Invocation::new(command, call, key, &context.progress)?;
         let terms = if !command.writes() {
             Terms::new(Right::Read, sent)
         } else if command.is_query {
@@ -68,7 +71,7 @@ impl Peripheral {
         let progress = Progress::default();
         let call = query.operation.bind(&Fields::new()).map_err(unfit)?;
         let writes = query.encode(&call).map_err(unfit)?;
-        let script = query.invocation(&call, key, &progress).map_err(unfit)?;
+        let script = Invocation::new(query, &call, key, &progress).map_err(unfit)?;
         let readings = run(query, script.as_ref(), &writes, connection).await?.readings;
         let count = readings.len();
         self.learn(Sort::Reading, Decoded { readings, events: Vec::new() });
@@ -165,7 +168,7 @@ async fn run(
         if command.advertised_after.is_some() { Some(connection.retire_unless_disarmed()) } else { None };
     let outcome = match script {
         Some(script) => script.run(connection).await,
-        None => command.run(connection, writes).await,
+        None => run_steps(command, connection, writes).await,
     };
     match outcome {
         Err(Error::OutcomeUnknown(cause)) if command.is_query => Err(*cause),

@@ -1,5 +1,10 @@
 //! How a peripheral describes itself as a BMAHS device.
 
+use bmahs_ble_decode::{
+    Field, Type, gatt,
+    profile::{Profile, argument_for},
+    uuid16,
+};
 use bmahs_protocol::{Arg, Hello, Kind, Operation};
 use hashlink::LinkedHashMap;
 
@@ -8,13 +13,7 @@ use super::{
     state::{Route, State},
     watch,
 };
-use crate::{
-    decode::{Field, Type, gatt, uuid16},
-    guard::Guard,
-    point::Point,
-    profile::{Profile, argument_for},
-    record::Sort,
-};
+use crate::{guard::Guard, point::Point, record::Sort};
 
 pub const READ: &str = "read";
 pub const WATCH: &str = "watch";

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use bmahs_ble_decode::{Reading, Type};
 use bmahs_protocol::{Arg, Call, Code, Failure, Fields, Kind, Operation, Outcome, fields};
 use jiff::{Timestamp, tz::TimeZone};
 
 use super::{Peripheral, State};
 use crate::{
     clock::Time,
-    decode::{Reading, Type},
     history::{Chart, DAY, FINEST, MOST_POINTS, Past, Summary, Track, USUAL_POINTS, floor, number, read_time},
     record::Sort,
     store::{MAX_SERIES, Store},

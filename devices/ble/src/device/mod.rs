@@ -25,14 +25,15 @@ use tokio::{sync::broadcast, time::Instant};
 pub use state::{Route, State, Unsaved, standard_kind, tidy_name};
 pub use survey::read_labels;
 
+use bmahs_ble_decode::{Address, Decoded, Field, Selector};
+
 use crate::{
     central::{Central, Connection, Sent, Terms},
     clock::Time,
-    decode::{Decoded, Field},
     history::Past,
     point::Point,
     profile::Profiles,
-    radio::{Address, Error, Handle, Properties, Selector, Sighting},
+    radio::{Error, Handle, Properties, Sighting},
     record::Sort,
     store::SharedStore,
 };

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use bmahs_ble_decode::{Selector, profile::Command};
 use bmahs_protocol::{Code, Failure, Fields, Outcome};
 use tokio::time::{Instant, timeout_at};
 
@@ -9,8 +10,7 @@ use super::{Channel, Peripheral, state::Route};
 use crate::{
     central::{Connection, Right, SEARCH, Sent, Terms},
     clock::Time,
-    profile::Command,
-    radio::{Error, Handle, Selector},
+    radio::{Error, Handle},
     record::{Sort, seconds},
     text::sentence,
 };

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
+use bmahs_ble_decode::gatt::{self, USER_DESCRIPTION};
 use uuid::Uuid;
 
 use crate::{
     central::Connection,
-    decode::gatt::{self, USER_DESCRIPTION},
     point::{HOUSEKEEPING, Point, offered, points, standard_readings},
     radio::{Error, Handle, Service, Table},
 };

@@ -1,9 +1,9 @@
 //! What keeps a peripheral from working that only the operator can mend.
 
+use bmahs_ble_decode::DecodeError;
 use bmahs_device::{Trouble, TroubleKind};
 
 use super::Peripheral;
-use crate::decode::DecodeError;
 
 impl Peripheral {
     pub(super) fn find_trouble(&self) -> Option<Trouble> {

@@ -8,6 +8,7 @@ use std::{
     sync::Arc,
 };
 
+use bmahs_ble_decode::{Address, Advertisement, parse_company, parse_uuid};
 use bmahs_protocol::{Fields, fields};
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
@@ -19,12 +20,7 @@ use super::{
     read::{self, Spelt},
     redact::STAND_IN,
 };
-use crate::{
-    blea,
-    decode::{Advertisement, parse_company, parse_uuid},
-    problem::Problem,
-    radio::{Address, Sighting},
-};
+use crate::{blea, problem::Problem, radio::Sighting};
 
 #[derive(Debug, Default)]
 pub struct Capture {

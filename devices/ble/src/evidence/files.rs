@@ -5,7 +5,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{folder::create_private_dir, problem::Problem, yaml::Flaw};
+use bmahs_ble_decode::yaml::Flaw;
+
+use crate::{folder::create_private_dir, problem::Problem};
 
 pub const EXTENSION: &str = ".blea.jsonl";
 const LONGEST_NAME: usize = 120;

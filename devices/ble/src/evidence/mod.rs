@@ -27,7 +27,7 @@ pub use recording::Recording;
 pub use replay::Query;
 pub use write::{Parameters, Writer};
 
-use crate::decode::parse_uuid;
+use bmahs_ble_decode::parse_uuid;
 
 /// The version of the file format, and of the results of `diff` and `replay`.
 const SCHEMA: &str = "1.0";

@@ -8,13 +8,13 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use bmahs_ble_decode::yaml::Flaw;
 use jiff::Timestamp;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use uuid::Uuid;
 
 use super::{Capture, Cleanup, Incident, Kind, Note, Read, SCHEMA, Subscribed, canonical};
-use crate::yaml::Flaw;
 
 /// A GATT table of 65,535 attributes fits.
 const MAX_LINE: usize = 16 << 20;

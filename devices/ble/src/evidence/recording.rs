@@ -6,18 +6,19 @@ use std::{
     time::Duration,
 };
 
+use bmahs_ble_decode::{
+    Selector,
+    gatt::{PRESENTATION_FORMAT, PresentationFormat},
+    parse_uuid, read_uuid,
+};
 use serde_json::Value;
 
 use super::{Attribute, Capture, Note, Shown, canonical, files::flawed, numbered};
 use crate::{
     blea,
-    decode::{
-        gatt::{PRESENTATION_FORMAT, PresentationFormat},
-        parse_uuid,
-    },
     meaning::Meaning,
     problem::{Problem, Reason},
-    radio::{Characteristic, Descriptor, Handle, Properties, Selector, Service, Table, read_uuid},
+    radio::{Characteristic, Descriptor, Handle, Properties, Service, Table},
 };
 
 /// A characteristic's name here is its whole UUID, with `#1`, `#2` and so on where the table repeats that.

@@ -2,12 +2,13 @@
 
 use std::sync::LazyLock;
 
+use bmahs_ble_decode::Address;
 use bmahs_protocol::Fields;
 use regex_lite::Regex;
 use serde_json::Value;
 
 use super::is_bytes;
-use crate::{blea, radio::Address};
+use crate::blea;
 
 /// What BLEA calls the first device that it hides.
 const TOKEN: &str = "redacted:device-1";

@@ -2,16 +2,14 @@
 
 use std::{collections::HashSet, time::Duration};
 
+use bmahs_ble_decode::{Selector, parse_uuid, read_uuid};
 use bmahs_protocol::{Fields, fields};
 use serde_json::{Value, json};
 
 use super::{Answer, Attribute, Cleanup, Recording, SCHEMA};
 use crate::{
-    blea,
-    decode::parse_uuid,
-    meaning,
+    blea, meaning,
     problem::{Problem, Reason},
-    radio::{Selector, read_uuid},
     wanted::Wanted,
 };
 

@@ -1,14 +1,14 @@
 use std::{fs, path::Path, time::Duration};
 
+use bmahs_ble_decode::{Address, Advertisement, uuid16};
 use bmahs_protocol::fields;
 use serde_json::json;
 
 use super::*;
 use crate::{
     blea,
-    decode::{Advertisement, uuid16},
     problem::{Problem, Reason},
-    radio::{Address, Characteristic, Properties, Service, Sighting, Table},
+    radio::{Characteristic, Properties, Service, Sighting, Table},
 };
 
 const MAC: [u8; 6] = [0xa4, 0xc1, 0x38, 0x0a, 0x1b, 0x2c];

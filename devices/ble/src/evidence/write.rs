@@ -6,6 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use bmahs_ble_decode::Address;
 use bmahs_protocol::{Fields, fields};
 use jiff::Timestamp;
 use serde::Serialize;
@@ -14,7 +15,7 @@ use tempfile::NamedTempFile;
 use uuid::Uuid;
 
 use super::{Folder, Kind, SCHEMA, files::EXTENSION, redact::Redactor};
-use crate::{blea, problem::Problem, radio::Address};
+use crate::{blea, problem::Problem};
 
 /// What was asked for, as the manifest records it.
 #[derive(Clone, Debug, Serialize)]

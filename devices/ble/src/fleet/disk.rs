@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use bmahs_ble_decode::Address;
+
 use super::Fleet;
 use crate::{
     clock::{self, Time},
     device::{Peripheral, State, Unsaved},
-    radio::Address,
     record::{Choice, Record},
     store::{Store, StoreError},
 };

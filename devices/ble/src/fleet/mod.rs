@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use bmahs_ble_decode::{Address, recognise};
 use bmahs_device::{Listing, Roster};
 use bmahs_protocol::{DeviceId, fold};
 use parking_lot::Mutex;
@@ -18,9 +19,8 @@ use crate::{
     PeripheralSettings, SOURCE, Settings,
     central::{Central, Status},
     clock::Time,
-    decode::recognise,
     device::{Peripheral, Shared, State, standard_kind},
-    radio::{Address, Error, Report, Sighting},
+    radio::{Error, Report, Sighting},
     record::{LONG_GONE, Record},
     store::{SharedStore, Store},
 };

@@ -2,11 +2,12 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use bmahs_ble_decode::Address;
+
 use super::{Fleet, GONE, Member};
 use crate::{
     PeripheralSettings,
     profile::{Places, Profiles},
-    radio::Address,
     store::{Store, StoreError},
 };
 

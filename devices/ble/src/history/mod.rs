@@ -8,7 +8,9 @@ use serde_json::Value;
 
 pub use chart::{Chart, MOST_POINTS, USUAL_POINTS, read_time};
 
-use crate::{clock::Time, decode::Reading, radio::Address};
+use bmahs_ble_decode::{Address, Reading};
+
+use crate::clock::Time;
 
 pub const HOUR: i64 = 3600;
 pub const DAY: i64 = 24 * HOUR;

@@ -6,7 +6,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Origin, Profile, Profiles, library::files};
+use bmahs_ble_decode::profile::{Origin, Profile};
+
+use super::{Profiles, library::files};
 use crate::{folder::create_private_dir, text::slug};
 
 const MAX_SIZE: usize = 64 * 1024;

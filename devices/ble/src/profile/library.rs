@@ -7,11 +7,13 @@ use std::{
     time::SystemTime,
 };
 
-use super::{Origin, Profile, ProfileError, rule::Rule};
-use crate::{
-    decode::{Advertisement, recognise},
-    radio::Address,
+use bmahs_ble_decode::{
+    Address, Advertisement,
+    profile::{Origin, Profile, ProfileError},
+    recognise,
 };
+
+use super::{load, parse};
 
 /// Parsed when first needed, which on a machine without Bluetooth is never.
 static SHIPPED: LazyLock<[Arc<Profile>; 4]> = LazyLock::new(|| {
@@ -23,7 +25,7 @@ static SHIPPED: LazyLock<[Arc<Profile>; 4]> = LazyLock::new(|| {
         ("nordic-uart.md", include_str!("../../profiles/nordic-uart.md")),
     ];
     files.map(|(file, text)| {
-        let profile = Profile::parse(file.as_ref(), text).expect("a test parses every shipped profile");
+        let profile = parse(file.as_ref(), text).expect("a test parses every shipped profile");
         Arc::new(profile.with_origin(Origin::Shipped))
     })
 });
@@ -104,7 +106,7 @@ impl Profiles {
             let before =
                 self.files.iter().find(|file| file.found.path == found.path && file.found.origin == found.origin);
             let before = before.and_then(|file| file.profile.clone());
-            let profile = match Profile::load(&found.path) {
+            let profile = match load(&found.path) {
                 Ok(profile) if before.as_ref().is_some_and(|before| before.text() == profile.text()) => before,
                 Ok(profile) => Some(Arc::new(profile.with_origin(found.origin))),
                 Err(fault) => {
@@ -164,20 +166,6 @@ impl Profiles {
     /// Every readable file of that origin, in force or not.
     pub(super) fn of(&self, origin: Origin) -> impl Iterator<Item = &Arc<Profile>> {
         self.files.iter().filter(move |file| file.found.origin == origin).filter_map(|file| file.profile.as_ref())
-    }
-}
-
-impl Profile {
-    /// Returns true if its rules do not apply to a peripheral that sends a known sensor's advertisement.
-    ///
-    /// A draft must not change what such a sensor reports. Nor may a shipped profile that goes by a service alone,
-    /// since sensors such as the RuuviTag offer a serial port beside their real work.
-    pub fn yields_to_sensors(&self) -> bool {
-        match self.origin {
-            Origin::Installed => false,
-            Origin::Shipped => self.rules.iter().all(Rule::is_by_service_alone),
-            Origin::Draft => !self.is_spec(),
-        }
     }
 }
 

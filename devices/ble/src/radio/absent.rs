@@ -1,9 +1,10 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use bmahs_ble_decode::Address;
 use tokio::sync::{broadcast, mpsc};
 
-use super::{Address, Error, Link, Notification, Radio, Report};
+use super::{Error, Link, Notification, Radio, Report};
 
 /// No radio, for the reason given. The device `ble` is then still there, to say why and to keep its id.
 pub struct Absent(pub &'static str);

@@ -2,7 +2,9 @@
 
 use std::fmt::Display;
 
-use super::{Address, Handle, Passkey};
+use bmahs_ble_decode::Address;
+
+use super::{Handle, Passkey};
 
 /// Each message can be shown to a person or a model as it is.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]

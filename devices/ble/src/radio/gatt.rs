@@ -1,10 +1,8 @@
-use std::{fmt, str::FromStr};
-
+use bmahs_ble_decode::{Selector, brief_uuid};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Error;
-use crate::decode::{parse_uuid, short_uuid};
 
 /// Names an attribute for the life of one link. UUIDs cannot, since a table may repeat them.
 pub type Handle = u16;
@@ -40,26 +38,6 @@ pub struct Descriptor {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Properties(pub u8);
 
-/// How a person names a characteristic: `UUID`, `SERVICE/UUID`, and `#2` after either for the second of several.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct Selector {
-    pub service: Option<Uuid>,
-    pub uuid: Uuid,
-    /// Counted from 1, in the table's order.
-    pub instance: Option<usize>,
-}
-
-/// Four digits for a standard UUID, and the whole of any other.
-pub fn brief_uuid(uuid: Uuid) -> String {
-    short_uuid(uuid).map_or_else(|| uuid.to_string(), |short| format!("{short:04x}"))
-}
-
-/// [`parse_uuid`], with a message for whoever typed it.
-pub fn read_uuid(text: &str) -> Result<Uuid, String> {
-    parse_uuid(text).ok_or_else(|| format!("{text:?} is not a UUID: give 4, 8 or 32 hex digits"))
-}
-
 impl Table {
     pub fn characteristics(&self) -> impl Iterator<Item = &Characteristic> {
         self.services.iter().flat_map(|service| &service.characteristics)
@@ -72,7 +50,7 @@ impl Table {
 
     /// The one characteristic that is meant. A selector that fits several is refused, never guessed at.
     pub fn find(&self, selector: &Selector) -> Result<&Characteristic, Error> {
-        let fitting: Vec<_> = self.characteristics().filter(|candidate| selector.fits(candidate)).collect();
+        let fitting: Vec<_> = self.characteristics().filter(|candidate| candidate.fits(selector)).collect();
         let found = match selector.instance {
             Some(instance) => instance.checked_sub(1).and_then(|index| fitting.get(index)),
             None if fitting.len() > 1 => {
@@ -89,13 +67,17 @@ impl Table {
     /// The shortest selector that finds this characteristic.
     pub fn selector(&self, characteristic: &Characteristic) -> Selector {
         let plain = Selector::from(characteristic.uuid);
-        let twins: Vec<_> = self.characteristics().filter(|candidate| plain.fits(candidate)).collect();
+        let twins: Vec<_> = self.characteristics().filter(|candidate| candidate.fits(&plain)).collect();
         let position = twins.iter().position(|twin| twin.handle == characteristic.handle);
         Selector { instance: position.filter(|_| twins.len() > 1).map(|index| index + 1), ..plain }
     }
 }
 
 impl Characteristic {
+    fn fits(&self, selector: &Selector) -> bool {
+        selector.uuid == self.uuid && selector.service.is_none_or(|service| service == self.service)
+    }
+
     pub fn descriptor(&self, uuid: Uuid) -> Option<&Descriptor> {
         self.descriptors.iter().find(|descriptor| descriptor.uuid == uuid)
     }
@@ -132,64 +114,11 @@ impl Properties {
     }
 }
 
-impl Selector {
-    fn fits(&self, characteristic: &Characteristic) -> bool {
-        self.uuid == characteristic.uuid && self.service.is_none_or(|service| service == characteristic.service)
-    }
-}
-
-impl From<Uuid> for Selector {
-    fn from(uuid: Uuid) -> Self {
-        Self { service: None, uuid, instance: None }
-    }
-}
-
-impl FromStr for Selector {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (path, instance) = text.split_once('#').map_or((text, None), |(path, number)| (path, Some(number)));
-        let (service, uuid) = path.split_once('/').map_or((None, path), |(service, uuid)| (Some(service), uuid));
-        let count = |number: &str| {
-            let instance = number.trim().parse().ok().filter(|instance| *instance > 0);
-            instance.ok_or_else(|| format!("the number after # in {text:?} must be 1 or more"))
-        };
-        Ok(Self {
-            service: service.map(read_uuid).transpose()?,
-            uuid: read_uuid(uuid)?,
-            instance: instance.map(count).transpose()?,
-        })
-    }
-}
-
-impl fmt::Display for Selector {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(service) = self.service {
-            write!(f, "{}/", brief_uuid(service))?;
-        }
-        f.write_str(&brief_uuid(self.uuid))?;
-        self.instance.map_or(Ok(()), |instance| write!(f, "#{instance}"))
-    }
-}
-
-impl TryFrom<String> for Selector {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl From<Selector> for String {
-    fn from(selector: Selector) -> Self {
-        selector.to_string()
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use bmahs_ble_decode::uuid16;
+
     use super::*;
-    use crate::decode::uuid16;
 
     fn table() -> Table {
         let service = |uuid, handle: Handle, count| Service {

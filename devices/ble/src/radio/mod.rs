@@ -4,7 +4,6 @@
 //! `Central`, so they are the same for every radio.
 
 mod absent;
-mod address;
 #[cfg(target_os = "linux")]
 mod bluez;
 // Its logic is tested on Linux too, where nothing else uses it.
@@ -20,19 +19,19 @@ pub mod sim;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use bmahs_ble_decode::{Address, Advertisement};
 use tokio::sync::{broadcast, mpsc};
 
-use crate::{clock::Time, decode::Advertisement};
+use crate::clock::Time;
 
 pub use absent::Absent;
-pub use address::{Address, AddressError};
 #[cfg(target_os = "linux")]
 pub use bluez::System;
 #[cfg(not(target_os = "linux"))]
 pub use btle::System;
 pub use claim::Claim;
 pub use error::Error;
-pub use gatt::{Characteristic, Descriptor, Handle, Properties, Selector, Service, Table, brief_uuid, read_uuid};
+pub use gatt::{Characteristic, Descriptor, Handle, Properties, Service, Table};
 pub use passkey::Passkey;
 
 /// The advertisements that may wait to be handled. If more come, the scan starts again and reports a gap.

@@ -2,13 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use bmahs_ble_decode::Address;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 
 use super::{Cause, Store, StoreError};
-use crate::{
-    history::{Chart, FINEST, Summary, TIERS, Tier, Track, floor},
-    radio::Address,
-};
+use crate::history::{Chart, FINEST, Summary, TIERS, Tier, Track, floor};
 
 pub const SCHEMA: &str = "
     CREATE TABLE series (

@@ -19,9 +19,10 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 
 pub use history::MAX_SERIES;
 
+use bmahs_ble_decode::Address;
+
 use crate::{
     clock::Time,
-    radio::Address,
     record::{Choice, Fact, LONG_GONE, Record, Sort},
 };
 

@@ -7,6 +7,7 @@ use std::{
     path::Path,
 };
 
+use bmahs_ble_decode::Address;
 use rusqlite::{
     Connection, ErrorCode, params_from_iter,
     types::{Value, ValueRef},
@@ -14,7 +15,7 @@ use rusqlite::{
 use tempfile::NamedTempFile;
 
 use super::{Cause, file};
-use crate::{history::TIERS, radio::Address, record::Description};
+use crate::{history::TIERS, record::Description};
 
 /// Where SQLite's header has the number of pages. With zero there, it goes by the file's size.
 const PAGE_COUNT_AT: usize = 28;

@@ -2,15 +2,14 @@
 
 use std::{borrow::Cow, fmt, iter};
 
+use bmahs_ble_decode::{Field, brief_uuid};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::{
-    decode::Field,
     evidence::{Answer, Device},
     meaning::Meaning,
-    radio::brief_uuid,
 };
 
 #[derive(Debug)]

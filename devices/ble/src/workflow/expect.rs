@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
+use bmahs_ble_decode::{parse_company, read_uuid, yaml::Flaw};
 use serde::{
     Deserialize, Deserializer,
     de::{self, SeqAccess, Visitor, value::SeqAccessDeserializer},
@@ -13,7 +14,6 @@ use super::{
     check::{Check, Count, Pattern, Range},
     vars::{Scalar, Variables, flaw},
 };
-use crate::{decode::parse_company, radio::read_uuid, yaml::Flaw};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

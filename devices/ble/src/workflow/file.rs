@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use bmahs_ble_decode::{Field, yaml::Flaw};
 use serde::Deserialize;
 
 use super::{
@@ -9,17 +10,13 @@ use super::{
     expect::{ExpectKeys, Yield},
     vars::{Scalar, Variables, flaw},
 };
-use crate::{
-    decode::Field,
-    payload::{Payload, Write},
-    yaml::Flaw,
-};
+use crate::payload::{Payload, Write};
 
 /// Counting every round of every `repeat`.
 const MAX_STEPS: u64 = 100_000;
 
 pub fn parse(text: &str, overrides: &Overrides) -> Result<Workflow, Flaw> {
-    crate::yaml::parse::<WorkflowKeys>(text, false)?.check(overrides)
+    bmahs_ble_decode::yaml::parse::<WorkflowKeys>(text, false)?.check(overrides)
 }
 
 #[derive(Deserialize)]

@@ -14,7 +14,9 @@ use std::{collections::BTreeMap, fs::File, io::Read, num::NonZeroU32, path::Path
 
 pub(crate) use run::{Subject, Test, run};
 
-use crate::{decode::Field, evidence::flawed, payload::Write, problem::Problem, radio::Selector};
+use bmahs_ble_decode::{Field, Selector};
+
+use crate::{evidence::flawed, payload::Write, problem::Problem};
 
 const MAX_BYTES: u64 = 1 << 20;
 

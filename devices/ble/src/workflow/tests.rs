@@ -1,11 +1,9 @@
+use bmahs_ble_decode::yaml::Flaw;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::*;
-use crate::{
-    evidence::tests::{recording, sample},
-    yaml::Flaw,
-};
+use crate::evidence::tests::{recording, sample};
 
 fn parse(steps: &str, vars: &[(&str, &str)]) -> Result<Workflow, Flaw> {
     let vars = vars.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();

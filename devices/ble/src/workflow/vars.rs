@@ -8,10 +8,11 @@ use std::{
     time::Duration,
 };
 
+use bmahs_ble_decode::yaml::Flaw;
 use serde_saphyr::Spanned;
 
 use super::Named;
-use crate::{payload::Payload, yaml::Flaw};
+use crate::payload::Payload;
 
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
 /// Bytes that variables may stand for in one file, counting each use.

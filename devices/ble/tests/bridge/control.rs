@@ -203,7 +203,7 @@ async fn a_call_from_the_network_can_only_read_whatever_is_granted() {
 async fn stepping(steps: &str, plug: Peripheral) -> Bench {
     let text = PLUG.replace("{ write: aa01, value: '01' }, { write: aa02, value: '{hours}' }", steps);
     let text = text.replace("run_for", "go").replace("args: [{ name: hours", "# [{ name: hours");
-    let profiles = [Profile::parse(Path::new("plug.md"), &text).unwrap()].into_iter().collect();
+    let profiles = [bmahs_ble::profile::parse(Path::new("plug.md"), &text).unwrap()].into_iter().collect();
     Bench::new([plug], Settings { profiles, ..granting(&[1]) }).await
 }
 

@@ -21,14 +21,13 @@ use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use bmahs_ble::{
     Bridge, Settings,
-    decode::{Advertisement, uuid16},
     guard::Grant,
-    profile::Profile,
     radio::{
-        Address, Properties, Sighting,
+        Properties, Sighting,
         sim::{Peripheral, Sim},
     },
 };
+use bmahs_ble_decode::{Address, Advertisement, profile::Profile, uuid16};
 use bmahs_device::{
     Context, Failure, Host, Listing, Provider, Roster,
     protocol::{DeviceId, Event},
@@ -176,7 +175,7 @@ fn plug(number: u16) -> Peripheral {
 
 /// Knows the plug's profile, and lets these peripherals be written to.
 fn granting(numbers: &[u16]) -> Settings {
-    let profiles = [Profile::parse(Path::new("plug.md"), PLUG).unwrap()].into_iter().collect();
+    let profiles = [bmahs_ble::profile::parse(Path::new("plug.md"), PLUG).unwrap()].into_iter().collect();
     let mut settings = Settings { profiles, ..Settings::default() };
     numbers.iter().for_each(|number| settings.guard.writes.grant(address(*number), Grant::Whole));
     settings

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::*;
 
 fn parse(text: &str) -> Result<Profile, String> {
-    Profile::parse(Path::new("plug.md"), text).map_err(|error| error.to_string())
+    bmahs_ble::profile::parse(Path::new("plug.md"), text).map_err(|error| error.to_string())
 }
 
 #[test]

@@ -49,7 +49,7 @@ fn humidifier() -> Peripheral {
 }
 
 fn installed(text: &str) -> Settings {
-    let profiles = [Profile::parse(Path::new("humidifier.md"), text).unwrap()].into_iter().collect();
+    let profiles = [bmahs_ble::profile::parse(Path::new("humidifier.md"), text).unwrap()].into_iter().collect();
     Settings { profiles, ..Settings::default() }
 }
 
@@ -133,6 +133,6 @@ async fn a_drafts_query_never_counts() {
 fn a_query_cannot_carry_the_callers_own_bytes() {
     let free = HUMIDIFIER
         .replace("type: u8, description: The level. }]", "type: hex, description: Bytes. }]\n    read_only: true");
-    let error = Profile::parse(Path::new("humidifier.md"), &free).unwrap_err();
+    let error = bmahs_ble::profile::parse(Path::new("humidifier.md"), &free).unwrap_err();
     assert!(error.message.contains("cannot take free"), "{error}");
 }

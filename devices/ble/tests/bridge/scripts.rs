@@ -45,7 +45,7 @@ async fn board(script: &str, grant: Option<Grant>) -> Bench {
             }
             Ok(())
         });
-    let profiles = [Profile::parse(Path::new("board.md"), &profile(script)).unwrap()].into_iter().collect();
+    let profiles = [bmahs_ble::profile::parse(Path::new("board.md"), &profile(script)).unwrap()].into_iter().collect();
     let mut settings = Settings { profiles, ..Settings::default() };
     let key = "000102030405060708090a0b0c0d0e0f".parse().ok();
     settings.peripherals.insert(address(1), PeripheralSettings { key, ..Default::default() });
@@ -181,7 +181,7 @@ async fn a_cancelled_script_writes_no_more() {
 
 #[test]
 fn a_script_that_does_not_compile_is_refused_with_its_line() {
-    let error = Profile::parse(Path::new("board.md"), &profile("local a = 1\nlocal b = = 2")).unwrap_err();
+    let error = bmahs_ble::profile::parse(Path::new("board.md"), &profile("local a = 1\nlocal b = = 2")).unwrap_err();
     assert!(error.to_string().starts_with("board.md:18: unexpected symbol"), "{error}");
 }
 

@@ -19,7 +19,7 @@ operations:
 ";
 
 async fn pulsing_plug() -> Bench {
-    let profiles = [Profile::parse(Path::new("plug.md"), PULSE).unwrap()].into_iter().collect();
+    let profiles = [bmahs_ble::profile::parse(Path::new("plug.md"), PULSE).unwrap()].into_iter().collect();
     Bench::new([plug(1)], Settings { profiles, ..granting(&[1]) }).await
 }
 
@@ -86,7 +86,7 @@ async fn the_last_check_comes_after_the_wait_for_the_peripheral_and_before_each_
 #[tokio::test(start_paused = true)]
 async fn calls_that_follow_one_another_do_not_keep_a_waiting_process_out() {
     let profile = PULSE.replace("{ wait: 5 }", "{ wait: 1 }, { receive: aa01 }");
-    let profiles = [Profile::parse(Path::new("plug.md"), &profile).unwrap()].into_iter().collect();
+    let profiles = [bmahs_ble::profile::parse(Path::new("plug.md"), &profile).unwrap()].into_iter().collect();
     let bench = Bench::new([plug(1)], Settings { profiles, ..granting(&[1]) }).await;
     bench.with(1, |it| it.wanted_elsewhere = true);
     for _ in 0..3 {

@@ -10,8 +10,8 @@ use bmahs_ble::{
     adapter::Reply,
     evidence::{Change, Diff, Parameters, Rules, Side, Writer, diff, load_both},
     problem::Problem,
-    radio::read_uuid,
 };
+use bmahs_ble_decode::read_uuid;
 use bmahs_protocol::fields;
 use serde::Serialize;
 use serde_json::{Value, json};

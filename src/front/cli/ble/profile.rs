@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use bmahs_ble::profile::Profile;
+use bmahs_ble_decode::profile::Profile;
 use bmahs_device::{Question, Verdict};
 use bmahs_protocol::fields;
 use serde_json::{Value, json};
@@ -80,12 +80,14 @@ impl Command {
                     .await
             }
             Self::Check { file, name, capture } => {
-                let profile = file.as_deref().map(Profile::load).transpose()?;
+                let profile = file.as_deref().map(bmahs_ble::profile::load).transpose()?;
                 let args = fields! { "text": profile.as_ref().map(Profile::text), "name": name, "capture": capture };
                 front.call("profile_check", args, show_findings).await
             }
             Self::Save { file } => {
-                front.call("profile_save", fields! { "text": Profile::load(&file)?.text() }, show_saved).await
+                front
+                    .call("profile_save", fields! { "text": bmahs_ble::profile::load(&file)?.text() }, show_saved)
+                    .await
             }
             Self::Install { name } => install(&front, &name).await,
             Self::Discard { name } => {
@@ -115,7 +117,7 @@ async fn install(front: &Front, name: &str) -> Exit {
         let lines: Vec<_> = draft.text().lines().map(text::plain).collect();
         let mut text =
             format!("{}\n\nInstalling this lets its scripts run, and counts its writes as typed.", lines.join("\n"));
-        let installed = Profile::parse(&draft.file, draft.text())?;
+        let installed = bmahs_ble::profile::parse(&draft.file, draft.text())?;
         for query in installed.commands.iter().filter(|command| command.is_query && command.writes()) {
             text += &format!(
                 "\nYou also vouch that `{}` changes nothing. It will write without a grant, even while agents are paused.",

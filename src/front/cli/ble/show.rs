@@ -1,10 +1,7 @@
 //! Results for a person to read.
 
-use bmahs_ble::{
-    blea,
-    decode::gatt,
-    radio::{brief_uuid, read_uuid},
-};
+use bmahs_ble::blea;
+use bmahs_ble_decode::{brief_uuid, gatt, read_uuid};
 use serde_json::Value;
 
 use crate::{front::cli::output, text};

@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
+use bmahs_ble_decode::{Advertisement, DecodeError, Decoded, Reading};
+
 use super::{State, Unsaved};
-use crate::{
-    clock::Time,
-    decode::{Advertisement, DecodeError, Decoded, Reading},
-    record::Control,
-};
+use crate::{clock::Time, record::Control};
 
 impl State {
     /// Returns what an advertisement that was heard `at` says. If it is refused, `problem` says why.

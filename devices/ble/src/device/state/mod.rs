@@ -5,16 +5,16 @@ mod profile;
 
 use std::{sync::Arc, time::Duration};
 
+use bmahs_ble_decode::{DecodeError, Decoded, Identity, Sensor, gatt, profile::Profile};
 use bmahs_protocol::Fields;
 use uuid::Uuid;
 
 use crate::{
     PeripheralSettings,
     clock::{self, Time},
-    decode::{DecodeError, Decoded, Identity, Sensor, gatt},
     history::Recorder,
     point::Point,
-    profile::{Profile, Profiles},
+    profile::Profiles,
     radio::Sighting,
     record::{Choice, Fact, Record, Sort},
 };

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use bmahs_ble_decode::{Advertisement, Identity, Sensor, profile::Profile};
+
 use super::State;
 use crate::{
     PeripheralSettings,
-    decode::{Advertisement, Identity, Sensor},
-    profile::{Profile, Profiles},
+    profile::Profiles,
     record::{Description, Sort},
 };
 

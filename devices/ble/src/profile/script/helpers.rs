@@ -4,12 +4,13 @@ use aes::{
     Aes128,
     cipher::{BlockCipherDecrypt, BlockCipherEncrypt, KeyInit},
 };
+use bmahs_ble_decode::profile::Hex;
 use crc::Crc;
 use hmac::{Hmac, Mac};
 use mlua::{BString, Error, Lua, LuaString, Result, Table};
 use sha2::{Digest, Sha256};
 
-use crate::{clock::Time, profile::bytes::Hex};
+use crate::clock::Time;
 
 /// Nothing stops a helper half way, so its work is kept short.
 const MAX_INPUT: usize = 1 << 20;

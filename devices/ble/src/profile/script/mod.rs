@@ -14,27 +14,21 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-pub(super) use sandbox::Code;
+pub(super) use sandbox::check_syntax;
 
-use super::{Command, Output, bytes::Hex, dialogue::Dialogue};
+use bmahs_ble_decode::{
+    Key, MAX_VALUE, Type,
+    profile::{Command, Hex, Script},
+};
+
+use super::{Output, dialogue::Dialogue};
 use crate::{
     central::Connection,
-    decode::{Key, MAX_VALUE, Type},
-    radio::{Error, Handle, Selector},
+    radio::{Error, Handle},
 };
 use sandbox::{Input, Machine, Request, explain};
 
 const MAX_KEPT: usize = 128;
-
-#[derive(Debug)]
-pub struct Script {
-    pub(super) library: Option<Code>,
-    pub(super) code: Code,
-    /// All that it may write to, so that every grant is checked before the first write.
-    pub writes: Vec<Selector>,
-    /// Subscribed before it starts.
-    pub receives: Vec<Selector>,
-}
 
 /// A script, with what one call gives it.
 pub struct Invocation<'a> {
@@ -51,17 +45,17 @@ struct Run<'a> {
     output: Output,
 }
 
-impl Command {
-    /// Checks the arguments for its script, if it has one. `key` is the one that the operator gave the peripheral.
-    pub(crate) fn invocation<'a>(
-        &'a self,
+impl<'a> Invocation<'a> {
+    /// Checks the arguments for the command's script, if it has one. `key` is the one that the operator gave the peripheral.
+    pub fn new(
+        command: &'a Command,
         call: &Call,
         key: Option<Key>,
         progress: &'a Progress,
-    ) -> Result<Option<Invocation<'a>>, Failure> {
-        let Some(script) = &self.script else { return Ok(None) };
+    ) -> Result<Option<Self>, Failure> {
+        let Some(script) = &command.script else { return Ok(None) };
         let mut args = Vec::new();
-        for parameter in &self.parameters {
+        for parameter in &command.parameters {
             let (field, given) = (&parameter.field, call.args().get(&*parameter.field.name));
             let value = parameter.value(given);
             // Text and bytes need not fit one write, since a script can cut them up.
@@ -75,11 +69,9 @@ impl Command {
             };
             args.push((field.name.to_string(), input));
         }
-        Ok(Some(Invocation { script, args, key, progress }))
+        Ok(Some(Self { script, args, key, progress }))
     }
-}
 
-impl Invocation<'_> {
     /// Runs the script in one turn. Dropping this stops it.
     pub async fn run(&self, connection: &mut Connection) -> Result<Output, Error> {
         let (mut writable, mut subscribed) = (Vec::new(), Vec::new());

@@ -5,6 +5,10 @@ use std::{
     time::Duration,
 };
 
+use bmahs_ble_decode::{
+    Reading, Selector,
+    profile::{Code, word},
+};
 use bmahs_protocol::Fields;
 use mlua::{
     BString, FromLuaMulti, Function, HookTriggers, IntoLua, Lua, LuaOptions, MultiValue, StdLib, Table, Thread,
@@ -14,7 +18,6 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::{helpers, mask::KeyMask};
-use crate::{decode::Reading, radio::Selector};
 
 const MAX_MEMORY: usize = 16 << 20;
 /// Counted and not timed, so that a script which works on one machine works on a slower one.
@@ -27,14 +30,6 @@ const MAX_DEPTH: usize = 8;
 const RECEIVE_TIMEOUT: f64 = 5.0;
 /// What Lua's messages call the source.
 const CHUNK: &str = "script";
-
-/// Lua source that compiles.
-#[derive(Clone, Debug)]
-pub struct Code {
-    text: String,
-    /// Where it starts in its file.
-    line: u64,
-}
 
 /// An argument of the operation.
 #[derive(Clone)]
@@ -62,23 +57,20 @@ pub enum Request {
     Done(Fields),
 }
 
-impl Code {
-    /// The error has a line of the file.
-    pub fn new(text: &str, line: u64) -> Result<Self, (u64, String)> {
-        let code = Self { text: text.into(), line };
-        let compiled = lua().and_then(|lua| code.compile(&lua, &lua.create_table()?).map(drop));
-        compiled.map(|()| code).map_err(|error| {
-            let (at, message) = explain(&error);
-            (at.unwrap_or(line), message)
-        })
-    }
+/// Fails if the code does not compile. The error has a line of the file.
+pub fn check_syntax(code: &Code) -> Result<(), (u64, String)> {
+    let compiled = lua().and_then(|lua| compile(code, &lua, &lua.create_table()?).map(drop));
+    compiled.map_err(|error| {
+        let (line, message) = explain(&error);
+        (line.unwrap_or(code.line), message)
+    })
+}
 
-    /// Blank lines come first, so that Lua's line numbers are the file's.
-    fn compile(&self, lua: &Lua, environment: &Table) -> mlua::Result<Function> {
-        let text = "\n".repeat(self.line.saturating_sub(1) as usize) + &self.text;
-        let chunk = lua.load(text).set_name(format!("={CHUNK}")).set_mode(ChunkMode::Text);
-        chunk.set_environment(environment.clone()).into_function()
-    }
+fn compile(code: &Code, lua: &Lua, environment: &Table) -> mlua::Result<Function> {
+    // Blank lines come first, so that Lua's line numbers are the file's.
+    let text = "\n".repeat(code.line.saturating_sub(1) as usize) + &code.text;
+    let chunk = lua.load(text).set_name(format!("={CHUNK}")).set_mode(ChunkMode::Text);
+    chunk.set_environment(environment.clone()).into_function()
 }
 
 impl Machine {
@@ -94,8 +86,8 @@ impl Machine {
         helpers::add(&lua, &environment)?;
         environment.set("args", lua.create_table_from(args.iter().cloned())?)?;
         environment.set("key", key.map(BString::from))?;
-        let library = library.map(|library| library.compile(&lua, &environment)).transpose()?;
-        let script = code.compile(&lua, &environment)?;
+        let library = library.map(|library| compile(library, &lua, &environment)).transpose()?;
+        let script = compile(code, &lua, &environment)?;
         let prelude = lua.load(include_str!("prelude.lua")).set_name("=built-in");
         let thread = lua.create_thread(prelude.call((environment, library, script))?)?;
 
@@ -153,7 +145,7 @@ impl Machine {
             "progress" => Request::Progress(brief(self.take(values)?)),
             "keep" => {
                 let (name, value, unit): (String, mlua::Value, Option<String>) = self.take(values)?;
-                let name = crate::profile::file::word(self.hide(&name)).map_err(mlua::Error::runtime)?.into();
+                let name = word(self.hide(&name)).map_err(mlua::Error::runtime)?.into();
                 Request::Keep(Reading {
                     name,
                     value: self.export(&value, 2048)?,

@@ -9,10 +9,11 @@ mod scan;
 use std::{collections::HashMap, sync::Arc};
 
 use async_trait::async_trait;
+use bmahs_ble_decode::Address;
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, mpsc};
 
-use super::{Address, Claim, Error, Link, Notification, Passkey, Radio, Report, claim};
+use super::{Claim, Error, Link, Notification, Passkey, Radio, Report, claim};
 use bus::{ADAPTER, Bus, DEVICE, is_unknown_object, property};
 use dial::Session;
 use link::BluezLink;

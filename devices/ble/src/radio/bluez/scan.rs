@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use bmahs_ble_decode::{Address, Advertisement, uuid16};
 use dbus::arg::{PropMap, RefArg, Variant, cast};
 use parking_lot::Mutex;
 use tokio::{
@@ -17,8 +18,7 @@ use uuid::Uuid;
 use super::bus::{ADAPTER, Bus, DEVICE, Signal, is_within, property};
 use crate::{
     clock::Time,
-    decode::{Advertisement, uuid16},
-    radio::{Address, BACKLOG, Claim, Error, Report, Sighting, claim},
+    radio::{BACKLOG, Claim, Error, Report, Sighting, claim},
 };
 
 /// BlueZ usually answers a request to scan well within this.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bmahs_ble_decode::{Address, Advertisement};
 use btleplug::{
     api::{AddressType, Central as _, CentralEvent, CentralState, Peripheral as _, PeripheralProperties},
     platform::{Adapter, PeripheralId},
@@ -12,8 +13,7 @@ use tokio::sync::mpsc;
 use super::{Dialled, address_of};
 use crate::{
     clock::Time,
-    decode::Advertisement,
-    radio::{Address, BACKLOG, Error, Report, Sighting},
+    radio::{BACKLOG, Error, Report, Sighting},
 };
 
 /// btleplug keeps every address that it ever heard, so it is told to forget them after this many.
@@ -106,8 +106,9 @@ fn sighting(address: Address, properties: PeripheralProperties, data: Advertisem
 
 #[cfg(test)]
 mod tests {
+    use bmahs_ble_decode::uuid16;
+
     use super::*;
-    use crate::decode::uuid16;
 
     #[test]
     fn a_packet_with_only_services_has_the_present_signal_strength_and_no_old_data() {

@@ -8,6 +8,7 @@ mod permission;
 use std::{collections::HashMap, ffi::OsString, sync::Arc};
 
 use async_trait::async_trait;
+use bmahs_ble_decode::Address;
 use btleplug::{
     api::{Central as _, CentralState, Manager as _, Peripheral as _, ScanFilter},
     platform::{Adapter, Manager, Peripheral},
@@ -15,7 +16,7 @@ use btleplug::{
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, mpsc};
 
-use super::{Address, Claim, Error, Link, Notification, Radio, Report, claim};
+use super::{Claim, Error, Link, Notification, Radio, Report, claim};
 use link::SystemLink;
 use permission::Probe;
 

@@ -2,14 +2,12 @@
 
 use std::f64::consts::TAU;
 
+use bmahs_ble_decode::{Address, Reading, uuid16};
 use jiff::{Timestamp, tz::TimeZone};
 use uuid::{Uuid, uuid};
 
 use super::{Peripheral, Sim};
-use crate::{
-    decode::{Reading, uuid16},
-    radio::{Address, Properties},
-};
+use crate::radio::Properties;
 
 const READ: u8 = Properties::READ;
 const WRITE: u8 = Properties::WRITE;

@@ -12,7 +12,9 @@ use tokio::sync::{broadcast, mpsc};
 
 pub use peripheral::{Fault, Peripheral};
 
-use super::{Address, BACKLOG, Claim, Error, Handle, Link, Notification, Passkey, Radio, Report, Sighting, Table};
+use bmahs_ble_decode::Address;
+
+use super::{BACKLOG, Claim, Error, Handle, Link, Notification, Passkey, Radio, Report, Sighting, Table};
 use crate::clock::Time;
 
 const TICK: Duration = Duration::from_secs(1);

@@ -3,14 +3,12 @@ use std::{
     sync::Arc,
 };
 
+use bmahs_ble_decode::{Address, Advertisement};
 use tokio::sync::broadcast;
 use uuid::Uuid;
 
-use crate::{
-    decode::Advertisement,
-    radio::{
-        Address, Characteristic, Descriptor, Error, Handle, Notification, Passkey, Properties, Service, Sighting, Table,
-    },
+use crate::radio::{
+    Characteristic, Descriptor, Error, Handle, Notification, Passkey, Properties, Service, Sighting, Table,
 };
 
 type OnTick = Arc<dyn Fn(&mut Peripheral, u64) + Send + Sync>;

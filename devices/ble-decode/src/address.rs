@@ -1,0 +1,99 @@
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+/// What identifies a peripheral to this machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum Address {
+    /// Most significant byte first, as it is written.
+    Mac([u8; 6]),
+    /// macOS hides addresses behind an id of its own.
+    Platform(Uuid),
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{0:?} is not a Bluetooth address such as A4:C1:38:0A:1B:2C, or a device id such as ble-a4c1380a1b2c")]
+pub struct AddressError(String);
+
+impl Address {
+    /// The BMAHS id of the peripheral.
+    pub fn device_id(&self) -> String {
+        match self {
+            Self::Mac(bytes) => format!("ble-{}", hex::encode(bytes)),
+            Self::Platform(id) => format!("ble-{}", id.simple()),
+        }
+    }
+
+    /// Of random addresses, only the static kind has both top bits set. The others are replaced every few minutes.
+    pub fn is_private_if_random(&self) -> bool {
+        self.mac().is_some_and(|mac| mac[0] >> 6 != 0b11)
+    }
+
+    pub fn mac(&self) -> Option<[u8; 6]> {
+        match self {
+            Self::Mac(bytes) => Some(*bytes),
+            Self::Platform(_) => None,
+        }
+    }
+}
+
+/// Takes an address, a platform id or a device id, in either case and with any usual separators.
+impl FromStr for Address {
+    type Err = AddressError;
+
+    fn from_str(text: &str) -> Result<Self, AddressError> {
+        let lower = text.trim().to_ascii_lowercase();
+        let digits = lower.strip_prefix("ble-").unwrap_or(&lower).replace([':', '-'], "");
+        let bytes = hex::decode(digits).unwrap_or_default();
+        let mac = bytes.as_slice().try_into().map(Self::Mac);
+        mac.or_else(|_| Uuid::from_slice(&bytes).map(Self::Platform)).map_err(|_| AddressError(text.into()))
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mac(bytes) => f.write_str(&bytes.map(|byte| format!("{byte:02X}")).join(":")),
+            Self::Platform(id) => write!(f, "{id:X}"),
+        }
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = AddressError;
+
+    fn try_from(text: String) -> Result<Self, AddressError> {
+        text.parse()
+    }
+}
+
+impl From<Address> for String {
+    fn from(address: Address) -> Self {
+        address.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_spelling_names_the_same_peripheral() {
+        for text in ["A4:C1:38:0A:1B:2C", " a4-c1-38-0a-1b-2c\r\n", "a4c1380a1b2c", "BLE-A4C1380A1B2C"] {
+            let address: Address = text.parse().unwrap();
+            assert_eq!(address.to_string(), "A4:C1:38:0A:1B:2C");
+            assert_eq!(address.device_id(), "ble-a4c1380a1b2c");
+        }
+        let platform: Address = "6F1B0C52-7D0A-4E0B-9F57-3C1D2E4F5A6B".parse().unwrap();
+        assert_eq!(platform.device_id().parse(), Ok(platform));
+    }
+
+    #[test]
+    fn anything_else_is_refused() {
+        for text in ["", "ble", "A4:C1:38:0A:1B", "A4:C1:38:0A:1B:2G", "ble-a4c1380a1b2c-via-pi", "Kitchen"] {
+            assert!(text.parse::<Address>().is_err(), "{text}");
+        }
+    }
+}

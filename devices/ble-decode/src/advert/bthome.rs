@@ -1,0 +1,236 @@
+//! BTHome version 2 (<https://bthome.io/format>).
+
+use std::{borrow::Cow, collections::HashMap};
+
+use serde_json::{Map, Value};
+
+use super::{
+    Advertisement, BUTTON, CONTACT, Counter, DecodeError, Field, Frame, Input, MOTION, Outcome, Packet, SENSOR,
+    THERMOMETER, Type::*, cipher, flag, lookup, reversed, take,
+};
+use crate::Reading;
+
+pub fn find<'a>(advertisement: &Advertisement, data: &'a [u8]) -> Option<Frame<'a>> {
+    let info = data.first().filter(|&info| info >> 5 == 2)?;
+    let known = MODELS.iter().find(|(prefix, ..)| advertisement.name().starts_with(prefix));
+    let &(_, model, kind) = known.unwrap_or(&("", "BTHome sensor", SENSOR));
+    let mut frame = Frame::new("bthome_v2", model, kind, data, decode).encrypted(info & ENCRYPTED != 0);
+    frame.identity.sleepy = info & TRIGGER_BASED != 0;
+    if info & HAS_ADDRESS != 0 {
+        frame.address = take(data, 1).ok().map(reversed);
+    }
+    Some(frame)
+}
+
+const ENCRYPTED: u8 = 1;
+const HAS_ADDRESS: u8 = 2;
+const TRIGGER_BASED: u8 = 4;
+
+/// By the start of the advertised name.
+const MODELS: &[(&str, &str, &str)] = &[
+    ("ATC", "pvvx thermometer", THERMOMETER),
+    ("prst", "b-parasite", "plant_sensor"),
+    ("SBBT-", "Shelly BLU Button", BUTTON),
+    ("SBDW-", "Shelly BLU Door/Window", CONTACT),
+    ("SBHT-", "Shelly BLU H&T", THERMOMETER),
+    ("SBMO-", "Shelly BLU Motion", MOTION),
+];
+
+enum Object {
+    Reading(Reading),
+    /// Without an event, it only holds the place of a button that was not touched.
+    Event(&'static str, Option<&'static str>, Map<String, Value>),
+}
+
+fn decode(input: &Input, packet: &mut Packet) -> Outcome {
+    let info = input.data[0];
+    let header = if info & HAS_ADDRESS != 0 { 7 } else { 1 };
+    let body = input.data.get(header..).ok_or(DecodeError::Truncated)?;
+    if info & ENCRYPTED == 0 {
+        return objects(body, packet);
+    }
+    let (rest, tag) = body.split_last_chunk::<4>().ok_or(DecodeError::Truncated)?;
+    let (ciphertext, counter) = rest.split_last_chunk::<4>().ok_or(DecodeError::Truncated)?;
+    let address = input.address.ok_or(DecodeError::NeedsAddress)?;
+    let nonce = [&address[..], &[0xd2, 0xfc, info], counter].concat();
+    objects(&cipher::open(input.key, &nonce, &[], ciphertext, tag)?, packet)?;
+    let counter = u32::from_le_bytes(*counter);
+    packet.decoded.set("encryption_counter", counter, "");
+    packet.counter = Some(Counter::Word(counter));
+    Ok(())
+}
+
+fn objects(mut data: &[u8], packet: &mut Packet) -> Outcome {
+    let mut found = vec![object(&mut data)?];
+    // Objects do not state their lengths, so nothing after an unknown one can be read. What came before stands.
+    found.extend(std::iter::from_fn(|| object(&mut data).ok()));
+
+    let mut totals = HashMap::<Cow<str>, usize>::new();
+    found.iter().for_each(|object| *totals.entry(object.name()).or_default() += 1);
+    let mut counts = HashMap::<Cow<str>, usize>::new();
+    for object in found {
+        let mut name = object.name();
+        if totals[&name] > 1 {
+            let count = *counts.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
+            name = format!("{name}_{count}").into();
+        }
+        match object {
+            Object::Reading(reading) => packet.decoded.put(Reading { name, ..reading }),
+            Object::Event(_, Some(event), details) => *packet.decoded.event(name, event) = details,
+            Object::Event(_, None, _) => {}
+        }
+    }
+    packet.sequence = packet.decoded.reading("packet_id").and_then(|id| id.value.as_u64()).map(|id| id as u32);
+    Ok(())
+}
+
+/// Takes one object off the front.
+fn object(data: &mut &[u8]) -> Outcome<Object> {
+    let id = *data.split_off_first().ok_or(DecodeError::Truncated)?;
+    let mut next = |length: usize| data.split_off(..length).ok_or(DecodeError::Truncated);
+    let text = |name: &'static str, text: String| Reading { name: name.into(), value: text.into(), unit: None };
+    let detail = |name: &str, value: Value| Map::from_iter([(name.to_owned(), value)]);
+    let reading = match id {
+        0x3a => return Ok(Object::Event("button", lookup(PRESSES, next(1)?[0]).copied(), Map::new())),
+        0x3b => {
+            let length = next(1)?[0] & 0x1f;
+            let command = lookup(COMMANDS, next(1)?[0]).copied();
+            return Ok(Object::Event("command", command, detail("args", hex::encode(next(length.into())?).into())));
+        }
+        0x3c => {
+            let turn = lookup(&[(1, "rotate_left"), (2, "rotate_right")], next(1)?[0]).copied();
+            return Ok(Object::Event("dimmer", turn, detail("steps", next(1)?[0].into())));
+        }
+        0x50 => {
+            let time = jiff::Timestamp::UNIX_EPOCH
+                + jiff::SignedDuration::from_secs(u32::from_le_bytes(take(next(4)?, 0)?).into());
+            text("timestamp", time.display_with_offset(jiff::tz::Offset::UTC).to_string())
+        }
+        0x53 | 0x54 => {
+            let length = next(1)?[0];
+            let (name, kind) = if id == 0x53 { ("text", Utf8) } else { ("raw", Hex) };
+            Field::new(name, 0, kind, "").reading(next(length.into())?)?
+        }
+        0xf1 | 0xf2 => {
+            let parts: Vec<_> = next(if id == 0xf1 { 4 } else { 3 })?.iter().rev().map(u8::to_string).collect();
+            text("firmware_version", parts.join("."))
+        }
+        _ => {
+            let field = lookup(VALUES, id).ok_or(DecodeError::Malformed("an unassigned BTHome object id"))?;
+            field.reading(next(field.size().unwrap_or(0))?)?
+        }
+    };
+    Ok(Object::Reading(reading))
+}
+
+impl Object {
+    fn name(&self) -> Cow<'static, str> {
+        match self {
+            Self::Reading(reading) => reading.name.clone(),
+            Self::Event(name, ..) => Cow::Borrowed(name),
+        }
+    }
+}
+
+const PRESSES: &[(u8, &str)] = &[
+    (0x01, "press"),
+    (0x02, "double_press"),
+    (0x03, "triple_press"),
+    (0x04, "long_press"),
+    (0x05, "long_double_press"),
+    (0x06, "long_triple_press"),
+    (0x80, "hold_press"),
+    (0x81, "hold_release"),
+];
+
+const COMMANDS: &[(u8, &str)] = &[(0, "off"), (1, "on"), (2, "toggle"), (3, "step_up"), (4, "step_down")];
+
+const VALUES: &[(u8, Field)] = &[
+    (0x00, Field::new("packet_id", 0, U8, "")),
+    (0x01, Field::new("battery", 0, U8, "%")),
+    (0x02, Field::new("temperature", 0, I16, "°C").scale(0.01)),
+    (0x03, Field::new("humidity", 0, U16, "%").scale(0.01)),
+    (0x04, Field::new("pressure", 0, U24, "hPa").scale(0.01)),
+    (0x05, Field::new("illuminance", 0, U24, "lx").scale(0.01)),
+    (0x06, Field::new("mass", 0, U16, "kg").scale(0.01)),
+    (0x07, Field::new("mass", 0, U16, "lb").scale(0.01)),
+    (0x08, Field::new("dew_point", 0, I16, "°C").scale(0.01)),
+    (0x09, Field::new("count", 0, U8, "")),
+    (0x0a, Field::new("energy", 0, U24, "kWh").scale(0.001)),
+    (0x0b, Field::new("power", 0, U24, "W").scale(0.01)),
+    (0x0c, Field::new("voltage", 0, U16, "V").scale(0.001)),
+    (0x0d, Field::new("pm25", 0, U16, "µg/m³")),
+    (0x0e, Field::new("pm10", 0, U16, "µg/m³")),
+    (0x0f, flag("generic", 0)),
+    (0x10, flag("power_on", 0)),
+    (0x11, flag("opening", 0)),
+    (0x12, Field::new("carbon_dioxide", 0, U16, "ppm")),
+    (0x13, Field::new("volatile_organic_compounds", 0, U16, "µg/m³")),
+    (0x14, Field::new("moisture", 0, U16, "%").scale(0.01)),
+    (0x15, flag("battery_low", 0)),
+    (0x16, flag("battery_charging", 0)),
+    (0x17, flag("carbon_monoxide", 0)),
+    (0x18, flag("cold", 0)),
+    (0x19, flag("connectivity", 0)),
+    (0x1a, flag("door", 0)),
+    (0x1b, flag("garage_door", 0)),
+    (0x1c, flag("gas_detected", 0)),
+    (0x1d, flag("heat", 0)),
+    (0x1e, flag("light", 0)),
+    (0x1f, flag("unlocked", 0)),
+    (0x20, flag("wet", 0)),
+    (0x21, flag("motion", 0)),
+    (0x22, flag("moving", 0)),
+    (0x23, flag("occupancy", 0)),
+    (0x24, flag("plug", 0)),
+    (0x25, flag("presence", 0)),
+    (0x26, flag("problem", 0)),
+    (0x27, flag("running", 0)),
+    (0x28, flag("safety", 0)),
+    (0x29, flag("smoke", 0)),
+    (0x2a, flag("sound", 0)),
+    (0x2b, flag("tamper", 0)),
+    (0x2c, flag("vibration", 0)),
+    (0x2d, flag("window", 0)),
+    (0x2e, Field::new("humidity", 0, U8, "%")),
+    (0x2f, Field::new("moisture", 0, U8, "%")),
+    (0x3d, Field::new("count", 0, U16, "")),
+    (0x3e, Field::new("count", 0, U32, "")),
+    (0x3f, Field::new("rotation", 0, I16, "°").scale(0.1)),
+    (0x40, Field::new("distance", 0, U16, "mm")),
+    (0x41, Field::new("distance", 0, U16, "m").scale(0.1)),
+    (0x42, Field::new("duration", 0, U24, "s").scale(0.001)),
+    (0x43, Field::new("current", 0, U16, "A").scale(0.001)),
+    (0x44, Field::new("speed", 0, U16, "m/s").scale(0.01)),
+    (0x45, Field::new("temperature", 0, I16, "°C").scale(0.1)),
+    (0x46, Field::new("uv_index", 0, U8, "").scale(0.1)),
+    (0x47, Field::new("volume", 0, U16, "L").scale(0.1)),
+    (0x48, Field::new("volume", 0, U16, "mL")),
+    (0x49, Field::new("volume_flow_rate", 0, U16, "m³/h").scale(0.001)),
+    (0x4a, Field::new("voltage", 0, U16, "V").scale(0.1)),
+    (0x4b, Field::new("gas", 0, U24, "m³").scale(0.001)),
+    (0x4c, Field::new("gas", 0, U32, "m³").scale(0.001)),
+    (0x4d, Field::new("energy", 0, U32, "kWh").scale(0.001)),
+    (0x4e, Field::new("volume", 0, U32, "L").scale(0.001)),
+    (0x4f, Field::new("water", 0, U32, "L").scale(0.001)),
+    (0x51, Field::new("acceleration", 0, U16, "m/s²").scale(0.001)),
+    (0x52, Field::new("gyroscope", 0, U16, "°/s").scale(0.001)),
+    (0x55, Field::new("volume_storage", 0, U32, "L").scale(0.001)),
+    (0x56, Field::new("conductivity", 0, U16, "µS/cm")),
+    (0x57, Field::new("temperature", 0, I8, "°C")),
+    (0x58, Field::new("temperature", 0, I8, "°C").scale(0.35)),
+    (0x59, Field::new("count", 0, I8, "")),
+    (0x5a, Field::new("count", 0, I16, "")),
+    (0x5b, Field::new("count", 0, I32, "")),
+    (0x5c, Field::new("power", 0, I32, "W").scale(0.01)),
+    (0x5d, Field::new("current", 0, I16, "A").scale(0.001)),
+    (0x5e, Field::new("direction", 0, U16, "°").scale(0.01)),
+    (0x5f, Field::new("precipitation", 0, U16, "mm").scale(0.1)),
+    (0x60, Field::new("channel", 0, U8, "")),
+    (0x61, Field::new("rotational_speed", 0, U16, "rpm")),
+    (0x62, Field::new("speed", 0, I32, "m/s").scale(0.000_001)),
+    (0x63, Field::new("acceleration", 0, I32, "m/s²").scale(0.000_001)),
+    (0x64, Field::new("light_level", 0, U8, "")),
+    (0x65, Field::new("settings_revision", 0, U8, "")),
+    (0xf0, Field::new("device_type_id", 0, U16, "")),
+];
