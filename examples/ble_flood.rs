@@ -14,6 +14,7 @@ use bmahs_ble::{
     radio::{Sighting, sim::Sim},
 };
 use bmahs_ble_decode::{Address, Advertisement, uuid16};
+use bmahs_ble_workbench::Workbench;
 use bmahs_demo::House;
 use bmahs_device::{Fields, Progress, Publisher, Reach};
 use bmahs_mcp::{
@@ -35,7 +36,8 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let (sim, state) = (Sim::default(), tempfile::tempdir()?);
     let settings = Settings { store: Some(state.path().join("ble.sqlite")), ..Settings::default() };
     let config = Config { discovery: false, static_devices: vec![address], ..Config::default() };
-    let gateway = Gateway::start(config, vec![Arc::new(Bridge::new(Arc::new(sim.clone()), settings)?)]);
+    let bridge = Bridge::new(Arc::new(sim.clone()), settings)?.with_adapter(Workbench::default());
+    let gateway = Gateway::start(config, vec![Arc::new(bridge)]);
     let session = Session::new(&gateway, "flood", Terms::default());
 
     println!("advertisements/s  median call  99th percentile  resident");

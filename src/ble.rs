@@ -4,12 +4,15 @@ use std::{collections::HashMap, error::Error, path::PathBuf, sync::Arc, time::Du
 
 use bmahs_ble::{
     Bridge, PeripheralSettings, Settings,
-    evidence::{Files, Recording},
     profile::{Places, Profiles},
     radio::{Absent, Radio, System, sim::Sim},
-    replay::Replay,
 };
 use bmahs_ble_decode::{Address, profile::ProfileError};
+use bmahs_ble_workbench::{
+    Workbench,
+    evidence::{Files, Recording},
+    replay::Replay,
+};
 use tokio::sync::watch;
 
 use crate::config::{
@@ -63,8 +66,8 @@ impl Bluetooth {
         };
         let workflows = Config::dir().map(|folder| folder.join("workflows"));
         let files = Files { captures: config.captures().ok(), workflows, takes_paths: ble.takes_paths };
-        let settings = Settings { files, ..settings };
-        Ok(Self { bridge: Arc::new(Bridge::new(radio, settings)?), radio: kind, drafts })
+        let bridge = Bridge::new(radio, settings)?.with_adapter(Workbench { files });
+        Ok(Self { bridge: Arc::new(bridge), radio: kind, drafts })
     }
 
     /// Follows the grants, the peripherals' tables and the places of profiles as the config file changes.

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, fs, time::Duration};
 
-use bmahs_ble::{
+use bmahs_ble_workbench::{
     authoring::sketch,
     evidence::{Query, Recording, Rules, diff},
 };

@@ -2,15 +2,10 @@
 
 use std::{fmt::Debug, str::FromStr};
 
-use bmahs_ble::{
-    Settings,
-    adapter::decode_lines,
-    payload::Payload,
-    radio::{self, Passkey},
-    wanted::Wanted,
-};
+use bmahs_ble::{Settings, radio::Passkey};
 use bmahs_ble_decode::{Address, Key, Selector, brief_uuid, read_uuid};
-use bmahs_protocol::{Address, DeviceId, Dialect, Fields};
+use bmahs_ble_workbench::{adapter::decode_lines, payload::Payload, wanted::Wanted};
+use bmahs_protocol::{DeviceId, Dialect, Fields};
 
 use crate::samples;
 

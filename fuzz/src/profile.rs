@@ -1,7 +1,8 @@
 //! A profile's file. Its scripts are compiled, and not run.
 
-use bmahs_ble::{authoring, profile::Profiles};
+use bmahs_ble::profile::Profiles;
 use bmahs_ble_decode::{Advertisement, profile::Command};
+use bmahs_ble_workbench::authoring;
 use bmahs_protocol::{Arg, Fields, Hello, Kind};
 use serde_json::Value;
 

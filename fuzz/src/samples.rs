@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, sync::LazyLock};
 
-use bmahs_ble::evidence::Recording;
+use bmahs_ble_workbench::evidence::Recording;
 use bmahs_demo::House;
 use bmahs_protocol::{Dialect, Hello};
 use tempfile::NamedTempFile;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bmahs_ble::workflow::{Overrides, Workflow, junit};
+use bmahs_ble_workbench::workflow::{Overrides, Workflow, junit};
 use serde_json::Value;
 
 use crate::samples::{self, RECORDING};

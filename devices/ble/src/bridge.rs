@@ -14,7 +14,6 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     PeripheralSettings, SOURCE, Settings,
-    adapter::{self, Adapter},
     central::{Central, SEARCH},
     clock::Time,
     device::Unsaved,
@@ -32,7 +31,16 @@ const PROFILES_EVERY: Duration = Duration::from_millis(500);
 /// A longer wait between two rounds means that the machine slept.
 const LONGEST_ROUND: Duration = Duration::from_secs(60);
 
+/// The device that stands for the adapter itself, beside the peripherals.
+pub trait AdapterDevice: Send + Sync {
+    /// Makes the device, which reaches the radio and the peripherals through `fleet`.
+    fn host(&self, fleet: Arc<Fleet>) -> Arc<Host>;
+    /// Returns the operations that are tools of their own while the radio scans.
+    fn listed(&self) -> &'static [&'static str];
+}
+
 pub struct Bridge {
+    adapter: Option<Arc<dyn AdapterDevice>>,
     central: Arc<Central>,
     settings: Settings,
     runtime: runtime::Handle,
@@ -56,7 +64,20 @@ impl Bridge {
     pub fn on_runtime(radio: Arc<dyn Radio>, settings: Settings, runtime: runtime::Handle) -> Self {
         let central = Central::new(radio, settings.guard.clone(), runtime.clone());
         let dropped = CancellationToken::new();
-        Self { central, settings, runtime, fleet: Arc::default(), _drop: dropped.clone().drop_guard(), dropped }
+        Self {
+            adapter: None,
+            central,
+            settings,
+            runtime,
+            fleet: Arc::default(),
+            _drop: dropped.clone().drop_guard(),
+            dropped,
+        }
+    }
+
+    /// Offers the adapter as a device too. Without this, only peripherals are devices.
+    pub fn with_adapter(self, adapter: impl AdapterDevice + 'static) -> Self {
+        Self { adapter: Some(Arc::new(adapter)), ..self }
     }
 
     /// Takes up the operator's new grants, settings for single peripherals, and places of profiles.
@@ -70,22 +91,27 @@ impl Bridge {
 impl Provider for Bridge {
     fn start(&self, roster: Arc<dyn Roster>) {
         let (central, settings, loaded) = (self.central.clone(), self.settings.clone(), self.fleet.clone());
+        let adapter = self.adapter.clone();
         self.runtime.spawn(self.dropped.clone().run_until_cancelled_owned(async move {
-            let files = settings.files.clone();
             let fleet = Arc::new(Fleet::new(central.clone(), settings, roster.clone()));
-            let adapter = Host::new(Adapter::new(fleet.clone(), files));
-            let list = |only| roster.add(adapter.clone(), Listing { source: SOURCE, rank: 1, only: Some(only) });
+            let adapter = adapter.map(|adapter| (adapter.host(fleet.clone()), adapter.listed()));
+            let list_adapter = |is_scanning| {
+                if let Some((host, listed)) = &adapter {
+                    let only = if is_scanning { *listed } else { &[] };
+                    roster.add(host.clone(), Listing { source: SOURCE, rank: 1, only: Some(only) });
+                }
+            };
             let mut complaints = Complaints::default();
             complaints.note(fleet.load().await);
             fleet.admit_configured();
-            list(&[]);
+            list_adapter(false);
 
             let follow_radio = async {
                 let (mut status, mut listed) = (central.status(), false);
                 while status.changed().await.is_ok() {
                     let scanning = status.borrow_and_update().since().is_some();
                     if std::mem::replace(&mut listed, scanning) != scanning {
-                        list(if scanning { adapter::LISTED } else { &[] });
+                        list_adapter(scanning);
                     }
                     _ = loaded.set(fleet.clone());
                 }

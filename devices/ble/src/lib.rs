@@ -3,39 +3,30 @@
 //! ```text
 //! radio (real or simulated)     > central (scanner, links, guard) > fleet (who is a device; the store) > Roster
 //!                                                                     |
-//!                                                    device (decoders, profile, readings), adapter
+//!                                                    device (decoders, profile, readings)
 //! ```
 //!
 //! A [`Bridge`] ties these together, and is the [`Provider`](bmahs_device::Provider) that a gateway starts.
+//! The modules `central`, `fleet` and `device` are public so that an [`AdapterDevice`] can work through them.
 
 mod bridge;
-mod central;
 mod clock;
-mod device;
-mod fleet;
-mod folder;
 mod history;
-mod meaning;
-mod point;
-mod record;
 mod settings;
-mod store;
-mod text;
 
-pub mod adapter;
-pub mod authoring;
-pub mod blea;
-pub mod evidence;
+pub mod central;
+pub mod device;
+pub mod fleet;
+pub mod folder;
 pub mod guard;
-pub mod payload;
-pub mod problem;
+pub mod point;
 pub mod profile;
 pub mod radio;
-pub mod replay;
-pub mod wanted;
-pub mod workflow;
+pub mod record;
+pub mod store;
+pub mod text;
 
-pub use bridge::Bridge;
+pub use bridge::{AdapterDevice, Bridge};
 pub use clock::Time;
 pub use settings::{PeripheralSettings, Settings};
 

@@ -11,7 +11,6 @@ pub struct Settings {
     pub store: Option<PathBuf>,
     pub profiles: Profiles,
     pub guard: Guard,
-    pub files: crate::evidence::Files,
     /// These are devices whether or not they have been heard.
     pub peripherals: HashMap<Address, PeripheralSettings>,
     /// The most peripherals that become devices merely by being recognised.
@@ -40,7 +39,6 @@ impl Default for Settings {
             store: None,
             profiles: Profiles::default(),
             guard: Guard::default(),
-            files: Default::default(),
             peripherals: HashMap::new(),
             max_devices: 256,
             search: SEARCH,

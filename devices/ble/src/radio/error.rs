@@ -74,7 +74,7 @@ pub enum Error {
 
 impl Error {
     /// The peripheral answered, so the link is sound and the request had no effect.
-    pub(crate) fn is_refusal(&self) -> bool {
+    pub fn is_refusal(&self) -> bool {
         matches!(self, Self::Refused(_) | Self::NeedsPairing | Self::Replayed(_))
     }
 

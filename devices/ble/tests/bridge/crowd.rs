@@ -53,7 +53,11 @@ async fn a_passer_by_makes_room_for_a_newcomer_and_a_door_contact_never_does() {
 async fn calls_are_answered_throughout_a_flood() {
     let sim = Sim::default();
     sim.add(station(1));
-    let bench = Bench::start(sim.clone(), Bridge::new(Arc::new(sim.clone()), Settings::default()).unwrap()).await;
+    let bench = Bench::start(
+        sim.clone(),
+        Bridge::new(Arc::new(sim.clone()), Settings::default()).unwrap().with_adapter(Workbench::default()),
+    )
+    .await;
     let flood = std::thread::spawn(move || {
         for count in 0..20_000 {
             while !sim.advertise(bthome(100 + count % 5000, &[0x40, 0x00, (count / 5000) as u8, 0x01, 50])) {

@@ -6,12 +6,12 @@ use std::{
     process::ExitCode,
 };
 
-use bmahs_ble::{
+use bmahs_ble_decode::read_uuid;
+use bmahs_ble_workbench::{
     adapter::Reply,
     evidence::{Change, Diff, Parameters, Rules, Side, Writer, diff, load_both},
     problem::Problem,
 };
-use bmahs_ble_decode::read_uuid;
 use bmahs_protocol::fields;
 use serde::Serialize;
 use serde_json::{Value, json};

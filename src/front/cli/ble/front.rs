@@ -2,10 +2,8 @@
 
 use std::process::ExitCode;
 
-use bmahs_ble::{
-    ADAPTER_ID,
-    problem::{Problem, Reason},
-};
+use bmahs_ble::ADAPTER_ID;
+use bmahs_ble_workbench::problem::{Problem, Reason};
 use bmahs_device::{Context, Progress, stop_signal};
 use bmahs_protocol::{Code, Failure, Fields, fields};
 use serde_json::Value;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bmahs_ble::blea;
+use bmahs_ble_workbench::blea;
 use bmahs_protocol::{Fields, fields};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};

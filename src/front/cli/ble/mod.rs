@@ -16,7 +16,7 @@ mod tools;
 mod workflow;
 mod write;
 
-use bmahs_ble::problem::Problem;
+use bmahs_ble_workbench::problem::Problem;
 use serde_json::Value;
 
 use super::{Exit, Setup};

@@ -1,6 +1,6 @@
 //! `ble pair` and `ble unpair`.
 
-use bmahs_ble::{problem::Problem, wanted::Wanted};
+use bmahs_ble_workbench::{problem::Problem, wanted::Wanted};
 use bmahs_protocol::fields;
 use serde_json::Value;
 

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use bmahs_ble::{
+use bmahs_ble_workbench::{
     blea,
     evidence::{Answer, Query, Recording, Shown},
     problem::Problem,

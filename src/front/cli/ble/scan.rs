@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use bmahs_ble::{blea, problem::Problem};
+use bmahs_ble_workbench::{blea, problem::Problem};
 use bmahs_protocol::{Fields, fields};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};

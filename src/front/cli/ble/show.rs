@@ -1,7 +1,7 @@
 //! Results for a person to read.
 
-use bmahs_ble::blea;
 use bmahs_ble_decode::{brief_uuid, gatt, read_uuid};
+use bmahs_ble_workbench::blea;
 use serde_json::Value;
 
 use crate::{front::cli::output, text};

@@ -2,7 +2,7 @@
 
 use std::{io, process::ExitCode};
 
-use bmahs_ble::adapter::decode_lines;
+use bmahs_ble_workbench::adapter::decode_lines;
 use bmahs_protocol::fields;
 use serde_json::Value;
 

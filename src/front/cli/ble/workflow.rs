@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf};
 
-use bmahs_ble::{
+use bmahs_ble_workbench::{
     problem::{Problem, Reason},
     wanted::Wanted,
     workflow::{Overrides, Workflow, junit},

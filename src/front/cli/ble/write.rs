@@ -1,7 +1,7 @@
 //! `ble write` and `ble exchange`.
 
-use bmahs_ble::{problem::Problem, wanted::Wanted};
 use bmahs_ble_decode::Address;
+use bmahs_ble_workbench::{problem::Problem, wanted::Wanted};
 use bmahs_protocol::{Fields, fields};
 use serde_json::Value;
 

@@ -1,0 +1,137 @@
+//! The adapter as the device `ble`. Its operations are the workbench, for the command line and for a model alike.
+//!
+//! A group of operations is one module with an `ops` function, and one line in `GROUPS`. An operation finds its
+//! peripheral with `Request::target`, works through the `Target`, and gives a result in [BLEA's shape](crate::blea).
+
+mod capture;
+mod drafting;
+mod evidence;
+mod feed;
+mod follow;
+mod gatt;
+mod lines;
+mod listen;
+mod op;
+mod owners;
+mod pair;
+mod profiles;
+mod roll;
+mod scan;
+mod select;
+mod target;
+mod workflow;
+mod write;
+
+use std::sync::Arc;
+
+use bmahs_device::{Context, Device, Grants, Host, Plan, async_trait};
+use bmahs_protocol::{Call, Code, Failure, Hello, Outcome};
+use tokio::time::{Instant, timeout_at};
+
+pub use lines::{MAX_LINE, decode_lines};
+pub use op::Reply;
+
+use bmahs_ble::{ADAPTER_ID, AdapterDevice, central::Sent, fleet::Fleet};
+
+use crate::evidence::Files;
+use listen::{Listening, Span};
+use op::{Op, Request};
+use owners::Owners;
+use target::Target;
+
+/// The operations that are tools of their own.
+const LISTED: &[&str] = &["scan", "inspect", "read", "subscribe", "write", "exchange", "add", "profile_save"];
+
+const GROUPS: &[fn() -> Vec<Op>] = &[
+    scan::ops, // One a line.
+    gatt::ops,
+    follow::ops,
+    pair::ops,
+    roll::ops,
+    profiles::ops,
+    drafting::ops,
+    capture::ops,
+    evidence::ops,
+    workflow::ops,
+];
+
+/// Gives a [`Bridge`](bmahs_ble::Bridge) the device `ble`. The default allows its operations no files.
+#[derive(Clone, Debug, Default)]
+pub struct Workbench {
+    pub files: Files,
+}
+
+struct Adapter {
+    fleet: Arc<Fleet>,
+    owners: Arc<Owners>,
+    files: Arc<Files>,
+    ops: Vec<Op>,
+}
+
+impl AdapterDevice for Workbench {
+    fn host(&self, fleet: Arc<Fleet>) -> Arc<Host> {
+        let ops = GROUPS.iter().flat_map(|group| group()).collect();
+        Host::new(Adapter { fleet, files: Arc::new(self.files.clone()), owners: Arc::default(), ops })
+    }
+
+    fn listed(&self) -> &'static [&'static str] {
+        LISTED
+    }
+}
+
+impl Adapter {
+    async fn request(&self, call: Call, context: Context) -> Result<(&Op, Request), Failure> {
+        if context.grants != Grants::Operator {
+            return Err(Failure::new(Code::Denied, "The adapter is not for callers on the network."));
+        }
+        let op = self.ops.iter().find(|op| op.operation.name == call.action());
+        let op = op.ok_or_else(|| Failure::new(Code::UnknownAction, "The adapter has no such operation."))?;
+        let (fleet, owners, began) = (self.fleet.clone(), self.owners.clone(), Instant::now());
+        // Another process may have added or forgotten something a moment ago. A failing store is logged elsewhere.
+        _ = timeout_at(context.deadline, fleet.load()).await;
+        Ok((
+            op,
+            Request {
+                sent: Sent::new(&context),
+                call,
+                context,
+                fleet,
+                files: self.files.clone(),
+                owners,
+                began,
+                wanted: op.wanted,
+            },
+        ))
+    }
+}
+
+#[async_trait]
+impl Device for Adapter {
+    fn hello(&self) -> Hello {
+        let summary = "Finds Bluetooth LE peripherals, lets you explore them, and makes them devices.";
+        let mut hello = Hello::new(ADAPTER_ID, "bridge", "Bluetooth adapter", summary);
+        hello.security.notes = "Only the gateway on this machine can call it.".into();
+        hello
+            .constraint("Recognised peripherals are devices by themselves; prefer their typed operations to raw ones.")
+            .constraint("Links are made as needed and kept between your calls, so there is no connect.")
+            .operations(self.ops.iter().map(|op| op.operation.clone()))
+    }
+
+    async fn plan(&self, call: &Call, context: &Context) -> Result<Plan, Failure> {
+        if bmahs_protocol::common::contains(call.action()) {
+            return Ok(Plan::default());
+        }
+        let (op, request) = self.request(call.clone(), context.clone()).await?;
+        Ok(Plan { subject: request.subject(op.access).await?, lasts: (op.lasts)(&request), stands_for: None })
+    }
+
+    async fn call(&self, call: Call, context: Context) -> Outcome {
+        let (op, request) = self.request(call, context).await?;
+        let reply = request.sent.within(request.context.deadline, &request.context, (op.run)(&request)).await;
+        op.present(&request, reply.unwrap_or_else(|error| Err(error.into())))
+    }
+
+    async fn owner_left(&self, owner: &str) {
+        self.owners.leave(owner);
+    }
+}

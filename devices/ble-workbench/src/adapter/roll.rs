@@ -1,0 +1,121 @@
+//! The operations that choose which peripherals are devices: `add` and `forget`.
+
+use bmahs_ble::{
+    device::{Route, State, Unsaved, tidy_name},
+    record::Choice,
+    store::StoreError,
+};
+use bmahs_device::Access;
+use bmahs_protocol::{Arg, Kind, fields};
+
+use super::{Op, Reply, Request, gatt::on_peripheral};
+use crate::{
+    problem::{Problem, Reason},
+    wanted::Wanted,
+};
+
+pub fn ops() -> Vec<Op> {
+    let add = on_peripheral("add", "Makes a peripheral a device with operations from its GATT table, or renames one.")
+        .arg(Arg::string("name", "What to call it.").optional())
+        .result("The device can be called at once. Adding it grants no writes.")
+        .returns(Arg::string("id", "The new device's id."))
+        .returns(Arg::new("operations", Kind::Array, "The names of its operations."));
+    let forget = "Hides a Bluetooth device until it is added again. Only the operator's forget erases its history.";
+    let forget =
+        on_peripheral("forget", forget).result("The device is gone.").returns(Arg::string("id", "The id that it had."));
+    vec![
+        Op::new(add, |it| Box::pin(run_add(it))).access(Access::None),
+        Op::new(forget, |it| Box::pin(run_forget(it))).access(Access::None).naming(member),
+    ]
+}
+
+async fn run_add(request: &Request) -> Reply {
+    let name = request.call.optional::<String>("name")?;
+    let name =
+        name.map(|name| tidy_name(&name).ok_or_else(|| Problem::config("`name` must not be empty."))).transpose()?;
+    let fleet = &request.fleet;
+    let peripheral = match fleet.member(request.address().await?) {
+        Some(member) => member,
+        None => fleet.device_for(&request.target().await?.sighting),
+    };
+    let is_agent = !request.context.scope.is_operator;
+    peripheral.with_state(|state| added(state, name.clone(), is_agent))?;
+    if peripheral.route() == Route::Link {
+        request.context.progress.report("Reading its GATT table");
+        peripheral.survey().await?;
+    }
+    // The operator may have named it while the link was being made.
+    let choice = peripheral.with_state(|state| added(state, name, is_agent))?;
+    fleet.choose(peripheral.clone(), choice).await.map_err(unsaved)?;
+    let device = fleet.member(peripheral.address()).unwrap_or(peripheral.clone());
+    let mut result =
+        fields! { "id": device.address().device_id(), "name": device.name(), "operations": device.actions() };
+    if peripheral.with_state(|state| state.seems_to_rotate()) {
+        result.insert("note".into(), "Its address is a private one. When that changes, it must be added again.".into());
+    }
+    Ok(result)
+}
+
+async fn run_forget(request: &Request) -> Reply {
+    let peripheral = request.fleet.member(request.address().await?).ok_or_else(no_member)?;
+    if request.fleet.is_configured(peripheral.address()) {
+        return Err(Problem::denied("The configuration file names this peripheral. Remove it there first."));
+    }
+    let mut result = fields! { "id": peripheral.address().device_id(), "name": peripheral.name() };
+    if request.context.scope.is_operator {
+        request.fleet.erase(peripheral.address()).await.map_err(unsaved)?;
+        return Ok(result);
+    }
+    if peripheral.with_state(|state| state.record.operators_name().is_some()) {
+        return Err(Problem::denied("The operator named this device, so only the operator can forget it."));
+    }
+    // Its history must be on disk before it leaves memory, even if it is still taken for a passer-by.
+    peripheral.with_state(State::settle);
+    request.fleet.save(Unsaved::News).await.map_err(unsaved)?;
+    request.fleet.save_history().await.map_err(unsaved)?;
+    request.fleet.choose(peripheral, Choice::Forgotten).await.map_err(unsaved)?;
+    result.insert("note".into(), "Its stored history is kept, and returns if it is added again.".into());
+    Ok(result)
+}
+
+/// Returns the choice that adding makes, unless that name is not the caller's to give.
+fn added(state: &State, name: Option<String>, is_agent: bool) -> Result<Choice, Problem> {
+    let Some(name) = name else {
+        let unnamed = Choice::Added { name: None, is_named_by_agent: false };
+        return Ok(if state.record.is_added() { state.record.choice.clone() } else { unnamed });
+    };
+    if let Some(configured) = &state.settings.name
+        && *configured != name
+    {
+        let message = format!("The configuration file names this peripheral {configured:?}. Change its `name` there.");
+        return Err(Problem::denied(message));
+    }
+    match state.record.operators_name() {
+        Some(given) if is_agent && given != name => Err(Problem::denied(format!(
+            "The operator named this device {given:?}, so only the operator can rename it."
+        ))),
+        given => Ok(Choice::Added { name: Some(name), is_named_by_agent: is_agent && given.is_none() }),
+    }
+}
+
+/// Only a device can be forgotten, so no stranger is listened for.
+fn member(request: &Request) -> Result<Option<Wanted>, Problem> {
+    let wanted = request.unaliased(request.call.get::<String>("peripheral")?.parse()?);
+    let mut members = request.fleet.members();
+    members.retain(|it| wanted.fits(it.address(), &it.name()) && request.sees(it.address()));
+    match &members[..] {
+        [] => Err(no_member()),
+        [only] => Ok(Some(Wanted::Address(only.address()))),
+        _ => Ok(Some(wanted)),
+    }
+}
+
+fn no_member() -> Problem {
+    Problem::config("No Bluetooth device has that address, id or name.")
+}
+
+fn unsaved(error: StoreError) -> Problem {
+    tracing::warn!("{error}");
+    let message = "That could not be saved, so nothing has changed. The gateway's log says why.";
+    Problem::new(Reason::UnexpectedError, message)
+}

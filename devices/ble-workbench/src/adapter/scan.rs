@@ -1,0 +1,151 @@
+//! The operations on the air as a whole: `scan` and `doctor`.
+
+use std::{cmp::Reverse, time::Duration};
+
+use bmahs_ble::{central::Neighbour, device::tidy_name, radio::Sighting, record::seconds};
+use bmahs_ble_decode::{DecodeError, brief_uuid, recognise};
+use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
+use serde_json::Value;
+use tokio::time::sleep_until;
+
+use super::{Op, Reply, Request, gatt::uuid_of};
+use crate::{blea, meaning, problem::Problem};
+
+const SCAN: Duration = Duration::from_secs(5);
+const DOCTOR: Duration = Duration::from_secs(1);
+const LIMIT: usize = 30;
+
+pub fn ops() -> Vec<Op> {
+    let seconds = |usual: Duration| {
+        let seconds = Arg::number("seconds", "How long to listen, unless the adapter has already listened that long.");
+        seconds.unit("s").range(0..=50).defaults_to(usual.as_secs())
+    };
+    let scan =
+        Operation::new("scan", "Lists the Bluetooth LE peripherals heard lately, strongest first, strangers too.")
+            .arg(seconds(SCAN))
+            .arg(Arg::string("name_contains", "Only those with this in their name.").optional())
+            .arg(Arg::string("service", "Only those that advertise this service UUID.").optional())
+            .arg(Arg::int("limit", "The most to list.").range(1..=2048).defaults_to(LIMIT))
+            .arg(Arg::string("after", "With `full`, which lists by address: go on after this one.").optional())
+            .result("One that has an id is a device already. Any other can be inspected, or added.")
+            .returns(Arg::new("peripherals", Kind::Array, "Each with its address and what it advertises."))
+            .returns(Arg::int("left_out", "How many more were heard."));
+    let doctor = Operation::new("doctor", "Says whether Bluetooth works here, and if not, why.")
+        .arg(seconds(DOCTOR))
+        .result("The adapter is scanning.")
+        .returns(Arg::int("devices_observed", "How many peripherals it hears."));
+    vec![
+        Op::new(scan.read_only(), |it| Box::pin(run_scan(it))).shaped(),
+        Op::new(doctor.read_only(), |it| Box::pin(run_doctor(it))).shaped(),
+    ]
+}
+
+/// The scan never stops, so this waits only until it has run for long enough.
+async fn listen(request: &Request, usual: Duration) -> Result<(), Problem> {
+    let end = request.fleet.central.ready().await? + request.seconds("seconds").unwrap_or(usual);
+    request.context.progress.report("Listening for Bluetooth LE peripherals");
+    sleep_until(end).await;
+    Ok(())
+}
+
+async fn run_scan(request: &Request) -> Reply {
+    let (call, service) = (&request.call, uuid_of(request, "service")?);
+    let (name, after) = (call.optional::<String>("name_contains")?, call.optional::<String>("after")?);
+    let (fragment, limit) =
+        (name.as_deref().unwrap_or_default().to_lowercase(), call.optional("limit")?.unwrap_or(LIMIT));
+    listen(request, SCAN).await?;
+    let mut found = request.heard_lately(|sighting| {
+        sighting.name().to_lowercase().contains(&fragment)
+            && after.as_ref().is_none_or(|after| sighting.address.to_string() > after.to_uppercase())
+            && service.is_none_or(|it| sighting.advertises(it))
+    });
+    let left_out = found.len().saturating_sub(limit);
+    if !request.flag("full") {
+        found.sort_by_key(|neighbour| (Reverse(neighbour.sighting.rssi), neighbour.sighting.address));
+        let shown: Vec<_> = found.iter().take(limit).map(|neighbour| brief(request, neighbour)).collect();
+        return Ok(fields! { "left_out": left_out, "peripherals": shown });
+    }
+    found.sort_by_key(|neighbour| neighbour.sighting.address);
+    let full = |Neighbour { sighting, .. }: &Neighbour| {
+        blea::device(&shown_of(request, sighting)).into_iter().chain(known(request, sighting)).collect()
+    };
+    let devices: Vec<Fields> = found.iter().take(limit).map(full).collect();
+    Ok(fields! {
+        "ok": true,
+        "operation": "scan",
+        "filters": { "name_contains": name, "service_uuid": call.args().get("service") },
+        "count": devices.len(),
+        "devices": devices,
+        "left_out": left_out,
+        "duration_ms": blea::millis(request.began.elapsed()),
+        "exit_code": 0,
+    })
+}
+
+fn brief(request: &Request, Neighbour { sighting, .. }: &Neighbour) -> Fields {
+    let advertisement = shown_of(request, sighting).advertisement;
+    let services = advertisement.service_data.iter().map(|(uuid, data)| (brief_uuid(*uuid), hex::encode(data).into()));
+    let makers =
+        advertisement.manufacturer_data.iter().map(|(id, data)| (format!("{id:#06x}"), hex::encode(data).into()));
+    let mut shown = fields! {
+        "address": sighting.address,
+        "name": tidy_name(sighting.name()),
+        "rssi": sighting.rssi,
+        "age_s": sighting.at.map(|at| seconds(at.elapsed())),
+        "services": advertisement.service_uuids.iter().copied().map(brief_uuid).collect::<Vec<_>>(),
+        "service_data": services.collect::<Fields>(),
+        "manufacturer_data": makers.collect::<Fields>(),
+    };
+    shown.extend(known(request, sighting));
+    shown
+}
+
+/// What we know of a peripheral, beyond what it says.
+fn known(request: &Request, sighting: &Sighting) -> Fields {
+    let fleet = &request.fleet;
+    let mut known = fields! {
+        "id": fleet.member(sighting.address).map(|_| sighting.address.device_id()),
+        "recognised": fleet.recognise(sighting),
+        "forgotten": fleet.is_forgotten(sighting.address),
+        "rotating_address": sighting.rotating,
+    };
+    known.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
+    if recognise(&sighting.advertisement).is_some_and(|identity| identity.encrypted) {
+        let member = fleet.member(sighting.address);
+        let key = member.map(|member| member.with_state(|state| (state.settings.key.is_some(), state.problem.clone())));
+        let standing = match key {
+            Some((true, Some(DecodeError::WrongKey))) => "its key is wrong",
+            Some((true, Some(DecodeError::NeedsAddress))) => "needs its address",
+            Some((true, _)) => "has its key",
+            _ => "needs a key",
+        };
+        known.insert("encrypted".into(), standing.into());
+    }
+    if request.may_read(sighting) {
+        known.extend(meaning::of_advertisement(&sighting.advertisement));
+    }
+    known
+}
+
+/// Returns as much of a sighting as the caller may be shown.
+fn shown_of(request: &Request, sighting: &Sighting) -> Sighting {
+    if request.may_read(sighting) { sighting.clone() } else { sighting.without_data() }
+}
+
+async fn run_doctor(request: &Request) -> Reply {
+    let problem = listen(request, DOCTOR).await.err();
+    let mut result = fields! {
+        "ok": true,
+        "operation": "doctor",
+        "platform": format!("{}-{}", std::env::consts::OS, std::env::consts::ARCH),
+        "python": null,
+        "backend": request.fleet.central.backend(),
+        "bleak_version": null,
+        "adapter_available": problem.is_none(),
+        "devices_observed": request.heard_lately(|_| true).len(),
+        "duration_ms": blea::millis(request.began.elapsed()),
+        "exit_code": 0,
+    };
+    problem.inspect(|problem| problem.fail(&mut result));
+    Ok(result)
+}
