@@ -3,19 +3,17 @@
 use std::io::ErrorKind;
 
 use bmahs_device::client::{CallError, DialError, Interruption};
-use bmahs_protocol::{Address, Code, Failure};
-
-/// The Python gateway has one code for all of these, so `reason` tells them apart.
-pub fn gateway(reason: &str, message: impl Into<String>) -> Failure {
-    own("gateway", message).with("reason", reason)
-}
+use bmahs_protocol::{Address, Code, Failure, GatewayReason};
 
 pub fn own(code: &str, message: impl Into<String>) -> Failure {
     Failure::new(Code::Other(code.into()), message)
 }
 
 pub fn forbidden(action: &str) -> Failure {
-    gateway("policy", format!("`{action}` is not allowed on this device. Only the operator can change that."))
+    Failure::gateway(
+        GatewayReason::Policy,
+        format!("`{action}` is not allowed on this device. Only the operator can change that."),
+    )
 }
 
 pub fn unoccupied() -> Failure {
@@ -23,21 +21,23 @@ pub fn unoccupied() -> Failure {
 }
 
 pub fn cancelled() -> Failure {
-    gateway("cancelled", "The call was cancelled before anything was sent.").retryable(true)
+    Failure::gateway(GatewayReason::Cancelled, "The call was cancelled before anything was sent.").retryable(true)
 }
 
 pub fn revoked() -> Failure {
-    gateway("revoked", "Your token is no longer accepted, so nothing was sent. Only the operator can give you another.")
+    Failure::gateway(
+        GatewayReason::Revoked,
+        "Your token is no longer accepted, so nothing was sent. Only the operator can give you another.",
+    )
 }
 
 /// Returns true if the gateway held the call back because its caller may not make it, or no longer wants it.
 pub fn is_withheld(failure: &Failure) -> bool {
-    let reason = failure.extra.get("reason").and_then(|reason| reason.as_str());
-    failure.code.name() == "gateway" && reason != Some("unreachable")
+    failure.gateway_reason().is_some_and(|reason| reason != GatewayReason::Unreachable)
 }
 
 pub fn unreachable(why: impl std::fmt::Display) -> Failure {
-    gateway("unreachable", format!("The action was not sent: {why}.")).retryable(true)
+    Failure::gateway(GatewayReason::Unreachable, format!("The action was not sent: {why}.")).retryable(true)
 }
 
 pub fn from_call(error: CallError) -> Failure {

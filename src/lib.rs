@@ -11,6 +11,7 @@ pub mod policy;
 pub mod session;
 pub mod tools;
 
+mod agent;
 mod audit;
 #[cfg(feature = "ble")]
 mod ble;

@@ -9,9 +9,9 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use bmahs_protocol::Failure;
+use bmahs_protocol::{Failure, GatewayReason};
 
-use crate::{config::Config, failures, state};
+use crate::{config::Config, state};
 
 const FILE: &str = "paused";
 
@@ -64,5 +64,5 @@ impl Pause {
 pub(crate) fn refusal() -> Failure {
     let message = "The operator has paused all control, so nothing was sent. Reading still works. \
         Tell the user, and do not look for another way: only the operator can resume.";
-    failures::gateway("paused", message)
+    Failure::gateway(GatewayReason::Paused, message)
 }

@@ -20,6 +20,7 @@ mod malformed;
 mod names;
 mod occupancy;
 mod operation;
+mod reason;
 
 pub mod common;
 
@@ -40,6 +41,7 @@ pub use malformed::Malformed;
 pub use names::{fold, unify};
 pub use occupancy::{Occupancy, Status, Transition};
 pub use operation::{Arg, Kind, Operation};
+pub use reason::GatewayReason;
 
 #[doc(hidden)]
 pub use serde_json as __json;

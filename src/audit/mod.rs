@@ -12,7 +12,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use bmahs_protocol::{Failure, Fields, Outcome};
+use bmahs_protocol::{Failure, Fields, GatewayReason, Outcome};
 pub use latest::{Latest, Place};
 pub use lost::unrecorded;
 use parking_lot::Mutex;
@@ -214,7 +214,7 @@ impl Audit {
         let (outcome, reason) = match end {
             None => (SENT.into(), None),
             Some((Ok(_), _)) => (OK.into(), None),
-            Some((Err(failure), _)) => (code_of(failure, &secrets), reason_of(failure)),
+            Some((Err(failure), _)) => (code_of(failure, &secrets), failure.gateway_reason().map(GatewayReason::name)),
         };
         let record = Record {
             v: FORMAT,
@@ -281,13 +281,6 @@ fn code_of(failure: &Failure, secrets: &Secrets) -> String {
     };
     secrets.hide_in_text(&mut code);
     code
-}
-
-fn reason_of(failure: &Failure) -> Option<&str> {
-    let reason = failure.extra.get("reason")?.as_str()?;
-    let is_ours =
-        failure.code.name() == "gateway" && reason.len() <= 16 && reason.bytes().all(|b| b.is_ascii_lowercase());
-    is_ours.then_some(reason)
 }
 
 fn now() -> String {

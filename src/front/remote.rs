@@ -3,7 +3,7 @@
 use std::{error::Error, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use bmahs_protocol::{Code, Failure};
+use bmahs_protocol::{Code, Failure, GatewayReason};
 use futures_util::{
     StreamExt,
     stream::{self, BoxStream},
@@ -199,7 +199,9 @@ impl From<RemoteError> for Failure {
         let unknown = "It may have been carried out: read the device's state before you repeat it.";
         match error {
             RemoteError::Unreachable(_) | RemoteError::NoSession => failures::unreachable(error),
-            RemoteError::Refused(_) => failures::gateway("refused", format!("The action was not sent: {error}")),
+            RemoteError::Refused(_) => {
+                Failure::gateway(GatewayReason::Refused, format!("The action was not sent: {error}"))
+            }
             RemoteError::Unanswered(_) => {
                 Self::new(Code::OutcomeUnknown, format!("The action was sent, but {error}. {unknown}"))
             }

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use bmahs_device::{Approver, Context, Plan, Question, Verdict, async_trait};
-use bmahs_protocol::{Failure, Fields};
-use serde_json::json;
+use bmahs_device::{Approver, Context, Plan, ProposedCall, Question, Verdict, async_trait};
+use bmahs_protocol::{DeviceId, Failure, Fields, GatewayReason};
 
 use super::{
     Session,
@@ -49,8 +48,9 @@ impl Session {
                 self.unless_paused(&context.cancel, asking).await?;
             }
         }
-        let approved = calls.iter().map(|(peer, action, _)| operation(peer, action)).collect();
-        Ok(Context { approver: Some(Arc::new(Approved(approved, context.approver.clone()))), ..context.clone() })
+        let operations = calls.iter().map(|(peer, action, _)| (peer.id.clone(), action.to_string())).collect();
+        let approved = Approved { operations, front_end: context.approver.clone() };
+        Ok(Context { approver: Some(Arc::new(approved)), ..context.clone() })
     }
 
     /// Returns true if the device's last hello and the operator's settings make `action` a read.
@@ -60,14 +60,24 @@ impl Session {
     }
 
     pub(super) fn question(&self, calls: &[(&Peer, &str, &Fields)]) -> Question {
-        let lines: Vec<_> = calls.iter().map(|(peer, action, args)| self.line(peer, action, args)).collect();
-        Question {
-            text: format!("{} asks to run:\n{}", text::plain(&self.owner), lines.join("\n")),
-            calls: calls
-                .iter()
-                .map(|(peer, action, args)| format!("{}{}", operation(peer, action), json!(args)))
-                .collect(),
+        let mut lines = Vec::new();
+        let mut proposed = Vec::new();
+        for &(peer, action, args) in calls {
+            lines.push(self.line(peer, action, args));
+            proposed.push(ProposedCall {
+                device: peer.id.to_string(),
+                action: action.to_owned(),
+                args: args.clone(),
+                subject: None,
+            });
         }
+        self.question_about(proposed, &lines.join("\n"))
+    }
+
+    /// Returns this owner's question about `calls`, which `description` puts into words.
+    pub(super) fn question_about(&self, calls: Vec<ProposedCall>, description: &str) -> Question {
+        let text = format!("{} asks to run:\n{description}", text::plain(&self.owner));
+        Question { text, asker: Some(self.owner.clone()), calls }
     }
 
     pub(super) async fn ask(&self, question: &Question, context: &Context) -> Result<(), Failure> {
@@ -106,22 +116,26 @@ impl Session {
 
 /// Answers for operations that a person has already approved in this request.
 #[derive(Debug)]
-struct Approved(Vec<String>, Option<Arc<dyn Approver>>);
+struct Approved {
+    /// Each is a device and one of its actions.
+    operations: Vec<(DeviceId, String)>,
+    front_end: Option<Arc<dyn Approver>>,
+}
 
 #[async_trait]
 impl Approver for Approved {
     async fn ask(&self, question: &Question) -> Verdict {
-        let is_covered = |call: &String| self.0.iter().any(|operation| call.starts_with(operation));
+        let is_covered = |call: &ProposedCall| {
+            self.operations.iter().any(|(device, action)| **device == *call.device && *action == call.action)
+        };
         if question.calls.iter().all(is_covered) { Verdict::Approved } else { Verdict::Unanswered }
     }
 
     fn commit(&self) {
-        self.1.iter().for_each(|approver| approver.commit());
+        if let Some(approver) = &self.front_end {
+            approver.commit();
+        }
     }
-}
-
-fn operation(peer: &Peer, action: &str) -> String {
-    json!([peer.id, action]).to_string()
 }
 
 /// The operator asked for approval of a call while it was waiting for something else.
@@ -131,5 +145,5 @@ pub(super) fn needed_meanwhile() -> Failure {
 }
 
 fn refusal(message: &str) -> Failure {
-    failures::gateway("approval", message)
+    Failure::gateway(GatewayReason::Approval, message)
 }

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use super::{Args, Intent, Report, Session};
 use crate::{
+    agent,
     directory::{Peer, Recorder},
     failures, text,
 };
@@ -150,8 +151,7 @@ impl Session {
         let context = self.guarded(context.clone(), |_| Ok(()));
         let reply = peer.call(&common::who(), None, self.gateway.config.call_timeout, &context).await.ok()?;
         // Some devices take a read for a control, and a person who looks on must not break a batch.
-        let is_other =
-            |holder: &String| *holder != *self.owner && (!holder.ends_with(super::ONLOOKER) || holder.contains("--"));
+        let is_other = |holder: &String| *holder != *self.owner && !agent::is_viewer(holder);
         let holder = Status::read(&reply.outcome.ok()?).holder.filter(is_other)?;
         let message = "Not sent, because another agent has controlled this device since the previous call.";
         Some(Failure::new(Code::Occupied, message).with("holder", holder))

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use bmahs_device::{Context, Plan};
-use bmahs_protocol::{Call, Code, Failure, Fields, Hello, Operation, Outcome, Repair, common};
+use bmahs_protocol::{Call, Code, Failure, Fields, GatewayReason, Hello, Operation, Outcome, Repair, common};
 use serde_json::Value;
 
 use super::{Report, Session, screen};
@@ -237,8 +237,8 @@ impl Session {
         }
         let isolates = self.gateway.config.id_conflict_policy == ConflictPolicy::Isolate;
         if isolates && !is_read && action != common::RELEASE && peer.entry(|entry| entry.has_twin())? {
-            return Err(failures::gateway(
-                "conflict",
+            return Err(Failure::gateway(
+                GatewayReason::Conflict,
                 "Two devices claim this id. Neither is controlled until one is renamed.",
             ));
         }

@@ -45,9 +45,6 @@ use crate::{
 /// Clients kill a server two seconds after they close its input.
 const FAREWELL: Duration = Duration::from_millis(1100);
 
-/// Ends the agent id with which a console reads by itself.
-pub(crate) const ONLOOKER: &str = ".view";
-
 pub struct Session {
     pub gateway: Arc<Gateway>,
     /// The `agent` that devices see.

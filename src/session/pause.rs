@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use bmahs_protocol::Failure;
+use bmahs_protocol::{Failure, GatewayReason};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::Session;
-use crate::{failures, pause};
+use crate::pause;
 
 /// How often a waiting control or a running stream looks for a pause.
 pub(super) const PAUSE_POLL: Duration = Duration::from_millis(200);
@@ -36,7 +36,7 @@ impl Session {
             }
             if self.is_paused() {
                 cancel.cancel();
-                let is_unsent = |failure: &_| *failure == failures::cancelled();
+                let is_unsent = |failure: &Failure| failure.gateway_reason() == Some(GatewayReason::Cancelled);
                 return control.await.map_err(|failure| if is_unsent(&failure) { pause::refusal() } else { failure });
             }
         }

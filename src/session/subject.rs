@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use bmahs_device::{Access, Context, Plan, Question, Scope, Sight, Subject};
-use bmahs_protocol::{Call, Failure};
-use serde_json::json;
+use bmahs_device::{Access, Context, Plan, ProposedCall, Scope, Sight, Subject};
+use bmahs_protocol::{Call, Failure, GatewayReason};
 
 use super::{Session, send::is_stopped};
 use crate::{
@@ -53,7 +52,7 @@ impl Session {
         } else {
             return Ok(());
         };
-        Err(failures::gateway("policy", format!("{why} Nothing was sent.")))
+        Err(Failure::gateway(GatewayReason::Policy, format!("{why} Nothing was sent.")))
     }
 
     fn admit_subject(&self, subject: &Subject, action: &str) -> Result<(), Failure> {
@@ -65,7 +64,7 @@ impl Session {
         if subject.access == Access::RawWrites && policy.restricts(&subject.id, &subject.operations, action) {
             let message = "An operation of this peripheral is denied or needs approval, and raw bytes could do the \
                            same. Nothing was sent. Only the operator can change that.";
-            return Err(failures::gateway("policy", message));
+            return Err(Failure::gateway(GatewayReason::Policy, message));
         }
         Ok(())
     }
@@ -78,15 +77,20 @@ impl Session {
         call: &Call,
         context: &Context,
     ) -> Result<(), Failure> {
-        let (action, mut args) = (call.action(), call.args().clone());
-        let is_own = self.subject_needs_approval(subject, action);
-        let exactly =
-            format!("{}{}", json!([if is_own { &*subject.id } else { &*peer.id }, action]), json!([args, subject.id]));
+        let action = call.action();
+        let device = if self.subject_needs_approval(subject, action) { &*subject.id } else { &*peer.id };
+        let proposed = ProposedCall {
+            device: device.to_owned(),
+            action: action.to_owned(),
+            args: call.args().clone(),
+            subject: Some(subject.id.clone()),
+        };
+        let mut args = call.args().clone();
         peer.secrets().hide(&mut args);
-        let (name, args) = (text::cut(&subject.name, 80), text::json(&args, false));
+        let name = text::cut(&subject.name, 80);
+        let args = text::json(&args, false);
         let line = format!("{action:?} on {} ({name:?}), through {}, with {args}", subject.id, peer.id);
-        let text = format!("{} asks to run:\n{}", text::plain(&self.owner), text::plain(&line));
-        self.ask(&Question { text, calls: vec![exactly] }, context).await
+        self.ask(&self.question_about(vec![proposed], &text::plain(&line)), context).await
     }
 
     /// Takes the subject's lease as a control of its own would, for as long as `work` runs.

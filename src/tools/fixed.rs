@@ -6,7 +6,7 @@ use std::{
 };
 
 use bmahs_device::Context;
-use bmahs_protocol::{Arg, Call, Failure, Fields, Kind, Operation, Repair, fields};
+use bmahs_protocol::{Arg, Call, Failure, Fields, GatewayReason, Kind, Operation, Repair, fields};
 use serde_json::Value;
 
 use super::{
@@ -213,7 +213,7 @@ async fn recent(session: &Session, call: &Call) -> Result<Report, Failure> {
         .directory
         .audit
         .as_ref()
-        .ok_or_else(|| failures::gateway("policy", "The operator keeps no audit trail."))?;
+        .ok_or_else(|| Failure::gateway(GatewayReason::Policy, "The operator keeps no audit trail."))?;
     let device = call.optional::<String>("device")?.as_deref().map(Glob::literal);
     let query = Query { exact_owner: Some(session.owner.to_string()), device, ..Query::default() };
     let calls = audit.recent(query, call.optional("limit")?.unwrap_or(RECENT)).await;

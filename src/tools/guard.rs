@@ -1,6 +1,6 @@
 //! Telling a model that repeats a failing call to stop. It never blocks the call.
 
-use bmahs_protocol::Fields;
+use bmahs_protocol::{Fields, GatewayReason};
 use serde_json::Value;
 
 use super::Answer;
@@ -18,11 +18,11 @@ impl Guard {
             self.last = None;
             return;
         }
-        let fields = &mut answer.fields;
         // With some clients that is only the first half of a call, which comes again with the person's answer.
-        if fields.get("reason").is_some_and(|reason| reason == "approval") {
+        if answer.reason == Some(GatewayReason::Approval) {
             return;
         }
+        let fields = &mut answer.fields;
         let failure = (tool.to_owned(), args.clone(), fields.get("code").cloned().unwrap_or_default());
         self.count = if self.last.as_ref() == Some(&failure) { self.count + 1 } else { 1 };
         self.last = Some(failure);

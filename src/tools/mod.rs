@@ -14,7 +14,7 @@ mod wait;
 use std::{sync::Arc, time::Duration};
 
 use bmahs_device::Context;
-use bmahs_protocol::{Failure, Fields};
+use bmahs_protocol::{Failure, Fields, GatewayReason};
 pub(crate) use devices::{Filter, describe_entry};
 pub use fixed::INSTRUCTIONS;
 use parking_lot::Mutex;
@@ -44,6 +44,8 @@ pub struct Tool {
 pub struct Answer {
     pub fields: Fields,
     pub picture: Option<Picture>,
+    /// Why the gateway itself failed the call, if it did.
+    pub reason: Option<GatewayReason>,
 }
 
 impl Toolbox {
@@ -108,6 +110,7 @@ impl Answer {
 
 impl From<Report> for Answer {
     fn from(report: Report) -> Self {
-        Self { fields: report.into_fields(), picture: None }
+        let reason = report.outcome.as_ref().err().and_then(Failure::gateway_reason);
+        Self { fields: report.into_fields(), picture: None, reason }
     }
 }

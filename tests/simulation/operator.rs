@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
-use bmahs_device::{Approver, Question, Verdict, async_trait};
+use bmahs_device::{Approver, ProposedCall, Question, Verdict, async_trait};
 use bmahs_mcp::gateway::Gateway;
 use serde_json::Value;
 use tokio::time::sleep;
@@ -76,7 +76,7 @@ impl Operator {
 impl Approver for Person {
     async fn ask(&self, question: &Question) -> Verdict {
         let asked = now();
-        let calls: Vec<_> = question.calls.iter().map(|call| number(call)).collect();
+        let calls: Vec<_> = question.calls.iter().map(number).collect();
         tell!("the person is asked about calls {calls:?}");
         judge::question(&world(), asked);
         let id = world().calls[calls[0]].id.clone();
@@ -106,7 +106,6 @@ fn device() -> String {
 }
 
 /// Returns the number of a call in a question, which gives the device and action, and then the arguments.
-fn number(call: &str) -> usize {
-    let args: Value = serde_json::from_str(&call[call.find('{').unwrap()..]).unwrap();
-    args["n"].as_u64().unwrap() as usize
+fn number(call: &ProposedCall) -> usize {
+    call.args["n"].as_u64().unwrap() as usize
 }

@@ -2,6 +2,8 @@
 
 use std::{fmt::Debug, sync::Arc};
 
+use bmahs_protocol::Fields;
+
 /// A way to put a question to the caller's user. The front end of a call supplies it, if it has one.
 #[async_trait::async_trait]
 pub trait Approver: Debug + Send + Sync {
@@ -15,10 +17,30 @@ pub type SharedApprover = Option<Arc<dyn Approver>>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Question {
-    /// For the person, without secrets.
+    /// What the person is shown. It holds no secret.
     pub text: String,
-    /// Exactly what would be approved: each call's device, action and arguments.
-    pub calls: Vec<String>,
+    /// The agent id of the owner who wants the calls made, if a gateway asks for one.
+    pub asker: Option<Arc<str>>,
+    /// Exactly what would be approved.
+    pub calls: Vec<ProposedCall>,
+}
+
+/// A call that waits for approval. Its arguments are whole, so they may hold secrets.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProposedCall {
+    /// The id of the device whose policy asks for the approval.
+    pub device: String,
+    pub action: String,
+    pub args: Fields,
+    /// The id of the device that the call acts on, if it goes through another.
+    pub subject: Option<String>,
+}
+
+impl Question {
+    /// Returns a question that is only words, and names no call of this process.
+    pub fn from_text(text: String) -> Self {
+        Self { text, asker: None, calls: Vec::new() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -24,7 +24,7 @@ mod signal;
 pub mod client;
 pub mod lan;
 
-pub use approval::{Approver, Question, SharedApprover, Verdict};
+pub use approval::{Approver, ProposedCall, Question, SharedApprover, Verdict};
 pub use async_trait::async_trait;
 pub use bmahs_protocol::{
     self as protocol, Arg, Call, Code, Endpoint, Event, Failure, Fields, Format, Hello, Operation, Outcome, fields,

@@ -29,7 +29,7 @@ struct State {
 
 #[derive(Debug)]
 struct Open {
-    text: String,
+    question: Question,
     end: Instant,
     answer: oneshot::Sender<Verdict>,
 }
@@ -56,15 +56,14 @@ impl Desk {
         let (mut state, now) = (self.0.lock(), Instant::now());
         state.looked = Some(now);
         state.open.retain(|_, open| !open.answer.is_closed());
-        let show =
-            |(id, open): (_, &Open)| fields! { "id": id, "text": open.text, "time_left": (open.end - now).as_secs() };
+        let show = |(id, open): (_, &Open)| fields! { "id": id, "text": open.question.text, "time_left": (open.end - now).as_secs() };
         state.open.iter().map(show).collect()
     }
 
     /// Returns the question, unless its call has stopped waiting.
-    pub fn answer(&self, id: u64, verdict: Verdict) -> Option<String> {
-        let Open { text, answer, .. } = self.0.lock().open.remove(&id)?;
-        answer.send(verdict).ok().map(|()| text)
+    pub fn answer(&self, id: u64, verdict: Verdict) -> Option<Question> {
+        let Open { question, answer, .. } = self.0.lock().open.remove(&id)?;
+        answer.send(verdict).ok().map(|()| question)
     }
 
     fn put(&self, question: &Question, end: Instant) -> Option<oneshot::Receiver<Verdict>> {
@@ -72,7 +71,7 @@ impl Desk {
         state.looked.filter(|looked| looked.elapsed() < AWAY && state.open.len() < MAX_OPEN)?;
         let ((answer, answered), id) = (oneshot::channel(), state.last_id + 1);
         state.last_id = id;
-        state.open.insert(id, Open { text: question.text.clone(), end, answer });
+        state.open.insert(id, Open { question: question.clone(), end, answer });
         Some(answered)
     }
 }
@@ -96,7 +95,7 @@ mod tests {
     use super::*;
 
     fn question() -> Question {
-        Question { text: "May I?".into(), calls: Vec::new() }
+        Question::from_text("May I?".into())
     }
 
     #[tokio::test(start_paused = true)]

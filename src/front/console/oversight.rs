@@ -29,7 +29,7 @@ pub(super) async fn answer(console: Shared, operator: Operator, Json(answer): Js
     let (action, verdict) = if answer.approve { ("approve", Verdict::Approved) } else { ("refuse", Verdict::Refused) };
     let question = console.desk.answer(answer.id, verdict);
     // Only who asked: the call has a record of its own, from which more is hidden than from a question.
-    let asker = question.map(|text| fields! { "agent": text.split(" asks ").next() });
+    let asker = question.map(|question| fields! { "agent": question.asker });
     console.done(&operator, action, asker.ok_or_else(|| Failure::bad_arg("That call is no longer waiting.")))
 }
 

@@ -16,9 +16,10 @@ use tokio_util::task::TaskTracker;
 use super::{Console, Shared, calls::Sent};
 use crate::{
     access::{Hash, Keys},
+    agent::OwnerKind,
     front::http::{Refusal, bearer},
     policy::Rights,
-    session::{ONLOOKER, Session, Terms},
+    session::{Session, Terms},
 };
 
 /// A link stays in a terminal or a service's log for much longer than anyone needs it.
@@ -142,7 +143,7 @@ impl Operator {
         let terms = Terms { is_operator: true, credential, approver: console.approver(), ..Terms::default() };
         Self {
             session: Session::new(&console.gateway, agent, terms),
-            onlooker: Session::new(&console.gateway, &format!("{agent}{ONLOOKER}"), looking),
+            onlooker: Session::new(&console.gateway, &OwnerKind::Viewer.agent_id(agent), looking),
             sent: Arc::default(),
         }
     }

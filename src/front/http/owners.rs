@@ -22,6 +22,7 @@ use tokio_util::task::TaskTracker;
 use super::{Gate, Refusal, endpoint::Cancellations};
 use crate::{
     access::{Credential, Hash, Keys},
+    agent::OwnerKind,
     front::{
         console::Console,
         mcp::{MAX_MESSAGE, Server},
@@ -292,15 +293,13 @@ impl Drop for Visit {
     }
 }
 
-/// No two owners share one, as a device may take that for one holder. No credential's name has two hyphens in a row.
 fn agent_id(gateway: &str, credential: Option<&str>, scope: &Scope) -> String {
-    match (credential, scope) {
-        (_, Scope::Session(serial)) => format!("{gateway}-s{serial}"),
-        (Some(name), Scope::Rest) => format!("{gateway}--{name}"),
-        (Some(name), Scope::Client(client)) => format!("{gateway}--{name}--{client}"),
-        (None, Scope::Rest) => format!("{gateway}-http"),
-        (None, Scope::Client(client)) => format!("{gateway}-http--{client}"),
-    }
+    let kind = match scope {
+        Scope::Session(serial) => OwnerKind::HttpSession(*serial),
+        Scope::Client(client) => OwnerKind::HttpClient { credential, client: Some(client) },
+        Scope::Rest => OwnerKind::HttpClient { credential, client: None },
+    };
+    kind.agent_id(gateway)
 }
 
 fn full(message: String) -> Refusal {

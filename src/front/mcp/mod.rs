@@ -185,7 +185,8 @@ fn declare(tool: Tool) -> model::Tool {
 
 /// One JSON text and perhaps an image. No structured content: given that, some clients drop the rest.
 fn wrap(answer: Answer) -> CallToolResult {
-    let (is_ok, Answer { fields, picture }) = (answer.is_ok(), answer);
+    let is_ok = answer.is_ok();
+    let Answer { fields, picture, .. } = answer;
     let image = picture.map(|picture| ContentBlock::image(BASE64_STANDARD.encode(picture.jpeg), "image/jpeg"));
     let content = [ContentBlock::text(cut::to_json(fields))].into_iter().chain(image).collect();
     if is_ok { CallToolResult::success(content) } else { CallToolResult::error(content) }

@@ -124,7 +124,7 @@ async fn install(front: &Front, name: &str) -> Exit {
                 query.operation.name
             );
         }
-        if terminal.ask(&Question { text, calls: Vec::new() }).await != Verdict::Approved {
+        if terminal.ask(&Question::from_text(text)).await != Verdict::Approved {
             return Err("Nothing was installed.".into());
         }
     }

@@ -77,7 +77,7 @@ impl Shared {
             for (key, question) in questions {
                 let lines: Vec<_> =
                     question["params"]["message"].as_str().unwrap_or_default().lines().map(text::plain).collect();
-                let verdict = approver.ask(&Question { text: lines.join("\n"), calls: Vec::new() }).await;
+                let verdict = approver.ask(&Question::from_text(lines.join("\n"))).await;
                 params["inputResponses"][key] =
                     json!({ "action": "accept", "content": { "approve": verdict == Verdict::Approved } });
             }

@@ -1,0 +1,54 @@
+//! The agent ids that devices see. A device reports its holder by that id alone, so the id has to say what kind of
+//! owner it is. Only this module spells one, and only this module reads one back.
+
+const VIEWER_SUFFIX: &str = ".view";
+/// This comes before each part of an id that a client or the name of a credential supplies. No such name holds it.
+const SEPARATOR: &str = "--";
+
+/// An owner within a gateway. No two share an agent id, since a device may take that for one holder.
+pub enum OwnerKind<'a> {
+    /// One MCP session over HTTP, by its serial number.
+    HttpSession(u64),
+    /// The requests over HTTP that have one credential, and the same name for their client or none.
+    HttpClient { credential: Option<&'a str>, client: Option<&'a str> },
+    /// The console, while it reads by itself for a person who is only looking.
+    Viewer,
+}
+
+impl OwnerKind<'_> {
+    /// Returns its agent id, which extends `base`: the gateway's id, or for a viewer that of the person.
+    pub fn agent_id(&self, base: &str) -> String {
+        match self {
+            Self::HttpSession(serial) => format!("{base}-s{serial}"),
+            Self::HttpClient { credential, client } => {
+                let id = match credential {
+                    Some(name) => format!("{base}{SEPARATOR}{name}"),
+                    None => format!("{base}-http"),
+                };
+                match client {
+                    Some(name) => format!("{id}{SEPARATOR}{name}"),
+                    None => id,
+                }
+            }
+            Self::Viewer => format!("{base}{VIEWER_SUFFIX}"),
+        }
+    }
+}
+
+/// Returns true if the holder that a device reports is a console's viewer. A client cannot pass for one by its name.
+pub fn is_viewer(agent_id: &str) -> bool {
+    agent_id.ends_with(VIEWER_SUFFIX) && !agent_id.contains(SEPARATOR)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_cannot_name_itself_a_viewer() {
+        assert!(is_viewer(&OwnerKind::Viewer.agent_id("gw-console")));
+        for (credential, client) in [(Some("ann.view"), None), (None, Some("app.view"))] {
+            assert!(!is_viewer(&OwnerKind::HttpClient { credential, client }.agent_id("gw")));
+        }
+    }
+}
