@@ -20,7 +20,7 @@ use bmahs_device::{Fields, Progress, Publisher, Reach};
 use bmahs_mcp::{
     config::Config,
     gateway::Gateway,
-    session::{Args, Intent, Session, Terms},
+    session::{Args, Intent, Session, Target, Terms},
 };
 
 const RATE: u32 = 10_000;
@@ -47,7 +47,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
         let (mut times, args) = (Vec::new(), Fields::new());
         while !flood.is_finished() {
             let (began, context) = (Instant::now(), session.context(Progress::default()));
-            session.call_named("demo-light", "status", Args::Json(&args), Intent::Any, &context).await.outcome?;
+            session
+                .call(Target::Named("demo-light"), "status", Args::Json(&args), Intent::Any, &context)
+                .await
+                .outcome?;
             times.push(began.elapsed());
             tokio::time::sleep(Duration::from_millis(5)).await;
         }

@@ -154,14 +154,18 @@ mod tests {
     use super::*;
     use crate::{
         gateway::Gateway,
-        session::{Args, Intent, Session, Terms, Wanted},
+        session::{Args, Intent, Session, Target, Terms},
+        wait::{self, Wanted},
     };
 
     /// The events called `name` that come within some seconds.
     async fn wait(session: &Session, devices: &[&str], name: &str) -> Vec<Fields> {
         let devices = devices.iter().map(|id| id.to_string()).collect();
         let wanted = Wanted { devices, name: Some(name.into()), ..Wanted::default() };
-        session.wait(&wanted, None, Duration::from_secs(8), &session.context(Progress::default())).await.unwrap().events
+        wait::events(session, &wanted, None, Duration::from_secs(8), &session.context(Progress::default()))
+            .await
+            .unwrap()
+            .events
     }
 
     fn start(sim: &Sim, scratch: &Path) -> Arc<Session> {
@@ -188,7 +192,11 @@ mod tests {
         let context = session.context(Progress::default());
         let stop = async |address: Address| {
             let args = Args::Json(&Fields::new());
-            session.call_named(&address.device_id(), "stop", args, Intent::Any, &context).await.outcome.unwrap_err()
+            session
+                .call(Target::Named(&address.device_id()), "stop", args, Intent::Any, &context)
+                .await
+                .outcome
+                .unwrap_err()
         };
         let (refusal, ()) = tokio::join!(stop(curtain), async {
             tokio::time::sleep(Duration::from_secs(2)).await;

@@ -13,6 +13,7 @@ pub mod tools;
 
 mod agent;
 mod audit;
+mod batch;
 #[cfg(feature = "ble")]
 mod ble;
 mod check;
@@ -29,3 +30,4 @@ mod registry;
 mod secrets;
 mod state;
 mod text;
+mod wait;

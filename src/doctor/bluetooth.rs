@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{Cause, Finding, Status, Topic};
 use crate::{
     config::{Config, ble::Radio},
-    session::{Args, Intent, Session},
+    session::{Args, Intent, Session, Target},
 };
 
 /// Listens for `seconds`.
@@ -20,7 +20,7 @@ pub async fn check(session: &Session, seconds: f64) -> Finding {
     let (context, args) = (session.context(Progress::default()), fields! { "seconds": seconds, "full": true });
     let outcome = match session.resolve(ADAPTER_ID, &context).await {
         Ok(adapter) if session.policy.permits(ADAPTER_ID, "doctor") => {
-            session.call(&adapter, "doctor", Args::Json(&args), Intent::Any, &context).await.outcome
+            session.call(Target::Resolved(&adapter), "doctor", Args::Json(&args), Intent::Any, &context).await.outcome
         }
         _ => return Topic::Bluetooth.note(Cause::Hidden, "Your policy does not allow `ble__doctor`"),
     };

@@ -1,6 +1,7 @@
 //! One owner's hold on one device: taken when needed, renewed while in use, and always given back.
 
 mod leases;
+mod resend;
 mod table;
 mod watch;
 
@@ -10,9 +11,10 @@ use std::{
 };
 
 use bmahs_device::Context;
-use bmahs_protocol::{Code, Failure, Fields, Holding, Outcome, Reply, Status, Token, common, fields};
+use bmahs_protocol::{Code, Failure, Fields, Holding, Outcome, Status, Token, common, fields};
 pub use leases::Leases;
 use parking_lot::Mutex;
+pub use resend::{Refused, send_with_token};
 pub use table::LeaseTable;
 use tokio::{
     sync::Notify,
@@ -186,15 +188,20 @@ impl Lease {
         let patience = config.call_timeout + confirmation.unwrap_or_default();
         // Once sent it is seen through, or the device would be held with a token that nobody has. Until then
         // the last check still heeds the caller's cancellation.
-        let context = Context { cancel: CancellationToken::new(), ..context.clone() };
-        let call = common::occupy(seconds);
-        let (sent, old) = (Instant::now(), self.state.lock().held.clone());
-        let mut shown = old.as_ref().and_then(|held| held.token.clone());
-        let mut reply = self.peer.control(&call, shown.as_ref(), patience, recorder, &context).await?;
-        if shown.is_some() && is_unauthorized(&reply) {
-            (self.state.lock().held, shown) = (None, None);
-            reply = self.peer.control(&call, None, patience, recorder, &context).await?;
-        }
+        let context = &Context { cancel: CancellationToken::new(), ..context.clone() };
+        let call = &common::occupy(seconds);
+        let sent = Instant::now();
+        let old = self.state.lock().held.clone();
+        let token = old.as_ref().and_then(|held| held.token.clone());
+        let is_renewal = token.is_some();
+        let send = |token: Option<Token>| async move {
+            self.peer.control(call, token.as_ref(), patience, recorder, context).await
+        };
+        let start_anew = |_| async {
+            self.forget();
+            Ok(None)
+        };
+        let (reply, shown) = send_with_token(token, is_renewal, send, start_anew).await?;
         match &reply.outcome {
             Ok(result) => {
                 let granted = Duration::from_secs(Holding::granted(result).unwrap_or(seconds).min(seconds).into());
@@ -237,12 +244,12 @@ impl Use<'_> {
         self.0.request(ttl, Duration::ZERO, recorder, context).await
     }
 
-    /// A token that will last for `cover`, by occupying or renewing if need be. `refused` is one that has just failed.
+    /// Returns a token that will last for `cover`, and is not the `refused` one. It occupies or renews if need be.
     pub async fn secure(
         &self,
         ttl: u32,
         cover: Duration,
-        refused: Option<&Option<Token>>,
+        refused: Option<&Refused>,
         context: &Context,
     ) -> Result<Option<Token>, Failure> {
         let _turn = self.turn(context).await?;
@@ -250,7 +257,9 @@ impl Use<'_> {
             let mut state = self.0.state.lock();
             let ttl = state.held.as_ref().map_or(ttl, |held| held.ttl);
             // A call that raced with this one may have replaced it already.
-            state.held.take_if(|held| Some(&held.token) == refused);
+            if let Some(Refused(token)) = refused {
+                state.held.take_if(|held| held.token == *token);
+            }
             if let Some(held) = &state.held {
                 // A renewal may void the token of a call in flight, so then it waits until it must happen.
                 let early = if state.running == 1 { held.granted * 3 / 4 } else { Duration::ZERO };
@@ -310,10 +319,6 @@ impl Drop for Use<'_> {
             state.last_control = Instant::now();
         }
     }
-}
-
-pub fn is_unauthorized(reply: &Reply) -> bool {
-    reply.outcome.as_ref().is_err_and(|failure| failure.code == Code::Unauthorized)
 }
 
 /// Turns the refusal of a clean-up into a success, where it only says that the lease had already ended. A device that

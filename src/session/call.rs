@@ -16,6 +16,15 @@ use crate::{
     text,
 };
 
+/// The device that a call is for.
+#[derive(Clone, Copy)]
+pub enum Target<'a> {
+    /// An id, a name or an alias, as the caller gave it.
+    Named(&'a str),
+    /// A device that was resolved earlier, for a caller whose calls must all reach the same one.
+    Resolved(&'a Peer),
+}
+
 #[derive(Clone, Copy)]
 pub enum Args<'a> {
     Json(&'a Fields),
@@ -47,29 +56,34 @@ pub(super) struct Request {
 }
 
 impl Session {
-    /// [`resolve`](Self::resolve), then [`call`](Self::call).
-    pub async fn call_named(
+    /// Takes a call along the whole path. Every call ends in a report and in the audit trail, whatever refuses it.
+    pub async fn call(
         &self,
-        device: &str,
+        target: Target<'_>,
         action: &str,
         args: Args<'_>,
         intent: Intent,
         context: &Context,
     ) -> Report {
-        match self.resolve(device, context).await {
-            Ok(peer) => self.call(&peer, action, args, intent, context).await,
-            Err(failure) => self.unresolved(device, action, args, failure),
-        }
-    }
+        // Resolve.
+        let peer = match target {
+            Target::Resolved(peer) => Cow::Borrowed(peer),
+            Target::Named(wanted) => match self.resolve(wanted, context).await {
+                Ok(peer) => Cow::Owned(peer),
+                Err(failure) => return self.record_refusal(wanted, action, args, failure),
+            },
+        };
 
-    pub async fn call(&self, peer: &Peer, action: &str, args: Args<'_>, intent: Intent, context: &Context) -> Report {
+        // Policy, bind, approve, lease, last check, send, and audit.
         let mut repairs = Vec::new();
-        let outcome = self.perform(peer, action, args, intent, &mut repairs, context).await;
-        self.report(peer, action, outcome, repairs)
+        let outcome = self.perform(&peer, action, args, intent, &mut repairs, context).await;
+
+        // Hide secrets.
+        self.report(&peer, action, outcome, repairs)
     }
 
-    /// Records a call that was refused before it had selected a device.
-    pub fn unresolved(&self, wanted: &str, action: &str, args: Args<'_>, failure: Failure) -> Report {
+    /// Records and reports a call that was refused before it entered the path, or because it selected no device.
+    pub fn record_refusal(&self, wanted: &str, action: &str, args: Args<'_>, failure: Failure) -> Report {
         let outcome = Err(failure);
         if let Some(audit) = &self.gateway.directory.audit {
             let args = args.to_fields();
@@ -80,7 +94,7 @@ impl Session {
     }
 
     /// The one way in which a device's words become a report.
-    pub(super) fn report(&self, peer: &Peer, action: &str, mut outcome: Outcome, mut repairs: Vec<Repair>) -> Report {
+    pub(crate) fn report(&self, peer: &Peer, action: &str, mut outcome: Outcome, mut repairs: Vec<Repair>) -> Report {
         let mut secrets = peer.secrets();
         match &mut outcome {
             Ok(result) => secrets.hide(result),

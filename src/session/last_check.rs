@@ -21,7 +21,7 @@ impl Session {
 
     /// Returns a context in which nothing is written once the owner's token has been revoked, `check` fails or the
     /// call has been cancelled.
-    pub(super) fn guarded(
+    pub(crate) fn guarded(
         &self,
         mut context: Context,
         check: impl Fn(&Self) -> Result<(), Failure> + Send + Sync + 'static,
@@ -87,7 +87,7 @@ mod tests {
     use crate::{
         config::{Config, Glob, Setting},
         gateway::Gateway,
-        session::{Args, Intent, Terms},
+        session::{Args, Intent, Target, Terms},
     };
 
     /// A device in this process that waits for its turn before it acts, as a Bluetooth peripheral does.
@@ -130,7 +130,7 @@ mod tests {
         let session = Session::new(&gateway, "ann", Terms::default());
         let context = session.context(Progress::default());
         let args = Fields::new();
-        let opening = session.call_named("curtain", "open", Args::Json(&args), Intent::Any, &context);
+        let opening = session.call(Target::Named("curtain"), "open", Args::Json(&args), Intent::Any, &context);
         let interfering = async {
             curtain.waiting.notified().await;
             meanwhile(&gateway, &curtain);

@@ -1,29 +1,25 @@
 //! One owner's dealings with devices. Every call, from any front end, takes the path in [`Session::call`].
 
 mod approval;
-mod batch;
 mod call;
 mod last_check;
 mod occupancy;
 mod pause;
-mod readings;
 mod report;
 mod resolve;
 mod screen;
 mod send;
 mod stream;
 mod subject;
-mod wait;
 
 use std::{
     sync::{Arc, Weak},
     time::Duration,
 };
 
-pub use batch::{MAX_BATCH, Step};
 use bmahs_device::{Context, LastCheck, Progress, SharedApprover};
 use bmahs_protocol::Token;
-pub use call::{Args, Intent};
+pub use call::{Args, Intent, Target};
 use futures_util::future::join_all;
 pub(crate) use occupancy::occupy_operation;
 use parking_lot::Mutex;
@@ -32,7 +28,6 @@ pub use screen::Picture;
 pub use stream::{LONGEST_CLIP, Place, Via};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-pub use wait::{Events, Threshold, Wanted};
 
 use crate::{
     directory::Peer,

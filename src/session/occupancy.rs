@@ -10,7 +10,7 @@ use super::Session;
 use crate::{
     directory::Recorder,
     failures,
-    lease::{Lease, Use},
+    lease::{Lease, Refused, Use},
 };
 
 /// Clients give up on a call after a minute.
@@ -68,7 +68,7 @@ impl Session {
         &self,
         using: &Use<'_>,
         cover: Duration,
-        refused: Option<&Option<Token>>,
+        refused: Option<&Refused>,
         context: &Context,
     ) -> Result<Option<Token>, Failure> {
         let ttl = self.gateway.config.auto_occupy_ttl;

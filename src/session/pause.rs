@@ -13,7 +13,7 @@ use crate::pause;
 pub(super) const PAUSE_POLL: Duration = Duration::from_millis(200);
 
 impl Session {
-    pub(super) fn is_paused(&self) -> bool {
+    pub(crate) fn is_paused(&self) -> bool {
         !self.terms.is_operator && self.gateway.pause.is_on()
     }
 

@@ -21,7 +21,7 @@ impl Session {
     }
 
     /// As [`resolve`](Self::resolve), without the look at every device that candidates cost.
-    pub(super) async fn locate(&self, wanted: &str, context: &Context) -> Result<Option<Peer>, Failure> {
+    pub(crate) async fn locate(&self, wanted: &str, context: &Context) -> Result<Option<Peer>, Failure> {
         if let Some(peer) = self.by_id(wanted) {
             return Ok(Some(peer));
         }
@@ -145,7 +145,7 @@ impl Session {
         Ok(select().map(|(peer, _)| peer))
     }
 
-    pub(super) fn not_found(&self, wanted: &str) -> Failure {
+    pub(crate) fn not_found(&self, wanted: &str) -> Failure {
         let registry = self.gateway.registry();
         let shown = text::cut(wanted, 80);
         let (message, candidates) = match self.find(&registry, wanted) {

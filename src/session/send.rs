@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bmahs_device::Context;
-use bmahs_protocol::{Code, Failure, Fields, Hello, Outcome, Status, common};
+use bmahs_protocol::{Code, Failure, Fields, Hello, Outcome, Status, Token, common};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -11,7 +11,7 @@ use super::{Session, call::Request};
 use crate::{
     directory::{Peer, Recorder},
     failures,
-    lease::{Lease, Use, is_unauthorized},
+    lease::{Lease, Use, send_with_token},
 };
 
 impl Session {
@@ -64,7 +64,7 @@ impl Session {
             && !self.policy.rights.read_only
             && (config.auto_occupy || lease.is_held());
 
-        let mut token = if is_query {
+        let token = if is_query {
             None
         } else if request.is_read || !hello.is_exclusive() {
             lease.token()
@@ -77,8 +77,7 @@ impl Session {
             context.progress.report("Waiting for a person to confirm at the device.");
         }
         let wait = cover + config.call_timeout;
-        let mut may_resend = may_occupy;
-        loop {
+        let send = |token: Option<Token>| async move {
             let mut reply = if request.is_read {
                 peer.call(call, token.as_ref(), wait, context).await?
             } else {
@@ -89,13 +88,11 @@ impl Session {
             {
                 lease.adopt(issued, config.auto_occupy_ttl);
             }
-            // This is the one refusal that proves that nothing was carried out, and that occupying can mend.
-            if !(may_resend && is_unauthorized(&reply)) {
-                return reply.outcome;
-            }
-            may_resend = false;
-            token = self.secure(using, cover, Some(&token), context).await?;
-        }
+            Ok(reply)
+        };
+        let occupy = |refused| async move { self.secure(using, cover, Some(&refused), context).await };
+        let (reply, _) = send_with_token(token, may_occupy, send, occupy).await?;
+        reply.outcome
     }
 
     /// Learns from a common method's result, and leaves out of it the operations that policy denies.

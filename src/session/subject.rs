@@ -149,7 +149,7 @@ mod tests {
     use crate::{
         config::Config,
         gateway::Gateway,
-        session::{Args, Intent, Terms},
+        session::{Args, Intent, Target, Terms},
     };
 
     /// The exclusive device `motor`, and the device `relay` that reaches it.
@@ -187,7 +187,7 @@ mod tests {
         let [ann, bob] = ["ann", "bob"].map(|owner| Session::new(&gateway, owner, Terms::default()));
         let go = async |session: &Session, device| {
             let context = session.context(Progress::default());
-            session.call_named(device, "go", Args::Json(&Fields::new()), Intent::Any, &context).await.outcome
+            session.call(Target::Named(device), "go", Args::Json(&Fields::new()), Intent::Any, &context).await.outcome
         };
         go(&ann, "motor").await.unwrap();
         assert_eq!(go(&bob, "relay").await.unwrap_err().code, Code::Occupied);

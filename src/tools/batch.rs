@@ -6,8 +6,9 @@ use serde_json::Value;
 
 use super::fixed::{bind, step, step_args};
 use crate::{
+    batch::{self, MAX_BATCH},
     failures,
-    session::{MAX_BATCH, Report, Session},
+    session::{Report, Session},
 };
 
 pub(super) async fn call(
@@ -29,7 +30,7 @@ pub(super) async fn call(
         |index, failure: Failure| Failure::bad_arg(format!("Nothing was sent. calls[{index}]: {}", failure.message));
     let steps = calls.iter().enumerate().map(|(index, item)| read(item).map_err(|failure| refuse(index, failure)));
     let steps = steps.collect::<Result<Vec<_>, _>>()?;
-    let reports = match session.batch(&steps, context).await {
+    let reports = match batch::run(session, &steps, context).await {
         Ok(reports) => reports,
         // Each step has been recorded with this refusal.
         Err(refusal) => return Ok(Report::new("batch", Err(refusal))),

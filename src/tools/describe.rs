@@ -9,7 +9,7 @@ use super::{
     devices::{self, PAGE},
 };
 use crate::{
-    session::{Args, Intent, Report, Session},
+    session::{Args, Intent, Report, Session, Target},
     text::json_len,
 };
 
@@ -38,8 +38,9 @@ pub(super) async fn call(
         }
     };
     let only = call.optional::<String>("action")?;
-    let mut report =
-        session.call_named(&device, common::DESCRIBE, Args::Json(&Fields::new()), Intent::OnlyRead, context).await;
+    let mut report = session
+        .call(Target::Named(&device), common::DESCRIBE, Args::Json(&Fields::new()), Intent::OnlyRead, context)
+        .await;
     let Ok(result) = &mut report.outcome else { return Ok(report) };
     let key = if result.contains_key("ops") { "ops" } else { "operations" };
     let Some(Value::Array(operations)) = result.get_mut(key) else { return Ok(report) };

@@ -16,9 +16,10 @@ use super::{
 };
 use crate::{
     audit::Query,
+    batch::Step,
     config::{Config, Glob},
     failures,
-    session::{Args, Intent, Report, Session, Step, occupy_operation},
+    session::{Args, Intent, Report, Session, Target, occupy_operation},
 };
 
 pub const INSTRUCTIONS: &str = "These tools operate real hardware. Find a device with bmahs_devices, then call its own \
@@ -121,12 +122,14 @@ impl Fixed {
                 }
                 "call" | "read" => {
                     let (step, intent) = (step(&call)?, if verb == "read" { Intent::OnlyRead } else { Intent::Any });
-                    session.call_named(&step.device, &step.action, Args::Json(&step.args), intent, context).await
+                    session
+                        .call(Target::Named(&step.device), &step.action, Args::Json(&step.args), intent, context)
+                        .await
                 }
                 _ => {
                     let mut rest = call.args().clone();
                     rest.shift_remove("device");
-                    session.call_named(&device()?, verb, Args::Json(&rest), Intent::Any, context).await
+                    session.call(Target::Named(&device()?), verb, Args::Json(&rest), Intent::Any, context).await
                 }
             })
         };
@@ -137,7 +140,7 @@ impl Fixed {
                 // It was meant for a device, and never reached the call path. Arguments that were not understood are
                 // left out of the record, since a secret in them might not be recognised.
                 let device = args.get("device").and_then(Value::as_str).unwrap_or("*");
-                session.unresolved(device, verb, Args::Json(&Fields::new()), failure)
+                session.record_refusal(device, verb, Args::Json(&Fields::new()), failure)
             }
         };
         // These repairs only unwrap, and what they unwrap may hold a PIN.

@@ -20,7 +20,7 @@ pub use fixed::INSTRUCTIONS;
 use parking_lot::Mutex;
 pub(crate) use schema::argument_notes;
 
-use crate::session::{Args, Intent, Picture, Report, Session};
+use crate::session::{Args, Intent, Picture, Report, Session, Target};
 
 /// Devices come in crowds, and a client answers each notice by listing again.
 const NOTICE_GAP: Duration = Duration::from_millis(100);
@@ -87,11 +87,16 @@ impl Toolbox {
             None => {
                 let Some((peer, action)) = self.session.resolve_tool(name, context).await else {
                     if let Some((device, action)) = name.split_once("__") {
-                        self.session.unresolved(device, action, Args::Tool(args), Failure::bad_arg("No such tool."));
+                        self.session.record_refusal(
+                            device,
+                            action,
+                            Args::Tool(args),
+                            Failure::bad_arg("No such tool."),
+                        );
                     }
                     return None;
                 };
-                self.session.call(&peer, &action, Args::Tool(args), Intent::Any, context).await.into()
+                self.session.call(Target::Resolved(&peer), &action, Args::Tool(args), Intent::Any, context).await.into()
             }
         };
         let config = &self.session.gateway.config;

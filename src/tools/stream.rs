@@ -63,7 +63,7 @@ pub(super) async fn call(session: &Session, call: &Call, context: &Context) -> R
         // It may have failed before any device was called, and would then leave no record.
         let mut args = call.args().clone();
         args.shift_remove("action");
-        session.unresolved(
+        session.record_refusal(
             text("from").unwrap_or("*"),
             &format!("stream {action}"),
             Args::Json(&args),

@@ -8,7 +8,8 @@ use bmahs_protocol::{Arg, Call, Failure, Kind, Operation, fields};
 use crate::{
     journal::Happening,
     registry::TypeFilter,
-    session::{Report, Session, Threshold, Wanted},
+    session::{Report, Session},
+    wait::{self, Threshold, Wanted},
 };
 
 const USUAL: u32 = 30;
@@ -41,7 +42,8 @@ pub(super) fn operation() -> Operation {
 
 pub(super) async fn call(session: &Session, call: &Call, context: &Context) -> Result<Report, Failure> {
     let (cursor, seconds) = (call.optional::<String>("cursor")?, call.optional("seconds")?.unwrap_or(USUAL.into()));
-    let page = session.wait(&wanted(call)?, cursor.as_deref(), Duration::from_secs_f64(seconds), context).await?;
+    let page =
+        wait::events(session, &wanted(call)?, cursor.as_deref(), Duration::from_secs_f64(seconds), context).await?;
     let mut result = fields! { "count": page.events.len(), "cursor": page.cursor, "events": page.events };
     if page.more {
         result.extend(fields! { "more": true, "note": "More are waiting. Call again with this `cursor`." });

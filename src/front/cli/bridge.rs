@@ -17,7 +17,7 @@ use crate::{
     front::stall,
     policy::READ,
     registry::{Found, Route},
-    session::{Args, Intent, Session, Terms},
+    session::{Args, Intent, Session, Target, Terms},
     text,
 };
 
@@ -195,7 +195,8 @@ impl Device for Relay {
         let caller = Session::new(&self.session.gateway, &owner, Terms::default());
         let context = Context { owner: caller.owner.clone(), grants, ..context };
         let _running = self.calls.token();
-        let calling = caller.call(&self.peer, call.action(), Args::Json(call.args()), intent, &context);
+        let calling =
+            caller.call(Target::Resolved(&self.peer), call.action(), Args::Json(call.args()), intent, &context);
         let report = stall::guard(calling).await;
         caller.close().await;
         report.outcome.map_err(|mut failure| {

@@ -18,7 +18,8 @@ use super::people::Operator;
 use crate::{
     access::Hash,
     front::stall,
-    session::{Args, Intent, Report, Wanted},
+    session::{Args, Intent, Report, Target},
+    wait::{self, Wanted},
 };
 
 const REMEMBERED: usize = 1024;
@@ -60,7 +61,7 @@ pub(super) async fn call(operator: Operator, Json(call): Json<Call>) -> Response
     };
     let args = Vec::from_iter(args);
     while_wanted(session.context(Progress::default()), |context| async move {
-        answer(session.call_named(&device, &action, Args::Text(&args), intent, &context).await)
+        answer(session.call(Target::Named(&device), &action, Args::Text(&args), intent, &context).await)
     })
     .await
 }
@@ -81,7 +82,7 @@ pub(super) async fn screen(Operator { session, .. }: Operator, Json(of): Json<Of
 pub(super) async fn events(Operator { onlooker, .. }: Operator, Json(Of { device, cursor }): Json<Of>) -> Response {
     let (wanted, context) =
         (Wanted { devices: vec![device], ..Wanted::default() }, onlooker.context(Progress::default()));
-    let page = onlooker.wait(&wanted, cursor.as_deref(), WAIT, &context).await;
+    let page = wait::events(&onlooker, &wanted, cursor.as_deref(), WAIT, &context).await;
     answer(Report::new("events", page.map(|page| fields! { "events": page.events, "cursor": page.cursor })))
 }
 

@@ -15,8 +15,9 @@ use crate::{
     audit::Place,
     journal::Happening,
     registry::Entry,
-    session::{Session, Wanted},
+    session::Session,
     tools::Filter,
+    wait::{self, Wanted},
 };
 
 const PAGE: usize = 60;
@@ -48,7 +49,7 @@ pub(super) async fn view(console: Shared, operator: Operator, Json(looking): Jso
     let wanted = Wanted { kinds: vec![Happening::Reported, Happening::Readings], ..Wanted::default() };
     let (patience, context) =
         (Duration::from_millis(looking.wait_ms).min(MAX_WAIT), session.context(Progress::default()));
-    let events = session.wait(&wanted, looking.cursor.as_deref(), patience, &context).await;
+    let events = wait::events(session, &wanted, looking.cursor.as_deref(), patience, &context).await;
     let (events, cursor) = events.map(|page| (page.events, page.cursor)).ok().unzip();
 
     let mut view = fields! { "ok": true, "events": events.unwrap_or_default(), "cursor": cursor };

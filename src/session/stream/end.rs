@@ -3,7 +3,7 @@
 use std::{fmt::Display, sync::Arc, time::Duration};
 
 use bmahs_device::{Context, LastCheck, dial_stream};
-use bmahs_protocol::{Direction, Endpoint, Failure, Fields, Format, Hello, Opened, Outcome, common};
+use bmahs_protocol::{Call, Direction, Endpoint, Failure, Fields, Format, Hello, Opened, Outcome, Token, common};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::{
@@ -17,9 +17,9 @@ use super::{
 };
 use crate::{
     audit::CallId,
-    directory::{Peer, QUICK_TIMEOUT},
+    directory::{Peer, QUICK_TIMEOUT, Recorder},
     failures,
-    lease::{AUTOMATIC, Lease, is_unauthorized},
+    lease::{AUTOMATIC, Lease, Use, send_with_token},
     pause::{self, Pause},
     policy::Policy,
 };
@@ -186,27 +186,25 @@ impl End {
         let close =
             self.hello.operation(&self.endpoint.close).ok_or_else(|| broken("the device lacks a method to stop it"))?;
         let call = close.bind(&self.endpoint.close_args(close, self.id.as_ref()).0)?;
-        let (context, using) = (Context::new(self.lease.owner.clone(), QUICK_TIMEOUT), self.lease.begin());
-        let (ttl, is_exclusive) = (self.peer().directory().config.auto_occupy_ttl, self.hello.is_exclusive());
+        let using = self.lease.begin();
         let recorder = self.lease.recorder(call.action(), call.args().clone());
-        let closing = async {
-            let mut refused = None;
-            loop {
-                let token = if is_exclusive {
-                    using.secure(ttl, Duration::ZERO, refused.as_ref(), &context).await?
-                } else {
-                    None
-                };
-                let reply = self.peer().control(&call, token.as_ref(), QUICK_TIMEOUT, &recorder, &context).await?;
-                if !(is_exclusive && is_unauthorized(&reply) && refused.replace(token).is_none()) {
-                    return reply.outcome;
-                }
-            }
-        };
-        let outcome = closing.await;
+        let outcome = self.send_close(&call, &using, &recorder).await;
         *self.closing.lock() = recorder.suspend();
         using.finish(false).await;
         outcome
+    }
+
+    async fn send_close(&self, call: &Call, using: &Use<'_>, recorder: &Recorder<'_>) -> Outcome {
+        let context = &Context::new(self.lease.owner.clone(), QUICK_TIMEOUT);
+        let ttl = self.peer().directory().config.auto_occupy_ttl;
+        let is_exclusive = self.hello.is_exclusive();
+        let token = if is_exclusive { using.secure(ttl, Duration::ZERO, None, context).await? } else { None };
+        let send = |token: Option<Token>| async move {
+            self.peer().control(call, token.as_ref(), QUICK_TIMEOUT, recorder, context).await
+        };
+        let occupy = |refused| async move { using.secure(ttl, Duration::ZERO, Some(&refused), context).await };
+        let (reply, _) = send_with_token(token, is_exclusive, send, occupy).await?;
+        reply.outcome
     }
 
     /// Whether the device says that it still has the stream. `None` if it cannot be asked, or does not say.

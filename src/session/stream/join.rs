@@ -100,15 +100,15 @@ impl Session {
         {
             return Err(refusal());
         }
-        let is_approved = self.policy.needs_approval(&source.peer().id, &source.endpoint.open);
-        if is_approved {
+        let must_ask = self.policy.needs_approval(&source.peer().id, &source.endpoint.open);
+        if must_ask {
             self.ask(&self.question(&[(source.peer(), &source.endpoint.open, call.args())]), &context).await?;
         }
         Ok(self.guarded(context, move |session| {
             if !source.is_allowed() {
                 return Err(failures::forbidden(&source.endpoint.open));
             }
-            if !is_approved && session.policy.needs_approval(&source.peer().id, &source.endpoint.open) {
+            if !must_ask && session.policy.needs_approval(&source.peer().id, &source.endpoint.open) {
                 return Err(approval::needed_meanwhile());
             }
             Ok(())

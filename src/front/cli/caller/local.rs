@@ -9,8 +9,9 @@ use super::{Caller, Hold};
 use crate::{
     front::cli::{AGENT, Setup, approval},
     registry::TypeFilter,
-    session::{Args, Intent, Session, Terms, Wanted},
+    session::{Args, Intent, Session, Target, Terms},
     tools::{Filter, describe_entry},
+    wait::{self, Wanted},
 };
 
 /// One wait for events.
@@ -46,12 +47,12 @@ impl Caller for Local {
         let (session, token) = (&self.session, self.hold.token.as_ref());
         let peer = match session.resolve(device, context).await {
             Ok(peer) => peer,
-            Err(failure) => return session.unresolved(device, action, args, failure).into_fields(),
+            Err(failure) => return session.record_refusal(device, action, args, failure).into_fields(),
         };
         if let Some(token) = token {
             session.take_back(&peer, token.clone());
         }
-        let mut fields = session.call(&peer, action, args, Intent::Any, context).await.into_fields();
+        let mut fields = session.call(Target::Resolved(&peer), action, args, Intent::Any, context).await.into_fields();
         // A lease that the user brought stays theirs. One that replaced it, because it had ended, does not.
         let is_asked_for = (self.hold.keep || action == common::OCCUPY) && !context.cancel.is_cancelled();
         let kept = session.hand_over(&peer, |held| is_asked_for || Some(held) == token);
@@ -89,7 +90,8 @@ impl Caller for Local {
 
     async fn events(&self, kinds: &str, devices: &[String], cursor: &str) -> Result<(Vec<Fields>, String), Failure> {
         let wanted = Wanted { devices: devices.into(), types: TypeFilter::new(kinds), ..Wanted::default() };
-        let page = self.session.wait(&wanted, Some(cursor), ROUND, &self.context(Progress::default())).await?;
+        let page =
+            wait::events(&self.session, &wanted, Some(cursor), ROUND, &self.context(Progress::default())).await?;
         Ok((page.events, page.cursor))
     }
 

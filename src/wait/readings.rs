@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use bmahs_protocol::{DeviceId, Event, Failure, Hello, Kind};
 use serde_json::Value;
 
-use super::{Session, Wanted};
+use super::Wanted;
 use crate::{
     journal::Record,
     registry::{Entry, Registry, Route},
+    session::Session,
     text,
 };
 
@@ -16,42 +17,40 @@ const CANDIDATES: usize = 24;
 /// These operations return the values that a device's events report.
 const READS: [&str; 2] = ["read", "status"];
 
-impl Session {
-    /// Fails if the wanted reading is known to be one that none of `devices` reports. In doubt it lets the wait begin.
-    pub(super) fn check_reading(&self, wanted: &Wanted, devices: &[DeviceId]) -> Result<(), Failure> {
-        let Some(reading) = wanted.threshold.as_ref().map(|threshold| &threshold.reading) else { return Ok(()) };
-        if devices.is_empty() {
+/// Fails if the wanted reading is known to be one that none of `devices` reports. In doubt it lets the wait begin.
+pub(super) fn check_reading(session: &Session, wanted: &Wanted, devices: &[DeviceId]) -> Result<(), Failure> {
+    let Some(reading) = wanted.threshold.as_ref().map(|threshold| &threshold.reading) else { return Ok(()) };
+    if devices.is_empty() {
+        return Ok(());
+    }
+    let registry = session.gateway.registry();
+    let mut candidates = BTreeSet::new();
+    for id in devices {
+        let Some(entry) = registry.get(id) else { return Ok(()) };
+        let Some(hello) = &entry.hello else { return Ok(()) };
+        // An owner who may not read the device must not learn here what it measures.
+        if READS.iter().any(|read| hello.operation(read).is_some() && !session.policy.permits(id, read)) {
             return Ok(());
         }
-        let registry = self.gateway.registry();
-        let mut candidates = BTreeSet::new();
-        for id in devices {
-            let Some(entry) = registry.get(id) else { return Ok(()) };
-            let Some(hello) = &entry.hello else { return Ok(()) };
-            // An owner who may not read the device must not learn here what it measures.
-            if READS.iter().any(|read| hello.operation(read).is_some() && !self.policy.permits(id, read)) {
+        let mut names = BTreeSet::new();
+        if hello.notifies {
+            names = declared(entry, hello);
+            // No hello declares the data of a named event.
+            if names.contains(reading) || wanted.name.is_some() {
                 return Ok(());
-            }
-            let mut names = BTreeSet::new();
-            if hello.notifies {
-                names = declared(entry, hello);
-                // No hello declares the data of a named event.
-                if names.contains(reading) || wanted.name.is_some() {
-                    return Ok(());
-                }
-            }
-            names.extend(reported(&registry, id));
-            if names.contains(reading) || (hello.notifies && names.is_empty()) {
-                return Ok(());
-            }
-            let secrets = entry.secrets();
-            for mut name in names {
-                secrets.hide_in_text(&mut name);
-                candidates.insert(text::cut(&name, 80).into_owned());
             }
         }
-        Err(refusal(reading, &candidates))
+        names.extend(reported(&registry, id));
+        if names.contains(reading) || (hello.notifies && names.is_empty()) {
+            return Ok(());
+        }
+        let secrets = entry.secrets();
+        for mut name in names {
+            secrets.hide_in_text(&mut name);
+            candidates.insert(text::cut(&name, 80).into_owned());
+        }
     }
+    Err(refusal(reading, &candidates))
 }
 
 /// Returns the readings that a device says it has.

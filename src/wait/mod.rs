@@ -1,5 +1,7 @@
 //! What has happened since a cursor, or happens next.
 
+mod readings;
+
 use std::time::Duration;
 
 use bmahs_device::{Context, unix_time};
@@ -8,13 +10,14 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::Session;
+use self::readings::check_reading;
 use crate::{
     directory::QUICK_TIMEOUT,
     failures,
     journal::{Audience, Happening, Lane, Record},
     registry::{Entry, Registry, TypeFilter},
     secrets::Secrets,
+    session::Session,
     text,
 };
 
@@ -66,96 +69,93 @@ struct Reader<'a> {
     settled: u64,
 }
 
-impl Session {
-    /// The wanted events after `cursor`, or without one from now on. If there are none it waits up to `patience`.
-    pub async fn wait(
-        &self,
-        wanted: &Wanted,
-        cursor: Option<&str>,
-        patience: Duration,
-        context: &Context,
-    ) -> Result<Events, Failure> {
-        let (gateway, mut events) = (&self.gateway, Vec::new());
-        let (mut changes, waiting) = (gateway.registry().journal.changes(), sleep(patience));
-        let start = match cursor.map(|cursor| gateway.registry().journal.position(cursor.trim())) {
-            None => *changes.borrow(),
-            Some(None) => return Err(Failure::bad_arg("`cursor` must be one that a wait returned, or \"0\".")),
-            Some(Some(Some(position))) => position,
-            Some(Some(None)) => {
-                events.push(missed("the gateway has restarted since that cursor", Fields::new()));
-                0
-            }
-        };
-        if cursor.is_none() {
-            self.settled().await;
+/// Returns the wanted events after `cursor`, or without one from now on. If there are none it waits up to `patience`.
+pub async fn events(
+    session: &Session,
+    wanted: &Wanted,
+    cursor: Option<&str>,
+    patience: Duration,
+    context: &Context,
+) -> Result<Events, Failure> {
+    let (gateway, mut events) = (&session.gateway, Vec::new());
+    let (mut changes, waiting) = (gateway.registry().journal.changes(), sleep(patience));
+    let start = match cursor.map(|cursor| gateway.registry().journal.position(cursor.trim())) {
+        None => *changes.borrow(),
+        Some(None) => return Err(Failure::bad_arg("`cursor` must be one that a wait returned, or \"0\".")),
+        Some(Some(Some(position))) => position,
+        Some(Some(None)) => {
+            events.push(missed("the gateway has restarted since that cursor", Fields::new()));
+            0
         }
-        let mut devices = Vec::new();
-        for name in &wanted.devices {
-            devices.push(self.awaited(name, wanted, context).await?);
-        }
-        self.check_reading(wanted, &devices)?;
-        let settled =
-            if cursor.is_none() && !wanted.kinds.contains(&Happening::Arrived) { *changes.borrow() } else { 0 };
-        let mut reader = Reader { session: self, wanted, devices: &devices, position: start, settled };
+    };
+    if cursor.is_none() {
+        session.settled().await;
+    }
+    let mut devices = Vec::new();
+    for name in &wanted.devices {
+        devices.push(awaited(session, name, wanted, context).await?);
+    }
+    check_reading(session, wanted, &devices)?;
+    let settled = if cursor.is_none() && !wanted.kinds.contains(&Happening::Arrived) { *changes.borrow() } else { 0 };
+    let mut reader = Reader { session, wanted, devices: &devices, position: start, settled };
 
-        let (over, first_tries) = (CancellationToken::new(), TaskTracker::new());
-        let _over = over.drop_guard_ref();
-        for id in &devices {
-            gateway.spawn(gateway.directory.clone().attend(id.clone(), first_tries.token(), over.clone()));
+    let (over, first_tries) = (CancellationToken::new(), TaskTracker::new());
+    let _over = over.drop_guard_ref();
+    for id in &devices {
+        gateway.spawn(gateway.directory.clone().attend(id.clone(), first_tries.token(), over.clone()));
+    }
+    first_tries.close();
+    // Even the shortest wait leaves its devices listened to, so that its cursor misses nothing.
+    context.cancel.run_until_cancelled(timeout(QUICK_TIMEOUT, first_tries.wait())).await;
+    let due = waiting.deadline().max(Instant::now());
+    let mut waiting = std::pin::pin!(waiting);
+    let (mut more, mut is_over) = (reader.read(&mut events), false);
+    while events.is_empty() && !is_over {
+        context.progress.report("Waiting for an event.");
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = &mut waiting => is_over = true,
+            () = context.cancel.cancelled() => return Err(failures::cancelled()),
         }
-        first_tries.close();
-        // Even the shortest wait leaves its devices listened to, so that its cursor misses nothing.
-        context.cancel.run_until_cancelled(timeout(QUICK_TIMEOUT, first_tries.wait())).await;
-        let due = waiting.deadline().max(Instant::now());
-        let mut waiting = std::pin::pin!(waiting);
-        let (mut more, mut is_over) = (reader.read(&mut events), false);
-        while events.is_empty() && !is_over {
-            context.progress.report("Waiting for an event.");
-            tokio::select! {
-                _ = changes.changed() => {}
-                () = &mut waiting => is_over = true,
-                () = context.cancel.cancelled() => return Err(failures::cancelled()),
-            }
-            more = reader.read(&mut events);
-        }
-
-        let registry = gateway.registry();
-        let named = || devices.iter().filter_map(|id| registry.get(id)).filter(|entry| entry.address().is_some());
-        let (vocal, mute): (Vec<_>, Vec<_>) =
-            named().partition(|entry| entry.hello.as_ref().is_none_or(|hello| hello.notifies));
-        // A first wait is owed nothing from before it began to listen.
-        let is_owed = cursor.is_some() && start > 0;
-        let unheard = vocal.iter().filter(|entry| entry.link.has_gap(start, is_owed));
-        let hosted = reader.unheard_in_process(&registry, start, due.elapsed() > OVERSLEPT);
-        let unheard: Vec<_> = unheard.copied().chain(hosted).map(|entry| entry.id()).collect();
-        if !unheard.is_empty() && (wanted.admits(Happening::Reported) || wanted.admits(Happening::Readings)) {
-            let why = "they could not be heard for part of the time, so anything reported then is lost";
-            events.insert(0, missed(why, whose(&unheard)));
-        }
-        let mute = mute.iter().map(|entry| entry.id().clone()).collect();
-        Ok(Events { events, cursor: registry.journal.cursor(reader.position), more, mute })
+        more = reader.read(&mut events);
     }
 
-    /// A device that is not here can be named only by its id, and only if it has left or is waited for to arrive.
-    async fn awaited(&self, name: &str, wanted: &Wanted, context: &Context) -> Result<DeviceId, Failure> {
-        let has_left = |id: &DeviceId| {
-            let registry = self.gateway.registry();
-            registry.get(id).is_none() && registry.journal.remembers(id) && self.saw(&registry, id)
-        };
-        let absent = DeviceId::parse(name).ok();
-        if let Some(id) = absent.clone().filter(has_left) {
-            return Ok(id);
-        }
-        match self.resolve(name, context).await {
-            Ok(peer) => Ok(peer.id),
-            Err(failure) => absent.filter(|_| wanted.kinds.contains(&Happening::Arrived)).ok_or(failure),
-        }
+    let registry = gateway.registry();
+    let named = || devices.iter().filter_map(|id| registry.get(id)).filter(|entry| entry.address().is_some());
+    let (vocal, mute): (Vec<_>, Vec<_>) =
+        named().partition(|entry| entry.hello.as_ref().is_none_or(|hello| hello.notifies));
+    // A first wait is owed nothing from before it began to listen.
+    let is_owed = cursor.is_some() && start > 0;
+    let unheard = vocal.iter().filter(|entry| entry.link.has_gap(start, is_owed));
+    let hosted = reader.unheard_in_process(&registry, start, due.elapsed() > OVERSLEPT);
+    let unheard: Vec<_> = unheard.copied().chain(hosted).map(|entry| entry.id()).collect();
+    if !unheard.is_empty() && (wanted.admits(Happening::Reported) || wanted.admits(Happening::Readings)) {
+        let why = "they could not be heard for part of the time, so anything reported then is lost";
+        events.insert(0, missed(why, whose(&unheard)));
     }
+    let mute = mute.iter().map(|entry| entry.id().clone()).collect();
+    Ok(Events { events, cursor: registry.journal.cursor(reader.position), more, mute })
+}
 
-    /// Whether this owner could know of a device that has left.
-    fn saw(&self, registry: &Registry, id: &str) -> bool {
-        self.policy.sees(id, registry.journal.last_actions(id))
+/// A device that is not here can be named only by its id, and only if it has left or is waited for to arrive.
+async fn awaited(session: &Session, name: &str, wanted: &Wanted, context: &Context) -> Result<DeviceId, Failure> {
+    let has_left = |id: &DeviceId| {
+        let registry = session.gateway.registry();
+        registry.get(id).is_none() && registry.journal.remembers(id) && saw(session, &registry, id)
+    };
+    let absent = DeviceId::parse(name).ok();
+    if let Some(id) = absent.clone().filter(has_left) {
+        return Ok(id);
     }
+    match session.resolve(name, context).await {
+        Ok(peer) => Ok(peer.id),
+        Err(failure) => absent.filter(|_| wanted.kinds.contains(&Happening::Arrived)).ok_or(failure),
+    }
+}
+
+/// Whether this owner could know of a device that has left.
+fn saw(session: &Session, registry: &Registry, id: &str) -> bool {
+    session.policy.sees(id, registry.journal.last_actions(id))
 }
 
 impl Reader<'_> {
@@ -228,7 +228,7 @@ impl Reader<'_> {
         (self.devices.is_empty() || self.devices.contains(id))
             && match registry.get(id) {
                 Some(entry) => self.wanted.types.admits(&entry.identity().kind) && self.session.sees(entry),
-                None => self.wanted.types.admits(past_type) && self.session.saw(registry, id),
+                None => self.wanted.types.admits(past_type) && saw(self.session, registry, id),
             }
     }
 
