@@ -5,11 +5,12 @@
 use std::{
     fs::{self, File},
     io,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use bmahs_protocol::{Failure, GatewayReason};
+use parking_lot::Mutex;
 
 use crate::{config::Config, state};
 
@@ -20,6 +21,8 @@ pub struct Pause {
     own: Option<PathBuf>,
     /// A demo obeys the real pause, but neither sets nor lifts it.
     real: Option<PathBuf>,
+    /// The files in the folders that the config file has named since the start, which is where `pause` now writes.
+    moved: Mutex<Vec<PathBuf>>,
     /// Stands in for the file, in this process, where that cannot be made.
     is_unwritten: AtomicBool,
 }
@@ -27,12 +30,23 @@ pub struct Pause {
 impl Pause {
     pub fn new(config: &Config) -> Self {
         let [own, real] = [config.state().ok(), config.real_state.clone()].map(|dir| Some(dir?.join(FILE)));
-        Self { own, real, is_unwritten: AtomicBool::new(false) }
+        Self { own, real, moved: Mutex::default(), is_unwritten: AtomicBool::new(false) }
     }
 
     /// It looks each time, so that no control begins after `pause` has returned.
     pub fn is_on(&self) -> bool {
-        self.is_unwritten.load(Relaxed) || self.own.iter().chain(&self.real).any(|file| file.exists())
+        let moved = self.moved.lock();
+        let mut files = self.own.iter().chain(&self.real).chain(moved.iter());
+        self.is_unwritten.load(Relaxed) || files.any(|file| file.exists())
+    }
+
+    /// Obeys a pause in that state folder too. A running gateway keeps its folder when its config file names another.
+    pub fn also_obey(&self, folder: &Path) {
+        let file = folder.join(FILE);
+        let mut moved = self.moved.lock();
+        if !self.own.iter().chain(&self.real).chain(moved.iter()).any(|known| *known == file) {
+            moved.push(file);
+        }
     }
 
     /// After an error this process is paused, and others are not.
@@ -46,6 +60,12 @@ impl Pause {
         self.is_unwritten.store(false, Relaxed);
         if self.own.as_ref().is_some_and(|file| file.exists()) {
             self.change(|file| fs::remove_file(file))?;
+        }
+        let is_demo = self.real.is_some();
+        for file in self.moved.lock().iter() {
+            if !is_demo && file.exists() {
+                fs::remove_file(file)?;
+            }
         }
         if self.is_on() {
             return Err(io::Error::other("a demo cannot lift the real pause; run `bmahs-mcp resume`"));

@@ -54,6 +54,9 @@ fn hint(line: &str, message: &str) -> Option<String> {
     if line.contains('\\') && line.contains('"') && (message.contains("escape") || message.contains("unicode")) {
         return Some(BACKSLASHES.into());
     }
+    if line.trim_start().starts_with("key") && !line.contains(['"', '\'']) {
+        return Some("put the key in quotes".into());
+    }
     if message.contains("expected struct Peripheral") {
         return Some("each peripheral has a table: [ble.peripherals.\"ADDRESS\"], with key = \"...\" below it".into());
     }
@@ -86,9 +89,18 @@ pub fn without_secrets(message: &str) -> String {
         let end = if quote == "\"" { quoted.rfind(quote) } else { quoted.find(quote) };
         let Some(end) = end else { break };
         let value = &quoted[..end];
-        let may_be_secret = value.len() >= KEY_LENGTH || value.bytes().filter(u8::is_ascii_digit).count() >= PIN_DIGITS;
-        shown.extend([before, if may_be_secret { "[hidden]" } else { value }, quote]);
+        shown.extend([before, if may_be_secret(value) { "[hidden]" } else { value }, quote]);
         rest = &quoted[end + 1..];
     }
     shown + rest
+}
+
+/// An address or a pattern with a slip in it has to be shown, so that it can be found.
+fn may_be_secret(value: &str) -> bool {
+    if value.len() >= KEY_LENGTH {
+        let is_pattern = value.contains("__") && value.split(['-', '_', ' ']).all(|word| word.len() < KEY_LENGTH / 2);
+        return !is_pattern;
+    }
+    let is_address = value.contains([':', '.']) || value.starts_with("ble-");
+    !is_address && value.bytes().filter(u8::is_ascii_digit).count() >= PIN_DIGITS
 }

@@ -209,6 +209,9 @@ async fn call_local(host: Arc<Host>, call: &Call, caller: Caller<'_>, context: &
     let mut running = tokio::spawn(async move { host.call(call.action(), call.args(), token.as_ref(), context).await });
     let answering = timeout(caller.timeout + LAST_WORD, &mut running);
     match caller.cancel.run_until_cancelled(answering).await {
+        Some(Ok(Ok(reply))) if caller.cancel.is_cancelled() && !has_subject && is_unsent(&reply) => {
+            Err(CallError::NotSent(Interruption::Cancelled))
+        }
         Some(Ok(Ok(reply))) => {
             given_up.disarm();
             Ok(Reply { token: reply.token, ..Reply::new(reply.outcome) })

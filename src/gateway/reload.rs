@@ -85,6 +85,11 @@ impl Gateway {
                 continue;
             }
             last_read = latest.clone();
+            // `pause` reads the file as it is now, even with a mistake in it.
+            let file = source.file.clone();
+            if let Ok(Ok(folder)) = spawn_blocking(move || Config::salvage(Some(&file)).config.state()).await {
+                self.pause.also_obey(&folder);
+            }
             let loaded = match latest {
                 Ok(text) => {
                     source.text = text;

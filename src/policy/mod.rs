@@ -161,6 +161,32 @@ impl Policy {
             || settings.tool_deny.iter().chain(&settings.approve).chain(&self.rights.deny).any(singles_out)
     }
 
+    /// Returns true if the owner may have what `action` tells without anyone being asked, as from an event.
+    pub fn permits_unasked(&self, id: &str, action: &str) -> bool {
+        self.permits(id, action) && !self.needs_approval(id, action)
+    }
+
+    /// Returns true if some rule restricts a device that has these `actions` only because it is called `name`.
+    pub fn restricts_by_name(&self, name: &str, actions: &[String]) -> bool {
+        let settings = self.settings.borrow();
+        let named = Subject::new(&settings.devices, &self.own_names, "", Some(name));
+        let nameless = Subject::new(&settings.devices, &self.own_names, "", None);
+        let fits_by_name = |glob: &Glob, action: &str| {
+            named.action(action).fits(glob, Restricts) && !nameless.action(action).fits(glob, Restricts)
+        };
+        let mut globs = settings.tool_deny.iter().chain(&settings.approve).chain(&self.rights.deny);
+        !named.tables().is_empty()
+            || globs.any(|glob| {
+                glob.device_part().is_some_and(|device| fits_by_name(&device, common::DESCRIBE))
+                    || actions.iter().any(|action| fits_by_name(glob, action))
+            })
+    }
+
+    /// Returns true if `action` tells what a peripheral's `read` does, and that needs approval.
+    pub fn needs_approval_as_read(&self, hello: &Hello, action: &str) -> bool {
+        tells_readings(hello, action) && self.needs_approval(hello.id(), READ)
+    }
+
     pub fn needs_approval(&self, id: &str, action: &str) -> bool {
         if common::contains(action) {
             return false;

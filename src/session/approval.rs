@@ -17,7 +17,12 @@ const MAX_QUESTION: usize = 4000;
 impl Session {
     /// Returns true if the operator wants a person to approve this call, on its device or on the subject of its plan.
     pub(super) fn needs_approval(&self, peer: &Peer, plan: &Plan, action: &str) -> bool {
+        if !self.policy.may_ask() {
+            return false;
+        }
+        let hello = peer.entry(|entry| entry.hello.clone()).ok().flatten();
         self.policy.needs_approval(&peer.id, action)
+            || hello.is_some_and(|hello| self.policy.needs_approval_as_read(&hello, action))
             || plan.subject.as_ref().is_some_and(|subject| self.subject_needs_approval(subject, action))
     }
 

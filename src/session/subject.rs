@@ -45,7 +45,7 @@ impl Session {
     /// For an operation that a caller has defined. Its name is then no reason to trust it.
     fn admit_stand_in(&self, plan: &Plan, is_read: bool) -> Result<(), Failure> {
         let Some((id, action)) = &plan.stands_for else { return Ok(()) };
-        let why = if !self.policy.permits(id, action) || self.policy.needs_approval(id, action) {
+        let why = if !self.policy.permits_unasked(id, action) {
             format!("This could do what {action:?} does on {id}, which is denied or needs approval.")
         } else if is_read && plan.subject.as_ref().is_some_and(|subject| subject.access == Access::RawWrites) {
             "This writes, but the operator's list takes its name for read-only. Give it another.".into()
@@ -127,7 +127,15 @@ impl Sight for Policy {
     }
 
     fn may_read(&self, id: &str, name: &str) -> bool {
-        self.for_device_named(name).permits(id, READ)
+        self.for_device_named(name).permits_unasked(id, READ)
+    }
+
+    fn denies_reading(&self, id: &str, name: &str) -> bool {
+        !self.for_device_named(name).permits(id, READ)
+    }
+
+    fn restricts_by_name(&self, name: &str, actions: &[String]) -> bool {
+        Policy::restricts_by_name(self, name, actions)
     }
 
     fn aliased(&self, name: &str) -> Option<String> {

@@ -214,7 +214,7 @@ impl Reader<'_> {
     fn admits(&self, registry: &Registry, record: &Record) -> bool {
         let is_addressed = || match &record.audience {
             Audience::Anyone => true,
-            Audience::Allowed(action) => self.session.policy.permits(&record.device, action),
+            Audience::Allowed(action) => self.session.policy.permits_unasked(&record.device, action),
             Audience::Owner(owner) => *owner == self.session.owner,
         };
         self.wanted.admits(record.event)

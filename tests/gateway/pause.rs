@@ -107,6 +107,20 @@ fn a_gateway_can_be_paused_however_its_config_file_was_saved() {
     }
 }
 
+#[test]
+fn a_gateway_obeys_the_pause_after_its_config_file_has_named_another_state_folder() {
+    let lamp = Mock::new("lamp");
+    for edited in ["state_dir = 'moved'", "[devices.other]\nstate_dir = 'moved'"] {
+        let product = Product::new(&[&lamp]).env("BMAHS_STATE_DIR", "").config("state_dir = 'kept'");
+        let mut client = product.serve();
+        product.rewrite_config(edited);
+        assert_eq!(product.run(&["pause"]).code, 0);
+        eventually("the pause is obeyed", || client.call("lamp__on", json!({}))["reason"] == "paused");
+        assert_eq!(product.run(&["resume"]).code, 0);
+        client.ok("lamp__on", json!({}));
+    }
+}
+
 #[cfg(target_os = "linux")]
 #[test]
 fn a_pause_that_may_be_in_the_wrong_folder_is_made_and_not_called_done() {

@@ -99,6 +99,19 @@ fn a_profile_workflow_or_capture_in_utf_16_gets_the_same_cure() {
 
 #[cfg(feature = "ble")]
 #[test]
+fn a_mistake_in_the_file_shows_the_address_that_needs_mending() {
+    let mistakes = [
+        ("[ble.peripherals.'A4:C1:38:00:00:1']", "A4:C1:38:00:00:1"),
+        ("static_devices = ['192.168.100.200:99999']", "192.168.100.200:99999"),
+        ("[ble.peripherals.'A4:C1:38:00:00:01']\nkey = 5ec2e75ec2e75ec2e75ec2e75ec2e7ab", "in quotes"),
+    ];
+    for (text, shown) in mistakes {
+        let ran = Product::new(&[]).config(text).run(&["doctor", "--seconds", "0.1"]);
+        assert!(ran.stdout.contains(shown), "{text}\n{}", ran.stdout);
+    }
+}
+
+#[test]
 fn promise_6_a_mistake_in_the_file_never_shows_a_key() {
     const KEY: &str = "5ec2e75ec2e75ec2e75ec2e75ec2e7ab";
     const TABLE: &str = "[ble.peripherals.'A4:C1:38:00:00:01']";

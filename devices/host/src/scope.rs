@@ -47,8 +47,14 @@ pub trait Sight: Debug + Send + Sync {
     /// `name` is what the device calls itself, or is empty.
     fn sees(&self, id: &str, name: &str) -> bool;
 
-    /// Returns true if the caller may also learn the device's values.
+    /// Returns true if the caller may also learn the device's values, without anyone being asked.
     fn may_read(&self, id: &str, name: &str) -> bool;
+
+    /// Returns true if no approval would let the caller learn them.
+    fn denies_reading(&self, id: &str, name: &str) -> bool;
+
+    /// Returns true if a device that has these `actions` would escape a rule by ceasing to be called `name`.
+    fn restricts_by_name(&self, name: &str, actions: &[String]) -> bool;
 
     /// The id that the operator has given this alias.
     fn aliased(&self, name: &str) -> Option<String>;

@@ -213,7 +213,7 @@ impl Device for Relay {
     fn events(&self) -> Option<Events> {
         let policy = self.session.policy.clone();
         let id = self.peer.id.clone();
-        Some(follow(self.inner.events()).filter(move |_| std::future::ready(policy.permits(&id, READ))).boxed())
+        Some(follow(self.inner.events()).filter(move |_| std::future::ready(policy.permits_unasked(&id, READ))).boxed())
     }
 
     /// Listening may keep a link open, which is of no use while the events are held back.
@@ -221,7 +221,7 @@ impl Device for Relay {
         let mut settings = self.session.gateway.settings();
         let mut listener = None;
         loop {
-            if self.session.policy.permits(&self.peer.id, READ) {
+            if self.session.policy.permits_unasked(&self.peer.id, READ) {
                 listener.get_or_insert_with(|| self.inner.listen());
             } else {
                 listener = None;

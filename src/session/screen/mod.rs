@@ -109,6 +109,8 @@ impl Session {
     /// The current frame, for a person who is watching. Only the start of its stream is a call, and nothing is saved.
     pub(crate) async fn glance(&self, peer: &Peer, context: &Context) -> Result<Vec<u8>, Report> {
         let lease = self.leases.of(peer);
+        // Keeping the stream renews the lease, which a revoked token must not do.
+        let context = &self.guarded(context.clone(), |_| Ok(()));
         let looking = async {
             let mut screen = self.screens.lock(&lease, context).await?;
             let is_allowed = lease.is_held() && self.policy.permits(&peer.id, common::UI_START);

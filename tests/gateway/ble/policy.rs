@@ -203,3 +203,39 @@ fn a_read_that_needs_approval_needs_it_as_a_watch_too() {
         assert_eq!(client.call("bmahs_read", json!({ "device": THERMOMETER, "action": action }))["reason"], "approval");
     }
 }
+
+#[test]
+fn promise_7_an_agent_cannot_take_away_the_name_that_a_rule_goes_by() {
+    let product = simulated();
+    let adapter = |action: &str, args: Value| json!({ "device": "ble", "action": action, "args": args });
+    let name = |name: &str| adapter("add", json!({ "peripheral": CURTAIN, "name": name }));
+    product.serve().ok("bmahs_call", name("Garage door"));
+    let rules = [
+        "approve = ['Garage door__move']",
+        "tool_deny = ['garage door__st*']",
+        "tool_deny = ['Garage *stop']",
+        "devices.'Garage door'.deny = ['move']",
+    ];
+    for rule in rules {
+        product.rewrite_config(rule);
+        let mut client = product.serve();
+        client.ok("bmahs_read", json!({ "device": CURTAIN, "action": "read" }));
+        client.fails("denied", "bmahs_call", name("Something else"));
+        client.fails("denied", "bmahs_call", adapter("forget", json!({ "peripheral": CURTAIN })));
+    }
+    product.rewrite_config("approve = ['*__move']");
+    product.serve().ok("bmahs_call", name("Something else"));
+}
+
+#[test]
+fn promise_7_readings_that_need_approval_come_by_no_event_or_scan() {
+    let events = |product: &Product| {
+        let mut client = product.serve();
+        let wanted = json!({ "device": "ble-c2de00000004", "kinds": ["readings"], "cursor": "0", "seconds": 3 });
+        let scan = client.ok("ble__scan", json!({ "seconds": 0, "name_contains": "bedroom" }));
+        let events = client.ok("bmahs_wait", wanted)["events"].to_string();
+        [events.contains("heart_rate"), scan.to_string().contains("temperature")]
+    };
+    assert_eq!(events(&simulated()), [true, true]);
+    assert_eq!(events(&simulated().config("approve = ['*__read']")), [false, false]);
+}

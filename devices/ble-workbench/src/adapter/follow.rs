@@ -135,7 +135,10 @@ async fn run_notifications(request: &Request) -> Reply {
         feed.stop().await;
     }
     // Reading may have been denied since the subscription began.
-    if !request.may_read(&request.sighting(feed.address)) {
+    // A subscription that needed approval got it when it began.
+    let sighting = request.sighting(feed.address);
+    let sight = request.context.scope.sight.as_ref();
+    if sight.is_some_and(|sight| sight.denies_reading(&feed.address.device_id(), sighting.name())) {
         return Err(Problem::denied("Reading this peripheral is no longer allowed."));
     }
     feed.wait(cursor + 1, Instant::now() + request.seconds("seconds").unwrap_or_default()).await;

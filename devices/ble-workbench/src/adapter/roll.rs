@@ -1,7 +1,7 @@
 //! The operations that choose which peripherals are devices: `add` and `forget`.
 
 use bmahs_ble::{
-    device::{Route, State, Unsaved, tidy_name},
+    device::{Peripheral, Route, State, Unsaved, tidy_name},
     record::Choice,
     store::StoreError,
 };
@@ -40,12 +40,15 @@ async fn run_add(request: &Request) -> Reply {
     };
     let is_agent = !request.context.scope.is_operator;
     peripheral.with_state(|state| added(state, name.clone(), is_agent))?;
+    check_rename(request, &peripheral, name.as_deref())?;
     if peripheral.route() == Route::Link {
         request.context.progress.report("Reading its GATT table");
         peripheral.survey().await?;
     }
     // The operator may have named it while the link was being made.
-    let choice = peripheral.with_state(|state| added(state, name, is_agent))?;
+    let choice = peripheral.with_state(|state| added(state, name.clone(), is_agent))?;
+    check_rename(request, &peripheral, name.as_deref())?;
+    request.context.may_send()?;
     fleet.choose(peripheral.clone(), choice).await.map_err(unsaved)?;
     let device = fleet.member(peripheral.address()).unwrap_or(peripheral.clone());
     let mut result =
@@ -69,6 +72,7 @@ async fn run_forget(request: &Request) -> Reply {
     if peripheral.with_state(|state| state.record.operators_name().is_some()) {
         return Err(Problem::denied("The operator named this device, so only the operator can forget it."));
     }
+    check_name_can_go(request, &peripheral)?;
     // Its history must be on disk before it leaves memory, even if it is still taken for a passer-by.
     peripheral.with_state(State::settle);
     request.fleet.save(Unsaved::News).await.map_err(unsaved)?;
@@ -76,6 +80,27 @@ async fn run_forget(request: &Request) -> Reply {
     request.fleet.choose(peripheral, Choice::Forgotten).await.map_err(unsaved)?;
     result.insert("note".into(), "Its stored history is kept, and returns if it is added again.".into());
     Ok(result)
+}
+
+fn check_rename(request: &Request, peripheral: &Peripheral, name: Option<&str>) -> Result<(), Problem> {
+    match name {
+        Some(name) if name != peripheral.name() => check_name_can_go(request, peripheral),
+        _ => Ok(()),
+    }
+}
+
+/// An agent must not get round a rule by taking away the name that the rule goes by.
+fn check_name_can_go(request: &Request, peripheral: &Peripheral) -> Result<(), Problem> {
+    let scope = &request.context.scope;
+    let given = peripheral.with_state(|state| state.given_name().map(str::to_owned));
+    if let (Some(sight), Some(given)) = (&scope.sight, given)
+        && !scope.is_operator
+        && sight.restricts_by_name(&given, &peripheral.actions())
+    {
+        let message = format!("The operator has a rule for {given:?}, so only the operator can rename or forget it.");
+        return Err(Problem::denied(message));
+    }
+    Ok(())
 }
 
 /// Returns the choice that adding makes, unless that name is not the caller's to give.

@@ -12,6 +12,7 @@ use super::{
     keep::{Live, Turn},
 };
 use crate::{
+    clock::Time,
     guard::Guard,
     radio::{Characteristic, Error, Handle, Link, Properties, Table},
 };
@@ -210,6 +211,11 @@ impl Connection {
         value: Vec<u8>,
         response: bool,
     ) -> Result<bool, Error> {
+        // If the process was stopped, the call's cancellation may still be waiting to be read.
+        let catching_up = self.central.hearing.lock().catching_up_for(Time::now());
+        if !catching_up.is_zero() {
+            tokio::time::sleep(catching_up).await;
+        }
         // A link that is known to be down gives a plain failure, where a write into it would be in doubt.
         if !self.central.is_up(&self.live).await {
             return Err(Error::Lost);

@@ -51,6 +51,12 @@ impl Hearing {
         }
     }
 
+    /// Returns how much longer the process may still be reading what came during a suspension.
+    pub fn catching_up_for(&mut self, now: Time) -> Duration {
+        self.note_awake(now);
+        self.suspension.map_or(Duration::ZERO, |suspension| CATCHING_UP.saturating_sub(suspension.ended.age(now)))
+    }
+
     /// Notes that the scan is to start again at once.
     pub fn restart(&mut self, now: Time) {
         self.scan = Scan::Restarting(now);
@@ -121,6 +127,7 @@ mod tests {
         assert_eq!(hearing.heard_at(at(71_000)), at(1000));
         assert!(hearing.take_gap(at(71_001)));
         assert_eq!(hearing.heard_at(at(71_500)), at(1000));
+        assert_eq!(hearing.catching_up_for(at(71_600)), Duration::from_millis(400));
         assert_eq!(hearing.heard_at(at(72_500)), at(72_500));
         assert!(!hearing.take_gap(at(73_000)));
     }
