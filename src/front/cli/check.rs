@@ -69,7 +69,9 @@ impl Check {
         let report = check::run(&self.device, plan, &setup.config, stop).await?;
         output::line(if self.json { text::json(&report, true) } else { report.to_text(self.verbose) });
         if let Some(file) = self.junit {
-            let written = std::fs::write(&file, report.to_junit()?);
+            let mut xml = Vec::new();
+            report.write_junit(&mut xml)?;
+            let written = std::fs::write(&file, xml);
             written.map_err(|error| format!("cannot write {}: {error}", file.display()))?;
         }
         Ok(if report.interrupted { INTERRUPTED.into() } else { ExitCode::from(u8::from(!report.ok)) })

@@ -92,7 +92,7 @@ impl Flags {
     pub fn report(&self, result: &Fields) -> Result<(), Problem> {
         let Some(path) = &self.junit else { return Ok(()) };
         let mut report = Vec::new();
-        let built = junit::write(&mut report, &self.workflow, result).map_err(std::io::Error::other);
+        let built = junit::write(&mut report, &self.workflow, result);
         built
             .and_then(|()| fs::write(path, report))
             .map_err(|error| Problem::config(format!("The report cannot be written to {}: {error}.", path.display())))
