@@ -16,7 +16,6 @@ mod audit;
 mod batch;
 #[cfg(feature = "ble")]
 mod ble;
-mod check;
 mod directory;
 mod discovery;
 mod doctor;
@@ -27,7 +26,6 @@ mod link;
 mod names;
 mod pause;
 mod registry;
-mod secrets;
 mod state;
 mod text;
 mod wait;

@@ -2,15 +2,13 @@
 //! events. The registry holds a link for each device, and a [`Peer`](crate::directory::Peer) makes calls over it.
 
 use bmahs_device::client::Connection;
-use bmahs_protocol::{Address, Hello, Token};
+use bmahs_protocol::{Address, Hello, Token, secrets::Secrets};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
     time::Instant,
 };
 use tokio_util::sync::CancellationToken;
-
-use crate::secrets::Secrets;
 
 /// The state of the way to one device. It lives as long as the device is known.
 #[derive(Default)]

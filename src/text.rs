@@ -1,39 +1,14 @@
 //! Keeping a device's text from acting on whatever shows it.
 
-use std::{borrow::Cow, fmt::Write};
+use std::fmt::Write;
 
-pub use bmahs_protocol::{fold, unify};
+use bmahs_protocol::text::is_active;
+pub use bmahs_protocol::{
+    fold,
+    text::{brief, cut, plain},
+    unify,
+};
 use serde::Serialize;
-
-/// One line with no control character, and none that reorders or hides what is around it.
-pub fn plain(text: &str) -> Cow<'_, str> {
-    if !text.contains(is_active) {
-        return text.into();
-    }
-    let replace = |c: char| {
-        if !is_active(c) {
-            c
-        } else if c.is_whitespace() {
-            ' '
-        } else {
-            '\u{fffd}'
-        }
-    };
-    text.chars().map(replace).collect()
-}
-
-/// At most `bytes` of `text`, ending in an ellipsis if it was cut.
-pub fn cut(text: &str, bytes: usize) -> Cow<'_, str> {
-    if text.len() <= bytes {
-        return text.into();
-    }
-    format!("{}…", &text[..text.floor_char_boundary(bytes.saturating_sub('…'.len_utf8()))]).into()
-}
-
-/// [`plain`], and [`cut`].
-pub fn brief(text: &str, bytes: usize) -> String {
-    cut(&plain(&cut(text, bytes)), bytes).into_owned()
-}
 
 /// JSON for a terminal. serde_json escapes only the first 32 control characters, and this escapes the rest.
 pub fn json(value: &impl Serialize, pretty: bool) -> String {
@@ -88,9 +63,4 @@ pub fn nearest<'a, T, const N: usize>(
         candidates.map(|(texts, item)| (texts.map(score).into_iter().fold(0.0, f64::max), item)).collect();
     scored.sort_by(|a, b| b.0.total_cmp(&a.0));
     scored.into_iter().take(most).map(|(_, item)| item).collect()
-}
-
-fn is_active(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

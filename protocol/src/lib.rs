@@ -23,6 +23,8 @@ mod operation;
 mod reason;
 
 pub mod common;
+pub mod secrets;
+pub mod text;
 
 pub use address::Address;
 pub use bind::{Call, Repair};

@@ -12,6 +12,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use bmahs_protocol::secrets::{HIDDEN, Secrets, is_pin};
 use bmahs_protocol::{Failure, Fields, GatewayReason, Outcome};
 pub use latest::{Latest, Place};
 pub use lost::unrecorded;
@@ -21,11 +22,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::{sync::Notify, task::spawn_blocking, time::sleep};
 
-use crate::{
-    config::Config,
-    secrets::{HIDDEN, Secrets, is_pin},
-    text::cut,
-};
+use crate::{config::Config, text::cut};
 
 const FORMAT: u32 = 1;
 const OK: &str = "ok";

@@ -10,7 +10,7 @@ use bmahs_device::{
     Context, Host,
     client::{CallError, Caller, Connection, Interruption},
 };
-use bmahs_protocol::{Address, Call, Code, DeviceId, Failure, Hello, Reply, Status, Token, common};
+use bmahs_protocol::{Address, Call, Code, DeviceId, Failure, Hello, Reply, Status, Token, common, secrets::Secrets};
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, timeout},
@@ -18,7 +18,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{Directory, Recorder};
-use crate::{failures, link::Link, registry::Entry, secrets::Secrets};
+use crate::{failures, link::Link, registry::Entry};
 
 /// The most that connecting and the hello may take together.
 pub const HELLO_TIMEOUT: Duration = Duration::from_secs(10);

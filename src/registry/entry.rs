@@ -7,11 +7,11 @@ use std::{
 };
 
 use bmahs_device::{Host, Listing, Trouble};
-use bmahs_protocol::{Address, DeviceId, Hello, Identity, Operation, Status};
+use bmahs_protocol::{Address, DeviceId, Hello, Identity, Operation, Status, secrets::Secrets};
 use tokio::time::Instant;
 
 use super::memory::outline;
-use crate::{link::Link, secrets::Secrets};
+use crate::link::Link;
 
 pub struct Entry {
     /// The latest, less its status, which is in [`status`](Self::status).

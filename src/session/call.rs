@@ -3,7 +3,10 @@
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use bmahs_device::{Context, Plan};
-use bmahs_protocol::{Call, Code, Failure, Fields, GatewayReason, Hello, Operation, Outcome, Repair, common};
+use bmahs_protocol::{
+    Call, Code, Failure, Fields, GatewayReason, Hello, Operation, Outcome, Repair, common,
+    secrets::{HIDDEN, Secrets, is_secret},
+};
 use serde_json::Value;
 
 use super::{Report, Session, screen};
@@ -11,9 +14,7 @@ use crate::{
     audit,
     config::ConflictPolicy,
     directory::{Peer, QUICK_TIMEOUT, Recorder},
-    failures, names,
-    secrets::{HIDDEN, Secrets, is_secret},
-    text,
+    failures, names, text,
 };
 
 /// The device that a call is for.

@@ -5,7 +5,7 @@ mod readings;
 use std::time::Duration;
 
 use bmahs_device::{Context, unix_time};
-use bmahs_protocol::{DeviceId, Event, Failure, Fields, fields};
+use bmahs_protocol::{DeviceId, Event, Failure, Fields, fields, secrets::Secrets};
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -16,7 +16,6 @@ use crate::{
     failures,
     journal::{Audience, Happening, Lane, Record},
     registry::{Entry, Registry, TypeFilter},
-    secrets::Secrets,
     session::Session,
     text,
 };

@@ -1,0 +1,81 @@
+//! `check`: one device against the protocol.
+
+mod oversight;
+
+use std::{path::PathBuf, process::ExitCode, time::Duration};
+
+use bmahs_check::{Chore, Permit, Plan};
+use bmahs_demo::House;
+use bmahs_device::{Publisher, Reach, stop_signal};
+
+use super::{Exit, INTERRUPTED, Setup, output};
+use crate::{config::Setting, text};
+use oversight::Operator;
+
+#[derive(clap::Args)]
+pub struct Check {
+    /// The device's exact id, or its address: tcp://host:port
+    device: String,
+    /// It may occupy and release the device. Each other --allow flag includes this one
+    #[arg(long)]
+    allow_occupy: bool,
+    /// It may carry out this action, several times and with wrong arguments too. Repeat it for more actions
+    #[arg(long, value_name = "ACTION[:NAME=VALUE,...]")]
+    allow_call: Vec<Permit>,
+    /// It may start and stop the stream of the screen
+    #[arg(long)]
+    allow_screen: bool,
+    /// It may open every media endpoint, microphones and cameras included. It keeps and plays nothing
+    #[arg(long)]
+    allow_streams: bool,
+    /// Also wait out the announce period, a lease and an unused stream, side by side: about 15 seconds
+    #[arg(long)]
+    slow: bool,
+    /// At the end, ask you to do this to the device, and watch
+    #[arg(long = "await", value_name = "WHAT", value_delimiter = ',')]
+    chores: Vec<Chore>,
+    /// How long to wait for anything that the device should do at once
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = Duration::from_text)]
+    timeout: Duration,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also write it to this file as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Show what was sent and received for every point, not only the broken ones
+    #[arg(long, short, conflicts_with = "json")]
+    verbose: bool,
+}
+
+impl Check {
+    pub async fn run(self, mut setup: Setup) -> Exit {
+        let stop = stop_signal()?;
+        // The check speaks TCP, so the demo devices get ports that only this machine can reach.
+        let publisher = Publisher::start(Reach::Loopback).await?;
+        for host in setup.demo.then(|| House::hosts(None)).into_iter().flatten() {
+            setup.config.static_devices.push(publisher.publish(host, 0)?.0);
+        }
+        let plan = Plan {
+            may_occupy: self.allow_occupy,
+            may_call: self.allow_call,
+            may_view: self.allow_screen,
+            may_stream: self.allow_streams,
+            slow: self.slow,
+            chores: self.chores,
+            patience: self.timeout,
+            say: |message| output::note(text::plain(message)),
+        };
+        let operator = Operator::new(setup.config)?;
+        let report = bmahs_check::run(&self.device, plan, &operator.check_config(), stop).await?;
+        operator.close().await;
+        output::line(if self.json { text::json(&report, true) } else { report.to_text(self.verbose) });
+        if let Some(file) = self.junit {
+            let mut xml = Vec::new();
+            report.write_junit(&mut xml)?;
+            let written = std::fs::write(&file, xml);
+            written.map_err(|error| format!("cannot write {}: {error}", file.display()))?;
+        }
+        Ok(if report.interrupted { INTERRUPTED.into() } else { ExitCode::from(u8::from(!report.ok)) })
+    }
+}
