@@ -4,6 +4,7 @@
 //! - [`evidence`] reads, writes and compares captures, and [`replay`] is a radio that plays one.
 //! - [`workflow`] runs a file of steps on a peripheral or on a capture.
 //! - [`authoring`] sketches a profile, and tries one on a capture.
+//! - [`results`] are what a peripheral or a capture answers, and [`blea`] writes them as JSON.
 
 mod meaning;
 
@@ -14,6 +15,7 @@ pub mod evidence;
 pub mod payload;
 pub mod problem;
 pub mod replay;
+pub mod results;
 pub mod wanted;
 pub mod workflow;
 

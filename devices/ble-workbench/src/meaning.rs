@@ -7,14 +7,12 @@ use bmahs_ble::{
     radio::{Characteristic, Error},
 };
 use bmahs_ble_decode::{
-    Advertisement, Decoded, Field, Sensor,
+    Advertisement, Decoded, Field, Reading, Sensor,
     gatt::{self, PRESENTATION_FORMAT, PresentationFormat},
     profile::Profile,
     short_uuid,
 };
-use bmahs_protocol::{Fields, fields};
-use serde::{Serialize, Serializer, ser::SerializeMap};
-use serde_json::{Value, json};
+use bmahs_protocol::fields;
 use uuid::Uuid;
 
 pub enum Meaning {
@@ -44,26 +42,22 @@ impl Meaning {
         Ok(Self::Gatt(characteristic.uuid, format))
     }
 
-    /// The key `decoded`, which goes beside the bytes.
-    pub fn of(&self, value: &[u8]) -> Option<(String, Value)> {
-        Some(("decoded".into(), json!(self.decode(value)?)))
-    }
-
-    /// The value of that key.
-    pub fn decode(&self, value: &[u8]) -> Option<impl Serialize + use<>> {
+    /// Returns what the bytes mean, if they fit and say anything.
+    pub fn decode(&self, value: &[u8]) -> Option<Decoded> {
         let decoded = match self {
             Self::Profile(fields) => Decoded::from_fields(fields, value),
             Self::Gatt(uuid, format) => gatt::decode(*uuid, value, format.as_ref()),
         };
-        decoded.ok().filter(|decoded| !decoded.is_empty()).map(Shown)
+        decoded.ok().filter(|decoded| !decoded.is_empty())
     }
 }
 
-pub fn of_advertisement(advertisement: &Advertisement) -> Option<(String, Value)> {
-    show(Sensor::default().decode(advertisement, SystemTime::now())?.outcome.ok()?)
+pub fn of_advertisement(advertisement: &Advertisement) -> Option<Decoded> {
+    let heard = Sensor::default().decode(advertisement, SystemTime::now())?;
+    heard.outcome.ok().filter(|decoded| !decoded.is_empty())
 }
 
-pub fn of_descriptor(uuid: Uuid, value: &[u8]) -> Option<(String, Value)> {
+pub fn of_descriptor(uuid: Uuid, value: &[u8]) -> Option<Decoded> {
     let meanings = match (short_uuid(uuid)?, value) {
         (0x2901, _) => fields! { "description": String::from_utf8_lossy(value).trim_end_matches('\0') },
         (0x2902, [bits, _]) => fields! { "notifying": bits & 1 != 0, "indicating": bits & 2 != 0 },
@@ -73,32 +67,6 @@ pub fn of_descriptor(uuid: Uuid, value: &[u8]) -> Option<(String, Value)> {
         }
         _ => return None,
     };
-    Some(("decoded".into(), meanings.into_iter().map(|(name, value)| (name, json!({ "value": value }))).collect()))
-}
-
-fn show(decoded: Decoded) -> Option<(String, Value)> {
-    (!decoded.is_empty()).then(|| ("decoded".into(), json!(Shown(decoded))))
-}
-
-/// Each name, with its `value` and any `unit`.
-struct Shown(Decoded);
-
-impl Serialize for Shown {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        #[derive(Serialize)]
-        struct Measure<'a> {
-            value: &'a Value,
-            #[serde(skip_serializing_if = "Option::is_none")]
-            unit: Option<&'a str>,
-        }
-        let mut all = serializer.serialize_map(None)?;
-        for reading in &self.0.readings {
-            all.serialize_entry(&reading.name, &Measure { value: &reading.value, unit: reading.unit.as_deref() })?;
-        }
-        for event in &self.0.events {
-            let shown: Fields = fields! { "value": event.event }.into_iter().chain(event.details.clone()).collect();
-            all.serialize_entry(&event.name, &shown)?;
-        }
-        all.end()
-    }
+    let readings = meanings.into_iter().map(|(name, value)| Reading { name: name.into(), value, unit: None });
+    Some(Decoded { readings: readings.collect(), events: Vec::new() })
 }

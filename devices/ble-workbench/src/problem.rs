@@ -2,6 +2,7 @@
 
 use bmahs_ble::{radio::Error, text::sentence};
 use bmahs_protocol::{Code, Failure, Fields, fields};
+use serde::Serialize;
 use serde_json::Value;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,6 +88,11 @@ impl Problem {
 
     pub fn reason(&self) -> &str {
         self.0.extra.get("reason").and_then(Value::as_str).unwrap_or_default()
+    }
+
+    /// Returns a detail that was added with [`Problem::with`].
+    pub fn detail(&self, key: &str) -> Option<&Value> {
+        self.0.extra.get(key)
     }
 
     pub fn exit_code(&self) -> u8 {
@@ -183,5 +189,11 @@ impl From<Failure> for Problem {
 impl From<Problem> for Failure {
     fn from(problem: Problem) -> Self {
         problem.0
+    }
+}
+
+impl Serialize for Problem {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.to_fields().serialize(serializer)
     }
 }

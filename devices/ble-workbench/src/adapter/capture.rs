@@ -1,11 +1,10 @@
 //! The operation `capture`. It never writes or pairs.
 
-use std::{path::Path, time::Duration};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
-use bmahs_ble::radio::{Characteristic, Error, Table};
+use bmahs_ble::radio::Table;
 use bmahs_ble_decode::gatt::{PRESENTATION_FORMAT, USER_DESCRIPTION};
-use bmahs_protocol::{Arg, Fields, fields};
-use serde_json::Value;
+use bmahs_protocol::{Arg, Fields};
 
 use super::{
     Op, Reply, Request, Span, Target,
@@ -16,6 +15,7 @@ use crate::{
     blea,
     evidence::{MAX_EVENTS, Parameters, Writer},
     problem::{Problem, Reason},
+    results::{Advertiser, Data, Label, Outline},
 };
 
 const MAX_READS: usize = 128;
@@ -23,18 +23,6 @@ const MAX_READS: usize = 128;
 const TELLING: [uuid::Uuid; 2] = [USER_DESCRIPTION, PRESENTATION_FORMAT];
 /// Leaves room in a file for a read and two errors on every attribute.
 const MAX_NOTIFICATIONS: usize = MAX_EVENTS as usize - 200_000;
-/// What a summary keeps of the result of `observe`.
-const OBSERVATION: [&str; 9] = [
-    "status",
-    "selection",
-    "subscription_summary",
-    "subscriptions",
-    "sample_duration_seconds",
-    "notification_count",
-    "notification_counts",
-    "cleanup",
-    "dropped",
-];
 
 /// The stage at which a capture ended, and why.
 type Ended = (&'static str, Problem);
@@ -88,13 +76,16 @@ async fn run(request: &Request) -> Reply {
 
 /// Gives the number of readable characteristics, and what was observed.
 async fn record(target: &Target, asked: &Parameters, writer: &mut Writer) -> Result<(usize, Option<Fields>), Ended> {
-    writer.advertisement(blea::device(&target.sighting));
+    writer.advertisement(blea::device(&Advertiser::from(&target.sighting)));
     let table = target.table().await.map_err(|problem| ("connect", problem))?;
-    writer.profile(described(target, &table).await);
+    writer.profile(blea::profile(&described(target, &table).await));
 
     let mut readable: Vec<_> = table.characteristics().filter(|it| it.properties.readable()).collect();
     readable.sort_by_key(|it| (it.uuid, it.handle));
-    let take = |it: &Characteristic, read: Reply| writer.read(&name(&table, it), read.as_ref().map(|it| &it["data"]));
+    let take = |label: Label, read: Result<Data, Problem>| {
+        let value = read.map(|data| blea::bytes(&data.bytes));
+        writer.read(&label.name(), value.as_ref());
+    };
     target.read_page(&table, &readable, asked.read_offset, asked.max_reads, take).await;
     let span = Span { duration: Duration::from_secs_f64(asked.observe_duration), count: Some(MAX_NOTIFICATIONS) };
     let observed = observe(target, span, writer).await.inspect_err(|problem| writer.error("observe", None, problem));
@@ -102,75 +93,59 @@ async fn record(target: &Target, asked: &Parameters, writer: &mut Writer) -> Res
 }
 
 /// The table, with the values of its telling descriptors. Once one cannot be had, the rest are not waited for.
-async fn described(target: &Target, table: &Table) -> Fields {
-    let mut profile = blea::profile(table);
-    for (service, owner) in table.services.iter().enumerate() {
-        for (place, characteristic) in owner.characteristics.iter().enumerate() {
-            for (index, descriptor) in characteristic.descriptors.iter().enumerate() {
-                if !TELLING.contains(&descriptor.uuid) {
-                    continue;
-                }
-                let Ok(connection) = target.open().await else { return profile };
-                let selector = table.selector(characteristic);
-                let Ok(mut read) = target.value(connection, &selector, Some(descriptor.uuid)).await else {
-                    return profile;
-                };
-                profile["services"][service]["characteristics"][place]["descriptors"][index]["value"] =
-                    read["data"].take();
+async fn described(target: &Target, table: &Table) -> Outline {
+    let mut outline = Outline::from(table);
+    let outlined = outline.services.iter_mut().flat_map(|service| &mut service.characteristics);
+    'reading: for (characteristic, outlined) in table.characteristics().zip(outlined) {
+        for descriptor in &mut outlined.descriptors {
+            let uuid = descriptor.attribute.uuid;
+            if !TELLING.contains(&uuid) {
+                continue;
+            }
+            let Ok(connection) = target.open().await else { break 'reading };
+            match target.value(connection, &table.selector(characteristic), Some(uuid)).await {
+                Ok(data) => descriptor.value = Some(data.bytes),
+                Err(_) => break 'reading,
             }
         }
     }
-    profile
+    outline
 }
 
-async fn observe(target: &Target, span: Span, writer: &mut Writer) -> Reply {
-    let mut listening = target.start_observe(&[]).await?;
-    let mut result = listening.head_for(span);
-    for subscription in result["subscriptions"].as_array_mut().into_iter().flatten().filter_map(Value::as_object_mut) {
-        let name = name_in(subscription);
-        subscription.get("error").into_iter().for_each(|error| writer.error("subscribe", Some(&name), error));
-        subscription.shift_remove("selector");
-        subscription["characteristic"] = name.into();
+/// Records notifications for the span, and returns what the capture's summary says of that.
+async fn observe(target: &Target, span: Span, writer: &mut Writer) -> Result<Fields, Problem> {
+    let (start, mut listening) = target.start_observe(&[]).await?;
+    let mut observation = start.body;
+    for (label, outcome) in &mut observation.subscriptions {
+        *label = Label::named(&label.name());
+        if let Err(problem) = outcome {
+            writer.error("subscribe", Some(&label.characteristic), problem);
+        }
     }
+
     target.progress.report(format!("Recording notifications for {} s", span.duration.as_secs_f64()));
-    let mut counts = std::collections::BTreeMap::<String, usize>::new();
-    let heard = listening.run(span, |note| {
-        let name = name_in(&note);
-        writer.notification(&note["timestamp"], &name, &note["data"]);
+    let mut counts = BTreeMap::<String, usize>::new();
+    let heard = listening.run(span, |notification| {
+        let name = notification.label.name();
+        writer.notification(&blea::timestamp(notification.at).into(), &name, &blea::bytes(&notification.data.bytes));
         *counts.entry(name).or_default() += 1;
     });
-    let cut_short: Option<Error> = heard.await.err();
-    let mut ending = listening.stop(cut_short).await;
-    for error in ending["cleanup"]["errors"].as_array().into_iter().flatten() {
-        writer.error("unsubscribe", error["details"]["characteristic"].as_str(), error);
+    let cut_short = heard.await.err();
+    let ending = listening.stop(cut_short).await;
+    for problem in &ending.cleanup.errors {
+        writer.error("unsubscribe", problem.detail("characteristic").and_then(|name| name.as_str()), problem);
     }
-    let count: usize = counts.values().sum();
-    let gap = |why: &str| {
-        Some(Problem::new(Reason::ProtocolError, format!("Notifications are missing: {why}.")).to_fields().into())
-    };
-    let gaps = [
-        ending.shift_remove("error"),
-        ending.get("dropped").and_then(|_| gap("they came faster than they could be saved")),
-        (count == MAX_NOTIFICATIONS).then(|| gap("the file is full")).flatten(),
-    ];
-    for error in gaps.into_iter().flatten() {
-        writer.error("observe", None, error);
-        result["status"] = "complete_with_failures".into();
+
+    let missing = |why: &str| Problem::new(Reason::ProtocolError, format!("Notifications are missing: {why}."));
+    let mut gaps = Vec::from_iter(ending.cut_short.clone());
+    if ending.dropped > 0 {
+        gaps.push(missing("they came faster than they could be saved"));
     }
-    blea::put_ending(&mut result, ending);
-    result.extend(fields! { "notification_count": count, "notification_counts": counts });
-    result.retain(|key, _| OBSERVATION.contains(&&**key));
-    Ok(result)
-}
-
-/// BLEA cannot replay two reads of one UUID, and takes `UUID#2` for another.
-fn name(table: &Table, characteristic: &Characteristic) -> String {
-    let number = table.selector(characteristic).instance.map(|number| format!("#{number}"));
-    format!("{}{}", characteristic.uuid, number.unwrap_or_default())
-}
-
-fn name_in(item: &Fields) -> String {
-    let text = |key| item.get(key).and_then(Value::as_str).unwrap_or_default();
-    let number = text("selector").find('#').map_or("", |start| &text("selector")[start..]);
-    format!("{}{number}", text("characteristic"))
+    if counts.values().sum::<usize>() == MAX_NOTIFICATIONS {
+        gaps.push(missing("the file is full"));
+    }
+    for gap in &gaps {
+        writer.error("observe", None, gap);
+    }
+    Ok(blea::observed(&observation, span.duration, &ending, &counts, !gaps.is_empty()))
 }

@@ -3,12 +3,12 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use bmahs_ble_decode::Address;
-use bmahs_protocol::{Fields, fields};
 use serde_json::Value;
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Listening, Span};
+use crate::{blea, results::Ending};
 
 /// What one feed keeps, as JSON: some thousands of short notifications. The oldest make room.
 const BUFFER: usize = 1 << 20;
@@ -22,6 +22,20 @@ pub struct Feed {
     stop: CancellationToken,
 }
 
+/// The notifications after a cursor.
+pub struct Page {
+    /// They are kept as JSON, and so are given as that.
+    pub notifications: Vec<Value>,
+    /// The next page starts here.
+    pub cursor: u64,
+    /// How many more there are already.
+    pub waiting: u64,
+    /// How many were pushed out of the buffer before they were fetched.
+    pub dropped: u64,
+    /// It comes with the last page of a feed that has ended.
+    pub ending: Option<Ending>,
+}
+
 #[derive(Default)]
 struct Buffer {
     /// As JSON, which takes a fraction of the memory.
@@ -29,7 +43,7 @@ struct Buffer {
     bytes: usize,
     /// How many came before the first that is kept.
     gone: u64,
-    ending: Option<Fields>,
+    ending: Option<Ending>,
 }
 
 impl Feed {
@@ -38,7 +52,10 @@ impl Feed {
         let ((sender, buffer), stop) = (watch::channel(Buffer::default()), CancellationToken::new());
         let stopped = stop.clone();
         tokio::spawn(async move {
-            let running = listening.run(span, |note| sender.send_modify(|it| it.push(Value::from(note).to_string())));
+            let running = listening.run(span, |notification| {
+                let note = Value::from(blea::notification(&notification)).to_string();
+                sender.send_modify(|buffer| buffer.push(note));
+            });
             let cut_short = stopped.run_until_cancelled(running).await.and_then(Result::err);
             let ending = listening.stop(cut_short).await;
             sender.send_modify(|buffer| buffer.ending = Some(ending));
@@ -71,8 +88,7 @@ impl Feed {
         _ = self.buffer.clone().wait_for(|buffer| buffer.ending.is_some()).await;
     }
 
-    /// The notifications after `cursor`, and where to go on; and with the last of them, how the feed ended.
-    pub fn page(&self, cursor: u64, limit: usize) -> (Vec<Value>, Fields, Option<Fields>) {
+    pub fn page(&self, cursor: u64, limit: usize) -> Page {
         let buffer = self.buffer.borrow();
         let (start, mut bytes) = (cursor.clamp(buffer.gone, buffer.end()), 0);
         let notes = buffer.notes.iter().skip((start - buffer.gone) as usize).take(limit).take_while(|note| {
@@ -81,15 +97,9 @@ impl Feed {
         });
         let notes: Vec<_> = notes.filter_map(|note| serde_json::from_str(note).ok()).collect();
         let next = start + notes.len() as u64;
-        let ending = buffer.ending.clone().filter(|_| next == buffer.end());
-        let place = fields! {
-            "subscription": self.id,
-            "cursor": next,
-            "waiting": buffer.end() - next,
-            "dropped": start.saturating_sub(cursor),
-            "ended": ending.is_some(),
-        };
-        (notes, place, ending)
+        let waiting = buffer.end() - next;
+        let ending = if waiting == 0 { buffer.ending.clone() } else { None };
+        Page { notifications: notes, cursor: next, waiting, dropped: start.saturating_sub(cursor), ending }
     }
 }
 

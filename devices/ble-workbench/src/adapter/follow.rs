@@ -9,12 +9,17 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{
-    Listening, Op, Reply, Request, Span, Target,
+    Op, Reply, Request, Span, Target,
     feed::Feed,
     gatt::{characteristic, on_peripheral, with_payload, write_of},
+    listen::Started,
     owners::IDLE,
 };
-use crate::{blea, problem::Problem, wanted::Wanted};
+use crate::{
+    blea::{self, Body},
+    problem::Problem,
+    wanted::Wanted,
+};
 
 /// The longest that a call waits.
 const WAIT: u32 = 50;
@@ -108,11 +113,12 @@ async fn listener(request: &Request) -> Result<Target, Problem> {
     Ok(target)
 }
 
-async fn follow(request: &Request, target: &Target, listening: Listening, usual: Duration) -> Reply {
+async fn follow(request: &Request, target: &Target, started: Started<impl Body>, usual: Duration) -> Reply {
     let is_background = request.flag("background");
     let usual = if is_background { Duration::from_secs(LONGEST.into()) } else { usual };
     let span = Span { duration: request.seconds("seconds").unwrap_or(usual), count: request.call.optional("count")? };
-    let mut result = listening.head_for(span);
+    let (start, listening) = started;
+    let mut result = blea::listening(&start, span.duration);
     let feed = request.owners.add_feed(&request.context.owner, target.sighting.address, listening, span);
     if !is_background {
         request.context.progress.report("Collecting notifications");
@@ -148,14 +154,22 @@ async fn run_notifications(request: &Request) -> Reply {
 }
 
 fn put_page(request: &Request, feed: &Feed, cursor: u64, result: &mut Fields) -> Result<(), Problem> {
-    let (notes, mut place, ending) = feed.page(cursor, request.call.optional("limit")?.unwrap_or(PAGE));
-    blea::put_notifications(result, notes);
-    if let Some(mut ending) = ending {
-        let counts = [ending.shift_remove("dropped"), place.shift_remove("dropped")];
-        place.insert("dropped".into(), counts.iter().flatten().filter_map(Value::as_u64).sum::<u64>().into());
-        blea::put_ending(result, ending);
+    let page = feed.page(cursor, request.call.optional("limit")?.unwrap_or(PAGE));
+    blea::put_notifications(result, page.notifications);
+    let has_ended = page.ending.is_some();
+    let mut dropped = page.dropped;
+    if let Some(mut ending) = page.ending {
+        // Whether the radio or the buffer lost them, the caller gets one count.
+        dropped += std::mem::take(&mut ending.dropped);
+        blea::put_ending(result, blea::ending(&ending));
     }
-    result.extend(place);
+    result.extend(fields! {
+        "subscription": feed.id,
+        "cursor": page.cursor,
+        "waiting": page.waiting,
+        "dropped": dropped,
+        "ended": has_ended,
+    });
     Ok(())
 }
 

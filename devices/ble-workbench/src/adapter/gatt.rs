@@ -7,6 +7,7 @@ use uuid::Uuid;
 
 use super::{Op, Reply, Request};
 use crate::{
+    blea,
     payload::{Payload, Write},
     problem::Problem,
 };
@@ -45,11 +46,11 @@ pub fn ops() -> Vec<Op> {
         .returns(Arg::int("mtu", "In bytes."))
         .read_only();
     let ops = [
-        Op::new(inspect, |it| Box::pin(async { it.target().await?.inspect().await })).access(Access::None),
+        Op::new(inspect, |it| Box::pin(run_inspect(it))).access(Access::None),
         Op::new(probe, |it| Box::pin(run_probe(it))).lasting(|it| it.timeout() * 12),
         Op::new(read, |it| Box::pin(run_read(it))),
         Op::new(write, |it| Box::pin(run_write(it))).access(Access::RawWrites),
-        Op::new(mtu, |it| Box::pin(async { it.target().await?.mtu().await })).access(Access::None),
+        Op::new(mtu, |it| Box::pin(run_mtu(it))).access(Access::None),
     ];
     ops.map(|op| op.timed().shaped()).into()
 }
@@ -96,22 +97,33 @@ pub(super) fn uuid_of(request: &Request, name: &str) -> Result<Option<Uuid>, Pro
     uuid.transpose().map_err(Problem::mistake)
 }
 
+async fn run_inspect(request: &Request) -> Reply {
+    Ok(blea::result(&request.target().await?.inspect().await?))
+}
+
+async fn run_mtu(request: &Request) -> Reply {
+    Ok(blea::result(&request.target().await?.mtu().await?))
+}
+
 async fn run_probe(request: &Request) -> Reply {
     let (offset, limit) = (request.call.optional("read_offset")?, request.call.optional("max_reads")?);
     let target = request.target().await?;
-    target.probe(offset.unwrap_or(0), limit.unwrap_or(MAX_READS), request.flag("include_profile")).await
+    let probe = target.probe(offset.unwrap_or(0), limit.unwrap_or(MAX_READS), request.flag("include_profile")).await?;
+    Ok(blea::result(&probe))
 }
 
 async fn run_read(request: &Request) -> Reply {
     let (selector, descriptor) = (request.parsed("characteristic")?, uuid_of(request, "descriptor")?);
-    request.target().await?.read(&selector, descriptor).await
+    Ok(blea::result(&request.target().await?.read(&selector, descriptor).await?))
 }
 
 async fn run_write(request: &Request) -> Reply {
     let (write, descriptor) = (write_of(request, "characteristic")?, uuid_of(request, "descriptor")?);
     let target = request.target().await?;
-    match descriptor {
-        Some(descriptor) => target.write_descriptor(&write, descriptor).await,
-        None => target.write(&write).await,
-    }
+
+    let written = match descriptor {
+        Some(descriptor) => target.write_descriptor(&write, descriptor).await?,
+        None => target.write(&write).await?,
+    };
+    Ok(blea::result(&written))
 }

@@ -4,17 +4,24 @@ use std::{collections::HashMap, time::Duration};
 
 use bmahs_ble::{
     central::{Connection, Subscription},
-    radio::{Characteristic, Error, Handle, Notification, Table},
+    radio::{self, Characteristic, Error, Handle, Table},
+    text::sentence,
 };
 use bmahs_ble_decode::Selector;
-use bmahs_protocol::{Fields, fields};
 use jiff::Timestamp;
-use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Reply, Target, write::writable};
-use crate::{blea, meaning::Meaning, payload::Write, problem::Problem};
+use super::{Target, write::writable};
+use crate::{
+    meaning::Meaning,
+    payload::Write,
+    problem::Problem,
+    results::{
+        Cleanup, Collected, Data, Ending, Exchange, Finished, Label, Notification, Observation, Subscribed,
+        property_names,
+    },
+};
 
 /// The longest that an exchange makes other callers wait.
 const TURN: Duration = Duration::from_secs(5);
@@ -29,44 +36,31 @@ pub struct Span {
 
 /// A subscription that is under way.
 pub struct Listening {
-    /// The result so far, which lacks the notifications and the ending.
-    pub head: Fields,
     subscription: Subscription,
     channels: HashMap<Handle, Channel>,
     /// An exchange keeps the peripheral's turn, so that the replies are to its write and to nobody else's.
     turn: Option<Connection>,
 }
 
-/// One notification, as a result shows it.
-pub type Note = Fields;
-
 struct Channel {
-    /// The keys that say which characteristic it is.
-    label: Fields,
+    label: Label,
     meaning: Meaning,
 }
 
+/// The result of beginning to listen, and the subscription that goes on.
+pub type Started<T> = (Finished<T>, Listening);
+
 impl Target {
-    pub async fn subscribe(&self, selector: &Selector, span: Span) -> Reply {
-        Ok(self.start_subscribe(selector).await?.collect(span).await)
-    }
-
-    /// Subscribes, and only then writes, so that no reply is missed.
-    pub async fn exchange(&self, write: &Write, notify: &Selector, span: Span) -> Reply {
-        Ok(self.start_exchange(write, notify).await?.collect(span).await)
-    }
-
-    pub async fn start_subscribe(&self, selector: &Selector) -> Result<Listening, Problem> {
+    pub async fn start_subscribe(&self, selector: &Selector) -> Result<Started<Subscribed>, Problem> {
         let mut connection = self.open().await?;
         let characteristic = subscribable(connection.table(), selector)?;
         let mut listening = Listening::new(&connection);
         self.add(&mut listening, &mut connection, &characteristic).await?;
-        listening.head = self.result("subscribe", fields! { "characteristic": characteristic.uuid });
-        Ok(listening)
+        Ok((self.finished(Subscribed { characteristic: characteristic.uuid.to_string() }), listening))
     }
 
     /// With no selectors, every characteristic that can notify. One that fails does not stop the rest.
-    pub async fn start_observe(&self, selectors: &[Selector]) -> Result<Listening, Problem> {
+    pub async fn start_observe(&self, selectors: &[Selector]) -> Result<Started<Observation>, Problem> {
         let mut connection = self.open().await?;
         let table = connection.table().clone();
         let able = table.characteristics().filter(|it| it.properties.subscribable());
@@ -80,7 +74,7 @@ impl Target {
         }
         let selected = planned.iter().filter(|(_, found)| found.is_ok()).count();
 
-        let mut listening = loop {
+        let listening = loop {
             let mut listening = Listening::new(&connection);
             for (_, planned) in &mut planned {
                 if let Ok(characteristic) = planned
@@ -104,35 +98,28 @@ impl Target {
             }
         };
 
-        let outcome = |(selector, found): &(Selector, Result<_, Problem>)| {
-            let mut outcome = fields! { "characteristic": selector.uuid, "ok": found.is_ok() };
-            outcome.extend(selector.instance.map(|_| ("selector".to_owned(), selector.to_string().into())));
-            outcome.extend(found.as_ref().err().map(|problem| ("error".to_owned(), problem.to_fields().into())));
-            outcome
-        };
-        let subscriptions: Vec<_> = planned.iter().map(outcome).collect();
-        let body = blea::observation(&table, selectors.is_empty(), selected, subscriptions);
-        listening.head = self.result("observe", body);
-        Ok(listening)
+        let subscriptions = planned.into_iter().map(|(selector, found)| (selector.into(), found.map(drop))).collect();
+        let observation =
+            Observation { totals: (&table).into(), is_auto: selectors.is_empty(), selected, subscriptions };
+        Ok((self.finished(observation), listening))
     }
 
-    pub async fn start_exchange(&self, write: &Write, notify: &Selector) -> Result<Listening, Problem> {
+    /// Subscribes, and only then writes, so that no reply is missed.
+    pub async fn start_exchange(&self, write: &Write, notify: &Selector) -> Result<Started<Exchange>, Problem> {
         self.check_grant()?;
         let mut connection = self.open().await?;
         let (to, from) = (writable(&connection, write)?, subscribable(connection.table(), notify)?);
         let mut listening = Listening::new(&connection);
         self.add(&mut listening, &mut connection, &from).await?;
-        let mut body = fields! { "write_characteristic": to.uuid, "notify_characteristic": from.uuid };
-        body.extend(self.send(&mut connection, &to, write).await?);
-        (listening.head, listening.turn) = (self.result("exchange", body), Some(connection));
-        Ok(listening)
+        let written = self.send(&mut connection, &to, write).await?;
+        listening.turn = Some(connection);
+        Ok((self.finished(Exchange { written, notify_characteristic: from.uuid }), listening))
     }
 
     async fn add(&self, to: &mut Listening, connection: &mut Connection, of: &Characteristic) -> Result<(), Error> {
         let meaning = self.meaning(connection, of).await?;
         connection.subscribe(&mut to.subscription, of.handle).await?;
-        let mut label = fields! { "characteristic": of.uuid };
-        label.extend(blea::instance(connection.table(), of));
+        let label = connection.table().selector(of).into();
         to.channels.insert(of.handle, Channel { label, meaning });
         Ok(())
     }
@@ -140,59 +127,40 @@ impl Target {
 
 impl Listening {
     fn new(connection: &Connection) -> Self {
-        Self { head: Fields::new(), subscription: connection.subscription(), channels: HashMap::new(), turn: None }
+        Self { subscription: connection.subscription(), channels: HashMap::new(), turn: None }
     }
 
     /// Fails once the link is lost. Safe to cancel.
-    pub async fn next(&mut self) -> Result<Note, Error> {
+    pub async fn next(&mut self) -> Result<Notification, Error> {
         let notification = self.subscription.next().await?;
-        Ok(self.note(&notification))
+        Ok(self.decode(notification))
     }
 
-    /// Listens for the span, or until the link is lost, and gives the whole result.
-    pub async fn collect(mut self, span: Span) -> Fields {
-        let (began, mut notes) = (Instant::now(), Vec::new());
-        let cut_short = self.run(span, |note| notes.push(note.into())).await.err();
-        let mut result = self.head_for(span);
-        blea::put_notifications(&mut result, notes);
-        blea::put_ending(&mut result, self.stop(cut_short).await);
-        let before = result.get("duration_ms").and_then(Value::as_u64).unwrap_or_default();
-        result.insert("duration_ms".into(), (before + blea::millis(began.elapsed())).into());
-        result
+    /// Listens for the span, or until the link is lost, and returns the whole result.
+    pub async fn collect<T>(mut self, mut start: Finished<T>, span: Span) -> Collected<T> {
+        let began = Instant::now();
+        let mut notifications = Vec::new();
+        let cut_short = self.run(span, |notification| notifications.push(notification)).await.err();
+        let ending = self.stop(cut_short).await;
+        start.took += began.elapsed();
+        Collected { start, duration: span.duration, notifications, ending }
     }
 
-    /// Ends it, and gives the ending for [`blea::put_ending`].
-    pub async fn stop(self, cut_short: Option<Error>) -> Fields {
+    /// Unsubscribes. `cut_short` is why the listening ended early, if it did.
+    pub async fn stop(self, cut_short: Option<Error>) -> Ending {
         drop(self.turn);
-        let (started, dropped) = (self.channels.len(), self.subscription.dropped());
-        let errors = self.subscription.stop().await.into_iter().map(|(handle, error)| {
-            Problem::from(error)
-                .with("characteristic", self.channels[&handle].label["characteristic"].clone())
-                .to_fields()
-        });
-        let errors: Vec<_> = errors.collect();
-        let mut ending = fields! {
-            "cleanup": {
-                "ok": errors.is_empty(),
-                "started_count": started,
-                "stopped_count": started - errors.len(),
-                "failure_count": errors.len(),
-                "errors": errors,
-            },
-        };
-        ending.extend((dropped > 0).then(|| ("dropped".to_owned(), dropped.into())));
-        cut_short.into_iter().for_each(|error| Problem::from(error).fail(&mut ending));
-        ending
-    }
-
-    pub(super) fn head_for(&self, span: Span) -> Fields {
-        let mut head = self.head.clone();
-        head.insert("sample_duration_seconds".into(), span.duration.as_secs_f64().into());
-        head
+        let dropped = self.subscription.dropped();
+        let mut errors = Vec::new();
+        for (handle, error) in self.subscription.stop().await {
+            let characteristic = self.channels[&handle].label.characteristic.as_str();
+            errors.push(Problem::from(error).with("characteristic", characteristic));
+        }
+        let cleanup = Cleanup { started: self.channels.len(), errors };
+        Ending { cleanup, dropped, cut_short: cut_short.map(Problem::from) }
     }
 
     /// Hands over each notification of the span as it comes. Safe to cancel.
-    pub(super) async fn run(&mut self, span: Span, mut take: impl FnMut(Note)) -> Result<(), Error> {
+    pub(super) async fn run(&mut self, span: Span, mut take: impl FnMut(Notification)) -> Result<(), Error> {
         let end = Instant::now() + span.duration;
         let _turn = self.turn.take().map(|turn| {
             AbortOnDropHandle::new(tokio::spawn(async move {
@@ -212,22 +180,19 @@ impl Listening {
         Ok(())
     }
 
-    fn note(&self, Notification { handle, value, .. }: &Notification) -> Note {
-        let channel = &self.channels[handle];
-        let mut note = fields! { "timestamp": blea::timestamp(Timestamp::now()) };
-        note.extend(channel.label.clone());
-        note.insert("data".into(), blea::bytes(value));
-        note.extend(channel.meaning.of(value));
-        note
+    fn decode(&self, notification: radio::Notification) -> Notification {
+        let channel = &self.channels[&notification.handle];
+        let data = Data { decoded: channel.meaning.decode(&notification.value), bytes: notification.value };
+        Notification { at: Timestamp::now(), label: channel.label.clone(), data }
     }
 }
 
 fn subscribable(table: &Table, selector: &Selector) -> Result<Characteristic, Problem> {
     let unfit = |message| Problem::config(message).with("characteristic", selector.uuid.to_string());
-    let found = table.find(selector).map_err(|error| unfit(bmahs_ble::text::sentence(error)))?;
+    let found = table.find(selector).map_err(|error| unfit(sentence(error)))?;
     if !found.properties.subscribable() {
         let problem = unfit(format!("Characteristic {selector} neither notifies nor indicates."));
-        return Err(problem.with("properties", blea::properties(found.properties)));
+        return Err(problem.with("properties", property_names(found.properties)));
     }
     Ok(found.clone())
 }

@@ -1,7 +1,7 @@
 //! The adapter as the device `ble`. Its operations are the workbench, for the command line and for a model alike.
 //!
 //! A group of operations is one module with an `ops` function, and one line in `GROUPS`. An operation finds its
-//! peripheral with `Request::target`, works through the `Target`, and gives a result in [BLEA's shape](crate::blea).
+//! peripheral with `Request::target`, gets a typed result from the `Target`, and has [`blea`](crate::blea) write it.
 
 mod capture;
 mod drafting;

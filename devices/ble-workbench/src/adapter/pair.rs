@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use bmahs_ble_decode::Address;
 use bmahs_device::Access;
-use bmahs_protocol::{Arg, Code, Failure, fields};
+use bmahs_protocol::{Arg, Code, Failure};
 
 use super::{
     Op, Reply, Request, Target,
     gatt::{expect_address, on_peripheral},
 };
-use crate::{problem::Problem, wanted::Wanted};
+use crate::{blea, problem::Problem, results::Pairing, wanted::Wanted};
 
 /// Someone may have to press a button on the peripheral.
 const PAIRING: Duration = Duration::from_secs(60);
@@ -39,7 +39,7 @@ async fn run_pair(request: &Request) -> Reply {
     let mut connection = target.open().await?;
     request.context.progress.report("Pairing");
     let changed = connection.pair().await?;
-    Ok(result(request, &target, changed))
+    Ok(blea::result(&target.finished(Pairing { is_pair: true, changed, search: request.search() })))
 }
 
 /// It need not be in range, since it is this machine that forgets.
@@ -48,7 +48,8 @@ async fn run_unpair(request: &Request) -> Reply {
     central.ready().await?;
     let target = Target::new(request, request.sighting(address));
     target.disconnect().await;
-    Ok(result(request, &target, central.unpair(address, request.timeout(), &request.sent).await?))
+    let changed = central.unpair(address, request.timeout(), &request.sent).await?;
+    Ok(blea::result(&target.finished(Pairing { is_pair: false, changed, search: request.search() })))
 }
 
 async fn admitted(request: &Request) -> Result<Address, Problem> {
@@ -66,11 +67,4 @@ async fn admitted(request: &Request) -> Result<Address, Problem> {
 
 fn patience(request: &Request) -> Duration {
     request.seconds("timeout").unwrap_or(PAIRING)
-}
-
-fn result(request: &Request, target: &Target, changed: bool) -> bmahs_protocol::Fields {
-    let (action, search) = (request.call.action(), request.search().as_secs_f64());
-    let mut body = fields! { "changed": changed, "scan_timeout_seconds": search };
-    body.extend((action == "pair").then(|| ("pairing".to_owned(), serde_json::Value::Null)));
-    target.result(action, body)
 }

@@ -67,19 +67,11 @@ async fn run_scan(request: &Request) -> Reply {
     }
     found.sort_by_key(|neighbour| neighbour.sighting.address);
     let full = |Neighbour { sighting, .. }: &Neighbour| {
-        blea::device(&shown_of(request, sighting)).into_iter().chain(known(request, sighting)).collect()
+        blea::device(&(&shown_of(request, sighting)).into()).into_iter().chain(known(request, sighting)).collect()
     };
     let devices: Vec<Fields> = found.iter().take(limit).map(full).collect();
-    Ok(fields! {
-        "ok": true,
-        "operation": "scan",
-        "filters": { "name_contains": name, "service_uuid": call.args().get("service") },
-        "count": devices.len(),
-        "devices": devices,
-        "left_out": left_out,
-        "duration_ms": blea::millis(request.began.elapsed()),
-        "exit_code": 0,
-    })
+    let service = call.optional::<String>("service")?;
+    Ok(blea::scan(name.as_deref(), service.as_deref(), &devices, Some(left_out), request.began.elapsed()))
 }
 
 fn brief(request: &Request, Neighbour { sighting, .. }: &Neighbour) -> Fields {
@@ -122,7 +114,7 @@ fn known(request: &Request, sighting: &Sighting) -> Fields {
         known.insert("encrypted".into(), standing.into());
     }
     if request.may_read(sighting) {
-        known.extend(meaning::of_advertisement(&sighting.advertisement));
+        blea::put_decoded(&mut known, meaning::of_advertisement(&sighting.advertisement).as_ref());
     }
     known
 }
@@ -134,18 +126,6 @@ fn shown_of(request: &Request, sighting: &Sighting) -> Sighting {
 
 async fn run_doctor(request: &Request) -> Reply {
     let problem = listen(request, DOCTOR).await.err();
-    let mut result = fields! {
-        "ok": true,
-        "operation": "doctor",
-        "platform": format!("{}-{}", std::env::consts::OS, std::env::consts::ARCH),
-        "python": null,
-        "backend": request.fleet.central.backend(),
-        "bleak_version": null,
-        "adapter_available": problem.is_none(),
-        "devices_observed": request.heard_lately(|_| true).len(),
-        "duration_ms": blea::millis(request.began.elapsed()),
-        "exit_code": 0,
-    };
-    problem.inspect(|problem| problem.fail(&mut result));
-    Ok(result)
+    let heard = request.heard_lately(|_| true).len();
+    Ok(blea::doctor(request.fleet.central.backend(), problem.as_ref(), heard, request.began.elapsed()))
 }

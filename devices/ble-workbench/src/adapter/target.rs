@@ -9,17 +9,15 @@ use bmahs_ble::{
 };
 use bmahs_ble_decode::Selector;
 use bmahs_device::Progress;
-use bmahs_protocol::{Fields, fields};
 use parking_lot::Mutex;
-use serde_json::Value;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::{Owners, Reply, Request, op::TIMEOUT};
+use super::{Owners, Request, op::TIMEOUT};
 use crate::{
-    blea,
     meaning::{self, Meaning},
     problem::Problem,
+    results::{Advertiser, Data, Finished, Inspection, Label, Mtu, Outline, Probe, Read},
 };
 
 /// Its link is made when first needed, and is kept for the caller's next call.
@@ -37,9 +35,6 @@ pub struct Target {
     /// When the work for the next result began.
     began: Mutex<Instant>,
 }
-
-/// Bytes, and the key `decoded` if their meaning is known.
-pub(super) type Read = (Vec<u8>, Option<(String, Value)>);
 
 impl Target {
     pub(super) fn new(request: &Request, sighting: Sighting) -> Self {
@@ -81,30 +76,23 @@ impl Target {
         Ok(self.open().await?.table().clone())
     }
 
-    pub async fn inspect(&self) -> Reply {
+    pub async fn inspect(&self) -> Result<Finished<Inspection>, Problem> {
         let connection = self.open().await?;
-        let table = connection.table();
-        let mut body = fields! { "profile_summary": blea::summary(table), "profile": blea::profile(table) };
-        body.extend(mtu_fields(&connection));
-        Ok(self.result("inspect", body))
+        Ok(self.finished(Inspection { table: connection.table().into(), mtu: Some(mtu_of(&connection)) }))
     }
 
-    pub async fn mtu(&self) -> Reply {
-        Ok(self.result("mtu", mtu_fields(&self.open().await?)))
+    pub async fn mtu(&self) -> Result<Finished<Mtu>, Problem> {
+        let mtu = mtu_of(&self.open().await?);
+        Ok(self.finished(mtu))
     }
 
-    pub async fn probe(&self, offset: usize, limit: usize, with_profile: bool) -> Reply {
-        let (table, mut reads) = (self.table().await?, Vec::new());
-        let take = |characteristic: &Characteristic, outcome: Reply| {
-            let mut read = fields! { "ok": outcome.is_ok(), "characteristic": characteristic.uuid };
-            read.extend(blea::instance(&table, characteristic));
-            read.extend(outcome.unwrap_or_else(|problem| fields! { "error": problem.to_fields() }));
-            reads.push(read);
-        };
+    pub async fn probe(&self, offset: usize, limit: usize, with_table: bool) -> Result<Finished<Probe>, Problem> {
+        let table = self.table().await?;
         let readable: Vec<_> = table.characteristics().filter(|it| it.properties.readable()).collect();
-        self.read_page(&table, &readable, offset, limit, take).await;
-        let profile = with_profile.then(|| blea::profile(&table));
-        Ok(self.result("probe", blea::probe(&table, offset, limit, reads, profile)))
+        let mut reads = Vec::new();
+        self.read_page(&table, &readable, offset, limit, |label, outcome| reads.push((label, outcome))).await;
+        let outline = with_table.then(|| Outline::from(&table));
+        Ok(self.finished(Probe { totals: (&table).into(), offset, limit, reads, table: outline }))
     }
 
     /// Reads a page of `readable`. One that fails does not stop the rest.
@@ -114,39 +102,41 @@ impl Target {
         readable: &[&Characteristic],
         offset: usize,
         limit: usize,
-        mut take: impl FnMut(&Characteristic, Reply),
+        mut take: impl FnMut(Label, Result<Data, Problem>),
     ) {
         // A peripheral that has gone is not waited for once for each characteristic.
         let mut unreachable = None;
         for (index, characteristic) in readable.iter().enumerate().skip(offset).take(limit) {
             self.progress.report(format!("Reading characteristic {} of {}", index + 1, readable.len()));
+            let selector = table.selector(characteristic);
             let outcome = match unreachable.clone() {
                 Some(problem) => Err(problem),
                 None => match self.open().await {
-                    Ok(connection) => self.value(connection, &table.selector(characteristic), None).await,
+                    Ok(connection) => self.value(connection, &selector, None).await,
                     Err(problem) => Err(unreachable.insert(problem).clone()),
                 },
             };
-            take(characteristic, outcome);
+            take(selector.into(), outcome);
         }
     }
 
     /// Reads a characteristic, or one of its descriptors.
-    pub async fn read(&self, selector: &Selector, descriptor: Option<Uuid>) -> Reply {
-        Ok(self.result("read", self.value(self.open().await?, selector, descriptor).await?))
+    pub async fn read(&self, selector: &Selector, descriptor: Option<Uuid>) -> Result<Finished<Read>, Problem> {
+        let data = self.value(self.open().await?, selector, descriptor).await?;
+        Ok(self.finished(Read { characteristic: selector.uuid.to_string(), descriptor, data }))
     }
 
-    /// Puts around `body` what every result has.
-    pub fn result(&self, operation: &str, body: Fields) -> Fields {
+    /// Puts around `body` what every result has. The time of the next result starts now.
+    pub fn finished<T>(&self, body: T) -> Finished<T> {
         let began = std::mem::replace(&mut *self.began.lock(), Instant::now());
         let shown = if self.may_read { &self.sighting } else { &self.sighting.without_data() };
-        let device = blea::device(shown);
-        let timeout = self.timeout.unwrap_or(TIMEOUT);
-        let mut result = blea::result(operation, device, body, timeout, began.elapsed());
-        if self.owners.take_relinked(&self.owner, self.sighting.address) {
-            result.insert("reconnected".into(), true.into());
+        Finished {
+            device: Advertiser::from(shown),
+            body,
+            timeout: self.timeout.unwrap_or(TIMEOUT),
+            took: began.elapsed(),
+            reconnected: self.owners.take_relinked(&self.owner, self.sighting.address),
         }
-        result
     }
 
     pub(super) async fn meaning(&self, connection: &mut Connection, of: &Characteristic) -> Result<Meaning, Error> {
@@ -154,11 +144,11 @@ impl Target {
         Meaning::learn(connection, of, profile.as_deref()).await
     }
 
-    pub(super) async fn decoded(&self, connection: &mut Connection, of: &Characteristic) -> Result<Read, Error> {
-        let value = connection.read(of.handle).await?;
+    pub(super) async fn decoded(&self, connection: &mut Connection, of: &Characteristic) -> Result<Data, Error> {
+        let bytes = connection.read(of.handle).await?;
         // The value is good even if the descriptor that would explain it cannot be had.
-        let decoded = self.meaning(connection, of).await.ok().and_then(|meaning| meaning.of(&value));
-        Ok((value, decoded))
+        let decoded = self.meaning(connection, of).await.ok().and_then(|meaning| meaning.decode(&bytes));
+        Ok(Data { bytes, decoded })
     }
 
     /// A kept link may have died unnoticed, so a read that fails on one is tried once more on a new one.
@@ -167,7 +157,7 @@ impl Target {
         mut connection: Connection,
         selector: &Selector,
         descriptor: Option<Uuid>,
-    ) -> Reply {
+    ) -> Result<Data, Problem> {
         let outcome = self.value_on(&mut connection, selector, descriptor).await;
         if outcome.is_ok() || !connection.was_stale() {
             return outcome;
@@ -180,24 +170,19 @@ impl Target {
         connection
     }
 
-    async fn value_on(&self, connection: &mut Connection, selector: &Selector, descriptor: Option<Uuid>) -> Reply {
+    async fn value_on(
+        &self,
+        connection: &mut Connection,
+        selector: &Selector,
+        descriptor: Option<Uuid>,
+    ) -> Result<Data, Problem> {
         let characteristic = connection.table().find(selector)?.clone();
-        let mut body = fields! { "characteristic": characteristic.uuid };
-        let (value, decoded) = match descriptor {
-            Some(uuid) => {
-                let value = connection.read(characteristic.require_descriptor(uuid)?.handle).await?;
-                body.insert("descriptor".into(), uuid.to_string().into());
-                let decoded = meaning::of_descriptor(uuid, &value);
-                (value, decoded)
-            }
-            None => self.decoded(connection, &characteristic).await?,
-        };
-        body.insert("data".into(), blea::bytes(&value));
-        body.extend(decoded);
-        Ok(body)
+        let Some(uuid) = descriptor else { return Ok(self.decoded(connection, &characteristic).await?) };
+        let bytes = connection.read(characteristic.require_descriptor(uuid)?.handle).await?;
+        Ok(Data { decoded: meaning::of_descriptor(uuid, &bytes), bytes })
     }
 }
 
-fn mtu_fields(connection: &Connection) -> Fields {
-    fields! { "mtu": connection.mtu(), "max_write_without_response": connection.longest_command() }
+fn mtu_of(connection: &Connection) -> Mtu {
+    Mtu { mtu: connection.mtu(), longest_command: connection.longest_command() }
 }

@@ -19,6 +19,7 @@ use crate::{
     meaning,
     payload::Write,
     problem::{Problem, Reason},
+    results::Advertiser,
     wanted::Wanted,
     workflow::{self, Named, Overrides, Subject, Test, Workflow},
 };
@@ -128,7 +129,7 @@ impl Live<'_> {
 #[async_trait]
 impl<'a> Subject<'a> for Live<'_> {
     fn device(&self) -> Fields {
-        blea::device(&self.target.sighting)
+        blea::device(&Advertiser::from(&self.target.sighting))
     }
 
     fn is_live(&self) -> bool {
@@ -172,40 +173,47 @@ impl<'a> Subject<'a> for Live<'_> {
     }
 
     async fn inspect(&mut self) -> Result<Answer<'a>, Problem> {
-        self.answer(async |target| target.inspect().await).await
+        self.answer(async |target| Ok(blea::result(&target.inspect().await?))).await
     }
 
     async fn read(&mut self, from: &Named) -> Result<Answer<'a>, Problem> {
         let selector = from.selector;
-        let mut result = self.on_link(async move |target| target.read(&selector, None).await).await?;
+        let mut read = self.on_link(async move |target| target.read(&selector, None).await).await?;
         // The workbench tries a read again on a new link, which here would hide that the old one fell.
-        if result.shift_remove("reconnected").is_some() && self.link.take_if(|link| !link.is_up()).is_some() {
+        if std::mem::take(&mut read.reconnected) && self.link.take_if(|link| !link.is_up()).is_some() {
             return Err(Error::Lost.into());
         }
-        Ok(result.into())
+        Ok(blea::result(&read).into())
     }
 
     async fn subscribe(&mut self, to: &Named, duration: Duration) -> Result<Answer<'a>, Problem> {
         let selector = to.selector;
-        self.answer(async move |target| target.subscribe(&selector, Span { duration, count: None }).await).await
+        self.answer(async move |target| {
+            let (start, listening) = target.start_subscribe(&selector).await?;
+            Ok(blea::collected(&listening.collect(start, Span { duration, count: None }).await))
+        })
+        .await
     }
 
     async fn write(&mut self, write: &Write, reply: Option<(&Named, Duration)>) -> Result<Answer<'a>, Problem> {
         let (write, reply) =
             (write.clone(), reply.map(|(from, duration)| (from.selector, Span { duration, count: None })));
         self.answer(async move |target| match reply {
-            Some((from, span)) => target.exchange(&write, &from, span).await,
-            None => target.write(&write).await,
+            Some((from, span)) => {
+                let (start, listening) = target.start_exchange(&write, &from).await?;
+                Ok(blea::collected(&listening.collect(start, span).await))
+            }
+            None => Ok(blea::result(&target.write(&write).await?)),
         })
         .await
     }
 
     async fn notification(&mut self, of: &Named, limit: Duration, test: Test<'_>) -> Result<Option<Fields>, Problem> {
         let selector = of.selector;
-        let mut listening = self.on_link(async move |target| target.start_subscribe(&selector).await).await?;
+        let (_, mut listening) = self.on_link(async move |target| target.start_subscribe(&selector).await).await?;
         let (end, mut last) = (Instant::now() + limit, None);
         while let Ok(note) = timeout_at(end, listening.next()).await {
-            let answer = Answer::from(note.inspect_err(|_| self.link = None)?);
+            let answer = Answer::from(blea::notification(&note.inspect_err(|_| self.link = None)?));
             let is_last = test(&answer) || Instant::now() >= end;
             last = Some(answer.fields);
             if is_last {
@@ -225,6 +233,8 @@ impl<'a> Subject<'a> for Live<'_> {
             heard => heard?,
         };
         let decoded = meaning::of_advertisement(&self.target.sighting.advertisement);
-        Ok(Some(fields! { "device": self.device() }.into_iter().chain(decoded).collect()))
+        let mut heard = fields! { "device": self.device() };
+        blea::put_decoded(&mut heard, decoded.as_ref());
+        Ok(Some(heard))
     }
 }

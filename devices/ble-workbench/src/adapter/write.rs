@@ -5,26 +5,28 @@ use bmahs_ble::{
     radio::{Characteristic, Error, Properties},
 };
 use bmahs_ble_decode::uuid16;
-use bmahs_protocol::{Fields, fields};
 use uuid::Uuid;
 
-use super::{Reply, Target, target::Read};
-use crate::{blea, payload::Write, problem::Problem};
+use super::Target;
+use crate::{
+    payload::Write,
+    problem::Problem,
+    results::{Data, Finished, Written},
+};
 
 const CLIENT_CONFIGURATION: Uuid = uuid16(0x2902);
 
 impl Target {
-    /// Writes once. If reading back then fails, the result is not `ok` and still says what was written.
-    pub async fn write(&self, write: &Write) -> Reply {
+    /// Writes once. If reading back then fails, the result still says what was written.
+    pub async fn write(&self, write: &Write) -> Result<Finished<Written>, Problem> {
         self.check_grant()?;
         let mut connection = self.open().await?;
         let characteristic = writable(&connection, write)?;
-        let mut body = fields! { "characteristic": characteristic.uuid };
-        body.extend(self.send(&mut connection, &characteristic, write).await?);
-        Ok(self.result("write", body))
+        let written = self.send(&mut connection, &characteristic, write).await?;
+        Ok(self.finished(written))
     }
 
-    pub async fn write_descriptor(&self, write: &Write, descriptor: Uuid) -> Reply {
+    pub async fn write_descriptor(&self, write: &Write, descriptor: Uuid) -> Result<Finished<Written>, Problem> {
         self.check_grant()?;
         if descriptor == CLIENT_CONFIGURATION {
             return Err(Problem::config(
@@ -35,12 +37,18 @@ impl Target {
         let characteristic = connection.table().find(&write.characteristic)?.clone();
         connection.write_descriptor(&characteristic, descriptor, write.value.clone()).await?;
         let handle = characteristic.require_descriptor(descriptor)?.handle;
-        let mut body = fields! { "characteristic": characteristic.uuid, "descriptor": descriptor };
-        body.extend(written(write, true));
+        let mut read_back = None;
         if write.read_back {
-            put_read_back(&mut body, connection.read(handle).await.map(|value| (value, None)));
+            let outcome = connection.read(handle).await;
+            read_back = Some(outcome.map(|bytes| Data { bytes, decoded: None }).map_err(not_read_back));
         }
-        Ok(self.result("write", body))
+        Ok(self.finished(Written {
+            characteristic: characteristic.uuid,
+            descriptor: Some(descriptor),
+            bytes: write.value.clone(),
+            response: true,
+            read_back,
+        }))
     }
 
     /// Refuses, without connecting, a peripheral that has no grant of raw writes.
@@ -50,12 +58,18 @@ impl Target {
         granted.map_err(|error| Problem::from(error).with("expected_device", address.to_string()))
     }
 
-    pub(super) async fn send(&self, connection: &mut Connection, to: &Characteristic, write: &Write) -> Reply {
-        let mut body = written(write, connection.write(to, write.value.clone(), write.response).await?);
+    pub(super) async fn send(
+        &self,
+        connection: &mut Connection,
+        to: &Characteristic,
+        write: &Write,
+    ) -> Result<Written, Problem> {
+        let response = connection.write(to, write.value.clone(), write.response).await?;
+        let mut read_back = None;
         if write.read_back {
-            put_read_back(&mut body, self.decoded(connection, to).await);
+            read_back = Some(self.decoded(connection, to).await.map_err(not_read_back));
         }
-        Ok(body)
+        Ok(Written { characteristic: to.uuid, descriptor: None, bytes: write.value.clone(), response, read_back })
     }
 }
 
@@ -72,20 +86,7 @@ pub(super) fn writable(connection: &Connection, write: &Write) -> Result<Charact
     Err(Problem::config(format!("Characteristic {} {unfit}. Nothing was sent.", write.characteristic)))
 }
 
-fn written(write: &Write, response: bool) -> Fields {
-    fields! { "written": blea::bytes(&write.value), "response": response, "read_back": null }
-}
-
-fn put_read_back(body: &mut Fields, outcome: Result<Read, Error>) {
-    match outcome {
-        Ok((value, decoded)) => {
-            body.insert("read_back".into(), blea::bytes(&value));
-            body.extend(decoded);
-        }
-        Err(error) => {
-            let message =
-                format!("The value was written, so do not write it again; but reading it back failed: {error}.");
-            Problem::from(error).saying(message).fail(body);
-        }
-    }
+fn not_read_back(error: Error) -> Problem {
+    let message = format!("The value was written, so do not write it again; but reading it back failed: {error}.");
+    Problem::from(error).saying(message)
 }

@@ -11,7 +11,7 @@ use bmahs_ble_decode::{Field, Type, brief_uuid, gatt, short_uuid, uuid16};
 use serde_json::Value;
 use uuid::Uuid;
 
-use crate::blea;
+use crate::results::property_names;
 
 /// For whoever has not read the manual, a model above all.
 const GUIDE: &str = "\
@@ -61,7 +61,7 @@ pub fn sketch(name: Option<&str>, sighting: &Sighting, table: &Table, values: &H
     for point in &points {
         let value = table.find(&point.selector).ok().and_then(|found| values.get(&found.handle));
         let what = gatt::name(point.selector.uuid).unwrap_or(&point.name);
-        let (allows, value) = (blea::properties(point.properties).join(", "), value.map_or("".into(), |it| sample(it)));
+        let (allows, value) = (property_names(point.properties).join(", "), value.map_or("".into(), |it| sample(it)));
         text += &format!("| `{}` | {what} | {allows} | {value} |\n", point.selector);
     }
     text

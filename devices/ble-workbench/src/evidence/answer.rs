@@ -1,11 +1,15 @@
 //! A result whose notifications stay in the capture until they are printed, since there may be a million.
 
+use bmahs_ble_decode::Decoded;
 use bmahs_protocol::Fields;
-use serde::{Serialize, Serializer, ser::SerializeMap};
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::Note;
-use crate::{blea::Bytes, meaning::Meaning};
+use crate::{
+    blea::{self, Bytes, Readings},
+    meaning::Meaning,
+};
 
 #[derive(Serialize)]
 pub struct Answer<'a> {
@@ -55,7 +59,7 @@ impl From<Fields> for Answer<'_> {
 }
 
 impl Shown<'_> {
-    pub fn decoded(&self) -> Option<impl Serialize + use<>> {
+    pub fn decoded(&self) -> Option<Decoded> {
         self.meaning?.decode(&self.note.value)
     }
 }
@@ -63,13 +67,8 @@ impl Shown<'_> {
 impl Serialize for Shown<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Note { timestamp, characteristic, value, .. } = self.note;
-        let mut map = serializer.serialize_map(None)?;
-        map.serialize_entry("timestamp", timestamp)?;
-        map.serialize_entry("characteristic", &**characteristic)?;
-        map.serialize_entry("data", &Bytes(value))?;
-        if let Some(decoded) = self.decoded() {
-            map.serialize_entry("decoded", &decoded)?;
-        }
-        map.end()
+        let decoded = self.decoded();
+        let decoded = decoded.as_ref().map(Readings);
+        blea::Note { timestamp, characteristic, selector: None, data: Bytes(value), decoded }.serialize(serializer)
     }
 }

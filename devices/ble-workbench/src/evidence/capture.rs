@@ -10,9 +10,9 @@ use std::{
 
 use bmahs_ble::radio::Sighting;
 use bmahs_ble_decode::{Address, Advertisement, parse_company, parse_uuid};
-use bmahs_protocol::{Fields, fields};
+use bmahs_protocol::Fields;
 use jiff::Timestamp;
-use serde::{Deserialize, Deserializer, Serialize, de::Error};
+use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::Value;
 
 use super::{
@@ -21,7 +21,10 @@ use super::{
     read::{self, Spelt},
     redact::STAND_IN,
 };
-use crate::{blea, problem::Problem};
+use crate::{
+    problem::Problem,
+    results::{self, Advertiser},
+};
 
 #[derive(Debug, Default)]
 pub struct Capture {
@@ -112,7 +115,7 @@ pub struct Subscribed {
     pub error: Option<Problem>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Deserialize)]
 pub struct Cleanup {
     ok: bool,
     started_count: usize,
@@ -156,36 +159,23 @@ impl Device {
         Sighting { rssi: self.rssi, tx_power: self.tx_power, ..Sighting::new(self.address(), self.advertisement()) }
     }
 
-    /// BLEA's device object.
-    pub fn to_fields(&self) -> Fields {
-        let data = self.service_data.iter().map(|(uuid, data)| (uuid.clone(), blea::bytes(data)));
-        let mut device = blea::device(&self.sighting());
-        device.extend(fields! {
-            "identifier": self.identifier,
-            "name": self.name,
-            "local_name": self.local_name,
-            "service_uuids": self.service_uuids,
-            "service_data": data.collect::<Fields>(),
-        });
-        device
+    /// Returns it as a result shows it, with the capture's own spellings.
+    pub fn advertiser(&self) -> Advertiser {
+        let Self { identifier, name, local_name, rssi, tx_power, service_uuids, manufacturer_data, service_data } =
+            self.clone();
+        Advertiser { identifier, name, local_name, rssi, tx_power, service_uuids, manufacturer_data, service_data }
     }
 }
 
 impl Cleanup {
-    pub(super) fn clean(count: usize) -> Self {
-        Self { ok: true, started_count: count, stopped_count: count, failure_count: 0, errors: Vec::new() }
+    pub(super) fn to_result(&self) -> results::Cleanup {
+        results::Cleanup { started: self.started_count, errors: self.errors.clone() }
     }
 
     pub(super) fn adds_up(&self) -> bool {
         self.stopped_count.checked_add(self.failure_count) == Some(self.started_count)
             && self.failure_count == self.errors.len()
             && self.ok == self.errors.is_empty()
-    }
-}
-
-impl Serialize for Problem {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.to_fields().serialize(serializer)
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Attribute, Capture, Note, SCHEMA, is_bytes, numbered};
 use crate::{
-    blea::{Bytes, tally},
+    blea::{self, Bytes, tally},
     problem::{Problem, Reason},
 };
 
@@ -203,7 +203,7 @@ fn side<'a>(value: Value) -> Side<'a> {
 
 /// All that is compared, but for the identifier, the RSSI and the notifications themselves.
 fn tree(capture: &Capture) -> Value {
-    let device = capture.device.to_fields();
+    let device = blea::device(&capture.device.advertiser());
     let names = numbered(capture.reads.iter().map(|read| &*read.characteristic));
     let reads = names.into_iter().zip(&capture.reads).map(|(key, read)| {
         let name = &read.characteristic;

@@ -12,13 +12,12 @@ use bmahs_ble_decode::{
     gatt::{PRESENTATION_FORMAT, PresentationFormat},
     parse_uuid, read_uuid,
 };
-use serde_json::Value;
 
 use super::{Attribute, Capture, Note, Shown, canonical, files::flawed, numbered};
 use crate::{
-    blea,
     meaning::Meaning,
     problem::{Problem, Reason},
+    results::{Data, PROPERTIES, property_names},
 };
 
 /// A characteristic's name here is its whole UUID, with `#1`, `#2` and so on where the table repeats that.
@@ -158,15 +157,18 @@ impl Recording {
         (self.speed > 0.0).then(|| Duration::from_secs_f64((time.as_secs_f64() / self.speed).min(YEAR)))
     }
 
-    pub(super) fn decoded(&self, name: &str, value: &[u8]) -> Option<(String, Value)> {
-        self.meanings.get(name)?.of(value)
+    /// Returns the value that was read, with its meaning.
+    pub(super) fn data(&self, name: &str) -> Result<Data, Problem> {
+        let bytes = self.read(name)?;
+        let decoded = self.meanings.get(name).and_then(|meaning| meaning.decode(bytes));
+        Ok(Data { bytes: bytes.to_vec(), decoded })
     }
 
     pub(super) fn check_notifies(&self, name: &str) -> Result<(), Problem> {
         match self.properties.get(name).filter(|properties| !properties.subscribable()) {
             Some(properties) => Err(Problem::config(format!("Characteristic {name} neither notifies nor indicates."))
                 .with("characteristic", name)
-                .with("properties", blea::properties(*properties))),
+                .with("properties", property_names(*properties))),
             None => Ok(()),
         }
     }
@@ -200,8 +202,7 @@ fn build_services(services: &[Attribute]) -> Result<(Vec<Service>, Values), Stri
         let (uuid, handle) = identify(service)?;
         let mut characteristics = Vec::new();
         for it in &service.characteristics {
-            let bits =
-                blea::PROPERTIES.iter().enumerate().filter(|(_, word)| it.properties.iter().any(|it| it == *word));
+            let bits = PROPERTIES.iter().enumerate().filter(|(_, word)| it.properties.iter().any(|it| it == *word));
             let properties = Properties(bits.map(|(bit, _)| 1 << bit).sum());
             let (service, (uuid, handle), mut descriptors) = (uuid, identify(it)?, Vec::new());
             for descriptor in &it.descriptors {

@@ -4,12 +4,15 @@ use std::{collections::HashSet, time::Duration};
 
 use bmahs_ble_decode::{Selector, parse_uuid, read_uuid};
 use bmahs_protocol::{Fields, fields};
-use serde_json::{Value, json};
 
-use super::{Answer, Attribute, Cleanup, Recording, SCHEMA};
+use super::{Answer, Attribute, Recording, SCHEMA};
 use crate::{
     blea, meaning,
     problem::{Problem, Reason},
+    results::{
+        self, CharacteristicOutline, Cleanup, DescriptorOutline, Ending, Finished, Inspection, Label, Observation,
+        Outline, Probe, Read, ServiceOutline, Subscribed,
+    },
     wanted::Wanted,
 };
 
@@ -42,30 +45,25 @@ impl Recording {
 
     /// Answers at once, whatever the speed.
     pub fn answer(&self, query: &Query, timeout: Duration) -> Result<Answer<'_>, Problem> {
-        let (operation, mut answer) = match query {
-            Query::Scan { name_contains, service } => return Ok(self.scan(name_contains, service)?.into()),
-            Query::Inspect => {
-                let body = fields! { "profile_summary": blea::summary(&self.table), "profile": self.profile()? };
-                ("inspect", body.into())
-            }
+        let result = match query {
+            Query::Scan { name_contains, service } => self.scan(name_contains.as_deref(), service.as_deref())?,
+            Query::Inspect => blea::result(&self.finished(Inspection { table: self.outline()?, mtu: None }, timeout)),
             Query::Probe { offset, limit, with_profile } => {
-                ("probe", self.probe(*offset, *limit, *with_profile)?.into())
+                blea::result(&self.finished(self.probe(*offset, *limit, *with_profile)?, timeout))
             }
             Query::Read(text) => {
-                let mut body = fields! { "characteristic": text };
-                body.extend(self.value(&self.named(text)?)?);
-                ("read", body.into())
+                let data = self.data(&self.named(text)?)?;
+                blea::result(&self.finished(Read { characteristic: text.clone(), descriptor: None, data }, timeout))
             }
             Query::Subscribe(text, duration) => {
                 let name = self.named(text)?;
                 self.may_subscribe(&name)?;
-                ("subscribe", self.heard(fields! { "characteristic": text }, &[&name], *duration))
+                let start = self.finished(Subscribed { characteristic: text.clone() }, timeout);
+                return Ok(self.with_notifications(blea::result(&start), &[&name], *duration));
             }
-            Query::Observe(texts, duration) => ("observe", self.observe(texts, *duration)?),
+            Query::Observe(texts, duration) => return self.observe(texts, *duration, timeout),
         };
-        let body = std::mem::take(&mut answer.fields);
-        answer.fields = blea::result(operation, self.capture.device.to_fields(), body, timeout, Duration::ZERO);
-        Ok(answer)
+        Ok(result.into())
     }
 
     /// The key `replay`, which says that a result is not live.
@@ -93,106 +91,123 @@ impl Recording {
         self.name(&text.parse::<Selector>().map_err(Problem::mistake)?)
     }
 
-    fn scan(&self, fragment: &Option<String>, service: &Option<String>) -> Result<Fields, Problem> {
-        let (device, sighting) = (&self.capture.device, self.capture.device.sighting());
-        let uuid = service.as_deref().map(read_uuid).transpose().map_err(Problem::config)?;
+    fn finished<T>(&self, body: T, timeout: Duration) -> Finished<T> {
+        Finished { device: self.capture.device.advertiser(), body, timeout, took: Duration::ZERO, reconnected: false }
+    }
+
+    fn scan(&self, fragment: Option<&str>, service: Option<&str>) -> Result<Fields, Problem> {
+        let device = &self.capture.device;
+        let sighting = device.sighting();
+        let uuid = service.map(read_uuid).transpose().map_err(Problem::config)?;
         let mut names = [&device.name, &device.local_name].into_iter().flatten();
         let fits = uuid.is_none_or(|it| sighting.advertises(it))
-            && fragment.as_ref().is_none_or(|it| names.any(|name| name.to_lowercase().contains(&it.to_lowercase())));
-        let shown =
-            || device.to_fields().into_iter().chain(meaning::of_advertisement(&sighting.advertisement)).collect();
-        let devices: Vec<Fields> = fits.then(shown).into_iter().collect();
-        Ok(fields! {
-            "ok": true,
-            "operation": "scan",
-            "filters": { "name_contains": fragment, "service_uuid": service },
-            "count": devices.len(),
-            "devices": devices,
-            "duration_ms": 0,
-            "exit_code": 0,
-        })
-    }
-
-    /// With the file's own order, handles and descriptions.
-    fn profile(&self) -> Result<Fields, Problem> {
-        fn show(list: &[Attribute], depth: u8) -> Value {
-            let one = |it: &Attribute| {
-                let mut shown = blea::attribute(parse_uuid(&it.uuid).unwrap_or_default(), 0);
-                shown.extend(fields! { "handle": it.handle, "description": it.description });
-                let mut properties = it.properties.clone();
-                properties.sort();
-                shown.extend(match depth {
-                    0 => fields! { "characteristics": show(&it.characteristics, 1) },
-                    1 => fields! { "properties": properties, "descriptors": show(&it.descriptors, 2) },
-                    _ => Fields::new(),
-                });
-                shown
-            };
-            list.iter().map(one).collect()
+            && fragment.is_none_or(|it| names.any(|name| name.to_lowercase().contains(&it.to_lowercase())));
+        let mut devices = Vec::new();
+        if fits {
+            let mut shown = blea::device(&device.advertiser());
+            blea::put_decoded(&mut shown, meaning::of_advertisement(&sighting.advertisement).as_ref());
+            devices.push(shown);
         }
-        let mut profile = blea::summary(&self.table);
-        profile.insert("services".into(), show(self.services()?, 0));
-        Ok(profile)
+        Ok(blea::scan(fragment, service, &devices, None, Duration::ZERO))
     }
 
-    fn value(&self, name: &str) -> Result<Fields, Problem> {
-        let value = self.read(name)?;
-        Ok(fields! { "data": blea::bytes(value) }.into_iter().chain(self.decoded(name, value)).collect())
+    /// Returns the GATT table with the file's own order, handles and descriptions.
+    fn outline(&self) -> Result<Outline, Problem> {
+        let mut services = Vec::new();
+        for service in self.services()? {
+            let characteristics = service.characteristics.iter().map(outline_characteristic).collect();
+            services.push(ServiceOutline { attribute: outline_attribute(service), characteristics });
+        }
+        Ok(Outline { totals: (&self.table).into(), services })
     }
 
-    fn probe(&self, offset: usize, limit: usize, with_profile: bool) -> Result<Fields, Problem> {
-        let profile = self.profile()?;
+    fn probe(&self, offset: usize, limit: usize, with_table: bool) -> Result<Probe, Problem> {
+        let table = self.outline()?;
         if limit == 0 {
             return Err(Problem::config("At least one read must be allowed."));
         }
         let readable = self.listed.iter().filter(|(_, it)| it.properties.readable());
-        let reads = readable.skip(offset).take(limit).map(|(name, _)| {
-            let outcome = self.value(name);
-            let mut read = fields! { "ok": outcome.is_ok(), "characteristic": name };
-            read.extend(outcome.unwrap_or_else(|problem| fields! { "error": problem }));
-            read
-        });
-        Ok(blea::probe(&self.table, offset, limit, reads.collect(), with_profile.then_some(profile)))
+        let reads = readable.skip(offset).take(limit).map(|(name, _)| (Label::named(name), self.data(name))).collect();
+        Ok(Probe { totals: table.totals, offset, limit, reads, table: with_table.then_some(table) })
     }
 
-    fn observe(&self, texts: &[String], duration: Duration) -> Result<Answer<'_>, Problem> {
-        self.services()?;
-        let candidates =
-            self.listed.iter().filter(|(_, it)| it.properties.subscribable()).map(|(name, _)| name.clone());
-        let mut names: Vec<String> = if texts.is_empty() { candidates.collect() } else { Vec::new() };
-        for text in texts {
-            let name = self.named(text)?;
-            names.extend((!names.contains(&name)).then_some(name));
-        }
-        let (mut selected, mut started, mut subscriptions) = (HashSet::new(), Vec::new(), Vec::new());
+    fn observe(&self, texts: &[String], duration: Duration, timeout: Duration) -> Result<Answer<'_>, Problem> {
+        let names = self.names_to_observe(texts)?;
+        let mut selected = HashSet::new();
+        let mut started = Vec::new();
+        let mut subscriptions = Vec::new();
         for name in &names {
-            let unlisted = || {
-                Problem::config(format!("The peripheral has no characteristic {name}.")).with("characteristic", &**name)
-            };
-            let listed = self.properties.get(name).ok_or_else(unlisted);
-            let able = listed.and_then(|_| self.check_notifies(name)).inspect(|()| _ = selected.insert(&**name));
-            let outcome = able.and_then(|()| self.may_subscribe(name)).inspect(|()| started.push(&**name));
-            let mut subscription = fields! { "characteristic": name, "ok": outcome.is_ok() };
-            subscription.extend(outcome.err().map(|problem| ("error".to_owned(), json!(problem))));
-            subscriptions.push(subscription);
+            let mut outcome = self.check_listed(name).and_then(|()| self.check_notifies(name));
+            if outcome.is_ok() {
+                selected.insert(name.as_str());
+                outcome = self.may_subscribe(name);
+            }
+            if outcome.is_ok() {
+                started.push(name.as_str());
+            }
+            subscriptions.push((Label::named(name), outcome));
         }
+
+        // The recorded cleanup applies only to the subscriptions that it was for.
         let recorded = &self.capture.subscriptions;
         let is_same =
             recorded.len() == selected.len() && recorded.iter().all(|it| selected.contains(&*it.characteristic));
-        let clean = Cleanup::clean(started.len());
-        let cleanup = self.capture.cleanup.as_ref().filter(|_| is_same).unwrap_or(&clean);
+        let cleanup = match &self.capture.cleanup {
+            Some(cleanup) if is_same => cleanup.to_result(),
+            _ => Cleanup { started: started.len(), errors: Vec::new() },
+        };
 
-        let mut body = blea::observation(&self.table, texts.is_empty(), selected.len(), subscriptions);
-        blea::put_ending(&mut body, fields! { "sample_duration_seconds": duration.as_secs_f64(), "cleanup": cleanup });
-        let mut answer = self.heard(body, &started, duration);
-        let counts = blea::tally(answer.notifications.iter().flatten().map(|it| &*it.note.characteristic));
-        answer.fields.insert("notification_counts".into(), json!(counts));
-        Ok(answer)
+        let totals = (&self.table).into();
+        let observation = Observation { totals, is_auto: texts.is_empty(), selected: selected.len(), subscriptions };
+        let mut result = blea::listening(&self.finished(observation, timeout), duration);
+        blea::put_ending(&mut result, blea::ending(&Ending { cleanup, dropped: 0, cut_short: None }));
+        Ok(self.with_notifications(result, &started, duration))
     }
 
-    fn heard(&self, mut fields: Fields, names: &[&str], duration: Duration) -> Answer<'_> {
+    /// Returns the name of each characteristic that was asked for, once. If none was, they are all that notify.
+    fn names_to_observe(&self, texts: &[String]) -> Result<Vec<String>, Problem> {
+        self.services()?;
+        if texts.is_empty() {
+            let candidates = self.listed.iter().filter(|(_, it)| it.properties.subscribable());
+            return Ok(candidates.map(|(name, _)| name.clone()).collect());
+        }
+        let mut names = Vec::new();
+        for text in texts {
+            let name = self.named(text)?;
+            if !names.contains(&name) {
+                names.push(name);
+            }
+        }
+        Ok(names)
+    }
+
+    fn check_listed(&self, name: &str) -> Result<(), Problem> {
+        if self.properties.contains_key(name) {
+            return Ok(());
+        }
+        Err(Problem::config(format!("The peripheral has no characteristic {name}.")).with("characteristic", name))
+    }
+
+    fn with_notifications(&self, mut result: Fields, names: &[&str], duration: Duration) -> Answer<'_> {
         let notes: Vec<_> = self.notifications(names, duration).collect();
-        fields.insert("notification_count".into(), notes.len().into());
-        Answer { fields, notifications: Some(notes), steps: None }
+        blea::put_counts(&mut result, notes.iter().map(|shown| &*shown.note.characteristic));
+        Answer { fields: result, notifications: Some(notes), steps: None }
+    }
+}
+
+fn outline_characteristic(characteristic: &Attribute) -> CharacteristicOutline {
+    let mut properties = characteristic.properties.clone();
+    properties.sort();
+    let descriptors = characteristic.descriptors.iter();
+    let descriptors =
+        descriptors.map(|it| DescriptorOutline { attribute: outline_attribute(it), value: None }).collect();
+    CharacteristicOutline { attribute: outline_attribute(characteristic), properties, descriptors, selector: None }
+}
+
+fn outline_attribute(attribute: &Attribute) -> results::Attribute {
+    results::Attribute {
+        uuid: parse_uuid(&attribute.uuid).unwrap_or_default(),
+        handle: attribute.handle,
+        description: attribute.description.clone(),
     }
 }

@@ -39,14 +39,14 @@ fn written(name: &str, rssi: i16, levels: &[u8], redact: bool, more: impl FnOnce
         manufacturer_data: [(1, backwards)].into(),
         ..Default::default()
     };
-    writer
-        .advertisement(blea::device(&Sighting { rssi: Some(rssi), ..Sighting::new(Address::Mac(MAC), advertisement) }));
+    let sighting = Sighting { rssi: Some(rssi), ..Sighting::new(Address::Mac(MAC), advertisement) };
+    writer.advertisement(blea::device(&(&sighting).into()));
     let characteristics = [(0x2a6e, 2, 0x02), (0x2a6e, 3, 0x02), (0x2a19, 4, 0x12)].map(|(uuid, handle, bits)| {
         let (service, properties) = (uuid16(0x181a), Properties(bits));
         Characteristic { service, uuid: uuid16(uuid), handle, properties, descriptors: Vec::new() }
     });
     let service = Service { uuid: uuid16(0x181a), handle: 1, characteristics: characteristics.into() };
-    writer.profile(blea::profile(&Table { services: vec![service] }));
+    writer.profile(blea::profile(&(&Table { services: vec![service] }).into()));
     writer.read(TEMPERATURE, Ok(&blea::bytes(&2000i16.to_le_bytes())));
     writer.read(TEMPERATURE, Ok(&blea::bytes(&(-350i16).to_le_bytes())));
     for (second, level) in levels.iter().enumerate() {

@@ -2,12 +2,13 @@
 
 use std::{borrow::Cow, fmt, iter};
 
-use bmahs_ble_decode::{Field, brief_uuid};
+use bmahs_ble_decode::{Decoded, Field, brief_uuid};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::{
+    blea::Readings,
     evidence::{Answer, Device},
     meaning::Meaning,
 };
@@ -139,12 +140,13 @@ impl<'a> Seen<'a> {
     /// Of each notification if the step takes any, since what an exchange reads back is only its own command.
     fn decoded<'s>(&'s self, fields: &'s [Field]) -> Box<dyn Iterator<Item = Value> + 's> {
         let (result, layout) = (&self.answer.fields, Meaning::Profile(fields.into()));
+        let as_json = |decoded: Option<Decoded>| json!(decoded.as_ref().map(Readings));
         match (&self.notifications, &self.answer.notifications, result.get("notifications").and_then(Value::as_array)) {
             (Some(notes), ..) if !fields.is_empty() => {
-                Box::new(notes.iter().map(move |note| json!(layout.decode(note))))
+                Box::new(notes.iter().map(move |note| as_json(layout.decode(note))))
             }
-            _ if !fields.is_empty() => Box::new(self.value.iter().map(move |value| json!(layout.decode(value)))),
-            (_, Some(recorded), _) => Box::new(recorded.iter().map(|shown| json!(shown.decoded()))),
+            _ if !fields.is_empty() => Box::new(self.value.iter().map(move |value| as_json(layout.decode(value)))),
+            (_, Some(recorded), _) => Box::new(recorded.iter().map(move |shown| as_json(shown.decoded()))),
             (.., Some(live)) => Box::new(live.iter().map(|note| note["decoded"].clone())),
             _ => Box::new(iter::once(json!(result.get("decoded")))),
         }

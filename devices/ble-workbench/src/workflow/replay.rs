@@ -9,6 +9,7 @@ use tokio::time::sleep;
 
 use super::{Named, Subject, Test, Workflow, run, run::Outcome};
 use crate::{
+    blea,
     evidence::{Answer, Query, Recording, Shown},
     meaning,
     payload::Write,
@@ -39,7 +40,7 @@ impl<'a> Replayed<'a> {
 #[async_trait]
 impl<'a> Subject<'a> for Replayed<'a> {
     fn device(&self) -> Fields {
-        self.recording.capture.device.to_fields()
+        blea::device(&self.recording.capture.device.advertiser())
     }
 
     fn is_live(&self) -> bool {
@@ -93,7 +94,9 @@ impl<'a> Subject<'a> for Replayed<'a> {
 
     async fn advertisement(&mut self, _: Duration) -> Result<Option<Fields>, Problem> {
         let decoded = meaning::of_advertisement(&self.recording.capture.device.advertisement());
-        Ok(Some(fields! { "device": self.device() }.into_iter().chain(decoded).collect()))
+        let mut heard = fields! { "device": self.device() };
+        blea::put_decoded(&mut heard, decoded.as_ref());
+        Ok(Some(heard))
     }
 }
 
