@@ -29,25 +29,7 @@ pub const TEMPERATURE: Uuid = uuid16(0x2a6e);
 pub const SWITCH: Uuid = uuid16(0xaa01);
 pub const TIMER: Uuid = uuid16(0xaa02);
 
-pub const PLUG: &str = "---
-kind: ble-protocol
-name: Plug
-type: switch
-match: [{ service: aa00 }]
-readings:
-  - characteristic: aa01
-    fields: [{ name: on, type: bool }]
-operations:
-  - name: switch
-    description: Switches it.
-    args: [{ name: on, type: bool, description: Whether it is on. }]
-    steps: [{ write: aa01, value: '{on}' }]
-  - name: run_for
-    description: Switches it on for a while.
-    args: [{ name: hours, type: u8, scale: 0.5, description: How long. }]
-    steps: [{ write: aa01, value: '01' }, { write: aa02, value: '{hours}' }]
----
-";
+pub const PLUG: &str = include_str!("../../../ble-decode/tests/plug.md");
 
 /// A bridge, with what a gateway would keep of it.
 pub struct Bench {
