@@ -14,7 +14,7 @@ from harness.crowd import level
 from harness.lan import Lan
 from harness.reference import EXAMPLES, start_examples
 from harness.shared import HttpSession
-from measure import REST_SECONDS, Run, cost, median_seconds, ms_since, resident_mb
+from measure import REST_SECONDS, Run, anonymous_mb, cost, median_seconds, ms_since, resident_mb
 from report import Comparison, Row, Samples
 from sharing import TOKEN, serving
 
@@ -72,7 +72,8 @@ class House:
             each = cost(gateway.process.pid, partial(dim, gateway, device), self.calls)
             yield Row(f"gateway CPU for a call, {kind} ({via})", "µs", 15), each.cpu
             yield Row(f"median call, {kind} ({via})", "µs", 5), each.elapsed
-        yield Row(f"resident memory ({via})", "MB", 5), resident_mb(gateway.process.pid)
+        yield Row(f"memory, anonymous ({via})", "MB", 20), anonymous_mb(gateway.process.pid)
+        yield Row(f"memory, resident ({via})", "MB"), resident_mb(gateway.process.pid)
 
         lan = Lan(self.far)
         newcomer = lan.device("newcomer")

@@ -13,7 +13,6 @@ import advertisements
 import evidence
 import growth
 import house
-import layout
 import media
 import scale
 import sharing
@@ -30,14 +29,12 @@ PARTS: dict[str, Callable[[Run], None]] = {
     "evidence": evidence.run,
     "advertisements": advertisements.run,
 }
-# It measures nothing, and runs only when named.
-CHOICES = PARTS | {"layout": layout.run}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     parser.add_argument("binary", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("--only", nargs="+", choices=CHOICES, default=list(PARTS), help="the parts to run")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="the parts to run")
     parser.add_argument("--rounds", type=positive, default=3, help="samples for each figure (default 3)")
     parser.add_argument("--calls", type=positive, default=1000, help="calls in a sample (default 1000)")
     parser.add_argument("--size", type=positive, default=100, help="devices at the usual size (default 100)")
@@ -51,7 +48,7 @@ def main() -> int:
         try:
             with tempfile.TemporaryDirectory() as folder, Network(Path(folder)) as network:
                 sizes = options.rounds, options.calls, options.size
-                CHOICES[name](Run(options.binary, network, Path(folder), *sizes, options.alone))
+                PARTS[name](Run(options.binary, network, Path(folder), *sizes, options.alone))
         except Exception:
             # The other parts are still worth having.
             traceback.print_exc()

@@ -68,5 +68,11 @@ def resident_mb(pid: int) -> float:
     return psutil.Process(pid).memory_info().rss / 1e6
 
 
+def anonymous_mb(pid: int) -> float:
+    """Leaves out the program's code, which processes share and the kernel can drop."""
+    memory = psutil.Process(pid).memory_info()
+    return (memory.rss - memory.shared) / 1e6
+
+
 def ms_since(start: float) -> float:
     return (time.perf_counter() - start) * 1e3

@@ -11,7 +11,7 @@ from pathlib import Path
 from harness.client import Gateway
 from harness.crowd import Crowd, confined, dim, dim_all
 from harness.lamps import HEARTBEAT_SECONDS
-from measure import REST_SECONDS, Run, cost, cpu_seconds, ms_since, resident_mb
+from measure import REST_SECONDS, Run, anonymous_mb, cost, cpu_seconds, ms_since, resident_mb
 from report import Comparison, Row, Samples, figure, table, verdict
 
 HUNDREDS, THOUSANDS = 500, 10_000
@@ -51,7 +51,8 @@ def _announced(crowd: Crowd, binary: Path, calls: int, *, sockets: bool) -> Samp
     )
     each = cost(gateway.process.pid, partial(dim, gateway, crowd.ids[HUNDREDS // 2]), calls)
     yield Row(f"gateway CPU for a call ({via})", "µs", 150), each.cpu
-    yield Row(f"resident memory ({via})", "MB", 4), resident_mb(gateway.process.pid)
+    yield Row(f"memory, anonymous ({via})", "MB", 8), anonymous_mb(gateway.process.pid)
+    yield Row(f"memory, resident ({via})", "MB"), resident_mb(gateway.process.pid)
     assert gateway.close() == 0
 
 
