@@ -34,8 +34,8 @@ pub(super) struct Relay {
     pub remote: Remote,
     pub legacy: Legacy,
     pub closing: CancellationToken,
-    /// By their ids, as JSON.
-    cancels: Mutex<HashMap<String, CancellationToken>>,
+    /// Of the unanswered requests, by their ids as JSON.
+    cancels: Mutex<HashMap<String, Arc<CancellationToken>>>,
     tethering: Once,
     output: Output,
 }
@@ -54,7 +54,15 @@ impl Relay {
 
     pub fn accept_request(self: &Arc<Self>, request: Value, ticket: Ticket) {
         let key = request["id"].to_string();
-        let cancel = self.closing.child_token();
+        if self.cancels.lock().contains_key(&key) {
+            let sending = self.output.send(&wire::id_in_use(&request["id"]));
+            tokio::spawn(async move {
+                let _ = sending.await;
+                drop(ticket);
+            });
+            return;
+        }
+        let cancel = Arc::new(self.closing.child_token());
         self.cancels.lock().insert(key.clone(), cancel.clone());
         // Now, so that a request which follows at once finds it.
         if request["method"] == "initialize" {
@@ -73,7 +81,11 @@ impl Relay {
             } else if let Err(why) = stall::guard(relay.request(&request, &cancel)).await {
                 relay.fail(&request, why).await;
             }
-            relay.cancels.lock().remove(&key);
+            // Once it has been answered, its id may be another request's.
+            let mut cancels = relay.cancels.lock();
+            if cancels.get(&key).is_some_and(|latest| Arc::ptr_eq(latest, &cancel)) {
+                cancels.remove(&key);
+            }
             drop(ticket);
         });
     }
@@ -92,6 +104,9 @@ impl Relay {
     }
 
     pub async fn emit(&self, message: Value) {
+        if message.get("method").is_none() {
+            self.cancels.lock().remove(&message["id"].to_string());
+        }
         let sending = self.output.send(&message);
         drop(message);
         let _ = sending.await;

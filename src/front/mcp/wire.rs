@@ -57,6 +57,12 @@ pub fn invalid_request(message: &Value) -> Value {
     error(&id_of(message), ErrorCode::INVALID_REQUEST, why)
 }
 
+/// Returns the error for a request whose id is that of an unfinished one. Their replies could not be told apart.
+pub fn id_in_use(id: &Value) -> Value {
+    let why = "An earlier request has this id, so this one was not run. Give each request an id of its own.";
+    error(id, ErrorCode::INVALID_REQUEST, why)
+}
+
 /// Reads a well-formed tool call directly. rmcp would first try thirteen other kinds of request and copy the
 /// arguments, which costs as much as all our own work on a call.
 fn take_call(message: &mut Value) -> Option<(RequestId, ClientRequest)> {

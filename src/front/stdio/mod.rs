@@ -7,7 +7,12 @@ mod lines;
 mod output;
 mod streams;
 
-use std::{collections::HashMap, io, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    io,
+    sync::Arc,
+    time::Duration,
+};
 
 use rmcp::{
     RoleServer, ServiceExt,
@@ -31,6 +36,7 @@ use crate::{
 
 /// How long the last replies get to leave.
 pub(super) const FLUSH: Duration = Duration::from_millis(100);
+const MAX_CANCELLED: usize = 256;
 
 /// Serves until the client has gone or `stop` finishes, and then gives every lease back.
 pub async fn serve(
@@ -43,7 +49,8 @@ pub async fn serve(
     let (output, writing) = Output::spawn(writer);
     let input = Input::new(reader, output.clone());
     let end = input.end();
-    let transport = StdioTransport { input, output: output.clone(), unanswered: HashMap::new() };
+    let transport =
+        StdioTransport { input, output: output.clone(), unanswered: HashMap::new(), cancelled: VecDeque::new() };
     let mut serving = tokio::spawn(async move {
         // Boxed, because rmcp copies the future of each request several times, and it is large.
         server.into_dyn().serve(transport).await.map_err(io::Error::other)?.waiting().await.map_err(io::Error::other)
@@ -71,6 +78,9 @@ struct StdioTransport {
     input: Input,
     output: Output,
     unanswered: HashMap<RequestId, Ticket>,
+    /// The latest requests to be cancelled. One may still be running, and rmcp would give its reply to a new request
+    /// that had its id.
+    cancelled: VecDeque<RequestId>,
 }
 
 impl Transport<RoleServer> for StdioTransport {
@@ -95,6 +105,9 @@ impl Transport<RoleServer> for StdioTransport {
         loop {
             match self.input.next().await? {
                 Incoming::Request(request, ticket) => match wire::read_request(request) {
+                    Ok((id, _)) if self.unanswered.contains_key(&id) || self.cancelled.contains(&id) => {
+                        self.input.refuse(&wire::id_in_use(&id.into_json_value()), ticket);
+                    }
                     Ok((id, request)) => {
                         self.unanswered.insert(id.clone(), ticket);
                         return Some(JsonRpcMessage::request(request, id));
@@ -105,8 +118,11 @@ impl Transport<RoleServer> for StdioTransport {
                     // JSON-RPC forbids answering these, even when they are malformed.
                     let Ok(message) = ClientJsonRpcMessage::deserialize(message) else { continue };
                     // rmcp sends no reply to a request that has been cancelled.
-                    if let Some(id) = cancelled_request(&message) {
-                        self.unanswered.remove(id);
+                    if let Some(id) = cancelled_request(&message)
+                        && self.unanswered.remove(id).is_some()
+                    {
+                        self.cancelled.truncate(MAX_CANCELLED - 1);
+                        self.cancelled.push_front(id.clone());
                     }
                     return Some(message);
                 }

@@ -208,3 +208,34 @@ fn a_batch_that_is_cancelled_during_a_stall_goes_no_further() {
     }
     assert_eq!(controls(&batch.device), ["on", "set"].repeat(3));
 }
+
+#[test]
+fn a_request_with_the_id_of_an_unfinished_one_is_refused_and_the_first_keeps_its_reply() {
+    let held = HeldBatch::new(Mock::new("lock"));
+    let product = Product::new(&[&held.device]);
+    let served = product.http(&[]);
+    let call = |name| json!({ "jsonrpc": "2.0", "id": 900, "method": "tools/call", "params": { "name": name } });
+    for mut client in piped_clients(&product, &served) {
+        let first = client.begin("lock__on", json!({}));
+        let wire = held.first_call();
+        let mut second = call("lock__off");
+        second["id"] = first.into();
+        client.write(&second);
+        assert_eq!(client.reply(first)["error"]["code"], -32600);
+        wire.ok(json!({}));
+        assert_eq!(client.finish(first)["action"], "on");
+    }
+
+    let session = served.anonymous().session();
+    let mut first = session.post(&call("lock__on"));
+    let wire = held.first_call();
+    let refusal = session.post(&call("lock__off")).message().unwrap();
+    assert_eq!((&refusal["id"], &refusal["error"]["code"]), (&json!(900), &json!(-32600)));
+    wire.ok(json!({}));
+    assert_eq!(first.result()["action"], "on");
+    assert_eq!(controls(&held.device), ["on"; 4]);
+    // A script may well give every request the same id, one after the other.
+    for _ in 0..20 {
+        assert_eq!(session.post(&call("lock__off")).result()["action"], "off");
+    }
+}

@@ -6,6 +6,7 @@ mod cancellations;
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::{
+    Json,
     body::{Body, Bytes},
     extract::{ConnectInfo, Request, State},
     http::{HeaderMap, Method, StatusCode, header::CONTENT_TYPE, request::Parts},
@@ -117,9 +118,12 @@ async fn in_session(
 
     // MCP would have a call go on when its connection ends. But its client has most likely died or given up, and then
     // a device must not move later, nor twice when the client tries again.
-    let request = owner.cancellations.open(session, &incoming.id);
+    let Some(request) = owner.cancellations.open(session, &incoming.id).await else {
+        return Ok((StatusCode::BAD_REQUEST, Json(wire::id_in_use(&incoming.id))).into_response());
+    };
     let exchange = Exchange { abandoned: request.abandoned.clone(), is_streamed: incoming.form != Form::Json };
     incoming.parts.extensions.insert(exchange);
+    incoming.parts.extensions.insert(request.id.clone());
     let response = delegate(&owner, (visit, request), incoming).await;
     Ok(if response.status() == StatusCode::OK { gathered(response).await } else { response })
 }
