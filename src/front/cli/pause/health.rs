@@ -2,10 +2,12 @@
 
 use std::{
     collections::BTreeSet,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    fs,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     time::Duration,
 };
 
+use futures_util::future::join_all;
 use reqwest::Client;
 use tokio::{
     net::{TcpStream, lookup_host},
@@ -27,15 +29,16 @@ pub enum Health {
     Unknown,
 }
 
-/// Returns the origin and the answer of whatever listens on `http_port`, at loopback and at `http_host`.
+/// Returns the origin and the answer of whatever listens on `http_port`, at `http_host` or any address of this machine.
 pub async fn of_local_gateways(config: &Config) -> Vec<(String, Health)> {
-    let mut found = Vec::new();
-    for address in addresses(config).await {
-        if let Ok(Ok(_)) = timeout(PATIENCE, TcpStream::connect(address)).await {
-            found.push(ask(address).await);
-        }
-    }
-    found
+    let mut addresses = Vec::from_iter(addresses(config).await);
+    // A gateway that listens everywhere is best named by loopback, where a token may be sent without TLS.
+    addresses.sort_by_key(|address| !address.ip().is_loopback());
+    let asking = addresses.into_iter().map(|address| async move {
+        timeout(PATIENCE, TcpStream::connect(address)).await.ok()?.ok()?;
+        Some(ask(address).await)
+    });
+    join_all(asking).await.into_iter().flatten().collect()
 }
 
 async fn addresses(config: &Config) -> BTreeSet<SocketAddr> {
@@ -43,18 +46,42 @@ async fn addresses(config: &Config) -> BTreeSet<SocketAddr> {
     if port == 0 {
         return BTreeSet::new();
     }
-    let mut addresses = BTreeSet::from([(Ipv4Addr::LOCALHOST, port).into()]);
+    let mut ips = vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+    ips.extend(listening_on(port).unwrap_or_else(of_interfaces));
+    let mut addresses: BTreeSet<SocketAddr> = ips.into_iter().map(|ip| (ip, port).into()).collect();
     let host = config.http_host.trim_matches(['[', ']']);
     if let Ok(Ok(configured)) = timeout(PATIENCE, lookup_host((host, port))).await {
-        for address in configured {
-            if !address.ip().is_unspecified() {
-                addresses.insert(address);
-            } else if address.is_ipv6() {
-                addresses.insert((Ipv6Addr::LOCALHOST, port).into());
-            }
+        addresses.extend(configured);
+    }
+    addresses.retain(|address| !address.ip().is_unspecified());
+    addresses
+}
+
+/// Returns the addresses at which Linux has a listener on the port. One such as 127.0.0.2 is that of no interface.
+fn listening_on(port: u16) -> Option<Vec<IpAddr>> {
+    let v4 = fs::read_to_string("/proc/net/tcp").ok()?;
+    let v6 = fs::read_to_string("/proc/net/tcp6").unwrap_or_default();
+    Some(v4.lines().chain(v6.lines()).filter_map(|row| listener_in(row, port)).collect())
+}
+
+fn listener_in(row: &str, port: u16) -> Option<IpAddr> {
+    const LISTENING: &str = "0A";
+    let [_, local, _, LISTENING, ..] = row.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+    let mut bytes = hex::decode(local.strip_suffix(&format!(":{port:04X}"))?).ok()?;
+    // Each four bytes are printed as a number in the machine's own byte order.
+    if cfg!(target_endian = "little") {
+        for word in bytes.chunks_mut(4) {
+            word.reverse();
         }
     }
-    addresses
+    match <[u8; 4]>::try_from(&*bytes) {
+        Ok(v4) => Some(v4.into()),
+        Err(_) => Some(<[u8; 16]>::try_from(bytes).ok()?.into()),
+    }
+}
+
+fn of_interfaces() -> Vec<IpAddr> {
+    if_addrs::get_if_addrs().unwrap_or_default().iter().map(if_addrs::Interface::ip).collect()
 }
 
 /// Tries with and without TLS, since that gateway has settings of its own.
