@@ -7,6 +7,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::SystemTime,
 };
 
 use bmahs_protocol::{Failure, GatewayReason};
@@ -23,21 +24,43 @@ pub struct Pause {
     real: Option<PathBuf>,
     /// The files in the folders that the config file has named since the start, which is where `pause` now writes.
     moved: Mutex<Vec<PathBuf>>,
+    config_file: Option<PathBuf>,
+    /// The config file as it was when it was last looked at.
+    config_stamp: Mutex<Option<Stamp>>,
     /// Stands in for the file, in this process, where that cannot be made.
     is_unwritten: AtomicBool,
 }
 
+/// A file's length and the time of its last change.
+type Stamp = (u64, SystemTime);
+
 impl Pause {
     pub fn new(config: &Config) -> Self {
         let [own, real] = [config.state().ok(), config.real_state.clone()].map(|dir| Some(dir?.join(FILE)));
-        Self { own, real, moved: Mutex::default(), is_unwritten: AtomicBool::new(false) }
+        let config_file = config.source.as_ref().map(|source| source.file.clone());
+        let config_stamp = Mutex::new(config_file.as_deref().and_then(stamp));
+        Self { own, real, moved: Mutex::default(), config_file, config_stamp, is_unwritten: AtomicBool::new(false) }
     }
 
     /// It looks each time, so that no control begins after `pause` has returned.
     pub fn is_on(&self) -> bool {
+        self.notice_config_change();
         let moved = self.moved.lock();
         let mut files = self.own.iter().chain(&self.real).chain(moved.iter());
         self.is_unwritten.load(Relaxed) || files.any(|file| file.exists())
+    }
+
+    /// The next reload would be too late for a `pause` that comes right after an edit.
+    fn notice_config_change(&self) {
+        let Some(file) = &self.config_file else { return };
+        let mut seen = self.config_stamp.lock();
+        let latest = stamp(file);
+        if *seen != latest {
+            *seen = latest;
+            if let Ok(folder) = Config::salvage(Some(file)).config.state() {
+                self.also_obey(&folder);
+            }
+        }
     }
 
     /// Obeys a pause in that state folder too. A running gateway keeps its folder when its config file names another.
@@ -79,6 +102,11 @@ impl Pause {
         let changed = state::create_dir(dir).and_then(|()| change(file)).and_then(|()| state::sync_dir(dir));
         changed.map_err(|error| io::Error::other(format!("{}: {error}", file.display())))
     }
+}
+
+fn stamp(file: &Path) -> Option<Stamp> {
+    let metadata = fs::metadata(file).ok()?;
+    Some((metadata.len(), metadata.modified().ok()?))
 }
 
 pub(crate) fn refusal() -> Failure {

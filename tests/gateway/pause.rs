@@ -107,18 +107,42 @@ fn a_gateway_can_be_paused_however_its_config_file_was_saved() {
     }
 }
 
+#[cfg(unix)]
 #[test]
-fn a_gateway_obeys_the_pause_after_its_config_file_has_named_another_state_folder() {
+fn a_gateway_obeys_the_pause_as_soon_as_its_config_file_has_named_another_state_folder() {
     let lamp = Mock::new("lamp");
-    for edited in ["state_dir = 'moved'", "[devices.other]\nstate_dir = 'moved'"] {
+    let misplaced = "[devices.other]\nstate_dir = 'moved'";
+    for edited in [Some("state_dir = 'moved'"), Some(misplaced), Some("statedir = 'kept'"), Some(""), None] {
         let product = Product::new(&[&lamp]).env("BMAHS_STATE_DIR", "").config("state_dir = 'kept'");
+        // Some of these leave `pause` with the usual folder, which must not be the real one.
+        let home = product.home().to_str().unwrap().to_owned();
+        let product = product.env("HOME", &home).env("XDG_STATE_HOME", &home);
         let mut client = product.serve();
-        product.rewrite_config(edited);
-        assert_eq!(product.run(&["pause"]).code, 0);
-        eventually("the pause is obeyed", || client.call("lamp__on", json!({}))["reason"] == "paused");
-        assert_eq!(product.run(&["resume"]).code, 0);
+        match edited {
+            Some(text) => product.rewrite_config(text),
+            None => std::fs::remove_file(product.home().join("config.toml")).unwrap(),
+        }
+        // Without the file that it was told to read, it pauses and says that the folder is in doubt.
+        assert_eq!(product.run(&["pause"]).code, i32::from(edited.is_none()), "{edited:?}");
+        assert_eq!(client.call("lamp__on", json!({}))["reason"], "paused", "{edited:?}");
+
+        // `resume` takes only a sound file.
+        let is_moved = edited.is_some_and(|text| text.contains("moved"));
+        product.rewrite_config(if is_moved { "state_dir = 'moved'" } else { "" });
+        assert_eq!(product.run(&["resume"]).code, 0, "{edited:?}");
         client.ok("lamp__on", json!({}));
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn pause_asks_a_gateway_at_another_address_of_this_machine() {
+    let service = Product::new(&[]);
+    let served = service.http(&["--host", "127.0.0.2"]);
+    let port = served.port.to_string();
+    let ran = Product::new(&[]).env("BMAHS_HTTP_PORT", &port).run(&["pause"]);
+    assert!(ran.code == 1 && ran.stderr.contains(&format!("127.0.0.2:{port} is NOT paused")), "{}", ran.stderr);
+    assert!(service.env("BMAHS_HTTP_PORT", &port).run(&["pause"]).stdout.starts_with("Paused."));
 }
 
 #[cfg(target_os = "linux")]
