@@ -18,7 +18,7 @@ use bmahs_ble_workbench::Workbench;
 use bmahs_demo::House;
 use bmahs_device::{Fields, Progress, Publisher, Reach};
 use bmahs_mcp::{
-    config::Config,
+    config::{Config, FullConfig, LiveConfig},
     gateway::Gateway,
     session::{Args, Intent, Session, Target, Terms},
 };
@@ -35,7 +35,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let (address, _) = publisher.publish(light.clone(), 0)?;
     let (sim, state) = (Sim::default(), tempfile::tempdir()?);
     let settings = Settings { store: Some(state.path().join("ble.sqlite")), ..Settings::default() };
-    let config = Config { discovery: false, static_devices: vec![address], ..Config::default() };
+    let config = FullConfig {
+        fixed: Config { discovery: false, ..Config::default() },
+        live: LiveConfig { static_devices: vec![address], ..LiveConfig::default() },
+    };
     let bridge = Bridge::new(Arc::new(sim.clone()), settings)?.with_adapter(Workbench::default());
     let gateway = Gateway::start(config, vec![Arc::new(bridge)]);
     let session = Session::new(&gateway, "flood", Terms::default());

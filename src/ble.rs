@@ -16,8 +16,8 @@ use bmahs_ble_workbench::{
 use tokio::sync::watch;
 
 use crate::config::{
-    Config,
-    ble::{self, Ble},
+    Config, LiveConfig,
+    ble::{self, FixedBle, LiveBle},
     without_secrets,
 };
 
@@ -30,7 +30,7 @@ pub struct Bluetooth {
 
 impl Bluetooth {
     /// Reads the operator's profiles, so that a mistake in one stops start-up. The radio is not touched yet.
-    pub fn new(config: &Config, demo: bool) -> Result<Self, Box<dyn Error>> {
+    pub fn new(config: &Config, live: &LiveConfig, demo: bool) -> Result<Self, Box<dyn Error>> {
         let ble = &config.ble;
         let replay = ble.radio.replay.as_ref().map(|(file, speed)| Recording::load(file, *speed)).transpose()?;
         let kind = match (&replay, ble.radio.kind) {
@@ -43,7 +43,7 @@ impl Bluetooth {
             folder.ok().filter(|_| !demo).map(|folder| folder.join(file))
         };
         let drafts = drafts(config, kind);
-        let settings = |ble, kind| settings(ble, kind, drafts.clone());
+        let settings = |ble, kind| settings(ble, &live.ble, kind, drafts.clone());
         let (radio, settings): (Arc<dyn Radio>, _) = match kind {
             // Nothing that is replayed is stored, where it would pass for a reading.
             _ if let Some(recording) = replay => {
@@ -71,7 +71,7 @@ impl Bluetooth {
     }
 
     /// Follows the grants, the peripherals' tables and the places of profiles as the config file changes.
-    pub async fn follow(self, mut config: watch::Receiver<Arc<Config>>) {
+    pub async fn follow(self, mut config: watch::Receiver<Arc<LiveConfig>>) {
         while config.changed().await.is_ok() {
             let ble = config.borrow_and_update().ble.clone();
             self.bridge
@@ -82,14 +82,14 @@ impl Bluetooth {
 }
 
 /// The profiles that a gateway would start with.
-pub fn profiles(config: &Config) -> Result<Profiles, ProfileError> {
+pub fn profiles(config: &Config, live: &LiveConfig) -> Result<Profiles, ProfileError> {
     let radio = config.ble.radio.kind;
-    Profiles::load(places(&config.ble, radio, drafts(config, radio)))
+    Profiles::load(places(&live.ble, radio, drafts(config, radio)))
 }
 
 /// Returns the profiles and keys that a gateway would decode with. They apply even where the radio is turned off.
-pub fn decoding(config: &Config) -> Result<Settings, Box<dyn Error>> {
-    settings(&config.ble, ble::Radio::Auto, drafts(config, config.ble.radio.kind))
+pub fn decoding(config: &Config, live: &LiveConfig) -> Result<Settings, Box<dyn Error>> {
+    settings(&config.ble, &live.ble, ble::Radio::Auto, drafts(config, config.ble.radio.kind))
 }
 
 fn drafts(config: &Config, radio: ble::Radio) -> Option<PathBuf> {
@@ -97,28 +97,33 @@ fn drafts(config: &Config, radio: ble::Radio) -> Option<PathBuf> {
 }
 
 #[cfg(target_os = "macos")]
-fn system(ble: &Ble) -> std::io::Result<System> {
+fn system(ble: &FixedBle) -> std::io::Result<System> {
     let probe = vec![std::env::current_exe()?.into(), "ble".into(), "touch".into()];
     Ok(System::new(ble.adapter).probing_with(probe))
 }
 
 #[cfg(not(target_os = "macos"))]
-fn system(ble: &Ble) -> std::io::Result<System> {
+fn system(ble: &FixedBle) -> std::io::Result<System> {
     Ok(System::new(ble.adapter))
 }
 
-fn settings(ble: &Ble, radio: ble::Radio, drafts: Option<PathBuf>) -> Result<Settings, Box<dyn Error>> {
+fn settings(
+    fixed: &FixedBle,
+    ble: &LiveBle,
+    radio: ble::Radio,
+    drafts: Option<PathBuf>,
+) -> Result<Settings, Box<dyn Error>> {
     let profiles = Profiles::load(places(ble, radio, drafts))?;
     let is_unknown = |name: &&String| profiles.installed(name).is_none();
     if let Some(name) = ble.peripherals.values().filter_map(|peripheral| peripheral.profile.as_ref()).find(is_unknown) {
         return Err(without_secrets(&format!("the configuration names the profile {name:?}, and there is none")).into());
     }
     let usual = Settings::default();
-    let max_devices = ble.max_devices.map_or(usual.max_devices, |max| max as usize);
+    let max_devices = fixed.max_devices.map_or(usual.max_devices, |max| max as usize);
     Ok(Settings { guard: ble.guard(), profiles, peripherals: peripherals(ble, radio), max_devices, ..usual })
 }
 
-fn places(ble: &Ble, radio: ble::Radio, drafts: Option<PathBuf>) -> Places {
+fn places(ble: &LiveBle, radio: ble::Radio, drafts: Option<PathBuf>) -> Places {
     if radio == ble::Radio::Off {
         return Places::default();
     }
@@ -126,7 +131,7 @@ fn places(ble: &Ble, radio: ble::Radio, drafts: Option<PathBuf>) -> Places {
 }
 
 /// Real peripherals are not mixed into the simulated house.
-fn peripherals(ble: &Ble, radio: ble::Radio) -> HashMap<Address, PeripheralSettings> {
+fn peripherals(ble: &LiveBle, radio: ble::Radio) -> HashMap<Address, PeripheralSettings> {
     let in_reach = |address: Address| {
         [ble::Radio::Auto, ble::Radio::Replay(address)].contains(&radio)
             || (radio == ble::Radio::Sim && Sim::house().has(address))
@@ -153,6 +158,7 @@ mod tests {
 
     use super::*;
     use crate::{
+        config::FullConfig,
         gateway::Gateway,
         session::{Args, Intent, Session, Target, Terms},
         wait::{self, Wanted},
@@ -173,7 +179,7 @@ mod tests {
     }
 
     fn start_with(sim: &Sim, scratch: &Path, settings: Settings) -> Arc<Session> {
-        let mut config = Config::default();
+        let mut config = FullConfig::default();
         config.confine(scratch);
         let bridge = Bridge::on_runtime(Arc::new(sim.clone()), settings, tokio::runtime::Handle::current());
         Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", Terms::default())

@@ -13,7 +13,10 @@ use std::{
 use bmahs_protocol::{Failure, GatewayReason};
 use parking_lot::Mutex;
 
-use crate::{config::Config, state};
+use crate::{
+    config::{Config, FullConfig},
+    state,
+};
 
 const FILE: &str = "paused";
 
@@ -57,7 +60,7 @@ impl Pause {
         let latest = stamp(file);
         if *seen != latest {
             *seen = latest;
-            if let Ok(folder) = Config::salvage(Some(file)).config.state() {
+            if let Ok(folder) = FullConfig::salvage(Some(file)).config.fixed.state() {
                 self.also_obey(&folder);
             }
         }

@@ -13,38 +13,50 @@ use bmahs_ble::{
 use bmahs_ble_decode::{Address, Key};
 use serde::{Deserialize, Deserializer, de::Error};
 
-use super::{ConfigError, Setting, apply_variable as apply, setting::from_toml};
+use super::{Setting, declare::settings, setting::from_toml};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Ble {
-    #[serde(deserialize_with = "from_toml")]
-    pub radio: Source,
-    /// Set by a `ble` command, whose files are paths.
-    #[serde(skip)]
-    pub takes_paths: bool,
-    #[serde(deserialize_with = "from_toml")]
-    pub adapter: Option<Address>,
-    #[serde(deserialize_with = "from_toml")]
-    pub allow_writes: Whom,
-    #[serde(deserialize_with = "from_toml")]
-    pub allow_raw_writes: Whom,
-    #[serde(deserialize_with = "from_toml")]
-    pub allow_pairing: Whom,
-    /// The config file, for refusals to name.
-    #[serde(skip)]
-    pub(super) file: Option<PathBuf>,
-    /// From `--pin-env`, for one command.
-    #[serde(skip)]
-    pub pin: Option<(Address, Passkey)>,
-    #[serde(deserialize_with = "from_toml")]
-    pub profiles: Vec<PathBuf>,
-    #[serde(deserialize_with = "from_toml")]
-    pub max_devices: Option<u32>,
-    #[serde(deserialize_with = "peripherals")]
-    pub peripherals: BTreeMap<Address, Peripheral>,
+settings! {
+    variable_prefix: "ble_";
+
+    /// The table `[ble]`.
+    pub(super) struct Ble {
+        #[serde(deserialize_with = "peripherals")]
+        peripherals: BTreeMap<Address, Peripheral>,
+    }
+
+    /// The Bluetooth settings that are read once, at the start.
+    pub struct FixedBle {
+        reloads: false;
+        settings {
+            radio as "ble": Source = Source::default(),
+            adapter: Option<Address> = None,
+            max_devices: Option<u32> = None,
+        }
+        others {
+            /// A `ble` command sets this, because its files are paths.
+            pub takes_paths: bool,
+        }
+    }
+
+    /// The Bluetooth settings that a running gateway follows.
+    pub struct LiveBle {
+        reloads: true;
+        settings {
+            allow_writes: Whom = Whom::default(),
+            allow_raw_writes: Whom = Whom::default(),
+            allow_pairing: Whom = Whom::default(),
+            profiles: Vec<PathBuf> = Vec::new(),
+        }
+        others {
+            pub peripherals: BTreeMap<Address, Peripheral>,
+            /// The config file, which refusals name.
+            pub file: Option<PathBuf>,
+            /// The PIN that `--pin-env` gives to one command.
+            pub pin: Option<(Address, Passkey)>,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -99,6 +111,14 @@ pub struct Writes(Option<Grant>);
 pub struct Interval(pub Duration);
 
 impl Ble {
+    pub(super) fn split(mut self) -> (FixedBle, LiveBle) {
+        let peripherals = std::mem::take(&mut self.peripherals);
+        let (fixed, live) = self.into_parts();
+        (fixed, LiveBle { peripherals, ..live })
+    }
+}
+
+impl LiveBle {
     /// The grants of raw writes and of pairing are those of `allow_writes` unless they are set. What is said of one
     /// peripheral is the last word on it.
     pub fn guard(&self) -> Guard {
@@ -134,21 +154,6 @@ impl Ble {
             }
         }
         ids
-    }
-
-    pub(super) fn apply_variables(&mut self) -> Result<(), ConfigError> {
-        apply("ble", &mut self.radio)?;
-        apply("ble_adapter", &mut self.adapter)?;
-        apply("ble_allow_writes", &mut self.allow_writes)?;
-        apply("ble_allow_raw_writes", &mut self.allow_raw_writes)?;
-        apply("ble_allow_pairing", &mut self.allow_pairing)?;
-        apply("ble_profiles", &mut self.profiles)?;
-        apply("ble_max_devices", &mut self.max_devices)
-    }
-
-    pub(super) fn anchor_paths(&mut self, folder: &Path) {
-        self.radio.anchor(folder);
-        self.profiles.anchor(folder);
     }
 }
 
@@ -287,7 +292,7 @@ mod tests {
             ("allow_pairing = 'none'", "allow_pairing = true, allow_raw_writes = true", [false, true, true]),
         ] {
             let text = format!("{}\nperipherals.{ID} = {{ {own} }}", general.replace(", ", "\n"));
-            let (guard, address) = (toml::from_str::<Ble>(&text).unwrap().guard(), ID.parse().unwrap());
+            let (guard, address) = (toml::from_str::<Ble>(&text).unwrap().split().1.guard(), ID.parse().unwrap());
             let checks = [Guard::check_peripheral, Guard::check_raw_peripheral, Guard::check_pairing];
             assert_eq!(checks.map(|check| check(&guard, address).is_ok()), granted, "{text}");
         }

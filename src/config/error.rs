@@ -2,7 +2,7 @@
 
 use std::{io, path::Path};
 
-use super::{Config, Source};
+use super::{FullConfig, Source};
 
 /// Text that is pasted from a page or a chat often has these, and the library's words would mislead.
 const MARKS: [(&str, &str); 4] =
@@ -61,7 +61,7 @@ fn hint(line: &str, message: &str) -> Option<String> {
         return Some("each peripheral has a table: [ble.peripherals.\"ADDRESS\"], with key = \"...\" below it".into());
     }
     let key = message.strip_prefix("unknown field `")?.split('`').next()?;
-    if Config::keys().any(|known| known.name == key) {
+    if FullConfig::keys().any(|known| known.name == key) {
         return Some(format!("`{key}` belongs at the top of the file, above the first [table]"));
     }
     let key = key.strip_prefix("ble_")?;

@@ -1,7 +1,8 @@
-//! Settings, built once: a flag beats a variable, which beats the TOML file.
+//! The settings. A flag beats a variable, which beats the TOML file.
 
 #[cfg(feature = "ble")]
 pub mod ble;
+mod declare;
 pub mod devices;
 mod error;
 pub mod http;
@@ -18,6 +19,8 @@ use std::{
 
 use bmahs_device::Reach;
 use bmahs_protocol::{Address, ttl};
+pub use declare::Key;
+use declare::settings;
 pub use error::{ConfigError, without_secrets};
 use http::{EndpointPath, HostName, PublicUrl};
 pub use rules::check_pattern;
@@ -30,110 +33,94 @@ use tracing::level_filters::LevelFilter;
 /// The name of the file in [`Config::dir`].
 pub const FILE_NAME: &str = "config.toml";
 
-/// Declares each setting once. Its name is the TOML key, and in upper case after `BMAHS_` the variable.
-macro_rules! settings {
-    ($($(#[$doc:meta])* $name:ident: $type:ty = $default:expr,)*) => {
-        #[derive(Clone, Debug, Deserialize)]
-        #[serde(default, deny_unknown_fields)]
-        pub struct Config {
-            $($(#[$doc])* #[serde(deserialize_with = "setting::from_toml")] pub $name: $type,)*
-            pub devices: devices::Devices,
-            /// Where it was read from, or would have been if the file existed.
-            #[serde(skip)]
+settings! {
+    variable_prefix: "";
+
+    /// The top of the file.
+    struct File {
+        devices: devices::Devices,
+        #[cfg(feature = "ble")]
+        ble: ble::Ble,
+    }
+
+    /// The settings that a process reads once, at its start.
+    pub struct Config {
+        reloads: false;
+        settings {
+            agent_id: String = default_agent_id(),
+            discovery: bool = true,
+            bonjour_browse: bool = true,
+            mcast_if_v4: Vec<Ipv4Addr> = Vec::new(),
+            query_interval: Duration = Duration::from_secs(300),
+            expire_sec: Duration = Duration::from_secs(1800),
+            id_conflict_policy: ConflictPolicy = ConflictPolicy::Warn,
+            call_timeout: Duration = Duration::from_secs(30),
+            auto_occupy: bool = true,
+            auto_occupy_ttl: u32 = 120,
+            max_lease: u32 = 3600,
+            audit: bool = true,
+            audit_payloads: bool = false,
+            audit_max_mb: u32 = 64,
+            max_tools: u32 = 48,
+            device_tools: bool = false,
+            describe_optional: bool = true,
+            arg_coerce: bool = true,
+            loop_guard: bool = true,
+            loop_guard_max: u32 = 3,
+            state_dir: Option<PathBuf> = None,
+            capture_dir: Option<PathBuf> = None,
+            http_host: String = "127.0.0.1".into(),
+            http_port: u16 = 9530,
+            http_path: EndpointPath = EndpointPath::default(),
+            http_token: Option<Secret> = None,
+            http_allow_hosts: Vec<HostName> = Vec::new(),
+            http_tls_cert: Option<PathBuf> = None,
+            http_tls_key: Option<PathBuf> = None,
+            http_oauth: Option<PublicUrl> = None,
+            /// How long a session, or an owner that holds nothing, is kept without a request or an open stream.
+            http_idle: Duration = Duration::from_secs(600),
+            /// For `connect` and `--gateway`: the token to send, and the certificates to trust in place of the system's.
+            gateway_token: Option<Secret> = None,
+            gateway_ca: Option<PathBuf> = None,
+            log_level: LevelFilter = LevelFilter::INFO,
+        }
+        others {
+            /// Where the settings were read from, or would have been if the file existed.
             pub source: Option<Source>,
             /// The state folder that `--demo` has set aside.
-            #[serde(skip)]
             pub real_state: Option<PathBuf>,
             #[cfg(feature = "ble")]
-            pub ble: ble::Ble,
+            pub ble: ble::FixedBle,
         }
+    }
 
-        impl Default for Config {
-            fn default() -> Self {
-                Self {
-                    $($name: $default,)*
-                    devices: devices::Devices::default(),
-                    source: None,
-                    real_state: None,
-                    #[cfg(feature = "ble")]
-                    ble: ble::Ble::default(),
-                }
-            }
+    /// The settings that a running gateway follows as the file changes.
+    pub struct LiveConfig {
+        reloads: true;
+        settings {
+            static_devices: Vec<Address> = Vec::new(),
+            tool_allow: Vec<Glob> = Vec::new(),
+            tool_deny: Vec<Glob> = Vec::new(),
+            /// Operations that change nothing, although their devices do not say so.
+            read_only: Vec<Glob> = vec![Glob::literal("status")],
+            /// Operations that a person must approve each time.
+            approve: Vec<Glob> = Vec::new(),
         }
-
-        impl Config {
-            pub fn keys() -> impl Iterator<Item = Key> {
-                [$(Key { name: stringify!($name), is_secret: <$type as Setting>::IS_SECRET },)*].into_iter()
-            }
-
-            /// Applies each variable that is sound, and returns what is wrong with the others.
-            fn apply_variables(&mut self) -> Vec<ConfigError> {
-                let mut faults = Vec::new();
-                $(faults.extend(apply_variable(stringify!($name), &mut self.$name).err());)*
-                #[cfg(feature = "ble")]
-                faults.extend(self.ble.apply_variables().err());
-                faults
-            }
-
-            fn anchor_paths(&mut self, folder: &Path) {
-                $(self.$name.anchor(folder);)*
-                #[cfg(feature = "ble")]
-                self.ble.anchor_paths(folder);
-            }
+        others {
+            pub devices: devices::Devices,
+            #[cfg(feature = "ble")]
+            pub ble: ble::LiveBle,
         }
-    };
+    }
 }
 
-settings! {
-    agent_id: String = default_agent_id(),
-    discovery: bool = true,
-    bonjour_browse: bool = true,
-    mcast_if_v4: Vec<Ipv4Addr> = Vec::new(),
-    static_devices: Vec<Address> = Vec::new(),
-    query_interval: Duration = Duration::from_secs(300),
-    expire_sec: Duration = Duration::from_secs(1800),
-    id_conflict_policy: ConflictPolicy = ConflictPolicy::Warn,
-    call_timeout: Duration = Duration::from_secs(30),
-    auto_occupy: bool = true,
-    auto_occupy_ttl: u32 = 120,
-    max_lease: u32 = 3600,
-    tool_allow: Vec<Glob> = Vec::new(),
-    tool_deny: Vec<Glob> = Vec::new(),
-    /// Operations that change nothing, although their devices do not say so.
-    read_only: Vec<Glob> = vec![Glob::literal("status")],
-    /// Operations that a person must approve each time.
-    approve: Vec<Glob> = Vec::new(),
-    audit: bool = true,
-    audit_payloads: bool = false,
-    audit_max_mb: u32 = 64,
-    max_tools: u32 = 48,
-    device_tools: bool = false,
-    describe_optional: bool = true,
-    arg_coerce: bool = true,
-    loop_guard: bool = true,
-    loop_guard_max: u32 = 3,
-    state_dir: Option<PathBuf> = None,
-    capture_dir: Option<PathBuf> = None,
-    http_host: String = "127.0.0.1".into(),
-    http_port: u16 = 9530,
-    http_path: EndpointPath = EndpointPath::default(),
-    http_token: Option<Secret> = None,
-    http_allow_hosts: Vec<HostName> = Vec::new(),
-    http_tls_cert: Option<PathBuf> = None,
-    http_tls_key: Option<PathBuf> = None,
-    http_oauth: Option<PublicUrl> = None,
-    /// How long a session, or an owner that holds nothing, is kept without a request or an open stream.
-    http_idle: Duration = Duration::from_secs(600),
-    /// For `connect` and `--gateway`: the token to send, and the certificates to trust in place of the system's.
-    gateway_token: Option<Secret> = None,
-    gateway_ca: Option<PathBuf> = None,
-    log_level: LevelFilter = LevelFilter::INFO,
-}
-
-/// A setting outside the tables.
-pub struct Key {
-    pub name: &'static str,
-    pub is_secret: bool,
+/// All that the file and the variables say. A gateway keeps the two parts apart, so that no code can read a setting
+/// that reloads from the copy that does not.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(from = "File")]
+pub struct FullConfig {
+    pub fixed: Config,
+    pub live: LiveConfig,
 }
 
 #[derive(Clone)]
@@ -172,7 +159,43 @@ pub enum ConflictPolicy {
     Off,
 }
 
-impl Config {
+impl From<File> for FullConfig {
+    fn from(mut file: File) -> Self {
+        let devices = std::mem::take(&mut file.devices);
+        #[cfg(feature = "ble")]
+        let (fixed_ble, live_ble) = std::mem::take(&mut file.ble).split();
+        let (fixed, live) = file.into_parts();
+        Self {
+            fixed: Config {
+                #[cfg(feature = "ble")]
+                ble: fixed_ble,
+                ..fixed
+            },
+            live: LiveConfig {
+                devices,
+                #[cfg(feature = "ble")]
+                ble: live_ble,
+                ..live
+            },
+        }
+    }
+}
+
+impl FullConfig {
+    /// Returns the settings at the top of the file.
+    pub fn keys() -> impl Iterator<Item = Key> {
+        Config::KEYS.iter().chain(LiveConfig::KEYS).copied()
+    }
+
+    /// Returns the setting at a path such as `audit` or `ble.radio`. The tables of single devices are none.
+    pub fn key(path: &str) -> Option<Key> {
+        #[cfg(feature = "ble")]
+        if let Some(name) = path.strip_prefix("ble.") {
+            return ble::FixedBle::KEYS.iter().chain(ble::LiveBle::KEYS).copied().find(|key| key.name == name);
+        }
+        Self::keys().find(|key| key.name == path)
+    }
+
     /// Reads `file`, or the one that `BMAHS_CONFIG` names, or the user's if there is one; then the variables.
     pub fn load(file: Option<&Path>) -> Result<Self, ConfigError> {
         let Some((file, is_named)) = Self::locate(file)? else { return Self::default().completed() };
@@ -195,7 +218,7 @@ impl Config {
                 let whole = std::path::absolute(&file).map_err(|error| ConfigError::unreadable(&file, &error))?;
                 Ok(Some((whole, true)))
             }
-            None => Ok(Self::dir().map(|folder| (folder.join(FILE_NAME), false))),
+            None => Ok(Config::dir().map(|folder| (folder.join(FILE_NAME), false))),
         }
     }
 
@@ -211,17 +234,60 @@ impl Config {
         }
         #[cfg(feature = "ble")]
         {
-            config.ble.file = Some(source.file.clone());
-            for (address, peripheral) in &config.ble.peripherals {
+            config.live.ble.file = Some(source.file.clone());
+            for (address, peripheral) in &config.live.ble.peripherals {
                 if let Some(name) = &peripheral.name {
-                    config.devices.name_peripheral(address.device_id(), name);
+                    config.live.devices.name_peripheral(address.device_id(), name);
                 }
             }
         }
-        config.source = Some(source);
+        config.fixed.source = Some(source);
         Ok(config)
     }
 
+    /// Cuts the gateway off from the network and the real state.
+    pub fn confine(&mut self, scratch: &Path) {
+        leave_the_lan(&mut self.fixed, &mut self.live);
+        self.fixed.state_dir = Some(scratch.to_owned());
+    }
+
+    fn completed(mut self) -> Result<Self, ConfigError> {
+        if let Some(fault) = self.apply_variables().into_iter().next() {
+            return Err(fault);
+        }
+        self.check_rules()?;
+        self.fixed.clamp();
+        if self.fixed.is_off_lan() {
+            leave_the_lan(&mut self.fixed, &mut self.live);
+        }
+        Ok(self)
+    }
+
+    /// Applies each variable that is sound, and returns what is wrong with the others.
+    fn apply_variables(&mut self) -> Vec<ConfigError> {
+        let mut faults = Vec::new();
+        self.fixed.apply_variables(&mut faults);
+        self.live.apply_variables(&mut faults);
+        #[cfg(feature = "ble")]
+        {
+            self.fixed.ble.apply_variables(&mut faults);
+            self.live.ble.apply_variables(&mut faults);
+        }
+        faults
+    }
+
+    fn anchor_paths(&mut self, folder: &Path) {
+        self.fixed.anchor_paths(folder);
+        self.live.anchor_paths(folder);
+        #[cfg(feature = "ble")]
+        {
+            self.fixed.ble.anchor_paths(folder);
+            self.live.ble.anchor_paths(folder);
+        }
+    }
+}
+
+impl Config {
     /// The user's folder of configuration.
     pub fn dir() -> Option<PathBuf> {
         Some(dirs::config_dir()?.join("bmahs-mcp"))
@@ -243,32 +309,8 @@ impl Config {
         if self.discovery { Reach::Lan { only_v4: self.mcast_if_v4.clone() } } else { Reach::Loopback }
     }
 
-    /// Cuts the gateway off from the network and the real state.
-    pub fn confine(&mut self, scratch: &Path) {
-        self.leave_the_lan();
-        self.state_dir = Some(scratch.to_owned());
-    }
-
     pub fn is_off_lan(&self) -> bool {
         self.source.as_ref().is_some_and(|source| source.is_off_lan)
-    }
-
-    pub fn leave_the_lan(&mut self) {
-        self.discovery = false;
-        self.static_devices.clear();
-        self.source.iter_mut().for_each(|source| source.is_off_lan = true);
-    }
-
-    fn completed(mut self) -> Result<Self, ConfigError> {
-        if let Some(fault) = self.apply_variables().into_iter().next() {
-            return Err(fault);
-        }
-        self.check_rules()?;
-        self.clamp();
-        if self.is_off_lan() {
-            self.leave_the_lan();
-        }
-        Ok(self)
     }
 
     /// The bounds of the Python gateway, except that the cap on leases is never raised.
@@ -279,6 +321,15 @@ impl Config {
         self.max_lease = self.max_lease.clamp(ttl::MIN, ttl::MAX_FINITE);
         self.auto_occupy_ttl = self.auto_occupy_ttl.clamp(ttl::MIN, self.max_lease);
         self.loop_guard_max = self.loop_guard_max.max(2);
+    }
+}
+
+/// Turns discovery off and drops the static devices, now and at every reload.
+pub fn leave_the_lan(fixed: &mut Config, live: &mut LiveConfig) {
+    fixed.discovery = false;
+    live.static_devices.clear();
+    if let Some(source) = &mut fixed.source {
+        source.is_off_lan = true;
     }
 }
 
@@ -295,14 +346,6 @@ pub fn variable<T: Setting>(name: &str) -> Result<Option<T>, ConfigError> {
         value.anchor(&folder);
     }
     Ok(Some(value))
-}
-
-/// Replaces `setting` with the value of its variable, if that is set.
-fn apply_variable<T: Setting>(name: &str, setting: &mut T) -> Result<(), ConfigError> {
-    if let Some(value) = variable(name)? {
-        *setting = value;
-    }
-    Ok(())
 }
 
 pub fn variable_name(key: &str) -> String {

@@ -5,29 +5,29 @@ use std::net::SocketAddr;
 use bmahs_protocol::common;
 
 use super::{
-    Config, ConfigError, Glob,
+    ConfigError, FullConfig, Glob,
     devices::{Device, Devices, peripheral_id},
 };
 
 const NETWORK_ADDRESS: &str = "a device on the LAN is named by its id, which `bmahs-mcp discover` shows, and not by \
                                its network address";
 
-impl Config {
+impl FullConfig {
     pub(super) fn check_rules(&self) -> Result<(), ConfigError> {
         let lists = [
-            ("tool_allow", &self.tool_allow),
-            ("tool_deny", &self.tool_deny),
-            ("approve", &self.approve),
-            ("read_only", &self.read_only),
+            ("tool_allow", &self.live.tool_allow),
+            ("tool_deny", &self.live.tool_deny),
+            ("approve", &self.live.approve),
+            ("read_only", &self.live.read_only),
         ];
         for (list, globs) in lists {
             for glob in globs {
-                check_pattern(list, glob, &self.devices)
+                check_pattern(list, glob, &self.live.devices)
                     .map_err(|problem| ConfigError { place: self.place_of(list), problem })?;
             }
         }
-        for (key, table) in self.devices.tables() {
-            check_table(key, table, &self.devices)
+        for (key, table) in self.live.devices.tables() {
+            check_table(key, table, &self.live.devices)
                 .map_err(|problem| ConfigError { place: self.place_in_file(&format!("[devices.{key:?}]")), problem })?;
         }
         Ok(())
@@ -38,7 +38,7 @@ impl Config {
     }
 
     fn place_in_file(&self, what: &str) -> String {
-        match &self.source {
+        match &self.fixed.source {
             Some(source) => format!("{}, {what}", source.file.display()),
             None => what.to_owned(),
         }

@@ -3,18 +3,18 @@
 
 use std::{io, path::Path};
 
-use super::{Config, Source, is_variable_set};
+use super::{FullConfig, Source, is_variable_set};
 
 const STATE_DIR: &str = "state_dir";
 const NEEDED: [&str; 7] = [STATE_DIR, "http_host", "http_port", "gateway_token", "gateway_ca", "audit", "audit_max_mb"];
 
 pub struct Salvaged {
-    pub config: Config,
+    pub config: FullConfig,
     /// Why the state folder may be another than the one in `config`.
     pub doubt: Option<String>,
 }
 
-impl Config {
+impl FullConfig {
     /// Takes each needed setting whose own line or variable is sound, and the defaults for the rest.
     pub fn salvage(file: Option<&Path>) -> Salvaged {
         let mut salvaged = match Self::locate(file) {
@@ -32,7 +32,7 @@ impl Config {
 }
 
 fn from_file(file: &Path, is_named: bool) -> Salvaged {
-    let mut salvaged = Salvaged { config: Config::default(), doubt: None };
+    let mut salvaged = Salvaged { config: FullConfig::default(), doubt: None };
     let bytes = match std::fs::read(file) {
         Ok(bytes) => bytes,
         Err(error) if !is_named && error.kind() == io::ErrorKind::NotFound => return salvaged,
@@ -43,7 +43,7 @@ fn from_file(file: &Path, is_named: bool) -> Salvaged {
     for key in NEEDED {
         let lines: Vec<_> = text.lines().filter(|line| key_of(line) == key).collect();
         let trial = format!("{kept}{}\n", lines.join("\n"));
-        match Config::parse(Source::new(file, trial.clone())) {
+        match FullConfig::parse(Source::new(file, trial.clone())) {
             Ok(config) if !trial.contains(char::REPLACEMENT_CHARACTER) => {
                 salvaged.config = config;
                 kept = trial;

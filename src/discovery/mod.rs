@@ -16,7 +16,7 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use crate::{config::Config, directory::Directory, lease::LeaseTable};
+use crate::{config::LiveConfig, directory::Directory, lease::LeaseTable};
 
 /// The most that anything waits for the first round of discovery.
 pub const FIRST_ROUND: Duration = Duration::from_millis(290);
@@ -41,7 +41,7 @@ impl Discovery {
     /// Returns at once. The leases on a static device are given back when the operator takes it out of `settings`.
     pub fn start(
         directory: &Arc<Directory>,
-        settings: watch::Receiver<Arc<Config>>,
+        settings: watch::Receiver<Arc<LiveConfig>>,
         leases: Arc<LeaseTable>,
     ) -> Arc<Self> {
         let discovery = Arc::new(Self {

@@ -19,7 +19,7 @@ use tokio_util::{
 
 use super::Discovery;
 use crate::{
-    config::Config,
+    config::LiveConfig,
     directory::{Directory, HELLO_TIMEOUT, Peer},
     lease::LeaseTable,
     link::Miss,
@@ -32,7 +32,7 @@ const LAST_RETRY: Duration = Duration::from_secs(3);
 /// Keeps each address that the settings name, for as long as they do.
 pub(super) async fn follow(
     discovery: Arc<Discovery>,
-    mut settings: watch::Receiver<Arc<Config>>,
+    mut settings: watch::Receiver<Arc<LiveConfig>>,
     leases: Arc<LeaseTable>,
     starting: TaskTrackerToken,
 ) {

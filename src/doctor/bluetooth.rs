@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Cause, Finding, Status, Topic};
 use crate::{
-    config::{Config, ble::Radio},
+    config::{Config, LiveConfig, ble::Radio},
     session::{Args, Intent, Session, Target},
 };
 
@@ -29,7 +29,7 @@ pub async fn check(session: &Session, seconds: f64) -> Finding {
         Err(Failure { message, .. }) => {
             let cause = cause(&message);
             // Most machines that have no Bluetooth need none.
-            let is_wanted = settings.adapter.is_some() || !settings.peripherals.is_empty();
+            let is_wanted = settings.adapter.is_some() || !session.policy.settings().ble.peripherals.is_empty();
             let status = if is_wanted || cause == Cause::BluetoothDenied { Status::Problem } else { Status::Note };
             Topic::Bluetooth.fault(status, cause, message)
         }
@@ -37,9 +37,9 @@ pub async fn check(session: &Session, seconds: f64) -> Finding {
 }
 
 /// Names each file in a folder of profiles that is passed over because of its name.
-pub fn misnamed_profiles(config: &Config) -> Vec<Finding> {
+pub fn misnamed_profiles(config: &Config, live: &LiveConfig) -> Vec<Finding> {
     // Profiles that cannot be loaded stop the gateway, and are reported then.
-    let Ok(profiles) = crate::ble::profiles(config) else { return Vec::new() };
+    let Ok(profiles) = crate::ble::profiles(config, live) else { return Vec::new() };
     profiles.misnamed.iter().map(|file| Topic::Settings.problem(Cause::FileNotRead, file)).collect()
 }
 

@@ -10,7 +10,8 @@ use crate::{
 /// Names each rule and table that does nothing. `status` is lower if some devices were not looked for.
 pub fn unmatched(gateway: &Gateway, status: Status) -> Vec<Finding> {
     let (hellos, own_names) = gateway.described();
-    let known = Known::new(&gateway.config, &own_names, &hellos);
+    let settings = gateway.settings().borrow().clone();
+    let known = Known::new(&settings, &own_names, &hellos);
     let mut unmatched = known.in_settings();
     // Tokens that cannot be read are reported with the state.
     if let Ok(folder) = gateway.config.state()

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io, path::PathBuf};
 use super::{Cause, Finding, Topic};
 use crate::{
     access::{Store, Tokens},
-    config::{Config, Key, given_variables, variable_name},
+    config::{Config, FullConfig, Key, given_variables, variable_name},
     pause::Pause,
     state, text,
 };
@@ -29,7 +29,7 @@ pub fn in_force(config: &Config) -> Vec<Finding> {
         }
         None => {}
     }
-    for Key { name, is_secret } in Config::keys() {
+    for Key { name, is_secret, .. } in FullConfig::keys() {
         let variable = variable_name(name);
         let (value, place) = match (variables.remove(&variable), file.get(name)) {
             (Some(value), Some(_)) => (value, variable + ", which beats the file"),
@@ -97,7 +97,7 @@ fn other_variable(name: &str) -> Finding {
     if cfg!(feature = "ble") && (name == "BMAHS_BLE" || name.starts_with("BMAHS_BLE_")) {
         return Topic::Settings.ok(format_args!("{name} is set"));
     }
-    let keys = Config::keys().map(|key| ([key.name], key.name));
+    let keys = FullConfig::keys().map(|key| ([key.name], key.name));
     let nearest = text::nearest(name.trim_start_matches("BMAHS_"), keys, 1).concat().to_ascii_uppercase();
     Topic::Settings.note(Cause::UnknownVariable, format_args!("{name} is no setting. The nearest is BMAHS_{nearest}"))
 }

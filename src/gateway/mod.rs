@@ -12,7 +12,7 @@ use tokio::{sync::watch, time::timeout};
 
 use crate::{
     audit::Audit,
-    config::Config,
+    config::{Config, FullConfig, LiveConfig},
     directory::{self, Dialler, Directory},
     discovery::{self, Discovery},
     lease::LeaseTable,
@@ -22,7 +22,7 @@ use crate::{
 
 pub struct Gateway {
     pub config: Arc<Config>,
-    settings: watch::Sender<Arc<Config>>,
+    settings: watch::Sender<Arc<LiveConfig>>,
     pub(crate) directory: Arc<Directory>,
     pub(crate) discovery: Arc<Discovery>,
     pub(crate) leases: Arc<LeaseTable>,
@@ -31,14 +31,14 @@ pub struct Gateway {
 
 impl Gateway {
     /// Returns at once. Discovery and the providers go on in the background.
-    pub fn start(config: Config, providers: Vec<Arc<dyn Provider>>) -> Arc<Self> {
+    pub fn start(config: FullConfig, providers: Vec<Arc<dyn Provider>>) -> Arc<Self> {
         Self::start_with(config, providers, directory::tcp())
     }
 
     /// As [`start`](Self::start), on another network than TCP. Its datagrams come in through [`hear`](Self::hear).
-    pub fn start_with(config: Config, providers: Vec<Arc<dyn Provider>>, dialler: Dialler) -> Arc<Self> {
-        let config = Arc::new(config);
-        let settings = watch::Sender::new(config.clone());
+    pub fn start_with(config: FullConfig, providers: Vec<Arc<dyn Provider>>, dialler: Dialler) -> Arc<Self> {
+        let settings = watch::Sender::new(Arc::new(config.live));
+        let config = Arc::new(config.fixed);
         let directory = Directory::start(config.clone(), open_audit(&config), providers, dialler);
         let leases = Arc::new(LeaseTable::default());
         let discovery = Discovery::start(&directory, settings.subscribe(), leases.clone());
@@ -121,7 +121,7 @@ mod tests {
     /// Returns true if a device that is announced at a second address, and answers there so often, has a twin.
     async fn has_twin(answers: usize) -> bool {
         let scratch = tempfile::tempdir().unwrap();
-        let mut config = Config::default();
+        let mut config = FullConfig::default();
         config.confine(scratch.path());
         let gateway = Gateway::start(config, Vec::new());
         let nets = vec!["127.0.0.1/8".parse().unwrap()];

@@ -16,7 +16,7 @@ use tokio::{
 
 use super::Gateway;
 use crate::{
-    config::{self, Config, Source},
+    config::{self, FullConfig, LiveConfig, Source},
     policy::{OwnNames, unmatched::Known},
     text,
 };
@@ -24,20 +24,6 @@ use crate::{
 const POLL: Duration = Duration::from_millis(500);
 /// An editor may empty the file before it writes, and an empty file denies nothing.
 const STEADY: Duration = Duration::from_millis(150);
-/// The settings that a running gateway takes from the file. It reads all others only at its start.
-const FOLLOWED: [&str; 11] = [
-    "tool_allow",
-    "tool_deny",
-    "approve",
-    "read_only",
-    "static_devices",
-    "devices",
-    "ble.allow_writes",
-    "ble.allow_raw_writes",
-    "ble.allow_pairing",
-    "ble.profiles",
-    "ble.peripherals",
-];
 /// Most devices have been heard by then, and a command that runs once is over.
 const FIRST_REVIEW: Duration = Duration::from_secs(8);
 /// A new static device or key has had its effect by then.
@@ -46,16 +32,15 @@ const REVIEW_AFTER_RELOAD: Duration = Duration::from_secs(1);
 const TROUBLES_EVERY: Duration = Duration::from_secs(60);
 
 impl Gateway {
-    /// The configuration as last read. `config` stays as it was at the start, for what cannot change.
-    pub fn settings(&self) -> watch::Receiver<Arc<Config>> {
+    /// Returns the settings that reload, as they were last read.
+    pub fn settings(&self) -> watch::Receiver<Arc<LiveConfig>> {
         self.settings.subscribe()
     }
 
-    /// Puts new settings in force, as a change of the config file does. Returns the earlier ones.
-    pub fn apply_settings(&self, config: Config) -> Arc<Config> {
-        let earlier = self.settings.send_replace(Arc::new(config));
+    /// Puts new settings in force, as a change of the config file does.
+    pub fn apply_settings(&self, settings: LiveConfig) {
+        self.settings.send_replace(Arc::new(settings));
         self.directory.wake();
-        earlier
     }
 
     pub(super) async fn follow_config(self: Arc<Self>) {
@@ -73,6 +58,7 @@ impl Gateway {
 
     async fn reload_when_changed(&self, mut source: Source) {
         let mut last_read = Ok(source.text.clone());
+        let mut in_force = source.text.clone();
         loop {
             sleep(POLL).await;
             let latest = read(&source.file).await;
@@ -87,40 +73,31 @@ impl Gateway {
             last_read = latest.clone();
             // `pause` reads the file as it is now, even with a mistake in it.
             let file = source.file.clone();
-            if let Ok(Ok(folder)) = spawn_blocking(move || Config::salvage(Some(&file)).config.state()).await {
+            if let Ok(Ok(folder)) = spawn_blocking(move || FullConfig::salvage(Some(&file)).config.fixed.state()).await
+            {
                 self.pause.also_obey(&folder);
             }
             let loaded = match latest {
                 Ok(text) => {
                     source.text = text;
-                    Config::from_source(source.clone()).map_err(|error| error.to_string())
+                    FullConfig::from_source(source.clone()).map_err(|error| error.to_string())
                 }
                 // Most users have no file, and an empty one that goes changes nothing.
                 Err(_) if source.text.is_empty() && !source.file.exists() => continue,
                 Err(error) => Err(error),
             };
             match loaded {
-                Ok(config) => self.adopt_settings(config, &source),
+                Ok(config) => {
+                    self.apply_settings(config.live);
+                    log_reload(&in_force, &source);
+                    in_force.clone_from(&source.text);
+                }
                 Err(error) => {
                     tracing::error!(
                         "{}; it was not reloaded, and the earlier settings stay in force",
                         text::plain(&error)
                     );
                 }
-            }
-        }
-    }
-
-    fn adopt_settings(&self, config: Config, source: &Source) {
-        let earlier = self.apply_settings(config);
-        tracing::info!("reloaded the policy, static devices, and BLE keys and grants from {}", source.file.display());
-        let Some(earlier) = &earlier.source else { return };
-        for key in changed_keys(&earlier.text, &source.text) {
-            let variable = if key == "ble.radio" { "ble".to_owned() } else { key.replace('.', "_") };
-            if config::is_variable_set(&variable) {
-                tracing::warn!("{key} has changed in the file, but {} beats it", config::variable_name(&variable));
-            } else if !FOLLOWED.contains(&&*key) {
-                tracing::warn!("{key} has changed in the file, and takes effect only after a restart");
             }
         }
     }
@@ -132,7 +109,7 @@ impl Gateway {
         loop {
             let config = settings.borrow_and_update().clone();
             // A demo and a bridge do not see the house that the rules are about.
-            if !config.is_off_lan() {
+            if !self.config.is_off_lan() {
                 self.log_unmatched(config).await;
             }
             let mut logged = HashSet::new();
@@ -146,7 +123,7 @@ impl Gateway {
         }
     }
 
-    async fn log_unmatched(&self, config: Arc<Config>) {
+    async fn log_unmatched(&self, config: Arc<LiveConfig>) {
         let (hellos, own_names) = self.described();
         // With thousands of devices this takes too long for the thread that serves calls.
         let review = spawn_blocking(move || Known::new(&config, &own_names, &hellos).in_settings());
@@ -166,6 +143,20 @@ impl Gateway {
             tracing::warn!("{}", text::plain(line));
         }
         *logged = present;
+    }
+}
+
+/// Logs that the file was reloaded, and each change since the text `before` that has no effect.
+fn log_reload(before: &str, source: &Source) {
+    tracing::info!("reloaded the policy, static devices, and BLE keys and grants from {}", source.file.display());
+    for path in changed_keys(before, &source.text) {
+        // The tables of single devices have no variables, and they all reload.
+        let Some(key) = FullConfig::key(&path) else { continue };
+        if config::is_variable_set(key.variable) {
+            tracing::warn!("{path} has changed in the file, but {} beats it", config::variable_name(key.variable));
+        } else if !key.reloads {
+            tracing::warn!("{path} has changed in the file, and takes effect only after a restart");
+        }
     }
 }
 

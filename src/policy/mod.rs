@@ -14,7 +14,7 @@ use subject::{
 };
 use tokio::sync::watch;
 
-use crate::config::{Config, Glob, devices::is_peripheral};
+use crate::config::{Glob, LiveConfig, devices::is_peripheral};
 
 /// The operation of a Bluetooth peripheral that tells its values.
 pub const READ: &str = "read";
@@ -34,7 +34,7 @@ pub struct Rights {
 /// It always answers by the settings of this moment.
 #[derive(Clone, Debug)]
 pub struct Policy {
-    settings: watch::Receiver<Arc<Config>>,
+    settings: watch::Receiver<Arc<LiveConfig>>,
     own_names: OwnNames,
     /// The name of the one device that this copy is asked about, if the registry may not have it.
     heard_name: Option<String>,
@@ -42,7 +42,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn new(settings: watch::Receiver<Arc<Config>>, own_names: OwnNames, rights: Rights) -> Self {
+    pub fn new(settings: watch::Receiver<Arc<LiveConfig>>, own_names: OwnNames, rights: Rights) -> Self {
         Self { settings, own_names, heard_name: None, rights }
     }
 
@@ -51,7 +51,7 @@ impl Policy {
         Self { heard_name: Some(name.to_owned()), ..self.clone() }
     }
 
-    pub fn settings(&self) -> Arc<Config> {
+    pub fn settings(&self) -> Arc<LiveConfig> {
         self.settings.borrow().clone()
     }
 
@@ -201,14 +201,14 @@ impl Policy {
         is_listed(action) || (is_peripheral(id) && LIKE_READ.contains(&action) && is_listed(READ))
     }
 
-    fn denies(&self, settings: &Config, subject: &Subject, action: &str) -> bool {
+    fn denies(&self, settings: &LiveConfig, subject: &Subject, action: &str) -> bool {
         let action = subject.action(action);
         action.is_in(&settings.tool_deny, Restricts)
             || action.is_in(&self.rights.deny, Restricts)
             || subject.tables().iter().any(|table| action.is_in_table_list(&table.deny, Restricts))
     }
 
-    fn subject<'a>(&'a self, settings: &'a Config, id: &'a str) -> Subject<'a> {
+    fn subject<'a>(&'a self, settings: &'a LiveConfig, id: &'a str) -> Subject<'a> {
         Subject::new(&settings.devices, &self.own_names, id, self.heard_name.as_deref())
     }
 }

@@ -9,7 +9,7 @@ use super::{
     subject::{Effect, Subject},
 };
 use crate::config::{
-    Config, Glob,
+    Glob, LiveConfig,
     devices::{Device, is_peripheral},
 };
 
@@ -45,14 +45,14 @@ pub enum Unmatched {
 
 /// The devices to hold rules against.
 pub struct Known<'a> {
-    config: &'a Config,
+    config: &'a LiveConfig,
     devices: Vec<(Subject<'a>, &'a Hello)>,
     /// The Bluetooth adapter, whose operations count as those of the peripheral that they reach.
     adapter: Option<&'a Hello>,
 }
 
 impl<'a> Known<'a> {
-    pub fn new(config: &'a Config, own_names: &'a OwnNames, hellos: &'a [Arc<Hello>]) -> Self {
+    pub fn new(config: &'a LiveConfig, own_names: &'a OwnNames, hellos: &'a [Arc<Hello>]) -> Self {
         let subject = |hello: &'a Hello| Subject::new(&config.devices, own_names, hello.id(), None);
         let devices = hellos.iter().map(|hello| (subject(hello), &**hello)).collect();
         let adapter = hellos.iter().find(|hello| &**hello.id() == "ble").map(|hello| &**hello);

@@ -85,7 +85,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        config::{Config, Glob, Setting},
+        config::{FullConfig, Glob, LiveConfig, Setting},
         gateway::Gateway,
         session::{Args, Intent, Target, Terms},
     };
@@ -123,7 +123,7 @@ mod tests {
     /// Runs `meanwhile` while the curtain waits, and returns the reason why it did not open.
     async fn refusal(meanwhile: impl FnOnce(&Gateway, &Curtain)) -> String {
         let scratch = tempfile::tempdir().unwrap();
-        let mut config = Config::default();
+        let mut config = FullConfig::default();
         config.confine(scratch.path());
         let curtain = Curtain::default();
         let gateway = Gateway::start(config, vec![Arc::new(curtain.clone())]);
@@ -143,9 +143,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn promise_7_a_device_that_waits_in_this_process_heeds_a_denial() {
         let reason = refusal(|gateway, curtain| {
-            gateway.apply_settings(Config {
+            gateway.apply_settings(LiveConfig {
                 tool_deny: vec![Glob::from_text("open").unwrap()],
-                ..(*gateway.config).clone()
+                ..LiveConfig::default()
             });
             curtain.turn.notify_one();
         });

@@ -186,7 +186,7 @@ mod tests {
     use bmahs_device::Progress;
 
     use crate::{
-        config::Config,
+        config::FullConfig,
         gateway::Gateway,
         session::{Session, Terms},
     };
@@ -205,7 +205,7 @@ mod tests {
         let namesake = move |number| {
             Peripheral::new(Address::Mac([0xc2, 0, 0, 0, 0, number]), "Hall").service_data(uuid16(service), data)
         };
-        let (scratch, mut config, sim) = (tempfile::tempdir().unwrap(), Config::default(), Sim::default());
+        let (scratch, mut config, sim) = (tempfile::tempdir().unwrap(), FullConfig::default(), Sim::default());
         config.confine(scratch.path());
         sim.add(namesake(1));
         let settings = Settings { profiles: Profiles::load(Default::default()).unwrap(), ..Settings::default() };

@@ -155,7 +155,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        config::Config,
+        config::FullConfig,
         gateway::Gateway,
         session::{Args, Intent, Target, Terms},
     };
@@ -189,7 +189,7 @@ mod tests {
 
     #[tokio::test]
     async fn another_owners_lease_on_the_subject_keeps_a_call_out() {
-        let (scratch, mut config) = (tempfile::tempdir().unwrap(), Config::default());
+        let (scratch, mut config) = (tempfile::tempdir().unwrap(), FullConfig::default());
         config.confine(scratch.path());
         let gateway = Gateway::start(config, vec![Arc::new(Bench("motor")), Arc::new(Bench("relay"))]);
         let [ann, bob] = ["ann", "bob"].map(|owner| Session::new(&gateway, owner, Terms::default()));

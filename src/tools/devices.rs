@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::shelf::{is_offered, offered};
 use crate::{
-    config::{Config, ConflictPolicy},
+    config::{ConflictPolicy, LiveConfig},
     registry::{Entry, Registry, TypeFilter},
     session::Session,
     text::{cut, fold, json_len},
@@ -80,7 +80,7 @@ impl Filter {
         }
     }
 
-    fn admits(&self, session: &Session, settings: &Config, entry: &Entry) -> bool {
+    fn admits(&self, session: &Session, settings: &LiveConfig, entry: &Entry) -> bool {
         let (identity, table) = (entry.identity(), settings.devices.get(entry.id()));
         let room = table.and_then(|table| table.room.as_deref());
         if !self.types.admits(&identity.kind) || (self.room.is_some() && self.room != room.map(fold)) {

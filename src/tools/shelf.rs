@@ -6,7 +6,7 @@ use bmahs_protocol::{DeviceId, Hello, Operation, common};
 
 use super::{Tool, schema};
 use crate::{
-    config::{Config, ConflictPolicy},
+    config::{ConflictPolicy, LiveConfig},
     registry::Entry,
     session::Session,
 };
@@ -18,7 +18,7 @@ pub(super) struct Shelf {
     considered: u64,
     version: u64,
     /// What the places were worked out by.
-    settings: Option<Arc<Config>>,
+    settings: Option<Arc<LiveConfig>>,
 }
 
 #[derive(Clone)]

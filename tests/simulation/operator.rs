@@ -3,7 +3,7 @@
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
 use bmahs_device::{Approver, ProposedCall, Question, Verdict, async_trait};
-use bmahs_mcp::gateway::Gateway;
+use bmahs_mcp::{config::FullConfig, gateway::Gateway};
 use serde_json::Value;
 use tokio::time::sleep;
 
@@ -68,7 +68,8 @@ impl Operator {
         } else if self.pause_file.exists() {
             fs::remove_file(&self.pause_file).unwrap();
         }
-        self.gateway.apply_settings(serde_json::from_value(settings).unwrap());
+        let config: FullConfig = serde_json::from_value(settings).unwrap();
+        self.gateway.apply_settings(config.live);
     }
 }
 

@@ -70,7 +70,7 @@ impl Bridge {
         }
         let (stop, reach) = (stop_signal()?, setup.config.reach());
         // It would find its own announces, under the very names that it was given.
-        setup.config.leave_the_lan();
+        setup.leave_the_lan();
         let gateway = setup.start()?;
         let publishing = Publishing {
             session: Session::new(&gateway, AGENT, Terms::default()),

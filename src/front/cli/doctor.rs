@@ -6,7 +6,7 @@ use bmahs_device::lan::Lan;
 
 use super::{AGENT, Exit, Setup, caller::Hold, output};
 use crate::{
-    config::{Config, ConfigError, Setting},
+    config::{Config, ConfigError, FullConfig, Setting},
     doctor::{self, Cause, Finding, Report, Status, Topic},
     session::{Session, Terms},
     text,
@@ -29,9 +29,9 @@ pub struct Doctor {
 
 impl Doctor {
     /// Settings to go on with. The operator's may forbid the network, so these do.
-    pub fn despite(&mut self, error: ConfigError) -> Config {
+    pub fn despite(&mut self, error: ConfigError) -> FullConfig {
         self.bad_settings = Some(error);
-        Config { discovery: false, ..Config::default() }
+        FullConfig { fixed: Config { discovery: false, ..Config::default() }, ..FullConfig::default() }
     }
 
     pub async fn run(self, setup: Setup) -> Exit {
@@ -50,7 +50,7 @@ impl Doctor {
     async fn examine(&self, mut setup: Setup) -> Vec<Finding> {
         let mut findings = doctor::in_force(&setup.config);
         #[cfg(feature = "ble")]
-        findings.extend(doctor::bluetooth::misnamed_profiles(&setup.config));
+        findings.extend(doctor::bluetooth::misnamed_profiles(&setup.config, &setup.live));
         let (lan, is_quiet) = (Lan::watch().await, !setup.config.discovery && !self.dial);
         if setup.demo {
             findings.push(Topic::Settings.note(Cause::Demo, "The demo stores nothing, and uses no network"));
@@ -64,13 +64,13 @@ impl Doctor {
             let off = || Topic::Multicast.note(Cause::DiscoveryOff, "It is turned off, and so is mDNS");
             findings.extend((!setup.config.discovery).then(off));
         }
-        let is_partial = setup.demo || (is_quiet && !setup.config.static_devices.is_empty());
+        let is_partial = setup.demo || (is_quiet && !setup.live.static_devices.is_empty());
         if is_quiet {
             let skipped = |address| Topic::Static.note(Cause::NotDialled, format_args!("{address} was not tried"));
-            findings.extend(setup.config.static_devices.iter().map(skipped));
-            setup.config.leave_the_lan();
+            findings.extend(setup.live.static_devices.iter().map(skipped));
+            setup.leave_the_lan();
         }
-        findings.extend(doctor::statics(&setup.config.static_devices).await);
+        findings.extend(doctor::statics(&setup.live.static_devices).await);
 
         // The adapter answers only when it has listened.
         setup.config.call_timeout += self.seconds;

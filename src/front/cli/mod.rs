@@ -30,7 +30,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::{remote::GatewayUrl, stall, stdio};
 use crate::{
-    config::{Config, Secret, Setting},
+    config::{self, Config, FullConfig, LiveConfig, Secret, Setting},
     gateway::Gateway,
     text,
 };
@@ -106,6 +106,8 @@ enum Command {
 /// What every command starts from.
 struct Setup {
     config: Config,
+    /// The settings that reload, as they are at the start.
+    live: LiveConfig,
     demo: bool,
 
     gateway: Option<GatewayUrl>,
@@ -126,10 +128,10 @@ pub fn command() -> clap::Command {
 fn run(mut cli: Cli) -> Exit {
     cli.demo |= matches!(cli.command, Some(Command::Demo(_)));
     let mut doubt = None;
-    let mut config = match (Config::load(cli.config.as_deref()), &mut cli.command) {
+    let mut config = match (FullConfig::load(cli.config.as_deref()), &mut cli.command) {
         (Err(error), Some(Command::Doctor(doctor))) => doctor.despite(error),
         (Err(_), Some(Command::Pause)) => {
-            let salvaged = Config::salvage(cli.config.as_deref());
+            let salvaged = FullConfig::salvage(cli.config.as_deref());
             doubt = salvaged.doubt;
             salvaged.config
         }
@@ -144,16 +146,22 @@ fn run(mut cli: Cli) -> Exit {
         return Err("--gateway goes with `discover`, `ctl`, `ble`, `pause`, `resume`, `doctor` or `setup`; for an MCP client there is `connect URL`".into());
     }
     if cli.token.is_some() {
-        (config.http_token, config.gateway_token) = (cli.token.clone(), cli.token);
+        config.fixed.http_token = cli.token.clone();
+        config.fixed.gateway_token = cli.token;
     }
-    config.real_state = config.state().ok().filter(|_| cli.demo);
+    if cli.demo {
+        config.fixed.real_state = config.fixed.state().ok();
+    }
     let scratch = cli.demo.then(|| tempfile::Builder::new().prefix("bmahs-demo-").tempdir()).transpose()?;
-    scratch.iter().for_each(|scratch| config.confine(scratch.path()));
+    if let Some(scratch) = &scratch {
+        config.confine(scratch.path());
+    }
+    let FullConfig { fixed: config, live } = config;
     // The doctor's report says all that a warning would.
     let is_hushed = matches!(cli.command, Some(Command::Doctor(_))) && config.log_level <= LevelFilter::INFO;
     logging::start(if is_hushed { LevelFilter::OFF } else { config.log_level });
 
-    let setup = Setup { config, demo: cli.demo, gateway: cli.gateway };
+    let setup = Setup { config, live, demo: cli.demo, gateway: cli.gateway };
     // One thread costs the least for each call, and no call blocks it.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.spawn(stall::watch());
@@ -205,16 +213,20 @@ impl Command {
 }
 
 impl Setup {
+    fn leave_the_lan(&mut self) {
+        config::leave_the_lan(&mut self.config, &mut self.live);
+    }
+
     fn start(self) -> Result<Arc<Gateway>, Box<dyn Error>> {
         let mut providers = Vec::<Arc<dyn Provider>>::new();
         if self.demo {
             providers.push(Arc::new(bmahs_demo::House));
         }
         #[cfg(feature = "ble")]
-        let bluetooth = crate::ble::Bluetooth::new(&self.config, self.demo)?;
+        let bluetooth = crate::ble::Bluetooth::new(&self.config, &self.live, self.demo)?;
         #[cfg(feature = "ble")]
         providers.push(bluetooth.bridge.clone());
-        let gateway = Gateway::start(self.config, providers);
+        let gateway = Gateway::start(FullConfig { fixed: self.config, live: self.live }, providers);
         #[cfg(feature = "ble")]
         gateway.spawn(bluetooth.follow(gateway.settings()));
         Ok(gateway)

@@ -57,7 +57,7 @@ impl Token {
             Self::Add { name, read_only, allow, deny, operator } => {
                 for (list, patterns) in [("--allow", &allow), ("--deny", &deny)] {
                     for pattern in patterns.iter().flatten() {
-                        check_pattern(list, &Glob::from_text(pattern)?, &setup.config.devices)
+                        check_pattern(list, &Glob::from_text(pattern)?, &setup.live.devices)
                             .map_err(|problem| format!("{list}: {problem}"))?;
                     }
                 }

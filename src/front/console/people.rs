@@ -160,14 +160,14 @@ mod tests {
     use super::*;
     use crate::{
         access::{Access, Store},
-        config::Config,
+        config::FullConfig,
         front::http::Gate,
         gateway::Gateway,
     };
 
     #[tokio::test(start_paused = true)]
     async fn a_link_lasts_an_hour() {
-        let (scratch, mut config) = (tempfile::tempdir().unwrap(), Config::default());
+        let (scratch, mut config) = (tempfile::tempdir().unwrap(), FullConfig::default());
         config.confine(scratch.path());
         let gate = Gate::new(Access::new(None, Store::new(scratch.path()), None), None);
         let console = Console::new(&Gateway::start(config, Vec::new()), Arc::new(gate));

@@ -3,7 +3,7 @@
 mod commands;
 mod page;
 
-use bmahs_mcp::config::Config;
+use bmahs_mcp::config::FullConfig;
 use page::Page;
 
 use crate::support::*;
@@ -42,7 +42,7 @@ fn every_setting_and_command_is_in_the_reference() {
     let spans: Vec<_> = Page::all().into_iter().filter(Page::is_reference).flat_map(|page| page.spans).collect();
     let is_named = |name: &str| spans.iter().any(|span| span.split(' ').next() == Some(name));
     let program = bmahs_mcp::front::cli::command();
-    let settings = Config::keys().map(|key| key.name);
+    let settings = FullConfig::keys().map(|key| key.name);
     let settings = settings.filter(|name| !is_named(&format!("BMAHS_{}", name.to_uppercase())));
     let names = settings.chain(program.get_subcommands().map(|command| command.get_name()));
     assert_eq!(names.filter(|name| !is_named(name)).collect::<Vec<_>>(), [""; 0]);

@@ -66,7 +66,7 @@ impl Ble {
             (_, true) => Format::Json,
             _ => Format::Text,
         };
-        setup.config.leave_the_lan();
+        setup.leave_the_lan();
         let front = Front { setup, format };
         let exit = match self.command {
             Command::Scan(command) => command.run(front).await,

@@ -110,7 +110,7 @@ async fn install(front: &Front, name: &str) -> Exit {
             "The demo's drafts cannot be installed, since the profile would also apply to real peripherals.".into()
         );
     }
-    let profiles = crate::ble::profiles(&front.setup.config)?;
+    let profiles = crate::ble::profiles(&front.setup.config, &front.setup.live)?;
     // A model may have saved another version since the person last looked, so they see the very one that is installed.
     if let Some(terminal) = approval::terms().approver {
         let draft = profiles.draft(name)?;

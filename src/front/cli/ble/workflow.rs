@@ -51,7 +51,7 @@ impl Run {
             timeout = Some(workflow.timeout.as_secs_f64());
             let confirmed = workflow.confirm_device.filter(|_| self.allow_write);
             if let Some(Ok(Wanted::Address(address))) = confirmed.map(|text| text.parse()) {
-                front.setup.config.ble.allow_raw_writes.add(address);
+                front.setup.live.ble.allow_raw_writes.add(address);
             }
             front.setup.config.ble.takes_paths = true;
         }

@@ -54,7 +54,7 @@ impl Check {
         // The check speaks TCP, so the demo devices get ports that only this machine can reach.
         let publisher = Publisher::start(Reach::Loopback).await?;
         for host in setup.demo.then(|| House::hosts(None)).into_iter().flatten() {
-            setup.config.static_devices.push(publisher.publish(host, 0)?.0);
+            setup.live.static_devices.push(publisher.publish(host, 0)?.0);
         }
         let plan = Plan {
             may_occupy: self.allow_occupy,
@@ -66,7 +66,7 @@ impl Check {
             patience: self.timeout,
             say: |message| output::note(text::plain(message)),
         };
-        let operator = Operator::new(setup.config)?;
+        let operator = Operator::new(setup.config, setup.live)?;
         let report = bmahs_check::run(&self.device, plan, &operator.check_config(), stop).await?;
         operator.close().await;
         output::line(if self.json { text::json(&report, true) } else { report.to_text(self.verbose) });

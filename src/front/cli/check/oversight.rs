@@ -10,23 +10,22 @@ use tokio::sync::watch;
 
 use crate::{
     audit::{self, Audit},
-    config::Config,
+    config::{Config, LiveConfig},
     discovery,
     pause::Pause,
     policy::{OwnNames, Policy, Rights},
 };
 
 pub struct Operator {
-    config: Arc<Config>,
+    config: Config,
     policy: Policy,
     audit: Option<Arc<Audit>>,
 }
 
 impl Operator {
-    pub fn new(config: Config) -> io::Result<Arc<Self>> {
+    pub fn new(config: Config, live: LiveConfig) -> io::Result<Arc<Self>> {
         let audit = if config.audit { Some(Audit::new(&config)?) } else { None };
-        let config = Arc::new(config);
-        let (_, settings) = watch::channel(config.clone());
+        let (_, settings) = watch::channel(Arc::new(live));
         let policy = Policy::new(settings, OwnNames::default(), Rights::default());
         Ok(Arc::new(Self { config, policy, audit }))
     }
@@ -36,7 +35,7 @@ impl Operator {
             discovery: self.config.discovery,
             bonjour_browse: self.config.bonjour_browse,
             mcast_if_v4: self.config.mcast_if_v4.clone(),
-            static_devices: self.config.static_devices.clone(),
+            static_devices: self.policy.settings().static_devices.clone(),
             max_lease: self.config.max_lease,
             call_timeout: self.config.call_timeout,
             network: self.clone(),
