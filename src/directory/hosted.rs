@@ -2,23 +2,25 @@
 
 use std::sync::{Arc, Weak};
 
-use bmahs_device::{Host, Listing, Roster, follow};
+use bmahs_device::follow;
 use bmahs_protocol::{DeviceId, Failure};
+use bmahs_source::{Hosted, Listing, Roster};
 use futures_util::{StreamExt, future::join_all};
 use tokio::time::Instant;
 
 use super::{Directory, Peer};
 use crate::registry::Route;
 
-pub(super) struct Hosted(pub Weak<Directory>);
+pub(super) struct DirectoryRoster(pub Weak<Directory>);
 
-impl Roster for Hosted {
-    fn add(&self, host: Arc<Host>, listing: Listing) {
+impl Roster for DirectoryRoster {
+    fn add(&self, hosted: Hosted, listing: Listing) {
+        let host = hosted.host.clone();
         let Some(directory) = self.0.upgrade() else { return };
         let (mut changes, mut events, id) = (host.changes(), follow(host.events()), host.hello().id().clone());
         let peer = directory.update(|registry| {
             let is_new = !registry.get(&id).is_some_and(|entry| entry.is_hosted_by(&host));
-            registry.host(host.clone(), listing, Instant::now());
+            registry.host(hosted, listing, Instant::now());
             registry.get(&id).filter(|_| is_new).map(|entry| Peer::new(&directory, entry))
         });
         let Some(peer) = peer else { return };
@@ -59,11 +61,7 @@ impl Directory {
 
     /// Tells those of `devices` that are in this process that `owner` has left.
     pub async fn owner_left(&self, owner: &str, devices: Vec<DeviceId>) {
-        let host = |id: DeviceId| match &self.registry().get(&id)?.route {
-            Route::Local(host) => Some(host.clone()),
-            Route::Tcp(_) => None,
-        };
-        let hosts: Vec<_> = devices.into_iter().filter_map(host).collect();
-        join_all(hosts.iter().map(|host| host.owner_left(owner))).await;
+        let devices: Vec<_> = devices.iter().filter_map(|id| self.registry().get(id)?.device.clone()).collect();
+        join_all(devices.iter().map(|device| device.owner_left(owner))).await;
     }
 }

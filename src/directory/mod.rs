@@ -14,7 +14,7 @@ mod sockets;
 
 use std::{sync::Arc, time::Duration};
 
-use bmahs_device::Provider;
+use bmahs_source::Provider;
 pub use dial::{Dialler, tcp};
 use parking_lot::{Mutex, MutexGuard};
 pub use peer::{HELLO_TIMEOUT, Peer, QUICK_TIMEOUT};
@@ -57,7 +57,7 @@ impl Directory {
             stop: CancellationToken::new(),
         });
         for provider in &directory.providers {
-            provider.start(Arc::new(hosted::Hosted(Arc::downgrade(&directory))));
+            provider.start(Arc::new(hosted::DirectoryRoster(Arc::downgrade(&directory))));
         }
         if tracing::enabled!(tracing::Level::DEBUG) {
             directory.spawn(directory.clone().log_load());

@@ -11,6 +11,7 @@ use bmahs_device::{
     client::{CallError, Caller, Connection, Interruption},
 };
 use bmahs_protocol::{Address, Call, Code, DeviceId, Failure, Hello, Reply, Status, Token, common, secrets::Secrets};
+use bmahs_source::ContextExt;
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, timeout},
@@ -201,7 +202,7 @@ async fn call_local(host: Arc<Host>, call: &Call, caller: Caller<'_>, context: &
         return Err(CallError::NotSent(Interruption::Cancelled));
     }
     // A call that reaches another device may be a workflow, whose failure tells only of its latest step.
-    let has_subject = context.scope.subject.is_some();
+    let has_subject = context.scope().subject.is_some();
     let cancel = caller.cancel.child_token();
     let given_up = cancel.clone().drop_guard();
     let context = Context { deadline: Instant::now() + caller.timeout, cancel, ..context.clone() };

@@ -2,11 +2,9 @@
 
 use std::{collections::BTreeMap, io::ErrorKind};
 
-use bmahs_device::{
-    TroubleKind,
-    client::{Connection, DialError},
-};
+use bmahs_device::client::{Connection, DialError};
 use bmahs_protocol::Address;
+use bmahs_source::TroubleKind;
 use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 

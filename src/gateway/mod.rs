@@ -4,8 +4,9 @@ mod reload;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use bmahs_device::{Provider, lan::Lan};
+use bmahs_device::lan::Lan;
 use bmahs_protocol::Datagram;
+use bmahs_source::Provider;
 use futures_util::future::join_all;
 use parking_lot::MutexGuard;
 use tokio::{sync::watch, time::timeout};

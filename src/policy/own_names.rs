@@ -6,8 +6,8 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use bmahs_device::Host;
 use bmahs_protocol::DeviceId;
+use bmahs_source::LocalDevice;
 use parking_lot::RwLock;
 
 use crate::text;
@@ -23,23 +23,23 @@ pub struct OwnNames(Arc<RwLock<HashMap<DeviceId, Named>>>);
 struct Named {
     name: Box<str>,
     /// A device in this process may have names beside the one in its hello, which change without a new hello.
-    host: Weak<Host>,
+    device: Option<Weak<dyn LocalDevice>>,
 }
 
 impl OwnNames {
-    pub fn set(&self, id: &DeviceId, name: &str, host: Option<&Arc<Host>>) {
+    pub fn set(&self, id: &DeviceId, name: &str, device: Option<&Arc<dyn LocalDevice>>) {
         let name = text::cut(name.trim(), MAX_NAME).into();
-        self.0.write().insert(id.clone(), Named { name, host: host.map(Arc::downgrade).unwrap_or_default() });
+        self.0.write().insert(id.clone(), Named { name, device: device.map(Arc::downgrade) });
     }
 
     pub fn of(&self, id: &str) -> Vec<String> {
-        let (name, host) = match self.0.read().get(id) {
-            Some(named) => (named.name.to_string(), named.host.upgrade()),
+        let (name, device) = match self.0.read().get(id) {
+            Some(named) => (named.name.to_string(), named.device.as_ref().and_then(Weak::upgrade)),
             None => return Vec::new(),
         };
         let mut names = vec![name];
-        if let Some(host) = host {
-            names.extend(host.other_names());
+        if let Some(device) = device {
+            names.extend(device.other_names());
         }
         names
     }

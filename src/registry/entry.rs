@@ -6,8 +6,9 @@ use std::{
     time::Duration,
 };
 
-use bmahs_device::{Host, Listing, Trouble};
+use bmahs_device::Host;
 use bmahs_protocol::{Address, DeviceId, Hello, Identity, Operation, Status, secrets::Secrets};
+use bmahs_source::{Listing, LocalDevice, Trouble};
 use tokio::time::Instant;
 
 use super::memory::outline;
@@ -18,6 +19,8 @@ pub struct Entry {
     pub hello: Option<Arc<Hello>>,
     pub status: Status,
     pub route: Route,
+    /// A device in this process, if it has more to tell than its hello does.
+    pub device: Option<Arc<dyn LocalDevice>>,
     pub listing: Listing,
     pub link: Arc<Link>,
     pub last_seen: Instant,
@@ -91,6 +94,7 @@ impl Entry {
             hello: None,
             status: Status::default(),
             route,
+            device: None,
             listing: Listing::default(),
             link: Arc::default(),
             last_seen: now,
@@ -122,13 +126,9 @@ impl Entry {
         if let Route::Tcp(address) = &self.route { Some(address) } else { None }
     }
 
-    pub fn host(&self) -> Option<&Arc<Host>> {
-        if let Route::Local(host) = &self.route { Some(host) } else { None }
-    }
-
     /// Returns what the operator has to mend before a device in this process can work.
     pub fn trouble(&self) -> Option<Trouble> {
-        self.host()?.trouble()
+        self.device.as_ref()?.trouble()
     }
 
     /// Whether it belongs in a list. The BLE adapter without a radio does not.

@@ -197,7 +197,7 @@ impl Registry {
         if entry.is_visible() {
             self.journal.push(event, &id, introduction(&hello));
         }
-        self.own_names.set(&id, &hello.identity.name, entry.host());
+        self.own_names.set(&id, &hello.identity.name, entry.device.as_ref());
         self.index.remove(entry);
         (entry.hello, entry.announced) = (Some(Arc::new(hello)), None);
         self.index.insert(entry);

@@ -16,8 +16,9 @@ use std::{
     time::Duration,
 };
 
-use bmahs_device::{Host, Listing};
+use bmahs_device::Host;
 use bmahs_protocol::{Address, DeviceId, Fields, Hello, Status, fields};
+use bmahs_source::{Hosted, Listing};
 pub use entry::{Entry, Route};
 pub use hellos::is_same_device;
 use memory::bounded;
@@ -109,12 +110,12 @@ impl Registry {
     }
 
     /// Adds a device of this process. It takes the id from any LAN device, and no sighting can take it back.
-    pub fn host(&mut self, host: Arc<Host>, listing: Listing, now: Instant) {
+    pub fn host(&mut self, Hosted { host, device }: Hosted, listing: Listing, now: Instant) {
         let hello = host.hello();
         let id = hello.id().clone();
         if !self.entries.get(&id).is_some_and(|entry| entry.is_hosted_by(&host)) {
             self.remove(&id, "replaced");
-            self.insert(Entry::new(&hello.identity, Route::Local(host), now));
+            self.insert(Entry { device, ..Entry::new(&hello.identity, Route::Local(host), now) });
         }
         if let Some(entry) = self.entries.get_mut(&id) {
             let was_visible = entry.is_visible();
@@ -180,7 +181,7 @@ impl Registry {
         self.unheard.insert(entry.serial, entry.id().clone());
         self.index.insert(&mut entry);
         self.forget_old_names();
-        self.own_names.set(entry.id(), &entry.identity().name, entry.host());
+        self.own_names.set(entry.id(), &entry.identity().name, entry.device.as_ref());
         self.entries.insert(entry.id().clone(), entry);
     }
 

@@ -276,7 +276,7 @@ async fn promise_10_a_hosted_device_arrives_and_leaves_when_it_is_shown_and_hidd
     let host = Host::new(Adapter);
     for is_shown in [false, false, true, true, false] {
         let listing = Listing { only: (!is_shown).then_some(&[]), ..Listing::default() };
-        registry.host(host.clone(), listing, Instant::now());
+        registry.host(host.clone().into(), listing, Instant::now());
     }
     registry.remove(hello("adapter").id(), "stopped");
     let events: Vec<_> = registry.journal.from(0).map(|(_, record)| record.event).collect();

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use bmahs_device::{Approver, Context, Plan, ProposedCall, Question, Verdict, async_trait};
+use bmahs_device::{Context, async_trait};
 use bmahs_protocol::{DeviceId, Failure, Fields, GatewayReason};
+use bmahs_source::{Approver, ContextExt, Plan, ProposedCall, Question, Verdict};
 
 use super::{
     Session,
@@ -54,8 +55,8 @@ impl Session {
             }
         }
         let operations = calls.iter().map(|(peer, action, _)| (peer.id.clone(), action.to_string())).collect();
-        let approved = Approved { operations, front_end: context.approver.clone() };
-        Ok(Context { approver: Some(Arc::new(approved)), ..context.clone() })
+        let approved = Approved { operations, front_end: context.approver().clone() };
+        Ok(context.clone().with_approver(Some(Arc::new(approved))))
     }
 
     /// Returns true if the device's last hello and the operator's settings make `action` a read.
@@ -89,7 +90,7 @@ impl Session {
         if question.text.len() > MAX_QUESTION {
             return Err(refusal("This needs a person's approval, and is too long to show them. Send less at a time."));
         }
-        let verdict = match &context.approver {
+        let verdict = match context.approver() {
             Some(approver) => {
                 context.progress.report("Waiting for a person to approve.");
                 context.cancel.run_until_cancelled(approver.ask(question)).await.ok_or_else(failures::cancelled)?

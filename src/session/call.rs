@@ -2,11 +2,12 @@
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
-use bmahs_device::{Context, Plan};
+use bmahs_device::Context;
 use bmahs_protocol::{
     Call, Code, Failure, Fields, GatewayReason, Hello, Operation, Outcome, Repair, common,
     secrets::{HIDDEN, Secrets, is_secret},
 };
+use bmahs_source::{ContextExt, Plan};
 use serde_json::Value;
 
 use super::{Report, Session, screen};
@@ -132,7 +133,7 @@ impl Session {
             let mut request = self.bind(peer, action, args, intent, repairs, context).await?;
             let mut context = context.clone();
             request.plan = self.plan(peer, &request.call, &mut context).await?;
-            recorder.subject = context.scope.subject.clone();
+            recorder.subject = context.scope().subject.clone();
             self.admit_plan(&request.plan, action, request.is_read)?;
 
             // Giving a device back is never wrong, so nothing can hold that up.
@@ -294,7 +295,7 @@ pub(super) fn operation_of<'a>(hello: &'a Hello, action: &str) -> Option<Cow<'a,
 
 /// Tells the front end that the call can no longer be put off and repeated.
 fn commit(context: &Context) {
-    if let Some(approver) = &context.approver {
+    if let Some(approver) = context.approver() {
         approver.commit();
     }
 }

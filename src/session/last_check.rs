@@ -79,8 +79,9 @@ fn changed(how: &str) -> Failure {
 mod tests {
     use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-    use bmahs_device::{Device, Host, Listing, Progress, Provider, Roster, async_trait};
+    use bmahs_device::{Device, Host, Progress, async_trait};
     use bmahs_protocol::{Call, Code, Fields, Operation, Outcome};
+    use bmahs_source::{Listing, Provider, Roster};
     use tokio::sync::Notify;
 
     use super::*;
@@ -116,7 +117,7 @@ mod tests {
 
     impl Provider for Curtain {
         fn start(&self, roster: Arc<dyn Roster>) {
-            roster.add(Host::new(self.clone()), Listing::default());
+            roster.add(Host::new(self.clone()).into(), Listing::default());
         }
     }
 

@@ -17,8 +17,9 @@ use std::{
     time::Duration,
 };
 
-use bmahs_device::{Context, LastCheck, Progress, SharedApprover};
+use bmahs_device::{Context, LastCheck, Progress};
 use bmahs_protocol::Token;
+use bmahs_source::{ContextExt, SharedApprover};
 pub use call::{Args, Intent, Target};
 use futures_util::future::join_all;
 pub(crate) use occupancy::occupy_operation;
@@ -102,7 +103,7 @@ impl Session {
     /// The context for one call. It is cancelled when the owner leaves.
     pub fn context(&self, progress: Progress) -> Context {
         let context = Context::new(self.owner.clone(), self.gateway.config.call_timeout);
-        Context { cancel: self.leaving.child_token(), progress, approver: self.terms.approver.clone(), ..context }
+        Context { cancel: self.leaving.child_token(), progress, ..context }.with_approver(self.terms.approver.clone())
     }
 
     /// Finishes when the owner leaves.

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use bmahs_device::{Access, Context, Plan, ProposedCall, Scope, Sight, Subject};
+use bmahs_device::Context;
 use bmahs_protocol::{Call, Failure, GatewayReason};
+use bmahs_source::{Access, ContextExt, Plan, ProposedCall, Scope, Sight, Subject};
 
 use super::{Session, send::is_stopped};
 use crate::{
@@ -17,14 +18,14 @@ use crate::{
 impl Session {
     /// Asks a device in this process what a call would do, and ties `context` to the subject that it names.
     pub(super) async fn plan(&self, peer: &Peer, call: &Call, context: &mut Context) -> Result<Plan, Failure> {
-        let Route::Local(host) = peer.entry(|entry| entry.route.clone())? else {
+        let Some(device) = peer.entry(|entry| entry.device.clone())? else {
             return Ok(Plan::default());
         };
-        let is_operator = self.terms.is_operator || context.scope.is_operator;
-        context.scope = Scope { sight: Some(Arc::new(self.policy.clone())), subject: None, is_operator };
-        let planning = context.cancel.run_until_cancelled(host.plan(call, context));
+        let is_operator = self.terms.is_operator || context.scope().is_operator;
+        *context.scope_mut() = Scope { sight: Some(Arc::new(self.policy.clone())), subject: None, is_operator };
+        let planning = context.cancel.run_until_cancelled(device.plan(call, context));
         let plan = planning.await.ok_or_else(failures::cancelled)??;
-        context.scope.subject = plan.subject.as_ref().map(|subject| subject.id.clone());
+        context.scope_mut().subject = plan.subject.as_ref().map(|subject| subject.id.clone());
         Ok(plan)
     }
 
@@ -150,8 +151,9 @@ fn names<'a>(subject: &Subject, action: &'a str) -> impl Iterator<Item = &'a str
 
 #[cfg(test)]
 mod tests {
-    use bmahs_device::{Device, Host, Listing, Progress, Provider, Roster, async_trait};
+    use bmahs_device::{Device, Progress, async_trait};
     use bmahs_protocol::{Code, Fields, Hello, Operation, Outcome};
+    use bmahs_source::{Hosted, Listing, LocalDevice, Provider, Roster};
 
     use super::*;
     use crate::{
@@ -170,20 +172,23 @@ mod tests {
             if self.0 == "motor" { hello.exclusive() } else { hello }
         }
 
-        async fn plan(&self, _: &Call, _: &Context) -> Result<Plan, Failure> {
-            let motor =
-                Subject { id: "motor".into(), name: String::new(), operations: vec![], access: Access::RawWrites };
-            Ok(Plan { subject: (self.0 == "relay").then_some(motor), ..Plan::default() })
-        }
-
         async fn call(&self, _: Call, _: Context) -> Outcome {
             Ok(Fields::new())
         }
     }
 
+    #[async_trait]
+    impl LocalDevice for Bench {
+        async fn plan(&self, _: &Call, _: &Context) -> Result<Plan, Failure> {
+            let motor =
+                Subject { id: "motor".into(), name: String::new(), operations: vec![], access: Access::RawWrites };
+            Ok(Plan { subject: (self.0 == "relay").then_some(motor), ..Plan::default() })
+        }
+    }
+
     impl Provider for Bench {
         fn start(&self, roster: Arc<dyn Roster>) {
-            roster.add(Host::new(Self(self.0)), Listing::default());
+            roster.add(Hosted::new(Arc::new(Self(self.0))), Listing::default());
         }
     }
 

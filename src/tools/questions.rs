@@ -2,7 +2,8 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use bmahs_device::{Question, random_hex};
+use bmahs_device::random_hex;
+use bmahs_source::Question;
 use tokio::time::Instant;
 
 const MAX_OPEN: usize = 64;

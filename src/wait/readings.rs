@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::Wanted;
 use crate::{
     journal::Record,
-    registry::{Entry, Registry, Route},
+    registry::{Entry, Registry},
     session::Session,
     text,
 };
@@ -56,8 +56,8 @@ pub(super) fn check_reading(session: &Session, wanted: &Wanted, devices: &[Devic
 /// Returns the readings that a device says it has.
 fn declared(entry: &Entry, hello: &Hello) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
-    if let Route::Local(host) = &entry.route {
-        names.extend(host.readings());
+    if let Some(device) = &entry.device {
+        names.extend(device.readings());
     }
     for field in READS.iter().filter_map(|read| hello.operation(read)).flat_map(|read| &read.returns) {
         if matches!(field.kind, Kind::Int | Kind::Number | Kind::Bool) {

@@ -3,8 +3,9 @@
 use std::{collections::HashMap, io, sync::Arc, thread, time::Duration};
 
 use bmahs_ble_decode::Address;
-use bmahs_device::{Host, Listing, Provider, Roster, async_trait};
+use bmahs_device::async_trait;
 use bmahs_protocol::{DeviceId, Failure};
+use bmahs_source::{Hosted, Listing, Provider, Roster};
 use tokio::{
     runtime,
     sync::SetOnce,
@@ -34,7 +35,7 @@ const LONGEST_ROUND: Duration = Duration::from_secs(60);
 /// The device that stands for the adapter itself, beside the peripherals.
 pub trait AdapterDevice: Send + Sync {
     /// Makes the device, which reaches the radio and the peripherals through `fleet`.
-    fn host(&self, fleet: Arc<Fleet>) -> Arc<Host>;
+    fn host(&self, fleet: Arc<Fleet>) -> Hosted;
     /// Returns the operations that are tools of their own while the radio scans.
     fn listed(&self) -> &'static [&'static str];
 }

@@ -6,7 +6,7 @@
 //!                                                    device (decoders, profile, readings)
 //! ```
 //!
-//! A [`Bridge`] ties these together, and is the [`Provider`](bmahs_device::Provider) that a gateway starts.
+//! A [`Bridge`] ties these together, and is the [`Provider`](bmahs_source::Provider) that a gateway starts.
 //! The modules `central`, `fleet` and `device` are public so that an [`AdapterDevice`] can work through them.
 
 mod bridge;

@@ -11,7 +11,8 @@ mod thermostat;
 
 use std::sync::Arc;
 
-use bmahs_device::{Device, Host, Listing, Provider, Roster, protocol::Dialect};
+use bmahs_device::{Device, Host, protocol::Dialect};
+use bmahs_source::{Listing, Provider, Roster};
 
 /// The house, as a source of devices for a gateway in this process.
 pub struct House;
@@ -38,7 +39,7 @@ impl House {
 impl Provider for House {
     fn start(&self, roster: Arc<dyn Roster>) {
         for host in Self::hosts(None) {
-            roster.add(host, Listing { source: "demo", ..Listing::default() });
+            roster.add(host.into(), Listing { source: "demo", ..Listing::default() });
         }
     }
 }

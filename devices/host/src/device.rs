@@ -1,6 +1,7 @@
 //! What a device maker implements.
 
 use std::{
+    any::Any,
     io,
     net::{IpAddr, Ipv4Addr},
     sync::Arc,
@@ -27,28 +28,6 @@ pub trait Device: Send + Sync + 'static {
     /// Calls start in the order in which they arrived, and may overlap wherever this awaits.
     /// A device that waits before it acts, for its turn or for a link, asks [`Context::may_send`] after the wait.
     async fn call(&self, call: Call, context: Context) -> Outcome;
-
-    /// Tells a gateway in this process which other device a call would act on, and how long it may take.
-    async fn plan(&self, _call: &Call, _context: &Context) -> Result<crate::Plan, Failure> {
-        Ok(crate::Plan::default())
-    }
-
-    /// Tells a gateway in this process of names that it has beside the one in its hello. The operator's
-    /// restrictions hold under those too.
-    fn other_names(&self) -> Vec<String> {
-        Vec::new()
-    }
-
-    /// Tells a gateway in this process the names of the readings that its events can have. This is needed only where
-    /// `read` or `status` does not declare each as a field of its result.
-    fn readings(&self) -> Vec<String> {
-        Vec::new()
-    }
-
-    /// Tells a gateway in this process what the operator has to mend before the device can work.
-    fn trouble(&self) -> Option<Trouble> {
-        None
-    }
 
     /// Asks a person at the device to approve an action that the hello lists under `confirm`.
     /// The host drops this future when `confirm_timeout` has passed.
@@ -78,31 +57,12 @@ pub trait Device: Send + Sync + 'static {
 
     /// Runs while anyone waits for its events, and is dropped when nobody does. For reports that cost something.
     async fn listen(&self) {}
-
-    /// An owner in this process has gone, so whatever was kept for it can be let go.
-    async fn owner_left(&self, _owner: &str) {}
 }
 
 pub type Events = BoxStream<'static, Event>;
 
 pub type Output<'a> = dyn AsyncWrite + Send + Unpin + 'a;
 pub type Input<'a> = dyn AsyncRead + Send + Unpin + 'a;
-
-/// Why a device cannot work as it is configured.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Trouble {
-    pub kind: TroubleKind,
-    /// Whole sentences that say what is wrong and where to mend it.
-    pub advice: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TroubleKind {
-    NeedsKey,
-    WrongKey,
-    /// The configuration names its address, and nothing has come from there.
-    NeverHeard,
-}
 
 /// What one media stream carries.
 #[derive(Clone, Debug)]
@@ -130,8 +90,9 @@ pub struct Context {
     /// The gateway in this process sets it, so that its policy and its pause hold however long the call waits.
     pub last_check: crate::LastCheck,
     pub progress: Progress,
-    pub approver: crate::SharedApprover,
-    pub scope: crate::Scope,
+    /// What a gateway in this process knows of the caller. The crate `bmahs-source` reads it, and a device on the LAN
+    /// has no use for it.
+    pub attachment: Option<Arc<dyn Any + Send + Sync>>,
     /// The address of this machine that the caller reached, where streams are opened for it.
     pub local_ip: IpAddr,
 }
@@ -165,8 +126,7 @@ impl Context {
             cancel: CancellationToken::new(),
             last_check: crate::LastCheck::default(),
             progress: Progress::default(),
-            approver: None,
-            scope: crate::Scope::default(),
+            attachment: None,
             local_ip: Ipv4Addr::LOCALHOST.into(),
         }
     }

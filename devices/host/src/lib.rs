@@ -7,7 +7,6 @@
 #![doc = include_str!("../examples/fan.rs")]
 //! ```
 
-mod approval;
 mod device;
 mod host;
 mod join;
@@ -15,28 +14,23 @@ mod last_check;
 mod media;
 mod notifier;
 mod port;
-mod provider;
 mod publish;
-mod scope;
 mod screen;
 mod signal;
 
 pub mod client;
 pub mod lan;
 
-pub use approval::{Approver, ProposedCall, Question, SharedApprover, Verdict};
 pub use async_trait::async_trait;
 pub use bmahs_protocol::{
     self as protocol, Arg, Call, Code, Endpoint, Event, Failure, Fields, Format, Hello, Operation, Outcome, fields,
 };
-pub use device::{Context, Device, Events, Frame, Grants, Input, Output, Progress, Stream, Trouble, TroubleKind};
+pub use device::{Context, Device, Events, Frame, Grants, Input, Output, Progress, Stream};
 pub use host::{Host, Listener};
 pub use last_check::LastCheck;
 pub use notifier::{Notifier, follow};
 pub use port::dial_stream;
-pub use provider::{Listing, Provider, Roster};
 pub use publish::{Publisher, Reach, run};
-pub use scope::{Access, Plan, Scope, Sight, Subject};
 pub use signal::stop_signal;
 
 /// Seconds since 1970.

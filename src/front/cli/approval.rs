@@ -5,7 +5,8 @@ use std::{
     sync::Arc,
 };
 
-use bmahs_device::{Approver, Question, Verdict, async_trait};
+use bmahs_device::async_trait;
+use bmahs_source::{Approver, Question, Verdict};
 
 use super::output;
 use crate::session::Terms;

@@ -24,7 +24,8 @@ mod watch;
 
 use std::{error::Error, path::PathBuf, process::ExitCode, sync::Arc};
 
-use bmahs_device::{Provider, stop_signal};
+use bmahs_device::stop_signal;
+use bmahs_source::Provider;
 use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
 use tracing::level_filters::LevelFilter;
 

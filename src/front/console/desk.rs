@@ -2,8 +2,9 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use bmahs_device::{Approver, Question, Verdict, async_trait};
+use bmahs_device::async_trait;
 use bmahs_protocol::{Fields, fields};
+use bmahs_source::{Approver, Question, Verdict};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Semaphore, oneshot},

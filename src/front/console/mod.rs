@@ -20,7 +20,7 @@ use axum::{
     middleware,
     routing::{get, post},
 };
-use bmahs_device::SharedApprover;
+use bmahs_source::SharedApprover;
 
 use self::{desk::Desk, pending::Pending, people::People};
 use super::{http::Gate, mcp::MAX_MESSAGE};

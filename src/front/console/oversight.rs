@@ -1,8 +1,8 @@
 //! What only an operator may do: answer a question, take a device back, pause. Each goes into the audit trail.
 
 use axum::{Json, response::Response};
-use bmahs_device::Verdict;
 use bmahs_protocol::{Failure, Fields, Outcome, fields};
+use bmahs_source::Verdict;
 use serde::Deserialize;
 
 use super::{

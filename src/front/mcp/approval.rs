@@ -2,7 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use bmahs_device::{Approver, Question, Verdict, async_trait};
+use bmahs_device::async_trait;
+use bmahs_source::{Approver, Question, Verdict};
 use parking_lot::Mutex;
 use rmcp::{
     Peer, RoleServer,

@@ -9,6 +9,7 @@ use std::{sync::Arc, time::Duration};
 use axum::http::request::Parts;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bmahs_device::{Context, Progress};
+use bmahs_source::ContextExt;
 use rmcp::{
     ErrorData, Peer, RoleServer, ServerHandler,
     model::{
@@ -95,7 +96,7 @@ impl ServerHandler for Server {
         };
         let mut context = self.toolbox.session.context(progress);
         if let Some(elicitor) = &elicitor {
-            context.approver = Some(elicitor.clone());
+            context = context.with_approver(Some(elicitor.clone()));
         }
         let args = call.arguments.unwrap_or_default();
         let calling = Box::pin(self.toolbox.call(&call.name, &args, &context));

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bmahs_ble_decode::Selector;
-use bmahs_device::Access;
 use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
+use bmahs_source::{Access, ContextExt};
 use serde_json::Value;
 use tokio::time::Instant;
 
@@ -143,7 +143,7 @@ async fn run_notifications(request: &Request) -> Reply {
     // Reading may have been denied since the subscription began.
     // A subscription that needed approval got it when it began.
     let sighting = request.sighting(feed.address);
-    let sight = request.context.scope.sight.as_ref();
+    let sight = request.context.scope().sight.as_ref();
     if sight.is_some_and(|sight| sight.denies_reading(&feed.address.device_id(), sighting.name())) {
         return Err(Problem::denied("Reading this peripheral is no longer allowed."));
     }

@@ -1,8 +1,8 @@
 //! The operations on a peripheral's GATT table that are over with one answer.
 
 use bmahs_ble_decode::read_uuid;
-use bmahs_device::Access;
 use bmahs_protocol::{Arg, Kind, Operation};
+use bmahs_source::Access;
 use uuid::Uuid;
 
 use super::{Op, Reply, Request};

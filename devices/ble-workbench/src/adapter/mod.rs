@@ -24,8 +24,9 @@ mod write;
 
 use std::sync::Arc;
 
-use bmahs_device::{Context, Device, Grants, Host, Plan, async_trait};
+use bmahs_device::{Context, Device, Grants, async_trait};
 use bmahs_protocol::{Call, Code, Failure, Hello, Outcome};
+use bmahs_source::{Hosted, LocalDevice, Plan};
 use tokio::time::{Instant, timeout_at};
 
 pub use lines::{MAX_LINE, decode_lines};
@@ -69,9 +70,9 @@ struct Adapter {
 }
 
 impl AdapterDevice for Workbench {
-    fn host(&self, fleet: Arc<Fleet>) -> Arc<Host> {
+    fn host(&self, fleet: Arc<Fleet>) -> Hosted {
         let ops = GROUPS.iter().flat_map(|group| group()).collect();
-        Host::new(Adapter { fleet, files: Arc::new(self.files.clone()), owners: Arc::default(), ops })
+        Hosted::new(Arc::new(Adapter { fleet, files: Arc::new(self.files.clone()), owners: Arc::default(), ops }))
     }
 
     fn listed(&self) -> &'static [&'static str] {
@@ -117,18 +118,21 @@ impl Device for Adapter {
             .operations(self.ops.iter().map(|op| op.operation.clone()))
     }
 
+    async fn call(&self, call: Call, context: Context) -> Outcome {
+        let (op, request) = self.request(call, context).await?;
+        let reply = request.sent.within(request.context.deadline, &request.context, (op.run)(&request)).await;
+        op.present(&request, reply.unwrap_or_else(|error| Err(error.into())))
+    }
+}
+
+#[async_trait]
+impl LocalDevice for Adapter {
     async fn plan(&self, call: &Call, context: &Context) -> Result<Plan, Failure> {
         if bmahs_protocol::common::contains(call.action()) {
             return Ok(Plan::default());
         }
         let (op, request) = self.request(call.clone(), context.clone()).await?;
         Ok(Plan { subject: request.subject(op.access).await?, lasts: (op.lasts)(&request), stands_for: None })
-    }
-
-    async fn call(&self, call: Call, context: Context) -> Outcome {
-        let (op, request) = self.request(call, context).await?;
-        let reply = request.sent.within(request.context.deadline, &request.context, (op.run)(&request)).await;
-        op.present(&request, reply.unwrap_or_else(|error| Err(error.into())))
     }
 
     async fn owner_left(&self, owner: &str) {

@@ -3,8 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use bmahs_ble::{central::Sent, fleet::Fleet};
-use bmahs_device::{Access, Context};
+use bmahs_device::Context;
 use bmahs_protocol::{Arg, Call, Failure, Fields, Operation, Outcome};
+use bmahs_source::Access;
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 use tokio::time::Instant;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bmahs_ble_decode::Address;
-use bmahs_device::Access;
 use bmahs_protocol::{Arg, Code, Failure};
+use bmahs_source::Access;
 
 use super::{
     Op, Reply, Request, Target,

@@ -5,8 +5,8 @@ use bmahs_ble::{
     record::Choice,
     store::StoreError,
 };
-use bmahs_device::Access;
 use bmahs_protocol::{Arg, Kind, fields};
+use bmahs_source::{Access, ContextExt};
 
 use super::{Op, Reply, Request, gatt::on_peripheral};
 use crate::{
@@ -38,7 +38,7 @@ async fn run_add(request: &Request) -> Reply {
         Some(member) => member,
         None => fleet.device_for(&request.target().await?.sighting),
     };
-    let is_agent = !request.context.scope.is_operator;
+    let is_agent = !request.context.scope().is_operator;
     peripheral.with_state(|state| added(state, name.clone(), is_agent))?;
     check_rename(request, &peripheral, name.as_deref())?;
     if peripheral.route() == Route::Link {
@@ -65,7 +65,7 @@ async fn run_forget(request: &Request) -> Reply {
         return Err(Problem::denied("The configuration file names this peripheral. Remove it there first."));
     }
     let mut result = fields! { "id": peripheral.address().device_id(), "name": peripheral.name() };
-    if request.context.scope.is_operator {
+    if request.context.scope().is_operator {
         request.fleet.erase(peripheral.address()).await.map_err(unsaved)?;
         return Ok(result);
     }
@@ -91,7 +91,7 @@ fn check_rename(request: &Request, peripheral: &Peripheral, name: Option<&str>) 
 
 /// An agent must not get round a rule by taking away the name that the rule goes by.
 fn check_name_can_go(request: &Request, peripheral: &Peripheral) -> Result<(), Problem> {
-    let scope = &request.context.scope;
+    let scope = request.context.scope();
     let given = peripheral.with_state(|state| state.given_name().map(str::to_owned));
     if let (Some(sight), Some(given)) = (&scope.sight, given)
         && !scope.is_operator

@@ -7,7 +7,7 @@ use bmahs_ble::{
     radio::{Error, Sighting},
 };
 use bmahs_ble_decode::{Address, Advertisement};
-use bmahs_device::{Access, Subject};
+use bmahs_source::{Access, ContextExt, Subject};
 
 use super::{Request, Target};
 use crate::{
@@ -43,7 +43,7 @@ impl Request {
 
     /// The address that the call names. Only a name has to be listened for.
     pub async fn address(&self) -> Result<Address, Problem> {
-        let address = match self.context.scope.subject.as_ref().and_then(|id| id.parse().ok()) {
+        let address = match self.context.scope().subject.as_ref().and_then(|id| id.parse().ok()) {
             // What has passed the policy, even if the name has gone to another since.
             Some(address) => address,
             None => self.select(&(self.wanted)(self)?.ok_or_else(|| Problem::config("Say which peripheral."))?).await?,
@@ -83,13 +83,13 @@ impl Request {
     }
 
     pub(super) fn sees_sighting(&self, sighting: &Sighting) -> bool {
-        let sight = self.context.scope.sight.as_ref();
+        let sight = self.context.scope().sight.as_ref();
         sight.is_none_or(|sight| sight.sees(&sighting.address.device_id(), sighting.name()))
     }
 
     /// Whether the caller may learn the peripheral's values, which its advertisement may hold too.
     pub(super) fn may_read(&self, sighting: &Sighting) -> bool {
-        let sight = self.context.scope.sight.as_ref();
+        let sight = self.context.scope().sight.as_ref();
         sight.is_none_or(|sight| sight.may_read(&sighting.address.device_id(), sighting.name()))
     }
 
@@ -115,7 +115,7 @@ impl Request {
 
     /// An alias is the operator's word, so it never falls back on a peripheral that only calls itself that.
     pub(super) fn unaliased(&self, wanted: Wanted) -> Wanted {
-        let (Wanted::Name(name), Some(sight)) = (&wanted, &self.context.scope.sight) else { return wanted };
+        let (Wanted::Name(name), Some(sight)) = (&wanted, &self.context.scope().sight) else { return wanted };
         sight.aliased(name).and_then(|id| id.parse().ok()).map_or(wanted, Wanted::Address)
     }
 

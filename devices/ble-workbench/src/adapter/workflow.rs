@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bmahs_ble::{Time, central::Hold, radio::Error};
-use bmahs_device::Access;
 use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
+use bmahs_source::Access;
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout_at};
 use uuid::Uuid;

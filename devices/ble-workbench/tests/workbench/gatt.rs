@@ -165,7 +165,7 @@ async fn a_link_is_kept_between_calls_until_it_is_idle_or_its_owner_leaves() {
     assert!(!bench.with(1, |it| it.is_connected()));
 
     bench.listen("ann", 1).await.unwrap();
-    bench.host("ble").owner_left("ann").await;
+    bench.hosted("ble").device.unwrap().owner_left("ann").await;
     pass(1).await;
     assert!(!bench.with(1, |it| it.is_connected()));
 }
@@ -214,7 +214,7 @@ async fn an_owner_has_limits_and_cannot_disturb_another() {
     assert_eq!(bench.on_it("unpair", json!({})).await.unwrap_err().code.name(), "busy");
     assert_eq!(bench.on_it("disconnect", json!({})).await.unwrap()["was_kept"], true);
     assert_eq!(bench.by("ann", "connections", 0, json!({})).await.unwrap()["connections"].as_array().unwrap().len(), 2);
-    bench.host("ble").owner_left("ann").await;
+    bench.hosted("ble").device.unwrap().owner_left("ann").await;
     pass(30).await;
     bench.with(1, |it| it.set(TEMPERATURE, &[1, 0]));
     assert_eq!(bench.fetch("bob", &bobs, 0).await.unwrap()["notification_count"], 1);

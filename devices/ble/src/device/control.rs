@@ -6,8 +6,9 @@ use bmahs_ble_decode::{
     Decoded, Type,
     profile::{Command, encode_argument},
 };
-use bmahs_device::{Access, Context, Grants, Plan, Progress, Subject};
+use bmahs_device::{Context, Grants, Progress};
 use bmahs_protocol::{Call, Failure, Fields, Outcome};
+use bmahs_source::{Access, ContextExt, Plan, Subject};
 
 use super::{Peripheral, hello};
 use crate::{
@@ -131,7 +132,7 @@ impl Peripheral {
             return self.check_grant(context);
         } else if command.script.is_some() {
             "a draft's script does not run. Only the operator can install it, with `bmahs-mcp ble profile install`"
-        } else if context.scope.sight.is_some() && context.scope.subject.is_none() {
+        } else if context.scope().sight.is_some() && context.scope().subject.is_none() {
             // The gateway let it through as an operation that did not write, or was no draft's.
             "its profile has just changed, and nothing was sent. Describe the device again"
         } else {

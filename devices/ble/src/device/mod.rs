@@ -17,8 +17,9 @@ use std::{
     time::Duration,
 };
 
-use bmahs_device::{Context, Device, Events, Host, Notifier, Plan, Trouble, async_trait};
+use bmahs_device::{Context, Device, Events, Host, Notifier, async_trait};
 use bmahs_protocol::{Call, Failure, Fields, Hello, Outcome, common};
+use bmahs_source::{Hosted, LocalDevice, Plan, Trouble};
 use parking_lot::Mutex;
 use tokio::{sync::broadcast, time::Instant};
 
@@ -102,10 +103,10 @@ impl Peripheral {
     }
 
     /// The host follows every change of the hello from now on.
-    pub fn host(self: &Arc<Self>) -> Arc<Host> {
-        let host = Host::with_dialect(self.clone(), None);
-        _ = self.host.set(Arc::downgrade(&host));
-        host
+    pub fn host(self: &Arc<Self>) -> Hosted {
+        let hosted = Hosted::new(self.clone());
+        _ = self.host.set(Arc::downgrade(&hosted.host));
+        hosted
     }
 
     pub fn address(&self) -> Address {
@@ -236,14 +237,25 @@ impl Device for Peripheral {
         hello::hello(&self.state.lock(), &self.central.guard())
     }
 
-    async fn plan(&self, call: &Call, _: &Context) -> Result<Plan, Failure> {
-        Ok(self.draft_plan(call.action()).unwrap_or_default())
-    }
-
     async fn call(&self, call: Call, context: Context) -> Outcome {
         self.state.lock().settle();
         let sent = Sent::new(&context);
         sent.within(context.deadline - MARGIN, &context, self.perform(&call, &context, &sent)).await?
+    }
+
+    async fn listen(&self) {
+        self.attend().await;
+    }
+
+    fn events(&self) -> Option<Events> {
+        Some(self.notifier.events())
+    }
+}
+
+#[async_trait]
+impl LocalDevice for Peripheral {
+    async fn plan(&self, call: &Call, _: &Context) -> Result<Plan, Failure> {
+        Ok(self.draft_plan(call.action()).unwrap_or_default())
     }
 
     fn other_names(&self) -> Vec<String> {
@@ -267,14 +279,6 @@ impl Device for Peripheral {
 
     fn trouble(&self) -> Option<Trouble> {
         self.find_trouble()
-    }
-
-    async fn listen(&self) {
-        self.attend().await;
-    }
-
-    fn events(&self) -> Option<Events> {
-        Some(self.notifier.events())
     }
 }
 

@@ -1,7 +1,7 @@
 //! What keeps a peripheral from working that only the operator can mend.
 
 use bmahs_ble_decode::DecodeError;
-use bmahs_device::{Trouble, TroubleKind};
+use bmahs_source::{Trouble, TroubleKind};
 
 use super::Peripheral;
 

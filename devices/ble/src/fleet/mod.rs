@@ -10,8 +10,8 @@ use std::{
 };
 
 use bmahs_ble_decode::{Address, recognise};
-use bmahs_device::{Listing, Roster};
 use bmahs_protocol::{DeviceId, fold};
+use bmahs_source::{Listing, Roster};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -240,9 +240,9 @@ impl Fleet {
         let mut inner = self.inner.lock();
         let member = inner.members.entry(peripheral.address()).or_insert_with(|| {
             let transient = peripheral.with_state(|state| self.is_transient(state));
-            let host = peripheral.host();
-            let minor = transient || host.hello().identity.kind == "beacon";
-            self.roster.add(host, Listing { source: SOURCE, rank: if minor { 3 } else { 2 }, only: None });
+            let hosted = peripheral.host();
+            let minor = transient || hosted.host.hello().identity.kind == "beacon";
+            self.roster.add(hosted, Listing { source: SOURCE, rank: if minor { 3 } else { 2 }, only: None });
             Member::new(peripheral)
         });
         member.peripheral.clone()

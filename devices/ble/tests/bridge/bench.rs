@@ -13,9 +13,10 @@ pub use bmahs_ble::{
 pub use bmahs_ble_decode::{Address, Advertisement, profile::Profile, uuid16};
 pub use bmahs_ble_workbench::Workbench;
 pub use bmahs_device::{
-    Context, Failure, Host, Listing, Provider, Roster,
+    Context, Failure, Host,
     protocol::{DeviceId, Event},
 };
+pub use bmahs_source::{ContextExt, Hosted, Listing, Provider, Roster};
 pub use parking_lot::Mutex;
 pub use serde_json::Value;
 pub use tokio::{sync::broadcast::Receiver, time::sleep};
@@ -40,7 +41,7 @@ pub struct Bench {
 
 /// The roster, and each device's events from the moment when it was listed.
 #[derive(Default)]
-pub struct Listed(pub Mutex<BTreeMap<String, (Arc<Host>, Listing)>>, pub Mutex<BTreeMap<String, Receiver<Event>>>);
+pub struct Listed(pub Mutex<BTreeMap<String, (Hosted, Listing)>>, pub Mutex<BTreeMap<String, Receiver<Event>>>);
 
 impl Bench {
     pub async fn new(peripherals: impl IntoIterator<Item = Peripheral>, settings: Settings) -> Self {
@@ -67,6 +68,10 @@ impl Bench {
     }
 
     pub fn host(&self, id: &str) -> Arc<Host> {
+        self.hosted(id).host
+    }
+
+    pub fn hosted(&self, id: &str) -> Hosted {
         self.listed.0.lock().get(id).unwrap_or_else(|| panic!("{id} is not on the roster")).0.clone()
     }
 
@@ -78,7 +83,7 @@ impl Bench {
 
     pub async fn call(&self, id: &str, action: &str, args: Value) -> Result<Value, Failure> {
         let mut context = Context::new("test", Duration::from_secs(30));
-        context.scope.is_operator = true;
+        context.scope_mut().is_operator = true;
         self.host(id).call(action, args.as_object().unwrap(), None, context).await.outcome.map(Value::Object)
     }
 
@@ -92,9 +97,10 @@ impl Bench {
 }
 
 impl Roster for Listed {
-    fn add(&self, host: Arc<Host>, listing: Listing) {
-        self.1.lock().insert(host.hello().id().to_string(), host.events());
-        self.0.lock().insert(host.hello().id().to_string(), (host, listing));
+    fn add(&self, hosted: Hosted, listing: Listing) {
+        let id = hosted.host.hello().id().to_string();
+        self.1.lock().insert(id.clone(), hosted.host.events());
+        self.0.lock().insert(id, (hosted, listing));
     }
 
     fn remove(&self, id: &DeviceId) {

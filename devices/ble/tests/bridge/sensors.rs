@@ -253,5 +253,5 @@ async fn a_nameless_sensor_that_is_given_a_name_is_still_known_by_the_one_it_had
     let bench = Bench::new([nameless], Settings::default()).await;
     let before = bench.host(&id(1)).hello().identity.name;
     bench.call("ble", "add", json!({ "peripheral": id(1), "name": "Harmless" })).await.unwrap();
-    assert_eq!(bench.host(&id(1)).other_names(), [before, "Harmless".to_owned()]);
+    assert_eq!(bench.hosted(&id(1)).device.unwrap().other_names(), [before, "Harmless".to_owned()]);
 }

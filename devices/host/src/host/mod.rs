@@ -120,32 +120,12 @@ impl Host {
         Listener { _listening: task }
     }
 
-    pub async fn plan(&self, call: &Call, context: &Context) -> Result<crate::Plan, Failure> {
-        self.device.plan(call, context).await
-    }
-
-    pub fn other_names(&self) -> Vec<String> {
-        self.device.other_names()
-    }
-
-    pub fn readings(&self) -> Vec<String> {
-        self.device.readings()
-    }
-
-    pub fn trouble(&self) -> Option<crate::Trouble> {
-        self.device.trouble()
-    }
-
     /// Notes that `agent` has controlled a last-wins device by another way than its operations.
     pub fn controlled_by(&self, agent: &str) {
         let mut state = self.lock();
         if !state.hello.is_exclusive() {
             self.take(&mut state, agent, None);
         }
-    }
-
-    pub async fn owner_left(&self, owner: &str) {
-        self.device.owner_left(owner).await;
     }
 
     /// Answers one request from `context.owner`.

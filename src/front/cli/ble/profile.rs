@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use bmahs_ble_decode::profile::Profile;
-use bmahs_device::{Question, Verdict};
 use bmahs_protocol::fields;
+use bmahs_source::{Question, Verdict};
 use serde_json::{Value, json};
 
 use super::{

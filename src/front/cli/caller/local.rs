@@ -4,6 +4,7 @@ use std::{error::Error, sync::Arc, time::Duration};
 
 use bmahs_device::{Context, Progress, async_trait};
 use bmahs_protocol::{Failure, Fields, Hello, Operation, common};
+use bmahs_source::ContextExt;
 
 use super::{Caller, Hold};
 use crate::{
@@ -39,7 +40,7 @@ impl Caller for Local {
     fn context(&self, progress: Progress) -> Context {
         let mut context = self.session.context(progress);
         // This runs as the gateway's own user, who could as well delete its files.
-        context.scope.is_operator = true;
+        context.scope_mut().is_operator = true;
         context
     }
 

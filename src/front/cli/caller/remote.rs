@@ -9,8 +9,9 @@ use std::{
     time::Duration,
 };
 
-use bmahs_device::{Context, Progress, Question, Verdict, async_trait, random_hex};
+use bmahs_device::{Context, Progress, async_trait, random_hex};
 use bmahs_protocol::{Code, Failure, Fields, Hello, common, fields};
+use bmahs_source::{ContextExt, Question, Verdict};
 use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
@@ -58,7 +59,7 @@ impl Shared {
 
     /// A tool's result, be it a success or a failure. The gateway's questions are put to the person at the terminal.
     async fn tool(&self, name: &str, args: Fields, context: &Context) -> Result<Fields, Failure> {
-        let can = if context.approver.is_some() { json!({ "elicitation": {} }) } else { json!({}) };
+        let can = if context.approver().is_some() { json!({ "elicitation": {} }) } else { json!({}) };
         let meta =
             json!({ VERSION_KEY: MODERN, "io.modelcontextprotocol/clientCapabilities": can, "progressToken": 1 });
         let mut params = json!({ "name": name, "arguments": args, "_meta": meta });
@@ -69,7 +70,7 @@ impl Shared {
             // Dropping the connection cancels the call.
             let result = context.cancel.run_until_cancelled(self.exchange(&params, context)).await;
             let result = result.ok_or_else(|| RemoteError::Unanswered("the call was interrupted".into()))??;
-            let (Some(questions), Some(approver)) = (result["inputRequests"].as_object(), &context.approver) else {
+            let (Some(questions), Some(approver)) = (result["inputRequests"].as_object(), context.approver()) else {
                 let fields = serde_json::from_str(result["content"][0]["text"].as_str().unwrap_or_default());
                 return Ok(fields.map_err(|_| RemoteError::Unanswered("its reply is no result".into()))?);
             };
@@ -218,7 +219,7 @@ impl Shared {
 #[async_trait(?Send)]
 impl Caller for Shared {
     fn context(&self, progress: Progress) -> Context {
-        Context { progress, approver: approval::terms().approver, ..Context::new(AGENT, SILENCE) }
+        Context { progress, ..Context::new(AGENT, SILENCE) }.with_approver(approval::terms().approver)
     }
 
     async fn call(&self, device: &str, action: &str, args: Args<'_>, context: &Context) -> Fields {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bmahs_protocol::{DeviceId, Failure};
 
-use crate::Host;
+use crate::Hosted;
 
 /// A source of in-process devices, such as a radio.
 #[async_trait::async_trait]
@@ -37,7 +37,7 @@ pub trait Provider: Send + Sync + 'static {
 /// The gateway's list of devices. It may be called from any thread.
 pub trait Roster: Send + Sync {
     /// Adds a device, or changes its listing. It takes its id from any LAN device that claims it.
-    fn add(&self, host: Arc<Host>, listing: Listing);
+    fn add(&self, device: Hosted, listing: Listing);
 
     fn remove(&self, id: &DeviceId);
 }

@@ -1,0 +1,73 @@
+//! A device in the gateway's own process.
+
+use std::sync::Arc;
+
+use bmahs_device::{Context, Device, Host};
+use bmahs_protocol::{Call, Failure};
+
+use crate::Plan;
+
+/// What a device in the gateway's process can tell the gateway, beyond its hello and its replies.
+#[async_trait::async_trait]
+pub trait LocalDevice: Device {
+    /// Returns which other device a call would act on, and how long the call may take.
+    async fn plan(&self, _call: &Call, _context: &Context) -> Result<Plan, Failure> {
+        Ok(Plan::default())
+    }
+
+    /// Returns the names that it has beside the one in its hello. The operator's restrictions hold under those too.
+    fn other_names(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Returns the names of the readings that its events can have. This is needed only where `read` or `status` does
+    /// not declare each as a field of its result.
+    fn readings(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Returns what the operator has to mend before the device can work.
+    fn trouble(&self) -> Option<Trouble> {
+        None
+    }
+
+    /// Tells the device that an owner has gone, so that it can let go of whatever it kept for that owner.
+    async fn owner_left(&self, _owner: &str) {}
+}
+
+/// A device as a provider hands it to the gateway. Any [`Host`] converts into one.
+#[derive(Clone)]
+pub struct Hosted {
+    pub host: Arc<Host>,
+    /// The device inside the host, if it is a [`LocalDevice`].
+    pub device: Option<Arc<dyn LocalDevice>>,
+}
+
+/// Why a device cannot work as it is configured.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Trouble {
+    pub kind: TroubleKind,
+    /// Whole sentences that say what is wrong and where to mend it.
+    pub advice: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TroubleKind {
+    NeedsKey,
+    WrongKey,
+    /// The configuration names its address, and nothing has come from there.
+    NeverHeard,
+}
+
+impl Hosted {
+    /// Puts a host around `device`. This must be called inside a tokio runtime.
+    pub fn new(device: Arc<dyn LocalDevice>) -> Self {
+        Self { host: Host::with_dialect(device.clone(), None), device: Some(device) }
+    }
+}
+
+impl From<Arc<Host>> for Hosted {
+    fn from(host: Arc<Host>) -> Self {
+        Self { host, device: None }
+    }
+}
