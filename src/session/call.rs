@@ -194,11 +194,11 @@ impl Session {
 
         // A join operates its source too, and a touch must be aimed at the frame that the screen shows now.
         if request.call.action() == common::STREAM_JOIN {
-            context = Box::pin(self.admit_join(&request.call, context)).await?;
+            context = Box::pin(self.streams().admit_join(&request.call, context)).await?;
         }
         let mut _screen = None;
         if let Some(touch) = screen::touch(&request.hello, request.call.action()) {
-            let (call, screen) = Box::pin(self.aim(&lease, touch, &request.call, &context)).await?;
+            let (call, screen) = Box::pin(self.screens().aim(&lease, touch, &request.call, &context)).await?;
             request = Arc::new(Request { call, ..(*request).clone() });
             context = self.with_last_check(&request, context);
             _screen = Some(screen);

@@ -25,8 +25,8 @@ use futures_util::future::join_all;
 pub(crate) use occupancy::occupy_operation;
 use parking_lot::Mutex;
 pub use report::Report;
-pub use screen::Picture;
-pub use stream::{LONGEST_CLIP, Place, Via};
+pub use screen::{Picture, Screens};
+pub use stream::{LONGEST_CLIP, Place, Streams, Via};
 use tokio::time::{Instant, timeout_at};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -49,8 +49,8 @@ pub struct Session {
     terms: Terms,
     leases: Arc<Leases>,
     calls: TaskTracker,
-    screens: screen::Screens,
-    streams: Arc<stream::Streams>,
+    screens: screen::ScreenTable,
+    streams: Arc<stream::StreamTable>,
     /// When its latest control ended. A screenshot must be newer.
     last_control: Mutex<Instant>,
     leaving: CancellationToken,
@@ -84,7 +84,7 @@ impl Session {
             terms,
             leases: gateway.leases.add_owner(owner.into()),
             calls: TaskTracker::new(),
-            screens: screen::Screens::default(),
+            screens: screen::ScreenTable::default(),
             streams: Arc::default(),
             last_control: Mutex::new(Instant::now()),
             leaving: CancellationToken::new(),
@@ -104,6 +104,14 @@ impl Session {
     pub fn context(&self, progress: Progress) -> Context {
         let context = Context::new(self.owner.clone(), self.gateway.config.call_timeout);
         Context { cancel: self.leaving.child_token(), progress, ..context }.with_approver(self.terms.approver.clone())
+    }
+
+    pub fn screens(&self) -> Screens<'_> {
+        Screens { session: self, table: &self.screens }
+    }
+
+    pub fn streams(&self) -> Streams<'_> {
+        Streams { session: self, table: &self.streams }
     }
 
     /// Finishes when the owner leaves.

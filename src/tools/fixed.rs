@@ -117,7 +117,7 @@ impl Fixed {
                 "screenshot" => {
                     let peer = session.resolve(&device()?, context).await?;
                     let report;
-                    (report, picture) = session.screenshot(&peer, call.optional("max_width")?, context).await;
+                    (report, picture) = session.screens().screenshot(&peer, call.optional("max_width")?, context).await;
                     report
                 }
                 "call" | "read" => {

@@ -50,14 +50,14 @@ pub(super) async fn call(session: &Session, call: &Call, context: &Context) -> R
             let to = to.ok_or_else(|| Failure::bad_arg("`to` must list the id or name of each sink."))?;
             let sinks: Vec<_> = to.into_iter().map(|device| place(device, "to_endpoint")).collect();
             let via = text("via").map(|via| if via == "join" { Via::Join } else { Via::Relay });
-            session.connect_stream(&from()?, &sinks, text("media"), via, context).await
+            session.streams().connect(&from()?, &sinks, text("media"), via, context).await
         }
         "record" => {
             let length = Duration::from_secs_f64(call.optional("seconds")?.unwrap_or(USUAL_CLIP.into()));
-            session.record(&from()?, text("media"), length, context).await
+            session.streams().record(&from()?, text("media"), length, context).await
         }
-        "stop" => session.stop_streams(text("id")).await,
-        _ => Ok(session.list_streams().await),
+        "stop" => session.streams().stop(text("id")).await,
+        _ => Ok(session.streams().list().await),
     };
     if let Err(failure) = &outcome {
         // It may have failed before any device was called, and would then leave no record.

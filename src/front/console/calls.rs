@@ -71,7 +71,7 @@ pub(super) async fn screen(Operator { session, .. }: Operator, Json(of): Json<Of
     while_wanted(session.context(Progress::default()), |context| async move {
         let looking = async {
             let peer = session.resolve(&of.device, &context).await;
-            session.glance(&peer.map_err(|failure| Report::new("screen", Err(failure)))?, &context).await
+            session.screens().glance(&peer.map_err(|failure| Report::new("screen", Err(failure)))?, &context).await
         };
         looking.await.map_or_else(answer, |jpeg| ([(header::CONTENT_TYPE, "image/jpeg")], jpeg).into_response())
     })

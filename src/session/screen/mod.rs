@@ -33,9 +33,15 @@ const CONFIRMED_LINGER: Duration = Duration::from_secs(120);
 /// How far two frames' proportions may differ by rounding alone.
 const SAME_SHAPE: f64 = 0.03;
 
+/// Takes one owner's screenshots and aims its touches, by calls through its session.
+pub struct Screens<'a> {
+    pub(super) session: &'a Session,
+    pub(super) table: &'a ScreenTable,
+}
+
 /// The screens that one owner has used, each with the lease under which it did.
 #[derive(Default)]
-pub(super) struct Screens(parking_lot::Mutex<Vec<(Weak<Lease>, SharedScreen)>>);
+pub(super) struct ScreenTable(parking_lot::Mutex<Vec<(Weak<Lease>, SharedScreen)>>);
 
 /// Callers take turns, because a device has one screen stream and a second would end the first.
 type SharedScreen = Arc<Mutex<Screen>>;
@@ -55,7 +61,7 @@ struct Seen {
     max_width: Option<u64>,
 }
 
-impl Screens {
+impl ScreenTable {
     /// A device that has left and come back has another lease, and so starts with a blank screen.
     fn of(&self, lease: &Arc<Lease>) -> SharedScreen {
         let mut screens = self.0.lock();
@@ -74,7 +80,7 @@ impl Screens {
     }
 }
 
-impl Session {
+impl Screens<'_> {
     /// Saves a frame that was drawn after this owner's last control. The lease is kept, as for any control.
     pub async fn screenshot(
         &self,
@@ -82,11 +88,11 @@ impl Session {
         max_width: Option<u64>,
         context: &Context,
     ) -> (Report, Option<Picture>) {
-        let lease = self.leases.of(peer);
+        let lease = self.session.leases.of(peer);
         let taking = async {
-            let mut screen = self.screens.lock(&lease, context).await?;
+            let mut screen = self.table.lock(&lease, context).await?;
             let frame = self.capture(&lease, &mut screen, max_width, context).await?;
-            let (dir, stem) = (self.gateway.config.captures(), capture_name(peer));
+            let (dir, stem) = (self.session.gateway.config.captures(), capture_name(peer));
             let developing = tokio::task::spawn_blocking(move || develop(&frame, max_width, dir, &stem));
             let (result, picture) = developing.await.map_err(|_| no_frame("it cannot be decoded"))?;
             if let Some(Picture { width, height, .. }) = picture {
@@ -103,19 +109,21 @@ impl Session {
         if outcome.is_err() {
             recorder.finish(&outcome);
         }
-        (self.report(peer, "screenshot", outcome, Vec::new()), picture)
+        (self.session.report(peer, "screenshot", outcome, Vec::new()), picture)
     }
 
     /// The current frame, for a person who is watching. Only the start of its stream is a call, and nothing is saved.
     pub(crate) async fn glance(&self, peer: &Peer, context: &Context) -> Result<Vec<u8>, Report> {
-        let lease = self.leases.of(peer);
+        let lease = self.session.leases.of(peer);
         // Keeping the stream renews the lease, which a revoked token must not do.
-        let context = &self.guarded(context.clone(), |_| Ok(()));
+        let context = &self.session.guarded(context.clone(), |_| Ok(()));
         let looking = async {
-            let mut screen = self.screens.lock(&lease, context).await?;
-            let is_allowed = lease.is_held() && self.policy.permits(&peer.id, common::UI_START);
+            let mut screen = self.table.lock(&lease, context).await?;
+            let is_allowed = lease.is_held() && self.session.policy.permits(&peer.id, common::UI_START);
             let frame = match screen.view.as_mut().filter(|_| is_allowed).and_then(View::latest) {
-                Some(frame) => self.secure(&lease.begin(), Duration::ZERO, None, context).await.map(|_| frame)?,
+                Some(frame) => {
+                    self.session.secure(&lease.begin(), Duration::ZERO, None, context).await.map(|_| frame)?
+                }
                 None => self.start(&lease, &mut screen, None, context).await?,
             };
             if frame.header.codec != Codec::JPEG {
@@ -125,7 +133,7 @@ impl Session {
             screen.seen = Some(Seen { width, height, max_width: None });
             Ok(frame.payload.clone())
         };
-        looking.await.map_err(|failure| self.report(peer, "screen", Err(failure), Vec::new()))
+        looking.await.map_err(|failure| self.session.report(peer, "screen", Err(failure), Vec::new()))
     }
 
     /// Moves a touch from the pixels of the last picture to those of the current frame, starting a stream if need be.
@@ -137,13 +145,13 @@ impl Session {
         call: &Call,
         context: &Context,
     ) -> Result<(Call, OwnedMutexGuard<Screen>), Failure> {
-        let mut screen = self.screens.lock(lease, context).await?;
+        let mut screen = self.table.lock(lease, context).await?;
         // A stream ends with its lease, although its closing may not have reached us yet.
         let (seen, running) = (screen.seen, screen.view.as_mut().filter(|_| lease.is_held()).and_then(View::latest));
         let frame = match running {
             Some(frame) => frame,
             // Whoever gave the token may have a stream of their own, which ours would end.
-            None if self.terms.is_given_tokens && lease.is_held() => return Ok((call.clone(), screen)),
+            None if self.session.terms.is_given_tokens && lease.is_held() => return Ok((call.clone(), screen)),
             None => self.start(lease, &mut screen, seen.and_then(|seen| seen.max_width), context).await?,
         };
         let now = (u32::from(frame.header.width), u32::from(frame.header.height));
@@ -175,7 +183,7 @@ impl Session {
         max_width: Option<u64>,
         context: &Context,
     ) -> Result<Arc<Frame>, Failure> {
-        let since = *self.last_control.lock();
+        let since = *self.session.last_control.lock();
         let recorder = lease.recorder("screenshot", Fields::new());
         let looking = self.looking_at(&lease.peer, context);
         // A look that would be refused or questioned must take the whole path of a call, which says why.
@@ -186,7 +194,7 @@ impl Session {
             && let Some(frame) = view.fresh(since, FRESH_WITHIN).await
             && looking.may_send().is_ok()
         {
-            self.secure(&lease.begin(), Duration::ZERO, None, &looking).await?;
+            self.session.secure(&lease.begin(), Duration::ZERO, None, &looking).await?;
             recorder.finish(&Ok(Fields::new()));
             return Ok(frame);
         }
@@ -196,7 +204,7 @@ impl Session {
     /// Returns a context whose last check passes while a stream could be started without asking anyone.
     fn looking_at(&self, peer: &Peer, context: &Context) -> Context {
         let id = peer.id.clone();
-        self.guarded(context.clone(), move |session| {
+        self.session.guarded(context.clone(), move |session| {
             if !session.policy.permits(&id, common::UI_START) {
                 Err(failures::forbidden(common::UI_START))
             } else if session.policy.needs_approval(&id, common::UI_START) {
@@ -218,7 +226,7 @@ impl Session {
         context: &Context,
     ) -> Result<Arc<Frame>, Failure> {
         let peer = &lease.peer;
-        if !self.policy.permits(&peer.id, common::UI_START) {
+        if !self.session.policy.permits(&peer.id, common::UI_START) {
             return Err(failures::forbidden(common::UI_START));
         }
         let hello = peer.hello(&context.cancel).await?;
@@ -234,8 +242,8 @@ impl Session {
             Ok((view, frame)) => {
                 let is_confirmed = hello.security.confirmation(common::UI_START).is_some();
                 let linger = if is_confirmed { CONFIRMED_LINGER } else { LINGER };
-                let shared = Arc::downgrade(&self.screens.of(lease));
-                self.gateway.spawn(view.stop_when_idle(Arc::downgrade(lease), shared, stop, linger));
+                let shared = Arc::downgrade(&self.table.of(lease));
+                self.session.gateway.spawn(view.stop_when_idle(Arc::downgrade(lease), shared, stop, linger));
                 screen.view = Some(view);
                 Ok(frame)
             }
@@ -249,7 +257,7 @@ impl Session {
     /// Boxed, because a touch comes here from within the call path.
     fn ask_to_start<'a>(&'a self, peer: &'a Peer, args: &'a Fields, context: &'a Context) -> BoxFuture<'a, Outcome> {
         Box::pin(async move {
-            self.perform(peer, common::UI_START, Args::Json(args), Intent::Any, &mut Vec::new(), context).await
+            self.session.perform(peer, common::UI_START, Args::Json(args), Intent::Any, &mut Vec::new(), context).await
         })
     }
 
@@ -266,7 +274,7 @@ impl Session {
         let socket = socket.ok_or_else(|| no_frame("the stream is not on the device's own host").retryable(false))?;
         let token = lease.token().ok_or_else(|| no_frame("the device issued no token"))?;
         let mut view = View::new(dial_stream(socket, Some(&token)).await.map_err(no_frame)?, max_width);
-        let frame = view.first(FRAME_TIMEOUT.min(self.gateway.config.call_timeout)).await.map_err(no_frame)?;
+        let frame = view.first(FRAME_TIMEOUT.min(self.session.gateway.config.call_timeout)).await.map_err(no_frame)?;
         Ok((view, frame))
     }
 }

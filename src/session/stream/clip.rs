@@ -7,12 +7,7 @@ use bmahs_protocol::{Direction, Format, Outcome, Pcm, fields};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::{
-    super::{Session, screen::capture_name},
-    Place,
-    end::broken,
-    feed::Tap,
-};
+use super::{super::screen::capture_name, Place, Streams, end::broken, feed::Tap};
 use crate::{failures, state};
 
 /// In seconds. Clients give up on a call after a minute, and opening the source takes some of that.
@@ -21,18 +16,23 @@ const MAX_BYTES: usize = 32 << 20;
 /// Uncompressed audio is measured by its samples, which may be this late.
 const LATE: Duration = Duration::from_secs(2);
 
-impl Session {
+impl Streams<'_> {
     pub async fn record(&self, from: &Place, media: Option<&str>, length: Duration, context: &Context) -> Outcome {
         let unsaved = |error| failures::own("capture", format!("The clip cannot be saved: {error}."));
         let end = self.end(from, Direction::Output, context).await?;
         let peer = end.peer().clone();
         let wanted = end.endpoint.agree(&[], media).map_err(|failure| self.about(&peer, failure))?;
-        let dir =
-            self.gateway.config.captures().and_then(|dir| state::create_dir(&dir).map(|()| dir)).map_err(unsaved)?;
+        let dir = self
+            .session
+            .gateway
+            .config
+            .captures()
+            .and_then(|dir| state::create_dir(&dir).map(|()| dir))
+            .map_err(unsaved)?;
 
-        let opening = self.streams.turn(context).await?;
-        self.streams.verify().await;
-        self.streams.spare(&end)?;
+        let opening = self.table.turn(context).await?;
+        self.table.verify().await;
+        self.table.spare(&end)?;
         let context = &self.approve_stream(&end, &[], &wanted, false, context).await?;
         let (source, mut taps) = self.tap(end, &wanted, 1, context).await?;
         drop(opening);

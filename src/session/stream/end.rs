@@ -12,8 +12,8 @@ use tokio::{
 };
 
 use super::{
-    super::{Args, Intent, Session, pause::PAUSE_POLL},
-    Place, STOPPED,
+    super::{Args, Intent, pause::PAUSE_POLL},
+    Place, STOPPED, Streams,
 };
 use crate::{
     audit::CallId,
@@ -40,20 +40,20 @@ pub(super) struct End {
     closing: Arc<Mutex<Option<CallId>>>,
 }
 
-impl Session {
+impl Streams<'_> {
     /// Finds an endpoint that this owner may open. Nothing is sent.
     pub(super) async fn end(&self, place: &Place, direction: Direction, context: &Context) -> Result<End, Failure> {
-        let peer = self.resolve(&place.device, context).await?;
+        let peer = self.session.resolve(&place.device, context).await?;
         let hello = peer.hello(&context.cancel).await?;
         let endpoint =
             hello.find_endpoint(direction, place.endpoint.as_deref()).map_err(|f| self.about(&peer, f))?.clone();
         let end = End {
-            lease: self.leases.of(&peer),
+            lease: self.session.leases.of(&peer),
             hello,
             endpoint,
             id: None,
-            policy: self.policy.clone(),
-            pause: self.gateway.pause.clone(),
+            policy: self.session.policy.clone(),
+            pause: self.session.gateway.pause.clone(),
             closing: Arc::default(),
         };
         if end.hello.operation(&end.endpoint.open).is_none() {
@@ -75,8 +75,10 @@ impl Session {
         context: &Context,
     ) -> Result<(TcpStream, Format), Failure> {
         let (peer, args) = (end.peer().clone(), end.args(&end.endpoint.open, wanted));
-        let result =
-            self.perform(&peer, &end.endpoint.open, Args::Json(&args), Intent::Any, &mut Vec::new(), context).await;
+        let result = self
+            .session
+            .perform(&peer, &end.endpoint.open, Args::Json(&args), Intent::Any, &mut Vec::new(), context)
+            .await;
         let result = result.map_err(|failure| self.about(&peer, failure))?;
         end.id = Opened::id(&result);
         let dialling = async {
@@ -89,14 +91,14 @@ impl Session {
         let dialled =
             context.cancel.run_until_cancelled(dialling).await.unwrap_or_else(|| Err(broken("the call was cancelled")));
         if dialled.is_err() {
-            self.streams.abandon(end).await;
+            self.table.abandon(end).await;
         }
         dialled.map_err(|failure| self.about(&peer, failure))
     }
 
     /// A failure of one end, which says which, without that device's secrets.
     pub(super) fn about(&self, peer: &Peer, failure: Failure) -> Failure {
-        let hidden = self.report(peer, "", Err(failure), Vec::new()).outcome;
+        let hidden = self.session.report(peer, "", Err(failure), Vec::new()).outcome;
         hidden.expect_err("a failure stays one").with("at", &*peer.id)
     }
 }

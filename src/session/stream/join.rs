@@ -8,15 +8,15 @@ use serde_json::Value;
 use tokio::time::sleep;
 
 use super::{
-    super::{Args, Intent, Session, approval},
-    Place, Stream, Via,
+    super::{Args, Intent, approval},
+    Place, Stream, Streams, Via,
     end::{End, TICK},
 };
 use crate::failures;
 
 pub(super) const ENDED: &str = "the sink no longer has it";
 
-impl Session {
+impl Streams<'_> {
     /// The `peer` argument with which `sink` can fetch from `source`, or why it cannot.
     pub(super) async fn joinable(&self, source: &End, sink: &End) -> Result<Value, &'static str> {
         let mut args = sink.hello.operation(STREAM_JOIN).into_iter().flat_map(|join| &join.args);
@@ -30,14 +30,14 @@ impl Session {
         if source.lease.is_held() {
             return Err("you hold the source");
         }
-        if self.streams.sources.lock().iter().any(|read| read.end.is(source)) {
+        if self.table.sources.lock().iter().any(|read| read.end.is(source)) {
             return Err("the source is being relayed");
         }
         if source
             .hello
             .security
             .confirmation(&source.endpoint.open)
-            .is_some_and(|wait| wait >= self.gateway.config.call_timeout)
+            .is_some_and(|wait| wait >= self.session.gateway.config.call_timeout)
         {
             return Err("the source may wait for a person longer than the sink can");
         }
@@ -63,12 +63,16 @@ impl Session {
         args.insert("peer".into(), peer);
         // Once sent it is seen through, or a stop could overtake it and leave the stream running. Until then the last
         // check still heeds the caller's cancellation.
-        let patient = Context { cancel: self.leaving.child_token(), ..self.guarded(context.clone(), |_| Ok(())) };
-        let outcome =
-            self.perform(sink.peer(), STREAM_JOIN, Args::Json(&args), Intent::Any, &mut Vec::new(), &patient).await;
+        let patient =
+            Context { cancel: self.session.leaving.child_token(), ..self.session.guarded(context.clone(), |_| Ok(())) };
+        let outcome = self
+            .session
+            .perform(sink.peer(), STREAM_JOIN, Args::Json(&args), Intent::Any, &mut Vec::new(), &patient)
+            .await;
         let (format, doubt) = match outcome.map_err(|failure| self.about(sink.peer(), failure)) {
             Ok(result) => {
-                let newest = || sink.endpoint.streams_of(&self.owner, &result)?.pop().filter(|id| !id.is_null());
+                let newest =
+                    || sink.endpoint.streams_of(&self.session.owner, &result)?.pop().filter(|id| !id.is_null());
                 sink.id = Opened::id(&result).or_else(newest);
                 (result.get("format").and_then(Format::read), None)
             }
@@ -100,11 +104,13 @@ impl Session {
         {
             return Err(refusal());
         }
-        let must_ask = self.policy.needs_approval(&source.peer().id, &source.endpoint.open);
+        let must_ask = self.session.policy.needs_approval(&source.peer().id, &source.endpoint.open);
         if must_ask {
-            self.ask(&self.question(&[(source.peer(), &source.endpoint.open, call.args())]), &context).await?;
+            self.session
+                .ask(&self.session.question(&[(source.peer(), &source.endpoint.open, call.args())]), &context)
+                .await?;
         }
-        Ok(self.guarded(context, move |session| {
+        Ok(self.session.guarded(context, move |session| {
             if !source.is_allowed() {
                 return Err(failures::forbidden(&source.endpoint.open));
             }

@@ -54,8 +54,15 @@ pub enum Via {
     Relay,
 }
 
+/// Opens, lists and stops one owner's streams, by calls through its session.
+pub struct Streams<'a> {
+    pub(super) session: &'a Session,
+    pub(super) table: &'a Arc<StreamTable>,
+}
+
+/// What one owner has running.
 #[derive(Default)]
-pub(super) struct Streams {
+pub(super) struct StreamTable {
     running: Mutex<BTreeMap<u64, Arc<Stream>>>,
     /// The sources that the gateway is reading, each once however many sinks it has.
     sources: Mutex<Vec<Arc<Source>>>,
@@ -82,9 +89,9 @@ struct Stream {
     ended: CancellationToken,
 }
 
-impl Session {
+impl Streams<'_> {
     /// Connects a source to all of `sinks`, or to none. Without `via` it joins where it can, and else relays.
-    pub async fn connect_stream(
+    pub async fn connect(
         &self,
         from: &Place,
         sinks: &[Place],
@@ -105,15 +112,15 @@ impl Session {
         let inputs: Vec<_> = ends.iter().map(|end| &end.endpoint).collect();
         let format = source.endpoint.agree(&inputs, media).map_err(|failure| self.about(source.peer(), failure))?;
 
-        let (_opening, _awaited) = (self.streams.turn(context).await?, self.streams.tasks.token());
+        let (_opening, _awaited) = (self.table.turn(context).await?, self.table.tasks.token());
         self.check_room(sinks.len())?;
         let is_repeat =
             |stream: &&Arc<Stream>| stream.source.is(&source) && ends.iter().any(|end| end.is(&stream.sink));
-        self.streams.verify().await;
-        if let Some(stream) = self.streams.all().iter().find(is_repeat) {
+        self.table.verify().await;
+        if let Some(stream) = self.table.all().iter().find(is_repeat) {
             return Err(Failure::bad_arg("These ends are connected already.").with("id", stream.id()));
         }
-        self.streams.spare(&source)?;
+        self.table.spare(&source)?;
         let peer = match (&ends[..], via) {
             (_, Some(Via::Relay)) => Err("a relay was asked for"),
             ([sink], _) => self.joinable(&source, sink).await,
@@ -125,7 +132,7 @@ impl Session {
         let context = self.approve_stream(&source, &ends, &format, peer.is_ok(), context).await?;
         // No end is opened once any of them has been denied.
         let all: Vec<_> = ends.iter().chain([&source]).cloned().collect();
-        let context = &self.guarded(context, move |_| all.iter().try_for_each(End::check));
+        let context = &self.session.guarded(context, move |_| all.iter().try_for_each(End::check));
         if let Ok(peer) = peer {
             match self.join(&source, ends[0].clone(), peer, &format, context).await {
                 Err(refusal) if via.is_none() && join::leaves_relay(&refusal) => {}
@@ -136,15 +143,15 @@ impl Session {
         Ok(fields! { "streams": streams.iter().map(|stream| stream.show()).collect::<Vec<_>>() })
     }
 
-    pub async fn list_streams(&self) -> Fields {
-        self.streams.verify().await;
-        let streams: Vec<_> = self.streams.all().iter().map(|stream| stream.show()).collect();
+    pub async fn list(&self) -> Fields {
+        self.table.verify().await;
+        let streams: Vec<_> = self.table.all().iter().map(|stream| stream.show()).collect();
         fields! { "count": streams.len(), "streams": streams }
     }
 
     /// Stops the stream of this id, or all.
-    pub async fn stop_streams(&self, id: Option<&str>) -> Outcome {
-        let all = self.streams.all();
+    pub async fn stop(&self, id: Option<&str>) -> Outcome {
+        let all = self.table.all();
         let meant: Vec<_> = all.iter().filter(|stream| id.is_none_or(|id| id.trim() == stream.id())).collect();
         if id.is_some() && meant.is_empty() {
             let ids: Vec<_> = all.iter().map(|stream| stream.id()).collect();
@@ -181,11 +188,13 @@ impl Session {
             opens.chain(sinks.iter().filter(|_| may_join).map(|end| (end, bmahs_protocol::common::STREAM_JOIN)));
         let to: Vec<_> = sinks.iter().map(|sink| &sink.peer().id).collect();
         let shown = fields! { "from": source.peer().id, "to": to, "media": format.media() };
-        self.approve(&calls.map(|(end, action)| (end.peer(), action, &shown)).collect::<Vec<_>>(), context).await
+        self.session
+            .approve(&calls.map(|(end, action)| (end.peer(), action, &shown)).collect::<Vec<_>>(), context)
+            .await
     }
 
     fn check_room(&self, more: usize) -> Result<(), Failure> {
-        if self.streams.running.lock().len() + more > MAX_STREAMS {
+        if self.table.running.lock().len() + more > MAX_STREAMS {
             return Err(Failure::bad_arg(format!("An owner can have {MAX_STREAMS} streams at most. Stop some first.")));
         }
         Ok(())
@@ -199,14 +208,14 @@ impl Session {
         format: Format,
         carry: impl FnOnce(Arc<Stream>) -> F,
     ) -> Arc<Stream> {
-        let (number, ending) = (self.streams.last_number.fetch_add(1, Relaxed) + 1, self.leaving.child_token());
+        let (number, ending) = (self.table.last_number.fetch_add(1, Relaxed) + 1, self.session.leaving.child_token());
         let (began, (bytes, reason, untold, ended)) = (Instant::now(), Default::default());
         let stream =
             Arc::new(Stream { number, source, sink, via, format, began, bytes, reason, untold, ending, ended });
-        self.streams.running.lock().insert(number, stream.clone());
-        let (carrying, streams, running) = (carry(stream.clone()), self.streams.clone(), stream.clone());
-        let audience = Audience::Owner(self.owner.clone());
-        self.gateway.spawn(self.streams.tasks.track_future(async move {
+        self.table.running.lock().insert(number, stream.clone());
+        let (carrying, streams, running) = (carry(stream.clone()), self.table.clone(), stream.clone());
+        let audience = Audience::Owner(self.session.owner.clone());
+        self.session.gateway.spawn(self.table.tasks.track_future(async move {
             let reason = carrying.await;
             let outcome = running.untold.get().cloned().map_or_else(|| Ok(Fields::new()), Err);
             running.record_end(running.reason.get_or_init(|| reason), &outcome);
@@ -220,7 +229,7 @@ impl Session {
     }
 }
 
-impl Streams {
+impl StreamTable {
     /// Waits for the streams of an owner that is leaving to end.
     pub(super) async fn close(&self) {
         self.tasks.close();

@@ -17,8 +17,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    super::Session,
-    Stream, Streams, Via,
+    Stream, StreamTable, Streams, Via,
     end::End,
     feed::{Feed, Tap},
 };
@@ -34,7 +33,7 @@ pub(super) struct Source {
     closed: CancellationToken,
 }
 
-impl Session {
+impl Streams<'_> {
     pub(super) async fn relay(
         &self,
         source: End,
@@ -50,11 +49,11 @@ impl Session {
             let opened: Vec<_> =
                 sinks.iter().zip(sockets).filter(|(_, socket)| socket.is_ok()).map(|(sink, _)| sink).collect();
             drop(taps);
-            tokio::join!(join_all(opened.into_iter().map(|sink| self.streams.abandon(sink))), source.settled());
+            tokio::join!(join_all(opened.into_iter().map(|sink| self.table.abandon(sink))), source.settled());
             return Err(failure);
         }
         let start = |((sink, socket), tap)| {
-            let (streams, source) = (self.streams.clone(), source.clone());
+            let (streams, source) = (self.table.clone(), source.clone());
             self.run_stream((source.end.clone(), sink), Via::Relay, format.clone(), |stream| async move {
                 let reason = carry(&stream, tap, socket, &streams).await;
                 source.settled().await;
@@ -72,11 +71,11 @@ impl Session {
         count: usize,
         context: &Context,
     ) -> Result<(Arc<Source>, Vec<Tap>), Failure> {
-        let running = self.streams.sources.lock().iter().rfind(|source| source.end.is(&end)).cloned();
+        let running = self.table.sources.lock().iter().rfind(|source| source.end.is(&end)).cloned();
         if let Some(source) = running {
             // Nothing is written to a source that is shared, so the last check is made here.
             let shared = end.clone();
-            self.guarded(context.clone(), move |_| shared.check()).may_send()?;
+            self.session.guarded(context.clone(), move |_| shared.check()).may_send()?;
             if let Some(taps) = (0..count).map(|_| source.feed.tap()).collect() {
                 end.record_use(fields! { "shared": true });
                 return Ok((source, taps));
@@ -87,9 +86,9 @@ impl Session {
         let (feed, first) = Feed::new(format);
         let taps = std::iter::once(first).chain((1..count).filter_map(|_| feed.tap())).collect();
         let source = Arc::new(Source { end, feed, closed: CancellationToken::new() });
-        self.streams.sources.lock().push(source.clone());
-        let (streams, reading) = (self.streams.clone(), source.clone());
-        self.gateway.spawn(self.streams.tasks.track_future(async move {
+        self.table.sources.lock().push(source.clone());
+        let (streams, reading) = (self.table.clone(), source.clone());
+        self.session.gateway.spawn(self.table.tasks.track_future(async move {
             let Source { end, feed, closed } = &*reading;
             tokio::select! {
                 () = feed.pump(socket) => {}
@@ -115,7 +114,7 @@ impl Session {
             return Ok(socket);
         }
         drop(socket);
-        self.streams.abandon(sink).await;
+        self.table.abandon(sink).await;
         Err(self.mismatch(&source.end, sink, format, own.into()))
     }
 
@@ -136,7 +135,7 @@ impl Source {
 }
 
 /// Writes what `tap` gives to the sink until either side closes, and then closes the other.
-async fn carry(stream: &Stream, mut tap: Tap, mut socket: TcpStream, streams: &Streams) -> &'static str {
+async fn carry(stream: &Stream, mut tap: Tap, mut socket: TcpStream, streams: &StreamTable) -> &'static str {
     let overflowed = tap.overflowed();
     let source_ended = tap.source_ended();
     let relaying = async {

@@ -96,7 +96,7 @@ impl Probe {
     }
 
     /// Stops the streams that the check has opened.
-    pub async fn stop_streams(&self) {
+    pub async fn stop(&self) {
         while let Some(stop) = { self.leases.lock().stops.last().cloned() } {
             self.ask(stop.token(self.token().as_deref())).await;
             self.leases.lock().stops.pop();
@@ -136,7 +136,7 @@ impl Probe {
 
     /// Whether the device is still held, if it says.
     async fn give_back(&self) -> Option<bool> {
-        self.stop_streams().await;
+        self.stop().await;
         self.let_go().await;
         let holder = async || {
             let who = self.query(common::WHO).await;

@@ -67,15 +67,15 @@ pub async fn examine(probe: &Probe) {
     }
     for endpoint in probe.endpoints() {
         let format = one_session(probe, endpoint).await;
-        probe.stop_streams().await;
+        probe.stop().await;
         if probe.given(&live, format.clone()).is_some() {
             probe.given(&[VOID_AFTER_STOP], after_stop(probe, endpoint).await);
             probe.given(&[SESSION_LIMIT], crowd(probe, endpoint).await);
-            probe.stop_streams().await;
+            probe.stop().await;
         }
         if join::is_offered(probe, endpoint) {
             probe.given(join::POINTS, async { join::examine(probe, endpoint, &format?).await }.await);
-            probe.stop_streams().await;
+            probe.stop().await;
         }
     }
     probe.let_go().await;
@@ -107,7 +107,7 @@ pub async fn expect_void(probe: &Probe, unused: Option<Unused>) {
         Ok(())
     });
     if probe.hold(Duration::ZERO).await.is_ok() {
-        probe.stop_streams().await;
+        probe.stop().await;
     }
     probe.let_go().await;
 }
