@@ -146,7 +146,7 @@ fn is_open_control(session: &Session, peer: &Peer, action: &str) -> bool {
 
 /// Nothing stops another agent from stepping in on a last-wins device, and then our sequence no longer holds.
 async fn interruption(session: &Session, peer: &Peer, context: &Context) -> Option<Failure> {
-    let context = session.guarded(context.clone(), |_| Ok(()));
+    let context = session.with_owner_check(context.clone());
     let reply = peer.call(&common::who(), None, session.gateway.config.call_timeout, &context).await.ok()?;
     // Some devices take a read for a control, and a person who looks on must not break a batch.
     let is_other = |holder: &String| *holder != *session.owner && !agent::is_viewer(holder);

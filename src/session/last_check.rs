@@ -19,6 +19,11 @@ impl Session {
         self.guarded(context, move |session| session.check_request(&request))
     }
 
+    /// Returns a context in which nothing is written once the owner's token has been revoked or the call cancelled.
+    pub(crate) fn with_owner_check(&self, context: Context) -> Context {
+        self.guarded(context, |_| Ok(()))
+    }
+
     /// Returns a context in which nothing is written once the owner's token has been revoked, `check` fails or the
     /// call has been cancelled.
     pub(crate) fn guarded(

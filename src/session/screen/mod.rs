@@ -116,7 +116,7 @@ impl Screens<'_> {
     pub(crate) async fn glance(&self, peer: &Peer, context: &Context) -> Result<Vec<u8>, Report> {
         let lease = self.session.leases.of(peer);
         // Keeping the stream renews the lease, which a revoked token must not do.
-        let context = &self.session.guarded(context.clone(), |_| Ok(()));
+        let context = &self.session.with_owner_check(context.clone());
         let looking = async {
             let mut screen = self.table.lock(&lease, context).await?;
             let is_allowed = lease.is_held() && self.session.policy.permits(&peer.id, common::UI_START);

@@ -64,7 +64,7 @@ impl Streams<'_> {
         // Once sent it is seen through, or a stop could overtake it and leave the stream running. Until then the last
         // check still heeds the caller's cancellation.
         let patient =
-            Context { cancel: self.session.leaving.child_token(), ..self.session.guarded(context.clone(), |_| Ok(())) };
+            Context { cancel: self.session.leaving.child_token(), ..self.session.with_owner_check(context.clone()) };
         let outcome = self
             .session
             .perform(sink.peer(), STREAM_JOIN, Args::Json(&args), Intent::Any, &mut Vec::new(), &patient)
