@@ -16,6 +16,7 @@ mod audit;
 mod batch;
 #[cfg(feature = "ble")]
 mod ble;
+mod ble_ids;
 mod directory;
 mod discovery;
 mod doctor;

@@ -22,7 +22,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::{sync::Notify, task::spawn_blocking, time::sleep};
 
-use crate::{config::Config, text::cut};
+use crate::{ble_ids, config::Config, text::cut};
 
 const FORMAT: u32 = 1;
 const OK: &str = "ok";
@@ -238,7 +238,7 @@ impl Audit {
         if args.is_empty() {
             return args.into();
         }
-        let is_ble = device == "ble" || device.starts_with("ble-");
+        let is_ble = device == ble_ids::ADAPTER || ble_ids::is_peripheral(device);
         for (name, value) in &mut args {
             let is_payload = is_ble
                 && !self.with_payloads

@@ -5,10 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde::{Deserialize, Deserializer, de::Error};
 
 use super::{Glob, setting::from_toml};
-use crate::text::fold;
-
-/// The id of a Bluetooth peripheral is this, and then its address.
-const PERIPHERAL: &str = "ble-";
+use crate::{ble_ids::peripheral_id, text::fold};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Devices {
@@ -131,35 +128,6 @@ impl<'de> Deserialize<'de> for Devices {
             }
         }
         Ok(devices)
-    }
-}
-
-/// Returns true for the id of a Bluetooth peripheral, be it in this gateway or published by a bridge.
-pub fn is_peripheral(id: &str) -> bool {
-    id.starts_with(PERIPHERAL)
-}
-
-/// Returns the id of the Bluetooth peripheral whose address, or whose id, this is. On macOS an address is a UUID.
-pub(super) fn peripheral_id(text: &str) -> Option<String> {
-    let text = text.to_ascii_lowercase();
-    let digits = text.strip_prefix(PERIPHERAL).unwrap_or(&text).replace([':', '-'], "");
-    let is_address = matches!(digits.len(), 12 | 32) && digits.bytes().all(|byte| byte.is_ascii_hexdigit());
-    is_address.then(|| format!("{PERIPHERAL}{digits}"))
-}
-
-/// Returns the usual ways to write the address of the peripheral with this id, and none for any other device.
-pub fn address_spellings(id: &str) -> Vec<String> {
-    let Some(digits) = id.strip_prefix(PERIPHERAL) else { return Vec::new() };
-    if !digits.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-        return Vec::new();
-    }
-    match digits.len() {
-        12 => {
-            let pairs = [0, 2, 4, 6, 8, 10].map(|at| &digits[at..at + 2]);
-            vec![pairs.join(":"), pairs.join("-"), digits.to_owned()]
-        }
-        32 => vec![[0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]).join("-"), digits.to_owned()],
-        _ => Vec::new(),
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{io, path::Path};
 
 use super::{FullConfig, Source};
+use crate::ble_ids::is_peripheral;
 
 /// Text that is pasted from a page or a chat often has these, and the library's words would mislead.
 const MARKS: [(&str, &str); 4] =
@@ -101,6 +102,6 @@ fn may_be_secret(value: &str) -> bool {
         let is_pattern = value.contains("__") && value.split(['-', '_', ' ']).all(|word| word.len() < KEY_LENGTH / 2);
         return !is_pattern;
     }
-    let is_address = value.contains([':', '.']) || value.starts_with("ble-");
+    let is_address = value.contains([':', '.']) || is_peripheral(value);
     !is_address && value.bytes().filter(u8::is_ascii_digit).count() >= PIN_DIGITS
 }

@@ -6,8 +6,9 @@ use bmahs_protocol::common;
 
 use super::{
     ConfigError, FullConfig, Glob,
-    devices::{Device, Devices, peripheral_id},
+    devices::{Device, Devices},
 };
+use crate::ble_ids::peripheral_id;
 
 const NETWORK_ADDRESS: &str = "a device on the LAN is named by its id, which `bmahs-mcp discover` shows, and not by \
                                its network address";

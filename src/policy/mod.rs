@@ -14,7 +14,10 @@ use subject::{
 };
 use tokio::sync::watch;
 
-use crate::config::{Glob, LiveConfig, devices::is_peripheral};
+use crate::{
+    ble_ids::{self, is_peripheral},
+    config::{Glob, LiveConfig},
+};
 
 /// The operation of a Bluetooth peripheral that tells its values.
 pub const READ: &str = "read";
@@ -121,7 +124,7 @@ impl Policy {
             return common::is_query(&operation.name);
         }
         // What the Bluetooth adapter writes, pairs, runs or saves is no read, whatever a pattern takes in.
-        if id == "ble" {
+        if id == ble_ids::ADAPTER {
             return operation.read_only;
         }
         let settings = self.settings.borrow();

@@ -4,9 +4,10 @@ use std::cell::OnceCell;
 
 use super::OwnNames;
 use crate::{
+    ble_ids::address_spellings,
     config::{
         Glob,
-        devices::{Device, Devices, address_spellings},
+        devices::{Device, Devices},
     },
     names,
 };

@@ -8,9 +8,9 @@ use super::{
     OwnNames,
     subject::{Effect, Subject},
 };
-use crate::config::{
-    Glob, LiveConfig,
-    devices::{Device, is_peripheral},
+use crate::{
+    ble_ids::{self, is_peripheral},
+    config::{Glob, LiveConfig, devices::Device},
 };
 
 /// A rule or a table that does less than it says.
@@ -55,7 +55,7 @@ impl<'a> Known<'a> {
     pub fn new(config: &'a LiveConfig, own_names: &'a OwnNames, hellos: &'a [Arc<Hello>]) -> Self {
         let subject = |hello: &'a Hello| Subject::new(&config.devices, own_names, hello.id(), None);
         let devices = hellos.iter().map(|hello| (subject(hello), &**hello)).collect();
-        let adapter = hellos.iter().find(|hello| &**hello.id() == "ble").map(|hello| &**hello);
+        let adapter = hellos.iter().find(|hello| &**hello.id() == ble_ids::ADAPTER).map(|hello| &**hello);
         Self { config, devices, adapter }
     }
 

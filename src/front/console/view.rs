@@ -13,6 +13,7 @@ use serde::Deserialize;
 use super::{Console, Shared, cards::card, people::Operator};
 use crate::{
     audit::Place,
+    ble_ids::ADAPTER,
     journal::Happening,
     registry::Entry,
     session::Session,
@@ -23,8 +24,6 @@ use crate::{
 const PAGE: usize = 60;
 const MAX_TYPES: usize = 100;
 const MAX_WAIT: Duration = Duration::from_secs(5);
-/// It has a tab of its own, and no card.
-const ADAPTER: &str = "ble";
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
