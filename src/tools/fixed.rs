@@ -20,6 +20,7 @@ use crate::{
     config::{Config, Glob},
     failures,
     session::{Args, Intent, Report, Session, Target, occupy_operation},
+    text::fold,
 };
 
 pub const INSTRUCTIONS: &str = "These tools operate real hardware. Find a device with bmahs_devices, then call its own \
@@ -190,6 +191,15 @@ pub(super) fn bind(
         if let Some(to) = inner.filter(|inner| is_inner(inner)).cloned() {
             let from = args.to_mut().insert(name.into(), to.clone()).unwrap_or_default();
             repairs.push(Repair { arg: name.into(), from, to, note: "unwrapped" });
+        }
+    }
+    // Clients that show a form send an empty text for a field that was left empty, and none of ours can be empty.
+    // But an empty `id` stays, since a stream that is stopped without one takes all the others with it.
+    let is_stop = args.get("action").is_some_and(|action| action.as_str().is_some_and(|it| fold(it) == "stop"));
+    for arg in &operation.args {
+        if !arg.required && args.get(&arg.name).is_some_and(|given| given == "") && !(is_stop && arg.name == "id") {
+            let from = args.to_mut().shift_remove(&arg.name).unwrap_or_default();
+            repairs.push(Repair { arg: arg.name.clone(), from, to: Value::Null, note: "an empty text was left out" });
         }
     }
     for name in LISTS.into_iter().filter(|name| operation.args.iter().any(|arg| arg.name == *name)) {

@@ -127,3 +127,15 @@ fn a_repeated_failure_is_told_to_stop_but_never_blocked() {
     assert_eq!(client.fails("busy", "lamp__on", json!({}))["error"], "Hot.");
     assert_eq!(lamp.actions().len(), 5);
 }
+
+#[test]
+fn an_empty_optional_text_is_left_out_of_a_fixed_tool_unless_that_would_stop_every_stream() {
+    let mut client = Product::new(&[]).demo();
+    client.ok("bmahs_wait", json!({ "cursor": "", "device": "", "name": "", "reading": "", "seconds": 0 }));
+    client.ok("bmahs_describe", json!({ "device": "demo-light", "action": "" }));
+    eventually("the call is listed", || client.ok("bmahs_audit", json!({ "device": "" }))["count"] != 0);
+    let connect = json!({ "action": "connect", "from": "demo-microphone", "to": ["demo-speaker"], "id": "" });
+    client.ok("bmahs_stream", connect);
+    client.call("bmahs_stream", json!({ "action": "stop", "id": "" }));
+    assert_eq!(client.ok("bmahs_stream", json!({ "action": "list", "from": "", "id": "" }))["count"], 1);
+}
