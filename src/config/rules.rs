@@ -64,6 +64,11 @@ pub fn check_pattern(list: &str, glob: &Glob, devices: &Devices) -> Result<(), S
         NETWORK_ADDRESS
     } else if list.ends_with("deny") && action == common::RELEASE {
         "a device can always be released"
+    } else if list.ends_with("deny") && action.trim_matches('*') == common::OCCUPY {
+        return Err(format!(
+            "{pattern:?} cannot hold: a control takes its own lease. Deny the device's own operations instead, or \
+             shorten leases with max_lease"
+        ));
     } else if list == "approve" && common::contains(&action) {
         "only a device's own operations can wait for approval. Name those instead"
     } else {

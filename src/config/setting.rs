@@ -72,6 +72,21 @@ impl Glob {
         self.unified.as_str().eq_ignore_ascii_case(&unify(name))
     }
 
+    pub fn has_wildcard(&self) -> bool {
+        self.text.contains(['*', '?', '['])
+    }
+
+    /// Returns true if it is `DEVICE__PATTERN`, where the device's name is written out and has brackets that a pattern
+    /// would take for a set.
+    pub fn matches_under_bracketed(&self, device: &str, action: &str) -> bool {
+        if !device.contains('[') {
+            return false;
+        }
+        let Some((own_device, own_action)) = self.unified.as_str().rsplit_once("__") else { return false };
+        own_device.eq_ignore_ascii_case(&unify(device))
+            && Self::new(own_action.to_owned()).is_ok_and(|glob| glob.matches(action))
+    }
+
     /// For `DEVICE__ACTION`, the pattern for all of that device's operations.
     pub fn device_part(&self) -> Option<Self> {
         let (device, _) = self.as_str().split_once("__")?;

@@ -7,7 +7,7 @@ pub mod unmatched;
 use std::sync::Arc;
 
 use bmahs_protocol::{Hello, Operation, common};
-pub use own_names::OwnNames;
+pub use own_names::{OwnNames, published_id};
 use subject::{
     Effect::{Grants, Restricts},
     Subject,
@@ -183,6 +183,14 @@ impl Policy {
                 glob.device_part().is_some_and(|device| fits_by_name(&device, common::DESCRIBE))
                     || actions.iter().any(|action| fits_by_name(glob, action))
             })
+    }
+
+    /// Returns true if `name` selects some device other than `id`, for this owner or for any other.
+    pub fn selects_another(&self, name: &str, id: &str) -> bool {
+        let bearers = self.own_names.bearers(name);
+        let settings = self.settings();
+        settings.devices.aliased(name).is_some_and(|aliased| !aliased.eq_ignore_ascii_case(id))
+            || bearers.iter().any(|other| **other != *id && !self.subject(&settings, other).is_hidden())
     }
 
     /// Returns true if `action` tells what a peripheral's `read` does, and that needs approval.

@@ -3,14 +3,14 @@
 use std::{
     collections::HashMap,
     fmt,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
 };
 
 use bmahs_protocol::DeviceId;
 use bmahs_source::LocalDevice;
 use parking_lot::RwLock;
 
-use crate::text;
+use crate::{ble_ids::is_peripheral, text};
 
 /// Nobody types a longer name into a rule, and a device must not fill the memory with one.
 const MAX_NAME: usize = 256;
@@ -18,7 +18,11 @@ const MAX_NAME: usize = 256;
 /// The registry writes this table and every policy reads it. It has a lock of its own, because policy is consulted
 /// both with and without the registry's lock, and from the radio's thread.
 #[derive(Clone, Default)]
-pub struct OwnNames(Arc<RwLock<HashMap<DeviceId, Named>>>);
+pub struct OwnNames {
+    table: Arc<RwLock<HashMap<DeviceId, Named>>>,
+    /// In a bridge, what the published ids end in.
+    via: Arc<OnceLock<String>>,
+}
 
 struct Named {
     name: Box<str>,
@@ -29,11 +33,11 @@ struct Named {
 impl OwnNames {
     pub fn set(&self, id: &DeviceId, name: &str, device: Option<&Arc<dyn LocalDevice>>) {
         let name = text::cut(name.trim(), MAX_NAME).into();
-        self.0.write().insert(id.clone(), Named { name, device: device.map(Arc::downgrade) });
+        self.table.write().insert(id.clone(), Named { name, device: device.map(Arc::downgrade) });
     }
 
     pub fn of(&self, id: &str) -> Vec<String> {
-        let (name, device) = match self.0.read().get(id) {
+        let (name, device) = match self.table.read().get(id) {
             Some(named) => (named.name.to_string(), named.device.as_ref().and_then(Weak::upgrade)),
             None => return Vec::new(),
         };
@@ -41,17 +45,40 @@ impl OwnNames {
         if let Some(device) = device {
             names.extend(device.other_names());
         }
+        if let Some(via) = self.via.get()
+            && is_peripheral(id)
+        {
+            names.push(published_id(id, via).to_string());
+        }
         names
+    }
+
+    /// Makes the id under which a bridge publishes each peripheral one of its names.
+    pub fn publish_via(&self, via: &str) {
+        self.via.get_or_init(|| via.to_owned());
+    }
+
+    /// Returns the ids of the devices that have `name` as their id or their name.
+    pub fn bearers(&self, name: &str) -> Vec<DeviceId> {
+        let name = text::fold(name);
+        let table = self.table.read();
+        let bearers = table.iter().filter(|(id, named)| text::fold(id) == name || text::fold(&named.name) == name);
+        bearers.map(|(id, _)| id.clone()).collect()
     }
 
     /// Returns the number of devices that have a name here.
     pub fn count(&self) -> usize {
-        self.0.read().len()
+        self.table.read().len()
     }
 
     pub fn retain(&self, is_kept: impl Fn(&DeviceId) -> bool) {
-        self.0.write().retain(|id, _| is_kept(id));
+        self.table.write().retain(|id, _| is_kept(id));
     }
+}
+
+/// Returns the id under which a bridge publishes a peripheral.
+pub fn published_id(id: &str, via: &str) -> DeviceId {
+    DeviceId::from_name(&format!("{id}-via-{via}"))
 }
 
 impl fmt::Debug for OwnNames {

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use super::OwnNames;
 use crate::{
-    ble_ids::address_spellings,
+    ble_ids::{address_spellings, peripheral_id},
     config::{
         Glob,
         devices::{Device, Devices},
@@ -128,7 +128,7 @@ impl Action<'_, '_> {
         };
         if glob.is_room() {
             let mut rooms = tables.iter().filter_map(|table| table.room.as_deref()).map(Glob::room_name);
-            return rooms.any(|room| glob.matches(&room) || self.fits_under(glob, &room));
+            return rooms.any(|room| glob.matches(&room) || glob.spells(&room) || self.fits_under(glob, &room));
         }
         // A device is named only in full, or `*on` would take in every operation of the device `neon`.
         let fits_name = |name: &String| glob.spells(name) || self.fits_under(glob, name);
@@ -143,13 +143,19 @@ impl Action<'_, '_> {
             Effect::Grants => &[],
             Effect::Restricts => subject.claimed_names(),
         };
-        // A pattern such as `set*` is meant for actions, and must not take in a device that is called "Settee lamp".
+        // A pattern such as `set*` may be meant for actions, so it grants nothing to a device called "Settee lamp".
         let is_for_names = glob.names_device() || glob.as_str().contains([' ', ':']);
-        subject
-            .trusted_names()
-            .iter()
-            .chain(claimed)
-            .any(|name| glob.spells(name) || (is_for_names && (glob.matches(name) || self.fits_under(glob, name))))
+        let is_wide = effect == Effect::Restricts && glob.has_wildcard();
+        subject.trusted_names().iter().chain(claimed).any(|name| {
+            if glob.spells(name) {
+                true
+            } else if is_for_names {
+                glob.matches(name) || self.fits_under(glob, name)
+            } else {
+                // An address is left out, or `fa*` would take in whichever peripheral's happens to begin with FA.
+                is_wide && self.fits_under(glob, name) && peripheral_id(name).is_none()
+            }
+        })
     }
 
     /// Returns true if the pattern fits `DEVICE__ACTION`.
@@ -157,7 +163,7 @@ impl Action<'_, '_> {
         [self.name, &names::portable(self.name)].iter().any(|action| {
             let whole = format!("{device}__{action}");
             // A name may have brackets, which a pattern would take for a set.
-            glob.matches(&whole) || glob.spells(&whole)
+            glob.matches(&whole) || glob.spells(&whole) || glob.matches_under_bracketed(device, action)
         })
     }
 }

@@ -139,6 +139,10 @@ impl Sight for Policy {
         Policy::restricts_by_name(self, name, actions)
     }
 
+    fn selects_another(&self, name: &str, id: &str) -> bool {
+        Policy::selects_another(self, name, id)
+    }
+
     fn aliased(&self, name: &str) -> Option<String> {
         self.settings().devices.aliased(name).map(str::to_owned)
     }

@@ -104,7 +104,7 @@ fn policy_and_static_devices_change_without_a_restart() {
     std::thread::sleep(std::time::Duration::from_millis(1500));
     client.fails("gateway", "lock__off", json!({}));
 
-    product.rewrite_config("");
+    product.rewrite_config("# none");
     eventually("the device goes", || client.device("lock").is_null());
     assert_eq!(lock.actions(), ["occupy", "off", "release"]);
 }
@@ -135,6 +135,8 @@ fn promise_7_a_rule_that_can_never_match_stops_start_up() {
         ("tool_deny = ['tcp://10.0.0.5:9527']", "named by its id"),
         ("[devices.'10.0.0.5:9527']\nhidden = true", "named by its id"),
         ("tool_deny = ['*__release']", "always be released"),
+        ("tool_deny = ['occupy']", "takes its own lease"),
+        ("[devices.door]\ndeny = ['*occupy*']", "takes its own lease"),
         ("approve = ['door__occupy']", "own operations"),
     ];
     for (config, said) in cases {
@@ -223,7 +225,7 @@ fn promise_7_the_name_that_a_device_gives_itself_grants_it_nothing() {
     }
     assert!(door.actions().is_empty());
     // Nor is a pattern for actions taken for one for names.
-    Product::new(&[&door]).config("tool_deny = ['fr*']").serve().ok("door__on", json!({}));
+    Product::new(&[&door]).config("tool_deny = ['*__fr*']").serve().ok("door__on", json!({}));
 }
 
 #[test]
@@ -253,4 +255,28 @@ fn promise_7_a_device_that_is_hidden_by_name_stays_so_in_events_after_it_has_lef
     eventually("both have left", || client.device("lamp").is_null());
     let events = client.ok("bmahs_wait", json!({ "cursor": "0", "seconds": 0 }))["events"].to_string();
     assert!(events.contains("lamp") && !events.contains("door"), "{events}");
+}
+
+#[test]
+fn promise_7_a_wildcard_restricts_by_a_name_as_by_an_id_and_grants_nothing_by_it() {
+    let lamp = Mock::new("esp-77a1").edit(|hello| hello["name"] = "Nursery lamp [2]".into());
+    let switches = |rule: &str| {
+        let product = Product::new(&[&lamp]).config(&format!("{rule}\n[devices.esp-77a1]\nroom = 'Hall [1]'"));
+        product.run(&["ctl", "esp-77a1", "on"]).json()["ok"] == true
+    };
+    let rules = [
+        "tool_deny = ['*lamp*']",
+        "approve = ['*lamp*']",
+        "tool_deny = ['Nursery*']",
+        "tool_deny = ['Nursery lamp [2]__*n']",
+        "tool_deny = ['room:Hall [1]']",
+        "tool_deny = ['room:Hall [1]__*n']",
+        "tool_allow = ['*lamp*']",
+    ];
+    for rule in rules {
+        assert!(!switches(rule), "{rule}");
+    }
+    for rule in ["tool_deny = ['*door*']", "tool_deny = ['*__nurs*']", "tool_deny = ['room:Hall [1]__off']"] {
+        assert!(switches(rule), "{rule}");
+    }
 }

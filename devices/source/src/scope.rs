@@ -56,6 +56,9 @@ pub trait Sight: Debug + Send + Sync {
     /// Returns true if a device that has these `actions` would escape a rule by ceasing to be called `name`.
     fn restricts_by_name(&self, name: &str, actions: &[String]) -> bool;
 
+    /// Returns true if `name` already selects a device other than `id`.
+    fn selects_another(&self, name: &str, id: &str) -> bool;
+
     /// The id that the operator has given this alias.
     fn aliased(&self, name: &str) -> Option<String>;
 }

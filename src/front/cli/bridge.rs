@@ -15,7 +15,7 @@ use crate::{
     config::{self, ble::Radio},
     directory::Peer,
     front::stall,
-    policy::READ,
+    policy::{READ, published_id},
     registry::{Found, Route},
     session::{Args, Intent, Session, Target, Terms},
     text,
@@ -80,6 +80,7 @@ impl Bridge {
             published: Mutex::default(),
             calls: TaskTracker::new(),
         };
+        gateway.registry().own_names.publish_via(&publishing.via);
         let ports = (0..).map(|offset| self.port.map_or(0, |first| first.saturating_add(offset)));
         let each = self.devices.iter().zip(ports).map(|(wanted, port)| publishing.follow(wanted, port));
         let exit = tokio::select! {
@@ -176,7 +177,7 @@ impl Device for Relay {
             (operation.read_only || self.allow_control) && self.session.policy.offers(&inner, &operation.name)
         });
         let mut hello = Hello { operations: offered.cloned().collect(), status: Default::default(), ..inner.clone() };
-        hello.identity.id = DeviceId::from_name(&format!("{}-via-{}", inner.id(), self.via));
+        hello.identity.id = published_id(inner.id(), &self.via);
         if hello.identity.model.is_empty() {
             hello.identity.model = "Bluetooth LE peripheral".into();
         }

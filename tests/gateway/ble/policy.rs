@@ -115,7 +115,7 @@ fn a_bridge_follows_the_policy_in_its_events_and_its_hello() {
 
     product.rewrite_config(&format!("devices.{STRAP}.hidden = true"));
     eventually("it is withdrawn", || Neighbour::connect(&published[2]).is_none());
-    product.rewrite_config("");
+    product.rewrite_config("# none");
     let again = lines.next().unwrap();
     assert!(again.starts_with(STRAP) && Neighbour::connect(&again).is_some());
 }
@@ -238,4 +238,32 @@ fn promise_7_readings_that_need_approval_come_by_no_event_or_scan() {
     };
     assert_eq!(events(&simulated()), [true, true]);
     assert_eq!(events(&simulated().config("approve = ['*__read']")), [false, false]);
+}
+
+#[test]
+fn a_bridge_follows_a_rule_on_the_id_that_it_publishes() {
+    let rules = format!("tool_deny = ['{CURTAIN}-via-pi__stop']\ndevices.{CURTAIN}-via-pi.deny = ['move']");
+    let product = simulated().config(&format!("{rules}\nble.allow_writes = ['{CURTAIN}']"));
+    for (via, is_allowed) in [("pi", false), ("attic", true)] {
+        let (_bridge, mut lines) = start(&product, &["bridge", CURTAIN, "--allow-control", "--via", via], &[]);
+        let (mut neighbour, hello) = Neighbour::connect(&lines.next().unwrap()).unwrap();
+        let operations = hello["params"]["operations"].as_array().unwrap();
+        assert_eq!(operations.iter().any(|operation| operation["name"] == "move"), is_allowed, "{hello}");
+        let (reply, _) = neighbour.ask("stop", json!({ "agent": "hub" }));
+        assert_eq!(reply["error"].is_null(), is_allowed, "{reply}");
+    }
+}
+
+#[test]
+fn promise_1_an_agent_cannot_give_a_peripheral_a_name_that_selects_another_device() {
+    let mut client = simulated().config("devices.absent.alias = 'Porch'").serve();
+    client.ok("bmahs_read", json!({ "device": THERMOMETER, "action": "read" }));
+    let name =
+        |name: &str| json!({ "device": "ble", "action": "add", "args": { "peripheral": CURTAIN, "name": name } });
+    for taken in ["bedroom THERMOMETER", THERMOMETER, "C2:DE:00:00:00:01", "Porch", "ble"] {
+        client.fails("denied", "bmahs_call", name(taken));
+    }
+    for free in ["Blind", "Blind", "blind"] {
+        client.ok("bmahs_call", name(free));
+    }
 }

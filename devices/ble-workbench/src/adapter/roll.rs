@@ -84,9 +84,24 @@ async fn run_forget(request: &Request) -> Reply {
 
 fn check_rename(request: &Request, peripheral: &Peripheral, name: Option<&str>) -> Result<(), Problem> {
     match name {
-        Some(name) if name != peripheral.name() => check_name_can_go(request, peripheral),
+        Some(name) if name != peripheral.name() => {
+            check_name_can_go(request, peripheral)?;
+            check_name_is_free(request, peripheral, name)
+        }
         _ => Ok(()),
     }
+}
+
+/// A name that two devices have selects neither, and selects the wrong one while the other is away.
+fn check_name_is_free(request: &Request, peripheral: &Peripheral, name: &str) -> Result<(), Problem> {
+    let scope = request.context.scope();
+    let address = peripheral.address();
+    let is_anothers_address = matches!(name.parse(), Ok(Wanted::Address(other)) if other != address);
+    let is_taken = scope.sight.as_ref().is_some_and(|sight| sight.selects_another(name, &address.device_id()));
+    if !scope.is_operator && (is_anothers_address || is_taken) {
+        return Err(Problem::denied(format!("{name:?} already selects another device. Choose another name.")));
+    }
+    Ok(())
 }
 
 /// An agent must not get round a rule by taking away the name that the rule goes by.
