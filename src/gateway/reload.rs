@@ -11,7 +11,7 @@ use bmahs_protocol::Hello;
 use tokio::{
     sync::watch,
     task::spawn_blocking,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::Gateway;
@@ -22,8 +22,10 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(500);
-/// An editor may empty the file before it writes, and an empty file denies nothing.
+/// How long any change must have stood before it is read.
 const STEADY: Duration = Duration::from_millis(150);
+/// How long a file that lacks a setting must have stood. It may be the first half of a save that is still going on.
+const STEADY_WITH_LESS: Duration = Duration::from_secs(3);
 /// Most devices have been heard by then, and a command that runs once is over.
 const FIRST_REVIEW: Duration = Duration::from_secs(8);
 /// A new static device or key has had its effect by then.
@@ -78,6 +80,11 @@ impl Gateway {
                 self.pause.also_obey(&folder);
             }
             let loaded = match latest {
+                // A save in place begins by emptying the file, and may take any time to go on.
+                Ok(text) if is_blank(&text) && !is_blank(&in_force) => Err(format!(
+                    "{} is empty (to drop every setting, leave a comment in it, such as `# none`)",
+                    source.file.display()
+                )),
                 Ok(text) => {
                     source.text = text;
                     FullConfig::from_source(source.clone()).map_err(|error| error.to_string())
@@ -88,6 +95,14 @@ impl Gateway {
             };
             match loaded {
                 Ok(config) => {
+                    if lacks_a_key(&table(&in_force), &table(&source.text)) {
+                        self.add_restrictions(&config.live);
+                        if !stays_the_same(&source).await {
+                            // Whatever the file holds next is a change, even if it is this text again.
+                            last_read = Err(String::new());
+                            continue;
+                        }
+                    }
                     self.apply_settings(config.live);
                     log_reload(&in_force, &source);
                     in_force.clone_from(&source.text);
@@ -99,6 +114,23 @@ impl Gateway {
                     );
                 }
             }
+        }
+    }
+
+    /// Adds the patterns that deny or ask for approval to those in force. They can do no harm, so they need not wait.
+    fn add_restrictions(&self, from: &LiveConfig) {
+        let mut settings = LiveConfig::clone(&self.settings.borrow());
+        let mut is_changed = false;
+        for (list, new) in [(&mut settings.tool_deny, &from.tool_deny), (&mut settings.approve, &from.approve)] {
+            for glob in new {
+                if !list.contains(glob) {
+                    list.push(glob.clone());
+                    is_changed = true;
+                }
+            }
+        }
+        if is_changed {
+            self.apply_settings(settings);
         }
     }
 
@@ -168,10 +200,39 @@ async fn read(file: &Path) -> Result<String, String> {
     }
 }
 
+/// Returns true if the file keeps the text of `source` for [`STEADY_WITH_LESS`].
+async fn stays_the_same(source: &Source) -> bool {
+    let end = Instant::now() + STEADY_WITH_LESS;
+    while Instant::now() < end {
+        sleep(STEADY).await;
+        if read(&source.file).await.as_ref() != Ok(&source.text) {
+            return false;
+        }
+    }
+    true
+}
+
+fn is_blank(text: &str) -> bool {
+    text.trim_start_matches('\u{feff}').trim().is_empty()
+}
+
+fn table(text: &str) -> toml::Table {
+    text.parse().unwrap_or_default()
+}
+
+/// Returns true if `after` lacks a key of `before`, at any depth. A file that is cut short within a list or a string
+/// is no TOML, so this is how a half-written one that loads differs from the whole.
+fn lacks_a_key(before: &toml::Table, after: &toml::Table) -> bool {
+    before.iter().any(|(key, value)| match (value, after.get(key)) {
+        (toml::Value::Table(before), Some(toml::Value::Table(after))) => lacks_a_key(before, after),
+        (_, kept) => kept.is_none(),
+    })
+}
+
 /// Returns the keys whose values differ between two versions of the file. Those under `[ble]` start with `ble.`.
 fn changed_keys(before: &str, after: &str) -> BTreeSet<String> {
     let flatten = |text: &str| {
-        let mut table: toml::Table = text.parse().unwrap_or_default();
+        let mut table = table(text);
         if let Some(toml::Value::Table(ble)) = table.remove("ble") {
             table.extend(ble.into_iter().map(|(key, value)| (format!("ble.{key}"), value)));
         }

@@ -252,7 +252,7 @@ fn a_running_gateway_follows_keys_names_and_grants_in_the_file() {
     eventually("it has its new name", || client.device(THERMOMETER)["name"] == "Cellar");
     client.ok(&stop, json!({}));
 
-    product.rewrite_config("");
+    product.rewrite_config("# none");
     eventually("it has its own name", || client.device(THERMOMETER)["name"] == "Bedroom thermometer");
     client.fails("denied", &stop, json!({}));
     assert_eq!(client.ok(&read, json!({}))["note"], Value::Null);

@@ -1,6 +1,6 @@
 //! The config file and the variables.
 
-use std::{fs::File, process::Stdio};
+use std::{fs::File, io::Write, process::Stdio};
 
 use crate::support::*;
 
@@ -162,4 +162,40 @@ fn the_log_says_what_in_a_changed_file_has_no_effect() {
     logs("(os error 2); it was not reloaded");
     drop(gateway.stdin.take());
     assert!(gateway.wait().unwrap().success());
+}
+
+#[test]
+fn promise_7_a_slow_save_in_place_never_lifts_a_rule() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]).config("tool_deny = ['set']\n[devices.lamp]\ndeny = ['on']\n");
+    let log = product.home().join("log");
+    let mut command = product.command(&["serve"]);
+    command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(File::create(&log).unwrap());
+    let mut logging = command.spawn().unwrap();
+    let logs = |part: &str| eventually(part, || std::fs::read_to_string(&log).unwrap().contains(part));
+    let mut client = product.serve();
+    let mut is_denied = |tool: &str| client.call(tool, json!({}))["reason"] == "policy";
+    eventually("the other gateway has read the file", || {
+        product.rewrite_config(&format!(
+            "tool_deny = ['set']\n[devices.lamp]\ndeny = ['on']\n# {}",
+            std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() / 2
+        ));
+        std::fs::read_to_string(&log).unwrap().contains("reloaded the policy")
+    });
+
+    let mut file = File::create(product.home().join("config.toml")).unwrap();
+    logs("is empty (to drop every setting, leave a comment in it");
+    assert!(is_denied("lamp__on"));
+    // The new denial shows that the first half has been read.
+    file.write_all(b"tool_deny = ['set', 'status']\n").unwrap();
+    eventually("the first half is read", || is_denied("lamp__status"));
+    assert!(is_denied("lamp__on"));
+    file.write_all(b"[devices.lamp]\ndeny = ['on', 'off']\n").unwrap();
+    eventually("the rest is read", || is_denied("lamp__off"));
+    assert!(!lamp.actions().contains(&"on".into()));
+
+    product.rewrite_config("# none");
+    eventually("the rules go", || !is_denied("lamp__on"));
+    drop(logging.stdin.take());
+    assert!(logging.wait().unwrap().success());
 }

@@ -29,7 +29,7 @@ fn promise_7_a_device_that_has_left_is_known_only_to_those_who_could_use_it() {
     let (all, narrow) = (product.token(&["all"]), product.token(&["narrow", "--allow", "*__spin"]));
     let served = product.http(&[]);
     let (all, narrow) = (served.bearer(&all).seeing(2), served.bearer(&narrow).seeing(1));
-    product.rewrite_config("");
+    product.rewrite_config("# none");
     let past = json!({ "cursor": "0", "seconds": 0 });
     eventually("both have left", || all.ok("bmahs_wait", past.clone())["count"] == 4);
 
