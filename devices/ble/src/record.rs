@@ -125,6 +125,18 @@ impl Control {
     }
 }
 
+impl Description {
+    /// Returns true if the peripheral has shown nothing of itself, not even in what the system remembers.
+    pub fn is_blank(&self) -> bool {
+        self.name.is_none()
+            && self.services.is_empty()
+            && self.identity.is_none()
+            && self.service_data.is_empty()
+            && self.manufacturer_data.is_empty()
+            && self.points.is_none()
+    }
+}
+
 impl Facts {
     /// Keeps the fact unless a later one is known, and says whether its value is new.
     pub fn merge(&mut self, sort: Sort, name: &str, fact: Fact, now: Time) -> bool {

@@ -86,5 +86,5 @@ fn climate(data: Option<&[u8]>, decoded: &mut Decoded) {
     // All zero: a hub whose sensor cable is out.
     let valid = tenths != 0 || humidity != 0;
     decoded.set("temperature", valid.then(|| f64::from(tenths) / 10.0), "°C");
-    decoded.set("humidity", valid.then_some(humidity), "%");
+    decoded.set("humidity", (valid && humidity <= 100).then_some(humidity), "%");
 }

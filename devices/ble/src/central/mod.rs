@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 use tokio::{
     runtime,
     sync::{Notify, Semaphore, watch},
-    time::timeout,
+    time::{Instant, timeout},
 };
 use tokio_util::{
     sync::CancellationToken,
@@ -65,6 +65,10 @@ pub struct Central {
     heard: watch::Sender<()>,
     /// Someone is waiting, so the scanner should not wait to try again.
     wanted: Notify,
+    /// Until then the scan is restarted every second, so that the controller reports a packet that it has seen.
+    refresh_until: Mutex<Instant>,
+    /// When a peripheral last became a device by being heard.
+    last_newcomer: Mutex<Instant>,
     /// Held by the scanner while it scans, and asked for through `hushed`.
     air: tokio::sync::Mutex<()>,
     hushed: Notify,
@@ -90,6 +94,8 @@ impl Central {
             status: watch::Sender::new(Status::Starting),
             heard: watch::Sender::new(()),
             wanted: Notify::new(),
+            refresh_until: Mutex::new(Instant::now()),
+            last_newcomer: Mutex::new(Instant::now()),
             air: tokio::sync::Mutex::new(()),
             hushed: Notify::new(),
             queues: Mutex::default(),

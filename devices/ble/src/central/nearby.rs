@@ -20,6 +20,8 @@ pub struct Neighbour {
     pub sighting: Sighting,
     /// When any packet last came, with data or without.
     pub heard: Option<Time>,
+    /// What the system remembered of it, which has no time.
+    pub remembered: Option<Sighting>,
     service_data_heard: Option<Time>,
     manufacturer_data_heard: Option<Time>,
     /// When it last showed that it could be reached: by advertising, or through a link, during which it does not.
@@ -35,8 +37,8 @@ impl Nearby {
         self.0.iter().map(|(_, neighbour)| neighbour)
     }
 
-    /// Adds a sighting to what is known, and returns the packet that it is a part of. That has data only if there is
-    /// something new to decode.
+    /// Adds a sighting to what is known, and returns the packet that it is a part of. One with a time has data only if
+    /// there is something new to decode.
     pub(super) fn hear(&mut self, new: Sighting, now: Time) -> Sighting {
         let address = new.address;
         let mut neighbour = self.0.remove(&address).unwrap_or_else(|| Neighbour::new(address, now));
@@ -62,30 +64,38 @@ impl Neighbour {
         Self {
             sighting: Sighting::new(address, Default::default()),
             heard: None,
+            remembered: None,
             service_data_heard: None,
             manufacturer_data_heard: None,
             reachable: Some(now),
         }
     }
 
-    fn hear(&mut self, new: Sighting) -> Sighting {
-        let has_data = new.has_data();
+    /// Takes in who the peripheral says that it is, and returns true if its name is new.
+    fn identify(&mut self, new: &Sighting) -> bool {
         let known = &mut self.sighting;
-        let name = new.advertisement.local_name;
-        // Some formats are told by their name, which comes in a packet of its own.
-        let is_renamed = name.is_some() && name != known.advertisement.local_name;
+        let name = &new.advertisement.local_name;
+        let is_renamed = name.is_some() && *name != known.advertisement.local_name;
         if is_renamed {
-            known.advertisement.local_name = name;
+            known.advertisement.local_name.clone_from(name);
         }
         if !new.advertisement.service_uuids.is_empty() {
-            known.advertisement.service_uuids = new.advertisement.service_uuids;
+            known.advertisement.service_uuids.clone_from(&new.advertisement.service_uuids);
         }
         known.rotating = new.rotating;
         known.connected = new.connected;
         known.rssi = new.rssi.or(known.rssi);
         known.tx_power = new.tx_power.or(known.tx_power);
-        let Some(at) = new.at else { return Sighting { at: None, ..known.without_data() } };
+        is_renamed
+    }
 
+    fn hear(&mut self, new: Sighting) -> Sighting {
+        // Some formats are told by their name, which comes in a packet of its own.
+        let is_renamed = self.identify(&new);
+        let Some(at) = new.at else { return self.remembered.insert(new).clone() };
+
+        let has_data = new.has_data();
+        let known = &mut self.sighting;
         let is_same_packet = |heard: Option<Time>| heard.is_some_and(|heard| heard.age(at) < SAME_PACKET);
         if !new.advertisement.service_data.is_empty() {
             known.advertisement.service_data = new.advertisement.service_data;
@@ -165,7 +175,8 @@ mod tests {
     fn what_the_system_only_remembers_is_not_heard_and_is_dialled_once() {
         let mut nearby = Nearby::default();
         let remembered = Sighting::new(address(1), service());
-        assert!(!nearby.hear(remembered.clone(), Time::from(0)).has_data());
+        assert_eq!(nearby.hear(remembered.clone(), Time::from(0)), remembered);
+        assert!(!nearby.get(address(1)).unwrap().sighting.has_data());
         assert!(nearby.get(address(1)).unwrap().reachable.is_some());
         nearby.set_reachable(address(1), None);
         nearby.hear(remembered, Time::from(1000));

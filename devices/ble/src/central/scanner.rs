@@ -23,6 +23,8 @@ const SILENCE: [Duration; 2] = [Duration::from_secs(15), Duration::from_secs(120
 /// While someone waits for a peripheral, a scan this old is restarted. A controller reports an advertisement that does
 /// not change only once in each scan.
 const STALE: Duration = Duration::from_secs(3);
+/// A sensor has stopped repeating a packet within this.
+const BURST: Duration = Duration::from_secs(3);
 const BRIEFEST: Duration = Duration::from_millis(250);
 /// A gap is reported this often while it lasts, so that each wait within it learns of it.
 const TICK: Duration = Duration::from_secs(1);
@@ -43,7 +45,7 @@ pub enum Status {
 enum StopReason {
     /// Nothing has been heard for a long time.
     Silent,
-    /// Someone waits for a peripheral that the controller may be hiding.
+    /// The controller may be hiding a packet that is waited for.
     Stale,
     /// A link is to be made.
     Paused,
@@ -81,6 +83,15 @@ impl Central {
     /// Returns the time to give a notification that has just arrived.
     pub fn heard_at(&self) -> Time {
         self.hearing.lock().heard_at(Time::now())
+    }
+
+    /// Notes that a packet has come whose very bytes may come again as news, which many controllers would hide.
+    pub fn expect_repeat(&self) {
+        *self.refresh_until.lock() = Instant::now() + BURST;
+    }
+
+    pub fn note_newcomer(&self) {
+        *self.last_newcomer.lock() = Instant::now();
     }
 
     /// Returns true if advertisements may have been lost since then.
@@ -140,7 +151,10 @@ impl Central {
     /// Waits until the scan has run for long enough to take a name for unique, or for `at_most`.
     pub async fn namesakes_heard(&self, at_most: Duration) {
         if let Ok(since) = self.ready().await {
-            tokio::time::sleep_until(since + NAMESAKES.min(at_most)).await;
+            // Early in a scan, a namesake may be as slow to be heard as the device that has just come.
+            let newcomer = *self.last_newcomer.lock();
+            let from = if since.elapsed() < SEARCH { since.max(newcomer) } else { since };
+            tokio::time::sleep_until(from + NAMESAKES.min(at_most)).await;
         }
     }
 
@@ -248,7 +262,14 @@ impl Central {
                         *has_heard = true;
                     }
                 }
-                _ = ticks.tick() => if last_heard.elapsed() >= silence { return StopReason::Silent },
+                _ = ticks.tick() => {
+                    if last_heard.elapsed() >= silence {
+                        return StopReason::Silent;
+                    }
+                    if began.elapsed() >= TICK && *self.refresh_until.lock() > Instant::now() {
+                        return StopReason::Stale;
+                    }
+                }
                 () = self.wanted.notified() => if began.elapsed() >= STALE { return StopReason::Stale },
                 () = self.hushed.notified() => return StopReason::Paused,
                 () = &mut gone => return StopReason::Failed,

@@ -139,6 +139,9 @@ impl Peripheral {
 
     pub fn hear(&self, sighting: &Sighting) {
         let update = self.with_state(|state| state.hear(sighting, &self.shared.profiles(), Time::now()));
+        if update.changed && update.may_repeat {
+            self.central.expect_repeat();
+        }
         self.publish(&update);
     }
 

@@ -138,7 +138,10 @@ impl Peripheral {
                 let state = self.state.lock();
                 (state.live || state.problem.is_some()).then_some(())
             };
-            _ = self.central.listen_until(SHORT_WAIT, settled).await;
+            // While another program scans, a packet that does not change is reported only now and then.
+            let first_packet =
+                if newest.is_none() { SEARCH.saturating_sub(self.created.elapsed()) } else { Duration::ZERO };
+            _ = self.central.listen_until(SHORT_WAIT.max(first_packet), settled).await;
         }
 
         let silence = self.newest();

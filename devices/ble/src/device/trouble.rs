@@ -12,9 +12,7 @@ impl Peripheral {
             Some(DecodeError::NeedsKey) => TroubleKind::NeedsKey,
             Some(DecodeError::WrongKey) => TroubleKind::WrongKey,
             // Only the config file makes a device of a peripheral that nothing has been learnt from.
-            None if state.record.heard.is_none() && state.record.description.points.is_none() => {
-                TroubleKind::NeverHeard
-            }
+            None if state.record.heard.is_none() && state.record.description.is_blank() => TroubleKind::NeverHeard,
             _ => return None,
         };
         drop(state);

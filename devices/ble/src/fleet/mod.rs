@@ -134,6 +134,7 @@ impl Fleet {
         inner.transient += usize::from(sighting.rotating);
         drop(inner);
         let newcomer = self.newcomer(sighting);
+        self.central.note_newcomer();
         self.admit(newcomer.clone());
         newcomer.publish_events();
     }
@@ -147,6 +148,10 @@ impl Fleet {
     fn newcomer(&self, sighting: &Sighting) -> Arc<Peripheral> {
         let peripheral = self.peripheral(Record::new(sighting.address));
         peripheral.with_state(|state| state.rotating = sighting.rotating);
+        let remembered = self.central.nearby().get(sighting.address).and_then(|it| it.remembered.clone());
+        if let Some(remembered) = remembered {
+            peripheral.hear(&remembered);
+        }
         peripheral.hear(sighting);
         peripheral
     }

@@ -104,7 +104,7 @@ pub enum Report {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sighting {
     pub address: Address,
-    /// When it was heard. There is no time for what a system only remembers, and such data is never decoded.
+    /// When it was heard. There is no time for what a system only remembers, and such data only shows what the peripheral is.
     pub at: Option<Time>,
     /// The address is a private one, which its owner replaces every few minutes.
     pub rotating: bool,

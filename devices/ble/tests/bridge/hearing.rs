@@ -97,3 +97,48 @@ async fn a_beacon_on_macos_is_a_passer_by() {
     pass(1).await;
     assert_eq!(bench.ids(), [id(1)]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn presses_without_a_number_are_heard_through_a_controller_that_hides_equal_packets() {
+    let bench = Bench::new([], Settings::default()).await;
+    bench.sim.filter_duplicates();
+    for _ in 0..10 {
+        for _ in 0..5 {
+            bench.sim.advertise(bthome(1, PRESS));
+            sleep(Duration::from_millis(100)).await;
+        }
+        pass(3).await;
+    }
+    let mut events = bench.listed.1.lock().remove(&id(1)).unwrap();
+    assert_eq!(names(&mut events), ["button"; 10]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn data_that_the_system_remembers_shows_what_a_peripheral_is_and_gives_no_reading() {
+    let bench = Bench::new([], Settings::default()).await;
+    bench.sim.remember(bthome(1, &[0x40, 0x02, 0xca, 0x09]));
+    pass(1).await;
+    assert_eq!(bench.ids(), [id(1)]);
+    assert!(bench.read(1).await.unwrap_err().message.contains("has not sent a reading yet"));
+    bench.call("ble", "forget", json!({"peripheral": id(1)})).await.unwrap();
+    bench.call("ble", "add", json!({"peripheral": id(1)})).await.expect("it is not dialled");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_name_that_is_first_heard_late_still_waits_for_its_namesake() {
+    let bench = Bench::new([], Settings::default()).await;
+    pass(3).await;
+    bench.sim.advertise(bthome(1, PRESS));
+    sleep(Duration::from_millis(10)).await;
+    let (heard_by_then, ()) = tokio::join!(
+        async {
+            bench.bridge.namesakes_heard().await;
+            bench.ids().len()
+        },
+        async {
+            sleep(Duration::from_millis(500)).await;
+            bench.sim.advertise(bthome(2, PRESS));
+        }
+    );
+    assert_eq!(heard_by_then, 2);
+}

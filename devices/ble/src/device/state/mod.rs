@@ -5,7 +5,7 @@ mod profile;
 
 use std::{sync::Arc, time::Duration};
 
-use bmahs_ble_decode::{DecodeError, Decoded, Identity, Sensor, gatt, profile::Profile};
+use bmahs_ble_decode::{DecodeError, Decoded, Identity, Sensor, gatt, profile::Profile, recognise};
 use bmahs_protocol::Fields;
 use uuid::Uuid;
 
@@ -82,6 +82,8 @@ pub struct Update {
     pub notable: bool,
     /// It was heard too long ago to be passed on as something that is happening.
     pub is_old: bool,
+    /// The sensor speaks only of changes and does not number its packets, so a later change can have the same bytes.
+    pub may_repeat: bool,
 }
 
 /// Where readings come from.
@@ -123,7 +125,17 @@ impl State {
         self.learn_name(advertisement.local_name.as_deref(), now);
         self.learn_services(advertisement.service_uuids.iter().copied());
         self.choose_profile(advertisement, profiles);
-        let Some(at) = sighting.at else { return Update::default() };
+        let Some(at) = sighting.at else {
+            // Data of unknown age gives no reading, but it shows what the peripheral is.
+            if self.record.description.identity.is_none()
+                && let Some(identity) = recognise(advertisement)
+            {
+                self.record.description.identity = Some(identity);
+                self.rematch(profiles);
+                self.describe_again();
+            }
+            return Update::default();
+        };
         let first = *self.first_heard.get_or_insert(at);
         self.record.description.settled |= first.age(at) >= SETTLES_AFTER;
         self.note_heard(at, now);
@@ -131,7 +143,12 @@ impl State {
             return Update::default();
         }
         let decoded = self.decode(advertisement, at);
-        self.learn(Sort::Reading, decoded, at, now)
+        let is_numbered = decoded.reading("packet_id").is_some();
+        let update = self.learn(Sort::Reading, decoded, at, now);
+        let is_plain_bthome = |identity: &Identity| identity.format == "bthome_v2" && !identity.encrypted;
+        let may_repeat =
+            !is_numbered && self.is_sleepy() && self.record.description.identity.as_ref().is_some_and(is_plain_bthome);
+        Update { may_repeat, ..update }
     }
 
     /// Takes in what was heard `at`. `sort` is that of the readings; events are always events.

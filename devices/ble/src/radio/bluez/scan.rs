@@ -62,9 +62,10 @@ impl Adapter {
         for (path, interfaces) in self.bus.objects().await? {
             if let Some(properties) = interfaces.get(DEVICE)
                 && is_within(&path, &self.path)
-                && let Some(sighting) = self.peripherals.lock().known_before(&path, properties, Time::now())
             {
-                _ = sender.try_send(Report::Sighting(sighting));
+                for sighting in self.peripherals.lock().known_before(&path, properties, Time::now()) {
+                    _ = sender.try_send(Report::Sighting(sighting));
+                }
             }
         }
         let adapter = self.clone();
@@ -193,22 +194,24 @@ impl Adapter {
 }
 
 impl Peripherals {
-    /// Takes in a peripheral that BlueZ knew before this scan. Its data is of unknown age, and is left out.
-    fn known_before(&mut self, path: &str, properties: &PropMap, now: Time) -> Option<Sighting> {
-        let known = self.insert(path, properties)?;
-        if known.connected {
-            return Some(Sighting { at: Some(now), ..known.clone() });
-        }
+    /// Takes in a peripheral that BlueZ knew before this scan, and returns what shows that it may be here. Its data is
+    /// of unknown age, so that comes in a sighting of its own, without a time.
+    fn known_before(&mut self, path: &str, properties: &PropMap, now: Time) -> Vec<Sighting> {
+        let Some(known) = self.insert(path, properties) else { return Vec::new() };
         // It has a signal strength only while another program scans. BlueZ drops a peripheral after 30 silent
         // seconds, unless it has ever connected to it. Such a one may have been gone for days.
-        let rssi = property(properties, "RSSI")?;
+        let rssi = property(properties, "RSSI");
+        if rssi.is_none() && !known.connected {
+            return Vec::new();
+        }
         let services = &known.advertisement.service_uuids;
         let is_kept = property(properties, "Paired") == Some(true)
             || FOUND_BY_CONNECTING.iter().any(|service| services.contains(service));
-        if is_kept {
-            return Some(known.clone());
+        let mut sightings = vec![with_data(known, properties)];
+        if known.connected || !is_kept {
+            sightings.push(Sighting { at: Some(now), rssi, ..known.clone() });
         }
-        Some(Sighting { at: Some(now), rssi: Some(rssi), ..known.clone() })
+        sightings
     }
 
     fn added(&mut self, path: &str, properties: &PropMap, at: Time) -> Option<Sighting> {
@@ -268,12 +271,17 @@ fn update_identity(known: &mut Sighting, properties: &PropMap) {
 
 /// Returns a sighting if the properties show that a packet came. Others change for what BlueZ only remembers too.
 fn packet(known: &Sighting, properties: &PropMap, at: Time) -> Option<Sighting> {
-    let mut sighting = Sighting { at: Some(at), rssi: property(properties, "RSSI"), ..known.clone() };
+    let sighting = Sighting { at: Some(at), rssi: property(properties, "RSSI"), ..with_data(known, properties) };
+    let is_named = properties.contains_key("Name") && !properties.contains_key("Address");
+    (sighting.rssi.is_some() || sighting.has_data() || is_named).then_some(sighting)
+}
+
+fn with_data(known: &Sighting, properties: &PropMap) -> Sighting {
+    let mut sighting = known.clone();
     sighting.advertisement.service_data = data(properties, "ServiceData", |key| key.as_str()?.parse().ok());
     sighting.advertisement.manufacturer_data =
         data(properties, "ManufacturerData", |key| cast(&key.box_clone()).copied());
-    let is_named = properties.contains_key("Name") && !properties.contains_key("Address");
-    (sighting.rssi.is_some() || sighting.has_data() || is_named).then_some(sighting)
+    sighting
 }
 
 fn address(properties: &PropMap) -> Option<Address> {
@@ -337,10 +345,12 @@ mod tests {
     #[test]
     fn what_bluez_only_remembers_is_no_packet() {
         let mut peripherals = Peripherals::default();
-        let recent = peripherals.known_before(PATH, &thermometer(&[0x181a]), Time::from(1)).unwrap();
-        assert!(recent.at.is_some() && !recent.has_data());
-        let once_connected = peripherals.known_before(PATH, &thermometer(&[0x1800, 0x181a]), Time::from(1)).unwrap();
-        assert_eq!((once_connected.at, once_connected.rssi), (None, None));
+        let mut dated_and_with_data = |services| {
+            let sightings = peripherals.known_before(PATH, &thermometer(services), Time::from(1));
+            sightings.iter().map(|sighting| (sighting.at.is_some(), sighting.has_data())).collect::<Vec<_>>()
+        };
+        assert_eq!(dated_and_with_data(&[0x181a]), [(false, true), (true, false)]);
+        assert_eq!(dated_and_with_data(&[0x1800, 0x181a]), [(false, true)], "BlueZ has once connected to it");
         let services = received([("UUIDs", value(vec![uuid16(0x180f).to_string()]))]);
         assert_eq!(peripherals.changed(PATH, &services, Time::from(2)), None);
     }

@@ -44,6 +44,8 @@ struct Air {
     peripherals: BTreeMap<Address, Peripheral>,
     scan: Option<mpsc::Sender<Report>>,
     connecting: bool,
+    /// The packets of this scan, if the adapter reports each only once.
+    reported: Option<Vec<Sighting>>,
 }
 
 impl Sim {
@@ -68,6 +70,16 @@ impl Sim {
     /// Sends one advertisement, which is lost unless a scan is running and keeping up.
     pub fn advertise(&self, sighting: Sighting) -> bool {
         self.0.lock().deliver(sighting)
+    }
+
+    /// Has the adapter report equal packets only once in each scan, as many controllers do.
+    pub fn filter_duplicates(&self) {
+        self.0.lock().reported = Some(Vec::new());
+    }
+
+    /// Reports what a system remembers of a peripheral, which has no time.
+    pub fn remember(&self, sighting: Sighting) -> bool {
+        self.0.lock().scan.as_ref().is_some_and(|scan| scan.try_send(Report::Sighting(sighting)).is_ok())
     }
 
     pub fn set_adapter(&self, adapter: Adapter) {
@@ -95,7 +107,13 @@ impl Air {
         sightings.into_iter().for_each(|sighting| _ = self.deliver(sighting));
     }
 
-    fn deliver(&self, sighting: Sighting) -> bool {
+    fn deliver(&mut self, sighting: Sighting) -> bool {
+        if let Some(reported) = &mut self.reported {
+            if reported.contains(&sighting) {
+                return false;
+            }
+            reported.push(sighting.clone());
+        }
         let report = Report::Sighting(Sighting { at: Some(Time::now()), ..sighting });
         self.adapter == Adapter::On && self.scan.as_ref().is_some_and(|scan| scan.try_send(report).is_ok())
     }
@@ -116,6 +134,9 @@ impl Radio for Sim {
             return Err(Error::Failed("Operation already in progress".into()));
         }
         (air.adapter, air.scan) = (Adapter::On, Some(sender));
+        if let Some(reported) = &mut air.reported {
+            reported.clear();
+        }
         air.tick();
         tokio::spawn(async move {
             loop {
