@@ -136,10 +136,15 @@ pub fn is_secret(key: &str, value: &Value) -> bool {
     }
 }
 
-/// Four digits or more. A shorter `pin` is a contact on a board.
+/// Four digits or more, as text, as a number, or in a list. A shorter `pin` is a contact on a board.
 pub fn is_pin(value: &Value) -> bool {
     let is_digits = |text: &str| text.len() >= 4 && text.bytes().all(|b| b.is_ascii_digit());
-    value.as_str().is_some_and(is_digits) || value.as_u64().is_some_and(|pin| pin >= 1000)
+    match value {
+        Value::String(text) => is_digits(text.trim()),
+        Value::Number(number) => number.as_f64().is_some_and(|pin| pin >= 1000.0 && pin.fract() == 0.0),
+        Value::Array(items) => items.iter().any(is_pin),
+        _ => false,
+    }
 }
 
 #[cfg(test)]

@@ -245,18 +245,49 @@ impl Audit {
                 && PAYLOADS.contains(&&**name)
                 && !value.is_number()
                 && !value.is_boolean();
-            // In a result `code` is a status, but a caller who sends one is opening something.
-            if is_payload || (name.to_ascii_lowercase().ends_with("code") && is_pin(value)) {
+            if is_payload {
                 *value = HIDDEN.into();
             }
         }
         secrets.hide(&mut args);
+        for (name, value) in &mut args {
+            hide_pins(name, value);
+        }
         let args = Value::from(args);
         match args.to_string() {
             json if json.len() > MAX_ARGS => cut(&json, MAX_ARGS).into(),
             _ => args,
         }
     }
+}
+
+/// Hides more than in a result, where `code` is a status. A caller who sends one is opening something, and the
+/// arguments of a refused call may have any shape.
+fn hide_pins(name: &str, value: &mut Value) {
+    let lower = name.to_ascii_lowercase();
+    let is_for_pin = lower.ends_with("code") || (lower.ends_with("pin") && !lower.ends_with("spin"));
+    if is_for_pin && may_hold_pin(value) {
+        *value = HIDDEN.into();
+        return;
+    }
+    match value {
+        Value::Object(fields) => {
+            for (name, value) in fields {
+                hide_pins(name, value);
+            }
+        }
+        Value::Array(items) => {
+            for item in items {
+                hide_pins(name, item);
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Returns true if `value` has as many digits as a PIN, however they are wrapped or spread.
+fn may_hold_pin(value: &Value) -> bool {
+    is_pin(&value.to_string().matches(|c: char| c.is_ascii_digit()).collect::<String>().into())
 }
 
 /// All of a user's processes share the trail and the config file. A variable or a default is only this process's, so

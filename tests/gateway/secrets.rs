@@ -73,3 +73,22 @@ fn promise_9_a_devices_text_cannot_drive_a_terminal() {
     assert_eq!(product.run(&["discover"]).stdout.lines().count(), 2);
     assert_eq!(product.run(&["ctl", "lamp", "on"]).json()[EVIL], EVIL);
 }
+
+#[test]
+fn promise_6_a_pin_of_any_shape_stays_out_of_the_audit_trail() {
+    let lock = Mock::new("lock").operation("open", json!([{ "name": "pin", "type": "string" }]));
+    let product = Product::new(&[&lock]);
+    let mut client = product.serve();
+    let pins = [json!(["4823"]), json!([4, 8, 2, 3]), json!({ "value": 4823 }), json!("48 23"), json!(4823.0)];
+    for pin in &pins {
+        client.call("lock__open", json!({ "pin": pin, "more": [{ "door_code": pin }], "gpio_pin": 13 }));
+    }
+    client.close_input();
+    client.exit();
+    let trail = product.run(&["audit", "--json"]).stdout;
+    assert_eq!(trail.lines().count(), pins.len());
+    for line in trail.lines() {
+        let args = &serde_json::from_str::<Value>(line).unwrap()["args"];
+        assert_eq!(*args, json!({ "pin": "[hidden]", "more": [{ "door_code": "[hidden]" }], "gpio_pin": 13 }));
+    }
+}
