@@ -3,7 +3,7 @@
 use std::{
     any::Any,
     io,
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6},
     sync::Arc,
     time::Duration,
 };
@@ -84,6 +84,8 @@ pub struct Context {
     /// The caller's agent id.
     pub owner: Arc<str>,
     pub grants: Grants,
+    /// When the caller asked for it. That may be long ago, if it was queued or put to a person.
+    pub asked: Instant,
     /// When the caller stops waiting.
     pub deadline: Instant,
     pub cancel: CancellationToken,
@@ -95,6 +97,8 @@ pub struct Context {
     pub attachment: Option<Arc<dyn Any + Send + Sync>>,
     /// The address of this machine that the caller reached, where streams are opened for it.
     pub local_ip: IpAddr,
+    /// The interface of `local_ip` if that is a link-local IPv6 address, and otherwise 0.
+    pub local_scope_id: u32,
 }
 
 /// Whose rights a call has.
@@ -122,12 +126,22 @@ impl Context {
         Self {
             owner: owner.into(),
             grants: Grants::Operator,
+            asked: Instant::now(),
             deadline: Instant::now() + timeout,
             cancel: CancellationToken::new(),
             last_check: crate::LastCheck::default(),
             progress: Progress::default(),
             attachment: None,
             local_ip: Ipv4Addr::LOCALHOST.into(),
+            local_scope_id: 0,
+        }
+    }
+
+    /// Returns the address to bind for a stream to this caller.
+    pub(crate) fn stream_address(&self) -> SocketAddr {
+        match self.local_ip {
+            IpAddr::V4(ip) => (ip, 0).into(),
+            IpAddr::V6(ip) => SocketAddrV6::new(ip, 0, 0, self.local_scope_id).into(),
         }
     }
 

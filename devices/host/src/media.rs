@@ -1,6 +1,6 @@
 //! The device's end of media streams.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use bmahs_protocol::{
     Arg, Call, Code, Dialect, Direction, Endpoint, Failure, Fields, Format, Hello, Kind, Operation, Token, common,
@@ -145,10 +145,10 @@ pub(crate) fn choose(hello: &Hello, call: &Call) -> Result<Endpoint, Failure> {
 pub(crate) fn offer(
     device: Arc<dyn Device>,
     endpoint: &Endpoint,
-    ip: IpAddr,
+    at: SocketAddr,
     handshake: Option<Token>,
 ) -> Result<(Fields, impl Future<Output = &'static str> + use<>), Failure> {
-    let (address, listener) = port::open(ip)?;
+    let (address, listener) = port::open(at)?;
     let (direction, stream) = (endpoint.direction, Stream::new(endpoint, endpoint.formats[0].clone()));
     let result = fields! { "stream": address.to_string(), "format": Value::from(stream.format.clone()) };
     let carrying = async move {

@@ -1,10 +1,6 @@
 //! The ports that screen and media streams use, from both ends.
 
-use std::{
-    io,
-    net::{IpAddr, SocketAddr},
-    time::Duration,
-};
+use std::{io, net::SocketAddr, time::Duration};
 
 use bmahs_protocol::{Address, Code, Failure, FrameHeader, Token};
 use futures_util::{StreamExt, stream::FuturesUnordered};
@@ -48,13 +44,15 @@ pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
     SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)
 }
 
-pub(crate) fn open(ip: IpAddr) -> Result<(Address, TcpListener), Failure> {
+pub(crate) fn open(at: SocketAddr) -> Result<(Address, TcpListener), Failure> {
     let listen = || {
-        let listener = std::net::TcpListener::bind((ip, 0))?;
+        let listener = std::net::TcpListener::bind(at)?;
         listener.set_nonblocking(true)?;
-        io::Result::Ok((Address::from(listener.local_addr()?), TcpListener::from_std(listener)?))
+        // The scope id is left out, since it names an interface only on this machine.
+        let told = SocketAddr::new(at.ip(), listener.local_addr()?.port());
+        io::Result::Ok((Address::from(told), TcpListener::from_std(listener)?))
     };
-    listen().map_err(|_| Failure::new(Code::Busy, "No port is free for the stream."))
+    listen().map_err(|error| Failure::new(Code::Busy, format!("No port can be opened for the stream: {error}.")))
 }
 
 /// The next connection that shows the token. Handshakes overlap, so that a silent one keeps nobody out.

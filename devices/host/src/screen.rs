@@ -1,6 +1,6 @@
 //! Serving a device's screen as a stream of JPEG frames, and taking touches in those frames' pixels.
 
-use std::{io, net::IpAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use bmahs_protocol::{Arg, Call, Code, Codec, Failure, Fields, FrameHeader, Operation, Token, common, fields, rescale};
 use parking_lot::Mutex;
@@ -40,11 +40,16 @@ pub(crate) fn operations((width, _): (u16, u16)) -> [Operation; 2] {
 
 impl Screen {
     /// Opens a port for the holder of `token`.
-    pub fn start(device: Arc<dyn Device>, token: Token, call: &Call, ip: IpAddr) -> Result<(Fields, Self), Failure> {
+    pub fn start(
+        device: Arc<dyn Device>,
+        token: Token,
+        call: &Call,
+        at: SocketAddr,
+    ) -> Result<(Fields, Self), Failure> {
         let fps = call.optional("fps")?.unwrap_or(DEFAULT_FPS);
         let max_width = call.optional("max_width")?.unwrap_or(u16::MAX);
         let first = device.frame(max_width).ok_or_else(|| Failure::new(Code::Busy, "The screen shows nothing now."))?;
-        let (address, listener) = port::open(ip)?;
+        let (address, listener) = port::open(at)?;
         let result = fields! {
             "ui": address.to_string(), "width": first.width, "height": first.height, "codec": "jpeg", "fps": fps
         };

@@ -286,3 +286,34 @@ async fn no_event_comes_before_a_connections_first_reply_and_a_listener_is_known
     drop(writer);
     eventually(async || Arc::strong_count(&gadget.listens) == 1).await;
 }
+
+/// The test runs itself again in a network namespace, where it can give the loopback a link-local address.
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_stream_opens_at_a_link_local_address() {
+    const INSIDE: &str = "BMAHS_TEST_IN_NAMESPACE";
+    if std::env::var_os(INSIDE).is_none() {
+        let script = r#"ip link set lo up && ip address add fe80::1/64 dev lo nodad && exec "$0" link_local"#;
+        let mut command = std::process::Command::new("unshare");
+        command.args(["--map-root-user", "--net", "sh", "-c", script]).arg(std::env::current_exe().unwrap());
+        let ran = command.env(INSIDE, "1").output().unwrap();
+        assert!(String::from_utf8_lossy(&ran.stdout).contains("ok. 1 passed"), "{ran:?}");
+        return;
+    }
+    let publisher = Publisher::start(Reach::At(std::net::Ipv6Addr::UNSPECIFIED.into())).await.unwrap();
+    let (mic, _) = gadget("mic", |hello| hello.endpoint(output()));
+    let port = publisher.publish(mic, 0).unwrap().0.socket().unwrap().port();
+    let control: SocketAddr = format!("[fe80::1%1]:{port}").parse().unwrap();
+    let (reader, mut writer) = TcpStream::connect(control).await.unwrap().into_split();
+    let request = json!({ "jsonrpc": "2.0", "id": 1, "method": "stream.start", "params": { "agent": "ann" } });
+    writer.write_all(format!("{request}\n").as_bytes()).await.unwrap();
+    let mut lines = BufReader::new(reader).lines();
+    let _hello = lines.next_line().await.unwrap();
+    let reply: Value = serde_json::from_str(&lines.next_line().await.unwrap().unwrap()).unwrap();
+    let told = reply["result"]["stream"].as_str().unwrap_or_default();
+    assert!(told.starts_with("tcp://[fe80::1]:"), "{reply}");
+    let at = told.parse::<Address>().unwrap().on_host(control).unwrap();
+    let mut word = [0; 5];
+    dial_stream(at, None).await.unwrap().read_exact(&mut word).await.unwrap();
+    assert_eq!(&word, b"hello");
+}

@@ -260,7 +260,7 @@ impl Host {
     }
 
     fn start_screen(&self, token: Token, call: &Call, context: &Context) -> Outcome {
-        let (result, stream) = Screen::start(self.device.clone(), token.clone(), call, context.local_ip)?;
+        let (result, stream) = Screen::start(self.device.clone(), token.clone(), call, context.stream_address())?;
         let mut state = self.lock();
         state.check(&context.owner, Some(&token))?;
         state.screen = Some(stream);

@@ -22,7 +22,7 @@ impl Host {
     pub(super) fn open(&self, hello: &Hello, call: &Call, token: Option<Token>, context: &Context) -> Outcome {
         let endpoint = media::choose(hello, call)?;
         let handshake = token.clone().filter(|_| hello.has_media_handshake());
-        let (result, carrying) = media::offer(self.device.clone(), &endpoint, context.local_ip, handshake)?;
+        let (result, carrying) = media::offer(self.device.clone(), &endpoint, context.stream_address(), handshake)?;
         self.begin(&endpoint, Session::new(&endpoint, context.owner.clone(), token), result, carrying)
     }
 

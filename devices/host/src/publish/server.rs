@@ -59,6 +59,10 @@ async fn converse(host: Arc<Host>, stream: TcpStream) -> io::Result<()> {
     // The protocol has no heartbeat, and clients that vanish would use up the connections.
     SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(120)))?;
     let local = stream.local_addr()?;
+    let local_scope_id = match local {
+        std::net::SocketAddr::V4(_) => 0,
+        std::net::SocketAddr::V6(local) => local.scope_id(),
+    };
     let (reader, mut writer) = stream.into_split();
 
     let hello =
@@ -73,7 +77,8 @@ async fn converse(host: Arc<Host>, stream: TcpStream) -> io::Result<()> {
         let reply = match request {
             Ok(Request { action, agent, token, args }) => {
                 let context = Context::new(agent.as_deref().unwrap_or("anonymous"), CALL_TIMEOUT);
-                let context = Context { grants: Grants::Network, local_ip: local.ip().to_canonical(), ..context };
+                let context =
+                    Context { grants: Grants::Network, local_ip: local.ip().to_canonical(), local_scope_id, ..context };
                 host.call(&action, &args, token.as_ref(), context).await
             }
             Err(failure) => Reply::new(Err(failure)),
