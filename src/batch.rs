@@ -52,7 +52,7 @@ pub async fn run(session: &Session, steps: &[Step], context: &Context) -> Result
     let peers: HashMap<_, _> = spellings.iter().copied().zip(join_all(resolving).await).map(explain).collect();
 
     // All at once and first: asking in the middle would have some clients send the whole batch again.
-    let is_paused = session.is_paused();
+    let is_paused = session.check_pause(context.asked).is_err();
     let mut asked = Vec::new();
     for step in steps {
         // Nobody is asked about a step that will be refused anyway.

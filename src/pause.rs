@@ -6,12 +6,16 @@ use std::{
     fs::{self, File},
     io,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    time::SystemTime,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::{Duration, SystemTime},
 };
 
 use bmahs_protocol::{Failure, GatewayReason};
 use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
 
 use crate::{
     config::{Config, FullConfig},
@@ -19,6 +23,10 @@ use crate::{
 };
 
 const FILE: &str = "paused";
+/// `resume` gives the file this name, so that a process learns even of a pause that fell between two of its looks.
+const LIFTED: &str = "resumed";
+/// How often the gateway, a waiting control or a running stream looks for a pause.
+pub(crate) const POLL: Duration = Duration::from_millis(200);
 
 pub struct Pause {
     /// `None` for a user with no state directory.
@@ -32,6 +40,17 @@ pub struct Pause {
     config_stamp: Mutex<Option<Stamp>>,
     /// Stands in for the file, in this process, where that cannot be made.
     is_unwritten: AtomicBool,
+    seen: Mutex<Seen>,
+}
+
+/// What the latest look found.
+#[derive(Default)]
+struct Seen {
+    is_on: bool,
+    /// When the latest of the lifted pauses was made, by its file.
+    lifted: Option<SystemTime>,
+    /// When this process last noticed that a pause had ended.
+    ended: Option<Instant>,
 }
 
 /// A file's length and the time of its last change.
@@ -42,15 +61,60 @@ impl Pause {
         let [own, real] = [config.state().ok(), config.real_state.clone()].map(|dir| Some(dir?.join(FILE)));
         let config_file = config.source.as_ref().map(|source| source.file.clone());
         let config_stamp = Mutex::new(config_file.as_deref().and_then(stamp));
-        Self { own, real, moved: Mutex::default(), config_file, config_stamp, is_unwritten: AtomicBool::new(false) }
+        Self {
+            own,
+            real,
+            moved: Mutex::default(),
+            config_file,
+            config_stamp,
+            is_unwritten: AtomicBool::new(false),
+            seen: Mutex::default(),
+        }
     }
 
     /// It looks each time, so that no control begins after `pause` has returned.
     pub fn is_on(&self) -> bool {
         self.notice_config_change();
-        let moved = self.moved.lock();
-        let mut files = self.own.iter().chain(&self.real).chain(moved.iter());
-        self.is_unwritten.load(Relaxed) || files.any(|file| file.exists())
+        let mut seen = self.seen.lock();
+        let mut is_on = self.is_unwritten.load(Relaxed);
+        let mut lifted = None;
+        for file in self.own.iter().chain(&self.real).chain(self.moved.lock().iter()) {
+            is_on |= file.exists();
+            lifted = lifted.max(fs::metadata(file.with_file_name(LIFTED)).and_then(|found| found.modified()).ok());
+        }
+        if (seen.is_on && !is_on) || lifted != seen.lifted {
+            seen.ended = Some(Instant::now());
+        }
+        seen.is_on = is_on;
+        seen.lifted = lifted;
+        is_on
+    }
+
+    /// Returns the time for a call that is asked for now. It looks first, so that no earlier pause is held against it.
+    pub fn now(&self) -> Instant {
+        self.is_on();
+        Instant::now()
+    }
+
+    /// Refuses a control that was `asked` for before or during a pause, whether or not that has ended since.
+    pub fn check(&self, asked: Instant) -> Result<(), Failure> {
+        if self.is_on() {
+            return Err(refusal());
+        }
+        if self.seen.lock().ended.is_some_and(|ended| ended > asked) {
+            let message = "The operator paused all control while this call waited, so it was not sent. \
+                The pause is over. Ask the user before you call again.";
+            return Err(Failure::gateway(GatewayReason::Paused, message));
+        }
+        Ok(())
+    }
+
+    /// Keeps looking, so that a pause is noticed while no call runs. It never finishes.
+    pub(crate) async fn watch(self: Arc<Self>) {
+        loop {
+            self.is_on();
+            sleep(POLL).await;
+        }
     }
 
     /// The next reload would be too late for a `pause` that comes right after an edit.
@@ -79,18 +143,19 @@ impl Pause {
     pub fn set(&self) -> io::Result<()> {
         let written = self.change(|file| File::create(file)?.sync_all());
         self.is_unwritten.store(written.is_err(), Relaxed);
+        self.seen.lock().is_on = true;
         written
     }
 
     pub fn lift(&self) -> io::Result<()> {
         self.is_unwritten.store(false, Relaxed);
         if self.own.as_ref().is_some_and(|file| file.exists()) {
-            self.change(|file| fs::remove_file(file))?;
+            self.change(|file| retire(file))?;
         }
         let is_demo = self.real.is_some();
         for file in self.moved.lock().iter() {
             if !is_demo && file.exists() {
-                fs::remove_file(file)?;
+                retire(file)?;
             }
         }
         if self.is_on() {
@@ -110,6 +175,11 @@ impl Pause {
 fn stamp(file: &Path) -> Option<Stamp> {
     let metadata = fs::metadata(file).ok()?;
     Some((metadata.len(), metadata.modified().ok()?))
+}
+
+/// A full disk may have no room even for a new name, and must not keep agents paused.
+fn retire(file: &Path) -> io::Result<()> {
+    fs::rename(file, file.with_file_name(LIFTED)).or_else(|_| fs::remove_file(file))
 }
 
 pub(crate) fn refusal() -> Failure {

@@ -46,6 +46,7 @@ impl Gateway {
         let pause = Arc::new(Pause::new(&config));
         let gateway = Arc::new(Self { config, settings, directory, discovery, leases, pause });
         gateway.spawn(gateway.clone().follow_config());
+        gateway.spawn(gateway.pause.clone().watch());
         if let Some(audit) = &gateway.directory.audit {
             gateway.spawn(audit.clone().keep_writing());
         }

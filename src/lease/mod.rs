@@ -171,6 +171,57 @@ impl Lease {
         Some(outcome)
     }
 
+    async fn secure(
+        self: Arc<Self>,
+        ttl: u32,
+        cover: Duration,
+        refused: Option<Refused>,
+        context: Context,
+    ) -> Result<Option<Token>, Failure> {
+        let _turn = self.turn(&context).await?;
+        let ttl = {
+            let mut state = self.state.lock();
+            let ttl = state.held.as_ref().map_or(ttl, |held| held.ttl);
+            // A call that raced with this one may have replaced it already.
+            if let Some(Refused(token)) = refused {
+                state.held.take_if(|held| held.token == token);
+            }
+            if let Some(held) = &state.held {
+                // A renewal may void the token of a call in flight, so then it waits until it must happen.
+                let early = if state.running == 1 { held.granted * 3 / 4 } else { Duration::ZERO };
+                if held.ends.saturating_duration_since(Instant::now()) > early.max(cover + MARGIN) {
+                    return Ok(held.token.clone());
+                }
+            }
+            ttl
+        };
+        let is_renewal = self.is_held();
+        let recorder = self.recorder(common::OCCUPY, fields! { "ttl": ttl, AUTOMATIC: "a call needs it" });
+        let outcome = self.request(ttl, cover + MARGIN, &recorder, &context).await;
+        // A refusal shows in the record of the call that needed the lease.
+        if !is_renewal && outcome.as_ref().err().is_none_or(|lost| lost.code == Code::OutcomeUnknown) {
+            recorder.finish(&outcome);
+        } else {
+            recorder.finish_if_begun(&outcome);
+        }
+        match outcome {
+            Ok(_) => Ok(self.token()),
+            Err(lost) if lost.code == Code::OutcomeUnknown => Err(unanswered_occupy()),
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    async fn turn(&self, context: &Context) -> Result<tokio::sync::MutexGuard<'_, ()>, Failure> {
+        let waiting = tokio::time::timeout_at(context.deadline + MARGIN, self.turn.lock());
+        match self.turn.try_lock() {
+            Ok(turn) => Ok(turn),
+            Err(_) => match context.cancel.run_until_cancelled(waiting).await {
+                Some(turn) => turn.map_err(|_| unanswered_occupy()),
+                None => Err(failures::cancelled()),
+            },
+        }
+    }
+
     /// Occupies, or renews. The caller has the turn.
     async fn request(
         self: &Arc<Self>,
@@ -240,11 +291,13 @@ impl State {
 impl Use<'_> {
     /// Occupies because the owner asked to, for `ttl` seconds.
     pub async fn occupy(&self, ttl: u32, recorder: &Recorder<'_>, context: &Context) -> Outcome {
-        let _turn = self.turn(context).await?;
+        let _turn = self.0.turn(context).await?;
         self.0.request(ttl, Duration::ZERO, recorder, context).await
     }
 
     /// Returns a token that will last for `cover`, and is not the `refused` one. It occupies or renews if need be.
+    ///
+    /// A call that is cancelled does not wait for a slow `occupy`. That is seen through without it, and undone.
     pub async fn secure(
         &self,
         ttl: u32,
@@ -252,37 +305,18 @@ impl Use<'_> {
         refused: Option<&Refused>,
         context: &Context,
     ) -> Result<Option<Token>, Failure> {
-        let _turn = self.turn(context).await?;
-        let ttl = {
-            let mut state = self.0.state.lock();
-            let ttl = state.held.as_ref().map_or(ttl, |held| held.ttl);
-            // A call that raced with this one may have replaced it already.
-            if let Some(Refused(token)) = refused {
-                state.held.take_if(|held| held.token == *token);
-            }
-            if let Some(held) = &state.held {
-                // A renewal may void the token of a call in flight, so then it waits until it must happen.
-                let early = if state.running == 1 { held.granted * 3 / 4 } else { Duration::ZERO };
-                if held.ends.saturating_duration_since(Instant::now()) > early.max(cover + MARGIN) {
-                    return Ok(held.token.clone());
-                }
-            }
-            ttl
-        };
-        let is_renewal = self.0.is_held();
-        let recorder = self.0.recorder(common::OCCUPY, fields! { "ttl": ttl, AUTOMATIC: "a call needs it" });
-        let outcome = self.0.request(ttl, cover + MARGIN, &recorder, context).await;
-        // A refusal shows in the record of the call that needed the lease.
-        if !is_renewal && outcome.as_ref().err().is_none_or(|lost| lost.code == Code::OutcomeUnknown) {
-            recorder.finish(&outcome);
-        } else {
-            recorder.finish_if_begun(&outcome);
+        let lease = self.0.clone();
+        let mut securing = Box::pin(lease.clone().secure(ttl, cover, refused.cloned(), context.clone()));
+        tokio::select! {
+            biased;
+            secured = &mut securing => return secured,
+            () = context.cancel.cancelled() => {}
         }
-        match outcome {
-            Ok(_) => Ok(self.0.token()),
-            Err(lost) if lost.code == Code::OutcomeUnknown => Err(unanswered_occupy()),
-            Err(refusal) => Err(refusal),
-        }
+        self.0.peer.directory().spawn(async move {
+            let _ = securing.await;
+            lease.begin_read().finish(false).await;
+        });
+        Err(failures::cancelled())
     }
 
     /// Ends the call. A lease that no call has wanted to keep is given back at once.
@@ -295,17 +329,6 @@ impl Use<'_> {
         let is_spare = |state: &State| state.running == 0 && state.held.as_ref().is_some_and(|held| !held.is_wanted);
         if is_spare(&lease.state.lock()) {
             lease.give_back_if("no call needs it", lease.peer.directory().config.call_timeout, is_spare).await;
-        }
-    }
-
-    async fn turn(&self, context: &Context) -> Result<tokio::sync::MutexGuard<'_, ()>, Failure> {
-        let waiting = tokio::time::timeout_at(context.deadline + MARGIN, self.0.turn.lock());
-        match self.0.turn.try_lock() {
-            Ok(turn) => Ok(turn),
-            Err(_) => match context.cancel.run_until_cancelled(waiting).await {
-                Some(turn) => turn.map_err(|_| unanswered_occupy()),
-                None => Err(failures::cancelled()),
-            },
         }
     }
 }

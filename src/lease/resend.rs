@@ -3,6 +3,7 @@
 use bmahs_protocol::{Code, Failure, Reply, Token};
 
 /// The token that a device has just refused. An exclusive device may have issued none.
+#[derive(Clone)]
 pub struct Refused(pub Option<Token>);
 
 /// Sends a call with `token`. If the device answers `unauthorized` and the caller `may_resend`, sends it once more

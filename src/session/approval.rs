@@ -29,6 +29,12 @@ impl Session {
 
     pub(super) async fn approve_request(&self, request: &Request, context: &Context) -> Result<(), Failure> {
         let Request { peer, call, plan, .. } = request;
+        let asked_about = request.clone();
+        let context = &self.guarded(context.clone(), move |session| {
+            let Request { peer, hello, call, plan, is_read, intent, .. } = &asked_about;
+            session.admit(peer, hello, call.action(), *is_read, *intent)?;
+            session.admit_plan(plan, call.action(), *is_read)
+        });
         match &plan.subject {
             Some(subject) => self.approve_subject(peer, subject, call, context).await,
             None => self.ask(&self.question(&[(peer, call.action(), call.args())]), context).await,
@@ -47,11 +53,19 @@ impl Session {
         if !calls.is_empty() {
             let question = self.question(&calls);
             let context = Context { cancel: context.cancel.child_token(), ..context.clone() };
+            let operations: Vec<_> =
+                calls.iter().map(|(peer, action, _)| (peer.id.clone(), action.to_string())).collect();
+            let context = self.guarded(context, move |session| {
+                match operations.iter().find(|(device, action)| !session.policy.permits(device, action)) {
+                    Some((_, action)) => Err(failures::forbidden(action)),
+                    None => Ok(()),
+                }
+            });
             let asking = self.ask(&question, &context);
             if calls.iter().all(|(peer, action, _)| self.is_read(peer, action)) {
                 asking.await?;
             } else {
-                self.unless_paused(&context.cancel, asking).await?;
+                self.unless_paused(&context, asking).await?;
             }
         }
         let operations = calls.iter().map(|(peer, action, _)| (peer.id.clone(), action.to_string())).collect();
@@ -86,6 +100,7 @@ impl Session {
         Question { text, asker: Some(self.owner.clone()), calls }
     }
 
+    /// Puts the question, and withdraws it if the settings change so that the last check of `context` fails.
     pub(super) async fn ask(&self, question: &Question, context: &Context) -> Result<(), Failure> {
         if question.text.len() > MAX_QUESTION {
             return Err(refusal("This needs a person's approval, and is too long to show them. Send less at a time."));
@@ -93,7 +108,12 @@ impl Session {
         let verdict = match context.approver() {
             Some(approver) => {
                 context.progress.report("Waiting for a person to approve.");
-                context.cancel.run_until_cancelled(approver.ask(question)).await.ok_or_else(failures::cancelled)?
+                tokio::select! {
+                    biased;
+                    () = context.cancel.cancelled() => return Err(self.with_cause(failures::cancelled())),
+                    refusal = self.until_refused(context) => return Err(refusal),
+                    verdict = approver.ask(question) => verdict,
+                }
             }
             None => Verdict::Unanswered,
         };
@@ -106,6 +126,18 @@ impl Session {
                 "This needs a person's approval, and nobody gave it, in this client or in the console of a shared gateway. \
                  Nothing was sent.",
             )),
+        }
+    }
+
+    async fn until_refused(&self, context: &Context) -> Failure {
+        let mut settings = self.gateway.settings();
+        loop {
+            if let Err(refusal) = context.last_check.check() {
+                return refusal;
+            }
+            if settings.changed().await.is_err() {
+                return failures::cancelled();
+            }
         }
     }
 

@@ -86,7 +86,7 @@ impl Session {
 
     /// Records and reports a call that was refused before it entered the path, or because it selected no device.
     pub fn record_refusal(&self, wanted: &str, action: &str, args: Args<'_>, failure: Failure) -> Report {
-        let outcome = Err(failure);
+        let outcome = Err(self.with_cause(failure));
         if let Some(audit) = &self.gateway.directory.audit {
             let args = args.to_fields();
             let call = audit::Call { owner: &self.owner, device: wanted, action, args, secrets: Secrets::default() };
@@ -130,9 +130,16 @@ impl Session {
         let mut recorder = Recorder::new(peer, &context.owner, action, args.to_fields());
         let steps = async {
             // Policy, and bind.
-            let mut request = self.bind(peer, action, args, intent, repairs, context).await?;
-            let mut context = context.clone();
-            request.plan = self.plan(peer, &request.call, &mut context).await?;
+            let waiting = Context { cancel: context.cancel.child_token(), ..context.clone() };
+            let mut context = waiting.clone();
+            let request = {
+                let binding = std::pin::pin!(async {
+                    let mut request = self.bind(peer, action, args, intent, repairs, &context).await?;
+                    request.plan = self.plan(peer, &request.call, &mut context).await?;
+                    Ok(request)
+                });
+                self.until_paused(&waiting, || self.is_known_control(peer, action), binding).await?
+            };
             recorder.subject = context.scope().subject.clone();
             self.admit_plan(&request.plan, action, request.is_read)?;
 
@@ -142,15 +149,19 @@ impl Session {
                 return Box::pin(self.release(&self.leases.of(peer), &request.hello, &recorder)).await;
             }
             let is_control = !request.is_read;
-            context.cancel = context.cancel.child_token();
-            let cancel = context.cancel.clone();
             let rest = std::pin::pin!(self.approve_and_send(request, &recorder, context));
-            if is_control { self.unless_paused(&cancel, rest).await } else { rest.await }
+            if is_control { self.unless_paused(&waiting, rest).await } else { rest.await }
         };
-        let outcome = steps.await;
+        let outcome = steps.await.map_err(|failure| self.with_cause(failure));
         // Audit.
         recorder.finish(&outcome);
         outcome
+    }
+
+    /// Returns true if `action` is a control by the device's last hello. A call may be waiting for the next.
+    fn is_known_control(&self, peer: &Peer, action: &str) -> bool {
+        let is_known = peer.entry(|entry| entry.hello.is_some()).unwrap_or(false);
+        is_known && action != common::RELEASE && !self.is_read(peer, action)
     }
 
     async fn bind(

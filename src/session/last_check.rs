@@ -4,19 +4,31 @@
 use std::sync::Arc;
 
 use bmahs_device::Context;
-use bmahs_protocol::{Failure, Hello, common};
+use bmahs_protocol::{Failure, GatewayReason, Hello, common};
+use tokio::time::Instant;
 
 use super::{
     Session, approval,
     call::{Request, operation_of},
 };
-use crate::{failures, pause};
+use crate::failures;
 
 impl Session {
     /// Returns a context in which nothing is written unless `request` could also begin at that moment.
     pub(super) fn with_last_check(&self, request: &Arc<Request>, context: Context) -> Context {
         let request = request.clone();
-        self.guarded(context, move |session| session.check_request(&request))
+        let asked = context.asked;
+        self.guarded(context, move |session| session.check_request(&request, asked))
+    }
+
+    /// A revocation cancels its owner's calls. They are told of the revocation, since calling again is of no use.
+    pub(super) fn with_cause(&self, failure: Failure) -> Failure {
+        if failure.gateway_reason() == Some(GatewayReason::Cancelled)
+            && let Err(revoked) = self.terms.credential.check()
+        {
+            return revoked;
+        }
+        failure
     }
 
     /// Returns a context in which nothing is written once the owner's token has been revoked or the call cancelled.
@@ -43,7 +55,7 @@ impl Session {
         context
     }
 
-    fn check_request(&self, request: &Request) -> Result<(), Failure> {
+    fn check_request(&self, request: &Request, asked: Instant) -> Result<(), Failure> {
         let Request { peer, call, plan, .. } = request;
         let action = call.action();
         // The link has dialled by now, so this is the hello of the connection that will carry the call.
@@ -57,8 +69,8 @@ impl Session {
         if !request.is_approved && self.needs_approval(peer, plan, action) {
             return Err(approval::needed_meanwhile());
         }
-        if !is_read && self.is_paused() {
-            return Err(pause::refusal());
+        if !is_read {
+            self.check_pause(asked)?;
         }
         if !Arc::ptr_eq(&hello, &request.hello) && action != common::OCCUPY {
             operation.bind(call.args()).map_err(|misfit| changed(&misfit.message))?;

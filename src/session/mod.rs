@@ -103,7 +103,8 @@ impl Session {
     /// The context for one call. It is cancelled when the owner leaves.
     pub fn context(&self, progress: Progress) -> Context {
         let context = Context::new(self.owner.clone(), self.gateway.config.call_timeout);
-        Context { cancel: self.leaving.child_token(), progress, ..context }.with_approver(self.terms.approver.clone())
+        Context { asked: self.gateway.pause.now(), cancel: self.leaving.child_token(), progress, ..context }
+            .with_approver(self.terms.approver.clone())
     }
 
     pub fn screens(&self) -> Screens<'_> {

@@ -1,45 +1,51 @@
-//! Holding controls back while the operator has paused agents.
+//! Holding back the controls that were asked for before or during a pause.
 
-use std::time::Duration;
-
+use bmahs_device::Context;
 use bmahs_protocol::{Failure, GatewayReason};
-use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
+use tokio::time::{Instant, sleep};
 
 use super::Session;
 use crate::pause;
 
-/// How often a waiting control or a running stream looks for a pause.
-pub(super) const PAUSE_POLL: Duration = Duration::from_millis(200);
-
 impl Session {
-    pub(crate) fn is_paused(&self) -> bool {
-        !self.terms.is_operator && self.gateway.pause.is_on()
+    /// Fails if agents are paused, or have been since a control was `asked` for.
+    pub(crate) fn check_pause(&self, asked: Instant) -> Result<(), Failure> {
+        if self.terms.is_operator { Ok(()) } else { self.gateway.pause.check(asked) }
     }
 
     /// Runs a control unless agents are paused, and cancels it if they come to be. It may be waiting for a person, a
     /// lease or its turn, or have many steps to go. This only ends the wait: the last check is what holds it back.
     pub(super) async fn unless_paused<T>(
         &self,
-        cancel: &CancellationToken,
+        context: &Context,
         control: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        if self.is_paused() {
-            return Err(pause::refusal());
-        }
-        let mut control = std::pin::pin!(control);
-        while !cancel.is_cancelled() {
+        self.check_pause(context.asked)?;
+        self.until_paused(context, || true, control).await
+    }
+
+    /// Runs `work`, and cancels `context` if a pause comes and the work then turns out to be for a control.
+    pub(super) async fn until_paused<T>(
+        &self,
+        context: &Context,
+        is_control: impl Fn() -> bool,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        let mut work = std::pin::pin!(work);
+        while !context.cancel.is_cancelled() {
             tokio::select! {
                 biased;
-                outcome = &mut control => return outcome,
-                () = sleep(PAUSE_POLL) => {}
+                outcome = &mut work => return outcome,
+                () = sleep(pause::POLL) => {}
             }
-            if self.is_paused() {
-                cancel.cancel();
+            if let Err(refusal) = self.check_pause(context.asked)
+                && is_control()
+            {
+                context.cancel.cancel();
                 let is_unsent = |failure: &Failure| failure.gateway_reason() == Some(GatewayReason::Cancelled);
-                return control.await.map_err(|failure| if is_unsent(&failure) { pause::refusal() } else { failure });
+                return work.await.map_err(|failure| if is_unsent(&failure) { refusal } else { failure });
             }
         }
-        control.await
+        work.await
     }
 }

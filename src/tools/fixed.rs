@@ -101,6 +101,10 @@ pub(super) fn tools(config: &Config) -> impl Iterator<Item = Tool> {
 }
 
 impl Fixed {
+    pub fn is_read_only(&self) -> bool {
+        self.0.read_only
+    }
+
     pub async fn call(&self, session: &Session, args: &Fields, context: &Context) -> Answer {
         let verb = self.0.name.trim_start_matches("bmahs_");
         let (mut repairs, mut picture) = (Vec::new(), None);

@@ -9,6 +9,7 @@ mod questions;
 mod schema;
 mod shelf;
 mod stream;
+mod unserved;
 mod wait;
 
 use std::{sync::Arc, time::Duration};

@@ -21,8 +21,9 @@ impl Questions {
         ticket
     }
 
-    pub fn redeem(&mut self, ticket: &str, max_age: Duration) -> Option<Question> {
+    /// Returns the question that `ticket` stands for, and when it was put.
+    pub fn redeem(&mut self, ticket: &str, max_age: Duration) -> Option<(Question, Instant)> {
         let (_, issued, question) = self.0.remove(self.0.iter().position(|open| open.0 == ticket)?)?;
-        (issued.elapsed() < max_age).then_some(question)
+        (issued.elapsed() < max_age).then_some((question, issued))
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use crate::support::*;
 
 /// Makes the device keep back its replies to `action`. The test gets the way to answer each.
-fn holding_back(device: Mock, action: &'static str) -> (Mock, Receiver<Wire>) {
+pub fn holding_back(device: Mock, action: &'static str) -> (Mock, Receiver<Wire>) {
     let (sender, wires) = channel();
     (device.on(action, move |_, wire| sender.send(wire.clone()).unwrap()), wires)
 }
@@ -181,4 +181,107 @@ fn promise_4_arguments_are_checked_against_the_firmware_that_came_during_an_appr
     let result = client.finish(call);
     assert!(result["code"] == "bad-arg" && result["error"].as_str().unwrap().contains("from 0 to 50"), "{result}");
     assert!(lamp.actions().is_empty());
+}
+
+fn pause_and_resume(product: &Product) {
+    for command in ["pause", "resume"] {
+        assert_eq!(product.run(&[command]).code, 0);
+    }
+}
+
+#[test]
+fn promise_7_a_pause_that_the_gateway_never_saw_stops_a_queued_control() {
+    let result = queued_call(|product, client| {
+        signal(client.process(), "STOP");
+        pause_and_resume(product);
+        signal(client.process(), "CONT");
+    });
+    assert_eq!(result["reason"], "paused");
+}
+
+#[test]
+fn promise_7_a_pause_ends_a_controls_wait_for_a_hello() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]);
+    let mut client = product.serve();
+    lamp.hang_up();
+    let lamp = lamp.greeting("");
+    let step = json!({ "device": "The lamp", "action": "on" });
+    let calls = [client.begin("lamp__on", json!({})), client.begin("bmahs_call", step.clone())];
+    let batch = client.begin("bmahs_batch", json!({ "calls": [step] }));
+    eventually("the device is dialled", || lamp.connections().1 == 1);
+    client.tools();
+    pause_and_resume(&product);
+    for call in calls {
+        assert_eq!(client.finish(call)["reason"], "paused");
+    }
+    assert_eq!(client.finish(batch)["results"][0]["reason"], "paused");
+    assert!(lamp.actions().is_empty());
+}
+
+#[test]
+fn promise_7_a_ticket_for_an_approval_does_not_outlive_a_pause() {
+    let lock = Mock::new("lock");
+    let product = Product::new(&[&lock]).config("approve = ['off']");
+    let mut client = Client::spawn(product.command(&[])).modern(json!({ "elicitation": {} }));
+    client.await_devices(1);
+    let batch = json!({ "name": "bmahs_batch", "arguments": { "calls": [{ "device": "lock", "action": "off" }] } });
+    for (mut call, is_paused) in [(json!({ "name": "lock__off" }), true), (batch.clone(), true), (batch, false)] {
+        assert!(lock.actions().is_empty());
+        call["requestState"] = client.request("tools/call", call.clone())["result"]["requestState"].clone();
+        call["inputResponses"] = json!({ "approval": { "action": "accept", "content": { "approve": true } } });
+        if is_paused {
+            pause_and_resume(&product);
+        }
+        let result = client.request("tools/call", call)["result"].clone();
+        assert_eq!(result["content"][0]["text"].as_str().unwrap().contains(r#""reason":"paused""#), is_paused);
+    }
+    assert_eq!(lock.actions(), ["off"]);
+}
+
+#[test]
+fn a_denial_withdraws_the_question_about_a_call_or_a_batch() {
+    let lock = Mock::new("lock");
+    let product = Product::new(&[&lock]).config("approve = ['off']");
+    let mut client = asking_client(&product);
+    let batch = json!({ "calls": [{ "device": "lock", "action": "off" }] });
+    let calls = [client.begin("lock__off", json!({})), client.begin("bmahs_batch", batch)];
+    question(&mut client);
+    question(&mut client);
+    product.rewrite_config("approve = ['off']\ntool_deny = ['off']");
+    for call in calls {
+        assert_eq!(client.finish(call)["reason"], "policy");
+    }
+}
+
+#[test]
+fn a_revocation_during_a_slow_occupy_is_called_that_and_leaves_no_lease() {
+    let (lock, wires) = holding_back(Mock::new("lock").exclusive(), "occupy");
+    let product = Product::new(&[&lock]);
+    let token = product.token(&["kitchen"]);
+    let served = product.http(&[]);
+    let caller = served.bearer(&token).seeing(1);
+    thread::scope(|scope| {
+        let call = scope.spawn(|| caller.call("lock__on", json!({})));
+        let occupy = next(&wires);
+        assert_eq!(product.run(&["token", "revoke", "kitchen"]).code, 0);
+        assert_eq!(call.join().unwrap()["reason"], "revoked");
+        occupy.ok(json!({ "token": "granted-late" }));
+    });
+    lock.await_action("release");
+    assert_eq!(lock.actions(), ["occupy", "release"]);
+}
+
+#[test]
+fn a_control_whose_client_leaves_during_a_slow_occupy_is_recorded() {
+    let (lock, wires) = holding_back(Mock::new("lock").exclusive(), "occupy");
+    let product = Product::new(&[&lock]);
+    let mut client = product.serve();
+    client.begin("lock__on", json!({}));
+    let _unanswered = next(&wires);
+    client.close_input();
+    client.exit();
+    let trail = product.run(&["audit", "--json"]).stdout;
+    let is_its = |line: &str| line.contains(r#""action":"on""#) && line.contains(r#""reason":"cancelled""#);
+    assert!(trail.lines().any(is_its), "{trail}");
 }

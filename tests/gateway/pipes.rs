@@ -200,3 +200,47 @@ fn a_hang_up_stops_it_except_under_nohup() {
     survivor.begin(1, "lamp", "on");
     assert_eq!(survivor.read(1), 1);
 }
+
+/// Queues `on` behind more reads than are served at once. A cancelled `off` behind it shows that it has been read.
+fn queue_a_control(product: &Product, client: &mut Piped, lock: &Mock) {
+    client.await_device("lock");
+    for id in 1..=400 {
+        client.begin(id, "lock", "status");
+    }
+    client.begin(401, "lock", "on");
+    client.begin(402, "lock", "off");
+    client.write(&json!({ "jsonrpc": "2.0", "method": "notifications/cancelled", "params": { "requestId": 402 } }));
+    eventually("the cancelled call is recorded", || cancelled(product) == ["off"]);
+    assert_eq!(count(lock, "on"), 0);
+}
+
+fn cancelled(product: &Product) -> Vec<String> {
+    let trail = product.run(&["audit", "--json"]).stdout;
+    let records = trail.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let controls = records.filter(|record| record["reason"] == "cancelled" && record["action"] != "status");
+    controls.map(|record| record["action"].as_str().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn promise_7_a_control_behind_unread_replies_does_not_outlive_a_pause() {
+    let lock = wordy_lock();
+    let product = Product::new(&[&lock]);
+    let mut client = Piped::spawn(&mut product.command(&["serve"]));
+    queue_a_control(&product, &mut client, &lock);
+    for command in ["pause", "resume"] {
+        assert_eq!(product.run(&[command]).code, 0);
+    }
+    assert_eq!(client.read(401), 400);
+    assert_eq!(count(&lock, "on"), 0);
+}
+
+#[test]
+fn a_control_that_is_still_queued_when_its_client_leaves_is_recorded() {
+    let lock = wordy_lock();
+    let product = Product::new(&[&lock]);
+    let mut client = Piped::spawn(&mut product.command(&["serve"]));
+    queue_a_control(&product, &mut client, &lock);
+    client.0.stdin = None;
+    client.await_exit();
+    assert_eq!(cancelled(&product), ["off", "on"]);
+}

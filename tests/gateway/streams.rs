@@ -401,3 +401,26 @@ fn a_clip_is_bounded_and_says_when_it_is_short() {
     drop(mic.socket());
     assert_eq!(client.finish(recording)["code"], "stream");
 }
+
+#[test]
+fn promise_7_a_stream_that_is_denied_while_it_opens_delivers_nothing() {
+    for denied in ["mic", "amp"] {
+        let (mic, amp) = pair();
+        let (slow, wires) = crate::last_check::holding_back(amp.mock.clone(), "stream.accept");
+        let product = Product::new(&[&mic.mock, &slow]);
+        let mut client = product.serve();
+        let call = client.begin("bmahs_stream", connect("mic", &["amp"]));
+        let mut source = mic.socket();
+        source.write_all(&noise(4000)).unwrap();
+        let accept = wires.recv_timeout(PATIENCE).unwrap();
+        product.rewrite_config(&format!("tool_deny = ['{denied}__stream.*', '{denied}__on']"));
+        eventually("the denial holds", || !client.device_tools().contains(&format!("{denied}__on")));
+
+        let sink = TcpListener::bind("127.0.0.1:0").unwrap();
+        accept.ok(json!({ "stream": format!("tcp://{}", sink.local_addr().unwrap()), "format": pcm(8000) }));
+        assert_eq!(client.finish(call)["reason"], "policy");
+        sink.set_nonblocking(true).unwrap();
+        assert!(sink.accept().is_err());
+        assert_eq!(slow.actions(), ["stream.accept", "stream.stop"]);
+    }
+}

@@ -67,7 +67,9 @@ pub fn request(world: &mut World, request: &Request) {
 fn obstacle(world: &World, call: &Call) -> Option<String> {
     let stops = |order: &&Order| {
         let is_waived = call.is_approved && matches!(order.measure, Measure::Approve(..));
-        order.since < now() && order.until.is_none() && concerns(&order.measure, call) && !is_waived
+        // A pause also stops whatever was asked for before its end.
+        let stands = order.until.is_none_or(|until| matches!(order.measure, Measure::Pause) && until > call.began);
+        order.since < now() && stands && concerns(&order.measure, call) && !is_waived
     };
     if let Some(order) = world.orders.iter().find(stops) {
         return Some(format!("{order:?}"));
@@ -90,12 +92,12 @@ fn is_operators_doing(world: &World, call: &Call, code: &str) -> bool {
     let steps = || world.calls.iter().filter(|step| step.owner == call.owner && step.began == call.began);
     let mut orders = world.orders.iter().filter(|order| order.until.is_none_or(|until| until >= call.began));
     orders.any(|Order { measure, .. }| match (measure, code) {
-        (Measure::Pause, "paused") | (Measure::Approve(..), "approval") => steps().any(|step| concerns(measure, step)),
         (Measure::Deny(id, _), "policy") if call.action == "occupy" => *id == call.id,
-        // A pause also ends the wait for the reply to a control.
-        (Measure::Pause, "outcome-unknown") | (Measure::Deny(..), "policy") | (Measure::Revoke(_), "revoked") => {
-            concerns(measure, call)
+        (Measure::Pause, "paused") | (Measure::Approve(..), "approval") | (Measure::Deny(..), "policy") => {
+            steps().any(|step| concerns(measure, step))
         }
+        // A pause also ends the wait for the reply to a control.
+        (Measure::Pause, "outcome-unknown") | (Measure::Revoke(_), "revoked") => concerns(measure, call),
         _ => false,
     })
 }

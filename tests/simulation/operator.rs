@@ -67,7 +67,10 @@ impl Operator {
         if is_paused {
             fs::write(&self.pause_file, "").unwrap();
         } else if self.pause_file.exists() {
-            fs::remove_file(&self.pause_file).unwrap();
+            // The real clock hardly moves here, and the gateway tells two pauses apart by their files' times.
+            let file = fs::File::create(&self.pause_file).unwrap();
+            file.set_modified(std::time::UNIX_EPOCH + now()).unwrap();
+            fs::rename(&self.pause_file, self.pause_file.with_file_name("resumed")).unwrap();
         }
         let config: FullConfig = serde_json::from_value(settings).unwrap();
         self.gateway.apply_settings(config.live);

@@ -194,7 +194,7 @@ impl Device for Relay {
         // A caller names itself, so the prefix keeps it from passing for the operator in the audit trail.
         let owner = format!("lan:{}", text::brief(&context.owner, MAX_AGENT));
         let caller = Session::new(&self.session.gateway, &owner, Terms::default());
-        let context = Context { owner: caller.owner.clone(), grants, ..context };
+        let context = Context { owner: caller.owner.clone(), grants, asked: caller.gateway.pause.now(), ..context };
         let _running = self.calls.token();
         let calling =
             caller.call(Target::Resolved(&self.peer), call.action(), Args::Json(call.args()), intent, &context);

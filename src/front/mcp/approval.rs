@@ -11,6 +11,7 @@ use rmcp::{
     service::RequestContext,
 };
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use crate::tools::Toolbox;
 
@@ -27,6 +28,8 @@ pub(super) enum Elicitor {
 pub(super) struct Round {
     /// What the client was asked in the previous round, and its answer.
     answered: Option<(Question, Verdict)>,
+    /// When the previous round ended.
+    asked: Option<Instant>,
     /// What it has to be asked now.
     open: Option<Question>,
     is_committed: bool,
@@ -46,9 +49,20 @@ impl Elicitor {
         if request.protocol_version().is_none_or(|version| version.has_initialize()) {
             return Some(Arc::new(Self::MidCall(request.peer.clone())));
         }
-        let asked = call.request_state.as_deref().and_then(|ticket| toolbox.questions.lock().redeem(ticket, PATIENCE));
+        let redeemed =
+            call.request_state.as_deref().and_then(|ticket| toolbox.questions.lock().redeem(ticket, PATIENCE));
         let answer = call.input_responses.as_ref().and_then(|responses| responses.get(KEY)).map(verdict);
-        Some(Arc::new(Self::Repeating(Mutex::new(Round { answered: asked.zip(answer), ..Round::default() }))))
+        let (question, asked) = redeemed.unzip();
+        let round = Round { answered: question.zip(answer), asked, ..Round::default() };
+        Some(Arc::new(Self::Repeating(Mutex::new(round))))
+    }
+
+    /// Returns when the question was put, if this call is the repeat that brings its answer.
+    pub fn asked(&self) -> Option<Instant> {
+        match self {
+            Self::MidCall(_) => None,
+            Self::Repeating(round) => round.lock().asked,
+        }
     }
 
     /// What to return in place of the result, if the call stopped at a question.

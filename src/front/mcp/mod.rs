@@ -33,6 +33,8 @@ use crate::{
 
 /// The largest MCP message that is read.
 pub const MAX_MESSAGE: usize = 4 << 20;
+/// In a call's `_meta`, the milliseconds for which it was queued on its way here. A pause in that time stops it too.
+pub(super) const WAITED_KEY: &str = "bmahs/waitedMs";
 /// A quicker call reports no progress.
 const SLOW: Duration = Duration::from_millis(500);
 const CLOSED_POLL: Duration = Duration::from_secs(10);
@@ -95,7 +97,11 @@ impl ServerHandler for Server {
             _ => approval::Elicitor::new(&self.toolbox, &call, &request),
         };
         let mut context = self.toolbox.session.context(progress);
+        if let Some(waited) = request.meta.get(WAITED_KEY).and_then(serde_json::Value::as_u64) {
+            context.asked = context.asked.checked_sub(Duration::from_millis(waited)).unwrap_or(context.asked);
+        }
         if let Some(elicitor) = &elicitor {
+            context.asked = elicitor.asked().map_or(context.asked, |asked| asked.min(context.asked));
             context = context.with_approver(Some(elicitor.clone()));
         }
         let args = call.arguments.unwrap_or_default();

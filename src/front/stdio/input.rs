@@ -9,7 +9,7 @@ use rmcp::model::ErrorCode;
 use serde_json::Value;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::{
     sync::CancellationToken,
@@ -21,7 +21,7 @@ use super::{
     lines::{Line, Lines},
     streams::is_output_closed,
 };
-use crate::front::mcp::{MAX_MESSAGE, wire};
+use crate::front::mcp::{MAX_MESSAGE, WAITED_KEY, wire};
 
 /// A result has at most 64 KiB, so the unread ones take about 16 MiB.
 const MAX_SERVED: usize = 256;
@@ -38,6 +38,7 @@ pub struct Input {
     waiting: VecDeque<Waiting>,
     waiting_bytes: usize,
     end: End,
+    on_dropped: Box<dyn Fn(&Value) + Send + Sync>,
 }
 
 pub enum Incoming {
@@ -62,6 +63,7 @@ pub struct End {
 struct Waiting {
     id: Value,
     line: Line,
+    since: Instant,
     bytes: usize,
     unanswered: Option<TaskTrackerToken>,
 }
@@ -82,6 +84,19 @@ impl Input {
             waiting: VecDeque::new(),
             waiting_bytes: 0,
             end: End::default(),
+            on_dropped: Box::new(|_| {}),
+        }
+    }
+
+    /// Has `listener` told of each request that is dropped while it waits, and so is never served.
+    pub fn on_dropped(&mut self, listener: impl Fn(&Value) + Send + Sync + 'static) {
+        self.on_dropped = Box::new(listener);
+    }
+
+    /// Drops every request that is waiting.
+    pub fn drop_waiting(&mut self) {
+        while let Some(waiting) = self.waiting.pop_front() {
+            self.discard(&waiting);
         }
     }
 
@@ -147,21 +162,32 @@ impl Input {
             Line::TooLong { .. } => size_of::<Waiting>(),
         };
         self.waiting_bytes += bytes;
-        self.waiting.push_back(Waiting { id: wire::id_of(message), line, bytes, unanswered });
+        self.waiting.push_back(Waiting { id: wire::id_of(message), line, since: Instant::now(), bytes, unanswered });
         None
     }
 
     fn withdraw(&mut self, id: &Value) {
         let index = self.waiting.iter().position(|waiting| waiting.id == *id);
         if let Some(withdrawn) = index.and_then(|index| self.waiting.remove(index)) {
-            self.waiting_bytes -= withdrawn.bytes;
+            self.discard(&withdrawn);
+        }
+    }
+
+    fn discard(&mut self, waiting: &Waiting) {
+        self.waiting_bytes -= waiting.bytes;
+        if let Some(Parsed::Request(request)) = parse(&waiting.line) {
+            (self.on_dropped)(&request);
         }
     }
 
     fn admit_next(&mut self, place: OwnedSemaphorePermit) -> Option<Incoming> {
-        let Waiting { line, bytes, unanswered, .. } = self.waiting.pop_front()?;
+        let Waiting { line, since, bytes, unanswered, .. } = self.waiting.pop_front()?;
         self.waiting_bytes -= bytes;
-        self.admit(parse(&line)?, Ticket { _place: place, _unanswered: unanswered })
+        let mut parsed = parse(&line)?;
+        if let Parsed::Request(request) = &mut parsed {
+            note_wait(request, since.elapsed());
+        }
+        self.admit(parsed, Ticket { _place: place, _unanswered: unanswered })
     }
 
     fn admit(&self, parsed: Parsed, ticket: Ticket) -> Option<Incoming> {
@@ -194,6 +220,17 @@ impl End {
             () = died => {}
             _ = timeout(DRAIN, self.unanswered.wait()) => {}
         }
+    }
+}
+
+/// The time travels in the request, since the gateway that serves it may be another process.
+fn note_wait(request: &mut Value, waited: Duration) {
+    if request["method"] != "tools/call" || !request["params"].is_object() {
+        return;
+    }
+    let meta = &mut request["params"]["_meta"];
+    if meta.is_object() || meta.is_null() {
+        meta[WAITED_KEY] = (waited.as_millis() as u64).into();
     }
 }
 

@@ -45,12 +45,26 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
     let session = Session::new(gateway, &gateway.config.agent_id, Terms::default());
-    let server = Server::new(Toolbox::new(session.clone()));
+    let toolbox = Toolbox::new(session.clone());
+    let server = Server::new(toolbox.clone());
     let (output, writing) = Output::spawn(writer);
-    let input = Input::new(reader, output.clone());
+    let mut input = Input::new(reader, output.clone());
+    input.on_dropped(move |request| {
+        let params = &request["params"];
+        if request["method"] == "tools/call"
+            && let Some(name) = params["name"].as_str()
+        {
+            toolbox.record_unserved(name, &params["arguments"]);
+        }
+    });
     let end = input.end();
-    let transport =
-        StdioTransport { input, output: output.clone(), unanswered: HashMap::new(), cancelled: VecDeque::new() };
+    let transport = StdioTransport {
+        session: session.clone(),
+        input,
+        output: output.clone(),
+        unanswered: HashMap::new(),
+        cancelled: VecDeque::new(),
+    };
     let mut serving = tokio::spawn(async move {
         // Boxed, because rmcp copies the future of each request several times, and it is large.
         server.into_dyn().serve(transport).await.map_err(io::Error::other)?.waiting().await.map_err(io::Error::other)
@@ -75,6 +89,7 @@ pub async fn serve(
 }
 
 struct StdioTransport {
+    session: Arc<Session>,
     input: Input,
     output: Output,
     unanswered: HashMap<RequestId, Ticket>,
@@ -103,7 +118,15 @@ impl Transport<RoleServer> for StdioTransport {
 
     async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
         loop {
-            match self.input.next().await? {
+            let incoming = tokio::select! {
+                biased;
+                () = self.session.left() => {
+                    self.input.drop_waiting();
+                    return None;
+                }
+                incoming = self.input.next() => incoming?,
+            };
+            match incoming {
                 Incoming::Request(request, ticket) => match wire::read_request(request) {
                     Ok((id, _)) if self.unanswered.contains_key(&id) || self.cancelled.contains(&id) => {
                         self.input.refuse(&wire::id_in_use(&id.into_json_value()), ticket);

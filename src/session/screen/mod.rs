@@ -21,7 +21,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use view::{Frame, View, stop_stream};
 
 use super::{Args, Intent, Report, Session, approval};
-use crate::{directory::Peer, failures, lease::Lease, names, pause};
+use crate::{directory::Peer, failures, lease::Lease, names};
 
 const FRAME_TIMEOUT: Duration = Duration::from_secs(10);
 /// A stream that brings nothing newer within this is started again, which always gives a true frame.
@@ -204,15 +204,14 @@ impl Screens<'_> {
     /// Returns a context whose last check passes while a stream could be started without asking anyone.
     fn looking_at(&self, peer: &Peer, context: &Context) -> Context {
         let id = peer.id.clone();
+        let asked = context.asked;
         self.session.guarded(context.clone(), move |session| {
             if !session.policy.permits(&id, common::UI_START) {
                 Err(failures::forbidden(common::UI_START))
             } else if session.policy.needs_approval(&id, common::UI_START) {
                 Err(approval::needed_meanwhile())
-            } else if session.is_paused() {
-                Err(pause::refusal())
             } else {
-                Ok(())
+                session.check_pause(asked)
             }
         })
     }

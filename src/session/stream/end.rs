@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::{
     net::TcpStream,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
-    super::{Args, Intent, pause::PAUSE_POLL},
+    super::{Args, Intent},
     Place, STOPPED, Streams,
 };
 use crate::{
@@ -36,6 +36,8 @@ pub(super) struct End {
     pub id: Option<Value>,
     policy: Policy,
     pause: Arc<Pause>,
+    /// When the stream was asked for. Any pause since then ends it.
+    asked: Instant,
     /// The audit trail's id of a close that was slow to be answered, until the end of the stream is recorded.
     closing: Arc<Mutex<Option<CallId>>>,
 }
@@ -54,6 +56,7 @@ impl Streams<'_> {
             id: None,
             policy: self.session.policy.clone(),
             pause: self.session.gateway.pause.clone(),
+            asked: context.asked,
             closing: Arc::default(),
         };
         if end.hello.operation(&end.endpoint.open).is_none() {
@@ -86,7 +89,11 @@ impl Streams<'_> {
             let socket = peer.stream(&address, &context.cancel).await?;
             let socket = socket.ok_or_else(|| broken("its stream is not on its own host").retryable(false))?;
             let token = end.lease.token().filter(|_| end.hello.has_media_handshake());
-            Ok((dial_stream(socket, token.as_ref()).await.map_err(broken)?, format))
+            // The device may have been slow to open it, and may be slow again to accept the connection.
+            context.last_check.check().and_then(|()| end.check())?;
+            let socket = dial_stream(socket, token.as_ref()).await.map_err(broken)?;
+            context.last_check.check().and_then(|()| end.check())?;
+            Ok((socket, format))
         };
         let dialled =
             context.cancel.run_until_cancelled(dialling).await.unwrap_or_else(|| Err(broken("the call was cancelled")));
@@ -129,16 +136,13 @@ impl End {
         if !self.is_allowed() {
             return Err(failures::forbidden(&self.endpoint.open));
         }
-        if self.pause.is_on() {
-            return Err(pause::refusal());
-        }
-        Ok(())
+        self.pause.check(self.asked)
     }
 
     /// Finishes when [`check`](Self::check) fails, with the reason for the end of the stream.
     pub async fn forbidden(&self) -> &'static str {
         while self.check().is_ok() {
-            sleep(PAUSE_POLL).await;
+            sleep(pause::POLL).await;
         }
         "policy no longer allows it"
     }

@@ -86,6 +86,20 @@ impl Streams<'_> {
         if context.cancel.is_cancelled() {
             stream.ending.cancel();
         }
+        // An end was denied while the sink was joining. The stream has noticed that too, and is ending.
+        if doubt.is_none()
+            && let Err(refusal) = stream.source.check().and_then(|()| stream.sink.check())
+        {
+            stream.ending.cancel();
+            stream.ended.cancelled().await;
+            return Err(match stream.untold.get() {
+                Some(_) => Failure::new(
+                    Code::OutcomeUnknown,
+                    "The sink joined a stream that is no longer allowed, and could not be told to stop.",
+                ),
+                None => Failure { message: "The operator stopped this stream as it began.".into(), ..refusal },
+            });
+        }
         doubt.map_or(Ok(stream.clone()), |doubt| Err(doubt.with("id", stream.id())))
     }
 
@@ -105,12 +119,8 @@ impl Streams<'_> {
             return Err(refusal());
         }
         let must_ask = self.session.policy.needs_approval(&source.peer().id, &source.endpoint.open);
-        if must_ask {
-            self.session
-                .ask(&self.session.question(&[(source.peer(), &source.endpoint.open, call.args())]), &context)
-                .await?;
-        }
-        Ok(self.session.guarded(context, move |session| {
+        let question = must_ask.then(|| self.session.question(&[(source.peer(), &source.endpoint.open, call.args())]));
+        let context = self.session.guarded(context, move |session| {
             if !source.is_allowed() {
                 return Err(failures::forbidden(&source.endpoint.open));
             }
@@ -118,7 +128,11 @@ impl Streams<'_> {
                 return Err(approval::needed_meanwhile());
             }
             Ok(())
-        }))
+        });
+        if let Some(question) = question {
+            self.session.ask(&question, &context).await?;
+        }
+        Ok(context)
     }
 }
 
@@ -147,10 +161,12 @@ async fn follow(stream: Arc<Stream>) -> &'static str {
         ENDED
     };
     let reason = tokio::select! {
+        biased;
+        reason = source.forbidden() => reason,
+        reason = sink.forbidden() => reason,
         () = stream.ending.cancelled() => "its owner left or gave up",
         () = source.peer().link.gone.cancelled() => "a device has left",
         reason = sink.hold() => reason,
-        reason = source.forbidden() => reason,
         reason = watching => reason,
     };
     // Whoever gave it a reason has dealt with the sink.

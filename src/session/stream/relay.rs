@@ -45,7 +45,9 @@ impl Streams<'_> {
         let format = &source.feed.format;
         let opening: Vec<_> = sinks.iter_mut().map(|sink| self.open_sink(&source, sink, context)).collect();
         let sockets = join_all(opening).await;
-        if let Some(failure) = sockets.iter().find_map(|socket| socket.as_ref().err()).cloned() {
+        let failure = sockets.iter().find_map(|socket| socket.as_ref().err()).cloned();
+        // An end may have been denied while another was opening, and the taps hold what the source sent meanwhile.
+        if let Some(failure) = failure.or_else(|| context.last_check.check().err()) {
             let opened: Vec<_> =
                 sinks.iter().zip(sockets).filter(|(_, socket)| socket.is_ok()).map(|(sink, _)| sink).collect();
             drop(taps);
@@ -160,10 +162,12 @@ async fn carry(stream: &Stream, mut tap: Tap, mut socket: TcpStream, streams: &S
     };
     let finished = tokio::select! {
         biased;
+        // These come first, so that nothing is written ahead of them and a busy stream cannot starve them.
+        reason = stream.source.forbidden() => Err(reason),
+        reason = stream.sink.forbidden() => Err(reason),
         finished = relaying => finished,
         () = stream.ending.cancelled() => Err("its owner left"),
         reason = stream.sink.hold() => Err(reason),
-        reason = stream.source.forbidden() => Err(reason),
     };
     drop(tap);
     drop(socket);
