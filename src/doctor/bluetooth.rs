@@ -18,11 +18,14 @@ pub async fn check(session: &Session, seconds: f64) -> Finding {
         return Topic::Bluetooth.note(Cause::BluetoothOff, "It is turned off");
     }
     let (context, args) = (session.context(Progress::default()), fields! { "seconds": seconds, "full": true });
+    if !session.policy.permits(ADAPTER_ID, "doctor") {
+        return Topic::Bluetooth.note(Cause::Hidden, "Your policy does not allow `ble__doctor`");
+    }
     let outcome = match session.resolve(ADAPTER_ID, &context).await {
-        Ok(adapter) if session.policy.permits(ADAPTER_ID, "doctor") => {
+        Ok(adapter) => {
             session.call(Target::Resolved(&adapter), "doctor", Args::Json(&args), Intent::Any, &context).await.outcome
         }
-        _ => return Topic::Bluetooth.note(Cause::Hidden, "Your policy does not allow `ble__doctor`"),
+        Err(failure) => Err(failure),
     };
     match outcome {
         Ok(result) => working(&result.into()),

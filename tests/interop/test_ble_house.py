@@ -103,7 +103,7 @@ class House:
             result = self.gateways.call(name, tool, **arguments)
             if result.get("code") != "busy" or len(self.names) == 1:
                 break
-        assert result["ok"], (name, tool, result)
+        assert result["ok"], f"{name}, {tool}: {result}"
         return result
 
     def do_chores(self, name, round_number):
