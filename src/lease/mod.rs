@@ -126,7 +126,9 @@ impl Lease {
         match timeout(patience, Box::pin(self.release(patience, &recorder))).await {
             Ok(Some(outcome)) => recorder.finish(&unless_ended(outcome)),
             Ok(None) => {}
-            Err(_) => recorder.give_up(),
+            Err(_) if self.is_held() => recorder.give_up(),
+            // It was waiting behind an unanswered `occupy`, so no release was sent.
+            Err(_) => {}
         }
     }
 

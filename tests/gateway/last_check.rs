@@ -284,4 +284,5 @@ fn a_control_whose_client_leaves_during_a_slow_occupy_is_recorded() {
     let trail = product.run(&["audit", "--json"]).stdout;
     let is_its = |line: &str| line.contains(r#""action":"on""#) && line.contains(r#""reason":"cancelled""#);
     assert!(trail.lines().any(is_its), "{trail}");
+    assert!(!trail.contains(r#""action":"release""#), "{trail}");
 }
