@@ -77,11 +77,8 @@ impl Pause {
         self.notice_config_change();
         let mut seen = self.seen.lock();
         let mut is_on = self.is_unwritten.load(Relaxed);
-        let mut lifted = None;
-        for file in self.own.iter().chain(&self.real).chain(self.moved.lock().iter()) {
-            is_on |= file.exists();
-            lifted = lifted.max(fs::metadata(file.with_file_name(LIFTED)).and_then(|found| found.modified()).ok());
-        }
+        is_on |= self.own.iter().chain(&self.real).chain(self.moved.lock().iter()).any(|file| file.exists());
+        let lifted = self.latest_lifted();
         if (seen.is_on && !is_on) || lifted != seen.lifted {
             seen.ended = Some(Instant::now());
         }
@@ -90,18 +87,31 @@ impl Pause {
         is_on
     }
 
-    /// Returns the time for a call that is asked for now. It looks first, so that no earlier pause is held against it.
+    /// Returns the time for a call that is asked for now. A pause that has just ended is noticed first, so that it is
+    /// not held against the call.
     pub fn now(&self) -> Instant {
-        self.is_on();
+        let seen = self.seen.lock();
+        let may_have_ended = seen.is_on || seen.lifted != self.latest_lifted();
+        drop(seen);
+        if may_have_ended {
+            self.is_on();
+        }
         Instant::now()
     }
 
     /// Refuses a control that was `asked` for before or during a pause, whether or not that has ended since.
     pub fn check(&self, asked: Instant) -> Result<(), Failure> {
-        if self.is_on() {
+        self.is_on();
+        self.check_as_last_seen(asked)
+    }
+
+    /// Does what [`check`](Self::check) does without a look at the files, so it can be late by one [`POLL`].
+    pub fn check_as_last_seen(&self, asked: Instant) -> Result<(), Failure> {
+        let seen = self.seen.lock();
+        if seen.is_on {
             return Err(refusal());
         }
-        if self.seen.lock().ended.is_some_and(|ended| ended > asked) {
+        if seen.ended.is_some_and(|ended| ended > asked) {
             let message = "The operator paused all control while this call waited, so it was not sent. \
                 The pause is over. Ask the user before you call again.";
             return Err(Failure::gateway(GatewayReason::Paused, message));
@@ -115,6 +125,11 @@ impl Pause {
             self.is_on();
             sleep(POLL).await;
         }
+    }
+
+    fn latest_lifted(&self) -> Option<SystemTime> {
+        let made = |file: &PathBuf| fs::metadata(file.with_file_name(LIFTED)).ok()?.modified().ok();
+        self.own.iter().chain(&self.real).chain(self.moved.lock().iter()).filter_map(made).max()
     }
 
     /// The next reload would be too late for a `pause` that comes right after an edit.

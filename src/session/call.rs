@@ -194,6 +194,9 @@ impl Session {
     async fn approve_and_send(&self, mut request: Request, recorder: &Recorder<'_>, context: Context) -> Outcome {
         // Approve.
         if self.needs_approval(&request.peer, &request.plan, request.call.action()) {
+            if !request.is_read {
+                self.check_pause(context.asked)?;
+            }
             Box::pin(self.approve_request(&request, &context)).await?;
             request.is_approved = true;
         }

@@ -20,7 +20,10 @@ impl Session {
         context: &Context,
         control: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        self.check_pause(context.asked)?;
+        // Looking at the files costs several system calls, and the last check looks anyway.
+        if !self.terms.is_operator {
+            self.gateway.pause.check_as_last_seen(context.asked)?;
+        }
         self.until_paused(context, || true, control).await
     }
 

@@ -9,18 +9,6 @@ use uuid::Uuid;
 
 use crate::problem::Problem;
 
-/// The names of the property bits, from the lowest up.
-pub const PROPERTIES: [&str; 8] = [
-    "broadcast",
-    "read",
-    "write-without-response",
-    "write",
-    "notify",
-    "indicate",
-    "authenticated-signed-writes",
-    "extended-properties",
-];
-
 /// An operation on one peripheral that came to its end. `T` is what it found.
 pub struct Finished<T> {
     pub device: Advertiser,
@@ -200,7 +188,7 @@ pub struct Pairing {
 /// Returns the names of the properties, in alphabetical order.
 pub fn property_names(properties: Properties) -> Vec<&'static str> {
     let mut names = Vec::new();
-    for (bit, name) in PROPERTIES.into_iter().enumerate() {
+    for (bit, name) in Properties::NAMES.into_iter().enumerate() {
         if properties.any(1 << bit) {
             names.push(name);
         }

@@ -17,7 +17,7 @@ use super::{Attribute, Capture, Note, Shown, canonical, files::flawed, numbered}
 use crate::{
     meaning::Meaning,
     problem::{Problem, Reason},
-    results::{Data, PROPERTIES, property_names},
+    results::{Data, property_names},
 };
 
 /// A characteristic's name here is its whole UUID, with `#1`, `#2` and so on where the table repeats that.
@@ -202,8 +202,7 @@ fn build_services(services: &[Attribute]) -> Result<(Vec<Service>, Values), Stri
         let (uuid, handle) = identify(service)?;
         let mut characteristics = Vec::new();
         for it in &service.characteristics {
-            let bits = PROPERTIES.iter().enumerate().filter(|(_, word)| it.properties.iter().any(|it| it == *word));
-            let properties = Properties(bits.map(|(bit, _)| 1 << bit).sum());
+            let properties = Properties::from_names(&it.properties);
             let (service, (uuid, handle), mut descriptors) = (uuid, identify(it)?, Vec::new());
             for descriptor in &it.descriptors {
                 let (uuid, handle) = identify(descriptor)?;

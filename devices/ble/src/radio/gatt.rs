@@ -97,6 +97,29 @@ impl Properties {
     pub const NOTIFY: u8 = 0x10;
     pub const INDICATE: u8 = 0x20;
 
+    /// The names of the bits, from the lowest up, as BlueZ and BLEA write them.
+    pub const NAMES: [&str; 8] = [
+        "broadcast",
+        "read",
+        "write-without-response",
+        "write",
+        "notify",
+        "indicate",
+        "authenticated-signed-writes",
+        "extended-properties",
+    ];
+
+    /// Names that stand for no bit are passed over.
+    pub fn from_names(names: &[String]) -> Self {
+        let mut bits = 0;
+        for (position, known) in Self::NAMES.iter().enumerate() {
+            if names.iter().any(|name| name == known) {
+                bits |= 1 << position;
+            }
+        }
+        Self(bits)
+    }
+
     pub fn any(self, bits: u8) -> bool {
         self.0 & bits != 0
     }

@@ -16,18 +16,6 @@ use super::{
 };
 use crate::radio::{Characteristic, Descriptor, Error, Handle, Link, Notification, Properties, Service, Table};
 
-/// BlueZ's names for the bits of [`Properties`], lowest first.
-const FLAGS: [&str; 8] = [
-    "broadcast",
-    "read",
-    "write-without-response",
-    "write",
-    "notify",
-    "indicate",
-    "authenticated-signed-writes",
-    "extended-properties",
-];
-
 pub struct BluezLink {
     /// The radio owns the session, so that `disconnect` ends it however many callers still have this link.
     session: Weak<Session>,
@@ -136,7 +124,7 @@ impl Attributes {
         let service = self.table.services.last_mut().ok_or_else(malformed)?;
         if interface == CHARACTERISTIC {
             self.mtu = self.mtu.or(property(properties, "MTU"));
-            let properties = read_flags(&property::<Vec<String>>(properties, "Flags").unwrap_or_default());
+            let properties = Properties::from_names(&property::<Vec<String>>(properties, "Flags").unwrap_or_default());
             let descriptors = Vec::new();
             service.characteristics.push(Characteristic {
                 service: service.uuid,
@@ -186,16 +174,6 @@ impl Notifications {
 pub fn handle_of(path: &str) -> Result<Handle, Error> {
     let handle = path.get(path.len().saturating_sub(4)..).and_then(|digits| Handle::from_str_radix(digits, 16).ok());
     handle.ok_or_else(|| Error::Failed(format!("BlueZ gave a path without a handle: {path}")))
-}
-
-fn read_flags(flags: &[String]) -> Properties {
-    let mut bits = 0;
-    for (position, name) in FLAGS.iter().enumerate() {
-        if flags.iter().any(|flag| flag == name) {
-            bits |= 1 << position;
-        }
-    }
-    Properties(bits)
 }
 
 /// Readings and operations with equal labels are numbered in the table's order. macOS and Windows give the table by
