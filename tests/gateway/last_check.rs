@@ -189,6 +189,7 @@ fn pause_and_resume(product: &Product) {
     }
 }
 
+#[cfg(unix)]
 #[test]
 fn promise_7_a_pause_that_the_gateway_never_saw_stops_a_queued_control() {
     let result = queued_call(|product, client| {
