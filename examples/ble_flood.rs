@@ -20,7 +20,7 @@ use bmahs_device::{Fields, Progress, Publisher, Reach};
 use bmahs_mcp::{
     config::{Config, FullConfig, LiveConfig},
     gateway::Gateway,
-    session::{Args, Intent, Session, Target, Terms},
+    session::{Args, Intent, Session, SessionOptions, Target},
 };
 
 const RATE: u32 = 10_000;
@@ -41,7 +41,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     };
     let bridge = Bridge::new(Arc::new(sim.clone()), settings)?.with_adapter(Workbench::default());
     let gateway = Gateway::start(config, vec![Arc::new(bridge)]);
-    let session = Session::new(&gateway, "flood", Terms::default());
+    let session = Session::new(&gateway, "flood", SessionOptions::default());
 
     println!("advertisements/s  median call  99th percentile  resident");
     for round in 0..5 {

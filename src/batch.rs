@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::{
     agent,
-    directory::{Peer, Recorder},
+    directory::{DeviceHandle, Recorder},
     failures,
     session::{Args, Intent, Report, Session, Target},
     text,
@@ -41,7 +41,7 @@ pub async fn run(session: &Session, steps: &[Step], context: &Context) -> Result
     spellings.dedup();
     let resolving: Vec<_> = spellings.iter().map(|wanted| session.locate(wanted, context)).collect();
     let mut explanations = 0..EXPLAINED;
-    let explain = |(wanted, located): (_, Result<Option<Peer>, Failure>)| {
+    let explain = |(wanted, located): (_, Result<Option<DeviceHandle>, Failure>)| {
         let missing = || {
             explanations
                 .next()
@@ -76,7 +76,7 @@ pub async fn run(session: &Session, steps: &[Step], context: &Context) -> Result
         }
     };
 
-    let (mut reports, mut queues) = (Vec::new(), HashMap::<_, (&Peer, Vec<_>)>::new());
+    let (mut reports, mut queues) = (Vec::new(), HashMap::<_, (&DeviceHandle, Vec<_>)>::new());
     for (index, step) in steps.iter().enumerate() {
         match &peers[&*step.device] {
             Ok(peer) => queues.entry(&peer.id).or_insert((peer, Vec::new())).1.push((index, step)),
@@ -97,7 +97,7 @@ pub async fn run(session: &Session, steps: &[Step], context: &Context) -> Result
 
 async fn in_order(
     session: &Session,
-    peer: &Peer,
+    peer: &DeviceHandle,
     queue: Vec<(usize, &Step)>,
     kept: &AtomicUsize,
     context: &Context,
@@ -127,7 +127,7 @@ async fn in_order(
 }
 
 /// Records and reports a step that never reached the call path.
-fn refuse_step(session: &Session, peer: &Peer, step: &Step, refusal: Failure) -> Report {
+fn refuse_step(session: &Session, peer: &DeviceHandle, step: &Step, refusal: Failure) -> Report {
     let outcome = Err(refusal);
     Recorder::new(peer, &session.owner, &step.action, step.args.clone()).finish(&outcome);
     session.report(peer, &step.action, outcome, Vec::new())
@@ -138,14 +138,14 @@ fn unresolved_step(session: &Session, step: &Step, failure: Failure) -> Report {
 }
 
 /// Whether `action` is a control of a last-wins device that can say who controlled it last.
-fn is_open_control(session: &Session, peer: &Peer, action: &str) -> bool {
+fn is_open_control(session: &Session, peer: &DeviceHandle, action: &str) -> bool {
     let Ok(Some(hello)) = peer.entry(|entry| entry.hello.clone()) else { return false };
     let is_control = hello.operation(action).is_some_and(|operation| !session.policy.is_read_only(&peer.id, operation));
     is_control && !common::contains(action) && !hello.is_exclusive() && hello.operation(common::WHO).is_some()
 }
 
 /// Nothing stops another agent from stepping in on a last-wins device, and then our sequence no longer holds.
-async fn interruption(session: &Session, peer: &Peer, context: &Context) -> Option<Failure> {
+async fn interruption(session: &Session, peer: &DeviceHandle, context: &Context) -> Option<Failure> {
     let context = session.with_owner_check(context.clone());
     let reply = peer.call(&common::who(), None, session.gateway.config.call_timeout, &context).await.ok()?;
     // Some devices take a read for a control, and a person who looks on must not break a batch.

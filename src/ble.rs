@@ -160,7 +160,7 @@ mod tests {
     use crate::{
         config::FullConfig,
         gateway::Gateway,
-        session::{Args, Intent, Session, Target, Terms},
+        session::{Args, Intent, Session, SessionOptions, Target},
         wait::{self, Wanted},
     };
 
@@ -182,7 +182,7 @@ mod tests {
         let mut config = FullConfig::default();
         config.confine(scratch);
         let bridge = Bridge::on_runtime(Arc::new(sim.clone()), settings, tokio::runtime::Handle::current());
-        Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", Terms::default())
+        Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", SessionOptions::default())
     }
 
     #[tokio::test(start_paused = true)]

@@ -1,5 +1,5 @@
 //! What the gateway keeps about its way to one device: the connection, the secrets seen on it, and the gaps in its
-//! events. The registry holds a link for each device, and a [`Peer`](crate::directory::Peer) makes calls over it.
+//! events. The registry holds a link for each device, and a [`DeviceHandle`](crate::directory::DeviceHandle) makes calls over it.
 
 use bmahs_device::client::Connection;
 use bmahs_protocol::{Address, Hello, Token, secrets::Secrets};

@@ -7,14 +7,14 @@ use bmahs_protocol::{Address, Failure};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{HELLO_TIMEOUT, Peer, QUICK_TIMEOUT, peer::Transport};
+use super::{DeviceHandle, HELLO_TIMEOUT, QUICK_TIMEOUT, peer::Transport};
 use crate::{
     failures,
     link::{ConnectionCache, Miss},
     registry::Route,
 };
 
-impl Peer {
+impl DeviceHandle {
     /// Reads the hello anew, without a second connection and without disturbing a call.
     pub async fn reread(&self, patience: Duration) -> Result<(), Miss> {
         let gone = |_| Miss::Unreachable("the device has left".into());

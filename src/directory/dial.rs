@@ -7,7 +7,7 @@ use bmahs_protocol::{Address, DeviceId, Event, Hello, Kind, common};
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
-use super::{Directory, HELLO_TIMEOUT, Peer, QUICK_TIMEOUT};
+use super::{DeviceHandle, Directory, HELLO_TIMEOUT, QUICK_TIMEOUT};
 use crate::{
     config::ConflictPolicy,
     failures,
@@ -95,7 +95,12 @@ impl Directory {
             let Some(entry) = registry.get(&job.id) else { return Ok(()) };
             let resident = registry.resident(&job.address).filter(|resident| *resident.id() != job.id);
             let is_there = entry.address() == Some(&job.address);
-            (Peer::new(self, entry), is_there, entry.fault.is_some(), resident.map(|entry| Peer::new(self, entry)))
+            (
+                DeviceHandle::new(self, entry),
+                is_there,
+                entry.fault.is_some(),
+                resident.map(|entry| DeviceHandle::new(self, entry)),
+            )
         };
         // The device that we know at that address is asked over its own link, not through a second connection.
         if let Some(resident) = resident

@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
-use super::{Directory, Peer};
+use super::{DeviceHandle, Directory};
 use crate::{
     journal::{Audience, Happening, Lane},
     registry::{Entry, Route},
@@ -24,7 +24,9 @@ impl Directory {
     /// Takes an event from the connection at `address`, unless the device of that id is another by now.
     pub(super) fn notified(self: &Arc<Self>, id: &DeviceId, address: &Address, event: Event) {
         let there = |entry: &&Entry| entry.address() == Some(address);
-        let Some(peer) = self.registry().get(id).filter(there).map(|entry| Peer::new(self, entry)) else { return };
+        let Some(peer) = self.registry().get(id).filter(there).map(|entry| DeviceHandle::new(self, entry)) else {
+            return;
+        };
         // Any other event may use these names for something else.
         if event.fields.contains_key("holder") || event.name == common::RELEASE {
             peer.set_status(Status::read(&event.fields));
@@ -33,7 +35,7 @@ impl Directory {
     }
 
     /// Journals an event from `peer`. It changes no tool, so only those who wait for events are woken.
-    pub fn record(&self, peer: &Peer, Event { mut name, mut fields }: Event) {
+    pub fn record(&self, peer: &DeviceHandle, Event { mut name, mut fields }: Event) {
         let Ok(Some(hello)) = peer.entry(|entry| entry.hello.clone()) else { return };
         let has = |key| fields.contains_key(key);
         // These are journalled as changes of holder.
@@ -68,7 +70,7 @@ impl Directory {
     /// Listens to device `id` until `over`, through lost connections and its leaving and coming back.
     /// `first_try` is dropped once it is listening, or has failed to.
     pub async fn attend(self: Arc<Self>, id: DeviceId, first_try: TaskTrackerToken, over: CancellationToken) {
-        let find = || self.registry().get(&id).map(|entry| (Peer::new(&self, entry), entry.route.clone()));
+        let find = || self.registry().get(&id).map(|entry| (DeviceHandle::new(&self, entry), entry.route.clone()));
         let context = Context::new(&*self.config.agent_id, self.config.call_timeout);
         // The first try is made even if the wait is over, for the sake of the next.
         let mut found = find();

@@ -3,9 +3,9 @@
 use bmahs_device::{Context, client::Kept};
 use bmahs_protocol::{Envelope, Failure, Status, common};
 
-use super::{Peer, QUICK_TIMEOUT, peer::Transport};
+use super::{DeviceHandle, QUICK_TIMEOUT, peer::Transport};
 
-impl Peer {
+impl DeviceHandle {
     /// Keeps its one connection open for its events. `None` if its dialect has none.
     pub async fn keep_open(&self, context: &Context) -> Result<Option<Kept>, Failure> {
         let hello = self.hello(&context.cancel).await?;

@@ -8,7 +8,7 @@ use bmahs_source::{Hosted, Listing, Roster};
 use futures_util::{StreamExt, future::join_all};
 use tokio::time::Instant;
 
-use super::{Directory, Peer};
+use super::{DeviceHandle, Directory};
 use crate::registry::Route;
 
 pub(super) struct DirectoryRoster(pub Weak<Directory>);
@@ -21,7 +21,7 @@ impl Roster for DirectoryRoster {
         let peer = directory.update(|registry| {
             let is_new = !registry.get(&id).is_some_and(|entry| entry.is_hosted_by(&host));
             registry.host(hosted, listing, Instant::now());
-            registry.get(&id).filter(|_| is_new).map(|entry| Peer::new(&directory, entry))
+            registry.get(&id).filter(|_| is_new).map(|entry| DeviceHandle::new(&directory, entry))
         });
         let Some(peer) = peer else { return };
         directory.clone().spawn(async move {

@@ -1,7 +1,7 @@
 //! The live devices: the registry behind its lock, and the connections and tasks that keep it true.
 //!
 //! The registry only decides. This module dials the addresses that it asks about, hosts the devices of this process,
-//! and journals what devices report. A [`Peer`] is one device, and makes calls to it.
+//! and journals what devices report. A [`DeviceHandle`] is one device, and makes calls to it.
 
 mod connect;
 mod dial;
@@ -17,7 +17,7 @@ use std::{sync::Arc, time::Duration};
 use bmahs_source::Provider;
 pub use dial::{Dialler, tcp};
 use parking_lot::{Mutex, MutexGuard};
-pub use peer::{HELLO_TIMEOUT, Peer, QUICK_TIMEOUT};
+pub use peer::{DeviceHandle, HELLO_TIMEOUT, QUICK_TIMEOUT};
 pub use recorder::Recorder;
 use tokio::{runtime::Handle, sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;

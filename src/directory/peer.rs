@@ -34,7 +34,7 @@ const SLOW_REPLY: Duration = Duration::from_millis(200);
 
 /// A device that a caller has selected.
 #[derive(Clone)]
-pub struct Peer {
+pub struct DeviceHandle {
     pub id: DeviceId,
     pub link: Arc<Link>,
     pub(super) directory: Arc<Directory>,
@@ -46,7 +46,7 @@ pub(super) enum Transport {
     Local(Arc<Host>),
 }
 
-impl Peer {
+impl DeviceHandle {
     pub fn new(directory: &Arc<Directory>, entry: &Entry) -> Self {
         Self { id: entry.id().clone(), link: entry.link.clone(), directory: directory.clone() }
     }

@@ -6,7 +6,7 @@ use bmahs_device::client::{CallError, Interruption};
 use bmahs_protocol::{Fields, Outcome};
 use tokio::time::Instant;
 
-use super::Peer;
+use super::DeviceHandle;
 use crate::{
     audit::{self, CallId},
     failures,
@@ -14,7 +14,7 @@ use crate::{
 
 /// Records how a call ended. If its reply is slow to come, it first records that the call was sent.
 pub struct Recorder<'a> {
-    peer: &'a Peer,
+    peer: &'a DeviceHandle,
     owner: &'a str,
     /// The id of the device that the call reaches through `peer`, under which it is then recorded.
     pub subject: Option<String>,
@@ -26,7 +26,7 @@ pub struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(peer: &'a Peer, owner: &'a str, action: &'a str, args: Fields) -> Self {
+    pub fn new(peer: &'a DeviceHandle, owner: &'a str, action: &'a str, args: Fields) -> Self {
         Self { peer, owner, subject: None, action, args, began: Instant::now(), id: OnceLock::new() }
     }
 

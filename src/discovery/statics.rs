@@ -20,7 +20,7 @@ use tokio_util::{
 use super::Discovery;
 use crate::{
     config::LiveConfig,
-    directory::{Directory, HELLO_TIMEOUT, Peer},
+    directory::{DeviceHandle, Directory, HELLO_TIMEOUT},
     lease::LeaseTable,
     link::Miss,
     registry::Entry,
@@ -91,7 +91,7 @@ async fn keep(directory: Arc<Directory>, address: Address, first_attempt: TaskTr
 
 /// Finishes when another device answers at its address, or it is found elsewhere. Thousands may wait here, so none
 /// of them follows the whole registry.
-async fn displaced(peer: &Peer, reached_at: Option<&Address>) {
+async fn displaced(peer: &DeviceHandle, reached_at: Option<&Address>) {
     let moved = peer.link.moved.notified();
     if peer.entry(|entry| entry.address() == reached_at).unwrap_or(false) {
         peer.link.gone.run_until_cancelled(moved).await;
@@ -99,14 +99,14 @@ async fn displaced(peer: &Peer, reached_at: Option<&Address>) {
 }
 
 /// The device at `address`, and the address that the registry then uses for it.
-async fn attempt(directory: &Arc<Directory>, address: &Address) -> Result<(Peer, Option<Address>), Miss> {
+async fn attempt(directory: &Arc<Directory>, address: &Address) -> Result<(DeviceHandle, Option<Address>), Miss> {
     let (connection, hello) = directory.dial(address, HELLO_TIMEOUT).await?;
     let id = hello.id().clone();
     let hello = directory.completed(&connection, hello).await;
     let (is_used, peer, reached_at) = directory.update(|registry| {
         let is_used = registry.pin(address, hello, Instant::now());
         let entry = registry.get(&id).expect("it was known, or has just been added");
-        (is_used, Peer::new(directory, entry), entry.address().cloned())
+        (is_used, DeviceHandle::new(directory, entry), entry.address().cloned())
     });
     if is_used {
         peer.offer(address, connection);

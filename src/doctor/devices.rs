@@ -120,7 +120,7 @@ mod tests {
     use bmahs_ble_decode::{Address, uuid16};
 
     use super::*;
-    use crate::{config::FullConfig, gateway::Gateway, session::Terms, tools::describe_entry};
+    use crate::{config::FullConfig, gateway::Gateway, session::SessionOptions, tools::describe_entry};
 
     #[tokio::test(start_paused = true)]
     async fn a_missing_key_a_wrong_key_and_a_mistyped_address_do_not_pass_for_fine() {
@@ -137,7 +137,7 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         let mut config = FullConfig::default();
         config.confine(scratch.path());
-        let session = Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", Terms::default());
+        let session = Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", SessionOptions::default());
         tokio::time::sleep(Duration::from_secs(3)).await;
 
         let findings = serde_json::to_value(found(&session, Status::Problem).await).unwrap();

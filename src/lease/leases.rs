@@ -6,7 +6,7 @@ use bmahs_protocol::DeviceId;
 use parking_lot::Mutex;
 
 use super::Lease;
-use crate::directory::Peer;
+use crate::directory::DeviceHandle;
 
 /// One for each device that the owner has called, held or not.
 pub struct Leases {
@@ -20,7 +20,7 @@ impl Leases {
     }
 
     /// A device that has left and come back is another peer, and gets another lease.
-    pub fn of(self: &Arc<Self>, peer: &Peer) -> Arc<Lease> {
+    pub fn of(self: &Arc<Self>, peer: &DeviceHandle) -> Arc<Lease> {
         let mut leases = self.by_device.lock();
         if let Some(lease) = leases.get(&peer.id).filter(|lease| Arc::ptr_eq(&lease.peer.link, &peer.link)) {
             return lease.clone();

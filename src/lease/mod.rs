@@ -23,7 +23,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    directory::{Peer, Recorder},
+    directory::{DeviceHandle, Recorder},
     failures,
 };
 
@@ -33,7 +33,7 @@ pub const AUTOMATIC: &str = "automatic";
 const MARGIN: Duration = Duration::from_secs(2);
 
 pub struct Lease {
-    pub peer: Peer,
+    pub peer: DeviceHandle,
     pub owner: Arc<str>,
     /// Orders `occupy` and `release`, since some devices issue a new token for each `occupy`.
     /// Other calls do not take it: a "stop" must not wait behind a long "move".
@@ -137,7 +137,7 @@ impl Lease {
         Recorder::new(&self.peer, &self.owner, action, args)
     }
 
-    fn new(peer: Peer, owner: Arc<str>, leases: Weak<Leases>) -> Arc<Self> {
+    fn new(peer: DeviceHandle, owner: Arc<str>, leases: Weak<Leases>) -> Arc<Self> {
         let state =
             Mutex::new(State { held: None, running: 0, controls: 0, last_control: Instant::now(), is_watched: false });
         Arc::new(Self { peer, owner, turn: Default::default(), state, changed: Notify::new(), leases })

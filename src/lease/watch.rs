@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{Lease, State};
-use crate::directory::Peer;
+use crate::directory::DeviceHandle;
 
 const FIRST_RETRY: Duration = Duration::from_secs(5);
 const LAST_RETRY: Duration = Duration::from_secs(60);
@@ -60,7 +60,10 @@ impl Lease {
         };
         let is_back = || {
             let registry = directory.registry();
-            registry.get(&self.peer.id).filter(|entry| entry.hello.is_some()).map(|entry| Peer::new(directory, entry))
+            registry
+                .get(&self.peer.id)
+                .filter(|entry| entry.hello.is_some())
+                .map(|entry| DeviceHandle::new(directory, entry))
         };
         if let Ok(peer) = timeout_at(ends, directory.until(is_back)).await
             && let Some(leases) = self.leases.upgrade()

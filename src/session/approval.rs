@@ -10,14 +10,14 @@ use super::{
     Session,
     call::{Request, operation_of},
 };
-use crate::{directory::Peer, failures, text};
+use crate::{directory::DeviceHandle, failures, text};
 
 /// Nobody can approve what they cannot read through.
 const MAX_QUESTION: usize = 4000;
 
 impl Session {
     /// Returns true if the operator wants a person to approve this call, on its device or on the subject of its plan.
-    pub(super) fn needs_approval(&self, peer: &Peer, plan: &Plan, action: &str) -> bool {
+    pub(super) fn needs_approval(&self, peer: &DeviceHandle, plan: &Plan, action: &str) -> bool {
         if !self.policy.may_ask() {
             return false;
         }
@@ -45,7 +45,7 @@ impl Session {
     /// pause. The context that this returns lets exactly those operations through, and asks for no others.
     pub(crate) async fn approve(
         &self,
-        calls: &[(&Peer, &str, &Fields)],
+        calls: &[(&DeviceHandle, &str, &Fields)],
         context: &Context,
     ) -> Result<Context, Failure> {
         let mut calls = calls.to_vec();
@@ -74,12 +74,12 @@ impl Session {
     }
 
     /// Returns true if the device's last hello and the operator's settings make `action` a read.
-    pub(crate) fn is_read(&self, peer: &Peer, action: &str) -> bool {
+    pub(crate) fn is_read(&self, peer: &DeviceHandle, action: &str) -> bool {
         let Ok(Some(hello)) = peer.entry(|entry| entry.hello.clone()) else { return false };
         operation_of(&hello, action).is_some_and(|operation| self.policy.is_read_only(&peer.id, &operation))
     }
 
-    pub(super) fn question(&self, calls: &[(&Peer, &str, &Fields)]) -> Question {
+    pub(super) fn question(&self, calls: &[(&DeviceHandle, &str, &Fields)]) -> Question {
         let mut lines = Vec::new();
         let mut proposed = Vec::new();
         for &(peer, action, args) in calls {
@@ -142,7 +142,7 @@ impl Session {
     }
 
     /// The id comes first and the rest is quoted, so that neither a device nor a model can reword the question.
-    fn line(&self, peer: &Peer, action: &str, args: &Fields) -> String {
+    fn line(&self, peer: &DeviceHandle, action: &str, args: &Fields) -> String {
         let alias = self.policy.settings().devices.get(&peer.id).and_then(|table| table.alias.first().cloned());
         let name = alias.or_else(|| peer.entry(|entry| entry.identity().name.clone()).ok()).unwrap_or_default();
         let (mut args, mut secrets) = (args.clone(), peer.secrets());

@@ -14,7 +14,7 @@ use super::{Report, Session, screen};
 use crate::{
     audit,
     config::ConflictPolicy,
-    directory::{Peer, QUICK_TIMEOUT, Recorder},
+    directory::{DeviceHandle, QUICK_TIMEOUT, Recorder},
     failures, names, text,
 };
 
@@ -24,7 +24,7 @@ pub enum Target<'a> {
     /// An id, a name or an alias, as the caller gave it.
     Named(&'a str),
     /// A device that was resolved earlier, for a caller whose calls must all reach the same one.
-    Resolved(&'a Peer),
+    Resolved(&'a DeviceHandle),
 }
 
 #[derive(Clone, Copy)]
@@ -46,7 +46,7 @@ pub enum Intent {
 /// A call that policy has admitted, with arguments that fit `hello`.
 #[derive(Clone)]
 pub(super) struct Request {
-    pub peer: Peer,
+    pub peer: DeviceHandle,
     pub hello: Arc<Hello>,
     pub call: Call,
     pub intent: Intent,
@@ -96,7 +96,13 @@ impl Session {
     }
 
     /// The one way in which a device's words become a report.
-    pub(crate) fn report(&self, peer: &Peer, action: &str, mut outcome: Outcome, mut repairs: Vec<Repair>) -> Report {
+    pub(crate) fn report(
+        &self,
+        peer: &DeviceHandle,
+        action: &str,
+        mut outcome: Outcome,
+        mut repairs: Vec<Repair>,
+    ) -> Report {
         let mut secrets = peer.secrets();
         match &mut outcome {
             Ok(result) => secrets.hide(result),
@@ -119,7 +125,7 @@ impl Session {
     /// Takes a call from policy to audit. The outcome still holds the device's secrets.
     pub(super) async fn perform(
         &self,
-        peer: &Peer,
+        peer: &DeviceHandle,
         action: &str,
         args: Args<'_>,
         intent: Intent,
@@ -159,14 +165,14 @@ impl Session {
     }
 
     /// Returns true if `action` is a control by the device's last hello. A call may be waiting for the next.
-    fn is_known_control(&self, peer: &Peer, action: &str) -> bool {
+    fn is_known_control(&self, peer: &DeviceHandle, action: &str) -> bool {
         let is_known = peer.entry(|entry| entry.hello.is_some()).unwrap_or(false);
         is_known && action != common::RELEASE && !self.is_read(peer, action)
     }
 
     async fn bind(
         &self,
-        peer: &Peer,
+        peer: &DeviceHandle,
         action: &str,
         args: Args<'_>,
         intent: Intent,
@@ -226,7 +232,7 @@ impl Session {
     }
 
     /// The current hello, read again if it lacks `action`: the firmware may be newer than the connection.
-    async fn hello_for(&self, peer: &Peer, action: &str, context: &Context) -> Result<Arc<Hello>, Failure> {
+    async fn hello_for(&self, peer: &DeviceHandle, action: &str, context: &Context) -> Result<Arc<Hello>, Failure> {
         if action == common::RELEASE
             && let Some(known) = peer.entry(|entry| entry.hello.clone())?
         {
@@ -248,7 +254,7 @@ impl Session {
     /// Applies policy to an operation of the device that gave `hello`.
     pub(super) fn admit(
         &self,
-        peer: &Peer,
+        peer: &DeviceHandle,
         hello: &Hello,
         action: &str,
         is_read: bool,

@@ -105,7 +105,7 @@ mod tests {
     use crate::{
         config::{FullConfig, Glob, LiveConfig, Setting},
         gateway::Gateway,
-        session::{Args, Intent, Target, Terms},
+        session::{Args, Intent, SessionOptions, Target},
     };
 
     /// A device in this process that waits for its turn before it acts, as a Bluetooth peripheral does.
@@ -145,7 +145,7 @@ mod tests {
         config.confine(scratch.path());
         let curtain = Curtain::default();
         let gateway = Gateway::start(config, vec![Arc::new(curtain.clone())]);
-        let session = Session::new(&gateway, "ann", Terms::default());
+        let session = Session::new(&gateway, "ann", SessionOptions::default());
         let context = session.context(Progress::default());
         let args = Fields::new();
         let opening = session.call(Target::Named("curtain"), "open", Args::Json(&args), Intent::Any, &context);

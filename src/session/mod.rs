@@ -31,7 +31,7 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    directory::Peer,
+    directory::DeviceHandle,
     gateway::Gateway,
     lease::Leases,
     policy::{Policy, Rights},
@@ -46,7 +46,7 @@ pub struct Session {
     /// The `agent` that devices see.
     pub owner: Arc<str>,
     pub(crate) policy: Policy,
-    terms: Terms,
+    terms: SessionOptions,
     leases: Arc<Leases>,
     calls: TaskTracker,
     screens: screen::ScreenTable,
@@ -59,7 +59,7 @@ pub struct Session {
 
 /// Where the command line differs from a model.
 #[derive(Clone, Debug, Default)]
-pub struct Terms {
+pub struct SessionOptions {
     /// How long after the gateway's start a device that is not known yet may still turn up.
     pub search: Duration,
     /// How long a control waits for a device that someone else holds.
@@ -76,7 +76,7 @@ pub struct Terms {
 }
 
 impl Session {
-    pub fn new(gateway: &Arc<Gateway>, owner: &str, terms: Terms) -> Arc<Self> {
+    pub fn new(gateway: &Arc<Gateway>, owner: &str, terms: SessionOptions) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             gateway: gateway.clone(),
             owner: owner.into(),
@@ -141,14 +141,14 @@ impl Session {
     }
 
     /// Uses a token that an earlier run of `ctl` printed.
-    pub(crate) fn take_back(&self, peer: &Peer, token: Token) {
+    pub(crate) fn take_back(&self, peer: &DeviceHandle, token: Token) {
         let lease = self.leases.of(peer);
         lease.adopt(token, self.gateway.config.auto_occupy_ttl);
         lease.keep();
     }
 
     /// If `is_kept` says so, leaves the device held after the owner has gone. Only `ctl` may show the token.
-    pub(crate) fn hand_over(&self, peer: &Peer, is_kept: impl FnOnce(&Token) -> bool) -> Option<Token> {
+    pub(crate) fn hand_over(&self, peer: &DeviceHandle, is_kept: impl FnOnce(&Token) -> bool) -> Option<Token> {
         let lease = self.leases.of(peer);
         lease.token().filter(is_kept).inspect(|_| lease.forget())
     }

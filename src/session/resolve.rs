@@ -5,7 +5,7 @@ use bmahs_protocol::Failure;
 
 use super::Session;
 use crate::{
-    directory::{Peer, QUICK_TIMEOUT},
+    directory::{DeviceHandle, QUICK_TIMEOUT},
     discovery::{ANSWERS_IN, FIRST_ROUND},
     failures,
     registry::{Entry, Found, Registry},
@@ -16,12 +16,12 @@ const CANDIDATES: usize = 8;
 
 impl Session {
     /// The device with exactly this id, or the only one with this name.
-    pub async fn resolve(&self, wanted: &str, context: &Context) -> Result<Peer, Failure> {
+    pub async fn resolve(&self, wanted: &str, context: &Context) -> Result<DeviceHandle, Failure> {
         self.locate(wanted, context).await?.ok_or_else(|| self.not_found(wanted))
     }
 
     /// As [`resolve`](Self::resolve), without the look at every device that candidates cost.
-    pub(crate) async fn locate(&self, wanted: &str, context: &Context) -> Result<Option<Peer>, Failure> {
+    pub(crate) async fn locate(&self, wanted: &str, context: &Context) -> Result<Option<DeviceHandle>, Failure> {
         if let Some(peer) = self.by_id(wanted) {
             return Ok(Some(peer));
         }
@@ -30,12 +30,12 @@ impl Session {
     }
 
     /// The device and action of a device tool, listed or not.
-    pub async fn resolve_tool(&self, name: &str, context: &Context) -> Option<(Peer, String)> {
+    pub async fn resolve_tool(&self, name: &str, context: &Context) -> Option<(DeviceHandle, String)> {
         let gateway = &self.gateway;
         let lookup = || {
             let registry = gateway.registry();
             let (entry, action) = registry.tool(name).filter(|(entry, _)| self.sees(entry))?;
-            Some((Peer::new(&gateway.directory, entry), action.to_owned()))
+            Some((DeviceHandle::new(&gateway.directory, entry), action.to_owned()))
         };
         if let Some(found) = lookup() {
             return Some(found);
@@ -104,14 +104,14 @@ impl Session {
         }
     }
 
-    fn by_id(&self, wanted: &str) -> Option<Peer> {
+    fn by_id(&self, wanted: &str) -> Option<DeviceHandle> {
         match self.find(&self.gateway.registry(), wanted) {
-            Found::ById(entry) => Some(Peer::new(&self.gateway.directory, entry)),
+            Found::ById(entry) => Some(DeviceHandle::new(&self.gateway.directory, entry)),
             _ => None,
         }
     }
 
-    async fn search(&self, wanted: &str, context: &Context) -> Result<Option<Peer>, Failure> {
+    async fn search(&self, wanted: &str, context: &Context) -> Result<Option<DeviceHandle>, Failure> {
         let gateway = &self.gateway;
         // A name is not known to be unique until every device has had its chance to answer.
         tokio::select! {
@@ -134,7 +134,7 @@ impl Session {
         }
         let select = || match self.find(&gateway.registry(), wanted) {
             Found::ById(entry) | Found::ByName(entry) => {
-                Some((Peer::new(&gateway.directory, entry), entry.hello.is_some()))
+                Some((DeviceHandle::new(&gateway.directory, entry), entry.hello.is_some()))
             }
             _ => None,
         };
@@ -188,7 +188,7 @@ mod tests {
     use crate::{
         config::FullConfig,
         gateway::Gateway,
-        session::{Session, Terms},
+        session::{Session, SessionOptions},
     };
 
     #[tokio::test(start_paused = true)]
@@ -210,7 +210,7 @@ mod tests {
         sim.add(namesake(1));
         let settings = Settings { profiles: Profiles::load(Default::default()).unwrap(), ..Settings::default() };
         let bridge = Bridge::on_runtime(Arc::new(sim.clone()), settings, tokio::runtime::Handle::current());
-        let session = Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", Terms::default());
+        let session = Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", SessionOptions::default());
         tokio::spawn(async move {
             tokio::time::sleep(Duration::from_millis(600)).await;
             sim.add(namesake(2));

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{Session, call::Request};
 use crate::{
-    directory::{Peer, Recorder},
+    directory::{DeviceHandle, Recorder},
     failures,
     lease::{Lease, Use, send_with_token},
 };
@@ -96,7 +96,7 @@ impl Session {
     }
 
     /// Learns from a common method's result, and leaves out of it the operations that policy denies.
-    fn queried(&self, peer: &Peer, hello: &Hello, action: &str, mut result: Fields) -> Fields {
+    fn queried(&self, peer: &DeviceHandle, hello: &Hello, action: &str, mut result: Fields) -> Fields {
         if action != common::INFO {
             peer.set_status(Status::read(&result));
         }

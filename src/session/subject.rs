@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use bmahs_device::Context;
 use bmahs_protocol::{Call, Failure, GatewayReason};
-use bmahs_source::{Access, ContextExt, Plan, ProposedCall, Scope, Sight, Subject};
+use bmahs_source::{Access, CallScope, ContextExt, Plan, ProposedCall, Subject, Visibility};
 
 use super::{Session, send::is_stopped};
 use crate::{
-    directory::Peer,
+    directory::DeviceHandle,
     failures,
     policy::{Policy, READ},
     registry::Route,
@@ -17,12 +17,13 @@ use crate::{
 
 impl Session {
     /// Asks a device in this process what a call would do, and ties `context` to the subject that it names.
-    pub(super) async fn plan(&self, peer: &Peer, call: &Call, context: &mut Context) -> Result<Plan, Failure> {
+    pub(super) async fn plan(&self, peer: &DeviceHandle, call: &Call, context: &mut Context) -> Result<Plan, Failure> {
         let Some(device) = peer.entry(|entry| entry.device.clone())? else {
             return Ok(Plan::default());
         };
         let is_operator = self.terms.is_operator || context.scope().is_operator;
-        *context.scope_mut() = Scope { sight: Some(Arc::new(self.policy.clone())), subject: None, is_operator };
+        *context.scope_mut() =
+            CallScope { visibility: Some(Arc::new(self.policy.clone())), subject: None, is_operator };
         let planning = context.cancel.run_until_cancelled(device.plan(call, context));
         let plan = planning.await.ok_or_else(failures::cancelled)??;
         context.scope_mut().subject = plan.subject.as_ref().map(|subject| subject.id.clone());
@@ -45,7 +46,7 @@ impl Session {
 
     /// For an operation that a caller has defined. Its name is then no reason to trust it.
     fn admit_stand_in(&self, plan: &Plan, is_read: bool) -> Result<(), Failure> {
-        let Some((id, action)) = &plan.stands_for else { return Ok(()) };
+        let Some((id, action)) = &plan.equivalent_to else { return Ok(()) };
         let why = if !self.policy.permits_unasked(id, action) {
             format!("This could do what {action:?} does on {id}, which is denied or needs approval.")
         } else if is_read && plan.subject.as_ref().is_some_and(|subject| subject.access == Access::RawWrites) {
@@ -73,7 +74,7 @@ impl Session {
     /// One question, whether the operator asks for it on the subject or on the device that reaches it.
     pub(super) async fn approve_subject(
         &self,
-        peer: &Peer,
+        peer: &DeviceHandle,
         subject: &Subject,
         call: &Call,
         context: &Context,
@@ -102,7 +103,8 @@ impl Session {
         context: &Context,
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        let peer = self.gateway.registry().get(&subject.id).map(|entry| Peer::new(&self.gateway.directory, entry));
+        let peer =
+            self.gateway.registry().get(&subject.id).map(|entry| DeviceHandle::new(&self.gateway.directory, entry));
         let Some(peer) = peer else { return work.await };
         let (hello, lease) = (peer.hello(&context.cancel).await?, self.leases.of(&peer));
         let using = lease.begin();
@@ -122,7 +124,7 @@ impl Session {
     }
 }
 
-impl Sight for Policy {
+impl Visibility for Policy {
     fn sees(&self, id: &str, name: &str) -> bool {
         self.for_device_named(name).sees_peripheral(id)
     }
@@ -163,7 +165,7 @@ mod tests {
     use crate::{
         config::FullConfig,
         gateway::Gateway,
-        session::{Args, Intent, Target, Terms},
+        session::{Args, Intent, SessionOptions, Target},
     };
 
     /// The exclusive device `motor`, and the device `relay` that reaches it.
@@ -201,7 +203,7 @@ mod tests {
         let (scratch, mut config) = (tempfile::tempdir().unwrap(), FullConfig::default());
         config.confine(scratch.path());
         let gateway = Gateway::start(config, vec![Arc::new(Bench("motor")), Arc::new(Bench("relay"))]);
-        let [ann, bob] = ["ann", "bob"].map(|owner| Session::new(&gateway, owner, Terms::default()));
+        let [ann, bob] = ["ann", "bob"].map(|owner| Session::new(&gateway, owner, SessionOptions::default()));
         let go = async |session: &Session, device| {
             let context = session.context(Progress::default());
             session.call(Target::Named(device), "go", Args::Json(&Fields::new()), Intent::Any, &context).await.outcome

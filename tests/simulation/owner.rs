@@ -7,7 +7,7 @@ use bmahs_mcp::{
     config::{Glob, Setting},
     gateway::Gateway,
     policy::Rights,
-    session::{Session, Terms},
+    session::{Session, SessionOptions},
     tools::Toolbox,
 };
 use futures_util::future::join_all;
@@ -73,7 +73,8 @@ impl Owner {
             }
             Ok(())
         });
-        let terms = Terms { rights, credential, approver: Some(Arc::new(Person)), ..Terms::default() };
+        let terms =
+            SessionOptions { rights, credential, approver: Some(Arc::new(Person)), ..SessionOptions::default() };
         Self { toolbox: Toolbox::new(Session::new(gateway, &agent, terms)), agent, kind }
     }
 

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use bmahs_device::Context;
 
-use crate::{Scope, SharedApprover};
+use crate::{CallScope, SharedApprover};
 
 /// Reads and changes the gateway's part of a [`Context`]. A change does not reach copies that were made before it.
 pub trait ContextExt {
     /// Returns the other devices that the call may reach.
-    fn scope(&self) -> &Scope;
+    fn scope(&self) -> &CallScope;
 
-    fn scope_mut(&mut self) -> &mut Scope;
+    fn scope_mut(&mut self) -> &mut CallScope;
 
     /// Returns the way to ask the caller's user, if the front end has one.
     fn approver(&self) -> &SharedApprover;
@@ -21,20 +21,20 @@ pub trait ContextExt {
 
 #[derive(Clone)]
 struct Attachment {
-    scope: Scope,
+    scope: CallScope,
     approver: SharedApprover,
 }
 
 /// This stands in where the gateway has attached nothing, as to a call from the LAN.
 static NOTHING: Attachment =
-    Attachment { scope: Scope { sight: None, subject: None, is_operator: false }, approver: None };
+    Attachment { scope: CallScope { visibility: None, subject: None, is_operator: false }, approver: None };
 
 impl ContextExt for Context {
-    fn scope(&self) -> &Scope {
+    fn scope(&self) -> &CallScope {
         &attachment(self).scope
     }
 
-    fn scope_mut(&mut self) -> &mut Scope {
+    fn scope_mut(&mut self) -> &mut CallScope {
         &mut attachment_mut(self).scope
     }
 

@@ -14,4 +14,4 @@ pub use approval::{Approver, ProposedCall, Question, SharedApprover, Verdict};
 pub use context::ContextExt;
 pub use device::{Hosted, LocalDevice, Trouble, TroubleKind};
 pub use provider::{Listing, Provider, Roster};
-pub use scope::{Access, Plan, Scope, Sight, Subject};
+pub use scope::{Access, CallScope, Plan, Subject, Visibility};

@@ -9,7 +9,7 @@ pub struct Plan {
     /// How much longer than a usual call it may take.
     pub lasts: Duration,
     /// The device id and the operation whose work it could do. It is refused unless that is allowed without approval.
-    pub stands_for: Option<(String, &'static str)>,
+    pub equivalent_to: Option<(String, &'static str)>,
 }
 
 /// The other device that a call acts on. The gateway need not have it on its list.
@@ -34,8 +34,8 @@ pub enum Access {
 
 /// The other devices that a call may reach. The default limits nothing.
 #[derive(Clone, Debug, Default)]
-pub struct Scope {
-    pub sight: Option<Arc<dyn Sight>>,
+pub struct CallScope {
+    pub visibility: Option<Arc<dyn Visibility>>,
     /// The id of the plan's subject, once it has passed the gateway's policy.
     pub subject: Option<String>,
     /// The caller is the operator in person, who alone may destroy the names and history that are kept.
@@ -43,7 +43,7 @@ pub struct Scope {
 }
 
 /// What a caller may know of other devices.
-pub trait Sight: Debug + Send + Sync {
+pub trait Visibility: Debug + Send + Sync {
     /// `name` is what the device calls itself, or is empty.
     fn sees(&self, id: &str, name: &str) -> bool;
 

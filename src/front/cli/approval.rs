@@ -9,15 +9,15 @@ use bmahs_device::async_trait;
 use bmahs_source::{Approver, Question, Verdict};
 
 use super::output;
-use crate::session::Terms;
+use crate::session::SessionOptions;
 
 #[derive(Debug)]
 struct Terminal;
 
-/// Terms that ask at the terminal, if there is one: input from a pipe is a program's, not a person's.
-pub fn terms() -> Terms {
+/// SessionOptions that ask at the terminal, if there is one: input from a pipe is a program's, not a person's.
+pub fn terms() -> SessionOptions {
     let is_attended = io::stdin().is_terminal() && io::stderr().is_terminal();
-    Terms { approver: is_attended.then(|| Arc::new(Terminal) as _), ..Terms::default() }
+    SessionOptions { approver: is_attended.then(|| Arc::new(Terminal) as _), ..SessionOptions::default() }
 }
 
 #[async_trait]

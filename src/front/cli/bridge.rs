@@ -13,11 +13,11 @@ use tokio_util::task::TaskTracker;
 use super::{AGENT, Exit, Setup, output};
 use crate::{
     config::{self, ble::Radio},
-    directory::Peer,
+    directory::DeviceHandle,
     front::stall,
     policy::{READ, published_id},
     registry::{Found, Route},
-    session::{Args, Intent, Session, Target, Terms},
+    session::{Args, Intent, Session, SessionOptions, Target},
     text,
 };
 
@@ -56,7 +56,7 @@ struct Publishing {
 /// A peripheral as the LAN sees it. Its calls take the same path as any other, through the operator's policy.
 struct Relay {
     session: Arc<Session>,
-    peer: Peer,
+    peer: DeviceHandle,
     inner: Arc<Host>,
     via: String,
     allow_control: bool,
@@ -73,7 +73,7 @@ impl Bridge {
         setup.leave_the_lan();
         let gateway = setup.start()?;
         let publishing = Publishing {
-            session: Session::new(&gateway, AGENT, Terms::default()),
+            session: Session::new(&gateway, AGENT, SessionOptions::default()),
             publisher: Publisher::start(reach).await?,
             via: self.via.unwrap_or_else(config::host_name).to_lowercase(),
             allow_control: self.allow_control,
@@ -142,7 +142,7 @@ impl Publishing {
     }
 
     /// Waits for as long as it takes, since a sensor may sleep for hours.
-    async fn find(&self, wanted: &str) -> Result<Peer, String> {
+    async fn find(&self, wanted: &str) -> Result<DeviceHandle, String> {
         let gateway = &self.session.gateway;
         let is_there = || match gateway.registry().find(wanted) {
             Found::ById(entry) | Found::ByName(entry) => self.may_publish(entry.id()).then_some(()),
@@ -193,7 +193,7 @@ impl Device for Relay {
             if self.allow_control { (Grants::Operator, Intent::Any) } else { (Grants::Network, Intent::OnlyRead) };
         // A caller names itself, so the prefix keeps it from passing for the operator in the audit trail.
         let owner = format!("lan:{}", text::brief(&context.owner, MAX_AGENT));
-        let caller = Session::new(&self.session.gateway, &owner, Terms::default());
+        let caller = Session::new(&self.session.gateway, &owner, SessionOptions::default());
         let context = Context { owner: caller.owner.clone(), grants, asked: caller.gateway.pause.now(), ..context };
         let _running = self.calls.token();
         let calling =

@@ -8,7 +8,7 @@ use super::{AGENT, Exit, Setup, caller::Hold, output};
 use crate::{
     config::{Config, ConfigError, FullConfig, Setting},
     doctor::{self, Cause, Finding, Report, Status, Topic},
-    session::{Session, Terms},
+    session::{Session, SessionOptions},
     text,
 };
 
@@ -81,7 +81,7 @@ impl Doctor {
                 return findings.into_iter().chain([Topic::Settings.problem(Cause::BadSettings, error)]).collect();
             }
         };
-        let session = Session::new(&gateway, AGENT, Terms::default());
+        let session = Session::new(&gateway, AGENT, SessionOptions::default());
         let on_lan = async {
             match lan {
                 Ok(lan) if gateway.config.discovery => doctor::listen(lan, &gateway.config, self.seconds).await,

@@ -19,7 +19,7 @@ use crate::{
     agent::OwnerKind,
     front::http::{Refusal, bearer},
     policy::Rights,
-    session::{Session, Terms},
+    session::{Session, SessionOptions},
 };
 
 /// A link stays in a terminal or a service's log for much longer than anyone needs it.
@@ -139,8 +139,9 @@ impl Operator {
             Proof::Link => bmahs_device::LastCheck::default(),
         };
         let rights = Rights { read_only: true, ..Rights::default() };
-        let looking = Terms { rights, credential: credential.clone(), ..Terms::default() };
-        let terms = Terms { is_operator: true, credential, approver: console.approver(), ..Terms::default() };
+        let looking = SessionOptions { rights, credential: credential.clone(), ..SessionOptions::default() };
+        let terms =
+            SessionOptions { is_operator: true, credential, approver: console.approver(), ..SessionOptions::default() };
         Self {
             session: Session::new(&console.gateway, agent, terms),
             onlooker: Session::new(&console.gateway, &OwnerKind::Viewer.agent_id(agent), looking),

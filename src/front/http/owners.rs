@@ -28,7 +28,7 @@ use crate::{
         mcp::{MAX_MESSAGE, Server},
     },
     gateway::Gateway,
-    session::{Session, Terms},
+    session::{Session, SessionOptions},
     tools::Toolbox,
 };
 
@@ -223,11 +223,11 @@ impl Owner {
     fn new(Owners { gateway, gate, console, .. }: &Owners, credential: Arc<Credential>, scope: Scope) -> Self {
         let agent = agent_id(&gateway.config.agent_id, credential.name.as_deref(), &scope);
         let held = credential.clone();
-        let terms = Terms {
+        let terms = SessionOptions {
             rights: credential.rights.clone(),
             credential: gate.last_check(move |keys| keys.standing(&held.id) == Some(&held)),
             approver: console.approver(),
-            ..Terms::default()
+            ..SessionOptions::default()
         };
         let session = Session::new(gateway, &agent, terms);
         let server = Server::new(Toolbox::new(session.clone()));

@@ -30,7 +30,7 @@ pub(super) use self::{
 use super::mcp::{Server, wire};
 use crate::{
     gateway::Gateway,
-    session::{Session, Terms},
+    session::{Session, SessionOptions},
     tools::Toolbox,
 };
 
@@ -44,7 +44,7 @@ pub async fn serve(
     (reader, writer): (Reader, Writer),
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
-    let session = Session::new(gateway, &gateway.config.agent_id, Terms::default());
+    let session = Session::new(gateway, &gateway.config.agent_id, SessionOptions::default());
     let toolbox = Toolbox::new(session.clone());
     let server = Server::new(toolbox.clone());
     let (output, writing) = Output::spawn(writer);

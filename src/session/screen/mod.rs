@@ -21,7 +21,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use view::{Frame, View, stop_stream};
 
 use super::{Args, Intent, Report, Session, approval};
-use crate::{directory::Peer, failures, lease::Lease, names};
+use crate::{directory::DeviceHandle, failures, lease::Lease, names};
 
 const FRAME_TIMEOUT: Duration = Duration::from_secs(10);
 /// A stream that brings nothing newer within this is started again, which always gives a true frame.
@@ -84,7 +84,7 @@ impl Screens<'_> {
     /// Saves a frame that was drawn after this owner's last control. The lease is kept, as for any control.
     pub async fn screenshot(
         &self,
-        peer: &Peer,
+        peer: &DeviceHandle,
         max_width: Option<u64>,
         context: &Context,
     ) -> (Report, Option<Picture>) {
@@ -113,7 +113,7 @@ impl Screens<'_> {
     }
 
     /// The current frame, for a person who is watching. Only the start of its stream is a call, and nothing is saved.
-    pub(crate) async fn glance(&self, peer: &Peer, context: &Context) -> Result<Vec<u8>, Report> {
+    pub(crate) async fn glance(&self, peer: &DeviceHandle, context: &Context) -> Result<Vec<u8>, Report> {
         let lease = self.session.leases.of(peer);
         // Keeping the stream renews the lease, which a revoked token must not do.
         let context = &self.session.with_owner_check(context.clone());
@@ -202,7 +202,7 @@ impl Screens<'_> {
     }
 
     /// Returns a context whose last check passes while a stream could be started without asking anyone.
-    fn looking_at(&self, peer: &Peer, context: &Context) -> Context {
+    fn looking_at(&self, peer: &DeviceHandle, context: &Context) -> Context {
         let id = peer.id.clone();
         let asked = context.asked;
         self.session.guarded(context.clone(), move |session| {
@@ -254,7 +254,12 @@ impl Screens<'_> {
     }
 
     /// Boxed, because a touch comes here from within the call path.
-    fn ask_to_start<'a>(&'a self, peer: &'a Peer, args: &'a Fields, context: &'a Context) -> BoxFuture<'a, Outcome> {
+    fn ask_to_start<'a>(
+        &'a self,
+        peer: &'a DeviceHandle,
+        args: &'a Fields,
+        context: &'a Context,
+    ) -> BoxFuture<'a, Outcome> {
         Box::pin(async move {
             self.session.perform(peer, common::UI_START, Args::Json(args), Intent::Any, &mut Vec::new(), context).await
         })
@@ -285,7 +290,7 @@ pub(super) fn touch<'a>(hello: &'a Hello, action: &str) -> Option<&'a Operation>
 }
 
 /// The name, less its extension, of a file that holds what a device showed or sent.
-pub(super) fn capture_name(peer: &Peer) -> String {
+pub(super) fn capture_name(peer: &DeviceHandle) -> String {
     format!("{:.100}_{:010}", names::portable(&peer.id), unix_time())
 }
 

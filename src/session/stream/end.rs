@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     audit::CallId,
-    directory::{Peer, QUICK_TIMEOUT, Recorder},
+    directory::{DeviceHandle, QUICK_TIMEOUT, Recorder},
     failures,
     lease::{AUTOMATIC, Lease, Use, send_with_token},
     pause::{self, Pause},
@@ -104,14 +104,14 @@ impl Streams<'_> {
     }
 
     /// A failure of one end, which says which, without that device's secrets.
-    pub(super) fn about(&self, peer: &Peer, failure: Failure) -> Failure {
+    pub(super) fn about(&self, peer: &DeviceHandle, failure: Failure) -> Failure {
         let hidden = self.session.report(peer, "", Err(failure), Vec::new()).outcome;
         hidden.expect_err("a failure stays one").with("at", &*peer.id)
     }
 }
 
 impl End {
-    pub fn peer(&self) -> &Peer {
+    pub fn peer(&self) -> &DeviceHandle {
         &self.lease.peer
     }
 

@@ -143,8 +143,8 @@ async fn run_notifications(request: &Request) -> Reply {
     // Reading may have been denied since the subscription began.
     // A subscription that needed approval got it when it began.
     let sighting = request.sighting(feed.address);
-    let sight = request.context.scope().sight.as_ref();
-    if sight.is_some_and(|sight| sight.denies_reading(&feed.address.device_id(), sighting.name())) {
+    let visibility = request.context.scope().visibility.as_ref();
+    if visibility.is_some_and(|visibility| visibility.denies_reading(&feed.address.device_id(), sighting.name())) {
         return Err(Problem::denied("Reading this peripheral is no longer allowed."));
     }
     feed.wait(cursor + 1, Instant::now() + request.seconds("seconds").unwrap_or_default()).await;

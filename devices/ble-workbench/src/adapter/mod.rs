@@ -132,7 +132,7 @@ impl LocalDevice for Adapter {
             return Ok(Plan::default());
         }
         let (op, request) = self.request(call.clone(), context.clone()).await?;
-        Ok(Plan { subject: request.subject(op.access).await?, lasts: (op.lasts)(&request), stands_for: None })
+        Ok(Plan { subject: request.subject(op.access).await?, lasts: (op.lasts)(&request), equivalent_to: None })
     }
 
     async fn owner_left(&self, owner: &str) {

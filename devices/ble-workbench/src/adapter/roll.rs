@@ -97,7 +97,8 @@ fn check_name_is_free(request: &Request, peripheral: &Peripheral, name: &str) ->
     let scope = request.context.scope();
     let address = peripheral.address();
     let is_anothers_address = matches!(name.parse(), Ok(Wanted::Address(other)) if other != address);
-    let is_taken = scope.sight.as_ref().is_some_and(|sight| sight.selects_another(name, &address.device_id()));
+    let is_taken =
+        scope.visibility.as_ref().is_some_and(|visibility| visibility.selects_another(name, &address.device_id()));
     if !scope.is_operator && (is_anothers_address || is_taken) {
         return Err(Problem::denied(format!("{name:?} already selects another device. Choose another name.")));
     }
@@ -108,9 +109,9 @@ fn check_name_is_free(request: &Request, peripheral: &Peripheral, name: &str) ->
 fn check_name_can_go(request: &Request, peripheral: &Peripheral) -> Result<(), Problem> {
     let scope = request.context.scope();
     let given = peripheral.with_state(|state| state.given_name().map(str::to_owned));
-    if let (Some(sight), Some(given)) = (&scope.sight, given)
+    if let (Some(visibility), Some(given)) = (&scope.visibility, given)
         && !scope.is_operator
-        && sight.restricts_by_name(&given, &peripheral.actions())
+        && visibility.restricts_by_name(&given, &peripheral.actions())
     {
         let message = format!("The operator has a rule for {given:?}, so only the operator can rename or forget it.");
         return Err(Problem::denied(message));

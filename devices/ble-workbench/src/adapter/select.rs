@@ -83,14 +83,14 @@ impl Request {
     }
 
     pub(super) fn sees_sighting(&self, sighting: &Sighting) -> bool {
-        let sight = self.context.scope().sight.as_ref();
-        sight.is_none_or(|sight| sight.sees(&sighting.address.device_id(), sighting.name()))
+        let visibility = self.context.scope().visibility.as_ref();
+        visibility.is_none_or(|visibility| visibility.sees(&sighting.address.device_id(), sighting.name()))
     }
 
     /// Whether the caller may learn the peripheral's values, which its advertisement may hold too.
     pub(super) fn may_read(&self, sighting: &Sighting) -> bool {
-        let sight = self.context.scope().sight.as_ref();
-        sight.is_none_or(|sight| sight.may_read(&sighting.address.device_id(), sighting.name()))
+        let visibility = self.context.scope().visibility.as_ref();
+        visibility.is_none_or(|visibility| visibility.may_read(&sighting.address.device_id(), sighting.name()))
     }
 
     /// What is advertising, or is quiet only because it is connected to us.
@@ -115,8 +115,8 @@ impl Request {
 
     /// An alias is the operator's word, so it never falls back on a peripheral that only calls itself that.
     pub(super) fn unaliased(&self, wanted: Wanted) -> Wanted {
-        let (Wanted::Name(name), Some(sight)) = (&wanted, &self.context.scope().sight) else { return wanted };
-        sight.aliased(name).and_then(|id| id.parse().ok()).map_or(wanted, Wanted::Address)
+        let (Wanted::Name(name), Some(visibility)) = (&wanted, &self.context.scope().visibility) else { return wanted };
+        visibility.aliased(name).and_then(|id| id.parse().ok()).map_or(wanted, Wanted::Address)
     }
 
     async fn select(&self, wanted: &Wanted) -> Result<Address, Problem> {

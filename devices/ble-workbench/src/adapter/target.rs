@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bmahs_ble::{
-    central::{Connection, Right, Sent, Terms},
+    central::{Connection, LinkOptions, Right, Sent},
     fleet::Fleet,
     radio::{Characteristic, Error, Sighting, Table},
 };
@@ -57,12 +57,12 @@ impl Target {
         if !self.owners.make_room(&self.owner, address)? {
             self.progress.report("Connecting");
         }
-        let terms = Terms {
+        let terms = LinkOptions {
             patience: self.timeout.unwrap_or(TIMEOUT),
             // Unless the caller says otherwise, a slow sensor gets the time that it needs.
             connecting: self.timeout.unwrap_or(TIMEOUT * 6),
             began: *self.began.lock(),
-            ..Terms::new(Right::WriteRaw, &self.sent)
+            ..LinkOptions::new(Right::WriteRaw, &self.sent)
         };
         Ok(self.kept(self.fleet.central.open(address, terms).await?))
     }

@@ -8,7 +8,7 @@ use tokio_util::sync::DropGuard;
 use uuid::Uuid;
 
 use super::{
-    Central, Hold, Right, Subscription, Terms,
+    Central, Hold, LinkOptions, Right, Subscription,
     keep::{Live, Turn},
 };
 use crate::{
@@ -29,11 +29,11 @@ pub struct Connection {
     fresh: bool,
     /// The peripheral has shown, since the caller began, that it can hear us.
     answering: bool,
-    terms: Terms,
+    terms: LinkOptions,
 }
 
 impl Connection {
-    pub(super) fn new(central: Arc<Central>, live: Arc<Live>, turn: Turn, fresh: bool, terms: Terms) -> Self {
+    pub(super) fn new(central: Arc<Central>, live: Arc<Live>, turn: Turn, fresh: bool, terms: LinkOptions) -> Self {
         *live.used.lock() = Instant::now();
         let answering = fresh || *live.answered.lock() > terms.began;
         Self { central, live, turn, fresh, answering, terms }

@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use super::{
-    Central, Connection, REQUEST, Right, SEARCH, Sent, Terms,
+    Central, Connection, LinkOptions, REQUEST, Right, SEARCH, Sent,
     keep::{Live, Queue, Turn},
 };
 use crate::{
@@ -40,7 +40,7 @@ const NOTIFICATIONS: usize = 1024;
 
 impl Central {
     /// Waits for the peripheral's turn, and connects unless there is a sound link.
-    pub async fn open(self: &Arc<Self>, address: Address, terms: Terms) -> Result<Connection, Error> {
+    pub async fn open(self: &Arc<Self>, address: Address, terms: LinkOptions) -> Result<Connection, Error> {
         let turn = timeout(terms.connecting, self.queue(address).lock_owned()).await;
         self.attach(address, turn.map_err(|_| Error::TimedOut("connecting"))?, terms).await
     }
@@ -49,7 +49,7 @@ impl Central {
         self: &Arc<Self>,
         address: Address,
         mut turn: Turn,
-        terms: Terms,
+        terms: LinkOptions,
     ) -> Result<Connection, Error> {
         for _ in 0..2 {
             let (linked, live, fresh) = timeout(terms.connecting, self.link(address, turn, terms.connecting))

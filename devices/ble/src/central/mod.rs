@@ -33,7 +33,7 @@ pub use hold::Hold;
 pub use nearby::{Nearby, Neighbour};
 pub use scanner::Status;
 pub use subscription::Subscription;
-pub use terms::{Right, Sent, Terms};
+pub use terms::{LinkOptions, Right, Sent};
 
 use bmahs_ble_decode::Address;
 

@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use super::{
-    CHECK_EVERY, Central, Connection, Terms,
+    CHECK_EVERY, Central, Connection, LinkOptions,
     keep::{Live, Queue},
 };
 use crate::radio::{Error, Handle, Link, Notification};
@@ -74,7 +74,7 @@ impl Subscription {
         let (central, live, queue) = (self.central.clone(), self.live.clone(), self.queue.clone());
         self.central.runtime.spawn(async move {
             let turn = queue.lock_owned().await;
-            let mut connection = Connection::new(central, live.clone(), turn, false, Terms::reading());
+            let mut connection = Connection::new(central, live.clone(), turn, false, LinkOptions::reading());
             let mut failures = Vec::new();
             for handle in handles {
                 if live.subscribers.lock().get(&handle) == Some(&0) {

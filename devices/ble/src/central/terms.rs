@@ -15,7 +15,7 @@ use super::REQUEST;
 use crate::radio::Error;
 
 #[derive(Clone)]
-pub struct Terms {
+pub struct LinkOptions {
     pub right: Right,
     pub sent: Sent,
     /// For one request.
@@ -46,7 +46,7 @@ pub struct Sent {
     last_check: LastCheck,
 }
 
-impl Terms {
+impl LinkOptions {
     pub fn new(right: Right, sent: &Sent) -> Self {
         Self { right, sent: sent.clone(), patience: REQUEST, connecting: Duration::MAX, began: Instant::now() }
     }

@@ -13,7 +13,7 @@ use bmahs_source::{Access, ContextExt, Plan, Subject};
 use super::{Peripheral, hello};
 use crate::{
     ADAPTER_ID,
-    central::{Connection, Right, Sent, Terms},
+    central::{Connection, LinkOptions, Right, Sent},
     profile::{Invocation, Output, run_steps},
     radio::Error,
     record::Sort,
@@ -39,15 +39,15 @@ impl Peripheral {
         let writes = command.encode(call)?;
         let script = Invocation::new(command, call, key, &context.progress)?;
         let terms = if !command.writes() {
-            Terms::new(Right::Read, sent)
+            LinkOptions::new(Right::Read, sent)
         } else if command.is_query {
-            Terms::new(Right::Query, sent)
+            LinkOptions::new(Right::Query, sent)
         } else if is_draft {
             self.check_draft(command, context)?;
-            Terms::new(Right::WriteRaw, sent)
+            LinkOptions::new(Right::WriteRaw, sent)
         } else {
             self.check_grant(context)?;
-            Terms::new(Right::Write, sent)
+            LinkOptions::new(Right::Write, sent)
         };
         let _control = ControlGuard { peripheral: self, delay: command.advertised_after.unwrap_or_default(), sent };
         let mut connection = self.central.open(self.address, terms).await?;
@@ -103,7 +103,7 @@ impl Peripheral {
             connection.write(&characteristic, value.clone(), None).await
         };
         let _control = ControlGuard { peripheral: self, delay: Duration::ZERO, sent };
-        let mut connection = self.central.open(self.address, Terms::new(right, sent)).await?;
+        let mut connection = self.central.open(self.address, LinkOptions::new(right, sent)).await?;
         let confirmed = match attempt(&mut connection).await {
             Err(error) => attempt(&mut connection.again_after(error).await?).await?,
             Ok(confirmed) => confirmed,
@@ -116,7 +116,7 @@ impl Peripheral {
         let draft = self.state.lock().profile.clone().filter(|profile| profile.is_draft())?;
         let id = self.address.device_id();
         if draft.command(action)?.operation.read_only {
-            return Some(Plan { stands_for: Some((id, hello::READ)), ..Plan::default() });
+            return Some(Plan { equivalent_to: Some((id, hello::READ)), ..Plan::default() });
         }
         let mut operations = self.actions();
         operations.retain(|name| name != action);
@@ -124,7 +124,7 @@ impl Peripheral {
         let points = self.state.lock().record.description.points.clone();
         operations.extend(points.iter().flatten().filter(|point| point.properties.writable()).map(hello::write_action));
         let subject = Some(Subject { id, name: self.name(), operations, access: Access::RawWrites });
-        Some(Plan { subject, stands_for: Some((ADAPTER_ID.into(), "write")), ..Plan::default() })
+        Some(Plan { subject, equivalent_to: Some((ADAPTER_ID.into(), "write")), ..Plan::default() })
     }
 
     fn check_draft(&self, command: &Command, context: &Context) -> Result<(), Error> {
@@ -132,7 +132,7 @@ impl Peripheral {
             return self.check_grant(context);
         } else if command.script.is_some() {
             "a draft's script does not run. Only the operator can install it, with `bmahs-mcp ble profile install`"
-        } else if context.scope().sight.is_some() && context.scope().subject.is_none() {
+        } else if context.scope().visibility.is_some() && context.scope().subject.is_none() {
             // The gateway let it through as an operation that did not write, or was no draft's.
             "its profile has just changed, and nothing was sent. Describe the device again"
         } else {

@@ -29,7 +29,7 @@ pub use survey::read_labels;
 use bmahs_ble_decode::{Address, Decoded, Field, Selector};
 
 use crate::{
-    central::{Central, Connection, Sent, Terms},
+    central::{Central, Connection, LinkOptions, Sent},
     clock::Time,
     history::Past,
     point::Point,
@@ -156,7 +156,7 @@ impl Peripheral {
 
     /// Connects to learn its GATT table.
     pub async fn survey(&self) -> Result<(), Error> {
-        let mut connection = self.central.open(self.address, Terms::reading()).await?;
+        let mut connection = self.central.open(self.address, LinkOptions::reading()).await?;
         match self.survey_link(&mut connection).await {
             Err(error) => self.survey_link(&mut connection.again_after(error).await?).await,
             done => done,

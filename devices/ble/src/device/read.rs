@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{Channel, Peripheral, state::Route};
 use crate::{
-    central::{Connection, Right, SEARCH, Sent, Terms},
+    central::{Connection, LinkOptions, Right, SEARCH, Sent},
     clock::Time,
     radio::{Error, Handle},
     record::{Sort, seconds},
@@ -210,7 +210,7 @@ impl Peripheral {
     async fn read_link(&self, sent: &Sent) -> Result<Option<String>, Error> {
         let has_queries = self.state.lock().profile.as_ref().is_some_and(|profile| profile.queries().next().is_some());
         let right = if has_queries { Right::Query } else { Right::Read };
-        let mut connection = self.central.open(self.address, Terms::new(right, sent)).await?;
+        let mut connection = self.central.open(self.address, LinkOptions::new(right, sent)).await?;
         let mut progress = Progress::default();
         if let Err(error) = self.read_channels(&mut connection, &mut progress).await {
             let retry = if error == Error::Withheld && !progress.problems.is_empty() { Error::Lost } else { error };

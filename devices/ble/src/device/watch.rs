@@ -14,7 +14,7 @@ use super::{
     state::{Route, Update},
 };
 use crate::{
-    central::{Connection, Subscription, Terms},
+    central::{Connection, LinkOptions, Subscription},
     clock::Time,
     radio::Error,
     record::seconds,
@@ -112,7 +112,7 @@ impl Peripheral {
 
     /// Subscribes, and gives up the turn so that other calls can go on meanwhile.
     pub(super) async fn tune_in(&self) -> Result<(Vec<Channel>, Subscription), Error> {
-        let mut connection = self.central.open(self.address, Terms::reading()).await?;
+        let mut connection = self.central.open(self.address, LinkOptions::reading()).await?;
         match self.subscribe_all(&mut connection).await {
             Err(error) => self.subscribe_all(&mut connection.again_after(error).await?).await,
             done => done,

@@ -10,7 +10,7 @@ use super::{Caller, Hold};
 use crate::{
     front::cli::{AGENT, Setup, approval},
     registry::TypeFilter,
-    session::{Args, Intent, Session, Target, Terms},
+    session::{Args, Intent, Session, SessionOptions, Target},
     tools::{Filter, describe_entry},
     wait::{self, Wanted},
 };
@@ -30,7 +30,7 @@ impl Local {
         config.auto_occupy_ttl = hold.ttl.unwrap_or(config.auto_occupy_ttl).min(config.max_lease);
         config.call_timeout = hold.timeout.unwrap_or(config.call_timeout);
         let (wait, is_given_tokens) = (Duration::from_secs(hold.wait.into()), hold.token.is_some());
-        let terms = Terms { search: hold.search, wait, is_given_tokens, ..approval::terms() };
+        let terms = SessionOptions { search: hold.search, wait, is_given_tokens, ..approval::terms() };
         Ok(Self { session: Session::new(&setup.start()?, AGENT, terms), hold })
     }
 }
