@@ -1,4 +1,4 @@
-//! What is known of one device.
+//! An entry holds what is known of one device.
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -15,35 +15,34 @@ use super::memory::outline;
 use crate::link::Link;
 
 pub struct Entry {
-    /// The latest, less its status, which is in [`status`](Self::status).
+    /// This is the latest hello. Its status is kept apart, in [`status`](Self::status).
     pub hello: Option<Arc<Hello>>,
     pub status: Status,
     pub route: Route,
-    /// A device in this process, if it has more to tell than its hello does.
+    /// This is set for a device in this process that has more to tell than its hello does.
     pub device: Option<Arc<dyn LocalDevice>>,
     pub listing: Listing,
     pub link: Arc<Link>,
     pub last_seen: Instant,
-    /// Why the last attempt to read its hello failed.
+    /// This says why the last attempt to read the hello failed.
     pub fault: Option<String>,
-    /// Changes whenever its tools do.
+    /// This changes whenever the device's tools do.
     pub serial: u64,
-    /// What it announced, until there is a hello.
+    /// This is what the device announced. It is kept only until there is a hello.
     pub(super) announced: Option<Box<Identity>>,
-    /// One name for each operation; empty for those that have no tool.
+    /// There is one name for each operation. It is empty for an operation that has no tool.
     pub(super) tool_names: Vec<Box<str>>,
-    /// A hash of its last announced identity, from each of multicast and mDNS.
-    pub(super) fingerprints: [Option<u64>; 2],
+    pub(super) fingerprints: Fingerprints,
+    /// The device is forgotten when it has been silent for this long.
     pub(super) lifetime: Duration,
-    /// When the next announce of the address in use should have come.
+    /// The next announce of the address in use should have come by then.
     pub(super) overdue: Option<Instant>,
     pub(super) in_mdns: bool,
     pub(super) is_static: bool,
-    /// Where its announces come from, the latest first.
+    /// Its announces come from these addresses. The latest is first.
     pub(super) senders: Vec<SocketAddr>,
-    /// Other addresses that claim its id.
     pub(super) rivals: Vec<Rival>,
-    pub(super) reading: Reading,
+    pub(super) hello_state: HelloState,
 }
 
 #[derive(Clone)]
@@ -52,11 +51,19 @@ pub enum Route {
     Local(Arc<Host>),
 }
 
-/// Whether the hello needs reading.
+/// These are hashes of the identity that a device last announced. The two ways of announcing give different parts of
+/// it, so each is compared only with itself.
+#[derive(Default)]
+pub(super) struct Fingerprints {
+    pub multicast: Option<u64>,
+    pub mdns: Option<u64>,
+}
+
+/// This says whether the hello needs reading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reading {
+pub(super) enum HelloState {
     Current,
-    /// `again` is set if what it announces changed meanwhile.
+    /// A read is waiting or running. `again` is set if what the device announces has changed meanwhile.
     Queued {
         failures: u32,
         again: bool,
@@ -67,24 +74,25 @@ pub(super) enum Reading {
     },
 }
 
+/// A rival is another address at which the device's id has been claimed.
 pub(super) struct Rival {
     pub address: Address,
-    pub standing: Standing,
+    pub kind: RivalKind,
     pub sender: Option<IpAddr>,
-    /// When it will be forgotten. An mDNS record has no heartbeat.
+    /// The claim is forgotten then. One from mDNS has no heartbeat, and so no such time.
     pub expires: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Standing {
+pub(super) enum RivalKind {
     Unchecked,
-    /// Listed in its mDNS record, and tried only if the address in use fails.
+    /// The device's mDNS record lists the address. It is tried only if the address in use fails.
     Spare,
-    /// The same device, by another of its addresses.
+    /// The same device answers there too.
     Alias,
-    /// Another device with the same id.
+    /// Another device with the same id answers there.
     Twin,
-    /// It gave no hello for this id then.
+    /// The address gave no hello for this id when it was tried, at this time.
     Absent(Instant),
 }
 
@@ -102,14 +110,14 @@ impl Entry {
             serial: 0,
             announced: Some(Box::new(outline(identity))),
             tool_names: Vec::new(),
-            fingerprints: [None; 2],
+            fingerprints: Fingerprints::default(),
             lifetime: Duration::from_secs(60),
             overdue: None,
             in_mdns: false,
             is_static: false,
             senders: Vec::new(),
             rivals: Vec::new(),
-            reading: Reading::Current,
+            hello_state: HelloState::Current,
         }
     }
 
@@ -118,12 +126,17 @@ impl Entry {
     }
 
     pub fn identity(&self) -> &Identity {
-        let described = self.hello.as_ref().map(|hello| &hello.identity);
-        described.or(self.announced.as_deref()).expect("an entry is announced or described")
+        match &self.hello {
+            Some(hello) => &hello.identity,
+            None => self.announced.as_deref().expect("an entry is announced or described"),
+        }
     }
 
     pub fn address(&self) -> Option<&Address> {
-        if let Route::Tcp(address) = &self.route { Some(address) } else { None }
+        match &self.route {
+            Route::Tcp(address) => Some(address),
+            Route::Local(_) => None,
+        }
     }
 
     /// Returns what the operator has to mend before a device in this process can work.
@@ -131,16 +144,17 @@ impl Entry {
         self.device.as_ref()?.trouble()
     }
 
-    /// Whether it belongs in a list. The BLE adapter without a radio does not.
+    /// Returns true if the device belongs in a list. A source can keep a device callable and yet out of every list.
     pub fn is_visible(&self) -> bool {
         self.listing.only != Some(&[])
     }
 
-    /// Whether it has a hello that is neither in doubt nor waiting to be read again.
+    /// Returns true if the device has a hello that is neither in doubt nor waiting to be read again.
     pub fn is_current(&self) -> bool {
-        self.hello.is_some() && self.fault.is_none() && self.reading == Reading::Current
+        self.hello.is_some() && self.fault.is_none() && self.hello_state == HelloState::Current
     }
 
+    /// Returns the word for how the device was found.
     pub fn source(&self) -> &'static str {
         match self.route {
             Route::Local(_) => self.listing.source,
@@ -150,26 +164,27 @@ impl Entry {
         }
     }
 
-    /// Each operation that has a tool, with the tool's name.
+    /// Returns each operation that has a tool, with the tool's name.
     pub fn tools(&self) -> impl Iterator<Item = (&str, &Operation)> {
         let operations = self.hello.iter().flat_map(|hello| hello.operations.iter());
         self.tool_names.iter().map(|name| &**name).zip(operations).filter(|(name, _)| !name.is_empty())
     }
 
-    /// The addresses of other devices that answer to its id.
+    /// Returns the addresses of other devices that answer to its id.
     pub fn twins(&self) -> impl Iterator<Item = &Address> {
-        self.rivals.iter().filter(|rival| rival.standing == Standing::Twin).map(|rival| &rival.address)
+        self.rivals.iter().filter(|rival| rival.kind == RivalKind::Twin).map(|rival| &rival.address)
     }
 
     pub fn has_twin(&self) -> bool {
         self.twins().next().is_some()
     }
 
-    /// Whether it has been heard of at an address that has not been tried yet.
+    /// Returns true if the device has been heard of at an address that has not been tried yet.
     pub fn may_be_moving(&self) -> bool {
-        self.rivals.iter().any(|rival| rival.standing == Standing::Unchecked)
+        self.rivals.iter().any(|rival| rival.kind == RivalKind::Unchecked)
     }
 
+    /// Returns what must be hidden in the device's text. Its own control addresses are no secret.
     pub fn secrets(&self) -> Secrets {
         let claimed = self.hello.as_ref().and_then(|hello| hello.control.as_ref());
         self.link.secrets().except(self.address().into_iter().chain(claimed).cloned())
@@ -184,9 +199,21 @@ impl Entry {
     }
 }
 
-impl Reading {
-    /// Whether a failed read may be tried again: after a quarter of a second at first, and a minute at most.
+impl HelloState {
+    /// Returns true if a failed read may be tried again. The delay starts at a quarter of a second, and doubles up to
+    /// about a minute.
     pub(super) fn is_due(self, now: Instant) -> bool {
-        matches!(self, Self::Failed { failures, at } if now >= at + Duration::from_millis(125 << failures.min(9)))
+        let Self::Failed { failures, at } = self else { return false };
+        let delay = Duration::from_millis(125 << failures.min(9));
+        now >= at + delay
+    }
+}
+
+impl Fingerprints {
+    /// Makes the next announce count as a change, by either way that the device has announced itself.
+    pub fn invalidate(&mut self) {
+        for fingerprint in [&mut self.multicast, &mut self.mdns].into_iter().flatten() {
+            *fingerprint = 0;
+        }
     }
 }

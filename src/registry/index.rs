@@ -1,4 +1,4 @@
-//! Finding a device by its name or one of its tools, at a cost that does not grow with their number.
+//! The index finds a device by its name or one of its tools, at a cost that does not grow with the number of devices.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -12,9 +12,10 @@ use crate::names;
 
 #[derive(Default)]
 pub(super) struct Index {
-    /// Folded ids and names. `None` sorts first, and so starts a search.
+    /// These are the folded ids and names, each with its device. `None` sorts first, and so starts a search.
     labels: BTreeSet<(Box<str>, Option<DeviceId>)>,
-    /// By a keyed hash of the canonical name, to spare a copy of each. The entry's own names have the last word.
+    /// The key is a hash of the tool's canonical name, which spares a copy of each name. A caller must therefore
+    /// compare the name with the entry's own.
     tools: HashMap<u64, DeviceId>,
     hasher: RandomState,
 }
@@ -26,26 +27,29 @@ impl Index {
         from.take_while(move |(label, _)| *label == wanted).filter_map(|(_, id)| id.as_ref())
     }
 
-    /// The device that has this tool, or one spelt almost like it.
+    /// Returns the device that has this tool, or one spelt almost like it.
     pub fn tool(&self, name: &str) -> Option<&DeviceId> {
         self.tools.get(&self.key(name))
     }
 
-    /// Also names the entry's tools.
+    /// Adds the entry, and gives its tools their names.
     pub fn insert(&mut self, entry: &mut Entry) {
         self.labels.extend(labels(entry));
         let Some(hello) = &entry.hello else { return };
         let actions: Vec<_> = hello.operations.iter().map(|operation| &*operation.name).collect();
         let names = names::assign(hello.id(), &actions, |name| self.tool(name).is_some());
-        let claim = |(name, action): (String, &&str)| {
+        let mut tool_names = Vec::with_capacity(names.len());
+        for (name, action) in names.into_iter().zip(actions) {
             let key = self.key(&name);
-            if (common::contains(action) && *action != common::DESCRIBE) || self.tools.contains_key(&key) {
-                return Box::default();
+            let has_fixed_tool = common::contains(action) && action != common::DESCRIBE;
+            if has_fixed_tool || self.tools.contains_key(&key) {
+                tool_names.push(Box::default());
+            } else {
+                self.tools.insert(key, hello.id().clone());
+                tool_names.push(name.into());
             }
-            self.tools.insert(key, hello.id().clone());
-            name.into()
-        };
-        entry.tool_names = names.into_iter().zip(&actions).map(claim).collect();
+        }
+        entry.tool_names = tool_names;
     }
 
     pub fn remove(&mut self, entry: &Entry) {

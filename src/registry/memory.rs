@@ -1,4 +1,4 @@
-//! A bound on the memory that devices can make us keep.
+//! This bounds the memory that devices can make us keep.
 
 use std::{
     collections::HashMap,
@@ -11,54 +11,61 @@ use serde_json::Value;
 
 use crate::text::cut;
 
-/// For all hellos together.
+/// All hellos together may take this much.
 const MAX_BYTES: usize = 256 << 20;
 /// Hellos above this get only the first half of that, so that a few huge ones cannot shut out ordinary devices.
 const LARGE: usize = 64 << 10;
-/// A tool's name, and its place in the index.
+/// A tool's name and its place in the index take about this much.
 const TOOL_BYTES: usize = 200;
-/// Of a text that is kept outside a hello. No more than this is ever shown.
+/// A text that is kept outside a hello may be this long. No more than this is ever shown.
 const MAX_TEXT: usize = 1024;
 const MAX_ANNOUNCED_TEXT: usize = 600;
 
 #[derive(Default)]
 pub(super) struct Memory {
-    /// Operation lists by their hash, with their weights. Like devices share one, and it counts once.
+    /// This has each list of operations by its hash, with its size. Like devices share one list, which counts once.
     lists: HashMap<u64, (Weak<[Operation]>, usize)>,
     hasher: RandomState,
     used: usize,
 }
 
 impl Memory {
-    /// Whether `hello` can be kept, in place of the one that is `known` of its device.
+    /// Returns true if `hello` can be kept, in place of the one that is `known` of its device.
     pub fn has_room(&self, hello: &Hello, known: Option<&Hello>) -> bool {
-        let fits = |bytes| self.used + bytes <= if bytes > LARGE { MAX_BYTES / 2 } else { MAX_BYTES };
-        let (own, list) = (own_weight(hello), weight(&hello.operations));
-        if fits(own + list) {
+        let own = own_size(hello);
+        let list = size(&hello.operations);
+        if self.fits(own + list) {
             return true;
         }
-        let is_shared = self.twin(self.hasher.hash_one(&hello.operations), &hello.operations).is_some();
-        let freed = known.map_or(0, |known| {
-            own_weight(known) + if Arc::strong_count(&known.operations) == 1 { weight(&known.operations) } else { 0 }
-        });
+        let is_shared = self.equal_list(self.hasher.hash_one(&hello.operations), &hello.operations).is_some();
+        let mut freed = 0;
+        if let Some(known) = known {
+            freed += own_size(known);
+            if Arc::strong_count(&known.operations) == 1 {
+                freed += size(&known.operations);
+            }
+        }
         let needed = if is_shared { own } else { own + list };
-        needed <= freed || fits(needed)
+        needed <= freed || self.fits(needed)
     }
 
-    /// An equal list that is already in memory, or else this one.
+    /// Returns an equal list that is already in memory, or else this one.
     pub fn share(&mut self, list: Arc<[Operation]>) -> Arc<[Operation]> {
         let hash = self.hasher.hash_one(&list);
-        self.twin(hash, &list).unwrap_or_else(|| {
-            let bytes = weight(&list);
-            self.used += bytes;
-            self.used -= self.lists.insert(hash, (Arc::downgrade(&list), bytes)).map_or(0, |(_, gone)| gone);
-            list
-        })
+        if let Some(known) = self.equal_list(hash, &list) {
+            return known;
+        }
+        let bytes = size(&list);
+        self.used += bytes;
+        if let Some((_, replaced_bytes)) = self.lists.insert(hash, (Arc::downgrade(&list), bytes)) {
+            self.used -= replaced_bytes;
+        }
+        list
     }
 
     pub fn replace(&mut self, old: Option<&Hello>, new: Option<&Hello>) {
-        self.used += new.map_or(0, own_weight);
-        self.used -= old.map_or(0, own_weight);
+        self.used += new.map_or(0, own_size);
+        self.used -= old.map_or(0, own_size);
     }
 
     /// Stops counting the lists that no device has any more.
@@ -67,45 +74,59 @@ impl Memory {
         self.used -= gone.map(|(_, (_, bytes))| bytes).sum::<usize>();
     }
 
-    fn twin(&self, hash: u64, list: &Arc<[Operation]>) -> Option<Arc<[Operation]>> {
-        self.lists.get(&hash)?.0.upgrade().filter(|known| known == list)
+    fn fits(&self, bytes: usize) -> bool {
+        let limit = if bytes > LARGE { MAX_BYTES / 2 } else { MAX_BYTES };
+        self.used + bytes <= limit
+    }
+
+    fn equal_list(&self, hash: u64, list: &Arc<[Operation]>) -> Option<Arc<[Operation]>> {
+        let (known, _) = self.lists.get(&hash)?;
+        known.upgrade().filter(|known| known == list)
     }
 }
 
-/// What is kept of an announce until there is a hello: enough to show it in a list.
+/// Returns what is kept of an announce until there is a hello, which is enough to show the device in a list.
 pub(super) fn outline(announced: &Identity) -> Identity {
-    let Identity { id, protocol, kind, service, name, summary, model, occupancy, capabilities: _ } = announced;
-    let [protocol, kind, service, name, summary, model] =
-        [protocol, kind, service, name, summary, model].map(|text| cut(text, MAX_ANNOUNCED_TEXT).into_owned());
-    let (id, occupancy) = (id.clone(), *occupancy);
-    Identity { id, protocol, kind, service, name, summary, model, occupancy, capabilities: Vec::new() }
+    let short = |text: &str| cut(text, MAX_ANNOUNCED_TEXT).into_owned();
+    Identity {
+        id: announced.id.clone(),
+        protocol: short(&announced.protocol),
+        kind: short(&announced.kind),
+        service: short(&announced.service),
+        name: short(&announced.name),
+        summary: short(&announced.summary),
+        model: short(&announced.model),
+        occupancy: announced.occupancy,
+        capabilities: Vec::new(),
+    }
 }
 
-/// Nothing of a text that is too long is kept, since a cut could leave the first half of a secret.
+/// Returns `text` unless it is too long. Nothing of a long text is kept, since a cut could leave the first half of a secret.
 pub(super) fn bounded(text: String) -> String {
     if text.len() <= MAX_TEXT { text } else { "…".into() }
 }
 
-/// Of everything but the list of operations.
-fn own_weight(hello: &Hello) -> usize {
+/// Returns the size of everything in a hello but its list of operations.
+fn own_size(hello: &Hello) -> usize {
     let Hello { identity, constraint, security, endpoints, control, instance, operations, .. } = hello;
     let Security { scope, auth, allow, deny, confirm, notes, .. } = security;
     // The index has a copy of the name.
-    weight(&(identity, &identity.name, constraint, control, instance))
-        + endpoints.iter().map(endpoint_weight).sum::<usize>()
-        + weight(&(scope, auth, allow, deny, confirm, notes))
+    size(&(identity, &identity.name, constraint, control, instance))
+        + endpoints.iter().map(endpoint_size).sum::<usize>()
+        + size(&(scope, auth, allow, deny, confirm, notes))
         + operations.len() * TOOL_BYTES
 }
 
-fn endpoint_weight(Endpoint { id, description, kind, media, formats, open, close, .. }: &Endpoint) -> usize {
+fn endpoint_size(Endpoint { id, description, kind, media, formats, open, close, .. }: &Endpoint) -> usize {
     let formats: Vec<_> = formats.iter().cloned().map(Value::from).collect();
-    weight(&(id, description, kind, media, formats, open, close))
+    size(&(id, description, kind, media, formats, open, close))
 }
 
-/// About as many bytes as `value` takes. Hashing visits each of its parts, so no type needs code of its own for this.
-fn weight(value: &impl Hash) -> usize {
-    struct Scales(usize);
-    impl Hasher for Scales {
+/// Returns about as many bytes as `value` takes. Hashing visits each of its parts, so no type needs code of its own
+/// for this.
+fn size(value: &impl Hash) -> usize {
+    struct ByteCounter(usize);
+    impl Hasher for ByteCounter {
         fn write(&mut self, part: &[u8]) {
             self.0 += size_of::<String>() + part.len();
         }
@@ -114,9 +135,9 @@ fn weight(value: &impl Hash) -> usize {
             self.0 as u64
         }
     }
-    let mut scales = Scales(0);
-    value.hash(&mut scales);
-    scales.0
+    let mut counter = ByteCounter(0);
+    value.hash(&mut counter);
+    counter.0
 }
 
 #[cfg(test)]

@@ -1,4 +1,5 @@
-//! Which devices there are, and where. It opens no socket and reads no clock: it hands out [`Job`]s instead.
+//! The registry knows which devices there are, and where. It opens no socket and reads no clock. When it needs a hello
+//! read, it hands out a [`Job`].
 
 mod entry;
 mod hellos;
@@ -34,7 +35,7 @@ use crate::{
 
 /// The registry holds as many devices as the journal can tell the arrival of.
 pub const MAX_DEVICES: usize = journal::LIST_RECORDS;
-/// The names of devices that have left are sorted out each time that at least this many more have come.
+/// The names of devices that have left are pruned each time that at least this many more names have come.
 const SPARE_NAMES: usize = 1024;
 
 #[derive(Default)]
@@ -42,23 +43,24 @@ pub struct Registry {
     entries: HashMap<DeviceId, Entry>,
     index: index::Index,
     memory: memory::Memory,
-    /// Devices with a hello, in the order in which their tools last changed.
+    /// These devices have a hello. They are in the order in which their tools last changed.
     described: BTreeMap<u64, DeviceId>,
-    /// Devices that never gave a hello, oldest first. They are the first to go when the registry is full.
-    unheard: BTreeMap<u64, DeviceId>,
-    /// Which device last gave a hello at each address.
+    /// These devices never gave a hello. The oldest of them is the first to go when the registry is full.
+    undescribed: BTreeMap<u64, DeviceId>,
+    /// This has the device that last gave a hello at each address.
     residents: HashMap<Address, DeviceId>,
     queue: queue::Queue,
     last_serial: u64,
-    /// The operator's ceiling on how long a silent device is kept.
+    /// The operator allows a silent device to be kept for no longer than this.
     max_silence: Duration,
     pub journal: Journal,
     /// A device's name outlasts it for as long as the journal does, since a rule by that name covers its events too.
     pub own_names: OwnNames,
-    most_names: usize,
+    /// The names are pruned when there are this many.
+    prune_names_at: usize,
 }
 
-/// What an id or a name selects.
+/// This is what an id or a name selects.
 pub enum Found<'a> {
     ById(&'a Entry),
     ByName(&'a Entry),
@@ -75,12 +77,12 @@ impl Registry {
         self.entries.get(id)
     }
 
-    /// Every device that belongs in a list, in no order.
+    /// Returns every device that belongs in a list, in no order.
     pub fn visible(&self) -> impl Iterator<Item = &Entry> {
         self.entries.values().filter(|entry| entry.is_visible())
     }
 
-    /// An exact id, else an id or a name that is exact but for case and outer spaces.
+    /// Finds the device with exactly this id, or else those whose id or name differs only in case and outer spaces.
     pub fn find(&self, wanted: &str) -> Found<'_> {
         if let Some(entry) = self.entries.get(wanted).or_else(|| self.entries.get(wanted.trim())) {
             return Found::ById(entry);
@@ -93,18 +95,19 @@ impl Registry {
         }
     }
 
-    /// The device and action of a tool.
+    /// Returns the device and the action of a tool.
     pub fn tool(&self, name: &str) -> Option<(&Entry, &str)> {
         let entry = &self.entries[self.index.tool(name)?];
-        entry.tools().find(|(tool, _)| *tool == name).map(|(_, operation)| (entry, &*operation.name))
+        let (_, operation) = entry.tools().find(|(tool, _)| *tool == name)?;
+        Some((entry, &operation.name))
     }
 
-    /// The devices whose tools appeared or changed after `serial`, in that order.
+    /// Returns the devices whose tools appeared or changed after `serial`, in that order.
     pub fn described_after(&self, serial: u64) -> impl Iterator<Item = &Entry> {
         self.described.range(serial + 1..).map(|(_, id)| &self.entries[id])
     }
 
-    /// It differs whenever something that a waiter could care about has changed.
+    /// Returns a value that differs whenever something that a waiter could care about has changed.
     pub fn version(&self) -> (u64, u64, usize) {
         (self.last_serial, self.journal.end(), self.queue.finished())
     }
@@ -120,14 +123,16 @@ impl Registry {
         if let Some(entry) = self.entries.get_mut(&id) {
             let was_visible = entry.is_visible();
             entry.listing = listing;
-            match (entry.hello.is_some(), was_visible, entry.is_visible()) {
-                (true, false, true) => self.journal.push(Happening::Arrived, &id, introduction(&hello)),
-                (true, true, false) => self.journal.push(Happening::Left, &id, fields! { "reason": "unavailable" }),
-                _ => {}
+            if entry.hello.is_some() && entry.is_visible() != was_visible {
+                if was_visible {
+                    self.journal.push(Happening::Left, &id, fields! { "reason": "unavailable" });
+                } else {
+                    self.journal.push(Happening::Arrived, &id, introduction(&hello));
+                }
             }
         }
         self.adopt(hello, now);
-        self.reorder(&id);
+        self.note_tools_changed(&id);
     }
 
     /// Adopts the current hello of a device of this process.
@@ -142,11 +147,12 @@ impl Registry {
         let Some(entry) = self.entries.remove(id) else { return };
         self.index.remove(&entry);
         self.memory.replace(entry.hello.as_deref(), None);
-        self.unheard.remove(&entry.serial);
+        self.undescribed.remove(&entry.serial);
         if let Some(address) = entry.address() {
             self.vacate(address, id);
         }
-        if self.described.remove(&entry.serial).is_some() && entry.is_visible() {
+        let was_described = self.described.remove(&entry.serial).is_some();
+        if was_described && entry.is_visible() {
             self.journal.push(Happening::Left, id, fields! { "reason": reason });
         }
         if let Some(hello) = &entry.hello {
@@ -158,7 +164,8 @@ impl Registry {
     /// Records what an announce, a hello or a common method said. An empty `state` leaves that as it was.
     pub fn set_status(&mut self, id: &DeviceId, mut status: Status) {
         let Some(entry) = self.entries.get_mut(id) else { return };
-        (status.state, status.holder) = (bounded(status.state), status.holder.map(bounded));
+        status.state = bounded(status.state);
+        status.holder = status.holder.map(bounded);
         if status.state.is_empty() {
             status.state = std::mem::take(&mut entry.status.state);
         }
@@ -168,7 +175,7 @@ impl Registry {
         entry.status = status;
     }
 
-    /// Any reply counts as a heartbeat.
+    /// Notes that a device has replied, which counts as a heartbeat.
     pub fn heard(&mut self, id: &DeviceId, now: Instant) {
         if let Some(entry) = self.entries.get_mut(id) {
             entry.last_seen = now;
@@ -178,7 +185,7 @@ impl Registry {
     fn insert(&mut self, mut entry: Entry) {
         self.last_serial += 1;
         entry.serial = self.last_serial;
-        self.unheard.insert(entry.serial, entry.id().clone());
+        self.undescribed.insert(entry.serial, entry.id().clone());
         self.index.insert(&mut entry);
         self.forget_old_names();
         self.own_names.set(entry.id(), &entry.identity().name, entry.device.as_ref());
@@ -186,22 +193,26 @@ impl Registry {
     }
 
     fn forget_old_names(&mut self) {
-        if self.own_names.count() >= self.most_names {
+        if self.own_names.count() >= self.prune_names_at {
             self.own_names.retain(|id| self.entries.contains_key(id) || self.journal.remembers(id));
-            self.most_names = self.own_names.count() * 3 / 2 + SPARE_NAMES;
+            self.prune_names_at = self.own_names.count() * 3 / 2 + SPARE_NAMES;
         }
     }
 
-    /// Notes that the tools of a device with a hello have changed.
-    fn reorder(&mut self, id: &DeviceId) {
-        let Some(entry) = self.entries.get_mut(id).filter(|entry| entry.hello.is_some()) else { return };
-        self.unheard.remove(&entry.serial);
+    /// Gives a device that has a hello the newest serial, so that tool lists look at it again.
+    fn note_tools_changed(&mut self, id: &DeviceId) {
+        let Some(entry) = self.entries.get_mut(id) else { return };
+        if entry.hello.is_none() {
+            return;
+        }
+        self.undescribed.remove(&entry.serial);
         self.described.remove(&entry.serial);
         self.last_serial += 1;
         entry.serial = self.last_serial;
         self.described.insert(entry.serial, id.clone());
     }
 
+    /// Forgets that device `id` is the one at `address`.
     fn vacate(&mut self, address: &Address, id: &DeviceId) {
         if self.residents.get(address) == Some(id) {
             self.residents.remove(address);
@@ -209,6 +220,7 @@ impl Registry {
     }
 }
 
+/// Returns what the journal says of a device that has arrived or changed.
 fn introduction(hello: &Hello) -> Fields {
     fields! { "name": bounded(hello.identity.name.clone()), "type": bounded(hello.identity.kind.clone()) }
 }

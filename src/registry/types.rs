@@ -1,6 +1,6 @@
-//! Choosing devices by their type.
+//! A filter chooses devices by their type.
 
-/// The types of device that a caller asks for. The default is all of them.
+/// These are the types of device that a caller asks for. The default is all of them.
 #[derive(Default)]
 pub struct TypeFilter {
     /// These are in lower case. An empty list admits every type.
