@@ -97,7 +97,7 @@ impl Session {
     /// Returns this owner's question about `calls`, which `description` puts into words.
     pub(super) fn question_about(&self, calls: Vec<ProposedCall>, description: &str) -> Question {
         let text = format!("{} asks to run:\n{description}", text::plain(&self.owner));
-        Question { text, asker: Some(self.owner.clone()), calls }
+        Question { text, asker: Some(self.owner.clone()), description: description.to_owned(), calls }
     }
 
     /// Puts the question, and withdraws it if the settings change so that the last check of `context` fails.

@@ -21,6 +21,8 @@ pub struct Question {
     pub text: String,
     /// The agent id of the owner who wants the calls made, if a gateway asks for one.
     pub asker: Option<Arc<str>>,
+    /// This is `text` without the line that names the asker, for a front end that shows the two apart.
+    pub description: String,
     /// Exactly what would be approved.
     pub calls: Vec<ProposedCall>,
 }
@@ -39,7 +41,7 @@ pub struct ProposedCall {
 impl Question {
     /// Returns a question that is only words, and names no call of this process.
     pub fn from_text(text: String) -> Self {
-        Self { text, asker: None, calls: Vec::new() }
+        Self { description: text.clone(), text, asker: None, calls: Vec::new() }
     }
 }
 
