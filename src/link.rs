@@ -1,5 +1,6 @@
-//! What the gateway keeps about its way to one device: the connection, the secrets seen on it, and the gaps in its
-//! events. The registry holds a link for each device, and a [`DeviceHandle`](crate::directory::DeviceHandle) makes calls over it.
+//! A link is what the gateway keeps about its way to one device: the connection, the secrets seen on it, and the gaps
+//! in its events. The registry holds a link for each device, and a [`DeviceHandle`](crate::directory::DeviceHandle)
+//! makes calls over it.
 
 use bmahs_device::client::Connection;
 use bmahs_protocol::{Address, Hello, Token, secrets::Secrets};
@@ -10,7 +11,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-/// The state of the way to one device. It lives as long as the device is known.
+/// A link lives as long as the device is known.
 #[derive(Default)]
 pub struct Link {
     /// Whoever dials holds this lock, so that a device never gets two connections.
@@ -22,10 +23,10 @@ pub struct Link {
     /// This changes when the device's streams may not be what they were.
     pub streams_changed: watch::Sender<()>,
     secrets: Mutex<Secrets>,
-    hearing: Mutex<Hearing>,
+    listening: Mutex<Listening>,
 }
 
-/// The one connection to a device, or the failure of the last attempt to make it.
+/// This holds the one connection to a device, or the failure of the last attempt to make it.
 #[derive(Default)]
 pub struct ConnectionCache {
     pub open: Option<(Address, Connection)>,
@@ -33,13 +34,13 @@ pub struct ConnectionCache {
     pub failed: Option<(Address, Instant, Miss)>,
 }
 
-/// Whether the device's events have been reaching us, by positions in the journal.
+/// This says whether the device's events have been reaching us. Its times are positions in the journal.
 #[derive(Default)]
-struct Hearing {
-    /// The connection that was last listened to, and since when.
-    on: Option<(Connection, u64)>,
-    /// When a connection last closed during a wait, or the device last told of a gap.
-    broke: Option<u64>,
+struct Listening {
+    /// This is the connection that was last listened to, and since when.
+    connection: Option<(Connection, u64)>,
+    /// This is when a connection last closed during a wait, or the device last told of a gap.
+    last_gap: Option<u64>,
 }
 
 impl Link {
@@ -63,12 +64,12 @@ impl Link {
 
     /// Notes that events are heard on `connection` from `position` in the journal onward.
     pub fn start_listening(&self, connection: Connection, position: u64) {
-        self.hearing.lock().on = Some((connection, position));
+        self.listening.lock().connection = Some((connection, position));
     }
 
     /// Returns the position since which events have been heard, if their connection is still open.
     pub fn listening_since(&self) -> Option<u64> {
-        match &self.hearing.lock().on {
+        match &self.listening.lock().connection {
             Some((connection, since)) if connection.is_open() => Some(*since),
             _ => None,
         }
@@ -76,7 +77,7 @@ impl Link {
 
     /// Notes that events may have been lost at `position`.
     pub fn note_gap(&self, position: u64) {
-        self.hearing.lock().broke = Some(position);
+        self.listening.lock().last_gap = Some(position);
     }
 
     /// Returns true if events may have been lost since `position`. If the caller `is_owed` every event since then,
@@ -91,7 +92,7 @@ impl Link {
     /// Returns true if a gap was noted since `position`. A device in this process needs no connection from us, so
     /// nothing else shows a gap in its events.
     pub fn broke_since(&self, position: u64) -> bool {
-        self.hearing.lock().broke.is_some_and(|broke| broke >= position)
+        self.listening.lock().last_gap.is_some_and(|gap| gap >= position)
     }
 }
 
@@ -105,13 +106,14 @@ impl ConnectionCache {
     }
 }
 
-/// Why an address did not give the hello that was expected.
+/// This says why an address did not give the hello that was expected.
 #[derive(Clone, Debug)]
 pub enum Miss {
     /// Nothing accepted the connection.
     Unreachable(String),
     /// Something did, but it is not a working device.
     Unusable(String),
+    /// Another device answered.
     Stranger(Box<Hello>),
 }
 
@@ -124,7 +126,7 @@ impl Miss {
     pub fn explain(&self, address: &Address) -> String {
         match self {
             Self::Unreachable(why) | Self::Unusable(why) => why.clone(),
-            // Not which, since whoever reads this may not be allowed to know of it.
+            // It is not named, since whoever reads this may not be allowed to know of it.
             Self::Stranger(_) => format!("another device now answers at {address}"),
         }
     }

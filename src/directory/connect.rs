@@ -1,4 +1,4 @@
-//! The one connection to a device: making it, sharing it, and following the device when it moves.
+//! A device has one connection. This makes it, shares it, and follows the device when it moves.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use bmahs_protocol::{Address, Failure};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{DeviceHandle, HELLO_TIMEOUT, QUICK_TIMEOUT, peer::Transport};
+use super::{DeviceHandle, HELLO_TIMEOUT, QUICK_TIMEOUT, handle::Transport};
 use crate::{
     failures,
     link::{ConnectionCache, Miss},
@@ -16,13 +16,14 @@ use crate::{
 
 impl DeviceHandle {
     /// Reads the hello anew, without a second connection and without disturbing a call.
-    pub async fn reread(&self, patience: Duration) -> Result<(), Miss> {
+    pub async fn reread(&self, dial_timeout: Duration) -> Result<(), Miss> {
         let gone = |_| Miss::Unreachable("the device has left".into());
         let Route::Tcp(address) = self.entry(|entry| entry.route.clone()).map_err(gone)? else { return Ok(()) };
         let asked = Instant::now();
         let mut cache = self.link.connection.lock().await;
-        while let Some((_, busy)) =
-            cache.open.clone().filter(|(at, open)| *at == address && open.is_open() && !open.is_spare())
+        // A connection that is in use cannot be replaced, so the device is asked over it to describe itself.
+        while let Some(busy) = cache.usable(&address)
+            && !busy.is_spare()
         {
             drop(cache);
             let known = self.entry(|entry| entry.hello.clone()).map_err(gone)?;
@@ -39,10 +40,12 @@ impl DeviceHandle {
             }
             cache = self.link.connection.lock().await;
         }
-        if let Some((_, idle)) = cache.open.as_ref().filter(|(_, open)| open.is_spare()) {
+        if let Some((_, idle)) = &cache.open
+            && idle.is_spare()
+        {
             idle.close();
         }
-        let connection = self.dial(&mut cache, &address, patience, asked).await?;
+        let connection = self.dial(&mut cache, &address, dial_timeout, asked).await?;
         if !self.directory.sockets.are_spare() {
             connection.close();
         }
@@ -59,15 +62,18 @@ impl DeviceHandle {
         }
     }
 
+    /// Returns what will carry the next call, and connects first if that is needed.
     pub(super) async fn transport(&self, cancel: &CancellationToken) -> Result<Transport, Failure> {
         let address = match self.entry(|entry| entry.route.clone())? {
             Route::Local(host) => return Ok(Transport::Local(host)),
             Route::Tcp(address) => address,
         };
-        if let Some(connection) = self.link.connection.try_lock().ok().and_then(|cache| cache.usable(&address)) {
+        if let Ok(cache) = self.link.connection.try_lock()
+            && let Some(connection) = cache.usable(&address)
+        {
             return Ok(Transport::Tcp(connection));
         }
-        // Boxed, because every call would otherwise carry the state of a dial.
+        // This is boxed, because every call would otherwise carry the state of a dial.
         let connecting = timeout(self.directory.config.call_timeout + QUICK_TIMEOUT, Box::pin(self.connect(address)));
         match cancel.run_until_cancelled(connecting).await {
             Some(Ok(connected)) => connected.map(Transport::Tcp),
@@ -92,26 +98,41 @@ impl DeviceHandle {
                 let is_decided = || self.entry(|entry| !entry.may_be_moving()).unwrap_or(true).then_some(());
                 let _ = timeout(2 * QUICK_TIMEOUT, self.directory.until(is_decided)).await;
             }
-            match (connected, self.entry(|entry| (entry.address().cloned(), entry.has_twin()))) {
-                (_, Ok((Some(new), _))) if new != address => address = new,
-                (Ok(connection), known) => return known.map(|_| connection),
-                (Err(miss), Ok((_, true))) => {
-                    let twin = "Another device claims its id, and is not used until this one has left the list";
-                    return Err(failures::unreachable(format!("{}. {twin}", miss.explain(&address))));
-                }
-                (Err(miss), _) => return Err(failures::unreachable(miss.explain(&address))),
+            let known = self.entry(|entry| (entry.address().cloned(), entry.has_twin()));
+            if let Ok((Some(current), _)) = &known
+                && *current != address
+            {
+                address = current.clone();
+                continue;
             }
+            return match connected {
+                // The device may have left while it was being dialled.
+                Ok(connection) => known.and(Ok(connection)),
+                Err(miss) => {
+                    let mut why = miss.explain(&address);
+                    if known.is_ok_and(|(_, has_twin)| has_twin) {
+                        why.push_str(
+                            ". Another device claims its id, and is not used until this one has left the list",
+                        );
+                    }
+                    Err(failures::unreachable(why))
+                }
+            };
         }
     }
 
+    /// Replaces the cached connection. A failure that is newer than `asked` is shared instead of being repeated.
     async fn dial(
         &self,
         cache: &mut ConnectionCache,
         address: &Address,
-        patience: Duration,
+        dial_timeout: Duration,
         asked: Instant,
     ) -> Result<Connection, Miss> {
-        if let Some((_, _, miss)) = cache.failed.as_ref().filter(|(at, when, _)| at == address && *when > asked) {
+        if let Some((at, when, miss)) = &cache.failed
+            && at == address
+            && *when > asked
+        {
             return Err(miss.clone());
         }
         if let Some((at, old)) = &cache.open {
@@ -125,10 +146,10 @@ impl DeviceHandle {
         if self.link.gone.is_cancelled() {
             return Err(Miss::Unreachable("the device has left".into()));
         }
-        match self.directory.dial_for(&self.id, address.clone(), patience).await {
+        match self.directory.dial_for(&self.id, address.clone(), dial_timeout).await {
             Ok((connection, hello)) => {
                 let unadopted = CloseOnDrop(Some(connection.clone()));
-                let hello = self.directory.completed(&connection, hello).await;
+                let hello = self.directory.complete_hello(&connection, hello).await;
                 self.directory.update(|registry| registry.answered(address, hello, Instant::now()));
                 cache.open = unadopted.keep().map(|connection| (address.clone(), connection));
                 if self.link.gone.is_cancelled() {
@@ -138,16 +159,17 @@ impl DeviceHandle {
             }
             Err(miss) => {
                 self.directory.update(|registry| registry.missed(&self.id, address, &miss, Instant::now()));
-                // A caller with more patience than this dial had deserves a try of its own.
-                cache.failed =
-                    (patience > QUICK_TIMEOUT).then(|| (address.clone(), Instant::now(), miss.brief(address)));
+                // A quick dial's failure is not shared, because a caller who can wait longer may well succeed.
+                if dial_timeout > QUICK_TIMEOUT {
+                    cache.failed = Some((address.clone(), Instant::now(), miss.brief(address)));
+                }
                 Err(miss)
             }
         }
     }
 }
 
-/// Closes a connection whose dial was given up halfway, so that the next dial is not a second one.
+/// This closes a connection whose dial was given up halfway, so that the next dial is not a second one.
 struct CloseOnDrop(Option<Connection>);
 
 impl CloseOnDrop {

@@ -1,4 +1,4 @@
-//! Opening connections, and the reads of hellos that the registry asks for.
+//! This opens connections, and reads the hellos that the registry asks for.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -15,7 +15,7 @@ use crate::{
     registry::{Job, is_same_device},
 };
 
-/// Opens the stream to a control port. The simulation has one that stays in memory.
+/// A dialler opens the stream to a control port. The simulation has one that stays in memory.
 pub type Dialler = Box<dyn Fn(&Address) -> BoxFuture<'_, io::Result<Socket>> + Send + Sync>;
 
 pub fn tcp() -> Dialler {
@@ -24,18 +24,19 @@ pub fn tcp() -> Dialler {
 
 impl Directory {
     /// Connects to whatever device is at `address`.
-    pub async fn dial(self: &Arc<Self>, address: &Address, patience: Duration) -> Result<(Connection, Hello), Miss> {
-        // Outside `patience`, or our own shortage could be taken for a device that has left its address.
+    pub async fn dial(self: &Arc<Self>, address: &Address, timeout: Duration) -> Result<(Connection, Hello), Miss> {
+        // This wait is outside the timeout, or our own shortage could be taken for a device that has left its address.
         let permit = self.sockets.permit().await;
-        let (directory, at) = (Arc::downgrade(self), address.clone());
+        let directory = Arc::downgrade(self);
+        let at = address.clone();
         let on_event = move |id: &DeviceId, event: Event| {
             // The reader has this for as long as it has the socket.
             let _open = &permit;
             if let Some(directory) = directory.upgrade() {
-                directory.notified(id, &at, event);
+                directory.on_event(id, &at, event);
             }
         };
-        let dialled = Connection::over((self.dialler)(address), patience, on_event).await;
+        let dialled = Connection::over((self.dialler)(address), timeout, on_event).await;
         let (connection, hello) = dialled.map_err(|error| {
             let why = failures::explain(address, &error);
             if matches!(error, DialError::Connect(_)) { Miss::Unreachable(why) } else { Miss::Unusable(why) }
@@ -52,9 +53,9 @@ impl Directory {
         self: &Arc<Self>,
         id: &DeviceId,
         address: Address,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(Connection, Hello), Miss> {
-        let (connection, hello) = self.dial(&address, patience).await?;
+        let (connection, hello) = self.dial(&address, timeout).await?;
         if hello.id() != id {
             connection.close();
             return Err(Miss::Stranger(Box::new(hello)));
@@ -62,8 +63,8 @@ impl Directory {
         Ok((connection, hello))
     }
 
-    /// An old device's hello may give only the names of arguments, and its `describe` the rest.
-    pub async fn completed(&self, connection: &Connection, hello: Hello) -> Hello {
+    /// Returns the whole of `hello`. An old device's may give only the names of arguments, and its `describe` the rest.
+    pub async fn complete_hello(&self, connection: &Connection, hello: Hello) -> Hello {
         let mut args = hello.operations.iter().flat_map(|operation| &operation.args);
         if !args.any(|arg| arg.kind == Kind::Untyped && arg.description.is_empty()) {
             return hello;
@@ -71,37 +72,33 @@ impl Directory {
         self.describe(connection, &hello, QUICK_TIMEOUT).await.unwrap_or(hello)
     }
 
-    /// `hello`, as the device on `connection` describes itself now.
+    /// Returns `hello` as the device on `connection` describes itself now.
     pub async fn describe(&self, connection: &Connection, hello: &Hello, timeout: Duration) -> Option<Hello> {
         hello.operation(common::DESCRIBE)?;
         let caller = Caller { agent: &self.config.agent_id, token: None, timeout, cancel: &self.stop };
         let result = connection.call(&common::describe(), caller).await.ok()?.outcome.ok()?;
         let described = hello.described(&result).ok()?;
-        (described.id() == hello.id() && self.registry().has_room_for(&described)).then_some(described)
+        let is_usable = described.id() == hello.id() && self.registry().has_room_for(&described);
+        is_usable.then_some(described)
     }
 
-    pub(super) fn work(self: Arc<Self>, job: Job) -> impl Future<Output = ()> + Send {
-        // Boxed as `dyn`, because finishing one job starts the next.
-        let work: std::pin::Pin<Box<dyn Future<Output = ()> + Send>> = Box::pin(async move {
-            let miss = self.investigate(&job).await.err();
+    /// Runs one of the registry's jobs. The future is boxed, because finishing one job starts the next.
+    pub(super) fn run_job(self: Arc<Self>, job: Job) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            let miss = self.check_address(&job).await.err();
             self.update(|registry| registry.finish(&job, miss.as_ref(), Instant::now()));
-        });
-        work
+        })
     }
 
-    async fn investigate(self: &Arc<Self>, job: &Job) -> Result<(), Miss> {
-        let (peer, is_there, has_failed, resident) = {
-            let registry = self.registry();
-            let Some(entry) = registry.get(&job.id) else { return Ok(()) };
-            let resident = registry.resident(&job.address).filter(|resident| *resident.id() != job.id);
-            let is_there = entry.address() == Some(&job.address);
-            (
-                DeviceHandle::new(self, entry),
-                is_there,
-                entry.fault.is_some(),
-                resident.map(|entry| DeviceHandle::new(self, entry)),
-            )
+    /// Finds out whether the job's device is at the job's address.
+    async fn check_address(self: &Arc<Self>, job: &Job) -> Result<(), Miss> {
+        let Some(device) = self.handle(&job.id) else { return Ok(()) };
+        let resident = match self.registry().resident(&job.address) {
+            Some(entry) if *entry.id() != job.id => Some(DeviceHandle::new(self, entry)),
+            _ => None,
         };
+        let known = device.entry(|entry| (entry.address() == Some(&job.address), entry.fault.is_some()));
+        let Ok((is_there, has_failed)) = known else { return Ok(()) };
         // The device that we know at that address is asked over its own link, not through a second connection.
         if let Some(resident) = resident
             && resident.reread(QUICK_TIMEOUT).await.is_ok()
@@ -110,16 +107,20 @@ impl Directory {
         }
         if is_there {
             // Silence is given up on quickly at first, and a slow device gets longer on the next try.
-            return peer.reread(if has_failed { HELLO_TIMEOUT } else { QUICK_TIMEOUT }).await;
+            return device.reread(if has_failed { HELLO_TIMEOUT } else { QUICK_TIMEOUT }).await;
         }
+        self.check_claim(&device, job).await
+    }
 
-        // The new address first, so that a false claim does not disturb the real device.
+    /// Finds out whether a known device that is claimed at another address has moved, has two addresses, or has a twin.
+    async fn check_claim(self: &Arc<Self>, device: &DeviceHandle, job: &Job) -> Result<(), Miss> {
+        // The new address comes first, so that a false claim does not disturb the real device.
         let (connection, hello) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
-        let hello = self.completed(&connection, hello).await;
+        let hello = self.complete_hello(&connection, hello).await;
         connection.close();
         connection.closed().await;
-        let is_still_there = peer.reread(QUICK_TIMEOUT).await.is_ok();
-        let old = peer.entry(|entry| entry.hello.clone()).ok().flatten().filter(|_| is_still_there);
+        let is_still_there = device.reread(QUICK_TIMEOUT).await.is_ok();
+        let old = if is_still_there { device.entry(|entry| entry.hello.clone()).ok().flatten() } else { None };
         if old.as_ref().is_some_and(|old| !is_same_device(old, &hello)) {
             // One device that has meanwhile moved back would look like two, so the new address must still answer.
             let (connection, _) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
@@ -127,7 +128,7 @@ impl Directory {
             connection.closed().await;
         }
         self.update(|registry| registry.contested(&job.address, hello, old.as_deref(), Instant::now()));
-        let is_twin = peer.entry(|entry| entry.twins().any(|twin| *twin == job.address)).unwrap_or(false);
+        let is_twin = device.entry(|entry| entry.twins().any(|twin| *twin == job.address)).unwrap_or(false);
         if is_twin && self.config.id_conflict_policy != ConflictPolicy::Off {
             tracing::warn!("a second device, at {}, claims the id {:?}; the first keeps it", job.address, job.id);
         }

@@ -1,4 +1,4 @@
-//! Devices inside this process.
+//! This hosts the devices inside this process.
 
 use std::sync::{Arc, Weak};
 
@@ -17,20 +17,26 @@ impl Roster for DirectoryRoster {
     fn add(&self, hosted: Hosted, listing: Listing) {
         let host = hosted.host.clone();
         let Some(directory) = self.0.upgrade() else { return };
-        let (mut changes, mut events, id) = (host.changes(), follow(host.events()), host.hello().id().clone());
-        let peer = directory.update(|registry| {
-            let is_new = !registry.get(&id).is_some_and(|entry| entry.is_hosted_by(&host));
+        let mut changes = host.changes();
+        let mut events = follow(host.events());
+        let id = host.hello().id().clone();
+        let newcomer = directory.update(|registry| {
+            let is_known = registry.get(&id).is_some_and(|entry| entry.is_hosted_by(&host));
             registry.host(hosted, listing, Instant::now());
-            registry.get(&id).filter(|_| is_new).map(|entry| DeviceHandle::new(&directory, entry))
+            if is_known {
+                return None;
+            }
+            registry.get(&id).map(|entry| DeviceHandle::new(&directory, entry))
         });
-        let Some(peer) = peer else { return };
+        // A device whose listing alone has changed is followed already.
+        let Some(device) = newcomer else { return };
         directory.clone().spawn(async move {
             loop {
                 tokio::select! {
                     biased;
-                    () = peer.link.gone.cancelled() => return,
+                    () = device.link.gone.cancelled() => return,
                     Ok(()) = changes.changed() => directory.update(|registry| registry.rehost(&host, Instant::now())),
-                    Some(event) = events.next() => directory.record(&peer, event),
+                    Some(event) = events.next() => directory.record(&device, event),
                 }
             }
         });

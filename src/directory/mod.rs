@@ -1,4 +1,4 @@
-//! The live devices: the registry behind its lock, and the connections and tasks that keep it true.
+//! The directory has the live devices: the registry behind its lock, and the connections and tasks that keep it true.
 //!
 //! The registry only decides. This module dials the addresses that it asks about, hosts the devices of this process,
 //! and journals what devices report. A [`DeviceHandle`] is one device, and makes calls to it.
@@ -6,9 +6,9 @@
 mod connect;
 mod dial;
 mod events;
-mod hearing;
+mod handle;
 mod hosted;
-mod peer;
+mod listen;
 mod recorder;
 mod sockets;
 
@@ -16,8 +16,8 @@ use std::{sync::Arc, time::Duration};
 
 use bmahs_source::Provider;
 pub use dial::{Dialler, tcp};
+pub use handle::{DeviceHandle, HELLO_TIMEOUT, QUICK_TIMEOUT};
 use parking_lot::{Mutex, MutexGuard};
-pub use peer::{DeviceHandle, HELLO_TIMEOUT, QUICK_TIMEOUT};
 pub use recorder::Recorder;
 use tokio::{runtime::Handle, sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
@@ -27,7 +27,7 @@ use crate::{audit::Audit, config::Config, registry::Registry};
 pub struct Directory {
     pub config: Arc<Config>,
     pub audit: Option<Arc<Audit>>,
-    /// The sources of the devices in this process.
+    /// These are the sources of the devices in this process.
     pub providers: Vec<Arc<dyn Provider>>,
     registry: Mutex<Registry>,
     changed: watch::Sender<()>,
@@ -75,6 +75,11 @@ impl Directory {
         self.registry.lock()
     }
 
+    /// Returns a handle for the device with exactly this id.
+    pub fn handle(self: &Arc<Self>, id: &str) -> Option<DeviceHandle> {
+        self.registry().get(id).map(|entry| DeviceHandle::new(self, entry))
+    }
+
     /// Has everyone who waits in [`until`](Self::until) look again.
     pub fn wake(&self) {
         self.changed.send_replace(());
@@ -90,11 +95,14 @@ impl Directory {
         let mut registry = self.registry.lock();
         let version = registry.version();
         let result = change(&mut registry);
-        let jobs: Vec<_> = std::iter::from_fn(|| registry.next_job(Instant::now())).collect();
+        let mut jobs = Vec::new();
+        while let Some(job) = registry.next_job(Instant::now()) {
+            jobs.push(job);
+        }
         let is_changed = registry.version() != version;
         drop(registry);
         for job in jobs {
-            self.spawn(self.clone().work(job));
+            self.spawn(self.clone().run_job(job));
         }
         if is_changed {
             self.wake();
@@ -118,7 +126,7 @@ impl Directory {
         self.runtime.spawn(self.stop.clone().run_until_cancelled_owned(Box::pin(task)));
     }
 
-    /// Nothing outside the process can count its tasks.
+    /// Logs the number of tasks and connections now and then, since nothing outside the process can count its tasks.
     async fn log_load(self: Arc<Self>) {
         loop {
             tokio::time::sleep(Duration::from_secs(2)).await;

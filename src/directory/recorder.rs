@@ -1,4 +1,4 @@
-//! One call's records in the audit trail.
+//! A recorder writes one call's records in the audit trail.
 
 use std::sync::OnceLock;
 
@@ -12,11 +12,11 @@ use crate::{
     failures,
 };
 
-/// Records how a call ended. If its reply is slow to come, it first records that the call was sent.
+/// This records how a call ended. If its reply is slow to come, it first records that the call was sent.
 pub struct Recorder<'a> {
-    peer: &'a DeviceHandle,
+    device: &'a DeviceHandle,
     owner: &'a str,
-    /// The id of the device that the call reaches through `peer`, under which it is then recorded.
+    /// If the call reaches another device through `device`, this is its id, and the call is recorded under it.
     pub subject: Option<String>,
     action: &'a str,
     args: Fields,
@@ -26,8 +26,8 @@ pub struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(peer: &'a DeviceHandle, owner: &'a str, action: &'a str, args: Fields) -> Self {
-        Self { peer, owner, subject: None, action, args, began: Instant::now(), id: OnceLock::new() }
+    pub fn new(device: &'a DeviceHandle, owner: &'a str, action: &'a str, args: Fields) -> Self {
+        Self { device, owner, subject: None, action, args, began: Instant::now(), id: OnceLock::new() }
     }
 
     pub fn finish(mut self, outcome: &Outcome) {
@@ -58,7 +58,7 @@ impl<'a> Recorder<'a> {
     }
 
     pub(super) fn record_sent(&self) {
-        if let Some(audit) = &self.peer.directory.audit {
+        if let Some(audit) = &self.device.directory.audit {
             self.id.get_or_init(|| audit.record_sent(self.call(self.args.clone())));
         }
     }
@@ -66,14 +66,14 @@ impl<'a> Recorder<'a> {
     fn record_end(&mut self, outcome: &Outcome) {
         let id = self.id.take();
         let args = std::mem::take(&mut self.args);
-        if let Some(audit) = &self.peer.directory.audit {
+        if let Some(audit) = &self.device.directory.audit {
             audit.record_end(self.call(args), id.as_ref(), outcome, self.began.elapsed());
         }
     }
 
     fn call(&self, args: Fields) -> audit::Call<'_> {
-        let device = self.subject.as_deref().unwrap_or(&self.peer.id);
-        audit::Call { owner: self.owner, device, action: self.action, args, secrets: self.peer.secrets() }
+        let id = self.subject.as_deref().unwrap_or(&self.device.id);
+        audit::Call { owner: self.owner, device: id, action: self.action, args, secrets: self.device.secrets() }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Bonjour, which only locates a device: the rest of its record is often out of date.
+//! This browses Bonjour, which only locates a device. The rest of its record is often out of date.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -22,7 +22,7 @@ pub(super) async fn browse(directory: Arc<Directory>, lan: watch::Receiver<Arc<L
     }
 }
 
-/// A browser on the interfaces that the operator allows.
+/// Returns a browser on the interfaces that the operator allows.
 pub fn daemon(config: &Config) -> mdns_sd::Result<ServiceDaemon> {
     let daemon = ServiceDaemon::new()?;
     daemon.set_ip_check_interval(1)?;
@@ -43,7 +43,8 @@ async fn follow(directory: &Arc<Directory>, lan: watch::Receiver<Arc<Lan>>) -> m
             ServiceEvent::ServiceResolved(service) if records.has_room_for(&service.fullname) => {
                 let txt = service.txt_properties.iter().map(|property| (property.key(), property.val_str()));
                 let Some(announce) = Announce::from_txt(txt) else { continue };
-                let (id, addresses) = (announce.identity.id.clone(), addresses(&service, &lan.borrow()));
+                let id = announce.identity.id.clone();
+                let addresses = addresses(&service, &lan.borrow());
                 directory.update(|registry| registry.mdns_resolved(announce, &addresses, Instant::now()));
                 records.insert(service.fullname, id, addresses);
             }
@@ -57,7 +58,7 @@ async fn follow(directory: &Arc<Directory>, lan: watch::Receiver<Arc<Lan>>) -> m
     Ok(())
 }
 
-/// The records that are live. A removal gives only the instance name.
+/// These are the records that are live. They are kept because a removal gives only the instance name.
 #[derive(Default)]
 struct Records {
     ids: HashMap<String, DeviceId>,
@@ -71,20 +72,25 @@ impl Records {
 
     fn insert(&mut self, name: String, id: DeviceId, mut addresses: Vec<Address>) {
         // The registry may still use an address that the record has dropped, until the record goes.
-        let (_, mut earlier) = self.take(&name).filter(|(old, _)| *old == id).unzip();
-        earlier.iter_mut().for_each(|earlier| earlier.retain(|address| !addresses.contains(address)));
-        addresses.extend(earlier.into_iter().flatten());
+        if let Some((earlier_id, mut earlier)) = self.take(&name)
+            && earlier_id == id
+        {
+            earlier.retain(|address| !addresses.contains(address));
+            addresses.extend(earlier);
+        }
         addresses.truncate(MAX_ADDRESSES);
         self.ids.insert(name.clone(), id.clone());
         self.addresses.insert((id, name), addresses);
     }
 
-    /// Its device, and the addresses that no other record of that device has.
+    /// Removes a record. Returns its device, and the addresses that no other record of that device has.
     fn remove(&mut self, name: &str) -> Option<(DeviceId, Vec<Address>)> {
         let (id, mut addresses) = self.take(name)?;
         // A device that is renamed has its new record before the old one goes.
-        for (_, kept) in self.addresses.range((id.clone(), String::new())..).take_while(|((other, _), _)| *other == id)
-        {
+        for ((other, _), kept) in self.addresses.range((id.clone(), String::new())..) {
+            if *other != id {
+                break;
+            }
             addresses.retain(|address| !kept.contains(address));
         }
         Some((id, addresses))
@@ -92,11 +98,12 @@ impl Records {
 
     fn take(&mut self, name: &str) -> Option<(DeviceId, Vec<Address>)> {
         let (name, id) = self.ids.remove_entry(name)?;
-        self.addresses.remove_entry(&(id, name)).map(|((id, _), addresses)| (id, addresses))
+        let addresses = self.addresses.remove(&(id.clone(), name))?;
+        Some((id, addresses))
     }
 }
 
-/// The record's addresses that we may dial, the likeliest first.
+/// Returns the record's addresses that we may dial, the likeliest first.
 pub fn addresses(service: &ResolvedService, lan: &Lan) -> Vec<Address> {
     let is_loopback =
         |index| lan.interfaces.iter().any(|interface| interface.index == index && interface.is_loopback());
@@ -108,10 +115,12 @@ pub fn addresses(service: &ResolvedService, lan: &Lan) -> Vec<Address> {
         };
         // The library does not say who sent a record. Only this machine can speak on loopback.
         let ip = scoped.to_ip_addr();
-        dialable(lan, SocketAddr::new(ip, service.port), !ip.is_loopback() || is_loopback(heard_on), heard_on)
+        let may_be_from_here = !ip.is_loopback() || is_loopback(heard_on);
+        dialable(lan, SocketAddr::new(ip, service.port), may_be_from_here, heard_on)
     };
     let mut addresses: Vec<_> = service.addresses.iter().filter_map(dial).collect();
-    addresses.sort_by_key(|address| address.socket().map(|s| (s.is_ipv6(), !lan.is_on_link(s.ip()), s)));
+    addresses
+        .sort_by_key(|address| address.socket().map(|socket| (socket.is_ipv6(), !lan.is_on_link(socket.ip()), socket)));
     addresses
 }
 

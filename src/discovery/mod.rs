@@ -1,4 +1,4 @@
-//! Turns multicast, mDNS and the operator's static entries into sightings.
+//! Discovery turns multicast, mDNS and the operator's static entries into sightings.
 
 pub mod mdns;
 mod multicast;
@@ -18,13 +18,13 @@ use tokio_util::task::TaskTracker;
 
 use crate::{config::LiveConfig, directory::Directory, lease::LeaseTable};
 
-/// The most that anything waits for the first round of discovery.
+/// Nothing waits longer than this for the first round of discovery.
 pub const FIRST_ROUND: Duration = Duration::from_millis(290);
-/// Devices answer a query within 120 ms.
+/// Devices answer a query within 120 ms, and this leaves room for the network.
 pub const ANSWERS_IN: Duration = Duration::from_millis(180);
 const TICK: Duration = Duration::from_secs(1);
 
-/// The search for devices, which goes on in the background. Its methods wait for what it finds.
+/// The search for devices goes on in the background. These methods wait for what it finds.
 pub struct Discovery {
     directory: Arc<Directory>,
     /// This is set when the search has begun, which on a busy machine may be well after the start.
@@ -120,7 +120,10 @@ impl Discovery {
 
     async fn began(&self) -> Instant {
         let mut began = self.began.subscribe();
-        began.wait_for(Option::is_some).await.ok().and_then(|began| *began).unwrap_or_else(Instant::now)
+        match began.wait_for(Option::is_some).await.as_deref() {
+            Ok(Some(began)) => *began,
+            _ => Instant::now(),
+        }
     }
 
     async fn listen(self: Arc<Self>) {
@@ -145,7 +148,8 @@ impl Discovery {
     }
 }
 
-/// Nothing closes a connection whose network has gone, and the next control would be lost in it.
+/// Has the devices on a network that has gone dialled again. Nothing else closes their connections, and the next
+/// control would be lost in one.
 async fn doubt_lost_networks(directory: Arc<Directory>, mut lan: watch::Receiver<Arc<Lan>>) {
     let mut before = lan.borrow_and_update().clone();
     while lan.changed().await.is_ok() {
@@ -157,21 +161,28 @@ async fn doubt_lost_networks(directory: Arc<Directory>, mut lan: watch::Receiver
     }
 }
 
-/// The address to dial for one that a datagram `from` someone names.
+/// Returns the address to dial for the one that is `claimed` in a datagram, if we may dial it.
 pub fn announced(lan: &Lan, claimed: SocketAddr, from: SocketAddr) -> Option<Address> {
     // Linux sends from 0.0.0.0 where loopback is the only interface.
     let is_from_here = lan.is_own(from.ip()) || (from.ip().is_unspecified() && !lan.has_network());
-    dialable(lan, claimed, is_from_here, if let SocketAddr::V6(from) = from { from.scope_id() } else { 0 })
+    let interface = match from {
+        SocketAddr::V6(from) => from.scope_id(),
+        SocketAddr::V4(_) => 0,
+    };
+    dialable(lan, claimed, is_from_here, interface)
 }
 
-/// The address to dial for a claim, if it is in the neighbourhood. Anyone can send a claim, and must not be able
-/// to aim us at the internet or at this machine's private ports.
+/// Returns the address to dial for a claim, if it is in the neighbourhood. Anyone can send a claim, and must not be
+/// able to aim us at the internet or at this machine's private ports.
 fn dialable(lan: &Lan, claimed: SocketAddr, is_from_here: bool, interface: u32) -> Option<Address> {
     let mut socket = Address::from(claimed).socket()?;
     if let SocketAddr::V6(socket) = &mut socket {
         // A link-local address means nothing without the interface on which it was heard.
         let is_link_local = socket.ip().is_unicast_link_local();
-        socket.set_scope_id(if is_link_local { Some(interface).filter(|index| *index != 0)? } else { 0 });
+        if is_link_local && interface == 0 {
+            return None;
+        }
+        socket.set_scope_id(if is_link_local { interface } else { 0 });
     }
     let is_near = if lan.is_own(socket.ip()) { is_from_here } else { lan.is_neighbour(socket.ip()) };
     is_near.then_some(Address::Ip(socket))

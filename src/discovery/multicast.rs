@@ -1,4 +1,4 @@
-//! Announces, goodbyes and our own queries.
+//! This hears announces and goodbyes, and sends our own queries.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -19,11 +19,11 @@ use crate::{directory::Directory, registry::Sighting};
 /// Devices answer one sender at most once a second.
 const QUERY_GAP: Duration = Duration::from_millis(1100);
 /// Waking for a datagram costs more than reading it, so a steady stream of them is read only this often.
-const GATHER: Duration = Duration::from_millis(8);
+const BATCH_DELAY: Duration = Duration::from_millis(8);
 /// So many short waits in a row make a stream. A houseful of answers to one query is not held up.
-const STEADY: usize = 16;
+const STREAM_STREAK: usize = 16;
 /// With more than these at once, a pause could overflow the receive buffer that Linux grants by default.
-const MAX_GATHERED: usize = 48;
+const MAX_BATCH: usize = 48;
 
 pub(super) fn start(discovery: &Arc<Discovery>, lan: watch::Receiver<Arc<Lan>>) {
     let directory = &discovery.directory;
@@ -37,35 +37,42 @@ pub(super) fn start(discovery: &Arc<Discovery>, lan: watch::Receiver<Arc<Lan>>) 
 }
 
 async fn listen(directory: Arc<Directory>, mut multicast: Multicast, lan: watch::Receiver<Arc<Lan>>) {
-    let (mut streak, mut reader) = (0_usize, Reader::default());
+    let mut parser = CachingParser::default();
+    let mut streak = 0;
     loop {
         let asked = Instant::now();
-        let (mut next, mut heard) = (Some(multicast.next_bytes().await), 0);
-        streak = if asked.elapsed() < GATHER / 2 { streak + 1 } else { 0 };
+        let mut next = Some(multicast.next_bytes().await);
+        let mut heard = 0;
+        streak = if asked.elapsed() < BATCH_DELAY / 2 { streak + 1 } else { 0 };
         while let Some((bytes, from)) = next {
-            if let Some(datagram) = reader.read(bytes) {
+            if let Some(datagram) = parser.parse(bytes) {
                 hear(&directory, datagram, from, &lan.borrow());
             }
-            (next, heard) = (multicast.next_bytes().now_or_never(), heard + 1);
+            heard += 1;
+            next = multicast.next_bytes().now_or_never();
         }
-        if streak >= STEADY && heard < MAX_GATHERED {
-            multicast.pause(GATHER).await;
+        if streak >= STREAM_STREAK && heard < MAX_BATCH {
+            multicast.pause(BATCH_DELAY).await;
         }
     }
 }
 
-/// Remembers the last announce. Many devices repeat theirs after each command, and parsing it costs half a call.
+/// This remembers the last announce. Many devices repeat theirs after each command, and parsing it costs half a call.
 #[derive(Default)]
-struct Reader(Option<(Vec<u8>, Box<Announce>)>);
+struct CachingParser {
+    last: Option<(Vec<u8>, Box<Announce>)>,
+}
 
-impl Reader {
-    fn read(&mut self, bytes: &[u8]) -> Option<Datagram> {
-        if let Some((_, announce)) = self.0.as_ref().filter(|(last, _)| last == bytes) {
+impl CachingParser {
+    fn parse(&mut self, bytes: &[u8]) -> Option<Datagram> {
+        if let Some((last_bytes, announce)) = &self.last
+            && last_bytes == bytes
+        {
             return Some(Datagram::Announce(announce.clone()));
         }
         let datagram = Datagram::parse(bytes)?;
         if let Datagram::Announce(announce) = &datagram {
-            self.0 = Some((bytes.into(), announce.clone()));
+            self.last = Some((bytes.into(), announce.clone()));
         }
         Some(datagram)
     }
@@ -76,13 +83,14 @@ pub fn hear(directory: &Arc<Directory>, datagram: Datagram, from: SocketAddr, la
     match datagram {
         Datagram::Announce(announce) => {
             let Some(address) = announce.control.as_ref().and_then(|at| announced(lan, at.socket()?, from)) else {
-                return tracing::debug!("{:?} announces no address that we may dial", announce.identity.id);
+                tracing::debug!("{:?} announces no address that we may dial", announce.identity.id);
+                return;
             };
             let sighting = Sighting { announce: *announce, address, sender: Some(from) };
             directory.update(|registry| registry.observe(sighting, Instant::now()));
         }
         Datagram::Goodbye(goodbye) => {
-            directory.update(|registry| registry.goodbye(&goodbye, from.ip(), Instant::now()))
+            directory.update(|registry| registry.goodbye(&goodbye, from.ip(), Instant::now()));
         }
         Datagram::Query(_) => {}
     }
@@ -91,13 +99,16 @@ pub fn hear(directory: &Arc<Directory>, datagram: Datagram, from: SocketAddr, la
 /// Queries at the start, when the interfaces change, when asked to, and now and then.
 async fn ask(discovery: Arc<Discovery>, mut outlets: Outlets) {
     let config = &discovery.directory.config;
-    // Its own id, or a device that has just answered one run of `ctl` would ignore the next.
+    // Each process asks under an id of its own, or a device that has just answered one run of `ctl` would ignore
+    // the next.
     let query = Query { sender: format!("{}-{}", config.agent_id, random_hex::<3>()), want: "*".into() };
     // A datagram may be lost, and an interface that has just come up drops them for a second or two.
-    let mut repeats = 1;
+    let mut repeats: u32 = 1;
     loop {
         let datagram = query.to_bytes(unix_time());
-        outlets.borrow_and_update().iter().for_each(|outlet| outlet.send(&datagram));
+        for outlet in outlets.borrow_and_update().iter() {
+            outlet.send(&datagram);
+        }
         discovery.queried.notify_waiters();
         let next = async {
             sleep(QUERY_GAP).await;
@@ -109,7 +120,7 @@ async fn ask(discovery: Arc<Discovery>, mut outlets: Outlets) {
             }
         };
         repeats = tokio::select! {
-            () = next => repeats.max(1) - 1,
+            () = next => repeats.saturating_sub(1),
             Ok(()) = outlets.changed() => {
                 // Changes come in bursts.
                 sleep(Duration::from_millis(50)).await;

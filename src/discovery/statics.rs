@@ -1,4 +1,4 @@
-//! The operator's own addresses, which are tried until they answer.
+//! The addresses that the operator gives are tried until they answer.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -23,11 +23,10 @@ use crate::{
     directory::{DeviceHandle, Directory, HELLO_TIMEOUT},
     lease::LeaseTable,
     link::Miss,
-    registry::Entry,
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
-const LAST_RETRY: Duration = Duration::from_secs(3);
+const LONGEST_RETRY: Duration = Duration::from_secs(3);
 
 /// Keeps each address that the settings name, for as long as they do.
 pub(super) async fn follow(
@@ -44,12 +43,13 @@ pub(super) async fn follow(
         let dropped: Vec<_> =
             kept.extract_if(|address, _| !wanted.contains(address)).map(|(address, _)| address).collect();
         for address in wanted {
-            kept.entry(address.clone()).or_insert_with(|| {
-                let stop = CancellationToken::new();
-                let keeping = keep(directory.clone(), address, discovery.first_attempts.token());
-                directory.spawn(stop.clone().run_until_cancelled_owned(keeping).map(drop));
-                stop.drop_guard()
-            });
+            if kept.contains_key(&address) {
+                continue;
+            }
+            let stop = CancellationToken::new();
+            let keeping = keep(directory.clone(), address.clone(), discovery.first_attempts.token());
+            directory.spawn(stop.clone().run_until_cancelled_owned(keeping).map(drop));
+            kept.insert(address, stop.drop_guard());
         }
         drop(starting.take());
         for address in dropped {
@@ -61,57 +61,60 @@ pub(super) async fn follow(
     }
 }
 
-/// A device that also announces itself is back with its next announce.
+/// Removes the device at an address that the operator has taken out. If it also announces itself, it is back with its
+/// next announce.
 async fn dismiss(directory: Arc<Directory>, leases: Arc<LeaseTable>, address: Address) {
-    let is_its = |entry: &&Entry| entry.source() == "static";
-    let Some(id) = directory.registry().resident(&address).filter(is_its).map(|entry| entry.id().clone()) else {
-        return;
+    let id = match directory.registry().resident(&address) {
+        Some(entry) if entry.source() == "static" => entry.id().clone(),
+        _ => return,
     };
     leases.release_all(&id).await;
     directory.update(|registry| registry.remove(&id, "removed"));
 }
 
+/// Keeps the device at `address` in the registry, and dials again whenever it is not there.
 async fn keep(directory: Arc<Directory>, address: Address, first_attempt: TaskTrackerToken) {
-    let (mut first_attempt, mut pause) = (Some(first_attempt), FIRST_RETRY);
+    let mut first_attempt = Some(first_attempt);
+    let mut retry = FIRST_RETRY;
     loop {
-        // Boxed, because this task then waits for as long as the device stays.
+        // This is boxed, because this task then waits for as long as the device stays.
         let attempt = Box::pin(attempt(&directory, &address)).await;
         let is_first = first_attempt.take().is_some();
         match attempt {
-            Ok((peer, reached_at)) => {
-                displaced(&peer, reached_at.as_ref()).await;
-                pause = FIRST_RETRY;
+            Ok((device, reached_at)) => {
+                displaced(&device, reached_at.as_ref()).await;
+                retry = FIRST_RETRY;
             }
             Err(miss) if is_first => tracing::warn!("{}; it will be tried again", miss.explain(&address)),
-            Err(_) => pause = LAST_RETRY.min(pause * 3 / 2),
+            Err(_) => retry = LONGEST_RETRY.min(retry * 3 / 2),
         }
-        sleep(pause).await;
+        sleep(retry).await;
     }
 }
 
 /// Finishes when another device answers at its address, or it is found elsewhere. Thousands may wait here, so none
 /// of them follows the whole registry.
-async fn displaced(peer: &DeviceHandle, reached_at: Option<&Address>) {
-    let moved = peer.link.moved.notified();
-    if peer.entry(|entry| entry.address() == reached_at).unwrap_or(false) {
-        peer.link.gone.run_until_cancelled(moved).await;
+async fn displaced(device: &DeviceHandle, reached_at: Option<&Address>) {
+    let moved = device.link.moved.notified();
+    if device.entry(|entry| entry.address() == reached_at).unwrap_or(false) {
+        device.link.gone.run_until_cancelled(moved).await;
     }
 }
 
-/// The device at `address`, and the address that the registry then uses for it.
+/// Dials `address`. Returns the device there, and the address that the registry then uses for it.
 async fn attempt(directory: &Arc<Directory>, address: &Address) -> Result<(DeviceHandle, Option<Address>), Miss> {
     let (connection, hello) = directory.dial(address, HELLO_TIMEOUT).await?;
     let id = hello.id().clone();
-    let hello = directory.completed(&connection, hello).await;
-    let (is_used, peer, reached_at) = directory.update(|registry| {
+    let hello = directory.complete_hello(&connection, hello).await;
+    let (is_used, device, reached_at) = directory.update(|registry| {
         let is_used = registry.pin(address, hello, Instant::now());
         let entry = registry.get(&id).expect("it was known, or has just been added");
         (is_used, DeviceHandle::new(directory, entry), entry.address().cloned())
     });
     if is_used {
-        peer.offer(address, connection);
+        device.offer(address, connection);
     } else {
         connection.close();
     }
-    Ok((peer, reached_at))
+    Ok((device, reached_at))
 }

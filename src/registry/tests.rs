@@ -103,7 +103,9 @@ fn promise_10_firmware_that_no_announce_told_of_is_checked_again() {
     let mut world = World::new();
     let trial = hello("lamp").operations([Operation::new("blink", "Blinks.")]);
     world.registry.answered(&address(HOME), trial, world.now);
-    (0..3).for_each(|_| world.announce(HOME, 5));
+    for _ in 0..3 {
+        world.announce(HOME, 5);
+    }
     assert_eq!((world.registry.get("lamp").unwrap().tools().count(), world.dials), (1, 3));
 }
 
@@ -204,7 +206,9 @@ fn promise_1_an_address_in_an_mdns_record_is_not_taken_for_the_same_device() {
 fn promise_1_a_twin_does_not_take_over_by_its_ipv6_address() {
     let mut world = World::new();
     let twin = [ELSEWHERE, "tcp://[fd00::2]:9527"];
-    twin.iter().for_each(|at| world.plug(at, "second"));
+    for at in &twin {
+        world.plug(at, "second");
+    }
     world.publish(&[HOME, twin[0], twin[1]]);
     world.unplug(HOME);
     world.refresh();

@@ -1,4 +1,4 @@
-//! Reaching one device: over at most one connection that all callers share, or inside this process.
+//! A handle reaches one device, over at most one connection that all callers share, or inside this process.
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -21,18 +21,18 @@ use tokio_util::sync::CancellationToken;
 use super::{Directory, Recorder};
 use crate::{failures, link::Link, registry::Entry};
 
-/// The most that connecting and the hello may take together.
+/// Connecting and the hello may take this long together.
 pub const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-/// For reads that nobody asked for, and for deciding that a device has left its old address.
+/// This is for reads that nobody asked for, and for deciding that a device has left its old address.
 pub const QUICK_TIMEOUT: Duration = Duration::from_secs(2);
 /// A connection can close between our taking it and writing, and then nothing was sent.
 const MAX_DIALS: usize = 5;
 /// A device in this process knows of a deadline or a cancellation too, and gets this long to say how far it had got.
-const LAST_WORD: Duration = Duration::from_millis(250);
+const LOCAL_REPLY_GRACE: Duration = Duration::from_millis(250);
 /// A control that is unanswered for this long is recorded as sent. Quicker ones are spared a second record.
 const SLOW_REPLY: Duration = Duration::from_millis(200);
 
-/// A device that a caller has selected.
+/// This is a device that a caller has selected.
 #[derive(Clone)]
 pub struct DeviceHandle {
     pub id: DeviceId,
@@ -40,7 +40,7 @@ pub struct DeviceHandle {
     pub(super) directory: Arc<Directory>,
 }
 
-/// What carries a call to a device.
+/// A transport carries a call to a device.
 pub(super) enum Transport {
     Tcp(Connection),
     Local(Arc<Host>),
@@ -55,11 +55,13 @@ impl DeviceHandle {
         &self.directory
     }
 
-    /// Looks at its entry, unless it has gone. A device that has come back since is another peer.
+    /// Looks at its entry, unless it has gone. A device that has come back since needs a new handle.
     pub fn entry<T>(&self, look: impl FnOnce(&Entry) -> T) -> Result<T, Failure> {
         let registry = self.directory.registry();
-        let entry = registry.get(&self.id).filter(|entry| Arc::ptr_eq(&entry.link, &self.link));
-        entry.map(look).ok_or_else(|| failures::unreachable("the device has left"))
+        match registry.get(&self.id) {
+            Some(entry) if Arc::ptr_eq(&entry.link, &self.link) => Ok(look(entry)),
+            _ => Err(failures::unreachable("the device has left")),
+        }
     }
 
     pub fn secrets(&self) -> Secrets {
@@ -71,7 +73,7 @@ impl DeviceHandle {
         self.directory.update(|registry| registry.set_status(&self.id, status));
     }
 
-    /// Where to dial a stream that the device offers at `address`, which must be on the device's own host.
+    /// Returns where to dial a stream that the device offers at `address`, which must be on the device's own host.
     pub async fn stream(&self, address: &Address, cancel: &CancellationToken) -> Result<Option<SocketAddr>, Failure> {
         let host = match self.transport(cancel).await? {
             Transport::Tcp(connection) => connection.peer(),
@@ -85,7 +87,7 @@ impl DeviceHandle {
         })
     }
 
-    /// Where its control port answers, unless it is in this process or cannot be reached.
+    /// Returns where its control port answers, unless it is in this process or cannot be reached.
     pub async fn socket(&self) -> Option<SocketAddr> {
         match self.transport(&self.link.gone).await.ok()? {
             Transport::Tcp(connection) => Some(connection.peer()),
@@ -93,7 +95,7 @@ impl DeviceHandle {
         }
     }
 
-    /// The hello of the connection that the next call will use.
+    /// Returns the hello of the connection that the next call will use.
     pub async fn hello(&self, cancel: &CancellationToken) -> Result<Arc<Hello>, Failure> {
         self.transport(cancel).await?;
         self.entry(|entry| entry.hello.clone())?.ok_or_else(|| failures::unreachable("the device gave no hello"))
@@ -104,10 +106,10 @@ impl DeviceHandle {
         &self,
         call: &Call,
         token: Option<&Token>,
-        wait: Duration,
+        reply_timeout: Duration,
         context: &Context,
     ) -> Result<Reply, Failure> {
-        self.exchange(call, token, wait, &Notify::new(), context).await
+        self.exchange(call, token, reply_timeout, &Notify::new(), context).await
     }
 
     /// Does what [`call`](Self::call) does, and has `recorder` note a control whose reply is slow. The audit trail then
@@ -116,7 +118,7 @@ impl DeviceHandle {
         &self,
         call: &Call,
         token: Option<&Token>,
-        wait: Duration,
+        reply_timeout: Duration,
         recorder: &Recorder<'_>,
         context: &Context,
     ) -> Result<Reply, Failure> {
@@ -125,7 +127,7 @@ impl DeviceHandle {
             written.notified().await;
             sleep(SLOW_REPLY).await;
         };
-        let mut exchange = std::pin::pin!(self.exchange(call, token, wait, &written, context));
+        let mut exchange = std::pin::pin!(self.exchange(call, token, reply_timeout, &written, context));
         let quick = tokio::select! {
             biased;
             reply = &mut exchange => Some(reply),
@@ -147,11 +149,11 @@ impl DeviceHandle {
         &self,
         call: &Call,
         token: Option<&Token>,
-        wait: Duration,
+        reply_timeout: Duration,
         written: &Notify,
         context: &Context,
     ) -> Result<Reply, Failure> {
-        let caller = Caller { agent: &context.owner, token, timeout: wait, cancel: &context.cancel };
+        let caller = Caller { agent: &context.owner, token, timeout: reply_timeout, cancel: &context.cancel };
         let last_check = || {
             context.last_check.check()?;
             written.notify_one();
@@ -168,9 +170,7 @@ impl DeviceHandle {
                 }
                 Transport::Tcp(shared) if call.action() == common::RELEASE && !shared.is_idle() => {
                     // It must not wait behind a call that may take minutes.
-                    let dialling = Box::pin(self.directory.dial_for(&self.id, shared.peer().into(), QUICK_TIMEOUT));
-                    let spare =
-                        timeout(QUICK_TIMEOUT, dialling).await.ok().and_then(Result::ok).map(|(spare, _)| spare);
+                    let spare = Box::pin(self.second_connection(&shared)).await;
                     let sent = spare.as_ref().unwrap_or(&shared).call_if(call, caller, last_check).await;
                     if let Some(spare) = spare {
                         spare.close();
@@ -190,13 +190,23 @@ impl DeviceHandle {
                 sent => break sent.map_err(failures::from_call)?,
             }
         };
-        reply.token.iter().for_each(|token| self.link.remember(token));
+        if let Some(token) = &reply.token {
+            self.link.remember(token);
+        }
         self.directory.registry().heard(&self.id, Instant::now());
         Ok(reply)
     }
+
+    /// Returns another connection to where `first` leads, if the device takes one quickly.
+    async fn second_connection(&self, first: &Connection) -> Option<Connection> {
+        let dialling = self.directory.dial_for(&self.id, first.peer().into(), QUICK_TIMEOUT);
+        let (connection, _) = timeout(QUICK_TIMEOUT, dialling).await.ok()?.ok()?;
+        Some(connection)
+    }
 }
 
-/// The device runs in a task of its own, so that a caller who gives up never stops it in mid-step.
+/// Calls a device in this process. It runs in a task of its own, so that a caller who gives up never stops it in
+/// mid-step.
 async fn call_local(host: Arc<Host>, call: &Call, caller: Caller<'_>, context: &Context) -> Result<Reply, CallError> {
     if caller.cancel.is_cancelled() {
         return Err(CallError::NotSent(Interruption::Cancelled));
@@ -206,9 +216,10 @@ async fn call_local(host: Arc<Host>, call: &Call, caller: Caller<'_>, context: &
     let cancel = caller.cancel.child_token();
     let given_up = cancel.clone().drop_guard();
     let context = Context { deadline: Instant::now() + caller.timeout, cancel, ..context.clone() };
-    let (call, token) = (call.clone(), caller.token.cloned());
+    let call = call.clone();
+    let token = caller.token.cloned();
     let mut running = tokio::spawn(async move { host.call(call.action(), call.args(), token.as_ref(), context).await });
-    let answering = timeout(caller.timeout + LAST_WORD, &mut running);
+    let answering = timeout(caller.timeout + LOCAL_REPLY_GRACE, &mut running);
     match caller.cancel.run_until_cancelled(answering).await {
         Some(Ok(Ok(reply))) if caller.cancel.is_cancelled() && !has_subject && is_unsent(&reply) => {
             Err(CallError::NotSent(Interruption::Cancelled))
@@ -221,13 +232,14 @@ async fn call_local(host: Arc<Host>, call: &Call, caller: Caller<'_>, context: &
         Some(Ok(Err(_))) => Err(CallError::Unanswered(Interruption::Cancelled)),
         None if has_subject => Err(CallError::Unanswered(Interruption::Cancelled)),
         // It may have been waiting for its turn or its link, and then it can say that it wrote nothing.
-        None => match timeout(LAST_WORD, running).await {
+        None => match timeout(LOCAL_REPLY_GRACE, running).await {
             Ok(Ok(reply)) if is_unsent(&reply) => Err(CallError::NotSent(Interruption::Cancelled)),
             _ => Err(CallError::Unanswered(Interruption::Cancelled)),
         },
     }
 }
 
+/// Returns true if a device in this process says that it wrote nothing.
 fn is_unsent(reply: &Reply) -> bool {
     reply.outcome.as_ref().is_err_and(|failure| failure.code == Code::Offline || failures::is_withheld(failure))
 }
