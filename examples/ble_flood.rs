@@ -35,12 +35,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let (address, _) = publisher.publish(light.clone(), 0)?;
     let (sim, state) = (Sim::default(), tempfile::tempdir()?);
     let settings = Settings { store: Some(state.path().join("ble.sqlite")), ..Settings::default() };
-    let config = FullConfig {
-        fixed: Config { discovery: false, ..Config::default() },
-        live: LiveConfig { static_devices: vec![address], ..LiveConfig::default() },
-    };
+    let config = Config { discovery: false, ..Config::default() };
+    let live = LiveConfig { static_devices: vec![address], ..FullConfig::default().live };
     let bridge = Bridge::new(Arc::new(sim.clone()), settings)?.with_adapter(Workbench::default());
-    let gateway = Gateway::start(config, vec![Arc::new(bridge)]);
+    let gateway = Gateway::start(config, live, vec![Arc::new(bridge)]);
     let session = Session::new(&gateway, "flood", SessionOptions::default());
 
     println!("advertisements/s  median call  99th percentile  resident");

@@ -15,10 +15,11 @@ use bmahs_ble_workbench::{
 };
 use tokio::sync::watch;
 
+use bmahs_gateway::config::Config;
+
 use crate::config::{
-    Config, LiveConfig,
-    ble::{self, FixedBle, LiveBle},
-    without_secrets,
+    ble::{self, BleConfig, FixedBle, LiveBle, Parsed},
+    user_dir, without_secrets,
 };
 
 /// The bridge, and the radio that was chosen for it at the start.
@@ -30,8 +31,8 @@ pub struct Bluetooth {
 
 impl Bluetooth {
     /// Reads the operator's profiles, so that a mistake in one stops start-up. The radio is not touched yet.
-    pub fn new(config: &Config, live: &LiveConfig, demo: bool) -> Result<Self, Box<dyn Error>> {
-        let ble = &config.ble;
+    pub fn new(config: &Config, ble: &BleConfig, demo: bool) -> Result<Self, Box<dyn Error>> {
+        let BleConfig { fixed: ble, live } = ble;
         let replay = ble.radio.replay.as_ref().map(|(file, speed)| Recording::load(file, *speed)).transpose()?;
         let kind = match (&replay, ble.radio.kind) {
             (Some(recording), _) => ble::Radio::Replay(recording.capture.device.address()),
@@ -43,7 +44,7 @@ impl Bluetooth {
             folder.ok().filter(|_| !demo).map(|folder| folder.join(file))
         };
         let drafts = drafts(config, kind);
-        let settings = |ble, kind| settings(ble, &live.ble, kind, drafts.clone());
+        let settings = |ble, kind| settings(ble, live, kind, drafts.clone());
         let (radio, settings): (Arc<dyn Radio>, _) = match kind {
             // Nothing that is replayed is stored, where it would pass for a reading.
             _ if let Some(recording) = replay => {
@@ -64,16 +65,16 @@ impl Bluetooth {
                 )
             }
         };
-        let workflows = Config::dir().map(|folder| folder.join("workflows"));
+        let workflows = user_dir().map(|folder| folder.join("workflows"));
         let files = Files { captures: config.captures().ok(), workflows, takes_paths: ble.takes_paths };
         let bridge = Bridge::new(radio, settings)?.with_adapter(Workbench { files });
         Ok(Self { bridge: Arc::new(bridge), radio: kind, drafts })
     }
 
     /// Follows the grants, the peripherals' tables and the places of profiles as the config file changes.
-    pub async fn follow(self, mut config: watch::Receiver<Arc<LiveConfig>>) {
+    pub async fn follow(self, mut config: watch::Receiver<LiveBle>) {
         while config.changed().await.is_ok() {
-            let ble = config.borrow_and_update().ble.clone();
+            let ble = config.borrow_and_update().clone();
             self.bridge
                 .reconfigure(ble.guard(), peripherals(&ble, self.radio), places(&ble, self.radio, self.drafts.clone()))
                 .await;
@@ -82,14 +83,14 @@ impl Bluetooth {
 }
 
 /// The profiles that a gateway would start with.
-pub fn profiles(config: &Config, live: &LiveConfig) -> Result<Profiles, ProfileError> {
-    let radio = config.ble.radio.kind;
-    Profiles::load(places(&live.ble, radio, drafts(config, radio)))
+pub fn profiles(config: &Config, ble: &BleConfig) -> Result<Profiles, ProfileError> {
+    let radio = ble.fixed.radio.kind;
+    Profiles::load(places(&ble.live, radio, drafts(config, radio)))
 }
 
 /// Returns the profiles and keys that a gateway would decode with. They apply even where the radio is turned off.
-pub fn decoding(config: &Config, live: &LiveConfig) -> Result<Settings, Box<dyn Error>> {
-    settings(&config.ble, &live.ble, ble::Radio::Auto, drafts(config, config.ble.radio.kind))
+pub fn decoding(config: &Config, ble: &BleConfig) -> Result<Settings, Box<dyn Error>> {
+    settings(&ble.fixed, &ble.live, ble::Radio::Auto, drafts(config, ble.fixed.radio.kind))
 }
 
 fn drafts(config: &Config, radio: ble::Radio) -> Option<PathBuf> {
@@ -99,12 +100,12 @@ fn drafts(config: &Config, radio: ble::Radio) -> Option<PathBuf> {
 #[cfg(target_os = "macos")]
 fn system(ble: &FixedBle) -> std::io::Result<System> {
     let probe = vec![std::env::current_exe()?.into(), "ble".into(), "touch".into()];
-    Ok(System::new(ble.adapter).probing_with(probe))
+    Ok(System::new(ble.adapter.map(|Parsed(address)| address)).probing_with(probe))
 }
 
 #[cfg(not(target_os = "macos"))]
 fn system(ble: &FixedBle) -> std::io::Result<System> {
-    Ok(System::new(ble.adapter))
+    Ok(System::new(ble.adapter.map(|Parsed(address)| address)))
 }
 
 fn settings(
@@ -127,7 +128,7 @@ fn places(ble: &LiveBle, radio: ble::Radio, drafts: Option<PathBuf>) -> Places {
     if radio == ble::Radio::Off {
         return Places::default();
     }
-    Places { named: ble.profiles.clone(), usual: Config::dir().map(|folder| folder.join("profiles")), drafts }
+    Places { named: ble.profiles.clone(), usual: user_dir().map(|folder| folder.join("profiles")), drafts }
 }
 
 /// Real peripherals are not mixed into the simulated house.
@@ -138,7 +139,8 @@ fn peripherals(ble: &LiveBle, radio: ble::Radio) -> HashMap<Address, PeripheralS
     };
     let settings = |(address, peripheral): (&Address, &ble::Peripheral)| {
         let ble::Peripheral { name, key, profile, read_every, .. } = peripheral.clone();
-        let mac = peripheral.address.and_then(|address| address.mac());
+        let mac = peripheral.address.and_then(|Parsed(address)| address.mac());
+        let key = key.map(|Parsed(key)| key);
         (
             *address,
             PeripheralSettings { name, key, address: mac, profile, read_every: read_every.map(|interval| interval.0) },
@@ -154,15 +156,15 @@ mod tests {
     use bmahs_ble::radio::sim::{Fault, Peripheral};
     use bmahs_ble_decode::uuid16;
     use bmahs_device::Progress;
-    use bmahs_protocol::Fields;
-
-    use super::*;
-    use crate::{
-        config::FullConfig,
-        gateway::Gateway,
+    use bmahs_gateway::{
+        Gateway,
         session::{Args, Intent, Session, SessionOptions, Target},
         wait::{self, Wanted},
     };
+    use bmahs_protocol::Fields;
+
+    use super::*;
+    use crate::config::FullConfig;
 
     /// The events called `name` that come within some seconds.
     async fn wait(session: &Session, devices: &[&str], name: &str) -> Vec<Fields> {
@@ -179,10 +181,9 @@ mod tests {
     }
 
     fn start_with(sim: &Sim, scratch: &Path, settings: Settings) -> Arc<Session> {
-        let mut config = FullConfig::default();
-        config.confine(scratch);
         let bridge = Bridge::on_runtime(Arc::new(sim.clone()), settings, tokio::runtime::Handle::current());
-        Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", SessionOptions::default())
+        let gateway = Gateway::start(Config::confined(scratch), FullConfig::default().live, vec![Arc::new(bridge)]);
+        Session::new(&gateway, "ann", SessionOptions::default())
     }
 
     #[tokio::test(start_paused = true)]
@@ -252,5 +253,32 @@ mod tests {
             let events = wait(&session, &[STRAP], "never sent").await;
             assert!(events[0]["event"] == "missed" && events[0]["devices"][0] == STRAP, "{events:?}");
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn promise_1_a_curtain_is_not_chosen_by_name_before_its_namesake_can_be_heard() {
+        is_not_chosen_before_its_namesake(0xfd3d, &[b'c', 0xc0, 80, 0, 0x51, 0]).await;
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn promise_1_nor_is_a_sensor() {
+        is_not_chosen_before_its_namesake(0xfcd2, &[0x40, 0x02, 0xca, 0x09]).await;
+    }
+
+    async fn is_not_chosen_before_its_namesake(service: u16, data: &'static [u8]) {
+        let namesake = move |number| {
+            Peripheral::new(Address::Mac([0xc2, 0, 0, 0, 0, number]), "Hall").service_data(uuid16(service), data)
+        };
+        let scratch = tempfile::tempdir().unwrap();
+        let sim = Sim::default();
+        sim.add(namesake(1));
+        let settings = Settings { profiles: Profiles::load(Default::default()).unwrap(), ..Settings::default() };
+        let session = start_with(&sim, scratch.path(), settings);
+        tokio::spawn(async move {
+            tokio::time::sleep(Duration::from_millis(600)).await;
+            sim.add(namesake(2));
+        });
+        let refusal = session.resolve("Hall", &session.context(Progress::default())).await.err().unwrap();
+        assert!(refusal.message.starts_with("2 devices are named"), "{refusal}");
     }
 }

@@ -1,32 +1,23 @@
-//! The gateway: finds devices, and lets a model or a person operate them.
+//! The program: it reads the settings, starts a [`bmahs_gateway::Gateway`], and offers it to models and people.
 //!
-//! [`gateway::Gateway`] knows the devices. Each owner has a [`session::Session`], through which every call passes.
-//! The modules in [`front`] only translate to and from it.
+//! The modules in [`front`] only translate to and from the gateway's sessions.
 
 pub mod access;
 pub mod config;
 pub mod front;
-pub mod gateway;
-pub mod policy;
-pub mod session;
 pub mod tools;
 
-mod agent;
-mod audit;
-mod batch;
 #[cfg(feature = "ble")]
 mod ble;
 mod ble_ids;
-mod directory;
-mod discovery;
 mod doctor;
-mod failures;
-mod journal;
-mod lease;
-mod link;
-mod names;
-mod pause;
-mod registry;
-mod state;
-mod text;
-mod wait;
+mod reload;
+
+// These are re-exported only until every module imports them from `bmahs_gateway`.
+pub use bmahs_gateway::{
+    agent, audit, batch, directory, discovery, failures, journal, lease, link, names, pause, policy, registry, session,
+    state, text, wait,
+};
+pub mod gateway {
+    pub use bmahs_gateway::Gateway;
+}

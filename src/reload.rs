@@ -1,64 +1,35 @@
-//! Following the config file while the gateway runs, and logging whatever in it has no effect.
+//! Following the config file while the gateway runs, and logging each change in it that has no effect.
 
-use std::{
-    collections::{BTreeSet, HashSet},
-    path::Path,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, fs, path::Path, sync::Arc, time::Duration};
 
-use bmahs_protocol::Hello;
-use tokio::{
-    sync::watch,
-    task::spawn_blocking,
-    time::{Instant, sleep, timeout},
-};
-
-use super::Gateway;
-use crate::{
-    config::{self, FullConfig, LiveConfig, Source},
-    policy::{OwnNames, unmatched::Known},
+use bmahs_gateway::{
+    Gateway,
+    config::{ConfigSource, LiveConfig},
     text,
 };
+use tokio::{
+    task::spawn_blocking,
+    time::{Instant, sleep},
+};
+
+use crate::config::{self, ConfigError, FullConfig};
 
 const POLL: Duration = Duration::from_millis(500);
 /// How long any change must have stood before it is read.
 const STEADY: Duration = Duration::from_millis(150);
 /// How long a file that lacks a setting must have stood. It may be the first half of a save that is still going on.
 const STEADY_WITH_LESS: Duration = Duration::from_secs(3);
-/// Most devices have been heard by then, and a command that runs once is over.
-const FIRST_REVIEW: Duration = Duration::from_secs(8);
-/// A new static device or key has had its effect by then.
-const REVIEW_AFTER_RELOAD: Duration = Duration::from_secs(1);
-/// A sleepy sensor may show only after hours that its key is wrong.
-const TROUBLES_EVERY: Duration = Duration::from_secs(60);
+/// Hands each part of the program its settings as the file changes.
+pub struct Reloader {
+    pub gateway: Arc<Gateway>,
+    #[cfg(feature = "ble")]
+    pub ble: tokio::sync::watch::Sender<config::ble::LiveBle>,
+}
 
-impl Gateway {
-    /// Returns the settings that reload, as they were last read.
-    pub fn settings(&self) -> watch::Receiver<Arc<LiveConfig>> {
-        self.settings.subscribe()
-    }
-
-    /// Puts new settings in force, as a change of the config file does.
-    pub fn apply_settings(&self, settings: LiveConfig) {
-        self.settings.send_replace(Arc::new(settings));
-        self.directory.wake();
-    }
-
-    pub(super) async fn follow_config(self: Arc<Self>) {
-        if let Some(source) = self.config.source.clone() {
-            tokio::join!(self.reload_when_changed(source), self.review_settings());
-        }
-    }
-
-    /// Returns the hello and the names of each device that has given a hello.
-    pub(crate) fn described(&self) -> (Vec<Arc<Hello>>, OwnNames) {
-        let registry = self.registry();
-        let hellos = registry.described_after(0).filter_map(|entry| entry.hello.clone());
-        (hellos.collect(), registry.own_names.clone())
-    }
-
-    async fn reload_when_changed(&self, mut source: Source) {
+impl Reloader {
+    /// Follows the file that the gateway's settings came from. It never finishes, unless there is no such file.
+    pub async fn run(self) {
+        let Some(mut source) = self.gateway.config.source.clone() else { return };
         let mut last_read = Ok(source.text.clone());
         let mut in_force = source.text.clone();
         loop {
@@ -73,12 +44,6 @@ impl Gateway {
                 continue;
             }
             last_read = latest.clone();
-            // `pause` reads the file as it is now, even with a mistake in it.
-            let file = source.file.clone();
-            if let Ok(Ok(folder)) = spawn_blocking(move || FullConfig::salvage(Some(&file)).config.fixed.state()).await
-            {
-                self.pause.also_obey(&folder);
-            }
             let loaded = match latest {
                 // A save in place begins by emptying the file, and may take any time to go on.
                 Ok(text) if is_blank(&text) && !is_blank(&in_force) => Err(format!(
@@ -87,7 +52,7 @@ impl Gateway {
                 )),
                 Ok(text) => {
                     source.text = text;
-                    FullConfig::from_source(source.clone()).map_err(|error| error.to_string())
+                    FullConfig::from_text(&source.file, &source.text).map_err(|error| error.to_string())
                 }
                 // Most users have no file, and an empty one that goes changes nothing.
                 Err(_) if source.text.is_empty() && !source.file.exists() => continue,
@@ -103,7 +68,7 @@ impl Gateway {
                             continue;
                         }
                     }
-                    self.apply_settings(config.live);
+                    self.apply(config);
                     log_reload(&in_force, &source);
                     in_force.clone_from(&source.text);
                 }
@@ -117,9 +82,18 @@ impl Gateway {
         }
     }
 
+    fn apply(&self, mut config: FullConfig) {
+        if self.gateway.config.is_off_lan {
+            config.live.static_devices.clear();
+        }
+        self.gateway.apply_settings(config.live);
+        #[cfg(feature = "ble")]
+        self.ble.send_replace(config.ble.live);
+    }
+
     /// Adds the patterns that deny or ask for approval to those in force. They can do no harm, so they need not wait.
     fn add_restrictions(&self, from: &LiveConfig) {
-        let mut settings = LiveConfig::clone(&self.settings.borrow());
+        let mut settings = LiveConfig::clone(&self.gateway.settings().borrow());
         let mut is_changed = false;
         for (list, new) in [(&mut settings.tool_deny, &from.tool_deny), (&mut settings.approve, &from.approve)] {
             for glob in new {
@@ -130,56 +104,13 @@ impl Gateway {
             }
         }
         if is_changed {
-            self.apply_settings(settings);
+            self.gateway.apply_settings(settings);
         }
-    }
-
-    /// Logs the rules that fit no device, after the start and after each reload, and each device's trouble once.
-    async fn review_settings(&self) {
-        let mut settings = self.settings();
-        sleep(FIRST_REVIEW).await;
-        loop {
-            let config = settings.borrow_and_update().clone();
-            // A demo and a bridge do not see the house that the rules are about.
-            if !self.config.is_off_lan() {
-                self.log_unmatched(config).await;
-            }
-            let mut logged = HashSet::new();
-            loop {
-                self.log_troubles(&mut logged);
-                if timeout(TROUBLES_EVERY, settings.changed()).await.is_ok() {
-                    break;
-                }
-            }
-            sleep(REVIEW_AFTER_RELOAD).await;
-        }
-    }
-
-    async fn log_unmatched(&self, config: Arc<LiveConfig>) {
-        let (hellos, own_names) = self.described();
-        // With thousands of devices this takes too long for the thread that serves calls.
-        let review = spawn_blocking(move || Known::new(&config, &own_names, &hellos).in_settings());
-        for unmatched in review.await.unwrap_or_default() {
-            tracing::warn!("{}", text::plain(&unmatched.to_string()));
-        }
-    }
-
-    fn log_troubles(&self, logged: &mut HashSet<String>) {
-        let mut present = HashSet::new();
-        for entry in self.registry().visible() {
-            if let Some(trouble) = entry.trouble() {
-                present.insert(format!("{}: {}", entry.id(), trouble.advice));
-            }
-        }
-        for line in present.difference(logged) {
-            tracing::warn!("{}", text::plain(line));
-        }
-        *logged = present;
     }
 }
 
 /// Logs that the file was reloaded, and each change since the text `before` that has no effect.
-fn log_reload(before: &str, source: &Source) {
+fn log_reload(before: &str, source: &ConfigSource) {
     tracing::info!("reloaded the policy, static devices, and BLE keys and grants from {}", source.file.display());
     for path in changed_keys(before, &source.text) {
         // The tables of single devices have no variables, and they all reload.
@@ -194,14 +125,16 @@ fn log_reload(before: &str, source: &Source) {
 
 async fn read(file: &Path) -> Result<String, String> {
     let file = file.to_owned();
-    match spawn_blocking(move || Source::read(&file)).await {
+    match spawn_blocking(move || fs::read_to_string(&file).map_err(|error| ConfigError::unreadable(&file, &error)))
+        .await
+    {
         Ok(read) => read.map_err(|error| error.to_string()),
         Err(error) => Err(error.to_string()),
     }
 }
 
 /// Returns true if the file keeps the text of `source` for [`STEADY_WITH_LESS`].
-async fn stays_the_same(source: &Source) -> bool {
+async fn stays_the_same(source: &ConfigSource) -> bool {
     let end = Instant::now() + STEADY_WITH_LESS;
     while Instant::now() < end {
         sleep(STEADY).await;

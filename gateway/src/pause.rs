@@ -2,6 +2,8 @@
 //!
 //! It has no content, so a full disk cannot refuse it and no reader finds half of one.
 
+#[cfg(unix)]
+use std::os::unix::fs::MetadataExt;
 use std::{
     fs::{self, File},
     io,
@@ -18,7 +20,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    config::{Config, FullConfig},
+    config::{Config, ConfigSource},
     state,
 };
 
@@ -35,7 +37,7 @@ pub struct Pause {
     real: Option<PathBuf>,
     /// The files in the folders that the config file has named since the start, which is where `pause` now writes.
     moved: Mutex<Vec<PathBuf>>,
-    config_file: Option<PathBuf>,
+    config_source: Option<ConfigSource>,
     /// The config file as it was when it was last looked at.
     config_stamp: Mutex<Option<Stamp>>,
     /// Stands in for the file, in this process, where that cannot be made.
@@ -53,19 +55,25 @@ struct Seen {
     ended: Option<Instant>,
 }
 
-/// A file's length and the time of its last change.
-type Stamp = (u64, SystemTime);
+/// Differs whenever a file has changed.
+#[derive(PartialEq)]
+struct Stamp {
+    length: u64,
+    modified: SystemTime,
+    /// A copy may keep the length and the time of the file that it replaces, but never this time of its inode.
+    #[cfg(unix)]
+    status_changed: (i64, i64),
+}
 
 impl Pause {
     pub fn new(config: &Config) -> Self {
         let [own, real] = [config.state().ok(), config.real_state.clone()].map(|dir| Some(dir?.join(FILE)));
-        let config_file = config.source.as_ref().map(|source| source.file.clone());
-        let config_stamp = Mutex::new(config_file.as_deref().and_then(stamp));
+        let config_stamp = Mutex::new(config.source.as_ref().and_then(|source| stamp(&source.file)));
         Self {
             own,
             real,
             moved: Mutex::default(),
-            config_file,
+            config_source: config.source.clone(),
             config_stamp,
             is_unwritten: AtomicBool::new(false),
             seen: Mutex::default(),
@@ -121,6 +129,8 @@ impl Pause {
 
     /// Keeps looking, so that a pause is noticed while no call runs. It never finishes.
     pub(crate) async fn watch(self: Arc<Self>) {
+        // The file may have changed since the settings were read from it, and before its first stamp was taken.
+        self.obey_configured_folder();
         loop {
             self.is_on();
             sleep(POLL).await;
@@ -134,19 +144,19 @@ impl Pause {
 
     /// The next reload would be too late for a `pause` that comes right after an edit.
     fn notice_config_change(&self) {
-        let Some(file) = &self.config_file else { return };
-        let mut seen = self.config_stamp.lock();
-        let latest = stamp(file);
-        if *seen != latest {
-            *seen = latest;
-            if let Ok(folder) = FullConfig::salvage(Some(file)).config.fixed.state() {
-                self.also_obey(&folder);
-            }
+        let Some(source) = &self.config_source else { return };
+        let mut last_stamp = self.config_stamp.lock();
+        let new_stamp = stamp(&source.file);
+        if *last_stamp != new_stamp {
+            *last_stamp = new_stamp;
+            self.obey_configured_folder();
         }
     }
 
-    /// Obeys a pause in that state folder too. A running gateway keeps its folder when its config file names another.
-    pub fn also_obey(&self, folder: &Path) {
+    /// Obeys a pause in the state folder that the config file names now, although a running gateway keeps its own.
+    fn obey_configured_folder(&self) {
+        let Some(source) = &self.config_source else { return };
+        let Ok(folder) = (source.read_state_dir)(&source.file) else { return };
         let file = folder.join(FILE);
         let mut moved = self.moved.lock();
         if !self.own.iter().chain(&self.real).chain(moved.iter()).any(|known| *known == file) {
@@ -189,7 +199,12 @@ impl Pause {
 
 fn stamp(file: &Path) -> Option<Stamp> {
     let metadata = fs::metadata(file).ok()?;
-    Some((metadata.len(), metadata.modified().ok()?))
+    Some(Stamp {
+        length: metadata.len(),
+        modified: metadata.modified().ok()?,
+        #[cfg(unix)]
+        status_changed: (metadata.ctime(), metadata.ctime_nsec()),
+    })
 }
 
 /// A full disk may have no room even for a new name, and must not keep agents paused.

@@ -20,7 +20,6 @@ pub fn json(value: &impl Serialize, pretty: bool) -> String {
 }
 
 /// As [`json`] on one line, for a value too large to be held as text.
-#[cfg(feature = "ble")]
 pub fn write_json(output: impl std::io::Write, value: &impl Serialize) -> std::io::Result<()> {
     use std::io;
 

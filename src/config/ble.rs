@@ -2,7 +2,9 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fmt::Display,
     path::{Path, PathBuf},
+    str::FromStr,
     time::Duration,
 };
 
@@ -11,37 +13,47 @@ use bmahs_ble::{
     radio::Passkey,
 };
 use bmahs_ble_decode::{Address, Key};
-use serde::{Deserialize, Deserializer, de::Error};
+use bmahs_gateway::{
+    config::{Field, LiveConfig, NamedId, Setting, from_toml},
+    settings,
+};
+use serde::{
+    Deserialize, Deserializer,
+    de::{Error, MapAccess},
+};
 
-use super::{Setting, declare::settings, setting::from_toml};
+use super::table::Table;
 
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The table `[ble]`.
+#[derive(Clone, Debug, Default)]
+pub struct BleConfig {
+    pub fixed: FixedBle,
+    pub live: LiveBle,
+}
+
 settings! {
-    variable_prefix: "ble_";
-
-    /// The table `[ble]`.
-    pub(super) struct Ble {
-        #[serde(deserialize_with = "peripherals")]
-        peripherals: BTreeMap<Address, Peripheral>,
-    }
-
     /// The Bluetooth settings that are read once, at the start.
     pub struct FixedBle {
+        variable_prefix: "ble_";
         reloads: false;
         settings {
             radio as "ble": Source = Source::default(),
-            adapter: Option<Address> = None,
+            adapter: Option<Parsed<Address>> = None,
             max_devices: Option<u32> = None,
         }
         others {
             /// A `ble` command sets this, because its files are paths.
-            pub takes_paths: bool,
+            takes_paths: bool,
         }
     }
+}
 
+settings! {
     /// The Bluetooth settings that a running gateway follows.
     pub struct LiveBle {
+        variable_prefix: "ble_";
         reloads: true;
         settings {
             allow_writes: Whom = Whom::default(),
@@ -50,14 +62,21 @@ settings! {
             profiles: Vec<PathBuf> = Vec::new(),
         }
         others {
-            pub peripherals: BTreeMap<Address, Peripheral>,
-            /// The config file, which refusals name.
-            pub file: Option<PathBuf>,
-            /// The PIN that `--pin-env` gives to one command.
-            pub pin: Option<(Address, Passkey)>,
+            peripherals: BTreeMap<Address, Peripheral>,
+            /// Refusals name this config file.
+            file: Option<PathBuf>,
+            /// `--pin-env` gives this PIN to one command.
+            pin: Option<(Address, Passkey)>,
         }
     }
 }
+
+/// A setting of a type that another crate declares, and that is read by its `FromStr`.
+#[derive(Clone, Copy, Debug)]
+pub struct Parsed<T>(pub T);
+
+/// The table `[ble.peripherals]`.
+struct PeripheralTables(BTreeMap<Address, Peripheral>);
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -65,9 +84,9 @@ pub struct Peripheral {
     #[serde(deserialize_with = "from_toml")]
     pub name: Option<String>,
     #[serde(deserialize_with = "from_toml")]
-    pub key: Option<Key>,
+    pub key: Option<Parsed<Key>>,
     #[serde(deserialize_with = "from_toml")]
-    pub address: Option<Address>,
+    pub address: Option<Parsed<Address>>,
     #[serde(deserialize_with = "from_toml")]
     pub profile: Option<String>,
     #[serde(deserialize_with = "from_toml")]
@@ -79,7 +98,7 @@ pub struct Peripheral {
     #[serde(deserialize_with = "from_toml")]
     pub allow_pairing: Option<bool>,
     #[serde(deserialize_with = "from_toml")]
-    pub pin: Option<Passkey>,
+    pub pin: Option<Parsed<Passkey>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -110,11 +129,19 @@ pub struct Writes(Option<Grant>);
 #[derive(Clone, Copy, Debug)]
 pub struct Interval(pub Duration);
 
-impl Ble {
-    pub(super) fn split(mut self) -> (FixedBle, LiveBle) {
-        let peripherals = std::mem::take(&mut self.peripherals);
-        let (fixed, live) = self.into_parts();
-        (fixed, LiveBle { peripherals, ..live })
+impl Table for BleConfig {
+    const NESTED: &[&str] = &["peripherals"];
+
+    fn fields(&mut self) -> Vec<Field<'_>> {
+        let mut fields = self.fixed.fields();
+        fields.extend(self.live.fields());
+        fields
+    }
+
+    fn read_nested<'de, A: MapAccess<'de>>(&mut self, _name: &str, map: &mut A) -> Result<(), A::Error> {
+        let PeripheralTables(peripherals) = map.next_value()?;
+        self.live.peripherals = peripherals;
+        Ok(())
     }
 }
 
@@ -130,7 +157,7 @@ impl LiveBle {
             }));
             grants
         };
-        let pins = self.peripherals.iter().filter_map(|(address, peripheral)| Some((*address, peripheral.pin?)));
+        let pins = self.peripherals.iter().filter_map(|(address, peripheral)| Some((*address, peripheral.pin?.0)));
         Guard {
             writes: grants(&self.allow_writes, |it| it.allow_writes.0.clone()),
             raw: grants(&self.allow_raw_writes, |it| it.allow_raw_writes.0.clone()),
@@ -140,8 +167,20 @@ impl LiveBle {
         }
     }
 
+    /// Gives the gateway the names that its rules can use for peripherals, and the ids that it should find.
+    pub(super) fn tell_gateway(&self, gateway: &mut LiveConfig) {
+        for (address, peripheral) in &self.peripherals {
+            if let Some(name) = &peripheral.name {
+                gateway.devices.name_peripheral(address.device_id(), name);
+            }
+        }
+        for (key, id) in self.granted_ids() {
+            gateway.named_ids.push(NamedId { list: format!("{key} under [ble]"), id });
+        }
+    }
+
     /// Returns each peripheral that a list of grants names, with the key of that list.
-    pub fn granted_ids(&self) -> BTreeSet<(&'static str, String)> {
+    fn granted_ids(&self) -> BTreeSet<(&'static str, String)> {
         let lists = [
             ("allow_writes", &self.allow_writes),
             ("allow_raw_writes", &self.allow_raw_writes),
@@ -169,25 +208,27 @@ fn whole_or_none(is_granted: bool) -> Grant {
 }
 
 /// An address has several spellings, so TOML alone would let one peripheral have two tables.
-fn peripherals<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<Address, Peripheral>, D::Error> {
-    let mut peripherals = BTreeMap::new();
-    for (key, peripheral) in BTreeMap::<String, Peripheral>::deserialize(deserializer)? {
-        let address = Address::from_text(&key).map_err(D::Error::custom)?;
-        match peripheral.address {
-            Some(Address::Platform(_)) => {
-                return Err(D::Error::custom(format!("the `address` of {address} must be like A4:C1:38:0A:1B:2C")));
+impl<'de> Deserialize<'de> for PeripheralTables {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut peripherals = BTreeMap::new();
+        for (key, peripheral) in BTreeMap::<String, Peripheral>::deserialize(deserializer)? {
+            let address: Address = key.parse().map_err(D::Error::custom)?;
+            match peripheral.address {
+                Some(Parsed(Address::Platform(_))) => {
+                    return Err(D::Error::custom(format!("the `address` of {address} must be like A4:C1:38:0A:1B:2C")));
+                }
+                Some(Parsed(stated)) if address.mac().is_some() && stated != address => {
+                    let message = format!("{address} cannot have another `address`; that key is for the ids of macOS");
+                    return Err(D::Error::custom(message));
+                }
+                _ => {}
             }
-            Some(stated) if address.mac().is_some() && stated != address => {
-                let message = format!("{address} cannot have another `address`; that key is for the ids of macOS");
-                return Err(D::Error::custom(message));
+            if peripherals.insert(address, peripheral).is_some() {
+                return Err(D::Error::custom(format!("the peripheral {address} is given twice")));
             }
-            _ => {}
         }
-        if peripherals.insert(address, peripheral).is_some() {
-            return Err(D::Error::custom(format!("the peripheral {address} is given twice")));
-        }
+        Ok(Self(peripherals))
     }
-    Ok(peripherals)
 }
 
 impl Setting for Source {
@@ -218,9 +259,12 @@ impl Setting for Radio {
     }
 }
 
-impl Setting for Address {
+impl<T: FromStr<Err: Display>> Setting for Parsed<T> {
     fn from_text(text: &str) -> Result<Self, String> {
-        text.parse().map_err(|error| format!("{error}"))
+        match text.parse() {
+            Ok(value) => Ok(Self(value)),
+            Err(error) => Err(error.to_string()),
+        }
     }
 }
 
@@ -254,18 +298,6 @@ impl Setting for Writes {
     }
 }
 
-impl Setting for Key {
-    fn from_text(text: &str) -> Result<Self, String> {
-        text.parse().map_err(|error| format!("{error}"))
-    }
-}
-
-impl Setting for Passkey {
-    fn from_text(text: &str) -> Result<Self, String> {
-        Ok(text.parse()?)
-    }
-}
-
 impl Setting for Interval {
     fn from_text(text: &str) -> Result<Self, String> {
         let interval = Duration::from_text(text)?;
@@ -276,6 +308,7 @@ impl Setting for Interval {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::FullConfig;
 
     #[test]
     fn raw_writes_and_pairing_follow_allow_writes_only_where_they_are_not_set() {
@@ -291,8 +324,9 @@ mod tests {
             ("allow_raw_writes = 'all', allow_pairing = 'all'", "allow_writes = false", [false, false, true]),
             ("allow_pairing = 'none'", "allow_pairing = true, allow_raw_writes = true", [false, true, true]),
         ] {
-            let text = format!("{}\nperipherals.{ID} = {{ {own} }}", general.replace(", ", "\n"));
-            let (guard, address) = (toml::from_str::<Ble>(&text).unwrap().split().1.guard(), ID.parse().unwrap());
+            let text = format!("[ble]\n{}\nperipherals.{ID} = {{ {own} }}", general.replace(", ", "\n"));
+            let guard = toml::from_str::<FullConfig>(&text).unwrap().ble.live.guard();
+            let address = ID.parse().unwrap();
             let checks = [Guard::check_peripheral, Guard::check_raw_peripheral, Guard::check_pairing];
             assert_eq!(checks.map(|check| check(&guard, address).is_ok()), granted, "{text}");
         }

@@ -2,14 +2,14 @@
 
 use std::{io, path::Path};
 
-use super::{FullConfig, Source};
-use crate::ble_ids::is_peripheral;
+use bmahs_gateway::{PeripheralIds, config::BACKSLASH_HINT};
+
+use super::FullConfig;
+use crate::ble_ids::BleIds;
 
 /// Text that is pasted from a page or a chat often has these, and the library's words would mislead.
 const MARKS: [(&str, &str); 4] =
     [("\u{a0}", "a no-break space"), ("“", "curly quotes"), ("‘", "curly quotes"), ("```", "a Markdown fence")];
-pub(super) const BACKSLASHES: &str =
-    r"between double quotes a backslash begins an escape, so put a Windows path in single quotes, as in 'C:\Users\me'";
 /// The shortest key has this many characters, and a PIN this many digits.
 const KEY_LENGTH: usize = 24;
 const PIN_DIGITS: usize = 6;
@@ -22,7 +22,7 @@ pub struct ConfigError {
 }
 
 impl ConfigError {
-    pub(super) fn unreadable(file: &Path, error: &io::Error) -> Self {
+    pub fn unreadable(file: &Path, error: &io::Error) -> Self {
         let problem = match error.kind() {
             io::ErrorKind::InvalidData => "it is not UTF-8 text. Save it as UTF-8, with Save As in Notepad or with \
                                            `Set-Content -Encoding utf8` in PowerShell"
@@ -33,15 +33,15 @@ impl ConfigError {
     }
 
     /// The library's own report is not used, since it quotes the line.
-    pub(super) fn in_toml(source: &Source, error: &toml::de::Error) -> Self {
+    pub(super) fn in_toml(file: &Path, text: &str, error: &toml::de::Error) -> Self {
         let start = error.span().map_or(0, |span| span.start);
-        let number = source.text.bytes().take(start).filter(|byte| *byte == b'\n').count() + 1;
-        let line = source.text.lines().nth(number - 1).unwrap_or_default();
+        let number = text.bytes().take(start).filter(|byte| *byte == b'\n').count() + 1;
+        let line = text.lines().nth(number - 1).unwrap_or_default();
         let mut problem = without_secrets(error.message());
         if let Some(hint) = hint(line, error.message()) {
             problem = format!("{problem}; {hint}");
         }
-        Self { place: format!("{}, line {number}", source.file.display()), problem }
+        Self { place: format!("{}, line {number}", file.display()), problem }
     }
 }
 
@@ -53,7 +53,7 @@ fn hint(line: &str, message: &str) -> Option<String> {
         return Some("part of the file is UTF-16, as PowerShell's `>>` writes it. Save all of it as UTF-8".into());
     }
     if line.contains('\\') && line.contains('"') && (message.contains("escape") || message.contains("unicode")) {
-        return Some(BACKSLASHES.into());
+        return Some(BACKSLASH_HINT.into());
     }
     if line.trim_start().starts_with("key") && !line.contains(['"', '\'']) {
         return Some("put the key in quotes".into());
@@ -102,6 +102,6 @@ fn may_be_secret(value: &str) -> bool {
         let is_pattern = value.contains("__") && value.split(['-', '_', ' ']).all(|word| word.len() < KEY_LENGTH / 2);
         return !is_pattern;
     }
-    let is_address = value.contains([':', '.']) || is_peripheral(value);
+    let is_address = value.contains([':', '.']) || BleIds.is_peripheral(value);
     !is_address && value.bytes().filter(u8::is_ascii_digit).count() >= PIN_DIGITS
 }

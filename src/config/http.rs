@@ -2,7 +2,7 @@
 
 use url::{Host, Url};
 
-use super::Setting;
+use bmahs_gateway::config::Setting;
 
 /// The path at which a shared gateway says that it is up. The MCP endpoint cannot be put there.
 pub const HEALTH_PATH: &str = "/health";

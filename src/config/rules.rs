@@ -2,13 +2,16 @@
 
 use std::net::SocketAddr;
 
+use bmahs_gateway::{
+    config::{
+        Glob,
+        devices::{Device, Devices},
+    },
+    text::fold,
+};
 use bmahs_protocol::common;
 
-use super::{
-    ConfigError, FullConfig, Glob,
-    devices::{Device, Devices},
-};
-use crate::ble_ids::peripheral_id;
+use super::{ConfigError, FullConfig};
 
 const NETWORK_ADDRESS: &str = "a device on the LAN is named by its id, which `bmahs-mcp discover` shows, and not by \
                                its network address";
@@ -84,7 +87,7 @@ fn check_table(key: &str, table: &Device, devices: &Devices) -> Result<(), Strin
     if is_network_address(key) {
         return Err(NETWORK_ADDRESS.into());
     }
-    let id = peripheral_id(key);
+    let id = devices.peripheral_ids().id_for(key);
     let mut names = vec![key];
     names.extend(id.as_deref());
     names.extend(id.as_deref().and_then(|id| devices.peripheral_name(id)));
@@ -93,7 +96,7 @@ fn check_table(key: &str, table: &Device, devices: &Devices) -> Result<(), Strin
         for glob in globs {
             check_pattern(list, glob, devices)?;
             let is_for_others = match glob.as_str().rsplit_once("__") {
-                Some((device, _)) => !names.iter().any(|name| crate::text::fold(name) == crate::text::fold(device)),
+                Some((device, _)) => !names.iter().any(|name| fold(name) == fold(device)),
                 None => glob.is_room(),
             };
             if is_for_others {

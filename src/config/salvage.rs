@@ -1,9 +1,12 @@
 //! The few settings that `pause` needs, from a file that cannot be loaded. A running gateway outlives a mistake in
 //! its file, and has to be stoppable meanwhile.
 
-use std::{io, path::Path};
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
-use super::{FullConfig, Source, is_variable_set};
+use super::{FullConfig, Location, is_variable_set, locate};
 
 const STATE_DIR: &str = "state_dir";
 const NEEDED: [&str; 7] = [STATE_DIR, "http_host", "http_port", "gateway_token", "gateway_ca", "audit", "audit_max_mb"];
@@ -17,8 +20,8 @@ pub struct Salvaged {
 impl FullConfig {
     /// Takes each needed setting whose own line or variable is sound, and the defaults for the rest.
     pub fn salvage(file: Option<&Path>) -> Salvaged {
-        let mut salvaged = match Self::locate(file) {
-            Ok(Some((file, is_named))) => from_file(&file, is_named),
+        let mut salvaged = match locate(file) {
+            Ok(Some(location)) => from_file(&location),
             Ok(None) => Salvaged { config: Self::default(), doubt: None },
             Err(error) => Salvaged { config: Self::default(), doubt: Some(error.to_string()) },
         };
@@ -31,11 +34,17 @@ impl FullConfig {
     }
 }
 
-fn from_file(file: &Path, is_named: bool) -> Salvaged {
+/// Returns the state folder that `pause` would use with this file.
+pub(super) fn state_dir(file: &Path) -> io::Result<PathBuf> {
+    FullConfig::salvage(Some(file)).config.fixed.state()
+}
+
+fn from_file(location: &Location) -> Salvaged {
+    let file = &location.file;
     let mut salvaged = Salvaged { config: FullConfig::default(), doubt: None };
     let bytes = match std::fs::read(file) {
         Ok(bytes) => bytes,
-        Err(error) if !is_named && error.kind() == io::ErrorKind::NotFound => return salvaged,
+        Err(error) if location.may_lack(&error) => return salvaged,
         Err(error) => return Salvaged { doubt: Some(format!("{}: {error}", file.display())), ..salvaged },
     };
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
@@ -43,7 +52,7 @@ fn from_file(file: &Path, is_named: bool) -> Salvaged {
     for key in NEEDED {
         let lines: Vec<_> = text.lines().filter(|line| key_of(line) == key).collect();
         let trial = format!("{kept}{}\n", lines.join("\n"));
-        match FullConfig::parse(Source::new(file, trial.clone())) {
+        match FullConfig::parse(file, &trial) {
             Ok(config) if !trial.contains(char::REPLACEMENT_CHARACTER) => {
                 salvaged.config = config;
                 kept = trial;

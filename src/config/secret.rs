@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::Setting;
+use bmahs_gateway::config::Setting;
 
 /// A bearer token, which cannot print itself.
 #[derive(Clone, PartialEq)]

@@ -7,14 +7,16 @@ use serde_json::Value;
 
 use super::{Cause, Finding, Status, Topic};
 use crate::{
-    config::{Config, LiveConfig, ble::Radio},
+    config::{
+        Config,
+        ble::{BleConfig, Radio},
+    },
     session::{Args, Intent, Session, Target},
 };
 
 /// Listens for `seconds`.
-pub async fn check(session: &Session, seconds: f64) -> Finding {
-    let settings = &session.gateway.config.ble;
-    if settings.radio.kind == Radio::Off {
+pub async fn check(session: &Session, ble: &BleConfig, seconds: f64) -> Finding {
+    if ble.fixed.radio.kind == Radio::Off {
         return Topic::Bluetooth.note(Cause::BluetoothOff, "It is turned off");
     }
     let (context, args) = (session.context(Progress::default()), fields! { "seconds": seconds, "full": true });
@@ -32,7 +34,7 @@ pub async fn check(session: &Session, seconds: f64) -> Finding {
         Err(Failure { message, .. }) => {
             let cause = cause(&message);
             // Most machines that have no Bluetooth need none.
-            let is_wanted = settings.adapter.is_some() || !session.policy.settings().ble.peripherals.is_empty();
+            let is_wanted = ble.fixed.adapter.is_some() || !ble.live.peripherals.is_empty();
             let status = if is_wanted || cause == Cause::BluetoothDenied { Status::Problem } else { Status::Note };
             Topic::Bluetooth.fault(status, cause, message)
         }
@@ -40,9 +42,9 @@ pub async fn check(session: &Session, seconds: f64) -> Finding {
 }
 
 /// Names each file in a folder of profiles that is passed over because of its name.
-pub fn misnamed_profiles(config: &Config, live: &LiveConfig) -> Vec<Finding> {
+pub fn misnamed_profiles(config: &Config, ble: &BleConfig) -> Vec<Finding> {
     // Profiles that cannot be loaded stop the gateway, and are reported then.
-    let Ok(profiles) = crate::ble::profiles(config, live) else { return Vec::new() };
+    let Ok(profiles) = crate::ble::profiles(config, ble) else { return Vec::new() };
     profiles.misnamed.iter().map(|file| Topic::Settings.problem(Cause::FileNotRead, file)).collect()
 }
 

@@ -120,7 +120,12 @@ mod tests {
     use bmahs_ble_decode::{Address, uuid16};
 
     use super::*;
-    use crate::{config::FullConfig, gateway::Gateway, session::SessionOptions, tools::describe_entry};
+    use crate::{
+        config::{Config, FullConfig},
+        gateway::Gateway,
+        session::SessionOptions,
+        tools::describe_entry,
+    };
 
     #[tokio::test(start_paused = true)]
     async fn a_missing_key_a_wrong_key_and_a_mistyped_address_do_not_pass_for_fine() {
@@ -135,9 +140,9 @@ mod tests {
         let settings = Settings { peripherals, ..Settings::default() };
         let bridge = Bridge::on_runtime(Arc::new(sim), settings, tokio::runtime::Handle::current());
         let scratch = tempfile::tempdir().unwrap();
-        let mut config = FullConfig::default();
-        config.confine(scratch.path());
-        let session = Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", SessionOptions::default());
+        let gateway =
+            Gateway::start(Config::confined(scratch.path()), FullConfig::default().live, vec![Arc::new(bridge)]);
+        let session = Session::new(&gateway, "ann", SessionOptions::default());
         tokio::time::sleep(Duration::from_secs(3)).await;
 
         let findings = serde_json::to_value(found(&session, Status::Problem).await).unwrap();

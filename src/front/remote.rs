@@ -19,7 +19,7 @@ use url::Url;
 
 use super::http::{CLIENT_HEADER, SESSION_HEADER, TETHER_HEADER, VERSION_HEADER, crypto};
 use crate::{
-    config::{Config, Setting, http::EndpointPath},
+    config::{FrontConfig, Setting, http::EndpointPath},
     failures, text,
 };
 
@@ -76,7 +76,7 @@ pub enum RemoteError {
 
 impl Remote {
     /// `owner` names the holder of our leases, within our token.
-    pub fn new(GatewayUrl(url): GatewayUrl, config: &Config, owner: &str) -> Result<Self, Box<dyn Error>> {
+    pub fn new(GatewayUrl(url): GatewayUrl, config: &FrontConfig, owner: &str) -> Result<Self, Box<dyn Error>> {
         let mut headers = HeaderMap::new();
         headers.insert(header::ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
         headers.insert(CLIENT_HEADER, owner.parse()?);

@@ -9,6 +9,7 @@ use super::{
     devices::{self, PAGE},
 };
 use crate::{
+    config::ToolConfig,
     session::{Args, Intent, Report, Session, Target},
     text::json_len,
 };
@@ -18,6 +19,7 @@ const OPERATIONS_BYTES: usize = 48_000;
 
 pub(super) async fn call(
     session: &Session,
+    config: &ToolConfig,
     call: &Call,
     repairs: &mut Vec<Repair>,
     context: &Context,
@@ -25,7 +27,7 @@ pub(super) async fn call(
     let offset = call.optional("offset")?.unwrap_or(0);
     let device = match call.optional::<String>("device")? {
         Some(device) => device,
-        None if !session.gateway.config.describe_optional => return Err(Failure::bad_arg("`device` is required.")),
+        None if !config.describe_optional => return Err(Failure::bad_arg("`device` is required.")),
         None => {
             session.settled().await;
             let mut all = devices::page(session, &Filter::default(), 0, PAGE, devices::name_entry);

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     audit::Query,
     batch::Step,
-    config::{Config, Glob},
+    config::{Glob, ToolConfig},
     failures,
     session::{Args, Intent, Report, Session, Target, occupy_operation},
     text::fold,
@@ -84,7 +84,7 @@ pub(super) fn find(name: &str) -> Option<&'static Fixed> {
     name.starts_with("bmahs_").then(|| TOOLS.iter().find(|tool| tool.0.name == name))?
 }
 
-pub(super) fn tools(config: &Config) -> impl Iterator<Item = Tool> {
+pub(super) fn tools(config: &ToolConfig) -> impl Iterator<Item = Tool> {
     let whole = |text: &str, _| text.to_owned();
     TOOLS.iter().map(move |Fixed(operation)| {
         let mut schema = schema::object(operation.args.iter(), &whole);
@@ -105,7 +105,7 @@ impl Fixed {
         self.0.read_only
     }
 
-    pub async fn call(&self, session: &Session, args: &Fields, context: &Context) -> Answer {
+    pub async fn call(&self, session: &Session, config: &ToolConfig, args: &Fields, context: &Context) -> Answer {
         let verb = self.0.name.trim_start_matches("bmahs_");
         let (mut repairs, mut picture) = (Vec::new(), None);
         let running = async {
@@ -117,7 +117,7 @@ impl Fixed {
                 "wait" => wait::call(session, &call, context).await?,
                 "stream" => Box::pin(stream::call(session, &call, context)).await?,
                 "audit" => recent(session, &call).await?,
-                "describe" => describe::call(session, &call, &mut repairs, context).await?,
+                "describe" => describe::call(session, config, &call, &mut repairs, context).await?,
                 "batch" => batch::call(session, &call, &mut repairs, context).await?,
                 "screenshot" => {
                     let peer = session.resolve(&device()?, context).await?;

@@ -21,13 +21,17 @@ pub use fixed::INSTRUCTIONS;
 use parking_lot::Mutex;
 pub(crate) use schema::argument_notes;
 
-use crate::session::{Args, Intent, Picture, Report, Session, Target};
+use crate::{
+    config::ToolConfig,
+    session::{Args, Intent, Picture, Report, Session, Target},
+};
 
 /// Devices come in crowds, and a client answers each notice by listing again.
 const NOTICE_GAP: Duration = Duration::from_millis(100);
 
 pub struct Toolbox {
     pub session: Arc<Session>,
+    config: ToolConfig,
     pub(crate) questions: Mutex<questions::Questions>,
     shelf: Mutex<shelf::Shelf>,
     guard: Mutex<guard::Guard>,
@@ -50,21 +54,27 @@ pub struct Answer {
 }
 
 impl Toolbox {
-    pub fn new(session: Arc<Session>) -> Arc<Self> {
-        Arc::new(Self { session, questions: Mutex::default(), shelf: Mutex::default(), guard: Mutex::default() })
+    pub fn new(session: Arc<Session>, config: ToolConfig) -> Arc<Self> {
+        Arc::new(Self {
+            session,
+            config,
+            questions: Mutex::default(),
+            shelf: Mutex::default(),
+            guard: Mutex::default(),
+        })
     }
 
     /// The fixed tools, then as many devices' as the budget holds.
     pub async fn list(&self) -> Vec<Tool> {
         self.session.settled().await;
         let mut shelf = self.shelf.lock();
-        shelf.restock(&self.session);
-        fixed::tools(&self.session.gateway.config).chain(shelf.tools().cloned()).collect()
+        shelf.restock(&self.session, &self.config);
+        fixed::tools(&self.config).chain(shelf.tools().cloned()).collect()
     }
 
     /// Calls `notify` after each change of the list, until it returns false or the owner leaves.
     pub async fn follow<F: Future<Output = bool>>(&self, mut notify: impl FnMut() -> F) {
-        let version = || self.shelf.lock().restock(&self.session);
+        let version = || self.shelf.lock().restock(&self.session, &self.config);
         let following = async {
             // Any list waits for the first round, so what arrives during it is no change.
             self.session.settled().await;
@@ -84,7 +94,7 @@ impl Toolbox {
     /// `None` if there is no such tool.
     pub async fn call(&self, name: &str, args: &Fields, context: &Context) -> Option<Answer> {
         let mut answer = match fixed::find(name) {
-            Some(tool) => Box::pin(tool.call(&self.session, args, context)).await,
+            Some(tool) => Box::pin(tool.call(&self.session, &self.config, args, context)).await,
             None => {
                 let Some((peer, action)) = self.session.resolve_tool(name, context).await else {
                     if let Some((device, action)) = name.split_once("__") {
@@ -100,9 +110,8 @@ impl Toolbox {
                 self.session.call(Target::Resolved(&peer), &action, Args::Tool(args), Intent::Any, context).await.into()
             }
         };
-        let config = &self.session.gateway.config;
-        if config.loop_guard {
-            self.guard.lock().review(name, args, &mut answer, config.loop_guard_max);
+        if self.config.loop_guard {
+            self.guard.lock().review(name, args, &mut answer, self.config.loop_guard_max);
         }
         Some(answer)
     }

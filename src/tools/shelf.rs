@@ -6,7 +6,7 @@ use bmahs_protocol::{DeviceId, Hello, Operation, common};
 
 use super::{Tool, schema};
 use crate::{
-    config::{ConflictPolicy, LiveConfig},
+    config::{ConflictPolicy, LiveConfig, ToolConfig},
     registry::Entry,
     session::Session,
 };
@@ -34,7 +34,7 @@ impl Shelf {
     }
 
     /// Brings the list up to date, and returns a number that differs whenever the list does.
-    pub fn restock(&mut self, session: &Session) -> u64 {
+    pub fn restock(&mut self, session: &Session, config: &ToolConfig) -> u64 {
         let (registry, settings) = (session.gateway.registry(), session.policy.settings());
         let is_reloaded = self.settings.replace(settings.clone()).is_none_or(|old| !Arc::ptr_eq(&old, &settings));
         let is_stale =
@@ -45,7 +45,7 @@ impl Shelf {
         {
             return self.version;
         }
-        let (budget, before) = (session.gateway.config.max_tools as usize, self.places.clone());
+        let (budget, before) = (config.max_tools as usize, self.places.clone());
         let is_pinned = |id: &str| settings.devices.get(id).is_some_and(|table| table.pinned);
 
         // A listed device keeps its place, unless it has gone or has outgrown the room.

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bmahs_device::{Code, Failure, LastCheck, Progress};
 use bmahs_mcp::{
-    config::{Glob, Setting},
+    config::{Glob, Setting, ToolConfig},
     gateway::Gateway,
     policy::Rights,
     session::{Session, SessionOptions},
@@ -38,10 +38,10 @@ pub enum Kind {
 }
 
 /// Owners come and go in one seat until the storm is over. Returns the last, who stays.
-pub async fn seat(gateway: Arc<Gateway>, seat: usize) -> Owner {
+pub async fn seat(gateway: Arc<Gateway>, tools: ToolConfig, seat: usize) -> Owner {
     for turn in 0.. {
         let kind = pick(if chance(75) { &[Kind::Full] } else { &[Kind::ReadOnly, Kind::Narrow] });
-        let owner = Owner::new(&gateway, format!("owner-{seat}-{turn}"), kind);
+        let owner = Owner::new(&gateway, &tools, format!("owner-{seat}-{turn}"), kind);
         let staying = async {
             let is_leaving = pause(millis(0..120_000)).await;
             if is_leaving {
@@ -62,7 +62,7 @@ pub async fn seat(gateway: Arc<Gateway>, seat: usize) -> Owner {
 }
 
 impl Owner {
-    pub fn new(gateway: &Arc<Gateway>, agent: String, kind: Kind) -> Self {
+    pub fn new(gateway: &Arc<Gateway>, tools: &ToolConfig, agent: String, kind: Kind) -> Self {
         let allow = (kind == Kind::Narrow).then(|| Glob::from_text("*__set").unwrap());
         let rights = Rights { read_only: kind == Kind::ReadOnly, allow: Vec::from_iter(allow), ..Rights::default() };
         tell!("{agent} comes, with {kind:?} rights");
@@ -75,7 +75,7 @@ impl Owner {
         });
         let terms =
             SessionOptions { rights, credential, approver: Some(Arc::new(Person)), ..SessionOptions::default() };
-        Self { toolbox: Toolbox::new(Session::new(gateway, &agent, terms)), agent, kind }
+        Self { toolbox: Toolbox::new(Session::new(gateway, &agent, terms), tools.clone()), agent, kind }
     }
 
     pub async fn leave(&self) {

@@ -7,7 +7,8 @@ use std::{
     time::Duration,
 };
 
-use bmahs_mcp::gateway::Gateway;
+use bmahs_gateway::Gateway;
+use bmahs_mcp::config::FullConfig;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tokio::{runtime::Handle, task::JoinSet, time::sleep};
@@ -47,11 +48,16 @@ pub async fn play() {
     let fixed = chance(30).then(|| world().units[fastrand::usize(..MAIN_CAST)].address);
     world().fixed = fixed;
     let settings = settings(state.path(), fixed.map(|address| format!("tcp://{address}")).as_deref());
-    let config = serde_json::from_value(settings.clone()).unwrap();
-    let gateway = Gateway::start_with(config, Vec::new(), Box::new(|address| Box::pin(network::connect(address))));
+    let config: FullConfig = serde_json::from_value(settings.clone()).unwrap();
+    let gateway = Gateway::start_with(
+        config.fixed,
+        config.live,
+        Vec::new(),
+        Box::new(|address| Box::pin(network::connect(address))),
+    );
     let (units, mut background) = (world().units.len(), JoinSet::new());
     (0..units).for_each(|unit| drop(background.spawn(trouble::announce(gateway.clone(), unit))));
-    let watcher = Arc::new(Owner::new(&gateway, "watcher".into(), Kind::Full));
+    let watcher = Arc::new(Owner::new(&gateway, &config.tools, "watcher".into(), Kind::Full));
     background.spawn(follow_events(watcher.clone()));
     background.spawn(async {
         loop {
@@ -63,7 +69,9 @@ pub async fn play() {
     // Until both namesakes have answered the first query, their name looks unique.
     sleep(Duration::from_millis(130)).await;
     let troubles = join_all((0..units).map(|unit| tokio::spawn(trouble::befall(gateway.clone(), unit))));
-    let seats = join_all((0..fastrand::usize(2..6)).map(|seat| tokio::spawn(owner::seat(gateway.clone(), seat))));
+    let seats = join_all(
+        (0..fastrand::usize(2..6)).map(|seat| tokio::spawn(owner::seat(gateway.clone(), config.tools.clone(), seat))),
+    );
     let operator = Operator { gateway: gateway.clone(), settings, pause_file: state.path().join("paused") };
     tokio::join!(troubles, operator.work());
     world().is_calm = true;

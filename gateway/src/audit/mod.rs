@@ -22,7 +22,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::{sync::Notify, task::spawn_blocking, time::sleep};
 
-use crate::{ble_ids, config::Config, text::cut};
+use crate::{PeripheralIds, config::Config, text::cut};
 
 const FORMAT: u32 = 1;
 const OK: &str = "ok";
@@ -34,13 +34,12 @@ const RETRY: Duration = Duration::from_secs(2);
 /// What is kept in memory while the disk refuses it.
 const MAX_UNWRITTEN: usize = 8 << 20;
 const MAX_ARGS: usize = 4096;
-/// The arguments in which the BLE adapter and profiles take raw bytes.
-const PAYLOADS: [&str; 7] = ["hex", "base64", "text", "data", "bytes", "payload", "value"];
 
 pub struct Audit {
     dir: PathBuf,
     limit: files::Limit,
     with_payloads: bool,
+    peripheral_ids: &'static dyn PeripheralIds,
     unwritten: Mutex<Unwritten>,
     /// Keeps this process's records in order. It holds whether the last write failed.
     writing: tokio::sync::Mutex<bool>,
@@ -86,11 +85,12 @@ struct Record<'a> {
 }
 
 impl Audit {
-    pub fn new(config: &Config) -> io::Result<Arc<Self>> {
+    pub fn new(config: &Config, peripheral_ids: &'static dyn PeripheralIds) -> io::Result<Arc<Self>> {
         Ok(Arc::new(Self {
             dir: config.state()?,
             limit: limit(config),
             with_payloads: config.audit_payloads,
+            peripheral_ids,
             unwritten: Mutex::default(),
             writing: false.into(),
             wake: Notify::new(),
@@ -238,11 +238,11 @@ impl Audit {
         if args.is_empty() {
             return args.into();
         }
-        let is_ble = device == ble_ids::ADAPTER || ble_ids::is_peripheral(device);
+        let takes_payloads = self.peripheral_ids.is_adapter(device) || self.peripheral_ids.is_peripheral(device);
         for (name, value) in &mut args {
-            let is_payload = is_ble
+            let is_payload = takes_payloads
                 && !self.with_payloads
-                && PAYLOADS.contains(&&**name)
+                && self.peripheral_ids.is_payload(name)
                 && !value.is_number()
                 && !value.is_boolean();
             if is_payload {

@@ -2,18 +2,26 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use serde::{Deserialize, Deserializer, de::Error};
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeSeed, Error},
+};
 
-use super::{Glob, setting::from_toml};
-use crate::{ble_ids::peripheral_id, text::fold};
+use super::{
+    Glob,
+    setting::{from_toml, from_value},
+};
+use crate::{PeripheralIds, peripheral_ids::NoPeripherals, text::fold};
 
-#[derive(Clone, Debug, Default, PartialEq)]
+/// All that the operator says of single devices. It is filled from the table `[devices]` as a [`DeserializeSeed`].
+#[derive(Clone, Debug)]
 pub struct Devices {
+    peripheral_ids: &'static dyn PeripheralIds,
     /// By folded key, each with its key as the operator wrote it.
     tables: BTreeMap<String, (String, Device)>,
     /// From a peripheral's id to the folded key that spells its address.
     addresses: HashMap<String, String>,
-    /// From a peripheral's id to its `name` under `[ble.peripherals]`.
+    /// From a peripheral's id to the name that the operator gave it in the settings of its radio.
     peripheral_names: HashMap<String, String>,
     /// From a folded alias to the id as the operator wrote it.
     aliases: HashMap<String, String>,
@@ -51,7 +59,29 @@ impl Device {
     }
 }
 
+impl Default for Devices {
+    fn default() -> Self {
+        Self::new(&NoPeripherals)
+    }
+}
+
 impl Devices {
+    /// Returns an empty set, in which tables and rules will be able to name these peripherals by their addresses.
+    pub fn new(peripheral_ids: &'static dyn PeripheralIds) -> Self {
+        Self {
+            peripheral_ids,
+            tables: BTreeMap::new(),
+            addresses: HashMap::new(),
+            peripheral_names: HashMap::new(),
+            aliases: HashMap::new(),
+            needs_approval: false,
+        }
+    }
+
+    pub fn peripheral_ids(&self) -> &'static dyn PeripheralIds {
+        self.peripheral_ids
+    }
+
     pub fn any_needs_approval(&self) -> bool {
         self.needs_approval
     }
@@ -82,13 +112,12 @@ impl Devices {
         self.peripheral_names.get(id).map(String::as_str)
     }
 
-    #[cfg(feature = "ble")]
-    pub(super) fn name_peripheral(&mut self, id: String, name: &str) {
+    pub fn name_peripheral(&mut self, id: String, name: &str) {
         self.peripheral_names.insert(id, name.to_owned());
     }
 
     /// Returns true if `pattern` holds one of the operator's names or rooms that has a comma or a semicolon.
-    pub(super) fn has_name_with_comma_in(&self, pattern: &str) -> bool {
+    pub fn has_name_with_comma_in(&self, pattern: &str) -> bool {
         let mut names: Vec<&str> = self.peripheral_names.values().map(String::as_str).collect();
         for (key, table) in self.tables() {
             names.push(key);
@@ -102,32 +131,36 @@ impl Devices {
     pub fn aliased(&self, wanted: &str) -> Option<&str> {
         if self.aliases.is_empty() { None } else { self.aliases.get(&fold(wanted)).map(String::as_str) }
     }
-}
 
-impl<'de> Deserialize<'de> for Devices {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let mut devices = Self::default();
-        for (key, device) in BTreeMap::<String, Device>::deserialize(deserializer)? {
-            let key = key.trim().to_owned();
-            let mut id = key.clone();
-            if let Some(peripheral) = peripheral_id(&key) {
-                // Bare digits or a UUID may as well be the id of a device on the LAN.
-                if key.split([':', '-']).count() == 6 {
-                    id = peripheral.clone();
-                }
-                devices.addresses.insert(peripheral, fold(&key));
+    fn add_table(&mut self, key: &str, table: Device) -> Result<(), String> {
+        let mut id = key.to_owned();
+        if let Some(peripheral) = self.peripheral_ids.id_for(key) {
+            if self.peripheral_ids.is_unmistakable(key) {
+                id.clone_from(&peripheral);
             }
-            for alias in &device.alias {
-                if devices.aliases.insert(fold(alias), id.clone()).is_some() {
-                    return Err(D::Error::custom(format!("the alias {alias:?} is given twice")));
-                }
-            }
-            devices.needs_approval |= !device.approve.is_empty();
-            if devices.tables.insert(fold(&key), (key.clone(), device)).is_some() {
-                return Err(D::Error::custom(format!("the device {key:?} is given twice")));
+            self.addresses.insert(peripheral, fold(key));
+        }
+        for alias in &table.alias {
+            if self.aliases.insert(fold(alias), id.clone()).is_some() {
+                return Err(format!("the alias {alias:?} is given twice"));
             }
         }
-        Ok(devices)
+        self.needs_approval |= !table.approve.is_empty();
+        if self.tables.insert(fold(key), (key.to_owned(), table)).is_some() {
+            return Err(format!("the device {key:?} is given twice"));
+        }
+        Ok(())
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for &mut Devices {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        for (key, table) in BTreeMap::<String, Device>::deserialize(deserializer)? {
+            self.add_table(key.trim(), table).map_err(D::Error::custom)?;
+        }
+        Ok(())
     }
 }
 
@@ -137,5 +170,5 @@ fn aliases<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D:
         list @ toml::Value::Array(_) => list,
         one => vec![one].into(),
     };
-    from_toml(list).map_err(|error| D::Error::custom(error.message()))
+    from_value(list).map_err(D::Error::custom)
 }

@@ -12,11 +12,11 @@ use serde::{Deserialize, Deserializer, de::Error};
 use toml::Value;
 use tracing::level_filters::LevelFilter;
 
-use super::{ConflictPolicy, error::BACKSLASHES};
-use crate::text::unify;
+/// This explains the usual cause of a control character or a bad escape in a path.
+pub const BACKSLASH_HINT: &str =
+    r"between double quotes a backslash begins an escape, so put a Windows path in single quotes, as in 'C:\Users\me'";
 
-const ROOM: &str = "room:";
-
+/// A type that a setting can have.
 pub trait Setting: Sized {
     /// Whether its value must never be shown.
     const IS_SECRET: bool = false;
@@ -32,91 +32,66 @@ pub trait Setting: Sized {
     fn anchor(&mut self, _folder: &Path) {}
 }
 
-/// A shell-style pattern that ignores case.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Glob {
-    text: String,
-    /// The library itself ignores case only in ASCII.
-    unified: glob::Pattern,
+/// A [`Setting`] of any type, as the code that reads the file and the variables sees it. An error leaves it unchanged.
+pub trait AnySetting {
+    fn set_from_text(&mut self, text: &str) -> Result<(), String>;
+
+    fn set_from_toml(&mut self, value: Value) -> Result<(), String>;
+
+    /// Makes the relative paths in the value start from `folder`.
+    fn anchor_paths(&mut self, folder: &Path);
 }
 
-impl Glob {
-    pub fn literal(text: &str) -> Self {
-        Self::new(glob::Pattern::escape(text)).expect("an escaped pattern is valid")
+impl<T: Setting> AnySetting for T {
+    fn set_from_text(&mut self, text: &str) -> Result<(), String> {
+        *self = T::from_text(text)?;
+        Ok(())
     }
 
-    fn new(text: String) -> Result<Self, glob::PatternError> {
-        Ok(Self { unified: glob::Pattern::new(&unify(&text))?, text })
+    fn set_from_toml(&mut self, value: Value) -> Result<(), String> {
+        *self = from_value(value)?;
+        Ok(())
     }
 
-    /// Returns the text by which a pattern names a room.
-    pub fn room_name(room: &str) -> String {
-        format!("{ROOM}{room}")
+    fn anchor_paths(&mut self, folder: &Path) {
+        self.anchor(folder);
     }
+}
 
-    pub fn is_room(&self) -> bool {
-        self.text.starts_with(ROOM)
+/// Replaces a leading `~` with the home folder. No shell expands a path in a file or in a client's configuration.
+pub fn expand_home(path: &Path) -> PathBuf {
+    if let Ok(rest) = path.strip_prefix("~")
+        && let Some(home) = dirs::home_dir()
+    {
+        return home.join(rest);
     }
+    path.to_owned()
+}
 
-    /// Returns true if it has the form `DEVICE__ACTION`.
-    pub fn names_device(&self) -> bool {
-        self.text.contains("__")
-    }
+/// Reads a field of a table as a [`Setting`], for serde's `deserialize_with`.
+pub fn from_toml<'de, D: Deserializer<'de>, T: Setting>(deserializer: D) -> Result<T, D::Error> {
+    from_value(Value::deserialize(deserializer)?).map_err(D::Error::custom)
+}
 
-    pub fn as_str(&self) -> &str {
-        &self.text
-    }
-
-    /// Whether it is `name` itself, written out.
-    pub fn spells(&self, name: &str) -> bool {
-        self.unified.as_str().eq_ignore_ascii_case(&unify(name))
-    }
-
-    pub fn has_wildcard(&self) -> bool {
-        self.text.contains(['*', '?', '['])
-    }
-
-    /// Returns true if it is `DEVICE__PATTERN`, where the device's name is written out and has brackets that a pattern
-    /// would take for a set.
-    pub fn matches_under_bracketed(&self, device: &str, action: &str) -> bool {
-        if !device.contains('[') {
-            return false;
+pub(super) fn from_value<T: Setting>(value: Value) -> Result<T, String> {
+    match value {
+        Value::Array(values) => {
+            let items = values.into_iter().map(scalar_text).collect::<Result<_, _>>()?;
+            T::from_items(items)
         }
-        let Some((own_device, own_action)) = self.unified.as_str().rsplit_once("__") else { return false };
-        own_device.eq_ignore_ascii_case(&unify(device))
-            && Self::new(own_action.to_owned()).is_ok_and(|glob| glob.matches(action))
-    }
-
-    /// For `DEVICE__ACTION`, the pattern for all of that device's operations.
-    pub fn device_part(&self) -> Option<Self> {
-        let (device, _) = self.as_str().split_once("__")?;
-        Self::from_text(&format!("{device}__*")).ok()
-    }
-
-    pub fn matches(&self, text: &str) -> bool {
-        self.unified
-            .matches_with(&unify(text), glob::MatchOptions { case_sensitive: false, ..glob::MatchOptions::new() })
+        value => T::from_text(&scalar_text(value)?),
     }
 }
 
-/// With a leading `~` as the home folder. No shell expands a path in a file or in a client's configuration.
-pub(super) fn at_home(path: &Path) -> PathBuf {
-    path.strip_prefix("~").ok().and_then(|rest| Some(dirs::home_dir()?.join(rest))).unwrap_or_else(|| path.into())
-}
-
-pub(super) fn from_toml<'de, D: Deserializer<'de>, T: Setting>(deserializer: D) -> Result<T, D::Error> {
-    let text = |value| match value {
+/// Returns the text that a variable would hold for the same value.
+fn scalar_text(value: Value) -> Result<String, String> {
+    match value {
         Value::String(text) => Ok(text.trim().to_owned()),
         Value::Integer(number) => Ok(number.to_string()),
         Value::Float(number) => Ok(number.to_string()),
         Value::Boolean(flag) => Ok(flag.to_string()),
         other => Err(format!("expected text, a number or a boolean, not a {}", other.type_str())),
-    };
-    match Value::deserialize(deserializer)? {
-        Value::Array(items) => items.into_iter().map(text).collect::<Result<_, _>>().and_then(T::from_items),
-        value => text(value).and_then(|text| T::from_text(&text)),
     }
-    .map_err(D::Error::custom)
 }
 
 impl<T: Setting> Setting for Vec<T> {
@@ -166,9 +141,9 @@ impl Setting for PathBuf {
         }
         // TOML reads "D:\temp\new" without complaint, as a path with a tab and a line break.
         if text.contains(char::is_control) {
-            return Err(format!("the path has a control character; {BACKSLASHES}"));
+            return Err(format!("the path has a control character; {BACKSLASH_HINT}"));
         }
-        Ok(at_home(Path::new(text)))
+        Ok(expand_home(Path::new(text)))
     }
 
     fn anchor(&mut self, folder: &Path) {
@@ -214,34 +189,6 @@ impl Setting for Ipv4Addr {
 impl Setting for Address {
     fn from_text(text: &str) -> Result<Self, String> {
         text.parse().map_err(|error| format!("{error}, not {text:?}"))
-    }
-}
-
-impl Setting for Glob {
-    fn from_text(text: &str) -> Result<Self, String> {
-        // To the library `**` is about folders, and to a shell's `case` it is `*`.
-        let mut single: Vec<char> = text.chars().collect();
-        single.dedup_by(|a, b| *a == '*' && *b == '*');
-        let single = String::from_iter(single);
-        // Spaces around the parts are never meant, and would make a rule miss.
-        let mut tidy = single.split("__").map(str::trim).collect::<Vec<_>>().join("__");
-        if let Some((prefix, room)) = tidy.split_once(':')
-            && prefix.trim_end().eq_ignore_ascii_case("room")
-        {
-            tidy = Self::room_name(room.trim_start());
-        }
-        Self::new(tidy).map_err(|error| format!("{text:?} is not a pattern: {}", error.msg))
-    }
-}
-
-impl Setting for ConflictPolicy {
-    fn from_text(text: &str) -> Result<Self, String> {
-        match &*text.to_ascii_lowercase() {
-            "warn" => Ok(Self::Warn),
-            "isolate" => Ok(Self::Isolate),
-            "off" => Ok(Self::Off),
-            _ => Err(format!("expected warn, isolate or off, not {text:?}")),
-        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! What all owners share: the devices, the search for them, the leases on them, the pause and the settings.
 
-mod reload;
+mod review;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -12,8 +12,9 @@ use parking_lot::MutexGuard;
 use tokio::{sync::watch, time::timeout};
 
 use crate::{
+    PeripheralIds,
     audit::Audit,
-    config::{Config, FullConfig, LiveConfig},
+    config::{Config, LiveConfig},
     directory::{self, Dialler, Directory},
     discovery::{self, Discovery},
     lease::LeaseTable,
@@ -24,28 +25,36 @@ use crate::{
 pub struct Gateway {
     pub config: Arc<Config>,
     settings: watch::Sender<Arc<LiveConfig>>,
-    pub(crate) directory: Arc<Directory>,
-    pub(crate) discovery: Arc<Discovery>,
-    pub(crate) leases: Arc<LeaseTable>,
-    pub(crate) pause: Arc<Pause>,
+    pub directory: Arc<Directory>,
+    pub discovery: Arc<Discovery>,
+    pub leases: Arc<LeaseTable>,
+    pub pause: Arc<Pause>,
 }
 
 impl Gateway {
     /// Returns at once. Discovery and the providers go on in the background.
-    pub fn start(config: FullConfig, providers: Vec<Arc<dyn Provider>>) -> Arc<Self> {
-        Self::start_with(config, providers, directory::tcp())
+    pub fn start(config: Config, live: LiveConfig, providers: Vec<Arc<dyn Provider>>) -> Arc<Self> {
+        Self::start_with(config, live, providers, directory::tcp())
     }
 
     /// As [`start`](Self::start), on another network than TCP. Its datagrams come in through [`hear`](Self::hear).
-    pub fn start_with(config: FullConfig, providers: Vec<Arc<dyn Provider>>, dialler: Dialler) -> Arc<Self> {
-        let settings = watch::Sender::new(Arc::new(config.live));
-        let config = Arc::new(config.fixed);
-        let directory = Directory::start(config.clone(), open_audit(&config), providers, dialler);
+    pub fn start_with(
+        config: Config,
+        live: LiveConfig,
+        providers: Vec<Arc<dyn Provider>>,
+        dialler: Dialler,
+    ) -> Arc<Self> {
+        let audit = open_audit(&config, live.devices.peripheral_ids());
+        let settings = watch::Sender::new(Arc::new(live));
+        let config = Arc::new(config);
+        let directory = Directory::start(config.clone(), audit, providers, dialler);
         let leases = Arc::new(LeaseTable::default());
         let discovery = Discovery::start(&directory, settings.subscribe(), leases.clone());
         let pause = Arc::new(Pause::new(&config));
         let gateway = Arc::new(Self { config, settings, directory, discovery, leases, pause });
-        gateway.spawn(gateway.clone().follow_config());
+        if gateway.config.source.is_some() {
+            gateway.spawn(gateway.clone().review_settings());
+        }
         gateway.spawn(gateway.pause.clone().watch());
         if let Some(audit) = &gateway.directory.audit {
             gateway.spawn(audit.clone().keep_writing());
@@ -63,27 +72,38 @@ impl Gateway {
         let _ = tokio::join!(timeout(Duration::from_millis(700), stopping), timeout(Duration::from_secs(5), flushing));
     }
 
+    /// Returns the settings that reload, as they were last read.
+    pub fn settings(&self) -> watch::Receiver<Arc<LiveConfig>> {
+        self.settings.subscribe()
+    }
+
+    /// Puts new settings in force, as a change of the config file does.
+    pub fn apply_settings(&self, settings: LiveConfig) {
+        self.settings.send_replace(Arc::new(settings));
+        self.directory.wake();
+    }
+
     /// Takes in a datagram that was sent to the group, on a machine whose networks are `lan`.
     pub fn hear(&self, datagram: Datagram, from: SocketAddr, lan: &Lan) {
         discovery::hear(&self.directory, datagram, from, lan);
     }
 
     /// Locks the registry for reading.
-    pub(crate) fn registry(&self) -> MutexGuard<'_, Registry> {
+    pub fn registry(&self) -> MutexGuard<'_, Registry> {
         self.directory.registry()
     }
 
     /// Runs `task` until the gateway stops.
-    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.directory.spawn(task);
     }
 }
 
-fn open_audit(config: &Config) -> Option<Arc<Audit>> {
+fn open_audit(config: &Config, peripheral_ids: &'static dyn PeripheralIds) -> Option<Arc<Audit>> {
     if !config.audit {
         return None;
     }
-    match Audit::new(config) {
+    match Audit::new(config, peripheral_ids) {
         Ok(audit) => Some(audit),
         Err(error) => {
             tracing::error!("no audit trail is kept: {error}");
@@ -123,9 +143,7 @@ mod tests {
     /// Returns true if a device that is announced at a second address, and answers there so often, has a twin.
     async fn has_twin(answers: usize) -> bool {
         let scratch = tempfile::tempdir().unwrap();
-        let mut config = FullConfig::default();
-        config.confine(scratch.path());
-        let gateway = Gateway::start(config, Vec::new());
+        let gateway = Gateway::start(Config::confined(scratch.path()), LiveConfig::default(), Vec::new());
         let nets = vec!["127.0.0.1/8".parse().unwrap()];
         let lan = Lan { interfaces: vec![Interface { index: 1, name: "lo".into(), nets, is_lan: true }] };
         for address in [pump(usize::MAX).await, pump(answers).await] {

@@ -15,7 +15,7 @@ use subject::{
 use tokio::sync::watch;
 
 use crate::{
-    ble_ids::{self, is_peripheral},
+    PeripheralIds,
     config::{Glob, LiveConfig},
 };
 
@@ -38,6 +38,7 @@ pub struct Rights {
 #[derive(Clone, Debug)]
 pub struct Policy {
     settings: watch::Receiver<Arc<LiveConfig>>,
+    peripheral_ids: &'static dyn PeripheralIds,
     own_names: OwnNames,
     /// The name of the one device that this copy is asked about, if the registry may not have it.
     heard_name: Option<String>,
@@ -46,7 +47,8 @@ pub struct Policy {
 
 impl Policy {
     pub fn new(settings: watch::Receiver<Arc<LiveConfig>>, own_names: OwnNames, rights: Rights) -> Self {
-        Self { settings, own_names, heard_name: None, rights }
+        let peripheral_ids = settings.borrow().devices.peripheral_ids();
+        Self { settings, peripheral_ids, own_names, heard_name: None, rights }
     }
 
     /// Returns a copy for questions about one device that calls itself `name`, and that need not be in the registry.
@@ -108,7 +110,7 @@ impl Policy {
                 return false;
             }
         }
-        if tells_readings(hello, action) {
+        if self.tells_readings(hello, action) {
             let settings = self.settings.borrow();
             if self.denies(&settings, &self.subject(&settings, hello.id()), READ) {
                 return false;
@@ -124,7 +126,7 @@ impl Policy {
             return common::is_query(&operation.name);
         }
         // What the Bluetooth adapter writes, pairs, runs or saves is no read, whatever a pattern takes in.
-        if id == ble_ids::ADAPTER {
+        if self.peripheral_ids.is_adapter(id) {
             return operation.read_only;
         }
         let settings = self.settings.borrow();
@@ -195,7 +197,7 @@ impl Policy {
 
     /// Returns true if `action` tells what a peripheral's `read` does, and that needs approval.
     pub fn needs_approval_as_read(&self, hello: &Hello, action: &str) -> bool {
-        tells_readings(hello, action) && self.needs_approval(hello.id(), READ)
+        self.tells_readings(hello, action) && self.needs_approval(hello.id(), READ)
     }
 
     pub fn needs_approval(&self, id: &str, action: &str) -> bool {
@@ -209,7 +211,7 @@ impl Policy {
             action.is_in(&settings.approve, Restricts)
                 || subject.tables().iter().any(|table| action.is_in_table_list(&table.approve, Restricts))
         };
-        is_listed(action) || (is_peripheral(id) && LIKE_READ.contains(&action) && is_listed(READ))
+        is_listed(action) || (self.peripheral_ids.is_peripheral(id) && LIKE_READ.contains(&action) && is_listed(READ))
     }
 
     fn denies(&self, settings: &LiveConfig, subject: &Subject, action: &str) -> bool {
@@ -222,12 +224,12 @@ impl Policy {
     fn subject<'a>(&'a self, settings: &'a LiveConfig, id: &'a str) -> Subject<'a> {
         Subject::new(&settings.devices, &self.own_names, id, self.heard_name.as_deref())
     }
-}
 
-/// Returns true for the operations that tell what a peripheral's `read` does, such as `watch` and `history`.
-fn tells_readings(hello: &Hello, action: &str) -> bool {
-    is_peripheral(hello.id())
-        && action != MANUAL
-        && !common::contains(action)
-        && hello.operation(action).is_some_and(|operation| operation.read_only)
+    /// Returns true for the operations that tell what a peripheral's `read` does, such as `watch` and `history`.
+    fn tells_readings(&self, hello: &Hello, action: &str) -> bool {
+        self.peripheral_ids.is_peripheral(hello.id())
+            && action != MANUAL
+            && !common::contains(action)
+            && hello.operation(action).is_some_and(|operation| operation.read_only)
+    }
 }

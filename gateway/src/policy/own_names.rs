@@ -10,7 +10,7 @@ use bmahs_protocol::DeviceId;
 use bmahs_source::LocalDevice;
 use parking_lot::RwLock;
 
-use crate::{ble_ids::is_peripheral, text};
+use crate::{PeripheralIds, text};
 
 /// Nobody types a longer name into a rule, and a device must not fill the memory with one.
 const MAX_NAME: usize = 256;
@@ -36,7 +36,7 @@ impl OwnNames {
         self.table.write().insert(id.clone(), Named { name, device: device.map(Arc::downgrade) });
     }
 
-    pub fn of(&self, id: &str) -> Vec<String> {
+    pub(super) fn of(&self, id: &str, peripheral_ids: &dyn PeripheralIds) -> Vec<String> {
         let (name, device) = match self.table.read().get(id) {
             Some(named) => (named.name.to_string(), named.device.as_ref().and_then(Weak::upgrade)),
             None => return Vec::new(),
@@ -46,7 +46,7 @@ impl OwnNames {
             names.extend(device.other_names());
         }
         if let Some(via) = self.via.get()
-            && is_peripheral(id)
+            && peripheral_ids.is_peripheral(id)
         {
             names.push(published_id(id, via).to_string());
         }

@@ -4,7 +4,6 @@ use std::cell::OnceCell;
 
 use super::OwnNames;
 use crate::{
-    ble_ids::{address_spellings, peripheral_id},
     config::{
         Glob,
         devices::{Device, Devices},
@@ -81,7 +80,7 @@ impl<'a> Subject<'a> {
     /// Returns its address and the operator's names for it.
     fn trusted_names(&self) -> &[String] {
         self.trusted.get_or_init(|| {
-            let mut names = address_spellings(self.id);
+            let mut names = self.devices.peripheral_ids().address_spellings(self.id);
             if let Some(table) = self.table() {
                 names.extend(table.alias.iter().cloned());
             }
@@ -93,12 +92,12 @@ impl<'a> Subject<'a> {
     /// Returns the names that only the device vouches for.
     fn claimed_names(&self) -> &[String] {
         self.claimed.get_or_init(|| {
-            let mut names = self.own_names.of(self.id);
+            let mut names = self.own_names.of(self.id, self.devices.peripheral_ids());
             names.extend(self.heard_name.map(|name| name.trim().to_owned()));
             names.retain(|name| !name.is_empty());
             // A bridge publishes a peripheral under an id that begins with the peripheral's own.
             if let Some((peripheral, _)) = self.id.split_once("-via-") {
-                names.extend(address_spellings(peripheral));
+                names.extend(self.devices.peripheral_ids().address_spellings(peripheral));
             }
             names
         })
@@ -153,7 +152,7 @@ impl Action<'_, '_> {
                 glob.matches(name) || self.fits_under(glob, name)
             } else {
                 // An address is left out, or `fa*` would take in whichever peripheral's happens to begin with FA.
-                is_wide && self.fits_under(glob, name) && peripheral_id(name).is_none()
+                is_wide && self.fits_under(glob, name) && subject.devices.peripheral_ids().id_for(name).is_none()
             }
         })
     }

@@ -8,10 +8,7 @@ use super::{
     OwnNames,
     subject::{Effect, Subject},
 };
-use crate::{
-    ble_ids::{self, is_peripheral},
-    config::{Glob, LiveConfig, devices::Device},
-};
+use crate::config::{Glob, LiveConfig, NamedId, devices::Device};
 
 /// A rule or a table that does less than it says.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -22,11 +19,8 @@ pub enum Unmatched {
         /// It is for any device, as `*__unlock` is, so it may only be a precaution.
         is_general: bool,
     },
-    /// A right to write is given for a peripheral that is no device.
-    Grant {
-        list: &'static str,
-        id: String,
-    },
+    /// A setting of the program's names an id that no device has.
+    Id(NamedId),
     Table {
         key: String,
     },
@@ -55,7 +49,8 @@ impl<'a> Known<'a> {
     pub fn new(config: &'a LiveConfig, own_names: &'a OwnNames, hellos: &'a [Arc<Hello>]) -> Self {
         let subject = |hello: &'a Hello| Subject::new(&config.devices, own_names, hello.id(), None);
         let devices = hellos.iter().map(|hello| (subject(hello), &**hello)).collect();
-        let adapter = hellos.iter().find(|hello| &**hello.id() == ble_ids::ADAPTER).map(|hello| &**hello);
+        let adapter =
+            hellos.iter().find(|hello| config.devices.peripheral_ids().is_adapter(hello.id())).map(|hello| &**hello);
         Self { config, devices, adapter }
     }
 
@@ -68,10 +63,9 @@ impl<'a> Known<'a> {
         for (key, table) in config.devices.tables() {
             found.extend(self.in_table(key, table));
         }
-        #[cfg(feature = "ble")]
-        for (list, id) in config.ble.granted_ids() {
-            if !self.devices.iter().any(|(_, hello)| **hello.id() == *id) {
-                found.push(Unmatched::Grant { list, id });
+        for named in &config.named_ids {
+            if !self.devices.iter().any(|(_, hello)| **hello.id() == *named.id) {
+                found.push(Unmatched::Id(named.clone()));
             }
         }
         found
@@ -126,7 +120,7 @@ impl<'a> Known<'a> {
         let mut actions: HashSet<&str> = hello.operations.iter().map(|operation| &*operation.name).collect();
         actions.insert(common::DESCRIBE);
         if let Some(adapter) = self.adapter
-            && is_peripheral(hello.id())
+            && self.config.devices.peripheral_ids().is_peripheral(hello.id())
         {
             actions.extend(adapter.operations.iter().map(|operation| &*operation.name));
         }
@@ -140,7 +134,7 @@ impl fmt::Display for Unmatched {
             Self::Pattern { list, pattern, .. } => {
                 write!(f, "{pattern:?} in {list} fits no known device or action, so it does nothing")
             }
-            Self::Grant { list, id } => write!(f, "{id} in {list} under [ble] is no known device"),
+            Self::Id(NamedId { list, id }) => write!(f, "{id} in {list} is no known device"),
             Self::Table { key } => write!(f, "[devices.{key:?}] fits no known device, so it does nothing"),
             Self::Action { key, list, pattern } => {
                 write!(

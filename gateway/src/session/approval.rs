@@ -43,7 +43,7 @@ impl Session {
 
     /// Asks once for all of `calls` that need approval, before any is sent. A question about a control ends with a
     /// pause. The context that this returns lets exactly those operations through, and asks for no others.
-    pub(crate) async fn approve(
+    pub async fn approve(
         &self,
         calls: &[(&DeviceHandle, &str, &Fields)],
         context: &Context,
@@ -74,7 +74,7 @@ impl Session {
     }
 
     /// Returns true if the device's last hello and the operator's settings make `action` a read.
-    pub(crate) fn is_read(&self, peer: &DeviceHandle, action: &str) -> bool {
+    pub fn is_read(&self, peer: &DeviceHandle, action: &str) -> bool {
         let Ok(Some(hello)) = peer.entry(|entry| entry.hello.clone()) else { return false };
         operation_of(&hello, action).is_some_and(|operation| self.policy.is_read_only(&peer.id, &operation))
     }

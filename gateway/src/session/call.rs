@@ -96,13 +96,7 @@ impl Session {
     }
 
     /// The one way in which a device's words become a report.
-    pub(crate) fn report(
-        &self,
-        peer: &DeviceHandle,
-        action: &str,
-        mut outcome: Outcome,
-        mut repairs: Vec<Repair>,
-    ) -> Report {
+    pub fn report(&self, peer: &DeviceHandle, action: &str, mut outcome: Outcome, mut repairs: Vec<Repair>) -> Report {
         let mut secrets = peer.secrets();
         match &mut outcome {
             Ok(result) => secrets.hide(result),

@@ -103,7 +103,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        config::{FullConfig, Glob, LiveConfig, Setting},
+        config::{Config, Glob, LiveConfig, Setting},
         gateway::Gateway,
         session::{Args, Intent, SessionOptions, Target},
     };
@@ -141,10 +141,9 @@ mod tests {
     /// Runs `meanwhile` while the curtain waits, and returns the reason why it did not open.
     async fn refusal(meanwhile: impl FnOnce(&Gateway, &Curtain)) -> String {
         let scratch = tempfile::tempdir().unwrap();
-        let mut config = FullConfig::default();
-        config.confine(scratch.path());
         let curtain = Curtain::default();
-        let gateway = Gateway::start(config, vec![Arc::new(curtain.clone())]);
+        let gateway =
+            Gateway::start(Config::confined(scratch.path()), LiveConfig::default(), vec![Arc::new(curtain.clone())]);
         let session = Session::new(&gateway, "ann", SessionOptions::default());
         let context = session.context(Progress::default());
         let args = Fields::new();

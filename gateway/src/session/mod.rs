@@ -22,7 +22,7 @@ use bmahs_protocol::Token;
 use bmahs_source::{ContextExt, SharedApprover};
 pub use call::{Args, Intent, Target};
 use futures_util::future::join_all;
-pub(crate) use occupancy::occupy_operation;
+pub use occupancy::occupy_operation;
 use parking_lot::Mutex;
 pub use report::Report;
 pub use screen::{Picture, Screens};
@@ -45,7 +45,7 @@ pub struct Session {
     pub gateway: Arc<Gateway>,
     /// The `agent` that devices see.
     pub owner: Arc<str>,
-    pub(crate) policy: Policy,
+    pub policy: Policy,
     terms: SessionOptions,
     leases: Arc<Leases>,
     calls: TaskTracker,
@@ -93,7 +93,7 @@ impl Session {
     }
 
     /// Whether this owner may know of the device at all.
-    pub(crate) fn sees(&self, entry: &Entry) -> bool {
+    pub fn sees(&self, entry: &Entry) -> bool {
         match &entry.hello {
             Some(hello) => self.policy.sees(entry.id(), hello.operations.iter().map(|operation| &*operation.name)),
             None => self.policy.sees(entry.id(), entry.identity().capabilities.iter().map(String::as_str)),
@@ -141,23 +141,23 @@ impl Session {
     }
 
     /// Uses a token that an earlier run of `ctl` printed.
-    pub(crate) fn take_back(&self, peer: &DeviceHandle, token: Token) {
+    pub fn take_back(&self, peer: &DeviceHandle, token: Token) {
         let lease = self.leases.of(peer);
         lease.adopt(token, self.gateway.config.auto_occupy_ttl);
         lease.keep();
     }
 
     /// If `is_kept` says so, leaves the device held after the owner has gone. Only `ctl` may show the token.
-    pub(crate) fn hand_over(&self, peer: &DeviceHandle, is_kept: impl FnOnce(&Token) -> bool) -> Option<Token> {
+    pub fn hand_over(&self, peer: &DeviceHandle, is_kept: impl FnOnce(&Token) -> bool) -> Option<Token> {
         let lease = self.leases.of(peer);
         lease.token().filter(is_kept).inspect(|_| lease.forget())
     }
 
-    pub(crate) fn holds(&self, id: &str) -> bool {
+    pub fn holds(&self, id: &str) -> bool {
         self.leases.get(id).is_some_and(|lease| lease.is_held() && !lease.peer.link.gone.is_cancelled())
     }
 
-    pub(crate) fn holds_any(&self) -> bool {
+    pub fn holds_any(&self) -> bool {
         self.leases.any_is_held()
     }
 }

@@ -21,7 +21,7 @@ impl Session {
     }
 
     /// As [`resolve`](Self::resolve), without the look at every device that candidates cost.
-    pub(crate) async fn locate(&self, wanted: &str, context: &Context) -> Result<Option<DeviceHandle>, Failure> {
+    pub async fn locate(&self, wanted: &str, context: &Context) -> Result<Option<DeviceHandle>, Failure> {
         if let Some(peer) = self.by_id(wanted) {
             return Ok(Some(peer));
         }
@@ -65,7 +65,7 @@ impl Session {
     }
 
     /// The devices that this owner may know of, in no order.
-    pub(crate) fn visible<'a>(&self, registry: &'a Registry) -> impl Iterator<Item = &'a Entry> {
+    pub fn visible<'a>(&self, registry: &'a Registry) -> impl Iterator<Item = &'a Entry> {
         registry.visible().filter(|entry| self.sees(entry))
     }
 
@@ -170,52 +170,5 @@ impl Session {
         };
         let candidates: Vec<_> = candidates.iter().take(CANDIDATES).map(label).collect();
         Failure::bad_arg(message).with("candidates", candidates).with("total", self.visible(&registry).count())
-    }
-}
-
-#[cfg(all(test, feature = "ble"))]
-mod tests {
-    use std::{sync::Arc, time::Duration};
-
-    use bmahs_ble::{
-        Bridge, Settings,
-        profile::Profiles,
-        radio::sim::{Peripheral, Sim},
-    };
-    use bmahs_ble_decode::{Address, uuid16};
-    use bmahs_device::Progress;
-
-    use crate::{
-        config::FullConfig,
-        gateway::Gateway,
-        session::{Session, SessionOptions},
-    };
-
-    #[tokio::test(start_paused = true)]
-    async fn promise_1_a_curtain_is_not_chosen_by_name_before_its_namesake_can_be_heard() {
-        is_not_chosen_before_its_namesake(0xfd3d, &[b'c', 0xc0, 80, 0, 0x51, 0]).await;
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn promise_1_nor_is_a_sensor() {
-        is_not_chosen_before_its_namesake(0xfcd2, &[0x40, 0x02, 0xca, 0x09]).await;
-    }
-
-    async fn is_not_chosen_before_its_namesake(service: u16, data: &'static [u8]) {
-        let namesake = move |number| {
-            Peripheral::new(Address::Mac([0xc2, 0, 0, 0, 0, number]), "Hall").service_data(uuid16(service), data)
-        };
-        let (scratch, mut config, sim) = (tempfile::tempdir().unwrap(), FullConfig::default(), Sim::default());
-        config.confine(scratch.path());
-        sim.add(namesake(1));
-        let settings = Settings { profiles: Profiles::load(Default::default()).unwrap(), ..Settings::default() };
-        let bridge = Bridge::on_runtime(Arc::new(sim.clone()), settings, tokio::runtime::Handle::current());
-        let session = Session::new(&Gateway::start(config, vec![Arc::new(bridge)]), "ann", SessionOptions::default());
-        tokio::spawn(async move {
-            tokio::time::sleep(Duration::from_millis(600)).await;
-            sim.add(namesake(2));
-        });
-        let refusal = session.resolve("Hall", &session.context(Progress::default())).await.err().unwrap();
-        assert!(refusal.message.starts_with("2 devices are named"), "{refusal}");
     }
 }

@@ -163,7 +163,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        config::FullConfig,
+        config::{Config, LiveConfig},
         gateway::Gateway,
         session::{Args, Intent, SessionOptions, Target},
     };
@@ -200,9 +200,10 @@ mod tests {
 
     #[tokio::test]
     async fn another_owners_lease_on_the_subject_keeps_a_call_out() {
-        let (scratch, mut config) = (tempfile::tempdir().unwrap(), FullConfig::default());
-        config.confine(scratch.path());
-        let gateway = Gateway::start(config, vec![Arc::new(Bench("motor")), Arc::new(Bench("relay"))]);
+        let scratch = tempfile::tempdir().unwrap();
+        let config = Config::confined(scratch.path());
+        let gateway =
+            Gateway::start(config, LiveConfig::default(), vec![Arc::new(Bench("motor")), Arc::new(Bench("relay"))]);
         let [ann, bob] = ["ann", "bob"].map(|owner| Session::new(&gateway, owner, SessionOptions::default()));
         let go = async |session: &Session, device| {
             let context = session.context(Progress::default());

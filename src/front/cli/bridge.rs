@@ -65,7 +65,7 @@ struct Relay {
 
 impl Bridge {
     pub async fn run(self, mut setup: Setup) -> Exit {
-        if setup.config.ble.radio.kind == Radio::Off {
+        if setup.ble.fixed.radio.kind == Radio::Off {
             return Err("Bluetooth is turned off by BMAHS_BLE or the configuration".into());
         }
         let (stop, reach) = (stop_signal()?, setup.config.reach());

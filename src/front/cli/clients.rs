@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::{Exit, Setup, output};
 use crate::{
-    config::{Config, FILE_NAME, Secret, given_variables, is_variable_set},
+    config::{Config, FILE_NAME, Secret, given_variables, is_variable_set, user_dir},
     text,
 };
 
@@ -63,7 +63,7 @@ impl Clients {
 
     fn launch(&self, setup: &Setup) -> Result<Launch, Box<dyn Error>> {
         let mut launch = Launch { command: path(&std::env::current_exe()?)?, args: Vec::new(), env: Vec::new() };
-        let usual = Config::dir().map(|dir| dir.join(FILE_NAME));
+        let usual = user_dir().map(|dir| dir.join(FILE_NAME));
         if let Some(source) = setup.config.source.as_ref().filter(|source| Some(&source.file) != usual.as_ref()) {
             launch.args.extend(["--config".into(), path(&source.file)?]);
         }
@@ -76,7 +76,7 @@ impl Clients {
                 let name = self.client.to_possible_value().map(|value| value.get_name().to_owned());
                 launch.args.extend(["connect".into(), url.to_string(), "--client".into(), name.unwrap_or_default()]);
                 launch.env.extend(self.token.iter().map(|token| ("BMAHS_GATEWAY_TOKEN", token.expose().into())));
-                if let Some(file) = &setup.config.gateway_ca {
+                if let Some(file) = &setup.front.gateway_ca {
                     launch.env.push(("BMAHS_GATEWAY_CA", path(file)?));
                 }
             }

@@ -29,7 +29,7 @@ impl Connect {
     pub async fn run(self, setup: Setup) -> Exit {
         // Some clients start a server twice, and the one that exits must not end the other's leases.
         let owner = format!("{:.40}-{}", &*DeviceId::from_name(&self.client), random_hex::<4>());
-        let (stop, remote) = (stop_signal()?, Remote::new(self.url, &setup.config, &owner)?);
+        let (stop, remote) = (stop_signal()?, Remote::new(self.url, &setup.front, &owner)?);
         connect::serve(remote, stdio::standard(), stop).await;
         Ok(ExitCode::SUCCESS)
     }

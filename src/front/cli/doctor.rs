@@ -50,7 +50,7 @@ impl Doctor {
     async fn examine(&self, mut setup: Setup) -> Vec<Finding> {
         let mut findings = doctor::in_force(&setup.config);
         #[cfg(feature = "ble")]
-        findings.extend(doctor::bluetooth::misnamed_profiles(&setup.config, &setup.live));
+        findings.extend(doctor::bluetooth::misnamed_profiles(&setup.config, &setup.ble));
         let (lan, is_quiet) = (Lan::watch().await, !setup.config.discovery && !self.dial);
         if setup.demo {
             findings.push(Topic::Settings.note(Cause::Demo, "The demo stores nothing, and uses no network"));
@@ -74,6 +74,8 @@ impl Doctor {
 
         // The adapter answers only when it has listened.
         setup.config.call_timeout += self.seconds;
+        #[cfg(feature = "ble")]
+        let ble = setup.ble.clone();
         // A real gateway, so that what is found is what a model would be shown.
         let gateway = match setup.start() {
             Ok(gateway) => gateway,
@@ -89,7 +91,7 @@ impl Doctor {
             }
         };
         #[cfg(feature = "ble")]
-        let on_air = async { Some(doctor::bluetooth::check(&session, self.seconds.as_secs_f64()).await) };
+        let on_air = async { Some(doctor::bluetooth::check(&session, &ble, self.seconds.as_secs_f64()).await) };
         #[cfg(not(feature = "ble"))]
         let on_air = async { None };
         let (on_lan, on_air) = tokio::join!(on_lan, on_air);

@@ -48,7 +48,7 @@ impl Http {
     }
 
     pub async fn serve(self, mut setup: Setup, ready: impl FnOnce(Ready)) -> Exit {
-        let config = &mut setup.config;
+        let config = &mut setup.front;
         config.http_host = self.host.unwrap_or(config.http_host.clone());
         config.http_port = self.port.unwrap_or(config.http_port);
         config.http_path = self.path.unwrap_or(config.http_path.clone());
@@ -59,10 +59,11 @@ impl Http {
             config.http_allow_hosts = self.allow_host;
         }
 
-        let tokens = config.real_state.clone().map_or_else(|| config.state(), Ok)?;
-        let (stop, front) = (stop_signal()?, Front::bind(config, &tokens).await?);
+        let tokens = setup.config.real_state.clone().map_or_else(|| setup.config.state(), Ok)?;
+        let (stop, front) = (stop_signal()?, Front::bind(config, &setup.config, &tokens).await?);
+        let tools = setup.tools.clone();
         let gateway = setup.start()?;
-        front.serve(&gateway, ready, stop).await;
+        front.serve(&gateway, tools, ready, stop).await;
         gateway.stop().await;
         Ok(ExitCode::SUCCESS)
     }

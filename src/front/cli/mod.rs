@@ -31,8 +31,9 @@ use tracing::level_filters::LevelFilter;
 
 use super::{remote::GatewayUrl, stall, stdio};
 use crate::{
-    config::{self, Config, FullConfig, LiveConfig, Secret, Setting},
+    config::{Config, FrontConfig, FullConfig, LiveConfig, Secret, Setting, ToolConfig},
     gateway::Gateway,
+    reload::Reloader,
     text,
 };
 
@@ -109,8 +110,11 @@ struct Setup {
     config: Config,
     /// The settings that reload, as they are at the start.
     live: LiveConfig,
+    tools: ToolConfig,
+    front: FrontConfig,
+    #[cfg(feature = "ble")]
+    ble: crate::config::ble::BleConfig,
     demo: bool,
-
     gateway: Option<GatewayUrl>,
 }
 
@@ -147,22 +151,33 @@ fn run(mut cli: Cli) -> Exit {
         return Err("--gateway goes with `discover`, `ctl`, `ble`, `pause`, `resume`, `doctor` or `setup`; for an MCP client there is `connect URL`".into());
     }
     if cli.token.is_some() {
-        config.fixed.http_token = cli.token.clone();
-        config.fixed.gateway_token = cli.token;
+        config.front.http_token = cli.token.clone();
+        config.front.gateway_token = cli.token;
     }
     if cli.demo {
         config.fixed.real_state = config.fixed.state().ok();
     }
     let scratch = cli.demo.then(|| tempfile::Builder::new().prefix("bmahs-demo-").tempdir()).transpose()?;
     if let Some(scratch) = &scratch {
-        config.confine(scratch.path());
+        config.fixed.state_dir = Some(scratch.path().to_owned());
     }
-    let FullConfig { fixed: config, live } = config;
     // The doctor's report says all that a warning would.
-    let is_hushed = matches!(cli.command, Some(Command::Doctor(_))) && config.log_level <= LevelFilter::INFO;
-    logging::start(if is_hushed { LevelFilter::OFF } else { config.log_level });
+    let is_hushed = matches!(cli.command, Some(Command::Doctor(_))) && config.front.log_level <= LevelFilter::INFO;
+    logging::start(if is_hushed { LevelFilter::OFF } else { config.front.log_level });
 
-    let setup = Setup { config, live, demo: cli.demo, gateway: cli.gateway };
+    let mut setup = Setup {
+        config: config.fixed,
+        live: config.live,
+        tools: config.tools,
+        front: config.front,
+        #[cfg(feature = "ble")]
+        ble: config.ble,
+        demo: cli.demo,
+        gateway: cli.gateway,
+    };
+    if setup.demo {
+        setup.leave_the_lan();
+    }
     // One thread costs the least for each call, and no call blocks it.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.spawn(stall::watch());
@@ -195,8 +210,10 @@ fn run(mut cli: Cli) -> Exit {
 }
 
 async fn serve(setup: Setup) -> Exit {
-    let (stop, gateway) = (stop_signal()?, setup.start()?);
-    let served = stdio::serve(&gateway, stdio::standard(), stop).await;
+    let stop = stop_signal()?;
+    let tools = setup.tools.clone();
+    let gateway = setup.start()?;
+    let served = stdio::serve(&gateway, tools, stdio::standard(), stop).await;
     gateway.stop().await;
     served?;
     Ok(ExitCode::SUCCESS)
@@ -214,8 +231,11 @@ impl Command {
 }
 
 impl Setup {
+    /// Turns discovery off and drops the static devices, now and at every reload.
     fn leave_the_lan(&mut self) {
-        config::leave_the_lan(&mut self.config, &mut self.live);
+        self.config.discovery = false;
+        self.config.is_off_lan = true;
+        self.live.static_devices.clear();
     }
 
     fn start(self) -> Result<Arc<Gateway>, Box<dyn Error>> {
@@ -224,12 +244,18 @@ impl Setup {
             providers.push(Arc::new(bmahs_demo::House));
         }
         #[cfg(feature = "ble")]
-        let bluetooth = crate::ble::Bluetooth::new(&self.config, &self.live, self.demo)?;
+        let bluetooth = crate::ble::Bluetooth::new(&self.config, &self.ble, self.demo)?;
         #[cfg(feature = "ble")]
         providers.push(bluetooth.bridge.clone());
-        let gateway = Gateway::start(FullConfig { fixed: self.config, live: self.live }, providers);
+        let gateway = Gateway::start(self.config, self.live, providers);
+        let reloader = Reloader {
+            gateway: gateway.clone(),
+            #[cfg(feature = "ble")]
+            ble: tokio::sync::watch::Sender::new(self.ble.live),
+        };
         #[cfg(feature = "ble")]
-        gateway.spawn(bluetooth.follow(gateway.settings()));
+        gateway.spawn(bluetooth.follow(reloader.ble.subscribe()));
+        gateway.spawn(reloader.run());
         Ok(gateway)
     }
 }

@@ -51,8 +51,8 @@ impl Console {
     }
 
     /// The path of a link that signs one browser in. The code is in the fragment, which reaches no log or preview.
-    pub fn invite(&self) -> String {
-        let page = if self.gateway.config.http_path.as_str() == "/" { ROOT } else { "/" };
+    pub fn invite(&self, mcp_path: &str) -> String {
+        let page = if mcp_path == "/" { ROOT } else { "/" };
         format!("{page}#code={}", self.people.invite())
     }
 

@@ -161,17 +161,17 @@ mod tests {
     use super::*;
     use crate::{
         access::{Access, Store},
-        config::FullConfig,
+        config::{Config, LiveConfig},
         front::http::Gate,
         gateway::Gateway,
     };
 
     #[tokio::test(start_paused = true)]
     async fn a_link_lasts_an_hour() {
-        let (scratch, mut config) = (tempfile::tempdir().unwrap(), FullConfig::default());
-        config.confine(scratch.path());
+        let scratch = tempfile::tempdir().unwrap();
         let gate = Gate::new(Access::new(None, Store::new(scratch.path()), None), None);
-        let console = Console::new(&Gateway::start(config, Vec::new()), Arc::new(gate));
+        let gateway = Gateway::start(Config::confined(scratch.path()), LiveConfig::default(), Vec::new());
+        let console = Console::new(&gateway, Arc::new(gate));
         for (seconds, is_valid) in [(3599, true), (3601, false)] {
             let value = format!("Bearer {}", console.people.invite()).parse().unwrap();
             tokio::time::advance(Duration::from_secs(seconds)).await;

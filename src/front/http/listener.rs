@@ -25,7 +25,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use crate::config::Config;
+use crate::config::FrontConfig;
 
 /// Further connections wait to be accepted.
 const MAX_CONNECTIONS: usize = 4096;
@@ -42,7 +42,7 @@ pub(super) struct Listener {
     closing: CancellationToken,
 }
 
-pub(super) async fn resolve(config: &Config) -> Result<Vec<SocketAddr>, String> {
+pub(super) async fn resolve(config: &FrontConfig) -> Result<Vec<SocketAddr>, String> {
     let host = config.http_host.trim_matches(['[', ']']);
     let found = lookup_host((host, config.http_port)).await;
     let mut addresses: Vec<_> = found.map_err(|error| format!("cannot listen on {host:?}: {error}"))?.collect();
@@ -52,7 +52,7 @@ pub(super) async fn resolve(config: &Config) -> Result<Vec<SocketAddr>, String> 
 }
 
 impl Listener {
-    pub async fn bind(addresses: &[SocketAddr], config: &Config) -> Result<Self, Box<dyn Error>> {
+    pub async fn bind(addresses: &[SocketAddr], config: &FrontConfig) -> Result<Self, Box<dyn Error>> {
         let tls = match (&config.http_tls_cert, &config.http_tls_key) {
             (Some(cert), Some(key)) => Some(acceptor(cert, key)?),
             (None, None) => None,

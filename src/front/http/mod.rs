@@ -29,7 +29,7 @@ use self::{listener::Listener, owners::Owners, site::Site};
 use super::console::{self, Console};
 use crate::{
     access::{Access, Store},
-    config::{Config, http::HEALTH_PATH},
+    config::{Config, FrontConfig, ToolConfig, http::HEALTH_PATH},
     gateway::Gateway,
 };
 
@@ -53,6 +53,7 @@ pub struct Front {
     gate: Arc<Gate>,
     routes: Router,
     origin: String,
+    config: FrontConfig,
 }
 
 /// What to tell the operator, once requests can be served.
@@ -65,10 +66,10 @@ pub struct Ready {
 
 impl Front {
     /// `tokens` is the folder of the named tokens.
-    pub async fn bind(config: &Config, tokens: &Path) -> Result<Self, Box<dyn Error>> {
+    pub async fn bind(config: &FrontConfig, gateway_config: &Config, tokens: &Path) -> Result<Self, Box<dyn Error>> {
         let oauth = config.http_oauth.as_ref().map(|url| oauth::Urls::new(url, &config.http_path));
         let grants = match &oauth {
-            Some(urls) => Some((Store::new(&config.state()?), urls.resource.clone())),
+            Some(urls) => Some((Store::new(&gateway_config.state()?), urls.resource.clone())),
             None => None,
         };
         let access = Access::new(config.http_token.as_ref(), Store::new(tokens), grants);
@@ -84,17 +85,30 @@ impl Front {
         let listener = Listener::bind(&addresses, config).await?;
         let gate = Arc::new(Gate::new(access, oauth.as_ref().map(oauth::Urls::challenge)));
         let routes = match oauth {
-            Some(urls) => oauth::routes(urls, gate.clone(), Store::new(&config.state()?)),
+            Some(urls) => oauth::routes(urls, gate.clone(), Store::new(&gateway_config.state()?)),
             None => Router::new(),
         };
-        Ok(Self { origin: listener.origin()?, listener, site: Arc::new(Site::new(config)), gate, routes })
+        Ok(Self {
+            origin: listener.origin()?,
+            listener,
+            site: Arc::new(Site::new(config)),
+            gate,
+            routes,
+            config: config.clone(),
+        })
     }
 
     /// Serves until `stop` finishes, and then gives every lease back.
-    pub async fn serve(self, gateway: &Arc<Gateway>, ready: impl FnOnce(Ready), stop: impl Future<Output = ()>) {
-        let Self { listener, site, gate, mut routes, origin } = self;
-        let (console, path) = (Console::new(gateway, gate.clone()), gateway.config.http_path.as_str());
-        let owners = Arc::new(Owners::new(gateway, gate.clone(), console.clone()));
+    pub async fn serve(
+        self,
+        gateway: &Arc<Gateway>,
+        tools: ToolConfig,
+        ready: impl FnOnce(Ready),
+        stop: impl Future<Output = ()>,
+    ) {
+        let Self { listener, site, gate, mut routes, origin, config } = self;
+        let (console, path) = (Console::new(gateway, gate.clone()), config.http_path.as_str());
+        let owners = Arc::new(Owners::new(gateway, gate.clone(), console.clone(), tools, config.http_idle));
         let mcp = any(endpoint::serve).with_state((gate.clone(), owners.clone()));
         // Some clients add a slash to the address that they are given. The console's own path keeps its page.
         let slashed = format!("{path}/");
@@ -109,7 +123,7 @@ impl Front {
             .layer(middleware::from_fn_with_state(site, site::check));
         let here = origin.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:");
         let needs_token = !gate.keys().is_ok_and(|keys| keys.anonymous.is_some());
-        ready(Ready { mcp: origin + path, console: here + &console.invite(), needs_token });
+        ready(Ready { mcp: origin + path, console: here + &console.invite(path), needs_token });
         let sweeping = async {
             let mut ticks = interval(SWEEP);
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);

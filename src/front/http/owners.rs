@@ -23,6 +23,7 @@ use super::{Gate, Refusal, endpoint::Cancellations};
 use crate::{
     access::{Credential, Hash, Keys},
     agent::OwnerKind,
+    config::ToolConfig,
     front::{
         console::Console,
         mcp::{MAX_MESSAGE, Server},
@@ -43,6 +44,8 @@ pub(super) struct Owners {
     gateway: Arc<Gateway>,
     gate: Arc<Gate>,
     console: Arc<Console>,
+    tools: ToolConfig,
+    idle_timeout: Duration,
     table: Mutex<Table>,
     seats: Arc<Semaphore>,
     ending: TaskTracker,
@@ -95,9 +98,24 @@ struct Activity(Mutex<Instant>);
 pub(super) struct Visit(Arc<Activity>);
 
 impl Owners {
-    pub fn new(gateway: &Arc<Gateway>, gate: Arc<Gate>, console: Arc<Console>) -> Self {
+    pub fn new(
+        gateway: &Arc<Gateway>,
+        gate: Arc<Gate>,
+        console: Arc<Console>,
+        tools: ToolConfig,
+        idle_timeout: Duration,
+    ) -> Self {
         let seats = Arc::new(Semaphore::new(MAX_SESSIONS));
-        Self { gateway: gateway.clone(), gate, console, table: Mutex::default(), seats, ending: TaskTracker::new() }
+        Self {
+            gateway: gateway.clone(),
+            gate,
+            console,
+            tools,
+            idle_timeout,
+            table: Mutex::default(),
+            seats,
+            ending: TaskTracker::new(),
+        }
     }
 
     /// The owner of a request that belongs to no session, or is about to open one.
@@ -172,7 +190,7 @@ impl Owners {
     /// Ends the owners that have been revoked or have died, and forgets what is idle and holds nothing.
     pub fn sweep(&self, keys: Option<&Keys>) {
         let now = Instant::now();
-        let is_idle = |activity: &Arc<Activity>| activity.is_idle_for(self.gateway.config.http_idle, now);
+        let is_idle = |activity: &Arc<Activity>| activity.is_idle_for(self.idle_timeout, now);
         let is_over = |owner: &&Arc<Owner>| {
             let is_revoked = keys.is_some_and(|keys| keys.standing(&owner.credential.id) != Some(&owner.credential));
             let has_died = owner.tethers.get().is_some_and(|tethers| tethers.is_idle_for(TETHER_GRACE, now));
@@ -220,7 +238,7 @@ impl Owner {
         Visit(self.tethers.get_or_init(Activity::new).clone())
     }
 
-    fn new(Owners { gateway, gate, console, .. }: &Owners, credential: Arc<Credential>, scope: Scope) -> Self {
+    fn new(Owners { gateway, gate, console, tools, .. }: &Owners, credential: Arc<Credential>, scope: Scope) -> Self {
         let agent = agent_id(&gateway.config.agent_id, credential.name.as_deref(), &scope);
         let held = credential.clone();
         let terms = SessionOptions {
@@ -230,7 +248,7 @@ impl Owner {
             ..SessionOptions::default()
         };
         let session = Session::new(gateway, &agent, terms);
-        let server = Server::new(Toolbox::new(session.clone()));
+        let server = Server::new(Toolbox::new(session.clone(), tools.clone()));
         let requests = server.requests.clone();
 
         let mut manager = LocalSessionManager::default();

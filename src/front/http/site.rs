@@ -11,7 +11,7 @@ use axum::{
 
 use super::Refusal;
 use crate::{
-    config::{Config, http::normalize_host},
+    config::{FrontConfig, http::normalize_host},
     text,
 };
 
@@ -30,11 +30,11 @@ pub(super) async fn check(State(site): State<Arc<Site>>, request: Request, next:
 }
 
 impl Site {
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &FrontConfig) -> Self {
         Self::of(&gethostname::gethostname().to_string_lossy(), config)
     }
 
-    fn of(machine: &str, config: &Config) -> Self {
+    fn of(machine: &str, config: &FrontConfig) -> Self {
         let machine = normalize_host(machine);
         let short = machine.split('.').next().unwrap_or_default();
         let mut own = LAN_SUFFIXES.map(|suffix| format!("{short}{suffix}")).to_vec();
@@ -76,7 +76,8 @@ mod tests {
     use crate::config::Setting;
 
     fn admits(host: &str, origin: Option<&str>) -> bool {
-        let config = Config { http_allow_hosts: Setting::from_text("Home.Example").unwrap(), ..Config::default() };
+        let config =
+            FrontConfig { http_allow_hosts: Setting::from_text("Home.Example").unwrap(), ..FrontConfig::default() };
         let mut headers = HeaderMap::from_iter([(header::HOST, host.parse().unwrap())]);
         headers.extend(origin.map(|origin| (header::ORIGIN, origin.parse().unwrap())));
         Site::of("Pi.fritz.box", &config).admit(&headers).is_ok()

@@ -29,6 +29,7 @@ pub(super) use self::{
 };
 use super::mcp::{Server, wire};
 use crate::{
+    config::ToolConfig,
     gateway::Gateway,
     session::{Session, SessionOptions},
     tools::Toolbox,
@@ -41,11 +42,12 @@ const MAX_CANCELLED: usize = 256;
 /// Serves until the client has gone or `stop` finishes, and then gives every lease back.
 pub async fn serve(
     gateway: &Arc<Gateway>,
+    tools: ToolConfig,
     (reader, writer): (Reader, Writer),
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
     let session = Session::new(gateway, &gateway.config.agent_id, SessionOptions::default());
-    let toolbox = Toolbox::new(session.clone());
+    let toolbox = Toolbox::new(session.clone(), tools);
     let server = Server::new(toolbox.clone());
     let (output, writing) = Output::spawn(writer);
     let mut input = Input::new(reader, output.clone());

@@ -113,7 +113,7 @@ impl Screens<'_> {
     }
 
     /// The current frame, for a person who is watching. Only the start of its stream is a call, and nothing is saved.
-    pub(crate) async fn glance(&self, peer: &DeviceHandle, context: &Context) -> Result<Vec<u8>, Report> {
+    pub async fn glance(&self, peer: &DeviceHandle, context: &Context) -> Result<Vec<u8>, Report> {
         let lease = self.session.leases.of(peer);
         // Keeping the stream renews the lease, which a revoked token must not do.
         let context = &self.session.with_owner_check(context.clone());

@@ -89,7 +89,7 @@ impl Command {
 impl Capture {
     async fn run(self, mut front: Front) -> Exit {
         let is_local = front.setup.gateway.is_none();
-        front.setup.config.ble.takes_paths = true;
+        front.setup.ble.fixed.takes_paths = true;
         let args = self.on.args(fields! {
             "file": self.output,
             "service": self.service,

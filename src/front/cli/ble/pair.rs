@@ -55,7 +55,7 @@ impl Command {
         }
         let address =
             confirmed(change.allow_pairing, "--allow-pairing", change.confirm_device.as_deref(), &change.device)?;
-        let ble = &mut front.setup.live.ble;
+        let ble = &mut front.setup.ble.live;
         ble.allow_pairing.add(address);
         if let Some(name) = pin_env {
             if front.setup.gateway.is_some() {

@@ -66,7 +66,7 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, mut front: Front) -> Exit {
-        front.setup.config.ble.takes_paths = true;
+        front.setup.ble.fixed.takes_paths = true;
         match self {
             Self::List => front.call("profiles", fields! {}, show_list).await,
             Self::Show { name } => front.work(async |adapter| read(adapter, &name).await, show_text).await,
@@ -110,7 +110,7 @@ async fn install(front: &Front, name: &str) -> Exit {
             "The demo's drafts cannot be installed, since the profile would also apply to real peripherals.".into()
         );
     }
-    let profiles = crate::ble::profiles(&front.setup.config, &front.setup.live)?;
+    let profiles = crate::ble::profiles(&front.setup.config, &front.setup.ble)?;
     // A model may have saved another version since the person last looked, so they see the very one that is installed.
     if let Some(terminal) = approval::terms().approver {
         let draft = profiles.draft(name)?;

@@ -148,7 +148,7 @@ impl Replay {
                 return interruptible(playing).await;
             }
             Command::Mcp => {
-                (front.setup.config.ble.radio.replay, front.setup.gateway) = (Some((self.evidence, self.speed)), None);
+                (front.setup.ble.fixed.radio.replay, front.setup.gateway) = (Some((self.evidence, self.speed)), None);
                 return serve(front.setup).await;
             }
         };

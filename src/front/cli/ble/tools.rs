@@ -47,7 +47,7 @@ impl Command {
                 front.call("forget", fields! { "peripheral": peripheral }, show_forgotten).await
             }
             Self::Decode => {
-                let settings = crate::ble::decoding(&front.setup.config, &front.setup.live)?;
+                let settings = crate::ble::decoding(&front.setup.config, &front.setup.ble)?;
                 match decode_lines(io::stdin().lock(), io::stdout().lock(), &settings) {
                     Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
                     _ => Ok(ExitCode::SUCCESS),

@@ -51,9 +51,9 @@ impl Run {
             timeout = Some(workflow.timeout.as_secs_f64());
             let confirmed = workflow.confirm_device.filter(|_| self.allow_write);
             if let Some(Ok(Wanted::Address(address))) = confirmed.map(|text| text.parse()) {
-                front.setup.live.ble.allow_raw_writes.add(address);
+                front.setup.ble.live.allow_raw_writes.add(address);
             }
-            front.setup.config.ble.takes_paths = true;
+            front.setup.ble.fixed.takes_paths = true;
         }
         let Overrides { device, vars } = flags.overrides();
         let args = fields! { "workflow": flags.workflow, "peripheral": device, "vars": vars, "timeout": timeout, "full": true };

@@ -55,7 +55,7 @@ pub struct Hold {
 impl Setup {
     pub(super) fn caller(mut self, hold: Hold) -> Result<Box<dyn Caller>, Box<dyn Error>> {
         Ok(match self.gateway.take() {
-            Some(url) => Box::new(remote::Shared::new(url, &self.config, hold)?),
+            Some(url) => Box::new(remote::Shared::new(url, &self.front, hold)?),
             None => Box::new(local::Local::start(self, hold)?),
         })
     }

@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Caller, Hold, is_ok};
 use crate::{
-    config::Config,
+    config::FrontConfig,
     failures,
     front::{
         cli::{AGENT, approval},
@@ -47,7 +47,7 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub fn new(url: GatewayUrl, config: &Config, hold: Hold) -> Result<Self, Box<dyn Error>> {
+    pub fn new(url: GatewayUrl, config: &FrontConfig, hold: Hold) -> Result<Self, Box<dyn Error>> {
         let owner = match hold.token.as_ref().map(|token| token.expose()) {
             Some(owner) if owner.starts_with(OWNER_PREFIX) => owner.to_owned(),
             Some(_) => return Err("that token was not printed by a `ctl` with --gateway".into()),

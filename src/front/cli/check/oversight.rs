@@ -24,7 +24,7 @@ pub struct Operator {
 
 impl Operator {
     pub fn new(config: Config, live: LiveConfig) -> io::Result<Arc<Self>> {
-        let audit = if config.audit { Some(Audit::new(&config)?) } else { None };
+        let audit = if config.audit { Some(Audit::new(&config, live.devices.peripheral_ids())?) } else { None };
         let (_, settings) = watch::channel(Arc::new(live));
         let policy = Policy::new(settings, OwnNames::default(), Rights::default());
         Ok(Arc::new(Self { config, policy, audit }))

@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use crate::{
-    config::{Config, http::HEALTH_PATH},
+    config::{FrontConfig, http::HEALTH_PATH},
     front::http::{PAUSED_HEADER, crypto},
 };
 
@@ -30,7 +30,7 @@ pub enum Health {
 }
 
 /// Returns the origin and the answer of whatever listens on `http_port`, at `http_host` or any address of this machine.
-pub async fn of_local_gateways(config: &Config) -> Vec<(String, Health)> {
+pub async fn of_local_gateways(config: &FrontConfig) -> Vec<(String, Health)> {
     let mut addresses = Vec::from_iter(addresses(config).await);
     // A gateway that listens everywhere is best named by loopback, where a token may be sent without TLS.
     addresses.sort_by_key(|address| !address.ip().is_loopback());
@@ -41,7 +41,7 @@ pub async fn of_local_gateways(config: &Config) -> Vec<(String, Health)> {
     join_all(asking).await.into_iter().flatten().collect()
 }
 
-async fn addresses(config: &Config) -> BTreeSet<SocketAddr> {
+async fn addresses(config: &FrontConfig) -> BTreeSet<SocketAddr> {
     let port = config.http_port;
     if port == 0 {
         return BTreeSet::new();

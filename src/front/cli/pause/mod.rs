@@ -8,7 +8,7 @@ use self::health::Health;
 use super::{AGENT, Exit, Setup, output};
 use crate::{
     audit::Audit,
-    config::Config,
+    config::FrontConfig,
     front::remote::{GatewayUrl, Remote},
     pause::Pause,
     text,
@@ -20,29 +20,30 @@ pub async fn run(setup: &Setup, is_on: bool, doubt: Option<String>) -> Exit {
         return Err("leave out --demo: the pause is real, and a demo obeys it too".into());
     }
     match &setup.gateway {
-        Some(url) => change_remote(url, &setup.config, is_on).await,
-        None => change_local(&setup.config, is_on, doubt).await,
+        Some(url) => change_remote(url, &setup.front, is_on).await,
+        None => change_local(setup, is_on, doubt).await,
     }
 }
 
-async fn change_remote(url: &GatewayUrl, config: &Config, is_on: bool) -> Exit {
+async fn change_remote(url: &GatewayUrl, config: &FrontConfig, is_on: bool) -> Exit {
     let remote = Remote::new(url.clone(), config, AGENT)?;
     remote.set_paused(is_on).await.map_err(|error| format!("cannot {}: {error}", verb(is_on)))?;
     report(is_on, &format!("The gateway at {url} lets"));
     Ok(ExitCode::SUCCESS)
 }
 
-async fn change_local(config: &Config, is_on: bool, doubt: Option<String>) -> Exit {
+async fn change_local(setup: &Setup, is_on: bool, doubt: Option<String>) -> Exit {
+    let config = &setup.config;
     let pause = Pause::new(config);
     let changed = if is_on { pause.set() } else { pause.lift() };
     changed.map_err(|error| format!("cannot {}: {error}", verb(is_on)))?;
     let folder = config.state()?.to_string_lossy().into_owned();
-    let outcome = confirm(config, is_on, doubt, &folder).await;
+    let outcome = confirm(&setup.front, is_on, doubt, &folder).await;
     if outcome.is_ok() {
         report(is_on, &format!("Gateways that keep their state in {} let", text::plain(&folder)));
     }
     if config.audit {
-        let audit = Audit::new(config)?;
+        let audit = Audit::new(config, setup.live.devices.peripheral_ids())?;
         audit.deed(AGENT, verb(is_on), Default::default());
         audit.close().await;
     }
@@ -51,7 +52,7 @@ async fn change_local(config: &Config, is_on: bool, doubt: Option<String>) -> Ex
 }
 
 /// Fails if a gateway may not have followed. A service that runs as another user has a state folder of its own.
-async fn confirm(config: &Config, is_on: bool, doubt: Option<String>, folder: &str) -> Result<(), String> {
+async fn confirm(config: &FrontConfig, is_on: bool, doubt: Option<String>, folder: &str) -> Result<(), String> {
     let verb = verb(is_on);
     let reached = format!("This reached only the gateways that keep their state in {folder}.");
     for (origin, health) in health::of_local_gateways(config).await {

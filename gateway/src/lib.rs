@@ -1,0 +1,30 @@
+//! The gateway finds devices, and lets its owners operate them.
+//!
+//! A [`Gateway`] knows the devices. Each owner has a [`session::Session`], through which every call passes. This crate
+//! knows nothing of Bluetooth, MCP or HTTP. The program that uses it reads the [`config`], supplies any other source of
+//! devices, and translates its callers' requests.
+
+pub mod agent;
+pub mod audit;
+pub mod batch;
+pub mod config;
+pub mod directory;
+pub mod discovery;
+pub mod failures;
+pub mod journal;
+pub mod lease;
+pub mod link;
+pub mod names;
+pub mod pause;
+pub mod policy;
+pub mod registry;
+pub mod session;
+pub mod state;
+pub mod text;
+pub mod wait;
+
+mod gateway;
+mod peripheral_ids;
+
+pub use gateway::Gateway;
+pub use peripheral_ids::PeripheralIds;
