@@ -1,3 +1,5 @@
+//! The addresses of control and stream ports.
+
 use std::{fmt, net::SocketAddr, str::FromStr, sync::Arc};
 
 use crate::Malformed;
@@ -18,11 +20,30 @@ impl Address {
         }
     }
 
-    /// Where to dial a stream at this address, if it is on the host whose control port is `control`.
+    /// Returns where to dial a stream at this address, if it is on the host whose control port is `control`.
     pub fn on_host(&self, mut control: SocketAddr) -> Option<SocketAddr> {
-        let socket = self.socket().filter(|at| at.ip() == control.ip().to_canonical() || at.ip().is_unspecified())?;
-        control.set_port(socket.port());
+        let stream = self.socket()?;
+        let is_same_host = stream.ip() == control.ip().to_canonical() || stream.ip().is_unspecified();
+        if !is_same_host {
+            return None;
+        }
+        control.set_port(stream.port());
         Some(control)
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (scheme, rest) = text.trim().split_once("://")?;
+        let authority = rest.split('/').next()?;
+        let (host, port) = authority.rsplit_once(':')?;
+        let port: u16 = port.parse().ok()?;
+        if port == 0 || !scheme.eq_ignore_ascii_case("tcp") {
+            return None;
+        }
+        if let Ok(socket) = authority.parse::<SocketAddr>() {
+            return Some(socket.into());
+        }
+        let is_name = !host.is_empty() && host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._".contains(&b));
+        is_name.then(|| Self::Name(host.into(), port))
     }
 }
 
@@ -38,18 +59,7 @@ impl FromStr for Address {
     type Err = Malformed;
 
     fn from_str(text: &str) -> Result<Self, Malformed> {
-        let parse = || {
-            let (scheme, rest) = text.trim().split_once("://")?;
-            let authority = rest.split('/').next()?;
-            let (host, port) = authority.rsplit_once(':')?;
-            let port = port.parse().ok().filter(|port| *port != 0 && scheme.eq_ignore_ascii_case("tcp"))?;
-            if let Ok(socket) = authority.parse::<SocketAddr>() {
-                return Some(socket.into());
-            }
-            let is_name = !host.is_empty() && host.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._".contains(&b));
-            is_name.then(|| Self::Name(host.into(), port))
-        };
-        parse().ok_or_else(|| Malformed::new("an address has the form tcp://host:port or tcp://[ipv6]:port"))
+        Self::parse(text).ok_or_else(|| Malformed::new("an address has the form tcp://host:port or tcp://[ipv6]:port"))
     }
 }
 

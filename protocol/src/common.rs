@@ -20,51 +20,51 @@ pub const STREAM_STOP: &str = "stream.stop";
 /// The arguments of `tap` and `swipe` that are points, as pairs of x and y.
 pub const POINTS: [[&str; 2]; 2] = [["x", "y"], ["x2", "y2"]];
 
-/// Whether every device has this action, rather than its maker having added it.
+/// Returns true if the protocol gives this action to devices, and it is not one that a maker has added.
 pub fn contains(action: &str) -> bool {
     is_query(action) || matches!(action, OCCUPY | RELEASE)
 }
 
-/// Whether this is a common method that changes nothing and needs no token.
+/// Returns true if this is a common method that changes nothing and needs no token.
 pub fn is_query(action: &str) -> bool {
     matches!(action, DESCRIBE | INFO | WHO | REGISTER)
 }
 
 pub fn describe() -> Call {
-    Call::bare(DESCRIBE)
+    Call::without_args(DESCRIBE)
 }
 
 pub fn who() -> Call {
-    Call::bare(WHO)
+    Call::without_args(WHO)
 }
 
 pub fn occupy(seconds: u32) -> Call {
-    Call::bare(OCCUPY).with("ttl", seconds)
+    Call::without_args(OCCUPY).with("ttl", seconds)
 }
 
 pub fn release() -> Call {
-    Call::bare(RELEASE)
+    Call::without_args(RELEASE)
 }
 
-/// The declarations of a touch screen.
+/// Returns the declarations of a touch screen.
 pub(crate) fn touch_operations() -> [Operation; 2] {
     let pixel = |name, description| Arg::int(name, description).min(0).unit("px");
-    let at = |operation: Operation| {
+    let with_point = |operation: Operation| {
         operation
             .arg(pixel("x", "From the left edge of the picture."))
             .arg(pixel("y", "From the top edge of the picture."))
             .result("The screen was touched there.")
     };
     [
-        at(Operation::new(TAP, "Taps a point of the screen.")),
-        at(Operation::new(SWIPE, "Drags a finger from one point of the screen to another."))
+        with_point(Operation::new(TAP, "Taps a point of the screen.")),
+        with_point(Operation::new(SWIPE, "Drags a finger from one point of the screen to another."))
             .arg(pixel("x2", "Where the finger lifts, from the left."))
             .arg(pixel("y2", "Where the finger lifts, from the top."))
             .arg(Arg::int("duration", "How long it takes.").range(1..=10_000).unit("ms").optional()),
     ]
 }
 
-/// The declarations that a device of this dialect and mode must list.
+/// Returns the declarations that a device of this dialect and mode must list.
 pub fn operations(dialect: Dialect, occupancy: Occupancy) -> Vec<Operation> {
     let id = || Arg::string("id", "The device's id.");
     let holder = || Arg::string("holder", "The agent that holds the device, if any does.");

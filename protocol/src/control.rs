@@ -10,7 +10,7 @@ use crate::{
 
 /// The longest line that either side reads.
 pub const MAX_LINE: usize = 1 << 20;
-/// A device repeats its holder in every hello, which a long enough one would make unreadable to all.
+/// The longest agent id. A device repeats its holder in every hello, so a huge id would make that unreadable to all.
 const MAX_AGENT: usize = 1024;
 
 /// A request as a device receives it. Its arguments are not checked yet.
@@ -26,7 +26,7 @@ pub struct Request {
 #[derive(Clone, Debug, PartialEq)]
 pub enum RequestId {
     JsonRpc(Value),
-    /// The action, since flat messages have no ids.
+    /// A flat message has no id, so its reply repeats the action.
     Flat(String),
 }
 
@@ -64,7 +64,7 @@ pub enum ReplyTo {
 }
 
 impl Call {
-    /// Whether this can be sent: in a flat message an argument named `action` would replace the method.
+    /// Checks that the envelope can carry this. In a flat message an argument named `action` would replace the method.
     pub fn fits(&self, envelope: Envelope) -> Result<(), Failure> {
         if envelope == Envelope::Flat && self.args().contains_key("action") {
             return Err(Failure::bad_arg("This device's dialect cannot carry an argument named `action`."));
@@ -72,7 +72,7 @@ impl Call {
         Ok(())
     }
 
-    /// The request line, with its newline.
+    /// Returns the request line, with its newline.
     pub fn to_line(&self, envelope: Envelope, id: u64, agent: &str, token: Option<&Token>) -> Result<Vec<u8>, Failure> {
         #[derive(Serialize)]
         struct JsonRpc<'a> {
@@ -83,11 +83,11 @@ impl Call {
         }
         self.fits(envelope)?;
         let params = Params { call: self, envelope, agent, token };
-        let mut line = match envelope {
+        let serialised = match envelope {
             Envelope::Flat => serde_json::to_vec(&params),
             Envelope::JsonRpc => serde_json::to_vec(&JsonRpc { jsonrpc: "2.0", id, method: self.action(), params }),
-        }
-        .expect("JSON values serialise");
+        };
+        let mut line = serialised.expect("JSON values serialise");
         line.push(b'\n');
         Ok(line)
     }
@@ -110,7 +110,9 @@ impl Serialize for Params<'_> {
         if let Some(token) = self.token {
             map.serialize_entry("token", token.expose())?;
         }
-        self.call.args().iter().try_for_each(|(name, value)| map.serialize_entry(name, value))?;
+        for (name, value) in self.call.args() {
+            map.serialize_entry(name, value)?;
+        }
         map.end()
     }
 }
@@ -118,32 +120,40 @@ impl Serialize for Params<'_> {
 impl Request {
     /// Reads a request line. Even a bad one has an id to be answered under.
     pub fn parse(envelope: Envelope, line: &[u8]) -> (RequestId, Result<Self, Failure>) {
+        let failure = match (envelope, serde_json::from_slice(line)) {
+            (Envelope::Flat, Ok(Value::Object(message))) => return Self::read_flat(message),
+            (Envelope::Flat, _) => Failure::bad_arg("Send one JSON object a line."),
+            (Envelope::JsonRpc, Ok(Value::Object(message))) => return Self::read_json_rpc(message),
+            (Envelope::JsonRpc, Ok(_)) => Failure::new(Code::InvalidRequest, "Send one request object a line."),
+            (Envelope::JsonRpc, Err(_)) => Failure::new(Code::ParseError, "The line is not JSON."),
+        };
+        (RequestId::unknown(envelope), Err(failure))
+    }
+
+    fn read_flat(mut message: Fields) -> (RequestId, Result<Self, Failure>) {
+        let Some(Value::String(action)) = message.shift_remove("action") else {
+            return (RequestId::unknown(Envelope::Flat), Err(Failure::new(Code::UnknownAction, "Name an `action`.")));
+        };
+        (RequestId::Flat(action.clone()), Self::new(action, message))
+    }
+
+    fn read_json_rpc(mut message: Fields) -> (RequestId, Result<Self, Failure>) {
         let invalid = |why| Err(Failure::new(Code::InvalidRequest, why));
-        match (envelope, serde_json::from_slice(line)) {
-            (Envelope::Flat, Ok(Value::Object(mut message))) => match message.shift_remove("action") {
-                Some(Value::String(action)) => (RequestId::Flat(action.clone()), Self::new(action, message)),
-                _ => (RequestId::unknown(envelope), Err(Failure::new(Code::UnknownAction, "Name an `action`."))),
-            },
-            (Envelope::Flat, _) => {
-                (RequestId::unknown(envelope), Err(Failure::bad_arg("Send one JSON object a line.")))
-            }
-            (Envelope::JsonRpc, Ok(Value::Object(mut message))) => {
-                let id = message.remove("id").filter(|id| id.is_string() || id.is_i64() || id.is_u64());
-                let version = message.text(&["jsonrpc"]) == Some("2.0");
-                let params = message.remove("params").unwrap_or_else(|| Fields::new().into());
-                let request = match (message.remove("method"), params) {
-                    _ if !version => invalid("`jsonrpc` must be \"2.0\"."),
-                    _ if id.is_none() => invalid("`id` must be a string or an integer."),
-                    (Some(Value::String(method)), Value::Object(params)) => Self::new(method, params),
-                    _ => invalid("`method` must be a string, and `params` an object."),
-                };
-                (RequestId::JsonRpc(id.unwrap_or_default()), request)
-            }
-            (Envelope::JsonRpc, Ok(_)) => (RequestId::unknown(envelope), invalid("Send one request object a line.")),
-            (Envelope::JsonRpc, Err(_)) => {
-                (RequestId::unknown(envelope), Err(Failure::new(Code::ParseError, "The line is not JSON.")))
-            }
-        }
+        let id = message.remove("id").filter(|id| id.is_string() || id.is_i64() || id.is_u64());
+        let method = message.remove("method");
+        let params = message.remove("params").unwrap_or_else(|| Fields::new().into());
+        let request = if message.text(&["jsonrpc"]) != Some("2.0") {
+            invalid("`jsonrpc` must be \"2.0\".")
+        } else if id.is_none() {
+            invalid("`id` must be a string or an integer.")
+        } else if let Some(Value::String(method)) = method
+            && let Value::Object(params) = params
+        {
+            Self::new(method, params)
+        } else {
+            invalid("`method` must be a string, and `params` an object.")
+        };
+        (RequestId::JsonRpc(id.unwrap_or_default()), request)
     }
 
     fn new(action: String, mut args: Fields) -> Result<Self, Failure> {
@@ -157,7 +167,7 @@ impl Request {
 }
 
 impl RequestId {
-    /// For answering a line whose id could not be read.
+    /// Returns the id under which to answer a line whose own id could not be read.
     pub fn unknown(envelope: Envelope) -> Self {
         match envelope {
             Envelope::Flat => Self::Flat("?".into()),
@@ -169,11 +179,14 @@ impl RequestId {
 impl Reply {
     /// Lifts any token out of `outcome`.
     pub fn new(mut outcome: Outcome) -> Self {
-        let token = Token::take(outcome.as_mut().unwrap_or_else(|failure| &mut failure.extra));
+        let token = match &mut outcome {
+            Ok(result) => Token::take(result),
+            Err(failure) => Token::take(&mut failure.extra),
+        };
         Self { outcome, token }
     }
 
-    /// The reply line, with its newline.
+    /// Returns the reply line, with its newline.
     pub fn to_line(self, id: &RequestId) -> String {
         let token = self.token.map(|token| ("token".to_owned(), token.expose().into()));
         // The envelope's own keys win over a device's fields of the same name.
@@ -206,21 +219,25 @@ impl Reply {
 }
 
 impl Event {
-    /// Measurements, in a field of the same name that maps each to its `value` and `unit`. Our extension.
+    /// This event's field `readings` maps each measurement to its `value` and `unit`. It is our extension.
     pub const READINGS: &str = "readings";
-    /// A media stream has ended, with its `stream_id`, `endpoint` and `reason`. Our extension.
+    /// This event says that a media stream has ended, with its `stream_id`, `endpoint` and `reason`. It is our extension.
     pub const STREAM_ENDED: &str = "stream-ended";
-    /// A listener fell behind, by `count` events. Our extension.
+    /// This event says that a listener fell behind, by `count` events. It is our extension.
     pub const MISSED: &str = "missed";
 
     pub fn new(name: impl Into<String>, fields: Fields) -> Self {
         Self { name: name.into(), fields }
     }
 
-    /// The notification line, with its newline. Only JSON-RPC has one.
+    /// Returns the notification line, with its newline. Only JSON-RPC has one.
     pub fn to_line(&self) -> String {
         let mut params = crate::fields! { "event": self.name };
-        params.extend(self.fields.clone().into_iter().filter(|(key, _)| key != "event"));
+        for (key, value) in &self.fields {
+            if key != "event" {
+                params.insert(key.clone(), value.clone());
+            }
+        }
         format!("{}\n", Value::Object(crate::fields! { "jsonrpc": "2.0", "method": "event", "params": params }))
     }
 }
@@ -229,12 +246,12 @@ impl Incoming {
     pub fn parse(envelope: Envelope, line: &[u8]) -> Result<Self, Malformed> {
         let message = parse_object(line)?;
         Ok(match envelope {
-            Envelope::Flat => Self::flat(message),
-            Envelope::JsonRpc => Self::json_rpc(message),
+            Envelope::Flat => Self::read_flat(message),
+            Envelope::JsonRpc => Self::read_json_rpc(message),
         })
     }
 
-    fn flat(mut message: Fields) -> Self {
+    fn read_flat(mut message: Fields) -> Self {
         let Some(Value::Bool(ok)) = message.shift_remove("ok") else { return Self::Other };
         let to = match message.shift_remove("action") {
             Some(Value::String(action)) if action != "?" => ReplyTo::Action(action),
@@ -244,45 +261,76 @@ impl Incoming {
         let outcome = if ok {
             Ok(message)
         } else {
-            let code = message.shift_remove("code");
-            let code = code.as_ref().and_then(Value::as_str).map_or(Code::from_number(0), Code::from_name);
-            Err(failure(code, message.shift_remove("error"), message))
+            let code = match message.shift_remove("code") {
+                Some(Value::String(name)) => Code::from_name(&name),
+                _ => Code::unspecified(),
+            };
+            Err(read_failure(code, message.shift_remove("error"), message))
         };
         Self::Reply(to, Ok(Reply::new(outcome)))
     }
 
-    fn json_rpc(mut message: Fields) -> Self {
+    fn read_json_rpc(mut message: Fields) -> Self {
         if let Some(method) = message.remove("method") {
-            return match message.remove("params") {
-                Some(Value::Object(mut fields)) if method == "event" => {
-                    let name = fields.text(&["event"]).unwrap_or("event").to_owned();
-                    fields.shift_remove("event");
-                    Self::Event(Event { name, fields })
-                }
-                _ => Self::Other,
-            };
+            return Self::read_notification(&method, message.remove("params"));
         }
         let Some(id) = message.get("id").and_then(Value::as_u64) else { return Self::Other };
-        let outcome = match (message.remove("error").filter(|error| !error.is_null()), message.remove("result")) {
-            (Some(Value::Object(mut error)), _) => {
-                let mut data = if let Some(Value::Object(data)) = error.remove("data") { data } else { Fields::new() };
-                let code = match data.shift_remove("bmahs_code") {
-                    Some(Value::String(name)) => Code::from_name(&name),
-                    _ => Code::from_number(error.get("code").and_then(Value::as_i64).unwrap_or_default()),
-                };
-                Ok(Err(failure(code, error.remove("message"), data)))
-            }
-            (Some(other), _) => Ok(Err(failure(Code::from_number(0), Some(other), Fields::new()))),
-            (None, Some(Value::Object(result))) => Ok(Ok(result)),
-            (None, _) => Err(Malformed::new("its reply holds neither a result object nor an error")),
+        let reply = if let Some(error) = message.remove("error")
+            && !error.is_null()
+        {
+            Ok(Reply::new(Err(read_json_rpc_error(error))))
+        } else if let Some(Value::Object(result)) = message.remove("result") {
+            Ok(Reply::new(Ok(result)))
+        } else {
+            Err(Malformed::new("its reply holds neither a result object nor an error"))
         };
-        Self::Reply(ReplyTo::Id(id), outcome.map(Reply::new))
+        Self::Reply(ReplyTo::Id(id), reply)
+    }
+
+    fn read_notification(method: &Value, params: Option<Value>) -> Self {
+        match params {
+            Some(Value::Object(mut fields)) if method == "event" => {
+                let name = fields.text(&["event"]).unwrap_or("event").to_owned();
+                fields.shift_remove("event");
+                Self::Event(Event { name, fields })
+            }
+            _ => Self::Other,
+        }
     }
 }
 
-fn failure(code: Code, message: Option<Value>, mut extra: Fields) -> Failure {
+impl ReplyTo {
+    /// Returns true if the reply answers the request that was sent with this id and action.
+    pub fn answers(&self, id: u64, action: &str) -> bool {
+        match self {
+            Self::Id(own) => *own == id,
+            Self::Action(own) => own == action,
+            Self::Unnamed => true,
+        }
+    }
+}
+
+fn read_json_rpc_error(error: Value) -> Failure {
+    let Value::Object(mut error) = error else {
+        return read_failure(Code::unspecified(), Some(error), Fields::new());
+    };
+    let mut data = match error.remove("data") {
+        Some(Value::Object(data)) => data,
+        _ => Fields::new(),
+    };
+    let code = match data.shift_remove("bmahs_code") {
+        Some(Value::String(name)) => Code::from_name(&name),
+        _ => Code::from_number(error.get("code").and_then(Value::as_i64).unwrap_or_default()),
+    };
+    read_failure(code, error.remove("message"), data)
+}
+
+fn read_failure(code: Code, message: Option<Value>, mut extra: Fields) -> Failure {
     let message = message.as_ref().and_then(Value::as_str).unwrap_or("The device gave no reason.");
-    let usual = Failure::new(code, message);
-    let retryable = extra.shift_remove("retryable").and_then(|flag| flag.as_bool()).unwrap_or(usual.retryable);
-    Failure { retryable, extra: Box::new(extra), ..usual }
+    let mut failure = Failure::new(code, message);
+    if let Some(Value::Bool(retryable)) = extra.shift_remove("retryable") {
+        failure.retryable = retryable;
+    }
+    *failure.extra = extra;
+    failure
 }

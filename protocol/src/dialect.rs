@@ -1,3 +1,5 @@
+//! The generations of the protocol, and the shapes of their messages.
+
 use std::str::FromStr;
 
 use crate::Malformed;
@@ -5,13 +7,13 @@ use crate::Malformed;
 /// A generation of the protocol.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Dialect {
-    /// Short keys (`ops`, `svc`, `desc`); otherwise as 1.0.
+    /// This is 1.0 with short keys, such as `ops`, `svc` and `desc`.
     Legacy,
-    /// Flat messages, always exclusive, states `registered` and `managed`.
+    /// Messages are flat, and every device is exclusive. The states are `registered` and `managed`.
     V1_0,
-    /// Flat messages with a choice of occupancy.
+    /// Messages are flat, and a device chooses its occupancy.
     V1_1,
-    /// JSON-RPC.
+    /// Messages are JSON-RPC.
     #[default]
     V1_2,
 }
@@ -39,14 +41,16 @@ impl Dialect {
         if self == Self::V1_2 { Envelope::JsonRpc } else { Envelope::Flat }
     }
 
-    /// Whether a peer's label is of major version 1, with any minor.
+    /// Returns true if a label is of major version 1, with any minor, or names no version.
     pub(crate) fn understands(label: &str) -> bool {
-        label
-            .strip_prefix("bmahs")
-            .is_some_and(|rest| rest.strip_prefix('/').is_none_or(|version| version.split('.').next() == Some("1")))
+        let Some(rest) = label.strip_prefix("bmahs") else { return false };
+        match rest.strip_prefix('/') {
+            Some(version) => version.split('.').next() == Some("1"),
+            None => true,
+        }
     }
 
-    /// The key as this dialect spells it.
+    /// Returns the key as this dialect spells it.
     pub(crate) fn key(self, long: &'static str, short: &'static str) -> &'static str {
         if self == Self::Legacy { short } else { long }
     }

@@ -18,6 +18,7 @@ pub const GROUP_V6: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 0x4242);
 pub const PORT: u16 = 5354;
 pub const MAX_DATAGRAM: usize = 1400;
 pub const MDNS_SERVICE: &str = "_bmahs._tcp.local.";
+const MAX_TXT_ENTRY: usize = 255;
 
 #[derive(Debug, PartialEq)]
 pub enum Datagram {
@@ -30,7 +31,7 @@ pub enum Datagram {
 pub struct Announce {
     pub identity: Identity,
     pub status: Status,
-    /// Absent in TXT, where the SRV record gives it.
+    /// A TXT record has none, because the SRV record gives it.
     pub control: Option<Address>,
     /// The time between announces.
     pub heartbeat: Duration,
@@ -39,7 +40,7 @@ pub struct Announce {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Query {
     pub sender: String,
-    /// A comma list of types.
+    /// The types of device that should answer, separated by commas.
     pub want: String,
 }
 
@@ -51,10 +52,12 @@ pub struct Goodbye {
 }
 
 impl Datagram {
-    /// `None` for anything that is not a BMAHS 1.x datagram.
+    /// Returns `None` for anything that is not a BMAHS 1.x datagram.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let fields: Fields = serde_json::from_slice(bytes).ok()?;
-        if fields.number(&["version", "v"])? != 1.0 || !Dialect::understands(fields.text(&["protocol", "proto"])?) {
+        let version = fields.number(&["version", "v"])?;
+        let label = fields.text(&["protocol", "proto"])?;
+        if version != 1.0 || !Dialect::understands(label) {
             return None;
         }
         let id = fields.text(&["id"])?;
@@ -62,7 +65,8 @@ impl Datagram {
             "announce" => Announce::read(&fields).map(|announce| Self::Announce(Box::new(announce))),
             "query" => Some(Self::Query(Query { sender: id.to_owned(), want: fields.string(&["want"]) })),
             "goodbye" => {
-                Some(Self::Goodbye(Goodbye { id: DeviceId::parse(id).ok()?, ip: ip(&fields), port: port(&fields) }))
+                let id = DeviceId::parse(id).ok()?;
+                Some(Self::Goodbye(Goodbye { id, ip: read_ip(&fields), port: read_port(&fields) }))
             }
             _ => None,
         }
@@ -70,24 +74,21 @@ impl Datagram {
 }
 
 impl Announce {
-    /// The default time between announces, and the least.
+    /// The default time between announces, which is also the shortest.
     pub const HEARTBEAT: Duration = Duration::from_secs(5);
 
-    /// How long a silence means that the device has gone.
+    /// Returns how long the device may be silent before it is taken to have gone.
     pub fn lifetime(&self) -> Duration {
         (self.heartbeat * 12).clamp(Duration::from_secs(60), Duration::from_secs(1800))
     }
 
     pub fn from_txt<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Option<Self> {
-        let value = |key: &str, text: &str| match key {
-            "capabilities" | "caps" => text.split(',').map(str::trim).filter(|name| !name.is_empty()).collect(),
-            "security" | "sec" => crate::fields! { "occupancy": text.split(',').nth(2).map(str::trim) }.into(),
-            "busy" => (text == "1").into(),
-            "hb" => text.parse::<f64>().ok().into(),
-            _ => Value::from(text),
-        };
-        let keyed = pairs.into_iter().map(|(key, text)| (key.to_ascii_lowercase(), text));
-        let fields: Fields = keyed.map(|(key, text)| (key.clone(), value(&key, text))).collect();
+        let mut fields = Fields::new();
+        for (key, text) in pairs {
+            let key = key.to_ascii_lowercase();
+            let value = read_txt_value(&key, text);
+            fields.insert(key, value);
+        }
         // Python devices in 1.0 mode leave the label empty.
         if fields.text(&["protocol", "proto"]).is_some_and(|label| !Dialect::understands(label)) {
             return None;
@@ -98,18 +99,22 @@ impl Announce {
     fn read(fields: &Fields) -> Option<Self> {
         let control = match fields.text(&["control"]) {
             Some(control) => control.parse().ok(),
-            None => ip(fields).zip(port(fields)).map(|socket| SocketAddr::from(socket).into()),
+            None => read_ip(fields).zip(read_port(fields)).map(|socket| SocketAddr::from(socket).into()),
         };
-        let heartbeat =
-            fields.number(&["hb"]).map_or(Self::HEARTBEAT, |hb| Duration::from_secs_f64(hb.clamp(5.0, 1e5)));
+        let heartbeat = match fields.number(&["hb"]) {
+            Some(seconds) => Duration::from_secs_f64(seconds.clamp(5.0, 1e5)),
+            None => Self::HEARTBEAT,
+        };
         Some(Self { identity: Identity::read(fields).ok()?, status: Status::read(fields), control, heartbeat })
     }
 }
 
 impl Query {
+    /// Returns true if a device of this type should answer. A query that names no type wants them all.
     pub fn wants(&self, kind: &str) -> bool {
-        let mut wanted = self.want.split(',').map(str::trim).filter(|want| !want.is_empty()).peekable();
-        wanted.peek().is_none() || wanted.any(|want| ["*", "bmahs", kind].iter().any(|k| want.eq_ignore_ascii_case(k)))
+        let wanted: Vec<_> = self.want.split(',').map(str::trim).filter(|want| !want.is_empty()).collect();
+        let is_wanted = |name: &str| wanted.iter().any(|want| want.eq_ignore_ascii_case(name));
+        wanted.is_empty() || is_wanted("*") || is_wanted("bmahs") || is_wanted(kind)
     }
 
     pub fn to_bytes(&self, unix: u64) -> Vec<u8> {
@@ -120,40 +125,39 @@ impl Query {
 }
 
 impl Hello {
-    /// The announce for the device at `control`, within [`MAX_DATAGRAM`].
+    /// Returns the announce for the device at `control`, within [`MAX_DATAGRAM`].
     pub fn to_announce(&self, event: Transition, control: SocketAddr, ipv6: Option<Ipv6Addr>, unix: u64) -> Vec<u8> {
-        let (dialect, capabilities) = (self.dialect, self.dialect.key("capabilities", "caps"));
+        let dialect = self.dialect;
+        let security = self.security.to_announced_fields(dialect, self.identity.occupancy);
         let mut fields = header(dialect, "announce", self.id(), unix);
         self.identity.write(dialect, &mut fields);
-        locate(&mut fields, control);
+        put_address(&mut fields, control);
         put(&mut fields, "ipv6", ipv6.map(|ip| ip.to_string()));
         put(&mut fields, "control", Address::from(control).to_string());
-        put(&mut fields, capabilities, self.identity.capabilities.clone());
-        put(&mut fields, dialect.key("security", "sec"), self.security.brief(dialect, self.identity.occupancy));
+        put(&mut fields, dialect.key("capabilities", "caps"), self.identity.capabilities.clone());
+        put(&mut fields, dialect.key("security", "sec"), security);
         put(&mut fields, "event", event.name(dialect));
         self.status.write(&mut fields);
+        self.fit_in_datagram(fields)
+    }
 
-        // The hello has everything, so give up the optional fields, then the makers' own methods.
-        let mut spare = ["summary", "model", "ipv6"].into_iter();
-        let mut room = MAX_DATAGRAM;
+    /// Serialises an announce, and leaves out as much as it must to fit. Nothing is lost, since the hello has it all.
+    fn fit_in_datagram(&self, mut fields: Fields) -> Vec<u8> {
+        let mut optional_keys = ["summary", "model", "ipv6"].into_iter();
+        let mut capability_bytes = MAX_DATAGRAM;
         loop {
             let bytes = to_bytes(&fields);
             if bytes.len() <= MAX_DATAGRAM {
                 return bytes;
             }
-            if let Some(key) = spare.next() {
+            if let Some(key) = optional_keys.next() {
                 fields.shift_remove(key);
-            } else if room > 0 {
-                room = room * 3 / 4;
-                fields.insert(capabilities.into(), self.capabilities_within(room).into());
+            } else if capability_bytes > 0 {
+                capability_bytes = capability_bytes * 3 / 4;
+                let capabilities = self.capabilities_within(capability_bytes);
+                fields.insert(self.dialect.key("capabilities", "caps").into(), capabilities.into());
             } else {
-                // Never the id or the address, which would then be another device's.
-                let is_prose = |key: &str| matches!(key, "type" | "service" | "svc" | "name" | "state" | "holder");
-                for (_, text) in fields.iter_mut().filter(|(key, _)| is_prose(key)) {
-                    *text = tame(text.as_str().unwrap_or_default(), 63).into();
-                }
-                let security = fields[dialect.key("security", "sec")].as_object_mut().into_iter().flatten();
-                security.for_each(|(_, text)| *text = tame(text.as_str().unwrap_or_default(), 16).into());
+                shorten_texts(&mut fields);
                 return to_bytes(&fields);
             }
         }
@@ -161,15 +165,15 @@ impl Hello {
 
     pub fn to_goodbye(&self, control: SocketAddr, unix: u64) -> Vec<u8> {
         let mut fields = header(self.dialect, "goodbye", self.id(), unix);
-        put(&mut fields, "type", tame(&self.identity.kind, 63));
-        put(&mut fields, self.dialect.key("service", "svc"), tame(&self.identity.service, 63));
-        put(&mut fields, "name", tame(&self.identity.name, 120));
-        locate(&mut fields, control);
+        put(&mut fields, "type", shorten(&self.identity.kind, 63));
+        put(&mut fields, self.dialect.key("service", "svc"), shorten(&self.identity.service, 63));
+        put(&mut fields, "name", shorten(&self.identity.name, 120));
+        put_address(&mut fields, control);
         fields.extend(crate::fields! { "state": "offline", "event": "offline" });
         to_bytes(&fields)
     }
 
-    /// The TXT record, each entry within DNS's 255 bytes.
+    /// Returns the TXT record, with each entry within DNS's 255 bytes.
     pub fn to_txt(
         &self,
         event: Transition,
@@ -177,7 +181,7 @@ impl Hello {
         ipv6: Option<Ipv6Addr>,
     ) -> Vec<(&'static str, String)> {
         let identity = &self.identity;
-        let security = self.security.brief(self.dialect, identity.occupancy);
+        let security = self.security.to_announced_fields(self.dialect, identity.occupancy);
         let security: Vec<_> = security.values().filter_map(Value::as_str).collect();
         let entries = [
             ("txtvers", "1".to_owned()),
@@ -197,24 +201,35 @@ impl Hello {
             ("event", event.name(self.dialect).to_owned()),
             ("holder", self.status.holder.clone().unwrap_or_default()),
         ];
-        let entries = entries.into_iter().filter(|(_, text)| !text.is_empty());
-        entries.map(|(key, text)| (key, cut(&text, 254 - key.len()).to_owned())).collect()
+        let mut record = Vec::new();
+        for (key, text) in entries {
+            if !text.is_empty() {
+                let room = MAX_TXT_ENTRY - key.len() - "=".len();
+                record.push((key, truncate(&text, room).to_owned()));
+            }
+        }
+        record
     }
 
-    /// The protocol's own capabilities, and as many others as fit in a comma list of `bytes`.
+    /// Returns the protocol's own capabilities, and as many others as fit in a comma list of `bytes`.
     fn capabilities_within(&self, bytes: usize) -> Vec<&str> {
         let is_core = |name: &str| common::contains(name) || matches!(name, "ui" | "tap" | "swipe");
         let mut seen = HashSet::new();
-        let mut all: Vec<_> = self.identity.capabilities.iter().map(String::as_str).collect();
-        all.retain(|name| seen.insert(*name));
-        let mut used: usize = all.iter().filter(|name| is_core(name)).map(|name| name.len() + 1).sum();
-        all.retain(|name| {
-            is_core(name) || {
+        let mut distinct: Vec<_> = self.identity.capabilities.iter().map(String::as_str).collect();
+        distinct.retain(|name| seen.insert(*name));
+
+        let mut used: usize = distinct.iter().filter(|name| is_core(name)).map(|name| name.len() + 1).sum();
+        let mut listed = Vec::new();
+        for name in distinct {
+            if !is_core(name) {
                 used += name.len() + 1;
-                used <= bytes
+                if used > bytes {
+                    continue;
+                }
             }
-        });
-        all
+            listed.push(name);
+        }
+        listed
     }
 }
 
@@ -228,26 +243,57 @@ fn header(dialect: Dialect, kind: &str, id: &str, unix: u64) -> Fields {
     }
 }
 
-fn locate(fields: &mut Fields, control: SocketAddr) {
-    put(fields, "ip", (control.is_ipv4() && !control.ip().is_loopback()).then(|| control.ip().to_string()));
+fn put_address(fields: &mut Fields, control: SocketAddr) {
+    if control.is_ipv4() && !control.ip().is_loopback() {
+        put(fields, "ip", control.ip().to_string());
+    }
     put(fields, "port", control.port());
 }
 
-fn ip(fields: &Fields) -> Option<IpAddr> {
+/// Gives the text of a TXT entry the type that the same field has in a datagram.
+fn read_txt_value(key: &str, text: &str) -> Value {
+    match key {
+        "capabilities" | "caps" => text.split(',').map(str::trim).filter(|name| !name.is_empty()).collect(),
+        // The text is "scope,auth,occupancy".
+        "security" | "sec" => crate::fields! { "occupancy": text.split(',').nth(2).map(str::trim) }.into(),
+        "busy" => (text == "1").into(),
+        "hb" => text.parse::<f64>().ok().into(),
+        _ => Value::from(text),
+    }
+}
+
+fn read_ip(fields: &Fields) -> Option<IpAddr> {
     fields.text(&["ip", "ipv6"])?.parse().ok()
 }
 
-fn port(fields: &Fields) -> Option<u16> {
+fn read_port(fields: &Fields) -> Option<u16> {
     u16::try_from(fields.get("port")?.as_u64()?).ok().filter(|port| *port != 0)
 }
 
-fn cut(text: &str, bytes: usize) -> &str {
+fn truncate(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
-/// Also without the characters that JSON spells in six bytes.
-fn tame(text: &str, bytes: usize) -> String {
-    cut(text, bytes).replace(char::is_control, " ")
+/// Shortens the free texts of an announce. The id and the address stay whole, or they would be another device's.
+fn shorten_texts(fields: &mut Fields) {
+    for (key, value) in fields {
+        match (key.as_str(), value) {
+            ("type" | "service" | "svc" | "name" | "state" | "holder", Value::String(text)) => {
+                *text = shorten(text, 63);
+            }
+            ("security" | "sec", Value::Object(security)) => {
+                for value in security.values_mut() {
+                    *value = shorten(value.as_str().unwrap_or_default(), 16).into();
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Truncates a text, and replaces its control characters, which JSON would spell in six bytes each.
+fn shorten(text: &str, bytes: usize) -> String {
+    truncate(text, bytes).replace(char::is_control, " ")
 }
 
 fn to_bytes(fields: &Fields) -> Vec<u8> {

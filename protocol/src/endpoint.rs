@@ -10,7 +10,7 @@ use crate::{
 
 /// What a device may call the argument or field that names one stream.
 const STREAM_ID: [&str; 4] = ["stream_id", "session_id", "session", "id"];
-/// Of one endpoint. Choosing a format compares each with each.
+/// The most formats that are read for one endpoint. Choosing a format compares each with each.
 const MAX_FORMATS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -18,13 +18,13 @@ pub struct Endpoint {
     pub id: String,
     pub description: String,
     pub direction: Direction,
-    /// `audio`, `video`, `frame` or `byte`.
+    /// This is `audio`, `video`, `frame` or `byte`.
     pub kind: String,
     pub media: Vec<String>,
-    /// The exact formats, best first, so that a client can choose before it opens anything. Our extension.
+    /// The exact formats, best first, so that a client can choose before it opens anything. It is our extension.
     pub formats: Vec<Format>,
     pub max_sessions: u32,
-    /// Whether a new stream ends the oldest when the endpoint is full.
+    /// If this is true, a new stream ends the oldest when the endpoint is full.
     pub preempt: bool,
     pub open: String,
     pub close: String,
@@ -33,9 +33,9 @@ pub struct Endpoint {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// Of a source.
+    /// The device is a source, and sends the stream.
     Output,
-    /// Of a sink.
+    /// The device is a sink, and receives the stream.
     Input,
 }
 
@@ -68,95 +68,116 @@ impl Endpoint {
         self
     }
 
-    /// When full, it answers `busy` instead of ending its oldest stream.
+    /// Makes a full endpoint answer `busy` instead of ending its oldest stream.
     pub fn no_preempt(mut self) -> Self {
         self.preempt = false;
         self
     }
 
-    /// Its streams end with the lease of an exclusive device.
+    /// Makes the endpoint's streams end with the lease of an exclusive device.
     pub fn close_on_release(mut self) -> Self {
         self.close_on_release = true;
         self
     }
 
-    /// Its own spelling of `media`, if it has that type.
+    /// Returns the endpoint's own spelling of `media`, if it has that type.
     pub fn spelling(&self, media: &str) -> Option<&str> {
         self.media.iter().map(String::as_str).find(|own| same_media(own, media))
     }
 
-    /// Whether `format` may work, as far as the declaration tells.
+    /// Returns true if `format` may work, as far as the declaration tells.
     pub fn admits(&self, format: &Format) -> bool {
         self.spelling(format.media()).is_some()
             && (self.formats.is_empty() || self.formats.iter().any(|own| own.conflict(format).is_none()))
     }
 
-    /// The best format that this output shares with every one of `inputs`. It may name no more than the media type.
+    /// Returns the best format that this output shares with all `inputs`. That may name no more than the media type.
     pub fn agree(&self, inputs: &[&Self], media: Option<&str>) -> Result<Format, Failure> {
         if let Some(other) = inputs.iter().find(|input| !input.kind.eq_ignore_ascii_case(&self.kind)) {
             return Err(Failure::bad_arg(format!("The source gives {}, but a sink takes {}.", self.kind, other.kind)));
         }
-        let offers = |endpoint: &Self| match &*endpoint.formats {
-            [] => endpoint.media.iter().map(|media| Format::of(media)).collect(),
-            formats => formats.to_vec(),
-        };
+        let mut candidates = Vec::new();
         // A source that lists no formats may still be asked for one that a sink lists.
-        let of_sinks = inputs.iter().filter(|_| self.formats.is_empty()).flat_map(|input| input.formats.clone());
-        let fits = |format: &Format| {
-            media.is_none_or(|media| same_media(media, format.media()))
-                && inputs.iter().chain([&self]).all(|endpoint| endpoint.admits(format))
-        };
-        of_sinks.chain(offers(self)).find(fits).ok_or_else(|| {
-            let list = |endpoint| offers(endpoint).into_iter().map(Value::from).collect::<Vec<_>>();
-            Failure::bad_arg("The ends share no such media format, and nothing is converted.")
-                .with("source_formats", list(self))
-                .with("sink_formats", inputs.iter().map(|input| list(input)).collect::<Vec<_>>())
-        })
+        if self.formats.is_empty() {
+            for input in inputs {
+                candidates.extend_from_slice(&input.formats);
+            }
+        }
+        candidates.extend(self.offered_formats());
+        for format in candidates {
+            let is_wanted = media.is_none_or(|media| same_media(media, format.media()));
+            if is_wanted && self.admits(&format) && inputs.iter().all(|input| input.admits(&format)) {
+                return Ok(format);
+            }
+        }
+        let sink_formats: Vec<_> = inputs.iter().map(|input| input.offered_formats()).collect();
+        Err(Failure::bad_arg("The ends share no such media format, and nothing is converted.")
+            .with("source_formats", self.offered_formats())
+            .with("sink_formats", sink_formats))
     }
 
-    /// The arguments of an open or join method. The protocol defines none, so only those declared are given.
+    /// Returns the exact formats, or the bare media types if it lists none.
+    fn offered_formats(&self) -> Vec<Format> {
+        if self.formats.is_empty() {
+            return self.media.iter().map(|media| Format::of(media)).collect();
+        }
+        self.formats.clone()
+    }
+
+    /// Returns the arguments of an open or join method. The protocol defines none, so only those declared are given.
     pub fn open_args(&self, operation: &Operation, format: &Format) -> Fields {
         let media = self.spelling(format.media()).unwrap_or(format.media());
         operation.fill(|arg| match &*arg.name {
             "endpoint" => Some(self.id.clone().into()),
             "media" => Some(media.into()),
-            "format" if arg.kind == crate::Kind::Object => Some(format.clone().spelt(media).into()),
+            "format" if arg.kind == crate::Kind::Object => Some(format.clone().with("media", media).into()),
             name => format.property(name).cloned(),
         })
     }
 
-    /// The arguments of its close method, and whether they single out the stream `id`.
+    /// Returns the arguments of its close method, and whether they single out the stream `id`.
     pub fn close_args(&self, operation: &Operation, id: Option<&Value>) -> (Fields, bool) {
         let args = operation.fill(|arg| match &*arg.name {
             "endpoint" => Some(self.id.clone().into()),
-            name => id.filter(|_| STREAM_ID.contains(&name)).cloned(),
+            name if STREAM_ID.contains(&name) => id.cloned(),
+            _ => None,
         });
         let is_exact = id.is_some() && STREAM_ID.iter().any(|name| args.contains_key(*name));
         (args, is_exact)
     }
 
-    /// The ids of the streams on this endpoint that a result lists for `agent`, oldest first, if it has such a list.
+    /// Returns the ids of the streams on this endpoint that a result lists for `agent`, oldest first.
+    /// Returns `None` if the result has no list of streams.
     pub fn streams_of(&self, agent: &str, result: &Fields) -> Option<Vec<Value>> {
-        let streams = result.get("streams")?.as_array()?.iter().filter_map(Value::as_object);
-        let ours = streams.filter(|stream| {
-            stream.text(&["agent", "holder"]) == Some(agent)
-                && stream.text(&["endpoint"]).is_none_or(|id| id == self.id)
-        });
-        Some(ours.map(|stream| stream.any(&STREAM_ID).cloned().unwrap_or_default()).collect())
+        let streams = result.get("streams")?.as_array()?;
+        let mut ids = Vec::new();
+        for stream in streams.iter().filter_map(Value::as_object) {
+            let is_agents = stream.text(&["agent", "holder"]) == Some(agent);
+            let is_on_this_endpoint = stream.text(&["endpoint"]).is_none_or(|id| id == self.id);
+            if is_agents && is_on_this_endpoint {
+                ids.push(stream.any(&STREAM_ID).cloned().unwrap_or_default());
+            }
+        }
+        Some(ids)
     }
 
     pub(crate) fn to_fields(&self) -> Fields {
-        let (dir, access) = match self.direction {
-            Direction::Output => ("output", "provide"),
-            Direction::Input => ("input", "consume"),
+        let dir = self.direction.name();
+        let access = match self.direction {
+            Direction::Output => "provide",
+            Direction::Input => "consume",
         };
         let mut fields = crate::fields! {
             "id": self.id, "description": self.description, "dir": dir, "access": access, "kind": self.kind,
             "media": self.media, "max_sessions": self.max_sessions, "open": self.open, "close": self.close,
         };
-        put(&mut fields, "preempt", (!self.preempt).then_some(false));
-        put(&mut fields, "close_on_release", self.close_on_release.then_some(true));
-        put(&mut fields, "formats", self.formats.iter().cloned().map(Value::from).collect::<Vec<_>>());
+        if !self.preempt {
+            put(&mut fields, "preempt", false);
+        }
+        if self.close_on_release {
+            put(&mut fields, "close_on_release", true);
+        }
+        put(&mut fields, "formats", self.formats.clone());
         fields
     }
 
@@ -167,20 +188,22 @@ impl Endpoint {
             "input" | "consume" => Direction::Input,
             _ => return None,
         };
-        let usual = Self::new(direction, fields.text(&["id"])?, fields.text(&["kind"])?, String::new());
-        let formats = fields.get("formats").and_then(Value::as_array).into_iter().flatten();
-        let mut media = fields.text(&["media"]).map_or_else(|| fields.strings(&["media"]), |one| vec![one.into()]);
+        let defaults = Self::new(direction, fields.text(&["id"])?, fields.text(&["kind"])?, String::new());
+        let mut media = match fields.text(&["media"]) {
+            Some(only) => vec![only.to_owned()],
+            None => fields.strings(&["media"]),
+        };
         media.truncate(MAX_FORMATS);
         Some(Self {
             description: fields.string(&["description", "desc"]),
             media,
-            formats: formats.filter_map(Format::read).take(MAX_FORMATS).collect(),
-            max_sessions: fields.number(&["max_sessions"]).map_or(1, |most| most as u32).max(1),
+            formats: fields.array(&["formats"]).iter().filter_map(Format::read).take(MAX_FORMATS).collect(),
+            max_sessions: fields.number(&["max_sessions"]).map_or(1, |count| count as u32).max(1),
             preempt: fields.get("preempt") != Some(&Value::Bool(false)),
-            open: fields.text(&["open"]).map_or(usual.open.clone(), str::to_owned),
-            close: fields.text(&["close"]).map_or(usual.close.clone(), str::to_owned),
+            open: fields.text(&["open"]).unwrap_or(&defaults.open).to_owned(),
+            close: fields.text(&["close"]).unwrap_or(&defaults.close).to_owned(),
             close_on_release: fields.flag("close_on_release"),
-            ..usual
+            ..defaults
         })
     }
 
@@ -202,16 +225,27 @@ impl Endpoint {
     }
 }
 
+impl Direction {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Output => "output",
+            Self::Input => "input",
+        }
+    }
+}
+
 impl Opened {
     pub fn read(result: &Fields) -> Result<Self, Malformed> {
-        let address = result.text(&["stream"]).and_then(|uri| uri.parse().ok());
-        Ok(Self {
-            address: address.ok_or_else(|| Malformed::new("it named no tcp:// stream"))?,
-            format: result.get("format").and_then(Format::read).ok_or_else(|| Malformed::new("it stated no format"))?,
-        })
+        let Some(Ok(address)) = result.text(&["stream"]).map(str::parse) else {
+            return Err(Malformed::new("it named no tcp:// stream"));
+        };
+        let Some(format) = result.get("format").and_then(Format::read) else {
+            return Err(Malformed::new("it stated no format"));
+        };
+        Ok(Self { address, format })
     }
 
-    /// The stream that a result or an event names.
+    /// Returns the id of the stream that a result or an event names. A plain `id` there is the device's own.
     pub fn id(result: &Fields) -> Option<Value> {
         result.any(&STREAM_ID[..3]).cloned()
     }

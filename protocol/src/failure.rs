@@ -1,10 +1,12 @@
+//! Failed requests, and their codes.
+
 use std::fmt;
 
 use serde_json::Value;
 
 use crate::Fields;
 
-/// What a request comes to.
+/// The result of a request, or its failure.
 pub type Outcome = Result<Fields, Failure>;
 
 /// A refused or failed request.
@@ -14,12 +16,12 @@ pub struct Failure {
     pub code: Code,
     pub message: String,
     pub retryable: bool,
-    /// Further facts, such as `holder` and `until`. Boxed to keep every `Result` small.
+    /// Further facts, such as `holder` and `until`. They are boxed to keep every `Result` small.
     pub extra: Box<Fields>,
 }
 
 impl Failure {
-    /// A failure that is retryable if its code usually is.
+    /// Returns a failure that is retryable if its code usually is.
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         let retryable = matches!(code, Code::Occupied | Code::Offline | Code::Busy);
         Self { code, message: message.into(), retryable, extra: Box::default() }
@@ -53,18 +55,19 @@ pub enum Code {
     Busy,
     /// The token is missing, stale or another agent's. The request was not carried out.
     Unauthorized,
-    /// Forbidden by the device, or not confirmed.
+    /// The device forbids the request, or nobody confirmed it.
     Denied,
     BadState,
-    /// Sent but never answered: the device may have acted. Our extension.
+    /// The request was sent but never answered, so the device may have acted. This is our extension.
     OutcomeUnknown,
     /// A vendor's or a gateway's own code.
     Other(Box<str>),
 }
 
 /// The start of JSON-RPC's range for an implementation's own errors.
-const OTHER: i64 = -32000;
+const SERVER_ERROR: i64 = -32000;
 
+/// Each code with its name and its JSON-RPC number.
 static CODES: [(Code, &str, i64); 12] = [
     (Code::ParseError, "parse-error", -32700),
     (Code::InvalidRequest, "invalid-request", -32600),
@@ -77,28 +80,39 @@ static CODES: [(Code, &str, i64); 12] = [
     (Code::Unauthorized, "unauthorized", -32004),
     (Code::Denied, "denied", -32005),
     (Code::BadState, "bad-state", -32006),
-    (Code::OutcomeUnknown, "outcome-unknown", OTHER),
+    (Code::OutcomeUnknown, "outcome-unknown", SERVER_ERROR),
 ];
 
 impl Code {
     pub fn from_name(name: &str) -> Self {
-        CODES.iter().find(|row| row.1 == name).map_or_else(|| Self::Other(name.into()), |row| row.0.clone())
-    }
-
-    pub fn from_number(number: i64) -> Self {
-        let known = CODES.iter().find(|row| row.2 == number && number != OTHER);
-        known.map_or_else(|| Self::Other("device-error".into()), |row| row.0.clone())
-    }
-
-    pub fn name(&self) -> &str {
-        match self {
-            Self::Other(name) => name,
-            known => CODES.iter().find(|row| row.0 == *known).map_or("", |row| row.1),
+        match CODES.iter().find(|(_, known, _)| *known == name) {
+            Some((code, _, _)) => code.clone(),
+            None => Self::Other(name.into()),
         }
     }
 
+    pub fn from_number(number: i64) -> Self {
+        match CODES.iter().find(|(_, _, known)| *known == number) {
+            // Any error may have the number `SERVER_ERROR`, so that alone does not mean `outcome-unknown`.
+            Some((code, _, _)) if number != SERVER_ERROR => code.clone(),
+            _ => Self::unspecified(),
+        }
+    }
+
+    /// Returns the code of a failure for which the device gave none that we know.
+    pub(crate) fn unspecified() -> Self {
+        Self::Other("device-error".into())
+    }
+
+    pub fn name(&self) -> &str {
+        if let Self::Other(name) = self {
+            return name;
+        }
+        CODES.iter().find(|(code, _, _)| code == self).map_or("", |(_, name, _)| name)
+    }
+
     pub fn number(&self) -> i64 {
-        CODES.iter().find(|row| row.0 == *self).map_or(OTHER, |row| row.2)
+        CODES.iter().find(|(code, _, _)| code == self).map_or(SERVER_ERROR, |(_, _, number)| *number)
     }
 }
 

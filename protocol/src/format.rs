@@ -7,7 +7,7 @@ use crate::{Fields, json::Lenient};
 /// What both ends must agree on, beside the media type. A device may add others, which are passed on.
 const PROPERTIES: [&str; 6] = ["mode", "sample_rate", "channels", "bits", "signed", "endian"];
 
-/// A property that it leaves out is not known, and so conflicts with nothing.
+/// A media type with its properties. A property that is left out is not known, and so conflicts with nothing.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Format(Fields);
 
@@ -22,17 +22,17 @@ pub struct Pcm {
 }
 
 impl Format {
-    /// An unbroken run of bytes.
+    /// Describes an unbroken run of bytes.
     pub fn raw(media: &str) -> Self {
         Self::of(media).with("mode", "raw")
     }
 
-    /// Messages, each after its length in four big-endian bytes.
+    /// Describes a run of messages, each after its length in four big-endian bytes.
     pub fn framed(media: &str) -> Self {
         Self::of(media).with("mode", "framed")
     }
 
-    /// Signed 16-bit little-endian audio.
+    /// Describes signed 16-bit little-endian audio.
     pub fn pcm(sample_rate: u32, channels: u16) -> Self {
         let audio = Self::raw("audio/L16").with("sample_rate", sample_rate).with("channels", channels);
         audio.with("bits", 16).with("signed", true).with("endian", "le")
@@ -44,7 +44,9 @@ impl Format {
     }
 
     pub fn read(value: &Value) -> Option<Self> {
-        value.as_object().filter(|fields| fields.text(&["media"]).is_some()).cloned().map(Self)
+        let fields = value.as_object()?;
+        let has_media = fields.text(&["media"]).is_some();
+        has_media.then(|| Self(fields.clone()))
     }
 
     pub fn media(&self) -> &str {
@@ -55,26 +57,35 @@ impl Format {
         self.0.text(&["mode"]).is_some_and(|mode| mode.eq_ignore_ascii_case("framed"))
     }
 
-    /// The layout, if this is uncompressed audio that states enough of one.
+    /// Returns the layout, if this is uncompressed audio that states enough of one.
     pub fn as_pcm(&self) -> Option<Pcm> {
         let media = self.media().to_ascii_lowercase();
-        let named_bits = match essence(&media).strip_prefix("audio/")? {
+        let bits_in_name = match without_parameters(&media).strip_prefix("audio/")? {
             "pcm" => None,
             name => Some(name.strip_prefix('l')?.parse::<u64>().ok()?),
         };
-        let number = |key| self.0.number(&[key]).map(|number| number as u64).filter(|number| *number > 0);
-        let bits = number("bits").or(named_bits).filter(|bits| matches!(bits, 8 | 16 | 24 | 32))?;
+        let positive = |key| self.0.number(&[key]).map(|number| number as u64).filter(|number| *number > 0);
+        let bits = positive("bits").or(bits_in_name)?;
+        let sample_rate = positive("sample_rate")?;
+        let channels = positive("channels")?;
+        if !matches!(bits, 8 | 16 | 24 | 32) || sample_rate > 768_000 || channels > 64 {
+            return None;
+        }
+        let big_endian = match self.0.text(&["endian"]) {
+            Some(order) => order.eq_ignore_ascii_case("be"),
+            // IANA's linear types, such as `audio/L16`, are big-endian.
+            None => bits_in_name.is_some(),
+        };
         Some(Pcm {
-            sample_rate: number("sample_rate").filter(|rate| *rate <= 768_000)? as u32,
-            channels: number("channels").filter(|channels| *channels <= 64)? as u16,
+            sample_rate: sample_rate as u32,
+            channels: channels as u16,
             bits: bits as u16,
             signed: self.0.get("signed").and_then(Value::as_bool).unwrap_or(bits > 8),
-            // IANA's linear types are big-endian unless the device says otherwise.
-            big_endian: self.0.text(&["endian"]).map_or(named_bits.is_some(), |order| order.eq_ignore_ascii_case("be")),
+            big_endian,
         })
     }
 
-    /// The first property on which the two differ.
+    /// Returns the first property on which the two differ.
     pub fn conflict(&self, other: &Self) -> Option<&'static str> {
         if !same_media(self.media(), other.media()) {
             return Some("media");
@@ -87,22 +98,19 @@ impl Format {
         })
     }
 
-    /// No more than a media type.
+    /// Describes a format of which only the media type is known.
     pub fn of(media: &str) -> Self {
         Self(crate::fields! { "media": media })
     }
 
+    /// Returns a property on which both ends must agree, if the format states it.
     pub(crate) fn property(&self, name: &str) -> Option<&Value> {
-        self.0.any(&[name]).filter(|_| PROPERTIES.contains(&name))
-    }
-
-    pub(crate) fn spelt(self, media: &str) -> Self {
-        self.with("media", media)
+        if PROPERTIES.contains(&name) { self.0.any(&[name]) } else { None }
     }
 }
 
 impl Pcm {
-    /// The size of one sample of every channel.
+    /// Returns the size of one sample of every channel.
     pub fn frame_bytes(self) -> usize {
         usize::from(self.channels) * usize::from(self.bits / 8)
     }
@@ -114,13 +122,16 @@ impl From<Format> for Value {
     }
 }
 
-/// Case aside, and parameters unless both have them. `audio/pcm` is the informal twin of `audio/L16`.
+/// Compares two media types without regard to case. Their parameters count only if both have some.
 pub(crate) fn same_media(a: &str, b: &str) -> bool {
-    let [a, b] = [a, b].map(|media| media.to_ascii_lowercase().replace(' ', "").replace("audio/pcm", "audio/l16"));
-    if a.contains(';') && b.contains(';') { a == b } else { essence(&a) == essence(&b) }
+    // `audio/pcm` is an informal name for `audio/L16`.
+    let normalise = |media: &str| media.to_ascii_lowercase().replace(' ', "").replace("audio/pcm", "audio/l16");
+    let a = normalise(a);
+    let b = normalise(b);
+    if a.contains(';') && b.contains(';') { a == b } else { without_parameters(&a) == without_parameters(&b) }
 }
 
-fn essence(media: &str) -> &str {
+fn without_parameters(media: &str) -> &str {
     media.split(';').next().unwrap_or(media).trim()
 }
 
@@ -131,7 +142,7 @@ mod tests {
     #[test]
     fn a_conflict_names_its_property() {
         let pcm = Format::pcm(16_000, 1);
-        assert_eq!(pcm.conflict(&pcm.clone().spelt("audio/pcm").with("sample_rate", 16_000.0)), None);
+        assert_eq!(pcm.conflict(&pcm.clone().with("media", "audio/pcm").with("sample_rate", 16_000.0)), None);
         assert_eq!(pcm.conflict(&Format::of("audio/l16;rate=16000")), None);
         assert_eq!(pcm.conflict(&pcm.clone().with("endian", "be")), Some("endian"));
         assert_eq!(pcm.conflict(&Format::framed("audio/L16")), Some("mode"));

@@ -33,25 +33,31 @@ impl FrameHeader {
         if length > MAX_FRAME {
             return Err(Malformed(format!("its frame has {length} bytes; the limit is 32 MiB")));
         }
-        let (width, height) = (u16::from_be_bytes([w0, w1]), u16::from_be_bytes([h0, h1]));
+        let width = u16::from_be_bytes([w0, w1]);
+        let height = u16::from_be_bytes([h0, h1]);
         Ok(Self { length, width, height, codec: Codec(codec), key_frame: flags & 1 != 0 })
     }
 
     pub fn to_bytes(self) -> [u8; Self::LEN] {
         let [l0, l1, l2, l3] = self.length.to_be_bytes();
-        let ([w0, w1], [h0, h1]) = (self.width.to_be_bytes(), self.height.to_be_bytes());
+        let [w0, w1] = self.width.to_be_bytes();
+        let [h0, h1] = self.height.to_be_bytes();
         [l0, l1, l2, l3, w0, w1, h0, h1, self.codec.0, self.key_frame.into()]
     }
 }
 
-/// The pixel of a side `to` pixels long that lies under pixel `at` of a picture of it, `from` pixels long.
+/// Converts the coordinate `at` from a picture that is `from` pixels across to one that is `to` pixels across.
+/// Returns `None` if it lies outside the picture.
 pub fn rescale(at: u64, from: u32, to: u32) -> Option<u64> {
-    // By the pixel's centre, so that neither edge is favoured.
-    (at < from.into()).then(|| (2 * at + 1) * u64::from(to) / (2 * u64::from(from)))
+    if at >= u64::from(from) {
+        return None;
+    }
+    // The pixel's centre is what is scaled, so that neither edge is favoured.
+    Some((2 * at + 1) * u64::from(to) / (2 * u64::from(from)))
 }
 
 impl Token {
-    /// What a client sends first on a screen stream: a length byte, then the token.
+    /// Returns what a client sends first on a screen stream: a length byte, then the token.
     pub fn handshake(&self) -> Result<Vec<u8>, Malformed> {
         let length = u8::try_from(self.expose().len()).map_err(|_| Malformed::new("its token is over 255 bytes"))?;
         Ok([&[length], self.expose().as_bytes()].concat())

@@ -11,7 +11,7 @@ use crate::{
 };
 
 pub const MAX_OPERATIONS: usize = 512;
-/// Of `deny`, and of `confirm`. Each is searched for every operation.
+/// The most entries that `deny` or `confirm` may have. Both lists are searched once for every operation.
 const MAX_TAGS: usize = 1024;
 /// The keys that have two spellings.
 const SYNONYMS: [[&str; 2]; 6] = [
@@ -30,16 +30,17 @@ pub struct Hello {
     pub dialect: Dialect,
     /// One sentence on correct use. Older dialects call it `hint`.
     pub constraint: String,
-    /// Shared, so that a thousand like devices cost one list.
+    /// The list is shared, so that a thousand devices of one model cost one list.
     pub operations: Arc<[Operation]>,
     pub security: Security,
     pub endpoints: Vec<Endpoint>,
-    /// Whether it says that it sends `event` notifications.
+    /// This is true if the device says that it sends `event` notifications.
     pub notifies: bool,
-    /// Width and height in pixels.
+    /// The width and the height of the device's screen, in pixels.
     pub screen: Option<(u16, u16)>,
     pub control: Option<Address>,
-    /// Random for each run of a device, so that one device on two addresses is not taken for twins. Our extension.
+    /// This is random for each run of a device, so that one device on two addresses is not taken for twins. It is our
+    /// extension.
     pub instance: String,
     pub status: Status,
 }
@@ -48,9 +49,9 @@ pub struct Hello {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Identity {
     pub id: DeviceId,
-    /// The label, such as `bmahs/1.2`. For display only.
+    /// The protocol's label, such as `bmahs/1.2`. It is only shown, and does not decide the dialect.
     pub protocol: String,
-    /// The `type`: a lower-case English word.
+    /// The field `type`, which is a lower-case English word.
     pub kind: String,
     pub service: String,
     pub name: String,
@@ -73,7 +74,7 @@ pub struct Security {
 }
 
 impl Hello {
-    /// A last-wins 1.2 device with no operations yet. An `id` that does not conform is made to.
+    /// Describes a last-wins 1.2 device with no operations yet. An `id` that does not conform is changed until it does.
     pub fn new(id: &str, kind: &str, name: impl Into<String>, summary: impl Into<String>) -> Self {
         let forbidden = ["write-filesystem", "exec", "network-fetch", "cloud-upload", "camera-mic-capture"];
         Self {
@@ -133,7 +134,7 @@ impl Hello {
         self
     }
 
-    /// How long the person has, from 5 to 300 seconds.
+    /// Sets how long the person has to approve, from 5 to 300 seconds.
     pub fn confirm_timeout(mut self, seconds: u32) -> Self {
         self.security.confirm_timeout = Some(seconds.clamp(5, 300));
         self
@@ -176,32 +177,45 @@ impl Hello {
     pub fn parse(line: &[u8]) -> Result<Self, Malformed> {
         let message = parse_object(line)?;
         let is_notification = message.text(&["jsonrpc"]) == Some("2.0") && !message.contains_key("id");
-        match (message.text(&["method"]), message.object(&["params"]), message.text(&["action"])) {
-            (Some("hello"), Some(params), _) if is_notification => Self::read(params, Envelope::JsonRpc),
-            (_, _, Some("hello")) => Self::read(&message, Envelope::Flat),
-            _ => Err(Malformed::new("its first line is not a BMAHS hello")),
+        if is_notification
+            && message.text(&["method"]) == Some("hello")
+            && let Some(params) = message.object(&["params"])
+        {
+            return Self::read(params, Envelope::JsonRpc);
         }
+        if message.text(&["action"]) == Some("hello") {
+            return Self::read(&message, Envelope::Flat);
+        }
+        Err(Malformed::new("its first line is not a BMAHS hello"))
     }
 
-    /// This hello, brought up to date by a result of `describe`, which has only some of its fields.
+    /// Returns this hello, brought up to date by a result of `describe`, which has only some of its fields.
     pub fn described(&self, result: &Fields) -> Result<Self, Malformed> {
         if result.any(&["operations", "ops"]).is_none() {
             return Err(Malformed::new("its description lists no operations"));
         }
         let mut merged = self.to_fields();
+        // The result may use the other spelling of a key, and the old value must not win over it.
         let is_replaced = |key: &str| SYNONYMS.iter().any(|pair| pair.contains(&key) && result.any(pair).is_some());
-        merged.retain(|key, _| !is_replaced(key) && !matches!(&**key, "holder" | "until" | "busy"));
+        // A result leaves these out when nobody holds the device.
+        let is_occupancy = |key: &str| matches!(key, "holder" | "until" | "busy");
+        merged.retain(|key, _| !is_replaced(key) && !is_occupancy(key));
         merged.extend(result.clone());
-        Ok(Self { dialect: self.dialect, ..Self::read(&merged, self.dialect.envelope())? })
+        let updated = Self::read(&merged, self.dialect.envelope())?;
+        Ok(Self { dialect: self.dialect, ..updated })
     }
 
-    /// The line that opens a control connection, with its newline.
+    /// Returns the line that opens a control connection, with its newline.
     pub fn to_line(&self, extra: Fields) -> String {
         let mut fields = self.to_fields();
         fields.extend(extra);
         let message = match self.dialect.envelope() {
             Envelope::JsonRpc => crate::fields! { "jsonrpc": "2.0", "method": "hello", "params": fields },
-            Envelope::Flat => crate::fields! { "ok": true, "action": "hello" }.into_iter().chain(fields).collect(),
+            Envelope::Flat => {
+                let mut message = crate::fields! { "ok": true, "action": "hello" };
+                message.extend(fields);
+                message
+            }
         };
         format!("{}\n", Value::Object(message))
     }
@@ -219,8 +233,8 @@ impl Hello {
         fields.insert("security".into(), self.security.to_fields(self.dialect, self.identity.occupancy).into());
         put(&mut fields, "endpoints", self.endpoints.iter().map(Endpoint::to_fields).collect::<Vec<_>>());
         put(&mut fields, "notifications", self.notifies.then_some(["event"]));
-        put(&mut fields, "width", self.screen.map(|screen| screen.0));
-        put(&mut fields, "height", self.screen.map(|screen| screen.1));
+        put(&mut fields, "width", self.screen.map(|(width, _)| width));
+        put(&mut fields, "height", self.screen.map(|(_, height)| height));
         put(&mut fields, "control", self.control.as_ref().map(Address::to_string));
         put(&mut fields, "instance", &*self.instance);
         self.status.write(&mut fields);
@@ -232,66 +246,68 @@ impl Hello {
         if identity.protocol.starts_with("bmahs") && !Dialect::understands(&identity.protocol) {
             return Err(Malformed::new("it speaks another major version of BMAHS"));
         }
-        let declared = fields.any(&["operations", "ops"]).and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
+        let declared = fields.array(&["operations", "ops"]);
         if declared.len() > MAX_OPERATIONS {
             return Err(Malformed(format!("it declares {} operations; the limit is {MAX_OPERATIONS}", declared.len())));
         }
         let security = fields.object(&["security", "sec"]).map(Security::read).unwrap_or_default();
-        if security.deny.len().max(security.confirm.len()) > MAX_TAGS {
+        if security.deny.len() > MAX_TAGS || security.confirm.len() > MAX_TAGS {
             return Err(Malformed(format!("its `deny` or `confirm` is too long; the limit is {MAX_TAGS}")));
         }
-        let mut seen = HashSet::new();
-        let operations = declared.iter().filter_map(Operation::read);
-        let endpoints = fields.get("endpoints").and_then(Value::as_array).into_iter().flatten();
-        let side = |key| u16::try_from(fields.get(key)?.as_u64()?).ok();
+        let dialect = match envelope {
+            Envelope::JsonRpc => Dialect::V1_2,
+            Envelope::Flat if fields.contains_key("ops") => Dialect::Legacy,
+            Envelope::Flat if Occupancy::read(fields).is_some() => Dialect::V1_1,
+            Envelope::Flat => Dialect::V1_0,
+        };
+        let pixels = |key| u16::try_from(fields.get(key)?.as_u64()?).ok();
         Ok(Self {
             identity,
-            dialect: match envelope {
-                Envelope::JsonRpc => Dialect::V1_2,
-                Envelope::Flat if fields.contains_key("ops") => Dialect::Legacy,
-                Envelope::Flat if Occupancy::read(fields).is_some() => Dialect::V1_1,
-                Envelope::Flat => Dialect::V1_0,
-            },
+            dialect,
             constraint: fields.string(&["constraint", "hint"]),
-            operations: operations.filter(|operation| seen.insert(operation.name.clone())).collect(),
+            operations: read_operations(declared),
             security,
-            endpoints: endpoints.filter_map(Endpoint::read).collect(),
+            endpoints: fields.array(&["endpoints"]).iter().filter_map(Endpoint::read).collect(),
             notifies: fields.strings(&["notifications"]).iter().any(|name| name == "event"),
-            screen: side("width").zip(side("height")),
+            screen: pixels("width").zip(pixels("height")),
             control: fields.text(&["control"]).and_then(|control| control.parse().ok()),
             instance: fields.string(&["instance"]),
             status: Status::read(fields),
         })
     }
 
-    /// The endpoint of this exact id, or the only one that goes this way.
+    /// Finds the endpoint that has this direction and exactly this id. Without an id, there must be only one.
     pub fn find_endpoint(&self, direction: Direction, id: Option<&str>) -> Result<&Endpoint, Failure> {
-        let all = || self.endpoints.iter().filter(|endpoint| endpoint.direction == direction);
-        let mut named = all().filter(|endpoint| id.is_none_or(|id| id == endpoint.id));
-        let (device, way) = (self.id(), if direction == Direction::Output { "output" } else { "input" });
-        let problem = match (named.next(), id) {
-            (Some(found), _) if id.is_some() || named.next().is_none() => return Ok(found),
-            (Some(_), _) => format!("{device:?} has several media {way}s. Name one."),
-            (None, Some(_)) => format!("{device:?} has no such media {way}."),
-            (None, None) => format!("{device:?} has no media {way}."),
+        let candidates: Vec<_> = self.endpoints.iter().filter(|endpoint| endpoint.direction == direction).collect();
+        let device = self.id();
+        let noun = direction.name();
+        let problem = match (id, candidates.as_slice()) {
+            (Some(id), _) => match candidates.iter().find(|endpoint| endpoint.id == id) {
+                Some(found) => return Ok(found),
+                None => format!("{device:?} has no such media {noun}."),
+            },
+            (None, [only]) => return Ok(only),
+            (None, []) => format!("{device:?} has no media {noun}."),
+            (None, _) => format!("{device:?} has several media {noun}s. Name one."),
         };
-        Err(Failure::bad_arg(problem).with("candidates", all().map(|endpoint| &*endpoint.id).collect::<Vec<_>>()))
+        let ids: Vec<_> = candidates.iter().map(|endpoint| endpoint.id.as_str()).collect();
+        Err(Failure::bad_arg(problem).with("candidates", ids))
     }
 
-    /// Whether `action` is one of the protocol's own methods for this device's endpoints.
+    /// Returns true if `action` is one of the protocol's own methods for this device's endpoints.
     pub fn is_stream_method(&self, action: &str) -> bool {
         let methods = [common::STREAM_START, common::STREAM_ACCEPT, common::STREAM_JOIN, common::STREAM_STOP];
         !self.endpoints.is_empty() && methods.contains(&action)
     }
 
-    /// Whether a media connection begins with the token, as it does before 1.1.
+    /// Returns true if a media connection begins with the token, as it does before 1.1.
     pub fn has_media_handshake(&self) -> bool {
         self.dialect < Dialect::V1_1
     }
 }
 
 impl Identity {
-    /// Writes what `info` answers, less the status.
+    /// Writes the fields that `info` answers with, except for the status.
     pub fn write(&self, dialect: Dialect, fields: &mut Fields) {
         put(fields, "id", &*self.id);
         put(fields, "type", &*self.kind);
@@ -318,26 +334,29 @@ impl Identity {
 }
 
 impl Security {
-    /// How long the device may wait for a person before it answers `action`, if it will ask.
+    /// Returns how long the device may wait for a person before it answers `action`, or `None` if it will not ask.
     pub fn confirmation(&self, action: &str) -> Option<Duration> {
+        if !self.confirm.iter().any(|name| name == action) {
+            return None;
+        }
         let seconds = self.confirm_timeout.unwrap_or(30).clamp(5, 300);
-        self.confirm.iter().any(|name| name == action).then(|| Duration::from_secs(seconds.into()))
+        Some(Duration::from_secs(seconds.into()))
     }
 
-    /// Tags are free-form, so the only link to a method is an equal name.
+    /// Returns true if `deny` names the action. Its tags are free-form, so only an equal name links one to a method.
     pub fn denies(&self, action: &str) -> bool {
         self.deny.iter().any(|tag| tag == action)
     }
 
-    /// The part that announces carry.
-    pub(crate) fn brief(&self, dialect: Dialect, occupancy: Occupancy) -> Fields {
+    /// Returns the part that announces carry.
+    pub(crate) fn to_announced_fields(&self, dialect: Dialect, occupancy: Occupancy) -> Fields {
         let mut fields = crate::fields! { "scope": self.scope, "auth": self.auth };
         put(&mut fields, "occupancy", (dialect >= Dialect::V1_1).then_some(occupancy.name()));
         fields
     }
 
     pub fn to_fields(&self, dialect: Dialect, occupancy: Occupancy) -> Fields {
-        let mut fields = self.brief(dialect, occupancy);
+        let mut fields = self.to_announced_fields(dialect, occupancy);
         put(&mut fields, "allow", self.allow.clone());
         fields.insert("deny".into(), self.deny.clone().into());
         put(&mut fields, "confirm", self.confirm.clone());
@@ -357,4 +376,16 @@ impl Security {
             notes: fields.string(&["notes"]),
         }
     }
+}
+
+/// Reads the operations of a hello. Of two with one name, the first is kept.
+fn read_operations(declared: &[Value]) -> Arc<[Operation]> {
+    let mut names = HashSet::new();
+    let mut operations = Vec::new();
+    for operation in declared.iter().filter_map(Operation::read) {
+        if names.insert(operation.name.clone()) {
+            operations.push(operation);
+        }
+    }
+    operations.into()
 }

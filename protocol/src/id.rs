@@ -1,3 +1,5 @@
+//! The ids of devices.
+
 use std::{borrow::Borrow, fmt, ops::Deref, sync::Arc};
 
 use serde::Serialize;
@@ -21,24 +23,24 @@ impl DeviceId {
 
     /// Derives a conforming id. Text that already conforms is kept as it is.
     pub fn from_name(name: &str) -> Self {
-        let kept = Self(name.into());
-        if kept.conforms() {
-            return kept;
+        let unchanged = Self(name.into());
+        if unchanged.conforms() {
+            return unchanged;
         }
         let dashed = name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "-");
-        Self(match dashed.trim_matches('-') {
-            "" => "bmahs-device".into(),
-            long if long.len() > Self::CONFORMING_LEN => {
-                // FNV-1a, because the id must be the same in every build.
-                let hash =
-                    name.bytes().fold(0x811c_9dc5_u32, |hash, b| (hash ^ u32::from(b)).wrapping_mul(0x0100_0193));
-                format!("{}-{hash:08x}", &long[..Self::CONFORMING_LEN - 9]).into()
-            }
-            id => id.into(),
-        })
+        let id = dashed.trim_matches('-');
+        if id.is_empty() {
+            return Self("bmahs-device".into());
+        }
+        if id.len() <= Self::CONFORMING_LEN {
+            return Self(id.into());
+        }
+        let suffix = format!("-{:08x}", fnv1a(name));
+        let prefix = &id[..Self::CONFORMING_LEN - suffix.len()];
+        Self(format!("{prefix}{suffix}").into())
     }
 
-    /// Whether this is at most 63 ASCII letters, digits and dashes, as the specification asks.
+    /// Returns true if this is at most 63 ASCII letters, digits and dashes, as the specification asks.
     pub fn conforms(&self) -> bool {
         (1..=Self::CONFORMING_LEN).contains(&self.len()) && self.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
     }
@@ -70,6 +72,15 @@ impl fmt::Debug for DeviceId {
     }
 }
 
+/// Hashes with FNV-1a. The standard hasher may change between builds, and an id must not.
+fn fnv1a(text: &str) -> u32 {
+    let mut hash = 0x811c_9dc5_u32;
+    for byte in text.bytes() {
+        hash = (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+    }
+    hash
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -78,7 +89,8 @@ mod tests {
     fn names_become_conforming_ids() {
         assert_eq!(&*DeviceId::from_name(" Attic Fan #2"), "attic-fan--2");
         assert_eq!(&*DeviceId::from_name("客厅灯"), "bmahs-device");
-        let (a, b) = (DeviceId::from_name(&"x".repeat(70)), DeviceId::from_name(&"x".repeat(71)));
+        let a = DeviceId::from_name(&"x".repeat(70));
+        let b = DeviceId::from_name(&"x".repeat(71));
         assert!(a.conforms() && b.conforms());
         assert_ne!(a, b);
     }

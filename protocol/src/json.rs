@@ -16,19 +16,28 @@ macro_rules! fields {
     };
 }
 
+/// Reads a field under any of several keys. The later keys are older spellings.
 pub(crate) trait Lenient {
-    /// The first of `keys` that is present. Later keys are older spellings.
+    /// Returns the first value that is present and not null.
     fn any(&self, keys: &[&str]) -> Option<&Value>;
 
+    /// Returns the first value that is a string and not empty.
     fn text(&self, keys: &[&str]) -> Option<&str>;
 
     fn string(&self, keys: &[&str]) -> String {
         self.text(keys).unwrap_or_default().to_owned()
     }
 
+    /// Returns the items of an array, or none if the value is anything else.
+    fn array(&self, keys: &[&str]) -> &[Value] {
+        match self.any(keys) {
+            Some(Value::Array(items)) => items,
+            _ => &[],
+        }
+    }
+
     fn strings(&self, keys: &[&str]) -> Vec<String> {
-        let items = self.any(keys).and_then(Value::as_array).into_iter().flatten();
-        items.filter_map(Value::as_str).map(str::to_owned).collect()
+        self.array(keys).iter().filter_map(Value::as_str).map(str::to_owned).collect()
     }
 
     fn number(&self, keys: &[&str]) -> Option<f64> {
@@ -56,11 +65,15 @@ impl Lenient for Fields {
 
 /// Adds `key` unless the value is null or empty: optional fields are left out on the wire.
 pub(crate) fn put(fields: &mut Fields, key: &str, value: impl Into<Value>) {
-    match value.into() {
-        Value::Null => {}
-        Value::String(text) if text.is_empty() => {}
-        Value::Array(items) if items.is_empty() => {}
-        value => drop(fields.insert(key.to_owned(), value)),
+    let value = value.into();
+    let is_empty = match &value {
+        Value::Null => true,
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        _ => false,
+    };
+    if !is_empty {
+        fields.insert(key.to_owned(), value);
     }
 }
 

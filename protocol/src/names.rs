@@ -4,12 +4,15 @@ use std::borrow::Cow;
 
 use icu_normalizer::ComposingNormalizerBorrowed;
 
-/// The form in which names are compared.
+/// Returns the form in which names are compared.
 pub fn fold(text: &str) -> String {
     unify(text.trim()).to_ascii_lowercase()
 }
 
-/// One spelling for what reads alike beyond ASCII: either case, an accent apart from its letter, a no-break space.
+/// Gives one spelling to texts beyond ASCII that read alike.
+///
+/// They may differ in case, in whether an accent is apart from its letter, or by a no-break space. ASCII text is
+/// returned as it is, so compare the results without regard to ASCII case.
 pub fn unify(text: &str) -> Cow<'_, str> {
     if text.is_ascii() {
         return text.into();

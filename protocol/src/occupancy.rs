@@ -34,11 +34,11 @@ impl Occupancy {
 /// The part of a device's state that the protocol defines.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status {
-    /// As the device's dialect words it.
+    /// The state, in the words of the device's dialect.
     pub state: String,
     pub busy: bool,
     pub holder: Option<String>,
-    /// Unix seconds on the device's clock; 0 is indefinite.
+    /// When the lease ends, in Unix seconds on the device's clock. For an indefinite lease it is 0.
     pub until: Option<u64>,
 }
 
@@ -77,12 +77,13 @@ impl Status {
 
 impl Transition {
     pub fn name(self, dialect: Dialect) -> &'static str {
-        match (self, dialect >= Dialect::V1_1) {
-            (Self::Online, true) => "online",
-            (Self::Online, false) => "register",
-            (Self::Occupy, true) => "occupy",
-            (Self::Occupy, false) => "manage",
-            (Self::Release, _) => "release",
+        let is_before_1_1 = dialect < Dialect::V1_1;
+        match self {
+            Self::Online if is_before_1_1 => "register",
+            Self::Online => "online",
+            Self::Occupy if is_before_1_1 => "manage",
+            Self::Occupy => "occupy",
+            Self::Release => "release",
         }
     }
 }

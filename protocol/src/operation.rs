@@ -22,7 +22,7 @@ pub struct Operation {
     pub returns: Vec<Arg>,
     /// Arguments of which at least one must be given.
     pub any_of: Vec<String>,
-    /// It changes nothing, so needs no lease. Our extension.
+    /// The operation changes nothing, so it needs no lease. This is our extension.
     pub read_only: bool,
 }
 
@@ -49,7 +49,8 @@ pub enum Kind {
     Bool,
     Object,
     Array,
-    /// Declared by name alone, or with a type that we do not know. Shown as a string; any scalar passes unchanged.
+    /// The argument was declared by name alone, or with a type that we do not know. It is shown as a string, and any
+    /// scalar passes unchanged.
     #[default]
     Untyped,
 }
@@ -84,21 +85,31 @@ impl Operation {
         self
     }
 
-    /// Arguments for a method that a client calls by itself: those that `value` knows, and the suggested value of
-    /// any other that is required.
-    pub fn fill(&self, value: impl Fn(&Arg) -> Option<Value>) -> Fields {
-        let suggested = |arg: &Arg| arg.default.clone().or_else(|| arg.example.clone()).filter(|_| arg.required);
-        self.args.iter().filter_map(|arg| Some((arg.name.clone(), value(arg).or_else(|| suggested(arg))?))).collect()
+    /// Returns the arguments for a method that a client calls by itself. They are those that `known_value` supplies,
+    /// and the default or the example of any other that is required.
+    pub fn fill(&self, known_value: impl Fn(&Arg) -> Option<Value>) -> Fields {
+        let mut args = Fields::new();
+        for arg in &self.args {
+            if let Some(value) = known_value(arg) {
+                args.insert(arg.name.clone(), value);
+            } else if arg.required
+                && let Some(suggested) = arg.default.as_ref().or(arg.example.as_ref())
+            {
+                args.insert(arg.name.clone(), suggested.clone());
+            }
+        }
+        args
     }
 
     pub fn to_fields(&self, dialect: Dialect) -> Fields {
-        let list = |args: &[Arg], is_arg| args.iter().map(|arg| arg.to_fields(dialect, is_arg)).collect::<Vec<_>>();
+        let args: Vec<_> = self.args.iter().map(|arg| arg.to_fields(dialect, Some(arg.required))).collect();
+        let returns: Vec<_> = self.returns.iter().map(|field| field.to_fields(dialect, None)).collect();
         let mut fields = crate::fields! {
             "name": self.name,
             dialect.key("description", "desc"): self.description,
-            "args": list(&self.args, true),
+            "args": args,
             "result": self.result,
-            "returns": list(&self.returns, false),
+            "returns": returns,
         };
         put(&mut fields, "any_of", self.any_of.clone());
         put(&mut fields, "read_only", self.read_only.then_some(true));
@@ -107,15 +118,15 @@ impl Operation {
 
     pub(crate) fn read(value: &Value) -> Option<Self> {
         let fields = value.as_object()?;
-        let mut args = Arg::read_all(fields.get("args"));
+        let mut args = Arg::read_all(fields.array(&["args"]));
         // Some devices list these as arguments, but they are the client's to fill in.
-        args.retain(|arg| !RESERVED.contains(&&*arg.name));
+        args.retain(|arg| !RESERVED.contains(&arg.name.as_str()));
         Some(Self {
             name: fields.text(&["name"]).filter(|name| name.len() <= 255)?.to_owned(),
             description: fields.string(&["description", "desc"]),
             result: fields.string(&["result"]),
             args,
-            returns: Arg::read_all(fields.get("returns")),
+            returns: Arg::read_all(fields.array(&["returns"])),
             any_of: fields.strings(&["any_of"]),
             read_only: fields.flag("read_only"),
         })
@@ -123,7 +134,7 @@ impl Operation {
 }
 
 impl Arg {
-    /// A required argument.
+    /// Declares a required argument.
     pub fn new(name: impl Into<String>, kind: Kind, description: impl Into<String>) -> Self {
         Self { name: name.into(), description: description.into(), kind, required: true, ..Self::default() }
     }
@@ -151,7 +162,8 @@ impl Arg {
 
     pub fn range<T: Into<Value>>(mut self, range: RangeInclusive<T>) -> Self {
         let (min, max) = range.into_inner();
-        (self.min, self.max) = (min.into().as_number().cloned(), max.into().as_number().cloned());
+        self.min = min.into().as_number().cloned();
+        self.max = max.into().as_number().cloned();
         self
     }
 
@@ -181,9 +193,10 @@ impl Arg {
         self
     }
 
-    fn to_fields(&self, dialect: Dialect, is_arg: bool) -> Fields {
+    /// Writes the declaration. `required` is `None` for a field of a result, where the protocol has no such key.
+    fn to_fields(&self, dialect: Dialect, required: Option<bool>) -> Fields {
         let mut fields = crate::fields! { "name": self.name, "type": self.kind.name() };
-        put(&mut fields, "required", is_arg.then_some(self.required));
+        put(&mut fields, "required", required);
         put(&mut fields, dialect.key("description", "desc"), &*self.description);
         put(&mut fields, "min", self.min.clone());
         put(&mut fields, "max", self.max.clone());
@@ -194,11 +207,15 @@ impl Arg {
         fields
     }
 
-    /// The first of two with one name wins.
-    fn read_all(list: Option<&Value>) -> Vec<Self> {
-        let mut seen = HashSet::new();
-        let args = list.and_then(Value::as_array).into_iter().flatten().filter_map(Self::read);
-        let mut args: Vec<_> = args.filter(|arg| seen.insert(arg.name.clone())).collect();
+    /// Reads a list of declarations. Of two with one name, the first is kept.
+    fn read_all(list: &[Value]) -> Vec<Self> {
+        let mut names = HashSet::new();
+        let mut args = Vec::new();
+        for arg in list.iter().filter_map(Self::read) {
+            if names.insert(arg.name.clone()) {
+                args.push(arg);
+            }
+        }
         args.shrink_to_fit();
         args
     }
@@ -216,7 +233,7 @@ impl Arg {
             required: fields.flag("required"),
             min: bound("min"),
             max: bound("max"),
-            choices: fields.get("enum").and_then(Value::as_array).cloned().unwrap_or_default(),
+            choices: fields.array(&["enum"]).to_vec(),
             unit: fields.string(&["unit"]),
             default: fields.any(&["default"]).cloned(),
             example: fields.any(&["example"]).cloned(),

@@ -1,4 +1,4 @@
-//! Why a gateway, and not a device, failed a call. Our extension.
+//! Why a gateway, and not a device, failed a call. This is our extension.
 
 use serde_json::Value;
 

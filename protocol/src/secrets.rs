@@ -9,7 +9,10 @@ use crate::{Address, Fields, Token};
 pub const HIDDEN: &str = "[hidden]";
 /// A shorter secret is hidden only where it is a whole value, or every digit 1 would go with it.
 const MIN_EMBEDDED: usize = 4;
-const REMEMBERED: usize = 32;
+/// How many secrets are remembered for one device.
+const MAX_REMEMBERED: usize = 32;
+/// Secrets that are found by their names are added until this many are known.
+const MAX_KNOWN: usize = 2 * MAX_REMEMBERED;
 /// Names that end in one of these, such as `wifi_password`, hold secrets.
 const SECRET_ENDINGS: [&str; 10] =
     ["token", "password", "passphrase", "passkey", "passcode", "secret", "apikey", "bindkey", "privatekey", "psk"];
@@ -18,7 +21,7 @@ const SECRET_ENDINGS: [&str; 10] =
 #[derive(Clone, Default)]
 pub struct Secrets {
     known: VecDeque<Token>,
-    /// Its control addresses, the only `tcp://` ones that are no stream.
+    /// The device's control addresses. Any other `tcp://` address is taken for a stream's, and hidden.
     public: Vec<Address>,
 }
 
@@ -27,9 +30,10 @@ impl Secrets {
         // The latest goes first, so that a token in use is never the one forgotten.
         self.known.retain(|known| known != secret);
         self.known.push_front(secret.clone());
-        self.known.truncate(REMEMBERED);
+        self.known.truncate(MAX_REMEMBERED);
     }
 
+    /// Lets these addresses be shown.
     pub fn except(mut self, public: impl IntoIterator<Item = Address>) -> Self {
         self.public.extend(public);
         self
@@ -37,7 +41,7 @@ impl Secrets {
 
     /// Hides values under a secret's name at any depth, and every secret wherever else it stands.
     pub fn hide(&mut self, fields: &mut Fields) {
-        self.hide_by_key(fields, 2 * REMEMBERED);
+        self.hide_by_name(fields);
         self.hide_in_fields(fields);
     }
 
@@ -52,91 +56,120 @@ impl Secrets {
         }
     }
 
-    fn hide_by_key(&mut self, fields: &mut Fields, most: usize) {
+    /// Hides each value whose name marks it as a secret, and learns it so that it is hidden elsewhere too.
+    fn hide_by_name(&mut self, fields: &mut Fields) {
         for (key, value) in fields {
             if !is_secret(key, value) {
-                self.descend(value, most);
-            } else if let Value::String(secret) = std::mem::replace(value, HIDDEN.into())
+                self.hide_by_name_inside(value);
+                continue;
+            }
+            let removed = std::mem::replace(value, HIDDEN.into());
+            if let Value::String(secret) = removed
                 && secret.len() >= MIN_EMBEDDED
-                && self.known.len() < most
+                && self.known.len() < MAX_KNOWN
             {
                 self.known.push_back(Token::new(&secret));
             }
         }
     }
 
-    fn descend(&mut self, value: &mut Value, most: usize) {
+    fn hide_by_name_inside(&mut self, value: &mut Value) {
         match value {
-            Value::Object(fields) => self.hide_by_key(fields, most),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.descend(item, most)),
+            Value::Object(fields) => self.hide_by_name(fields),
+            Value::Array(items) => {
+                for item in items {
+                    self.hide_by_name_inside(item);
+                }
+            }
             _ => {}
         }
     }
 
     fn hide_in_fields(&self, fields: &mut Fields) {
-        fields.values_mut().for_each(|value| self.hide_in(value));
-        let is_known = |key: &String| self.known.iter().any(|secret| key.contains(secret.expose()));
-        if fields.keys().any(|key| is_known(key) || key.contains("://")) {
-            let rename = |(mut key, value)| {
+        for value in fields.values_mut() {
+            self.hide_in_value(value);
+        }
+        let may_hold_secret =
+            |key: &String| key.contains("://") || self.known.iter().any(|secret| key.contains(secret.expose()));
+        if fields.keys().any(may_hold_secret) {
+            for (mut key, value) in std::mem::take(fields) {
                 self.hide_in_text(&mut key);
-                (key, value)
-            };
-            *fields = std::mem::take(fields).into_iter().map(rename).collect();
+                fields.insert(key, value);
+            }
         }
     }
 
-    fn hide_in(&self, value: &mut Value) {
+    fn hide_in_value(&self, value: &mut Value) {
         match value {
             Value::String(text) => self.hide_in_text(text),
             Value::Object(fields) => self.hide_in_fields(fields),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.hide_in(item)),
+            Value::Array(items) => {
+                for item in items {
+                    self.hide_in_value(item);
+                }
+            }
             _ => {}
         }
     }
 
-    /// A media stream has no handshake, so its address is all that guards it.
+    /// Hides the addresses of streams. A media stream has no handshake, so its address is all that guards it.
     fn without_streams(&self, text: &str) -> String {
-        let (mut safe, mut done) = (String::new(), 0);
-        // Each word is measured once, however often it says "tcp://".
-        let (mut end, mut has_credentials) = (0, false);
+        let mut safe = String::new();
+        let mut copied_to = 0;
+        let mut word_end = 0;
+        let mut has_credentials = false;
         for (start, _) in text.to_ascii_lowercase().match_indices("tcp://") {
-            if start < done {
+            if start < copied_to {
                 continue;
             }
-            if start >= end {
-                let length = text[start..].find(|c: char| !c.is_ascii_graphic() || "\"'<>(),;".contains(c));
-                let word = text[start..length.map_or(text.len(), |length| start + length)].trim_end_matches(['.', ':']);
-                (end, has_credentials) = (start + word.len(), word.contains(['?', '@']));
+            // Each word is measured once, however often it says "tcp://".
+            if start >= word_end {
+                let word = first_word(&text[start..]);
+                word_end = start + word.len();
+                has_credentials = word.contains(['?', '@']);
             }
-            // What does not parse is prose, such as "tcp://host:port".
-            if has_credentials || text[start..end].parse().is_ok_and(|address| !self.public.contains(&address)) {
-                safe.extend([&text[done..start], HIDDEN]);
-                done = end;
+            if has_credentials || self.is_stream_address(&text[start..word_end]) {
+                safe.push_str(&text[copied_to..start]);
+                safe.push_str(HIDDEN);
+                copied_to = word_end;
             }
         }
-        safe + &text[done..]
+        safe + &text[copied_to..]
+    }
+
+    fn is_stream_address(&self, word: &str) -> bool {
+        // What does not parse is prose, such as "tcp://host:port".
+        word.parse().is_ok_and(|address| !self.public.contains(&address))
     }
 }
 
-/// Whether a value's name marks it as a secret.
+/// Returns the start of `text`, up to the first space or punctuation that cannot be part of an address.
+fn first_word(text: &str) -> &str {
+    let end = text.find(|c: char| !c.is_ascii_graphic() || "\"'<>(),;".contains(c)).unwrap_or(text.len());
+    text[..end].trim_end_matches(['.', ':'])
+}
+
+/// Returns true if a value's name marks it as a secret. The name's case and punctuation do not count.
 pub fn is_secret(key: &str, value: &Value) -> bool {
     let letters = || key.bytes().filter(u8::is_ascii_alphanumeric).map(|b| b.to_ascii_lowercase());
     let ends_in = |ending: &str| letters().rev().take(ending.len()).eq(ending.bytes().rev());
-    let is = |name: &str| letters().eq(name.bytes());
+    let is_named = |name: &str| letters().eq(name.bytes());
     match value {
         Value::Null | Value::Bool(_) => false,
         Value::String(text) if text.is_empty() => false,
-        Value::String(text) if is("ui") || is("stream") => text.contains("://") || text.parse::<SocketAddr>().is_ok(),
+        Value::String(text) if is_named("ui") || is_named("stream") => {
+            text.contains("://") || text.parse::<SocketAddr>().is_ok()
+        }
         // A short `key` is a button.
-        Value::String(text) if is("key") => text.len() >= 24 && text.bytes().all(|b| b.is_ascii_hexdigit()),
+        Value::String(text) if is_named("key") => text.len() >= 24 && text.bytes().all(|b| b.is_ascii_hexdigit()),
         _ if (ends_in("pin") && !ends_in("spin")) || ends_in("pincode") => is_pin(value),
         // The caller needs these back, to ask for the next page.
-        _ if ends_in("pagetoken") || is("nexttoken") => false,
+        _ if ends_in("pagetoken") || is_named("nexttoken") => false,
         _ => SECRET_ENDINGS.into_iter().any(ends_in),
     }
 }
 
-/// Four digits or more, as text, as a number, or in a list. A shorter `pin` is a contact on a board.
+/// Returns true for four digits or more, as text, as a number, or in a list. A shorter `pin` is a contact on a board.
 pub fn is_pin(value: &Value) -> bool {
     let is_digits = |text: &str| text.len() >= 4 && text.bytes().all(|b| b.is_ascii_digit());
     match value {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-/// One line with no control character, and none that reorders or hides what is around it.
+/// Returns the text as one line with no control character, and none that reorders or hides what is around it.
 pub fn plain(text: &str) -> Cow<'_, str> {
     if !text.contains(is_active) {
         return text.into();
@@ -19,17 +19,20 @@ pub fn plain(text: &str) -> Cow<'_, str> {
     text.chars().map(replace).collect()
 }
 
-/// At most `bytes` of `text`, ending in an ellipsis if it was cut.
+/// Returns at most `bytes` of `text`, ending in an ellipsis if it was cut.
 pub fn cut(text: &str, bytes: usize) -> Cow<'_, str> {
     if text.len() <= bytes {
         return text.into();
     }
-    format!("{}…", &text[..text.floor_char_boundary(bytes.saturating_sub('…'.len_utf8()))]).into()
+    let end = text.floor_char_boundary(bytes.saturating_sub('…'.len_utf8()));
+    format!("{}…", &text[..end]).into()
 }
 
-/// [`plain`], and [`cut`].
+/// Makes the text [`plain`], and [`cut`]s it to `bytes`.
 pub fn brief(text: &str, bytes: usize) -> String {
-    cut(&plain(&cut(text, bytes)), bytes).into_owned()
+    // The first cut bounds the work. The second is needed because a replacement can be longer than what it replaces.
+    let head = cut(text, bytes);
+    cut(&plain(&head), bytes).into_owned()
 }
 
 /// Returns true for a character that could act on a terminal, or reorder or hide what is around it.

@@ -93,7 +93,8 @@ fn a_query_wants_by_type() {
 fn a_wordy_device_still_fits_a_datagram_and_a_txt_record() {
     let mut wordy = fan(Dialect::V1_2);
     wordy.identity.capabilities.splice(0..0, (0..400).map(|n| format!("operation_{n}")));
-    (wordy.identity.summary, wordy.status.holder) = ("长".repeat(900), Some("\"".repeat(5000)));
+    wordy.identity.summary = "长".repeat(900);
+    wordy.status.holder = Some("\"".repeat(5000));
     let datagram = wordy.to_announce(Transition::Occupy, control(), None, 1);
     let Some(Datagram::Announce(heard)) = Datagram::parse(&datagram) else { panic!() };
     assert!(datagram.len() <= MAX_DATAGRAM && heard.identity.capabilities.contains(&"who".into()));
@@ -106,10 +107,13 @@ fn no_text_is_too_awkward_for_an_announce_or_a_goodbye() {
         let text = text.repeat(2000);
         let mut odd = Hello::new(&"i".repeat(63), &text, &text, &text);
         odd.identity.capabilities = vec!["who".into(); capabilities];
-        (odd.security.scope, odd.security.auth) = (text.clone(), text.clone());
-        (odd.status.state, odd.status.holder) = (text.clone(), Some(text));
+        odd.security.scope = text.clone();
+        odd.security.auth = text.clone();
+        odd.status.state = text.clone();
+        odd.status.holder = Some(text);
         let control = "[fd11:2222:3333:4444:5555:6666:7777:8888]:65535".parse().unwrap();
-        let (announce, goodbye) = (odd.to_announce(Transition::Occupy, control, None, 1), odd.to_goodbye(control, 1));
+        let announce = odd.to_announce(Transition::Occupy, control, None, 1);
+        let goodbye = odd.to_goodbye(control, 1);
         assert!(announce.len() <= MAX_DATAGRAM && goodbye.len() <= MAX_DATAGRAM);
         let Some(Datagram::Announce(heard)) = Datagram::parse(&announce) else { panic!() };
         assert_eq!((&heard.identity.id, heard.control), (odd.id(), Some(control.into())));
@@ -126,7 +130,8 @@ fn a_boundary_too_long_to_search_is_refused_rather_than_cut() {
 
 #[test]
 fn a_conversation_crosses_both_envelopes() {
-    let (call, token) = (fan(Dialect::V1_2).operations[0].bind(&fields! { "rpm": 9 }).unwrap(), Token::new("t0ken"));
+    let call = fan(Dialect::V1_2).operations[0].bind(&fields! { "rpm": 9 }).unwrap();
+    let token = Token::new("t0ken");
     let outcomes = [Ok(fields! { "rpm": 9 }), Err(Failure::new(Code::Occupied, "Held.").with("holder", "b"))];
     for (envelope, to) in [(Envelope::Flat, ReplyTo::Action("speed".into())), (Envelope::JsonRpc, ReplyTo::Id(31))] {
         let (id, request) = Request::parse(envelope, &call.to_line(envelope, 31, "hub", Some(&token)).unwrap());
@@ -165,8 +170,10 @@ fn arguments_are_repaired_only_where_nothing_is_lost() {
         let bound = Operation::new("x", "").arg(arg.clone()).bind_with(&fields! { "a": value }, Some(&mut Vec::new()));
         bound.ok().map(|call| call.args()["a"].clone())
     };
-    let (int, number, string, flag) =
-        (Arg::int("a", ""), Arg::number("a", ""), Arg::string("a", ""), Arg::bool("a", ""));
+    let int = Arg::int("a", "");
+    let number = Arg::number("a", "");
+    let string = Arg::string("a", "");
+    let flag = Arg::bool("a", "");
     let cases = [
         (int.clone(), json!([[" 80 ", 80], ["80.0", 80], [80.0, 80], ["9007199254740993", 9_007_199_254_740_993_u64]])),
         (
@@ -264,9 +271,12 @@ fn no_damage_to_a_message_makes_a_parser_panic() {
         let from = rng.choice(colons).unwrap() + 1;
         let to = bytes[from..].iter().position(|b| b",}".contains(b)).map_or(from, |length| from + length);
         bytes.splice(from..to, rng.choice(scraps).unwrap().iter().copied());
-        survivors += usize::from(Hello::parse(&bytes).is_ok() || Datagram::parse(&bytes).is_some());
+        if Hello::parse(&bytes).is_ok() || Datagram::parse(&bytes).is_some() {
+            survivors += 1;
+        }
         for envelope in [Envelope::Flat, Envelope::JsonRpc] {
-            let _ = (Incoming::parse(envelope, &bytes), Request::parse(envelope, &bytes));
+            let _ = Incoming::parse(envelope, &bytes);
+            let _ = Request::parse(envelope, &bytes);
         }
     }
     assert!(survivors > 1000, "the damage must get past the JSON parser to test anything");
