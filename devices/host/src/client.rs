@@ -1,4 +1,4 @@
-//! One control connection to a device, shared by any number of callers.
+//! One control connection to a device, inner by any number of callers.
 
 use std::{
     io,
@@ -8,35 +8,34 @@ use std::{
 };
 
 use bmahs_protocol::{
-    Address, Call, DeviceId, Envelope, Event, Failure, Hello, Incoming, MAX_LINE, Malformed, Reply, ReplyTo, Token,
+    Address, Call, DeviceId, Envelope, Event, Failure, Hello, Incoming, Malformed, Reply, ReplyTo, Token,
 };
-use futures_util::StreamExt;
 use parking_lot::Mutex;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, AsyncWriteExt},
-    net::{TcpStream, tcp::OwnedWriteHalf},
+    io::{AsyncWrite, AsyncWriteExt},
+    net::tcp::OwnedWriteHalf,
     sync::{Semaphore, oneshot},
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
-use tokio_util::{
-    codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead},
-    sync::CancellationToken,
-};
+use tokio_util::sync::CancellationToken;
 
-use crate::{Input, port};
+pub use crate::control::Lines;
+use crate::{Input, control};
 
 /// Small devices have few sockets, so we keep none for longer than this without a request.
 pub const IDLE: Duration = Duration::from_secs(10);
 const MAX_PIPELINED: usize = 32;
-/// How long the device gets to close its end, so that it never sees our next connection beside this one.
-const FAREWELL: Duration = Duration::from_millis(100);
+/// The device gets this long to close its end, so that it never sees our next connection beside this one.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// A connection whose hello has been read. It closes when idle, broken or told to.
 #[derive(Clone)]
-pub struct Connection(Arc<Shared>);
+pub struct Connection(Arc<ConnectionInner>);
 
 /// Keeps a connection from closing as idle, for the sake of its events.
-pub struct Kept(Connection);
+pub struct Kept {
+    connection: Connection,
+}
 
 /// The two halves of a stream to a control port.
 pub struct Socket {
@@ -68,7 +67,7 @@ pub enum CallError {
     Withheld(Failure),
     /// Nothing was sent, so trying again is safe.
     NotSent(Interruption),
-    /// Sent but not answered. The device may have acted.
+    /// The request was sent but not answered. The device may have acted.
     Unanswered(Interruption),
 }
 
@@ -87,39 +86,41 @@ pub enum Interruption {
 pub struct Caller<'a> {
     pub agent: &'a str,
     pub token: Option<&'a Token>,
-    /// For a turn on the connection, and again for the reply.
+    /// The caller waits this long for a turn on the connection, and this long again for the reply.
     pub timeout: Duration,
     pub cancel: &'a CancellationToken,
 }
 
-struct Shared {
+struct ConnectionInner {
     peer: SocketAddr,
     envelope: Envelope,
-    /// Flat replies carry no id, so there only one request may be in flight.
+    /// Each request in flight holds a permit. Flat replies carry no id, so a flat connection has only one.
     turns: Semaphore,
     writer: tokio::sync::Mutex<Option<Box<dyn Writer>>>,
-    state: Mutex<State>,
+    state: Mutex<ConnectionState>,
     closing: CancellationToken,
     closed: CancellationToken,
 }
 
-struct State {
+struct ConnectionState {
     last_id: u64,
-    pending: Vec<Pending>,
-    /// Callers that wait for a turn or a reply.
-    users: usize,
-    keepers: usize,
+    pending: Vec<PendingRequest>,
+    /// How many callers wait for a turn or a reply.
+    callers: usize,
+    keep_open_guards: usize,
     last_used: Instant,
     last_reply: Option<Instant>,
-    /// When the connection was made, by the wall clock and by the one that stops while this machine sleeps.
-    opened: (SystemTime, std::time::Instant),
+    /// When the connection was made, by the wall clock.
+    opened_wall: SystemTime,
+    /// When the connection was made, by a clock that stops while this machine sleeps.
+    opened_monotonic: std::time::Instant,
     /// A request was given up, so the connection closes once the others are answered.
-    suspect: bool,
+    has_abandoned_request: bool,
     /// The device has fallen silent or left, so no further request is sent on this connection.
     retired: bool,
 }
 
-struct Pending {
+struct PendingRequest {
     id: u64,
     action: String,
     reply: oneshot::Sender<Result<Reply, Malformed>>,
@@ -127,12 +128,9 @@ struct Pending {
 
 impl Socket {
     pub async fn connect(address: &Address) -> io::Result<Self> {
-        let stream = match address {
-            Address::Ip(socket) => TcpStream::connect(socket).await?,
-            Address::Name(host, port) => TcpStream::connect((&**host, *port)).await?,
-        };
-        port::tune(&stream)?;
-        let (peer, (reader, writer)) = (stream.peer_addr()?, stream.into_split());
+        let stream = control::connect(address).await?;
+        let peer = stream.peer_addr()?;
+        let (reader, writer) = stream.into_split();
         Ok(Self { peer, reader: Box::new(reader), writer: Box::new(writer) })
     }
 }
@@ -144,51 +142,44 @@ impl Writer for OwnedWriteHalf {
 }
 
 impl Connection {
-    /// Connects and reads the hello, all within `patience`. The caller must check the hello's id before any call.
+    /// Connects and reads the hello, all within `hello_timeout`. The caller must check the hello's id before any call.
     pub async fn dial(
         address: &Address,
-        patience: Duration,
+        hello_timeout: Duration,
         on_event: impl Fn(&DeviceId, Event) + Send + 'static,
     ) -> Result<(Self, Hello), DialError> {
-        Self::over(Socket::connect(address), patience, on_event).await
+        Self::over(Socket::connect(address), hello_timeout, on_event).await
     }
 
-    /// As [`dial`](Self::dial), over whatever `connecting` yields.
+    /// Does what [`dial`](Self::dial) does, over whatever `connecting` yields.
     pub async fn over(
         connecting: impl Future<Output = io::Result<Socket>>,
-        patience: Duration,
+        hello_timeout: Duration,
         on_event: impl Fn(&DeviceId, Event) + Send + 'static,
     ) -> Result<(Self, Hello), DialError> {
-        let deadline = Instant::now() + patience;
-        let connected = timeout_at(deadline, connecting).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        let Socket { peer, reader, writer } = connected.map_err(DialError::Connect)?;
+        let deadline = Instant::now() + hello_timeout;
+        let Socket { peer, reader, writer } = match timeout_at(deadline, connecting).await {
+            Ok(Ok(socket)) => socket,
+            Ok(Err(error)) => return Err(DialError::Connect(error)),
+            Err(elapsed) => return Err(DialError::Connect(elapsed.into())),
+        };
 
         let mut lines = Lines::new(reader);
         let first = timeout_at(deadline, lines.next()).await.map_err(|_| DialError::Silent)?;
         let hello = first.and_then(|line| Hello::parse(&line)).map_err(DialError::Malformed)?;
         let envelope = hello.dialect.envelope();
-        let shared = Arc::new(Shared {
+        let inner = Arc::new(ConnectionInner {
             peer,
             envelope,
             turns: Semaphore::new(if envelope == Envelope::Flat { 1 } else { MAX_PIPELINED }),
-            writer: Some(writer).into(),
-            state: Mutex::new(State {
-                last_id: 0,
-                pending: Vec::new(),
-                users: 0,
-                keepers: 0,
-                last_used: Instant::now(),
-                last_reply: None,
-                opened: (SystemTime::now(), std::time::Instant::now()),
-                suspect: false,
-                retired: false,
-            }),
+            writer: tokio::sync::Mutex::new(Some(writer)),
+            state: Mutex::new(ConnectionState::new()),
             closing: CancellationToken::new(),
             closed: CancellationToken::new(),
         });
         let id = hello.id().clone();
-        tokio::spawn(shared.clone().read(lines, move |event| on_event(&id, event)));
-        Ok((Self(shared), hello))
+        tokio::spawn(inner.clone().read(lines, move |event| on_event(&id, event)));
+        Ok((Self(inner), hello))
     }
 
     /// Sends `call` once, and waits for the reply to it.
@@ -204,9 +195,9 @@ impl Connection {
         caller: Caller<'_>,
         last_check: impl FnOnce() -> Result<(), Failure>,
     ) -> Result<Reply, CallError> {
-        let shared = &*self.0;
-        let mut usage = Usage::begin(shared);
-        let line = call.to_line(shared.envelope, usage.id, caller.agent, caller.token).map_err(CallError::Unfit)?;
+        let inner = &*self.0;
+        let mut guard = CallGuard::begin(inner);
+        let line = call.to_line(inner.envelope, guard.id, caller.agent, caller.token).map_err(CallError::Unfit)?;
         let interrupted = async || {
             tokio::select! {
                 () = caller.cancel.cancelled() => Interruption::Cancelled,
@@ -215,7 +206,7 @@ impl Connection {
         };
         let closed = || Interruption::Broken(Malformed::new("the connection closed"));
 
-        let queueing = async { (shared.turns.acquire().await, shared.writer.lock().await) };
+        let queueing = async { (inner.turns.acquire().await, inner.writer.lock().await) };
         let (_turn, mut writer) = tokio::select! {
             biased;
             queued = queueing => queued,
@@ -225,19 +216,20 @@ impl Connection {
             return Err(CallError::NotSent(Interruption::Cancelled));
         }
         // The device may have dropped the connection meanwhile, and the outcome of a control would then be unknown.
-        if shared.state.lock().has_slept() {
+        if inner.state.lock().has_slept() {
             self.retire();
         }
         if !self.is_open() {
             return Err(CallError::NotSent(closed()));
         }
         last_check().map_err(CallError::Withheld)?;
-        let reply = usage.expect_reply(call.action());
+        let reply = guard.expect_reply(call.action());
         let sent = Instant::now();
         let exchange = async {
-            // Part of a line would garble the next request.
-            let unfinished = shared.closing.drop_guard_ref();
-            shared.closing.run_until_cancelled(writer.as_mut()?.write_all(&line)).await?.ok()?;
+            // Part of a line would garble the next request, so a write that does not finish closes the connection.
+            let unfinished = inner.closing.drop_guard_ref();
+            let writing = writer.as_mut()?.write_all(&line);
+            let Some(Ok(())) = inner.closing.run_until_cancelled(writing).await else { return None };
             unfinished.disarm();
             drop(writer);
             reply.await.ok()
@@ -251,11 +243,11 @@ impl Connection {
             },
             why = interrupted() => why,
         };
-        let mut state = shared.state.lock();
-        state.retired |= matches!(why, Interruption::Timeout) && state.last_reply.is_none_or(|heard| heard < sent);
-        drop(state);
-        // Before the turn passes on, or a late flat reply could answer the next request.
-        drop(usage);
+        if matches!(why, Interruption::Timeout) {
+            inner.state.lock().retire_if_silent_since(sent);
+        }
+        // The guard must go before the turn passes on, or a late flat reply could answer the next request.
+        drop(guard);
         Err(CallError::Unanswered(why))
     }
 
@@ -263,25 +255,25 @@ impl Connection {
         self.0.peer
     }
 
-    /// Whether it takes requests.
+    /// Returns true if it takes requests.
     pub fn is_open(&self) -> bool {
         !self.0.closing.is_cancelled() && !self.0.state.lock().retired
     }
 
-    /// Whether no caller is using it.
+    /// Returns true if no caller is using it.
     pub fn is_idle(&self) -> bool {
-        self.0.state.lock().users == 0
+        self.0.state.lock().callers == 0
     }
 
+    /// Keeps the connection from closing as idle, until the guard is dropped.
     pub fn keep(&self) -> Kept {
-        self.0.state.lock().keepers += 1;
-        Kept(self.clone())
+        self.0.state.lock().keep_open_guards += 1;
+        Kept { connection: self.clone() }
     }
 
-    /// Whether it can be closed without anyone losing a reply or an event.
+    /// Returns true if it can be closed without anyone losing a reply or an event.
     pub fn is_spare(&self) -> bool {
-        let state = self.0.state.lock();
-        state.users + state.keepers == 0
+        self.0.state.lock().is_spare()
     }
 
     /// Starts to close it. Requests in flight go unanswered.
@@ -306,27 +298,58 @@ impl Connection {
 
 impl Kept {
     pub async fn closed(&self) {
-        self.0.closed().await;
+        self.connection.closed().await;
     }
 }
 
 impl Drop for Kept {
     fn drop(&mut self) {
-        let mut state = self.0.0.state.lock();
-        state.keepers -= 1;
+        let mut state = self.connection.0.state.lock();
+        state.keep_open_guards -= 1;
         state.last_used = Instant::now();
     }
 }
 
-impl State {
+impl ConnectionState {
+    fn new() -> Self {
+        Self {
+            last_id: 0,
+            pending: Vec::new(),
+            callers: 0,
+            keep_open_guards: 0,
+            last_used: Instant::now(),
+            last_reply: None,
+            opened_wall: SystemTime::now(),
+            opened_monotonic: std::time::Instant::now(),
+            has_abandoned_request: false,
+            retired: false,
+        }
+    }
+
+    fn is_spare(&self) -> bool {
+        self.callers == 0 && self.keep_open_guards == 0
+    }
+
+    /// Returns the earliest time at which the connection can close as idle.
+    fn idle_deadline(&self) -> Instant {
+        if self.is_spare() { self.last_used + IDLE } else { Instant::now() + IDLE }
+    }
+
     /// Returns true if this machine has slept since the connection was made, or its clock was set forward.
     fn has_slept(&self) -> bool {
-        let (by_wall, awake) = self.opened;
-        by_wall.elapsed().unwrap_or_default() > awake.elapsed() + IDLE
+        self.opened_wall.elapsed().unwrap_or_default() > self.opened_monotonic.elapsed() + IDLE
+    }
+
+    /// Retires the connection, unless the device has answered some request since `sent`.
+    fn retire_if_silent_since(&mut self, sent: Instant) {
+        if self.last_reply.is_none_or(|last_reply| last_reply < sent) {
+            self.retired = true;
+        }
     }
 }
 
-impl Shared {
+impl ConnectionInner {
+    /// Reads the device's lines until the connection ends, and then closes it.
     async fn read(self: Arc<Self>, mut lines: Lines, on_event: impl Fn(Event)) {
         let mut idle = std::pin::pin!(sleep_until(Instant::now() + IDLE));
         let mut closing = std::pin::pin!(self.closing.cancelled());
@@ -335,12 +358,11 @@ impl Shared {
                 biased;
                 () = &mut closing => break Malformed::new("the connection was closed"),
                 () = &mut idle => {
-                    let state = self.state.lock();
-                    let due = if state.users + state.keepers == 0 { state.last_used } else { Instant::now() } + IDLE;
-                    if due <= Instant::now() {
+                    let deadline = self.state.lock().idle_deadline();
+                    if deadline <= Instant::now() {
                         break Malformed::new("the connection was idle");
                     }
-                    idle.as_mut().reset(due);
+                    idle.as_mut().reset(deadline);
                 }
                 line = lines.next() => match line.and_then(|line| Incoming::parse(self.envelope, &line)) {
                     Ok(Incoming::Reply(to, reply)) => self.deliver(&to, reply),
@@ -350,36 +372,36 @@ impl Shared {
                 },
             }
         };
-        self.closing.cancel();
-        let pending = std::mem::take(&mut self.state.lock().pending);
-        let has_given_up = !pending.is_empty() || self.state.lock().suspect;
-        for pending in pending {
-            let _ = pending.reply.send(Err(reason.clone()));
-        }
-        // The kernel would go on sending it, and the device could act long after the caller has read its state.
-        if let Some(writer) = self.writer.lock().await.take()
-            && has_given_up
-        {
-            writer.discard_on_close();
-        }
-        let _ = timeout(FAREWELL, async { while lines.next().await.is_ok() {} }).await;
+        self.close_writer(&reason).await;
+        let _ = timeout(CLOSE_TIMEOUT, async { while lines.next().await.is_ok() {} }).await;
         drop(lines);
         self.closed.cancel();
     }
 
+    /// Fails the requests in flight with `reason`, and closes our half of the socket.
+    async fn close_writer(&self, reason: &Malformed) {
+        self.closing.cancel();
+        let pending = std::mem::take(&mut self.state.lock().pending);
+        let has_given_up = !pending.is_empty() || self.state.lock().has_abandoned_request;
+        for request in pending {
+            let _ = request.reply.send(Err(reason.clone()));
+        }
+        let Some(writer) = self.writer.lock().await.take() else { return };
+        if has_given_up {
+            // The kernel would go on sending the request, and the device could act long after the caller has read its
+            // state.
+            writer.discard_on_close();
+        }
+    }
+
     fn deliver(&self, to: &ReplyTo, reply: Result<Reply, Malformed>) {
         let mut state = self.state.lock();
-        let answers = |pending: &Pending| match to {
-            ReplyTo::Id(id) => *id == pending.id,
-            ReplyTo::Action(action) => *action == pending.action,
-            ReplyTo::Unnamed => true,
-        };
-        match state.pending.iter().position(answers) {
+        match state.pending.iter().position(|request| to.answers(request.id, &request.action)) {
             Some(index) => {
                 state.last_reply = Some(Instant::now());
                 let _ = state.pending.swap_remove(index).reply.send(reply);
             }
-            // Out of step: the next such line could be taken for the answer to a request of ours.
+            // The device is out of step. The next such line could be taken for the answer to a request of ours.
             None if self.envelope == Envelope::Flat && state.pending.is_empty() => self.closing.cancel(),
             None => {}
         }
@@ -387,63 +409,37 @@ impl Shared {
 }
 
 /// One caller's use of a connection. Dropping it cleans up, however the call ended.
-struct Usage<'a> {
-    shared: &'a Shared,
+struct CallGuard<'a> {
+    inner: &'a ConnectionInner,
     id: u64,
 }
 
-impl<'a> Usage<'a> {
-    fn begin(shared: &'a Shared) -> Self {
-        let mut state = shared.state.lock();
-        state.users += 1;
+impl<'a> CallGuard<'a> {
+    fn begin(inner: &'a ConnectionInner) -> Self {
+        let mut state = inner.state.lock();
+        state.callers += 1;
         state.last_id += 1;
-        Self { shared, id: state.last_id }
+        Self { inner, id: state.last_id }
     }
 
     fn expect_reply(&mut self, action: &str) -> oneshot::Receiver<Result<Reply, Malformed>> {
         let (reply, receiver) = oneshot::channel();
-        self.shared.state.lock().pending.push(Pending { id: self.id, action: action.to_owned(), reply });
+        self.inner.state.lock().pending.push(PendingRequest { id: self.id, action: action.to_owned(), reply });
         receiver
     }
 }
 
-impl Drop for Usage<'_> {
+impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
-        let mut state = self.shared.state.lock();
-        state.users -= 1;
+        let mut state = self.inner.state.lock();
+        state.callers -= 1;
         state.last_used = Instant::now();
         if let Some(index) = state.pending.iter().position(|pending| pending.id == self.id) {
             state.pending.swap_remove(index);
-            state.suspect = true;
+            state.has_abandoned_request = true;
         }
-        if (state.suspect || state.retired) && state.pending.is_empty() {
-            self.shared.closing.cancel();
-        }
-    }
-}
-
-/// The lines of a control connection, less the blank ones.
-pub struct Lines<R = Box<Input<'static>>>(FramedRead<R, AnyDelimiterCodec>);
-
-impl<R: AsyncRead + Unpin> Lines<R> {
-    pub fn new(reader: R) -> Self {
-        Self(FramedRead::new(reader, AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), MAX_LINE)))
-    }
-
-    /// An error ends the connection, and says why.
-    pub async fn next(&mut self) -> Result<tokio_util::bytes::Bytes, Malformed> {
-        loop {
-            // A peer that floods us must not keep the thread from everyone else.
-            tokio::task::coop::consume_budget().await;
-            return match self.0.next().await {
-                Some(Ok(line)) if line.trim_ascii().is_empty() => continue,
-                Some(Ok(line)) => Ok(line),
-                Some(Err(AnyDelimiterCodecError::Io(error))) => {
-                    Err(Malformed(format!("the connection broke: {error}")))
-                }
-                Some(Err(_)) => Err(Malformed::new("it sent a line of over 1 MiB")),
-                None => Err(Malformed::new("it closed the connection")),
-            };
+        if (state.has_abandoned_request || state.retired) && state.pending.is_empty() {
+            self.inner.closing.cancel();
         }
     }
 }
@@ -468,7 +464,7 @@ mod tests {
         };
         let calling = async {
             let (connection, _) = Connection::dial(&address, IDLE, |_, _| {}).await.unwrap();
-            connection.0.state.lock().opened.0 -= Duration::from_secs(3600);
+            connection.0.state.lock().opened_wall -= Duration::from_secs(3600);
             let caller = Caller { agent: "ann", token: None, timeout: IDLE, cancel: &CancellationToken::new() };
             connection.call(&common::who(), caller).await
         };

@@ -35,7 +35,7 @@ pub trait Device: Send + Sync + 'static {
         false
     }
 
-    /// What the screen shows now, if the hello declares one, at most `max_width` pixels wide.
+    /// Returns what the screen shows now, if the hello declares one, at most `max_width` pixels wide.
     fn frame(&self, _max_width: u16) -> Option<Frame> {
         None
     }
@@ -50,12 +50,13 @@ pub trait Device: Send + Sync + 'static {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// What the device reports unasked; a [`Notifier`](crate::Notifier) makes one. The host takes this once.
+    /// Returns the stream of what the device reports unasked, which a [`Notifier`](crate::Notifier) can make.
+    /// The host calls this once.
     fn events(&self) -> Option<Events> {
         None
     }
 
-    /// Runs while anyone waits for its events, and is dropped when nobody does. For reports that cost something.
+    /// Runs while anyone waits for the device's events, and is dropped when nobody does. Do costly measuring here.
     async fn listen(&self) {}
 }
 
@@ -104,9 +105,9 @@ pub struct Context {
 /// Whose rights a call has.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Grants {
-    /// It has passed the policy of the gateway in this process, so the operator's grants apply.
+    /// The call has passed the policy of the gateway in this process, so the operator's grants apply.
     Operator,
-    /// It came over the LAN, where nobody is authenticated.
+    /// The call came over the LAN, where nobody is authenticated.
     Network,
 }
 
@@ -121,7 +122,7 @@ impl Stream {
 }
 
 impl Context {
-    /// For a call from inside this process.
+    /// Returns the context of a call from inside this process.
     pub fn new(owner: impl Into<Arc<str>>, timeout: Duration) -> Self {
         Self {
             owner: owner.into(),

@@ -19,6 +19,7 @@ mod screen;
 mod signal;
 
 pub mod client;
+pub mod control;
 pub mod lan;
 
 pub use async_trait::async_trait;
@@ -33,12 +34,12 @@ pub use port::dial_stream;
 pub use publish::{Publisher, Reach, run};
 pub use signal::stop_signal;
 
-/// Seconds since 1970.
+/// Returns the seconds since 1970.
 pub fn unix_time() -> u64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
-/// `N` bytes from the system's secure generator, in hex.
+/// Returns `N` bytes from the system's secure generator, in hex.
 pub fn random_hex<const N: usize>() -> String {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("the system has a random number generator");

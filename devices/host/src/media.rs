@@ -1,6 +1,6 @@
 //! The device's end of media streams.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use bmahs_protocol::{
     Arg, Call, Code, Dialect, Direction, Endpoint, Failure, Fields, Format, Hello, Kind, Operation, Token, common,
@@ -17,123 +17,149 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{Device, Stream, port, random_hex, unix_time};
 
 /// An address that nobody has dialled by then is void.
-const CONNECT_WITHIN: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A device's open streams, oldest first. Dropping one ends it.
 #[derive(Default)]
-pub(crate) struct Sessions(Vec<Session>);
+pub(crate) struct OpenStreams(Vec<OpenStream>);
 
-pub(crate) struct Session {
+pub(crate) struct OpenStream {
     pub id: String,
     pub endpoint: String,
     pub agent: Arc<str>,
-    /// The lease under which it was opened.
+    /// The token of the lease under which it was opened.
     pub token: Option<Token>,
     pub ends_with_lease: bool,
     pub task: Option<AbortOnDropHandle<()>>,
     since: u64,
 }
 
-impl Session {
+impl OpenStream {
     pub fn new(endpoint: &Endpoint, agent: Arc<str>, token: Option<Token>) -> Self {
-        let (id, ends_with_lease) = (format!("s-{}", random_hex::<4>()), endpoint.close_on_release);
-        Self { id, endpoint: endpoint.id.clone(), agent, token, ends_with_lease, task: None, since: unix_time() }
+        Self {
+            id: format!("s-{}", random_hex::<4>()),
+            endpoint: endpoint.id.clone(),
+            agent,
+            token,
+            ends_with_lease: endpoint.close_on_release,
+            task: None,
+            since: unix_time(),
+        }
     }
 }
 
-impl Sessions {
+impl OpenStreams {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Session> {
+    pub fn iter(&self) -> impl Iterator<Item = &OpenStream> {
         self.0.iter()
     }
 
-    /// The stream that must end before `endpoint` takes another.
-    pub fn in_the_way(&self, endpoint: &Endpoint, dialect: Dialect) -> Result<Option<String>, Failure> {
-        let open: Vec<_> = self.iter().filter(|session| session.endpoint == endpoint.id).collect();
-        match open.first().filter(|_| open.len() >= endpoint.max_sessions as usize) {
-            Some(oldest) if endpoint.preempt && dialect >= Dialect::V1_1 => Ok(Some(oldest.id.clone())),
-            Some(_) => Err(Failure::new(Code::Busy, "The endpoint has as many streams as it can carry.")),
-            None => Ok(None),
+    /// Returns the id of the stream that must end before `endpoint` takes another. Fails if it is full and none may.
+    pub fn stream_to_preempt(&self, endpoint: &Endpoint, dialect: Dialect) -> Result<Option<String>, Failure> {
+        let open: Vec<_> = self.iter().filter(|stream| stream.endpoint == endpoint.id).collect();
+        let Some(oldest) = open.first() else { return Ok(None) };
+        if open.len() < endpoint.max_sessions as usize {
+            return Ok(None);
         }
+        if endpoint.preempt && dialect >= Dialect::V1_1 {
+            return Ok(Some(oldest.id.clone()));
+        }
+        Err(Failure::new(Code::Busy, "The endpoint has as many streams as it can carry."))
     }
 
-    pub fn push(&mut self, session: Session) {
-        self.0.push(session);
+    pub fn push(&mut self, stream: OpenStream) {
+        self.0.push(stream);
     }
 
-    pub fn remove(&mut self, ends: impl Fn(&Session) -> bool) -> Vec<Session> {
-        self.0.extract_if(.., |session| ends(session)).collect()
+    pub fn remove(&mut self, ends: impl Fn(&OpenStream) -> bool) -> Vec<OpenStream> {
+        self.0.extract_if(.., |stream| ends(stream)).collect()
     }
 
     pub fn to_value(&self, dialect: Dialect) -> Value {
         let opener = if dialect >= Dialect::V1_1 { "agent" } else { "holder" };
-        let show = |Session { id, endpoint, agent, since, .. }: &Session| {
+        let show = |OpenStream { id, endpoint, agent, since, .. }: &OpenStream| {
             fields! { "id": id, "endpoint": endpoint, opener: agent, "since": since }
         };
         self.iter().map(show).collect()
     }
 }
 
-/// The methods that the endpoints of `hello` need.
+/// Returns the methods that the endpoints of `hello` need.
 pub(crate) fn operations(hello: &Hello) -> Vec<Operation> {
-    let ids = |direction: Option<Direction>| {
-        let endpoints = hello.endpoints.iter().filter(|endpoint| direction.is_none_or(|way| way == endpoint.direction));
-        endpoints.map(|endpoint| endpoint.id.clone()).collect::<Vec<_>>()
+    let ids = |direction| -> Vec<&str> {
+        let endpoints = hello.endpoints.iter().filter(|endpoint| endpoint.direction == direction);
+        endpoints.map(|endpoint| endpoint.id.as_str()).collect()
     };
-    let streams = || Arg::new("streams", Kind::Array, "The streams that are open now.");
-    let opening = |name, description, direction| {
-        let endpoint = Arg::string("endpoint", "Which endpoint.").choices(ids(Some(direction)));
-        Operation::new(name, description)
-            .arg(Arg { required: endpoint.choices.len() > 1, ..endpoint })
-            .arg(Arg::string("media", "The media type, if not the endpoint's first.").optional())
-            .arg(Arg::new("format", Kind::Object, "The format wanted, in whole or in part.").optional())
-            .result("The stream is open, in this format.")
-            .returns(Arg::string("stream_id", "Names the stream to `stream.stop`."))
-            .returns(Arg::new("format", Kind::Object, "How the bytes are to be read."))
-            .returns(streams())
-    };
+    let outputs = ids(Direction::Output);
+    let inputs = ids(Direction::Input);
     let address = || Arg::string("stream", "The address to connect to, at once.");
-    let has = |direction| !ids(Some(direction)).is_empty();
     let mut operations = Vec::new();
-    if has(Direction::Output) {
-        let start = opening(common::STREAM_START, "Opens a stream from the device.", Direction::Output);
+    if !outputs.is_empty() {
+        let start = open_operation(common::STREAM_START, "Opens a stream from the device.", &outputs);
         operations.push(start.returns(address()));
     }
-    if has(Direction::Input) {
-        let accept = opening(common::STREAM_ACCEPT, "Opens a stream into the device.", Direction::Input);
+    if !inputs.is_empty() {
+        let accept = open_operation(common::STREAM_ACCEPT, "Opens a stream into the device.", &inputs);
         operations.push(accept.returns(address()));
     }
-    if has(Direction::Input) && hello.dialect >= Dialect::V1_1 {
+    if !inputs.is_empty() && hello.dialect >= Dialect::V1_1 {
         let peer = Arg::new("peer", Kind::Object, "The source: its `id`, `control` address and `endpoint`.");
-        let join = opening(common::STREAM_JOIN, "Pulls a stream from another device.", Direction::Input);
+        let join = open_operation(common::STREAM_JOIN, "Pulls a stream from another device.", &inputs);
         operations.push(join.arg(peer));
     }
     if !hello.endpoints.is_empty() {
+        let all = hello.endpoints.iter().map(|endpoint| endpoint.id.as_str());
         operations.push(
             Operation::new(common::STREAM_STOP, "Ends the caller's streams, or the one named.")
                 .arg(Arg::string("stream_id", "Only this stream.").optional())
-                .arg(Arg::string("endpoint", "Only on this endpoint.").choices(ids(None)).optional())
+                .arg(Arg::string("endpoint", "Only on this endpoint.").choices(all).optional())
                 .result("How many streams ended, and those that go on.")
                 .returns(Arg::int("stopped", "How many streams ended."))
-                .returns(streams()),
+                .returns(streams_field()),
         );
     }
     operations
 }
 
-/// The endpoint that an open or join call means, with only the formats that the call allows. One is always left.
-pub(crate) fn choose(hello: &Hello, call: &Call) -> Result<Endpoint, Failure> {
+/// Declares a method that opens a stream on one of the endpoints with these ids.
+fn open_operation(name: &str, description: &str, endpoint_ids: &[&str]) -> Operation {
+    let endpoint = Arg::string("endpoint", "Which endpoint.").choices(endpoint_ids.iter().copied());
+    Operation::new(name, description)
+        .arg(Arg { required: endpoint_ids.len() > 1, ..endpoint })
+        .arg(Arg::string("media", "The media type, if not the endpoint's first.").optional())
+        .arg(Arg::new("format", Kind::Object, "The format wanted, in whole or in part.").optional())
+        .result("The stream is open, in this format.")
+        .returns(Arg::string("stream_id", "Names the stream to `stream.stop`."))
+        .returns(Arg::new("format", Kind::Object, "How the bytes are to be read."))
+        .returns(streams_field())
+}
+
+fn streams_field() -> Arg {
+    Arg::new("streams", Kind::Array, "The streams that are open now.")
+}
+
+/// Returns the endpoint that an open or join call means, with only the formats that the call allows.
+/// Fails if no format is left.
+pub(crate) fn choose_endpoint(hello: &Hello, call: &Call) -> Result<Endpoint, Failure> {
     let direction = if call.action() == common::STREAM_START { Direction::Output } else { Direction::Input };
-    let mut endpoint = hello.find_endpoint(direction, call.optional::<String>("endpoint")?.as_deref())?.clone();
-    let offered: Vec<_> = endpoint.formats.iter().cloned().map(Value::from).collect();
-    let (media, wanted) = (call.optional::<String>("media")?, call.optional::<Fields>("format")?.unwrap_or_default());
+    let id: Option<String> = call.optional("endpoint")?;
+    let mut endpoint = hello.find_endpoint(direction, id.as_deref())?.clone();
+    let offered = endpoint.formats.clone();
+    let media: Option<String> = call.optional("media")?;
+    let properties: Fields = call.optional("format")?.unwrap_or_default();
     endpoint.formats.retain(|own| {
-        let asked = Format::of(media.as_deref().unwrap_or(own.media()));
-        let in_full = wanted.iter().fold(asked.clone(), |format, (name, value)| format.with(name, value.clone()));
-        own.conflict(&asked).or(own.conflict(&in_full)).is_none()
+        let mut wanted = Format::of(media.as_deref().unwrap_or(own.media()));
+        // The argument `format` may name a media type too, and both must fit.
+        if own.conflict(&wanted).is_some() {
+            return false;
+        }
+        for (name, value) in &properties {
+            wanted = wanted.with(name, value.clone());
+        }
+        own.conflict(&wanted).is_none()
     });
     if endpoint.formats.is_empty() {
         return Err(Failure::bad_arg("The endpoint has no such format.").with("formats", offered));
@@ -141,29 +167,31 @@ pub(crate) fn choose(hello: &Hello, call: &Call) -> Result<Endpoint, Failure> {
     Ok(endpoint)
 }
 
-/// Opens a fresh port for one connection. The future carries the stream, and says why it ended.
-pub(crate) fn offer(
+/// Opens a fresh port for one connection. Returns the call's result, and a future that transfers the stream and then
+/// says why it ended.
+pub(crate) fn open_port(
     device: Arc<dyn Device>,
     endpoint: &Endpoint,
     at: SocketAddr,
     handshake: Option<Token>,
 ) -> Result<(Fields, impl Future<Output = &'static str> + use<>), Failure> {
     let (address, listener) = port::open(at)?;
-    let (direction, stream) = (endpoint.direction, Stream::new(endpoint, endpoint.formats[0].clone()));
+    let direction = endpoint.direction;
+    let stream = Stream::new(endpoint, endpoint.formats[0].clone());
     let result = fields! { "stream": address.to_string(), "format": Value::from(stream.format.clone()) };
-    let carrying = async move {
-        let Some(socket) = admit(listener, handshake).await else { return "nobody connected" };
+    let transfer = async move {
+        let Some(socket) = accept_one(listener, handshake).await else { return "nobody connected" };
         let _ = port::tune(&socket);
         match direction {
             Direction::Output => provide(&*device, stream, socket).await,
             Direction::Input => consume(&*device, stream, socket).await,
         }
     };
-    Ok((result, carrying))
+    Ok((result, transfer))
 }
 
 pub(crate) async fn consume(device: &dyn Device, stream: Stream, mut socket: TcpStream) -> &'static str {
-    if device.consume(stream, &mut socket).await.is_ok() { "finished" } else { "the stream broke" }
+    end_reason(&device.consume(stream, &mut socket).await)
 }
 
 async fn provide(device: &dyn Device, stream: Stream, mut socket: TcpStream) -> &'static str {
@@ -171,15 +199,22 @@ async fn provide(device: &dyn Device, stream: Stream, mut socket: TcpStream) -> 
     // A source with nothing to say would otherwise never learn that its listener has gone.
     let leaving = async { while reader.read(&mut [0; 256]).await.is_ok_and(|read| read > 0) {} };
     tokio::select! {
-        provided = device.provide(stream, &mut writer) => if provided.is_ok() { "finished" } else { "the stream broke" },
+        provided = device.provide(stream, &mut writer) => end_reason(&provided),
         () = leaving => "the peer left",
     }
 }
 
-/// Closes the port behind the first connection. With a handshake there is no time limit.
-async fn admit(listener: TcpListener, handshake: Option<Token>) -> Option<TcpStream> {
-    match handshake {
-        Some(token) => port::admit(&listener, &token).await,
-        None => Some(timeout(CONNECT_WITHIN, listener.accept()).await.ok()?.ok()?.0),
+fn end_reason(transferred: &io::Result<()>) -> &'static str {
+    if transferred.is_ok() { "finished" } else { "the stream broke" }
+}
+
+/// Accepts one connection, and closes the port behind it. With a handshake there is no time limit.
+async fn accept_one(listener: TcpListener, handshake: Option<Token>) -> Option<TcpStream> {
+    if let Some(token) = handshake {
+        return port::accept_with_token(&listener, &token).await;
+    }
+    match timeout(CONNECT_TIMEOUT, listener.accept()).await {
+        Ok(Ok((socket, _))) => Some(socket),
+        _ => None,
     }
 }

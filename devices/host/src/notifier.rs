@@ -15,7 +15,7 @@ impl Notifier {
         let _ = self.0.send(event);
     }
 
-    /// For [`Device::events`](crate::Device::events).
+    /// Returns the stream that [`Device::events`](crate::Device::events) should return.
     pub fn events(&self) -> Events {
         follow(self.0.subscribe())
     }
@@ -27,7 +27,7 @@ impl Default for Notifier {
     }
 }
 
-/// The events of a channel. Any that came too fast to be taken are counted in an event of their own.
+/// Turns a channel into a stream of events. Any that came too fast to be taken are counted in a `missed` event.
 pub fn follow(receiver: broadcast::Receiver<Event>) -> Events {
     let events = stream::unfold(receiver, async |mut receiver| match receiver.recv().await {
         Ok(event) => Some((event, receiver)),

@@ -12,11 +12,12 @@ use tokio::{
 };
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+const HANDSHAKE_REFUSED: u8 = 1;
 const MAX_HANDSHAKES: usize = 16;
 /// The protocol has no heartbeat. With these probes, a quiet connection whose peer has lost power breaks in 30 s.
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(3);
-/// Linux would otherwise accept megabytes for a slow reader, and the writer could not tell how much had arrived.
+/// Without this limit Linux accepts megabytes for a slow reader, and the writer cannot tell how much had arrived.
 #[cfg(target_os = "linux")]
 const MAX_UNSENT: u32 = 128 << 10;
 
@@ -44,37 +45,44 @@ pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
     SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)
 }
 
+/// Listens on a free port, and returns the address to give to the caller.
 pub(crate) fn open(at: SocketAddr) -> Result<(Address, TcpListener), Failure> {
     let listen = || {
         let listener = std::net::TcpListener::bind(at)?;
         listener.set_nonblocking(true)?;
         // The scope id is left out, since it names an interface only on this machine.
-        let told = SocketAddr::new(at.ip(), listener.local_addr()?.port());
-        io::Result::Ok((Address::from(told), TcpListener::from_std(listener)?))
+        let public = SocketAddr::new(at.ip(), listener.local_addr()?.port());
+        io::Result::Ok((Address::from(public), TcpListener::from_std(listener)?))
     };
     listen().map_err(|error| Failure::new(Code::Busy, format!("No port can be opened for the stream: {error}.")))
 }
 
-/// The next connection that shows the token. Handshakes overlap, so that a silent one keeps nobody out.
-pub(crate) async fn admit(listener: &TcpListener, token: &Token) -> Option<TcpStream> {
+/// Returns the next connection that shows the token. Handshakes overlap, so that a silent one keeps nobody out.
+pub(crate) async fn accept_with_token(listener: &TcpListener, token: &Token) -> Option<TcpStream> {
     let expected = token.handshake().ok()?;
-    let shake = async |mut stream: TcpStream| {
-        let mut shown = vec![stream.read_u8().await.ok()?];
-        shown.resize(usize::from(shown[0]) + 1, 0);
-        stream.read_exact(&mut shown[1..]).await.ok()?;
-        let accepted = shown == expected;
-        stream.write_u8(if accepted { FrameHeader::ACCEPTED } else { 1 }).await.ok()?;
-        accepted.then_some(stream)
-    };
     let mut handshakes = FuturesUnordered::new();
     loop {
         tokio::select! {
             accepted = listener.accept(), if handshakes.len() < MAX_HANDSHAKES => {
-                handshakes.push(timeout(HANDSHAKE_TIMEOUT, shake(accepted.ok()?.0)));
+                let (stream, _) = accepted.ok()?;
+                handshakes.push(timeout(HANDSHAKE_TIMEOUT, check_handshake(stream, &expected)));
             }
-            Some(shaken) = handshakes.next() => if let Ok(Some(viewer)) = shaken {
-                return Some(viewer);
-            },
+            Some(checked) = handshakes.next() => {
+                if let Ok(Some(stream)) = checked {
+                    return Some(stream);
+                }
+            }
         }
     }
+}
+
+/// Reads a length byte and a token, and answers. Returns the stream if they are as `expected`.
+async fn check_handshake(mut stream: TcpStream, expected: &[u8]) -> Option<TcpStream> {
+    let length = stream.read_u8().await.ok()?;
+    let mut received = vec![0; 1 + usize::from(length)];
+    received[0] = length;
+    stream.read_exact(&mut received[1..]).await.ok()?;
+    let is_accepted = received == expected;
+    stream.write_u8(if is_accepted { FrameHeader::ACCEPTED } else { HANDSHAKE_REFUSED }).await.ok()?;
+    is_accepted.then_some(stream)
 }

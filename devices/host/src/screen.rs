@@ -11,19 +11,20 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Device, port};
+use crate::{Device, Frame, port};
 
 const DEFAULT_FPS: u32 = 5;
 const MIN_WIDTH: u16 = 64;
 
 /// A running stream. Dropping it ends the stream.
-pub(crate) struct Screen {
-    /// Of the latest frame.
+pub(crate) struct ScreenStream {
+    /// The width and the height of the latest frame.
     size: Arc<Mutex<(u16, u16)>>,
     _serving: AbortOnDropHandle<()>,
 }
 
-pub(crate) fn operations((width, _): (u16, u16)) -> [Operation; 2] {
+/// Returns the methods that a screen of this width needs.
+pub(crate) fn operations(width: u16) -> [Operation; 2] {
     let max_width = Arg::int("max_width", "The widest frame wanted.").range(MIN_WIDTH.min(width)..=width).unit("px");
     [
         Operation::new(common::UI_START, "Starts a stream of the screen, in place of any earlier one.")
@@ -38,7 +39,7 @@ pub(crate) fn operations((width, _): (u16, u16)) -> [Operation; 2] {
     ]
 }
 
-impl Screen {
+impl ScreenStream {
     /// Opens a port for the holder of `token`.
     pub fn start(
         device: Arc<dyn Device>,
@@ -54,24 +55,27 @@ impl Screen {
             "ui": address.to_string(), "width": first.width, "height": first.height, "codec": "jpeg", "fps": fps
         };
         let size = Arc::new(Mutex::new((first.width, first.height)));
-        let sent = size.clone();
+        let latest_size = size.clone();
         let serving = async move {
-            while let Some(viewer) = port::admit(&listener, &token).await {
-                let _ = send_frames(viewer, &*device, max_width, fps, &sent).await;
+            while let Some(viewer) = port::accept_with_token(&listener, &token).await {
+                let _ = send_frames(viewer, &*device, max_width, fps, &latest_size).await;
             }
         };
         Ok((result, Self { size, _serving: AbortOnDropHandle::new(tokio::spawn(serving)) }))
     }
 
-    /// The arguments of a touch, moved from the current frame's pixels to those of the whole screen.
-    pub fn locate(&self, call: &Call, whole: (u16, u16)) -> Result<Fields, Failure> {
-        let (frame, mut args) = (*self.size.lock(), call.args().clone());
-        let outside = || Failure::bad_arg(format!("The point is outside the frame of {} by {}.", frame.0, frame.1));
+    /// Returns the arguments of a touch, converted from the current frame's pixels to those of the whole screen.
+    pub fn rescale_touch(&self, call: &Call, (screen_width, screen_height): (u16, u16)) -> Result<Fields, Failure> {
+        let (frame_width, frame_height) = *self.size.lock();
+        let mut args = call.args().clone();
         for [x, y] in common::POINTS {
-            for (name, from, to) in [(x, frame.0, whole.0), (y, frame.1, whole.1)] {
-                if let Some(at) = call.optional(name)? {
-                    args[name] = rescale(at, from.into(), to.into()).ok_or_else(outside)?.into();
-                }
+            for (name, from, to) in [(x, frame_width, screen_width), (y, frame_height, screen_height)] {
+                let Some(at) = call.optional(name)? else { continue };
+                let Some(rescaled) = rescale(at, from.into(), to.into()) else {
+                    let message = format!("The point is outside the frame of {frame_width} by {frame_height}.");
+                    return Err(Failure::bad_arg(message));
+                };
+                args[name] = rescaled.into();
             }
         }
         Ok(args)
@@ -91,13 +95,12 @@ async fn send_frames(
     loop {
         tokio::select! {
             _ = ticks.tick() => {}
-            // A viewer sends nothing after the handshake, so this is its leaving.
+            // A viewer sends nothing after the handshake, so this means that it has left.
             _ = viewer.read_u8() => return Ok(()),
         }
-        let Some(frame) = device.frame(max_width) else { continue };
-        let (length, width, height) = (frame.jpeg.len() as u32, frame.width, frame.height);
+        let Some(Frame { width, height, jpeg }) = device.frame(max_width) else { continue };
         *size.lock() = (width, height);
-        let header = FrameHeader { length, width, height, codec: Codec::JPEG, key_frame: true };
-        viewer.write_all(&[&header.to_bytes()[..], &frame.jpeg].concat()).await?;
+        let header = FrameHeader { length: jpeg.len() as u32, width, height, codec: Codec::JPEG, key_frame: true };
+        viewer.write_all(&[&header.to_bytes()[..], &jpeg].concat()).await?;
     }
 }

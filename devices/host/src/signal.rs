@@ -1,3 +1,5 @@
+//! The signals that ask a process to stop.
+
 use std::io;
 
 /// Starts to listen for SIGINT, SIGTERM and SIGHUP at once, so that none is missed before the future is polled.
@@ -17,7 +19,11 @@ pub fn stop_signal() -> io::Result<impl Future<Output = ()> + Send> {
                 None => std::future::pending().await,
             }
         };
-        tokio::select! { _ = interrupt.recv() => {} _ = terminate.recv() => {} _ = hung_up => {} }
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hung_up => {}
+        }
     })
 }
 
@@ -40,8 +46,14 @@ fn is_hangup_ignored() -> io::Result<bool> {
 pub fn stop_signal() -> io::Result<impl Future<Output = ()> + Send> {
     use tokio::signal::windows::{ctrl_break, ctrl_c, ctrl_close};
 
-    let (mut interrupt, mut terminate, mut close) = (ctrl_c()?, ctrl_break()?, ctrl_close()?);
+    let mut interrupt = ctrl_c()?;
+    let mut terminate = ctrl_break()?;
+    let mut close = ctrl_close()?;
     Ok(async move {
-        tokio::select! { _ = interrupt.recv() => {} _ = terminate.recv() => {} _ = close.recv() => {} }
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = close.recv() => {}
+        }
     })
 }

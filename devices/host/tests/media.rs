@@ -22,14 +22,14 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-const PATIENCE: Duration = Duration::from_secs(40);
+const TIMEOUT: Duration = Duration::from_secs(40);
 
 /// Says "hello" on each output, reports what each input brings, and echoes the arguments of its calls.
 struct Gadget {
     hello: Hello,
     notifier: Notifier,
     listens: Arc<()>,
-    asked: AtomicUsize,
+    calls: AtomicUsize,
 }
 
 #[async_trait]
@@ -39,7 +39,7 @@ impl Device for Gadget {
     }
 
     async fn call(&self, call: Call, _: Context) -> Outcome {
-        self.notifier.send(Event::new("called", fields! { "calls": self.asked.fetch_add(1, Relaxed) + 1 }));
+        self.notifier.send(Event::new("called", fields! { "calls": self.calls.fetch_add(1, Relaxed) + 1 }));
         Ok(call.args().clone())
     }
 
@@ -66,13 +66,13 @@ impl Device for Gadget {
 
     async fn listen(&self) {
         let _listening = self.listens.clone();
-        std::future::pending().await
+        std::future::pending::<()>().await;
     }
 }
 
 fn gadget(id: &str, declare: impl FnOnce(Hello) -> Hello) -> (Arc<Host>, Arc<Gadget>) {
     let hello = declare(Hello::new(id, "gadget", id, "A gadget.").operations([Operation::new("poke", "Pokes.")]));
-    let gadget = Arc::new(Gadget { hello, notifier: Notifier::default(), listens: Arc::default(), asked: 0.into() });
+    let gadget = Arc::new(Gadget { hello, notifier: Notifier::default(), listens: Arc::default(), calls: 0.into() });
     (Host::with_dialect(gadget.clone(), None), gadget)
 }
 
@@ -84,23 +84,29 @@ fn input() -> Endpoint {
     Endpoint::input("in", "audio", "Sound.").format(Format::pcm(16_000, 1))
 }
 
-struct Agent(&'static str, Arc<Host>, Option<Token>);
+struct Agent {
+    name: &'static str,
+    host: Arc<Host>,
+    token: Option<Token>,
+}
 
 impl Agent {
     fn new(name: &'static str, host: &Arc<Host>) -> Self {
-        Self(name, host.clone(), None)
+        Self { name, host: host.clone(), token: None }
     }
 
     async fn call(&mut self, action: &str, args: Fields) -> Result<Fields, Code> {
-        let context = Context { grants: Grants::Network, ..Context::new(self.0, PATIENCE) };
-        let reply = self.1.call(action, &args, self.2.as_ref(), context).await;
-        self.2 = reply.token.or(self.2.take());
+        let context = Context { grants: Grants::Network, ..Context::new(self.name, TIMEOUT) };
+        let reply = self.host.call(action, &args, self.token.as_ref(), context).await;
+        if reply.token.is_some() {
+            self.token = reply.token;
+        }
         reply.outcome.map_err(|failure| failure.code)
     }
 
     async fn start(&mut self) -> TcpStream {
         let address = socket(&self.call("stream.start", fields! {}).await.unwrap()["stream"]);
-        let token = self.2.as_ref().filter(|_| self.1.hello().has_media_handshake());
+        let token = if self.host.hello().has_media_handshake() { self.token.as_ref() } else { None };
         let mut stream = dial_stream(address, token).await.unwrap();
         stream.read_exact(&mut [0; 5]).await.unwrap();
         stream
@@ -116,7 +122,7 @@ fn socket(uri: &Value) -> SocketAddr {
 }
 
 async fn closes(mut stream: TcpStream) {
-    assert!(!timeout(PATIENCE, stream.read(&mut [0])).await.unwrap().is_ok_and(|read| read > 0));
+    assert!(!timeout(TIMEOUT, stream.read(&mut [0])).await.unwrap().is_ok_and(|read| read > 0));
 }
 
 async fn eventually(mut check: impl AsyncFnMut() -> bool) {
@@ -125,14 +131,17 @@ async fn eventually(mut check: impl AsyncFnMut() -> bool) {
             sleep(Duration::from_millis(5)).await;
         }
     };
-    timeout(PATIENCE, checking).await.unwrap();
+    timeout(TIMEOUT, checking).await.unwrap();
 }
 
 #[tokio::test]
 async fn a_full_endpoint_ends_its_oldest_stream_or_is_busy() {
     let (host, _) = gadget("a", |hello| hello.endpoint(output().max_sessions(2)));
-    let (mut ann, mut bob) = (Agent::new("ann", &host), Agent::new("bob", &host));
-    let (first, _second, _third) = (ann.start().await, bob.start().await, bob.start().await);
+    let mut ann = Agent::new("ann", &host);
+    let mut bob = Agent::new("bob", &host);
+    let first = ann.start().await;
+    let _second = bob.start().await;
+    let _third = bob.start().await;
     closes(first).await;
     assert_eq!(ann.streams().await.iter().map(|stream| &stream["agent"]).collect::<Vec<_>>(), ["bob", "bob"]);
 
@@ -160,8 +169,8 @@ async fn an_address_that_nobody_dials_is_void_after_ten_seconds() {
 async fn a_format_is_one_of_the_endpoints_own() {
     let (host, _) = gadget("a", |hello| hello.endpoint(output()));
     let mut ann = Agent::new("ann", &host);
-    let asked = ann.call("stream.start", fields! { "media": "audio/pcm", "format": { "sample_rate": 16_000 } }).await;
-    assert_eq!(asked.unwrap()["format"], Value::from(Format::pcm(16_000, 1)));
+    let started = ann.call("stream.start", fields! { "media": "audio/pcm", "format": { "sample_rate": 16_000 } }).await;
+    assert_eq!(started.unwrap()["format"], Value::from(Format::pcm(16_000, 1)));
     for wrong in
         [fields! { "media": "audio/opus" }, fields! { "format": { "endian": "be" } }, fields! { "endpoint": "x" }]
     {
@@ -172,7 +181,8 @@ async fn a_format_is_one_of_the_endpoints_own() {
 #[tokio::test]
 async fn only_its_opener_stops_a_stream() {
     let (host, _) = gadget("a", |hello| hello.endpoint(output()));
-    let (mut ann, mut bob) = (Agent::new("ann", &host), Agent::new("bob", &host));
+    let mut ann = Agent::new("ann", &host);
+    let mut bob = Agent::new("bob", &host);
     let stream = ann.start().await;
     let named = fields! { "stream_id": ann.streams().await[0]["id"] };
     assert_eq!(bob.call("stream.stop", fields! {}).await.unwrap()["stopped"], 0);
@@ -195,11 +205,12 @@ async fn a_stream_outlives_the_lease_unless_it_says_otherwise() {
 #[tokio::test]
 async fn in_1_0_a_stream_wants_the_token_and_its_opener_can_stop_it_after_release() {
     let (host, _) = gadget("a", |hello| hello.dialect(Dialect::V1_0).endpoint(output()).endpoint(input()));
-    let (mut ann, mut bob) = (Agent::new("ann", &host), Agent::new("bob", &host));
+    let mut ann = Agent::new("ann", &host);
+    let mut bob = Agent::new("bob", &host);
     assert!(host.hello().operation("stream.join").is_none());
     let address = socket(&ann.call("stream.start", fields! {}).await.unwrap()["stream"]);
     assert!(dial_stream(address, Some(&Token::new("wrong"))).await.is_err());
-    let mut stream = dial_stream(address, ann.2.as_ref()).await.unwrap();
+    let mut stream = dial_stream(address, ann.token.as_ref()).await.unwrap();
     stream.read_exact(&mut [0; 5]).await.unwrap();
     assert_eq!(ann.call("stream.start", fields! {}).await, Err(Code::Busy));
     ann.call("release", fields! {}).await.unwrap();
@@ -221,14 +232,15 @@ async fn a_sink_joins_an_exclusive_source_and_holds_it_no_longer_than_it_must() 
         let (source, _) = gadget("mic", |hello| hello.dialect(dialect).exclusive().endpoint(endpoint));
         let (sink, _) = gadget("speaker", |hello| hello.endpoint(input()));
         let (control, _) = publisher.publish(source.clone(), 0).unwrap();
-        let (mut ann, mut events) = (Agent::new("ann", &sink), sink.events());
+        let mut ann = Agent::new("ann", &sink);
+        let mut events = sink.events();
         let peer = |id| fields! { "peer": { "id": id, "control": control.to_string() } };
 
         assert_eq!(ann.call("stream.join", peer("another")).await, Err(Code::BadArg));
         let joined = ann.call("stream.join", peer("mic")).await.unwrap();
         assert_eq!(joined["format"]["sample_rate"], 16_000);
         assert!(!Value::from(joined).to_string().contains("tcp://"));
-        assert_eq!(timeout(PATIENCE, events.recv()).await.unwrap().unwrap().fields["word"], "hello");
+        assert_eq!(timeout(TIMEOUT, events.recv()).await.unwrap().unwrap().fields["word"], "hello");
         assert_eq!(source.hello().status.holder.as_deref(), must_hold.then_some("speaker"));
         ann.call("stream.stop", fields! {}).await.unwrap();
         eventually(async || !source.hello().status.busy).await;
@@ -243,7 +255,7 @@ async fn a_sink_dials_no_name_and_not_its_own_loopback_for_a_stranger() {
     for host in ["localhost", "127.0.0.1"] {
         let args = fields! { "peer": { "id": "mic", "control": format!("tcp://{host}:{port}") } };
         let from_lan =
-            Context { grants: Grants::Network, local_ip: [192, 0, 2, 1].into(), ..Context::new("x", PATIENCE) };
+            Context { grants: Grants::Network, local_ip: [192, 0, 2, 1].into(), ..Context::new("x", TIMEOUT) };
         assert_eq!(sink.call("stream.join", &args, None, from_lan).await.outcome.unwrap_err().code, Code::Denied);
     }
 }
@@ -268,7 +280,7 @@ async fn no_event_comes_before_a_connections_first_reply_and_a_listener_is_known
     let (reader, mut writer) = TcpStream::connect(control.socket().unwrap()).await.unwrap().into_split();
     let mut lines = BufReader::new(reader).lines();
     let mut next = async || {
-        serde_json::from_str::<Value>(&timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap().unwrap()).unwrap()
+        serde_json::from_str::<Value>(&timeout(TIMEOUT, lines.next_line()).await.unwrap().unwrap().unwrap()).unwrap()
     };
     let request =
         |method| format!("{}\n", json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": { "agent": "ann" } }));
@@ -310,9 +322,9 @@ async fn a_stream_opens_at_a_link_local_address() {
     let mut lines = BufReader::new(reader).lines();
     let _hello = lines.next_line().await.unwrap();
     let reply: Value = serde_json::from_str(&lines.next_line().await.unwrap().unwrap()).unwrap();
-    let told = reply["result"]["stream"].as_str().unwrap_or_default();
-    assert!(told.starts_with("tcp://[fe80::1]:"), "{reply}");
-    let at = told.parse::<Address>().unwrap().on_host(control).unwrap();
+    let address = reply["result"]["stream"].as_str().unwrap_or_default();
+    assert!(address.starts_with("tcp://[fe80::1]:"), "{reply}");
+    let at = address.parse::<Address>().unwrap().on_host(control).unwrap();
     let mut word = [0; 5];
     dial_stream(at, None).await.unwrap().read_exact(&mut word).await.unwrap();
     assert_eq!(&word, b"hello");

@@ -40,7 +40,9 @@ impl Device for Gate {
         match call.action() {
             "jam" => return Err(Failure::new(Code::Busy, "Jammed.")),
             "crash" => panic!("at /secret/path"),
-            "open" => _ = self.0.fetch_add(1, Relaxed),
+            "open" => {
+                self.0.fetch_add(1, Relaxed);
+            }
             _ => {}
         }
         Ok(Fields::new())
@@ -96,5 +98,6 @@ async fn only_a_timely_yes_under_a_live_lease_confirms() {
     let token = call(&host, "a", "occupy", fields! { "ttl": 10 }, None).await.token;
     assert_eq!(open(11, true, token.as_ref()).await, Some((Code::Unauthorized, false)));
     assert_eq!(openings.load(Relaxed), 0);
-    assert_eq!((open(29, true, None).await, openings.load(Relaxed)), (None, 1));
+    assert_eq!(open(29, true, None).await, None);
+    assert_eq!(openings.load(Relaxed), 1);
 }

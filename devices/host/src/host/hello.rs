@@ -1,4 +1,4 @@
-//! A maker's hello, made whole.
+//! Completes the hello that a maker declares.
 
 use bmahs_protocol::{Dialect, Direction, Hello, Occupancy, common};
 
@@ -11,21 +11,43 @@ pub(super) fn complete(declared: Hello, dialect: Option<Dialect>, instance: Stri
     if dialect < Dialect::V1_1 || hello.screen.is_some() {
         hello.identity.occupancy = Occupancy::Exclusive;
     }
-    let mut operations: Vec<_> = hello.operations.iter().filter(|op| !common::contains(&op.name)).cloned().collect();
-    operations.extend(hello.screen.into_iter().flat_map(screen::operations));
-    operations.extend(media::operations(&hello));
-    operations.extend(common::operations(dialect, hello.identity.occupancy));
-    for operation in operations.iter_mut().filter(|operation| operation.result.is_empty()) {
-        operation.result = "A success means that this was done.".into();
+    add_operations(&mut hello);
+    add_security_tags(&mut hello);
+    hello.notifies = dialect == Dialect::V1_2 && (has_events || !hello.endpoints.is_empty());
+    if hello.constraint.is_empty() {
+        hello.constraint = default_constraint(hello.identity.occupancy).into();
+    }
+    hello
+}
+
+/// Adds the methods that the host answers by itself, and lists every method as a capability.
+fn add_operations(hello: &mut Hello) {
+    let mut operations = hello.operations.to_vec();
+    operations.retain(|operation| !common::contains(&operation.name));
+    if let Some((width, _)) = hello.screen {
+        operations.extend(screen::operations(width));
+    }
+    operations.extend(media::operations(hello));
+    operations.extend(common::operations(hello.dialect, hello.identity.occupancy));
+    for operation in &mut operations {
+        if operation.result.is_empty() {
+            operation.result = "A success means that this was done.".into();
+        }
     }
     hello.identity.capabilities = operations.iter().map(|operation| operation.name.clone()).collect();
-    hello.operations = operations.into();
     if hello.screen.is_some() {
         hello.identity.capabilities.push("ui".into());
-        hello.security.allow.push("local-ui-stream".into());
     }
-    if hello.screen.is_some() && hello.operation(common::TAP).is_some() {
-        hello.security.allow.push("local-touch-inject".into());
+    hello.operations = operations.into();
+}
+
+/// Makes `allow` and `deny` agree with the device's screen and endpoints.
+fn add_security_tags(hello: &mut Hello) {
+    if hello.screen.is_some() {
+        hello.security.allow.push("local-ui-stream".into());
+        if hello.operation(common::TAP).is_some() {
+            hello.security.allow.push("local-touch-inject".into());
+        }
     }
     for endpoint in &hello.endpoints {
         let tag = format!("local-{}-stream", endpoint.kind);
@@ -39,15 +61,11 @@ pub(super) fn complete(declared: Hello, dialect: Option<Dialect>, instance: Stri
     if hello.security.allow.is_empty() {
         hello.security.allow.push("local-control".into());
     }
-    hello.notifies = dialect == Dialect::V1_2 && (has_events || !hello.endpoints.is_empty());
-    if hello.constraint.is_empty() {
-        hello.constraint = match hello.identity.occupancy {
-            Occupancy::Exclusive => {
-                "One agent controls it at a time. A control occupies it; release it when you are done."
-            }
-            Occupancy::LastWins => "Call any operation directly; the latest command wins.",
-        }
-        .into();
+}
+
+fn default_constraint(occupancy: Occupancy) -> &'static str {
+    match occupancy {
+        Occupancy::Exclusive => "One agent controls it at a time. A control occupies it; release it when you are done.",
+        Occupancy::LastWins => "Call any operation directly; the latest command wins.",
     }
-    hello
 }

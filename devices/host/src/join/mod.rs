@@ -149,7 +149,7 @@ impl SourceClient {
     }
 }
 
-/// Rewords the source's refusal. Its occupancy codes would be taken for the sink's own, and its words may quote our token.
+/// Rewords the source's refusal. Its occupancy codes would be taken for the sink's own, and it may quote our token.
 fn source_refused(call: &Call, refusal: &Failure) -> Failure {
     let code = match refusal.code {
         Code::Denied => Code::Denied,

@@ -23,12 +23,12 @@ pub struct Interface {
     pub index: u32,
     pub name: String,
     pub nets: Vec<IpNet>,
-    /// False for loopback and for tunnels, which have no hardware address.
+    /// This is false for loopback and for tunnels, which have no hardware address.
     pub is_lan: bool,
 }
 
 impl Lan {
-    /// The interfaces now, and after each change for as long as anyone watches.
+    /// Returns a channel that holds the current interfaces. It follows their changes for as long as anyone watches.
     pub async fn watch() -> io::Result<watch::Receiver<Arc<Self>>> {
         let watcher = netwatcher::watch_interfaces_async::<netwatcher::async_adapter::Tokio>();
         let mut watcher = watcher.map_err(|error| io::Error::other(format!("cannot list interfaces: {error}")))?;
@@ -36,7 +36,9 @@ impl Lan {
         tokio::spawn(async move {
             loop {
                 tokio::select! {
-                    update = watcher.changed() => drop(sender.send_replace(Self::from_update(update))),
+                    update = watcher.changed() => {
+                        sender.send_replace(Self::from_update(update));
+                    }
                     () = sender.closed() => return,
                 }
             }
@@ -44,31 +46,34 @@ impl Lan {
         Ok(receiver)
     }
 
-    /// Whether `ip` is one of this machine's.
+    /// Returns true if `ip` is one of this machine's.
     pub fn is_own(&self, ip: IpAddr) -> bool {
         ip.is_loopback() || self.nets().any(|net| net.addr() == ip)
     }
 
-    /// Whether `ip` is a private or on-link unicast address. Loopback is not.
+    /// Returns true if `ip` is a private or on-link unicast address. Loopback is not.
     pub fn is_neighbour(&self, ip: IpAddr) -> bool {
         let private = match ip {
             IpAddr::V4(ip) => ip.is_private(),
             IpAddr::V6(ip) => ip.is_unique_local() || ip.is_unicast_link_local(),
         };
+        if ip.is_loopback() || ip.is_multicast() || ip.is_unspecified() {
+            return false;
+        }
         // 169.254.0.0/16 counts only where we have such an address too: cloud metadata services live there.
-        !ip.is_loopback() && !ip.is_multicast() && !ip.is_unspecified() && (private || self.is_on_link(ip))
+        private || self.is_on_link(ip)
     }
 
     pub fn is_on_link(&self, ip: IpAddr) -> bool {
         self.nets().any(|net| net.prefix_len() > 0 && net.contains(&ip))
     }
 
-    /// Whether any LAN interface has an IPv4 address.
+    /// Returns true if any LAN interface has an IPv4 address.
     pub fn has_network(&self) -> bool {
         self.interfaces.iter().any(|interface| interface.is_lan && interface.ipv4().is_some())
     }
 
-    /// Each address of this machine, with the length of its network's prefix.
+    /// Returns each address of this machine, with the length of its network's prefix.
     pub fn nets(&self) -> impl Iterator<Item = &IpNet> {
         self.interfaces.iter().flat_map(|interface| &interface.nets)
     }
@@ -95,16 +100,28 @@ impl Interface {
         self.ips().any(|ip| ip.is_loopback())
     }
 
-    /// Its best IPv4 address: a link-local one only if there is no other.
+    /// Returns its best IPv4 address, which is a link-local one only if there is no other.
     pub fn ipv4(&self) -> Option<Ipv4Addr> {
-        let all = self.ips().filter_map(|ip| if let IpAddr::V4(ip) = ip { Some(ip) } else { None });
-        all.min_by_key(Ipv4Addr::is_link_local)
+        self.ips().filter_map(as_ipv4).min_by_key(Ipv4Addr::is_link_local)
     }
 
-    /// Its best IPv6 address: a link-local one only if there is no other.
+    /// Returns its best IPv6 address, which is a link-local one only if there is no other.
     pub fn ipv6(&self) -> Option<Ipv6Addr> {
-        let all = self.ips().filter_map(|ip| if let IpAddr::V6(ip) = ip { Some(ip) } else { None });
-        all.min_by_key(|ip| (ip.is_unicast_link_local(), !ip.is_unique_local()))
+        self.ips().filter_map(as_ipv6).min_by_key(|ip| (ip.is_unicast_link_local(), !ip.is_unique_local()))
+    }
+}
+
+pub(crate) fn as_ipv4(ip: IpAddr) -> Option<Ipv4Addr> {
+    match ip {
+        IpAddr::V4(ip) => Some(ip),
+        IpAddr::V6(_) => None,
+    }
+}
+
+pub(crate) fn as_ipv6(ip: IpAddr) -> Option<Ipv6Addr> {
+    match ip {
+        IpAddr::V4(_) => None,
+        IpAddr::V6(ip) => Some(ip),
     }
 }
 

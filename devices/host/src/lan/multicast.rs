@@ -17,25 +17,25 @@ use super::{Interface, Lan};
 
 /// Room for the burst in which thousands of devices answer one query. The system may grant less.
 const RECEIVE_BUFFER: usize = 8 << 20;
-/// Above the specification's 1400 bytes, which devices with long Chinese summaries exceed.
-const MAX_HEARD: usize = 9000;
+/// This is above the specification's 1400 bytes, which devices with long Chinese summaries exceed.
+const MAX_RECEIVED: usize = 9000;
 
 /// Receives from the groups. [`Outlets`] send to them.
 pub struct Multicast {
     lan: watch::Receiver<Arc<Lan>>,
     only_v4: Vec<Ipv4Addr>,
-    members: Vec<Member>,
+    memberships: Vec<Membership>,
     refusals: Vec<(Interface, IpAddr, io::Error)>,
-    /// Where the next poll starts, so that a flooded interface starves no other.
+    /// The index of the membership that was polled last. They take turns, so that a flooded interface starves no other.
     turn: usize,
     outlets: watch::Sender<Vec<Arc<Outlet>>>,
     buffer: Box<[u8]>,
 }
 
-/// The current ways to send. It changes with the interfaces.
+/// The sockets that send to the groups. The list changes with the interfaces.
 pub type Outlets = watch::Receiver<Vec<Arc<Outlet>>>;
 
-/// One group on one interface.
+/// Sends to one group on one interface.
 pub struct Outlet {
     pub interface: Interface,
     /// The interface's address in the group's family.
@@ -43,7 +43,8 @@ pub struct Outlet {
     socket: Socket,
 }
 
-struct Member {
+/// One group that has been joined on one interface.
+struct Membership {
     outlet: Arc<Outlet>,
     socket: UdpSocket,
 }
@@ -51,8 +52,15 @@ struct Member {
 impl Multicast {
     /// Joins on loopback and every LAN interface. With `only_v4`, IPv4 is joined at those addresses alone.
     pub fn join(lan: watch::Receiver<Arc<Lan>>, only_v4: Vec<Ipv4Addr>) -> Self {
-        let (outlets, buffer) = (watch::Sender::default(), vec![0; MAX_HEARD].into());
-        let mut multicast = Self { lan, only_v4, members: Vec::new(), refusals: Vec::new(), turn: 0, outlets, buffer };
+        let mut multicast = Self {
+            lan,
+            only_v4,
+            memberships: Vec::new(),
+            refusals: Vec::new(),
+            turn: 0,
+            outlets: watch::Sender::default(),
+            buffer: vec![0; MAX_RECEIVED].into(),
+        };
         multicast.rejoin();
         multicast
     }
@@ -61,12 +69,13 @@ impl Multicast {
         self.outlets.subscribe()
     }
 
-    /// Where a group could not be joined, and why.
+    /// Returns where a group could not be joined, and why.
     pub fn refusals(&self) -> &[(Interface, IpAddr, io::Error)] {
         &self.refusals
     }
 
-    /// The next valid datagram from this machine or a neighbour, and its sender. Interfaces are followed meanwhile.
+    /// Returns the next valid datagram from this machine or a neighbour, and its sender. While it waits, it joins and
+    /// leaves the groups as interfaces come and go.
     pub async fn next(&mut self) -> (Datagram, SocketAddr) {
         loop {
             let (bytes, from) = self.next_bytes().await;
@@ -76,15 +85,15 @@ impl Multicast {
         }
     }
 
-    /// As [`next`](Self::next), but valid or not.
+    /// Does what [`next`](Self::next) does, but returns a datagram's bytes whether they are valid or not.
     pub async fn next_bytes(&mut self) -> (&[u8], SocketAddr) {
         loop {
-            let Self { lan, members, turn, buffer, .. } = self;
+            let Self { lan, memberships, turn, buffer, .. } = self;
             let mut received = ReadBuf::new(buffer);
             let receiving = poll_fn(|cx| {
-                for _ in 0..members.len() {
-                    *turn = (*turn + 1) % members.len();
-                    if let Poll::Ready(from) = members[*turn].socket.poll_recv_from(cx, &mut received) {
+                for _ in 0..memberships.len() {
+                    *turn = (*turn + 1) % memberships.len();
+                    if let Poll::Ready(from) = memberships[*turn].socket.poll_recv_from(cx, &mut received) {
                         return Poll::Ready(from);
                     }
                 }
@@ -97,16 +106,9 @@ impl Multicast {
                     continue;
                 }
             };
-            // The port also takes unicast, which could come from anywhere. Linux gives each IPv6 member a copy.
-            let is_for_us = |from: &SocketAddr| match from {
-                SocketAddr::V6(from) if from.scope_id() != 0 => {
-                    from.scope_id() == members[*turn].outlet.interface.index
-                }
-                _ => {
-                    lan.borrow().is_neighbour(from.ip()) || lan.borrow().is_own(from.ip()) || from.ip().is_unspecified()
-                }
-            };
-            if let Some(from) = from.ok().filter(is_for_us) {
+            if let Ok(from) = from
+                && memberships[*turn].accepts(from, &lan.borrow())
+            {
                 let length = received.filled().len();
                 return (&self.buffer[..length], from);
             }
@@ -116,48 +118,70 @@ impl Multicast {
     /// Lets datagrams queue up for a while without waking the thread, as they would even with nobody reading.
     /// It must not be cancelled, or the groups are left.
     pub async fn pause(&mut self, length: Duration) {
-        let paused: Vec<_> = self.members.drain(..).map(|member| (member.outlet, member.socket.into_std())).collect();
+        let mut paused = Vec::with_capacity(self.memberships.len());
+        for Membership { outlet, socket } in self.memberships.drain(..) {
+            paused.push((outlet, socket.into_std()));
+        }
         tokio::time::sleep(length).await;
         let count = paused.len();
-        let resume = |(outlet, socket): (_, io::Result<_>)| {
-            Some(Member { outlet, socket: socket.and_then(UdpSocket::from_std).ok()? })
-        };
-        self.members.extend(paused.into_iter().filter_map(resume));
-        if self.members.len() < count {
+        for (outlet, socket) in paused {
+            if let Ok(socket) = socket.and_then(UdpSocket::from_std) {
+                self.memberships.push(Membership { outlet, socket });
+            }
+        }
+        if self.memberships.len() < count {
             self.rejoin();
         }
     }
 
     fn rejoin(&mut self) {
         let lan = self.lan.borrow_and_update().clone();
-        let wanted: Vec<_> = lan.interfaces.iter().flat_map(|i| self.addresses(i).map(move |ip| (i, ip))).collect();
-        let is = |member: &Member, (interface, ip): &(&Interface, IpAddr)| {
-            member.outlet.interface == **interface && member.outlet.ip == *ip
-        };
-        // The old members leave only after the new ones have joined, so that no datagram is missed.
-        let mut old = std::mem::take(&mut self.members);
+        // The old memberships end only after the new ones have begun, so that no datagram is missed.
+        let mut old = std::mem::take(&mut self.memberships);
         self.refusals.clear();
-        for place in &wanted {
-            let kept = old.iter().position(|member| is(member, place)).map(|index| Ok(old.swap_remove(index)));
-            match kept.unwrap_or_else(|| Member::join(place.0, place.1)) {
-                Ok(member) => self.members.push(member),
-                Err(error) => {
-                    tracing::warn!("no multicast on {} ({}): {error}", place.0.name, place.1);
-                    self.refusals.push((place.0.clone(), place.1, error));
+        for interface in &lan.interfaces {
+            for ip in self.addresses_to_join(interface) {
+                let existing = old.iter().position(|old| old.outlet.interface == *interface && old.outlet.ip == ip);
+                if let Some(index) = existing {
+                    self.memberships.push(old.swap_remove(index));
+                    continue;
+                }
+                match Membership::join(interface, ip) {
+                    Ok(membership) => self.memberships.push(membership),
+                    Err(error) => {
+                        tracing::warn!("no multicast on {} ({ip}): {error}", interface.name);
+                        self.refusals.push((interface.clone(), ip, error));
+                    }
                 }
             }
         }
-        self.outlets.send_replace(self.members.iter().map(|member| member.outlet.clone()).collect());
+        self.outlets.send_replace(self.memberships.iter().map(|membership| membership.outlet.clone()).collect());
     }
 
-    fn addresses(&self, interface: &Interface) -> impl Iterator<Item = IpAddr> + use<> {
-        let v4 = match &*self.only_v4 {
-            [] => interface.ipv4().filter(|_| interface.is_lan || interface.is_loopback()),
-            only => only.iter().copied().find(|wanted| interface.ips().any(|ip| ip == *wanted)),
+    /// Returns the addresses of an interface at which a group is to be joined, one at most for each family.
+    fn addresses_to_join(&self, interface: &Interface) -> Vec<IpAddr> {
+        let ipv4 = if !self.only_v4.is_empty() {
+            let chosen = self.only_v4.iter().copied().find(|wanted| interface.ips().any(|ip| ip == *wanted));
+            // An interface that the operator left out is left out for IPv6 too.
+            if chosen.is_none() {
+                return Vec::new();
+            }
+            chosen
+        } else if interface.is_lan || interface.is_loopback() {
+            interface.ipv4()
+        } else {
+            None
         };
-        // An interface that the operator left out is left out for IPv6 too.
-        let v6 = interface.ipv6().filter(|_| interface.is_lan && (self.only_v4.is_empty() || v4.is_some()));
-        v4.map(IpAddr::from).into_iter().chain(v6.map(IpAddr::from))
+        let mut addresses = Vec::new();
+        if let Some(ipv4) = ipv4 {
+            addresses.push(ipv4.into());
+        }
+        if interface.is_lan
+            && let Some(ipv6) = interface.ipv6()
+        {
+            addresses.push(ipv6.into());
+        }
+        addresses
     }
 }
 
@@ -174,18 +198,21 @@ impl Outlet {
             IpAddr::V4(_) => SocketAddr::from((GROUP_V4, PORT)),
             IpAddr::V6(_) => SocketAddrV6::new(GROUP_V6, PORT, 0, self.interface.index).into(),
         };
-        self.socket.send_to(datagram, &group.into()).map(drop)
+        self.socket.send_to(datagram, &group.into())?;
+        Ok(())
     }
 }
 
-impl Member {
-    /// A socket of its own, because Linux allows one socket only 20 memberships.
+impl Membership {
+    /// Joins the group with a socket of its own, because Linux allows one socket only 20 memberships.
     fn join(interface: &Interface, ip: IpAddr) -> io::Result<Self> {
-        let open = || {
+        let open = || -> io::Result<Socket> {
             let socket = Socket::new(Domain::for_address((ip, 0).into()), Type::DGRAM, None)?;
-            socket.set_nonblocking(true).map(|()| socket)
+            socket.set_nonblocking(true)?;
+            Ok(socket)
         };
-        let (receiver, sender) = (open()?, open()?);
+        let receiver = open()?;
+        let sender = open()?;
         receiver.set_reuse_address(true)?;
         #[cfg(unix)]
         receiver.set_reuse_port(true)?;
@@ -209,5 +236,18 @@ impl Member {
         }
         let outlet = Arc::new(Outlet { interface: interface.clone(), ip, socket: sender });
         Ok(Self { outlet, socket: UdpSocket::from_std(receiver.into())? })
+    }
+
+    /// Returns true if a datagram that this socket received from `sender` is to be read.
+    fn accepts(&self, sender: SocketAddr, lan: &Lan) -> bool {
+        // Linux gives a copy to every IPv6 socket, so each takes only what came in on its own interface.
+        if let SocketAddr::V6(sender) = sender
+            && sender.scope_id() != 0
+        {
+            return sender.scope_id() == self.outlet.interface.index;
+        }
+        // The port also takes unicast, which could come from anywhere.
+        let ip = sender.ip();
+        lan.is_neighbour(ip) || lan.is_own(ip) || ip.is_unspecified()
     }
 }

@@ -1,32 +1,29 @@
 //! One device's announces, answers to queries, and goodbye.
 
-use std::{
-    collections::HashMap,
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use bmahs_protocol::{Announce, Query};
 use tokio::{
-    sync::broadcast,
+    sync::broadcast::{self, error::RecvError},
     time::{Instant, sleep, sleep_until},
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Network, bonjour::Record};
+use super::{Network, mdns::MdnsRecord};
 use crate::{
     Host,
     lan::{Outlet, Outlets},
     unix_time,
 };
 
+/// This many announces are sent in quick succession at the start, and after the interfaces change.
 const BURST: u8 = 3;
 const BURST_GAP: Duration = Duration::from_millis(300);
 /// Changes that follow each other faster than this share an announce.
 const CHANGE_GAP: Duration = Duration::from_millis(20);
+/// One sender's queries are answered no more often than this.
 const ANSWER_GAP: Duration = Duration::from_secs(1);
-const MAX_ASKERS: usize = 256;
+const MAX_QUERY_SENDERS: usize = 256;
 
 pub(super) struct Announcer {
     host: Arc<Host>,
@@ -34,44 +31,56 @@ pub(super) struct Announcer {
     outlets: Outlets,
     queries: broadcast::Receiver<Arc<Query>>,
     /// When each sender of a query was last answered.
-    askers: HashMap<String, Instant>,
-    record: Option<Record>,
+    last_answered: HashMap<String, Instant>,
+    record: Option<MdnsRecord>,
 }
 
 impl Announcer {
     pub(super) fn new(host: Arc<Host>, port: u16, network: &Network) -> Self {
-        let record = network.bonjour.as_ref().map(|bonjour| bonjour.record(&host.hello()));
-        let (outlets, queries) = (network.outlets.clone(), network.queries.subscribe());
-        Self { host, port, outlets, queries, askers: HashMap::new(), record }
+        let record = network.mdns.as_ref().map(|mdns| mdns.record(&host.hello()));
+        let outlets = network.outlets.clone();
+        let queries = network.queries.subscribe();
+        Self { host, port, outlets, queries, last_answered: HashMap::new(), record }
     }
 
-    /// One of the addresses that it announces.
+    /// Returns one of the addresses that it announces, which is IPv4 if any is.
     pub(super) fn address(&self) -> Option<SocketAddr> {
         self.outlets().iter().map(|outlet| self.control(outlet)).min_by_key(SocketAddr::is_ipv6)
     }
 
     pub(super) async fn run(mut self, stop: CancellationToken) {
-        let (mut changes, hello) = (self.host.changes(), self.host.hello());
-        let (mut burst, mut next, mut last) = (BURST, Instant::now(), Instant::now());
+        let mut changes = self.host.changes();
+        let identity = self.host.hello().identity;
+        let mut burst_left = BURST;
+        let mut next_announce = Instant::now();
+        let mut last_announce = Instant::now();
         self.outlets.mark_unchanged();
         loop {
             tokio::select! {
                 () = stop.cancelled() => break,
-                () = sleep_until(next) => {
+                () = sleep_until(next_announce) => {
                     self.announce();
-                    burst = burst.saturating_sub(1);
-                    last = Instant::now();
-                    next = last + if burst > 0 { BURST_GAP } else { Announce::HEARTBEAT };
+                    burst_left = burst_left.saturating_sub(1);
+                    let gap = if burst_left > 0 { BURST_GAP } else { Announce::HEARTBEAT };
+                    last_announce = Instant::now();
+                    next_announce = last_announce + gap;
                 }
-                Ok(()) = changes.changed() => next = next.min(last + CHANGE_GAP),
-                // A new interface may drop what is sent in its first moments.
-                Ok(()) = self.outlets.changed() => (burst, next) = (BURST, Instant::now()),
+                Ok(()) = changes.changed() => next_announce = next_announce.min(last_announce + CHANGE_GAP),
+                Ok(()) = self.outlets.changed() => {
+                    // A new interface may drop what is sent in its first moments.
+                    burst_left = BURST;
+                    next_announce = Instant::now();
+                }
                 query = self.queries.recv() => match query {
-                    Ok(query) if query.sender != **hello.id() && query.wants(&hello.identity.kind) && self.may_answer(&query) => {
-                        next = next.min(Instant::now() + Duration::from_millis(fastrand::u64(20..=120)));
+                    Ok(query) => {
+                        let is_for_us = query.sender != *identity.id && query.wants(&identity.kind);
+                        if is_for_us && self.may_answer(&query) {
+                            let jitter = Duration::from_millis(fastrand::u64(20..=120));
+                            next_announce = next_announce.min(Instant::now() + jitter);
+                        }
                     }
-                    Err(broadcast::error::RecvError::Closed) => break,
-                    _ => {}
+                    Err(RecvError::Lagged(_)) => {}
+                    Err(RecvError::Closed) => break,
                 },
             }
         }
@@ -81,17 +90,20 @@ impl Announcer {
         self.say_goodbye();
     }
 
+    /// Returns true if the query's sender may be answered now, and then counts it as answered.
     fn may_answer(&mut self, query: &Query) -> bool {
-        self.askers.retain(|_, answered| answered.elapsed() < ANSWER_GAP);
-        let allowed = self.askers.len() < MAX_ASKERS && !self.askers.contains_key(&query.sender);
+        self.last_answered.retain(|_, answered| answered.elapsed() < ANSWER_GAP);
+        let allowed = self.last_answered.len() < MAX_QUERY_SENDERS && !self.last_answered.contains_key(&query.sender);
         if allowed {
-            self.askers.insert(query.sender.clone(), Instant::now());
+            self.last_answered.insert(query.sender.clone(), Instant::now());
         }
         allowed
     }
 
     fn announce(&mut self) {
-        let (hello, event, outlets) = (self.host.hello(), self.host.transition(), self.outlets());
+        let hello = self.host.hello();
+        let event = self.host.transition();
+        let outlets = self.outlets();
         for outlet in &outlets {
             let ipv6 = outlet.interface.ipv6().filter(|ip| !ip.is_loopback());
             outlet.send(&hello.to_announce(event, self.control(outlet), ipv6, unix_time()));
@@ -109,7 +121,7 @@ impl Announcer {
         }
     }
 
-    /// Loopback serves only a machine with no network, where it is the one way to be found.
+    /// Returns the outlets to announce on. Loopback is used only on a machine that has no network.
     fn outlets(&self) -> Vec<Arc<Outlet>> {
         let mut outlets = self.outlets.borrow().clone();
         if outlets.iter().any(|outlet| !outlet.ip.is_loopback()) {
@@ -118,9 +130,13 @@ impl Announcer {
         outlets
     }
 
-    /// IPv4 is preferred, in both groups.
+    /// Returns the control address to announce on an outlet. An IPv4 address is preferred, even in the IPv6 group.
     fn control(&self, outlet: &Outlet) -> SocketAddr {
-        let v4 = outlet.interface.ipv4().filter(|_| outlet.ip.is_ipv6());
-        (v4.map_or(outlet.ip, IpAddr::from), self.port).into()
+        if outlet.ip.is_ipv6()
+            && let Some(ipv4) = outlet.interface.ipv4()
+        {
+            return SocketAddr::from((ipv4, self.port));
+        }
+        SocketAddr::from((outlet.ip, self.port))
     }
 }

@@ -1,7 +1,7 @@
 //! Putting a [`Host`] on the network.
 
 mod announce;
-mod bonjour;
+mod mdns;
 mod server;
 
 use std::{
@@ -31,8 +31,9 @@ use crate::{
 /// With `BMAHS_DISCOVERY=off` it listens on loopback alone, and announces nothing.
 pub async fn run(device: impl Device) -> io::Result<()> {
     let stop = stop_signal()?;
-    let off = std::env::var("BMAHS_DISCOVERY").is_ok_and(|value| Reach::is_off(&value));
-    let publisher = Publisher::start(if off { Reach::Loopback } else { Reach::Lan { only_v4: Vec::new() } }).await?;
+    let is_discovery_off = std::env::var("BMAHS_DISCOVERY").is_ok_and(|value| Reach::is_off(&value));
+    let reach = if is_discovery_off { Reach::Loopback } else { Reach::Lan { only_v4: Vec::new() } };
+    let publisher = Publisher::start(reach).await?;
     let host = Host::new(device);
     let (address, _) = publisher.publish(host.clone(), 0)?;
     println!("{} {address}", host.hello().id());
@@ -65,12 +66,12 @@ struct Network {
     lan: watch::Receiver<Arc<Lan>>,
     outlets: Outlets,
     queries: broadcast::Sender<Arc<Query>>,
-    bonjour: Option<bonjour::Responder>,
-    _hearing: AbortOnDropHandle<()>,
+    mdns: Option<mdns::Responder>,
+    _receiving: AbortOnDropHandle<()>,
 }
 
 impl Reach {
-    /// Whether a switch such as `BMAHS_DISCOVERY` says no.
+    /// Returns true if a switch such as `BMAHS_DISCOVERY` says no.
     pub fn is_off(switch: &str) -> bool {
         ["off", "0", "false", "no"].iter().any(|off| switch.trim().eq_ignore_ascii_case(off))
     }
@@ -125,18 +126,26 @@ impl Drop for Publisher {
 impl Network {
     async fn join(only_v4: Vec<Ipv4Addr>) -> io::Result<Self> {
         let lan = Lan::watch().await?;
-        let mut multicast = Multicast::join(lan.clone(), only_v4);
-        let (outlets, queries) = (multicast.outlets(), broadcast::Sender::new(64));
-        let heard = queries.clone();
-        let hearing = tokio::spawn(async move {
-            loop {
-                if let (Datagram::Query(query), _) = multicast.next().await {
-                    let _ = heard.send(Arc::new(query));
-                }
+        let multicast = Multicast::join(lan.clone(), only_v4);
+        let outlets = multicast.outlets();
+        let queries = broadcast::Sender::new(64);
+        let receiving = AbortOnDropHandle::new(tokio::spawn(forward_queries(multicast, queries.clone())));
+        let mdns = match mdns::Responder::start() {
+            Ok(responder) => Some(responder),
+            Err(error) => {
+                tracing::warn!("no mDNS: {error}");
+                None
             }
-        });
-        let bonjour = bonjour::Responder::start().inspect_err(|error| tracing::warn!("no mDNS: {error}")).ok();
-        Ok(Self { lan, outlets, queries, bonjour, _hearing: AbortOnDropHandle::new(hearing) })
+        };
+        Ok(Self { lan, outlets, queries, mdns, _receiving: receiving })
+    }
+}
+
+async fn forward_queries(mut multicast: Multicast, queries: broadcast::Sender<Arc<Query>>) {
+    loop {
+        if let (Datagram::Query(query), _) = multicast.next().await {
+            let _ = queries.send(Arc::new(query));
+        }
     }
 }
 
