@@ -20,6 +20,28 @@ pub struct Doorbell {
     visitor: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
+impl Doorbell {
+    /// Rings the bell at once, or has a visitor ring it later. A new visitor replaces one who is still on the way.
+    fn press(&self, after_seconds: f64) {
+        let rings = self.rings.clone();
+        let notifier = self.notifier.clone();
+        let ring = move || {
+            let count = rings.fetch_add(1, Relaxed) + 1;
+            notifier.send(Event::new("ring", fields! { "rings": count }));
+        };
+        if after_seconds <= 0.0 {
+            ring();
+            return;
+        }
+        let delay = tokio::time::sleep(Duration::from_secs_f64(after_seconds));
+        let visit = tokio::spawn(async move {
+            delay.await;
+            ring();
+        });
+        *self.visitor.lock() = Some(AbortOnDropHandle::new(visit));
+    }
+}
+
 #[async_trait]
 impl Device for Doorbell {
     fn hello(&self) -> Hello {
@@ -37,19 +59,8 @@ impl Device for Doorbell {
     }
 
     async fn call(&self, call: Call, _: Context) -> Outcome {
-        let (rings, notifier) = (self.rings.clone(), self.notifier.clone());
-        let ring = move || notifier.send(Event::new("ring", fields! { "rings": rings.fetch_add(1, Relaxed) + 1 }));
-        match call.optional("after")?.filter(|after| *after > 0.0) {
-            Some(after) => {
-                let coming = tokio::time::sleep(Duration::from_secs_f64(after));
-                let visit = tokio::spawn(async move {
-                    coming.await;
-                    ring();
-                });
-                *self.visitor.lock() = Some(AbortOnDropHandle::new(visit));
-            }
-            None if call.action() == "press" => ring(),
-            None => {}
+        if call.action() == "press" {
+            self.press(call.optional("after")?.unwrap_or(0.0));
         }
         Ok(fields! { "rings": self.rings.load(Relaxed) })
     }

@@ -18,10 +18,12 @@ use bmahs_source::{Listing, Provider, Roster};
 pub struct House;
 
 impl House {
-    /// A new set of the devices, each in its own dialect or all in the one given.
+    /// Returns a new set of the devices, each in its own dialect or all in the one given.
     pub fn hosts(dialect: Option<Dialect>) -> Vec<Arc<Host>> {
-        let (light, lock, thermostat) = (Arc::default(), Arc::default(), Arc::default());
-        let panel = panel::Panel::new(Arc::clone(&light), Arc::clone(&lock), Arc::clone(&thermostat));
+        let light = Arc::new(light::Light::default());
+        let lock = Arc::new(lock::Lock::default());
+        let thermostat = Arc::new(thermostat::Thermostat::default());
+        let panel = panel::Panel::new(light.clone(), lock.clone(), thermostat.clone());
         let devices: [Arc<dyn Device>; 8] = [
             light,
             lock,

@@ -3,28 +3,31 @@ use parking_lot::Mutex;
 
 /// A last-wins dimmer.
 #[derive(Default)]
-pub struct Light(Mutex<State>);
+pub struct Light(Mutex<LightState>);
 
 #[derive(Clone, Copy)]
-pub struct State {
+pub struct LightState {
     pub on: bool,
     pub level: u8,
 }
 
-impl Default for State {
+impl Default for LightState {
     fn default() -> Self {
         Self { on: false, level: 100 }
     }
 }
 
 impl Light {
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> LightState {
         *self.0.lock()
     }
 
     pub fn switch(&self, on: bool) {
         let mut state = self.0.lock();
-        *state = State { on, level: if on && state.level == 0 { 100 } else { state.level } };
+        state.on = on;
+        if on && state.level == 0 {
+            state.level = 100;
+        }
     }
 }
 
@@ -52,7 +55,7 @@ impl Device for Light {
             "off" => self.switch(false),
             "brightness" => {
                 let level = call.get("level")?;
-                *self.0.lock() = State { on: level > 0, level };
+                *self.0.lock() = LightState { on: level > 0, level };
             }
             _ => {}
         }

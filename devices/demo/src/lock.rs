@@ -6,7 +6,7 @@ use std::{
 use bmahs_device::{Arg, Call, Context, Device, Hello, Operation, Outcome, async_trait, fields};
 
 /// How long the virtual resident takes to press the button.
-const RESIDENT: Duration = Duration::from_secs(1);
+const CONFIRM_DELAY: Duration = Duration::from_secs(1);
 
 /// An exclusive lock that opens only when someone confirms.
 #[derive(Default)]
@@ -19,7 +19,7 @@ impl Lock {
         !self.open.load(Relaxed)
     }
 
-    pub fn bolt(&self) {
+    pub fn lock(&self) {
         self.open.store(false, Relaxed);
     }
 }
@@ -43,7 +43,7 @@ impl Device for Lock {
     }
 
     async fn confirm(&self, _: &Call, _: &Context) -> bool {
-        tokio::time::sleep(RESIDENT).await;
+        tokio::time::sleep(CONFIRM_DELAY).await;
         true
     }
 

@@ -11,12 +11,17 @@ use embedded_graphics::{
 use image::{RgbImage, codecs::jpeg::JpegEncoder, imageops};
 use parking_lot::Mutex;
 
-use crate::{light::Light, lock::Lock, thermostat::Thermostat};
+use crate::{
+    light::Light,
+    lock::Lock,
+    thermostat::{Thermostat, ThermostatState},
+};
 
 const WIDTH: u16 = 480;
 const HEIGHT: u16 = 240;
-/// The left edges of the light's, the door's and the hall's tiles.
-const LEFTS: [i32; 3] = [15, 170, 325];
+const LIGHT_AREA: Rectangle = tile_area(15);
+const DOOR_AREA: Rectangle = tile_area(170);
+const HALL_AREA: Rectangle = tile_area(325);
 
 /// A touch screen with the other devices' state, and a message.
 pub struct Panel {
@@ -24,43 +29,67 @@ pub struct Panel {
     lock: Arc<Lock>,
     thermostat: Arc<Thermostat>,
     message: Mutex<String>,
-    /// The latest frame, with what it shows and its width: most frames are like the last.
-    drawn: Mutex<Option<(View, u16, Vec<u8>)>>,
+    /// Most frames are like the last, so that is kept.
+    last_frame: Mutex<Option<CachedFrame>>,
 }
 
-/// The message, and each tile's text and whether it is lit.
-type View = (String, [(String, bool); 3]);
+struct CachedFrame {
+    contents: Contents,
+    width: u16,
+    jpeg: Vec<u8>,
+}
+
+/// What the screen shows.
+#[derive(PartialEq)]
+struct Contents {
+    message: String,
+    tiles: [Tile; 3],
+}
+
+#[derive(PartialEq)]
+struct Tile {
+    area: Rectangle,
+    title: &'static str,
+    value: String,
+    is_lit: bool,
+}
 
 impl Panel {
     pub fn new(light: Arc<Light>, lock: Arc<Lock>, thermostat: Arc<Thermostat>) -> Self {
-        Self { light, lock, thermostat, message: Mutex::new("Welcome home".into()), drawn: Mutex::default() }
+        Self { light, lock, thermostat, message: Mutex::new("Welcome home".into()), last_frame: Mutex::default() }
     }
 
-    fn view(&self) -> View {
-        let (light, locked, (temperature, target)) =
-            (self.light.state(), self.lock.is_locked(), self.thermostat.state());
+    fn contents(&self) -> Contents {
+        let light = self.light.state();
+        let brightness = if light.on { format!("{} %", light.level) } else { "off".into() };
+        let is_locked = self.lock.is_locked();
+        let door = if is_locked { "locked" } else { "unlocked" };
+        let ThermostatState { temperature, target } = self.thermostat.state();
+        let heating = format!("{temperature:.1} °C\nset {target:.1}");
         let tiles = [
-            ("Light", if light.on { format!("{} %", light.level) } else { "off".into() }, light.on),
-            ("Door", if locked { "locked" } else { "unlocked" }.into(), !locked),
-            ("Hall", format!("{temperature:.1} °C\nset {target:.1}"), target > temperature),
+            Tile { area: LIGHT_AREA, title: "Light", value: brightness, is_lit: light.on },
+            Tile { area: DOOR_AREA, title: "Door", value: door.into(), is_lit: !is_locked },
+            Tile { area: HALL_AREA, title: "Hall", value: heating, is_lit: target > temperature },
         ];
-        (self.message.lock().clone(), tiles.map(|(title, value, lit)| (format!("{title}\n\n{value}"), lit)))
+        Contents { message: self.message.lock().clone(), tiles }
     }
 
     fn touch(&self, call: &Call) -> Outcome {
         let point = Point::new(call.get("x")?, call.get("y")?);
-        let touched = match (LEFTS.iter().position(|left| tile(*left).contains(point)), call.optional::<i32>("y2")?) {
-            (Some(0), None) => {
+        let swipe_end_y: Option<i32> = call.optional("y2")?;
+        let touched = match swipe_end_y {
+            None if LIGHT_AREA.contains(point) => {
                 self.light.switch(!self.light.state().on);
                 "light"
             }
             // Unlocking needs a person's approval, which a tap must not get around.
-            (Some(1), None) => {
-                self.lock.bolt();
+            None if DOOR_AREA.contains(point) => {
+                self.lock.lock();
                 "door"
             }
-            (Some(2), Some(end)) => {
-                self.thermostat.set(self.thermostat.state().1 + f64::from((point.y - end).signum()));
+            Some(end_y) if HALL_AREA.contains(point) => {
+                let degrees = (point.y - end_y).signum();
+                self.thermostat.set(self.thermostat.state().target + f64::from(degrees));
                 "hall"
             }
             _ => "nothing",
@@ -69,18 +98,18 @@ impl Panel {
     }
 }
 
-fn tile(left: i32) -> Rectangle {
+const fn tile_area(left: i32) -> Rectangle {
     Rectangle::new(Point::new(left, 80), Size::new(140, 140))
 }
 
-fn draw((message, tiles): &View) -> RgbImage {
+fn draw(contents: &Contents) -> RgbImage {
     let mut canvas = Canvas(RgbImage::from_pixel(WIDTH.into(), HEIGHT.into(), [16, 20, 28].into()));
-    canvas.write(message, Point::new(240, 44));
-    for ((text, lit), left) in tiles.iter().zip(LEFTS) {
-        let colour = if *lit { Rgb888::new(196, 120, 16) } else { Rgb888::new(44, 54, 72) };
-        let tile = RoundedRectangle::with_equal_corners(tile(left), Size::new(12, 12));
-        let Ok(()) = tile.into_styled(PrimitiveStyle::with_fill(colour)).draw(&mut canvas);
-        canvas.write(text, Point::new(left + 70, 125));
+    canvas.write(&contents.message, Point::new(240, 44));
+    for Tile { area, title, value, is_lit } in &contents.tiles {
+        let colour = if *is_lit { Rgb888::new(196, 120, 16) } else { Rgb888::new(44, 54, 72) };
+        let shape = RoundedRectangle::with_equal_corners(*area, Size::new(12, 12));
+        let Ok(()) = shape.into_styled(PrimitiveStyle::with_fill(colour)).draw(&mut canvas);
+        canvas.write(&format!("{title}\n\n{value}"), Point::new(area.top_left.x + 70, 125));
     }
     canvas.0
 }
@@ -119,17 +148,21 @@ impl Device for Panel {
     fn frame(&self, max_width: u16) -> Option<Frame> {
         let width = max_width.min(WIDTH);
         let height = (u32::from(HEIGHT) * u32::from(width) / u32::from(WIDTH)) as u16;
-        let (view, mut drawn) = (self.view(), self.drawn.lock());
-        if let Some((_, _, jpeg)) = drawn.as_ref().filter(|(shown, at, _)| *shown == view && *at == width) {
-            return Some(Frame { width, height, jpeg: jpeg.clone() });
+        let contents = self.contents();
+        let mut last_frame = self.last_frame.lock();
+        if let Some(last) = &*last_frame
+            && last.contents == contents
+            && last.width == width
+        {
+            return Some(Frame { width, height, jpeg: last.jpeg.clone() });
         }
-        let mut picture = draw(&view);
+        let mut picture = draw(&contents);
         if width < WIDTH {
             picture = imageops::thumbnail(&picture, width.into(), height.into());
         }
         let mut jpeg = Vec::new();
         JpegEncoder::new_with_quality(&mut jpeg, 85).encode_image(&picture).ok()?;
-        *drawn = Some((view, width, jpeg.clone()));
+        *last_frame = Some(CachedFrame { contents, width, jpeg: jpeg.clone() });
         Some(Frame { width, height, jpeg })
     }
 }

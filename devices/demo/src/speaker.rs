@@ -11,16 +11,24 @@ static CRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISO_HDLC);
 
 /// A sink of audio. It makes no sound, but keeps the length and checksum of its latest stream.
 #[derive(Default)]
-pub struct Speaker(Mutex<(u64, u32)>);
+pub struct Speaker(Mutex<Played>);
+
+#[derive(Clone, Copy, Default)]
+struct Played {
+    bytes: u64,
+    crc32: u32,
+}
 
 #[async_trait]
 impl Device for Speaker {
     fn hello(&self) -> Hello {
-        let formats = [Format::pcm(crate::microphone::RATE, 1), Format::pcm(44_100, 2), Format::pcm(48_000, 2)];
-        let sound = Endpoint::input("sound", "audio", "What the speaker plays. A new stream replaces the last.");
+        let sound = Endpoint::input("sound", "audio", "What the speaker plays. A new stream replaces the last.")
+            .format(Format::pcm(crate::microphone::RATE, 1))
+            .format(Format::pcm(44_100, 2))
+            .format(Format::pcm(48_000, 2));
         Hello::new("demo-speaker", "speaker", "Kitchen speaker", "Plays a stream of sound.")
             .model("Demo A1")
-            .endpoint(formats.into_iter().fold(sound, Endpoint::format))
+            .endpoint(sound)
             .operations([Operation::new("status", "Says what the latest stream has brought.")
                 .result("The length and checksum of the latest stream so far.")
                 .returns(Arg::int("bytes", "How much has been played."))
@@ -29,14 +37,16 @@ impl Device for Speaker {
     }
 
     async fn call(&self, _: Call, _: Context) -> Outcome {
-        let (bytes, crc32) = *self.0.lock();
+        let Played { bytes, crc32 } = *self.0.lock();
         Ok(fields! { "bytes": bytes, "crc32": crc32 })
     }
 
     async fn consume(&self, _: Stream, input: &mut Input<'_>) -> io::Result<()> {
-        let (mut buffer, mut digest, mut bytes) = (vec![0; 16 << 10], CRC.digest(), 0);
+        let mut buffer = vec![0; 16 << 10];
+        let mut digest = CRC.digest();
+        let mut bytes = 0;
         loop {
-            *self.0.lock() = (bytes, digest.clone().finalize());
+            *self.0.lock() = Played { bytes, crc32: digest.clone().finalize() };
             let read = input.read(&mut buffer).await?;
             if read == 0 {
                 return Ok(());

@@ -6,7 +6,7 @@ use bmahs_device::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Degrees a second. Far faster than a room, so that a demo shows it.
+/// The temperature changes by this many degrees a second. That is far faster than a room, so that a demo shows it.
 const DRIFT: f64 = 0.01;
 
 /// A last-wins thermostat, in a room that drifts toward its target.
@@ -22,6 +22,11 @@ struct Setting {
     since: Instant,
 }
 
+pub struct ThermostatState {
+    pub temperature: f64,
+    pub target: f64,
+}
+
 impl Default for Thermostat {
     fn default() -> Self {
         let setting = Setting { target: 20.5, from: 20.5, since: Instant::now() };
@@ -30,15 +35,16 @@ impl Default for Thermostat {
 }
 
 impl Thermostat {
-    /// The temperature and the target.
-    pub fn state(&self) -> (f64, f64) {
+    pub fn state(&self) -> ThermostatState {
         let Setting { target, from, since } = *self.setting.lock();
-        let reach = DRIFT * since.elapsed().as_secs_f64();
-        (((from + (target - from).clamp(-reach, reach)) * 10.0).round() / 10.0, target)
+        let max_change = DRIFT * since.elapsed().as_secs_f64();
+        let exact = from + (target - from).clamp(-max_change, max_change);
+        ThermostatState { temperature: (exact * 10.0).round() / 10.0, target }
     }
 
     pub fn set(&self, target: f64) {
-        let setting = Setting { target: target.clamp(5.0, 30.0), from: self.state().0, since: Instant::now() };
+        let setting =
+            Setting { target: target.clamp(5.0, 30.0), from: self.state().temperature, since: Instant::now() };
         *self.setting.lock() = setting;
     }
 }
@@ -66,7 +72,7 @@ impl Device for Thermostat {
         if call.action() == "set" {
             self.set(call.get("target")?);
         }
-        let (temperature, target) = self.state();
+        let ThermostatState { temperature, target } = self.state();
         Ok(fields! { "temperature": temperature, "target": target, "heating": target - temperature > 0.05 })
     }
 
@@ -74,12 +80,13 @@ impl Device for Thermostat {
         Some(self.notifier.events())
     }
 
-    /// It measures only while someone waits.
+    /// Measures each second, and reports each change.
     async fn listen(&self) {
         let mut reported = None;
         loop {
-            let (temperature, _) = self.state();
-            if reported.replace(temperature) != Some(temperature) {
+            let temperature = self.state().temperature;
+            if reported != Some(temperature) {
+                reported = Some(temperature);
                 let readings = fields! { "readings": { "temperature": { "value": temperature, "unit": "°C" } } };
                 self.notifier.send(Event::new(Event::READINGS, readings));
             }

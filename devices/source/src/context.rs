@@ -49,7 +49,10 @@ impl ContextExt for Context {
 }
 
 fn attachment(context: &Context) -> &Attachment {
-    context.attachment.as_deref().and_then(|attached| attached.downcast_ref()).unwrap_or(&NOTHING)
+    match &context.attachment {
+        Some(attached) => attached.downcast_ref().unwrap_or(&NOTHING),
+        None => &NOTHING,
+    }
 }
 
 /// Gives the context a copy of its own, since clones of a context share their attachment.

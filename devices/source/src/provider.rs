@@ -15,22 +15,23 @@ pub trait Provider: Send + Sync + 'static {
     /// Finishes when the devices known from the start are on the roster. The gateway waits only briefly for it.
     async fn ready(&self) {}
 
-    /// A caller wants an id or name that nothing has yet. Finishes when it is on the roster, or will not be soon.
+    /// Looks for an id or a name that a caller wants and no device has yet. Finishes when that device is on the roster,
+    /// or will not be soon.
     async fn look_for(&self, _wanted: &str) {}
 
     /// Finishes when no more devices are to be expected, which for a radio that listens is never.
     async fn all_found(&self) {}
 
-    /// A caller wants an operation that the device does not have. If the device is on the roster before it has shown
-    /// what it is, this finishes when it has, or fails if it will not soon.
+    /// Waits for a device to show what it is, if it was put on the roster before that. Fails if it will not soon.
+    /// The gateway calls this when a caller wants an operation that the device does not have.
     async fn identify(&self, _id: &DeviceId) -> Result<(), Failure> {
         Ok(())
     }
 
-    /// Finishes when a second device of some name would be on the roster by now.
+    /// Finishes when the provider has searched for so long that two devices with one name would both be on the roster.
     async fn namesakes_heard(&self) {}
 
-    /// The process is about to exit, and waits only briefly for this.
+    /// Lets go of the devices. The process is about to exit, and waits only briefly for this.
     async fn stop(&self) {}
 }
 
@@ -45,7 +46,7 @@ pub trait Roster: Send + Sync {
 /// How a device appears among the tools.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Listing {
-    /// Shown as the device's `source`.
+    /// The word that is shown as the device's `source`.
     pub source: &'static str,
     /// Lower ranks are listed first. LAN devices have rank 0.
     pub rank: u8,

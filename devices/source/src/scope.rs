@@ -1,4 +1,4 @@
-//! For a device that reaches other devices, as a radio adapter does. Their policy must hold through it.
+//! Some devices reach other devices, as a radio adapter does. These types make the others' policy hold through them.
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
@@ -8,7 +8,8 @@ pub struct Plan {
     pub subject: Option<Subject>,
     /// How much longer than a usual call it may take.
     pub lasts: Duration,
-    /// The device id and the operation whose work it could do. It is refused unless that is allowed without approval.
+    /// The id of another device, and the operation of it whose work this call could do. The call is refused unless
+    /// that operation is allowed without approval.
     pub equivalent_to: Option<(String, &'static str)>,
 }
 
@@ -26,9 +27,9 @@ pub struct Subject {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     None,
-    /// It learns what the subject's `read` tells.
+    /// The call learns what the subject's `read` tells.
     Reads,
-    /// It sends the caller's own bytes, which could be any of them.
+    /// The call sends the caller's own bytes, which could do the work of any operation.
     RawWrites,
 }
 
@@ -44,7 +45,7 @@ pub struct CallScope {
 
 /// What a caller may know of other devices.
 pub trait Visibility: Debug + Send + Sync {
-    /// `name` is what the device calls itself, or is empty.
+    /// Returns true if the caller may know that the device exists. `name` is what the device calls itself, or is empty.
     fn sees(&self, id: &str, name: &str) -> bool;
 
     /// Returns true if the caller may also learn the device's values, without anyone being asked.
@@ -59,6 +60,6 @@ pub trait Visibility: Debug + Send + Sync {
     /// Returns true if `name` already selects a device other than `id`.
     fn selects_another(&self, name: &str, id: &str) -> bool;
 
-    /// The id that the operator has given this alias.
+    /// Returns the id of the device to which the operator has given this alias.
     fn aliased(&self, name: &str) -> Option<String>;
 }
