@@ -2,7 +2,8 @@ import { createRequire } from "node:module";
 
 // The packages are installed under the target folder, not beside this file.
 const require = createRequire(`${process.env.INTEROP_TOOLS}/`);
-const [js, globals] = [require("@eslint/js"), require("globals")];
+const js = require("@eslint/js");
+const globals = require("globals");
 
 export default [
   { ignores: ["**/target/"] },
@@ -15,6 +16,27 @@ export default [
       "no-new-func": "error",
       "no-var": "error",
       "prefer-const": "error",
+
+      // One statement does one thing, in ordinary control flow.
+      curly: ["error", "multi-line", "consistent"],
+      "no-multi-assign": "error",
+      "no-nested-ternary": "error",
+      "no-return-assign": ["error", "always"],
+      "no-sequences": ["error", { allowInParentheses: false }],
+      "no-unused-expressions": "error",
+      "one-var": ["error", "never"],
+      "no-restricted-syntax": [
+        "error",
+        { selector: "CallExpression[callee.property.name='forEach']", message: "Use a `for` loop." },
+        {
+          selector: "VariableDeclarator[id.type='ArrayPattern'][init.type='ArrayExpression']",
+          message: "Bind one name in each statement.",
+        },
+        {
+          selector: "AssignmentExpression[left.type=/^(Array|Object)Pattern$/]",
+          message: "Assign one name in each statement.",
+        },
+      ],
     },
   },
   { files: ["**/*.mjs"], languageOptions: { globals: globals.nodeBuiltin } },

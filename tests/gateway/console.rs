@@ -142,6 +142,8 @@ fn a_client_that_cannot_ask_waits_for_the_console() {
             let calling = scope.spawn(|| agent.call("lock__set", json!({ "level": level })));
             let question = person.question();
             assert!(question["text"].as_str().unwrap().contains(&format!(r#"{{"level":{level}}}"#)), "{question}");
+            assert!(question["text"].as_str().unwrap().starts_with(r#""set" on lock"#), "{question}");
+            assert!(question["asker"].as_str().unwrap().ends_with("-s1"), "{question}");
             assert!(lock.actions().is_empty());
             let answer = || person.post("answer", json!({ "id": question["id"], "approve": approve }))["ok"].clone();
             assert_eq!([answer(), answer()], [true, false]);
@@ -266,6 +268,28 @@ fn cards_keep_their_places_and_come_a_page_at_a_time() {
     assert_eq!((ids(json!({})).len(), ids(json!({ "offset": 60 })).len()), (60, 10));
     let kept = ids(json!({ "shown": ["lamp-69", "departed", "lamp-01"] }));
     assert_eq!((&kept[..4], kept.len()), (&["lamp-69", "lamp-01", "lamp-00", "lamp-02"].map(String::from)[..], 59));
+}
+
+#[test]
+fn the_page_is_told_which_holders_and_callers_are_only_viewers() {
+    let holders = [("watched", "hub-console-ann.view"), ("used", "hub-http--sly.view")];
+    let lamps = holders.map(|(id, holder)| Mock::new(id).edit(move |hello| hello["holder"] = holder.into()));
+    let product = Product::new(&[&lamps[0], &lamps[1]]);
+    let served = product.http(&[]);
+    let person = Person::of(&served, 2);
+    for ((id, holder), is_viewer) in holders.into_iter().zip([true, false]) {
+        let view = person.sees(|view| {
+            view["devices"].as_array().unwrap().iter().any(|card| card["id"] == id && card["holder"] == holder)
+        });
+        let card = view["devices"].as_array().unwrap().iter().find(|card| card["id"] == id).unwrap();
+        assert_eq!(card["holder_is_viewer"], is_viewer, "{card}");
+    }
+
+    person.post("call", json!({ "device": "used", "action": "status" }));
+    person.call("used", "status");
+    let view = person.post("view", json!({}));
+    let marks: Vec<_> = view["activity"].as_array().unwrap().iter().map(|it| it["owner_is_viewer"] == true).collect();
+    assert_eq!(marks, [true, false]);
 }
 
 #[test]

@@ -24,7 +24,9 @@ const FILES: &[(&str, &str)] = files![
     "devices.js",
     "dom.js",
     "favicon.svg",
+    "format.js",
     "forms.js",
+    "holder.js",
     "icons.js",
     "main.js",
     "nearby.js",
@@ -34,7 +36,6 @@ const FILES: &[(&str, &str)] = files![
     "slider.js",
     "state.js",
     "style.css",
-    "words.js",
 ];
 
 pub(super) async fn page() -> Html<&'static str> {

@@ -12,6 +12,7 @@ use super::{
     people::Operator,
 };
 use crate::{
+    agent,
     registry::Entry,
     session::{Report, Session},
     text,
@@ -38,6 +39,7 @@ pub(super) fn card(session: &Session, entry: &Entry, lease: Option<&(Arc<str>, D
     let announced = entry.status.until.map(|until| until.saturating_sub(unix_time()));
     card.extend(fields! {
         "serial": entry.serial,
+        "holder_is_viewer": entry.status.holder.as_deref().is_some_and(agent::is_viewer),
         "held_by": lease.map(|(owner, _)| owner),
         "time_left": lease.map(|(_, left)| left.as_secs()).or(announced),
     });
@@ -50,7 +52,7 @@ pub(super) fn card(session: &Session, entry: &Entry, lease: Option<&(Arc<str>, D
     let quick = offered(session, hello).filter(|op| is_quick(op) && !session.policy.is_read_only(hello.id(), op));
     let reader = ["read", "status"].into_iter().find(reads);
     let mut more = fields! {
-        "reader": reader,
+        "read_action": reader,
         "has_history": reads(&"history"),
         "has_screen": hello.operation(common::UI_START).is_some() && session.policy.offers(hello, common::UI_START),
         "quick": quick.take(MAX_QUICK).map(brief).collect::<Vec<_>>(),

@@ -57,7 +57,14 @@ impl Desk {
         let (mut state, now) = (self.0.lock(), Instant::now());
         state.looked = Some(now);
         state.open.retain(|_, open| !open.answer.is_closed());
-        let show = |(id, open): (_, &Open)| fields! { "id": id, "text": open.question.text, "time_left": (open.end - now).as_secs() };
+        let show = |(id, open): (_, &Open)| {
+            fields! {
+                "id": id,
+                "asker": open.question.asker,
+                "text": open.question.description,
+                "time_left": (open.end - now).as_secs(),
+            }
+        };
         state.open.iter().map(show).collect()
     }
 

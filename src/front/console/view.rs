@@ -9,9 +9,11 @@ use axum::Json;
 use bmahs_device::Progress;
 use bmahs_protocol::{Fields, fields};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{Console, Shared, cards::card, people::Operator};
 use crate::{
+    agent,
     audit::Place,
     ble_ids::ADAPTER,
     journal::Happening,
@@ -38,7 +40,7 @@ pub(super) struct Looking {
     open: Option<String>,
     /// Where the last view's events and activity ended.
     cursor: Option<String>,
-    place: Option<Place>,
+    activity_cursor: Option<Place>,
     /// How long to wait for an event first.
     wait_ms: u64,
 }
@@ -52,7 +54,7 @@ pub(super) async fn view(console: Shared, operator: Operator, Json(looking): Jso
     let (events, cursor) = events.map(|page| (page.events, page.cursor)).ok().unzip();
 
     let mut view = fields! { "ok": true, "events": events.unwrap_or_default(), "cursor": cursor };
-    view.extend(activity(&console, looking.place).await);
+    view.extend(activity(&console, looking.activity_cursor).await);
     view.extend(devices(session, &looking));
     view.extend(fields! {
         "gateway": gateway.config.agent_id,
@@ -70,7 +72,14 @@ async fn activity(console: &Console, place: Option<Place>) -> Fields {
         return fields! { "activity": [], "no_activity": "The audit trail is turned off." };
     };
     match audit.latest(place.unwrap_or_default()).await {
-        Ok(latest) => fields! { "activity": latest.records, "place": latest.place, "has_gap": latest.has_gap },
+        Ok(mut latest) => {
+            for record in &mut latest.records {
+                if record.get("owner").and_then(Value::as_str).is_some_and(agent::is_viewer) {
+                    record.insert("owner_is_viewer".into(), true.into());
+                }
+            }
+            fields! { "activity": latest.records, "activity_cursor": latest.place, "has_gap": latest.has_gap }
+        }
         Err(error) => fields! { "activity": [], "no_activity": format!("The audit trail cannot be read: {error}.") },
     }
 }

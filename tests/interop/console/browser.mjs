@@ -23,8 +23,12 @@ export async function newTab() {
   const tab = await profile.newPage();
   tab.on("pageerror", (error) => mishaps.push(error));
   tab.on("dialog", (dialog) => mishaps.push(`a dialog: ${dialog.message()}`));
-  tab.on("console", (line) => /Content Security|Trusted/.test(line.text()) && mishaps.push(line.text()));
-  tab.on("request", (request) => new URL(request.url()).origin === new URL(link).origin || mishaps.push(request.url()));
+  tab.on("console", (line) => {
+    if (/Content Security|Trusted/.test(line.text())) mishaps.push(line.text());
+  });
+  tab.on("request", (request) => {
+    if (new URL(request.url()).origin !== new URL(link).origin) mishaps.push(request.url());
+  });
   return tab;
 }
 

@@ -1,56 +1,80 @@
-// The feed: every process's calls from the audit trail, and devices' own events.
+// The activity feed, which shows every process's calls from the audit trail, and devices' own events.
 
-import { byId, h, write } from "./dom.js";
-import { doubt, isOnlooker, names } from "./state.js";
-import { agent, clock, plain } from "./words.js";
+import { byId, h, setText } from "./dom.js";
+import { agentLabel, plainText, timeFormat } from "./format.js";
+import { deviceNames, markStale } from "./state.js";
 
 /**
- * @typedef {{ time: string, owner?: string, device: string, action: string, args: unknown, outcome: string,
- *   reason?: string, lost?: number, damaged?: number }} Call
- * @typedef {{ event: string, device: string, time: number, name?: string, data?: unknown }} Happening
+ * @import { DeviceEvent } from "./state.js"
+ * @typedef {{ time: string, owner?: string, owner_is_viewer?: boolean, device: string, action: string, args: unknown,
+ *   outcome: string, reason?: string, lost?: number, damaged?: number }} AuditRecord
  */
 
-const MOST = 200;
+const MAX_ROWS = 200;
+/** One update adds at most this many events, so that a talkative device does not push the calls out. */
+const MAX_NEW_EVENTS = 10;
+/** The audit trail gives this as the device when the operator acted on the gateway itself. */
+const GATEWAY = "*";
+
 const feed = byId("feed");
 
 /** @param {import("./api.js").Reply} view */
-export function take({ activity, events, has_gap, no_activity }) {
-  const calls = activity.filter((/** @type {Call} */ call) => !isOnlooker(call.owner));
-  calls.forEach((/** @type {Call} */ call) => ["ok", "outcome-unknown"].includes(call.outcome) && doubt(call.device));
-  const reports = events.filter((/** @type {Happening} */ happening) => happening.event === "reported");
-  reports.forEach((/** @type {Happening} */ report) => doubt(report.device));
-  if (has_gap && feed.childElementCount > 0)
-    feed.prepend(remark("Too many to show here. “bmahs-mcp audit” has them all."));
-  feed.prepend(...[...calls.slice(-MOST).map(called), ...reports.slice(-10).map(reported)].reverse());
-  while (feed.childElementCount > MOST) feed.lastElementChild?.remove();
-  write(
-    byId("activity-note"),
-    no_activity ?? (feed.childElementCount > 0 ? "" : "Calls appear here as they are made."),
-  );
+export function update(view) {
+  /** @type {AuditRecord[]} */
+  const allRecords = view.activity;
+  /** @type {DeviceEvent[]} */
+  const allEvents = view.events;
+  const records = allRecords.filter((record) => !record.owner_is_viewer);
+  const events = allEvents.filter(({ event }) => event === "reported");
+
+  for (const { device, outcome } of records) {
+    if (outcome === "ok" || outcome === "outcome-unknown") markStale(device);
+  }
+  for (const { device } of events) {
+    markStale(device);
+  }
+
+  if (view.has_gap && feed.childElementCount > 0) {
+    feed.prepend(noticeRow("Too many to show here. “bmahs-mcp audit” has them all."));
+  }
+  const callRows = records.slice(-MAX_ROWS).map(callRow);
+  const eventRows = events.slice(-MAX_NEW_EVENTS).map(eventRow);
+  feed.prepend(...[...callRows, ...eventRows].reverse());
+  while (feed.childElementCount > MAX_ROWS) {
+    feed.lastElementChild?.remove();
+  }
+
+  const hint = feed.childElementCount > 0 ? "" : "Calls appear here as they are made.";
+  setText(byId("activity-note"), view.no_activity ?? hint);
 }
 
 export function clear() {
   feed.replaceChildren();
 }
 
-/** @param {Call} call */
-function called({ time, owner = "", device, action, args, outcome, reason, lost, damaged }) {
-  if (lost) return remark(`${lost} records were lost while the disk refused them.`);
-  if (damaged) return remark(`${damaged} damaged lines of the audit trail could not be read.`);
-  const mood = outcome === "ok" ? "good" : ["sent", "outcome-unknown"].includes(outcome) ? "unsure" : "bad";
-  return row(
-    Date.parse(time),
-    agent(owner),
-    device,
-    action,
-    args,
-    h("span", `chip ${mood}`, plain(reason ?? outcome, 40)),
-  );
+/** @param {AuditRecord} record */
+function callRow({ time, owner = "", device, action, args, outcome, reason, lost, damaged }) {
+  if (lost) return noticeRow(`${lost} records were lost while the disk refused them.`);
+  if (damaged) return noticeRow(`${damaged} damaged lines of the audit trail could not be read.`);
+  const chip = h("span", `chip ${outcomeClass(outcome)}`, plainText(reason ?? outcome, 40));
+  return row(Date.parse(time), agentLabel(owner), device, action, args, chip);
 }
 
-/** @param {Happening} report */
-function reported({ time, device, name = "", data }) {
+/** @param {string} outcome */
+function outcomeClass(outcome) {
+  if (outcome === "ok") return "good";
+  if (outcome === "sent" || outcome === "outcome-unknown") return "unsure";
+  return "bad";
+}
+
+/** @param {DeviceEvent} event */
+function eventRow({ time, device, name = "", data }) {
   return row(time * 1000, "the device", device, name, data, h("span", "chip", "event"));
+}
+
+/** @param {string} text */
+function noticeRow(text) {
+  return h("li", "quiet", text);
 }
 
 /**
@@ -59,38 +83,31 @@ function reported({ time, device, name = "", data }) {
  * @param {string} device
  * @param {string} action
  * @param {unknown} args
- * @param {HTMLElement} verdict
+ * @param {HTMLElement} chip
  */
-function row(time, who, device, action, args, verdict) {
-  const pairs = args && typeof args === "object" ? Object.entries(args) : [];
-  const isAgent = (/** @type {string} */ name) => device === "*" && name === "agent";
-  const given = pairs.map(([name, value]) =>
-    isAgent(name) ? `for ${agent(String(value))}` : `${name} ${plain(value)}`,
-  );
-  const what = h(
-    "p",
-    {},
-    h("strong", {}, plain(action, 80)),
-    " ",
-    plain(typeof args === "string" ? args : given.join(", "), 160),
-  );
-  const where = device === "*" ? "" : `${plain(names.get(device) || device, 80)} · `;
-  const when = h(
-    "time",
-    { className: "quiet", title: new Date(time).toString() },
-    Number.isFinite(time) && clock.format(time),
-  );
-  return h(
-    "li",
-    "call",
-    what,
-    verdict,
-    h("p", { className: "quiet", title: plain(device) }, `${where}by ${who}`),
-    when,
-  );
+function row(time, who, device, action, args, chip) {
+  const what = h("p", {}, h("strong", {}, plainText(action, 80)), " ", plainText(formatArgs(device, args), 160));
+  const where = device === GATEWAY ? "" : `${plainText(deviceNames.get(device) || device, 80)} · `;
+  const origin = h("p", { className: "quiet", title: plainText(device) }, `${where}by ${who}`);
+  const timeText = Number.isFinite(time) ? timeFormat.format(time) : "";
+  const when = h("time", { className: "quiet", title: new Date(time).toString() }, timeText);
+  return h("li", "call", what, chip, origin, when);
 }
 
-/** @param {string} text */
-function remark(text) {
-  return h("li", "quiet", text);
+/**
+ * @param {string} device
+ * @param {unknown} args
+ */
+function formatArgs(device, args) {
+  if (typeof args === "string") return args;
+  if (!args || typeof args !== "object") return "";
+  const parts = [];
+  for (const [name, value] of Object.entries(args)) {
+    if (device === GATEWAY && name === "agent") {
+      parts.push(`for ${agentLabel(String(value))}`);
+    } else {
+      parts.push(`${name} ${plainText(value)}`);
+    }
+  }
+  return parts.join(", ");
 }

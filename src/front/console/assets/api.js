@@ -1,43 +1,43 @@
-// Talking to the gateway.
+// Requests to the gateway.
 
 import { sleep, toast } from "./dom.js";
 
 /** @typedef {{ ok: boolean, code?: string, error?: string } & Record<string, any>} Reply */
 
-// Unlike a cookie, this belongs to one port and is sent only when we send it.
-const KEY = "bmahs-console-key";
+// The key is kept in local storage. Unlike a cookie, that belongs to one port and is sent only when we send it.
+const STORAGE_NAME = "bmahs-console-key";
 
-/** How often to ask for the answer to a slow request. */
-const POLL_MS = 250;
+/** The page asks this often for the answer to a slow request. */
+const POLL_INTERVAL_MS = 250;
 
 /** Fires `change` when the gateway refuses the key, or this tab signs out, or another signs in or out. */
 export const keyChanges = new EventTarget();
 addEventListener("storage", ({ key }) => {
-  if (key === KEY || key === null) keyChanges.dispatchEvent(new Event("change"));
+  if (key === STORAGE_NAME || key === null) keyChanges.dispatchEvent(new Event("change"));
 });
 
 export function isSignedIn() {
-  return localStorage.getItem(KEY) !== null;
+  return localStorage.getItem(STORAGE_NAME) !== null;
 }
 
 /** @param {string} secret a link's code or an operator's token */
 export async function signIn(secret) {
   const reply = await post("sign-in", {}, undefined, encodeURIComponent(secret.trim()));
-  if (reply.ok) localStorage.setItem(KEY, reply.key);
+  if (reply.ok) localStorage.setItem(STORAGE_NAME, reply.key);
   return reply;
 }
 
 export async function signOut() {
   await post("sign-out", {});
-  forget();
+  forgetKey();
 }
 
 /**
- * Never throws. A picture comes back as `image`.
+ * Sends a request and returns its reply, in which a picture is `image`. It never throws.
  * @param {string} route
  * @param {object} body
  * @param {AbortSignal} [signal]
- * @param {string} [secret] in place of the key
+ * @param {string} [secret] what to send in place of the key
  * @returns {Promise<Reply>}
  */
 export async function post(route, body, signal, secret) {
@@ -46,18 +46,20 @@ export async function post(route, body, signal, secret) {
     // The gateway gives a slow request a ticket, so that it keeps none of the browser's six connections from the pause.
     while (response.status === 202) {
       const { ticket } = await response.json();
-      await sleep(POLL_MS);
+      await sleep(POLL_INTERVAL_MS);
       response = await send("result", { ticket }, signal);
     }
-    const isImage = response.headers.get("content-type") === "image/jpeg";
-    return isImage ? { ok: true, image: await response.blob() } : await response.json();
+    if (response.headers.get("content-type") === "image/jpeg") {
+      return { ok: true, image: await response.blob() };
+    }
+    return await response.json();
   } catch {
     return { ok: false, code: "outcome-unknown", error: "The gateway did not answer, so the outcome is not known." };
   }
 }
 
 /**
- * A read that the page makes by itself.
+ * Makes a read that the page needs, and that the person did not ask for.
  * @param {string} device
  * @param {string} action
  * @param {Record<string, string>} [args]
@@ -67,23 +69,24 @@ export function read(device, action, args = {}) {
 }
 
 /**
- * A call that the person asked for.
+ * Makes a call that the person asked for. By its `once` value the gateway knows it, should the browser repeat it.
  * @param {string} device
  * @param {string} action
  * @param {Record<string, string>} [args]
  */
 export function call(device, action, args = {}) {
-  return post("call", { device, action, args, once: crypto.getRandomValues(new Uint32Array(4)).join("-") });
+  const once = crypto.getRandomValues(new Uint32Array(4)).join("-");
+  return post("call", { device, action, args, once });
 }
 
 /**
- * Tells the person how something ended.
- * @param {string} what
- * @param {Promise<Reply>} doing
+ * Waits for a request, and tells the person how it ended.
+ * @param {string} label
+ * @param {Promise<Reply>} request
  */
-export async function told(what, doing) {
-  const reply = await doing;
-  toast(`${what}: ${reply.ok ? "done" : reply.error}`, reply.ok);
+export async function showOutcome(label, request) {
+  const reply = await request;
+  toast(`${label}: ${reply.ok ? "done" : reply.error}`, reply.ok);
   return reply;
 }
 
@@ -91,21 +94,23 @@ export async function told(what, doing) {
  * @param {string} route
  * @param {object} body
  * @param {AbortSignal} [signal]
- * @param {string} [secret] in place of the key
+ * @param {string} [secret] what to send in place of the key
  */
 async function send(route, body, signal, secret) {
-  const key = localStorage.getItem(KEY);
+  const key = localStorage.getItem(STORAGE_NAME);
   const headers = {
     authorization: `Bearer ${secret ?? key}`,
     "content-type": "application/json",
     prefer: "respond-async",
   };
   const response = await fetch(`/console/${route}`, { method: "POST", headers, body: JSON.stringify(body), signal });
-  if (response.status === 401 && secret === undefined && key === localStorage.getItem(KEY)) forget();
+  const isKeyRefused = response.status === 401 && secret === undefined;
+  // Another tab may have stored a new key meanwhile.
+  if (isKeyRefused && key === localStorage.getItem(STORAGE_NAME)) forgetKey();
   return response;
 }
 
-function forget() {
-  localStorage.removeItem(KEY);
+function forgetKey() {
+  localStorage.removeItem(STORAGE_NAME);
   keyChanges.dispatchEvent(new Event("change"));
 }

@@ -1,57 +1,69 @@
 // Calls that wait for the person's yes or no.
 
-import { post, told } from "./api.js";
-import { button, byId, h, write } from "./dom.js";
-import { agent, countdown } from "./words.js";
+import { post, showOutcome } from "./api.js";
+import { button, byId, h, setText } from "./dom.js";
+import { agentLabel, formatCountdown } from "./format.js";
 
-/** @typedef {{ id: number, text: string, time_left: number }} Question */
+/** @typedef {{ id: number, asker: string | null, text: string, time_left: number }} Question */
 
-/** A click that was on its way when the list changed may have been meant for something else. */
-const SETTLE_MS = 800;
+/** Approve is disabled for this long after the list changes. A click on its way may have been meant for another. */
+const APPROVE_DELAY_MS = 800;
 
-/** @type {Map<number, { element: HTMLElement, left: HTMLElement, approve: HTMLButtonElement }>} */
-const shown = new Map();
-let settling = 0;
+/** @type {Map<number, { element: HTMLElement, timeLeft: HTMLElement, approveButton: HTMLButtonElement }>} */
+const panels = new Map();
+let enableTimer = 0;
 
 /** @param {Question[]} questions */
-export function take(questions) {
-  const before = [...shown.keys()].join();
-  for (const [id, { element }] of shown) {
-    if (questions.some((question) => question.id === id)) continue;
-    element.remove();
-    shown.delete(id);
+export function update(questions) {
+  let isChanged = false;
+  for (const [id, panel] of panels) {
+    if (!questions.some((question) => question.id === id)) {
+      panel.element.remove();
+      panels.delete(id);
+      isChanged = true;
+    }
   }
   for (const question of questions) {
-    write((shown.get(question.id) ?? add(question)).left, `${countdown(question.time_left)} left`);
+    let panel = panels.get(question.id);
+    if (!panel) {
+      panel = createPanel(question);
+      panels.set(question.id, panel);
+      byId("approvals").append(panel.element);
+      isChanged = true;
+    }
+    setText(panel.timeLeft, `${formatCountdown(question.time_left)} left`);
   }
-  if ([...shown.keys()].join() === before) return;
-  const arm = (/** @type {boolean} */ isArmed) => shown.forEach(({ approve }) => (approve.disabled = !isArmed));
-  arm(false);
-  clearTimeout(settling);
-  settling = setTimeout(() => arm(true), SETTLE_MS);
+  if (isChanged) {
+    setApproveEnabled(false);
+    clearTimeout(enableTimer);
+    enableTimer = setTimeout(() => setApproveEnabled(true), APPROVE_DELAY_MS);
+  }
 }
 
-/** A question that cannot be followed any more must not be approved. */
+/** Removes every question. One that the page can no longer follow must not be approved. */
 export function clear() {
-  take([]);
+  update([]);
+}
+
+/** @param {boolean} isEnabled */
+function setApproveEnabled(isEnabled) {
+  for (const { approveButton } of panels.values()) {
+    approveButton.disabled = !isEnabled;
+  }
 }
 
 /** @param {Question} question */
-function add({ id, text }) {
-  const [first, ...calls] = text.split("\n");
-  const answer = (/** @type {string} */ label, /** @type {boolean} */ approve) =>
-    button(label, () => told(label, post("answer", { id, approve })), { className: approve ? "primary" : "" });
-  const [approve, left] = [answer("Approve", true), h("span", { className: "quiet", ariaLive: "off" })];
-  const title = h("h2", {}, `Approval wanted by ${agent(first.replace(/ asks to run:$/, ""))}`);
+function createPanel({ id, asker, text }) {
+  const approve = () => showOutcome("Approve", post("answer", { id, approve: true }));
+  const refuse = () => showOutcome("Refuse", post("answer", { id, approve: false }));
+  const approveButton = button("Approve", approve, { className: "primary" });
+  const timeLeft = h("span", { className: "quiet", ariaLive: "off" });
   const element = h(
     "article",
     "panel question",
-    title,
-    h("pre", {}, calls.join("\n")),
-    h("div", "controls", approve, answer("Refuse", false), left),
+    h("h2", {}, `Approval wanted by ${agentLabel(asker ?? "")}`),
+    h("pre", {}, text),
+    h("div", "controls", approveButton, button("Refuse", refuse), timeLeft),
   );
-  const parts = { element, left, approve };
-  shown.set(id, parts);
-  byId("approvals").append(element);
-  return parts;
+  return { element, timeLeft, approveButton };
 }

@@ -1,128 +1,175 @@
 // One device at a glance. A card's elements last as long as it does, so that focus and a dragged slider survive.
 
-import { call, post, told } from "./api.js";
-import { button, h, redraw, write } from "./dom.js";
-import { bars, icon } from "./icons.js";
-import { line } from "./plot.js";
+import { call, showOutcome } from "./api.js";
+import { button, h, redraw, setText } from "./dom.js";
+import { formatAmount, formatDuration, formatReadings, humanize, plainText } from "./format.js";
+import { HolderLine } from "./holder.js";
+import { deviceIcon, signalBars } from "./icons.js";
+import { sparkline } from "./plot.js";
 import { slider } from "./slider.js";
-import { changed, doubt, isOnlooker, known, signals } from "./state.js";
-import { agent, amount, countdown, phrases, plain, span, spoken } from "./words.js";
+import { markStale, notifyChange, signalStrengths, stateOf } from "./state.js";
 
-/** @import { Arg, Device, Known, Quick } from "./state.js" */
+/**
+ * @import { FormattedReading } from "./format.js"
+ * @import { Arg, Device, DeviceState, QuickAction } from "./state.js"
+ */
 
-/** In seconds. An older reading says its age. */
-const FRESH = 60;
+/** A reading that is older than this says its age. */
+const FRESH_SECONDS = 60;
 
 export class Card {
-  /** @type {((state: Known) => void)[]} */
-  #followers = [];
   #head = h("div", "head");
   #signal = h("span", "signal");
   #values = h("div", "values");
   #spark = h("div", "spark");
   #controls = h("div", "controls");
-  isInSight = false;
+  #holderLine = new HolderLine();
+  /**
+   * Moves the card's slider to the device's state, if the card has one.
+   * @type {((state: DeviceState) => void) | undefined}
+   */
+  #syncSlider;
+  isVisible = false;
 
   /** @param {Device} device */
   constructor(device) {
     this.device = device;
-    this.holder = new Holder();
-    const [top, middle] = [h("div", "top", this.#head, this.#signal), h("div", "middle", this.#values, this.#spark)];
-    this.element = h("article", "card panel", top, middle, this.#controls, this.holder.element);
+    const top = h("div", "top", this.#head, this.#signal);
+    const middle = h("div", "middle", this.#values, this.#spark);
+    this.element = h("article", "card panel", top, middle, this.#controls, this.#holderLine.element);
     this.element.dataset.id = device.id;
   }
 
   draw() {
     const { device } = this;
-    const { id, name, type, room, summary } = device;
-    const state = known(id);
-    redraw(this.#head, [name, type, room], () => {
-      const link = h(
-        "a",
-        { href: `#device=${encodeURIComponent(id)}`, title: `${name} (${plain(id)})` },
-        name || plain(id),
-      );
-      return [icon(type), h("div", {}, h("h2", {}, link), h("p", "quiet", `${room ?? spoken(type)} · ${plain(id)}`))];
-    });
-    const rssi = signals.get(id);
-    redraw(this.#signal, [rssi], () => [rssi !== undefined && bars(rssi)]);
+    const state = stateOf(device.id);
+    const readings = formatReadings(state.readings, device.source === "ble");
+    this.#drawHead();
+    this.#drawValues(state, readings);
+    this.#drawSparkline(state, readings.at(0));
 
-    const [first, ...rest] = phrases(state.readings, device.source === "ble");
-    const age = first ? (Date.now() - (state.readings.get(first.name)?.time ?? 0)) / 1000 : 0;
-    const others = rest.map(({ label, text }) => `${label} ${text}`.trim());
-    const note = state.problem ? "could not be read" : age > FRESH ? `${span(age)} ago` : "";
-    redraw(this.#values, [first, others, note, summary], () => [
-      first && h("p", "big", first.text, h("span", "quiet", first.label)),
-      h("p", first ? "quiet" : "quiet summary", first ? [note, ...others].filter(Boolean).join(" · ") : summary),
-    ]);
-    const series = first && (state.day.get(first.name) ?? state.live.get(first.name));
-    const isLine = series && series.points.length > 2;
-    redraw(this.#spark, isLine && [series.points.length, series.points.at(-1)], () => [isLine && line(series)]);
+    const quickActions = device.is_gone ? [] : (device.quick ?? []);
+    redraw(this.#controls, [device.quick, device.is_gone], () => this.#createControls(quickActions));
+    this.#syncSlider?.(state);
+    this.#holderLine.draw(device);
 
-    redraw(this.#controls, [device.quick, device.is_gone], () =>
-      this.#quick(device.is_gone ? [] : (device.quick ?? [])),
-    );
-    this.#followers.forEach((follow) => follow(state));
-    this.holder.draw(device);
-    this.element.classList.toggle(
-      "lit",
-      [state.readings.get("on"), state.readings.get("power")].some((it) => it?.value === true),
-    );
+    const isOn = ["on", "power"].some((name) => state.readings.get(name)?.value === true);
+    this.element.classList.toggle("lit", isOn);
     this.element.classList.toggle("away", Boolean(device.is_gone) || !device.online);
   }
 
-  /** @param {Quick[]} operations */
-  #quick(operations) {
-    this.#followers = [];
-    const ranged = operations.find(({ arg }) => arg);
-    const buttons = operations.filter(({ arg }) => !arg).slice(0, ranged ? 2 : 3);
-    return [
-      ...buttons.map(({ name, description }) =>
-        button(spoken(name), () => this.#run(name), { className: "word", title: description }),
-      ),
-      ranged?.arg && this.#range(ranged, ranged.arg),
-    ];
+  #drawHead() {
+    const { id, name, type, room } = this.device;
+    redraw(this.#head, [name, type, room], () => {
+      const href = `#device=${encodeURIComponent(id)}`;
+      const link = h("a", { href, title: `${name} (${plainText(id)})` }, name || plainText(id));
+      const subtitle = h("p", "quiet", `${room ?? humanize(type)} · ${plainText(id)}`);
+      return [deviceIcon(type), h("div", {}, h("h2", {}, link), subtitle)];
+    });
+    const rssi = signalStrengths.get(id);
+    redraw(this.#signal, [rssi], () => (rssi === undefined ? [] : [signalBars(rssi)]));
   }
 
   /**
-   * @param {Quick} operation
+   * Shows the first reading large and the others small, or the device's summary if it has none.
+   * @param {DeviceState} state
+   * @param {FormattedReading[]} readings
+   */
+  #drawValues(state, readings) {
+    const { summary } = this.device;
+    const [first, ...others] = readings;
+    if (!first) {
+      redraw(this.#values, [summary], () => [h("p", "quiet summary", summary)]);
+      return;
+    }
+    const otherTexts = others.map(({ label, text }) => `${label} ${text}`.trim());
+    const details = [freshnessNote(state, first.name), ...otherTexts].filter(Boolean).join(" · ");
+    redraw(this.#values, [first, details], () => [
+      h("p", "big", first.text, h("span", "quiet", first.label)),
+      h("p", "quiet", details),
+    ]);
+  }
+
+  /**
+   * @param {DeviceState} state
+   * @param {FormattedReading | undefined} reading
+   */
+  #drawSparkline(state, reading) {
+    const series = reading && (state.daySeries.get(reading.name) ?? state.liveSeries.get(reading.name));
+    if (series && series.points.length > 2) {
+      redraw(this.#spark, [series.points.length, series.points.at(-1)], () => [sparkline(series)]);
+    } else {
+      redraw(this.#spark, [], () => []);
+    }
+  }
+
+  /**
+   * Returns three buttons at most, or two and a slider.
+   * @param {QuickAction[]} actions
+   */
+  #createControls(actions) {
+    this.#syncSlider = undefined;
+    const sliderAction = actions.find(({ arg }) => arg);
+    const buttonActions = actions.filter(({ arg }) => !arg).slice(0, sliderAction ? 2 : 3);
+    /** @type {HTMLElement[]} */
+    const controls = buttonActions.map(({ name, description }) =>
+      button(humanize(name), () => this.#run(name), { className: "word", title: description }),
+    );
+    if (sliderAction?.arg) controls.push(this.#createSlider(sliderAction, sliderAction.arg));
+    return controls;
+  }
+
+  /**
+   * @param {QuickAction} action
    * @param {Arg} arg
    */
-  #range({ name, description }, arg) {
-    const [input, shown] = [slider(arg, `${this.device.name}: ${spoken(name)}`), h("span", "amount")];
-    let [isHeld, isSending, isNewer] = [false, false, false];
-    input.oninput = () => {
-      isHeld = true;
-      write(shown, amount(input.valueAsNumber, arg.unit));
-    };
-    input.onblur = () => (isHeld = false);
-    let before = "";
+  #createSlider({ name, description }, arg) {
+    const input = slider(arg, `${this.device.name}: ${humanize(name)}`);
+    const label = h("span", "amount");
+    let labelBeforeTouch = "";
+    let isDragging = false;
+    let isSending = false;
+    let hasUnsentValue = false;
+
     input.onpointerdown = () => {
-      before = shown.textContent ?? "";
+      labelBeforeTouch = label.textContent ?? "";
+    };
+    input.oninput = () => {
+      isDragging = true;
+      setText(label, formatAmount(input.valueAsNumber, arg.unit));
+    };
+    input.onblur = () => {
+      isDragging = false;
     };
     input.addEventListener("undo", () => {
-      isHeld = false;
-      write(shown, before);
+      isDragging = false;
+      setText(label, labelBeforeTouch);
     });
     // Arrow keys change it many times a second. One call runs at a time, and the next takes the latest value.
     input.onchange = async () => {
-      [isHeld, isNewer] = [false, true];
+      isDragging = false;
+      hasUnsentValue = true;
       if (isSending) return;
       isSending = true;
-      while (isNewer) {
-        isNewer = false;
-        const { ok } = await this.#run(name, { [arg.name]: input.value });
-        if (!ok) break;
+      while (hasUnsentValue) {
+        hasUnsentValue = false;
+        const reply = await this.#run(name, { [arg.name]: input.value });
+        if (!reply.ok) break;
       }
       isSending = false;
     };
-    this.#followers.push(({ readings, isStale }) => {
-      const value = (readings.get(arg.name) ?? readings.get(name.replace(/^set_/, "")))?.value;
-      if (isHeld || isSending || isStale) return;
-      if (typeof value === "number") input.valueAsNumber = value;
-      write(shown, typeof value === "number" ? amount(value, arg.unit) : spoken(name));
-    });
-    return h("div", { className: "range", title: description }, input, shown);
+
+    this.#syncSlider = ({ readings, isStale }) => {
+      if (isDragging || isSending || isStale) return;
+      const reading = readings.get(arg.name) ?? readings.get(name.replace(/^set_/, ""));
+      if (typeof reading?.value === "number") {
+        input.valueAsNumber = reading.value;
+        setText(label, formatAmount(reading.value, arg.unit));
+      } else {
+        setText(label, humanize(name));
+      }
+    };
+    return h("div", { className: "range", title: description }, input, label);
   }
 
   /**
@@ -131,47 +178,22 @@ export class Card {
    */
   async #run(action, args = {}) {
     const { id, name } = this.device;
-    const reply = await told([`${name},`, spoken(action), ...Object.values(args)].join(" "), call(id, action, args));
-    doubt(id);
-    changed();
+    const label = [`${name},`, humanize(action), ...Object.values(args)].join(" ");
+    const reply = await showOutcome(label, call(id, action, args));
+    markStale(id);
+    notifyChange();
     return reply;
   }
 }
 
-/** Whether a device answers, who has it and for how long. */
-export class Holder {
-  #text = h("span");
-  #action = h("span");
-  element = h("div", "holder", this.#text, this.#action);
-
-  /** @param {() => void} [beforeRelease] */
-  constructor(beforeRelease) {
-    this.beforeRelease = beforeRelease;
-  }
-
-  /** @param {Device} device */
-  draw(device) {
-    const [mood, text] = standing(device);
-    this.element.className = `holder ${mood}`;
-    this.#text.title = device.fault ?? "";
-    write(this.#text, text);
-    const release = () => {
-      this.beforeRelease?.();
-      return told(`${device.name}, release`, post("release", { device: device.id }));
-    };
-    const isOurs = device.held_by !== null && !device.is_gone;
-    redraw(this.#action, [isOurs], () => [isOurs && button("Release", release, { className: "plain" })]);
-  }
-}
-
-/** @param {Device} device */
-function standing({ is_gone, id_conflict, online, occupancy, holder, held_by, time_left, last_seen_age_sec }) {
-  const who = held_by ?? (isOnlooker(holder) ? null : holder);
-  if (is_gone) return ["off", "Has left"];
-  if (id_conflict) return ["bad", "Two devices claim this id"];
-  if (!online) return ["bad", `Not answering, last heard ${span(last_seen_age_sec)} ago`];
-  if (who && occupancy === "exclusive") {
-    return ["held", `Held by ${agent(who)}${time_left ? ` · ${countdown(time_left)} left` : ""}`];
-  }
-  return ["free", who ? `Last used by ${agent(who)}` : occupancy === "exclusive" ? "Free" : "Online"];
+/**
+ * Returns a warning that a reading may be out of date, or an empty text if it is fresh.
+ * @param {DeviceState} state
+ * @param {string} name
+ */
+function freshnessNote(state, name) {
+  if (state.readError) return "could not be read";
+  const measuredAt = state.readings.get(name)?.time ?? 0;
+  const ageSeconds = (Date.now() - measuredAt) / 1000;
+  return ageSeconds > FRESH_SECONDS ? `${formatDuration(ageSeconds)} ago` : "";
 }

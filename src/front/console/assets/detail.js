@@ -1,60 +1,75 @@
-// Everything about one device: readings, plots, its screen and all of its operations.
+// The page of one device, with its readings, plots, screen and all of its operations.
 
 import { post } from "./api.js";
-import { Holder } from "./card.js";
-import { fill, h, redraw, sleep } from "./dom.js";
-import { form } from "./forms.js";
-import { icon } from "./icons.js";
+import { h, redraw, setChildren, sleep } from "./dom.js";
+import { formatDuration, formatReadings, humanize, plainText } from "./format.js";
+import { operationForm } from "./forms.js";
+import { HolderLine } from "./holder.js";
+import { deviceIcon } from "./icons.js";
 import { plot } from "./plot.js";
 import { Screen } from "./screen.js";
-import { changed, doubt, freshen, hear, history, known, signals } from "./state.js";
-import { phrases, plain, span, spoken } from "./words.js";
+import {
+  applyEvent,
+  fetchHistory,
+  markStale,
+  notifyChange,
+  refreshIfStale,
+  signalStrengths,
+  stateOf,
+} from "./state.js";
 
-/** @import { Device, Series } from "./state.js" */
+/**
+ * @import { FormattedReading } from "./format.js"
+ * @import { Device, DeviceState, Series } from "./state.js"
+ */
 
-/** For the plots of a LAN sensor that reports nothing by itself. */
-const SAMPLE_MS = 5000;
-const SPANS = [
-  ["", "Live"],
-  ["1h", "Hour"],
-  ["24h", "Day"],
-  ["7d", "Week"],
+/** A LAN sensor that reports nothing by itself is read this often, so that it can be plotted. */
+const SAMPLE_INTERVAL_MS = 5000;
+const EVENTS_INTERVAL_MS = 1000;
+const PLOT_POINTS = 160;
+const TIME_RANGES = [
+  { since: "", label: "Live" },
+  { since: "1h", label: "Hour" },
+  { since: "24h", label: "Day" },
+  { since: "7d", label: "Week" },
 ];
 
-export class Detail {
+export class DetailPage {
   #closing = new AbortController();
   #head = h("div", "head");
   #tiles = h("div", "tiles");
-  #spans = h("div", { className: "segments", role: "group", ariaLabel: "Span of time" });
+  #rangeButtons = h("div", { className: "segments", role: "group", ariaLabel: "Span of time" });
   #plots = h("div", "plots");
-  #charts = h(
+  #plotsPanel = h(
     "section",
     { className: "panel", hidden: true },
-    h("div", "heading", h("h2", {}, "Readings"), this.#spans),
+    h("div", "heading", h("h2", {}, "Readings"), this.#rangeButtons),
     this.#plots,
   );
   #forms = h("section", "panel operations");
   #facts = h("dl", "panel facts");
-  #holder = new Holder(() => this.#screen.stop());
+  #holderLine = new HolderLine(() => this.#screen.stop());
   #screen;
+  /** This is how far back the plots go. It is empty while they are live. */
   #since = "";
+  /** A device counts as a sensor if all of its operations are reads. */
   #isSensor = false;
   /** @type {Map<string, Series>} */
-  #past = new Map();
+  #history = new Map();
   /** @type {Device | undefined} */
   #device;
 
   /**
    * @param {string} id
-   * @param {HTMLElement} place
+   * @param {HTMLElement} container
    */
-  constructor(id, place) {
+  constructor(id, container) {
     this.id = id;
     this.#screen = new Screen(id);
     this.#screen.element.hidden = true;
     const back = h("a", { href: "#", className: "back" }, "← All devices");
-    const top = h("div", "top", this.#head, this.#holder.element);
-    fill(place, back, top, this.#tiles, this.#screen.element, this.#charts, this.#forms, this.#facts);
+    const top = h("div", "top", this.#head, this.#holderLine.element);
+    setChildren(container, back, top, this.#tiles, this.#screen.element, this.#plotsPanel, this.#forms, this.#facts);
     back.focus();
   }
 
@@ -63,66 +78,107 @@ export class Detail {
     this.#screen.close();
   }
 
-  /** Nobody is looking, so the device need not be held. */
+  /** Stops viewing the screen. While nobody is looking, the device need not be held. */
   hide() {
     this.#screen.close();
   }
 
-  /** @param {Device | null} device */
-  take(device) {
-    const before = this.#device;
-    this.#device = device ?? (before && { ...before, is_gone: true });
-    if (!this.#device) return redraw(this.#head, [], () => [h("h1", {}, "This device is not here")]);
-    if (!device) return;
-    if (device.serial !== before?.serial) this.#list();
-    if (before) return;
-    this.#follow();
-    if (device.has_history) this.#show("24h");
+  /** @param {Device | null} device null if the gateway does not have it */
+  update(device) {
+    const previous = this.#device;
+    if (!device) {
+      if (previous) {
+        this.#device = { ...previous, is_gone: true };
+      } else {
+        redraw(this.#head, [], () => [h("h1", {}, "This device is not here")]);
+      }
+      return;
+    }
+    this.#device = device;
+    if (device.serial !== previous?.serial) this.#loadOperations();
+    if (!previous) {
+      this.#followEvents();
+      if (device.has_history) this.#selectRange("24h");
+    }
   }
 
   draw() {
     const device = this.#device;
     if (!device) return;
     const { id, name, type, summary } = device;
-    const { readings, live, reported, problem, readAt } = known(id);
-    const isSampled = this.#isSensor && device.control && reported.size === 0;
-    if (isSampled && Date.now() - readAt > SAMPLE_MS) doubt(id);
-    if (!document.hidden) freshen(device);
+    const state = stateOf(id);
+    const needsSampling = this.#isSensor && device.control && state.reportedNames.size === 0;
+    if (needsSampling && Date.now() - state.readAt > SAMPLE_INTERVAL_MS) markStale(id);
+    if (!document.hidden) refreshIfStale(device);
+
     redraw(this.#head, [name, type, summary], () => [
-      icon(type),
-      h("div", {}, h("h1", {}, name || plain(id)), h("p", "quiet", summary)),
+      deviceIcon(type),
+      h("div", {}, h("h1", {}, name || plainText(id)), h("p", "quiet", summary)),
     ]);
-    this.#holder.draw(device);
+    this.#holderLine.draw(device);
     this.#screen.element.hidden = !device.has_screen;
 
-    const shown = phrases(readings, device.source === "ble");
-    redraw(this.#tiles, [shown, problem], () => [
-      ...shown.map(({ name, text }) =>
-        h("p", "panel tile", h("span", "quiet word", spoken(name)), h("span", "big", text)),
-      ),
-      problem && h("p", "panel tile bad", plain(problem, 600)),
-    ]);
-    // A line between two reads of a lamp's level would show a fade that never happened.
-    const measured = [...live].filter(([name]) => this.#isSensor || reported.has(name));
-    const lines = (this.#since ? [...this.#past] : measured).filter(([, { points }]) => points.length > 1);
-    const order = shown.map((phrase) => phrase.name);
-    lines.sort(([a], [b]) => order.indexOf(a) - order.indexOf(b));
-    this.#charts.hidden = lines.length === 0 && !device.has_history;
-    redraw(this.#plots, [this.#since, lines.map(([name, { points }]) => [name, points.length, points.at(-1)])], () =>
-      lines.length > 0 ? lines.map(([name, series]) => plot(name, series)) : [h("p", "empty", "Nothing to plot yet.")],
-    );
-    redraw(this.#spans, [device.has_history], () =>
-      (device.has_history ? SPANS : []).map(([since, label]) =>
-        h("button", { type: "button", value: since, onclick: () => this.#show(since) }, label),
-      ),
-    );
-    this.#spans
-      .querySelectorAll("button")
-      .forEach((choice) => (choice.ariaPressed = String(choice.value === this.#since)));
+    const readings = formatReadings(state.readings, device.source === "ble");
+    this.#drawTiles(readings, state.readError);
+    this.#drawPlots(device, state, readings);
+    this.#drawRangeButtons(device);
+    this.#drawFacts(device);
+  }
 
+  /**
+   * @param {FormattedReading[]} readings
+   * @param {string} readError
+   */
+  #drawTiles(readings, readError) {
+    redraw(this.#tiles, [readings, readError], () => {
+      const tiles = readings.map(({ name, text }) =>
+        h("p", "panel tile", h("span", "quiet word", humanize(name)), h("span", "big", text)),
+      );
+      if (readError) tiles.push(h("p", "panel tile bad", plainText(readError, 600)));
+      return tiles;
+    });
+  }
+
+  /**
+   * @param {Device} device
+   * @param {DeviceState} state
+   * @param {FormattedReading[]} readings whose order the plots take
+   */
+  #drawPlots(device, state, readings) {
+    // A line between two reads of a lamp's level would show a fade that never happened.
+    const measured = [...state.liveSeries].filter(([name]) => this.#isSensor || state.reportedNames.has(name));
+    const available = this.#since ? [...this.#history] : measured;
+    const plotted = available.filter(([, { points }]) => points.length > 1);
+    const order = readings.map(({ name }) => name);
+    plotted.sort(([a], [b]) => order.indexOf(a) - order.indexOf(b));
+
+    this.#plotsPanel.hidden = plotted.length === 0 && !device.has_history;
+    const latestPoints = plotted.map(([name, { points }]) => [name, points.length, points.at(-1)]);
+    redraw(this.#plots, [this.#since, latestPoints], () => {
+      if (plotted.length === 0) return [h("p", "empty", "Nothing to plot yet.")];
+      return plotted.map(([name, series]) => plot(name, series));
+    });
+  }
+
+  /** @param {Device} device */
+  #drawRangeButtons(device) {
+    const ranges = device.has_history ? TIME_RANGES : [];
+    redraw(this.#rangeButtons, [device.has_history], () =>
+      ranges.map(({ since, label }) =>
+        h("button", { type: "button", value: since, onclick: () => this.#selectRange(since) }, label),
+      ),
+    );
+    for (const choice of this.#rangeButtons.querySelectorAll("button")) {
+      choice.ariaPressed = String(choice.value === this.#since);
+    }
+  }
+
+  /** @param {Device} device */
+  #drawFacts(device) {
+    const rssi = signalStrengths.get(device.id);
     const facts = Object.entries({
-      Id: plain(id),
-      Type: type,
+      Id: plainText(device.id),
+      Type: device.type,
       Model: device.model,
       Room: device.room,
       "Found by": device.source,
@@ -130,43 +186,52 @@ export class Detail {
       Protocol: device.protocol,
       Occupancy: device.occupancy,
       State: device.state,
-      Signal: signals.has(id) && `${signals.get(id)} dBm`,
-      "Last heard": device.control && `${span(device.last_seen_age_sec)} ago`,
+      Signal: rssi === undefined ? "" : `${rssi} dBm`,
+      "Last heard": device.control ? `${formatDuration(device.last_seen_age_sec)} ago` : "",
       Fault: device.fault,
     }).filter(([, value]) => value);
     redraw(this.#facts, facts, () => facts.flatMap(([term, value]) => [h("dt", {}, term), h("dd", {}, value)]));
   }
 
-  async #list() {
+  async #loadOperations() {
     const reply = await post("operations", { device: this.id }, this.#closing.signal);
     /** @type {import("./forms.js").Operation[]} */
     const operations = reply.operations ?? [];
-    operations.sort((a, b) => Number(a.read_only) - Number(b.read_only));
-    this.#isSensor = operations.length > 0 && operations.every(({ read_only }) => read_only);
+    const controls = operations.filter((operation) => !operation.read_only);
+    const reads = operations.filter((operation) => operation.read_only);
+    this.#isSensor = reads.length > 0 && controls.length === 0;
     this.#screen.actions = operations.map(({ name }) => name);
-    const none = h("p", "empty", reply.ok ? "It offers no operation." : plain(reply.error));
-    redraw(this.#forms, reply, () =>
-      operations.length > 0 ? operations.map((operation) => form(this.id, operation)) : [none],
-    );
+    redraw(this.#forms, reply, () => {
+      if (operations.length === 0) {
+        return [h("p", "empty", reply.ok ? "It offers no operation." : plainText(reply.error))];
+      }
+      return [...controls, ...reads].map((operation) => operationForm(this.id, operation));
+    });
   }
 
   /** @param {string} since */
-  async #show(since) {
+  async #selectRange(since) {
     this.#since = since;
-    const past = since ? await history(this.id, since, 160) : new Map();
-    if (this.#since === since) this.#past = past;
-    changed();
+    const history = since ? await fetchHistory(this.id, since, PLOT_POINTS) : new Map();
+    // The person may have chosen another range meanwhile.
+    if (this.#since === since) this.#history = history;
+    notifyChange();
   }
 
-  /** Begins with the readings that the gateway still has. */
-  async #follow() {
+  /** Applies the device's events until the page is closed, beginning with those that the gateway still has. */
+  async #followEvents() {
     const { signal } = this.#closing;
-    for (let cursor = "0"; !signal.aborted; await sleep(1000)) {
-      if (document.hidden) continue;
-      const reply = await post("events", { device: this.id, cursor }, signal);
-      cursor = reply.cursor ?? cursor;
-      for (const happening of reply.events ?? []) if (happening.device === this.id) hear(happening);
-      changed();
+    let cursor = "0";
+    while (!signal.aborted) {
+      if (!document.hidden) {
+        const reply = await post("events", { device: this.id, cursor }, signal);
+        cursor = reply.cursor ?? cursor;
+        for (const event of reply.events ?? []) {
+          if (event.device === this.id) applyEvent(event);
+        }
+        notifyChange();
+      }
+      await sleep(EVENTS_INTERVAL_MS);
     }
   }
 }

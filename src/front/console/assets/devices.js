@@ -1,93 +1,129 @@
 // The page of cards. A card keeps its place until the person searches or turns the page, even if its device leaves.
 
 import { Card } from "./card.js";
-import { byId, h, redraw, write } from "./dom.js";
-import { doubt, freshen, isOnlooker, names } from "./state.js";
-import { spoken } from "./words.js";
+import { byId, h, redraw, setText } from "./dom.js";
+import { humanize } from "./format.js";
+import { deviceNames, markStale, refreshIfStale } from "./state.js";
 
 /** @import { Device } from "./state.js" */
 
 const grid = byId("cards");
-const query = /** @type {HTMLInputElement} */ (byId("query"));
-const type = /** @type {HTMLSelectElement} */ (byId("type"));
+const searchBox = /** @type {HTMLInputElement} */ (byId("query"));
+const typeMenu = /** @type {HTMLSelectElement} */ (byId("type"));
 
 /** @type {Map<string, Card>} */
 const cards = new Map();
-const sight = new IntersectionObserver((entries) => {
+const visibility = new IntersectionObserver((entries) => {
   for (const { target, isIntersecting } of entries) {
     const card = cards.get(/** @type {HTMLElement} */ (target).dataset.id ?? "");
-    if (card) card.isInSight = isIntersecting;
+    if (card) card.isVisible = isIntersecting;
   }
   draw();
 });
-let [offset, page, isNewPage] = [0, 0, true];
+let offset = 0;
+let pageSize = 0;
+let isNewPage = true;
 
-/** @param {() => void} lookAgain */
-export function start(lookAgain) {
-  const turn = (/** @type {number} */ to) => {
-    [offset, isNewPage] = [Math.max(0, to), true];
-    lookAgain();
+/** @param {() => void} pollNow */
+export function start(pollNow) {
+  /** @param {number} newOffset */
+  const goTo = (newOffset) => {
+    offset = Math.max(0, newOffset);
+    isNewPage = true;
+    pollNow();
   };
-  query.oninput = type.onchange = () => turn(0);
-  byId("previous").onclick = () => turn(offset - page);
-  byId("next").onclick = () => turn(offset + page);
+  searchBox.oninput = () => goTo(0);
+  typeMenu.onchange = () => goTo(0);
+  byId("previous").onclick = () => goTo(offset - pageSize);
+  byId("next").onclick = () => goTo(offset + pageSize);
 }
 
-/** Has the next view lay the cards out afresh. */
-export function tidy() {
+/** Makes the next update lay the cards out afresh. */
+export function resetLayout() {
   isNewPage = true;
 }
 
-/** What to ask the gateway for. */
-export function wanted() {
-  return { query: query.value, type: type.value, offset, shown: isNewPage ? [] : [...cards.keys()] };
+/** Returns the part of a request for a view that says which devices are wanted. */
+export function query() {
+  return { query: searchBox.value, type: typeMenu.value, offset, shown: isNewPage ? [] : [...cards.keys()] };
 }
 
 /** @param {import("./api.js").Reply} view */
-export function take({ devices, total, known, types, page: size }) {
+export function update(view) {
   if (isNewPage) {
-    sight.disconnect();
+    visibility.disconnect();
     cards.clear();
     grid.replaceChildren();
+    isNewPage = false;
   }
-  [page, isNewPage] = [size, false];
-  const present = new Map(devices.map((/** @type {Device} */ device) => [device.id, device]));
-  for (const [id, card] of cards) {
-    const device = present.get(id) ?? { ...card.device, is_gone: true };
-    // Some devices take a read for a use, and two consoles would then read after each other for ever.
-    if (isOnlooker(device.holder)) device.holder = card.device.holder;
-    if (device.holder !== card.device.holder || device.is_gone !== card.device.is_gone) doubt(id);
-    card.device = device;
-  }
-  for (const device of present.values()) {
-    names.set(device.id, device.name);
-    if (cards.has(device.id)) continue;
-    const card = new Card(device);
-    cards.set(device.id, card);
-    grid.append(card.element);
-    sight.observe(card.element);
-  }
-
-  write(byId("count"), total === known ? `${total}` : `${total} of ${known}`);
-  byId("no-devices").hidden = cards.size > 0;
-  const remedy = "No device has been found. Run “bmahs-mcp doctor” on the gateway's machine to see why.";
-  write(byId("no-devices"), known === 0 ? remedy : "No device matches.");
-  byId("pages").hidden = offset === 0 && total <= page;
-  byId("previous").toggleAttribute("disabled", offset === 0);
-  byId("next").toggleAttribute("disabled", offset + page >= total);
-  write(byId("range"), `${Math.min(offset + 1, total)} to ${Math.min(offset + page, total)} of ${total}`);
-  const chosen = type.value;
-  const kinds = new Set([...types.map((/** @type {[string]} */ [kind]) => kind), chosen].filter(Boolean));
-  redraw(type, [...kinds], () => [
-    h("option", { value: "" }, "All types"),
-    ...[...kinds].map((kind) => h("option", { value: kind, selected: kind === chosen }, spoken(kind))),
-  ]);
+  pageSize = view.page;
+  updateCards(view.devices);
+  updateCount(view.total, view.known);
+  updatePager(view.total);
+  updateTypeMenu(view.types);
 }
 
 export function draw() {
   if (byId("devices").hidden || document.hidden) return;
   for (const card of cards.values()) {
     card.draw();
-    if (card.isInSight) freshen(card.device);
+    if (card.isVisible) refreshIfStale(card.device);
   }
+}
+
+/** @param {Device[]} devices */
+function updateCards(devices) {
+  const present = new Map(devices.map((device) => [device.id, device]));
+  for (const [id, card] of cards) {
+    const previous = card.device;
+    const device = present.get(id) ?? { ...previous, is_gone: true };
+    // Some devices report whoever last read them as their holder. If that counted as a change, two consoles would
+    // read after each other for ever.
+    if (device.holder_is_viewer) {
+      device.holder = previous.holder;
+      device.holder_is_viewer = previous.holder_is_viewer;
+    }
+    if (device.holder !== previous.holder || device.is_gone !== previous.is_gone) markStale(id);
+    card.device = device;
+  }
+  for (const device of present.values()) {
+    deviceNames.set(device.id, device.name);
+    if (!cards.has(device.id)) {
+      const card = new Card(device);
+      cards.set(device.id, card);
+      grid.append(card.element);
+      visibility.observe(card.element);
+    }
+  }
+}
+
+/**
+ * @param {number} matching
+ * @param {number} known
+ */
+function updateCount(matching, known) {
+  setText(byId("count"), matching === known ? `${matching}` : `${matching} of ${known}`);
+  byId("no-devices").hidden = cards.size > 0;
+  const remedy = "No device has been found. Run “bmahs-mcp doctor” on the gateway's machine to see why.";
+  setText(byId("no-devices"), known === 0 ? remedy : "No device matches.");
+}
+
+/** @param {number} total */
+function updatePager(total) {
+  byId("pages").hidden = offset === 0 && total <= pageSize;
+  byId("previous").toggleAttribute("disabled", offset === 0);
+  byId("next").toggleAttribute("disabled", offset + pageSize >= total);
+  setText(byId("range"), `${Math.min(offset + 1, total)} to ${Math.min(offset + pageSize, total)} of ${total}`);
+}
+
+/** @param {[string, number][]} typeCounts */
+function updateTypeMenu(typeCounts) {
+  // The chosen type stays in the menu even when no device has it any more.
+  const chosen = typeMenu.value;
+  const present = typeCounts.map(([type]) => type);
+  const types = [...new Set([...present, chosen])].filter(Boolean);
+  redraw(typeMenu, types, () => [
+    h("option", { value: "" }, "All types"),
+    ...types.map((type) => h("option", { value: type, selected: type === chosen }, humanize(type))),
+  ]);
 }

@@ -2,24 +2,29 @@
 
 /** @typedef {Node | string | false | null | undefined} Child */
 
-/** The usual limit between the two clicks of a double click. A device on the LAN answers much sooner. */
+/** This is the usual limit between the two clicks of a double click. A device on the LAN answers much sooner. */
 const DOUBLE_CLICK_MS = 500;
 
+/** @type {WeakMap<Element, string>} */
+const lastInputs = new WeakMap();
+
 /**
+ * Creates an HTML element. A child that is false, null, undefined or empty is left out.
  * @template {keyof HTMLElementTagNameMap} Tag
  * @param {Tag} tag
- * @param {string | Partial<HTMLElementTagNameMap[Tag]>} [properties] or only the class
+ * @param {string | Partial<HTMLElementTagNameMap[Tag]>} [properties] its properties, or only its class
  * @param {Child[]} children
  * @returns {HTMLElementTagNameMap[Tag]}
  */
 export function h(tag, properties = {}, ...children) {
   const element = document.createElement(tag);
   Object.assign(element, typeof properties === "string" ? { className: properties } : properties);
-  fill(element, ...children);
+  setChildren(element, ...children);
   return element;
 }
 
 /**
+ * Creates an SVG element.
  * @template {keyof SVGElementTagNameMap} Tag
  * @param {Tag} tag
  * @param {Record<string, string>} attributes
@@ -27,8 +32,10 @@ export function h(tag, properties = {}, ...children) {
  */
 export function svg(tag, attributes, ...children) {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  Object.entries(attributes).forEach(([name, value]) => element.setAttribute(name, value));
-  fill(element, ...children);
+  for (const [name, value] of Object.entries(attributes)) {
+    element.setAttribute(name, value);
+  }
+  setChildren(element, ...children);
   return element;
 }
 
@@ -36,33 +43,31 @@ export function svg(tag, attributes, ...children) {
  * @param {Element} element
  * @param {Child[]} children
  */
-export function fill(element, ...children) {
+export function setChildren(element, ...children) {
   element.replaceChildren(...children.flatMap((child) => child || []));
 }
 
 /**
- * Leaves unchanged text alone, so that a selection lasts and a screen reader does not repeat it.
+ * Sets an element's text. Unchanged text is left alone, so that a selection lasts and a screen reader does not
+ * repeat it.
  * @param {Element} element
  * @param {string} text
  */
-export function write(element, text) {
+export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
 /**
- * Runs `draw` unless it was last run for this element with the same `inputs`.
+ * Gives an element the children that `draw` returns, unless it was last drawn from the same `inputs`.
  * @param {HTMLElement} element
  * @param {unknown} inputs
  * @param {() => Child[]} draw
  */
 export function redraw(element, inputs, draw) {
   const key = JSON.stringify(inputs);
-  if (drawn.get(element) !== key) fill(element, ...draw());
-  drawn.set(element, key);
+  if (lastInputs.get(element) !== key) setChildren(element, ...draw());
+  lastInputs.set(element, key);
 }
-
-/** @type {WeakMap<Element, string>} */
-const drawn = new WeakMap();
 
 /** @param {string} id */
 export function byId(id) {
@@ -70,31 +75,36 @@ export function byId(id) {
 }
 
 /**
- * A button that takes no second press until `work` has ended, nor within a double click's time. It is not disabled,
- * which would cost it the focus.
+ * Creates a button that takes no second press until `work` has ended, nor within a double click's time. It is not
+ * disabled, which would cost it the focus.
  * @param {string} label
  * @param {() => Promise<unknown>} work
  * @param {Partial<HTMLButtonElement>} [properties]
  */
 export function button(label, work, properties = {}) {
   const element = h("button", { type: "button", ...properties }, label);
-  element.onclick = () => whileBusy(element, work);
+  element.onclick = () => runUnlessBusy(element, work);
   ignoreRepeats(element);
   return element;
 }
 
 /**
+ * Runs `work` and marks `element` as busy meanwhile. It does nothing if the element is busy already.
  * @param {HTMLElement} element
  * @param {() => Promise<unknown>} work
  */
-export async function whileBusy(element, work) {
+export async function runUnlessBusy(element, work) {
   if (element.ariaBusy === "true") return;
   element.ariaBusy = "true";
-  await Promise.all([work(), sleep(DOUBLE_CLICK_MS)]).finally(() => (element.ariaBusy = "false"));
+  try {
+    await Promise.all([work(), sleep(DOUBLE_CLICK_MS)]);
+  } finally {
+    element.ariaBusy = "false";
+  }
 }
 
 /**
- * Has a slow double click, or an Enter key that is held down, count as one press of the buttons in `element`.
+ * Makes a slow double click, or an Enter key that is held down, count as one press of the buttons in `element`.
  * @param {HTMLElement} element
  */
 export function ignoreRepeats(element) {
@@ -111,12 +121,12 @@ export function ignoreRepeats(element) {
 
 /**
  * @param {string} text
- * @param {boolean} isGood
+ * @param {boolean} isSuccess
  */
-export function toast(text, isGood) {
-  const note = h("p", isGood ? "toast" : "toast failed", text);
+export function toast(text, isSuccess) {
+  const note = h("p", isSuccess ? "toast" : "toast failed", text);
   byId("toasts").replaceChildren(note);
-  setTimeout(() => note.remove(), isGood ? 2500 : 10_000);
+  setTimeout(() => note.remove(), isSuccess ? 2500 : 10_000);
 }
 
 /** @param {number} milliseconds */

@@ -1,82 +1,83 @@
 // A form for each operation, made from its declaration. The gateway checks what is typed.
 
 import { call } from "./api.js";
-import { fill, h, ignoreRepeats, whileBusy } from "./dom.js";
+import { h, ignoreRepeats, runUnlessBusy, setChildren } from "./dom.js";
+import { humanize, plainText } from "./format.js";
 import { slider } from "./slider.js";
-import { changed, doubt } from "./state.js";
-import { plain, spoken } from "./words.js";
+import { markStale, notifyChange } from "./state.js";
 
 /**
  * @import { Arg } from "./state.js"
  * @typedef {{ name: string, description: string, args: Arg[], read_only: boolean, needs_approval: boolean,
  *   needs_confirmation: boolean }} Operation
+ * @typedef {HTMLInputElement | HTMLSelectElement | HTMLTextAreaElement} Input
+ * @typedef {{ arg: Arg, input: Input }} Field
  */
 
-const SECRET = /(^|_)(pin|password|passcode|secret|key|code)$/i;
-const OURS = new Set(["ok", "action", "device", "coerced", "code", "error", "retryable"]);
+const SECRET_NAME = /(^|_)(pin|password|passcode|secret|key|code)$/i;
+/** The gateway adds these keys to a device's reply. */
+const GATEWAY_KEYS = new Set(["ok", "action", "device", "coerced", "code", "error", "retryable"]);
+const MAX_REPLY_FIELDS = 100;
 
 /**
  * @param {string} device
  * @param {Operation} operation
  */
-export function form(device, operation) {
-  const fields = operation.args.map((arg) => ({ arg, input: input(arg) }));
-  const [submit, output] = [h("button", operation.read_only ? "" : "primary", "Run"), h("output")];
-  const marks = [
-    operation.read_only && "read-only",
-    operation.needs_approval && "needs approval",
-    operation.needs_confirmation && "confirmed at the device",
-  ];
-  const title = h(
-    "h3",
-    {},
-    h("span", "word", spoken(operation.name)),
-    ...marks.map((mark) => mark && h("span", "chip", mark)),
-  );
-  const about = h("div", {}, title, h("p", "quiet", plain(operation.description, 600)));
-  const element = h(
+export function operationForm(device, operation) {
+  const fields = operation.args.map((arg) => ({ arg, input: createInput(arg) }));
+  const submit = h("button", operation.read_only ? "" : "primary", "Run");
+  const output = h("output");
+  const form = h(
     "form",
-    { className: "operation", ariaLabel: spoken(operation.name) },
-    about,
-    ...fields.map(field),
+    { className: "operation", ariaLabel: humanize(operation.name) },
+    heading(operation),
+    ...fields.map(fieldRow),
     submit,
     output,
   );
   const run = async () => {
-    const given = fields.filter(({ input }) => input.value !== "");
-    fill(output);
-    const reply = await call(
-      device,
-      operation.name,
-      Object.fromEntries(given.map(({ arg, input }) => [arg.name, typed(input)])),
-    );
-    fill(output, ...outcome(reply));
-    if (!operation.read_only) doubt(device);
-    changed();
+    const filled = fields.filter(({ input }) => input.value !== "");
+    const args = Object.fromEntries(filled.map(({ arg, input }) => [arg.name, argumentText(input)]));
+    setChildren(output);
+    const reply = await call(device, operation.name, args);
+    setChildren(output, ...replyElements(reply));
+    if (!operation.read_only) markStale(device);
+    notifyChange();
   };
-  element.onsubmit = (event) => {
+  form.onsubmit = (event) => {
     event.preventDefault();
-    whileBusy(submit, run);
+    runUnlessBusy(submit, run);
   };
-  ignoreRepeats(element);
-  return element;
+  ignoreRepeats(form);
+  return form;
+}
+
+/** @param {Operation} operation */
+function heading(operation) {
+  const title = h("h3", {}, h("span", "word", humanize(operation.name)));
+  if (operation.read_only) title.append(h("span", "chip", "read-only"));
+  if (operation.needs_approval) title.append(h("span", "chip", "needs approval"));
+  if (operation.needs_confirmation) title.append(h("span", "chip", "confirmed at the device"));
+  return h("div", {}, title, h("p", "quiet", plainText(operation.description, 600)));
 }
 
 /**
- * It starts empty, so that nothing is sent that the person did not give.
+ * Creates the input for an argument. It starts empty, so that nothing is sent that the person did not give.
  * @param {Arg} arg
+ * @returns {Input}
  */
-function input(arg) {
+function createInput(arg) {
   const { type, required, min, max } = arg;
-  const hint = arg.default ?? arg.example;
-  const placeholder = hint === undefined ? "" : `${arg.default === undefined ? "e.g. " : ""}${plain(hint, 60)}`;
   const choices = arg.enum ?? (type === "bool" ? [true, false] : undefined);
   if (choices) {
-    const options = choices.map((choice) => h("option", { value: JSON.stringify(choice) }, plain(choice, 80)));
+    const options = choices.map((choice) => h("option", { value: JSON.stringify(choice) }, plainText(choice, 80)));
     return h("select", { required }, h("option", { value: "" }, required ? "Choose" : "Leave out"), ...options);
   }
-  if (type === "object" || type === "array")
+
+  const placeholder = placeholderOf(arg);
+  if (type === "object" || type === "array") {
     return h("textarea", { required, placeholder: placeholder || "JSON", rows: 2 });
+  }
   if (type === "int" || type === "number") {
     return h("input", {
       type: "number",
@@ -87,43 +88,81 @@ function input(arg) {
       step: type === "int" ? "1" : "any",
     });
   }
-  return h("input", { type: SECRET.test(arg.name) ? "password" : "text", required, placeholder, autocomplete: "off" });
+  const isSecret = SECRET_NAME.test(arg.name);
+  return h("input", { type: isSecret ? "password" : "text", required, placeholder, autocomplete: "off" });
 }
 
-/** @param {{ arg: Arg, input: HTMLInputElement | HTMLSelectElement | HTMLTextAreaElement }} parts */
-function field({ arg, input }) {
-  const name = spoken(arg.name);
-  const range =
-    input.type === "number" && arg.min !== undefined && arg.max !== undefined && slider(arg, `${name} slider`);
-  if (range) {
-    let before = input.value;
-    range.onpointerdown = () => {
-      before = input.value;
-    };
-    range.addEventListener("undo", () => (input.value = before));
-    range.oninput = () => (input.value = range.value);
-    input.oninput = () => (range.value = input.value);
-  }
+/** @param {Arg} arg */
+function placeholderOf(arg) {
+  const hint = arg.default ?? arg.example;
+  if (hint === undefined) return "";
+  const prefix = arg.default === undefined ? "e.g. " : "";
+  return prefix + plainText(hint, 60);
+}
+
+/** @param {Field} field */
+function fieldRow({ arg, input }) {
+  const name = humanize(arg.name);
   input.ariaLabel = name;
-  const row = h("span", "entry", range, input, arg.unit && h("span", "quiet", plain(arg.unit, 20)));
-  const label = h("span", {}, h("span", "word", name), !arg.required && h("span", "quiet", " (optional)"));
-  return h("div", "field", label, row, arg.description && h("small", "quiet", plain(arg.description, 600)));
+  const label = h("span", {}, h("span", "word", name));
+  if (!arg.required) label.append(h("span", "quiet", " (optional)"));
+
+  const entry = h("span", "entry", input);
+  const hasRange = input.type === "number" && arg.min !== undefined && arg.max !== undefined;
+  if (hasRange) entry.prepend(linkedSlider(arg, input, `${name} slider`));
+  if (arg.unit) entry.append(h("span", "quiet", plainText(arg.unit, 20)));
+
+  const row = h("div", "field", label, entry);
+  if (arg.description) row.append(h("small", "quiet", plainText(arg.description, 600)));
+  return row;
 }
 
 /**
- * The gateway takes the quotes off a quoted text, so a text that has its own needs another pair.
- * @param {HTMLInputElement | HTMLSelectElement | HTMLTextAreaElement} input
+ * Creates a slider that sets `input`, and follows it.
+ * @param {Arg} arg
+ * @param {Input} input
+ * @param {string} label
  */
-function typed({ value, type }) {
-  return (type === "text" || type === "password") && value.includes('"') ? JSON.stringify(value) : value;
+function linkedSlider(arg, input, label) {
+  const range = slider(arg, label);
+  let valueBeforeTouch = input.value;
+  range.onpointerdown = () => {
+    valueBeforeTouch = input.value;
+  };
+  range.addEventListener("undo", () => {
+    input.value = valueBeforeTouch;
+  });
+  range.oninput = () => {
+    input.value = range.value;
+  };
+  input.oninput = () => {
+    range.value = input.value;
+  };
+  return range;
+}
+
+/**
+ * Returns what to send for an input. The gateway takes the quotes off a quoted text, so a text that has quotes of its
+ * own needs another pair.
+ * @param {Input} input
+ */
+function argumentText({ value, type }) {
+  const isText = type === "text" || type === "password";
+  return isText && value.includes('"') ? JSON.stringify(value) : value;
 }
 
 /** @param {import("./api.js").Reply} reply */
-function outcome(reply) {
-  const own = Object.entries(reply).filter(([key]) => !OURS.has(key) || (reply.ok && key === "code"));
-  const rows = own.slice(0, 100).flatMap(([key, value]) => [h("dt", {}, spoken(key)), h("dd", {}, plain(value, 4000))]);
-  const verdict = reply.ok
+function replyElements(reply) {
+  const outcome = reply.ok
     ? h("p", "good", "Done")
-    : h("p", "bad", `${plain(reply.code)}: ${plain(reply.error, 1000)}`);
-  return [verdict, rows.length > 0 && h("dl", {}, ...rows)];
+    : h("p", "bad", `${plainText(reply.code)}: ${plainText(reply.error, 1000)}`);
+  // In a reply that is no failure, `code` is the device's own.
+  const deviceFields = Object.entries(reply).filter(([key]) => !GATEWAY_KEYS.has(key) || (reply.ok && key === "code"));
+  if (deviceFields.length === 0) return [outcome];
+
+  const list = h("dl");
+  for (const [key, value] of deviceFields.slice(0, MAX_REPLY_FIELDS)) {
+    list.append(h("dt", {}, humanize(key)), h("dd", {}, plainText(value, 4000)));
+  }
+  return [outcome, list];
 }

@@ -2,7 +2,10 @@
 
 import { h, svg } from "./dom.js";
 
-/** Each is for the types of device that its pattern matches. @type {[RegExp, string][]} */
+/**
+ * Each drawing is for the types of device that its pattern matches. The first match wins.
+ * @type {[RegExp, string][]}
+ */
 const DRAWINGS = [
   [/light|lamp|bulb/, "M9.5 18h5M10.5 21h3M9 15c0-2-3-3-3-6.2a6 6 0 0 1 12 0C18 12 15 13 15 15z"],
   [/lock/, "M6 11h12v9H6zM8.5 11V7.5a3.5 3.5 0 0 1 7 0V11M12 14.5v2"],
@@ -23,21 +26,22 @@ const DRAWINGS = [
     "M12 12h.01M8.5 8.5a5 5 0 0 0 0 7M15.5 8.5a5 5 0 0 1 0 7M5.5 5.5a9 9 0 0 0 0 13M18.5 5.5a9 9 0 0 1 0 13",
   ],
 ];
-const CHIP = "M7 7h10v10H7zM10 4v3M14 4v3M10 17v3M14 17v3M4 10h3M4 14h3M17 10h3M17 14h3";
-/** In dBm, for each bar. */
-const BARS = [-100, -85, -72, -58];
+const DEFAULT_DRAWING = "M7 7h10v10H7zM10 4v3M14 4v3M10 17v3M14 17v3M4 10h3M4 14h3M17 10h3M17 14h3";
+/** Each bar is lit from this signal strength up, in dBm. */
+const BAR_THRESHOLDS = [-100, -85, -72, -58];
 
-/** @param {string} type of a device */
-export function icon(type) {
-  const d = DRAWINGS.find(([pattern]) => pattern.test(type.toLowerCase()))?.[1] ?? CHIP;
+/** @param {string} type */
+export function deviceIcon(type) {
+  const match = DRAWINGS.find(([pattern]) => pattern.test(type.toLowerCase()));
+  const d = match ? match[1] : DEFAULT_DRAWING;
   return h("span", "icon", svg("svg", { viewBox: "0 0 24 24", "aria-hidden": "true" }, svg("path", { d })));
 }
 
 /** @param {number} rssi */
-export function bars(rssi) {
+export function signalBars(rssi) {
   const label = `Signal ${rssi} dBm`;
-  const lines = BARS.map((least, n) =>
-    svg("path", { d: `M${4.5 + 5 * n} 19v-${3 + 3.5 * n}`, class: rssi < least ? "dim" : "" }),
+  const bars = BAR_THRESHOLDS.map((threshold, index) =>
+    svg("path", { d: `M${4.5 + 5 * index} 19v-${3 + 3.5 * index}`, class: rssi < threshold ? "dim" : "" }),
   );
-  return h("span", { className: "bars", role: "img", title: label }, svg("svg", { viewBox: "0 0 24 24" }, ...lines));
+  return h("span", { className: "bars", role: "img", title: label }, svg("svg", { viewBox: "0 0 24 24" }, ...bars));
 }

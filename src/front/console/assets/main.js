@@ -3,51 +3,54 @@
 import * as activity from "./activity.js";
 import { isSignedIn, keyChanges, post, signIn, signOut } from "./api.js";
 import * as approvals from "./approvals.js";
-import { Detail } from "./detail.js";
+import { DetailPage } from "./detail.js";
 import * as devices from "./devices.js";
-import { byId, sleep, write } from "./dom.js";
+import { byId, setText, sleep } from "./dom.js";
 import * as nearby from "./nearby.js";
 import * as pause from "./pause.js";
-import { changes, doubtOlderThan, gateway, hear, names } from "./state.js";
+import { applyEvent, deviceNames, gateway, markStaleIfOlder, stateChanges } from "./state.js";
 
-/** The gateway does the waiting, since a browser slows the timers of a page that is out of sight. */
-const [WAIT_MS, HIDDEN_WAIT_MS] = [400, 3000];
-const GAP_MS = 150;
-const RETRY_MS = 1000;
-/** A request that takes this long is taken for lost. */
-const LOST_MS = 10_000;
-/** On coming back to the cards, older states are read again. */
-const STALE_MS = 5000;
+// The gateway does the waiting between two polls, since a browser slows the timers of a hidden page.
+const WAIT_MS = 400;
+const HIDDEN_WAIT_MS = 3000;
+/** A visible page also waits this long by itself, so that a stream of events does not keep it busy. */
+const POLL_GAP_MS = 150;
+const RETRY_DELAY_MS = 1000;
+const POLL_TIMEOUT_MS = 10_000;
+/** When the person comes back to the cards, states that are older than this are read again. */
+const MAX_STATE_AGE_MS = 5000;
 
-/** @type {Detail | undefined} */
-let detail;
-let looking = new AbortController();
-let isFollowing = false;
+/** @type {DetailPage | undefined} */
+let detailPage;
+let currentPoll = new AbortController();
+let isPolling = false;
 
-async function follow() {
-  if (isFollowing) return;
-  isFollowing = true;
-  let [cursor, place, wait_ms] = [undefined, undefined, 0];
+/** Asks the gateway for views, one after another, until the person is signed out. */
+async function poll() {
+  if (isPolling) return;
+  isPolling = true;
+  let cursors = {};
+  let waitMs = 0;
   while (isSignedIn()) {
-    looking = new AbortController();
-    const signal = AbortSignal.any([looking.signal, AbortSignal.timeout(LOST_MS)]);
-    const view = await post("view", { ...devices.wanted(), open: detail?.id, cursor, place, wait_ms }, signal);
-    wait_ms = 0;
-    // What was asked for has changed since.
-    if (looking.signal.aborted) continue;
+    currentPoll = new AbortController();
+    const signal = AbortSignal.any([currentPoll.signal, AbortSignal.timeout(POLL_TIMEOUT_MS)]);
+    const view = await post("view", { ...devices.query(), ...cursors, open: detailPage?.id, wait_ms: waitMs }, signal);
+    waitMs = 0;
+    // The page has come to want something else, so this view is out of date.
+    if (currentPoll.signal.aborted) continue;
     document.body.classList.toggle("lost", !view.ok);
     if (!view.ok) {
-      write(byId("standing"), "No contact with the gateway");
+      setText(byId("standing"), "No contact with the gateway");
       approvals.clear();
-      await sleep(RETRY_MS);
+      await sleep(RETRY_DELAY_MS);
       continue;
     }
-    ({ cursor, place } = view);
-    take(view);
-    if (!document.hidden) await sleep(GAP_MS);
-    if (!looking.signal.aborted) wait_ms = document.hidden ? HIDDEN_WAIT_MS : WAIT_MS;
+    cursors = { cursor: view.cursor, activity_cursor: view.activity_cursor };
+    update(view);
+    if (!document.hidden) await sleep(POLL_GAP_MS);
+    if (!currentPoll.signal.aborted) waitMs = document.hidden ? HIDDEN_WAIT_MS : WAIT_MS;
   }
-  isFollowing = false;
+  isPolling = false;
   activity.clear();
   approvals.clear();
   document.title = "bmahs-mcp";
@@ -55,89 +58,121 @@ async function follow() {
   route();
 }
 
+/** Gives up the poll that is under way, so that the next one starts at once. */
+function pollNow() {
+  currentPoll.abort();
+}
+
 /** @param {import("./api.js").Reply} view */
-function take(view) {
-  Object.assign(gateway, { id: view.gateway, you: view.you, hasBluetooth: view.has_bluetooth });
-  write(byId("host"), view.is_demo ? "demo house" : view.host);
-  pause.take(view.paused);
-  document.title = `${view.approvals.length > 0 ? `(${view.approvals.length}) ` : ""}${view.paused ? "Paused · " : ""}bmahs-mcp`;
-  devices.take(view);
-  if (view.open) names.set(view.open.id, view.open.name);
-  detail?.take(view.open);
-  for (const happening of view.events) if (names.has(happening.device)) hear(happening);
-  approvals.take(view.approvals);
-  activity.take(view);
-  nearby.look();
+function update(view) {
+  gateway.id = view.gateway;
+  gateway.operatorId = view.you;
+  gateway.hasBluetooth = view.has_bluetooth;
+  setText(byId("host"), view.is_demo ? "demo house" : view.host);
+  pause.update(view.paused);
+
+  const waiting = view.approvals.length > 0 ? `(${view.approvals.length}) ` : "";
+  const paused = view.paused ? "Paused · " : "";
+  document.title = `${waiting}${paused}bmahs-mcp`;
+
+  devices.update(view);
+  if (view.open) deviceNames.set(view.open.id, view.open.name);
+  detailPage?.update(view.open);
+  for (const event of view.events) {
+    if (deviceNames.has(event.device)) applyEvent(event);
+  }
+  approvals.update(view.approvals);
+  activity.update(view);
+  nearby.scanIfDue();
   draw();
 }
 
 function draw() {
   devices.draw();
-  detail?.draw();
+  detailPage?.draw();
 }
 
-function lookAgain() {
-  looking.abort();
-}
-
+/** Shows what the address asks for, or the sign-in form. */
 async function route() {
-  const [[named, rest] = ["", ""]] = new URLSearchParams(location.hash.slice(1));
-  const section = ["code", "device", "nearby", "activity"].includes(named) ? named : "devices";
-  if (section === "code") {
+  const { name, value } = parseFragment();
+  if (name === "code") {
     history.replaceState(null, "", location.pathname);
-    return enter(rest);
+    await submitSignIn(value);
+    return;
   }
   byId("sign-in").hidden = isSignedIn();
   byId("app").hidden = !isSignedIn();
-  detail?.close();
-  detail = undefined;
+  detailPage?.close();
+  detailPage = undefined;
   if (!isSignedIn()) {
-    lookAgain();
-    return byId("token").focus();
+    pollNow();
+    byId("token").focus();
+    return;
   }
 
+  showSection(["device", "nearby", "activity"].includes(name) ? name : "devices", value);
+  markStaleIfOlder(MAX_STATE_AGE_MS);
+  pollNow();
+  poll();
+}
+
+/** Returns the first parameter of the address's fragment, such as `#device=lamp` or `#nearby`. */
+function parseFragment() {
+  const [first] = new URLSearchParams(location.hash.slice(1));
+  return first ? { name: first[0], value: first[1] } : { name: "", value: "" };
+}
+
+/**
+ * @param {string} section
+ * @param {string} deviceId which device, if the section is "device"
+ */
+function showSection(section, deviceId) {
   document.body.dataset.section = section;
   byId("devices").hidden = section === "device" || section === "nearby";
   byId("detail").hidden = section !== "device";
   byId("nearby").hidden = section !== "nearby";
-  for (const name of ["devices", "nearby", "activity"]) {
-    byId(`to-${name}`).ariaCurrent = name.startsWith(section) ? "page" : null;
+  const currentLink = section === "device" ? "devices" : section;
+  for (const link of ["devices", "nearby", "activity"]) {
+    byId(`to-${link}`).ariaCurrent = link === currentLink ? "page" : null;
   }
-  if (section === "device") detail = new Detail(rest, byId("detail"));
-  else byId(`${section}-title`).focus({ preventScroll: true });
-  if (section === "nearby") nearby.tidy();
-  doubtOlderThan(STALE_MS);
-  lookAgain();
-  follow();
+  if (section === "device") {
+    detailPage = new DetailPage(deviceId, byId("detail"));
+  } else {
+    byId(`${section}-title`).focus({ preventScroll: true });
+  }
+  if (section === "nearby") nearby.resetLayout();
 }
 
 /** @param {string} secret */
-async function enter(secret) {
+async function submitSignIn(secret) {
   const reply = await signIn(secret);
-  write(byId("sign-in-problem"), reply.ok ? "" : (reply.error ?? ""));
+  setText(byId("sign-in-problem"), reply.ok ? "" : (reply.error ?? ""));
   await route();
 }
 
 byId("sign-in").onsubmit = (event) => {
   const token = /** @type {HTMLInputElement} */ (byId("token"));
   event.preventDefault();
-  enter(token.value);
+  submitSignIn(token.value);
   token.value = "";
 };
 byId("sign-out").onclick = signOut;
 byId("refresh").onclick = () => {
-  doubtOlderThan(0);
-  devices.tidy();
-  lookAgain();
+  markStaleIfOlder(0);
+  devices.resetLayout();
+  pollNow();
 };
 document.addEventListener("visibilitychange", () => {
-  if (document.hidden) return detail?.hide();
-  doubtOlderThan(STALE_MS);
-  lookAgain();
+  if (document.hidden) {
+    detailPage?.hide();
+  } else {
+    markStaleIfOlder(MAX_STATE_AGE_MS);
+    pollNow();
+  }
 });
 addEventListener("hashchange", route);
 keyChanges.addEventListener("change", route);
-changes.addEventListener("change", draw);
-devices.start(lookAgain);
-pause.start(lookAgain);
+stateChanges.addEventListener("change", draw);
+devices.start(pollNow);
+pause.start(pollNow);
 route();

@@ -1,76 +1,126 @@
-// The Bluetooth peripherals in range, which also gives each card its signal.
+// The list of Bluetooth peripherals in range. Its scans also give each card its signal strength.
 
-import { call, read, told } from "./api.js";
-import { button, byId, h, redraw, write } from "./dom.js";
-import { bars, icon } from "./icons.js";
-import { changed, gateway, signals } from "./state.js";
-import { plain, span } from "./words.js";
+import { call, read, showOutcome } from "./api.js";
+import { button, byId, h, redraw, setText } from "./dom.js";
+import { formatDuration, plainText } from "./format.js";
+import { deviceIcon, signalBars } from "./icons.js";
+import { gateway, notifyChange, signalStrengths } from "./state.js";
 
-/** @typedef {{ address: string, id?: string, name?: string, rssi?: number, age_s: number, recognised?: string }} Peripheral */
+/**
+ * @typedef {{ address: string, id?: string, name?: string, rssi?: number, age_s: number,
+ *   recognised?: string }} Peripheral
+ * @typedef {{ element: HTMLElement, head: HTMLElement, signal: HTMLElement, action: HTMLElement }} Row
+ */
 
-/** The adapter listens anyway, so a look costs only its line in the audit trail. */
-const [WATCHED_MS, UNWATCHED_MS] = [4000, 60_000];
-const MOST = 300;
+// The adapter listens anyway, so a scan costs only its line in the audit trail.
+const SCAN_INTERVAL_MS = 4000;
+const BACKGROUND_SCAN_INTERVAL_MS = 60_000;
+const MAX_PERIPHERALS = 300;
+/** The row of a peripheral that has gone stays, so there may be more rows than one scan gives. */
+const MAX_ROWS = 2 * MAX_PERIPHERALS;
+/** A peripheral that has been silent for longer shows its age in place of its signal strength. */
+const FRESH_SECONDS = 30;
 
-/** A row keeps its place, so that "Add" never moves under a finger. @type {Map<string, HTMLElement>} */
+/**
+ * A row keeps its place, so that "Add" never moves under a finger.
+ * @type {Map<string, Row>}
+ */
 const rows = new Map();
-let [lookedAt, isLooking] = [0, false];
+let scannedAt = 0;
+let isScanning = false;
 
-/** Has the next look lay the rows out afresh. */
-export function tidy() {
+/** Removes the rows, so that the next scan lays them out afresh. */
+export function resetLayout() {
   rows.clear();
   byId("peripherals").replaceChildren();
-  lookedAt = 0;
+  scannedAt = 0;
 }
 
-/** Looks again if it is time to. */
-export async function look() {
-  const isWatched = !byId("nearby").hidden;
+export async function scanIfDue() {
   if (!gateway.hasBluetooth) {
-    return write(
-      byId("nearby-note"),
-      "There is no Bluetooth adapter. Run “bmahs-mcp doctor” on the gateway's machine to see why.",
-    );
+    const remedy = "There is no Bluetooth adapter. Run “bmahs-mcp doctor” on the gateway's machine to see why.";
+    setText(byId("nearby-note"), remedy);
+    return;
   }
-  if (document.hidden || isLooking || Date.now() - lookedAt < (isWatched ? WATCHED_MS : UNWATCHED_MS)) return;
-  isLooking = true;
-  const reply = await read("ble", "scan", { seconds: "1", limit: String(MOST) });
-  [lookedAt, isLooking] = [Date.now(), false];
-  /** @type {Peripheral[]} */
-  const heard = reply.peripherals ?? [];
-  signals.clear();
-  heard.forEach(({ id, rssi }) => id && typeof rssi === "number" && signals.set(id, rssi));
-  changed();
-  if (!isWatched) return;
+  const isListShown = !byId("nearby").hidden;
+  const interval = isListShown ? SCAN_INTERVAL_MS : BACKGROUND_SCAN_INTERVAL_MS;
+  if (document.hidden || isScanning || Date.now() - scannedAt < interval) return;
 
-  const addresses = new Set(heard.map(({ address }) => address));
-  rows.forEach((row, address) => row.classList.toggle("away", !addresses.has(address)));
-  heard.filter(({ address }) => rows.has(address) || rows.size < 2 * MOST).forEach(show);
-  const more = reply.left_out > 0 ? `${reply.left_out} weaker ones are left out.` : "";
-  write(byId("nearby-note"), reply.ok ? (rows.size > 0 ? more : "Nothing has been heard yet.") : plain(reply.error));
+  isScanning = true;
+  const reply = await read("ble", "scan", { seconds: "1", limit: String(MAX_PERIPHERALS) });
+  scannedAt = Date.now();
+  isScanning = false;
+
+  /** @type {Peripheral[]} */
+  const peripherals = reply.peripherals ?? [];
+  signalStrengths.clear();
+  for (const { id, rssi } of peripherals) {
+    if (id && typeof rssi === "number") signalStrengths.set(id, rssi);
+  }
+  notifyChange();
+  if (isListShown) {
+    updateRows(peripherals);
+    setText(byId("nearby-note"), noteFor(reply));
+  }
 }
 
-/** @param {Peripheral} peripheral */
-function show({ address, id, name, rssi, age_s, recognised }) {
-  const row =
-    rows.get(address) ??
-    byId("peripherals").appendChild(h("li", "peripheral", h("div", "head"), h("span", "signal quiet"), h("span")));
+/** @param {import("./api.js").Reply} reply */
+function noteFor(reply) {
+  if (!reply.ok) return plainText(reply.error);
+  if (rows.size === 0) return "Nothing has been heard yet.";
+  return reply.left_out > 0 ? `${reply.left_out} weaker ones are left out.` : "";
+}
+
+/** @param {Peripheral[]} peripherals */
+function updateRows(peripherals) {
+  const addresses = new Set(peripherals.map(({ address }) => address));
+  for (const [address, row] of rows) {
+    row.element.classList.toggle("away", !addresses.has(address));
+  }
+  const hasRoom = rows.size < MAX_ROWS;
+  for (const peripheral of peripherals) {
+    const row = rows.get(peripheral.address);
+    if (row) {
+      drawRow(row, peripheral);
+    } else if (hasRoom) {
+      drawRow(addRow(peripheral.address), peripheral);
+    }
+  }
+}
+
+/** @param {string} address */
+function addRow(address) {
+  const head = h("div", "head");
+  const signal = h("span", "signal quiet");
+  const action = h("span");
+  const row = { element: h("li", "peripheral", head, signal, action), head, signal, action };
   rows.set(address, row);
-  const [head, signal, action] = /** @type {HTMLElement[]} */ ([...row.children]);
-  const [label, about] = [plain(name || "Unnamed", 80), [recognised, address].filter(Boolean).join(" · ")];
-  redraw(head, [label, about], () => [
-    icon(recognised ?? ""),
-    h("div", {}, h("h2", {}, label), h("p", "quiet", plain(about))),
+  byId("peripherals").append(row.element);
+  return row;
+}
+
+/**
+ * @param {Row} row
+ * @param {Peripheral} peripheral
+ */
+function drawRow(row, { address, id, name, rssi, age_s, recognised }) {
+  const label = plainText(name || "Unnamed", 80);
+  const subtitle = [recognised, address].filter(Boolean).join(" · ");
+  redraw(row.head, [label, subtitle], () => [
+    deviceIcon(recognised ?? ""),
+    h("div", {}, h("h2", {}, label), h("p", "quiet", plainText(subtitle))),
   ]);
-  const strength = age_s > 30 || typeof rssi !== "number" ? `${span(age_s)} ago` : `${rssi} dBm`;
-  redraw(signal, [strength], () => [strength, typeof rssi === "number" && bars(rssi)]);
+
+  const hasRssi = typeof rssi === "number";
+  const signalText = age_s > FRESH_SECONDS || !hasRssi ? `${formatDuration(age_s)} ago` : `${rssi} dBm`;
+  redraw(row.signal, [signalText], () => (hasRssi ? [signalText, signalBars(rssi)] : [signalText]));
+
   const add = async () => {
-    await told(`${label}, add`, call("ble", "add", { peripheral: address }));
-    lookedAt = 0;
+    await showOutcome(`${label}, add`, call("ble", "add", { peripheral: address }));
+    scannedAt = 0;
   };
-  redraw(action, [id], () => [
-    id
-      ? h("a", { href: `#device=${encodeURIComponent(id)}`, ariaLabel: `Open ${label}` }, "Open")
-      : button("Add", add, { ariaLabel: `Add ${label}` }),
-  ]);
+  redraw(row.action, [id], () => {
+    if (!id) return [button("Add", add, { ariaLabel: `Add ${label}` })];
+    return [h("a", { href: `#device=${encodeURIComponent(id)}`, ariaLabel: `Open ${label}` }, "Open")];
+  });
 }

@@ -1,21 +1,24 @@
 // The button that pauses agents and resumes them.
 
 import { post } from "./api.js";
-import { byId, toast, write } from "./dom.js";
+import { byId, setText, toast } from "./dom.js";
 
 /** A press that comes this soon after the pause, or after another such press, was still meant to pause. */
-const SETTLE_MS = 2000;
+const RESUME_DELAY_MS = 2000;
 
 const button = byId("pause");
 let isPaused = false;
 let isPausing = false;
-let settling = 0;
+let resumeTimer = 0;
 
-/** @param {() => void} lookAgain */
-export function start(lookAgain) {
+/** @param {() => void} pollNow */
+export function start(pollNow) {
   button.onclick = async (click) => {
-    if (button.ariaDisabled === "true") return settle();
-    // The second click of a double click on Resume.
+    if (button.ariaDisabled === "true") {
+      delayResume();
+      return;
+    }
+    // This is the second click of a double click on Resume, which must not pause again.
     if (click.detail > 1) return;
     const paused = !isPaused;
     isPausing = paused;
@@ -23,34 +26,39 @@ export function start(lookAgain) {
     const reply = await post("pause", { paused });
     isPausing = false;
     if (reply.ok) {
-      take(paused);
+      update(paused);
     } else {
       toast(reply.error ?? "", false);
       draw();
     }
-    lookAgain();
+    pollNow();
   };
-  take(false);
+  update(false);
 }
 
 /** @param {boolean} paused what the gateway says */
-export function take(paused) {
-  if (paused && !isPaused) settle();
+export function update(paused) {
+  if (paused && !isPaused) delayResume();
   if (!paused) button.ariaDisabled = null;
   isPaused = paused;
   document.body.classList.toggle("paused", paused);
-  write(byId("standing"), paused ? "Agents are paused" : "Agents can control devices");
+  setText(byId("standing"), paused ? "Agents are paused" : "Agents can control devices");
   draw();
 }
 
 function draw() {
-  if (isPaused) write(button, "Resume agents");
-  else write(button, isPausing ? "Pausing…" : "Pause agents");
+  if (isPaused) {
+    setText(button, "Resume agents");
+  } else {
+    setText(button, isPausing ? "Pausing…" : "Pause agents");
+  }
 }
 
 /** Keeps Resume from acting for a while. The button is not disabled, which would cost it the focus. */
-function settle() {
+function delayResume() {
   button.ariaDisabled = "true";
-  clearTimeout(settling);
-  settling = setTimeout(() => (button.ariaDisabled = null), SETTLE_MS);
+  clearTimeout(resumeTimer);
+  resumeTimer = setTimeout(() => {
+    button.ariaDisabled = null;
+  }, RESUME_DELAY_MS);
 }

@@ -1,18 +1,18 @@
 // Readings over time.
 
-import { h, svg, write } from "./dom.js";
-import { amount, clock, spoken } from "./words.js";
+import { h, setText, svg } from "./dom.js";
+import { formatAmount, humanize, timeFormat } from "./format.js";
 
 /** @import { Point, Series } from "./state.js" */
 
-const DAY = 86_400_000;
-const hours = new Intl.DateTimeFormat(undefined, {
+const DAY_MS = 86_400_000;
+const weekdayFormat = new Intl.DateTimeFormat(undefined, {
   weekday: "short",
   hour: "2-digit",
   minute: "2-digit",
   hourCycle: "h23",
 });
-const days = new Intl.DateTimeFormat(undefined, {
+const dateFormat = new Intl.DateTimeFormat(undefined, {
   month: "short",
   day: "numeric",
   hour: "2-digit",
@@ -21,70 +21,100 @@ const days = new Intl.DateTimeFormat(undefined, {
 });
 
 /**
- * The line alone, in whatever room it is given.
+ * Draws a series without labels, in whatever room it is given. A band shows the lowest and highest values.
  * @param {Series} series
  */
-export function line(series) {
-  const { x, y } = scales(series.points);
-  const at = (/** @type {Point} */ point, /** @type {number} */ value) => `${x(point.time)} ${y(value)}`;
-  let [mean, band] = ["", ""];
-  for (const run of runs(series)) {
-    mean += `M${run.map((point) => at(point, point.value)).join("L")}h0.01`;
-    const under = run.map((point) => at(point, point.low)).reverse();
-    band += `M${[...run.map((point) => at(point, point.high)), ...under].join("L")}z`;
+export function sparkline(series) {
+  const { x, y } = scalesOf(series.points);
+  let meanPath = "";
+  let bandPath = "";
+  for (const segment of splitAtGaps(series)) {
+    const means = segment.map(({ time, value }) => `${x(time)} ${y(value)}`);
+    const highs = segment.map(({ time, high }) => `${x(time)} ${y(high)}`);
+    const lows = segment.map(({ time, low }) => `${x(time)} ${y(low)}`);
+    // The tiny last step makes a segment of one point visible.
+    meanPath += `M${means.join("L")}h0.01`;
+    bandPath += `M${[...highs, ...lows.reverse()].join("L")}z`;
   }
   const frame = { viewBox: "0 0 100 100", preserveAspectRatio: "none", class: "line", "aria-hidden": "true" };
-  return svg("svg", frame, svg("path", { d: band, class: "band" }), svg("path", { d: mean, class: "mean" }));
+  return svg("svg", frame, svg("path", { d: bandPath, class: "band" }), svg("path", { d: meanPath, class: "mean" }));
 }
 
 /**
- * The line with its name and axes. Pointing at it shows a value.
+ * Draws a series with its name and axes. Pointing at it shows a value.
  * @param {string} name
  * @param {Series} series
  */
 export function plot(name, series) {
   const { points, unit } = series;
-  const { x, from, to, low, high } = scales(points);
-  const times = to - from > 3 * DAY ? days : to - from > DAY / 4 ? hours : clock;
-  const range = low === high ? amount(low, unit) : `${amount(low)} to ${amount(high, unit)}`;
-  const [readout, cursor] = [h("span", "quiet", range), h("span", { className: "cursor", hidden: true })];
-  const area = h("div", "area", line(series), cursor);
+  const { x, from, to, low, high } = scalesOf(points);
+  const axisFormat = formatForSpan(to - from);
+  const range = low === high ? formatAmount(low, unit) : `${formatAmount(low)} to ${formatAmount(high, unit)}`;
+  const readout = h("span", "quiet", range);
+  const cursor = h("span", { className: "cursor", hidden: true });
+  const area = h("div", "area", sparkline(series), cursor);
   area.onpointermove = (event) => {
     const box = area.getBoundingClientRect();
-    const time = from + ((event.clientX - box.left) / box.width) * (to - from);
-    const nearest = points.reduce((a, b) => (Math.abs(b.time - time) < Math.abs(a.time - time) ? b : a));
-    write(readout, `${amount(nearest.value, unit)} at ${times.format(nearest.time)}`);
+    const fraction = (event.clientX - box.left) / box.width;
+    const nearest = nearestPoint(points, from + fraction * (to - from));
+    setText(readout, `${formatAmount(nearest.value, unit)} at ${axisFormat.format(nearest.time)}`);
     cursor.style.left = `${x(nearest.time)}%`;
     cursor.hidden = false;
   };
   area.onpointerleave = () => {
-    write(readout, range);
+    setText(readout, range);
     cursor.hidden = true;
   };
-  const ends = h("div", "ends quiet", h("span", {}, times.format(from)), h("span", {}, times.format(to)));
-  return h("figure", "plot", h("figcaption", {}, h("strong", "word", spoken(name)), readout), area, ends);
+  const caption = h("figcaption", {}, h("strong", "word", humanize(name)), readout);
+  const axis = h("div", "ends quiet", h("span", {}, axisFormat.format(from)), h("span", {}, axisFormat.format(to)));
+  return h("figure", "plot", caption, area, axis);
 }
 
-/** @param {Point[]} points */
-function scales(points) {
-  const [from, to] = [points[0].time, points[points.length - 1].time];
+/** @param {number} spanMs */
+function formatForSpan(spanMs) {
+  if (spanMs > 3 * DAY_MS) return dateFormat;
+  if (spanMs > DAY_MS / 4) return weekdayFormat;
+  return timeFormat;
+}
+
+/**
+ * @param {Point[]} points
+ * @param {number} time
+ */
+function nearestPoint(points, time) {
+  let nearest = points[0];
+  for (const point of points) {
+    if (Math.abs(point.time - time) < Math.abs(nearest.time - time)) nearest = point;
+  }
+  return nearest;
+}
+
+/**
+ * Returns the extent of the points, and the functions `x` and `y` that place a time and a value in a box of 100 by 100.
+ * @param {Point[]} points
+ */
+function scalesOf(points) {
+  const from = points[0].time;
+  const to = points[points.length - 1].time;
   const low = Math.min(...points.map((point) => point.low));
   const high = Math.max(...points.map((point) => point.high));
   const x = (/** @type {number} */ time) => (to > from ? (100 * (time - from)) / (to - from) : 50).toFixed(2);
+  // A margin of 6 above and below keeps the line from being clipped.
   const y = (/** @type {number} */ value) => (high > low ? 94 - (88 * (value - low)) / (high - low) : 50).toFixed(2);
   return { x, y, from, to, low, high };
 }
 
 /**
- * The stretches without a missing point. No line is drawn through a time when nothing was heard.
+ * Splits a series where a point is missing, so that no line is drawn through a time when nothing was heard.
  * @param {Series} series
  */
-function runs({ points, step = Infinity }) {
+function splitAtGaps({ points, step = Infinity }) {
   /** @type {Point[][]} */
-  const found = [];
-  points.forEach((point, n) => {
-    if (n === 0 || point.time - points[n - 1].time > 1.5 * step) found.push([]);
-    found[found.length - 1].push(point);
-  });
-  return found;
+  const segments = [];
+  for (const [index, point] of points.entries()) {
+    const startsSegment = index === 0 || point.time - points[index - 1].time > 1.5 * step;
+    if (startsSegment) segments.push([]);
+    segments[segments.length - 1].push(point);
+  }
+  return segments;
 }

@@ -1,0 +1,121 @@
+// Values, times and agents as a person reads them.
+
+import { gateway } from "./state.js";
+
+/** @import { Reading } from "./state.js" */
+
+/**
+ * @typedef {object} FormattedReading
+ * @property {string} name
+ * @property {string} label empty where the text speaks for itself
+ * @property {string} text
+ */
+
+/** These are the words for true and for false, by the name of the reading. */
+const STATE_WORDS = new Map([
+  ["on", ["On", "Off"]],
+  ["power", ["On", "Off"]],
+  ["locked", ["Locked", "Unlocked"]],
+  ["open", ["Open", "Closed"]],
+  ["motion", ["Motion", "No motion"]],
+  ["heating", ["Heating", "Not heating"]],
+  ["moving", ["Moving", "Not moving"]],
+]);
+/** For these readings Bluetooth sensors mean "open" by true. Another device could mean anything. */
+const OPENINGS = ["door", "window", "opening", "garage_door"];
+const SHOWN_FIRST = ["on", "locked", "open", ...OPENINGS, "motion", "power", "temperature", "heart_rate", "position"];
+const SHOWN_LAST = ["battery", "voltage", "calibrated"];
+
+const numberFormat = new Intl.NumberFormat("en", { maximumSignificantDigits: 7, useGrouping: false });
+export const timeFormat = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+
+/**
+ * Returns a value as one line of text, without the invisible characters that could reorder or hide what is around them.
+ * @param {unknown} value
+ * @param {number} [maxLength]
+ */
+export function plainText(value, maxLength = 300) {
+  const text = typeof value === "string" ? value : (JSON.stringify(value) ?? "");
+  const cut = text.length > maxLength ? `${text.slice(0, maxLength)}…` : text;
+  return cut.replace(/\s/g, " ").replace(/[\p{Cc}\p{Bidi_Control}]/gu, "\uFFFD");
+}
+
+/**
+ * Turns an identifier such as `heart_rate` into words.
+ * @param {string} name
+ */
+export function humanize(name) {
+  return plainText(name, 80).replaceAll("_", " ");
+}
+
+/**
+ * @param {number} value
+ * @param {string} [unit]
+ */
+export function formatAmount(value, unit = "") {
+  const number = Number.isInteger(value) ? value : numberFormat.format(value);
+  return `${number} ${plainText(unit, 20)}`.trim();
+}
+
+/**
+ * Formats a device's readings, and puts the most telling first.
+ * @param {Map<string, Reading>} readings
+ * @param {boolean} isBluetooth
+ */
+export function formatReadings(readings, isBluetooth) {
+  const sorted = [...readings].sort(([a], [b]) => sortRank(a) - sortRank(b));
+  return sorted.map(([name, reading]) => formatReading(name, reading, isBluetooth));
+}
+
+/** @param {string} name */
+function sortRank(name) {
+  if (SHOWN_FIRST.includes(name)) return SHOWN_FIRST.indexOf(name);
+  if (SHOWN_LAST.includes(name)) return SHOWN_FIRST.length + 1 + SHOWN_LAST.indexOf(name);
+  return SHOWN_FIRST.length;
+}
+
+/**
+ * @param {string} name
+ * @param {Reading} reading
+ * @param {boolean} isBluetooth
+ * @returns {FormattedReading}
+ */
+function formatReading(name, { value, unit }, isBluetooth) {
+  const label = humanize(name);
+  if (typeof value === "number") return { name, label, text: formatAmount(value, unit) };
+  if (typeof value === "string") return { name, label, text: plainText(value, 80) };
+  const words = STATE_WORDS.get(isBluetooth && OPENINGS.includes(name) ? "open" : name);
+  if (!words) return { name, label, text: value ? "yes" : "no" };
+  const [whenTrue, whenFalse] = words;
+  return { name, label: "", text: value ? whenTrue : whenFalse };
+}
+
+/** @param {number} seconds */
+export function formatCountdown(seconds) {
+  if (seconds >= 3600) return formatDuration(seconds);
+  return `${Math.floor(seconds / 60)}:${String(seconds % 60).padStart(2, "0")}`;
+}
+
+/** @param {number} seconds */
+export function formatDuration(seconds) {
+  if (seconds < 90) return `${Math.round(seconds)} s`;
+  if (seconds < 90 * 60) return `${Math.round(seconds / 60)} min`;
+  if (seconds < 48 * 3600) return `${Math.round(seconds / 3600)} h`;
+  return `${Math.round(seconds / 86_400)} days`;
+}
+
+/**
+ * Shortens an agent id for display. Nothing is decided by the result.
+ * @param {string} id
+ */
+export function agentLabel(id) {
+  if (id === gateway.operatorId) return "you";
+  if (id === "bmahs-mcp-cli") return "command line";
+  if (!id.startsWith(`${gateway.id}-`)) return `“${plainText(id, 80)}”`;
+  return plainText(id.slice(gateway.id.length), 140)
+    .replace(/^-s(\d+)$/, "session $1")
+    .replace(/^-http--/, "client ")
+    .replace(/^-http$/, "HTTP client")
+    .replace(/^--?/, "")
+    .replace("--", " / ");
+}
