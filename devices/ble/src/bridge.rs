@@ -1,4 +1,4 @@
-//! One radio and its devices, as a source of devices for the gateway.
+//! The radios and their devices, as a source of devices for the gateway.
 
 use std::{collections::HashMap, io, sync::Arc, thread, time::Duration};
 
@@ -9,13 +9,13 @@ use bmahs_source::{Hosted, Listing, Provider, Roster};
 use tokio::{
     runtime,
     sync::SetOnce,
-    time::{Instant, sleep},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     PeripheralSettings, SOURCE, Settings,
-    central::{Central, SEARCH},
+    central::{Central, SEARCH, Status},
     clock::Time,
     device::Unsaved,
     fleet::Fleet,
@@ -32,7 +32,7 @@ const PROFILES_EVERY: Duration = Duration::from_millis(500);
 /// A longer wait between two rounds means that the machine slept.
 const LONGEST_ROUND: Duration = Duration::from_secs(60);
 
-/// The device that stands for the adapter itself, beside the peripherals.
+/// This is the device that stands for the adapter itself, beside the peripherals.
 pub trait AdapterDevice: Send + Sync {
     /// Makes the device, which reaches the radio and the peripherals through `fleet`.
     fn host(&self, fleet: Arc<Fleet>) -> Hosted;
@@ -40,15 +40,17 @@ pub trait AdapterDevice: Send + Sync {
     fn listed(&self) -> &'static [&'static str];
 }
 
+/// A bridge runs the radios, and keeps the peripherals that they hear on the gateway's roster.
 pub struct Bridge {
     adapter: Option<Arc<dyn AdapterDevice>>,
     central: Arc<Central>,
     settings: Settings,
     runtime: runtime::Handle,
-    /// Set once the devices known from the start are on the roster.
+    /// This is set once the devices known from the start are on the roster.
     fleet: Arc<SetOnce<Arc<Fleet>>>,
+    /// This is cancelled when the bridge is dropped, which ends its task and its thread.
     dropped: CancellationToken,
-    _drop: DropGuard,
+    _cancel_on_drop: DropGuard,
 }
 
 impl Bridge {
@@ -63,7 +65,12 @@ impl Bridge {
 
     /// Runs on the given runtime, such as a test's with its clock paused.
     pub fn on_runtime(radio: Arc<dyn Radio>, settings: Settings, runtime: runtime::Handle) -> Self {
-        let central = Central::new(radio, settings.guard.clone(), runtime.clone());
+        Self::with_radios(vec![radio], settings, runtime)
+    }
+
+    /// Runs several radios on the given runtime.
+    pub fn with_radios(radios: Vec<Arc<dyn Radio>>, settings: Settings, runtime: runtime::Handle) -> Self {
+        let central = Central::new(radios, settings.guard.clone(), runtime.clone());
         let dropped = CancellationToken::new();
         Self {
             adapter: None,
@@ -71,7 +78,7 @@ impl Bridge {
             settings,
             runtime,
             fleet: Arc::default(),
-            _drop: dropped.clone().drop_guard(),
+            _cancel_on_drop: dropped.clone().drop_guard(),
             dropped,
         }
     }
@@ -84,47 +91,16 @@ impl Bridge {
     /// Takes up the operator's new grants, settings for single peripherals, and places of profiles.
     pub async fn reconfigure(&self, guard: Guard, peripherals: HashMap<Address, PeripheralSettings>, places: Places) {
         self.central.set_guard(guard);
-        Complaints::default().note(self.fleet.wait().await.reconfigure(peripherals, places).await);
+        let fleet = self.fleet.wait().await;
+        Complaints::default().note(fleet.reconfigure(peripherals, places).await);
     }
 }
 
 #[async_trait]
 impl Provider for Bridge {
     fn start(&self, roster: Arc<dyn Roster>) {
-        let (central, settings, loaded) = (self.central.clone(), self.settings.clone(), self.fleet.clone());
-        let adapter = self.adapter.clone();
-        self.runtime.spawn(self.dropped.clone().run_until_cancelled_owned(async move {
-            let fleet = Arc::new(Fleet::new(central.clone(), settings, roster.clone()));
-            let adapter = adapter.map(|adapter| (adapter.host(fleet.clone()), adapter.listed()));
-            let list_adapter = |is_scanning| {
-                if let Some((host, listed)) = &adapter {
-                    let only = if is_scanning { *listed } else { &[] };
-                    roster.add(host.clone(), Listing { source: SOURCE, rank: 1, only: Some(only) });
-                }
-            };
-            let mut complaints = Complaints::default();
-            complaints.note(fleet.load().await);
-            fleet.admit_configured();
-            list_adapter(false);
-
-            let follow_radio = async {
-                let (mut status, mut listed) = (central.status(), false);
-                while status.changed().await.is_ok() {
-                    let scanning = status.borrow_and_update().since().is_some();
-                    if std::mem::replace(&mut listed, scanning) != scanning {
-                        list_adapter(scanning);
-                    }
-                    _ = loaded.set(fleet.clone());
-                }
-            };
-            tokio::select! {
-                biased;
-                () = follow_radio => {}
-                () = central.scan(|report| fleet.take(report)) => {}
-                () = keep_house(&fleet, complaints) => {}
-                () = follow_profiles(&fleet) => {}
-            }
-        }));
+        let task = run(self.central.clone(), self.settings.clone(), self.adapter.clone(), roster, self.fleet.clone());
+        self.runtime.spawn(self.dropped.clone().run_until_cancelled_owned(task));
     }
 
     async fn ready(&self) {
@@ -132,20 +108,20 @@ impl Provider for Bridge {
     }
 
     async fn look_for(&self, wanted: &str) {
-        _ = tokio::time::timeout(SEARCH + SYNC_EVERY, async {
+        let search = async {
             let fleet = self.fleet.wait().await;
             // It may have been added a moment ago, by another process.
             _ = fleet.load().await;
             fleet.follow_profiles().await;
             fleet.look_for(wanted).await;
-        })
-        .await;
+        };
+        _ = timeout(SEARCH + SYNC_EVERY, search).await;
     }
 
     async fn all_found(&self) {
         // With a real radio, another peripheral may be heard at any time.
         if !self.settings.search.is_zero() && self.central.ready().await.is_ok() {
-            std::future::pending().await
+            std::future::pending::<()>().await;
         }
     }
 
@@ -164,10 +140,57 @@ impl Provider for Bridge {
     async fn stop(&self) {
         let save = async {
             if let Some(fleet) = self.fleet.get() {
-                Complaints::default().note(fleet.save(Unsaved::Numbers).await.and(fleet.save_history().await));
+                let saved_records = fleet.save(Unsaved::Numbers).await;
+                let saved_history = fleet.save_history().await;
+                Complaints::default().note(saved_records.and(saved_history));
             }
         };
         tokio::join!(self.central.close(), save);
+    }
+}
+
+/// Loads the known devices, then scans and keeps the roster up to date until the central is closed.
+async fn run(
+    central: Arc<Central>,
+    settings: Settings,
+    adapter: Option<Arc<dyn AdapterDevice>>,
+    roster: Arc<dyn Roster>,
+    loaded: Arc<SetOnce<Arc<Fleet>>>,
+) {
+    let fleet = Arc::new(Fleet::new(central.clone(), settings, roster.clone()));
+    let adapter = adapter.map(|adapter| (adapter.host(fleet.clone()), adapter.listed()));
+    let list_adapter = |is_scanning| {
+        if let Some((hosted, listed)) = &adapter {
+            let only = if is_scanning { *listed } else { &[] };
+            roster.add(hosted.clone(), Listing { source: SOURCE, rank: 1, only: Some(only) });
+        }
+    };
+    let mut complaints = Complaints::default();
+    complaints.note(fleet.load().await);
+    fleet.admit_configured();
+    list_adapter(false);
+
+    let mut status_updates = central.status_updates();
+    let follow_status = async {
+        let mut was_scanning = false;
+        while status_updates.changed().await.is_ok() {
+            let status = central.overall_status();
+            let is_scanning = status.since().is_some();
+            if is_scanning != was_scanning {
+                list_adapter(is_scanning);
+                was_scanning = is_scanning;
+            }
+            if status != Status::Starting {
+                _ = loaded.set(fleet.clone());
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        () = follow_status => {}
+        () = central.scan(|report| fleet.take(report)) => {}
+        () = keep_house(&fleet, complaints) => {}
+        () = follow_profiles(&fleet) => {}
     }
 }
 

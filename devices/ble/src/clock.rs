@@ -13,23 +13,25 @@ use serde::{Deserialize, Serialize};
 
 /// Two clocks are never read at quite the same moment, so a smaller change between them is no setting of the date.
 const TOLERANCE_MS: i64 = 250;
-/// The start of 2020. A machine without a battery for its clock believes in an earlier date until it has synchronised.
+/// This is the start of 2020. A machine without a battery for its clock believes in an earlier date until it has
+/// synchronised.
 const EARLIEST_REAL_DATE_MS: i64 = 1_577_836_800_000;
 
 /// Unlike the standard `Instant`, this goes on while the machine is suspended.
 static START: LazyLock<boot_time::Instant> = LazyLock::new(boot_time::Instant::now);
+/// This is the date of `START`, as it was last measured.
 static START_DATE_MS: AtomicI64 = AtomicI64::new(0);
 
-/// A moment, to the millisecond. It is stored as milliseconds since 1970.
+/// A time is a moment, to the millisecond. It is stored as milliseconds since 1970.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(from = "i64", into = "i64")]
 pub struct Time(Millis);
 
 #[derive(Clone, Copy, Debug)]
 enum Millis {
-    /// A moment in this process. Its date is worked out when it is needed, and so follows the clock when that is set.
+    /// The moment was in this process. Its date is worked out when it is needed, and so follows a setting of the clock.
     SinceStart(i64),
-    /// A moment that was read from a file.
+    /// The moment was read from a file.
     Since1970(i64),
 }
 

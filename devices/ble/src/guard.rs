@@ -6,73 +6,76 @@ use bmahs_ble_decode::{Address, Selector};
 
 use crate::radio::{Characteristic, Error, Passkey, Table};
 
-/// The settings that give each right.
-const WRITES: &str = "allow_writes";
-const RAW_WRITES: &str = "allow_raw_writes";
-const PAIRING: &str = "allow_pairing";
+// These are the names of the settings that give each right.
+const WRITES_KEY: &str = "allow_writes";
+const RAW_WRITES_KEY: &str = "allow_raw_writes";
+const PAIRING_KEY: &str = "allow_pairing";
 
-/// The operator's grants. With none, nothing can be written but the queries of installed profiles.
+/// The guard holds the operator's grants. With none, nothing can be written but the queries of installed profiles.
 ///
 /// A `Connection` is the only way to the radio's `write`, and asks here.
 #[derive(Clone, Debug, Default)]
 pub struct Guard {
-    /// Those of typed operations.
+    /// These allow the writes of typed operations.
     pub writes: Grants,
-    /// Writes of the caller's own bytes, which pass none of the checks of a typed operation.
+    /// These allow writes of the caller's own bytes, which pass none of the checks of a typed operation.
     pub raw: Grants,
     pub pairing: Grants,
     pub passkeys: HashMap<Address, Passkey>,
-    /// The config file, which a refusal names as the place for a grant.
+    /// A refusal names this config file as the place for a grant.
     pub file: Option<PathBuf>,
 }
 
-/// Whom one kind of right is given for.
+/// These say for which peripherals one kind of right is given.
 #[derive(Clone, Debug, Default)]
 pub struct Grants {
-    /// For every peripheral that has no grant of its own.
+    /// The right is given for every peripheral that has no grant of its own.
     pub everywhere: bool,
     pub peripherals: HashMap<Address, Grant>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Grant {
+    /// The right is given for the whole peripheral.
     Whole,
-    /// These characteristics and no others, so with none it is a ban.
+    /// The right is given for these characteristics and no others, so an empty list is a ban.
     Only(Vec<Selector>),
 }
 
 impl Guard {
     /// Refuses, before any connection is made, a peripheral on which nothing may be written.
     pub fn check_peripheral(&self, address: Address) -> Result<(), Error> {
-        if self.writes.has_any(address) { Ok(()) } else { Err(self.denied("to this peripheral", address, WRITES)) }
+        if self.writes.has_any(address) { Ok(()) } else { Err(self.denied("to this peripheral", address, WRITES_KEY)) }
     }
 
+    /// Refuses a typed write to a characteristic for which it is not granted.
     pub fn check(&self, address: Address, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
         self.check_peripheral(address)?;
-        self.check_list(&self.writes, address, WRITES, table, characteristic)
+        self.check_list(&self.writes, address, WRITES_KEY, table, characteristic)
     }
 
-    /// A query of an installed profile needs no grant. It stays within a list of characteristics, and so obeys a ban.
+    /// Checks a query of an installed profile, which needs no grant. It stays within the peripheral's list of
+    /// characteristics, and so obeys a ban.
     pub fn check_query(&self, address: Address, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
-        self.check_list(&self.writes, address, WRITES, table, characteristic)
+        self.check_list(&self.writes, address, WRITES_KEY, table, characteristic)
     }
 
-    /// As [`Guard::check_peripheral`], for raw writes. A ban on typed writes is a ban on these too.
+    /// Does for raw writes what [`Guard::check_peripheral`] does. A ban on typed writes is a ban on these too.
     pub fn check_raw_peripheral(&self, address: Address) -> Result<(), Error> {
         if self.writes.peripherals.contains_key(&address) {
             self.check_peripheral(address)?;
         }
-        if self.raw.has_any(address) { Ok(()) } else { Err(self.denied("raw bytes to it", address, RAW_WRITES)) }
+        if self.raw.has_any(address) { Ok(()) } else { Err(self.denied("raw bytes to it", address, RAW_WRITES_KEY)) }
     }
 
-    /// A list of the characteristics for typed writes limits raw ones too.
+    /// Refuses a raw write that is not granted. A list of characteristics for typed writes limits raw ones too.
     pub fn check_raw(&self, address: Address, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
         self.check_raw_peripheral(address)?;
-        self.check_list(&self.writes, address, WRITES, table, characteristic)?;
-        self.check_list(&self.raw, address, RAW_WRITES, table, characteristic)
+        self.check_list(&self.writes, address, WRITES_KEY, table, characteristic)?;
+        self.check_list(&self.raw, address, RAW_WRITES_KEY, table, characteristic)
     }
 
-    /// A grant of some characteristics is none of pairing.
+    /// Refuses pairing and unpairing unless they are granted for the whole peripheral.
     pub fn check_pairing(&self, address: Address) -> Result<(), Error> {
         let is_granted = match self.pairing.peripherals.get(&address) {
             Some(grant) => *grant == Grant::Whole,
@@ -82,7 +85,7 @@ impl Guard {
             return Ok(());
         }
         Err(Error::Denied(format!(
-            "pairing and unpairing are not granted. Only the operator can grant them, with `{PAIRING} = true` {}",
+            "pairing and unpairing are not granted. Only the operator can grant them, with `{PAIRING_KEY} = true` {}",
             self.place_of(address)
         )))
     }
@@ -92,6 +95,7 @@ impl Guard {
         format!("under the line `[ble.peripherals.{}]` in {}", address.device_id(), self.file_name())
     }
 
+    /// Returns how a message names the config file.
     pub fn file_name(&self) -> String {
         match &self.file {
             Some(file) => file.display().to_string(),
@@ -108,13 +112,13 @@ impl Guard {
         table: &Table,
         wanted: &Characteristic,
     ) -> Result<(), Error> {
-        match grants.peripherals.get(&address) {
-            Some(Grant::Only(granted)) if !granted.iter().any(|selector| table.find(selector) == Ok(wanted)) => {
-                let what = format!("to characteristic {}", table.selector(wanted));
-                Err(refusal(&what, &format!("by adding it to `{key}` {}", self.place_of(address))))
-            }
-            _ => Ok(()),
+        let Some(Grant::Only(granted)) = grants.peripherals.get(&address) else { return Ok(()) };
+        if granted.iter().any(|selector| table.find(selector) == Ok(wanted)) {
+            return Ok(());
         }
+        let what = format!("to characteristic {}", table.selector(wanted));
+        let remedy = format!("by adding it to `{key}` {}", self.place_of(address));
+        Err(refusal(&what, &remedy))
     }
 
     fn denied(&self, what: &str, address: Address, key: &str) -> Error {

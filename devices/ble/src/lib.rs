@@ -1,9 +1,8 @@
 //! Bluetooth LE peripherals as BMAHS devices.
 //!
 //! ```text
-//! radio (real or simulated)     > central (scanner, links, guard) > fleet (who is a device; the store) > Roster
-//!                                                                     |
-//!                                                    device (decoders, profile, readings)
+//! radio (real or simulated) > station (one for each radio) > central (queues, guard, who hears what)
+//!     > fleet (who is a device; the store) > device (decoders, profile, readings) > Roster
 //! ```
 //!
 //! A [`Bridge`] ties these together, and is the [`Provider`](bmahs_source::Provider) that a gateway starts.
@@ -13,6 +12,7 @@ mod bridge;
 mod clock;
 mod history;
 mod settings;
+mod station;
 
 pub mod central;
 pub mod device;

@@ -1,33 +1,36 @@
+//! What the operator decides about Bluetooth.
+
 use std::{collections::HashMap, path::PathBuf, time::Duration};
 
 use bmahs_ble_decode::{Address, Key};
 
 use crate::{central::SEARCH, guard::Guard, history::Past, profile::Profiles};
 
-/// What the operator decides. The default keeps nothing on disk and writes to no peripheral.
+/// A bridge starts with these. The default keeps nothing on disk and writes to no peripheral.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// The SQLite file for peripherals, their last readings and their history.
+    /// This SQLite file keeps peripherals, their last readings and their history.
     pub store: Option<PathBuf>,
     pub profiles: Profiles,
     pub guard: Guard,
     /// These are devices whether or not they have been heard.
     pub peripherals: HashMap<Address, PeripheralSettings>,
-    /// The most peripherals that become devices merely by being recognised.
+    /// No more than this many peripherals become devices merely by being recognised.
     pub max_devices: usize,
-    /// How long a call for an unknown id or name listens for it.
+    /// A call for an unknown id or name listens for it this long.
     pub search: Duration,
-    /// A history for simulated sensors to start with.
+    /// Simulated sensors start with this history.
     pub past: Option<Past>,
 }
 
+/// The operator can say these things of a single peripheral.
 #[derive(Clone, Debug, Default)]
 pub struct PeripheralSettings {
     pub name: Option<String>,
     pub key: Option<Key>,
-    /// Its Bluetooth address, which decrypting needs, on a system that hides addresses.
+    /// Decrypting needs its Bluetooth address, which the operator gives here on a system that hides addresses.
     pub address: Option<[u8; 6]>,
-    /// The name of a profile to use, whatever the match rules say.
+    /// The profile with this name is used, whatever the match rules say.
     pub profile: Option<String>,
     /// Connect and read this often, so that `read` is answered from memory.
     pub read_every: Option<Duration>,

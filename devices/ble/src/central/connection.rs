@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use bmahs_ble_decode::MAX_VALUE;
-use tokio::{sync::OwnedMutexGuard, time::Instant};
+use tokio::{
+    sync::OwnedMutexGuard,
+    time::{Instant, sleep},
+};
 use tokio_util::sync::DropGuard;
 use uuid::Uuid;
 
 use super::{
     Central, Hold, LinkOptions, Right, Subscription,
-    keep::{Live, Turn},
+    link::{LinkTurn, LiveLink},
+    open::LinkedTurn,
 };
-use crate::{
-    clock::Time,
-    guard::Guard,
-    radio::{Characteristic, Error, Handle, Link, Properties, Table},
-};
+use crate::radio::{Characteristic, Error, Handle, Properties, Table};
 
 /// An ATT write spends this much of the MTU on its opcode and handle.
 const WRITE_HEADER: u16 = 3;
@@ -23,20 +23,21 @@ const WRITE_HEADER: u16 = 3;
 /// Nobody else sends anything to the peripheral until this is dropped. The link then stays for a while, for the next.
 pub struct Connection {
     central: Arc<Central>,
-    live: Arc<Live>,
-    turn: Turn,
+    live: Arc<LiveLink>,
+    turn: LinkTurn,
     /// The link was made for this turn.
-    fresh: bool,
+    is_new_link: bool,
     /// The peripheral has shown, since the caller began, that it can hear us.
-    answering: bool,
-    terms: LinkOptions,
+    has_answered: bool,
+    options: LinkOptions,
 }
 
 impl Connection {
-    pub(super) fn new(central: Arc<Central>, live: Arc<Live>, turn: Turn, fresh: bool, terms: LinkOptions) -> Self {
-        *live.used.lock() = Instant::now();
-        let answering = fresh || *live.answered.lock() > terms.began;
-        Self { central, live, turn, fresh, answering, terms }
+    pub(super) fn new(central: Arc<Central>, linked: LinkedTurn, options: LinkOptions) -> Self {
+        let LinkedTurn { turn, live, is_new } = linked;
+        *live.last_used.lock() = Instant::now();
+        let has_answered = is_new || *live.last_answered.lock() > options.began;
+        Self { central, live, turn, is_new_link: is_new, has_answered, options }
     }
 
     /// Keeps the link open between turns.
@@ -44,22 +45,22 @@ impl Connection {
         Hold::new(self.live.clone())
     }
 
-    /// Whether the link can no longer be used.
+    /// Returns true if the link can no longer be used.
     pub fn is_retired(&self) -> bool {
-        self.live.retired.is_cancelled()
+        self.live.is_retired()
     }
 
-    /// Whether the link failed with nothing to show that it had been sound when this turn began.
+    /// Returns true if the link failed with nothing to show that it had been sound when this turn began.
     pub fn was_stale(&self) -> bool {
-        self.is_retired() && !self.answering
+        self.is_retired() && !self.has_answered
     }
 
-    /// The negotiated ATT MTU, if the system tells.
+    /// Returns the negotiated ATT MTU, if the system tells it.
     pub fn mtu(&self) -> Option<u16> {
         self.live.link.mtu()
     }
 
-    /// The most bytes in a write without response, if the system tells.
+    /// Returns the most bytes that fit in a write without response, if the system tells the MTU.
     pub fn longest_command(&self) -> Option<usize> {
         self.mtu().map(|mtu| mtu.saturating_sub(WRITE_HEADER).into())
     }
@@ -68,25 +69,26 @@ impl Connection {
         self.live.link.table()
     }
 
-    /// When the link was made, which tells one link from the next.
+    /// Returns when the link was made, which tells one link from the next.
     pub fn linked_at(&self) -> Instant {
-        self.live.made
+        self.live.made_at
     }
 
-    /// Whether a write of this turn was, or may have been, carried out.
+    /// Returns true if a write of this turn was, or may have been, carried out.
     pub fn wrote(&self) -> bool {
-        self.terms.sent.is_set()
+        self.options.sent.is_set()
     }
 
     /// Reads a characteristic or a descriptor.
     pub async fn read(&mut self, handle: Handle) -> Result<Vec<u8>, Error> {
-        let outcome = self.request("reading", move |link| async move { link.read(handle).await }).await;
+        let link = self.live.link.clone();
+        let outcome = self.request("reading", async move { link.read(handle).await }).await;
         outcome.map_err(|error| self.explain(error))
     }
 
-    /// Says whether the characteristic may be written at all, so that several writes can be all or none.
+    /// Fails unless the characteristic may be written at all. Asking first lets several writes be all or none.
     pub fn may_write(&self, characteristic: &Characteristic) -> Result<(), Error> {
-        self.is_granted(characteristic)?;
+        self.check_grant(characteristic)?;
         if !characteristic.properties.writable() {
             let selector = self.table().selector(characteristic);
             return Err(Error::NoSuchAttribute(format!("characteristic {selector} cannot be written")));
@@ -94,72 +96,82 @@ impl Connection {
         Ok(())
     }
 
-    /// Makes every check of [`Connection::write`], and says whether it would ask for a response.
+    /// Makes every check of [`Connection::write`], and returns true if that would ask for a response.
     pub fn check_write(&self, to: &Characteristic, value: &[u8], response: Option<bool>) -> Result<bool, Error> {
         self.may_write(to)?;
-        let response = response.unwrap_or(to.properties.any(Properties::WRITE));
-        // Without a response, nothing would show that a system had cut it short.
-        let room = self.longest_command().filter(|_| !response).unwrap_or(MAX_VALUE);
-        if value.len() > room {
-            let (selector, kind) = (self.table().selector(to), if response { "with" } else { "without" });
+        let with_response = response.unwrap_or(to.properties.any(Properties::WRITE));
+        // Without a response, nothing would show that a system had cut the value short.
+        let max_length = if with_response { MAX_VALUE } else { self.longest_command().unwrap_or(MAX_VALUE) };
+        if value.len() > max_length {
+            let selector = self.table().selector(to);
+            let kind = if with_response { "with" } else { "without" };
             return Err(Error::Unfit(format!(
-                "characteristic {selector} takes {room} bytes at most in a write {kind} response, so it was not sent"
+                "characteristic {selector} takes {max_length} bytes at most in a write {kind} response, \
+                 so it was not sent"
             )));
         }
-        Ok(response)
+        Ok(with_response)
     }
 
-    /// Writes once, if the guard allows it, and says whether the peripheral confirmed it. It is asked to confirm
-    /// wherever it can, unless `response` says otherwise.
+    /// Writes once, if the guard allows it, and returns true if the peripheral confirmed it. The peripheral is asked to
+    /// confirm wherever it can, unless `response` says otherwise.
     pub async fn write(&mut self, to: &Characteristic, value: Vec<u8>, response: Option<bool>) -> Result<bool, Error> {
-        let response = self.check_write(to, &value, response)?;
-        self.send(to, to.handle, value, response).await
+        let with_response = self.check_write(to, &value, response)?;
+        self.send(to, to.handle, value, with_response).await?;
+        Ok(with_response)
     }
 
     /// Writes a descriptor of `owner` once, if the guard would allow a write to `owner`.
     pub async fn write_descriptor(&mut self, owner: &Characteristic, uuid: Uuid, value: Vec<u8>) -> Result<(), Error> {
-        self.is_granted(owner)?;
-        self.send(owner, owner.require_descriptor(uuid)?.handle, value, true).await.map(drop)
+        self.check_grant(owner)?;
+        let descriptor = owner.require_descriptor(uuid)?;
+        self.send(owner, descriptor.handle, value, true).await
     }
 
-    /// Pairs, if the guard allows it, and says whether that changed anything.
+    /// Pairs the link's radio with the peripheral, if the guard allows it. Returns false if they were paired already.
     pub async fn pair(&mut self) -> Result<bool, Error> {
-        let (radio, address) = (self.central.radio.clone(), self.live.address);
-        self.central.may_pair(address)?;
-        self.terms.sent.check_next()?;
-        let passkey = self.central.guard().passkeys.get(&address).copied();
-        self.request("pairing", move |_| async move { radio.pair(address, passkey).await }).await
+        let address = self.live.address;
+        let guard = self.central.guard();
+        guard.check_pairing(address)?;
+        self.live.station.can_pair()?;
+        self.options.sent.check_next()?;
+        let passkey = guard.passkeys.get(&address).copied();
+        let pairing = self.live.station.pairing(address, passkey);
+        self.request("pairing", pairing).await
     }
 
-    /// A subscription to nothing yet.
+    /// Returns a subscription that has no characteristics yet.
     pub fn subscription(&self) -> Subscription {
         Subscription::new(self.central.clone(), self.live.clone(), OwnedMutexGuard::mutex(&self.turn).clone())
     }
 
     /// Adds a characteristic to a subscription that this connection gave.
     pub async fn subscribe(&mut self, subscription: &mut Subscription, handle: Handle) -> Result<(), Error> {
-        if !self.live.subscribers.lock().contains_key(&handle) {
-            let outcome = self.request("subscribing", move |link| async move { link.subscribe(handle).await }).await;
+        let is_switched_on = self.live.subscribers.lock().contains_key(&handle);
+        if !is_switched_on {
+            let link = self.live.link.clone();
+            let outcome = self.request("subscribing", async move { link.subscribe(handle).await }).await;
             outcome.map_err(|error| self.explain(error))?;
         }
         subscription.add(handle);
         Ok(())
     }
 
-    /// Ends the link when dropped. Hold it while a reply is due, so that a late one is not taken for the next caller's.
+    /// Returns a guard that ends the link when it is dropped. Hold it while a reply is due, so that a late reply is not
+    /// taken for the next caller's.
     pub fn retire_unless_disarmed(&self) -> DropGuard {
         self.live.retired.clone().drop_guard()
     }
 
-    /// A new link for a second try, in the same turn; or the error back, if one would not help or would not be safe.
+    /// Makes a new link for a second try, in the same turn. Returns the error if that would not help or not be safe.
     pub async fn again_after(self, error: Error) -> Result<Self, Error> {
-        let curable = match error {
+        let may_help = match error {
             Error::Lost | Error::Failed(_) | Error::TimedOut(_) => true,
             // The table of an old link may be that of old firmware.
-            Error::NoSuchAttribute(_) => !self.fresh,
+            Error::NoSuchAttribute(_) => !self.is_new_link,
             _ => false,
         };
-        if self.wrote() || !curable {
+        if self.wrote() || !may_help {
             return Err(error);
         }
         self.renewed().await
@@ -167,73 +179,92 @@ impl Connection {
 
     /// Ends this link and makes another, in the same turn.
     pub async fn renewed(self) -> Result<Self, Error> {
-        self.live.retired.cancel();
-        self.central.attach(self.live.address, self.turn, self.terms).await
+        self.live.retire();
+        self.central.open_in_turn(self.live.address, self.turn, self.options).await
     }
 
-    pub(super) async fn request<T: Send + 'static, F: Future<Output = Result<T, Error>> + Send + 'static>(
-        &mut self,
-        doing: &'static str,
-        call: impl FnOnce(Arc<dyn Link>) -> F,
-    ) -> Result<T, Error> {
-        if self.live.retired.is_cancelled() {
-            return Err(Error::Lost);
-        }
-        // A request that is abandoned, here or by our caller, blocks the link: it carries one at a time.
-        let abandoned = self.retire_unless_disarmed();
-        let outcome = self.central.bounded(self.terms.patience, doing, call(self.live.link.clone())).await;
-        if outcome.as_ref().map_or_else(Error::is_refusal, |_| true) {
-            abandoned.disarm();
-            self.answering = true;
-            (*self.live.used.lock(), *self.live.answered.lock()) = (Instant::now(), Instant::now());
-        }
-        outcome
+    /// Switches off the notifications of a characteristic.
+    pub(super) async fn unsubscribe(&mut self, handle: Handle) -> Result<(), Error> {
+        let link = self.live.link.clone();
+        self.request("unsubscribing", async move { link.unsubscribe(handle).await }).await
     }
 
-    fn explain(&self, error: Error) -> Error {
-        if self.answering && matches!(error, Error::TimedOut(_)) { Error::Withheld } else { error }
-    }
-
-    fn is_granted(&self, characteristic: &Characteristic) -> Result<(), Error> {
-        let check = match self.terms.right {
-            Right::Read => return Err(Error::Denied("this operation only reads, and nothing was sent".into())),
-            Right::Query => Guard::check_query,
-            Right::Write => Guard::check,
-            Right::WriteRaw => Guard::check_raw,
-        };
-        check(&self.central.guard(), self.live.address, self.table(), characteristic)
-    }
-
+    /// Makes the last checks, and writes to `handle`, which is `owner` itself or one of its descriptors.
     async fn send(
         &mut self,
         owner: &Characteristic,
         handle: Handle,
         value: Vec<u8>,
-        response: bool,
-    ) -> Result<bool, Error> {
-        // If the process was stopped, the call's cancellation may still be waiting to be read.
-        let catching_up = self.central.hearing.lock().catching_up_for(Time::now());
-        if !catching_up.is_zero() {
-            tokio::time::sleep(catching_up).await;
+        with_response: bool,
+    ) -> Result<(), Error> {
+        // If the process was suspended, the call's cancellation may still be waiting to be read.
+        let catch_up_time = self.live.station.catch_up_time_left();
+        if !catch_up_time.is_zero() {
+            sleep(catch_up_time).await;
         }
         // A link that is known to be down gives a plain failure, where a write into it would be in doubt.
-        if !self.central.is_up(&self.live).await {
+        if !self.live.is_up().await {
             return Err(Error::Lost);
         }
         // The grant too may have been taken back while the system was asked.
-        self.is_granted(owner)?;
-        self.terms.sent.check_next()?;
+        self.check_grant(owner)?;
+        self.options.sent.check_next()?;
         // A query changes nothing, so it leaves no doubt and may be asked again.
-        let earlier = self.terms.sent.replace(self.terms.right != Right::Query);
-        let outcome =
-            self.request("writing", move |link| async move { link.write(handle, &value, response).await }).await;
-        match outcome {
-            Ok(()) => Ok(response),
+        let had_written = self.options.sent.replace(self.options.right != Right::Query);
+        let link = self.live.link.clone();
+        match self.request("writing", async move { link.write(handle, &value, with_response).await }).await {
+            Ok(()) => Ok(()),
             Err(error) if error.is_refusal() => {
-                self.terms.sent.replace(earlier);
+                self.options.sent.replace(had_written);
                 Err(error)
             }
             Err(error) => Err(Error::OutcomeUnknown(Box::new(error))),
+        }
+    }
+
+    /// Runs one request through the link's station, and retires the link unless the peripheral answers.
+    async fn request<T: Send + 'static>(
+        &mut self,
+        activity: &'static str,
+        request: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Result<T, Error> {
+        if self.is_retired() {
+            return Err(Error::Lost);
+        }
+        // A request that is abandoned, here or by our caller, blocks the link, which carries one at a time.
+        let retire_if_unanswered = self.retire_unless_disarmed();
+        let outcome = self.live.station.call(self.options.patience, activity, request).await;
+        let is_answered = match &outcome {
+            Ok(_) => true,
+            Err(error) => error.is_refusal(),
+        };
+        if is_answered {
+            retire_if_unanswered.disarm();
+            self.has_answered = true;
+            let now = Instant::now();
+            *self.live.last_used.lock() = now;
+            *self.live.last_answered.lock() = now;
+        }
+        outcome
+    }
+
+    /// Takes a timeout on a link that was answering for a value that the peripheral withholds until it is paired.
+    fn explain(&self, error: Error) -> Error {
+        match error {
+            Error::TimedOut(_) if self.has_answered => Error::Withheld,
+            _ => error,
+        }
+    }
+
+    /// Fails unless the operator has granted what this caller needs to write to the characteristic.
+    fn check_grant(&self, characteristic: &Characteristic) -> Result<(), Error> {
+        let guard = self.central.guard();
+        let address = self.live.address;
+        match self.options.right {
+            Right::Read => Err(Error::Denied("this operation only reads, and nothing was sent".into())),
+            Right::Query => guard.check_query(address, self.table(), characteristic),
+            Right::Write => guard.check(address, self.table(), characteristic),
+            Right::WriteRaw => guard.check_raw(address, self.table(), characteristic),
         }
     }
 }

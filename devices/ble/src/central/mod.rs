@@ -1,15 +1,17 @@
-//! The one user of a radio: one scanner, one connection attempt at a time, a queue for each peripheral, a deadline on
-//! every call, and the write guard.
+//! What all radios share: a queue for each peripheral, the write guard, who hears what, and the choice of radio.
+//!
+//! A peripheral has one queue and at most one link, however many radios hear it.
 
+mod choice;
 mod connection;
-mod dial;
-mod hearing;
 mod hold;
-mod keep;
+mod link;
+mod listen;
 mod nearby;
-mod scanner;
+mod open;
+mod options;
+mod pairing;
 mod subscription;
-mod terms;
 
 use std::{
     collections::HashMap,
@@ -17,137 +19,119 @@ use std::{
     time::Duration,
 };
 
-use parking_lot::Mutex;
+use bmahs_ble_decode::Address;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::{
     runtime,
-    sync::{Notify, Semaphore, watch},
+    sync::watch,
     time::{Instant, timeout},
 };
-use tokio_util::{
-    sync::CancellationToken,
-    task::{AbortOnDropHandle, TaskTracker},
-};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+pub use crate::station::Status;
 pub use connection::Connection;
 pub use hold::Hold;
 pub use nearby::{Nearby, Neighbour};
-pub use scanner::Status;
+pub use options::{LinkOptions, Right, Sent};
 pub use subscription::Subscription;
-pub use terms::{LinkOptions, Right, Sent};
-
-use bmahs_ble_decode::Address;
 
 use crate::{
-    clock::Time,
     guard::Guard,
-    radio::{Error, Radio},
+    radio::{Absent, Radio, RadioId},
+    station::Station,
 };
+use link::LinkQueue;
 
-/// How long to listen for a peripheral that is wanted and has not been heard.
+/// A peripheral that is wanted and has not been heard is listened for this long.
 pub const SEARCH: Duration = Duration::from_secs(10);
-/// For one request, whether to a peripheral or to the system.
-const REQUEST: Duration = Duration::from_secs(5);
-/// How often a waiter asks the system whether the link still stands. It costs nothing on the air.
-const CHECK_EVERY: Duration = Duration::from_millis(500);
-/// Cheap controllers manage no more links than this.
-const LINKS: usize = 5;
-/// The gateway has 2 s to exit.
-const CLOSING: Duration = Duration::from_millis(1500);
+/// Closing the links may take this much of the 2 s that the gateway has to exit.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(1500);
 
+/// The central is the only way to hear peripherals and to reach them.
 pub struct Central {
-    radio: Arc<dyn Radio>,
-    /// Radio calls run here, while their deadlines run with the caller, so a blocked radio blocks no caller.
+    /// There is a station for each radio, and at least one.
+    stations: Vec<Arc<Station>>,
+    /// The tasks that make, keep and close links run here.
     runtime: runtime::Handle,
     guard: Mutex<Arc<Guard>>,
     nearby: Mutex<Nearby>,
-    hearing: Mutex<hearing::Hearing>,
-    status: watch::Sender<Status>,
-    heard: watch::Sender<()>,
-    /// Someone is waiting, so the scanner should not wait to try again.
-    wanted: Notify,
-    /// Until then the scan is restarted every second, so that the controller reports a packet that it has seen.
-    refresh_until: Mutex<Instant>,
-    /// When a peripheral last became a device by being heard.
+    /// This signals each sighting of any radio.
+    sightings: watch::Sender<()>,
+    /// This signals each time that any station sets its status.
+    status_updates: watch::Sender<()>,
+    /// A peripheral last became a device by being heard at this moment.
     last_newcomer: Mutex<Instant>,
-    /// Held by the scanner while it scans, and asked for through `hushed`.
-    air: tokio::sync::Mutex<()>,
-    hushed: Notify,
-    queues: Mutex<HashMap<Address, Weak<keep::Queue>>>,
-    dialling: tokio::sync::Mutex<()>,
-    links: Arc<Semaphore>,
-    /// Every link is taken, so idle ones should close early.
-    crowded: Notify,
+    /// A queue lasts while it has a caller or a link.
+    queues: Mutex<HashMap<Address, Weak<LinkQueue>>>,
     closing: CancellationToken,
-    /// The tasks that have a link to close.
-    keepers: TaskTracker,
+    /// Each of these tasks has a link to close, or may soon have one.
+    link_tasks: TaskTracker,
 }
 
 impl Central {
-    /// Nothing happens until [`Central::scan`] runs.
-    pub fn new(radio: Arc<dyn Radio>, guard: Guard, runtime: runtime::Handle) -> Arc<Self> {
+    /// Gives each radio a station. Nothing happens until [`Central::scan`] runs.
+    pub fn new(mut radios: Vec<Arc<dyn Radio>>, guard: Guard, runtime: runtime::Handle) -> Arc<Self> {
+        if radios.is_empty() {
+            radios.push(Arc::new(Absent("there is no radio")));
+        }
+        let closing = CancellationToken::new();
+        let status_updates = watch::Sender::new(());
+        let mut stations = Vec::new();
+        for (position, radio) in (0..).zip(radios) {
+            let id = RadioId(position);
+            stations.push(Arc::new(Station::new(id, radio, runtime.clone(), closing.clone(), status_updates.clone())));
+        }
         Arc::new(Self {
-            radio,
+            stations,
             runtime,
             guard: Mutex::new(Arc::new(guard)),
             nearby: Mutex::default(),
-            hearing: Mutex::new(hearing::Hearing::new(Time::now())),
-            status: watch::Sender::new(Status::Starting),
-            heard: watch::Sender::new(()),
-            wanted: Notify::new(),
-            refresh_until: Mutex::new(Instant::now()),
+            sightings: watch::Sender::new(()),
+            status_updates,
             last_newcomer: Mutex::new(Instant::now()),
-            air: tokio::sync::Mutex::new(()),
-            hushed: Notify::new(),
             queues: Mutex::default(),
-            dialling: tokio::sync::Mutex::new(()),
-            links: Arc::new(Semaphore::new(LINKS)),
-            crowded: Notify::new(),
-            closing: CancellationToken::new(),
-            keepers: TaskTracker::new(),
+            closing,
+            link_tasks: TaskTracker::new(),
         })
     }
 
+    /// Returns the name of what drives the first radio.
     pub fn backend(&self) -> &'static str {
-        self.radio.backend()
+        self.stations[0].backend()
     }
 
     pub fn guard(&self) -> Arc<Guard> {
         self.guard.lock().clone()
     }
 
-    /// It holds from the next write on, even in an operation that has begun.
+    /// Replaces the guard. The new one holds from the next write on, even in an operation that has begun.
     pub fn set_guard(&self, guard: Guard) {
         *self.guard.lock() = Arc::new(guard);
     }
 
-    /// Everything heard lately. The scanner waits while this is held.
-    pub fn nearby(&self) -> parking_lot::MutexGuard<'_, Nearby> {
+    /// Locks the table of everything heard lately. Every scan waits while it is locked.
+    pub fn nearby(&self) -> MutexGuard<'_, Nearby> {
         self.nearby.lock()
     }
 
-    /// The peripherals that have a link, or are about to.
+    /// Returns the peripherals that have a link, or are about to.
     pub fn linked(&self) -> Vec<Address> {
         self.queues.lock().iter().filter(|(_, queue)| queue.strong_count() > 0).map(|(address, _)| *address).collect()
     }
 
-    /// Ends every link. BlueZ would keep them after this process has gone.
+    /// Ends the scans and every link. A system may keep a link after this process has gone.
     pub async fn close(&self) {
         self.closing.cancel();
-        self.keepers.close();
-        _ = timeout(CLOSING, self.keepers.wait()).await;
+        self.link_tasks.close();
+        _ = timeout(SHUTDOWN_TIMEOUT, self.link_tasks.wait()).await;
     }
 
-    /// The only way that a radio or a link is called.
-    async fn bounded<T: Send + 'static>(
-        &self,
-        limit: Duration,
-        doing: &'static str,
-        call: impl Future<Output = Result<T, Error>> + Send + 'static,
-    ) -> Result<T, Error> {
-        let task = AbortOnDropHandle::new(self.runtime.spawn(call));
-        timeout(limit, task)
-            .await
-            .map_err(|_| Error::TimedOut(doing))?
-            .map_err(|error| Error::Failed(error.to_string()))?
+    /// Returns the peripheral's queue, which is new if nobody was using one.
+    fn queue(&self, address: Address) -> Arc<LinkQueue> {
+        let mut queues = self.queues.lock();
+        queues.retain(|_, queue| queue.strong_count() > 0);
+        let queue = queues.get(&address).and_then(Weak::upgrade).unwrap_or_default();
+        queues.insert(address, Arc::downgrade(&queue));
+        queue
     }
 }

@@ -9,27 +9,28 @@ use tokio::{
 };
 
 use super::{
-    CHECK_EVERY, Central, Connection, LinkOptions,
-    keep::{Live, Queue},
+    Central, Connection, LinkOptions,
+    link::{LINK_CHECK_INTERVAL, LinkQueue, LiveLink},
+    open::LinkedTurn,
 };
-use crate::radio::{Error, Handle, Link, Notification};
+use crate::radio::{Error, Handle, Notification};
 
-/// Notifications from some characteristics. It keeps the link open, but does not hold up other callers.
+/// A subscription gives the notifications of some characteristics. It keeps the link open, but holds up no caller.
 pub struct Subscription {
     central: Arc<Central>,
-    live: Arc<Live>,
-    queue: Arc<Queue>,
+    live: Arc<LiveLink>,
+    queue: Arc<LinkQueue>,
     handles: Vec<Handle>,
     receiver: broadcast::Receiver<Notification>,
     dropped: u64,
 }
 
 impl Subscription {
-    pub(super) fn new(central: Arc<Central>, live: Arc<Live>, queue: Arc<Queue>) -> Self {
+    pub(super) fn new(central: Arc<Central>, live: Arc<LiveLink>, queue: Arc<LinkQueue>) -> Self {
         Self { receiver: live.notifications.subscribe(), central, live, queue, handles: Vec::new(), dropped: 0 }
     }
 
-    /// Fails once the link is lost. Safe to cancel.
+    /// Waits for the next notification, and fails once the link is lost. It is safe to cancel.
     pub async fn next(&mut self) -> Result<Notification, Error> {
         loop {
             tokio::select! {
@@ -41,7 +42,10 @@ impl Subscription {
                     Err(RecvError::Closed) => return Err(Error::Lost),
                 },
                 () = self.live.retired.cancelled() => return Err(Error::Lost),
-                () = sleep(CHECK_EVERY) => { self.central.is_up(&self.live).await; }
+                () = sleep(LINK_CHECK_INTERVAL) => {
+                    // Asking retires a link that is down, which ends the next round.
+                    self.live.is_up().await;
+                }
             }
         }
     }
@@ -51,12 +55,12 @@ impl Subscription {
         self.receiver = self.receiver.resubscribe();
     }
 
-    /// Notifications that came faster than they were taken.
+    /// Returns how many notifications were lost because they came faster than they were taken.
     pub fn dropped(&self) -> u64 {
         self.dropped
     }
 
-    /// Ends it as dropping does, and says which characteristics could not be switched off.
+    /// Ends the subscription as dropping it does, and returns the characteristics that could not be switched off.
     pub async fn stop(mut self) -> Vec<(Handle, Error)> {
         self.switch_off().await.unwrap_or_default()
     }
@@ -66,27 +70,40 @@ impl Subscription {
         self.handles.push(handle);
     }
 
+    /// Leaves each characteristic at once, and starts a task that switches off those that nobody else wants.
     fn switch_off(&mut self) -> JoinHandle<Vec<(Handle, Error)>> {
         let handles = std::mem::take(&mut self.handles);
         for handle in &handles {
-            self.live.subscribers.lock().entry(*handle).and_modify(|count| *count -= 1);
-        }
-        let (central, live, queue) = (self.central.clone(), self.live.clone(), self.queue.clone());
-        self.central.runtime.spawn(async move {
-            let turn = queue.lock_owned().await;
-            let mut connection = Connection::new(central, live.clone(), turn, false, LinkOptions::reading());
-            let mut failures = Vec::new();
-            for handle in handles {
-                if live.subscribers.lock().get(&handle) == Some(&0) {
-                    live.subscribers.lock().remove(&handle);
-                    let request = move |link: Arc<dyn Link>| async move { link.unsubscribe(handle).await };
-                    failures
-                        .extend(connection.request("unsubscribing", request).await.err().map(|error| (handle, error)));
-                }
+            if let Some(count) = self.live.subscribers.lock().get_mut(handle) {
+                *count -= 1;
             }
-            failures
-        })
+        }
+        let task = unsubscribe_unwanted(self.central.clone(), self.live.clone(), self.queue.clone(), handles);
+        self.central.runtime.spawn(task)
     }
+}
+
+/// Takes a turn, switches off those of `handles` that still have no subscriber then, and returns the failures.
+async fn unsubscribe_unwanted(
+    central: Arc<Central>,
+    live: Arc<LiveLink>,
+    queue: Arc<LinkQueue>,
+    handles: Vec<Handle>,
+) -> Vec<(Handle, Error)> {
+    let turn = queue.lock_owned().await;
+    let linked = LinkedTurn { turn, live: live.clone(), is_new: false };
+    let mut connection = Connection::new(central, linked, LinkOptions::reading());
+    let mut failures = Vec::new();
+    for handle in handles {
+        if live.subscribers.lock().get(&handle) != Some(&0) {
+            continue;
+        }
+        live.subscribers.lock().remove(&handle);
+        if let Err(error) = connection.unsubscribe(handle).await {
+            failures.push((handle, error));
+        }
+    }
+    failures
 }
 
 impl Drop for Subscription {

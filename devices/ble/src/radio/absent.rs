@@ -1,3 +1,5 @@
+//! What stands in for a radio when there is none.
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -6,7 +8,7 @@ use tokio::sync::{broadcast, mpsc};
 
 use super::{Error, Link, Notification, Radio, Report};
 
-/// No radio, for the reason given. The device `ble` is then still there, to say why and to keep its id.
+/// This refuses everything, for the reason given. The device `ble` is then still there, to say why and to keep its id.
 pub struct Absent(pub &'static str);
 
 impl Absent {

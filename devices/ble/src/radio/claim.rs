@@ -13,7 +13,7 @@ pub trait Claim: Send + Sync + 'static {
     fn is_wanted(&self) -> bool;
 }
 
-/// The claim of a radio that no other process can use.
+/// This is the claim of a radio that no other process can use.
 pub struct Unshared;
 
 impl Claim for Unshared {
@@ -31,32 +31,41 @@ pub async fn by_socket(name: &str) -> Result<Arc<dyn Claim>, Error> {
         unix::net::{SocketAddr, UnixListener},
     };
 
-    struct Socket(UnixListener);
+    struct SocketClaim(UnixListener);
 
-    impl Claim for Socket {
+    impl Claim for SocketClaim {
         fn is_wanted(&self) -> bool {
-            self.0.incoming().take_while(Result::is_ok).count() > 0
+            let mut is_wanted = false;
+            while self.0.accept().is_ok() {
+                is_wanted = true;
+            }
+            is_wanted
         }
     }
 
     let name = format!("bmahs-mcp/{name}");
-    match UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).map_err(failed)?) {
+    let address = SocketAddr::from_abstract_name(&name).map_err(failed)?;
+    match UnixListener::bind_addr(&address) {
         Ok(listener) => {
             listener.set_nonblocking(true).map_err(failed)?;
-            Ok(Arc::new(Socket(listener)))
+            Ok(Arc::new(SocketClaim(listener)))
         }
-        Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {
-            let holder = tokio::net::UnixStream::connect(format!("\0{name}")).await.and_then(|it| it.peer_cred());
-            // A process in another container has the id 0 here.
-            let process = holder.ok().and_then(|holder| holder.pid()).filter(|id| *id > 0);
-            Err(Error::InUse(process.map(i32::unsigned_abs)))
-        }
+        Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => Err(Error::InUse(ask_holder(&name).await)),
         Err(error) => Err(failed(error)),
     }
 }
 
+/// Asks the process that listens under that abstract name to let go, and returns its id if that can be learnt.
+#[cfg(target_os = "linux")]
+async fn ask_holder(name: &str) -> Option<u32> {
+    let stream = tokio::net::UnixStream::connect(format!("\0{name}")).await.ok()?;
+    let process = stream.peer_cred().ok()?.pid()?;
+    // A process in another container has the id 0 here.
+    (process > 0).then_some(process.unsigned_abs())
+}
+
 /// Claims by locking a file in `folder`. Windows lets nobody read a locked file, so the holder's id has a file of its
-/// own. Whoever finds the lock taken makes a third.
+/// own. Whoever finds the lock taken makes a third file, which asks the holder to let go.
 #[cfg(any(test, not(target_os = "linux")))]
 pub fn by_file(folder: &std::path::Path, name: &str) -> Result<Arc<dyn Claim>, Error> {
     use std::{
@@ -64,12 +73,12 @@ pub fn by_file(folder: &std::path::Path, name: &str) -> Result<Arc<dyn Claim>, E
         path::PathBuf,
     };
 
-    struct Locked {
+    struct FileClaim {
         _lock: File,
         request: PathBuf,
     }
 
-    impl Claim for Locked {
+    impl Claim for FileClaim {
         fn is_wanted(&self) -> bool {
             fs::remove_file(&self.request).is_ok()
         }
@@ -82,11 +91,12 @@ pub fn by_file(folder: &std::path::Path, name: &str) -> Result<Arc<dyn Claim>, E
         Ok(()) => {
             _ = fs::remove_file(path("wanted"));
             fs::write(path("pid"), std::process::id().to_string()).map_err(failed)?;
-            Ok(Arc::new(Locked { _lock: lock, request: path("wanted") }))
+            Ok(Arc::new(FileClaim { _lock: lock, request: path("wanted") }))
         }
         Err(TryLockError::WouldBlock) => {
             _ = File::create(path("wanted"));
-            Err(Error::InUse(fs::read_to_string(path("pid")).ok().and_then(|id| id.parse().ok())))
+            let holder = fs::read_to_string(path("pid")).unwrap_or_default();
+            Err(Error::InUse(holder.parse().ok()))
         }
         Err(TryLockError::Error(error)) => Err(failed(error)),
     }

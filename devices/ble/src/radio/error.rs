@@ -25,7 +25,7 @@ pub enum Error {
     Lost,
     #[error("no answer in time while {0}")]
     TimedOut(&'static str),
-    /// The peripheral said so, and did nothing.
+    /// The peripheral said that it needs pairing, and did nothing.
     #[error(
         "the peripheral needs pairing: pair with it, by `ble pair` or in the system's Bluetooth settings, then try again"
     )]
@@ -65,7 +65,7 @@ pub enum Error {
     /// A write was sent and never confirmed. It must not be sent again.
     #[error("the write may or may not have been carried out, and was not repeated: {0}")]
     OutcomeUnknown(Box<Error>),
-    /// The answer of a capture: a failure that it recorded, or that it has no answer. The link is sound.
+    /// A capture recorded this failure, or has no answer. The link is sound.
     #[error("{}", .0.message)]
     Replayed(Box<bmahs_protocol::Failure>),
     #[error("Bluetooth failed: {0}")]
@@ -73,9 +73,19 @@ pub enum Error {
 }
 
 impl Error {
-    /// The peripheral answered, so the link is sound and the request had no effect.
+    /// Returns true if the peripheral answered with a refusal, so that the link is sound and the request had no effect.
     pub fn is_refusal(&self) -> bool {
         matches!(self, Self::Refused(_) | Self::NeedsPairing | Self::Replayed(_))
+    }
+
+    /// Returns true if the peripheral refused because it has not authorized us. Systems say that only in words.
+    pub fn is_not_authorized(&self) -> bool {
+        matches!(self, Self::Refused(why) if why.to_lowercase().contains("not authorized"))
+    }
+
+    /// Returns true if the system does not let this program use Bluetooth. Some systems say that only in words.
+    pub fn lacks_permission(&self) -> bool {
+        matches!(self, Self::Unavailable(why) if why.contains("permission"))
     }
 
     pub(super) fn pin_refused(passkey: Option<Passkey>) -> Self {
@@ -91,10 +101,10 @@ impl Error {
         Self::NoSuchAttribute(format!("the peripheral has no such attribute at handle {handle}"))
     }
 
-    /// Sorts the code of a peripheral's error response (Core specification, volume 3, part F, 3.4.1.1).
+    /// Classifies the code of a peripheral's error response (Core specification, volume 3, part F, 3.4.1.1).
     pub(super) fn from_att(code: u8, message: String) -> Self {
         match code {
-            // Its authentication, its key or its encryption is insufficient.
+            // The link's authentication, its key size or its encryption is insufficient.
             0x05 | 0x0c | 0x0f => Self::NeedsPairing,
             _ => Self::Refused(message),
         }

@@ -1,10 +1,12 @@
+//! A peripheral's GATT table: its services, their characteristics, and the descriptors of those.
+
 use bmahs_ble_decode::{Selector, brief_uuid};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::Error;
 
-/// Names an attribute for the life of one link. UUIDs cannot, since a table may repeat them.
+/// A handle names an attribute for the life of one link. UUIDs cannot, since a table may repeat them.
 pub type Handle = u16;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -34,7 +36,7 @@ pub struct Descriptor {
     pub handle: Handle,
 }
 
-/// The property bits of a characteristic's declaration (Core specification, volume 3, part G, 3.3.1.1).
+/// These are the property bits of a characteristic's declaration (Core specification, volume 3, part G, 3.3.1.1).
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Properties(pub u8);
 
@@ -43,14 +45,14 @@ impl Table {
         self.services.iter().flat_map(|service| &service.characteristics)
     }
 
-    /// Every peripheral has some service, so a table without any is what a failed discovery left.
+    /// Fails if there is no service. Every peripheral has some, so such a table is what a failed discovery left.
     pub(super) fn check_not_empty(&self) -> Result<(), Error> {
         if self.services.is_empty() { Err(Error::Lost) } else { Ok(()) }
     }
 
-    /// The one characteristic that is meant. A selector that fits several is refused, never guessed at.
+    /// Returns the one characteristic that is meant. A selector that fits several is refused, never guessed at.
     pub fn find(&self, selector: &Selector) -> Result<&Characteristic, Error> {
-        let fitting: Vec<_> = self.characteristics().filter(|candidate| candidate.fits(selector)).collect();
+        let fitting = self.all_fitting(selector);
         let found = match selector.instance {
             Some(instance) => instance.checked_sub(1).and_then(|index| fitting.get(index)),
             None if fitting.len() > 1 => {
@@ -64,12 +66,28 @@ impl Table {
         found.copied().ok_or_else(|| Error::NoSuchAttribute(format!("the peripheral has no characteristic {selector}")))
     }
 
-    /// The shortest selector that finds this characteristic.
+    /// Returns the shortest selector that finds this characteristic.
     pub fn selector(&self, characteristic: &Characteristic) -> Selector {
         let plain = Selector::from(characteristic.uuid);
-        let twins: Vec<_> = self.characteristics().filter(|candidate| candidate.fits(&plain)).collect();
-        let position = twins.iter().position(|twin| twin.handle == characteristic.handle);
-        Selector { instance: position.filter(|_| twins.len() > 1).map(|index| index + 1), ..plain }
+        let with_same_uuid = self.all_fitting(&plain);
+        if with_same_uuid.len() <= 1 {
+            return plain;
+        }
+        let index = with_same_uuid.iter().position(|other| other.handle == characteristic.handle);
+        Selector { instance: index.map(|index| index + 1), ..plain }
+    }
+
+    /// Returns the characteristics with the selector's UUID and service, whichever instance it names.
+    fn all_fitting(&self, selector: &Selector) -> Vec<&Characteristic> {
+        self.characteristics().filter(|candidate| candidate.fits(selector)).collect()
+    }
+}
+
+impl Service {
+    /// Adds a characteristic that has no descriptors yet.
+    pub(super) fn add_characteristic(&mut self, uuid: Uuid, handle: Handle, properties: Properties) {
+        let descriptors = Vec::new();
+        self.characteristics.push(Characteristic { service: self.uuid, uuid, handle, properties, descriptors });
     }
 }
 
@@ -84,7 +102,8 @@ impl Characteristic {
 
     pub fn require_descriptor(&self, uuid: Uuid) -> Result<&Descriptor, Error> {
         self.descriptor(uuid).ok_or_else(|| {
-            let [owner, wanted] = [self.uuid, uuid].map(brief_uuid);
+            let owner = brief_uuid(self.uuid);
+            let wanted = brief_uuid(uuid);
             Error::NoSuchAttribute(format!("characteristic {owner} has no descriptor {wanted}"))
         })
     }
@@ -97,7 +116,7 @@ impl Properties {
     pub const NOTIFY: u8 = 0x10;
     pub const INDICATE: u8 = 0x20;
 
-    /// The names of the bits, from the lowest up, as BlueZ and BLEA write them.
+    /// These are the names of the bits, from the lowest up, as BlueZ and BLEA write them.
     pub const NAMES: [&str; 8] = [
         "broadcast",
         "read",
@@ -109,7 +128,7 @@ impl Properties {
         "extended-properties",
     ];
 
-    /// Names that stand for no bit are passed over.
+    /// Sets the bits with these names, and passes over a name that stands for none.
     pub fn from_names(names: &[String]) -> Self {
         let mut bits = 0;
         for (position, known) in Self::NAMES.iter().enumerate() {
@@ -120,6 +139,7 @@ impl Properties {
         Self(bits)
     }
 
+    /// Returns true if at least one of `bits` is set.
     pub fn any(self, bits: u8) -> bool {
         self.0 & bits != 0
     }

@@ -1,7 +1,7 @@
 //! What the bridge needs from a Bluetooth adapter, and the adapters that provide it.
 //!
-//! A radio does what it is told and no more. Deadlines, queues, retries and the write guard belong to
-//! `Central`, so they are the same for every radio.
+//! A radio does what it is told and no more. Its station puts deadlines on it, and `Central` has the queues, the
+//! retries and the write guard, so that those work in the same way for every radio.
 
 mod absent;
 #[cfg(target_os = "linux")]
@@ -13,10 +13,11 @@ mod btle;
 mod claim;
 mod error;
 mod gatt;
+mod parameters;
 mod passkey;
 pub mod sim;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bmahs_ble_decode::{Address, Advertisement};
@@ -32,24 +33,29 @@ pub use btle::System;
 pub use claim::Claim;
 pub use error::Error;
 pub use gatt::{Characteristic, Descriptor, Handle, Properties, Service, Table};
+pub use parameters::RadioParameters;
 pub use passkey::Passkey;
 
-/// The advertisements that may wait to be handled. If more come, the scan starts again and reports a gap.
-const BACKLOG: usize = 4096;
+/// This many advertisements may wait to be handled. If more come, the scan starts again and reports a gap.
+const REPORT_BACKLOG: usize = 4096;
 
-/// One adapter. Any of these calls may take for ever.
+/// A radio is one adapter. Any of these calls may take for ever.
 #[async_trait]
 pub trait Radio: Send + Sync + 'static {
-    /// What drives it, for a diagnosis or a capture to name.
+    /// Returns the name of what drives the radio, for a diagnosis or a capture.
     fn backend(&self) -> &'static str {
         "none"
+    }
+    /// Returns the radio's limits and delays. Its station asks once.
+    fn parameters(&self) -> RadioParameters {
+        RadioParameters::LOCAL_ADAPTER
     }
     /// Starts scanning, unless the adapter is switched off. The channel closes when the scan has failed.
     async fn start_scan(&self) -> Result<mpsc::Receiver<Report>, Error>;
     async fn stop_scan(&self) -> Result<(), Error>;
     /// Fails if the adapter is no longer there and switched on.
     async fn check(&self) -> Result<(), Error>;
-    /// Whether any program on this machine has a link to the peripheral.
+    /// Returns true if any program has a link to the peripheral through this radio.
     async fn is_connected(&self, address: Address) -> Result<bool, Error>;
     /// Reserves the peripheral for this process. If another has it, this fails at once and asks the other to let go.
     async fn claim(&self, _address: Address) -> Result<Arc<dyn Claim>, Error> {
@@ -63,27 +69,30 @@ pub trait Radio: Send + Sync + 'static {
     fn can_pair(&self) -> Result<(), Error> {
         Err(Error::Denied("this radio cannot pair or unpair".into()))
     }
-    /// Pairs with a connected peripheral. False if it was paired already.
+    /// Pairs with a connected peripheral. Returns false if it was paired already.
     async fn pair(&self, _address: Address, _passkey: Option<Passkey>) -> Result<bool, Error> {
-        self.can_pair().map(|()| false)
+        self.can_pair()?;
+        Ok(false)
     }
-    /// False if it was not paired.
+    /// Forgets the bond with a peripheral. Returns false if there was none.
     async fn unpair(&self, _address: Address) -> Result<bool, Error> {
-        self.can_pair().map(|()| false)
+        self.can_pair()?;
+        Ok(false)
     }
 }
 
-/// A connection to one peripheral. A handle names a characteristic or a descriptor of its table.
+/// A link is a connection to one peripheral. A handle names a characteristic or a descriptor of its table.
 #[async_trait]
 pub trait Link: Send + Sync + 'static {
     fn table(&self) -> &Table;
-    /// The negotiated ATT MTU, if the system tells.
+    /// Returns the negotiated ATT MTU, if the system tells it.
     fn mtu(&self) -> Option<u16> {
         None
     }
-    /// Returns true if another program made it, and so may end it at any time.
-    fn is_borrowed(&self) -> bool {
-        false
+    /// Returns how long after it was opened the link may be falling while it still looks sound. Nothing is written to
+    /// it until then.
+    fn settle_time(&self) -> Duration {
+        Duration::ZERO
     }
     async fn is_up(&self) -> Result<bool, Error>;
     async fn read(&self, handle: Handle) -> Result<Vec<u8>, Error>;
@@ -92,7 +101,7 @@ pub trait Link: Send + Sync + 'static {
     async fn unsubscribe(&self, handle: Handle) -> Result<(), Error>;
 }
 
-/// What a scan has to say.
+/// A scan gives one of these for each thing that it has to say.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Report {
     Sighting(Sighting),
@@ -100,11 +109,17 @@ pub enum Report {
     Gap,
 }
 
-/// What was heard from a peripheral. Systems report an advertisement in parts, so any field may be empty.
+/// This is a radio's position in the list that the bridge was given.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RadioId(pub u16);
+
+/// A sighting is what was heard from a peripheral. Systems report an advertisement in parts, so any field may be empty.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sighting {
     pub address: Address,
-    /// When it was heard. There is no time for what a system only remembers, and such data only shows what the peripheral is.
+    /// This radio heard it. A radio leaves the field alone, and its station fills it in.
+    pub radio: RadioId,
+    /// It was heard at this time. What a system only remembers has no time, and shows only what the peripheral is.
     pub at: Option<Time>,
     /// The address is a private one, which its owner replaces every few minutes.
     pub rotating: bool,
@@ -124,19 +139,29 @@ pub struct Notification {
 impl Sighting {
     pub fn new(address: Address, advertisement: Advertisement) -> Self {
         let advertisement = Advertisement { address: address.mac(), ..advertisement };
-        Self { address, at: None, rotating: false, connected: false, rssi: None, tx_power: None, advertisement }
+        Self {
+            address,
+            radio: RadioId::default(),
+            at: None,
+            rotating: false,
+            connected: false,
+            rssi: None,
+            tx_power: None,
+            advertisement,
+        }
     }
 
-    /// Empty if it has none.
+    /// Returns the advertised name, which is empty if there is none.
     pub fn name(&self) -> &str {
         self.advertisement.name()
     }
 
+    /// Returns true if the sighting lists the service or has data of it.
     pub fn advertises(&self, service: uuid::Uuid) -> bool {
         self.advertisement.service_uuids.contains(&service) || self.advertisement.service_data.contains_key(&service)
     }
 
-    /// Returns it without the data in which a sensor sends its readings.
+    /// Returns the sighting without the data in which a sensor sends its readings.
     pub fn without_data(&self) -> Self {
         let mut bare = self.clone();
         bare.advertisement.service_data.clear();

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
-/// The six digits that a peripheral wants when it pairs.
+/// A passkey is the six digits that a peripheral wants when it pairs.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Passkey(u32);
 
@@ -16,8 +16,12 @@ impl FromStr for Passkey {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let digits = Some(text.trim()).filter(|text| text.len() == 6 && text.bytes().all(|byte| byte.is_ascii_digit()));
-        digits.and_then(|digits| digits.parse().ok()).map(Self).ok_or("a PIN is exactly six digits")
+        let digits = text.trim();
+        let is_six_digits = digits.len() == 6 && digits.bytes().all(|byte| byte.is_ascii_digit());
+        match digits.parse() {
+            Ok(number) if is_six_digits => Ok(Self(number)),
+            _ => Err("a PIN is exactly six digits"),
+        }
     }
 }
 

@@ -8,6 +8,7 @@ mod history;
 mod links;
 mod profiles;
 mod queries;
+mod radios;
 mod scripts;
 mod sensors;
 mod sharing;

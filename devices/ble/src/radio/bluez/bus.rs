@@ -25,21 +25,21 @@ pub const DESCRIPTOR: &str = "org.bluez.GattDescriptor1";
 
 const BLUEZ: &str = "org.bluez";
 const BUS: &str = "org.freedesktop.DBus";
-/// The caller's own deadline comes first.
+/// This is so long that the caller's own deadline always comes first.
 const CALL_TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// The properties of each interface of one object.
+/// This holds the properties of each interface of one object.
 pub type Interfaces = HashMap<String, PropMap>;
 pub type Objects = HashMap<Path<'static>, Interfaces>;
 
 pub struct Bus {
     pub connection: Arc<SyncConnection>,
-    /// It is cancelled when the bus itself has gone.
+    /// This is cancelled when the bus itself has gone.
     pub closed: CancellationToken,
-    _pump: AbortOnDropHandle<()>,
+    _io_task: AbortOnDropHandle<()>,
 }
 
-/// What BlueZ says unasked.
+/// A signal is something that BlueZ says unasked.
 pub enum Signal {
     Added {
         path: Path<'static>,
@@ -60,15 +60,15 @@ pub enum Signal {
 
 impl Bus {
     pub fn open() -> Result<Self, dbus::Error> {
-        let (pump, connection) = dbus_tokio::connection::new_system_sync()?;
+        let (io, connection) = dbus_tokio::connection::new_system_sync()?;
         let closed = CancellationToken::new();
         let on_close = closed.clone();
-        let pump = tokio::spawn(async move {
-            let error = pump.await;
+        let io_task = tokio::spawn(async move {
+            let error = io.await;
             tracing::debug!("the system bus has gone: {error}");
             on_close.cancel();
         });
-        Ok(Self { connection, closed, _pump: AbortOnDropHandle::new(pump) })
+        Ok(Self { connection, closed, _io_task: AbortOnDropHandle::new(io_task) })
     }
 
     pub async fn call<R: ReadAll + 'static>(
@@ -82,7 +82,7 @@ impl Bus {
     }
 
     /// Reads a property that is true or false.
-    pub async fn flag(&self, path: &str, interface: &str, name: &str) -> Result<bool, dbus::Error> {
+    pub async fn bool_property(&self, path: &str, interface: &str, name: &str) -> Result<bool, dbus::Error> {
         self.proxy(path).get(interface, name).await
     }
 
@@ -92,19 +92,19 @@ impl Bus {
         Ok(objects)
     }
 
-    /// Gives `receive` the signals that fit one of `rules`, and BlueZ's end, until it returns false.
-    pub async fn follow(
+    /// Gives `receive` the signals that fit one of `rules`, and [`Signal::Stopped`], until it returns false.
+    pub async fn subscribe(
         &self,
         rules: &[String],
         mut receive: impl FnMut(Signal) -> bool + Send + 'static,
     ) -> Result<(), dbus::Error> {
         let bus = Proxy::new(BUS, "/org/freedesktop/DBus", CALL_TIMEOUT, &*self.connection);
-        let stopped = format!("type='signal',sender='{BUS}',member='NameOwnerChanged',arg0='{BLUEZ}'");
-        self.connection.add_match_no_cb(&stopped).await?;
-        let (bluez,): (String,) = bus.method_call(BUS, "GetNameOwner", (BLUEZ,)).await?;
+        let stopped_rule = format!("type='signal',sender='{BUS}',member='NameOwnerChanged',arg0='{BLUEZ}'");
+        self.connection.add_match_no_cb(&stopped_rule).await?;
+        let (bluez_owner,): (String,) = bus.method_call(BUS, "GetNameOwner", (BLUEZ,)).await?;
         let on_message = move |message: Message, _: &SyncConnection| {
             // Any program may address a signal to us, whatever our rules are.
-            let is_genuine = message.sender().is_some_and(|sender| *sender == *bluez || *sender == *BUS);
+            let is_genuine = message.sender().is_some_and(|sender| *sender == *bluez_owner || *sender == *BUS);
             match Signal::read(&message) {
                 Some(signal) if is_genuine => receive(signal),
                 _ => true,

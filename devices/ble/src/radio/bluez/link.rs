@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
     sync::{Arc, Weak},
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -12,13 +13,18 @@ use uuid::Uuid;
 
 use super::{
     bus::{CHARACTERISTIC, DESCRIPTOR, Objects, SERVICE, is_unknown_object, is_within, property},
-    dial::Session,
+    session::LinkSession,
 };
-use crate::radio::{Characteristic, Descriptor, Error, Handle, Link, Notification, Properties, Service, Table};
+use crate::radio::{Descriptor, Error, Handle, Link, Notification, Properties, Service, Table};
+
+/// A link that we found open may be that of a command which has just exited. BlueZ ends a link up to 3 s after it is
+/// asked to, and meanwhile shows it as sound.
+const SETTLE_TIME: Duration = Duration::from_millis(3500);
 
 pub struct BluezLink {
     /// The radio owns the session, so that `disconnect` ends it however many callers still have this link.
-    session: Weak<Session>,
+    session: Weak<LinkSession>,
+    /// Another program made the link, and may end it at any time.
     is_borrowed: bool,
     attributes: Attributes,
 }
@@ -27,30 +33,36 @@ pub struct BluezLink {
 struct Attributes {
     table: Table,
     mtu: Option<u16>,
-    /// The path and the interface of each characteristic and descriptor.
+    /// This holds the path and the interface of each characteristic and descriptor.
     objects: HashMap<Handle, (String, &'static str)>,
 }
 
-/// BlueZ signals the answer to a read as it does a notification, where it could be taken for a reply to a write.
-pub struct Notifications {
+/// This keeps the answer to a read out of the notifications. BlueZ signals both alike, so that the answer could be
+/// taken for a reply to a write.
+pub struct NotificationFilter {
     sender: broadcast::Sender<Notification>,
-    /// The characteristic that is being read, and its values that came meanwhile.
+    /// While a characteristic is being read, this has its handle and the values that have come for it.
     held: Option<(Handle, Vec<Vec<u8>>)>,
 }
 
 impl BluezLink {
-    pub async fn new(session: &Arc<Session>) -> Result<Self, Error> {
+    pub async fn new(session: &Arc<LinkSession>) -> Result<Self, Error> {
         let attributes = Attributes::read(&session.bus.objects().await?, &session.path)?;
         Ok(Self { session: Arc::downgrade(session), is_borrowed: !session.is_ours(), attributes })
     }
 
-    fn session(&self) -> Result<Arc<Session>, Error> {
+    fn session(&self) -> Result<Arc<LinkSession>, Error> {
         self.session.upgrade().ok_or(Error::Lost)
     }
 
-    async fn call<R: ReadAll + 'static>(&self, handle: Handle, method: &str, with: impl AppendAll) -> Result<R, Error> {
+    async fn call<R: ReadAll + 'static>(
+        &self,
+        handle: Handle,
+        method: &str,
+        arguments: impl AppendAll,
+    ) -> Result<R, Error> {
         let (path, interface) = self.attributes.objects.get(&handle).ok_or_else(|| Error::no_handle(handle))?;
-        self.session()?.bus.call(path, interface, method, with).await.map_err(request_error)
+        self.session()?.bus.call(path, interface, method, arguments).await.map_err(request_error)
     }
 }
 
@@ -64,8 +76,8 @@ impl Link for BluezLink {
         self.attributes.mtu
     }
 
-    fn is_borrowed(&self) -> bool {
-        self.is_borrowed
+    fn settle_time(&self) -> Duration {
+        if self.is_borrowed { SETTLE_TIME } else { Duration::ZERO }
     }
 
     async fn is_up(&self) -> Result<bool, Error> {
@@ -99,9 +111,9 @@ impl Link for BluezLink {
 impl Attributes {
     fn read(objects: &Objects, peripheral: &str) -> Result<Self, Error> {
         // In the order of their paths, attributes are in the order of their handles, and follow their owners.
-        let ours: BTreeMap<_, _> = objects.iter().filter(|(path, _)| is_within(path, peripheral)).collect();
+        let sorted: BTreeMap<_, _> = objects.iter().filter(|(path, _)| is_within(path, peripheral)).collect();
         let mut attributes = Self::default();
-        for (path, interfaces) in ours {
+        for (path, interfaces) in sorted {
             for interface in [SERVICE, CHARACTERISTIC, DESCRIPTOR] {
                 if let Some(properties) = interfaces.get(interface) {
                     attributes.add(path, interface, properties)?;
@@ -124,15 +136,8 @@ impl Attributes {
         let service = self.table.services.last_mut().ok_or_else(malformed)?;
         if interface == CHARACTERISTIC {
             self.mtu = self.mtu.or(property(properties, "MTU"));
-            let properties = Properties::from_names(&property::<Vec<String>>(properties, "Flags").unwrap_or_default());
-            let descriptors = Vec::new();
-            service.characteristics.push(Characteristic {
-                service: service.uuid,
-                uuid,
-                handle,
-                properties,
-                descriptors,
-            });
+            let flags = property::<Vec<String>>(properties, "Flags").unwrap_or_default();
+            service.add_characteristic(uuid, handle, Properties::from_names(&flags));
         } else {
             let owner = service.characteristics.last_mut().ok_or_else(malformed)?;
             owner.descriptors.push(Descriptor { uuid, handle });
@@ -142,7 +147,7 @@ impl Attributes {
     }
 }
 
-impl Notifications {
+impl NotificationFilter {
     pub fn new(sender: broadcast::Sender<Notification>) -> Self {
         Self { sender, held: None }
     }
@@ -154,6 +159,7 @@ impl Notifications {
         }
     }
 
+    /// Holds back the values of a characteristic that is about to be read.
     fn hold(&mut self, handle: Handle) {
         self.held = Some((handle, Vec::new()));
     }
@@ -170,7 +176,7 @@ impl Notifications {
     }
 }
 
-/// BlueZ ends each attribute's path with its handle, as in `service000a/char000b`.
+/// Reads the handle with which BlueZ ends each attribute's path, as in `service000a/char000b`.
 pub fn handle_of(path: &str) -> Result<Handle, Error> {
     let handle = path.get(path.len().saturating_sub(4)..).and_then(|digits| Handle::from_str_radix(digits, 16).ok());
     handle.ok_or_else(|| Error::Failed(format!("BlueZ gave a path without a handle: {path}")))
@@ -179,8 +185,9 @@ pub fn handle_of(path: &str) -> Result<Handle, Error> {
 /// Readings and operations with equal labels are numbered in the table's order. macOS and Windows give the table by
 /// UUID, so doing the same gives them the same names everywhere. Only handles can tell repeated UUIDs apart.
 fn sort_by_uuid_unless_repeated(table: &mut Table) {
-    let repeats_within = |service: &Service| repeats(service.characteristics.iter().map(|it| it.uuid));
-    if repeats(table.services.iter().map(|service| service.uuid)) || table.services.iter().any(repeats_within) {
+    let repeats_within =
+        |service: &Service| has_repeats(service.characteristics.iter().map(|characteristic| characteristic.uuid));
+    if has_repeats(table.services.iter().map(|service| service.uuid)) || table.services.iter().any(repeats_within) {
         return;
     }
     table.services.sort_by_key(|service| service.uuid);
@@ -189,12 +196,13 @@ fn sort_by_uuid_unless_repeated(table: &mut Table) {
     }
 }
 
-fn repeats(mut uuids: impl Iterator<Item = Uuid>) -> bool {
+fn has_repeats(mut uuids: impl Iterator<Item = Uuid>) -> bool {
     let mut seen = HashSet::new();
     uuids.any(|uuid| !seen.insert(uuid))
 }
 
-/// Only an answer from the peripheral, or BlueZ's own refusal to send, shows that a request had no effect.
+/// Classifies the error of a request. Only an answer from the peripheral, or BlueZ's own refusal to send, shows that
+/// the request had no effect.
 fn request_error(error: dbus::Error) -> Error {
     let message = error.message().unwrap_or_default().to_owned();
     let name = error.name().and_then(|name| name.strip_prefix("org.bluez.Error.")).unwrap_or_default();
@@ -219,15 +227,17 @@ mod tests {
 
     #[test]
     fn only_an_answer_from_the_peripheral_counts_as_a_refusal() {
-        let sort = |name: &str, text| request_error(dbus::Error::new_custom(format!("org.bluez.Error.{name}"), text));
-        assert_eq!(sort("NotPermitted", "Not paired"), Error::NeedsPairing);
-        assert!(sort("NotPermitted", "Write not permitted").is_refusal());
-        assert!(sort("NotSupported", "Operation is not supported").is_refusal());
-        assert!(sort("InvalidArguments", "Invalid Length").is_refusal());
-        assert!(sort("Failed", "Operation failed with ATT error: 0x80").is_refusal());
-        assert_eq!(sort("Failed", "Operation failed with ATT error: 0x0e"), Error::Lost);
-        assert_eq!(sort("Failed", "Not connected"), Error::Lost);
-        assert_eq!(sort("NotConnected", "Not Connected"), Error::Lost);
+        let classify =
+            |name: &str, text| request_error(dbus::Error::new_custom(format!("org.bluez.Error.{name}"), text));
+        assert_eq!(classify("NotPermitted", "Not paired"), Error::NeedsPairing);
+        assert!(classify("NotPermitted", "Write not permitted").is_refusal());
+        assert!(classify("NotAuthorized", "Operation Not Authorized").is_not_authorized());
+        assert!(classify("NotSupported", "Operation is not supported").is_refusal());
+        assert!(classify("InvalidArguments", "Invalid Length").is_refusal());
+        assert!(classify("Failed", "Operation failed with ATT error: 0x80").is_refusal());
+        assert_eq!(classify("Failed", "Operation failed with ATT error: 0x0e"), Error::Lost);
+        assert_eq!(classify("Failed", "Not connected"), Error::Lost);
+        assert_eq!(classify("NotConnected", "Not Connected"), Error::Lost);
         let no_reply = dbus::Error::new_custom("org.freedesktop.DBus.Error.NoReply", "Message recipient disconnected");
         assert!(!request_error(no_reply).is_refusal());
     }
@@ -235,7 +245,7 @@ mod tests {
     #[test]
     fn the_answer_to_a_read_is_no_notification() {
         let (sender, mut receiver) = broadcast::channel(8);
-        let mut notifications = Notifications::new(sender);
+        let mut notifications = NotificationFilter::new(sender);
         notifications.hold(3);
         for (handle, value) in [(3, 60), (4, 61), (3, 61)] {
             notifications.receive(Notification { handle, value: vec![value] });

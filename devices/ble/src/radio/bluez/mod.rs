@@ -1,10 +1,10 @@
 //! This machine's adapter on Linux, through BlueZ.
 
-mod bond;
 mod bus;
-mod dial;
 mod link;
+mod pairing;
 mod scan;
+mod session;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -15,16 +15,18 @@ use tokio::sync::{broadcast, mpsc};
 
 use super::{Claim, Error, Link, Notification, Passkey, Radio, Report, claim};
 use bus::{ADAPTER, Bus, DEVICE, is_unknown_object, property};
-use dial::Session;
 use link::BluezLink;
 use scan::Adapter;
+use session::LinkSession;
 
+/// This is the radio of the system's own Bluetooth service.
 pub struct System {
+    /// The operator has chosen the adapter with this address.
     wanted: Option<Address>,
-    /// The adapter of the latest scan.
+    /// This is the adapter of the latest scan.
     adapter: Mutex<Option<Arc<Adapter>>>,
     /// A session lasts from `connect` to `disconnect`.
-    sessions: Mutex<HashMap<Address, Arc<Session>>>,
+    sessions: Mutex<HashMap<Address, Arc<LinkSession>>>,
 }
 
 impl System {
@@ -35,9 +37,9 @@ impl System {
 
     /// Returns the path of the adapter to use. The one in use is kept while it is on, since our links are on it.
     async fn choose_adapter(&self, bus: &Bus) -> Result<String, Error> {
-        let in_use = self.adapter().ok().map(|adapter| adapter.path.clone());
-        if let Some(path) = in_use
-            && matches!(bus.flag(&path, ADAPTER, "Powered").await, Ok(true))
+        let path_in_use = self.adapter().map(|adapter| adapter.path.clone());
+        if let Ok(path) = path_in_use
+            && matches!(bus.bool_property(&path, ADAPTER, "Powered").await, Ok(true))
         {
             return Ok(path);
         }
@@ -89,7 +91,7 @@ impl Radio for System {
 
     async fn check(&self) -> Result<(), Error> {
         let adapter = self.adapter()?;
-        match adapter.bus.flag(&adapter.path, ADAPTER, "Powered").await {
+        match adapter.bus.bool_property(&adapter.path, ADAPTER, "Powered").await {
             Ok(true) => Ok(()),
             _ => Err(Error::switched_off()),
         }
@@ -97,7 +99,7 @@ impl Radio for System {
 
     async fn is_connected(&self, address: Address) -> Result<bool, Error> {
         let adapter = self.adapter()?;
-        match adapter.bus.flag(&adapter.path_of(address), DEVICE, "Connected").await {
+        match adapter.bus.bool_property(&adapter.path_of(address), DEVICE, "Connected").await {
             Err(error) if is_unknown_object(&error) => Ok(false),
             outcome => Ok(outcome?),
         }
@@ -109,7 +111,7 @@ impl Radio for System {
 
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {
         let path = self.adapter()?.path_of(address);
-        let session = Arc::new(Session::open(path, notify).await?);
+        let session = Arc::new(LinkSession::open(path, notify).await?);
         self.sessions.lock().insert(address, session.clone());
         session.connect().await?;
         Ok(Arc::new(BluezLink::new(&session).await?))
@@ -125,11 +127,11 @@ impl Radio for System {
     }
 
     async fn pair(&self, address: Address, passkey: Option<Passkey>) -> Result<bool, Error> {
-        bond::pair(&self.adapter()?.path_of(address), passkey).await
+        pairing::pair(&self.adapter()?.path_of(address), passkey).await
     }
 
     async fn unpair(&self, address: Address) -> Result<bool, Error> {
         let adapter = self.adapter()?;
-        bond::unpair(&adapter.bus, &adapter.path, &adapter.path_of(address)).await
+        pairing::unpair(&adapter.bus, &adapter.path, &adapter.path_of(address)).await
     }
 }

@@ -18,29 +18,31 @@ use uuid::Uuid;
 use super::bus::{ADAPTER, Bus, DEVICE, Signal, is_within, property};
 use crate::{
     clock::Time,
-    radio::{BACKLOG, Claim, Error, Report, Sighting, claim},
+    radio::{Claim, Error, REPORT_BACKLOG, Report, Sighting, claim},
 };
 
 /// BlueZ usually answers a request to scan well within this.
-const ANSWER_DELAY: Duration = Duration::from_secs(1);
-const TURN_EVERY: Duration = Duration::from_millis(10);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+/// While another of our processes starts or stops its scan, we look again after this.
+const TURN_POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// BlueZ waits 5 s, rounded up to its timer's next second, before it starts a scan that it has put off.
 const RESTART_DELAY: Duration = Duration::from_secs(6);
-/// A peripheral whose link has ended usually advertises again within this.
-const DOUBT_IS_GAP: Duration = Duration::from_secs(1);
+/// A peripheral whose link has ended usually advertises again within this, so a longer silence then is a gap.
+const MAX_SILENCE_IN_DOUBT: Duration = Duration::from_secs(1);
 /// Generic Access and Generic Attribute are in every GATT table, and in hardly any advertisement.
 const FOUND_BY_CONNECTING: [Uuid; 2] = [uuid16(0x1800), uuid16(0x1801)];
 
-/// An adapter, for the length of one scan and the pause after it.
+/// This is an adapter for the length of one scan and the pause after it.
 pub struct Adapter {
     pub bus: Bus,
     pub path: String,
-    peripherals: Mutex<Peripherals>,
+    peripherals: Mutex<KnownPeripherals>,
 }
 
-/// Who each of BlueZ's peripherals is, by its path. A signal holds only what has changed.
+/// This mirrors who each of BlueZ's peripherals is, by its path, since a signal holds only what has changed. It never
+/// holds the data of a packet.
 #[derive(Default)]
-struct Peripherals(HashMap<String, Sighting>);
+struct KnownPeripherals(HashMap<String, Sighting>);
 
 impl Adapter {
     pub fn new(bus: Bus, path: String) -> Self {
@@ -55,10 +57,10 @@ impl Adapter {
             format!("member='PropertiesChanged',arg0='{DEVICE}'"),
         ];
         // If the queue overflows, the scan ends. The next one makes up for lost changes, and the gap is reported.
-        let (queue, signals) = mpsc::channel(BACKLOG);
-        self.bus.follow(&rules, move |signal| queue.try_send((signal, Time::now())).is_ok()).await?;
+        let (queue, signals) = mpsc::channel(REPORT_BACKLOG);
+        self.bus.subscribe(&rules, move |signal| queue.try_send((signal, Time::now())).is_ok()).await?;
 
-        let (sender, reports) = mpsc::channel(BACKLOG);
+        let (sender, reports) = mpsc::channel(REPORT_BACKLOG);
         for (path, interfaces) in self.bus.objects().await? {
             if let Some(properties) = interfaces.get(DEVICE)
                 && is_within(&path, &self.path)
@@ -90,7 +92,7 @@ impl Adapter {
         // If two programs ask at once, BlueZ starts the scan and answers only the second.
         let started_unanswered = async {
             loop {
-                sleep(ANSWER_DELAY).await;
+                sleep(ANSWER_TIMEOUT).await;
                 if self.is_discovering().await? {
                     return Ok(());
                 }
@@ -107,25 +109,26 @@ impl Adapter {
         Ok(self.bus.call(&self.path, ADAPTER, "StopDiscovery", ()).await?)
     }
 
-    /// BlueZ mixes up requests to start and stop that overlap, so our processes make theirs one at a time.
-    /// One that hangs in its turn is not waited for.
+    /// Waits until no other process of ours is starting or stopping a scan, since BlueZ mixes up such requests if they
+    /// overlap. A process that hangs in its turn is not waited for.
     async fn take_turn(&self) -> Option<Arc<dyn Claim>> {
         let waiting = async {
             loop {
                 match claim::by_socket(&self.path).await {
-                    Err(Error::InUse(_)) => sleep(TURN_EVERY).await,
+                    Err(Error::InUse(_)) => sleep(TURN_POLL_INTERVAL).await,
                     outcome => return outcome.ok(),
                 }
             }
         };
-        timeout(ANSWER_DELAY, waiting).await.ok()?
+        timeout(ANSWER_TIMEOUT, waiting).await.ok()?
     }
 
     async fn is_discovering(&self) -> Result<bool, Error> {
-        Ok(self.bus.flag(&self.path, ADAPTER, "Discovering").await?)
+        Ok(self.bus.bool_property(&self.path, ADAPTER, "Discovering").await?)
     }
 
-    /// A path usually spells the address. That of a peripheral which showed its true address in pairing does not.
+    /// Returns the peripheral's path. That usually spells the address, but not if the peripheral showed its true
+    /// address only when it paired.
     pub fn path_of(&self, address: Address) -> String {
         let peripherals = self.peripherals.lock();
         match peripherals.0.iter().find(|(_, known)| known.address == address) {
@@ -134,28 +137,35 @@ impl Adapter {
         }
     }
 
-    /// Returns when the scan, the adapter or BlueZ has gone, or the queue has overflowed.
+    /// Turns signals into reports. Returns when the scan, the adapter or BlueZ has gone, or the queue has overflowed.
     async fn pass_on(&self, mut signals: mpsc::Receiver<(Signal, Time)>, reports: &mpsc::Sender<Report>) {
-        // Until a packet shows that the scan runs, BlueZ may be waiting until then to start it.
+        // While this is set, BlueZ may have put off the scan until then. A packet shows that it has not.
         let mut in_doubt_until = None;
         loop {
             let next = match in_doubt_until {
-                Some(_) => timeout(DOUBT_IS_GAP, signals.recv()).await,
+                Some(_) => timeout(MAX_SILENCE_IN_DOUBT, signals.recv()).await,
                 None => Ok(signals.recv().await),
             };
             let report = match next {
                 Ok(None) => return,
-                Ok(Some((signal, _))) if self.is_ended_by(&signal) => return,
                 Ok(Some((signal, at))) => {
-                    if casts_doubt(&signal, &self.path) {
+                    if self.is_ended_by(&signal) {
+                        return;
+                    }
+                    if may_have_stopped_scan(&signal, &self.path) {
                         in_doubt_until = Some(Instant::now() + RESTART_DELAY);
                     }
                     self.report(signal, at)
                 }
-                Err(_) if self.is_discovering().await == Ok(true) => Some(Report::Gap),
-                Err(_) => return,
+                Err(_silence) => {
+                    if self.is_discovering().await != Ok(true) {
+                        return;
+                    }
+                    Some(Report::Gap)
+                }
             };
-            if matches!(report, Some(Report::Sighting(_))) || in_doubt_until.is_some_and(|end| end < Instant::now()) {
+            let is_packet = matches!(report, Some(Report::Sighting(_)));
+            if is_packet || in_doubt_until.is_some_and(|end| end < Instant::now()) {
                 in_doubt_until = None;
             }
             if let Some(report) = report {
@@ -164,10 +174,13 @@ impl Adapter {
         }
     }
 
+    /// Returns true if the signal says that BlueZ has stopped, or that the adapter has gone or been switched off.
     fn is_ended_by(&self, signal: &Signal) -> bool {
         match signal {
             Signal::Stopped => true,
-            Signal::Removed { path, interfaces } => **path == *self.path && interfaces.iter().any(|it| it == ADAPTER),
+            Signal::Removed { path, interfaces } => {
+                **path == *self.path && interfaces.iter().any(|name| name == ADAPTER)
+            }
             Signal::Changed { path, properties, .. } => {
                 **path == *self.path && property(properties, "Powered") == Some(false)
             }
@@ -175,6 +188,7 @@ impl Adapter {
         }
     }
 
+    /// Takes in a signal, and returns what it shows of a packet or a gap.
     fn report(&self, signal: Signal, at: Time) -> Option<Report> {
         let mut peripherals = self.peripherals.lock();
         match signal {
@@ -184,7 +198,7 @@ impl Adapter {
             Signal::Changed { path, interface, properties } if interface == DEVICE => {
                 peripherals.changed(&path, &properties, at)
             }
-            Signal::Removed { path, interfaces } if interfaces.iter().any(|it| it == DEVICE) => {
+            Signal::Removed { path, interfaces } if interfaces.iter().any(|name| name == DEVICE) => {
                 peripherals.0.remove(&*path);
                 None
             }
@@ -193,7 +207,7 @@ impl Adapter {
     }
 }
 
-impl Peripherals {
+impl KnownPeripherals {
     /// Takes in a peripheral that BlueZ knew before this scan, and returns what shows that it may be here. Its data is
     /// of unknown age, so that comes in a sighting of its own, without a time.
     fn known_before(&mut self, path: &str, properties: &PropMap, now: Time) -> Vec<Sighting> {
@@ -205,17 +219,17 @@ impl Peripherals {
             return Vec::new();
         }
         let services = &known.advertisement.service_uuids;
-        let is_kept = property(properties, "Paired") == Some(true)
+        let is_kept_for_ever = property(properties, "Paired") == Some(true)
             || FOUND_BY_CONNECTING.iter().any(|service| services.contains(service));
         let mut sightings = vec![with_data(known, properties)];
-        if known.connected || !is_kept {
+        if known.connected || !is_kept_for_ever {
             sightings.push(Sighting { at: Some(now), rssi, ..known.clone() });
         }
         sightings
     }
 
     fn added(&mut self, path: &str, properties: &PropMap, at: Time) -> Option<Sighting> {
-        packet(self.insert(path, properties)?, properties, at)
+        packet_sighting(self.insert(path, properties)?, properties, at)
     }
 
     fn changed(&mut self, path: &str, properties: &PropMap, at: Time) -> Option<Report> {
@@ -225,20 +239,21 @@ impl Peripherals {
         if property(properties, "Connected") == Some(true) || property(properties, "Paired") == Some(true) {
             return Some(Report::Gap);
         }
-        packet(known, properties, at).map(Report::Sighting)
+        packet_sighting(known, properties, at).map(Report::Sighting)
     }
 
     fn insert(&mut self, path: &str, properties: &PropMap) -> Option<&Sighting> {
         let mut known = Sighting::new(address(properties)?, Advertisement::default());
         update_identity(&mut known, properties);
-        Some(self.0.entry(path.to_owned()).insert_entry(known).into_mut())
+        self.0.insert(path.to_owned(), known);
+        self.0.get(path)
     }
 }
 
 /// Returns true if the scan may have stopped. The kernel ends it every 10 s, and BlueZ starts it again at once, but
 /// puts that off without a word if a link or a pairing ends just then. And another program that stops its scan as we
 /// start ours can stop both, though that signal is more often from before our start.
-fn casts_doubt(signal: &Signal, adapter: &str) -> bool {
+fn may_have_stopped_scan(signal: &Signal, adapter: &str) -> bool {
     let Signal::Changed { path, properties, .. } = signal else { return false };
     if **path != *adapter && !is_within(path, adapter) {
         return false;
@@ -270,17 +285,18 @@ fn update_identity(known: &mut Sighting, properties: &PropMap) {
 }
 
 /// Returns a sighting if the properties show that a packet came. Others change for what BlueZ only remembers too.
-fn packet(known: &Sighting, properties: &PropMap, at: Time) -> Option<Sighting> {
+fn packet_sighting(known: &Sighting, properties: &PropMap, at: Time) -> Option<Sighting> {
     let sighting = Sighting { at: Some(at), rssi: property(properties, "RSSI"), ..with_data(known, properties) };
     let is_named = properties.contains_key("Name") && !properties.contains_key("Address");
     (sighting.rssi.is_some() || sighting.has_data() || is_named).then_some(sighting)
 }
 
+/// Returns the known peripheral with the data that is among the properties, and with no other.
 fn with_data(known: &Sighting, properties: &PropMap) -> Sighting {
     let mut sighting = known.clone();
-    sighting.advertisement.service_data = data(properties, "ServiceData", |key| key.as_str()?.parse().ok());
+    sighting.advertisement.service_data = byte_dictionary(properties, "ServiceData", |key| key.as_str()?.parse().ok());
     sighting.advertisement.manufacturer_data =
-        data(properties, "ManufacturerData", |key| cast(&key.box_clone()).copied());
+        byte_dictionary(properties, "ManufacturerData", |key| cast(&key.box_clone()).copied());
     sighting
 }
 
@@ -289,7 +305,11 @@ fn address(properties: &PropMap) -> Option<Address> {
 }
 
 /// Reads a dictionary of byte strings, which dbus gives as keys and values in turn.
-fn data<K: Ord>(properties: &PropMap, name: &str, read_key: fn(&dyn RefArg) -> Option<K>) -> BTreeMap<K, Vec<u8>> {
+fn byte_dictionary<K: Ord>(
+    properties: &PropMap,
+    name: &str,
+    read_key: fn(&dyn RefArg) -> Option<K>,
+) -> BTreeMap<K, Vec<u8>> {
     let mut entries = BTreeMap::new();
     let Some(mut items) = properties.get(name).and_then(|dictionary| dictionary.0.as_iter()) else { return entries };
     while let (Some(key), Some(value)) = (items.next(), items.next()) {
@@ -331,7 +351,7 @@ mod tests {
 
     #[test]
     fn a_change_is_put_together_with_who_the_peripheral_is() {
-        let mut peripherals = Peripherals::default();
+        let mut peripherals = KnownPeripherals::default();
         let first = peripherals.added(PATH, &thermometer(&[0x181a]), Time::from(1)).unwrap();
         assert_eq!(first.advertisement.service_data[&uuid16(0xfcd2)], [0x40, 1, 93]);
 
@@ -344,7 +364,7 @@ mod tests {
 
     #[test]
     fn what_bluez_only_remembers_is_no_packet() {
-        let mut peripherals = Peripherals::default();
+        let mut peripherals = KnownPeripherals::default();
         let mut dated_and_with_data = |services| {
             let sightings = peripherals.known_before(PATH, &thermometer(services), Time::from(1));
             sightings.iter().map(|sighting| (sighting.at.is_some(), sighting.has_data())).collect::<Vec<_>>()
@@ -357,7 +377,7 @@ mod tests {
 
     #[test]
     fn a_link_by_any_program_is_a_gap() {
-        let mut peripherals = Peripherals::default();
+        let mut peripherals = KnownPeripherals::default();
         peripherals.added(PATH, &thermometer(&[]), Time::from(1));
         let connected = received([("Connected", value(true))]);
         assert_eq!(peripherals.changed(PATH, &connected, Time::from(2)), Some(Report::Gap));

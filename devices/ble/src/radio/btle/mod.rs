@@ -2,8 +2,8 @@
 
 mod error;
 mod link;
-mod listener;
 mod permission;
+mod scan;
 
 use std::{collections::HashMap, ffi::OsString, sync::Arc};
 
@@ -17,17 +17,20 @@ use parking_lot::Mutex;
 use tokio::sync::{broadcast, mpsc};
 
 use super::{Claim, Error, Link, Notification, Radio, Report, claim};
-use link::SystemLink;
-use permission::Probe;
+use link::BtleLink;
+use permission::PermissionProbe;
 
-type Dialled = Mutex<HashMap<Address, Peripheral>>;
+type DialledPeripherals = Mutex<HashMap<Address, Peripheral>>;
 
+/// This is the radio of the system's own Bluetooth service.
 pub struct System {
+    /// The operator has chosen the adapter with this address.
     wanted: Option<Address>,
-    probe: Option<Probe>,
+    probe: Option<PermissionProbe>,
     adapter: Mutex<Option<Adapter>>,
-    /// Kept from `connect` to `disconnect`, which then needs no look-up: it may be the last thing before an exit.
-    dialled: Arc<Dialled>,
+    /// A peripheral is kept here from `connect` to `disconnect`. That may be the last thing before an exit, and then
+    /// needs no look-up.
+    dialled: Arc<DialledPeripherals>,
 }
 
 impl System {
@@ -39,7 +42,7 @@ impl System {
     /// Runs `command`, which should call [`System::touch`], before this process goes near Bluetooth. macOS aborts a
     /// process that does so without permission, and it is better that it aborts that one.
     pub fn probing_with(self, command: Vec<OsString>) -> Self {
-        Self { probe: Some(Probe::new(command)), ..self }
+        Self { probe: Some(PermissionProbe::new(command)), ..self }
     }
 
     /// Opens Bluetooth, only to learn whether the system lets this process live.
@@ -49,28 +52,33 @@ impl System {
         }
     }
 
+    /// Returns the adapter to scan with, which is the one in use unless that is off.
     async fn open(&self) -> Result<Adapter, Error> {
         if let Some(probe) = &self.probe
-            && !probe.survives().await
+            && !probe.has_permission().await
         {
             return Err(error::no_permission());
         }
-        let kept = self.adapter.lock().clone();
-        if let Some(adapter) = kept {
+        let in_use = self.adapter.lock().clone();
+        if let Some(adapter) = in_use {
             // On macOS every new adapter costs a thread, so one that is merely off is kept.
-            if cfg!(target_os = "macos") || check(&adapter).await.is_ok() {
+            if cfg!(target_os = "macos") || check_powered(&adapter).await.is_ok() {
                 return Ok(adapter);
             }
         }
-        let manager = Manager::new().await.map_err(error::of_opening)?;
-        let mut adapters = Vec::new();
-        for adapter in manager.adapters().await.map_err(error::of_opening)? {
-            let address = adapter.adapter_address().await.ok().flatten().map(|mac| Address::Mac(mac.into_inner()));
+        let manager = Manager::new().await.map_err(error::from_opening)?;
+        let mut candidates = Vec::new();
+        for adapter in manager.adapters().await.map_err(error::from_opening)? {
+            let address = match adapter.adapter_address().await {
+                Ok(Some(mac)) => Some(Address::Mac(mac.into_inner())),
+                Ok(None) | Err(_) => None,
+            };
             if self.wanted.is_none() || self.wanted == address {
-                adapters.push((check(&adapter).await.is_err(), address, adapter));
+                let is_off = check_powered(&adapter).await.is_err();
+                candidates.push((is_off, address, adapter));
             }
         }
-        let best = adapters.into_iter().min_by_key(|(is_off, address, _)| (*is_off, *address));
+        let best = candidates.into_iter().min_by_key(|(is_off, address, _)| (*is_off, *address));
         let (.., adapter) = best.ok_or_else(|| Error::no_adapter(self.wanted))?;
         *self.adapter.lock() = Some(adapter.clone());
         Ok(adapter)
@@ -80,7 +88,7 @@ impl System {
         self.adapter.lock().clone().ok_or_else(Error::switched_off)
     }
 
-    /// btleplug forgets a peripheral at each disconnection, and has to hear it again.
+    /// Finds the peripheral. btleplug forgets one at each disconnection, and then has to hear it again.
     async fn peripheral(&self, address: Address) -> Result<Peripheral, Error> {
         let peripherals = self.adapter()?.peripherals().await?;
         match peripherals.into_iter().find(|peripheral| address_of(peripheral) == address) {
@@ -89,7 +97,8 @@ impl System {
         }
     }
 
-    /// Windows connects to paired peripherals by itself, and they then stop advertising.
+    /// Returns the peripheral if Windows has connected to it. It does so by itself to paired ones, which then stop
+    /// advertising.
     #[cfg(windows)]
     async fn connected_by_system(&self, address: Address) -> Result<Option<Peripheral>, Error> {
         let Some(mac) = address.mac() else { return Ok(None) };
@@ -112,8 +121,8 @@ impl Radio for System {
 
     async fn start_scan(&self) -> Result<mpsc::Receiver<Report>, Error> {
         let adapter = self.open().await?;
-        check(&adapter).await?;
-        let reports = listener::listen(adapter.clone(), self.dialled.clone()).await?;
+        check_powered(&adapter).await?;
+        let reports = scan::listen(adapter.clone(), self.dialled.clone()).await?;
         adapter.start_scan(ScanFilter::default()).await?;
         Ok(reports)
     }
@@ -123,7 +132,7 @@ impl Radio for System {
     }
 
     async fn check(&self) -> Result<(), Error> {
-        check(&self.adapter()?).await
+        check_powered(&self.adapter()?).await
     }
 
     async fn is_connected(&self, address: Address) -> Result<bool, Error> {
@@ -134,8 +143,8 @@ impl Radio for System {
         }
     }
 
-    /// On both systems the folder for temporary files is the user's own.
     async fn claim(&self, address: Address) -> Result<Arc<dyn Claim>, Error> {
+        // On both systems the folder for temporary files is the user's own.
         claim::by_file(&std::env::temp_dir().join("bmahs-mcp"), &address.device_id())
     }
 
@@ -143,7 +152,7 @@ impl Radio for System {
         let peripheral = self.peripheral(address).await?;
         self.dialled.lock().insert(address, peripheral.clone());
         peripheral.connect().await?;
-        Ok(Arc::new(SystemLink::new(peripheral, notify).await?))
+        Ok(Arc::new(BtleLink::new(peripheral, notify).await?))
     }
 
     /// Both systems count a link's users, so this ends only our use of it.
@@ -162,10 +171,12 @@ impl Radio for System {
     }
 }
 
-async fn check(adapter: &Adapter) -> Result<(), Error> {
-    error::of_state(adapter.adapter_state().await.unwrap_or(CentralState::PoweredOff), std::env::consts::OS)
+async fn check_powered(adapter: &Adapter) -> Result<(), Error> {
+    let state = adapter.adapter_state().await.unwrap_or(CentralState::PoweredOff);
+    error::check_state(state, std::env::consts::OS)
 }
 
+/// Returns the peripheral's address, or on macOS the id that the system gives in its place.
 fn address_of(peripheral: &Peripheral) -> Address {
     let mac = Address::Mac(peripheral.address().into_inner());
     if cfg!(target_os = "macos") { peripheral.id().to_string().parse().unwrap_or(mac) } else { mac }

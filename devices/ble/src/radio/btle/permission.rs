@@ -1,4 +1,4 @@
-//! Finding out, in a child process, whether macOS lets this program use Bluetooth.
+//! Finds out, in a child process, whether macOS lets this program use Bluetooth.
 
 use std::{ffi::OsString, process::Stdio};
 
@@ -8,9 +8,9 @@ use futures_util::{
 };
 
 /// The child runs once. It outlasts a caller that gives up, since the user may still be reading the system's question.
-pub struct Probe(Shared<BoxFuture<'static, bool>>);
+pub struct PermissionProbe(Shared<BoxFuture<'static, bool>>);
 
-impl Probe {
+impl PermissionProbe {
     pub fn new(command: Vec<OsString>) -> Self {
         let run = async move {
             let [program, arguments @ ..] = &command[..] else { return true };
@@ -21,7 +21,8 @@ impl Probe {
         Self(run.boxed().shared())
     }
 
-    pub async fn survives(&self) -> bool {
+    /// Returns true if the system let the child live.
+    pub async fn has_permission(&self) -> bool {
         self.0.clone().await
     }
 }
@@ -46,13 +47,13 @@ mod tests {
     async fn the_question_stays_open_when_a_caller_gives_up() {
         let folder = tempfile::tempdir().unwrap();
         let script = "echo asked >>log; until [ -e answer ]; do sleep 0.01; done";
-        let probe = Probe::new(shell(&format!("cd '{}'; {script}", folder.path().display())));
-        assert_eq!(probe.survives().now_or_never(), None);
+        let probe = PermissionProbe::new(shell(&format!("cd '{}'; {script}", folder.path().display())));
+        assert_eq!(probe.has_permission().now_or_never(), None);
         while !folder.path().join("log").exists() {
             tokio::task::yield_now().await;
         }
         std::fs::write(folder.path().join("answer"), "").unwrap();
-        assert!(probe.survives().await);
+        assert!(probe.has_permission().await);
         assert_eq!(std::fs::read_to_string(folder.path().join("log")).unwrap(), "asked\n");
     }
 }

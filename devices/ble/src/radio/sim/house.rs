@@ -16,21 +16,25 @@ const BTHOME: Uuid = uuid16(0xfcd2);
 const SWITCHBOT: Uuid = uuid16(0xfd3d);
 
 impl Sim {
-    /// A few sensors, a curtain, a serial port, and one peripheral that nothing recognises.
+    /// Returns a radio that hears a few sensors, a curtain, a serial port, and one peripheral that nothing recognises.
     pub fn house() -> Self {
         let sim = Self::default();
-        [thermometer(), door(), weather_station(), heart_strap(), curtain(), serial_port(), night_light()]
-            .into_iter()
-            .for_each(|peripheral| sim.add(peripheral));
+        for peripheral in
+            [thermometer(), door(), weather_station(), heart_strap(), curtain(), serial_port(), night_light()]
+        {
+            sim.add(peripheral);
+        }
         sim
     }
 
-    /// What the sensors of the house read at an earlier time, in seconds since 1970. Every night the back door stands
-    /// open from two until half past three, and the bedroom cools.
+    /// Returns what a sensor of the house read at an earlier time, in seconds since 1970. Every night the back door
+    /// stands open from two until half past three, and the bedroom cools.
     pub fn past_of_house(address: Address, time: i64) -> Vec<Reading> {
         let local = Timestamp::from_second(time).unwrap_or_default().to_zoned_datetime(TimeZone::system());
         let hour = f64::from(local.hour()) + f64::from(local.minute()) / 60.0;
+        // This is 1 at three in the afternoon, and -1 at three at night.
         let warmth = ((hour - 15.0) / 24.0 * TAU).cos();
+        // This rises from 0 to 1 while the door is open, and has fallen again by seven.
         let draught = ((hour - 2.0) / 1.5).min((7.0 - hour) / 3.5).max(0.0);
         let reading = |name: &'static str, value: f64, unit: &'static str| Reading {
             name: name.into(),
@@ -54,35 +58,39 @@ impl Sim {
     }
 }
 
-/// A locally administered address, which no real product has.
-fn named(number: u8, name: &str) -> Peripheral {
+/// Returns a peripheral with a locally administered address, which no real product has.
+fn demo_peripheral(number: u8, name: &str) -> Peripheral {
     Peripheral::new(Address::Mac([0xc2, 0xde, 0, 0, 0, number]), name)
 }
 
-/// Climbs from `low` for ten steps, and comes down again.
-fn drift(low: u16, step: u16, seconds: u64) -> [u8; 2] {
-    (low + step * (10 - (seconds % 20).abs_diff(10)) as u16).to_le_bytes()
+/// Returns the bytes of a value that climbs from `low` for ten steps, and comes down again in ten more.
+fn drift(low: u16, step_size: u16, step_count: u64) -> [u8; 2] {
+    let steps_from_top = (step_count % 20).abs_diff(10) as u16;
+    (low + step_size * (10 - steps_from_top)).to_le_bytes()
 }
 
 fn thermometer() -> Peripheral {
-    named(1, "Bedroom thermometer").each_second(|this, seconds| {
-        let ([t0, t1], [h0, h1]) = (drift(2150, 10, seconds / 10), drift(4500, 50, seconds / 15));
+    demo_peripheral(1, "Bedroom thermometer").each_second(|this, seconds| {
+        let [t0, t1] = drift(2150, 10, seconds / 10);
+        let [h0, h1] = drift(4500, 50, seconds / 15);
+        // BTHome: a packet id, the battery, the temperature and the humidity.
         let packet = vec![0x40, 0x00, seconds as u8, 0x01, 93, 0x02, t0, t1, 0x03, h0, h1];
         this.sighting.advertisement.service_data.insert(BTHOME, packet);
     })
 }
 
-/// It opens for five seconds in every minute.
+/// The door opens for five seconds in every minute.
 fn door() -> Peripheral {
-    named(2, "Back door").each_second(|this, seconds| {
+    demo_peripheral(2, "Back door").each_second(|this, seconds| {
         let open = u8::from(seconds % 60 >= 55);
+        // BTHome, from a sensor that sends only on a change: a packet id, the battery and the door.
         let packet = vec![0x44, 0x00, (seconds / 5) as u8, 0x01, 71, 0x1a, open];
         this.sighting.advertisement.service_data.insert(BTHOME, packet);
     })
 }
 
 fn weather_station() -> Peripheral {
-    named(3, "Balcony weather station")
+    demo_peripheral(3, "Balcony weather station")
         .advertised_service(uuid16(0x181a))
         .characteristic(uuid16(0x2a6e), READ | NOTIFY, &[])
         .characteristic(uuid16(0x2a6f), READ, &6850u16.to_le_bytes())
@@ -91,7 +99,7 @@ fn weather_station() -> Peripheral {
 }
 
 fn heart_strap() -> Peripheral {
-    named(4, "Heart rate strap")
+    demo_peripheral(4, "Heart rate strap")
         .advertised_service(uuid16(0x180d))
         .characteristic(uuid16(0x2a37), NOTIFY, &[])
         .service(uuid16(0x180f))
@@ -104,7 +112,7 @@ fn heart_strap() -> Peripheral {
 fn curtain() -> Peripheral {
     const REPLY: Uuid = uuid!("cba20003-224d-11e6-9fb8-0002a5d5c51b");
     let state = |position| [b'c', 0xc0, 80, position, 0x51, 0];
-    named(5, "Study curtain")
+    demo_peripheral(5, "Study curtain")
         .service_data(SWITCHBOT, &state(100))
         .service(uuid!("cba20d00-224d-11e6-9fb8-0002a5d5c51b"))
         .characteristic(uuid!("cba20002-224d-11e6-9fb8-0002a5d5c51b"), WRITE, &[])
@@ -126,19 +134,22 @@ fn curtain() -> Peripheral {
 
 fn serial_port() -> Peripheral {
     const FROM_DEVICE: Uuid = uuid!("6e400003-b5a3-f393-e0a9-e50e24dcca9e");
-    named(6, "Workbench echo board")
+    demo_peripheral(6, "Workbench echo board")
         .advertised_service(uuid!("6e400001-b5a3-f393-e0a9-e50e24dcca9e"))
         .characteristic(uuid!("6e400002-b5a3-f393-e0a9-e50e24dcca9e"), WRITE, &[])
         .characteristic(FROM_DEVICE, NOTIFY, &[])
         .on_write(|this, _, text| {
-            text.chunks(20).for_each(|chunk| this.set(FROM_DEVICE, chunk));
+            for chunk in text.chunks(20) {
+                this.set(FROM_DEVICE, chunk);
+            }
             Ok(())
         })
 }
 
-/// Something to try `ble add` on. Its descriptors name the characteristic, and give it as a percentage in one byte.
+/// This is something to try `ble add` on. Its descriptors name the characteristic, and say that it is a percentage in
+/// one byte.
 fn night_light() -> Peripheral {
-    named(7, "Night light")
+    demo_peripheral(7, "Night light")
         .advertised_service(uuid!("de300001-8f4c-4b6e-a1d7-52c9e03b7a10"))
         .characteristic(uuid!("de300002-8f4c-4b6e-a1d7-52c9e03b7a10"), READ | WRITE | NOTIFY, &[40])
         .descriptor(uuid16(0x2901), b"Brightness")

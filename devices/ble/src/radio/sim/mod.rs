@@ -2,120 +2,143 @@
 //! weakest adapters do.
 
 mod house;
+mod link;
 mod peripheral;
+mod world;
 
-use std::{collections::BTreeMap, future::pending, sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use bmahs_ble_decode::Address;
 use parking_lot::Mutex;
-use tokio::sync::{broadcast, mpsc};
+use tokio::{
+    sync::{broadcast, mpsc},
+    time::sleep,
+};
 
 pub use peripheral::{Fault, Peripheral};
+pub use world::Adapter;
 
-use bmahs_ble_decode::Address;
+use super::{Claim, Error, Link, Notification, Passkey, REPORT_BACKLOG, Radio, Report, Sighting};
+use link::SimLink;
+use world::{RadioState, SimWorld};
 
-use super::{BACKLOG, Claim, Error, Handle, Link, Notification, Passkey, Radio, Report, Sighting, Table};
-use crate::clock::Time;
+const ADVERTISING_INTERVAL: Duration = Duration::from_secs(1);
+/// Connecting takes this long, which is enough for two attempts to overlap.
+const CONNECT_DELAY: Duration = Duration::from_millis(2);
 
-const TICK: Duration = Duration::from_secs(1);
-/// Long enough for two attempts to overlap.
-const CONNECTING: Duration = Duration::from_millis(2);
-const MTU: u16 = 247;
-
-/// Clones share the same air.
+/// This is a simulated radio with the peripherals around it. A clone is the same radio.
 #[derive(Clone, Default)]
-pub struct Sim(Arc<Mutex<Air>>);
-
-/// The state of the simulated adapter.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Adapter {
-    #[default]
-    On,
-    Off,
-    /// No call returns.
-    Hung,
-    /// The scan has died without a word. A new one works.
-    Deaf,
+pub struct Sim {
+    world: Arc<Mutex<SimWorld>>,
+    /// This is the radio's position among those of the world.
+    index: usize,
 }
 
-#[derive(Default)]
-struct Air {
-    adapter: Adapter,
-    peripherals: BTreeMap<Address, Peripheral>,
-    scan: Option<mpsc::Sender<Report>>,
-    connecting: bool,
-    /// The packets of this scan, if the adapter reports each only once.
-    reported: Option<Vec<Sighting>>,
+struct SimClaim {
+    sim: Sim,
+    address: Address,
 }
 
 impl Sim {
+    /// Returns a further radio among the same peripherals.
+    pub fn another_radio(&self) -> Self {
+        let mut world = self.world.lock();
+        world.radios.push(RadioState::default());
+        Self { world: self.world.clone(), index: world.radios.len() - 1 }
+    }
+
     /// Brings a peripheral into range, in place of any with its address.
     pub fn add(&self, peripheral: Peripheral) {
-        let address = peripheral.address();
-        self.0.lock().peripherals.insert(address, peripheral);
+        self.world.lock().peripherals.insert(peripheral.address(), peripheral);
     }
 
     pub fn has(&self, address: Address) -> bool {
-        self.0.lock().peripherals.contains_key(&address)
+        self.world.lock().peripherals.contains_key(&address)
     }
 
     /// Looks at a peripheral that was added, or changes it.
     ///
     /// # Panics
-    /// If there is none with that address.
+    /// It panics if there is none with that address.
     pub fn with<T>(&self, address: Address, action: impl FnOnce(&mut Peripheral) -> T) -> T {
-        action(self.0.lock().peripherals.get_mut(&address).expect("a peripheral that was added"))
+        action(self.world.lock().peripherals.get_mut(&address).expect("a peripheral that was added"))
     }
 
-    /// Sends one advertisement, which is lost unless a scan is running and keeping up.
+    /// Returns true if the peripheral has a link through this radio.
+    pub fn has_link(&self, address: Address) -> bool {
+        self.world.lock().peripherals.get(&address).is_some_and(|peripheral| peripheral.is_connected_to(self.index))
+    }
+
+    /// Returns true if the peripheral is paired with this radio.
+    pub fn has_bond(&self, address: Address) -> bool {
+        self.world.lock().peripherals.get(&address).is_some_and(|peripheral| peripheral.is_paired_with(self.index))
+    }
+
+    pub fn is_scanning(&self) -> bool {
+        self.with_state(|state| state.scan.is_some())
+    }
+
+    /// Has this radio hear the peripheral with that signal strength, whatever the peripheral's own sighting says.
+    pub fn set_rssi(&self, address: Address, rssi: i16) {
+        self.with_state(|state| state.rssi.insert(address, rssi));
+    }
+
+    /// Sends one advertisement to this radio. Returns false if it is lost, because no scan is running and keeping up.
     pub fn advertise(&self, sighting: Sighting) -> bool {
-        self.0.lock().deliver(sighting)
+        self.with_state(|state| state.hear(sighting))
     }
 
     /// Has the adapter report equal packets only once in each scan, as many controllers do.
     pub fn filter_duplicates(&self) {
-        self.0.lock().reported = Some(Vec::new());
+        self.with_state(|state| state.reported = Some(Vec::new()));
     }
 
     /// Reports what a system remembers of a peripheral, which has no time.
     pub fn remember(&self, sighting: Sighting) -> bool {
-        self.0.lock().scan.as_ref().is_some_and(|scan| scan.try_send(Report::Sighting(sighting)).is_ok())
+        self.with_state(|state| state.report(sighting))
     }
 
     pub fn set_adapter(&self, adapter: Adapter) {
-        let mut air = self.0.lock();
-        air.adapter = adapter;
-        if adapter == Adapter::Off {
-            air.scan = None;
-            air.peripherals.values_mut().for_each(Peripheral::drop_link);
+        let mut world = self.world.lock();
+        world.radios[self.index].adapter = adapter;
+        if adapter != Adapter::Off {
+            return;
+        }
+        world.radios[self.index].scan = None;
+        for peripheral in world.peripherals.values_mut() {
+            if peripheral.is_connected_to(self.index) {
+                peripheral.drop_link();
+            }
         }
     }
 
-    async fn powered(&self) -> Result<(), Error> {
-        let adapter = self.0.lock().adapter;
-        match adapter {
+    fn with_state<T>(&self, action: impl FnOnce(&mut RadioState) -> T) -> T {
+        action(&mut self.world.lock().radios[self.index])
+    }
+
+    /// Fails if the adapter is off, and never returns if it hangs.
+    async fn check_powered(&self) -> Result<(), Error> {
+        match self.with_state(|state| state.adapter) {
             Adapter::Off => Err(Error::switched_off()),
             Adapter::Hung => pending().await,
             Adapter::On | Adapter::Deaf => Ok(()),
         }
     }
-}
 
-impl Air {
-    fn tick(&mut self) {
-        let sightings: Vec<_> = self.peripherals.values_mut().filter_map(Peripheral::tick).collect();
-        sightings.into_iter().for_each(|sighting| _ = self.deliver(sighting));
-    }
-
-    fn deliver(&mut self, sighting: Sighting) -> bool {
-        if let Some(reported) = &mut self.reported {
-            if reported.contains(&sighting) {
-                return false;
+    /// Has the peripherals advertise each second, for as long as this scan lasts.
+    async fn tick_during(self, scan: mpsc::WeakSender<Report>) {
+        loop {
+            sleep(ADVERTISING_INTERVAL).await;
+            if scan.strong_count() == 0 {
+                return;
             }
-            reported.push(sighting.clone());
+            let mut world = self.world.lock();
+            // All radios hear each tick, so only the first that scans makes them.
+            if world.radios[..self.index].iter().all(|radio| radio.scan.is_none()) {
+                world.tick();
+            }
         }
-        let report = Report::Sighting(Sighting { at: Some(Time::now()), ..sighting });
-        self.adapter == Adapter::On && self.scan.as_ref().is_some_and(|scan| scan.try_send(report).is_ok())
     }
 }
 
@@ -126,75 +149,61 @@ impl Radio for Sim {
     }
 
     async fn start_scan(&self) -> Result<mpsc::Receiver<Report>, Error> {
-        self.powered().await?;
-        let (sender, sightings) = mpsc::channel(BACKLOG);
-        let (scan, sim) = (sender.downgrade(), self.clone());
-        let mut air = self.0.lock();
-        if air.scan.is_some() {
-            return Err(Error::Failed("Operation already in progress".into()));
-        }
-        (air.adapter, air.scan) = (Adapter::On, Some(sender));
-        if let Some(reported) = &mut air.reported {
-            reported.clear();
-        }
-        air.tick();
-        tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(TICK).await;
-                if scan.strong_count() == 0 {
-                    return;
-                }
-                sim.0.lock().tick();
-            }
-        });
-        Ok(sightings)
+        self.check_powered().await?;
+        let (sender, reports) = mpsc::channel(REPORT_BACKLOG);
+        let scan = sender.downgrade();
+        let mut world = self.world.lock();
+        world.radios[self.index].start_scan(sender)?;
+        world.tick();
+        tokio::spawn(self.clone().tick_during(scan));
+        Ok(reports)
     }
 
     async fn stop_scan(&self) -> Result<(), Error> {
-        self.powered().await?;
-        self.0.lock().scan = None;
+        self.check_powered().await?;
+        self.with_state(|state| state.scan = None);
         Ok(())
     }
 
     async fn check(&self) -> Result<(), Error> {
-        self.powered().await
+        self.check_powered().await
     }
 
     async fn is_connected(&self, address: Address) -> Result<bool, Error> {
-        self.powered().await?;
-        Ok(self.0.lock().peripherals.get(&address).is_some_and(Peripheral::is_connected))
+        self.check_powered().await?;
+        Ok(self.has_link(address))
     }
 
     async fn claim(&self, address: Address) -> Result<Arc<dyn Claim>, Error> {
-        match self.0.lock().peripherals.get(&address).and_then(|peripheral| peripheral.claimed_by) {
+        match self.world.lock().peripherals.get(&address).and_then(|peripheral| peripheral.claimed_by) {
             Some(process) => Err(Error::InUse(Some(process))),
             None => Ok(Arc::new(SimClaim { sim: self.clone(), address })),
         }
     }
 
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {
-        self.powered().await?;
-        let scanning = self.0.lock().scan.is_some();
-        if scanning || std::mem::replace(&mut self.0.lock().connecting, true) {
-            return Err(Error::Refused("a scan or another connection is in progress".into()));
-        }
-        tokio::time::sleep(CONNECTING).await;
-        let accepted = self.0.lock().peripherals.get_mut(&address).map(|peripheral| peripheral.accept(notify));
-        let Some((serial, table)) = accepted.ok_or(Error::NotHeard)? else { return pending().await };
-        self.0.lock().connecting = false;
-        let link = SimLink { sim: self.clone(), address, serial, table };
-        // Reading the table is the first request.
-        link.request(|_| Some(Ok(()))).await?;
-        Ok(Arc::new(link))
+        self.check_powered().await?;
+        self.with_state(RadioState::start_connecting)?;
+        sleep(CONNECT_DELAY).await;
+        let accepted = match self.world.lock().peripherals.get_mut(&address) {
+            Some(peripheral) => peripheral.accept(self.index, notify),
+            None => return Err(Error::NotHeard),
+        };
+        let Some((number, table)) = accepted else { return pending().await };
+        self.with_state(|state| state.is_connecting = false);
+        Ok(Arc::new(SimLink::new(self.clone(), address, number, table).await?))
     }
 
     async fn disconnect(&self, address: Address) -> Result<(), Error> {
-        self.powered().await?;
-        let mut air = self.0.lock();
-        match air.peripherals.get_mut(&address).filter(|peripheral| peripheral.is_connected()) {
-            Some(peripheral) if peripheral.is_borrowed => {}
-            Some(peripheral) => peripheral.drop_link(),
-            None => air.connecting = false,
+        self.check_powered().await?;
+        let mut world = self.world.lock();
+        match world.peripherals.get_mut(&address) {
+            Some(peripheral) if peripheral.is_connected_to(self.index) => {
+                if !peripheral.is_borrowed {
+                    peripheral.drop_link();
+                }
+            }
+            _ => world.radios[self.index].is_connecting = false,
         }
         Ok(())
     }
@@ -204,90 +213,32 @@ impl Radio for Sim {
     }
 
     async fn pair(&self, address: Address, passkey: Option<Passkey>) -> Result<bool, Error> {
-        self.powered().await?;
-        self.with(address, |peripheral| match peripheral.passkey {
-            Some(wanted) if !peripheral.paired && Some(wanted) != passkey => Err(Error::pin_refused(passkey)),
-            _ => Ok(!std::mem::replace(&mut peripheral.paired, true)),
+        self.check_powered().await?;
+        self.with(address, |peripheral| {
+            if peripheral.is_paired_with(self.index) {
+                return Ok(false);
+            }
+            if peripheral.passkey.is_some() && peripheral.passkey != passkey {
+                return Err(Error::pin_refused(passkey));
+            }
+            peripheral.paired = true;
+            peripheral.bond_radio = self.index;
+            Ok(true)
         })
     }
 
     async fn unpair(&self, address: Address) -> Result<bool, Error> {
-        self.powered().await?;
-        Ok(self.0.lock().peripherals.get_mut(&address).is_some_and(|peripheral| std::mem::take(&mut peripheral.paired)))
+        self.check_powered().await?;
+        let had_bond = self.has_bond(address);
+        if had_bond {
+            self.with(address, |peripheral| peripheral.paired = false);
+        }
+        Ok(had_bond)
     }
-}
-
-struct SimClaim {
-    sim: Sim,
-    address: Address,
 }
 
 impl Claim for SimClaim {
     fn is_wanted(&self) -> bool {
-        self.sim.0.lock().peripherals.get(&self.address).is_some_and(|peripheral| peripheral.wanted_elsewhere)
-    }
-}
-
-struct SimLink {
-    sim: Sim,
-    address: Address,
-    serial: usize,
-    table: Table,
-}
-
-impl SimLink {
-    /// Hands the request to the peripheral, which gives `None` if it never answers.
-    async fn request<T>(&self, request: impl FnOnce(&mut Peripheral) -> Option<Result<T, Error>>) -> Result<T, Error> {
-        self.sim.powered().await?;
-        let answer = self.sim.with(self.address, |peripheral| match peripheral.fault {
-            _ if !peripheral.has_link(self.serial) => Some(Err(Error::Lost)),
-            Some(Fault::Mute) => None,
-            Some(Fault::DropNextRequest) => {
-                peripheral.fault = None;
-                peripheral.drop_link();
-                Some(Err(Error::Lost))
-            }
-            _ => request(peripheral),
-        });
-        match answer {
-            Some(answer) => answer,
-            None => pending().await,
-        }
-    }
-}
-
-#[async_trait]
-impl Link for SimLink {
-    fn table(&self) -> &Table {
-        &self.table
-    }
-
-    fn mtu(&self) -> Option<u16> {
-        Some(MTU)
-    }
-
-    fn is_borrowed(&self) -> bool {
-        self.sim.with(self.address, |peripheral| peripheral.is_borrowed)
-    }
-
-    async fn is_up(&self) -> Result<bool, Error> {
-        self.sim.powered().await?;
-        Ok(self.sim.with(self.address, |peripheral| peripheral.has_link(self.serial)))
-    }
-
-    async fn read(&self, handle: Handle) -> Result<Vec<u8>, Error> {
-        self.request(|peripheral| peripheral.read(handle)).await
-    }
-
-    async fn write(&self, handle: Handle, value: &[u8], _with_response: bool) -> Result<(), Error> {
-        self.request(|peripheral| Some(peripheral.write(handle, value))).await
-    }
-
-    async fn subscribe(&self, handle: Handle) -> Result<(), Error> {
-        self.request(|peripheral| Some(peripheral.set_notifying(handle, true))).await
-    }
-
-    async fn unsubscribe(&self, handle: Handle) -> Result<(), Error> {
-        self.request(|peripheral| Some(peripheral.set_notifying(handle, false))).await
+        self.sim.world.lock().peripherals.get(&self.address).is_some_and(|peripheral| peripheral.wanted_elsewhere)
     }
 }

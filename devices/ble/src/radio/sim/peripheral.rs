@@ -1,3 +1,5 @@
+//! A simulated peripheral, which a test or the demo builds from its services and its behaviour.
+
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
@@ -7,25 +9,23 @@ use bmahs_ble_decode::{Address, Advertisement};
 use tokio::sync::broadcast;
 use uuid::Uuid;
 
-use crate::radio::{
-    Characteristic, Descriptor, Error, Handle, Notification, Passkey, Properties, Service, Sighting, Table,
-};
+use crate::radio::{Descriptor, Error, Handle, Notification, Passkey, Properties, Service, Sighting, Table};
 
 type OnTick = Arc<dyn Fn(&mut Peripheral, u64) + Send + Sync>;
 type OnWrite = Arc<dyn Fn(&mut Peripheral, Uuid, &[u8]) -> Result<(), Error> + Send + Sync>;
 
-/// A simulated peripheral. It advertises once a second unless it is connected, and accepts a link if it has services.
+/// A simulated peripheral advertises once a second unless it is connected, and accepts a link if it has services.
 pub struct Peripheral {
     pub sighting: Sighting,
     pub fault: Option<Fault>,
-    /// Links made to it so far.
+    /// This counts the links that have been made to it.
     pub links: usize,
-    /// Every write that reached it.
+    /// This lists every write that has reached it.
     pub writes: Vec<(Uuid, Vec<u8>)>,
     pub paired: bool,
-    /// What it wants when it pairs.
+    /// It wants this passkey when it pairs.
     pub passkey: Option<Passkey>,
-    /// The id of another process that is using it.
+    /// Another process, which has this id, is using it.
     pub claimed_by: Option<u32>,
     /// Another process is waiting to use it.
     pub wanted_elsewhere: bool,
@@ -34,6 +34,10 @@ pub struct Peripheral {
     protected: HashSet<Handle>,
     notifying: HashSet<Handle>,
     link: Option<broadcast::Sender<Notification>>,
+    /// Its link, if it has one, goes through the simulated radio with this index.
+    link_radio: usize,
+    /// Its bond, if it is paired, is with the simulated radio with this index.
+    pub(super) bond_radio: usize,
     /// The link was there before its present user came.
     pub(super) is_borrowed: bool,
     always_advertising: bool,
@@ -43,6 +47,7 @@ pub struct Peripheral {
     on_write: Option<OnWrite>,
 }
 
+/// A peripheral can misbehave in one of these ways.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     /// It neither advertises nor accepts a link.
@@ -56,7 +61,7 @@ pub enum Fault {
 }
 
 impl Peripheral {
-    /// An empty `name` is none.
+    /// Makes a peripheral without services, which advertises no name if `name` is empty.
     pub fn new(address: Address, name: &str) -> Self {
         let local_name = (!name.is_empty()).then(|| name.to_owned());
         Self {
@@ -76,6 +81,8 @@ impl Peripheral {
             protected: HashSet::new(),
             notifying: HashSet::new(),
             link: None,
+            link_radio: 0,
+            bond_radio: 0,
             is_borrowed: false,
             always_advertising: false,
             last_handle: 0,
@@ -102,24 +109,17 @@ impl Peripheral {
         self.service(uuid)
     }
 
-    /// `properties` are bits of [`Properties`].
+    /// Adds a characteristic to the last service. `properties` are bits of [`Properties`].
     pub fn characteristic(mut self, uuid: Uuid, properties: u8, value: &[u8]) -> Self {
-        let (handle, properties) = (self.next_handle(), Properties(properties));
+        let handle = self.next_handle();
         self.values.insert(handle, value.into());
         if let Some(service) = self.table.services.last_mut() {
-            let descriptors = Vec::new();
-            service.characteristics.push(Characteristic {
-                service: service.uuid,
-                uuid,
-                handle,
-                properties,
-                descriptors,
-            });
+            service.add_characteristic(uuid, handle, Properties(properties));
         }
         self
     }
 
-    /// Describes the characteristic before it.
+    /// Adds a descriptor to the last characteristic.
     pub fn descriptor(mut self, uuid: Uuid, value: &[u8]) -> Self {
         let handle = self.next_handle();
         self.values.insert(handle, value.into());
@@ -129,7 +129,7 @@ impl Peripheral {
         self
     }
 
-    /// Reading the attribute before it hangs, as it does in BlueZ until someone approves a pairing.
+    /// Makes a read of the last attribute hang, as it does in BlueZ until someone approves a pairing.
     pub fn protected(mut self) -> Self {
         self.protected.insert(self.last_handle);
         self
@@ -139,12 +139,12 @@ impl Peripheral {
         Self { always_advertising: true, ..self }
     }
 
-    /// Runs before each advertisement, with the number of seconds so far.
+    /// Runs `action` before each advertisement, with the number of seconds so far.
     pub fn each_second(self, action: impl Fn(&mut Self, u64) + Send + Sync + 'static) -> Self {
         Self { on_tick: Some(Arc::new(action)), ..self }
     }
 
-    /// Handles writes. Without it, a write sets the value.
+    /// Has `action` handle writes. Without one, a write sets the value.
     pub fn on_write(
         self,
         action: impl Fn(&mut Self, Uuid, &[u8]) -> Result<(), Error> + Send + Sync + 'static,
@@ -158,8 +158,11 @@ impl Peripheral {
 
     /// Sets every characteristic with that UUID, and notifies a subscriber.
     pub fn set(&mut self, uuid: Uuid, value: &[u8]) {
-        let handles: Vec<_> = self.table.characteristics().filter(|c| c.uuid == uuid).map(|c| c.handle).collect();
-        handles.into_iter().for_each(|handle| self.store(handle, value));
+        let matching = self.table.characteristics().filter(|characteristic| characteristic.uuid == uuid);
+        let handles: Vec<_> = matching.map(|characteristic| characteristic.handle).collect();
+        for handle in handles {
+            self.store(handle, value);
+        }
     }
 
     pub fn is_connected(&self) -> bool {
@@ -175,46 +178,69 @@ impl Peripheral {
         self.notifying.clear();
     }
 
+    /// Lets a second pass, and returns the advertisement that it then sends, if any.
     pub(super) fn tick(&mut self) -> Option<Sighting> {
         if let Some(action) = self.on_tick.clone() {
             action(self, self.ticks);
         }
         self.ticks += 1;
-        ((self.link.is_none() || self.always_advertising) && self.fault != Some(Fault::Away))
-            .then(|| Sighting { connected: self.link.is_some(), ..self.sighting.clone() })
+        if self.fault == Some(Fault::Away) || (self.is_connected() && !self.always_advertising) {
+            return None;
+        }
+        Some(self.sighting.clone())
     }
 
-    /// The link's number and the table, or none if the attempt goes unanswered.
-    pub(super) fn accept(&mut self, notify: broadcast::Sender<Notification>) -> Option<(usize, Table)> {
-        if self.table.services.is_empty() || self.fault == Some(Fault::Away) {
+    /// Accepts a link through that radio, and returns its number and the table. Returns `None` if the attempt goes
+    /// unanswered, as it does while the peripheral has a link through another radio.
+    pub(super) fn accept(&mut self, radio: usize, notify: broadcast::Sender<Notification>) -> Option<(usize, Table)> {
+        let is_taken = self.is_connected() && self.link_radio != radio;
+        if self.table.services.is_empty() || self.fault == Some(Fault::Away) || is_taken {
             return None;
         }
         self.links += 1;
-        self.is_borrowed = self.link.replace(notify).is_some();
+        self.is_borrowed = self.is_connected();
+        self.link = Some(notify);
+        self.link_radio = radio;
         Some((self.links, self.table.clone()))
     }
 
-    pub(super) fn has_link(&self, number: usize) -> bool {
-        self.link.is_some() && self.links == number
+    pub(super) fn is_connected_to(&self, radio: usize) -> bool {
+        self.is_connected() && self.link_radio == radio
     }
 
+    pub(super) fn is_paired_with(&self, radio: usize) -> bool {
+        self.paired && self.bond_radio == radio
+    }
+
+    /// Returns true if the link with that number still stands.
+    pub(super) fn has_link(&self, number: usize) -> bool {
+        self.is_connected() && self.links == number
+    }
+
+    /// Returns the answer to a read, or `None` if it withholds one.
     pub(super) fn read(&self, handle: Handle) -> Option<Result<Vec<u8>, Error>> {
-        if self.table.characteristics().any(|it| it.handle == handle && !it.properties.readable()) {
-            return Some(Err(Error::Refused("not permitted".into())));
+        let characteristic = self.table.characteristics().find(|characteristic| characteristic.handle == handle);
+        if characteristic.is_some_and(|characteristic| !characteristic.properties.readable()) {
+            return Some(Err(not_permitted()));
         }
-        let value = self.values.get(&handle).cloned().ok_or_else(|| Error::no_handle(handle));
-        (self.paired || !self.protected.contains(&handle)).then_some(value)
+        if self.protected.contains(&handle) && !self.is_paired_with(self.link_radio) {
+            return None;
+        }
+        Some(self.values.get(&handle).cloned().ok_or_else(|| Error::no_handle(handle)))
     }
 
     pub(super) fn write(&mut self, handle: Handle, value: &[u8]) -> Result<(), Error> {
-        let descriptor = self.table.characteristics().flat_map(|c| &c.descriptors).find(|it| it.handle == handle);
-        let uuid = descriptor.map_or_else(|| self.capable(handle, Properties::writable), |it| Ok(it.uuid))?;
+        let uuid = match self.descriptor_uuid(handle) {
+            Some(uuid) => uuid,
+            None => self.check_characteristic(handle, Properties::writable)?,
+        };
         self.writes.push((uuid, value.into()));
         match self.on_write.clone() {
             Some(action) => action(self, uuid, value)?,
             None => self.store(handle, value),
         }
-        if self.fault.take_if(|fault| *fault == Fault::DropAfterWrite).is_some() {
+        if self.fault == Some(Fault::DropAfterWrite) {
+            self.fault = None;
             self.drop_link();
             return Err(Error::Lost);
         }
@@ -222,16 +248,29 @@ impl Peripheral {
     }
 
     pub(super) fn set_notifying(&mut self, handle: Handle, on: bool) -> Result<(), Error> {
-        self.capable(handle, Properties::subscribable)?;
-        _ = if on { self.notifying.insert(handle) } else { self.notifying.remove(&handle) };
+        self.check_characteristic(handle, Properties::subscribable)?;
+        if on {
+            self.notifying.insert(handle);
+        } else {
+            self.notifying.remove(&handle);
+        }
         Ok(())
     }
 
-    fn capable(&self, handle: Handle, able: fn(Properties) -> bool) -> Result<Uuid, Error> {
-        let found = self.table.characteristics().find(|c| c.handle == handle && able(c.properties));
-        found.map(|characteristic| characteristic.uuid).ok_or_else(|| Error::Refused("not permitted".into()))
+    fn descriptor_uuid(&self, handle: Handle) -> Option<Uuid> {
+        let mut descriptors = self.table.characteristics().flat_map(|characteristic| &characteristic.descriptors);
+        descriptors.find(|descriptor| descriptor.handle == handle).map(|descriptor| descriptor.uuid)
     }
 
+    /// Returns the UUID of the characteristic with that handle, if its properties allow the request.
+    fn check_characteristic(&self, handle: Handle, allows: fn(Properties) -> bool) -> Result<Uuid, Error> {
+        match self.table.characteristics().find(|characteristic| characteristic.handle == handle) {
+            Some(characteristic) if allows(characteristic.properties) => Ok(characteristic.uuid),
+            _ => Err(not_permitted()),
+        }
+    }
+
+    /// Sets a value, and notifies a subscriber.
     fn store(&mut self, handle: Handle, value: &[u8]) {
         self.values.insert(handle, value.into());
         if let Some(link) = &self.link
@@ -246,4 +285,8 @@ impl Peripheral {
         self.last_handle += 1;
         self.last_handle
     }
+}
+
+fn not_permitted() -> Error {
+    Error::Refused("not permitted".into())
 }

@@ -11,35 +11,36 @@ use std::{
 use bmahs_device::{Context, LastCheck};
 use tokio::time::{Instant, timeout_at};
 
-use super::REQUEST;
-use crate::radio::Error;
+use crate::{radio::Error, station::REQUEST_TIMEOUT};
 
+/// A caller says with these what it may do on a link, and how long it will wait.
 #[derive(Clone)]
 pub struct LinkOptions {
     pub right: Right,
     pub sent: Sent,
-    /// For one request.
+    /// One request may take this long.
     pub patience: Duration,
-    /// For the peripheral's turn, and for each link that has to be made.
+    /// The wait for the peripheral's turn may take this long, and so may each link that has to be made.
     pub connecting: Duration,
-    /// When the caller's work began. An answer since then shows that the link is sound.
+    /// The caller's work began at this moment. An answer since then shows that the link is sound.
     pub began: Instant,
 }
 
-/// Which of the operator's grants its writes need.
+/// A caller's right says which of the operator's grants its writes need.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Right {
-    /// It cannot write. It can try again, so it takes a link that may be about to fall.
+    /// The caller cannot write. It can try again, so it takes a link that may be about to fall.
     Read,
-    /// It writes only what an installed profile declares to change nothing.
+    /// The caller writes only what an installed profile declares to change nothing.
     Query,
+    /// The bytes are those of a typed operation.
     Write,
     /// The bytes are the caller's own.
     WriteRaw,
 }
 
-/// Whether a call's write was, or may have been, carried out, and whether the next one may be sent. It can be asked
-/// after the work has been given up.
+/// This records whether a call's write was, or may have been, carried out, and decides whether the next may be sent.
+/// It can be asked after the work has been given up.
 #[derive(Clone, Default)]
 pub struct Sent {
     is_set: Arc<AtomicBool>,
@@ -48,9 +49,10 @@ pub struct Sent {
 
 impl LinkOptions {
     pub fn new(right: Right, sent: &Sent) -> Self {
-        Self { right, sent: sent.clone(), patience: REQUEST, connecting: Duration::MAX, began: Instant::now() }
+        Self { right, sent: sent.clone(), patience: REQUEST_TIMEOUT, connecting: Duration::MAX, began: Instant::now() }
     }
 
+    /// Returns the options of a caller that only reads.
     pub fn reading() -> Self {
         Self::new(Right::Read, &Sent::default())
     }
@@ -61,6 +63,7 @@ impl Sent {
         Self { is_set: Arc::default(), last_check: context.last_check.clone() }
     }
 
+    /// Returns true if a write was, or may have been, carried out.
     pub fn is_set(&self) -> bool {
         self.is_set.load(Ordering::Relaxed)
     }
@@ -88,6 +91,7 @@ impl Sent {
         }
     }
 
+    /// Records whether anything may have been written, and returns what was recorded before.
     pub(super) fn replace(&self, is_set: bool) -> bool {
         self.is_set.swap(is_set, Ordering::Relaxed)
     }

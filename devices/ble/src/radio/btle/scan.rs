@@ -9,20 +9,22 @@ use btleplug::{
 };
 use futures_util::StreamExt;
 use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{Dialled, address_of};
+use super::{DialledPeripherals, address_of};
 use crate::{
     clock::Time,
-    radio::{BACKLOG, Error, Report, Sighting},
+    radio::{Error, REPORT_BACKLOG, Report, Sighting},
 };
 
 /// btleplug keeps every address that it ever heard, so it is told to forget them after this many.
-const REMEMBERED: usize = 4096;
+const MAX_DISCOVERED: usize = 4096;
 
-pub async fn listen(adapter: Adapter, dialled: Arc<Dialled>) -> Result<mpsc::Receiver<Report>, Error> {
+/// Reports what the adapter hears, until the receiver is dropped or the scan fails.
+pub async fn listen(adapter: Adapter, dialled: Arc<DialledPeripherals>) -> Result<mpsc::Receiver<Report>, Error> {
     let mut events = adapter.events().await?;
     let discovered = adapter.peripherals().await?.len();
-    let (queue, queued) = mpsc::channel(BACKLOG);
+    let (queue, queued_events) = mpsc::channel(REPORT_BACKLOG);
     // btleplug keeps only 16 events, so this task does nothing but fetch them. An overflow ends the scan.
     let fetch = async move {
         while let Some(event) = events.next().await {
@@ -31,21 +33,22 @@ pub async fn listen(adapter: Adapter, dialled: Arc<Dialled>) -> Result<mpsc::Rec
             }
         }
     };
-    let fetch = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(fetch));
-    let (sender, reports) = mpsc::channel(BACKLOG);
+    let fetch_task = AbortOnDropHandle::new(tokio::spawn(fetch));
+    let (sender, reports) = mpsc::channel(REPORT_BACKLOG);
     tokio::spawn(async move {
-        let _fetch = fetch;
+        let _fetch_task = fetch_task;
         tokio::select! {
-            () = pass_on(&adapter, &dialled, discovered, queued, &sender) => {}
+            () = pass_on(&adapter, &dialled, discovered, queued_events, &sender) => {}
             () = sender.closed() => {}
         }
     });
     Ok(reports)
 }
 
+/// Turns events into reports, until the adapter is switched off. `discovered` counts the addresses that btleplug keeps.
 async fn pass_on(
     adapter: &Adapter,
-    dialled: &Dialled,
+    dialled: &DialledPeripherals,
     mut discovered: usize,
     mut events: mpsc::Receiver<(CentralEvent, Time)>,
     reports: &mpsc::Sender<Report>,
@@ -57,14 +60,15 @@ async fn pass_on(
             _ => {}
         }
         // The properties are in memory, and on macOS they alone have the signal strength.
-        if let Some((id, data)) = packet(event)
+        if let Some((id, data)) = sender_and_data(event)
             && let Ok(peripheral) = adapter.peripheral(&id).await
             && let Ok(Some(properties)) = peripheral.properties().await
         {
-            _ = reports.send(Report::Sighting(sighting(address_of(&peripheral), properties, data, at))).await;
+            let sighting = sighting(address_of(&peripheral), properties, data, at);
+            _ = reports.send(Report::Sighting(sighting)).await;
         }
         // Clearing the peripherals would cut open links.
-        if discovered > REMEMBERED && dialled.lock().is_empty() {
+        if discovered > MAX_DISCOVERED && dialled.lock().is_empty() {
             discovered = 0;
             _ = adapter.clear_peripherals().await;
         }
@@ -72,7 +76,7 @@ async fn pass_on(
 }
 
 /// Returns who sent the packet behind an event, and the data that the event has of it.
-fn packet(event: CentralEvent) -> Option<(PeripheralId, Advertisement)> {
+fn sender_and_data(event: CentralEvent) -> Option<(PeripheralId, Advertisement)> {
     let mut data = Advertisement::default();
     match event {
         CentralEvent::ServiceDataAdvertisement { id, service_data } => {
@@ -92,7 +96,8 @@ fn packet(event: CentralEvent) -> Option<(PeripheralId, Advertisement)> {
     }
 }
 
-/// The data among the properties is left out, since it may be that of any earlier packet.
+/// Makes a sighting of an event's `data`. The data among the properties is left out, since it may be that of any
+/// earlier packet.
 fn sighting(address: Address, properties: PeripheralProperties, data: Advertisement, at: Time) -> Sighting {
     let local_name = properties.advertisement_name.or(properties.local_name);
     Sighting {

@@ -1,4 +1,4 @@
-//! Making and ending a link, which BlueZ shares among all programs without counting its users.
+//! Makes and ends a link, which BlueZ shares among all programs without counting its users.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,36 +7,36 @@ use tokio::sync::{broadcast, watch};
 
 use super::{
     bus::{Bus, CHARACTERISTIC, DEVICE, Signal, is_unknown_object, property},
-    link::{Notifications, handle_of},
+    link::{NotificationFilter, handle_of},
 };
 use crate::radio::{Error, Notification};
 
-/// How often to look whether another program's attempt has ended.
+/// While another program is connecting, we look again after this.
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
-/// Our use of one link, from the attempt to make it until we let go.
-pub struct Session {
+/// A session is our use of one link, from the attempt to make it until we let go.
+pub struct LinkSession {
     pub bus: Bus,
-    /// The peripheral's path.
+    /// This is the peripheral's path.
     pub path: String,
-    pub notifications: Arc<Mutex<Notifications>>,
-    /// It is marked as changed by every change of the peripheral.
-    state: watch::Sender<State>,
+    pub notifications: Arc<Mutex<NotificationFilter>>,
+    /// Every change of the peripheral's properties marks this as changed.
+    state: watch::Sender<LinkState>,
 }
 
 #[derive(Default)]
-struct State {
+struct LinkState {
     /// We made the link, or are making it. Only then may we end it.
     is_ours: bool,
     /// The link has ended. If there is one now, it is another.
     has_fallen: bool,
 }
 
-impl Session {
+impl LinkSession {
     pub async fn open(path: String, notify: broadcast::Sender<Notification>) -> Result<Self, Error> {
         let bus = Bus::open()?;
-        let notifications = Arc::new(Mutex::new(Notifications::new(notify)));
-        let state = watch::Sender::new(State::default());
+        let notifications = Arc::new(Mutex::new(NotificationFilter::new(notify)));
+        let state = watch::Sender::new(LinkState::default());
         let rules = [format!("member='PropertiesChanged',path_namespace='{path}'")];
         let session = Self { bus, path, notifications: notifications.clone(), state: state.clone() };
         let receive = move |signal| {
@@ -55,16 +55,16 @@ impl Session {
             }
             true
         };
-        session.bus.follow(&rules, receive).await?;
+        session.bus.subscribe(&rules, receive).await?;
         Ok(session)
     }
 
     /// Makes a link or joins one, and waits until BlueZ has read its table.
     pub async fn connect(&self) -> Result<(), Error> {
         while !self.is_connected().await? {
-            self.state.send_replace(State { is_ours: true, has_fallen: false });
+            self.state.send_replace(LinkState { is_ours: true, has_fallen: false });
             let Err(error) = self.bus.call::<()>(&self.path, DEVICE, "Connect", ()).await else { break };
-            self.state.send_replace(State::default());
+            self.state.send_replace(LinkState::default());
             if !is_in_progress(&error) {
                 return Err(connect_error(error));
             }
@@ -73,7 +73,7 @@ impl Session {
         let mut changes = self.state.subscribe();
         // BlueZ never resolves the services of a link that has fallen.
         while self.is_up().await? {
-            if self.bus.flag(&self.path, DEVICE, "ServicesResolved").await? {
+            if self.bus.bool_property(&self.path, DEVICE, "ServicesResolved").await? {
                 return Ok(());
             }
             _ = changes.changed().await;
@@ -98,7 +98,7 @@ impl Session {
     }
 
     async fn is_connected(&self) -> Result<bool, Error> {
-        self.bus.flag(&self.path, DEVICE, "Connected").await.map_err(connect_error)
+        self.bus.bool_property(&self.path, DEVICE, "Connected").await.map_err(connect_error)
     }
 }
 
