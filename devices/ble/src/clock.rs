@@ -36,10 +36,11 @@ enum Millis {
 }
 
 impl Time {
-    /// It also follows tokio's clock where that runs ahead, which it does only when a test moves it.
     pub fn now() -> Self {
-        let ahead = tokio::time::Instant::now().into_std().saturating_duration_since(std::time::Instant::now());
-        Self(Millis::SinceStart((START.elapsed() + ahead).as_millis() as i64))
+        let since_start = START.elapsed();
+        #[cfg(feature = "test-util")]
+        let since_start = since_start + test_clock_lead();
+        Self(Millis::SinceStart(since_start.as_millis() as i64))
     }
 
     /// Returns the milliseconds since 1970, by the clock as it is set now.
@@ -91,6 +92,12 @@ pub fn start_date_millis() -> i64 {
 /// Returns false while the machine does not know the date yet.
 pub fn is_set() -> bool {
     Time::now().millis() >= EARLIEST_REAL_DATE_MS
+}
+
+/// Returns how far a test has moved tokio's paused clock ahead of the real one.
+#[cfg(feature = "test-util")]
+fn test_clock_lead() -> Duration {
+    tokio::time::Instant::now().into_std().saturating_duration_since(std::time::Instant::now())
 }
 
 impl From<i64> for Time {
