@@ -33,7 +33,6 @@ use crate::{
 };
 
 const MAX_CLIENT: usize = 64;
-const GATHER: Duration = Duration::from_millis(200);
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 /// Proxies close a connection that is silent for long.
 const KEEP_ALIVE: Duration = Duration::from_secs(15);
@@ -124,8 +123,7 @@ async fn in_session(
     let exchange = Exchange { abandoned: request.abandoned.clone(), is_streamed: incoming.form != Form::Json };
     incoming.parts.extensions.insert(exchange);
     incoming.parts.extensions.insert(request.id.clone());
-    let response = delegate(&owner, (visit, request), incoming).await;
-    Ok(if response.status() == StatusCode::OK { gathered(response).await } else { response })
+    Ok(delegate(&owner, (visit, request), incoming).await)
 }
 
 async fn sessionless(
@@ -179,19 +177,6 @@ fn tether(owner: Arc<Owner>) -> Response {
     });
     let body = Body::from_stream(stream::iter([comment()]).chain(comments).take_until(left));
     ([(CONTENT_TYPE, EVENT_STREAM)], body).into_response()
-}
-
-/// Holds a stream back for a moment, so that a quick call's headers, reply and end leave in one write and not three.
-async fn gathered(response: Response) -> Response {
-    let (parts, body) = response.into_parts();
-    let (mut rest, mut ready) = (StreamExt::fuse(body.into_data_stream()), Vec::new());
-    let gathering = async {
-        while let Some(chunk) = rest.next().await {
-            ready.push(chunk);
-        }
-    };
-    let _ = timeout(GATHER, gathering).await;
-    Response::from_parts(parts, Body::from_stream(stream::iter(ready).chain(rest)))
 }
 
 /// Answers once the leases are back. rmcp's own 202 is a failure to the Python SDK.
