@@ -4,107 +4,115 @@ use bmahs_device::random_hex;
 use bmahs_protocol::DeviceId;
 use serde::{Deserialize, Serialize};
 
-use super::{Credential, Hash, generate_token, store::Stored};
+use super::{Credential, Sha256Hash, generate_token, store::FileContent};
 use crate::config::Secret;
 
-pub const ACCESS_SECONDS: u64 = 3600;
-const REFRESH_SECONDS: u64 = 30 * 24 * 3600;
-/// How long a refresh token may be used again. Hosted clients refresh once for each of several parallel calls.
+pub const ACCESS_TOKEN_SECONDS: u64 = 3600;
+const REFRESH_TOKEN_SECONDS: u64 = 30 * 24 * 3600;
+/// A refresh token may be used again for this long. Hosted clients refresh once for each of several parallel calls.
 const GRACE_SECONDS: u64 = 120;
 /// Past this, a grant's oldest pair of tokens makes room.
-const MAX_EARLIER: usize = 64;
+const MAX_EARLIER_PAIRS: usize = 64;
 /// Past this, an approver's longest unused grant makes room.
 const MAX_PER_APPROVER: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Grants {
     /// The most recently renewed comes last.
-    pub grants: Vec<Grant>,
+    pub grants: Vec<OAuthGrant>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Grant {
-    /// The hash of the part that all of its refresh tokens share.
-    pub id: Hash,
+pub struct OAuthGrant {
+    /// This is the hash of the token family, which is the prefix that all of its refresh tokens share.
+    pub id: Sha256Hash,
     pub name: String,
-    /// The id of the credential with which the operator approved it.
-    pub approver: Hash,
-    /// Whether that is the shared token, which no file knows.
+    /// This is the id of the credential with which the operator approved it.
+    pub approver: Sha256Hash,
+    /// This is true if the approver is the shared token, which is in no file.
     pub by_shared: bool,
     pub client_id: String,
     pub audience: String,
     #[serde(flatten)]
-    latest: Pair,
-    /// The pairs before the latest of which a token still works, oldest first.
+    latest: TokenPair,
+    /// These are the pairs before the latest of which a token still works, oldest first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    earlier: Vec<Pair>,
+    earlier: Vec<TokenPair>,
 }
 
-/// An access token and the refresh token that came with it.
+/// Holds the hashes of an access token and of the refresh token that came with it.
 #[derive(Serialize, Deserialize)]
-struct Pair {
+struct TokenPair {
     issued: u64,
-    access: Hash,
-    refresh: Hash,
-    /// When the refresh token was first used.
+    access: Sha256Hash,
+    refresh: Sha256Hash,
+    /// This is when the refresh token was first used.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     spent: Option<u64>,
 }
 
-pub struct Issued {
+pub struct IssuedTokens {
     pub access: Secret,
     pub refresh: Secret,
 }
 
-impl Stored for Grants {
+impl FileContent for Grants {
     const FILE: &str = "grants.json";
 }
 
 impl Grants {
-    pub fn issue(&mut self, approver: &Credential, client_id: &str, client: &str, audience: &str, now: u64) -> Issued {
+    pub fn issue(
+        &mut self,
+        approver: &Credential,
+        client_id: &str,
+        client: &str,
+        audience: &str,
+        now: u64,
+    ) -> IssuedTokens {
         self.grants.retain(|grant| grant.is_current(now));
-        let mut siblings = (0..self.grants.len()).rev().filter(|index| self.grants[*index].approver == approver.id);
-        if let Some(oldest) = siblings.nth(MAX_PER_APPROVER - 1) {
-            self.grants.remove(oldest);
+        let mut newest_first = self.grants.iter().enumerate().rev().filter(|(_, grant)| grant.approver == approver.id);
+        if let Some((index, _)) = newest_first.nth(MAX_PER_APPROVER - 1) {
+            self.grants.remove(index);
         }
         let family = format!("bmahs_refresh_{}", random_hex::<16>());
-        let issued = Issued::new(&family);
-        let slug = format!("{:.24}", &*DeviceId::from_name(client));
-        let words = slug.split('-').filter(|word| !word.is_empty()).fold(String::new(), |all, word| all + word + "-");
-        self.grants.push(Grant {
-            id: Hash::of(family),
-            name: format!("{}.{words}{}", approver.name.as_deref().unwrap_or("shared"), random_hex::<3>()),
+        let issued = IssuedTokens::new(&family);
+        self.grants.push(OAuthGrant {
+            id: Sha256Hash::of(family),
+            name: generate_name(approver, client),
             approver: approver.id,
             by_shared: approver.name.is_none(),
             client_id: client_id.into(),
             audience: audience.into(),
-            latest: Pair::new(&issued, now),
+            latest: TokenPair::new(&issued, now),
             earlier: Vec::new(),
         });
         issued
     }
 
-    /// The grant that `token` belongs to: one of its access tokens, or any refresh token that it has ever had.
-    pub fn find(&self, token: &str) -> Option<&Grant> {
-        let (hash, id) = (Hash::of(token), Hash::of(family(token)));
-        let has_access = |grant: &Grant| grant.pairs().any(|pair| pair.access == hash);
-        self.grants.iter().find(|grant| has_access(grant) || (token.contains('.') && grant.id == id))
+    /// Returns the grant of an access token, or of any refresh token that the grant has ever had.
+    pub fn find(&self, token: &str) -> Option<&OAuthGrant> {
+        let hash = Sha256Hash::of(token);
+        let family_id = Sha256Hash::of(family_of(token));
+        let is_refresh_token = token.contains('.');
+        let has_access = |grant: &OAuthGrant| grant.pairs().any(|pair| pair.access == hash);
+        self.grants.iter().find(|grant| has_access(grant) || (is_refresh_token && grant.id == family_id))
     }
 
-    /// Issues another pair, if `refresh` may still be used. No pair is voided, since we cannot tell which one the client
-    /// will keep.
-    pub fn renew(&mut self, refresh: &str, now: u64) -> Option<Issued> {
+    /// Issues another pair, if `refresh` may still be used. No pair is voided, since we cannot tell which one the
+    /// client will keep.
+    pub fn renew(&mut self, refresh: &str, now: u64) -> Option<IssuedTokens> {
         let index = self.grants.iter().position(|grant| grant.is_renewed_by(refresh, now))?;
         let mut grant = self.grants.remove(index);
-        let issued = Issued::new(family(refresh));
-        grant.earlier.push(std::mem::replace(&mut grant.latest, Pair::new(&issued, now)));
+        let issued = IssuedTokens::new(family_of(refresh));
+        let previous = std::mem::replace(&mut grant.latest, TokenPair::new(&issued, now));
+        grant.earlier.push(previous);
 
-        let used = Hash::of(refresh);
+        let used = Sha256Hash::of(refresh);
         if let Some(pair) = grant.earlier.iter_mut().find(|pair| pair.refresh == used) {
             pair.spent.get_or_insert(now);
         }
-        grant.earlier.retain(|pair| now < pair.access_end() || pair.may_refresh(now));
-        if grant.earlier.len() > MAX_EARLIER
+        grant.earlier.retain(|pair| now < pair.access_expiry() || pair.may_refresh(now));
+        if grant.earlier.len() > MAX_EARLIER_PAIRS
             && let Some(oldest) = grant.earlier.iter().position(|pair| pair.refresh != used)
         {
             grant.earlier.remove(oldest);
@@ -119,15 +127,15 @@ impl Grants {
     }
 }
 
-impl Grant {
+impl OAuthGrant {
     pub fn is_renewed_by(&self, refresh: &str, now: u64) -> bool {
-        let refresh = Hash::of(refresh);
+        let refresh = Sha256Hash::of(refresh);
         self.pairs().any(|pair| pair.refresh == refresh && pair.may_refresh(now))
     }
 
     /// Returns each access token with the time at which it runs out.
-    pub(super) fn access_tokens(&self) -> impl Iterator<Item = (Hash, u64)> {
-        self.pairs().map(|pair| (pair.access, pair.access_end()))
+    pub(super) fn access_tokens(&self) -> impl Iterator<Item = (Sha256Hash, u64)> {
+        self.pairs().map(|pair| (pair.access, pair.access_expiry()))
     }
 
     /// Returns when it was made or last renewed.
@@ -135,56 +143,66 @@ impl Grant {
         self.latest.issued
     }
 
-    /// When it lapses, unless it is renewed before.
+    /// Returns when it lapses, unless it is renewed before.
     pub fn end(&self) -> u64 {
-        self.latest.issued + REFRESH_SECONDS
+        self.latest.issued + REFRESH_TOKEN_SECONDS
     }
 
     pub fn is_current(&self, now: u64) -> bool {
         now < self.end()
     }
 
-    fn pairs(&self) -> impl Iterator<Item = &Pair> {
+    fn pairs(&self) -> impl Iterator<Item = &TokenPair> {
         self.earlier.iter().chain([&self.latest])
     }
 }
 
-impl Pair {
-    fn new(tokens: &Issued, now: u64) -> Self {
-        let access = Hash::of(tokens.access.expose());
-        Self { issued: now, access, refresh: Hash::of(tokens.refresh.expose()), spent: None }
+impl TokenPair {
+    fn new(tokens: &IssuedTokens, now: u64) -> Self {
+        let access = Sha256Hash::of(tokens.access.expose());
+        Self { issued: now, access, refresh: Sha256Hash::of(tokens.refresh.expose()), spent: None }
     }
 
-    fn access_end(&self) -> u64 {
-        self.issued + ACCESS_SECONDS
+    fn access_expiry(&self) -> u64 {
+        self.issued + ACCESS_TOKEN_SECONDS
     }
 
     fn may_refresh(&self, now: u64) -> bool {
         match self.spent {
             Some(spent) => now < spent + GRACE_SECONDS,
-            None => now < self.issued + REFRESH_SECONDS,
+            None => now < self.issued + REFRESH_TOKEN_SECONDS,
         }
     }
 }
 
-impl Issued {
+impl IssuedTokens {
     fn new(family: &str) -> Self {
         Self { access: generate_token(), refresh: Secret::new(format!("{family}.{}", random_hex::<32>())) }
     }
 }
 
-fn family(refresh: &str) -> &str {
+/// Makes a name such as `kitchen.my-app-1a2b3c`. It becomes part of an agent id, so it never has two hyphens in a row.
+fn generate_name(approver: &Credential, client: &str) -> String {
+    let slug = format!("{:.24}", &*DeviceId::from_name(client));
+    let suffix = random_hex::<3>();
+    let mut words: Vec<_> = slug.split('-').filter(|word| !word.is_empty()).collect();
+    words.push(&suffix);
+    format!("{}.{}", approver.name.as_deref().unwrap_or("shared"), words.join("-"))
+}
+
+fn family_of(refresh: &str) -> &str {
     refresh.split_once('.').map_or(refresh, |(family, _)| family)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::access::unnamed;
+    use crate::access::unnamed_credential;
 
-    fn granted() -> (Grants, Issued) {
+    fn granted() -> (Grants, IssuedTokens) {
         let mut grants = Grants::default();
-        let issued = grants.issue(&unnamed(Hash::of("shared")), "id", "App", "https://home.example/mcp", 0);
+        let issued =
+            grants.issue(&unnamed_credential(Sha256Hash::of("shared")), "id", "App", "https://home.example/mcp", 0);
         (grants, issued)
     }
 
@@ -211,9 +229,9 @@ mod tests {
     #[test]
     fn a_burst_of_refreshes_neither_grows_the_grant_without_bound_nor_ends_it() {
         let (mut grants, first) = granted();
-        for _ in 0..3 * MAX_EARLIER {
+        for _ in 0..3 * MAX_EARLIER_PAIRS {
             assert!(grants.renew(first.refresh.expose(), 10).is_some());
         }
-        assert_eq!(grants.grants[0].earlier.len(), MAX_EARLIER);
+        assert_eq!(grants.grants[0].earlier.len(), MAX_EARLIER_PAIRS);
     }
 }

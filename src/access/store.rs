@@ -9,15 +9,14 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use bmahs_gateway::state;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-
-use crate::state;
 
 const VERSION: u32 = 1;
 const RENAME_TRIES: u32 = 40;
-const RENAME_PAUSE: Duration = Duration::from_millis(25);
+const RENAME_RETRY_DELAY: Duration = Duration::from_millis(25);
 
-pub trait Stored: Default + Serialize + DeserializeOwned {
+pub trait FileContent: Default + Serialize + DeserializeOwned {
     const FILE: &str;
 }
 
@@ -27,9 +26,14 @@ pub struct Store<T> {
     content: PhantomData<T>,
 }
 
-/// Differs after each write: the time, the length, and on Unix the inode, since two writes can share a clock tick.
+/// A file's stamp differs after each write.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Stamp(SystemTime, u64, u64);
+pub(super) struct FileStamp {
+    modified: SystemTime,
+    length: u64,
+    /// On Unix this tells apart two writes that share a clock tick.
+    inode: u64,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
@@ -38,43 +42,43 @@ struct Versioned<T> {
     content: T,
 }
 
-impl<T: Stored> Store<T> {
+impl<T: FileContent> Store<T> {
     pub fn new(dir: &Path) -> Self {
         Self { dir: dir.to_owned(), path: dir.join(T::FILE), content: PhantomData }
     }
 
-    /// `None` if it has never been written.
+    /// Returns `None` if the file has never been written.
     pub fn read(&self) -> io::Result<Option<T>> {
         let Some(text) = self.if_present(fs::read_to_string(&self.path))? else { return Ok(None) };
-        // An editor may have added the mark.
+        // An editor may have added a byte order mark.
         let text = text.trim_start_matches('\u{feff}');
         let Versioned { version, content: () } = serde_json::from_str(text).map_err(|error| self.damaged(error))?;
         if version != VERSION {
-            return Err(self.named(format!("it has version {version}, and this program reads only {VERSION}")));
+            return Err(self.error(format!("it has version {version}, and this program reads only {VERSION}")));
         }
         serde_json::from_str(text).map(Some).map_err(|error| self.damaged(error))
     }
 
-    /// Writes nothing if `change` fails.
+    /// Reads, changes and writes the file under its lock. It writes nothing if `change` fails.
     pub fn update<R>(&self, change: impl FnOnce(&mut T) -> Result<R, String>) -> io::Result<R> {
-        let _lock = self.lock().map_err(|error| self.named(error))?;
+        let _lock = self.lock().map_err(|error| self.error(error))?;
         let mut content = self.read()?.unwrap_or_default();
         let result = change(&mut content).map_err(io::Error::other)?;
-        self.write(content).map_err(|error| self.named(error))?;
+        self.write(content).map_err(|error| self.error(error))?;
         Ok(result)
     }
 
-    pub(super) fn stamp(&self) -> io::Result<Option<Stamp>> {
+    pub(super) fn stamp(&self) -> io::Result<Option<FileStamp>> {
         let Some(file) = self.if_present(fs::metadata(&self.path))? else { return Ok(None) };
         #[cfg(unix)]
         let inode = std::os::unix::fs::MetadataExt::ino(&file);
         #[cfg(not(unix))]
         let inode = 0;
-        Ok(Some(Stamp(file.modified()?, file.len(), inode)))
+        Ok(Some(FileStamp { modified: file.modified()?, length: file.len(), inode }))
     }
 
     pub(super) fn damaged(&self, problem: impl Display) -> io::Error {
-        self.named(format!("it is damaged: {problem}"))
+        self.error(format!("it is damaged: {problem}"))
     }
 
     fn lock(&self) -> io::Result<File> {
@@ -84,12 +88,13 @@ impl<T: Stored> Store<T> {
         Ok(lock)
     }
 
-    /// The draft has a fixed name, which the lock makes safe. So one that a killed process left is simply replaced.
+    /// Writes a temporary file, and renames it. That has a fixed name, which the lock makes safe, so one that a killed
+    /// process left is simply replaced.
     fn write(&self, content: T) -> io::Result<()> {
-        let draft = self.path.with_added_extension("new");
+        let temporary = self.path.with_added_extension("new");
         let bytes = serde_json::to_vec_pretty(&Versioned { version: VERSION, content })?;
-        if let Err(error) = write_private(&draft, &bytes).and_then(|()| replace(&draft, &self.path)) {
-            let _ = fs::remove_file(&draft);
+        if let Err(error) = write_private(&temporary, &bytes).and_then(|()| replace(&temporary, &self.path)) {
+            let _ = fs::remove_file(&temporary);
             return Err(error);
         }
         state::sync_dir(&self.dir)
@@ -99,11 +104,11 @@ impl<T: Stored> Store<T> {
         match result {
             Ok(found) => Ok(Some(found)),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(self.named(error)),
+            Err(error) => Err(self.error(error)),
         }
     }
 
-    fn named(&self, problem: impl Display) -> io::Error {
+    fn error(&self, problem: impl Display) -> io::Error {
         io::Error::other(format!("{}: {problem}", self.path.display()))
     }
 }
@@ -118,18 +123,18 @@ fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.sync_all()
 }
 
-/// Windows may refuse to replace a file while another program has it open, as a virus scanner does for a moment.
-fn replace(draft: &Path, target: &Path) -> io::Result<()> {
+/// Renames a file over another. On Windows it tries again while a program such as a virus scanner has the target open.
+fn replace(temporary: &Path, target: &Path) -> io::Result<()> {
     const SHARING_VIOLATION: i32 = 32;
     let is_in_use = |error: &io::Error| {
         cfg!(windows)
             && (error.kind() == ErrorKind::PermissionDenied || error.raw_os_error() == Some(SHARING_VIOLATION))
     };
     for _ in 1..RENAME_TRIES {
-        match fs::rename(draft, target) {
-            Err(error) if is_in_use(&error) => std::thread::sleep(RENAME_PAUSE),
+        match fs::rename(temporary, target) {
+            Err(error) if is_in_use(&error) => std::thread::sleep(RENAME_RETRY_DELAY),
             outcome => return outcome,
         }
     }
-    fs::rename(draft, target)
+    fs::rename(temporary, target)
 }

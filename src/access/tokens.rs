@@ -1,22 +1,20 @@
 //! Named tokens, as `tokens.json` keeps them. That the file exists means that a token is required.
 
 use bmahs_device::unix_time;
+use bmahs_gateway::{config::Setting, policy::Rights};
 use serde::{Deserialize, Serialize};
 
-use super::{Hash, generate_token, store::Stored};
-use crate::{
-    config::{Secret, Setting},
-    policy::Rights,
-};
+use super::{Sha256Hash, generate_token, store::FileContent};
+use crate::config::Secret;
 
 const MAX_NAME: usize = 32;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Tokens {
     pub tokens: Vec<Named>,
-    /// For the console alone. They have a list of their own, so that nothing can take one for an agent's.
+    /// These open the console alone. They have a list of their own, so that nothing can take one for an agent's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub operators: Vec<Operator>,
+    pub operators: Vec<OperatorToken>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -24,7 +22,7 @@ pub struct Tokens {
 pub struct Named {
     pub name: String,
     #[serde(rename = "sha256")]
-    pub hash: Hash,
+    pub hash: Sha256Hash,
     pub created: u64,
     pub read_only: bool,
     pub allow: Vec<String>,
@@ -33,14 +31,14 @@ pub struct Named {
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Operator {
+pub struct OperatorToken {
     pub name: String,
     #[serde(rename = "sha256")]
-    pub hash: Hash,
+    pub hash: Sha256Hash,
     pub created: u64,
 }
 
-impl Stored for Tokens {
+impl FileContent for Tokens {
     const FILE: &str = "tokens.json";
 }
 
@@ -52,39 +50,50 @@ impl Tokens {
         allow: Vec<String>,
         deny: Vec<String>,
     ) -> Result<Secret, String> {
-        let (secret, hash) = self.secret_for(name)?;
+        self.check_new_name(name)?;
+        let secret = generate_token();
+        let hash = Sha256Hash::of(secret.expose());
         let token = Named { name: name.into(), hash, created: unix_time(), read_only, allow, deny };
+        // A pattern that cannot be read would later lock everyone out.
         token.rights()?;
         self.tokens.push(token);
         Ok(secret)
     }
 
     pub fn add_operator(&mut self, name: &str) -> Result<Secret, String> {
-        let (secret, hash) = self.secret_for(name)?;
-        self.operators.push(Operator { name: name.into(), hash, created: unix_time() });
+        self.check_new_name(name)?;
+        let secret = generate_token();
+        let hash = Sha256Hash::of(secret.expose());
+        self.operators.push(OperatorToken { name: name.into(), hash, created: unix_time() });
         Ok(secret)
     }
 
     pub fn revoke(&mut self, name: &str) -> Result<(), String> {
-        let revoked = self.tokens.extract_if(.., |token| token.name.eq_ignore_ascii_case(name)).count()
-            + self.operators.extract_if(.., |token| token.name.eq_ignore_ascii_case(name)).count();
-        if revoked == 0 { Err(format!("no token is named {name:?}; `token list` shows them")) } else { Ok(()) }
+        if self.find_name(name).is_none() {
+            return Err(format!("no token is named {name:?}; `token list` shows them"));
+        }
+        self.tokens.retain(|token| !token.name.eq_ignore_ascii_case(name));
+        self.operators.retain(|token| !token.name.eq_ignore_ascii_case(name));
+        Ok(())
     }
 
-    fn secret_for(&self, name: &str) -> Result<(Secret, Hash), String> {
-        // It becomes part of an agent id, in which two hyphens separate the parts.
+    /// Returns the name of a token of either kind that differs from `name` in letter case at most.
+    fn find_name(&self, name: &str) -> Option<&String> {
+        let agents = self.tokens.iter().map(|token| &token.name);
+        let operators = self.operators.iter().map(|token| &token.name);
+        agents.chain(operators).find(|taken| taken.eq_ignore_ascii_case(name))
+    }
+
+    fn check_new_name(&self, name: &str) -> Result<(), String> {
+        // The name becomes part of an agent id, in which two hyphens separate the parts.
         let is_word = |word: &str| !word.is_empty() && word.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_');
         if name.len() > MAX_NAME || !name.split('-').all(is_word) {
             return Err(format!("a token's name has up to {MAX_NAME} letters, digits, `_` and single inner hyphens"));
         }
-        let mut names =
-            self.tokens.iter().map(|token| &token.name).chain(self.operators.iter().map(|token| &token.name));
-        if let Some(taken) = names.find(|taken| taken.eq_ignore_ascii_case(name)) {
+        if let Some(taken) = self.find_name(name) {
             return Err(format!("there is a token named {taken} already; revoke it first"));
         }
-        let secret = generate_token();
-        let hash = Hash::of(secret.expose());
-        Ok((secret, hash))
+        Ok(())
     }
 }
 

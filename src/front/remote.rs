@@ -3,6 +3,7 @@
 use std::{error::Error, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use bmahs_gateway::{config::Setting, failures, text};
 use bmahs_protocol::{Code, Failure, GatewayReason};
 use futures_util::{
     StreamExt,
@@ -18,19 +19,18 @@ use sse_stream::SseStream;
 use url::Url;
 
 use super::http::{CLIENT_HEADER, SESSION_HEADER, TETHER_HEADER, VERSION_HEADER, crypto};
-use crate::{
-    config::{FrontConfig, Setting, http::EndpointPath},
-    failures, text,
-};
+use crate::config::{FrontConfig, http::EndpointPath};
 
-/// The key of `_meta` under which a modern request gives its revision.
+/// A modern request gives its revision under this key of `_meta`.
 pub const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
-const CONNECT: Duration = Duration::from_secs(5);
-/// Well within the gateway's own limit, so that it never closes a connection just as we use it.
-const KEEP_ALIVE: Duration = Duration::from_secs(30);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// This is well within the gateway's own limit, so that it never closes a connection just as we use it.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Clients kill a server two seconds after they close its input.
-const FAREWELL: Duration = Duration::from_millis(1300);
-const TRUST: &str = "if it is your own, put the path of its PEM file, or of its issuer's, in BMAHS_GATEWAY_CA";
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(1300);
+const RETRY_DELAY: Duration = Duration::from_millis(250);
+const REFUSED_RETRY_DELAY: Duration = Duration::from_secs(5);
+const TRUST_ADVICE: &str = "if it is your own, put the path of its PEM file, or of its issuer's, in BMAHS_GATEWAY_CA";
 const PAUSE_PATH: &str = "/console/pause";
 const PAUSE_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -40,21 +40,21 @@ pub struct Remote {
     url: Url,
 }
 
-/// The address of a shared gateway's MCP endpoint.
+/// This is the address of a shared gateway's MCP endpoint.
 #[derive(Clone, Debug)]
 pub struct GatewayUrl(Url);
 
-/// A session of the legacy era.
+/// Identifies a session of the legacy era, which is one that began with `initialize`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct McpSession {
     pub id: String,
     pub version: String,
 }
 
-pub struct Reply {
-    /// The session that `initialize` opened.
+pub struct RemoteReply {
+    /// This is the id of the session, if the request was `initialize`.
     pub session: Option<String>,
-    /// It ends early if the connection breaks.
+    /// The stream ends early if the connection breaks.
     pub messages: BoxStream<'static, Value>,
 }
 
@@ -63,19 +63,19 @@ pub enum RemoteError {
     /// No connection was made, so nothing was sent.
     #[error("cannot reach the gateway: {0}")]
     Unreachable(String),
-    /// It was not served, since the gateway has restarted or has dropped the session.
+    /// The request was not served, since the gateway has restarted or has dropped the session.
     #[error("the gateway no longer has this session")]
     NoSession,
-    /// It was not served.
+    /// The request was not served.
     #[error("the gateway refused: {0}")]
     Refused(String),
-    /// It may have been served.
+    /// The request may have been served.
     #[error("the gateway did not answer: {0}")]
     Unanswered(String),
 }
 
 impl Remote {
-    /// `owner` names the holder of our leases, within our token.
+    /// Prepares a client, without connecting. `owner` names the holder of our leases, within our token.
     pub fn new(GatewayUrl(url): GatewayUrl, config: &FrontConfig, owner: &str) -> Result<Self, Box<dyn Error>> {
         let mut headers = HeaderMap::new();
         headers.insert(header::ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
@@ -92,34 +92,42 @@ impl Remote {
             .no_proxy()
             .redirect(reqwest::redirect::Policy::none())
             .retry(reqwest::retry::never())
-            .connect_timeout(CONNECT)
-            .pool_idle_timeout(KEEP_ALIVE);
+            .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(IDLE_TIMEOUT);
         if let Some(file) = &config.gateway_ca {
             let pem = std::fs::read(file).map_err(|error| format!("{}: {error}", file.display()))?;
-            let roots = Certificate::from_pem_bundle(&pem).ok().filter(|roots| !roots.is_empty());
-            client = client.tls_certs_only(roots.ok_or(format!("{}: it holds no PEM certificate", file.display()))?);
+            let roots = Certificate::from_pem_bundle(&pem).unwrap_or_default();
+            if roots.is_empty() {
+                return Err(format!("{}: it holds no PEM certificate", file.display()).into());
+            }
+            client = client.tls_certs_only(roots);
         } else if url.scheme() == "http" {
             // The system's roots are slow to load, and a container may have none.
             client = client.tls_certs_only([]);
         }
-        Ok(Self { client: client.build().map_err(|error| cause(&error))?, url })
+        Ok(Self { client: client.build().map_err(|error| root_cause(&error))?, url })
     }
 
-    pub async fn post(&self, message: &Value, session: Option<&McpSession>) -> Result<Reply, RemoteError> {
+    pub async fn post(&self, message: &Value, session: Option<&McpSession>) -> Result<RemoteReply, RemoteError> {
         let mut request = self.client.post(self.url.clone()).json(message);
         let params = &message["params"];
-        if let (None, Some(version)) = (session, params["_meta"][VERSION_KEY].as_str()) {
+        // A modern request repeats its revision, method and name in headers.
+        if session.is_none()
+            && let Some(version) = params["_meta"][VERSION_KEY].as_str()
+        {
             request = request.header(VERSION_HEADER, version);
-            let name = params["name"].as_str().or(params["uri"].as_str());
-            for (header, value) in [("mcp-method", message["method"].as_str()), ("mcp-name", name)] {
-                request = value.into_iter().fold(request, |request, value| request.header(header, encoded(value)));
+            if let Some(method) = message["method"].as_str() {
+                request = request.header("mcp-method", encode_header(method));
+            }
+            if let Some(name) = params["name"].as_str().or(params["uri"].as_str()) {
+                request = request.header("mcp-name", encode_header(name));
             }
         }
         self.send(request, session).await
     }
 
-    /// The stream on which a session's notifications come.
-    pub async fn listen(&self, session: &McpSession) -> Result<Reply, RemoteError> {
+    /// Opens the stream on which a session's notifications come.
+    pub async fn listen(&self, session: &McpSession) -> Result<RemoteReply, RemoteError> {
         self.send(self.client.get(self.url.clone()), Some(session)).await
     }
 
@@ -132,14 +140,14 @@ impl Remote {
                     while reply.messages.next().await.is_some() {}
                     back_off(None).await;
                 }
-                Err(why) => back_off(Some(why)).await,
+                Err(error) => back_off(Some(error)).await,
             }
         }
     }
 
     /// Ends our sessions and gives our leases back. Should that fail, they end when they have been idle.
     pub async fn leave(&self) {
-        if let Err(error) = self.send(self.client.delete(self.url.clone()).timeout(FAREWELL), None).await {
+        if let Err(error) = self.send(self.client.delete(self.url.clone()).timeout(SHUTDOWN_TIMEOUT), None).await {
             tracing::debug!("leases were not given back: {error}");
         }
     }
@@ -149,7 +157,7 @@ impl Remote {
         let mut url = self.url.clone();
         url.set_path(PAUSE_PATH);
         let request = self.client.post(url).json(&json!({ "paused": paused })).timeout(PAUSE_TIMEOUT);
-        let response = request.send().await.map_err(|error| self.failed(&error))?;
+        let response = request.send().await.map_err(|error| self.classify(&error))?;
         let status = response.status();
         if status == StatusCode::UNAUTHORIZED {
             let message = "it needs an operator's token, in BMAHS_GATEWAY_TOKEN or --token. \
@@ -160,35 +168,40 @@ impl Remote {
         match body["error"].as_str() {
             None if body["ok"] == true => Ok(()),
             None => Err(RemoteError::Unanswered(format!("HTTP {status}. Check the URL."))),
-            Some(said) => Err(RemoteError::Refused(text::brief(said, 300))),
+            Some(reason) => Err(RemoteError::Refused(text::brief(reason, 300))),
         }
     }
 
-    fn failed(&self, error: &reqwest::Error) -> RemoteError {
+    /// Tells from reqwest's error how far the request got.
+    fn classify(&self, error: &reqwest::Error) -> RemoteError {
         if error.is_builder() {
-            RemoteError::Refused(cause(error))
+            RemoteError::Refused(root_cause(error))
         } else if error.is_connect() {
-            RemoteError::Unreachable(format!("{}: {}", self.url, cause(error)))
+            RemoteError::Unreachable(format!("{}: {}", self.url, root_cause(error)))
         } else {
-            RemoteError::Unanswered(cause(error))
+            RemoteError::Unanswered(root_cause(error))
         }
     }
 
-    async fn send(&self, mut request: RequestBuilder, session: Option<&McpSession>) -> Result<Reply, RemoteError> {
+    async fn send(
+        &self,
+        mut request: RequestBuilder,
+        session: Option<&McpSession>,
+    ) -> Result<RemoteReply, RemoteError> {
         if let Some(McpSession { id, version }) = session {
             request = request.header(SESSION_HEADER, id).header(VERSION_HEADER, version);
         }
-        let response = request.send().await.map_err(|error| self.failed(&error))?;
+        let response = request.send().await.map_err(|error| self.classify(&error))?;
         if response.status() == StatusCode::NOT_FOUND && session.is_some() {
             return Err(RemoteError::NoSession);
         }
         let session = response.headers().get(SESSION_HEADER).and_then(|id| id.to_str().ok()).map(Into::into);
-        Ok(Reply { session, messages: messages(response).await? })
+        Ok(RemoteReply { session, messages: read_messages(response).await? })
     }
 }
 
 impl RemoteError {
-    /// The connection ended before the reply came.
+    /// Returns the error for a connection that ended before the reply came.
     pub fn broken() -> Self {
         Self::Unanswered("the connection ended".into())
     }
@@ -217,8 +230,10 @@ impl std::fmt::Display for GatewayUrl {
 
 impl Setting for GatewayUrl {
     fn from_text(text: &str) -> Result<Self, String> {
-        let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let mut url = url.ok_or("expected a URL such as http://127.0.0.1:9530/mcp")?;
+        let mut url = match Url::parse(text) {
+            Ok(url) if matches!(url.scheme(), "http" | "https") => url,
+            _ => return Err("expected a URL such as http://127.0.0.1:9530/mcp".into()),
+        };
         if !url.username().is_empty() || url.password().is_some() {
             return Err("a token goes in BMAHS_GATEWAY_TOKEN, not in the URL".into());
         }
@@ -229,42 +244,55 @@ impl Setting for GatewayUrl {
     }
 }
 
-/// Waits between two attempts to reach the gateway. A refused token counts there as a guess against this machine.
+/// Waits between two attempts to reach the gateway. It waits longer after a refusal, since the gateway counts a wrong
+/// token as a guess and slows this whole machine down.
 pub async fn back_off(after: Option<RemoteError>) {
-    let milliseconds = if matches!(after, Some(RemoteError::Refused(_))) { 5000 } else { 250 };
-    tokio::time::sleep(Duration::from_millis(milliseconds)).await;
+    let delay = match after {
+        Some(RemoteError::Refused(_)) => REFUSED_RETRY_DELAY,
+        _ => RETRY_DELAY,
+    };
+    tokio::time::sleep(delay).await;
 }
 
-async fn messages(response: Response) -> Result<BoxStream<'static, Value>, RemoteError> {
-    let (status, kind) = (response.status(), response.headers().get(header::CONTENT_TYPE));
-    if status.is_success() && kind.is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream")) {
+async fn read_messages(response: Response) -> Result<BoxStream<'static, Value>, RemoteError> {
+    let status = response.status();
+    let content_type = response.headers().get(header::CONTENT_TYPE);
+    let is_stream = content_type.is_some_and(|value| value.as_bytes().starts_with(b"text/event-stream"));
+    if status.is_success() && is_stream {
         let events = SseStream::from_bytes_stream(response.bytes_stream());
         let whole = events.take_while(|event| std::future::ready(event.is_ok()));
         return Ok(whole.filter_map(async |event| serde_json::from_str(&event.ok()?.data?).ok()).boxed());
     }
-    let body = response.bytes().await.map_err(|error| RemoteError::Unanswered(cause(&error)))?;
+    let body = response.bytes().await.map_err(|error| RemoteError::Unanswered(root_cause(&error)))?;
     let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-    let said = body["error"].as_str().map(|said| text::brief(said, 300));
-    match status {
-        _ if body["jsonrpc"] == "2.0" => Ok(stream::iter([body]).boxed()),
-        _ if status.is_success() => Ok(stream::empty().boxed()),
-        StatusCode::UNAUTHORIZED => {
-            Err(RemoteError::Refused("it needs a valid token, in BMAHS_GATEWAY_TOKEN or --token.".into()))
-        }
-        // A proxy's 502 or 504 does not say whether the gateway had the request.
-        _ if status.is_server_error() && body["ok"] != false => Err(RemoteError::Unanswered(format!("HTTP {status}"))),
-        _ => Err(RemoteError::Refused(said.unwrap_or_else(|| format!("HTTP {status}. Check the URL.")))),
+    if body["jsonrpc"] == "2.0" {
+        return Ok(stream::iter([body]).boxed());
+    }
+    if status.is_success() {
+        return Ok(stream::empty().boxed());
+    }
+    if status == StatusCode::UNAUTHORIZED {
+        return Err(RemoteError::Refused("it needs a valid token, in BMAHS_GATEWAY_TOKEN or --token.".into()));
+    }
+    // A proxy's 502 or 504 does not say whether the gateway had the request.
+    let is_from_gateway = body["ok"] == false;
+    if status.is_server_error() && !is_from_gateway {
+        return Err(RemoteError::Unanswered(format!("HTTP {status}")));
+    }
+    match body["error"].as_str() {
+        Some(reason) => Err(RemoteError::Refused(text::brief(reason, 300))),
+        None => Err(RemoteError::Refused(format!("HTTP {status}. Check the URL."))),
     }
 }
 
-/// MCP's way to put any text in a header.
-fn encoded(text: &str) -> String {
+/// Encodes any text for a header, as MCP prescribes.
+fn encode_header(text: &str) -> String {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_graphic()) && !text.starts_with("=?");
     if is_plain { text.into() } else { format!("=?base64?{}?=", BASE64_STANDARD.encode(text)) }
 }
 
-/// reqwest's own message says only that a request failed.
-fn cause(error: &(dyn Error + 'static)) -> String {
+/// Describes the root cause of an error. reqwest's own message says only that a request failed.
+fn root_cause(error: &(dyn Error + 'static)) -> String {
     let mut root = error;
     loop {
         // The `source` of an I/O error skips the error that it wraps.
@@ -277,13 +305,13 @@ fn cause(error: &(dyn Error + 'static)) -> String {
         }
     }
     match root.downcast_ref() {
-        Some(rustls::Error::InvalidCertificate(fault)) => distrust(fault),
+        Some(rustls::Error::InvalidCertificate(fault)) => describe_certificate_error(fault),
         _ => root.to_string(),
     }
 }
 
 /// Says in plain words why a certificate was refused. For several causes rustls gives only a dump of bytes.
-fn distrust(fault: &CertificateError) -> String {
+fn describe_certificate_error(fault: &CertificateError) -> String {
     match fault {
         CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. } => {
             "its certificate is made out to another name or address than the one in the URL".into()
@@ -295,7 +323,7 @@ fn distrust(fault: &CertificateError) -> String {
             "its certificate has expired or is not valid yet; check it, and this machine's clock".into()
         }
         // These have a short name, such as `CaUsedAsEndEntity`, which is worth searching for.
-        CertificateError::Other(other) => format!("its certificate is not trusted ({other}); {TRUST}"),
-        _ => format!("its certificate is not signed by anyone whom this machine trusts; {TRUST}"),
+        CertificateError::Other(other) => format!("its certificate is not trusted ({other}); {TRUST_ADVICE}"),
+        _ => format!("its certificate is not signed by anyone whom this machine trusts; {TRUST_ADVICE}"),
     }
 }

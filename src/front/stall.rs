@@ -13,26 +13,26 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::{Instant, Sleep, sleep, sleep_until};
 
-const HEARTBEAT: Duration = Duration::from_millis(200);
-/// A longer gap between two signs of life is a stall.
-const LONGEST_GAP: Duration = Duration::from_millis(300);
-/// This is ample for reading what is waiting, and for a TLS handshake on the LAN.
-const HOLD: Duration = Duration::from_millis(250);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(200);
+/// A longer gap between two heartbeats or calls is a stall.
+const STALL_THRESHOLD: Duration = Duration::from_millis(300);
+/// Calls are held for this long. It is ample for reading what is waiting, and for a TLS handshake on the LAN.
+const HOLD_TIME: Duration = Duration::from_millis(250);
 
-/// It is global because a stall stops the whole process. It is `None` until [`watch`] runs.
-static PULSE: Mutex<Option<Pulse>> = Mutex::new(None);
+/// This is global because a stall stops the whole process. It is `None` until [`watch`] runs.
+static DETECTOR: Mutex<Option<StallDetector>> = Mutex::new(None);
 
-struct Pulse {
+struct StallDetector {
     last_seen: Instant,
     hold_until: Instant,
 }
 
-/// Gives signs of life for ever, so that being idle is not taken for a stall.
+/// Keeps up a heartbeat for ever, so that being idle is not taken for a stall.
 pub async fn watch() {
     let now = Instant::now();
-    *PULSE.lock() = Some(Pulse { last_seen: now, hold_until: now });
+    *DETECTOR.lock() = Some(StallDetector { last_seen: now, hold_until: now });
     loop {
-        sleep(HEARTBEAT).await;
+        sleep(HEARTBEAT_INTERVAL).await;
         current_hold();
     }
 }
@@ -56,12 +56,12 @@ pub async fn guard<T>(call: impl Future<Output = T>) -> T {
 
 /// Notes that the process is running, and returns the end of the hold if there is one.
 fn current_hold() -> Option<Instant> {
-    let mut pulse = PULSE.lock();
-    let pulse = pulse.as_mut()?;
+    let mut detector = DETECTOR.lock();
+    let detector = detector.as_mut()?;
     let now = Instant::now();
-    if now > pulse.last_seen + LONGEST_GAP {
-        pulse.hold_until = now + HOLD;
+    if now > detector.last_seen + STALL_THRESHOLD {
+        detector.hold_until = now + HOLD_TIME;
     }
-    pulse.last_seen = now;
-    (now < pulse.hold_until).then_some(pulse.hold_until)
+    detector.last_seen = now;
+    if now < detector.hold_until { Some(detector.hold_until) } else { None }
 }

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use self::relay::Relay;
 use super::{
     remote::Remote,
-    stdio::{FLUSH, Incoming, Input, Output, Reader, Writer},
+    stdio::{ClientMessage, FLUSH_TIMEOUT, Input, Output, Reader, Writer},
 };
 
 /// Serves until the client has gone or `stop` finishes, and then gives every lease back.
@@ -23,11 +23,12 @@ pub async fn serve(remote: Remote, (reader, writer): (Reader, Writer), stop: imp
     let relaying = async {
         while let Some(incoming) = input.next().await {
             match incoming {
-                Incoming::Request(request, ticket) => relay.accept_request(request, ticket),
-                Incoming::Other(message) => relay.accept_other(message),
+                ClientMessage::Request(request, permit) => relay.accept_request(request, permit),
+                ClientMessage::Other(message) => relay.accept_other(message),
             }
         }
-        std::future::pending().await
+        // The last requests are still being served. `drained` decides how long they get.
+        std::future::pending::<()>().await;
     };
     tokio::select! {
         () = relaying => {}
@@ -36,6 +37,7 @@ pub async fn serve(remote: Remote, (reader, writer): (Reader, Writer), stop: imp
         () = output.broken() => {}
     }
     relay.close().await;
+    // The writer ends once every clone of the output has gone.
     drop((relay, input, output));
-    let _ = timeout(FLUSH, writing).await;
+    let _ = timeout(FLUSH_TIMEOUT, writing).await;
 }

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use bmahs_gateway::session::Report;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use rmcp::model::ErrorCode;
@@ -13,64 +14,63 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::legacy::Legacy;
-use crate::{
-    front::{
-        mcp::wire::{self, CANCELLED, LISTEN},
-        remote::{McpSession, Remote, RemoteError, Reply, VERSION_KEY, back_off},
-        stall,
-        stdio::{Output, Ticket},
-    },
-    session::Report,
+use super::legacy::{LegacyState, OpenSession};
+use crate::front::{
+    mcp::wire::{self, CANCELLED, LISTEN},
+    remote::{McpSession, Remote, RemoteError, RemoteReply, VERSION_KEY, back_off},
+    stall,
+    stdio::{Output, RequestPermit},
 };
 
-/// How long a request waits for a gateway that is away. A command must not be carried out long after it was given.
-const PATIENCE: Duration = Duration::from_secs(3);
-/// A client that fails to start a server does not try again, and at login the gateway may start after it.
-const FIRST_PATIENCE: Duration = Duration::from_secs(15);
+/// A request waits this long for a gateway that is away. A command must not be carried out long after it was given.
+const RETRY_PERIOD: Duration = Duration::from_secs(3);
+/// The first request waits longer. A client that fails to start a server does not try again, and at login the gateway
+/// may start after it.
+const FIRST_RETRY_PERIOD: Duration = Duration::from_secs(15);
 pub(super) const LIST_CHANGED: &str = "notifications/tools/list_changed";
 
 pub(super) struct Relay {
     pub remote: Remote,
-    pub legacy: Legacy,
+    pub legacy: LegacyState,
     pub closing: CancellationToken,
-    /// Of the unanswered requests, by their ids as JSON.
-    cancels: Mutex<HashMap<String, Arc<CancellationToken>>>,
-    tethering: Once,
+    /// This cancels each unanswered request. The key is its id as JSON.
+    unanswered: Mutex<HashMap<String, Arc<CancellationToken>>>,
+    start_tether: Once,
     output: Output,
+}
+
+struct SentRequest {
+    session: Option<McpSession>,
+    reply: RemoteReply,
 }
 
 impl Relay {
     pub fn new(remote: Remote, output: Output) -> Arc<Self> {
         Arc::new(Self {
             remote,
-            legacy: Legacy::default(),
+            legacy: LegacyState::default(),
             closing: CancellationToken::new(),
-            cancels: Mutex::default(),
-            tethering: Once::new(),
+            unanswered: Mutex::default(),
+            start_tether: Once::new(),
             output,
         })
     }
 
-    pub fn accept_request(self: &Arc<Self>, request: Value, ticket: Ticket) {
+    pub fn accept_request(self: &Arc<Self>, request: Value, permit: RequestPermit) {
         let key = request["id"].to_string();
-        if self.cancels.lock().contains_key(&key) {
-            let sending = self.output.send(&wire::id_in_use(&request["id"]));
-            tokio::spawn(async move {
-                let _ = sending.await;
-                drop(ticket);
-            });
+        if self.unanswered.lock().contains_key(&key) {
+            self.output.refuse(&wire::id_in_use(&request["id"]), permit);
             return;
         }
         let cancel = Arc::new(self.closing.child_token());
-        self.cancels.lock().insert(key.clone(), cancel.clone());
-        // Now, so that a request which follows at once finds it.
+        self.unanswered.lock().insert(key.clone(), cancel.clone());
+        // This is not left to the task, so that a request which follows at once finds it.
         if request["method"] == "initialize" {
-            self.legacy.remember(&request);
+            self.legacy.remember_initialize(&request);
         }
         // Only a call can take a lease.
         if request["method"] == "tools/call" {
-            self.tethering.call_once(|| {
+            self.start_tether.call_once(|| {
                 tokio::spawn(self.closing.clone().run_until_cancelled_owned(self.remote.clone().tether()));
             });
         }
@@ -78,36 +78,37 @@ impl Relay {
         tokio::spawn(async move {
             if request["method"] == LISTEN {
                 cancel.run_until_cancelled(relay.subscribe(&request)).await;
-            } else if let Err(why) = stall::guard(relay.request(&request, &cancel)).await {
-                relay.fail(&request, why).await;
+            } else if let Err(error) = stall::guard(relay.relay_request(&request, &cancel)).await {
+                relay.report_failure(&request, error).await;
             }
             // Once it has been answered, its id may be another request's.
-            let mut cancels = relay.cancels.lock();
-            if cancels.get(&key).is_some_and(|latest| Arc::ptr_eq(latest, &cancel)) {
-                cancels.remove(&key);
+            let mut unanswered = relay.unanswered.lock();
+            if unanswered.get(&key).is_some_and(|latest| Arc::ptr_eq(latest, &cancel)) {
+                unanswered.remove(&key);
             }
-            drop(ticket);
+            drop(permit);
         });
     }
 
     /// Takes a notification, or the client's answer to a question.
     pub fn accept_other(self: &Arc<Self>, message: Value) {
         if let Some(id) = wire::cancelled_id(&message) {
-            if let Some(cancel) = self.cancels.lock().get(&id.to_string()) {
+            if let Some(cancel) = self.unanswered.lock().get(&id.to_string()) {
                 cancel.cancel();
             }
         } else if message.get("method").is_none() {
             let relay = self.clone();
-            tokio::spawn(async move { relay.answer(message).await });
+            tokio::spawn(async move { relay.forward_answer(message).await });
         }
         // `initialized` is sent with each new session, and the gateway heeds no other notification.
     }
 
-    pub async fn emit(&self, message: Value) {
+    pub async fn send_to_client(&self, message: Value) {
         if message.get("method").is_none() {
-            self.cancels.lock().remove(&message["id"].to_string());
+            self.unanswered.lock().remove(&message["id"].to_string());
         }
         let sending = self.output.send(&message);
+        // The message need not stay in memory while the client is slow to read.
         drop(message);
         let _ = sending.await;
     }
@@ -117,24 +118,26 @@ impl Relay {
         self.remote.leave().await;
     }
 
-    /// A cancellation closes the request's connection. That travels right behind the request, as a notice would not.
-    async fn request(self: &Arc<Self>, request: &Value, cancel: &CancellationToken) -> Result<(), RemoteError> {
+    /// Sends a request, and forwards what comes back. A cancellation closes the request's connection, since that
+    /// travels right behind the request, as a notification would not.
+    async fn relay_request(self: &Arc<Self>, request: &Value, cancel: &CancellationToken) -> Result<(), RemoteError> {
         let is_first = request["method"] == "initialize" || request["method"] == "server/discover";
-        let deadline = Instant::now() + if is_first { FIRST_PATIENCE } else { PATIENCE };
-        let (session, mut reply) = loop {
+        let retry_period = if is_first { FIRST_RETRY_PERIOD } else { RETRY_PERIOD };
+        let deadline = Instant::now() + retry_period;
+        let SentRequest { session, mut reply } = loop {
             match self.send(request, cancel).await {
                 Ok(Some(sent)) => break sent,
                 Ok(None) => return Ok(()),
-                Err(why @ (RemoteError::Unreachable(_) | RemoteError::NoSession)) if Instant::now() < deadline => {
-                    back_off(Some(why)).await
+                Err(error @ (RemoteError::Unreachable(_) | RemoteError::NoSession)) if Instant::now() < deadline => {
+                    back_off(Some(error)).await;
                 }
-                Err(why) => return Err(why),
+                Err(error) => return Err(error),
             }
         };
         while let Some(message) = cancel.run_until_cancelled(reply.messages.next()).await {
             let mut message = message.ok_or_else(RemoteError::broken)?;
             if message.get("method").is_some() {
-                self.pass_on(message, session.as_ref()).await;
+                self.forward_to_client(message, session.as_ref()).await;
                 continue;
             }
             // An error about the envelope has no id.
@@ -144,7 +147,7 @@ impl Relay {
             if message["id"] == request["id"] {
                 // Its buffers need not wait for a client that is slow to read.
                 drop(reply);
-                self.emit(message).await;
+                self.send_to_client(message).await;
                 return Ok(());
             }
         }
@@ -155,25 +158,25 @@ impl Relay {
         Ok(())
     }
 
-    /// A proxy may not pass a hang-up on.
+    /// Cancels a request by a notification too, since a proxy may not pass a hang-up on.
     async fn send_cancellation(&self, request: &Value, session: &McpSession) {
-        let notice = json!({ "jsonrpc": "2.0", "method": CANCELLED, "params": { "requestId": request["id"] } });
-        let _ = self.remote.post(&notice, Some(session)).await;
+        let notification = json!({ "jsonrpc": "2.0", "method": CANCELLED, "params": { "requestId": request["id"] } });
+        let _ = self.remote.post(&notification, Some(session)).await;
     }
 
-    /// `None` if the request needs nothing more.
+    /// Makes one attempt to send a request. Returns `None` if it has been answered here, or cancelled.
     async fn send(
         self: &Arc<Self>,
         request: &Value,
         cancel: &CancellationToken,
-    ) -> Result<Option<(Option<McpSession>, Reply)>, RemoteError> {
-        if request["method"] != "initialize" && (is_modern(request) || !self.legacy.has_begun()) {
+    ) -> Result<Option<SentRequest>, RemoteError> {
+        if request["method"] != "initialize" && (is_modern(request) || !self.legacy.is_initialized()) {
             let reply = cancel.run_until_cancelled(self.remote.post(request, None)).await.transpose()?;
-            return Ok(reply.map(|reply| (None, reply)));
+            return Ok(reply.map(|reply| SentRequest { session: None, reply }));
         }
-        let (session, welcome) = self.session().await?;
+        let OpenSession { session, initialize_result } = self.ensure_session().await?;
         if request["method"] == "initialize" {
-            self.emit(json!({ "jsonrpc": "2.0", "id": request["id"], "result": *welcome })).await;
+            self.send_to_client(json!({ "jsonrpc": "2.0", "id": request["id"], "result": *initialize_result })).await;
             return Ok(None);
         }
         if cancel.is_cancelled() {
@@ -184,54 +187,62 @@ impl Relay {
             return Ok(None);
         };
         if matches!(reply, Err(RemoteError::NoSession)) {
-            self.legacy.forget(&session).await;
+            self.legacy.forget_session(&session).await;
         }
-        Ok(Some((Some(session), reply?)))
+        Ok(Some(SentRequest { session: Some(session), reply: reply? }))
     }
 
-    /// Keeps a modern subscription open across restarts, after which the list may be another.
+    /// Keeps a modern subscription open across restarts of the gateway.
     async fn subscribe(&self, request: &Value) {
         let mut is_acknowledged = false;
         loop {
             let mut messages = match self.remote.post(request, None).await {
                 Ok(reply) => reply.messages,
-                Err(why @ RemoteError::Refused(_)) if !is_acknowledged => return self.fail(request, why).await,
-                Err(why) => {
-                    back_off(Some(why)).await;
+                Err(error @ RemoteError::Refused(_)) if !is_acknowledged => {
+                    return self.report_failure(request, error).await;
+                }
+                Err(error) => {
+                    back_off(Some(error)).await;
                     continue;
                 }
             };
             while let Some(message) = messages.next().await {
-                let (params, is_acknowledgement) =
-                    (&message["params"], message["method"] == "notifications/subscriptions/acknowledged");
                 if message.get("error").is_some() && !is_acknowledged {
-                    return self.emit(message).await;
-                } else if is_acknowledgement && std::mem::replace(&mut is_acknowledged, true) {
+                    return self.send_to_client(message).await;
+                }
+                let is_acknowledgement = message["method"] == "notifications/subscriptions/acknowledged";
+                if is_acknowledgement && is_acknowledged {
+                    // The client takes one acknowledgement. Another means a gap, in which the list may have changed.
+                    let params = &message["params"];
                     if params["notifications"]["toolsListChanged"] == true {
                         let params = json!({ "_meta": params["_meta"] });
-                        self.emit(json!({ "jsonrpc": "2.0", "method": LIST_CHANGED, "params": params })).await;
+                        self.send_to_client(json!({ "jsonrpc": "2.0", "method": LIST_CHANGED, "params": params }))
+                            .await;
                     }
                 } else if message.get("method").is_some() {
-                    self.emit(message).await;
+                    is_acknowledged |= is_acknowledgement;
+                    self.send_to_client(message).await;
                 }
             }
             back_off(None).await;
         }
     }
 
-    /// A model gets a call's failure as a result, since it must know whether to repeat it.
-    async fn fail(&self, request: &Value, why: RemoteError) {
-        tracing::warn!("{why}");
+    /// Answers a request that failed. A call fails in its result, since a model must know whether to repeat it.
+    async fn report_failure(&self, request: &Value, error: RemoteError) {
+        tracing::warn!("{error}");
         if request["method"] != "tools/call" {
-            return self.emit(wire::error(&request["id"], ErrorCode::INTERNAL_ERROR, &why.to_string())).await;
+            return self
+                .send_to_client(wire::error(&request["id"], ErrorCode::INTERNAL_ERROR, &error.to_string()))
+                .await;
         }
-        let report = Report::new(request["params"]["name"].as_str().unwrap_or_default(), Err(why.into()));
+        let report = Report::new(request["params"]["name"].as_str().unwrap_or_default(), Err(error.into()));
         let text = Value::from(report.into_fields()).to_string();
         let mut result = json!({ "content": [{ "type": "text", "text": text }], "isError": true });
         if is_modern(request) {
             result["resultType"] = "complete".into();
         }
-        self.emit(json!({ "jsonrpc": "2.0", "id": request["id"], "result": result })).await;
+        self.send_to_client(json!({ "jsonrpc": "2.0", "id": request["id"], "result": result })).await;
     }
 }
 

@@ -7,7 +7,7 @@ use axum::{
 };
 
 /// Only our own files run, and trusted types leave no way to turn a device's text into markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
@@ -43,18 +43,18 @@ pub(super) async fn page() -> Html<&'static str> {
 }
 
 pub(super) async fn file(Path(name): Path<String>) -> Result<impl IntoResponse, StatusCode> {
-    let (_, text) = FILES.iter().find(|(own, _)| *own == name).ok_or(StatusCode::NOT_FOUND)?;
-    let kind = match name.rsplit('.').next() {
+    let (_, text) = FILES.iter().find(|(file_name, _)| *file_name == name).ok_or(StatusCode::NOT_FOUND)?;
+    let content_type = match name.rsplit('.').next() {
         Some("css") => "text/css; charset=utf-8",
         Some("svg") => "image/svg+xml",
         _ => "text/javascript; charset=utf-8",
     };
-    Ok(([(header::CONTENT_TYPE, kind)], *text))
+    Ok(([(header::CONTENT_TYPE, content_type)], *text))
 }
 
-pub(super) async fn harden(response: Response) -> impl IntoResponse {
+pub(super) async fn add_security_headers(response: Response) -> impl IntoResponse {
     let headers = [
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         // With `no-referrer` some browsers post with `Origin: null`.
         (header::REFERRER_POLICY, "same-origin"),

@@ -11,107 +11,114 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bmahs_device::{Context, Progress};
-use bmahs_protocol::{Code, Failure, Fields, fields};
-use serde::Deserialize;
-
-use super::people::Operator;
-use crate::{
-    access::Hash,
-    front::stall,
+use bmahs_gateway::{
     session::{Args, Intent, Report, Target},
     wait::{self, Wanted},
 };
+use bmahs_protocol::{Code, Failure, Fields, fields};
+use serde::Deserialize;
 
-const REMEMBERED: usize = 1024;
-const WAIT: Duration = Duration::from_secs(20);
+use super::logins::Operator;
+use crate::{access::Sha256Hash, front::stall};
 
-/// The latest calls' `once` values.
+const MAX_RECENT_CALLS: usize = 1024;
+const EVENTS_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// Remembers the `once` values of the latest calls.
 #[derive(Default)]
-pub(super) struct Sent(VecDeque<Hash>);
+pub(super) struct RecentCalls(VecDeque<Sha256Hash>);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Call {
+pub(super) struct CallRequest {
     device: String,
     action: String,
-    /// As typed, so that a browser's idea of numbers rounds nothing.
+    /// The values are text as it was typed, so that a browser's idea of numbers rounds nothing.
     #[serde(default)]
     args: BTreeMap<String, String>,
-    /// A random text that marks what a person asked for. Without it, this is the page's own read.
+    /// This random text marks a call that a person asked for. Without it, the call is the page's own read.
     once: Option<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Of {
+pub(super) struct DeviceRequest {
     pub device: String,
     cursor: Option<String>,
 }
 
-pub(super) async fn call(operator: Operator, Json(call): Json<Call>) -> Response {
-    let Call { device, action, args, once } = call;
-    let (session, intent) = match once {
-        // A browser sends a request again by itself if its connection breaks before the reply.
-        Some(once) if !operator.sent.lock().is_new(&once) => {
+pub(super) async fn call(operator: Operator, Json(request): Json<CallRequest>) -> Response {
+    let CallRequest { device, action, args, once } = request;
+    // A browser sends a request again by itself if its connection breaks before the reply.
+    if let Some(once) = &once {
+        let is_new = operator.recent_calls.lock().insert(once);
+        if !is_new {
             let message = "This request came twice, and was sent only the first time. Read the device's state.";
-            return answer(Report::new(&action, Err(Failure::new(Code::OutcomeUnknown, message))));
+            return respond(Report::new(&action, Err(Failure::new(Code::OutcomeUnknown, message))));
         }
+    }
+    let (session, intent) = match once {
         Some(_) => (operator.session, Intent::Any),
-        None => (operator.onlooker, Intent::OnlyRead),
+        None => (operator.viewer, Intent::OnlyRead),
     };
     let args = Vec::from_iter(args);
-    while_wanted(session.context(Progress::default()), |context| async move {
-        answer(session.call(Target::Named(&device), &action, Args::Text(&args), intent, &context).await)
+    cancel_on_hang_up(session.context(Progress::default()), |context| async move {
+        respond(session.call(Target::Named(&device), &action, Args::Text(&args), intent, &context).await)
     })
     .await
 }
 
-/// The current frame as a JPEG, or a failure as JSON.
-pub(super) async fn screen(Operator { session, .. }: Operator, Json(of): Json<Of>) -> Response {
-    while_wanted(session.context(Progress::default()), |context| async move {
-        let looking = async {
-            let peer = session.resolve(&of.device, &context).await;
-            session.screens().glance(&peer.map_err(|failure| Report::new("screen", Err(failure)))?, &context).await
+/// Returns the current frame as a JPEG, or a failure as JSON.
+pub(super) async fn screen(operator: Operator, Json(request): Json<DeviceRequest>) -> Response {
+    let session = operator.session;
+    cancel_on_hang_up(session.context(Progress::default()), |context| async move {
+        let device = match session.resolve(&request.device, &context).await {
+            Ok(device) => device,
+            Err(failure) => return respond(Report::new("screen", Err(failure))),
         };
-        looking.await.map_or_else(answer, |jpeg| ([(header::CONTENT_TYPE, "image/jpeg")], jpeg).into_response())
+        match session.screens().glance(&device, &context).await {
+            Ok(jpeg) => ([(header::CONTENT_TYPE, "image/jpeg")], jpeg).into_response(),
+            Err(report) => respond(report),
+        }
     })
     .await
 }
 
 /// Waits for a device's next events, which makes a LAN device send them.
-pub(super) async fn events(Operator { onlooker, .. }: Operator, Json(Of { device, cursor }): Json<Of>) -> Response {
-    let (wanted, context) =
-        (Wanted { devices: vec![device], ..Wanted::default() }, onlooker.context(Progress::default()));
-    let page = wait::events(&onlooker, &wanted, cursor.as_deref(), WAIT, &context).await;
-    answer(Report::new("events", page.map(|page| fields! { "events": page.events, "cursor": page.cursor })))
+pub(super) async fn events(operator: Operator, Json(request): Json<DeviceRequest>) -> Response {
+    let wanted = Wanted { devices: vec![request.device], ..Wanted::default() };
+    let context = operator.viewer.context(Progress::default());
+    let page = wait::events(&operator.viewer, &wanted, request.cursor.as_deref(), EVENTS_TIMEOUT, &context).await;
+    respond(Report::new("events", page.map(|page| fields! { "events": page.events, "cursor": page.cursor })))
 }
 
-impl Sent {
-    fn is_new(&mut self, once: &str) -> bool {
-        let once = Hash::of(once);
+impl RecentCalls {
+    /// Remembers a call. Returns true if it is new.
+    fn insert(&mut self, once: &str) -> bool {
+        let once = Sha256Hash::of(once);
         let is_new = !self.0.contains(&once);
         self.0.push_front(once);
-        self.0.truncate(REMEMBERED);
+        self.0.truncate(MAX_RECENT_CALLS);
         is_new
     }
 }
 
-pub(super) fn answer(report: Report) -> Response {
+pub(super) fn respond(report: Report) -> Response {
     Json::<Fields>(report.into_fields()).into_response()
 }
 
 /// Runs a call, and cancels it if its page goes away first.
-async fn while_wanted<F>(context: Context, call: impl FnOnce(Context) -> F) -> Response
+async fn cancel_on_hang_up<F>(context: Context, call: impl FnOnce(Context) -> F) -> Response
 where
     F: Future<Output = Response> + Send + 'static,
 {
-    let hang_up = context.cancel.clone().drop_guard();
-    let response = seen_through(stall::guard(call(context))).await;
-    hang_up.disarm();
+    let cancel_on_drop = context.cancel.clone().drop_guard();
+    let response = run_to_completion(stall::guard(call(context))).await;
+    cancel_on_drop.disarm();
     response
 }
 
-/// In a task, since a handler is dropped when its page is closed, and a call must never be.
-pub(super) async fn seen_through(work: impl Future<Output = Response> + Send + 'static) -> Response {
+/// Runs `work` in a task, since a handler is dropped when its page is closed, and a call must never be.
+pub(super) async fn run_to_completion(work: impl Future<Output = Response> + Send + 'static) -> Response {
     tokio::spawn(work).await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
 }

@@ -3,13 +3,13 @@
 //! The page is public and holds no data. Everything else needs a key, which the page sends as a header. No cookie is
 //! used: a browser would send that from other sites' pages, and to every other server on the same machine.
 
+mod approvals;
 mod assets;
 mod calls;
 mod cards;
-mod desk;
-mod oversight;
-mod pending;
-mod people;
+mod deferred;
+mod logins;
+mod operator_actions;
 mod view;
 
 use std::sync::Arc;
@@ -20,81 +20,83 @@ use axum::{
     middleware,
     routing::{get, post},
 };
+use bmahs_gateway::Gateway;
 use bmahs_source::SharedApprover;
 
-use self::{desk::Desk, pending::Pending, people::People};
-use super::{http::Gate, mcp::MAX_MESSAGE};
-use crate::{access::Keys, gateway::Gateway};
+use self::{approvals::PendingApprovals, deferred::DeferredRequests, logins::Logins};
+use super::{http::Authenticator, mcp::MAX_MESSAGE};
+use crate::access::Credentials;
 
-/// Where the page is too, for a gateway that serves MCP at `/`.
+/// The routes are under this path. So is the page, for a gateway that serves MCP at `/`.
 pub(super) const ROOT: &str = "/console/";
 
 pub(super) struct Console {
     gateway: Arc<Gateway>,
-    gate: Arc<Gate>,
-    people: People,
-    desk: Arc<Desk>,
-    pending: Pending,
+    auth: Arc<Authenticator>,
+    logins: Logins,
+    approvals: Arc<PendingApprovals>,
+    deferred: DeferredRequests,
 }
 
-type Shared = axum::extract::State<Arc<Console>>;
+type ConsoleState = axum::extract::State<Arc<Console>>;
 
 impl Console {
-    pub fn new(gateway: &Arc<Gateway>, gate: Arc<Gate>) -> Arc<Self> {
+    pub fn new(gateway: &Arc<Gateway>, auth: Arc<Authenticator>) -> Arc<Self> {
         Arc::new(Self {
             gateway: gateway.clone(),
-            gate,
-            people: People::default(),
-            desk: Arc::default(),
-            pending: Pending::default(),
+            auth,
+            logins: Logins::default(),
+            approvals: Arc::default(),
+            deferred: DeferredRequests::default(),
         })
     }
 
-    /// The path of a link that signs one browser in. The code is in the fragment, which reaches no log or preview.
-    pub fn invite(&self, mcp_path: &str) -> String {
+    /// Returns the path of a new link that signs one browser in. Its code is in the fragment, which reaches no log or
+    /// preview.
+    pub fn sign_in_path(&self, mcp_path: &str) -> String {
         let page = if mcp_path == "/" { ROOT } else { "/" };
-        format!("{page}#code={}", self.people.invite())
+        format!("{page}#code={}", self.logins.new_link_code())
     }
 
-    /// Asks whoever has the console open, for one owner.
+    /// Returns an approver for one owner, which asks whoever has the console open.
     pub fn approver(&self) -> SharedApprover {
-        Some(self.desk.approver())
+        Some(self.approvals.approver())
     }
 
     pub fn routes(self: &Arc<Self>) -> Router {
-        let at = |name: &str| format!("{ROOT}{name}");
+        let path = |name: &str| format!("{ROOT}{name}");
         Router::new()
-            .route(&at("operations"), post(cards::operations))
-            .route(&at("call"), post(calls::call))
-            .route(&at("screen"), post(calls::screen))
-            .route(&at("events"), post(calls::events))
-            .route(&at("release"), post(oversight::release))
+            .route(&path("operations"), post(cards::operations))
+            .route(&path("call"), post(calls::call))
+            .route(&path("screen"), post(calls::screen))
+            .route(&path("events"), post(calls::events))
+            .route(&path("release"), post(operator_actions::release))
             // The routes above wait for devices.
-            .route_layer(middleware::from_fn_with_state(self.clone(), pending::defer))
-            .route(&at("result"), post(pending::result))
+            .route_layer(middleware::from_fn_with_state(self.clone(), deferred::defer))
+            .route(&path("result"), post(deferred::poll_result))
             .route("/", get(assets::page))
             .route(ROOT, get(assets::page))
-            .route(&at("assets/{name}"), get(assets::file))
-            .route(&at("sign-in"), post(people::sign_in))
-            .route(&at("sign-out"), post(people::sign_out))
-            .route(&at("view"), post(view::view))
-            .route(&at("answer"), post(oversight::answer))
-            .route(&at("pause"), post(oversight::pause))
+            .route(&path("assets/{name}"), get(assets::file))
+            .route(&path("sign-in"), post(logins::sign_in))
+            .route(&path("sign-out"), post(logins::sign_out))
+            .route(&path("view"), post(view::view))
+            .route(&path("answer"), post(operator_actions::answer))
+            .route(&path("pause"), post(operator_actions::pause))
             .layer(DefaultBodyLimit::max(MAX_MESSAGE))
-            .layer(middleware::map_response(assets::harden))
+            .layer(middleware::map_response(assets::add_security_headers))
             .with_state(self.clone())
     }
 
     /// Cancels the calls of pages that have gone, and ends the operators whose tokens have been revoked.
-    pub fn sweep(&self, keys: Option<&Keys>) {
-        self.pending.sweep();
-        if let Some(keys) = keys {
-            self.people.sweep(keys);
+    pub fn sweep(&self, credentials: Option<&Credentials>) {
+        self.deferred.sweep();
+        if let Some(credentials) = credentials {
+            self.logins.sweep(credentials);
         }
     }
 
     /// Gives every operator's leases back.
     pub async fn close(&self) {
-        self.people.close().await;
+        self.logins.close().await;
     }
 }

@@ -2,117 +2,147 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
+    sync::Arc,
     time::Duration,
 };
 
 use axum::Json;
 use bmahs_device::Progress;
+use bmahs_gateway::{
+    Gateway, agent,
+    audit::Place,
+    journal::Happening,
+    registry::Entry,
+    session::Session,
+    wait::{self, Wanted},
+};
 use bmahs_protocol::{Fields, fields};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Console, Shared, cards::card, people::Operator};
-use crate::{
-    agent,
-    audit::Place,
-    ble_ids::ADAPTER,
-    journal::Happening,
-    registry::Entry,
-    session::Session,
-    tools::Filter,
-    wait::{self, Wanted},
-};
+use super::{ConsoleState, cards::card, logins::Operator};
+use crate::{ble_ids::ADAPTER, tools::Filter};
 
-const PAGE: usize = 60;
+const PAGE_SIZE: usize = 60;
 const MAX_TYPES: usize = 100;
+const MAX_TYPE_NAME: usize = 80;
 const MAX_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(super) struct Looking {
+pub(super) struct ViewRequest {
     query: String,
     #[serde(rename = "type")]
     kind: String,
     offset: usize,
-    /// The devices on the page now. They keep their places, so that no card moves under a finger.
+    /// These devices are on the page now. They keep their places, so that no card moves under a finger.
     shown: Vec<String>,
-    /// The device whose details are open.
+    /// The details of this device are open.
     open: Option<String>,
-    /// Where the last view's events and activity ended.
+    /// This is where the last view's events ended.
     cursor: Option<String>,
+    /// This is where the last view's records of the audit trail ended.
     activity_cursor: Option<Place>,
-    /// How long to wait for an event first.
+    /// The view waits this long for an event first.
     wait_ms: u64,
 }
 
-pub(super) async fn view(console: Shared, operator: Operator, Json(looking): Json<Looking>) -> Json<Fields> {
-    let (session, gateway) = (&operator.session, &console.gateway);
-    let wanted = Wanted { kinds: vec![Happening::Reported, Happening::Readings], ..Wanted::default() };
-    let (patience, context) =
-        (Duration::from_millis(looking.wait_ms).min(MAX_WAIT), session.context(Progress::default()));
-    let events = wait::events(session, &wanted, looking.cursor.as_deref(), patience, &context).await;
-    let (events, cursor) = events.map(|page| (page.events, page.cursor)).ok().unzip();
-
-    let mut view = fields! { "ok": true, "events": events.unwrap_or_default(), "cursor": cursor };
-    view.extend(activity(&console, looking.activity_cursor).await);
-    view.extend(devices(session, &looking));
+pub(super) async fn view(console: ConsoleState, operator: Operator, Json(request): Json<ViewRequest>) -> Json<Fields> {
+    let session = &operator.session;
+    let gateway = &console.gateway;
+    let mut view = fields! { "ok": true };
+    view.extend(events(session, &request).await);
+    view.extend(activity(gateway, request.activity_cursor).await);
+    view.extend(devices(gateway, session, &request));
     view.extend(fields! {
         "gateway": gateway.config.agent_id,
         "you": session.owner,
-        "host": crate::config::host_name(),
+        "host": bmahs_gateway::config::host_name(),
         "is_demo": gateway.config.real_state.is_some(),
         "paused": gateway.pause.is_on(),
-        "approvals": console.desk.look(),
+        "approvals": console.approvals.list(),
     });
     Json(view)
 }
 
-async fn activity(console: &Console, place: Option<Place>) -> Fields {
-    let Some(audit) = &console.gateway.directory.audit else {
-        return fields! { "activity": [], "no_activity": "The audit trail is turned off." };
-    };
-    match audit.latest(place.unwrap_or_default()).await {
-        Ok(mut latest) => {
-            for record in &mut latest.records {
-                if record.get("owner").and_then(Value::as_str).is_some_and(agent::is_viewer) {
-                    record.insert("owner_is_viewer".into(), true.into());
-                }
-            }
-            fields! { "activity": latest.records, "activity_cursor": latest.place, "has_gap": latest.has_gap }
-        }
-        Err(error) => fields! { "activity": [], "no_activity": format!("The audit trail cannot be read: {error}.") },
+async fn events(session: &Arc<Session>, request: &ViewRequest) -> Fields {
+    let wanted = Wanted { kinds: vec![Happening::Reported, Happening::Readings], ..Wanted::default() };
+    let timeout = Duration::from_millis(request.wait_ms).min(MAX_WAIT);
+    let context = session.context(Progress::default());
+    match wait::events(session, &wanted, request.cursor.as_deref(), timeout, &context).await {
+        Ok(page) => fields! { "events": page.events, "cursor": page.cursor },
+        Err(_) => fields! { "events": [], "cursor": Value::Null },
     }
 }
 
-fn devices(session: &Session, looking: &Looking) -> Fields {
-    let leases = session.gateway.leases.holders();
-    let (registry, settings) = (session.gateway.registry(), session.policy.settings());
-    let find = |id: &String| registry.get(id).filter(|entry| entry.is_visible() && session.sees(entry));
-    let is_card = |entry: &&Entry| &**entry.id() != ADAPTER;
+async fn activity(gateway: &Gateway, cursor: Option<Place>) -> Fields {
+    let Some(audit) = &gateway.directory.audit else {
+        return fields! { "activity": [], "no_activity": "The audit trail is turned off." };
+    };
+    let mut latest = match audit.latest(cursor.unwrap_or_default()).await {
+        Ok(latest) => latest,
+        Err(error) => {
+            return fields! { "activity": [], "no_activity": format!("The audit trail cannot be read: {error}.") };
+        }
+    };
+    for record in &mut latest.records {
+        if record.get("owner").and_then(Value::as_str).is_some_and(agent::is_viewer) {
+            record.insert("owner_is_viewer".into(), true.into());
+        }
+    }
+    fields! { "activity": latest.records, "activity_cursor": latest.place, "has_gap": latest.has_gap }
+}
 
-    let shown: HashSet<_> = looking.shown.iter().take(PAGE).map(String::as_str).collect();
-    let mut matching = Filter::new(&looking.kind, &looking.query).apply(session, &registry);
-    matching.retain(is_card);
+fn devices(gateway: &Gateway, session: &Session, request: &ViewRequest) -> Fields {
+    let leases = gateway.leases.holders();
+    let registry = gateway.registry();
+    let find = |id: &str| registry.get(id).filter(|entry| entry.is_visible() && session.sees(entry));
+    let card_of = |entry: &Entry| card(session, entry, leases.get(entry.id()));
+
+    let mut matching = Filter::new(&request.kind, &request.query).apply(session, &registry);
+    matching.retain(|entry| has_card(entry));
     let total = matching.len();
-    if shown.len() < PAGE {
-        let is_pinned = |entry: &Entry| settings.devices.get(entry.id()).is_some_and(|table| table.pinned);
-        matching.sort_by_cached_key(|entry| {
-            (entry.hello.is_none(), !is_pinned(entry), entry.listing.rank, entry.identity().name.as_str())
-        });
-    }
-    let newcomers = matching.into_iter().skip(looking.offset).filter(|entry| !shown.contains(&**entry.id()));
-    let page = looking.shown.iter().take(PAGE).filter_map(find).chain(newcomers.take(PAGE - shown.len()));
-    let card = |entry: &Entry| card(session, entry, leases.get(entry.id()));
 
-    let mut types = BTreeMap::<_, usize>::new();
-    session.visible(&registry).filter(is_card).for_each(|entry| *types.entry(&entry.identity().kind).or_default() += 1);
-    fields! {
-        "devices": page.map(card).collect::<Vec<_>>(),
-        "open": looking.open.as_ref().and_then(find).map(card),
-        "total": total,
-        "known": types.values().sum::<usize>(),
-        "page": PAGE,
-        "types": types.into_iter().filter(|(kind, _)| kind.len() <= 80).take(MAX_TYPES).collect::<Vec<_>>(),
-        "has_bluetooth": find(&ADAPTER.into()).is_some(),
+    // The cards that are shown come first, and the next matches fill what is left of the page.
+    let shown = &request.shown[..request.shown.len().min(PAGE_SIZE)];
+    let mut page: Vec<_> = shown.iter().filter_map(|id| find(id)).collect();
+    let shown_ids: HashSet<_> = shown.iter().map(String::as_str).collect();
+    if shown_ids.len() < PAGE_SIZE {
+        sort_for_display(session, &mut matching);
+        let others = matching.into_iter().skip(request.offset).filter(|entry| !shown_ids.contains(&**entry.id()));
+        page.extend(others.take(PAGE_SIZE - shown_ids.len()));
     }
+
+    let mut type_counts = BTreeMap::<_, usize>::new();
+    for entry in session.visible(&registry) {
+        if has_card(entry) {
+            *type_counts.entry(&entry.identity().kind).or_default() += 1;
+        }
+    }
+    let known: usize = type_counts.values().sum();
+    let types: Vec<_> =
+        type_counts.into_iter().filter(|(kind, _)| kind.len() <= MAX_TYPE_NAME).take(MAX_TYPES).collect();
+    fields! {
+        "devices": page.into_iter().map(card_of).collect::<Vec<_>>(),
+        "open": request.open.as_deref().and_then(find).map(card_of),
+        "total": total,
+        "known": known,
+        "page": PAGE_SIZE,
+        "types": types,
+        "has_bluetooth": find(ADAPTER).is_some(),
+    }
+}
+
+/// Returns false for the Bluetooth adapter, which the page shows as its list of what is nearby.
+fn has_card(entry: &Entry) -> bool {
+    &**entry.id() != ADAPTER
+}
+
+/// Puts devices whose hellos have been read first. Then come those that are pinned, and then the rank and name decide.
+fn sort_for_display(session: &Session, entries: &mut [&Entry]) {
+    let settings = session.policy.settings();
+    entries.sort_by_cached_key(|&entry| {
+        let is_pinned = settings.devices.get(entry.id()).is_some_and(|table| table.pinned);
+        (entry.hello.is_none(), !is_pinned, entry.listing.rank, entry.identity().name.as_str())
+    });
 }

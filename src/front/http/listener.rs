@@ -18,7 +18,7 @@ use rustls::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, lookup_host},
+    net::{TcpListener, TcpStream, lookup_host},
     sync::Semaphore,
     time::{sleep, timeout},
 };
@@ -29,11 +29,12 @@ use crate::config::FrontConfig;
 
 /// Further connections wait to be accepted.
 const MAX_CONNECTIONS: usize = 4096;
-/// For a connection to begin to speak, and again for its TLS handshake.
-const FIRST_WORDS: Duration = Duration::from_secs(10);
-/// Longer than clients keep an unused connection. Closing one just as it is used would leave a call in doubt.
-const KEEP_ALIVE: Duration = Duration::from_secs(120);
-const FLUSH: Duration = Duration::from_millis(100);
+/// A connection gets this long to send its first byte, and as long again for its TLS handshake.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// This is longer than clients keep an unused connection. Closing one just as it is used would leave a call in doubt.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub(super) struct Listener {
     socket: TcpListener,
@@ -54,7 +55,7 @@ pub(super) async fn resolve(config: &FrontConfig) -> Result<Vec<SocketAddr>, Str
 impl Listener {
     pub async fn bind(addresses: &[SocketAddr], config: &FrontConfig) -> Result<Self, Box<dyn Error>> {
         let tls = match (&config.http_tls_cert, &config.http_tls_key) {
-            (Some(cert), Some(key)) => Some(acceptor(cert, key)?),
+            (Some(cert), Some(key)) => Some(tls_acceptor(cert, key)?),
             (None, None) => None,
             _ => return Err("TLS needs both --tls-cert and --tls-key".into()),
         };
@@ -68,33 +69,29 @@ impl Listener {
     }
 
     pub fn origin(&self) -> io::Result<String> {
-        Ok(format!("{}://{}", if self.tls.is_some() { "https" } else { "http" }, self.socket.local_addr()?))
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        Ok(format!("{scheme}://{}", self.socket.local_addr()?))
     }
 
-    /// Never finishes.
+    /// Accepts connections and serves them. It never finishes.
     pub async fn serve(&self, routes: Router) {
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         // This makes each route's service once, and not for every request.
         let routes = routes.with_state(());
-        while let Ok(permit) = room.clone().acquire_owned().await {
+        while let Ok(permit) = slots.clone().acquire_owned().await {
             let Ok((stream, peer)) = self.socket.accept().await else {
-                // Out of descriptors, most likely.
-                sleep(Duration::from_millis(50)).await;
+                // Most likely the process is out of descriptors.
+                sleep(ACCEPT_RETRY_DELAY).await;
                 continue;
             };
-            // Else an event waits 40 ms for the acknowledgement of its headers.
+            // Without this, an event waits 40 ms for the acknowledgement of its headers.
             let _ = stream.set_nodelay(true);
-            let (tls, routes, closing) = (self.tls.clone(), routes.clone(), self.closing.clone());
+            let tls = self.tls.clone();
+            let routes = routes.clone();
+            let closing = self.closing.clone();
             self.connections.spawn(async move {
-                let _permit = permit;
-                timeout(FIRST_WORDS, stream.peek(&mut [0])).await.ok()?.ok()?;
-                match tls {
-                    Some(tls) => {
-                        let stream = timeout(FIRST_WORDS, tls.accept(stream)).await.ok()?.ok()?;
-                        converse(stream, peer, routes, closing).await
-                    }
-                    None => converse(stream, peer, routes, closing).await,
-                }
+                serve_connection(stream, peer, tls, routes, closing).await;
+                drop(permit);
             });
         }
     }
@@ -104,32 +101,51 @@ impl Listener {
         self.closing.cancel();
         let connections = self.connections;
         connections.close();
-        async move { _ = timeout(FLUSH, connections.wait()).await }
+        async move {
+            let _ = timeout(FLUSH_TIMEOUT, connections.wait()).await;
+        }
     }
 }
 
-async fn converse(
+async fn serve_connection(
+    stream: TcpStream,
+    peer: SocketAddr,
+    tls: Option<TlsAcceptor>,
+    routes: Router,
+    closing: CancellationToken,
+) {
+    let Ok(Ok(_)) = timeout(HANDSHAKE_TIMEOUT, stream.peek(&mut [0])).await else { return };
+    match tls {
+        Some(tls) => {
+            let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await else { return };
+            serve_http(stream, peer, routes, closing).await;
+        }
+        None => serve_http(stream, peer, routes, closing).await,
+    }
+}
+
+async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     peer: SocketAddr,
     routes: Router,
     closing: CancellationToken,
-) -> Option<()> {
+) {
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(move |mut request: Request<_>| {
         request.extensions_mut().insert(ConnectInfo(peer));
         routes.call(request)
     });
     let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(KEEP_ALIVE).max_buf_size(64 << 10);
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(64 << 10);
     let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));
-    if let Some(ended) = closing.run_until_cancelled(connection.as_mut()).await {
-        return ended.ok();
+    let has_ended = closing.run_until_cancelled(connection.as_mut()).await.is_some();
+    if !has_ended {
+        connection.as_mut().graceful_shutdown();
+        let _ = connection.await;
     }
-    connection.as_mut().graceful_shutdown();
-    connection.await.ok()
 }
 
-fn acceptor(cert: &Path, key: &Path) -> Result<TlsAcceptor, Box<dyn Error>> {
+fn tls_acceptor(cert: &Path, key: &Path) -> Result<TlsAcceptor, Box<dyn Error>> {
     let chain = CertificateDer::pem_file_iter(cert).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let chain = chain.map_err(|error| format!("{}: cannot read a PEM certificate: {error}", cert.display()))?;
     let secret = PrivateKeyDer::from_pem_file(key);

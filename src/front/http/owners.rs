@@ -7,6 +7,11 @@ use std::{
 };
 
 use axum::http::StatusCode;
+use bmahs_gateway::{
+    Gateway,
+    agent::OwnerKind,
+    session::{Session, SessionOptions},
+};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use rmcp::transport::streamable_http_server::{
@@ -19,196 +24,207 @@ use tokio::{
 };
 use tokio_util::task::TaskTracker;
 
-use super::{Gate, Refusal, endpoint::Cancellations};
+use super::{Authenticator, HttpError, endpoint::Cancellations};
 use crate::{
-    access::{Credential, Hash, Keys},
-    agent::OwnerKind,
+    access::{Credential, Credentials, Sha256Hash},
     config::ToolConfig,
     front::{
         console::Console,
-        mcp::{MAX_MESSAGE, Server},
+        mcp::{MAX_MESSAGE, McpServer},
     },
-    gateway::Gateway,
-    session::{Session, SessionOptions},
     tools::Toolbox,
 };
 
 const MAX_SESSIONS: usize = 1024;
 const MAX_OWNERS: usize = 4096;
-/// For the replies to calls that an owner's end has cancelled, and again for them to reach their streams.
-const FLUSH: Duration = Duration::from_millis(50);
-/// How long a client whose tether has broken gets to open another, since a proxy may have cut it.
+/// The calls that an owner's end has cancelled get this long to reply, and the replies as long to reach their streams.
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(50);
+/// A client whose tether has broken gets this long to open another, since a proxy may have cut it.
 const TETHER_GRACE: Duration = Duration::from_secs(1);
 
 pub(super) struct Owners {
     gateway: Arc<Gateway>,
-    gate: Arc<Gate>,
+    auth: Arc<Authenticator>,
     console: Arc<Console>,
     tools: ToolConfig,
     idle_timeout: Duration,
-    table: Mutex<Table>,
-    seats: Arc<Semaphore>,
+    table: Mutex<OwnerTable>,
+    session_slots: Arc<Semaphore>,
     ending: TaskTracker,
 }
 
 #[derive(Default)]
-struct Table {
-    owners: HashMap<(Hash, Scope), Arc<Owner>>,
-    sessions: HashMap<SessionId, Seated>,
-    /// How many sessions have been owners.
-    serial: u64,
+struct OwnerTable {
+    owners: HashMap<(Sha256Hash, OwnerScope), Arc<HttpOwner>>,
+    sessions: HashMap<SessionId, SessionEntry>,
+    /// This counts the sessions that have been owners of their own.
+    last_serial: u64,
 }
 
-/// Which of a credential's callers share leases.
+/// Says which of a credential's callers share leases.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) enum Scope {
-    /// All that no other scope covers.
+pub(super) enum OwnerScope {
+    /// These are all the callers that no other scope covers.
     Rest,
+    /// These are the callers that give this name in `Bmahs-Client`.
     Client(String),
+    /// This is one MCP session, by its serial number. Only a credential without a name has such owners.
     Session(u64),
 }
 
-pub(super) struct Owner {
+pub(super) struct HttpOwner {
     pub credential: Arc<Credential>,
-    pub scope: Scope,
-    /// Its own, so that whatever rmcp serves has this owner's rights, and ends with it.
-    pub service: StreamableHttpService<Server, LocalSessionManager>,
+    pub scope: OwnerScope,
+    /// Each owner has its own service, so that whatever rmcp serves has this owner's rights, and ends with it.
+    pub service: StreamableHttpService<McpServer, LocalSessionManager>,
     pub cancellations: Cancellations,
     manager: Arc<LocalSessionManager>,
     session: Arc<Session>,
     requests: TaskTracker,
-    activity: Arc<Activity>,
-    /// The connections that its client holds open to show that it lives, if it has ever opened one.
-    tethers: OnceLock<Arc<Activity>>,
+    activity: Arc<IdleTimer>,
+    /// A tether is a connection that a client holds open to show that it lives. This is set when it opens its first.
+    tethers: OnceLock<Arc<IdleTimer>>,
 }
 
-struct Seated {
-    owner: Arc<Owner>,
-    activity: Arc<Activity>,
-    _seat: Seat,
+struct SessionEntry {
+    owner: Arc<HttpOwner>,
+    activity: Arc<IdleTimer>,
+    _permit: SessionPermit,
 }
 
-/// Room for one MCP session.
-pub(super) struct Seat(#[expect(dead_code, reason = "held until it is dropped")] OwnedSemaphorePermit);
+/// Reserves room for one MCP session.
+pub(super) struct SessionPermit(#[expect(dead_code, reason = "held until it is dropped")] OwnedSemaphorePermit);
 
-/// When a request last ended. Each [`Visit`] holds a reference.
-struct Activity(Mutex<Instant>);
+/// Knows when a request last ended. Each open request holds a reference to it, in an [`ActivityGuard`].
+struct IdleTimer {
+    last_active: Mutex<Instant>,
+}
 
-/// A request or stream that is open. While one is, its owner or session is not idle.
-pub(super) struct Visit(Arc<Activity>);
+/// Stands for a request or stream that is open. While one is, its owner or session is not idle.
+pub(super) struct ActivityGuard(Arc<IdleTimer>);
 
 impl Owners {
     pub fn new(
         gateway: &Arc<Gateway>,
-        gate: Arc<Gate>,
+        auth: Arc<Authenticator>,
         console: Arc<Console>,
         tools: ToolConfig,
         idle_timeout: Duration,
     ) -> Self {
-        let seats = Arc::new(Semaphore::new(MAX_SESSIONS));
+        let session_slots = Arc::new(Semaphore::new(MAX_SESSIONS));
         Self {
             gateway: gateway.clone(),
-            gate,
+            auth,
             console,
             tools,
             idle_timeout,
             table: Mutex::default(),
-            seats,
+            session_slots,
             ending: TaskTracker::new(),
         }
     }
 
-    /// The owner of a request that belongs to no session, or is about to open one.
-    pub fn owner(&self, credential: Arc<Credential>, client: Option<&str>, opens: bool) -> Result<Arc<Owner>, Refusal> {
-        if self.ending.is_closed() {
-            return Err(Refusal::stopping());
-        }
-        let mut table = self.table.lock();
+    /// Returns the owner of a request that belongs to no session.
+    pub fn for_request(&self, credential: Arc<Credential>, client: Option<&str>) -> Result<Arc<HttpOwner>, HttpError> {
         let scope = match client {
-            Some(client) => Scope::Client(client.into()),
-            None if opens && credential.name.is_none() => {
-                table.serial += 1;
-                Scope::Session(table.serial)
-            }
-            None => Scope::Rest,
+            Some(client) => OwnerScope::Client(client.into()),
+            None => OwnerScope::Rest,
         };
-        let key = (credential.id, scope);
-        if let Some(owner) = table.owners.get(&key) {
-            return Ok(owner.clone());
-        }
-        if table.owners.len() >= MAX_OWNERS {
-            return Err(full(format!(
-                "The gateway has its limit of {MAX_OWNERS} clients. Idle ones are dropped in time."
-            )));
-        }
-        let owner = Arc::new(Owner::new(self, credential, key.1.clone()));
-        table.owners.insert(key, owner.clone());
-        Ok(owner)
+        self.find_or_add(credential, scope)
     }
 
-    pub fn seat(&self) -> Result<Seat, Refusal> {
-        let permit = self.seats.clone().try_acquire_owned();
-        permit
-            .map(Seat)
-            .map_err(|_| full(format!("The gateway has its limit of {MAX_SESSIONS} sessions. End one first.")))
+    /// Returns the owner of a session that is about to be opened. If neither its credential nor its client has a name,
+    /// the session is an owner of its own.
+    pub fn for_new_session(
+        &self,
+        credential: Arc<Credential>,
+        client: Option<&str>,
+    ) -> Result<Arc<HttpOwner>, HttpError> {
+        if client.is_some() || credential.name.is_some() {
+            return self.for_request(credential, client);
+        }
+        let serial = self.table.lock().next_serial();
+        self.find_or_add(credential, OwnerScope::Session(serial))
     }
 
-    pub fn opened(&self, id: &str, owner: Arc<Owner>, seat: Seat) {
+    pub fn reserve_session(&self) -> Result<SessionPermit, HttpError> {
+        match self.session_slots.clone().try_acquire_owned() {
+            Ok(permit) => Ok(SessionPermit(permit)),
+            Err(_) => {
+                Err(limit_reached(format!("The gateway has its limit of {MAX_SESSIONS} sessions. End one first.")))
+            }
+        }
+    }
+
+    /// Records a session that rmcp has opened, unless its owner has ended meanwhile.
+    pub fn add_session(&self, id: &str, owner: Arc<HttpOwner>, permit: SessionPermit) {
         let mut table = self.table.lock();
-        if table.has(&owner) {
-            table.sessions.insert(id.into(), Seated { owner, activity: Activity::new(), _seat: seat });
+        if table.contains(&owner) {
+            table.sessions.insert(id.into(), SessionEntry { owner, activity: IdleTimer::new(), _permit: permit });
         }
     }
 
-    /// Another credential's session does not exist.
-    pub fn session(&self, id: &str, credential: &Credential) -> Option<(Arc<Owner>, Visit)> {
+    /// Returns a session's owner, and the guard that keeps the session from being idle. The session of another
+    /// credential is not found.
+    pub fn find_session(&self, id: &str, credential: &Credential) -> Option<(Arc<HttpOwner>, ActivityGuard)> {
         let table = self.table.lock();
-        let seated = table.sessions.get(id).filter(|seated| seated.owner.credential.id == credential.id)?;
-        Some((seated.owner.clone(), Visit(seated.activity.clone())))
+        let entry = table.sessions.get(id)?;
+        if entry.owner.credential.id != credential.id {
+            return None;
+        }
+        Some((entry.owner.clone(), ActivityGuard(entry.activity.clone())))
     }
 
-    /// Ends a session, and its owner if it is its own. The others' leases outlive a session on purpose.
+    /// Ends a session, and its owner if that is this session alone. Other owners' leases outlive a session on purpose.
     pub fn end_session(&self, id: &str) -> Option<JoinHandle<()>> {
-        let (id, Seated { owner, .. }) = self.table.lock().sessions.remove_entry(id)?;
-        match owner.scope {
-            Scope::Session(_) => self.end(&owner),
-            _ => Some(self.ending.spawn(async move { _ = owner.manager.close_session(&id).await })),
+        let (id, SessionEntry { owner, .. }) = self.table.lock().sessions.remove_entry(id)?;
+        if owner.scope.is_one_session() {
+            return self.end(&owner);
         }
+        Some(self.ending.spawn(async move {
+            let _ = owner.manager.close_session(&id).await;
+        }))
     }
 
     /// Ends an owner's calls and sessions. The task finishes when its leases have been given back.
-    pub fn end(&self, owner: &Arc<Owner>) -> Option<JoinHandle<()>> {
+    pub fn end(&self, owner: &Arc<HttpOwner>) -> Option<JoinHandle<()>> {
         let mut table = self.table.lock();
-        if !table.has(owner) {
+        if !table.contains(owner) {
             return None;
         }
         table.owners.remove(&owner.key());
-        let sessions = table.sessions.extract_if(|_, seated| Arc::ptr_eq(&seated.owner, owner)).map(|(id, _)| id);
-        Some(self.ending.spawn(owner.clone().leave(sessions.collect())))
+        let sessions = table.sessions.extract_if(|_, entry| Arc::ptr_eq(&entry.owner, owner));
+        let session_ids = sessions.map(|(id, _)| id).collect();
+        Some(self.ending.spawn(owner.clone().shut_down(session_ids)))
     }
 
     /// Ends the owners that have been revoked or have died, and forgets what is idle and holds nothing.
-    pub fn sweep(&self, keys: Option<&Keys>) {
+    /// `credentials` is `None` while they cannot be read, and nobody then counts as revoked.
+    pub fn sweep(&self, credentials: Option<&Credentials>) {
         let now = Instant::now();
-        let is_idle = |activity: &Arc<Activity>| activity.is_idle_for(self.idle_timeout, now);
-        let is_over = |owner: &&Arc<Owner>| {
-            let is_revoked = keys.is_some_and(|keys| keys.standing(&owner.credential.id) != Some(&owner.credential));
-            let has_died = owner.tethers.get().is_some_and(|tethers| tethers.is_idle_for(TETHER_GRACE, now));
-            is_revoked || has_died || (is_idle(&owner.activity) && !owner.session.holds_any())
-        };
+        let mut finished_owners = Vec::new();
+        let mut idle_sessions = Vec::new();
+
         let table = self.table.lock();
-        let owners: Vec<_> = table.owners.values().filter(is_over).cloned().collect();
-        let sessions: Vec<_> = table
-            .sessions
-            .iter()
-            .filter(|(_, seated)| is_idle(&seated.activity) && !matches!(seated.owner.scope, Scope::Session(_)))
-            .map(|(id, _)| id.clone())
-            .collect();
+        for owner in table.owners.values() {
+            let is_revoked = credentials.is_some_and(|credentials| !credentials.contains(&owner.credential));
+            let is_unused = owner.activity.is_idle_for(self.idle_timeout, now) && !owner.session.holds_any();
+            if is_revoked || is_unused || owner.has_died(now) {
+                finished_owners.push(owner.clone());
+            }
+        }
+        for (id, entry) in &table.sessions {
+            // A session that is an owner of its own ends with that owner, which may hold leases.
+            if entry.activity.is_idle_for(self.idle_timeout, now) && !entry.owner.scope.is_one_session() {
+                idle_sessions.push(id.clone());
+            }
+        }
         drop(table);
-        for owner in &owners {
+
+        for owner in &finished_owners {
             self.end(owner);
         }
-        for id in &sessions {
+        for id in &idle_sessions {
             self.end_session(id);
         }
     }
@@ -217,38 +233,78 @@ impl Owners {
     pub async fn close(&self) {
         self.ending.close();
         let owners: Vec<_> = self.table.lock().owners.values().cloned().collect();
-        owners.iter().for_each(|owner| drop(self.end(owner)));
+        for owner in &owners {
+            self.end(owner);
+        }
         self.ending.wait().await;
+    }
+
+    fn find_or_add(&self, credential: Arc<Credential>, scope: OwnerScope) -> Result<Arc<HttpOwner>, HttpError> {
+        if self.ending.is_closed() {
+            return Err(HttpError::stopping());
+        }
+        let key = (credential.id, scope);
+        let mut table = self.table.lock();
+        if let Some(owner) = table.owners.get(&key) {
+            return Ok(owner.clone());
+        }
+        if table.owners.len() >= MAX_OWNERS {
+            let message = format!("The gateway has its limit of {MAX_OWNERS} clients. Idle ones are dropped in time.");
+            return Err(limit_reached(message));
+        }
+        let owner = Arc::new(HttpOwner::new(self, credential, key.1.clone()));
+        table.owners.insert(key, owner.clone());
+        Ok(owner)
     }
 }
 
-impl Table {
-    fn has(&self, owner: &Arc<Owner>) -> bool {
+impl OwnerScope {
+    pub fn is_one_session(&self) -> bool {
+        matches!(self, Self::Session(_))
+    }
+
+    pub fn client_name(&self) -> Option<&str> {
+        match self {
+            Self::Client(name) => Some(name),
+            Self::Rest | Self::Session(_) => None,
+        }
+    }
+}
+
+impl OwnerTable {
+    fn next_serial(&mut self) -> u64 {
+        self.last_serial += 1;
+        self.last_serial
+    }
+
+    /// Returns false for an owner that has ended, even if another has taken its key since.
+    fn contains(&self, owner: &Arc<HttpOwner>) -> bool {
         self.owners.get(&owner.key()).is_some_and(|listed| Arc::ptr_eq(listed, owner))
     }
 }
 
-impl Owner {
-    pub fn visit(&self) -> Visit {
-        Visit(self.activity.clone())
+impl HttpOwner {
+    pub fn mark_active(&self) -> ActivityGuard {
+        ActivityGuard(self.activity.clone())
     }
 
-    /// From now on the owner ends soon after the last of these visits does.
-    pub fn tether(&self) -> Visit {
-        Visit(self.tethers.get_or_init(Activity::new).clone())
+    /// Counts an open tether. From now on the owner ends soon after the last such guard is dropped.
+    pub fn tether(&self) -> ActivityGuard {
+        ActivityGuard(self.tethers.get_or_init(IdleTimer::new).clone())
     }
 
-    fn new(Owners { gateway, gate, console, tools, .. }: &Owners, credential: Arc<Credential>, scope: Scope) -> Self {
+    fn new(owners: &Owners, credential: Arc<Credential>, scope: OwnerScope) -> Self {
+        let Owners { gateway, auth, console, tools, .. } = owners;
         let agent = agent_id(&gateway.config.agent_id, credential.name.as_deref(), &scope);
         let held = credential.clone();
-        let terms = SessionOptions {
+        let options = SessionOptions {
             rights: credential.rights.clone(),
-            credential: gate.last_check(move |keys| keys.standing(&held.id) == Some(&held)),
+            credential: auth.last_check(move |credentials| credentials.contains(&held)),
             approver: console.approver(),
             ..SessionOptions::default()
         };
-        let session = Session::new(gateway, &agent, terms);
-        let server = Server::new(Toolbox::new(session.clone(), tools.clone()));
+        let session = Session::new(gateway, &agent, options);
+        let server = McpServer::new(Toolbox::new(session.clone(), tools.clone()));
         let requests = server.requests.clone();
 
         let mut manager = LocalSessionManager::default();
@@ -258,7 +314,7 @@ impl Owner {
         manager.session_config.completed_cache_ttl = Duration::ZERO;
         manager.session_config.sse_retry = None;
         let manager = Arc::new(manager);
-        // `Site` has checked the Host and Origin.
+        // `AllowedHosts` has checked the Host and Origin.
         let config = StreamableHttpServerConfig::default()
             .disable_allowed_hosts()
             .with_sse_retry(None)
@@ -272,54 +328,60 @@ impl Owner {
             manager,
             session,
             requests,
-            activity: Activity::new(),
+            activity: IdleTimer::new(),
             cancellations: Cancellations::default(),
             tethers: OnceLock::new(),
         }
     }
 
-    fn key(&self) -> (Hash, Scope) {
+    /// Returns true if its client has had a tether, and has been without one for too long.
+    fn has_died(&self, now: Instant) -> bool {
+        self.tethers.get().is_some_and(|tethers| tethers.is_idle_for(TETHER_GRACE, now))
+    }
+
+    fn key(&self) -> (Sha256Hash, OwnerScope) {
         (self.credential.id, self.scope.clone())
     }
 
-    async fn leave(self: Arc<Self>, sessions: Vec<SessionId>) {
+    async fn shut_down(self: Arc<Self>, sessions: Vec<SessionId>) {
         let is_busy = !self.requests.is_empty();
         self.requests.close();
         self.session.close().await;
         if is_busy {
-            let _ = timeout(FLUSH, self.requests.wait()).await;
-            sleep(FLUSH).await;
+            let _ = timeout(FLUSH_TIMEOUT, self.requests.wait()).await;
+            sleep(FLUSH_TIMEOUT).await;
         }
         self.service.config.cancellation_token.cancel();
         join_all(sessions.iter().map(|id| self.manager.close_session(id))).await;
     }
 }
 
-impl Activity {
+impl IdleTimer {
     fn new() -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Instant::now())))
+        Arc::new(Self { last_active: Mutex::new(Instant::now()) })
     }
 
     fn is_idle_for(self: &Arc<Self>, limit: Duration, now: Instant) -> bool {
-        Arc::strong_count(self) == 1 && now > *self.0.lock() + limit
+        let has_open_request = Arc::strong_count(self) > 1;
+        !has_open_request && now > *self.last_active.lock() + limit
     }
 }
 
-impl Drop for Visit {
+impl Drop for ActivityGuard {
     fn drop(&mut self) {
-        *self.0.0.lock() = Instant::now();
+        *self.0.last_active.lock() = Instant::now();
     }
 }
 
-fn agent_id(gateway: &str, credential: Option<&str>, scope: &Scope) -> String {
+fn agent_id(gateway: &str, credential: Option<&str>, scope: &OwnerScope) -> String {
     let kind = match scope {
-        Scope::Session(serial) => OwnerKind::HttpSession(*serial),
-        Scope::Client(client) => OwnerKind::HttpClient { credential, client: Some(client) },
-        Scope::Rest => OwnerKind::HttpClient { credential, client: None },
+        OwnerScope::Session(serial) => OwnerKind::HttpSession(*serial),
+        OwnerScope::Client(client) => OwnerKind::HttpClient { credential, client: Some(client) },
+        OwnerScope::Rest => OwnerKind::HttpClient { credential, client: None },
     };
     kind.agent_id(gateway)
 }
 
-fn full(message: String) -> Refusal {
-    Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "limit", message).header("retry-after", "30")
+fn limit_reached(message: String) -> HttpError {
+    HttpError::new(StatusCode::SERVICE_UNAVAILABLE, "limit", message).with_header("retry-after", "30")
 }

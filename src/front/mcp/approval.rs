@@ -1,4 +1,6 @@
-//! Asking for approval by elicitation: in mid-call up to 2025, and by ending the call and having it repeated after.
+//! Asking for approval by elicitation.
+//!
+//! MCP's revisions up to 2025 ask in the middle of a call. Later ones end the call, and have the client repeat it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,28 +17,34 @@ use tokio::time::Instant;
 
 use crate::tools::Toolbox;
 
-const PATIENCE: Duration = Duration::from_secs(300);
-const KEY: &str = "approval";
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
+/// A question and its answer go by this key among a call's input requests and responses.
+const INPUT_KEY: &str = "approval";
 
+/// Puts the questions of one call to the client's user.
 #[derive(Debug)]
 pub(super) enum Elicitor {
+    /// The question is a request to the client, for whose answer the call waits.
     MidCall(Peer<RoleServer>),
+    /// The question is the call's result, and the client repeats the call with the answer.
     Repeating(Mutex<Round>),
 }
 
+/// A round is one attempt at a call that the client repeats.
 #[derive(Debug, Default)]
 pub(super) struct Round {
-    /// What the client was asked in the previous round, and its answer.
+    /// This is what the client was asked in the previous round, and its answer.
     answered: Option<(Question, Verdict)>,
-    /// When the previous round ended.
-    asked: Option<Instant>,
-    /// What it has to be asked now.
-    open: Option<Question>,
+    /// This is when the previous round ended.
+    asked_at: Option<Instant>,
+    /// This is what the client has to be asked now.
+    unanswered: Option<Question>,
+    /// This is true once the call has acted, after which it must not be repeated.
     is_committed: bool,
 }
 
 impl Elicitor {
-    /// `None` unless the client can show a form. rmcp would send it one regardless.
+    /// Returns `None` unless the client can show a form. rmcp would send it one regardless.
     pub fn new(
         toolbox: &Toolbox,
         call: &CallToolRequestParams,
@@ -45,33 +53,47 @@ impl Elicitor {
         if !toolbox.session.policy.may_ask() {
             return None;
         }
-        request.client_capabilities()?.elicitation.filter(|modes| modes.form.is_some() || modes.url.is_none())?;
+        let modes = request.client_capabilities()?.elicitation?;
+        // A client that names no mode has forms.
+        let has_forms = modes.form.is_some() || modes.url.is_none();
+        if !has_forms {
+            return None;
+        }
         if request.protocol_version().is_none_or(|version| version.has_initialize()) {
             return Some(Arc::new(Self::MidCall(request.peer.clone())));
         }
-        let redeemed =
-            call.request_state.as_deref().and_then(|ticket| toolbox.questions.lock().redeem(ticket, PATIENCE));
-        let answer = call.input_responses.as_ref().and_then(|responses| responses.get(KEY)).map(verdict);
-        let (question, asked) = redeemed.unzip();
-        let round = Round { answered: question.zip(answer), asked, ..Round::default() };
+
+        let mut round = Round::default();
+        if let Some(ticket) = &call.request_state
+            && let Some((question, asked_at)) = toolbox.questions.lock().redeem(ticket, ANSWER_TIMEOUT)
+        {
+            round.asked_at = Some(asked_at);
+            if let Some(answer) = call.input_responses.as_ref().and_then(|responses| responses.get(INPUT_KEY)) {
+                round.answered = Some((question, verdict(answer)));
+            }
+        }
         Some(Arc::new(Self::Repeating(Mutex::new(round))))
     }
 
     /// Returns when the question was put, if this call is the repeat that brings its answer.
-    pub fn asked(&self) -> Option<Instant> {
+    pub fn asked_at(&self) -> Option<Instant> {
         match self {
             Self::MidCall(_) => None,
-            Self::Repeating(round) => round.lock().asked,
+            Self::Repeating(round) => round.lock().asked_at,
         }
     }
 
-    /// What to return in place of the result, if the call stopped at a question.
-    pub fn follow_up(&self, toolbox: &Toolbox) -> Option<InputRequiredResult> {
+    /// Returns what to send in place of the result, if the call stopped at a question.
+    pub fn input_required(&self, toolbox: &Toolbox) -> Option<InputRequiredResult> {
         let Self::Repeating(round) = self else { return None };
-        let Round { open, is_committed, .. } = std::mem::take(&mut *round.lock());
-        let question = open.filter(|_| !is_committed)?;
-        let requests = [(KEY.to_owned(), InputRequest::Elicitation(ElicitRequest::new(form(&question))))];
-        Some(InputRequiredResult::new(Some(requests.into()), Some(toolbox.questions.lock().issue(question))))
+        let round = std::mem::take(&mut *round.lock());
+        if round.is_committed {
+            return None;
+        }
+        let question = round.unanswered?;
+        let requests = [(INPUT_KEY.to_owned(), InputRequest::Elicitation(ElicitRequest::new(form(&question))))];
+        let ticket = toolbox.questions.lock().issue(question);
+        Some(InputRequiredResult::new(Some(requests.into()), Some(ticket)))
     }
 }
 
@@ -79,19 +101,20 @@ impl Elicitor {
 impl Approver for Elicitor {
     async fn ask(&self, question: &Question) -> Verdict {
         match self {
-            Self::MidCall(peer) => match peer.create_elicitation_with_timeout(form(question), Some(PATIENCE)).await {
-                Ok(answer) => verdict(&json!(answer)),
-                Err(_) => Verdict::Unanswered,
-            },
+            Self::MidCall(peer) => {
+                match peer.create_elicitation_with_timeout(form(question), Some(ANSWER_TIMEOUT)).await {
+                    Ok(answer) => verdict(&json!(answer)),
+                    Err(_) => Verdict::Unanswered,
+                }
+            }
             Self::Repeating(round) => {
                 let mut round = round.lock();
-                round.answered.take_if(|(asked, _)| asked.calls == question.calls).map_or_else(
-                    || {
-                        round.open = Some(question.clone());
-                        Verdict::Unanswered
-                    },
-                    |(_, verdict)| verdict,
-                )
+                // An answer counts once, and only for exactly the calls that it was given for.
+                if let Some((_, verdict)) = round.answered.take_if(|(asked, _)| asked.calls == question.calls) {
+                    return verdict;
+                }
+                round.unanswered = Some(question.clone());
+                Verdict::Unanswered
             }
         }
     }
@@ -103,7 +126,8 @@ impl Approver for Elicitor {
     }
 }
 
-/// It has a field to tick, so that a client which accepts empty forms by itself approves nothing.
+/// Returns the form for a question. It has a field to tick, so that a client which accepts empty forms by itself
+/// approves nothing.
 fn form(question: &Question) -> ElicitRequestParams {
     let schema = json!({
         "type": "object",

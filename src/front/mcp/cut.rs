@@ -1,16 +1,22 @@
 //! Cutting a result to what a model should be given, leaving valid JSON.
 
+use bmahs_gateway::text::{self, json_len};
 use bmahs_protocol::Fields;
 use serde_json::Value;
-
-use crate::text::{self, json_len};
 
 const MAX_RESULT: usize = 64 << 10;
 const NOTE: &str = "The result was over 64 KiB, and was cut. Ask for less: narrow the arguments, or page with `offset` \
     where there is one. Do not repeat a control to see the rest.";
 const BATCH_NOTE: &str =
     "The results were over 64 KiB, so each keeps only its outcome. Send smaller batches to see more.";
-const ROOM: usize = MAX_RESULT - 256;
+/// A result is cut to this size, which leaves room for the note.
+const CUT_SIZE: usize = MAX_RESULT - 256;
+/// Each of a batch's results is cut to these keys, and to the next set for as long as the batch is too large.
+const BATCH_KEYS: [&[&str]; 3] =
+    [&["ok", "action", "device", "code", "error"], &["ok", "device", "code"], &["ok", "code"]];
+const MAX_CODE: usize = 32;
+/// No field is cut to fewer bytes than this, since it would then say nothing.
+const MIN_FIELD: usize = 400;
 
 pub(super) fn to_json(mut fields: Fields) -> String {
     let json = serde_json::to_string(&fields).unwrap_or_default();
@@ -19,72 +25,117 @@ pub(super) fn to_json(mut fields: Fields) -> String {
     }
     let is_batch = fields.get("action").is_some_and(|action| action == "batch") && !fields.contains_key("device");
     if is_batch {
-        // Every call keeps its outcome, whatever else has to go.
-        for kept in [&["ok", "action", "device", "code", "error"][..], &["ok", "device", "code"], &["ok", "code"]] {
-            if json_len(&fields) > ROOM {
-                let results = fields.get_mut("results").and_then(Value::as_array_mut).into_iter().flatten();
-                for result in results.filter_map(Value::as_object_mut) {
-                    result.retain(|key, _| kept.contains(&&**key));
-                    result.get_mut("code").into_iter().for_each(|code| shrink(code, 32));
-                }
-            }
-        }
+        shrink_batch(&mut fields);
     }
-    shrink_fields(&mut fields, ROOM);
-    fields.insert("truncated".into(), if is_batch { BATCH_NOTE } else { NOTE }.into());
+    shrink_fields(&mut fields, CUT_SIZE);
+    let note = if is_batch { BATCH_NOTE } else { NOTE };
+    fields.insert("truncated".into(), note.into());
     serde_json::to_string(&fields).unwrap_or_default()
 }
 
-/// The length of its JSON, or something over [`MAX_RESULT`]. Each level of a deep value is measured in turn, so
-/// measuring all of it each time would cost its size times its depth.
-fn size(value: &Value) -> usize {
-    fn after(total: usize, value: &Value) -> Option<usize> {
-        let total = match value {
-            Value::String(text) if text.len() > MAX_RESULT => return None,
-            Value::Array(items) if !items.is_empty() => {
-                items.iter().try_fold(total + 1, |total, item| after(total + 1, item))?
+/// Cuts a batch's results so that every call keeps its outcome, whatever else has to go.
+fn shrink_batch(batch: &mut Fields) {
+    for kept_keys in BATCH_KEYS {
+        if json_len(batch) <= CUT_SIZE {
+            return;
+        }
+        let Some(Value::Array(results)) = batch.get_mut("results") else { return };
+        for result in results.iter_mut().filter_map(Value::as_object_mut) {
+            result.retain(|key, _| kept_keys.contains(&key.as_str()));
+            if let Some(code) = result.get_mut("code") {
+                shrink(code, MAX_CODE);
             }
-            Value::Object(fields) if !fields.is_empty() => {
-                fields.iter().try_fold(total + 1, |total, (key, value)| after(total + json_len(key) + 2, value))?
-            }
-            _ => total + json_len(value),
-        };
-        Some(total).filter(|total| *total <= MAX_RESULT)
+        }
     }
-    after(0, value).unwrap_or(MAX_RESULT + 1)
+}
+
+/// Returns the length of a value's JSON, or something over [`MAX_RESULT`]. It stops there because each level of a deep
+/// value is measured in turn, and measuring all of it each time would cost its size times its depth.
+fn size(value: &Value) -> usize {
+    add_size(0, value).unwrap_or(MAX_RESULT + 1)
+}
+
+/// Adds the length of a value's JSON to `total`. Returns `None` as soon as that is over [`MAX_RESULT`].
+fn add_size(mut total: usize, value: &Value) -> Option<usize> {
+    match value {
+        Value::String(text) if text.len() > MAX_RESULT => return None,
+        Value::Array(items) if !items.is_empty() => {
+            // This counts the opening bracket. A comma or the closing bracket follows each item.
+            total += 1;
+            for item in items {
+                total = add_size(total + 1, item)?;
+            }
+        }
+        Value::Object(fields) if !fields.is_empty() => {
+            total += 1;
+            for (key, value) in fields {
+                total = add_size(total + key_size(key), value)?;
+            }
+        }
+        _ => total += json_len(value),
+    }
+    if total <= MAX_RESULT { Some(total) } else { None }
+}
+
+/// Returns what a field takes besides its value: the key, a colon, and a comma or the closing brace.
+fn key_size(key: &str) -> usize {
+    json_len(&key) + 2
 }
 
 /// Cuts `value` to `room` bytes of JSON, if it is of a kind that can be cut.
 fn shrink(value: &mut Value, room: usize) {
     match value {
-        Value::String(text) => {
-            // Escapes make JSON longer than its text.
-            while !text.is_empty() && json_len(text) > room {
-                let bytes = (text.len() * room / json_len(text)).saturating_sub(4);
-                *text = if bytes < 4 { String::new() } else { text::cut(text, bytes).into_owned() };
-            }
-        }
-        Value::Array(items) => {
-            let mut used = 2;
-            let whole = items.iter().take_while(|item| {
-                used += size(item) + 1;
-                used <= room
-            });
-            items.truncate(whole.count().max(1));
-            if let [only] = &mut items[..] {
-                shrink(only, room.saturating_sub(2));
-            }
-        }
+        Value::String(text) => shrink_text(text, room),
+        Value::Array(items) => shrink_array(items, room),
         Value::Object(fields) => shrink_fields(fields, room),
         _ => {}
     }
 }
 
-/// Small fields stay whole and large ones share what is left. If that is too little, the last fields go.
+fn shrink_text(text: &mut String, room: usize) {
+    // Escapes make JSON longer than its text, so the cut is an estimate and may have to be repeated.
+    while !text.is_empty() && json_len(text) > room {
+        let bytes = (text.len() * room / json_len(text)).saturating_sub(4);
+        *text = if bytes < 4 { String::new() } else { text::cut(text, bytes).into_owned() };
+    }
+}
+
+/// Keeps the first items that fit whole. If none does, it keeps a part of the first.
+fn shrink_array(items: &mut Vec<Value>, room: usize) {
+    let mut used = 2;
+    let mut fitting = 0;
+    for item in items.iter() {
+        used += size(item) + 1;
+        if used > room {
+            break;
+        }
+        fitting += 1;
+    }
+    items.truncate(fitting.max(1));
+    if let [only] = items.as_mut_slice() {
+        shrink(only, room.saturating_sub(2));
+    }
+}
+
+/// Keeps small fields whole, and cuts large ones to a share of what is left. If that is too little, the last fields go.
 fn shrink_fields(fields: &mut Fields, room: usize) {
-    const LEAST: usize = 400;
+    let limit = fair_share(fields, room).max(MIN_FIELD);
+    let mut used = 2;
+    fields.retain(|key, value| {
+        if used <= room && size(value) > limit {
+            shrink(value, limit);
+        }
+        used += key_size(key) + size(value);
+        // The last field has no comma.
+        used <= room + 1
+    });
+}
+
+/// Returns the bytes that each large value may have, once the keys and the smaller values have had theirs.
+fn fair_share(fields: &Fields, room: usize) -> usize {
+    let keys_size: usize = fields.keys().map(|key| key_size(key)).sum();
+    let mut left = room.saturating_sub(2 + keys_size);
     let mut sizes: Vec<_> = fields.values().map(size).collect();
-    let mut left = room.saturating_sub(2 + fields.keys().map(|key| json_len(key) + 2).sum::<usize>());
     sizes.sort_unstable();
     let mut share = left;
     for (index, bytes) in sizes.iter().enumerate() {
@@ -94,14 +145,7 @@ fn shrink_fields(fields: &mut Fields, room: usize) {
         }
         left -= bytes;
     }
-    let mut used = 2;
-    fields.retain(|key, value| {
-        if used <= room && size(value) > share.max(LEAST) {
-            shrink(value, share.max(LEAST));
-        }
-        used += json_len(key) + size(value) + 2;
-        used <= room + 1
-    });
+    share
 }
 
 #[cfg(test)]

@@ -4,11 +4,12 @@ mod approval;
 mod cut;
 pub(super) mod wire;
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::http::request::Parts;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bmahs_device::{Context, Progress};
+use bmahs_gateway::text;
 use bmahs_source::ContextExt;
 use rmcp::{
     ErrorData, Peer, RoleServer, ServerHandler,
@@ -26,43 +27,42 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::stall;
-use crate::{
-    text,
-    tools::{Answer, INSTRUCTIONS, Tool, Toolbox},
-};
+use crate::tools::{Answer, INSTRUCTIONS, Tool, Toolbox};
 
-/// The largest MCP message that is read.
+/// No MCP message over this size is read.
 pub const MAX_MESSAGE: usize = 4 << 20;
-/// In a call's `_meta`, the milliseconds for which it was queued on its way here. A pause in that time stops it too.
+/// This key of a call's `_meta` gives the milliseconds for which the call was queued on its way here. A pause in that
+/// time stops it too.
 pub(super) const WAITED_KEY: &str = "bmahs/waitedMs";
-/// A quicker call reports no progress.
-const SLOW: Duration = Duration::from_millis(500);
-const CLOSED_POLL: Duration = Duration::from_secs(10);
-const PROGRESS_GAP: Duration = Duration::from_secs(2);
+/// A quicker call reports no progress, and no call reports it more often.
+const PROGRESS_DELAY: Duration = Duration::from_millis(500);
+const CLOSED_POLL_INTERVAL: Duration = Duration::from_secs(10);
+/// Progress is reported at least this often, even if its message stays the same.
+const MAX_PROGRESS_GAP: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
-pub struct Server {
+pub struct McpServer {
     toolbox: Arc<Toolbox>,
-    /// The requests being served, for a transport that wants to wait for them.
+    /// This tracks the requests that are being served, for a transport that wants to wait for them.
     pub requests: TaskTracker,
 }
 
-/// What the HTTP endpoint tells the handler of a request in a session, as an extension of that request.
+/// The HTTP endpoint gives this to the handler of a request in a session, as an extension of that request.
 #[derive(Clone)]
-pub(super) struct Exchange {
-    /// It is cancelled when the client hangs up or cancels the request, be it before the request came.
+pub(super) struct HttpRequestInfo {
+    /// This is cancelled when the client hangs up or cancels the request, even if the cancellation came first.
     pub abandoned: CancellationToken,
-    /// It is false if the client takes only the reply, and so would never see a question.
+    /// This is false if the client takes only the reply, and so would never see a question.
     pub is_streamed: bool,
 }
 
-impl Server {
+impl McpServer {
     pub fn new(toolbox: Arc<Toolbox>) -> Self {
         Self { toolbox, requests: TaskTracker::new() }
     }
 }
 
-impl ServerHandler for Server {
+impl ServerHandler for McpServer {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_tool_list_changed().build())
             .with_server_info(Implementation::new("bmahs-mcp", env!("CARGO_PKG_VERSION")))
@@ -75,7 +75,7 @@ impl ServerHandler for Server {
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         let _serving = self.requests.token();
-        Ok(ListToolsResult::with_all_items(self.toolbox.list().await.into_iter().map(declare).collect()))
+        Ok(ListToolsResult::with_all_items(self.toolbox.list().await.into_iter().map(to_mcp_tool).collect()))
     }
 
     async fn call_tool(
@@ -91,9 +91,10 @@ impl ServerHandler for Server {
             }
             None => (Progress::default(), None),
         };
-        let exchange = request.extensions.get::<Parts>().and_then(|parts| parts.extensions.get::<Exchange>());
-        let elicitor = match exchange {
-            Some(Exchange { is_streamed: false, .. }) => None,
+        let http_request =
+            request.extensions.get::<Parts>().and_then(|parts| parts.extensions.get::<HttpRequestInfo>());
+        let elicitor = match http_request {
+            Some(HttpRequestInfo { is_streamed: false, .. }) => None,
             _ => approval::Elicitor::new(&self.toolbox, &call, &request),
         };
         let mut context = self.toolbox.session.context(progress);
@@ -101,36 +102,47 @@ impl ServerHandler for Server {
             context.asked = context.asked.checked_sub(Duration::from_millis(waited)).unwrap_or(context.asked);
         }
         if let Some(elicitor) = &elicitor {
-            context.asked = elicitor.asked().map_or(context.asked, |asked| asked.min(context.asked));
+            if let Some(asked_at) = elicitor.asked_at() {
+                context.asked = context.asked.min(asked_at);
+            }
             context = context.with_approver(Some(elicitor.clone()));
         }
         let args = call.arguments.unwrap_or_default();
         let calling = Box::pin(self.toolbox.call(&call.name, &args, &context));
         let answer = tokio::select! {
-            // In this order, so that a cancellation reaches the call before its next step.
+            // The order makes sure that a cancellation reaches the call before its next step.
             biased;
-            never = attend(&request, exchange, &context, messages) => match never {},
+            never = relay_cancellation_and_progress(&request, http_request, &context, messages) => match never {},
             answer = stall::guard(calling) => answer,
         };
-        if let Some(question) = elicitor.and_then(|elicitor| elicitor.follow_up(&self.toolbox)) {
+        if let Some(elicitor) = elicitor
+            && let Some(question) = elicitor.input_required(&self.toolbox)
+        {
             return Ok(CallToolResponse::InputRequired(question));
         }
-        let unknown =
-            || format!("There is no tool {:?}. bmahs_devices lists each device's.", text::cut(&call.name, 80));
-        Ok(wrap(answer.ok_or_else(|| ErrorData::invalid_params(unknown(), None))?).into())
+        let Some(answer) = answer else {
+            let message =
+                format!("There is no tool {:?}. bmahs_devices lists each device's.", text::cut(&call.name, 80));
+            return Err(ErrorData::invalid_params(message, None));
+        };
+        Ok(to_mcp_result(answer).into())
     }
 
     async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
-        let (toolbox, peer) = (self.toolbox.clone(), context.peer);
+        let toolbox = self.toolbox.clone();
+        let peer = context.peer;
         tokio::spawn(async move {
             // Over HTTP an owner outlives its sessions, and rmcp does not say when one ends.
             let closed = async {
                 while !peer.is_transport_closed() {
-                    sleep(CLOSED_POLL).await;
+                    sleep(CLOSED_POLL_INTERVAL).await;
                 }
             };
             let notify = || async { peer.notify_tool_list_changed().await.is_ok() };
-            tokio::select! { () = toolbox.follow(notify) => {} () = closed => {} }
+            tokio::select! {
+                () = toolbox.follow(notify) => {}
+                () = closed => {}
+            }
         });
     }
 
@@ -140,28 +152,33 @@ impl ServerHandler for Server {
 
     async fn listen(&self, context: SubscriptionContext) -> Result<(), ErrorData> {
         let is_wanted = context.accepted().tools_list_changed == Some(true);
-        let notify = || async { !is_wanted || context.sink().notify_tool_list_changed().await.is_ok() };
-        tokio::select! { () = context.cancelled() => {} () = self.toolbox.follow(notify) => {} }
+        let notify =
+            || async { if is_wanted { context.sink().notify_tool_list_changed().await.is_ok() } else { true } };
+        tokio::select! {
+            () = context.cancelled() => {}
+            () = self.toolbox.follow(notify) => {}
+        }
         Ok(())
     }
 }
 
-/// Passes on the client's cancellation and the call's progress. The call is never dropped, as it has to clean up.
-async fn attend(
+/// Passes on the client's cancellation and the call's progress. It never finishes, so that the call is never dropped
+/// and can clean up.
+async fn relay_cancellation_and_progress(
     request: &RequestContext<RoleServer>,
-    exchange: Option<&Exchange>,
+    http_request: Option<&HttpRequestInfo>,
     context: &Context,
     messages: Option<(ProgressToken, watch::Receiver<String>)>,
-) -> std::convert::Infallible {
+) -> Infallible {
     let reporting = async {
         let Some((token, messages)) = messages else { return std::future::pending().await };
-        sleep(SLOW).await;
-        // Boxed, because every call would otherwise carry its state.
-        Box::pin(report(&request.peer, token, messages)).await
+        sleep(PROGRESS_DELAY).await;
+        // It is boxed, because every call would otherwise carry its state.
+        Box::pin(report_progress(&request.peer, token, messages)).await;
     };
     let abandoned = async {
-        match exchange {
-            Some(exchange) => exchange.abandoned.cancelled().await,
+        match http_request {
+            Some(http_request) => http_request.abandoned.cancelled().await,
             None => std::future::pending().await,
         }
     };
@@ -174,27 +191,30 @@ async fn attend(
     std::future::pending().await
 }
 
-async fn report(peer: &Peer<RoleServer>, token: ProgressToken, mut messages: watch::Receiver<String>) {
+async fn report_progress(peer: &Peer<RoleServer>, token: ProgressToken, mut messages: watch::Receiver<String>) {
     for step in 1_u32.. {
         let message = text::brief(&messages.borrow_and_update(), 200);
         let message = if message.is_empty() { "Waiting for the device.".to_owned() } else { message };
         let progress = ProgressNotificationParam::new(token.clone(), step.into()).with_message(message);
         let _ = peer.notify_progress(progress).await;
-        sleep(SLOW).await;
-        let _ = timeout(PROGRESS_GAP - SLOW, messages.changed()).await;
+        sleep(PROGRESS_DELAY).await;
+        let _ = timeout(MAX_PROGRESS_GAP - PROGRESS_DELAY, messages.changed()).await;
     }
 }
 
-fn declare(tool: Tool) -> model::Tool {
+fn to_mcp_tool(tool: Tool) -> model::Tool {
     let annotations = ToolAnnotations::new().read_only(tool.read_only).destructive(!tool.read_only);
     model::Tool::new(tool.name, tool.description, tool.schema).with_annotations(annotations)
 }
 
-/// One JSON text and perhaps an image. No structured content: given that, some clients drop the rest.
-fn wrap(answer: Answer) -> CallToolResult {
+/// Returns one JSON text and perhaps an image. There is no structured content, since some clients would then drop the
+/// rest.
+fn to_mcp_result(answer: Answer) -> CallToolResult {
     let is_ok = answer.is_ok();
     let Answer { fields, picture, .. } = answer;
-    let image = picture.map(|picture| ContentBlock::image(BASE64_STANDARD.encode(picture.jpeg), "image/jpeg"));
-    let content = [ContentBlock::text(cut::to_json(fields))].into_iter().chain(image).collect();
+    let mut content = vec![ContentBlock::text(cut::to_json(fields))];
+    if let Some(picture) = picture {
+        content.push(ContentBlock::image(BASE64_STANDARD.encode(picture.jpeg), "image/jpeg"));
+    }
     if is_ok { CallToolResult::success(content) } else { CallToolResult::error(content) }
 }

@@ -6,27 +6,32 @@ use serde_json::{Value, json};
 
 pub const CANCELLED: &str = "notifications/cancelled";
 pub const LISTEN: &str = "subscriptions/listen";
-/// The members of `params` that are objects.
-const OBJECTS: [&str; 3] = ["arguments", "capabilities", "_meta"];
+/// These members of `params` have to be objects.
+const OBJECT_PARAMS: [&str; 3] = ["arguments", "capabilities", "_meta"];
 
 /// Rewrites the ways in which clients spell "nothing" into the way that MCP does. Returns true if it changed anything.
 ///
 /// Go and Java write null for what was not given, and PHP and Lua cannot tell an empty object from an empty array.
-pub fn mend(message: &mut Value) -> bool {
+pub fn normalize(message: &mut Value) -> bool {
     let Some(given) = message.get_mut("params") else { return false };
     let Value::Object(params) = given else { return empty_to_object(given) };
     let mut is_changed = false;
     params.retain(|name, value| {
-        let is_null = value.is_null();
-        is_changed |= is_null || (OBJECTS.contains(&name.as_str()) && empty_to_object(value));
-        !is_null
+        if value.is_null() {
+            is_changed = true;
+            return false;
+        }
+        if OBJECT_PARAMS.contains(&name.as_str()) {
+            is_changed |= empty_to_object(value);
+        }
+        true
     });
     is_changed
 }
 
 /// Reads a request, or returns the error that answers it.
 pub fn read_request(mut message: Value) -> Result<(RequestId, ClientRequest), Value> {
-    if let Some(call) = take_call(&mut message) {
+    if let Some(call) = take_tool_call(&mut message) {
         return Ok(call);
     }
     match ClientJsonRpcMessage::deserialize(&message) {
@@ -63,9 +68,11 @@ pub fn id_in_use(id: &Value) -> Value {
     error(id, ErrorCode::INVALID_REQUEST, why)
 }
 
-/// Reads a well-formed tool call directly. rmcp would first try thirteen other kinds of request and copy the
-/// arguments, which costs as much as all our own work on a call.
-fn take_call(message: &mut Value) -> Option<(RequestId, ClientRequest)> {
+/// Reads a well-formed tool call directly, and takes its arguments out of `message`.
+///
+/// This is here only to save CPU time, and gives what rmcp would. rmcp's requests are an untagged enum, so it would
+/// first try thirteen other kinds of request and copy the arguments. That costs as much as all our own work on a call.
+fn take_tool_call(message: &mut Value) -> Option<(RequestId, ClientRequest)> {
     if message["method"] != "tools/call" || message["jsonrpc"] != "2.0" {
         return None;
     }
@@ -80,6 +87,7 @@ fn take_call(message: &mut Value) -> Option<(RequestId, ClientRequest)> {
     Some((id, ClientRequest::CallToolRequest(call)))
 }
 
+/// Replaces null, an empty text or an empty array with an empty object. Returns true if it did.
 fn empty_to_object(value: &mut Value) -> bool {
     let is_empty = value.is_null() || *value == "" || value.as_array().is_some_and(Vec::is_empty);
     if is_empty {

@@ -18,7 +18,7 @@ use tokio_util::{
 
 use super::{
     Output, Reader,
-    lines::{Line, Lines},
+    lines::{InputLine, LineReader},
     streams::is_output_closed,
 };
 use crate::front::mcp::{MAX_MESSAGE, WAITED_KEY, wire};
@@ -27,48 +27,49 @@ use crate::front::mcp::{MAX_MESSAGE, WAITED_KEY, wire};
 const MAX_SERVED: usize = 256;
 /// Past this, nothing more is read until the client has read some replies.
 const MAX_WAITING_BYTES: usize = 2 * MAX_MESSAGE;
-/// How long requests that came before the end of input get to finish. Releasing must fit in the same two seconds.
-const DRAIN: Duration = Duration::from_millis(500);
-const CLOSED_POLL: Duration = Duration::from_millis(5);
+/// Requests that came before the end of input get this long to finish. Clients kill a server two seconds after they
+/// close its input, and the leases have to be released in that time too.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(500);
+const CLOSED_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Input {
-    lines: Lines,
+    lines: LineReader,
     output: Output,
-    places: Arc<Semaphore>,
-    waiting: VecDeque<Waiting>,
+    slots: Arc<Semaphore>,
+    waiting: VecDeque<WaitingRequest>,
     waiting_bytes: usize,
-    end: End,
+    end: EndOfInput,
     on_dropped: Box<dyn Fn(&Value) + Send + Sync>,
 }
 
-pub enum Incoming {
-    Request(Value, Ticket),
-    /// A notification, or the answer to a question of ours.
+pub enum ClientMessage {
+    Request(Value, RequestPermit),
+    /// This is a notification, or the answer to a question of ours.
     Other(Value),
 }
 
-/// A request's place among those being served. It is kept until the reply has been handed to the [`Output`].
-pub struct Ticket {
-    _place: OwnedSemaphorePermit,
+/// A request needs this to be served. It is kept until the reply has been handed to the [`Output`].
+pub struct RequestPermit {
+    _slot: OwnedSemaphorePermit,
     _unanswered: Option<TaskTrackerToken>,
 }
 
-/// The end of the input.
+/// Tells when the input has ended, and when the requests before its end have been answered.
 #[derive(Clone, Default)]
-pub struct End {
+pub struct EndOfInput {
     reached: CancellationToken,
     unanswered: TaskTracker,
 }
 
-struct Waiting {
+struct WaitingRequest {
     id: Value,
-    line: Line,
+    line: InputLine,
     since: Instant,
     bytes: usize,
     unanswered: Option<TaskTrackerToken>,
 }
 
-enum Parsed {
+enum ParsedLine {
     Request(Value),
     /// The line is no message, and this error answers it.
     Invalid(Value),
@@ -78,17 +79,17 @@ enum Parsed {
 impl Input {
     pub fn new(reader: Reader, output: Output) -> Self {
         Self {
-            lines: Lines::new(reader),
+            lines: LineReader::new(reader),
             output,
-            places: Arc::new(Semaphore::new(MAX_SERVED)),
+            slots: Arc::new(Semaphore::new(MAX_SERVED)),
             waiting: VecDeque::new(),
             waiting_bytes: 0,
-            end: End::default(),
+            end: EndOfInput::default(),
             on_dropped: Box::new(|_| {}),
         }
     }
 
-    /// Has `listener` told of each request that is dropped while it waits, and so is never served.
+    /// Sets the function that is told of each request that is dropped while it waits, and so is never served.
     pub fn on_dropped(&mut self, listener: impl Fn(&Value) + Send + Sync + 'static) {
         self.on_dropped = Box::new(listener);
     }
@@ -100,25 +101,26 @@ impl Input {
         }
     }
 
-    pub fn end(&self) -> End {
+    pub fn end(&self) -> EndOfInput {
         self.end.clone()
     }
 
     /// Returns `None` once the input has ended and no request is waiting. Dropping the future loses nothing.
-    pub async fn next(&mut self) -> Option<Incoming> {
+    pub async fn next(&mut self) -> Option<ClientMessage> {
         loop {
             let may_read = !self.end.is_reached() && self.waiting_bytes < MAX_WAITING_BYTES;
             let incoming = tokio::select! {
                 biased;
-                Ok(place) = self.places.clone().acquire_owned(), if !self.waiting.is_empty() => self.admit_next(place),
+                Ok(slot) = self.slots.clone().acquire_owned(), if !self.waiting.is_empty() => self.admit_next(slot),
                 line = self.lines.next(), if may_read => match line {
                     Ok(Some(line)) => self.accept(line),
-                    ended => {
-                        if let Err(error) = ended {
-                            tracing::error!("cannot read standard input: {error}");
-                        }
-                        self.end.unanswered.close();
-                        self.end.reached.cancel();
+                    Ok(None) => {
+                        self.end.mark_reached();
+                        None
+                    }
+                    Err(error) => {
+                        tracing::error!("cannot read standard input: {error}");
+                        self.end.mark_reached();
                         None
                     }
                 },
@@ -130,79 +132,78 @@ impl Input {
         }
     }
 
-    /// Answers a request with an error, without waiting for the client to read it.
-    pub fn refuse(&self, error: &Value, ticket: Ticket) {
-        let sending = self.output.send(error);
-        tokio::spawn(async move {
-            let _ = sending.await;
-            drop(ticket);
-        });
-    }
-
-    fn accept(&mut self, line: Line) -> Option<Incoming> {
+    /// Returns the line's message if it can be served now. A request that cannot be is queued.
+    fn accept(&mut self, line: InputLine) -> Option<ClientMessage> {
         let parsed = parse(&line)?;
         let message = match parsed {
-            Parsed::Request(ref message) | Parsed::Invalid(ref message) => message,
-            Parsed::Other(message) => {
+            ParsedLine::Request(ref message) | ParsedLine::Invalid(ref message) => message,
+            ParsedLine::Other(message) => {
                 if let Some(id) = wire::cancelled_id(&message) {
                     self.withdraw(id);
                 }
-                return Some(Incoming::Other(message));
+                return Some(ClientMessage::Other(message));
             }
         };
         // A subscription is never answered, so the end of input does not wait for it.
-        let unanswered = (message["method"] != wire::LISTEN).then(|| self.end.unanswered.token());
+        let unanswered = if message["method"] == wire::LISTEN { None } else { Some(self.end.unanswered.token()) };
         if self.waiting.is_empty()
-            && let Ok(place) = self.places.clone().try_acquire_owned()
+            && let Ok(slot) = self.slots.clone().try_acquire_owned()
         {
-            return self.admit(parsed, Ticket { _place: place, _unanswered: unanswered });
+            return self.admit(parsed, RequestPermit { _slot: slot, _unanswered: unanswered });
         }
         let bytes = match &line {
-            Line::Whole(text) => size_of::<Waiting>() + text.capacity(),
-            Line::TooLong { .. } => size_of::<Waiting>(),
+            InputLine::Whole(text) => size_of::<WaitingRequest>() + text.capacity(),
+            InputLine::TooLong { .. } => size_of::<WaitingRequest>(),
         };
         self.waiting_bytes += bytes;
-        self.waiting.push_back(Waiting { id: wire::id_of(message), line, since: Instant::now(), bytes, unanswered });
+        self.waiting.push_back(WaitingRequest {
+            id: wire::id_of(message),
+            line,
+            since: Instant::now(),
+            bytes,
+            unanswered,
+        });
         None
     }
 
     fn withdraw(&mut self, id: &Value) {
-        let index = self.waiting.iter().position(|waiting| waiting.id == *id);
-        if let Some(withdrawn) = index.and_then(|index| self.waiting.remove(index)) {
+        if let Some(index) = self.waiting.iter().position(|waiting| waiting.id == *id)
+            && let Some(withdrawn) = self.waiting.remove(index)
+        {
             self.discard(&withdrawn);
         }
     }
 
-    fn discard(&mut self, waiting: &Waiting) {
+    fn discard(&mut self, waiting: &WaitingRequest) {
         self.waiting_bytes -= waiting.bytes;
-        if let Some(Parsed::Request(request)) = parse(&waiting.line) {
+        if let Some(ParsedLine::Request(request)) = parse(&waiting.line) {
             (self.on_dropped)(&request);
         }
     }
 
-    fn admit_next(&mut self, place: OwnedSemaphorePermit) -> Option<Incoming> {
-        let Waiting { line, since, bytes, unanswered, .. } = self.waiting.pop_front()?;
+    fn admit_next(&mut self, slot: OwnedSemaphorePermit) -> Option<ClientMessage> {
+        let WaitingRequest { line, since, bytes, unanswered, .. } = self.waiting.pop_front()?;
         self.waiting_bytes -= bytes;
         let mut parsed = parse(&line)?;
-        if let Parsed::Request(request) = &mut parsed {
-            note_wait(request, since.elapsed());
+        if let ParsedLine::Request(request) = &mut parsed {
+            record_wait(request, since.elapsed());
         }
-        self.admit(parsed, Ticket { _place: place, _unanswered: unanswered })
+        self.admit(parsed, RequestPermit { _slot: slot, _unanswered: unanswered })
     }
 
-    fn admit(&self, parsed: Parsed, ticket: Ticket) -> Option<Incoming> {
+    fn admit(&self, parsed: ParsedLine, permit: RequestPermit) -> Option<ClientMessage> {
         match parsed {
-            Parsed::Request(request) => Some(Incoming::Request(request, ticket)),
-            Parsed::Other(message) => Some(Incoming::Other(message)),
-            Parsed::Invalid(error) => {
-                self.refuse(&error, ticket);
+            ParsedLine::Request(request) => Some(ClientMessage::Request(request, permit)),
+            ParsedLine::Other(message) => Some(ClientMessage::Other(message)),
+            ParsedLine::Invalid(error) => {
+                self.output.refuse(&error, permit);
                 None
             }
         }
     }
 }
 
-impl End {
+impl EndOfInput {
     pub fn is_reached(&self) -> bool {
         self.reached.is_cancelled()
     }
@@ -213,18 +214,24 @@ impl End {
         self.reached.cancelled().await;
         let died = async {
             while !is_output_closed() {
-                sleep(CLOSED_POLL).await;
+                sleep(CLOSED_POLL_INTERVAL).await;
             }
         };
         tokio::select! {
             () = died => {}
-            _ = timeout(DRAIN, self.unanswered.wait()) => {}
+            _ = timeout(DRAIN_TIMEOUT, self.unanswered.wait()) => {}
         }
+    }
+
+    fn mark_reached(&self) {
+        self.unanswered.close();
+        self.reached.cancel();
     }
 }
 
-/// The time travels in the request, since the gateway that serves it may be another process.
-fn note_wait(request: &mut Value, waited: Duration) {
+/// Writes into a call how long it was queued. The time travels in the request, since the gateway that serves it may be
+/// another process.
+fn record_wait(request: &mut Value, waited: Duration) {
     if request["method"] != "tools/call" || !request["params"].is_object() {
         return;
     }
@@ -235,12 +242,12 @@ fn note_wait(request: &mut Value, waited: Duration) {
 }
 
 /// Returns `None` for a blank line.
-fn parse(line: &Line) -> Option<Parsed> {
+fn parse(line: &InputLine) -> Option<ParsedLine> {
     let text = match line {
-        Line::Whole(text) => text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii(),
-        Line::TooLong { id } => {
+        InputLine::Whole(text) => text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii(),
+        InputLine::TooLong { id } => {
             let why = format!("The message is over the limit of {} MiB.", MAX_MESSAGE >> 20);
-            return Some(Parsed::Invalid(wire::error(id, ErrorCode::INVALID_REQUEST, &why)));
+            return Some(ParsedLine::Invalid(wire::error(id, ErrorCode::INVALID_REQUEST, &why)));
         }
     };
     if text.is_empty() {
@@ -248,14 +255,16 @@ fn parse(line: &Line) -> Option<Parsed> {
     }
     let Ok(mut message @ Value::Object(_)) = serde_json::from_slice(text) else {
         let why = "A message is one JSON object on a line.";
-        return Some(Parsed::Invalid(wire::error(&Value::Null, ErrorCode::PARSE_ERROR, why)));
+        return Some(ParsedLine::Invalid(wire::error(&Value::Null, ErrorCode::PARSE_ERROR, why)));
     };
-    wire::mend(&mut message);
+    wire::normalize(&mut message);
     let is_answer = message.get("result").is_some() || message.get("error").is_some();
-    Some(match (message["method"].is_string(), message.get("id")) {
-        (true, Some(_)) => Parsed::Request(message),
-        (true, None) => Parsed::Other(message),
-        (false, _) if is_answer => Parsed::Other(message),
-        (false, _) => Parsed::Invalid(wire::invalid_request(&message)),
-    })
+    let has_method = message["method"].is_string();
+    if has_method && message.get("id").is_some() {
+        Some(ParsedLine::Request(message))
+    } else if has_method || is_answer {
+        Some(ParsedLine::Other(message))
+    } else {
+        Some(ParsedLine::Invalid(wire::invalid_request(&message)))
+    }
 }

@@ -12,16 +12,16 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use super::Reader;
 use crate::front::mcp::MAX_MESSAGE;
 
-/// How much is kept of each end of a line that is too long. Clients write a request's id at one end or the other.
+/// This much is kept of each end of a line that is too long. Clients write a request's id at one end or the other.
 const END_BYTES: usize = 1024;
 
-pub(super) struct Lines {
+pub(super) struct LineReader {
     reader: BufReader<Reader>,
     line: Vec<u8>,
     is_too_long: bool,
 }
 
-pub(super) enum Line {
+pub(super) enum InputLine {
     Whole(Vec<u8>),
     /// The line was dropped. `id` is null unless it could be seen to be a request.
     TooLong {
@@ -29,17 +29,20 @@ pub(super) enum Line {
     },
 }
 
-impl Lines {
+impl LineReader {
     pub fn new(reader: Reader) -> Self {
         Self { reader: BufReader::new(reader), line: Vec::new(), is_too_long: false }
     }
 
     /// Returns `None` at the end of the input. Dropping the future loses nothing.
-    pub async fn next(&mut self) -> io::Result<Option<Line>> {
+    pub async fn next(&mut self) -> io::Result<Option<InputLine>> {
         loop {
             let available = self.reader.fill_buf().await?;
             if available.is_empty() {
-                return Ok(if self.line.is_empty() { None } else { Some(self.take()) });
+                if self.line.is_empty() {
+                    return Ok(None);
+                }
+                return Ok(Some(self.take()));
             }
             let newline = memchr::memchr(b'\n', available);
             let length = newline.map_or(available.len(), |index| index + 1);
@@ -55,12 +58,12 @@ impl Lines {
         }
     }
 
-    fn take(&mut self) -> Line {
+    fn take(&mut self) -> InputLine {
         let line = mem::take(&mut self.line);
         if !mem::take(&mut self.is_too_long) {
-            return Line::Whole(line);
+            return InputLine::Whole(line);
         }
-        Line::TooLong { id: request_id(&line[..END_BYTES], &line[line.len() - END_BYTES..]) }
+        InputLine::TooLong { id: request_id(&line[..END_BYTES], &line[line.len() - END_BYTES..]) }
     }
 }
 
@@ -80,6 +83,7 @@ fn request_id(head: &[u8], tail: &[u8]) -> Value {
     if envelope.has_method { envelope.id } else { Value::Null }
 }
 
+/// Collects the members that make a message a request, and keeps them if the JSON then breaks off.
 #[derive(Default)]
 struct Envelope {
     id: Value,

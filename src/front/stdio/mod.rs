@@ -14,6 +14,10 @@ use std::{
     time::Duration,
 };
 
+use bmahs_gateway::{
+    Gateway,
+    session::{Session, SessionOptions},
+};
 use rmcp::{
     RoleServer, ServiceExt,
     model::{ClientJsonRpcMessage, ClientNotification, JsonRpcMessage, RequestId, ServerJsonRpcMessage},
@@ -24,19 +28,14 @@ use tokio::time::timeout;
 
 pub use self::streams::{Reader, Writer, standard};
 pub(super) use self::{
-    input::{Incoming, Input, Ticket},
+    input::{ClientMessage, Input, RequestPermit},
     output::Output,
 };
-use super::mcp::{Server, wire};
-use crate::{
-    config::ToolConfig,
-    gateway::Gateway,
-    session::{Session, SessionOptions},
-    tools::Toolbox,
-};
+use super::mcp::{McpServer, wire};
+use crate::{config::ToolConfig, tools::Toolbox};
 
-/// How long the last replies get to leave.
-pub(super) const FLUSH: Duration = Duration::from_millis(100);
+/// The last replies get this long to leave.
+pub(super) const FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
 const MAX_CANCELLED: usize = 256;
 
 /// Serves until the client has gone or `stop` finishes, and then gives every lease back.
@@ -48,7 +47,7 @@ pub async fn serve(
 ) -> io::Result<()> {
     let session = Session::new(gateway, &gateway.config.agent_id, SessionOptions::default());
     let toolbox = Toolbox::new(session.clone(), tools);
-    let server = Server::new(toolbox.clone());
+    let server = McpServer::new(toolbox.clone());
     let (output, writing) = Output::spawn(writer);
     let mut input = Input::new(reader, output.clone());
     input.on_dropped(move |request| {
@@ -68,8 +67,9 @@ pub async fn serve(
         cancelled: VecDeque::new(),
     };
     let mut serving = tokio::spawn(async move {
-        // Boxed, because rmcp copies the future of each request several times, and it is large.
-        server.into_dyn().serve(transport).await.map_err(io::Error::other)?.waiting().await.map_err(io::Error::other)
+        // The server is boxed, because rmcp copies the future of each request several times, and it is large.
+        let running = server.into_dyn().serve(transport).await.map_err(io::Error::other)?;
+        running.waiting().await.map_err(io::Error::other)
     });
 
     let mut outcome = Ok(());
@@ -86,7 +86,7 @@ pub async fn serve(
     }
     session.close().await;
     drop(output);
-    let _ = timeout(FLUSH, writing).await;
+    let _ = timeout(FLUSH_TIMEOUT, writing).await;
     outcome
 }
 
@@ -94,9 +94,9 @@ struct StdioTransport {
     session: Arc<Session>,
     input: Input,
     output: Output,
-    unanswered: HashMap<RequestId, Ticket>,
-    /// The latest requests to be cancelled. One may still be running, and rmcp would give its reply to a new request
-    /// that had its id.
+    unanswered: HashMap<RequestId, RequestPermit>,
+    /// These are the requests that were cancelled last. One may still be running, and rmcp would give its reply to a
+    /// new request that had its id.
     cancelled: VecDeque<RequestId>,
 }
 
@@ -109,11 +109,11 @@ impl Transport<RoleServer> for StdioTransport {
             JsonRpcMessage::Error(error) => error.id.as_ref(),
             _ => None,
         };
-        let ticket = answered.and_then(|id| self.unanswered.remove(id));
+        let permit = answered.and_then(|id| self.unanswered.remove(id));
         let sending = self.output.send(&message);
         async move {
             let sent = sending.await;
-            drop(ticket);
+            drop(permit);
             sent
         }
     }
@@ -129,17 +129,17 @@ impl Transport<RoleServer> for StdioTransport {
                 incoming = self.input.next() => incoming?,
             };
             match incoming {
-                Incoming::Request(request, ticket) => match wire::read_request(request) {
+                ClientMessage::Request(request, permit) => match wire::read_request(request) {
                     Ok((id, _)) if self.unanswered.contains_key(&id) || self.cancelled.contains(&id) => {
-                        self.input.refuse(&wire::id_in_use(&id.into_json_value()), ticket);
+                        self.output.refuse(&wire::id_in_use(&id.into_json_value()), permit);
                     }
                     Ok((id, request)) => {
-                        self.unanswered.insert(id.clone(), ticket);
+                        self.unanswered.insert(id.clone(), permit);
                         return Some(JsonRpcMessage::request(request, id));
                     }
-                    Err(refusal) => self.input.refuse(&refusal, ticket),
+                    Err(refusal) => self.output.refuse(&refusal, permit),
                 },
-                Incoming::Other(message) => {
+                ClientMessage::Other(message) => {
                     // JSON-RPC forbids answering these, even when they are malformed.
                     let Ok(message) = ClientJsonRpcMessage::deserialize(message) else { continue };
                     // rmcp sends no reply to a request that has been cancelled.

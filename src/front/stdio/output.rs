@@ -3,9 +3,10 @@
 use std::io;
 
 use serde::Serialize;
+use serde_json::Value;
 use tokio::{io::AsyncWriteExt, sync::mpsc, task::JoinHandle};
 
-use super::Writer;
+use super::{RequestPermit, Writer};
 
 const QUEUED_LINES: usize = 16;
 
@@ -27,7 +28,7 @@ impl Output {
         (Self(sender), writing)
     }
 
-    /// The future waits for as long as the client does not read.
+    /// Queues a message. The future waits for as long as the client does not read.
     pub fn send<M: Serialize>(&self, message: &M) -> impl Future<Output = io::Result<()>> + Send + use<M> {
         let line = serde_json::to_vec(message);
         let sender = self.0.clone();
@@ -36,6 +37,15 @@ impl Output {
             line.push(b'\n');
             sender.send(line).await.map_err(|_| io::ErrorKind::BrokenPipe.into())
         }
+    }
+
+    /// Answers a request with an error, without waiting for the client to read it.
+    pub fn refuse(&self, error: &Value, permit: RequestPermit) {
+        let sending = self.send(error);
+        tokio::spawn(async move {
+            let _ = sending.await;
+            drop(permit);
+        });
     }
 
     /// Finishes when a write has failed.

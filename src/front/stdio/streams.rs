@@ -28,16 +28,17 @@ pub(super) fn is_output_closed() -> bool {
         && watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }
 
-/// Windows tells only a writer that a pipe has been closed.
+/// Always returns false, since Windows tells only a writer that a pipe has been closed.
 #[cfg(not(unix))]
 pub(super) fn is_output_closed() -> bool {
     false
 }
 
-/// Node gives its children socket pairs, for which rmcp would fall back to threads.
+/// Opens a standard stream as a socket. Node gives its children socket pairs, for which rmcp would use threads.
 #[cfg(unix)]
 fn socket(stream: impl std::os::fd::AsFd) -> std::io::Result<tokio::net::UnixStream> {
     let socket = std::os::unix::net::UnixStream::from(stream.as_fd().try_clone_to_owned()?);
+    // This fails if the stream is no socket.
     socket.local_addr()?;
     socket.set_nonblocking(true)?;
     tokio::net::UnixStream::from_std(socket)

@@ -42,7 +42,7 @@ export class Screen {
     };
   }
 
-  /** Stops asking for frames, and waits for the last. A request that was still under way would take the device again. */
+  /** Stops asking for frames, and waits for the last. One that was still to come would take the device again. */
   async stop() {
     this.#wantsFrames = false;
     await this.#frameLoop;

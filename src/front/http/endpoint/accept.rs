@@ -1,4 +1,4 @@
-//! Answering in the form that the client accepts.
+//! Answering in the format that the client accepts.
 //!
 //! MCP has a client accept both JSON and an event stream, and rmcp refuses any other. Real clients name one of the two,
 //! or `*/*`, or nothing. So rmcp is told that both will do, and its answer is converted.
@@ -18,40 +18,42 @@ use crate::front::mcp::wire;
 
 const JSON: &str = "application/json";
 pub(super) const EVENT_STREAM: &str = "text/event-stream";
-const BOTH: HeaderValue = HeaderValue::from_static("application/json, text/event-stream");
+const ACCEPT_BOTH: HeaderValue = HeaderValue::from_static("application/json, text/event-stream");
 
-/// The form in which a request is answered.
+/// Says in which format a request is answered.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Form {
-    /// Whatever rmcp answers is passed on, be it a refusal of what the client accepts.
+pub(super) enum ResponseFormat {
+    /// Whatever rmcp answers is passed on, even if it refuses what the client accepts.
     Unchanged,
     Json,
     Stream,
 }
 
-/// How an `Accept` header speaks of one media type.
+/// Says how an `Accept` header treats one media type.
 #[derive(Clone, Copy, PartialEq)]
 enum Acceptance {
     Refused,
+    /// A wildcard covers it, or there is no header.
     Implied,
     Named,
 }
 
-impl Form {
-    /// Chooses the form, and rewrites the `Accept` header for rmcp. A request that `is_endless` needs a stream.
-    pub fn negotiate(headers: &mut HeaderMap, is_endless: bool) -> Self {
+impl ResponseFormat {
+    /// Chooses the format, and rewrites the `Accept` header for rmcp. A request whose answer never ends
+    /// `needs_stream`.
+    pub fn negotiate(headers: &mut HeaderMap, needs_stream: bool) -> Self {
         use Acceptance::{Implied, Named, Refused};
 
-        let form = match (acceptance(headers, JSON), acceptance(headers, EVENT_STREAM)) {
+        let format = match (acceptance(headers, JSON), acceptance(headers, EVENT_STREAM)) {
             (Named, Named) | (Refused, Refused) => return Self::Unchanged,
-            (_, Refused) if is_endless => return Self::Unchanged,
-            _ if is_endless => Self::Stream,
+            (_, Refused) if needs_stream => return Self::Unchanged,
+            _ if needs_stream => Self::Stream,
             (Refused, _) | (Implied, Named) => Self::Stream,
             // A client that did not think of event streams is unlikely to read one.
             _ => Self::Json,
         };
-        headers.insert(header::ACCEPT, BOTH);
-        form
+        headers.insert(header::ACCEPT, ACCEPT_BOTH);
+        format
     }
 
     /// Converts rmcp's answer to the request with this `id`.
@@ -77,14 +79,20 @@ fn acceptance(headers: &HeaderMap, media_type: &str) -> Acceptance {
         has_any = true;
         let mut parts = range.split(';').map(str::trim);
         let name = parts.next().unwrap_or_default();
-        let is_wanted = !parts.any(|part| part.strip_prefix("q=").is_some_and(|weight| weight.parse() == Ok(0.0_f32)));
+        let is_wanted = !parts.any(is_zero_weight);
         if name.eq_ignore_ascii_case(media_type) {
             return if is_wanted { Acceptance::Named } else { Acceptance::Refused };
         }
         let is_covered = name == "*/*" || name.strip_suffix('*').is_some_and(|family| media_type.starts_with(family));
-        is_implied |= is_covered && is_wanted;
+        if is_covered && is_wanted {
+            is_implied = true;
+        }
     }
     if is_implied || !has_any { Acceptance::Implied } else { Acceptance::Refused }
+}
+
+fn is_zero_weight(parameter: &str) -> bool {
+    parameter.strip_prefix("q=").is_some_and(|weight| weight.parse() == Ok(0.0_f32))
 }
 
 fn is_of_type(response: &Response, media_type: &str) -> bool {
@@ -92,10 +100,10 @@ fn is_of_type(response: &Response, media_type: &str) -> bool {
     given.is_some_and(|given| given.as_bytes().starts_with(media_type.as_bytes()))
 }
 
-/// rmcp gives some refusals as plain text, which a client cannot match with its request.
+/// Turns a refusal into a JSON-RPC error. rmcp gives some as plain text, which a client cannot match with its request.
 async fn as_error(response: Response, id: &Value) -> Response {
     let status = response.status();
-    let text = whole(response.into_body()).await;
+    let text = read_whole(response.into_body()).await;
     (status, Json(wire::error(id, ErrorCode::INVALID_REQUEST, &String::from_utf8_lossy(&text)))).into_response()
 }
 
@@ -117,11 +125,13 @@ async fn as_json(response: Response, id: &Value) -> Response {
 async fn as_stream(response: Response) -> Response {
     let (mut parts, body) = response.into_parts();
     parts.headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(EVENT_STREAM));
-    Response::from_parts(parts, [b"data: ", &*whole(body).await, b"\n\n"].concat().into())
+    let json = read_whole(body).await;
+    let event = [b"data: ", &*json, b"\n\n"].concat();
+    Response::from_parts(parts, event.into())
 }
 
-/// Takes a body that rmcp has made in memory, so that reading it cannot fail.
-async fn whole(body: Body) -> Bytes {
+/// Reads a body that rmcp has made in memory, which cannot fail.
+async fn read_whole(body: Body) -> Bytes {
     axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default()
 }
 
@@ -131,18 +141,18 @@ mod tests {
 
     #[test]
     fn a_type_that_is_named_beats_one_that_is_implied_and_a_weight_of_zero_refuses() {
-        for (accept, form) in [
-            ("Application/JSON; charset=utf-8, text/event-stream;q=0.5", Form::Unchanged),
-            ("application/json, text/plain, */*", Form::Json),
-            ("text/event-stream, */*;q=0.1", Form::Stream),
-            ("application/json;q=0, */*", Form::Stream),
-            ("application/json, text/event-stream;q=0.0", Form::Json),
-            ("text/*", Form::Stream),
-            ("", Form::Json),
-            ("text/html", Form::Unchanged),
+        for (accept, format) in [
+            ("Application/JSON; charset=utf-8, text/event-stream;q=0.5", ResponseFormat::Unchanged),
+            ("application/json, text/plain, */*", ResponseFormat::Json),
+            ("text/event-stream, */*;q=0.1", ResponseFormat::Stream),
+            ("application/json;q=0, */*", ResponseFormat::Stream),
+            ("application/json, text/event-stream;q=0.0", ResponseFormat::Json),
+            ("text/*", ResponseFormat::Stream),
+            ("", ResponseFormat::Json),
+            ("text/html", ResponseFormat::Unchanged),
         ] {
             let mut headers = HeaderMap::from_iter([(header::ACCEPT, HeaderValue::from_static(accept))]);
-            assert_eq!(Form::negotiate(&mut headers, false), form, "{accept}");
+            assert_eq!(ResponseFormat::negotiate(&mut headers, false), format, "{accept}");
         }
     }
 }

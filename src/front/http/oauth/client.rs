@@ -5,6 +5,7 @@ use std::borrow::Cow;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use bmahs_device::{random_hex, unix_time};
+use bmahs_gateway::text;
 use oxide_auth::primitives::{
     registrar::{BoundClient, ClientUrl, PreGrant, RegisteredUrl, Registrar, RegistrarError},
     scope::Scope,
@@ -14,32 +15,48 @@ use serde_json::{Value, json};
 use url::Url;
 
 use super::SCOPE;
-use crate::{config::http::is_loopback, text};
+use crate::config::http::is_loopback;
 
 const MAX_ID: usize = 2048;
 const MAX_NAME: usize = 80;
+/// A browser handles these schemes itself, so none is an app's own.
+const BROWSER_SCHEMES: [&str; 10] =
+    ["http", "javascript", "vbscript", "data", "blob", "file", "about", "ftp", "ws", "wss"];
 
 #[derive(Deserialize)]
-pub(super) struct Client {
+pub(super) struct OAuthClient {
     #[serde(rename = "client_name")]
     name: Option<String>,
     redirect_uris: Vec<String>,
 }
 
-pub(super) struct Clients;
+/// Lets oxide-auth look clients up. It holds nothing, since an id is its own registration.
+pub(super) struct ClientRegistrar;
 
-impl Client {
-    /// The answer to a registration, or an error's code and description.
-    pub fn register(metadata: &[u8]) -> Result<Value, (&'static str, &'static str)> {
-        let client: Self = serde_json::from_slice(metadata)
-            .map_err(|_| ("invalid_client_metadata", "Send a JSON object with `redirect_uris` and `client_name`."))?;
-        if !client.is_safe() {
-            return Err(("invalid_redirect_uri", "Use HTTPS, HTTP on loopback or an app's scheme, with no fragment."));
+/// Says why a registration is refused, in the terms of RFC 7591.
+pub(super) struct RegistrationError {
+    pub code: &'static str,
+    pub description: &'static str,
+}
+
+impl OAuthClient {
+    /// Returns the answer to a registration.
+    pub fn register(metadata: &[u8]) -> Result<Value, RegistrationError> {
+        let Ok(client) = serde_json::from_slice::<Self>(metadata) else {
+            let description = "Send a JSON object with `redirect_uris` and `client_name`.";
+            return Err(RegistrationError { code: "invalid_client_metadata", description });
+        };
+        if !client.has_safe_redirects() {
+            let description = "Use HTTPS, HTTP on loopback or an app's scheme, with no fragment.";
+            return Err(RegistrationError { code: "invalid_redirect_uri", description });
         }
         let name = client.name();
         let id = BASE64_URL_SAFE_NO_PAD.encode(json!([name, client.redirect_uris, random_hex::<4>()]).to_string());
         if id.len() > MAX_ID {
-            return Err(("invalid_client_metadata", "The redirect URIs are too long."));
+            return Err(RegistrationError {
+                code: "invalid_client_metadata",
+                description: "The redirect URIs are too long.",
+            });
         }
         Ok(json!({
             "client_id": id,
@@ -52,49 +69,63 @@ impl Client {
         }))
     }
 
-    /// Checked as a registration is, since anyone can write one.
+    /// Reads a client from its id. That is checked as a registration is, since anyone can write one.
     pub fn from_id(id: &str) -> Option<Self> {
-        let json = BASE64_URL_SAFE_NO_PAD.decode(Some(id).filter(|id| id.len() <= MAX_ID)?).ok()?;
-        let (name, redirect_uris, _): (_, _, String) = serde_json::from_slice(&json).ok()?;
-        Some(Self { name, redirect_uris }).filter(Self::is_safe)
+        if id.len() > MAX_ID {
+            return None;
+        }
+        let json = BASE64_URL_SAFE_NO_PAD.decode(id).ok()?;
+        let (name, redirect_uris, _nonce): (_, _, String) = serde_json::from_slice(&json).ok()?;
+        let client = Self { name, redirect_uris };
+        if client.has_safe_redirects() { Some(client) } else { None }
     }
 
     pub fn name(&self) -> String {
-        let name = self.name.as_deref().map(str::trim).filter(|name| !name.is_empty());
-        text::brief(name.unwrap_or("Unnamed client"), MAX_NAME)
+        let name = self.name.as_deref().unwrap_or_default().trim();
+        text::brief(if name.is_empty() { "Unnamed client" } else { name }, MAX_NAME)
     }
 
-    fn is_safe(&self) -> bool {
-        let is_safe = |url: Url| {
-            let is_browsers = ["http", "javascript", "vbscript", "data", "blob", "file", "about", "ftp", "ws", "wss"];
-            let has_extras = url.fragment().is_some() || !url.username().is_empty() || url.password().is_some();
-            !has_extras && (is_loopback(&url) || !is_browsers.contains(&url.scheme()))
-        };
-        !self.redirect_uris.is_empty() && self.redirect_uris.iter().all(|uri| Url::parse(uri).is_ok_and(is_safe))
+    fn has_safe_redirects(&self) -> bool {
+        !self.redirect_uris.is_empty() && self.redirect_uris.iter().all(|uri| is_safe_redirect(uri))
     }
 
-    /// Exactly as registered, except that an app on loopback takes whichever port is free (RFC 8252, 7.3).
-    fn returns_to(&self, asked: &str) -> bool {
-        let portless = |uri: &str| {
-            let mut url = Url::parse(uri).ok().filter(is_loopback)?;
-            url.set_port(None).ok().map(|()| url)
-        };
-        self.redirect_uris
-            .iter()
-            .any(|own| own == asked || portless(own).is_some_and(|own| Some(own) == portless(asked)))
+    /// Returns true if `requested` is exactly as registered, except that an app on loopback takes whichever port is
+    /// free (RFC 8252, 7.3).
+    fn allows_redirect(&self, requested: &str) -> bool {
+        if self.redirect_uris.iter().any(|registered| registered == requested) {
+            return true;
+        }
+        let Some(requested) = loopback_without_port(requested) else { return false };
+        self.redirect_uris.iter().any(|registered| loopback_without_port(registered).as_ref() == Some(&requested))
     }
 }
 
-impl Registrar for Clients {
-    fn bound_redirect<'a>(&self, asked: ClientUrl<'a>) -> Result<BoundClient<'a>, RegistrarError> {
-        let client = Client::from_id(&asked.client_id).ok_or(RegistrarError::Unspecified)?;
-        let uri = match (&asked.redirect_uri, &client.redirect_uris[..]) {
-            (Some(uri), _) if client.returns_to(uri.as_str()) => uri.as_str(),
+fn is_safe_redirect(uri: &str) -> bool {
+    let Ok(url) = Url::parse(uri) else { return false };
+    let has_extras = url.fragment().is_some() || !url.username().is_empty() || url.password().is_some();
+    !has_extras && (is_loopback(&url) || !BROWSER_SCHEMES.contains(&url.scheme()))
+}
+
+/// Returns `uri` without its port, if it is on loopback.
+fn loopback_without_port(uri: &str) -> Option<Url> {
+    let mut url = Url::parse(uri).ok()?;
+    if !is_loopback(&url) {
+        return None;
+    }
+    url.set_port(None).ok()?;
+    Some(url)
+}
+
+impl Registrar for ClientRegistrar {
+    fn bound_redirect<'a>(&self, requested: ClientUrl<'a>) -> Result<BoundClient<'a>, RegistrarError> {
+        let client = OAuthClient::from_id(&requested.client_id).ok_or(RegistrarError::Unspecified)?;
+        let uri = match (&requested.redirect_uri, &client.redirect_uris[..]) {
+            (Some(uri), _) if client.allows_redirect(uri.as_str()) => uri.as_str(),
             (None, [only]) => only,
             _ => return Err(RegistrarError::Unspecified),
         };
         let uri = RegisteredUrl::Semantic(uri.parse().map_err(|_| RegistrarError::Unspecified)?);
-        Ok(BoundClient { client_id: asked.client_id, redirect_uri: Cow::Owned(uri) })
+        Ok(BoundClient { client_id: requested.client_id, redirect_uri: Cow::Owned(uri) })
     }
 
     fn negotiate(&self, client: BoundClient, _: Option<Scope>) -> Result<PreGrant, RegistrarError> {
@@ -103,6 +134,9 @@ impl Registrar for Clients {
     }
 
     fn check(&self, client_id: &str, _: Option<&[u8]>) -> Result<(), RegistrarError> {
-        Client::from_id(client_id).map(drop).ok_or(RegistrarError::Unspecified)
+        match OAuthClient::from_id(client_id) {
+            Some(_) => Ok(()),
+            None => Err(RegistrarError::Unspecified),
+        }
     }
 }

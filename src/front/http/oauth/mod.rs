@@ -6,7 +6,7 @@ mod client;
 mod issuer;
 mod page;
 
-use std::{cell::Cell, collections::HashMap, net::SocketAddr, sync::Arc};
+use std::{cell::Cell, collections::HashMap, io, net::SocketAddr, sync::Arc};
 
 use axum::{
     Form, Json, Router,
@@ -31,12 +31,12 @@ use serde_json::json;
 use url::Url;
 
 use self::{
-    client::{Client, Clients},
+    client::{ClientRegistrar, OAuthClient, RegistrationError},
     issuer::Issuer,
 };
-use super::gate::Gate;
+use super::auth::Authenticator;
 use crate::{
-    access::{Grants, Hash, Store},
+    access::{Grants, Sha256Hash, Store},
     config::http::{EndpointPath, PublicUrl},
 };
 
@@ -46,44 +46,47 @@ const REGISTER: &str = "/oauth/register";
 const AUTHORIZE: &str = "/oauth/authorize";
 const TOKEN: &str = "/oauth/token";
 const REVOKE: &str = "/oauth/revoke";
-/// The only one. What a client may do is up to the token that approved it.
+/// This is the only scope. What a client may do is up to the token that approved it.
 const SCOPE: &str = "mcp";
 const MAX_BODY: usize = 16 << 10;
-const OPERATORS_TOKEN: &str = "That is an operator's token, which opens only the console. Give an agent's token: \
+const OPERATOR_TOKEN_NOTICE: &str = "That is an operator's token, which opens only the console. Give an agent's token: \
     `bmahs-mcp token add NAME` makes one, on the gateway's machine.";
 
-pub(super) struct Urls {
+pub(super) struct OAuthUrls {
     issuer: String,
     pub resource: String,
     metadata_path: String,
 }
 
-struct Authority {
-    urls: Urls,
-    gate: Arc<Gate>,
+struct AuthorizationServer {
+    urls: OAuthUrls,
+    auth: Arc<Authenticator>,
     grants: Store<Grants>,
-    /// Only an approval makes one, so strangers cannot fill this.
+    /// Only an approval makes a code, so strangers cannot fill this.
     codes: Mutex<AuthMap<RandomGenerator>>,
 }
 
-enum Verdict {
-    /// None yet, so the page is shown with this status and notice.
-    Ask(StatusCode, &'static str),
-    Approved(Hash),
+/// Holds what the operator has decided about a client.
+enum Consent {
+    /// There is no decision yet, so the page is shown with this status and notice.
+    Pending(StatusCode, &'static str),
+    /// The operator approved with the credential that has this id.
+    Approved(Sha256Hash),
     Denied,
 }
 
-enum NotIssued {
+enum IssueError {
     Revoked,
     Failed,
 }
 
 type Parameters = HashMap<String, String>;
-type Shared = State<Arc<Authority>>;
+type OAuthState = State<Arc<AuthorizationServer>>;
 
-impl Urls {
+impl OAuthUrls {
     pub fn new(url: &PublicUrl, path: &EndpointPath) -> Self {
-        let (issuer, path) = (url.origin(), path.as_str().trim_end_matches('/'));
+        let issuer = url.origin();
+        let path = path.as_str().trim_end_matches('/');
         Self { resource: format!("{issuer}{path}"), issuer, metadata_path: format!("{RESOURCE_METADATA}{path}") }
     }
 
@@ -91,22 +94,24 @@ impl Urls {
         format!(r#"resource_metadata="{}{}""#, self.issuer, self.metadata_path)
     }
 
-    /// RFC 8707: a client that wants a token for another server must not get one of ours.
+    /// Returns false if the client wants a token for another server. It must then not get one of ours (RFC 8707).
     fn is_target(&self, parameters: &Parameters) -> bool {
-        let is_ours = |url: Url| [&*self.resource, &self.issuer].contains(&url.as_str().trim_end_matches('/'));
-        parameters.get("resource").is_none_or(|resource| Url::parse(resource).is_ok_and(is_ours))
+        let Some(resource) = parameters.get("resource") else { return true };
+        let Ok(url) = Url::parse(resource) else { return false };
+        let wanted = url.as_str().trim_end_matches('/');
+        wanted == self.resource || wanted == self.issuer
     }
 }
 
-pub(super) fn routes(urls: Urls, gate: Arc<Gate>, grants: Store<Grants>) -> Router {
+pub(super) fn routes(urls: OAuthUrls, auth: Arc<Authenticator>, grants: Store<Grants>) -> Router {
     let issuer = &urls.issuer;
-    let resource = Json(json!({
+    let resource_metadata = Json(json!({
         "resource": urls.resource,
         "resource_name": "bmahs-mcp",
         "authorization_servers": [issuer],
         "bearer_methods_supported": ["header"],
     }));
-    let server = Json(json!({
+    let server_metadata = Json(json!({
         "issuer": issuer,
         "registration_endpoint": format!("{issuer}{REGISTER}"),
         "authorization_endpoint": format!("{issuer}{AUTHORIZE}"),
@@ -120,67 +125,67 @@ pub(super) fn routes(urls: Urls, gate: Arc<Gate>, grants: Store<Grants>) -> Rout
         "revocation_endpoint_auth_methods_supported": ["none"],
         "authorization_response_iss_parameter_supported": true,
     }));
-    let mut routes = Router::new().route(RESOURCE_METADATA, get(resource.clone()));
+    let mut routes = Router::new().route(RESOURCE_METADATA, get(resource_metadata.clone()));
     if urls.metadata_path != RESOURCE_METADATA {
-        routes = routes.route(&urls.metadata_path, get(resource));
+        routes = routes.route(&urls.metadata_path, get(resource_metadata));
     }
     let codes = Mutex::new(AuthMap::new(RandomGenerator::new(32)));
     routes
-        .route(SERVER_METADATA, get(server))
+        .route(SERVER_METADATA, get(server_metadata))
         .route(REGISTER, post(register))
-        .route(AUTHORIZE, get(ask).post(decide))
-        .route(TOKEN, post(token))
+        .route(AUTHORIZE, get(show_consent_page).post(submit_consent))
+        .route(TOKEN, post(issue_tokens))
         .route(REVOKE, post(revoke))
         .layer(DefaultBodyLimit::max(MAX_BODY))
         .layer(middleware::map_response(async |response: Response| ([(header::CACHE_CONTROL, "no-store")], response)))
-        .with_state(Arc::new(Authority { urls, gate, grants, codes }))
+        .with_state(Arc::new(AuthorizationServer { urls, auth, grants, codes }))
 }
 
-/// RFC 7591.
+/// Registers a client (RFC 7591).
 async fn register(metadata: Bytes) -> Response {
-    match Client::register(&metadata) {
+    match OAuthClient::register(&metadata) {
         Ok(registration) => (StatusCode::CREATED, Json(registration)).into_response(),
-        Err((code, why)) => error(StatusCode::BAD_REQUEST, code, why),
+        Err(RegistrationError { code, description }) => error(StatusCode::BAD_REQUEST, code, description),
     }
 }
 
-async fn ask(State(authority): Shared, Query(query): Query<Parameters>) -> Response {
-    authority.authorize(query, Verdict::Ask(StatusCode::OK, ""))
+async fn show_consent_page(State(server): OAuthState, Query(query): Query<Parameters>) -> Response {
+    server.authorize(query, Consent::Pending(StatusCode::OK, ""))
 }
 
-/// The form posts to the page's own address, so the request is checked again and nothing is kept in between.
-async fn decide(
-    State(authority): Shared,
+/// Takes the operator's decision. The form posts to the page's own address, so the request is checked again and nothing
+/// is kept in between.
+async fn submit_consent(
+    State(server): OAuthState,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     Query(query): Query<Parameters>,
     Form(form): Form<Parameters>,
 ) -> Response {
     if form.contains_key("deny") {
-        return authority.authorize(query, Verdict::Denied);
+        return server.authorize(query, Consent::Denied);
     }
     let token = form.get("token").map_or("", |token| token.trim());
-    let is_operators = || authority.gate.keys().is_ok_and(|keys| keys.operator(&Hash::of(token)).is_some());
-    let verdict = match authority.gate.identify(token, peer.ip()).await {
+    let consent = match server.auth.identify(token, peer.ip()).await {
         // A grant that could approve others would outlive its own revocation.
-        Ok(Some(approver)) if !approver.is_grant => Verdict::Approved(approver.id),
-        Ok(_) if is_operators() => Verdict::Ask(StatusCode::FORBIDDEN, OPERATORS_TOKEN),
-        Ok(_) => Verdict::Ask(StatusCode::FORBIDDEN, "That is not one of this gateway's tokens for agents."),
-        Err(refusal) => return page::problem(refusal.status, &refusal.message),
+        Ok(Some(approver)) if !approver.is_grant => Consent::Approved(approver.id),
+        Ok(_) if server.is_operator_token(token) => Consent::Pending(StatusCode::FORBIDDEN, OPERATOR_TOKEN_NOTICE),
+        Ok(_) => Consent::Pending(StatusCode::FORBIDDEN, "That is not one of this gateway's tokens for agents."),
+        Err(error) => return page::problem(error.status, &error.message),
     };
-    authority.authorize(query, verdict)
+    server.authorize(query, consent)
 }
 
-async fn token(State(authority): Shared, Form(mut form): Form<Parameters>) -> Response {
-    if !authority.urls.is_target(&form) {
+async fn issue_tokens(State(server): OAuthState, Form(mut form): Form<Parameters>) -> Response {
+    if !server.urls.is_target(&form) {
         return error(StatusCode::BAD_REQUEST, "invalid_target", "`resource` is not this gateway.");
     }
     // Some clients send an empty secret, or the scope that they had wished for.
     form.retain(|name, _| name != "client_secret" && name != "scope");
     let is_complete =
         ["code", "client_id", "redirect_uri", "code_verifier"].iter().all(|name| form.contains_key(*name));
-    let (status, body) = match tokio::task::spawn_blocking(move || authority.exchange(form)).await {
+    let (status, body) = match tokio::task::spawn_blocking(move || server.exchange(form)).await {
         Ok(Ok(simple::Response { status, body: Some(body), .. })) => (status, body),
-        Ok(Err(NotIssued::Revoked)) => {
+        Ok(Err(IssueError::Revoked)) => {
             return error(StatusCode::BAD_REQUEST, "invalid_grant", "The approval has been revoked.");
         }
         _ => return unavailable(),
@@ -197,27 +202,38 @@ async fn token(State(authority): Shared, Form(mut form): Form<Parameters>) -> Re
     (status, [(header::CONTENT_TYPE, "application/json")], body.as_str().to_owned()).into_response()
 }
 
-/// RFC 7009. Either token ends the whole grant, and one that is unknown is no error.
-async fn revoke(State(authority): Shared, Form(mut form): Form<Parameters>) -> Response {
+/// Revokes a token (RFC 7009). Either token ends the whole grant, and one that is unknown is no error.
+async fn revoke(State(server): OAuthState, Form(mut form): Form<Parameters>) -> Response {
     let Some(token) = form.remove("token") else {
         return error(StatusCode::BAD_REQUEST, "invalid_request", "`token` is missing.");
     };
-    let revoking =
-        tokio::task::spawn_blocking(move || match authority.grants.read()?.unwrap_or_default().find(&token) {
-            Some(grant) => authority.grants.update(|grants| grants.revoke(&grant.name)),
-            None => Ok(()),
-        });
-    if matches!(revoking.await, Ok(Ok(()))) { StatusCode::OK.into_response() } else { unavailable() }
+    match tokio::task::spawn_blocking(move || server.revoke(&token)).await {
+        Ok(Ok(())) => StatusCode::OK.into_response(),
+        _ => unavailable(),
+    }
 }
 
-impl Authority {
+impl AuthorizationServer {
+    fn is_operator_token(&self, token: &str) -> bool {
+        self.auth.credentials().is_ok_and(|credentials| credentials.operator_name(&Sha256Hash::of(token)).is_some())
+    }
+
+    /// Revokes the grant that `token` belongs to, if there is one. It blocks on the file of grants.
+    fn revoke(&self, token: &str) -> io::Result<()> {
+        let stored = self.grants.read()?.unwrap_or_default();
+        match stored.find(token) {
+            Some(grant) => self.grants.update(|grants| grants.revoke(&grant.name)),
+            None => Ok(()),
+        }
+    }
+
     /// Trades a code or a refresh token for tokens. It blocks on the file of grants.
-    fn exchange(&self, form: Parameters) -> Result<simple::Response, NotIssued> {
+    fn exchange(&self, form: Parameters) -> Result<simple::Response, IssueError> {
         let is_refresh = form.get("grant_type").is_some_and(|kind| kind == "refresh_token");
         let client_id = form.get("client_id").cloned().unwrap_or_default();
         let is_revoked = Cell::new(false);
         let mut codes = self.codes.lock();
-        let issuer = Issuer { authority: self, client_id, is_revoked: &is_revoked };
+        let issuer = Issuer { server: self, client_id, is_revoked: &is_revoked };
         let endpoint = endpoint(&mut codes, issuer, |_| OwnerConsent::Denied);
         let request = simple::Request { urlbody: form, ..Default::default() };
         let response = if is_refresh {
@@ -225,45 +241,47 @@ impl Authority {
         } else {
             AccessTokenFlow::prepare(endpoint).and_then(|mut flow| flow.execute(request))
         };
-        response.map_err(|_| if is_revoked.get() { NotIssued::Revoked } else { NotIssued::Failed })
+        response.map_err(|_| if is_revoked.get() { IssueError::Revoked } else { IssueError::Failed })
     }
 
     /// Checks an authorization request, and then shows the page or redirects to the client.
-    fn authorize(&self, mut query: Parameters, verdict: Verdict) -> Response {
+    fn authorize(&self, mut query: Parameters, consent: Consent) -> Response {
         if !self.urls.is_target(&query) {
             return page::problem(StatusCode::BAD_REQUEST, "The client asks for a server that is not this gateway.");
         }
         query.remove("scope");
-        let (mut shown, mut codes) = (None, self.codes.lock());
-        let solicit = |asked: Solicitation| match &verdict {
-            Verdict::Ask(status, notice) => {
-                let client = Client::from_id(&asked.pre_grant().client_id);
-                let back = asked.pre_grant().redirect_uri.to_url();
-                shown = client.map(|client| page::consent(*status, &client.name(), &back, notice));
+        let mut consent_page = None;
+        let mut codes = self.codes.lock();
+        let solicit = |solicitation: Solicitation| match &consent {
+            Consent::Pending(status, notice) => {
+                if let Some(client) = OAuthClient::from_id(&solicitation.pre_grant().client_id) {
+                    let redirect = solicitation.pre_grant().redirect_uri.to_url();
+                    consent_page = Some(page::consent(*status, &client.name(), &redirect, notice));
+                }
                 OwnerConsent::InProgress(simple::Response::default())
             }
-            Verdict::Approved(approver) => OwnerConsent::Authorized(issuer::owner_id(approver)),
-            Verdict::Denied => OwnerConsent::Denied,
+            Consent::Approved(approver) => OwnerConsent::Authorized(issuer::owner_id(approver)),
+            Consent::Denied => OwnerConsent::Denied,
         };
         // This flow issues only a code, so it never calls the issuer.
-        let issuer = Issuer { authority: self, client_id: String::new(), is_revoked: &Cell::default() };
-        let location = AuthorizationFlow::prepare(endpoint(&mut codes, issuer, solicit))
+        let issuer = Issuer { server: self, client_id: String::new(), is_revoked: &Cell::default() };
+        let response = AuthorizationFlow::prepare(endpoint(&mut codes, issuer, solicit))
             .and_then(|mut flow| flow.execute(simple::Request { query, ..Default::default() }))
-            .map_or(None, |response| response.location);
-        let is_decided = !matches!(verdict, Verdict::Ask(..));
-        // Anyone can register any address, so only a person's decision leads there: we are no open redirector.
-        match (shown, location.filter(|_| is_decided)) {
-            (Some(page), _) => page,
-            (None, Some(mut location)) => {
-                location.query_pairs_mut().append_pair("iss", &self.urls.issuer);
-                Redirect::to(location.as_str()).into_response()
-            }
-            (None, None) => page::problem(
-                StatusCode::BAD_REQUEST,
-                "The client's request is not valid. It needs a registered client_id and redirect_uri, \
-                 response_type=code, and a PKCE challenge with the method S256.",
-            ),
+            .ok();
+        if let Some(page) = consent_page {
+            return page;
         }
+        // Anyone can register any address, so only a person's decision leads there: we are no open redirector.
+        let is_decided = !matches!(consent, Consent::Pending(..));
+        if is_decided && let Some(simple::Response { location: Some(mut location), .. }) = response {
+            location.query_pairs_mut().append_pair("iss", &self.urls.issuer);
+            return Redirect::to(location.as_str()).into_response();
+        }
+        page::problem(
+            StatusCode::BAD_REQUEST,
+            "The client's request is not valid. It needs a registered client_id and redirect_uri, \
+             response_type=code, and a PKCE challenge with the method S256.",
+        )
     }
 }
 
@@ -275,18 +293,18 @@ fn endpoint<'a>(
     let mut addons = AddonList::new();
     addons.push_code(Pkce::required());
     let endpoint = Generic {
-        registrar: Clients,
+        registrar: ClientRegistrar,
         authorizer: codes,
         issuer,
-        solicitor: FnSolicitor(move |_: &mut simple::Request, asked: Solicitation| solicit(asked)),
+        solicitor: FnSolicitor(move |_: &mut simple::Request, solicitation: Solicitation| solicit(solicitation)),
         scopes: Vacant,
         response: Vacant,
     };
     Extended::extend_with(endpoint, addons)
 }
 
-fn error(status: StatusCode, code: &str, why: &str) -> Response {
-    (status, Json(json!({ "error": code, "error_description": why }))).into_response()
+fn error(status: StatusCode, code: &str, description: &str) -> Response {
+    (status, Json(json!({ "error": code, "error_description": description }))).into_response()
 }
 
 fn unavailable() -> Response {

@@ -15,12 +15,14 @@ input, button { font: inherit; padding: .5rem 1rem; box-sizing: border-box }
 input { display: block; width: 100%; margin: .25rem 0 1rem }
 [role=alert] { color: light-dark(#b3261e, #f2b8b5) }";
 
-/// The client chose its own name, so the page also says where the grant will go.
-pub(super) fn consent(status: StatusCode, client: &str, back: &Url, notice: &str) -> Response {
-    let (client, back, notice) = (encode_safe(client), encode_safe(&back[..Position::AfterPort]), encode_safe(notice));
+/// Returns the page that asks for approval. The client chose its own name, so it also says where the grant will go.
+pub(super) fn consent(status: StatusCode, client: &str, redirect: &Url, notice: &str) -> Response {
+    let client = encode_safe(client);
+    let origin = encode_safe(&redirect[..Position::AfterPort]);
+    let notice = encode_safe(notice);
     let body = format!(
         r#"<h1>Let “<bdi>{client}</bdi>” operate your devices?</h1>
-<p>Access will go to <strong>{back}</strong>. Anyone can use any name, so approve only if you know that address and
+<p>Access will go to <strong>{origin}</strong>. Anyone can use any name, so approve only if you know that address and
 have just asked to connect it.</p>
 <p>It gets the rights of the token that you give, but never sees the token. Revoking the token ends its access.</p>
 <form method="post">

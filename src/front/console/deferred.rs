@@ -23,19 +23,20 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Shared, people::Operator};
-use crate::front::{http::Refusal, mcp::MAX_MESSAGE};
+use super::{ConsoleState, logins::Operator};
+use crate::front::{http::HttpError, mcp::MAX_MESSAGE};
 
-const QUICK: Duration = Duration::from_millis(200);
+/// A request that is answered within this time needs no ticket.
+const DEFER_AFTER: Duration = Duration::from_millis(200);
 /// A page that has not asked for this long has been closed. Browsers slow a hidden page's timers to one a second.
-const ABANDONED: Duration = Duration::from_secs(5);
+const ABANDON_TIMEOUT: Duration = Duration::from_secs(5);
 /// Past this, a request keeps its connection.
-const MAX_PENDING: usize = 1024;
+const MAX_DEFERRED: usize = 1024;
 
 #[derive(Default)]
-pub(super) struct Pending(Mutex<HashMap<String, Deferred>>);
+pub(super) struct DeferredRequests(Mutex<HashMap<String, DeferredRequest>>);
 
-struct Deferred {
+struct DeferredRequest {
     /// Dropping it does to the handler what a hang-up would.
     handler: AbortOnDropHandle<Response>,
     last_asked: Instant,
@@ -43,13 +44,13 @@ struct Deferred {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Claim {
+pub(super) struct PollRequest {
     ticket: String,
 }
 
-pub(super) async fn defer(console: Shared, _: Operator, request: Request, next: Next) -> Response {
-    let is_wanted = request.headers().get("prefer").is_some_and(|preference| preference == "respond-async");
-    if !is_wanted {
+pub(super) async fn defer(console: ConsoleState, _: Operator, request: Request, next: Next) -> Response {
+    let prefers_async = request.headers().get("prefer").is_some_and(|preference| preference == "respond-async");
+    if !prefers_async {
         return next.run(request).await;
     }
     // The body can be read only while the request is open.
@@ -58,39 +59,44 @@ pub(super) async fn defer(console: Shared, _: Operator, request: Request, next: 
         return StatusCode::PAYLOAD_TOO_LARGE.into_response();
     };
     let mut handler = AbortOnDropHandle::new(tokio::spawn(next.run(Request::from_parts(parts, body.into()))));
-    if let Ok(finished) = timeout(QUICK, &mut handler).await {
+    if let Ok(finished) = timeout(DEFER_AFTER, &mut handler).await {
         return response_of(finished);
     }
-    if console.pending.0.lock().len() >= MAX_PENDING {
+    if console.deferred.0.lock().len() >= MAX_DEFERRED {
         return response_of(handler.await);
     }
     let ticket = random_hex::<16>();
-    console.pending.0.lock().insert(ticket.clone(), Deferred { handler, last_asked: Instant::now() });
-    not_yet(&ticket)
+    console.deferred.keep(ticket, handler)
 }
 
 /// Gives the answer that a ticket stands for, or the ticket again. It never waits.
-pub(super) async fn result(console: Shared, _: Operator, Json(Claim { ticket }): Json<Claim>) -> Response {
-    let Some(Deferred { handler, .. }) = console.pending.0.lock().remove(&ticket) else {
+pub(super) async fn poll_result(
+    console: ConsoleState,
+    _: Operator,
+    Json(PollRequest { ticket }): Json<PollRequest>,
+) -> Response {
+    let Some(DeferredRequest { handler, .. }) = console.deferred.0.lock().remove(&ticket) else {
         let message = "The page was away for too long, so the outcome is not known. Read the device's state.";
-        return Refusal::new(StatusCode::NOT_FOUND, "outcome-unknown", message).into_response();
+        return HttpError::new(StatusCode::NOT_FOUND, "outcome-unknown", message).into_response();
     };
     if handler.is_finished() {
         return response_of(handler.await);
     }
-    console.pending.0.lock().insert(ticket.clone(), Deferred { handler, last_asked: Instant::now() });
-    not_yet(&ticket)
+    console.deferred.keep(ticket, handler)
 }
 
-impl Pending {
+impl DeferredRequests {
+    /// Keeps an unfinished request under its ticket, and returns the response that gives the ticket to the page.
+    fn keep(&self, ticket: String, handler: AbortOnDropHandle<Response>) -> Response {
+        let response = (StatusCode::ACCEPTED, Json(fields! { "ticket": ticket })).into_response();
+        self.0.lock().insert(ticket, DeferredRequest { handler, last_asked: Instant::now() });
+        response
+    }
+
     /// Cancels what no page is waiting for any more.
     pub fn sweep(&self) {
-        self.0.lock().retain(|_, deferred| deferred.last_asked.elapsed() < ABANDONED);
+        self.0.lock().retain(|_, request| request.last_asked.elapsed() < ABANDON_TIMEOUT);
     }
-}
-
-fn not_yet(ticket: &str) -> Response {
-    (StatusCode::ACCEPTED, Json(fields! { "ticket": ticket })).into_response()
 }
 
 fn response_of(finished: Result<Response, JoinError>) -> Response {

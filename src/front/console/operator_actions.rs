@@ -1,0 +1,84 @@
+//! What only an operator may do: answer a question, take a device back, pause. Each goes into the audit trail.
+
+use axum::{Json, response::Response};
+use bmahs_gateway::{failures, session::Report};
+use bmahs_protocol::{Failure, Fields, Outcome, fields};
+use bmahs_source::Verdict;
+use serde::Deserialize;
+
+use super::{
+    Console, ConsoleState,
+    calls::{DeviceRequest, respond, run_to_completion},
+    logins::Operator,
+};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct AnswerRequest {
+    id: u64,
+    approve: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct PauseRequest {
+    paused: bool,
+}
+
+pub(super) async fn answer(console: ConsoleState, operator: Operator, Json(request): Json<AnswerRequest>) -> Response {
+    let (action, verdict) = if request.approve { ("approve", Verdict::Approved) } else { ("refuse", Verdict::Refused) };
+    let outcome = match console.approvals.answer(request.id, verdict) {
+        // Only the asker is recorded. The call has a record of its own, from which more is hidden than from a question.
+        Some(question) => Ok(fields! { "agent": question.asker }),
+        None => Err(Failure::bad_arg("That call is no longer waiting.")),
+    };
+    console.audit_and_respond(&operator, action, outcome)
+}
+
+pub(super) async fn release(console: ConsoleState, operator: Operator, Json(request): Json<DeviceRequest>) -> Response {
+    run_to_completion(async move {
+        let outcome = console.release(&request.device).await;
+        console.audit_and_respond(&operator, "release", outcome)
+    })
+    .await
+}
+
+pub(super) async fn pause(console: ConsoleState, operator: Operator, Json(request): Json<PauseRequest>) -> Response {
+    let pause = &console.gateway.pause;
+    let (action, stored, effect_of_failure) = if request.paused {
+        ("pause", pause.set(), "Only this gateway is paused, and only until it stops")
+    } else {
+        ("resume", pause.lift(), "Agents are still paused")
+    };
+    let outcome = match stored {
+        Ok(()) => Ok(Fields::new()),
+        Err(error) => Err(failures::own("state", format!("{effect_of_failure}: {error}."))),
+    };
+    console.audit_and_respond(&operator, action, outcome)
+}
+
+impl Console {
+    /// Takes a device from whichever owner of this gateway holds it.
+    async fn release(&self, device: &str) -> Outcome {
+        let leases = &self.gateway.leases;
+        let Some((holder, _)) = leases.holders().remove(device) else {
+            let message = "No client of this gateway holds the device. Another program's lease has to run out.";
+            return Err(failures::own("no-token", message));
+        };
+        leases.release_all(device).await;
+        if leases.holders().contains_key(device) {
+            return Err(failures::own("held", "The device did not answer, or was occupied again at once."));
+        }
+        Ok(fields! { "device": device, "agent": holder })
+    }
+
+    /// Records an action that succeeded, with the fields of its outcome as the arguments. The page gets none of them.
+    fn audit_and_respond(&self, operator: &Operator, action: &str, outcome: Outcome) -> Response {
+        if let Some(audit) = &self.gateway.directory.audit
+            && let Ok(args) = &outcome
+        {
+            audit.deed(&operator.session.owner, action, args.clone());
+        }
+        respond(Report::new(action, outcome.map(|_| Fields::new())))
+    }
+}
