@@ -11,7 +11,7 @@ use bmahs_protocol::{Address, Fields, Hello, Operation, Outcome};
 use mdns_sd::{ResolvedService, ServiceDaemon};
 
 #[derive(Clone)]
-pub struct Config {
+pub struct CheckConfig {
     /// The check may use multicast at all.
     pub discovery: bool,
     /// It may also browse with mDNS.

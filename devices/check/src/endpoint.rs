@@ -3,28 +3,28 @@
 use bmahs_protocol::{Fields, common};
 use serde_json::Value;
 
-use crate::shape::Read;
+use crate::json::ReadFields;
 
 pub fn is_output(endpoint: &Value) -> bool {
     endpoint.text("dir") == "output"
 }
 
-/// Returns the method that opens its stream.
-pub fn open(endpoint: &Value) -> &str {
-    endpoint.at("open").as_str().unwrap_or(if is_output(endpoint) {
-        common::STREAM_START
-    } else {
-        common::STREAM_ACCEPT
-    })
+/// Returns the method that opens the endpoint's stream.
+pub fn open_method(endpoint: &Value) -> &str {
+    let default = if is_output(endpoint) { common::STREAM_START } else { common::STREAM_ACCEPT };
+    endpoint.at("open").as_str().unwrap_or(default)
 }
 
-/// Returns the method that closes its stream.
-pub fn close(endpoint: &Value) -> &str {
+/// Returns the method that closes the endpoint's stream.
+pub fn close_method(endpoint: &Value) -> &str {
     endpoint.at("close").as_str().unwrap_or(common::STREAM_STOP)
 }
 
-/// Whether `action` starts or stops the screen's stream or an endpoint's, so that its own stage has to call it.
-pub fn opens_a_stream(hello: &Fields, action: &str) -> bool {
-    let mut methods = hello.list("endpoints").iter().flat_map(|endpoint| [open(endpoint), close(endpoint)]);
+/// Returns true if `action` starts or stops the stream of the screen or of an endpoint.
+///
+/// Only the stage for that stream may call such a method.
+pub fn is_stream_method(hello: &Fields, action: &str) -> bool {
+    let mut methods =
+        hello.list("endpoints").iter().flat_map(|endpoint| [open_method(endpoint), close_method(endpoint)]);
     matches!(action, common::UI_START | common::UI_STOP | common::STREAM_JOIN) || methods.any(|method| method == action)
 }

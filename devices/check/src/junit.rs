@@ -1,12 +1,12 @@
-//! The report as JUnit XML: a suite for each rule, and a case for each point.
+//! Writes the report as JUnit XML, with a suite for each rule and a case for each point.
 
 use std::io::{self, Write};
 
 use bmahs_junit::{Case, Fault, Kind, Suite};
 
-use crate::report::{Finding, Report, Verdict};
+use crate::report::{CheckReport, PointReport, Verdict};
 
-impl Report {
+impl CheckReport {
     /// Writes the report as JUnit XML. JUnit has no warnings, so a broken "should" is a skipped case that says so.
     pub fn write_junit(&self, output: impl Write) -> io::Result<()> {
         let mut suites = Vec::new();
@@ -19,7 +19,7 @@ impl Report {
     }
 }
 
-fn case(class: &str, point: &Finding) -> Case {
+fn case(class: &str, point: &PointReport) -> Case {
     let reasons = point.reasons.join(" ");
     let fault = |kind, message| Some(Fault { kind, message, reason: None });
     let fault = match point.verdict {
@@ -31,8 +31,7 @@ fn case(class: &str, point: &Finding) -> Case {
     };
     let mut details = point.demand.to_owned();
     for line in &point.exchange {
-        let (label, text) = line.parts();
-        details += &format!("\n{label}: {text}");
+        details += &format!("\n{}: {}", line.label(), line.text());
     }
     Case { class: class.into(), name: point.name.clone(), seconds: None, fault, details: Some(details) }
 }

@@ -1,57 +1,76 @@
 //! Tests one device against the protocol's rules for devices.
 //!
-//! It reads the wire itself, because the gateway's parsers forgive what this must report. Each rule is a few
-//! points, and a point that no stage has judged stays untested, however the run ends.
+//! The check reads the device's bytes itself, because the gateway's parsers forgive what a check must report. Each rule
+//! is made of a few points. A point that no stage has judged stays untested, however the run ends.
 
-mod air;
-mod answer;
 mod config;
+mod connection;
 mod endpoint;
+mod exchange;
+mod json;
 mod junit;
+mod listener;
 mod locate;
+mod monitor;
 mod plan;
 mod point;
 mod probe;
+mod redact;
 mod report;
 mod rules;
-mod shape;
-mod tap;
-mod wire;
 
-pub use config::{Config, FinishedCall, Network, Oversight};
-pub use plan::{Chore, Permit, Plan};
-pub use report::Report;
+pub use config::{CheckConfig, FinishedCall, Network, Oversight};
+pub use plan::{AllowedCall, CheckPlan, ManualStep};
+pub use report::CheckReport;
 
-use self::{probe::Probe, rules::*};
+use self::{
+    point::Observations,
+    probe::Probe,
+    rules::{
+        announces, bonjour, changes, confirmation, description, discovery, envelope, errors, exclusive, last_wins,
+        lifecycle, media, methods, privacy, screen, status,
+    },
+};
 
-/// Checks the device that `wanted`, an id or an address, names. After `stop` it gives the device back and reports
-/// what it has. An error means that there was nothing to check.
-pub async fn run(wanted: &str, plan: Plan, config: &Config, stop: impl Future<Output = ()>) -> Result<Report, String> {
+/// Checks the device that `wanted` names, by its id or by its address.
+///
+/// When `stop` finishes, the check gives the device back and reports what it has seen so far. An error means that
+/// there was nothing to check.
+pub async fn run(
+    wanted: &str,
+    plan: CheckPlan,
+    config: &CheckConfig,
+    stop: impl Future<Output = ()>,
+) -> Result<CheckReport, String> {
     let mut stop = std::pin::pin!(stop);
-    let found = tokio::select! {
-        found = locate::find(wanted, &plan, config) => found?,
-        () = &mut stop => return Ok(Report::new(wanted, point::Ledger::default(), None).interrupted(true)),
+    let observations = Observations::default();
+    let device = tokio::select! {
+        device = locate::find(wanted, &plan, config) => device?,
+        () = &mut stop => return Ok(CheckReport::without_hello(wanted, &observations).interrupted(true)),
     };
-    let ledger = point::Ledger::default();
-    let Some(hello) = description::admit(&ledger, &found) else { return Ok(Report::new(wanted, ledger, None)) };
-    let probe = Probe::new(found, hello, plan, config, ledger)?;
+    let Some(hello) = description::read_hello(&observations, &device) else {
+        return Ok(CheckReport::without_hello(wanted, &observations));
+    };
+    let probe = Probe::new(device, hello, plan, config, observations)?;
     let is_interrupted = tokio::select! {
         () = Box::pin(examine(&probe)) => false,
         () = stop => true,
     };
-    let left_held = probe.leave().await;
+    let left_held = probe.clean_up().await;
     review(&probe);
-    Ok(Report::of(probe).interrupted(is_interrupted).left_held(left_held))
+    Ok(CheckReport::of(&probe).interrupted(is_interrupted).left_held(left_held))
 }
 
+/// Runs the stages that talk to the device.
 async fn examine(probe: &Probe) {
     let reading = async {
         description::examine(probe).await;
         envelope::examine(probe).await;
     };
-    // Whatever changes the holder causes announces, which would be taken for answers to queries.
+    // Only stages that read may run beside discovery. A change of holder causes announces, which would be taken for
+    // answers to queries.
     tokio::join!(reading, discovery::examine(probe), bonjour::examine(probe));
-    discovery::dual_stack(probe).await;
+    discovery::examine_dual_stack(probe).await;
     exclusive::examine(probe).await;
     last_wins::examine(probe).await;
     changes::examine(probe).await;
@@ -59,16 +78,18 @@ async fn examine(probe: &Probe) {
     screen::examine(probe).await;
     media::examine(probe).await;
     let waiting = async {
-        let unused = media::leave_unused(probe).await;
-        exclusive::expiry(probe).await;
-        media::expect_void(probe, unused).await;
+        let unused = media::open_unused(probe).await;
+        exclusive::examine_expiry(probe).await;
+        if let Some(unused) = unused {
+            media::expect_void(probe, unused).await;
+        }
     };
-    tokio::join!(waiting, discovery::period(probe));
+    tokio::join!(waiting, discovery::examine_period(probe));
     lifecycle::follow_move(probe).await;
     lifecycle::follow_restart(probe).await;
 }
 
-/// The rules that hold for every message, whichever stage caused it.
+/// Judges the rules that hold for every message, whichever stage caused it.
 fn review(probe: &Probe) {
     announces::review(probe);
     confirmation::review(probe);

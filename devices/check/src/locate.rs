@@ -1,4 +1,6 @@
-//! Finding the device. The registry would drop an announce that is wrong, and keep a connection of its own.
+//! Finds the device and connects to it.
+//!
+//! The gateway's registry cannot do this. It would drop an announce that is wrong, and keep a connection of its own.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,73 +13,88 @@ use tokio::{
 };
 
 use crate::{
-    Config, Plan,
-    air::{Air, Log},
-    plan::AGENT,
-    shape::Read,
-    wire::Wire,
+    CheckConfig, CheckPlan,
+    connection::RawConnection,
+    listener::{DiscoveryLog, Family, Listener},
+    plan::AGENT_PREFIX,
 };
 
-const QUERY_GAP: Duration = Duration::from_secs(1);
+const QUERY_INTERVAL: Duration = Duration::from_secs(1);
 
-pub struct Found {
-    pub wire: Wire,
-    /// The id that was asked for, unless it was an address.
-    pub id: Option<String>,
+pub struct LocatedDevice {
+    pub connection: RawConnection,
+    /// This is `None` if the user gave an address.
+    pub expected_id: Option<String>,
     pub lan: watch::Receiver<Arc<Lan>>,
-    pub air: Option<Air>,
+    pub listener: Option<Listener>,
 }
 
-pub async fn find(wanted: &str, plan: &Plan, config: &Config) -> Result<Found, String> {
-    let (wanted, lan) = (wanted.trim(), Lan::watch().await.map_err(|error| error.to_string())?);
-    let listen = |id: &str| config.discovery.then(|| Air::listen(id, lan.clone(), config));
-    let dial = async |address: &Address| {
-        Wire::dial(address, plan.patience).await.map_err(|error| format!("cannot connect to {address}: {error}"))
-    };
+/// Connects to the device that `wanted` names, by its id or by its address.
+pub async fn find(wanted: &str, plan: &CheckPlan, config: &CheckConfig) -> Result<LocatedDevice, String> {
+    let wanted = wanted.trim();
+    let lan = Lan::watch().await.map_err(|error| error.to_string())?;
+    let listen = |id: &str| if config.discovery { Some(Listener::start(id, lan.clone(), config)) } else { None };
     if wanted.contains(':') {
-        let wire = dial(&wanted.parse::<Address>().map_err(|error| error.0)?).await?;
-        let air = wire.greeting.as_ref().ok().and_then(|greeting| listen(greeting.fields.text("id")));
-        return Ok(Found { wire, id: None, lan, air });
+        let address = wanted.parse::<Address>().map_err(|error| error.0)?;
+        let connection = dial(&address, plan.timeout).await?;
+        let listener = connection.device_id().and_then(listen);
+        return Ok(LocatedDevice { connection, expected_id: None, lan, listener });
     }
 
-    let air = listen(wanted);
-    let among_statics = async {
-        let mut dials: FuturesUnordered<_> = config.static_devices.iter().map(dial).collect();
-        while let Some(wire) = dials.next().await {
-            if wire.as_ref().is_ok_and(|wire| wire.greeting.as_ref().is_ok_and(|g| g.fields.text("id") == wanted)) {
-                return wire.ok();
-            }
+    let listener = listen(wanted);
+    let connection = tokio::select! {
+        Some(connection) = find_static(wanted, &config.static_devices, plan.timeout) => connection,
+        Some(address) = find_by_query(listener.as_ref(), plan.timeout) => dial(&address, plan.timeout).await?,
+        Some(address) = find_by_bonjour(listener.as_ref(), plan.timeout), if config.bonjour_browse => {
+            dial(&address, plan.timeout).await?
         }
-        None
-    };
-    let by_bonjour = async {
-        let air = air.as_ref().filter(|_| config.bonjour_browse)?;
-        // An announce names the address that the device prefers, so it gets a start.
-        sleep(QUERY_GAP).await;
-        let record = air.record(plan.patience, |record| !record.addresses.is_empty()).await.ok()??;
-        record.addresses.first().cloned()
-    };
-    let wire = tokio::select! {
-        Some(wire) = among_statics => wire,
-        Some(address) = search(air.as_ref(), plan.patience) => dial(&address).await?,
-        Some(address) = by_bonjour => dial(&address).await?,
         else => return Err(format!(
             "no device with the id {wanted:?} was found. `discover` lists the ids; an address such as \
              tcp://192.168.1.20:9527 works without discovery"
         )),
     };
-    Ok(Found { wire, id: Some(wanted.to_owned()), lan, air })
+    Ok(LocatedDevice { connection, expected_id: Some(wanted.to_owned()), lan, listener })
 }
 
-async fn search(air: Option<&Air>, patience: Duration) -> Option<Address> {
-    let (air, start) = (air?, Instant::now());
-    let address = |log: &Log| log.heard.iter().rev().filter(|heard| heard.is("announce")).find_map(|h| air.control(h));
-    while start.elapsed() < patience {
-        let sender = format!("{AGENT}-{}", random_hex::<4>());
-        [false, true].into_iter().for_each(|is_ipv6| _ = air.ask(is_ipv6, &sender, "*", Fields::new()));
-        if let Some(address) = air.until(QUERY_GAP, address).await {
+async fn dial(address: &Address, timeout: Duration) -> Result<RawConnection, String> {
+    RawConnection::dial(address, timeout).await.map_err(|error| format!("cannot connect to {address}: {error}"))
+}
+
+async fn find_static(id: &str, addresses: &[Address], timeout: Duration) -> Option<RawConnection> {
+    let mut dials: FuturesUnordered<_> = addresses.iter().map(|address| dial(address, timeout)).collect();
+    while let Some(dialled) = dials.next().await {
+        if let Ok(connection) = dialled
+            && connection.device_id() == Some(id)
+        {
+            return Some(connection);
+        }
+    }
+    None
+}
+
+async fn find_by_query(listener: Option<&Listener>, timeout: Duration) -> Option<Address> {
+    let listener = listener?;
+    let start = Instant::now();
+    let newest_address =
+        |log: &DiscoveryLog| log.announces().rev().find_map(|announce| listener.control_address(announce));
+    while start.elapsed() < timeout {
+        let sender = format!("{AGENT_PREFIX}-{}", random_hex::<4>());
+        for family in [Family::V4, Family::V6] {
+            listener.send_query(family, &sender, "*", Fields::new());
+        }
+        if let Some(address) = listener.wait_for(QUERY_INTERVAL, newest_address).await {
             return Some(address);
         }
     }
     None
+}
+
+async fn find_by_bonjour(listener: Option<&Listener>, timeout: Duration) -> Option<Address> {
+    let listener = listener?;
+    // An announce names the address that the device prefers, so the queries get a head start.
+    sleep(QUERY_INTERVAL).await;
+    match listener.wait_for_record(timeout, |record| !record.addresses.is_empty()).await {
+        Ok(Some(record)) => record.addresses.first().cloned(),
+        _ => None,
+    }
 }

@@ -2,62 +2,73 @@
 
 use std::{str::FromStr, time::Duration};
 
-/// What all of a check's agent ids start with.
-pub const AGENT: &str = "bmahs-mcp-check";
+/// All of a check's agent ids start with this.
+pub const AGENT_PREFIX: &str = "bmahs-mcp-check";
 
-pub struct Plan {
+pub struct CheckPlan {
     pub may_occupy: bool,
-    pub may_call: Vec<Permit>,
+    pub may_call: Vec<AllowedCall>,
     pub may_view: bool,
     pub may_stream: bool,
-    /// Whether to sit through the protocol's timers.
+    /// The check may wait for the protocol's timers to run out.
     pub slow: bool,
-    pub chores: Vec<Chore>,
-    /// For anything that a device should do at once.
-    pub patience: Duration,
+    pub manual_steps: Vec<ManualStep>,
+    /// The check waits this long for anything that a device should do at once.
+    pub timeout: Duration,
     /// Tells the user what to do, or what takes so long.
-    pub say: fn(&str),
+    pub tell_user: fn(&str),
 }
 
 /// An action that may be carried out, with its arguments: `brightness:level=40`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Permit {
+pub struct AllowedCall {
     pub action: String,
     pub args: Vec<(String, String)>,
 }
 
 /// Something that only a person can do to the device.
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Chore {
+#[allow(clippy::doc_paragraphs_missing_punctuation, reason = "the variants' comments are the text of --help")]
+pub enum ManualStep {
     /// You stop the device and start it again
     Restart,
     /// You give the device another address
     Move,
 }
 
-impl Plan {
-    /// A control occupies an exclusive device anyway, so each permission includes that one.
+impl CheckPlan {
+    /// Returns true if the check may occupy the device.
+    ///
+    /// A control occupies an exclusive device anyway, so every other permission includes this one.
     pub(crate) fn may_hold(&self) -> bool {
         self.may_occupy || self.may_view || self.may_stream || !self.may_call.is_empty()
     }
 }
 
-impl FromStr for Permit {
+impl FromStr for AllowedCall {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         const FORM: &str = "the form is ACTION or ACTION:NAME=VALUE,NAME=VALUE";
         let (action, pairs) = text.split_once(':').unwrap_or((text, ""));
-        let mut args = Vec::<(String, String)>::new();
-        for part in pairs.split(',').filter(|_| !pairs.is_empty()) {
-            match part.split_once('=') {
-                Some((name, value)) => args.push((name.trim().to_owned(), value.to_owned())),
-                // A comma inside a value.
-                None => args.last_mut().ok_or(FORM)?.1.extend([",", part]),
+        let mut call = Self { action: action.trim().to_owned(), args: Vec::new() };
+        if call.action.is_empty() {
+            return Err(FORM);
+        }
+        if pairs.is_empty() {
+            return Ok(call);
+        }
+        for part in pairs.split(',') {
+            if let Some((name, value)) = part.split_once('=') {
+                call.args.push((name.trim().to_owned(), value.to_owned()));
+            } else {
+                // The comma was part of the previous value.
+                let (_, value) = call.args.last_mut().ok_or(FORM)?;
+                value.push(',');
+                value.push_str(part);
             }
         }
-        let action = action.trim().to_owned();
-        if action.is_empty() { Err(FORM) } else { Ok(Self { action, args }) }
+        Ok(call)
     }
 }
 
@@ -67,10 +78,10 @@ mod tests {
 
     #[test]
     fn a_value_may_hold_commas_and_colons() {
-        let permit: Permit = "show:message=Back at 6:30, love,size=2".parse().unwrap();
+        let call: AllowedCall = "show:message=Back at 6:30, love,size=2".parse().unwrap();
         let args = [("message", "Back at 6:30, love"), ("size", "2")].map(|(name, value)| (name.into(), value.into()));
-        assert_eq!(permit, Permit { action: "show".into(), args: args.into() });
-        assert!("on".parse::<Permit>().unwrap().args.is_empty());
-        assert!("on:40".parse::<Permit>().is_err() && ":level=1".parse::<Permit>().is_err());
+        assert_eq!(call, AllowedCall { action: "show".into(), args: args.into() });
+        assert!("on".parse::<AllowedCall>().unwrap().args.is_empty());
+        assert!("on:40".parse::<AllowedCall>().is_err() && ":level=1".parse::<AllowedCall>().is_err());
     }
 }

@@ -29,7 +29,8 @@ pub fn of(device: &Device, place: &str, restarts: usize) -> Value {
         });
         shown.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
         if device.is_sink() {
-            (shown["endpoints"][0]["dir"], shown["endpoints"][0]["access"]) = ("input".into(), "consume".into());
+            shown["endpoints"][0]["dir"] = "input".into();
+            shown["endpoints"][0]["access"] = "consume".into();
         }
     }
     let changes = [
@@ -55,7 +56,10 @@ pub fn of(device: &Device, place: &str, restarts: usize) -> Value {
         ("stack trace", "/name", json!("\u{1b}]0;owned\u{7}\nD1 pass"), true),
     ];
     for (fault, pointer, value, applies) in changes {
-        if let Some(field) = shown.pointer_mut(pointer).filter(|_| applies && device.has(fault)) {
+        if applies
+            && device.has(fault)
+            && let Some(field) = shown.pointer_mut(pointer)
+        {
             *field = value;
         }
     }
@@ -70,13 +74,20 @@ pub fn operations(device: &Device) -> Vec<Value> {
         json!({ "name": name, "description": "Does that.", "result": "It is done.", "args": args, "returns": returns })
     };
     let mut level = arg("level", "int");
-    (level["min"], level["max"]) = (0.into(), 100.into());
+    level["min"] = 0.into();
+    level["max"] = 100.into();
     let mut operations = vec![operation("set", &[level]), operation("status", &[])];
     operations[1]["read_only"] = true.into();
     operations.push(operation("unlock", &[arg("person", "string")]));
-    let exclusive = ["occupy", "release", "ui.start", "ui.stop"].into_iter().filter(|_| device.is_exclusive);
-    let opening: &[_] = if device.is_sink() { &["stream.accept", "stream.join"] } else { &["stream.start"] };
-    let plain = ["exec", "describe", "info", "who", "stream.stop"].into_iter().chain(exclusive);
-    operations.extend(plain.chain(opening.iter().copied()).map(|name| operation(name, &[])));
+    let mut plain = vec!["exec", "describe", "info", "who", "stream.stop"];
+    if device.is_exclusive {
+        plain.extend(["occupy", "release", "ui.start", "ui.stop"]);
+    }
+    if device.is_sink() {
+        plain.extend(["stream.accept", "stream.join"]);
+    } else {
+        plain.push("stream.start");
+    }
+    operations.extend(plain.into_iter().map(|name| operation(name, &[])));
     operations
 }

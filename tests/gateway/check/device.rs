@@ -49,9 +49,12 @@ impl Device {
         let device = Self { address: listener.local_addr().unwrap(), is_exclusive, fault, state: Arc::default() };
         let serving = device.clone();
         thread::spawn(move || {
-            for stream in listener.incoming().flatten().filter(|_| !serving.state().is_off) {
+            for stream in listener.incoming().flatten() {
+                if serving.state().is_off {
+                    continue;
+                }
                 let device = serving.clone();
-                thread::spawn(move || device.converse(stream));
+                thread::spawn(move || device.serve_connection(stream));
             }
         });
         device
@@ -61,12 +64,12 @@ impl Device {
         self.fault == fault
     }
 
-    /// Whether its endpoint is an input.
+    /// Returns true if its endpoint is an input.
     pub fn is_sink(&self) -> bool {
         self.fault.starts_with("join")
     }
 
-    /// With any lease that has run out already ended.
+    /// Returns the state, after ending any lease that has run out.
     pub fn state(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock().unwrap();
         let is_over = state.lease.as_ref().is_some_and(|lease| lease.since.elapsed().as_secs() >= lease.seconds);
@@ -84,7 +87,9 @@ impl Device {
     pub fn switch_off(&self) {
         let mut state = self.state();
         state.is_off = true;
-        state.connections.drain(..).for_each(|connection| _ = connection.shutdown(Shutdown::Both));
+        for connection in state.connections.drain(..) {
+            let _ = connection.shutdown(Shutdown::Both);
+        }
         if !self.has("streams outlive exit") {
             state.streams.clear();
         }
@@ -96,10 +101,11 @@ impl Device {
     pub fn switch_on(&self) {
         let mut state = self.state();
         state.streams.clear();
-        (state.is_off, state.restarts) = (false, state.restarts + 1);
+        state.is_off = false;
+        state.restarts += 1;
     }
 
-    fn converse(&self, stream: TcpStream) {
+    fn serve_connection(&self, stream: TcpStream) {
         let write = |mut message: Value| {
             message["jsonrpc"] = "2.0".into();
             let _ = (&stream).write_all(format!("{message}\n").as_bytes());
@@ -118,7 +124,8 @@ impl Device {
             _ => write(json!({ "method": "hello", "params": hello })),
         }
         let mut lines = BufReader::new(&stream);
-        let (mut line, mut last_agent) = (String::new(), None);
+        let mut line = String::new();
+        let mut last_agent = None;
         while !is_crowded && lines.read_line(&mut line).is_ok_and(|read| read > 0) {
             let request = serde_json::from_str::<Value>(&std::mem::take(&mut line));
             let next = String::from_utf8_lossy(lines.buffer()).into_owned();
@@ -179,10 +186,18 @@ impl Device {
     }
 
     fn answer(&self, request: &Value) -> Outcome {
-        let (params, has_id) = (&request["params"], !request["id"].is_null() || self.has("runs without id"));
+        let params = &request["params"];
+        let has_id = !request["id"].is_null() || self.has("runs without id");
         let is_sound = (request["jsonrpc"] == "2.0" || self.has("any jsonrpc")) && has_id && params.is_object();
-        let method = request["method"].as_str().filter(|_| is_sound).ok_or(("invalid-request", json!({})))?;
-        let method = params["action"].as_str().filter(|_| self.has("action replaces method")).unwrap_or(method);
+        let mut method = match request["method"].as_str() {
+            Some(method) if is_sound => method,
+            _ => return refuse("invalid-request"),
+        };
+        if self.has("action replaces method")
+            && let Some(action) = params["action"].as_str()
+        {
+            method = action;
+        }
         let agent = params["agent"].as_str().unwrap_or("anonymous");
         if matches!(method, "describe" | "info" | "who") {
             if self.has("queries need an agent") && agent == "anonymous" && method == "info" {
@@ -293,8 +308,10 @@ impl Device {
             let token = format!("{}{:04}", if self.has("short token") { "feed" } else { TOKEN }, state.issued);
             state.lease = Some(Lease { token, seconds: 60, since: Instant::now() });
         }
-        if let Some(lease) = state.lease.as_mut().filter(|_| ttl.is_some() || !self.has("control does not renew")) {
-            (lease.seconds, lease.since) = (ttl.unwrap_or(lease.seconds), Instant::now());
+        let renews = ttl.is_some() || !self.has("control does not renew");
+        if renews && let Some(lease) = &mut state.lease {
+            lease.seconds = ttl.unwrap_or(lease.seconds);
+            lease.since = Instant::now();
         }
     }
 
@@ -306,7 +323,10 @@ impl Device {
         .into();
         shown["streams"] = state.streams.iter().filter_map(|stream| stream.listed(self)).collect();
         state.show_lease(&mut shown);
-        if let Some(lease) = state.lease.as_ref().filter(|_| self.has("who shows the token") && place == "who") {
+        if self.has("who shows the token")
+            && place == "who"
+            && let Some(lease) = &state.lease
+        {
             shown["note"] = format!("Leased under {}.", lease.token).into();
         }
         shown
@@ -315,7 +335,8 @@ impl Device {
 
 impl State {
     fn free(&mut self, ends_screen: bool) {
-        (self.holder, self.lease) = (None, None);
+        self.holder = None;
+        self.lease = None;
         self.streams.retain(|stream| !(stream.is_screen && ends_screen));
     }
 
@@ -329,7 +350,8 @@ impl State {
             shown["holder"] = holder.clone().into();
         }
         if let Some(lease) = &self.lease {
-            (shown["until"], shown["lease_security"]) = (self.until().into(), lease.seconds.into());
+            shown["until"] = self.until().into();
+            shown["lease_security"] = lease.seconds.into();
         }
     }
 }

@@ -17,21 +17,24 @@ use crate::support::*;
 const CALL: &str = "--allow-call=set:level=7";
 
 fn start(device: &Device, flags: &[&str]) -> (Child, Product) {
-    let (product, address) = (Product::new(&[]), format!("tcp://{}", device.address));
+    let product = Product::new(&[]);
+    let address = format!("tcp://{}", device.address);
     let mut command = product.command(&[&["check", &address, "--json"], flags].concat());
     (command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap(), product)
 }
 
-/// The exit status and the report. It restarts the device when it is asked to.
+/// Returns the exit status and the report. It restarts the device when the check asks for that.
 fn finish(device: &Device, (mut child, _product): (Child, Product)) -> (i32, Value) {
     let prompts = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
     let output = std::thread::scope(|scope| {
         scope.spawn(|| {
-            prompts.for_each(|prompt| match prompt.split(' ').next() {
-                Some("Stop") => device.switch_off(),
-                Some("Start") => device.switch_on(),
-                _ => assert!(prompt.starts_with("Waiting"), "{prompt}"),
-            })
+            for prompt in prompts {
+                match prompt.split(' ').next() {
+                    Some("Stop") => device.switch_off(),
+                    Some("Start") => device.switch_on(),
+                    _ => assert!(prompt.starts_with("Waiting"), "{prompt}"),
+                }
+            }
         });
         child.wait_with_output().unwrap()
     });
@@ -42,7 +45,7 @@ fn finish(device: &Device, (mut child, _product): (Child, Product)) -> (i32, Val
     (output.status.code().unwrap(), serde_json::from_str(&text).unwrap())
 }
 
-/// Such as "D9 labels", in the report's order.
+/// Returns the points that have this verdict, such as "D9 labels", in the report's order.
 fn points(report: &Value, verdict: &str) -> Vec<String> {
     let mut found = Vec::new();
     for rule in report["rules"].as_array().unwrap() {
@@ -112,8 +115,8 @@ fn a_device_that_another_agent_holds_is_left_alone() {
 #[test]
 fn a_wrong_permission_stops_the_check_before_anything_is_sent() {
     let device = Device::start(true, "");
-    let (address, product) =
-        (format!("tcp://{}", device.address), Product::new(&[]).env("BMAHS_TOOL_DENY", "*__unlock"));
+    let address = format!("tcp://{}", device.address);
+    let product = Product::new(&[]).env("BMAHS_TOOL_DENY", "*__unlock");
     let cases = [
         ("sett", "no such action"),
         ("set", "`level` is required"),
@@ -165,7 +168,8 @@ fn a_device_that_stays_held_is_reported() {
 
 #[test]
 fn a_fault_is_shown_with_its_exchange_and_fix_and_stays_text() {
-    let (device, product) = (Device::start(false, "stack trace"), Product::new(&[]));
+    let device = Device::start(false, "stack trace");
+    let product = Product::new(&[]);
     let file = product.home().join("report.xml");
     let ran = product.run(&["check", &format!("tcp://{}", device.address), "--junit", file.to_str().unwrap()]);
     assert_eq!(ran.code, 1);
@@ -204,7 +208,8 @@ fn what_a_device_or_its_dialect_lacks_is_not_applicable_whatever_the_flags() {
 
 #[test]
 fn what_it_operates_is_audited() {
-    let (device, product) = (Device::start(false, ""), Product::new(&[]));
+    let device = Device::start(false, "");
+    let product = Product::new(&[]);
     assert_eq!(product.run(&["check", &format!("tcp://{}", device.address), CALL]).code, 0);
     let trail = product.run(&["audit", "--json"]).stdout;
     let records: Vec<Value> = trail.lines().map(|line| serde_json::from_str(line).unwrap()).collect();

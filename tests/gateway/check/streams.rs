@@ -40,9 +40,12 @@ impl Device {
             return Some(json!({}));
         }
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (address, wanted) = (format!("tcp://{}", listener.local_addr().unwrap()), Arc::new(()));
-        let (device, is_wanted) = (self.clone(), Arc::downgrade(&wanted));
-        let serving = thread::spawn(move || device.serve(listener, token.filter(|_| is_screen), is_wanted));
+        let address = format!("tcp://{}", listener.local_addr().unwrap());
+        let wanted = Arc::new(());
+        let is_wanted = Arc::downgrade(&wanted);
+        let device = self.clone();
+        let viewer_token = if is_screen { token } else { None };
+        let serving = thread::spawn(move || device.serve(listener, viewer_token, is_wanted));
         streams.push(Stream { is_screen, address: address.clone(), agent: agent.into(), serving, _wanted: wanted });
         let endian = (!self.has("no endian")).then_some("be");
         Some(match is_screen {
@@ -60,20 +63,27 @@ impl Device {
     /// `None` means that the source could not be reached.
     pub fn join(&self, streams: &mut Vec<Stream>, agent: &str, peer: &Value) -> Option<Value> {
         let dial = |address: &Value| TcpStream::connect(address.as_str()?.strip_prefix("tcp://")?).ok();
-        let mut control = dial(&peer["control"]).filter(|_| !self.has("join is kept out"))?;
+        let mut control = dial(&peer["control"])?;
+        if self.has("join is kept out") {
+            return None;
+        }
         let own = if self.has("joins as its caller") { agent } else { "gadget" };
         let params = json!({ "agent": own, "endpoint": peer["endpoint"] });
         writeln!(control, "{}", json!({ "jsonrpc": "2.0", "id": 1, "method": "stream.start", "params": params }))
             .ok()?;
         let reply: Value = serde_json::from_str(&BufReader::new(control).lines().nth(1)?.ok()?).ok()?;
-        let source = (!self.has("join pulls nothing")).then(|| dial(&reply["result"]["stream"]));
-        let (wanted, outlives) = (Arc::new(()), self.has("join outlives stop"));
+        let source = if self.has("join pulls nothing") { None } else { dial(&reply["result"]["stream"]) };
+        let outlives = self.has("join outlives stop");
+        let wanted = Arc::new(());
         let is_wanted = Arc::downgrade(&wanted);
         let serving = thread::spawn(move || {
             while is_wanted.strong_count() > 0 {
                 thread::sleep(TICK);
             }
-            source.flatten().filter(|_| outlives).map_or(Ok(()), |mut source| source.read_exact(&mut [0]))
+            match source {
+                Some(mut source) if outlives => source.read_exact(&mut [0]),
+                _ => Ok(()),
+            }
         });
         streams.push(Stream {
             is_screen: false,

@@ -1,4 +1,4 @@
-//! The device under test: the way to it, and everything that it has said.
+//! The device under test: the connection to it, and everything that it has said.
 
 mod leases;
 
@@ -17,96 +17,106 @@ use tokio::{
 };
 
 use crate::{
-    Config, FinishedCall, Oversight, Permit, Plan,
-    air::Air,
-    answer::{Answer, Ask},
-    endpoint::opens_a_stream,
-    locate::Found,
-    plan::AGENT,
-    point::{Judged, Ledger, Miss, Said, ensure},
-    shape::{Read, leaves},
-    wire::Wire,
+    AllowedCall, CheckConfig, CheckPlan, FinishedCall, Oversight,
+    connection::RawConnection,
+    endpoint::is_stream_method,
+    exchange::{Exchange, RawRequest},
+    json::{ReadFields, all_strings, is_secret_field},
+    listener::Listener,
+    locate::LocatedDevice,
+    plan::AGENT_PREFIX,
+    point::{CheckResult, NotPassed, Observations, TranscriptLine, ensure},
 };
-use leases::Leases;
+use leases::HeldLeases;
 
 /// After this many requests in a row without a reply, the rest are not worth their timeouts.
-const MAX_SILENCES: usize = 4;
+const MAX_UNANSWERED: usize = 4;
 
-/// It derefs to its ledger, where judgements go.
+/// What every stage of a check works with. It derefs to the [`Observations`] that take its judgements.
 pub struct Probe {
-    pub plan: Plan,
-    pub config: Config,
-    /// The first hello as the gateway would understand it.
+    pub plan: CheckPlan,
+    pub config: CheckConfig,
+    /// This is the first hello as the gateway would understand it.
     pub hello: Hello,
-    /// And as it was sent.
-    pub greeting: Arc<Shown>,
-    /// The calls that the user allows, checked against their declarations.
-    pub calls: Vec<Ask>,
-    /// The agent that holds the device, and its rival.
-    pub agents: [String; 2],
+    /// This is the first hello as the device sent it.
+    pub raw_hello: Arc<PublicMessage>,
+    /// The user allows these calls, and they fit their declarations.
+    pub calls: Vec<RawRequest>,
+    /// The check holds the device under this agent id.
+    pub agent: String,
+    /// The check uses this agent id to play somebody else.
+    pub rival: String,
     pub lan: watch::Receiver<Arc<Lan>>,
-    pub air: Option<Air>,
-    pub leases: Mutex<Leases>,
-    pub history: Mutex<History>,
-    /// The one connection in use. Small devices take only two.
-    pub wire: tokio::sync::Mutex<Option<Wire>>,
-    pub ledger: Ledger,
+    pub listener: Option<Listener>,
+    pub leases: Mutex<HeldLeases>,
+    pub history: Mutex<ProbeHistory>,
+    /// Only one connection is in use at a time, because small devices take no more than two.
+    pub connection: tokio::sync::Mutex<Option<RawConnection>>,
+    observations: Observations,
 }
 
-pub struct History {
-    pub peer: SocketAddr,
-    pub answers: Vec<Answer>,
-    pub shown: Vec<Arc<Shown>>,
-    /// Tokens and stream addresses.
+pub struct ProbeHistory {
+    /// The device's control port is here now.
+    pub address: SocketAddr,
+    pub exchanges: Vec<Exchange>,
+    pub public_messages: Vec<Arc<PublicMessage>>,
+    /// These are the tokens and stream addresses that the device has given out.
     pub secrets: Vec<String>,
-    /// When a request was last sent that may cause an announce.
-    pub stirred: Vec<Instant>,
-    pub silences: usize,
+    /// At these times the check sent something other than a query, which may cause an announce.
+    pub control_times: Vec<Instant>,
+    unanswered_in_a_row: usize,
     last_id: u64,
 }
 
 /// Something that the device tells anyone: a hello, or the result of a common query.
-pub struct Shown {
+pub struct PublicMessage {
+    /// A sentence calls the message by this name.
     pub place: String,
     pub fields: Fields,
-    pub said: Vec<Said>,
+    pub transcript: Vec<TranscriptLine>,
 }
 
 impl Probe {
-    pub fn new(found: Found, hello: Hello, plan: Plan, config: &Config, ledger: Ledger) -> Result<Self, String> {
-        let Found { wire, lan, air, .. } = found;
+    pub fn new(
+        device: LocatedDevice,
+        hello: Hello,
+        plan: CheckPlan,
+        config: &CheckConfig,
+        observations: Observations,
+    ) -> Result<Self, String> {
+        let LocatedDevice { connection, lan, listener, .. } = device;
         if plan.may_hold() && config.oversight.is_paused() {
             return Err("control is paused; check without the --allow flags, or run `bmahs-mcp resume`".into());
         }
-        let greeting = Arc::new(Shown::hello(&wire));
-        let calls = plan
-            .may_call
-            .iter()
-            .map(|permit| bind(permit, &hello, &greeting, &*config.oversight))
-            .collect::<Result<_, _>>()?;
-        let agent = format!("{AGENT}-{}", random_hex::<3>());
-        let history = History {
-            peer: wire.peer,
-            answers: Vec::new(),
-            shown: vec![greeting.clone()],
+        let raw_hello = Arc::new(PublicMessage::hello(&connection));
+        let mut calls = Vec::new();
+        for allowed in &plan.may_call {
+            calls.push(bind(allowed, &hello, &raw_hello, &*config.oversight)?);
+        }
+        let run_id = format!("{AGENT_PREFIX}-{}", random_hex::<3>());
+        let history = ProbeHistory {
+            address: connection.address,
+            exchanges: Vec::new(),
+            public_messages: vec![raw_hello.clone()],
             secrets: Vec::new(),
-            stirred: Vec::new(),
-            silences: 0,
+            control_times: Vec::new(),
+            unanswered_in_a_row: 0,
             last_id: 0,
         };
         Ok(Self {
             plan,
             config: config.clone(),
             hello,
-            greeting,
+            raw_hello,
             calls,
-            agents: [format!("{agent}-a"), format!("{agent}-b")],
+            agent: format!("{run_id}-a"),
+            rival: format!("{run_id}-b"),
             lan,
-            air,
+            listener,
             leases: Mutex::default(),
             history: history.into(),
-            wire: Some(wire).into(),
-            ledger,
+            connection: Some(connection).into(),
+            observations,
         })
     }
 
@@ -114,220 +124,282 @@ impl Probe {
         self.hello.dialect
     }
 
-    pub fn peer(&self) -> SocketAddr {
-        self.history.lock().peer
+    pub fn address(&self) -> SocketAddr {
+        self.history.lock().address
     }
 
     pub fn lists(&self, action: &str) -> bool {
         self.hello.operation(action).is_some()
     }
 
+    /// Returns true unless `action` is one of the protocol's common methods, or opens or closes a stream.
+    pub fn is_own_method(&self, action: &str) -> bool {
+        !common::contains(action) && !is_stream_method(&self.raw_hello.fields, action)
+    }
+
     pub fn endpoints(&self) -> &[Value] {
-        self.greeting.fields.list("endpoints")
+        self.raw_hello.fields.list("endpoints")
     }
 
-    /// Whether `agent` is one of this run's.
+    /// Returns true if `agent` is one of this run's.
     pub fn is_ours(&self, agent: &str) -> bool {
-        agent.starts_with(self.agents[0].trim_end_matches("-a"))
+        agent.starts_with(self.agent.trim_end_matches("-a"))
     }
 
-    /// The groups, once the device has been heard on them.
-    pub fn on_air(&self) -> Judged<&Air> {
-        let air = self.air.as_ref().ok_or_else(|| Miss::unseen("Discovery is turned off on this machine."))?;
-        let is_heard = air.read(|log| log.source.is_some());
-        if is_heard { Ok(air) } else { Err(Miss::unseen("None of its announces was heard.")) }
+    /// Returns the listener, once it has heard an announce of the device.
+    pub fn active_listener(&self) -> CheckResult<&Listener> {
+        match &self.listener {
+            Some(listener) if listener.read(|log| log.source.is_some()) => Ok(listener),
+            Some(_) => Err(NotPassed::untested("None of its announces was heard.")),
+            None => Err(NotPassed::untested("Discovery is turned off on this machine.")),
+        }
     }
 
-    pub fn slow(&self) -> Judged {
-        if self.plan.slow { Ok(()) } else { Err(Miss::unseen("Needs --slow.")) }
+    /// Succeeds if the check may wait for the protocol's timers.
+    pub fn may_wait(&self) -> CheckResult {
+        if self.plan.slow { Ok(()) } else { Err(NotPassed::untested("Needs --slow.")) }
     }
 
-    /// An allowed call that takes the device and asks nobody, for the rules of occupancy.
-    pub fn control(&self) -> Judged<Ask> {
-        let is_plain = |ask: &&Ask| {
-            let (security, operation) = (&self.hello.security, self.hello.operation(&ask.action));
-            operation.is_some_and(|operation| !self.config.oversight.is_read_only(&self.hello, operation))
-                && security.confirmation(&ask.action).is_none()
-                && !security.denies(&ask.action)
-        };
-        let why = "Needs --allow-call with an action that is not read-only and needs no confirmation.";
-        self.calls.iter().find(is_plain).cloned().ok_or_else(|| Miss::unseen(why))
+    /// Returns an allowed call that occupies the device and needs no confirmation, for the rules of occupancy.
+    pub fn plain_control(&self) -> CheckResult<RawRequest> {
+        let security = &self.hello.security;
+        for call in &self.calls {
+            if let Some(operation) = self.hello.operation(&call.action)
+                && !self.config.oversight.is_read_only(&self.hello, operation)
+                && security.confirmation(&call.action).is_none()
+                && !security.denies(&call.action)
+            {
+                return Ok(call.clone());
+            }
+        }
+        Err(NotPassed::untested("Needs --allow-call with an action that is not read-only and needs no confirmation."))
     }
 
-    /// A common query as a stranger sends it. Before 1.1 every request names its agent.
-    pub async fn query(&self, action: &str) -> Answer {
-        let ask = Ask::new(action);
-        self.ask(if self.dialect() < Dialect::V1_1 { ask.by(&self.agents[1]) } else { ask }).await
+    /// Sends a common query as a stranger would. Before 1.1 every request names its agent.
+    pub async fn query(&self, action: &str) -> Exchange {
+        let mut request = RawRequest::new(action);
+        if self.dialect() < Dialect::V1_1 {
+            request = request.by(&self.rival);
+        }
+        self.send(request).await
     }
 
     /// Sends a request once, and waits for the reply.
-    pub async fn ask(&self, ask: Ask) -> Answer {
-        let (line, label) = self.line(&ask);
-        self.exchange(ask, &line, Some(label)).await
+    pub async fn send(&self, request: RawRequest) -> Exchange {
+        let (line, label) = self.encode(&request);
+        self.send_line(request, &line, Some(label)).await
     }
 
-    /// The line for `ask` under a new id, and the label of its reply.
-    pub fn line(&self, ask: &Ask) -> (String, Value) {
+    /// Returns the line for `request` under a new id, and the label that its reply has to carry.
+    pub fn encode(&self, request: &RawRequest) -> (String, Value) {
         let mut history = self.history.lock();
         history.last_id += 1;
-        ask.to_line(self.dialect(), history.last_id.into())
+        request.to_line(self.dialect(), history.last_id.into())
     }
 
-    pub async fn exchange(&self, ask: Ask, line: &str, label: Option<Value>) -> Answer {
-        self.pipeline(ask, line, label, 1).await.remove(0)
+    /// Sends `line` as it is, and waits for one reply.
+    pub async fn send_line(&self, request: RawRequest, line: &str, label: Option<Value>) -> Exchange {
+        self.pipeline(request, line, label, 1).await.remove(0)
     }
 
     /// Sends `lines` in one write, and waits for that many `replies`.
-    pub async fn pipeline(&self, ask: Ask, lines: &str, label: Option<Value>, replies: usize) -> Vec<Answer> {
-        let mut slot = self.wire.lock().await;
-        let wire = match self.connect(&mut slot, &ask).await {
-            Ok(wire) => wire,
-            Err(miss) => return vec![Answer::without(ask, self.dialect().envelope(), miss.excused())],
+    pub async fn pipeline(
+        &self,
+        request: RawRequest,
+        lines: &str,
+        label: Option<Value>,
+        replies: usize,
+    ) -> Vec<Exchange> {
+        let mut current = self.connection.lock().await;
+        let connection = match self.connection_for(&mut current, &request).await {
+            Ok(connection) => connection,
+            Err(why) => return vec![Exchange::without_reply(request, self.dialect().envelope(), why.into_skip())],
         };
-        let (patience, mut answers) = (self.patience_for(&ask.action), Vec::<Answer>::new());
-        if !common::is_query(&ask.action) {
-            self.history.lock().stirred.push(Instant::now());
+        let reply_timeout = self.reply_timeout(&request.action);
+        if !common::is_query(&request.action) {
+            self.history.lock().control_times.push(Instant::now());
         }
-        wire.send(ask.clone(), lines, label).await;
-        while let Some(answer) = wire.reply(patience).await {
-            self.note(&answer);
-            if answer.message.is_ok() && answers.len() + 1 < replies {
-                wire.expect(ask.clone(), None, answer.said.clone());
+        connection.send(request.clone(), lines, label).await;
+        let mut exchanges = Vec::new();
+        while let Some(exchange) = connection.reply(reply_timeout).await {
+            self.remember(&exchange);
+            if exchange.reply.is_ok() && exchanges.len() + 1 < replies {
+                connection.expect_reply(request.clone(), None, exchange.transcript.clone());
             }
-            answers.push(answer);
+            exchanges.push(exchange);
         }
         // A late or stray reply must not be taken for the next request's.
-        if !answers.iter().all(Answer::is_labelled) {
-            *slot = None;
+        if !exchanges.iter().all(Exchange::is_labelled) {
+            *current = None;
         }
-        answers
+        exchanges
     }
 
-    /// A further connection, whose hello shows the same id.
-    pub async fn dial(&self, address: SocketAddr) -> Judged<Wire> {
-        let wire = Wire::dial(&Address::Ip(address), self.plan.patience).await;
-        let wire = wire.map_err(|error| Miss::Broken(format!("Connecting to {address} failed: {error}.")))?;
-        let id = wire.greeting.as_ref().map_err(Miss::clone)?.fields.at("id");
+    /// Opens a further connection, whose hello has to show the same id.
+    pub async fn dial(&self, address: SocketAddr) -> CheckResult<RawConnection> {
+        let dialled = RawConnection::dial(&Address::Ip(address), self.plan.timeout).await;
+        let connection =
+            dialled.map_err(|error| NotPassed::Fault(format!("Connecting to {address} failed: {error}.")))?;
+        let id = connection.hello.as_ref()?.fields.at("id");
         ensure!(*id == **self.hello.id(), "The hello at {address} has another id: {id}.");
-        self.history.lock().shown.push(Shown::hello(&wire).into());
-        Ok(wire)
+        self.history.lock().public_messages.push(PublicMessage::hello(&connection).into());
+        Ok(connection)
     }
 
-    /// Closes the connection in use and opens another. Returns its hello.
-    pub async fn reconnect(&self) -> Judged<Shown> {
-        let mut slot = self.wire.lock().await;
-        if let Some(wire) = slot.take() {
-            wire.hang_up().await;
+    /// Closes the connection in use, opens another, and returns its hello.
+    pub async fn reconnect(&self) -> CheckResult<PublicMessage> {
+        let mut current = self.connection.lock().await;
+        if let Some(old) = current.take() {
+            old.close().await;
         }
-        Ok(Shown::hello(slot.insert(self.dial(self.peer()).await?)))
+        let new = self.dial(self.address()).await?;
+        let hello = PublicMessage::hello(&new);
+        *current = Some(new);
+        Ok(hello)
     }
 
-    /// Connects to a stream, and sends the handshake if there is a `token`. `None` means that it was refused.
+    /// Connects to a stream, and sends the handshake if there is a `token`. Returns `None` if it was refused.
     pub async fn dial_stream(&self, address: SocketAddr, token: Option<&str>) -> Option<TcpStream> {
-        let mut stream = timeout(self.plan.patience, TcpStream::connect(address)).await.ok()?.ok()?;
+        let Ok(Ok(mut stream)) = timeout(self.plan.timeout, TcpStream::connect(address)).await else { return None };
         if let Some(token) = token {
-            stream.write_all(&bmahs_protocol::Token::new(token).handshake().ok()?).await.ok()?;
+            let handshake = bmahs_protocol::Token::new(token).handshake().ok()?;
+            stream.write_all(&handshake).await.ok()?;
         }
         Some(stream)
     }
 
-    /// Where a result says that its stream is. Only the device's own host is dialled.
-    pub fn stream_address(&self, result: &Fields, key: &str) -> Judged<SocketAddr> {
-        let address = result.text(key).parse::<Address>().ok().and_then(|address| address.socket());
-        let address = address.ok_or_else(|| Miss::Broken(format!("`{key}` is not of the form tcp://ip:port.")))?;
-        let mut peer = self.peer();
-        if address.ip() != peer.ip().to_canonical() {
-            return Err(Miss::unseen("The stream is not at the address that is being checked, so it was not dialled."));
+    /// Returns the address of the stream that a result names under `key`. Only the device's own host is dialled.
+    pub fn stream_address(&self, result: &Fields, key: &str) -> CheckResult<SocketAddr> {
+        let named =
+            result.socket(key).ok_or_else(|| NotPassed::Fault(format!("`{key}` is not of the form tcp://ip:port.")))?;
+        let mut address = self.address();
+        if named.ip() != address.ip().to_canonical() {
+            let why = "The stream is not at the address that is being checked, so it was not dialled.";
+            return Err(NotPassed::untested(why));
         }
-        peer.set_port(address.port());
-        Ok(peer)
+        address.set_port(named.port());
+        Ok(address)
     }
 
-    /// Keeps an answer for the rules that hold for all of them, and any token in it for giving the device back.
-    pub fn note(&self, answer: &Answer) {
-        self.leases.lock().note(answer);
-        self.record(answer);
+    /// Keeps an exchange for the rules that hold for all of them, and any token in it for giving the device back.
+    fn remember(&self, exchange: &Exchange) {
+        self.leases.lock().update(exchange);
+        self.audit(exchange);
         let mut history = self.history.lock();
-        history.silences = if answer.message.is_ok() { 0 } else { history.silences + 1 };
-        for (key, value) in answer.message.iter().flat_map(leaves) {
-            let is_secret = |text: &&str| key == "token" || (matches!(key, "ui" | "stream") && text.contains("://"));
-            let secret = value.as_str().filter(is_secret).filter(|secret| !secret.is_empty());
-            history.secrets.extend(secret.map(String::from));
+        match &exchange.reply {
+            Ok(reply) => {
+                history.unanswered_in_a_row = 0;
+                for (key, text) in all_strings(reply) {
+                    if is_secret_field(key, text) {
+                        history.secrets.push(text.to_owned());
+                    }
+                }
+            }
+            Err(_) => history.unanswered_in_a_row += 1,
         }
-        if let Some(fields) = answer.result().ok().filter(|_| common::is_query(&answer.ask.action)) {
-            history
-                .shown
-                .push(Shown { place: answer.name(), fields: fields.clone(), said: answer.said.clone() }.into());
+        if common::is_query(&exchange.request.action)
+            && let Ok(result) = exchange.result()
+        {
+            history.public_messages.push(PublicMessage::result(exchange, result).into());
         }
-        history.answers.push(answer.clone());
+        history.exchanges.push(exchange.clone());
     }
 
-    /// Whatever may have operated the device goes into the audit trail, as any other call does.
-    pub fn record(&self, answer: &Answer) {
-        let Ask { action, agent, args, .. } = &answer.ask;
+    /// Records whatever may have operated the device in the audit trail, like any other call.
+    fn audit(&self, exchange: &Exchange) {
+        let RawRequest { action, agent, args, .. } = &exchange.request;
         if !self.lists(action) || common::is_query(action) {
             return;
         }
-        let outcome = answer.result().map(|_| Fields::new()).map_err(|_| {
-            Failure::new(answer.code().map_or(Code::OutcomeUnknown, |code| Code::from_name(&code)), String::new())
-        });
-        let agent = agent.as_ref().unwrap_or(&self.agents[0]);
-        let call = FinishedCall { agent, device: self.hello.id(), action, args, outcome, took: answer.took };
+        let outcome = match exchange.code() {
+            Some(code) => Err(Failure::new(Code::from_name(&code), String::new())),
+            None if exchange.result().is_ok() => Ok(Fields::new()),
+            None => Err(Failure::new(Code::OutcomeUnknown, String::new())),
+        };
+        let agent = agent.as_ref().unwrap_or(&self.agent);
+        let call = FinishedCall { agent, device: self.hello.id(), action, args, outcome, took: exchange.took };
         self.config.oversight.record(call);
     }
 
-    async fn connect<'a>(&self, slot: &'a mut Option<Wire>, ask: &Ask) -> Judged<&'a mut Wire> {
-        ensure!(self.history.lock().silences < MAX_SILENCES, "The device had stopped answering.");
-        if self.lists(&ask.action) && !self.config.oversight.allows(&self.hello, &ask.action) {
-            return Err(Miss::Unseen(format!("The configuration denies `{}`, or wants it approved.", ask.action)));
+    /// Returns an open connection, if `request` may be sent now.
+    async fn connection_for<'a>(
+        &self,
+        current: &'a mut Option<RawConnection>,
+        request: &RawRequest,
+    ) -> CheckResult<&'a mut RawConnection> {
+        let action = &request.action;
+        ensure!(self.history.lock().unanswered_in_a_row < MAX_UNANSWERED, "The device had stopped answering.");
+        if self.lists(action) && !self.config.oversight.allows(&self.hello, action) {
+            return Err(NotPassed::Untested(format!("The configuration denies `{action}`, or wants it approved.")));
         }
         // A device may close a connection that was idle. Nothing has been sent yet, so another will do.
-        let open = slot.take().and_then(|mut wire| wire.closed().now_or_never().is_none().then_some(wire));
-        let wire = match open {
-            Some(wire) => wire,
-            None => self.dial(self.peer()).await.inspect_err(|_| self.history.lock().silences += 1)?,
-        };
-        let wire = slot.insert(wire);
-        // This comes last, since dialling may take seconds.
-        if self.plan.may_hold() && ask.action != common::RELEASE && self.config.oversight.is_paused() {
-            return Err(Miss::Unseen("The operator paused all control.".into()));
+        if let Some(connection) = current
+            && connection.closed().now_or_never().is_some()
+        {
+            *current = None;
         }
-        Ok(wire)
+        let connection = match current {
+            Some(connection) => connection,
+            None => match self.dial(self.address()).await {
+                Ok(connection) => current.insert(connection),
+                Err(why) => {
+                    self.history.lock().unanswered_in_a_row += 1;
+                    return Err(why);
+                }
+            },
+        };
+        // The pause is checked last, since dialling may take seconds.
+        if self.plan.may_hold() && action != common::RELEASE && self.config.oversight.is_paused() {
+            return Err(NotPassed::untested("The operator paused all control."));
+        }
+        Ok(connection)
     }
 
-    fn patience_for(&self, action: &str) -> Duration {
-        let is_own = self.lists(action) && !common::contains(action);
-        let patience = if is_own { self.config.call_timeout.max(self.plan.patience) } else { self.plan.patience };
-        self.hello.security.confirmation(action).unwrap_or_default() + patience
+    fn reply_timeout(&self, action: &str) -> Duration {
+        let mut timeout = self.plan.timeout;
+        if self.lists(action) && !common::contains(action) {
+            timeout = timeout.max(self.config.call_timeout);
+        }
+        timeout + self.hello.security.confirmation(action).unwrap_or_default()
     }
 }
 
 impl Deref for Probe {
-    type Target = Ledger;
+    type Target = Observations;
 
-    fn deref(&self) -> &Ledger {
-        &self.ledger
+    fn deref(&self) -> &Observations {
+        &self.observations
     }
 }
 
-impl Shown {
-    pub fn hello(wire: &Wire) -> Self {
-        let fields = wire.greeting.as_ref().map(|greeting| greeting.fields.clone()).unwrap_or_default();
-        Self { place: "the hello".into(), fields, said: wire.said.clone() }
+impl PublicMessage {
+    pub fn hello(connection: &RawConnection) -> Self {
+        let fields = connection.hello.as_ref().map(|hello| hello.fields.clone()).unwrap_or_default();
+        Self { place: "the hello".into(), fields, transcript: connection.hello_transcript.clone() }
+    }
+
+    pub fn result(query: &Exchange, result: &Fields) -> Self {
+        Self { place: query.name(), fields: result.clone(), transcript: query.transcript.clone() }
     }
 }
 
-fn bind(permit: &Permit, hello: &Hello, greeting: &Shown, oversight: &dyn Oversight) -> Result<Ask, String> {
-    let action = &permit.action;
+/// Checks a call that the user allows against its declaration and the operator's policy.
+fn bind(
+    allowed: &AllowedCall,
+    hello: &Hello,
+    raw_hello: &PublicMessage,
+    oversight: &dyn Oversight,
+) -> Result<RawRequest, String> {
+    let action = &allowed.action;
     let refuse = |why: &str| format!("--allow-call {action}: {why}");
     let operation = hello.operation(action).ok_or_else(|| refuse("the device lists no such action"))?;
-    if common::contains(action) || opens_a_stream(&greeting.fields, action) {
+    if common::contains(action) || is_stream_method(&raw_hello.fields, action) {
         return Err(refuse("the protocol's own methods need --allow-occupy, --allow-screen or --allow-streams"));
     }
     if !oversight.allows(hello, action) {
         return Err(refuse("the configuration denies it, or wants each call approved"));
     }
-    let call = operation.bind(&operation.typed(&permit.args)).map_err(|failure| refuse(&failure.message))?;
+    let call = operation.bind(&operation.typed(&allowed.args)).map_err(|failure| refuse(&failure.message))?;
     call.fits(hello.dialect.envelope()).map_err(|failure| refuse(&failure.message))?;
-    Ok(Ask { args: call.args().clone(), ..Ask::new(action) })
+    Ok(RawRequest { args: call.args().clone(), ..RawRequest::new(action) })
 }

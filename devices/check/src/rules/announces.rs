@@ -2,14 +2,18 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use bmahs_protocol::{Address, Dialect, MAX_DATAGRAM};
+use bmahs_protocol::{Dialect, MAX_DATAGRAM};
+use serde_json::Value;
 
 use super::{description, security};
 use crate::{
-    air::Heard,
-    point::{Judged, Miss, ensure, points},
+    json::{
+        JsonType::{Bool, Object, Text, Texts, Unsigned},
+        ReadFields,
+    },
+    listener::ReceivedDatagram,
+    point::{CheckResult, NotPassed, ensure, points},
     probe::Probe,
-    shape::{Read, Shape::*},
 };
 
 points! {
@@ -25,20 +29,20 @@ points! {
 }
 
 pub fn review(probe: &Probe) {
-    let Some(air) = probe.given(POINTS, probe.on_air()) else { return };
-    for heard in air.read(|log| log.heard.clone()) {
-        probe.judge(DATAGRAMS, heard.evidence(), || datagram(probe, &heard));
-        if heard.is("announce") {
-            announce(probe, &heard);
+    let Some(listener) = probe.require(POINTS, probe.active_listener()) else { return };
+    for datagram in listener.read(|log| log.datagrams.clone()) {
+        probe.judge(DATAGRAMS, datagram.transcript(), || expect_well_formed(probe, &datagram));
+        if datagram.is("announce") {
+            judge_announce(probe, &datagram);
         }
     }
 }
 
-fn datagram(probe: &Probe, heard: &Heard) -> Judged {
-    let fields = &heard.fields;
-    ensure!(heard.flaw.is_none(), "A datagram {}.", heard.flaw.unwrap_or_default());
-    ensure!(heard.size <= MAX_DATAGRAM, "A datagram has {} bytes.", heard.size);
-    ensure!(!heard.has_short_keys || probe.dialect() == Dialect::Legacy, "A datagram has the legacy short keys.");
+fn expect_well_formed(probe: &Probe, datagram: &ReceivedDatagram) -> CheckResult {
+    let fields = &datagram.fields;
+    ensure!(datagram.flaw.is_none(), "A datagram {}.", datagram.flaw.unwrap_or_default());
+    ensure!(datagram.size <= MAX_DATAGRAM, "A datagram has {} bytes.", datagram.size);
+    ensure!(!datagram.has_short_keys || probe.dialect() == Dialect::Legacy, "A datagram has the legacy short keys.");
     ensure!(fields.keys().all(|key| !key.contains(char::is_uppercase)), "A datagram has a key with capitals.");
     ensure!(fields.at("version") == 1, "`version` is {}.", fields.at("version"));
     ensure!(fields.text("protocol").starts_with("bmahs"), "`protocol` is {}.", fields.at("protocol"));
@@ -46,67 +50,79 @@ fn datagram(probe: &Probe, heard: &Heard) -> Judged {
     fields.expect_one_of("a datagram", "kind", &["announce", "query", "goodbye"])
 }
 
-fn announce(probe: &Probe, heard: &Heard) {
+fn judge_announce(probe: &Probe, announce: &ReceivedDatagram) {
     const PLACE: &str = "an announce";
-    let (fields, said, has_modes) = (&heard.fields, heard.evidence(), probe.dialect() >= Dialect::V1_1);
-    probe.judge(description::SAME_IDENTITY, said, || description::same_identity(probe, PLACE, fields));
-    security::judge_mode(probe, PLACE, fields, said);
-    probe.judge(ANNOUNCE_FIELDS, said, || {
+    let fields = &announce.fields;
+    let transcript = announce.transcript();
+    probe.judge(description::SAME_IDENTITY, transcript, || description::same_identity(probe, PLACE, fields));
+    security::judge_mode(probe, PLACE, fields, transcript);
+    probe.judge(ANNOUNCE_FIELDS, transcript, || {
         let mut wanted = ["type", "service", "name", "control", "state"].map(|key| (key, Text)).to_vec();
-        wanted.extend([("port", Whole), ("capabilities", Texts), ("security", Object)]);
-        wanted.extend((probe.dialect() > Dialect::Legacy).then_some(("busy", Flag)));
+        wanted.extend([("port", Unsigned), ("capabilities", Texts), ("security", Object)]);
+        if probe.dialect() > Dialect::Legacy {
+            wanted.push(("busy", Bool));
+        }
         fields.expect(PLACE, &wanted)
     });
-    probe.judge(ANNOUNCE_EXTRAS, said, || {
+    probe.judge(ANNOUNCE_EXTRAS, transcript, || {
+        let size_of_extras = probe.hello.identity.summary.len() + 100;
+        if announce.size + size_of_extras > MAX_DATAGRAM {
+            return Ok(());
+        }
+        let mut wanted = vec![("summary", Text), ("model", Text), ("event", Text)];
         // Without IPv4, or without any network, there is no address to give.
-        let has_ip = heard.from.is_ipv4() && !is_alone(heard);
-        let wanted = ["summary", "model", "event", "ip"].map(|key| (key, Text));
-        let room = probe.hello.identity.summary.len() + 100;
-        if heard.size + room > MAX_DATAGRAM { Ok(()) } else { fields.expect(PLACE, &wanted[..3 + usize::from(has_ip)]) }
+        if announce.from.is_ipv4() && !has_no_network(announce) {
+            wanted.push(("ip", Text));
+        }
+        fields.expect(PLACE, &wanted)
     });
-    probe.judge(ADDRESSES, said, || addresses(heard));
-    probe.judge(HB, said, || {
+    probe.judge(ADDRESSES, transcript, || expect_lan_addresses(announce));
+    probe.judge(HB, transcript, || {
         let hb = fields.at("hb");
         ensure!(hb.is_null() || hb.as_f64().is_some_and(|seconds| seconds >= 5.0), "`hb` is {hb}.");
         Ok(())
     });
-    probe.judge(ANNOUNCED_SECURITY, said, || {
-        let (security, keys) = (fields.at("security"), ["scope", "auth", "occupancy"]);
-        security.expect("an announce's `security`", &keys.map(|key| (key, Text))[..2 + usize::from(has_modes)])?;
-        for (key, value) in security.as_object().into_iter().flatten() {
-            ensure!(keys.contains(&key.as_str()), "An announce's `security` also has `{key}`.");
-            let declared = probe.greeting.fields.at("security").at(key);
-            ensure!(declared == value, "`{key}` is {declared} in the hello, but {value} in an announce.");
-        }
-        Ok(())
-    });
+    probe.judge(ANNOUNCED_SECURITY, transcript, || expect_brief_security(probe, fields.at("security")));
 }
 
-fn addresses(heard: &Heard) -> Judged {
-    if is_alone(heard) {
-        return Err(Miss::unseen("Its machine has no network, so it has no LAN address to announce."));
+fn expect_brief_security(probe: &Probe, security: &Value) -> CheckResult {
+    let mut wanted = vec![("scope", Text), ("auth", Text)];
+    if probe.dialect() >= Dialect::V1_1 {
+        wanted.push(("occupancy", Text));
     }
-    let fields = &heard.fields;
-    let control = fields.text("control").parse::<Address>().ok().and_then(|control| control.socket());
-    let control = control.ok_or_else(|| Miss::Broken(format!("`control` is {}.", fields.at("control"))))?;
-    ensure!(
-        fields.at("port") == control.port(),
-        "`port` is {}, but `control` has {}.",
-        fields.at("port"),
-        control.port()
-    );
-    ensure!(!fields.text("control").contains('%'), "`control` has a zone.");
-    let given = [
-        ("ip", fields.text("ip").parse().ok()),
-        ("ipv6", fields.text("ipv6").parse::<Ipv6Addr>().ok().map(IpAddr::V6)),
-    ];
-    let given = given.into_iter().filter(|(key, _)| !fields.text(key).is_empty());
-    for (key, ip) in given.chain([("control", Some(control.ip()))]) {
-        ensure!(ip.is_some_and(|ip| !ip.is_loopback() && !ip.is_unspecified()), "`{key}` is {}.", fields.at(key));
+    security.expect("an announce's `security`", &wanted)?;
+    for (key, value) in security.as_object().into_iter().flatten() {
+        ensure!(matches!(key.as_str(), "scope" | "auth" | "occupancy"), "An announce's `security` also has `{key}`.");
+        let declared = probe.raw_hello.fields.at("security").at(key);
+        ensure!(declared == value, "`{key}` is {declared} in the hello, but {value} in an announce.");
     }
     Ok(())
 }
 
-fn is_alone(heard: &Heard) -> bool {
-    heard.from.ip().is_loopback() || heard.from.ip().is_unspecified()
+fn expect_lan_addresses(announce: &ReceivedDatagram) -> CheckResult {
+    if has_no_network(announce) {
+        return Err(NotPassed::untested("Its machine has no network, so it has no LAN address to announce."));
+    }
+    let fields = &announce.fields;
+    let Some(control) = fields.socket("control") else {
+        return Err(NotPassed::Fault(format!("`control` is {}.", fields.at("control"))));
+    };
+    let port = fields.at("port");
+    ensure!(port == control.port(), "`port` is {port}, but `control` has {}.", control.port());
+    ensure!(!fields.text("control").contains('%'), "`control` has a zone.");
+    let addresses = [
+        ("ip", fields.text("ip").parse().ok()),
+        ("ipv6", fields.text("ipv6").parse::<Ipv6Addr>().ok().map(IpAddr::V6)),
+        ("control", Some(control.ip())),
+    ];
+    for (key, ip) in addresses {
+        if !fields.text(key).is_empty() {
+            ensure!(ip.is_some_and(|ip| !ip.is_loopback() && !ip.is_unspecified()), "`{key}` is {}.", fields.at(key));
+        }
+    }
+    Ok(())
+}
+
+fn has_no_network(datagram: &ReceivedDatagram) -> bool {
+    datagram.from.ip().is_loopback() || datagram.from.ip().is_unspecified()
 }

@@ -1,13 +1,12 @@
 //! The mDNS record.
 
 use bmahs_protocol::Dialect;
-use serde_json::Value;
 
 use crate::{
-    air::{Air, Record},
-    point::{Judged, Miss, ensure, points},
+    json::{JsonType::Text, ReadFields},
+    listener::{Family, Listener, MdnsRecord},
+    point::{CheckResult, NotPassed, ensure, points},
     probe::Probe,
-    shape::{Read, Shape::Text},
 };
 
 points! {
@@ -19,78 +18,105 @@ points! {
     7 Should RECORD_NAMES "Name the instance after the device's `name`, and the host `<id>.local.`."
 }
 
+const PLACE: &str = "the TXT record";
+
 pub async fn examine(probe: &Probe) {
-    let Some(air) = probe.given(POINTS, browsing(probe)) else { return };
-    let is_near = air.reaches(probe.peer().ip().to_canonical(), probe.peer().ip().to_canonical().is_ipv6());
-    let patience = if is_near { probe.plan.patience.mul_f64(0.7) } else { probe.plan.patience / 5 };
-    let Some(record) = probe.given(POINTS, air.record(patience, |_| true).await) else { return };
-    probe.judge(REGISTERED, record.as_ref().map_or(&[], |record| record.evidence()), || match record {
-        Some(_) => Ok(()),
-        None if is_near => Err(Miss::broken("No record with its id was found.")),
-        None => Err(Miss::unseen("It is not on a link of this machine.")),
-    });
-    match record {
-        Some(record) => judge(probe, &record),
-        None => _ = probe.given(&POINTS[1..], registered(probe)),
+    let Some(listener) = probe.require(POINTS, browsing_listener(probe)) else { return };
+    let ip = probe.address().ip().to_canonical();
+    let is_on_link = listener.reaches(ip, Family::of(ip));
+    let timeout = if is_on_link { probe.plan.timeout.mul_f64(0.7) } else { probe.plan.timeout / 5 };
+    let Some(record) = probe.require(POINTS, listener.wait_for_record(timeout, |_| true).await) else { return };
+    if let Some(record) = record {
+        probe.pass(REGISTERED, record.transcript());
+        return judge(probe, &record);
+    }
+    if is_on_link {
+        probe.fault(REGISTERED, &[], "No record with its id was found.");
+    } else {
+        probe.skip(&[REGISTERED], NotPassed::untested("It is not on a link of this machine."));
+    }
+    probe.skip_on_error(&[TXT_FIELDS, TXT_MATCHES, RECORD_NAMES], listener_with_record(probe));
+}
+
+/// Returns the listener, if it has seen a Bonjour record of the device.
+pub(super) fn listener_with_record(probe: &Probe) -> CheckResult<&Listener> {
+    let listener = browsing_listener(probe)?;
+    if listener.read(|log| !log.records.is_empty()) {
+        Ok(listener)
+    } else if probe.active_listener().is_ok() {
+        Err(NotPassed::not_applicable("It has no Bonjour record."))
+    } else {
+        Err(NotPassed::untested("No Bonjour record was heard."))
     }
 }
 
-/// The air, if the device has a record there.
-pub(super) fn registered(probe: &Probe) -> Judged<&Air> {
-    let air = browsing(probe)?;
-    match (air.read(|log| log.records.is_empty()), probe.on_air()) {
-        (false, _) => Ok(air),
-        (true, Ok(_)) => Err(Miss::exempt("It has no Bonjour record.")),
-        (true, Err(_)) => Err(Miss::unseen("No Bonjour record was heard.")),
+fn browsing_listener(probe: &Probe) -> CheckResult<&Listener> {
+    match &probe.listener {
+        Some(listener) if probe.config.bonjour_browse => Ok(listener),
+        Some(_) => Err(NotPassed::untested("Bonjour is turned off on this machine.")),
+        None => probe.active_listener(),
     }
 }
 
-fn browsing(probe: &Probe) -> Judged<&Air> {
-    match &probe.air {
-        Some(air) if probe.config.bonjour_browse => Ok(air),
-        Some(_) => Err(Miss::unseen("Bonjour is turned off on this machine.")),
-        None => probe.on_air(),
-    }
-}
-
-fn judge(probe: &Probe, record: &Record) {
-    const PLACE: &str = "the TXT record";
-    let (txt, said, hello) = (&record.txt, record.evidence(), &probe.greeting.fields);
-    probe.judge(TXT_FIELDS, said, || {
+fn judge(probe: &Probe, record: &MdnsRecord) {
+    let txt = &record.txt;
+    let transcript = record.transcript();
+    probe.judge(TXT_FIELDS, transcript, || {
         let keys = ["protocol", "type", "service", "id", "name", "capabilities", "security", "state"];
         txt.expect(PLACE, &keys.map(|key| (key, Text)))?;
         txt.expect_one_of(PLACE, "txtvers", &["1"])?;
         txt.expect_one_of(PLACE, "busy", &["0", "1"])
     });
-    probe.judge(TXT_MATCHES, said, || {
-        for key in ["protocol", "type", "service", "id", "name"] {
-            let (given, right) = (txt.text(key), hello.text(key));
-            // An entry holds 255 bytes.
-            let is_cut = given.len() > 240 && right.starts_with(given);
-            let is_same = given.is_empty() || right.is_empty() || given == right || is_cut;
-            ensure!(is_same, "`{key}` is {right:?} in the hello, but {given:?} in {PLACE}.");
-        }
-        let parts = ["scope", "auth", "occupancy"].map(|key| hello.at("security").text(key));
-        let (given, right) =
-            (txt.text("security"), parts[..if probe.dialect() < Dialect::V1_1 { 2 } else { 3 }].join(","));
-        ensure!(given.is_empty() || given == right, "`security` is {given:?} in {PLACE}, not {right:?}.");
-        for tag in txt.text("capabilities").split(',').map(str::trim).filter(|tag| !tag.is_empty()) {
-            ensure!(hello.lists("capabilities", tag), "Only {PLACE} has the capability `{tag}`.");
-        }
-        let announced = probe.air.iter().find_map(|air| air.read(|log| log.heard.back().cloned()));
-        let announced = |key| announced.as_ref().map_or(Value::Null, |heard| heard.fields.at(key).clone());
-        let port = announced("port").as_u64().unwrap_or(probe.peer().port().into());
-        ensure!(port == u64::from(record.port), "The SRV record has the port {}, not {port}.", record.port);
-        let period = announced("hb").as_f64().filter(|hb| *hb > 5.0);
-        ensure!(period.is_none() || period == txt.text("hb").parse().ok(), "`hb` in {PLACE} is not the announced one.");
-        Ok(())
+    probe.judge(TXT_MATCHES, transcript, || {
+        expect_same_as_hello(probe, record)?;
+        expect_same_as_announce(probe, record)
     });
-    probe.judge(RECORD_NAMES, said, || {
+    probe.judge(RECORD_NAMES, transcript, || {
         // A name may have been cut to fit a label, or given a suffix to be unique.
-        let (name, instance) = (hello.text("name"), record.instance.replace('\\', ""));
+        let name = probe.raw_hello.fields.text("name");
+        let instance = record.instance.replace('\\', "");
         ensure!(instance.starts_with(&name[..name.floor_char_boundary(40)]), "The instance is named {instance:?}.");
         let host = format!("{}.local.", probe.hello.id());
         ensure!(record.host.eq_ignore_ascii_case(&host), "The host is named {:?}.", record.host);
         Ok(())
     });
+}
+
+fn expect_same_as_hello(probe: &Probe, record: &MdnsRecord) -> CheckResult {
+    let hello = &probe.raw_hello.fields;
+    for key in ["protocol", "type", "service", "id", "name"] {
+        let given = record.txt.text(key);
+        let expected = hello.text(key);
+        // An entry of a TXT record holds only 255 bytes.
+        let is_cut = given.len() > 240 && expected.starts_with(given);
+        let is_same = given.is_empty() || expected.is_empty() || given == expected || is_cut;
+        ensure!(is_same, "`{key}` is {expected:?} in the hello, but {given:?} in {PLACE}.");
+    }
+
+    let security = hello.at("security");
+    let mut parts = vec![security.text("scope"), security.text("auth")];
+    if probe.dialect() >= Dialect::V1_1 {
+        parts.push(security.text("occupancy"));
+    }
+    let given = record.txt.text("security");
+    let expected = parts.join(",");
+    ensure!(given.is_empty() || given == expected, "`security` is {given:?} in {PLACE}, not {expected:?}.");
+
+    for tag in record.txt.text("capabilities").split(',').map(str::trim) {
+        ensure!(tag.is_empty() || hello.lists("capabilities", tag), "Only {PLACE} has the capability `{tag}`.");
+    }
+    Ok(())
+}
+
+fn expect_same_as_announce(probe: &Probe, record: &MdnsRecord) -> CheckResult {
+    let newest = probe.listener.as_ref().and_then(|listener| listener.read(|log| log.datagrams.back().cloned()));
+    let announced = newest.map(|datagram| datagram.fields.clone()).unwrap_or_default();
+    let port = announced.at("port").as_u64().unwrap_or(probe.address().port().into());
+    ensure!(port == u64::from(record.port), "The SRV record has the port {}, not {port}.", record.port);
+    if let Some(period) = announced.at("hb").as_f64()
+        && period > 5.0
+    {
+        ensure!(record.txt.text("hb").parse() == Ok(period), "`hb` in {PLACE} is not the announced one.");
+    }
+    Ok(())
 }

@@ -7,10 +7,10 @@ use tokio::time::{Instant, sleep};
 
 use super::bonjour;
 use crate::{
-    air::{Air, Log},
-    point::{Judged, Miss, ensure, points},
+    json::ReadFields,
+    listener::{DiscoveryLog, Listener},
+    point::{CheckResult, NotPassed, ensure, points},
     probe::Probe,
-    shape::Read,
 };
 
 points! {
@@ -19,93 +19,139 @@ points! {
     18 Must SURVIVES_DISCONNECT "Keep the holder and its lease when a connection closes."
 }
 
-/// Short enough that two in a row cannot both be ended by heartbeats.
-const AT_ONCE: Duration = Duration::from_millis(1500);
-/// One datagram may be lost and one heartbeat may come by chance, so the first to this many decides.
-const DECISIVE: u8 = 2;
+/// An announce has to follow a change within this time. Heartbeats are too far apart to end two such waits in a row.
+const ANNOUNCE_TIMEOUT: Duration = Duration::from_millis(1500);
+/// This many hits or misses decide, since one datagram may be lost and one heartbeat may come by chance.
+const DECISIVE_COUNT: u8 = 2;
 
-pub async fn examine(probe: &Probe) {
-    let needed = || {
-        if !probe.hello.is_exclusive() {
-            probe.control()?;
-        }
-        probe.may_hold()
-    };
-    let Some(()) = probe.given(&[ANNOUNCES_CHANGES, TXT_FOLLOWS], needed()) else { return };
-    if let Some(air) = probe.given(&[ANNOUNCES_CHANGES], probe.on_air()) {
-        announces(probe, air).await;
-    }
-    if let Some(air) = probe.given(&[TXT_FOLLOWS], bonjour::registered(probe)) {
-        txt(probe, air).await;
-    }
-    probe.let_go().await;
+/// One of the two changes of holder that the check makes in turn.
+#[derive(Clone, Copy, PartialEq)]
+enum HolderChange {
+    /// The main agent becomes the holder.
+    Take,
+    /// The main agent releases an exclusive device, or its rival takes over a last-wins one.
+    GiveUp,
 }
 
-/// Closes the connection on which the first agent became the holder, and asks on another. False if that lost it the
-/// device.
-pub(super) async fn disconnect(probe: &Probe) -> bool {
+/// Counts how often an announce did and did not follow one kind of change.
+#[derive(Default)]
+struct Tally {
+    hits: u8,
+    misses: u8,
+}
+
+pub async fn examine(probe: &Probe) {
+    if let Err(why) = may_change_holder(probe) {
+        return probe.skip(&[ANNOUNCES_CHANGES, TXT_FOLLOWS], why);
+    }
+    if let Some(listener) = probe.require(&[ANNOUNCES_CHANGES], probe.active_listener()) {
+        probe.skip_on_error(&[ANNOUNCES_CHANGES], examine_announces(probe, listener).await);
+    }
+    if let Some(listener) = probe.require(&[TXT_FOLLOWS], bonjour::listener_with_record(probe)) {
+        examine_txt(probe, listener).await;
+    }
+    probe.release_all().await;
+}
+
+/// Closes the connection on which the main agent became the holder, and asks for the holder on another.
+///
+/// Returns false if the agent has lost the device by that.
+pub(super) async fn survives_disconnect(probe: &Probe) -> bool {
     let before = probe.query(WHO).await;
-    if !before.result().is_ok_and(|who| who.text("holder") == probe.agents[0]) {
-        probe.skip(&[SURVIVES_DISCONNECT], Miss::unseen("`who` did not show the holder to begin with."));
+    if !before.result().is_ok_and(|who| who.text("holder") == probe.agent) {
+        probe.skip(&[SURVIVES_DISCONNECT], NotPassed::untested("`who` did not show the holder to begin with."));
         return true;
     }
     let reconnected = probe.reconnect().await;
     // The device may notice the close a moment after it has greeted the next connection.
     sleep(Duration::from_millis(100)).await;
     let after = probe.query(WHO).await;
-    probe.judge(SURVIVES_DISCONNECT, &[&before.said[..], &after.said].concat(), || {
-        reconnected.map_err(Miss::excused)?;
-        ensure!(after.granted()?.text("holder") == probe.agents[0], "The holder was gone after its connection closed.");
+    probe.judge(SURVIVES_DISCONNECT, &before.transcript_with(&after), || {
+        reconnected.map_err(NotPassed::into_skip)?;
+        ensure!(
+            after.result_or_skip()?.text("holder") == probe.agent,
+            "The holder was gone after its connection closed."
+        );
         Ok(())
     })
 }
 
-/// Turn 0 makes the first agent the holder, and turn 1 ends that. Returns the new holder.
-async fn change(probe: &Probe, turn: usize) -> Judged<&str> {
-    match (probe.hello.is_exclusive(), turn) {
-        (true, 0) => probe.hold(Duration::ZERO).await?,
-        (true, _) => probe.let_go().await,
-        (false, _) => _ = probe.ask(probe.control()?.by(&probe.agents[turn])).await.granted()?,
+fn may_change_holder(probe: &Probe) -> CheckResult {
+    if !probe.hello.is_exclusive() {
+        probe.plain_control()?;
     }
-    let holder = if probe.hello.is_exclusive() && turn == 1 { "" } else { &probe.agents[turn] };
-    let is_changed = probe.query(WHO).await.granted()?.text("holder") == holder;
-    if is_changed { Ok(holder) } else { Err(Miss::unseen("The holder could not be changed.")) }
+    probe.may_hold()
 }
 
-async fn announces(probe: &Probe, air: &Air) {
-    let Some(_) = probe.given(&[ANNOUNCES_CHANGES], change(probe, 1).await) else { return };
-    let (mut hits, mut misses) = ([0; 2], [0; 2]);
-    for turn in [0, 1].into_iter().cycle() {
-        let start = Instant::now();
-        let Some(holder) = probe.given(&[ANNOUNCES_CHANGES], change(probe, turn).await) else { return };
-        let shows =
-            |log: &Log| log.since(start, "announce").find(|heard| heard.fields.text("holder") == holder).cloned();
-        let heard = air.until(AT_ONCE, shows).await;
-        let tally = if heard.is_some() { &mut hits } else { &mut misses };
-        tally[turn] += 1;
-        if misses[turn] == DECISIVE {
-            let what = if holder.is_empty() { "a release" } else { "a new holder" };
-            let fault = format!("No announce followed {what} within {:.1} s, twice.", AT_ONCE.as_secs_f64());
-            return probe.fault(ANNOUNCES_CHANGES, &[], fault);
-        }
-        if let Some(heard) = heard.filter(|_| hits.iter().all(|hits| *hits >= DECISIVE)) {
-            return probe.pass(ANNOUNCES_CHANGES, heard.evidence());
+/// Makes the change and returns the new holder, which is empty after a release.
+async fn change_holder(probe: &Probe, change: HolderChange) -> CheckResult<&str> {
+    let holder = if !probe.hello.is_exclusive() {
+        let agent = if change == HolderChange::Take { &probe.agent } else { &probe.rival };
+        probe.send(probe.plain_control()?.by(agent)).await.result_or_skip()?;
+        agent.as_str()
+    } else if change == HolderChange::Take {
+        probe.ensure_held(Duration::ZERO).await?;
+        &probe.agent
+    } else {
+        probe.release_all().await;
+        ""
+    };
+    let who = probe.query(WHO).await;
+    if who.result_or_skip()?.text("holder") != holder {
+        return Err(NotPassed::untested("The holder could not be changed."));
+    }
+    Ok(holder)
+}
+
+async fn examine_announces(probe: &Probe, listener: &Listener) -> CheckResult {
+    change_holder(probe, HolderChange::GiveUp).await?;
+    let mut taken = Tally::default();
+    let mut given_up = Tally::default();
+    loop {
+        for change in [HolderChange::Take, HolderChange::GiveUp] {
+            let start = Instant::now();
+            let holder = change_holder(probe, change).await?;
+            let showing_holder = |log: &DiscoveryLog| {
+                log.since(start, "announce").find(|announce| announce.fields.text("holder") == holder).cloned()
+            };
+            let tally = if change == HolderChange::Take { &mut taken } else { &mut given_up };
+            if let Some(announce) = listener.wait_for(ANNOUNCE_TIMEOUT, showing_holder).await {
+                tally.hits += 1;
+                if taken.hits >= DECISIVE_COUNT && given_up.hits >= DECISIVE_COUNT {
+                    probe.pass(ANNOUNCES_CHANGES, announce.transcript());
+                    return Ok(());
+                }
+            } else {
+                tally.misses += 1;
+                if tally.misses == DECISIVE_COUNT {
+                    let what = if holder.is_empty() { "a release" } else { "a new holder" };
+                    let seconds = ANNOUNCE_TIMEOUT.as_secs_f64();
+                    probe.fault(
+                        ANNOUNCES_CHANGES,
+                        &[],
+                        format!("No announce followed {what} within {seconds:.1} s, twice."),
+                    );
+                    return Ok(());
+                }
+            }
         }
     }
 }
 
-async fn txt(probe: &Probe, air: &Air) {
-    let (is_exclusive, last) = (probe.hello.is_exclusive(), || air.read(|log| log.records.back().cloned()));
+async fn examine_txt(probe: &Probe, listener: &Listener) {
+    let is_exclusive = probe.hello.is_exclusive();
     let key = if is_exclusive { "busy" } else { "holder" };
-    for turn in [0, 1] {
-        let Some(holder) = probe.given(&[TXT_FOLLOWS], change(probe, turn).await) else { return };
-        let due = if is_exclusive { ["1", "0"][turn] } else { holder };
-        let followed = air.record(probe.plan.patience, |record| record.txt.text(key) == due).await;
-        let Some(record) = last() else { return };
-        let has_followed = probe.judge(TXT_FOLLOWS, record.evidence(), || match followed? {
+    for (change, busy) in [(HolderChange::Take, "1"), (HolderChange::GiveUp, "0")] {
+        let Some(holder) = probe.require(&[TXT_FOLLOWS], change_holder(probe, change).await) else { return };
+        let expected = if is_exclusive { busy } else { holder };
+        let updated = listener.wait_for_record(probe.plan.timeout, |record| record.txt.text(key) == expected).await;
+        let Some(newest) = listener.read(|log| log.records.back().cloned()) else { return };
+        let has_followed = probe.judge(TXT_FOLLOWS, newest.transcript(), || match updated? {
             Some(_) => Ok(()),
-            None if record.txt.has(key) => Err(Miss::Broken(format!("`{key}` in the record did not become {due:?}."))),
-            None => Err(Miss::Unseen(format!("Its record leaves out `{key}`, the only value that changed."))),
+            None if newest.txt.has(key) => {
+                Err(NotPassed::Fault(format!("`{key}` in the record did not become {expected:?}.")))
+            }
+            None => Err(NotPassed::Untested(format!("Its record leaves out `{key}`, the only value that changed."))),
         });
         if !has_followed {
             return;

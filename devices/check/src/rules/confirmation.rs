@@ -6,10 +6,10 @@ use bmahs_protocol::{Dialect, Envelope};
 use serde_json::Value;
 
 use crate::{
-    answer::Answer,
-    point::{Judged, Miss, Point, ensure, points},
+    exchange::Exchange,
+    json::ReadFields,
+    point::{CheckResult, NotPassed, Point, ensure, points},
     probe::Probe,
-    shape::Read,
 };
 
 points! {
@@ -19,51 +19,62 @@ points! {
 }
 
 pub(super) const NO_CONFIRM: &str = "No method needs confirmation.";
-/// Nobody notices a prompt and presses a button faster.
-const REACTION: Duration = Duration::from_millis(400);
+/// Nobody notices a prompt and presses a button faster than this.
+const MIN_REACTION_TIME: Duration = Duration::from_millis(400);
 
 pub fn review(probe: &Probe) {
     let security = &probe.hello.security;
     if security.confirm.is_empty() {
-        return probe.skip(POINTS, Miss::exempt(NO_CONFIRM));
+        return probe.skip(POINTS, NotPassed::not_applicable(NO_CONFIRM));
     }
-    let mut seen = Vec::new();
-    for answer in &probe.history.lock().answers {
-        let limit = security.confirmation(&answer.ask.action).filter(|_| !security.denies(&answer.ask.action));
-        if let Some(point) = limit.and_then(|limit| ending(answer, limit)) {
-            probe.judge(point, &answer.said, || judge(probe, point, answer));
-            seen.push(point);
+    let mut judged = Vec::new();
+    for exchange in &probe.history.lock().exchanges {
+        let action = &exchange.request.action;
+        if !security.denies(action)
+            && let Some(timeout) = security.confirmation(action)
+            && let Some(point) = point_shown_by(exchange, timeout)
+        {
+            probe.judge(point, &exchange.transcript, || judge(probe, point, exchange));
+            judged.push(point);
         }
     }
     for (point, how) in [(WAITS, "approve it"), (REFUSAL, "refuse it"), (TIMEOUT, "leave it unanswered")] {
-        if !seen.contains(&point) {
-            probe.skip(&[point], Miss::Unseen(format!("Allow a method in `confirm`, and {how} at the device.")));
+        if !judged.contains(&point) {
+            probe.skip(&[point], NotPassed::Untested(format!("Allow a method in `confirm`, and {how} at the device.")));
         }
     }
 }
 
-/// Which of the three endings a call shows, if it got as far as the person.
-fn ending(answer: &Answer, limit: Duration) -> Option<&'static Point> {
-    match answer.code().as_deref() {
-        _ if answer.result().is_ok() => Some(WAITS),
-        _ if answer.took + Duration::from_secs(1) >= limit => Some(TIMEOUT),
-        Some("denied") => Some(REFUSAL),
-        _ => None,
+/// Returns the point for the way in which a call ended, if the call got as far as the person.
+fn point_shown_by(exchange: &Exchange, confirm_timeout: Duration) -> Option<&'static Point> {
+    if exchange.result().is_ok() {
+        Some(WAITS)
+    } else if exchange.took + Duration::from_secs(1) >= confirm_timeout {
+        Some(TIMEOUT)
+    } else if exchange.is_refused_as(&["denied"]) {
+        Some(REFUSAL)
+    } else {
+        None
     }
 }
 
-fn judge(probe: &Probe, point: &Point, answer: &Answer) -> Judged {
-    let (name, took) = (answer.name(), answer.took);
+fn judge(probe: &Probe, point: &Point, exchange: &Exchange) -> CheckResult {
+    let name = exchange.name();
+    let took = exchange.took;
     if point == WAITS {
-        ensure!(took >= REACTION, "{name} succeeded after {} ms, before anyone could approve.", took.as_millis());
+        ensure!(
+            took >= MIN_REACTION_TIME,
+            "{name} succeeded after {} ms, before anyone could approve.",
+            took.as_millis()
+        );
         return Ok(());
     }
-    answer.expect_refusal("A request that nobody confirmed", &["denied"])?;
-    let right = point == TIMEOUT || probe.dialect() < Dialect::V1_1;
-    let retryable = answer.details().map_or(&Value::Null, |details| details.at("retryable"));
-    let is_optional = retryable.is_null() && answer.envelope == Envelope::Flat;
+    exchange.expect_refusal("A request that nobody confirmed", &["denied"])?;
+    let expected = point == TIMEOUT || probe.dialect() < Dialect::V1_1;
+    let retryable = exchange.details().map_or(&Value::Null, |details| details.at("retryable"));
+    let is_optional = retryable.is_null() && exchange.envelope == Envelope::Flat;
     ensure!(
-        retryable == right || is_optional,
+        retryable == expected || is_optional,
         "{name} was denied after {} s with `retryable`: {retryable}.",
         took.as_secs()
     );

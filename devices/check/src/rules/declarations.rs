@@ -7,10 +7,13 @@ use serde_json::Value;
 
 use super::description::QUERIES;
 use crate::{
-    endpoint::opens_a_stream,
-    point::{Judged, Said, ensure, points},
-    probe::{Probe, Shown},
-    shape::{Read, Shape::*},
+    endpoint::is_stream_method,
+    json::{
+        JsonType::{Bool, List, Text, Texts},
+        ReadFields,
+    },
+    point::{CheckResult, TranscriptLine, ensure, points},
+    probe::{Probe, PublicMessage},
 };
 
 points! {
@@ -24,42 +27,15 @@ points! {
         `tap` and `swipe`."
 }
 
-pub(super) fn judge(probe: &Probe, hello: &Shown) {
-    let (is_legacy, mut names) = (probe.dialect() == Dialect::Legacy, HashSet::new());
+pub(super) fn judge(probe: &Probe, hello: &PublicMessage) {
+    let mut names = HashSet::new();
     for operation in hello.fields.list("operations") {
-        let (name, said) = (operation.text("name"), [Said::received(&operation.to_string())]);
-        let place = format!("the declaration of `{name}`");
-        probe.judge(OPERATIONS, &said, || {
-            let all = [("name", Text), ("description", Text), ("result", Text), ("args", List), ("returns", List)];
-            operation.expect(&place, &all[..if is_legacy { 2 } else { all.len() }])?;
-            ensure!(names.insert(name), "`{name}` is declared twice.");
-            let is_plain = name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "._-".contains(c));
-            ensure!(is_plain, "The name `{name}` is not in lower-case letters, digits, dots and underscores.");
-            let declared: HashSet<_> =
-                operation.list("args").iter().map(|arg| arg.as_str().unwrap_or(arg.text("name"))).collect();
-            for wanted in operation.list("any_of") {
-                ensure!(
-                    wanted.as_str().is_some_and(|arg| declared.contains(arg)),
-                    "In {place}, `any_of` names {wanted}."
-                );
-            }
-            Ok(())
-        });
-        let fields = ["args", "returns"].into_iter().flat_map(|key| operation.list(key).iter().map(move |f| (key, f)));
-        probe.judge(ARGUMENTS, &said, || {
-            let mut typed = fields.filter(|(_, field)| !(is_legacy && field.is_string()));
-            typed.try_for_each(|(key, field)| judge_field(name, field, key == "args"))
-        });
-        probe.judge(SCALAR_ARGUMENTS, &said, || {
-            let is_stream = name.starts_with("stream.") || opens_a_stream(&probe.greeting.fields, name);
-            for arg in operation.list("args").iter().filter(|_| !is_stream) {
-                let kind = arg.text("type");
-                ensure!(!matches!(kind, "object" | "array"), "`{name}` takes the {kind} `{}`.", arg.text("name"));
-            }
-            Ok(())
-        });
+        let transcript = [TranscriptLine::received(&operation.to_string())];
+        probe.judge(OPERATIONS, &transcript, || expect_declaration(probe, operation, &mut names));
+        probe.judge(ARGUMENTS, &transcript, || expect_typed_fields(probe, operation));
+        probe.judge(SCALAR_ARGUMENTS, &transcript, || expect_scalar_arguments(probe, operation));
     }
-    probe.judge(CAPABILITIES, &hello.said, || {
+    probe.judge(CAPABILITIES, &hello.transcript, || {
         for action in QUERIES.into_iter().filter(|action| probe.lists(action)) {
             ensure!(hello.fields.lists("capabilities", action), "`capabilities` lacks `{action}`.");
         }
@@ -70,8 +46,8 @@ pub(super) fn judge(probe: &Probe, hello: &Shown) {
     });
 }
 
-/// Whether `value` is of a declared type. An unknown type holds anything.
-pub(super) fn is_of(kind: &str, value: &Value) -> bool {
+/// Returns true if `value` is of the declared type `kind`. An unknown type holds anything.
+pub(super) fn has_type(kind: &str, value: &Value) -> bool {
     match kind {
         "string" => value.is_string(),
         "int" => value.is_i64() || value.is_u64(),
@@ -83,19 +59,70 @@ pub(super) fn is_of(kind: &str, value: &Value) -> bool {
     }
 }
 
-fn judge_field(action: &str, field: &Value, is_arg: bool) -> Judged {
+/// `names` holds the names of the operations so far, and gains this one.
+fn expect_declaration<'a>(probe: &Probe, operation: &'a Value, names: &mut HashSet<&'a str>) -> CheckResult {
+    let name = operation.text("name");
+    let place = format!("the declaration of `{name}`");
+    let mut wanted = vec![("name", Text), ("description", Text)];
+    if probe.dialect() > Dialect::Legacy {
+        wanted.extend([("result", Text), ("args", List), ("returns", List)]);
+    }
+    operation.expect(&place, &wanted)?;
+    ensure!(names.insert(name), "`{name}` is declared twice.");
+    let is_plain = name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "._-".contains(c));
+    ensure!(is_plain, "The name `{name}` is not in lower-case letters, digits, dots and underscores.");
+    let declared: HashSet<_> =
+        operation.list("args").iter().map(|arg| arg.as_str().unwrap_or(arg.text("name"))).collect();
+    for named in operation.list("any_of") {
+        ensure!(named.as_str().is_some_and(|arg| declared.contains(arg)), "In {place}, `any_of` names {named}.");
+    }
+    Ok(())
+}
+
+fn expect_typed_fields(probe: &Probe, operation: &Value) -> CheckResult {
+    for key in ["args", "returns"] {
+        for field in operation.list(key) {
+            // The legacy dialect may give only a name.
+            let is_bare_name = probe.dialect() == Dialect::Legacy && field.is_string();
+            if !is_bare_name {
+                expect_typed_field(operation.text("name"), field, key == "args")?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn expect_typed_field(action: &str, field: &Value, is_arg: bool) -> CheckResult {
     let place = format!("the {} `{}` of `{action}`", if is_arg { "argument" } else { "field" }, field.text("name"));
     let mut wanted = vec![("name", Text), ("description", Text)];
-    wanted.extend(is_arg.then_some(("required", Flag)));
-    wanted.extend(field.has("enum").then_some(("enum", Texts)));
+    if is_arg {
+        wanted.push(("required", Bool));
+    }
+    if field.has("enum") {
+        wanted.push(("enum", Texts));
+    }
     field.expect(&place, &wanted)?;
     field.expect_one_of(&place, "type", &["string", "int", "number", "bool", "object", "array"])?;
-    for (key, kind) in
-        [("min", "number"), ("max", "number"), ("default", field.text("type")), ("example", field.text("type"))]
-    {
-        ensure!(!field.has(key) || is_of(kind, field.at(key)), "In {place}, `{key}` is not of the type {kind}.");
+    let own_type = field.text("type");
+    for (key, kind) in [("min", "number"), ("max", "number"), ("default", own_type), ("example", own_type)] {
+        ensure!(!field.has(key) || has_type(kind, field.at(key)), "In {place}, `{key}` is not of the type {kind}.");
     }
-    let bounds = field.at("min").as_f64().zip(field.at("max").as_f64());
-    ensure!(bounds.is_none_or(|(min, max)| min <= max), "In {place}, `min` is above `max`.");
+    if let Some(min) = field.at("min").as_f64()
+        && let Some(max) = field.at("max").as_f64()
+    {
+        ensure!(min <= max, "In {place}, `min` is above `max`.");
+    }
+    Ok(())
+}
+
+fn expect_scalar_arguments(probe: &Probe, operation: &Value) -> CheckResult {
+    let name = operation.text("name");
+    if name.starts_with("stream.") || is_stream_method(&probe.raw_hello.fields, name) {
+        return Ok(());
+    }
+    for arg in operation.list("args") {
+        let kind = arg.text("type");
+        ensure!(!matches!(kind, "object" | "array"), "`{name}` takes the {kind} `{}`.", arg.text("name"));
+    }
     Ok(())
 }

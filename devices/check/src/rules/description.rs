@@ -5,11 +5,14 @@ use serde_json::Value;
 
 use super::{declarations, endpoints, security};
 use crate::{
-    answer::Ask,
-    locate::Found,
-    point::{Judged, Ledger, Miss, ensure, points},
-    probe::{Probe, Shown},
-    shape::{Read, Shape::*},
+    exchange::RawRequest,
+    json::{
+        JsonType::{Bool, List, Object, Text, Texts},
+        ReadFields,
+    },
+    locate::LocatedDevice,
+    point::{CheckResult, NotPassed, Observations, ensure, points},
+    probe::{Probe, PublicMessage},
 };
 
 points! {
@@ -36,100 +39,119 @@ points! {
 
 pub(super) const QUERIES: [&str; 3] = [common::DESCRIBE, common::INFO, common::WHO];
 
-/// Judges the first line. Without a hello that shows the expected id, nothing at all is sent.
-pub fn admit(ledger: &Ledger, found: &Found) -> Option<Hello> {
-    let (wire, said) = (&found.wire, &found.wire.said);
-    ledger.judge(FIRST_LINE, said, || match wire.greeting.as_ref().map_err(Miss::clone)?.flaw {
-        Some(flaw) => Err(Miss::Broken(format!("The hello {flaw}."))),
+/// Judges the first line, and returns it if it is a usable hello with the expected id. Otherwise nothing may be sent.
+pub fn read_hello(observations: &Observations, device: &LocatedDevice) -> Option<Hello> {
+    let connection = &device.connection;
+    let transcript = &connection.hello_transcript;
+    observations.judge(FIRST_LINE, transcript, || match connection.hello.as_ref()?.flaw {
+        Some(flaw) => Err(NotPassed::Fault(format!("The hello {flaw}."))),
         None => Ok(()),
     });
-    let greeting = wire.greeting.as_ref().ok()?;
-    let id = greeting.fields.at("id");
-    ledger.judge(ID, said, || {
-        let conforms = DeviceId::parse(greeting.fields.text("id")).is_ok_and(|id| id.conforms());
+    let raw_hello = connection.hello.as_ref().ok()?;
+    let id = raw_hello.fields.at("id");
+    observations.judge(ID, transcript, || {
+        let conforms = DeviceId::parse(raw_hello.fields.text("id")).is_ok_and(|id| id.conforms());
         ensure!(conforms, "The hello's `id` is {id}.");
         Ok(())
     });
-    if let Some(wanted) = &found.id {
-        let is_same = ledger.judge(SAME_IDENTITY, said, || {
-            ensure!(id == wanted, "It was announced as {wanted:?}, but the hello at {} says {id}.", wire.peer);
+    if let Some(wanted) = &device.expected_id {
+        let is_same = observations.judge(SAME_IDENTITY, transcript, || {
+            ensure!(id == wanted, "It was announced as {wanted:?}, but the hello at {} says {id}.", connection.address);
             Ok(())
         });
-        is_same.then_some(())?;
+        if !is_same {
+            return None;
+        }
     }
-    let mut flat = greeting.fields.clone();
+    let mut flat = raw_hello.fields.clone();
     flat.extend(fields! { "action": "hello" });
     match Hello::parse(Value::from(flat).to_string().as_bytes()) {
-        Ok(hello) => Some(Hello { dialect: greeting.dialect, ..hello }),
+        Ok(hello) => Some(Hello { dialect: raw_hello.dialect, ..hello }),
         Err(why) => {
-            ledger.fault(HELLO_FIELDS, said, format!("The hello cannot be used: {why}."));
+            observations.fault(HELLO_FIELDS, transcript, format!("The hello cannot be used: {why}."));
             None
         }
     }
 }
 
 pub async fn examine(probe: &Probe) {
-    let (hello, dialect) = (&*probe.greeting, probe.dialect());
+    let hello = &*probe.raw_hello;
     judge_hello(probe, hello);
     declarations::judge(probe, hello);
     security::judge(probe, hello);
     endpoints::judge(probe);
+    examine_common_methods(probe).await;
+    examine_holder_after_queries(probe).await;
+}
 
-    // Nothing says which methods the legacy dialect demands.
+async fn examine_common_methods(probe: &Probe) {
+    let hello = &*probe.raw_hello;
     let mut queries = QUERIES.to_vec();
-    queries.extend((dialect < Dialect::V1_1).then_some(common::REGISTER));
-    queries.retain(|action| dialect > Dialect::Legacy || *action == common::DESCRIBE || probe.lists(action));
-    let mut model = hello.fields.text("model").to_owned();
+    if probe.dialect() < Dialect::V1_1 {
+        queries.push(common::REGISTER);
+    }
+    if probe.dialect() == Dialect::Legacy {
+        // Nothing says which methods the legacy dialect demands.
+        queries.retain(|action| *action == common::DESCRIBE || probe.lists(action));
+    }
+    let gives_model = |fields: &Fields| !fields.text("model").trim().is_empty();
+    let mut has_model = gives_model(&hello.fields);
     for action in queries {
-        probe.judge(COMMON_LISTED, &hello.said, || {
+        probe.judge(COMMON_LISTED, &hello.transcript, || {
             ensure!(probe.lists(action), "`{action}` is not listed.");
             Ok(())
         });
-        let answer = probe.query(action).await;
+        let exchange = probe.query(action).await;
         if action == common::REGISTER {
             continue;
         }
-        probe.judge(COMMON_ANSWERED, &answer.said, || answer.result().map(drop));
+        probe.judge(COMMON_ANSWERED, &exchange.transcript, || exchange.result().map(drop));
         let dependent: &[_] = match action {
             common::DESCRIBE => &[COMMON_FIELDS, SAME_OPERATIONS, SAME_CONSTRAINT],
             common::WHO => &[COMMON_FIELDS, WHO_IS_BRIEF],
             _ => &[COMMON_FIELDS],
         };
-        let Some(result) = probe.given(dependent, answer.result()) else { continue };
-        model += result.text("model");
-        judge_result(probe, action, &Shown { place: answer.name(), fields: result.clone(), said: answer.said.clone() });
+        if let Some(result) = probe.require(dependent, exchange.result()) {
+            has_model |= gives_model(result);
+            judge_result(probe, action, &PublicMessage::result(&exchange, result));
+        }
     }
-    probe.judge(MODEL, &hello.said, || {
-        ensure!(!model.trim().is_empty(), "No `model` is given.");
+    probe.judge(MODEL, &hello.transcript, || {
+        ensure!(has_model, "No `model` is given.");
         Ok(())
     });
+}
 
+async fn examine_holder_after_queries(probe: &Probe) {
     for action in QUERIES.into_iter().filter(|action| probe.lists(action)) {
-        let asked = probe.ask(Ask::new(action).by(&probe.agents[1])).await;
+        let query = probe.send(RawRequest::new(action).by(&probe.rival)).await;
         let who = probe.query(common::WHO).await;
-        probe.judge(LEAVES_HOLDER, &[&asked.said[..], &who.said].concat(), || {
-            asked.granted()?;
-            ensure!(!probe.is_ours(who.granted()?.text("holder")), "After `{action}`, its caller was the holder.");
+        probe.judge(LEAVES_HOLDER, &query.transcript_with(&who), || {
+            query.result_or_skip()?;
+            let holder = who.result_or_skip()?.text("holder");
+            ensure!(!probe.is_ours(holder), "After `{action}`, its caller was the holder.");
             Ok(())
         });
     }
 }
 
-pub(super) fn same_identity(probe: &Probe, place: &str, fields: &Fields) -> Judged {
+pub(super) fn same_identity(probe: &Probe, place: &str, fields: &Fields) -> CheckResult {
     for key in ["id", "type", "service"].into_iter().filter(|key| fields.has(key)) {
-        let (first, here) = (probe.greeting.fields.at(key), fields.at(key));
+        let first = probe.raw_hello.fields.at(key);
+        let here = fields.at(key);
         ensure!(first == here, "`{key}` is {first} in the hello, but {here} in {place}.");
     }
     Ok(())
 }
 
-fn judge_hello(probe: &Probe, hello: &Shown) {
-    let (fields, said, dialect) = (&hello.fields, &hello.said, probe.dialect());
-    probe.judge(HELLO_FIELDS, said, || {
+fn judge_hello(probe: &Probe, hello: &PublicMessage) {
+    let PublicMessage { fields, transcript, .. } = hello;
+    let dialect = probe.dialect();
+    probe.judge(HELLO_FIELDS, transcript, || {
         let mut wanted = ["id", "type", "service", "name", "summary", "state"].map(|key| (key, Text)).to_vec();
         wanted.push(("operations", List));
         if dialect > Dialect::Legacy {
-            wanted.extend([("protocol", Text), ("capabilities", Texts), ("security", Object), ("busy", Flag)]);
+            wanted.extend([("protocol", Text), ("capabilities", Texts), ("security", Object), ("busy", Bool)]);
             wanted.push((if dialect == Dialect::V1_0 { "event" } else { "control" }, Text));
         }
         fields.expect("the hello", &wanted)?;
@@ -137,9 +159,10 @@ fn judge_hello(probe: &Probe, hello: &Shown) {
         ensure!(is_address || dialect < Dialect::V1_1, "`control` is not of the form tcp://host:port.");
         Ok(())
     });
-    probe.judge(HELLO_EVENT, said, || fields.expect("the hello", &[("event", Text)]));
-    probe.judge(TYPE, said, || {
-        let (kind, service) = (fields.text("type"), fields.text("service"));
+    probe.judge(HELLO_EVENT, transcript, || fields.expect("the hello", &[("event", Text)]));
+    probe.judge(TYPE, transcript, || {
+        let kind = fields.text("type");
+        let service = fields.text("service");
         let is_word = kind.starts_with(|c: char| c.is_ascii_lowercase())
             && kind.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_".contains(c));
         ensure!(is_word, "`type` is {}.", fields.at("type"));
@@ -147,16 +170,18 @@ fn judge_hello(probe: &Probe, hello: &Shown) {
         ensure!(major.is_some_and(|major| major.parse::<u32>().is_ok()), "`service` is {}.", fields.at("service"));
         Ok(())
     });
-    probe.judge(NAMES, said, || {
+    probe.judge(NAMES, transcript, || {
         fields.expect("the hello", &[("name", Text), ("summary", Text)])?;
-        let (name, summary) = (fields.text("name"), fields.text("summary"));
+        let name = fields.text("name");
         let is_code =
             name == fields.text("model") && name.contains(|c: char| c.is_ascii_digit()) && !name.contains(' ');
         ensure!(!is_code, "`name` is only the model code {name:?}.");
-        let repeated = ["id", "type", "service", "model"].into_iter().find(|key| fields.text(key) == summary);
-        repeated.map_or(Ok(()), |key| Err(Miss::Broken(format!("`summary` only repeats `{key}`."))))
+        for key in ["id", "type", "service", "model"] {
+            ensure!(fields.text(key) != fields.text("summary"), "`summary` only repeats `{key}`.");
+        }
+        Ok(())
     });
-    probe.judge(CONSTRAINT, said, || {
+    probe.judge(CONSTRAINT, transcript, || {
         let key = if dialect == Dialect::V1_2 { "constraint" } else { "hint" };
         fields.expect("the hello", &[(key, Text)])?;
         ensure!(fields.text(key) != fields.text("summary"), "`{key}` is a copy of `summary`.");
@@ -164,30 +189,37 @@ fn judge_hello(probe: &Probe, hello: &Shown) {
     });
 }
 
-fn judge_result(probe: &Probe, action: &str, result: &Shown) {
-    let (Shown { place, fields, said }, hello) = (result, &probe.greeting.fields);
-    probe.judge(SAME_IDENTITY, said, || same_identity(probe, place, fields));
-    probe.judge(COMMON_FIELDS, said, || {
+fn judge_result(probe: &Probe, action: &str, result: &PublicMessage) {
+    let PublicMessage { place, fields, transcript } = result;
+    probe.judge(SAME_IDENTITY, transcript, || same_identity(probe, place, fields));
+    probe.judge(COMMON_FIELDS, transcript, || {
         let mut wanted = ["id", "type", "service", "name", "state"].map(|key| (key, Text)).to_vec();
-        wanted.extend((action != common::WHO).then_some(("summary", Text)));
+        if action != common::WHO {
+            wanted.push(("summary", Text));
+        }
         if action == common::DESCRIBE {
             wanted.extend([("operations", List), ("security", Object)]);
         }
         fields.expect(place, &wanted)
     });
-    security::judge_mode(probe, place, fields, said);
+    security::judge_mode(probe, place, fields, transcript);
     if action == common::WHO {
-        probe.judge(WHO_IS_BRIEF, said, || {
+        probe.judge(WHO_IS_BRIEF, transcript, || {
             ensure!(!fields.has("operations") && !fields.has("security"), "`who` holds the whole description.");
             fields.expect(place, &[("streams", List)])
         });
     }
-    if action != common::DESCRIBE {
-        return;
+    if action == common::DESCRIBE {
+        judge_describe(probe, result);
     }
+}
+
+fn judge_describe(probe: &Probe, result: &PublicMessage) {
+    let PublicMessage { fields, transcript, .. } = result;
+    let hello = &probe.raw_hello.fields;
     security::judge(probe, result);
     endpoints::judge_described(probe, result);
-    probe.judge(SAME_OPERATIONS, said, || {
+    probe.judge(SAME_OPERATIONS, transcript, || {
         let names = |fields: &Fields| {
             let mut names: Vec<_> = fields.list("operations").iter().map(|op| op.text("name").to_owned()).collect();
             names.sort();
@@ -196,9 +228,9 @@ fn judge_result(probe: &Probe, action: &str, result: &Shown) {
         ensure!(names(hello) == names(fields), "The hello lists {}; `describe` lists {}.", names(hello), names(fields));
         Ok(())
     });
-    probe.judge(SAME_CONSTRAINT, said, || {
+    probe.judge(SAME_CONSTRAINT, transcript, || {
         let key = ["constraint", "hint"].into_iter().find(|key| hello.has(key) || fields.has(key));
-        let key = key.ok_or_else(|| Miss::exempt("It gives no advice."))?;
+        let key = key.ok_or_else(|| NotPassed::not_applicable("It gives no advice."))?;
         ensure!(hello.at(key) == fields.at(key), "`{key}` is {}, then {}.", hello.at(key), fields.at(key));
         Ok(())
     });

@@ -1,13 +1,14 @@
 //! The framing of requests and replies, and several connections at once. Only queries are sent, however wrong.
 
-use bmahs_protocol::{Envelope, common};
+use bmahs_protocol::{Envelope, Fields, common, fields};
 use serde_json::{Value, json};
 
 use crate::{
-    answer::Ask,
-    point::{Miss, ensure, points},
+    connection::RawConnection,
+    exchange::{Exchange, RawRequest},
+    json::ReadFields,
+    point::{CheckResult, NotPassed, ensure, points},
     probe::Probe,
-    shape::Read,
 };
 
 points! {
@@ -26,133 +27,161 @@ points! {
 
 pub async fn examine(probe: &Probe) {
     match probe.dialect().envelope() {
-        Envelope::JsonRpc => json_rpc(probe).await,
-        Envelope::Flat => flat(probe).await,
+        Envelope::JsonRpc => {
+            examine_malformed_requests(probe).await;
+            examine_ids(probe).await;
+            examine_pipelining(probe).await;
+        }
+        Envelope::Flat => examine_flat(probe).await,
     }
-    two_connections(probe).await;
+    examine_two_connections(probe).await;
 }
 
 pub fn review(probe: &Probe) {
-    for answer in &probe.history.lock().answers {
-        let (message, name) = (answer.message.as_ref().ok(), answer.name());
-        if let Some(flaw) = answer.flaw {
-            probe.fault(REPLIES, &answer.said, format!("A line after {name} {flaw}."));
+    for exchange in &probe.history.lock().exchanges {
+        let name = exchange.name();
+        if let Some(flaw) = exchange.flaw {
+            probe.fault(REPLIES, &exchange.transcript, format!("A line after {name} {flaw}."));
         }
-        let Some(message) = message else { continue };
-        if answer.label.is_some() {
-            probe.judge(LABELS, &answer.said, || {
-                ensure!(answer.is_labelled(), "The reply to {name} is labelled as another request's.");
+        let Ok(reply) = &exchange.reply else { continue };
+        if exchange.label.is_some() {
+            probe.judge(LABELS, &exchange.transcript, || {
+                ensure!(exchange.is_labelled(), "The reply to {name} is labelled as another request's.");
                 Ok(())
             });
         }
-        probe.judge(REPLIES, &answer.said, || {
-            if answer.envelope == Envelope::Flat {
-                ensure!(message.at("ok").is_boolean(), "The reply to {name} has no `ok`.");
-                return Ok(());
-            }
-            let result = message.at("result");
-            ensure!(message.at("jsonrpc") == "2.0", "A reply lacks `jsonrpc` \"2.0\".");
-            ensure!(message.contains_key("id"), "A reply has no `id`, not even null.");
-            ensure!(
-                message.has("error") != message.has("result"),
-                "A reply has both `result` and `error`, or neither."
-            );
-            ensure!(result.is_null() || result.is_object(), "The result of {name} is not an object.");
-            let is_flat = result.at("ok").is_boolean() && result.text("action") == answer.ask.action;
-            ensure!(!is_flat, "The result of {name} holds the flat envelope's `ok` and `action`.");
-            Ok(())
-        });
+        probe.judge(REPLIES, &exchange.transcript, || expect_envelope(exchange, reply));
     }
 }
 
-async fn json_rpc(probe: &Probe) {
-    let garbage = probe.exchange(Ask::default(), "{\"jsonrpc\": this is not JSON", Some(Value::Null)).await;
-    probe.judge(NOT_JSON, &garbage.said, || garbage.expect_refusal("A line that is not JSON", &["parse-error"]));
+fn expect_envelope(exchange: &Exchange, reply: &Fields) -> CheckResult {
+    let name = exchange.name();
+    if exchange.envelope == Envelope::Flat {
+        ensure!(reply.at("ok").is_boolean(), "The reply to {name} has no `ok`.");
+        return Ok(());
+    }
+    let result = reply.at("result");
+    ensure!(reply.at("jsonrpc") == "2.0", "A reply lacks `jsonrpc` \"2.0\".");
+    ensure!(reply.contains_key("id"), "A reply has no `id`, not even null.");
+    ensure!(reply.has("error") != reply.has("result"), "A reply has both `result` and `error`, or neither.");
+    ensure!(result.is_null() || result.is_object(), "The result of {name} is not an object.");
+    let is_flat = result.at("ok").is_boolean() && result.text("action") == exchange.request.action;
+    ensure!(!is_flat, "The result of {name} holds the flat envelope's `ok` and `action`.");
+    Ok(())
+}
 
-    let who = |id: &str| json!({ "jsonrpc": "2.0", "id": id, "method": "who", "params": {} });
-    let changed = |id: &str, key: &str, value: Option<Value>| {
-        let mut request = who(id).as_object().cloned().unwrap_or_default();
-        match value {
-            Some(value) => request.insert(key.into(), value),
-            None => request.shift_remove(key),
-        };
-        Value::from(request).to_string()
-    };
+/// Returns a correct JSON-RPC request for `who`.
+fn who(id: &str) -> Fields {
+    fields! { "jsonrpc": "2.0", "id": id, "method": "who", "params": Fields::new() }
+}
+
+fn with_field(mut request: Fields, key: &str, value: Value) -> Value {
+    request.insert(key.into(), value);
+    request.into()
+}
+
+fn without_field(mut request: Fields, key: &str) -> Value {
+    request.shift_remove(key);
+    request.into()
+}
+
+async fn examine_malformed_requests(probe: &Probe) {
+    let garbage = probe.send_line(RawRequest::default(), "{\"jsonrpc\": this is not JSON", Some(Value::Null)).await;
+    probe.judge(NOT_JSON, &garbage.transcript, || garbage.expect_refusal("A line that is not JSON", &["parse-error"]));
+
     let invalid: &[_] = &["invalid-request"];
     let requests = [
-        ("A request without `jsonrpc`", changed("bad-1", "jsonrpc", None), invalid),
-        ("A request with `jsonrpc` \"1.0\"", changed("bad-2", "jsonrpc", Some(json!("1.0"))), invalid),
-        ("A request without a `method`", changed("bad-3", "method", None), invalid),
-        ("A batch", json!([who("bad-4")]).to_string(), invalid),
-        // The specification's guide says the one, and JSON-RPC allows the other.
-        ("An array as `params`", changed("bad-5", "params", Some(json!([1]))), &["invalid-request", "bad-arg"]),
+        ("A request without `jsonrpc`", without_field(who("bad-1"), "jsonrpc"), invalid),
+        ("A request with `jsonrpc` \"1.0\"", with_field(who("bad-2"), "jsonrpc", json!("1.0")), invalid),
+        ("A request without a `method`", without_field(who("bad-3"), "method"), invalid),
+        ("A batch", json!([who("bad-4")]), invalid),
+        // The specification's guide names the first code, and JSON-RPC allows the second.
+        ("An array as `params`", with_field(who("bad-5"), "params", json!([1])), &["invalid-request", "bad-arg"]),
     ];
-    for (what, line, codes) in requests {
-        let answer = probe.exchange(Ask::default(), &line, None).await;
-        probe.judge(BAD_ENVELOPE, &answer.said, || answer.expect_refusal(what, codes));
+    for (what, request, codes) in requests {
+        let exchange = probe.send_line(RawRequest::default(), &request.to_string(), None).await;
+        probe.judge(BAD_ENVELOPE, &exchange.transcript, || exchange.expect_refusal(what, codes));
     }
+}
 
-    for (what, id, marker) in [("no `id`", None, "mark-1"), ("a null `id`", Some(Value::Null), "mark-2")] {
+async fn examine_ids(probe: &Probe) {
+    let requests = [
+        ("no `id`", without_field(who(""), "id"), "mark-1"),
+        ("a null `id`", with_field(who(""), "id", Value::Null), "mark-2"),
+    ];
+    for (what, request, marker) in requests {
         // Silence would be right too, so a request follows whose reply shows that the first has been read.
-        let lines = format!("{}\n{}", changed("", "id", id), who(marker));
-        let first = probe.exchange(Ask::default(), &lines, None).await;
-        probe.judge(NEEDS_ID, &first.said, || {
-            let message = first.message.as_ref().map_err(|miss| miss.clone().excused())?;
-            ensure!(message.at("id") == marker || !message.has("result"), "A request with {what} was carried out.");
+        let lines = format!("{request}\n{}", Value::from(who(marker)));
+        let first = probe.send_line(RawRequest::default(), &lines, None).await;
+        probe.judge(NEEDS_ID, &first.transcript, || {
+            let reply = first.reply.clone().map_err(NotPassed::into_skip)?;
+            ensure!(reply.at("id") == marker || !reply.has("result"), "A request with {what} was carried out.");
             Ok(())
         });
-        // The other reply may still come.
+        // The other reply may still come on this connection.
         let _ = probe.reconnect().await;
     }
+    // `review` judges whether the reply keeps an id that is a string.
+    let line = Value::from(who("text-1")).to_string();
+    probe.send_line(RawRequest::new(common::WHO), &line, Some("text-1".into())).await;
+}
 
-    probe.exchange(Ask::new(common::WHO), &who("text-1").to_string(), Some("text-1".into())).await;
-    let (lines, ids): (Vec<_>, Vec<_>) = (0..3).map(|_| probe.line(&Ask::new(common::WHO))).unzip();
-    let answers = probe.pipeline(Ask::new(common::WHO), &lines.join("\n"), None, ids.len()).await;
-    probe.judge(PIPELINING, answers.last().map_or(&[], |last| &last.said), || {
-        let replies: Vec<_> = answers.iter().map(|answer| answer.message.clone()).collect::<Result<_, _>>()?;
+async fn examine_pipelining(probe: &Probe) {
+    let request = RawRequest::new(common::WHO);
+    let (lines, ids): (Vec<_>, Vec<_>) = (0..3).map(|_| probe.encode(&request)).unzip();
+    let exchanges = probe.pipeline(request, &lines.join("\n"), None, ids.len()).await;
+    probe.judge(PIPELINING, exchanges.last().map_or(&[], |last| &last.transcript), || {
+        let mut answered = Vec::new();
+        for exchange in &exchanges {
+            answered.push(exchange.reply.as_ref()?.at("id"));
+        }
         for id in &ids {
-            ensure!(replies.iter().any(|reply| reply.at("id") == id), "No reply has the id {id}.");
+            ensure!(answered.contains(&id), "No reply has the id {id}.");
         }
         Ok(())
     });
 }
 
-async fn flat(probe: &Probe) {
-    probe.skip(&[NEEDS_ID, PIPELINING], Miss::exempt("The flat dialects have no ids."));
+async fn examine_flat(probe: &Probe) {
+    probe.skip(&[NEEDS_ID, PIPELINING], NotPassed::not_applicable("The flat dialects have no ids."));
     let requests = [
         (NOT_JSON, "A line that is not JSON", "{\"action\": this is not JSON"),
         (BAD_ENVELOPE, "A message without `action`", "{\"note\":\"no action\"}"),
     ];
     for (point, what, line) in requests {
-        let answer = probe.exchange(Ask::default(), line, None).await;
+        let exchange = probe.send_line(RawRequest::default(), line, None).await;
         let codes = ["bad-arg", "unknown-action", "parse-error", "invalid-request"];
-        probe.judge(point, &answer.said, || answer.expect_refusal(what, &codes));
+        probe.judge(point, &exchange.transcript, || exchange.expect_refusal(what, &codes));
     }
 }
 
-async fn two_connections(probe: &Probe) {
-    let before = probe.query(common::WHO).await;
-    let Some(_) = probe.given(&[TWO_CONNECTIONS], before.message) else { return };
-    let second = probe.dial(probe.peer()).await;
-    probe.judge(TWO_CONNECTIONS, &[], || second.as_ref().map(drop).map_err(Miss::clone));
+async fn examine_two_connections(probe: &Probe) {
+    if let Err(why) = probe.query(common::WHO).await.reply {
+        return probe.skip(&[TWO_CONNECTIONS], why);
+    }
+    let second = probe.dial(probe.address()).await;
+    probe.judge(TWO_CONNECTIONS, &[], || second.as_ref().map(drop).map_err(NotPassed::clone));
     let Ok(mut second) = second else { return };
-    // The first is used directly, or its having been closed would be mended unseen.
-    let mut slot = probe.wire.lock().await;
-    for (which, wire) in [("second", Some(&mut second)), ("first", slot.as_mut())] {
-        let Some(wire) = probe.given(&[TWO_CONNECTIONS], wire.ok_or(Miss::broken("A reply was mislabelled."))) else {
-            break;
-        };
-        let ask = Ask::new(common::WHO).by(&probe.agents[1]);
-        let (line, label) = probe.line(&ask);
-        wire.send(ask, &line, Some(label)).await;
-        let Some(answer) = wire.reply(probe.plan.patience).await else { break };
-        probe.judge(TWO_CONNECTIONS, &answer.said, || {
-            ensure!(answer.message.is_ok(), "With two connections open, the {which} got no reply.");
-            Ok(())
-        });
+    // The first connection is used directly, because the probe would quietly replace it if the device had closed it.
+    let mut first = probe.connection.lock().await;
+    expect_served(probe, &mut second, "second").await;
+    match first.as_mut() {
+        Some(first) => expect_served(probe, first, "first").await,
+        None => probe.skip(&[TWO_CONNECTIONS], NotPassed::fault("A reply was mislabelled.")),
     }
-    second.hang_up().await;
-    if let Some(first) = slot.take() {
-        first.hang_up().await;
+    second.close().await;
+    if let Some(first) = first.take() {
+        first.close().await;
     }
+}
+
+async fn expect_served(probe: &Probe, connection: &mut RawConnection, which: &str) {
+    let request = RawRequest::new(common::WHO).by(&probe.rival);
+    let (line, label) = probe.encode(&request);
+    connection.send(request, &line, Some(label)).await;
+    let Some(exchange) = connection.reply(probe.plan.timeout).await else { return };
+    probe.judge(TWO_CONNECTIONS, &exchange.transcript, || {
+        ensure!(exchange.reply.is_ok(), "With two connections open, the {which} got no reply.");
+        Ok(())
+    });
 }

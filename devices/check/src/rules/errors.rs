@@ -3,10 +3,13 @@
 use bmahs_protocol::{Code, Envelope, Fields};
 
 use crate::{
-    answer::Answer,
-    point::{Judged, Miss, ensure, points},
+    exchange::Exchange,
+    json::{
+        JsonType::{Bool, Object, Text},
+        ReadFields,
+    },
+    point::{CheckResult, NotPassed, ensure, points},
     probe::Probe,
-    shape::{Read, Shape::*},
 };
 
 points! {
@@ -20,7 +23,7 @@ points! {
     12 Must NO_INTERNALS "Keep stack traces, exceptions and file paths out of errors."
 }
 
-const INTERNALS: [&str; 14] = [
+const SIGNS_OF_INTERNALS: [&str; 14] = [
     "Traceback (",
     "Exception:",
     "TypeError",
@@ -38,69 +41,77 @@ const INTERNALS: [&str; 14] = [
 ];
 
 pub fn review(probe: &Probe) {
-    let is_flat = probe.dialect().envelope() == Envelope::Flat;
-    let (other, why) = match is_flat {
-        true => (ERROR_NUMBER, "The flat dialects have no numbers."),
-        false => (FLAT_RETRYABLE, "It speaks JSON-RPC."),
-    };
-    probe.skip(&[other], Miss::exempt(why));
-    for answer in &probe.history.lock().answers {
-        if let (Ok(message), Some(code)) = (&answer.message, answer.code()) {
-            judge(probe, answer, message, &Code::from_name(&code));
+    match probe.dialect().envelope() {
+        Envelope::Flat => probe.skip(&[ERROR_NUMBER], NotPassed::not_applicable("The flat dialects have no numbers.")),
+        Envelope::JsonRpc => probe.skip(&[FLAT_RETRYABLE], NotPassed::not_applicable("It speaks JSON-RPC.")),
+    }
+    for exchange in &probe.history.lock().exchanges {
+        if let Ok(reply) = &exchange.reply
+            && let Some(code) = exchange.code()
+        {
+            judge(probe, exchange, reply, &Code::from_name(&code));
         }
     }
 }
 
-fn judge(probe: &Probe, answer: &Answer, message: &Fields, code: &Code) {
-    let (said, error, place) = (&answer.said, message.at("error"), format!("a refusal as `{code}`"));
+fn judge(probe: &Probe, exchange: &Exchange, reply: &Fields, code: &Code) {
+    let transcript = &exchange.transcript;
+    let error = reply.at("error");
+    let place = format!("a refusal as `{code}`");
     let is_known = !matches!(code, Code::Other(_) | Code::OutcomeUnknown);
-    let explains = |text: &str| -> Judged {
+    let expect_explanation = |text: &str| -> CheckResult {
         ensure!(!text.trim().eq_ignore_ascii_case(code.name()), "The text of {place} only repeats the code.");
         Ok(())
     };
-    if answer.envelope == Envelope::Flat {
-        probe.judge(ERROR_FIELDS, said, || {
-            message.expect(&place, &[("code", Text), ("error", Text)])?;
-            explains(message.text("error"))
+    if exchange.envelope == Envelope::Flat {
+        probe.judge(ERROR_FIELDS, transcript, || {
+            reply.expect(&place, &[("code", Text), ("error", Text)])?;
+            expect_explanation(reply.text("error"))
         });
-        probe.judge(FLAT_RETRYABLE, said, || message.expect(&place, &[("retryable", Flag)]));
+        probe.judge(FLAT_RETRYABLE, transcript, || reply.expect(&place, &[("retryable", Bool)]));
     } else {
-        probe.judge(ERROR_FIELDS, said, || {
+        probe.judge(ERROR_FIELDS, transcript, || {
             ensure!(error.at("code").is_i64(), "In {place}, `code` is not an integer.");
             error.expect(&place, &[("message", Text), ("data", Object)])?;
-            error.at("data").expect(&place, &[("bmahs_code", Text), ("retryable", Flag)])?;
-            explains(error.text("message"))
+            error.at("data").expect(&place, &[("bmahs_code", Text), ("retryable", Bool)])?;
+            expect_explanation(error.text("message"))
         });
         if is_known {
-            probe.judge(ERROR_NUMBER, said, || {
+            probe.judge(ERROR_NUMBER, transcript, || {
+                let given = error.at("code");
+                let expected = code.number();
                 // The specification names both numbers for a bad argument.
-                let is_other_name = *code == Code::BadArg && error.at("code") == Code::BadState.number();
-                let (given, right) = (error.at("code"), code.number());
+                let is_other_number = *code == Code::BadArg && given == Code::BadState.number();
                 ensure!(
-                    given == right || is_other_name,
-                    "`{code}` came with {given}, not {right}. If {given} is what was meant, change `bmahs_code` instead."
+                    given == expected || is_other_number,
+                    "`{code}` came with {given}, not {expected}. If {given} is what was meant, \
+                     change `bmahs_code` instead."
                 );
                 Ok(())
             });
         }
     }
-    let retryable = answer.details().and_then(|details| details.at("retryable").as_bool());
+    let retryable = exchange.details().and_then(|details| details.at("retryable").as_bool());
     // A denial is judged with its confirmation.
-    if let Some(retryable) = retryable.filter(|_| is_known && *code != Code::Denied) {
-        probe.judge(RETRYABLE, said, || {
-            let right = matches!(code, Code::Occupied | Code::Offline | Code::Busy);
-            ensure!(retryable == right, "`{code}` came with `retryable`: {retryable}.");
+    if is_known
+        && *code != Code::Denied
+        && let Some(retryable) = retryable
+    {
+        probe.judge(RETRYABLE, transcript, || {
+            let expected = matches!(code, Code::Occupied | Code::Offline | Code::Busy);
+            ensure!(retryable == expected, "`{code}` came with `retryable`: {retryable}.");
             Ok(())
         });
     }
-    probe.judge(KNOWN_CODE, said, || {
+    probe.judge(KNOWN_CODE, transcript, || {
         ensure!(is_known, "`{code}` is not one of the protocol's codes.");
         Ok(())
     });
-    probe.judge(NO_INTERNALS, said, || {
-        let text = serde_json::to_string(message).unwrap_or_default();
-        let found = INTERNALS.into_iter().find(|mark| text.contains(mark));
-        ensure!(found.is_none(), "The text of {place} holds \"{}\".", found.unwrap_or_default());
+    probe.judge(NO_INTERNALS, transcript, || {
+        let text = serde_json::to_string(reply).unwrap_or_default();
+        for sign in SIGNS_OF_INTERNALS {
+            ensure!(!text.contains(sign), "The text of {place} holds \"{sign}\".");
+        }
         Ok(())
     });
 }

@@ -4,10 +4,10 @@ use bmahs_protocol::{Envelope, common::WHO};
 
 use super::{changes, privacy, status};
 use crate::{
-    answer::{Answer, Ask},
-    point::{Miss, ensure, points},
+    exchange::{Exchange, MADE_UP_TOKEN, RawRequest},
+    json::ReadFields,
+    point::{NotPassed, ensure, points},
     probe::Probe,
-    shape::Read,
 };
 
 points! {
@@ -19,67 +19,77 @@ points! {
 
 pub async fn examine(probe: &Probe) {
     if probe.hello.is_exclusive() {
-        return probe.skip(POINTS, Miss::exempt("The device is exclusive."));
+        return probe.skip(POINTS, NotPassed::not_applicable("The device is exclusive."));
     }
-    probe.skip(&[privacy::TOKENS], Miss::exempt("A last-wins device has no tokens."));
+    probe.skip(&[privacy::TOKENS], NotPassed::not_applicable("A last-wins device has no tokens."));
     let is_flat = probe.dialect().envelope() == Envelope::Flat;
     if is_flat {
-        probe.skip(&[IN_ORDER], Miss::exempt("The flat dialects send one request at a time."));
+        probe.skip(&[IN_ORDER], NotPassed::not_applicable("The flat dialects send one request at a time."));
     }
     let points = [POINTS, &[status::HOLDER, status::NO_REGISTER, changes::SURVIVES_DISCONNECT]].concat();
-    let allowed = probe.control().and_then(|control| probe.may_hold().map(|()| control));
-    let Some(control) = probe.given(&points, allowed) else { return };
-    let [first, second] = &probe.agents;
-
-    let opening = probe.ask(control.clone().by(first)).await;
-    status::judge_unregistered(probe, &opening);
-    judge(probe, &opening, first).await;
-    let Some(_) = probe.given(&points, opening.result()) else { return };
-    judge(probe, &probe.ask(control.clone()).await, "anonymous").await;
-    judge(probe, &probe.ask(control.clone().by(second).token(Some("0123456789abcdef"))).await, second).await;
-    if !is_flat {
-        in_order(probe, &control).await;
+    let Some(control) = probe.require(&points, probe.plain_control()) else { return };
+    if let Err(why) = probe.may_hold() {
+        return probe.skip(&points, why);
     }
 
-    if probe.ask(control.by(first)).await.result().is_ok() {
-        if changes::disconnect(probe).await {
-            status::expect_holder(probe, Some(first)).await;
+    let first = probe.send(control.clone().by(&probe.agent)).await;
+    status::judge_no_register(probe, &first);
+    judge_control(probe, &first, &probe.agent).await;
+    if let Err(why) = first.result() {
+        return probe.skip(&points, why);
+    }
+    let anonymous = probe.send(control.clone()).await;
+    judge_control(probe, &anonymous, "anonymous").await;
+    let rivals = probe.send(control.clone().by(&probe.rival).with_token(Some(MADE_UP_TOKEN))).await;
+    judge_control(probe, &rivals, &probe.rival).await;
+    if !is_flat {
+        examine_order(probe, &control).await;
+    }
+
+    let last = probe.send(control.by(&probe.agent)).await;
+    if last.result().is_ok() {
+        if changes::survives_disconnect(probe).await {
+            status::expect_holder(probe, Some(&probe.agent)).await;
         } else {
-            probe.skip(&[status::HOLDER], Miss::unseen("The holder does not outlast its connection."));
+            probe.skip(&[status::HOLDER], NotPassed::untested("The holder does not outlast its connection."));
         }
     }
 }
 
-async fn judge(probe: &Probe, answer: &Answer, holder: &str) {
-    probe.judge(OBEYS_ALL, &answer.said, || match answer.code().as_deref() {
-        Some("occupied" | "unauthorized") => answer.result().map(drop),
-        _ => answer.granted().map(drop),
+/// Judges a control that should have made `holder` the holder.
+async fn judge_control(probe: &Probe, exchange: &Exchange, holder: &str) {
+    probe.judge(OBEYS_ALL, &exchange.transcript, || match exchange.code().as_deref() {
+        Some("occupied" | "unauthorized") => exchange.result().map(drop),
+        _ => exchange.result_or_skip().map(drop),
     });
-    probe.judge(NO_TOKEN, &answer.said, || {
-        ensure!(!answer.granted()?.has("token"), "The result of {} has a token.", answer.name());
+    probe.judge(NO_TOKEN, &exchange.transcript, || {
+        ensure!(!exchange.result_or_skip()?.has("token"), "The result of {} has a token.", exchange.name());
         Ok(())
     });
     let who = probe.query(WHO).await;
-    probe.judge(SETS_HOLDER, &[&answer.said[..], &who.said].concat(), || {
-        answer.granted()?;
-        let shown = who.granted()?.text("holder");
+    probe.judge(SETS_HOLDER, &exchange.transcript_with(&who), || {
+        exchange.result_or_skip()?;
+        let shown = who.result_or_skip()?.text("holder");
         ensure!(shown == holder, "After a control by {holder:?}, the holder is {shown:?}.");
         Ok(())
     });
 }
 
-async fn in_order(probe: &Probe, control: &Ask) {
-    let lines = probe.agents.each_ref().map(|agent| probe.line(&control.clone().by(agent)).0);
-    let answers = probe.pipeline(control.clone(), &lines.join("\n"), None, lines.len()).await;
+async fn examine_order(probe: &Probe, control: &RawRequest) {
+    let (first, _) = probe.encode(&control.clone().by(&probe.agent));
+    let (second, _) = probe.encode(&control.clone().by(&probe.rival));
+    let exchanges = probe.pipeline(control.clone(), &format!("{first}\n{second}"), None, 2).await;
     let who = probe.query(WHO).await;
-    probe.judge(IN_ORDER, &[answers.last().map_or(&[][..], |last| &last.said), &who.said].concat(), || {
-        answers.iter().try_for_each(|answer| answer.granted().map(drop))?;
-        match who.granted()?.text("holder") {
-            holder if holder == probe.agents[1] => Ok(()),
-            holder if holder == probe.agents[0] => {
-                Err(Miss::broken("Of two controls sent together, the first came last."))
-            }
-            _ => Err(Miss::unseen("The holder does not show which control came last.")),
+    let transcript = exchanges.last().map(|last| last.transcript_with(&who)).unwrap_or_default();
+    probe.judge(IN_ORDER, &transcript, || {
+        for exchange in &exchanges {
+            exchange.result_or_skip()?;
         }
+        let holder = who.result_or_skip()?.text("holder");
+        ensure!(holder != probe.agent, "Of two controls sent together, the first came last.");
+        if holder != probe.rival {
+            return Err(NotPassed::untested("The holder does not show which control came last."));
+        }
+        Ok(())
     });
 }

@@ -2,23 +2,27 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use bmahs_protocol::{Dialect, Fields, common::WHO};
+use bmahs_protocol::{Dialect, Fields, common::WHO, fields};
+use futures_util::future::{join_all, select_all};
 use serde_json::Value;
 use tokio::time::{Instant, sleep_until};
 
 use super::{
     endpoints::{self, has_endpoints},
     join,
-    methods::least_arguments,
+    methods::minimal_arguments,
     privacy, screen, status,
 };
 use crate::{
-    answer::{Answer, Ask},
-    endpoint::{self, is_output},
-    point::{Judged, Miss, ensure, points},
+    endpoint::{close_method, is_output, open_method},
+    exchange::{Exchange, RawRequest},
+    json::{
+        JsonType::{Object, Text},
+        ReadFields,
+    },
+    monitor::StreamMonitor,
+    point::{CheckResult, NotPassed, ensure, points},
     probe::Probe,
-    shape::{Read, Shape::*},
-    tap::Tap,
 };
 
 points! {
@@ -36,310 +40,377 @@ points! {
     23 Must STOPS "Close a session when its opener stops it."
 }
 
-const UNUSED: Duration = Duration::from_secs(12);
+/// An address that nobody connects to has to be void after 10 seconds. The check allows two more.
+const UNUSED_TIMEOUT: Duration = Duration::from_secs(12);
 const MAX_SESSIONS: u64 = 8;
 
-pub struct Unused {
-    session: Session,
+pub struct UnusedSession {
+    session: MediaSession,
     since: Instant,
 }
 
-struct Session {
-    opened: Answer,
+struct MediaSession {
+    opening: Exchange,
     address: SocketAddr,
-    stop: Ask,
+    stop: RawRequest,
     is_output: bool,
 }
 
+/// The exchange that asked for a session, and the request that would stop that session.
+pub(super) struct SessionRequest {
+    pub opening: Exchange,
+    pub stop: RawRequest,
+}
+
 pub async fn examine(probe: &Probe) {
-    if screen::has_screen(probe).is_err() {
-        probe.given(&[privacy::STREAM_ADDRESSES], has_endpoints(probe).map_err(|_| Miss::exempt("It has no streams.")));
+    if screen::has_screen(probe).is_err() && probe.endpoints().is_empty() {
+        probe.skip(&[privacy::STREAM_ADDRESSES], NotPassed::not_applicable("It has no streams."));
     }
     if !probe.endpoints().iter().any(|endpoint| join::is_offered(probe, endpoint)) {
-        probe.skip(join::POINTS, Miss::exempt("It has no input with `stream.join`."));
+        probe.skip(join::POINTS, NotPassed::not_applicable("It has no input with `stream.join`."));
     }
-    let Some(()) = probe.given(POINTS, has_endpoints(probe)) else { return };
-    let mut live = [POINTS, &[privacy::STREAM_ADDRESSES]].concat();
-    live.retain(|point| *point != VOID_IF_UNUSED);
+    if let Err(why) = has_endpoints(probe) {
+        return probe.skip(POINTS, why);
+    }
+    let mut session_points = [POINTS, &[privacy::STREAM_ADDRESSES]].concat();
+    session_points.retain(|point| *point != VOID_IF_UNUSED);
     if !probe.hello.is_exclusive() {
-        live.retain(|point| *point != RELEASE);
-        probe.skip(&[RELEASE], Miss::exempt("The device is last-wins."));
+        session_points.retain(|point| *point != RELEASE);
+        probe.skip(&[RELEASE], NotPassed::not_applicable("The device is last-wins."));
     }
     for endpoint in probe.endpoints() {
-        let format = one_session(probe, endpoint).await;
-        probe.stop().await;
-        if probe.given(&live, format.clone()).is_some() {
-            probe.given(&[VOID_AFTER_STOP], after_stop(probe, endpoint).await);
-            probe.given(&[SESSION_LIMIT], crowd(probe, endpoint).await);
-            probe.stop().await;
+        let format = examine_session(probe, endpoint).await;
+        probe.stop_streams().await;
+        if let Err(why) = &format {
+            probe.skip(&session_points, why.clone());
+        } else {
+            probe.skip_on_error(&[VOID_AFTER_STOP], examine_stopped_address(probe, endpoint).await);
+            probe.skip_on_error(&[SESSION_LIMIT], examine_session_limit(probe, endpoint).await);
+            probe.stop_streams().await;
         }
         if join::is_offered(probe, endpoint) {
-            probe.given(join::POINTS, async { join::examine(probe, endpoint, &format?).await }.await);
-            probe.stop().await;
+            if let Some(format) = probe.require(join::POINTS, format) {
+                probe.skip_on_error(join::POINTS, join::examine(probe, endpoint, &format).await);
+            }
+            probe.stop_streams().await;
         }
     }
-    probe.let_go().await;
+    probe.release_all().await;
 }
 
 /// Opens a session that nobody will connect to.
-pub async fn leave_unused(probe: &Probe) -> Option<Unused> {
+pub async fn open_unused(probe: &Probe) -> Option<UnusedSession> {
     let opening = async {
         has_endpoints(probe)?;
         if probe.dialect() < Dialect::V1_2 {
-            return Err(Miss::exempt("Only 1.2 has this timeout."));
+            return Err(NotPassed::not_applicable("Only 1.2 has this timeout."));
         }
-        probe.slow()?;
+        probe.may_wait()?;
         // The lease ends meanwhile, which must not be what voids it.
         let endpoint = probe.endpoints().iter().find(|endpoint| endpoint.at("close_on_release") != true);
-        open(probe, endpoint.ok_or_else(|| Miss::unseen("Every endpoint closes with the lease."))?, 0).await
+        let endpoint = endpoint.ok_or_else(|| NotPassed::untested("Every endpoint closes with the lease."))?;
+        open(probe, endpoint).await
     };
-    let session = probe.given(&[VOID_IF_UNUSED], opening.await)?;
-    (probe.plan.say)("Waiting for an unused stream to time out...");
-    Some(Unused { session, since: Instant::now() })
+    let session = probe.require(&[VOID_IF_UNUSED], opening.await)?;
+    (probe.plan.tell_user)("Waiting for an unused stream to time out...");
+    Some(UnusedSession { session, since: Instant::now() })
 }
 
-pub async fn expect_void(probe: &Probe, unused: Option<Unused>) {
-    let Some(Unused { session, since }) = unused else { return };
-    sleep_until(since + UNUSED).await;
+pub async fn expect_void(probe: &Probe, unused: UnusedSession) {
+    let UnusedSession { session, since } = unused;
+    sleep_until(since + UNUSED_TIMEOUT).await;
     let is_void = is_void(probe, &session).await;
-    probe.judge(VOID_IF_UNUSED, &session.opened.said, || {
-        ensure!(is_void, "The address still served after {} s.", UNUSED.as_secs());
+    probe.judge(VOID_IF_UNUSED, &session.opening.transcript, || {
+        ensure!(is_void, "The address still served after {} s.", UNUSED_TIMEOUT.as_secs());
         Ok(())
     });
-    if probe.hold(Duration::ZERO).await.is_ok() {
-        probe.stop().await;
+    if probe.ensure_held(Duration::ZERO).await.is_ok() {
+        probe.stop_streams().await;
     }
-    probe.let_go().await;
+    probe.release_all().await;
 }
 
-/// A live session on the first endpoint.
-pub(super) async fn watch(probe: &Probe) -> Judged<Tap> {
+/// Opens a session on the first endpoint, and connects to it.
+pub(super) async fn open_first_endpoint(probe: &Probe) -> CheckResult<StreamMonitor> {
     has_endpoints(probe)?;
-    connect(probe, &open(probe, &probe.endpoints()[0], 0).await?).await
+    let session = open(probe, &probe.endpoints()[0]).await?;
+    connect(probe, &session).await
 }
 
-/// Returns the format that the session had.
-async fn one_session(probe: &Probe, endpoint: &Value) -> Judged<Value> {
-    let session = open(probe, endpoint, 0).await?;
-    let (said, id) = (&session.opened.said, endpoint.text("id"));
-    let tap = connect(probe, &session).await;
-    let has_flowed = match &tap {
-        Ok(tap) if session.is_output => tap.flows(probe.plan.patience).await,
+/// Follows one session from its opening to its end, and returns the format that it had.
+async fn examine_session(probe: &Probe, endpoint: &Value) -> CheckResult<Value> {
+    let id = endpoint.text("id");
+    let session = open(probe, endpoint).await?;
+    let transcript = &session.opening.transcript;
+    let connected = connect(probe, &session).await;
+    let has_data = match &connected {
+        Ok(monitor) if session.is_output => monitor.has_data_within(probe.plan.timeout).await,
         _ => true,
     };
-    probe.judge(CONNECTS, said, || {
-        tap.as_ref().map_err(Miss::clone)?;
+    probe.judge(CONNECTS, transcript, || {
+        connected.as_ref()?;
+        if has_data {
+            return Ok(());
+        }
         match endpoint.text("kind") {
-            _ if has_flowed => Ok(()),
-            "audio" | "video" => Err(Miss::Broken(format!("Nothing came from `{id}` after connecting."))),
-            _ => Err(Miss::Unseen(format!("`{id}` had nothing to send."))),
+            "audio" | "video" => Err(NotPassed::Fault(format!("Nothing came from `{id}` after connecting."))),
+            _ => Err(NotPassed::Untested(format!("`{id}` had nothing to send."))),
         }
     });
-    let tap = tap?;
+    let monitor = connected?;
 
-    let who = probe.query(WHO).await;
-    probe.judge(LISTS_SESSIONS, &who.said, || {
-        let listed = who.granted()?.list("streams").iter().find(|stream| stream.text("endpoint") == id);
-        let listed = listed.ok_or_else(|| Miss::Broken(format!("`who` lists no session of `{id}`.")))?;
-        let opener = if probe.dialect() < Dialect::V1_1 { "holder" } else { "agent" };
-        ensure!(listed.has("id") && listed.has("since"), "A session in `who` lacks `id` or `since`.");
-        listed.expect("a session in `who`", &[(opener, Text)])
-    });
+    examine_listing(probe, id).await;
     // This also closes the control connection.
-    status::expect_holder(probe, Some(&probe.agents[0])).await;
-    privacy::note_shown(probe, privacy::STREAM_ADDRESSES);
-    let outlives = async |cause: &str| -> Judged {
-        ensure!(tap.stays_open().await, "The session of `{id}` closed after {cause}.");
+    status::expect_holder(probe, Some(&probe.agent)).await;
+    privacy::pass_unless_leaked(probe, privacy::STREAM_ADDRESSES);
+    let expect_open = async |cause: &str| -> CheckResult {
+        ensure!(monitor.stays_open().await, "The session of `{id}` closed after {cause}.");
         Ok(())
     };
-    let survived = outlives("the control connection closed").await;
-    probe.judge(OUTLIVES_CONTROL, said, || survived.clone());
+    let survived = expect_open("the control connection closed").await;
+    probe.judge(OUTLIVES_CONTROL, transcript, || survived.clone());
     survived?;
-    if let Some(control) = probe.given(&[OUTLIVES_CONTROL], probe.control()) {
-        // On a last-wins device this changes the holder too.
-        let ask = if probe.hello.is_exclusive() { probe.as_holder(control) } else { control.by(&probe.agents[1]) };
-        let (done, survived) = (probe.ask(ask).await, outlives("another control").await);
-        probe.judge(OUTLIVES_CONTROL, &done.said, || done.granted().and(survived.clone()));
+    if let Some(control) = probe.require(&[OUTLIVES_CONTROL], probe.plain_control()) {
+        let done = if probe.hello.is_exclusive() {
+            probe.send_as_holder(control).await
+        } else {
+            // On a last-wins device this changes the holder too.
+            probe.send(control.by(&probe.rival)).await
+        };
+        let survived = expect_open("another control").await;
+        probe.judge(OUTLIVES_CONTROL, &done.transcript, || done.result_or_skip().and(survived.clone()));
         survived?;
     }
 
     stop(probe, &session.stop).await;
-    screen::expect_end(probe, STOPS, &tap, &format!("`{}`", session.stop.action)).await;
-    drop(tap);
+    screen::expect_end(probe, STOPS, &monitor, &format!("`{}`", session.stop.action)).await;
+    drop(monitor);
     if probe.hello.is_exclusive() {
-        probe.given(&[RELEASE], release(probe, endpoint).await);
+        probe.skip_on_error(&[RELEASE], examine_release(probe, endpoint).await);
     }
-    Ok(session.opened.granted()?.at("format").clone())
+    Ok(session.opening.result_or_skip()?.at("format").clone())
 }
 
-async fn release(probe: &Probe, endpoint: &Value) -> Judged {
-    let session = open(probe, endpoint, 0).await?;
-    let tap = connect(probe, &session).await?;
-    probe.let_go().await;
+/// Judges how `who` lists the open session of the endpoint `id`.
+async fn examine_listing(probe: &Probe, id: &str) {
+    let who = probe.query(WHO).await;
+    probe.judge(LISTS_SESSIONS, &who.transcript, || {
+        let listed = who.result_or_skip()?.list("streams").iter().find(|stream| stream.text("endpoint") == id);
+        let listed = listed.ok_or_else(|| NotPassed::Fault(format!("`who` lists no session of `{id}`.")))?;
+        let opener = if probe.dialect() < Dialect::V1_1 { "holder" } else { "agent" };
+        ensure!(listed.has("id") && listed.has("since"), "A session in `who` lacks `id` or `since`.");
+        listed.expect("a session in `who`", &[(opener, Text)])
+    });
+}
+
+async fn examine_release(probe: &Probe, endpoint: &Value) -> CheckResult {
+    let session = open(probe, endpoint).await?;
+    let monitor = connect(probe, &session).await?;
+    probe.release_all().await;
     if endpoint.at("close_on_release") == true {
-        screen::expect_end(probe, RELEASE, &tap, "`release`").await;
+        screen::expect_end(probe, RELEASE, &monitor, "`release`").await;
     } else {
-        let is_open = tap.stays_open().await;
-        probe.judge(RELEASE, &session.opened.said, || {
+        let is_open = monitor.stays_open().await;
+        probe.judge(RELEASE, &session.opening.transcript, || {
             ensure!(is_open, "The session of `{}` closed on `release`.", endpoint.text("id"));
             Ok(())
         });
     }
-    probe.hold(Duration::ZERO).await
+    probe.ensure_held(Duration::ZERO).await
 }
 
-async fn after_stop(probe: &Probe, endpoint: &Value) -> Judged {
-    let session = open(probe, endpoint, 0).await?;
+async fn examine_stopped_address(probe: &Probe, endpoint: &Value) -> CheckResult {
+    let session = open(probe, endpoint).await?;
     let stopped = stop(probe, &session.stop).await;
-    stopped.granted()?;
+    stopped.result_or_skip()?;
     let is_void = is_void(probe, &session).await;
-    probe.judge(VOID_AFTER_STOP, &[&session.opened.said[..], &stopped.said].concat(), || {
+    probe.judge(VOID_AFTER_STOP, &session.opening.transcript_with(&stopped), || {
         ensure!(is_void, "The address still served after {}.", stopped.name());
         Ok(())
     });
     Ok(())
 }
 
-async fn crowd(probe: &Probe, endpoint: &Value) -> Judged {
-    let (id, most) = (endpoint.text("id"), endpoint.at("max_sessions").as_u64().unwrap_or(1));
-    if !(1..=MAX_SESSIONS).contains(&most) {
-        return Err(Miss::Unseen(format!("`{id}` allows {most} sessions; at most {MAX_SESSIONS} are tried.")));
+/// Opens as many sessions as the endpoint allows, and then one more.
+async fn examine_session_limit(probe: &Probe, endpoint: &Value) -> CheckResult {
+    let id = endpoint.text("id");
+    let limit = endpoint.at("max_sessions").as_u64().unwrap_or(1);
+    if !(1..=MAX_SESSIONS).contains(&limit) {
+        return Err(NotPassed::Untested(format!("`{id}` allows {limit} sessions; at most {MAX_SESSIONS} are tried.")));
     }
-    let mut taps = Vec::new();
-    for number in 0..most {
-        let (answer, stop) = ask_to_open(probe, endpoint, number).await?;
-        if answer.code().is_some_and(|code| code == "busy") {
-            let fault = format!("`{id}` was busy with {number} of {most} sessions.");
-            probe.fault(SESSION_LIMIT, &answer.said, fault);
+    let mut monitors = Vec::new();
+    for number in 0..limit {
+        let request = request_session(probe, endpoint, open_method(endpoint), None, number).await?;
+        if request.opening.is_refused_as(&["busy"]) {
+            let fault = format!("`{id}` was busy with {number} of {limit} sessions.");
+            probe.fault(SESSION_LIMIT, &request.opening.transcript, fault);
             return Ok(());
         }
-        taps.push(connect(probe, &Session::new(probe, endpoint, answer, stop)?).await?);
+        let session = MediaSession::new(probe, endpoint, request)?;
+        monitors.push(connect(probe, &session).await?);
     }
-    let count_open = async || {
-        let open = futures_util::future::join_all(taps.iter().map(Tap::stays_open)).await;
-        open.into_iter().filter(|is_open| *is_open).count() as u64
-    };
-    let before = count_open().await;
-    let (extra, stop) = ask_to_open(probe, endpoint, most).await?;
-    let newcomer = match Session::new(probe, endpoint, extra.clone(), stop) {
+    let before = count_open(&monitors).await;
+    let request = request_session(probe, endpoint, open_method(endpoint), None, limit).await?;
+    let extra = request.opening.clone();
+    let newcomer = match MediaSession::new(probe, endpoint, request) {
         Ok(session) => connect(probe, &session).await.ok(),
         Err(_) => None,
     };
     if newcomer.is_some() {
-        let closing = taps.iter().map(|tap| Box::pin(tap.closes(probe.plan.patience)));
-        futures_util::future::select_all(closing).await;
+        // One of the old sessions should close now.
+        select_all(monitors.iter().map(|monitor| Box::pin(monitor.closes_within(probe.plan.timeout)))).await;
     }
-    let after = count_open().await;
-    probe.judge(SESSION_LIMIT, &extra.said, || {
-        ensure!(before == most, "Only {before} of {most} sessions of `{id}` stayed open.");
-        let is_refusable =
-            endpoint.at("preempt") == false || (probe.dialect() < Dialect::V1_2 && extra.code().is_some());
-        if is_refusable {
-            extra.expect_refusal(&format!("A session beyond the {most} of `{id}`"), &["busy"])?;
-            ensure!(after == most, "A session of `{id}` was closed for one that was refused.");
+    let after = count_open(&monitors).await;
+    probe.judge(SESSION_LIMIT, &extra.transcript, || {
+        ensure!(before == limit, "Only {before} of {limit} sessions of `{id}` stayed open.");
+        // Before 1.2, a device may refuse without having declared that it does.
+        let may_refuse = probe.dialect() < Dialect::V1_2;
+        if endpoint.at("preempt") == false || (may_refuse && extra.code().is_some()) {
+            extra.expect_refusal(&format!("A session beyond the {limit} of `{id}`"), &["busy"])?;
+            ensure!(after == limit, "A session of `{id}` was closed for one that was refused.");
         } else {
             extra.result()?;
-            ensure!(after == most - 1, "With one more session of `{id}`, {after} of the {most} old ones stayed open.");
+            ensure!(
+                after == limit - 1,
+                "With one more session of `{id}`, {after} of the {limit} old ones stayed open."
+            );
         }
         Ok(())
     });
     Ok(())
 }
 
-async fn open(probe: &Probe, endpoint: &Value, number: u64) -> Judged<Session> {
-    let (answer, stop) = ask_to_open(probe, endpoint, number).await?;
-    if answer.code().is_some_and(|code| matches!(&*code, "busy" | "denied" | "offline" | "bad-arg")) {
-        answer.granted()?;
+async fn count_open(monitors: &[StreamMonitor]) -> u64 {
+    let are_open = join_all(monitors.iter().map(StreamMonitor::stays_open)).await;
+    are_open.into_iter().filter(|is_open| *is_open).count() as u64
+}
+
+/// Opens a session as the main agent, and judges the reply.
+async fn open(probe: &Probe, endpoint: &Value) -> CheckResult<MediaSession> {
+    let request = request_session(probe, endpoint, open_method(endpoint), None, 0).await?;
+    let opening = &request.opening;
+    // A device may have good reasons for these refusals, so they are no fault.
+    if opening.is_refused_as(&["busy", "denied", "offline", "bad-arg"]) {
+        opening.result_or_skip()?;
     }
-    probe.judge(OPENS, &answer.said, || {
-        let result = answer.result()?;
-        result.expect(&answer.name(), &[("stream", Text), ("format", Object)])?;
+    probe.judge(OPENS, &opening.transcript, || {
+        let result = opening.result()?;
+        result.expect(&opening.name(), &[("stream", Text), ("format", Object)])?;
         endpoints::expect_format(endpoint, result.at("format"))?;
         probe.stream_address(result, "stream").map(drop)
     });
-    Session::new(probe, endpoint, answer, stop)
+    MediaSession::new(probe, endpoint, request)
 }
 
-async fn ask_to_open(probe: &Probe, endpoint: &Value, number: u64) -> Judged<(Answer, Ask)> {
-    begin(probe, endpoint, endpoint::open(endpoint), None, number).await
-}
-
-/// Also returns the request that stops the session, which is on record from before the session can exist.
-pub(super) async fn begin(
+/// Asks for a session on `endpoint` with `method`. `number` counts the check's sessions that are open there already.
+///
+/// The request that stops the session is kept for the clean-up from before the session can exist.
+pub(super) async fn request_session(
     probe: &Probe,
     endpoint: &Value,
     method: &str,
     peer: Option<Value>,
     number: u64,
-) -> Judged<(Answer, Ask)> {
+) -> CheckResult<SessionRequest> {
     if !probe.plan.may_stream {
-        return Err(Miss::unseen("Needs --allow-streams."));
+        return Err(NotPassed::untested("Needs --allow-streams."));
     }
     // A device may let one agent replace its own session, but an exclusive one serves no other agent.
     let is_holder = number == 0 || probe.hello.is_exclusive();
-    let agent = if is_holder { probe.agents[0].clone() } else { format!("{}{number}", probe.agents[1]) };
-    let request = |action: &str, known: &Fields| {
-        let operation =
-            probe.hello.operation(action).ok_or_else(|| Miss::Broken(format!("`{action}` is not listed.")))?;
-        // The specification leaves these arguments open, so only those that are declared are sent.
-        let declared = operation.args.iter().filter_map(|arg| Some((arg.name.clone(), known.get(&arg.name)?.clone())));
-        Judged::Ok(Ask { args: least_arguments(operation, declared.collect())?, ..Ask::new(action) }.by(&agent))
-    };
-    let mut known = bmahs_protocol::fields! { "endpoint": endpoint.at("id") };
-    let stop = request(endpoint::close(endpoint), &known);
-    known.extend(endpoints::media(endpoint).first().map(|media| ("media".into(), (*media).into())));
-    known.extend(peer.map(|peer| ("peer".into(), peer)));
-    let mut ask = request(method, &known)?;
-    // An argument may only be a scalar, so a device has an excuse for not declaring this one.
-    ask.args.extend(known.remove_entry("peer"));
-    probe.hold(probe.hello.security.confirmation(&ask.action).unwrap_or_default()).await?;
+    let agent = if is_holder { probe.agent.clone() } else { format!("{}{number}", probe.rival) };
+    let mut stop_values = fields! { "endpoint": endpoint.at("id") };
+    let early_stop = stream_request(probe, &agent, close_method(endpoint), &stop_values);
 
-    let recorded = probe.leases.lock().stops.len();
-    probe.leases.lock().stops.extend(stop.clone());
-    let answer = probe.ask(ask.token(probe.token().as_deref())).await;
-    if answer.message.is_ok() {
-        probe.leases.lock().stops.truncate(recorded);
+    let mut open_values = stop_values.clone();
+    if let Some(media) = endpoints::media_types(endpoint).first() {
+        open_values.insert("media".into(), (*media).into());
     }
-    let Ok(result) = answer.result() else { return Ok((answer, Ask::default())) };
+    if let Some(peer) = &peer {
+        open_values.insert("peer".into(), peer.clone());
+    }
+    let mut request = stream_request(probe, &agent, method, &open_values)?;
+    // An argument may only be a scalar, so a device has an excuse for not declaring this one.
+    if let Some(peer) = peer {
+        request = request.with_arg("peer", peer);
+    }
+    probe.ensure_held(probe.hello.security.confirmation(method).unwrap_or_default()).await?;
+
+    let earlier_stops = probe.leases.lock().stop_requests.len();
+    if let Ok(stop) = &early_stop {
+        probe.leases.lock().stop_requests.push(stop.clone());
+    }
+    let opening = probe.send_with_token(request).await;
+    if opening.reply.is_ok() {
+        probe.leases.lock().stop_requests.truncate(earlier_stops);
+    }
+    let Ok(result) = opening.result() else { return Ok(SessionRequest { opening, stop: RawRequest::default() }) };
     // The result may name the session, under the name that stopping it takes.
-    let named = result.iter().filter(|(key, _)| matches!(key.as_str(), "id" | "session" | "session_id" | "stream_id"));
-    known.extend(named.map(|(key, value)| (key.clone(), value.clone())));
-    known.remove("media");
-    let stop = request(endpoint::close(endpoint), &known).or(stop)?;
-    probe.leases.lock().stops.push(stop.clone());
-    Ok((answer, stop))
+    for key in ["id", "session", "session_id", "stream_id"] {
+        if let Some(value) = result.get(key) {
+            stop_values.insert(key.into(), value.clone());
+        }
+    }
+    let stop = stream_request(probe, &agent, close_method(endpoint), &stop_values).or(early_stop)?;
+    probe.leases.lock().stop_requests.push(stop.clone());
+    Ok(SessionRequest { opening, stop })
 }
 
-async fn connect(probe: &Probe, session: &Session) -> Judged<Tap> {
-    let stream = match probe.dialect() < Dialect::V1_1 {
-        true => screen::shake(probe, session.address, probe.token().as_deref()).await.ok(),
-        false => probe.dial_stream(session.address, None).await,
+/// Makes a request for a stream's method.
+///
+/// The specification leaves the arguments of these methods open, so only the `values` that are declared are sent.
+fn stream_request(probe: &Probe, agent: &str, action: &str, values: &Fields) -> CheckResult<RawRequest> {
+    let operation =
+        probe.hello.operation(action).ok_or_else(|| NotPassed::Fault(format!("`{action}` is not listed.")))?;
+    let mut declared = Fields::new();
+    for arg in &operation.args {
+        if let Some(value) = values.get(&arg.name) {
+            declared.insert(arg.name.clone(), value.clone());
+        }
+    }
+    let args = minimal_arguments(operation, declared)?;
+    Ok(RawRequest { args, ..RawRequest::new(action).by(agent) })
+}
+
+async fn connect(probe: &Probe, session: &MediaSession) -> CheckResult<StreamMonitor> {
+    let stream = if probe.dialect() < Dialect::V1_1 {
+        screen::handshake(probe, session.address).await.ok()
+    } else {
+        probe.dial_stream(session.address, None).await
     };
-    let tap = Tap::new(stream.ok_or_else(|| Miss::broken("The stream's address did not accept the connection."))?);
-    ensure!(tap.stays_open().await, "The stream closed as soon as it was connected.");
-    Ok(tap)
+    let monitor = StreamMonitor::new(
+        stream.ok_or_else(|| NotPassed::fault("The stream's address did not accept the connection."))?,
+    );
+    ensure!(monitor.stays_open().await, "The stream closed as soon as it was connected.");
+    Ok(monitor)
 }
 
-pub(super) async fn stop(probe: &Probe, stop: &Ask) -> Answer {
-    let answer = probe.ask(stop.clone().token(probe.token().as_deref())).await;
-    probe.leases.lock().stops.retain(|open| open != stop);
-    answer
+pub(super) async fn stop(probe: &Probe, stop: &RawRequest) -> Exchange {
+    let exchange = probe.send_with_token(stop.clone()).await;
+    probe.leases.lock().stop_requests.retain(|open| open != stop);
+    exchange
 }
 
+/// Returns true if the session's address no longer serves.
+///
 /// A port that is shared between sessions may accept a connection, as long as it hangs up without any payload.
-async fn is_void(probe: &Probe, session: &Session) -> bool {
-    let token = probe.token().filter(|_| probe.dialect() < Dialect::V1_1);
-    let stream = match token {
-        Some(token) => screen::shake(probe, session.address, Some(&token)).await.ok(),
-        None => probe.dial_stream(session.address, None).await,
+async fn is_void(probe: &Probe, session: &MediaSession) -> bool {
+    let stream = if probe.dialect() < Dialect::V1_1 && probe.token().is_some() {
+        screen::handshake(probe, session.address).await.ok()
+    } else {
+        probe.dial_stream(session.address, None).await
     };
-    let Some(tap) = stream.map(Tap::new) else { return true };
-    !(session.is_output && tap.flows(probe.plan.patience).await) && tap.closes(probe.plan.patience).await
+    let Some(stream) = stream else { return true };
+    let monitor = StreamMonitor::new(stream);
+    if session.is_output && monitor.has_data_within(probe.plan.timeout).await {
+        return false;
+    }
+    monitor.closes_within(probe.plan.timeout).await
 }
 
-impl Session {
-    fn new(probe: &Probe, endpoint: &Value, opened: Answer, stop: Ask) -> Judged<Self> {
-        let address = probe.stream_address(opened.granted()?, "stream")?;
-        Ok(Self { opened, address, stop, is_output: is_output(endpoint) })
+impl MediaSession {
+    fn new(probe: &Probe, endpoint: &Value, request: SessionRequest) -> CheckResult<Self> {
+        let SessionRequest { opening, stop } = request;
+        let address = probe.stream_address(opening.result_or_skip()?, "stream")?;
+        Ok(Self { opening, address, stop, is_output: is_output(endpoint) })
     }
 }

@@ -24,7 +24,7 @@ mod security;
 
 use crate::point::Point;
 
-/// Of D1, D2 and so on.
+/// The titles of the rules D1, D2 and so on, in that order.
 pub const TITLES: [&str; 24] = [
     "Identity",
     "Announces",

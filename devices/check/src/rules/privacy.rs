@@ -3,9 +3,9 @@
 use bmahs_protocol::{Address, Fields, common, secrets::is_secret};
 
 use crate::{
-    point::{Miss, Point, Said, ensure, points},
-    probe::Probe,
-    shape::{Read, leaves},
+    json::{ReadFields, all_strings, is_secret_field},
+    point::{NotPassed, Point, TranscriptLine, ensure, points},
+    probe::{Probe, ProbeHistory},
 };
 
 points! {
@@ -44,36 +44,42 @@ const DISCOVERY_KEYS: [&str; 24] = [
 ];
 const ACCOUNT_KEYS: [&str; 7] = ["account", "user", "username", "owner", "email", "phone", "ssid"];
 
-/// Everything has been read while a secret was live. Only then does its absence show anything.
-pub(super) fn note_shown(probe: &Probe, point: &'static Point) {
+/// Notes that everything public has been read while a secret was live, since only then does its absence show anything.
+///
+/// The point passes unless [`review`] finds the secret in what was read.
+pub(super) fn pass_unless_leaked(probe: &Probe, point: &'static Point) {
     probe.pass(point, &[]);
-    probe.given(&[point], probe.on_air());
+    probe.skip_on_error(&[point], probe.active_listener());
 }
 
 pub fn review(probe: &Probe) {
     let history = probe.history.lock();
-    for shown in &history.shown {
-        judge_secrets(probe, &history.secrets, &shown.place, &shown.fields, &shown.said);
+    for message in &history.public_messages {
+        judge_secrets(probe, &history.secrets, &message.place, &message.fields, &message.transcript);
     }
-    if let Some(air) = probe.given(&[DISCOVERY_DATA], probe.on_air()) {
-        air.read(|log| {
-            let datagrams = log.heard.iter().map(|heard| ("a datagram", &heard.fields, heard.evidence()));
-            let records = log.records.iter().map(|record| ("the TXT record", &record.txt, record.evidence()));
-            for (place, fields, said) in datagrams.chain(records) {
-                judge_secrets(probe, &history.secrets, place, fields, said);
-                judge_data(probe, place, fields, said);
+    if let Some(listener) = probe.require(&[DISCOVERY_DATA], probe.active_listener()) {
+        listener.read(|log| {
+            let datagrams =
+                log.datagrams.iter().map(|datagram| ("a datagram", &datagram.fields, datagram.transcript()));
+            let records = log.records.iter().map(|record| ("the TXT record", &record.txt, record.transcript()));
+            for (place, fields, transcript) in datagrams.chain(records) {
+                judge_secrets(probe, &history.secrets, place, fields, transcript);
+                judge_discovery_data(probe, place, fields, transcript);
             }
         });
     }
+    judge_addresses(probe, &history);
+}
 
+fn judge_addresses(probe: &Probe, history: &ProbeHistory) {
     if probe.hello.security.scope == "wan" {
-        return probe.skip(&[LAN_ADDRESS, NOWHERE_ELSE], Miss::exempt("Its scope is `wan`."));
+        return probe.skip(&[LAN_ADDRESS, NOWHERE_ELSE], NotPassed::not_applicable("Its scope is `wan`."));
     }
-    let named =
-        history.shown.iter().map(|shown| shown.fields.text("control")).chain(history.secrets.iter().map(|s| &**s));
-    let named = named.filter_map(|text| text.parse::<Address>().ok()?.socket());
-    for ip in named.chain([history.peer]).map(|socket| socket.ip().to_canonical()) {
-        probe.judge(LAN_ADDRESS, &probe.greeting.said, || {
+    let controls = history.public_messages.iter().filter_map(|message| message.fields.socket("control"));
+    let streams = history.secrets.iter().filter_map(|secret| secret.parse::<Address>().ok()?.socket());
+    for address in controls.chain(streams).chain([history.address]) {
+        let ip = address.ip().to_canonical();
+        probe.judge(LAN_ADDRESS, &probe.raw_hello.transcript, || {
             ensure!(
                 ip.is_loopback() || probe.lan.borrow().is_neighbour(ip),
                 "{ip} is neither private nor on this link."
@@ -81,30 +87,39 @@ pub fn review(probe: &Probe) {
             Ok(())
         });
     }
-    probe.skip(&[NOWHERE_ELSE], Miss::unseen("That cannot be seen from inside the network."));
+    probe.skip(&[NOWHERE_ELSE], NotPassed::untested("That cannot be seen from inside the network."));
 }
 
-fn judge_secrets(probe: &Probe, secrets: &[String], place: &str, fields: &Fields, said: &[Said]) {
+fn judge_secrets(probe: &Probe, secrets: &[String], place: &str, fields: &Fields, transcript: &[TranscriptLine]) {
     let mut fields = fields.clone();
-    // Declarations may show examples of both.
+    // Declarations may show examples of tokens and addresses.
     fields.remove("operations");
-    for (key, text) in leaves(&fields).into_iter().filter_map(|(key, value)| Some((key, value.as_str()?))) {
-        let is_in = |secret: &&String| text == *secret || (secret.len() >= 8 && text.contains(*secret));
-        // A stream may share its port with control, or begin like it.
-        let Some(secret) = secrets.iter().find(is_in).filter(|_| key != "control").map(String::as_str).or_else(|| {
-            (key == "token" && !text.is_empty() || matches!(key, "ui" | "stream") && text.contains("://"))
-                .then_some(text)
-        }) else {
-            continue;
-        };
-        let (point, what) =
-            if secret.contains("://") { (STREAM_ADDRESSES, "a stream's address") } else { (TOKENS, "a token") };
-        probe.fault(point, said, format!("In {place}, `{key}` holds {what}."));
+    for (key, text) in all_strings(&fields) {
+        let Some(secret) = leaked_secret(secrets, key, text) else { continue };
+        if secret.contains("://") {
+            probe.fault(STREAM_ADDRESSES, transcript, format!("In {place}, `{key}` holds a stream's address."));
+        } else {
+            probe.fault(TOKENS, transcript, format!("In {place}, `{key}` holds a token."));
+        }
     }
 }
 
-fn judge_data(probe: &Probe, place: &str, fields: &Fields, said: &[Said]) {
-    probe.judge(DISCOVERY_DATA, said, || {
+/// Returns the secret in a field's `text`: one of the `known` ones, or else one that the field's name gives away.
+fn leaked_secret<'a>(known: &'a [String], key: &str, text: &'a str) -> Option<&'a str> {
+    // A stream may share the control port, or its address may begin like the control address.
+    if key == "control" {
+        return None;
+    }
+    for secret in known {
+        if text == secret || (secret.len() >= 8 && text.contains(secret)) {
+            return Some(secret);
+        }
+    }
+    if is_secret_field(key, text) { Some(text) } else { None }
+}
+
+fn judge_discovery_data(probe: &Probe, place: &str, fields: &Fields, transcript: &[TranscriptLine]) {
+    probe.judge(DISCOVERY_DATA, transcript, || {
         for (key, value) in fields.iter().filter(|(key, _)| !DISCOVERY_KEYS.contains(&key.as_str())) {
             let own = probe.hello.operations.iter().filter(|operation| !common::contains(&operation.name));
             let is_reading = own.flat_map(|operation| &operation.returns).any(|field| field.name == *key);

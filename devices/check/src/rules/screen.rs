@@ -3,19 +3,23 @@
 use std::{io::Cursor, net::SocketAddr};
 
 use bmahs_protocol::{
-    Codec, Fields, FrameHeader, Kind,
+    Arg, Codec, Fields, FrameHeader, Kind,
     common::{UI_START, UI_STOP},
 };
 use image::{ImageFormat, ImageReader};
+use serde_json::Value;
 use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 
-use super::{methods::least_arguments, privacy, status};
+use super::{methods::minimal_arguments, privacy, status};
 use crate::{
-    answer::{Answer, Ask},
-    point::{Judged, Miss, Point, Said, ensure, points},
+    exchange::{Exchange, MADE_UP_TOKEN, RawRequest},
+    json::{
+        JsonType::{Text, Unsigned},
+        ReadFields, all_strings,
+    },
+    monitor::StreamMonitor,
+    point::{CheckResult, NotPassed, Point, TranscriptLine, ensure, points},
     probe::Probe,
-    shape::{Read, Shape::*, leaves},
-    tap::Tap,
 };
 
 points! {
@@ -35,13 +39,24 @@ points! {
 }
 
 const NO_SCREEN: &str = "The device has no screen.";
-/// No metadata is longer, and no picture shorter.
-const PICTURE: usize = 2000;
+/// A longer string in a result is taken for a picture.
+const MAX_METADATA_LEN: usize = 2000;
+/// A JPEG or PNG picture in base64, or one in a data URL, begins with one of these.
+const PICTURE_PREFIXES: [&str; 3] = ["/9j/", "iVBOR", "data:image"];
+
+struct RawFrame {
+    header_bytes: [u8; FrameHeader::LEN],
+    header: FrameHeader,
+    picture: Vec<u8>,
+}
 
 pub async fn examine(probe: &Probe) {
-    let (hello, said) = (&probe.greeting.fields, &probe.greeting.said);
-    let Some(()) = probe.given(POINTS, has_screen(probe)) else { return };
-    probe.judge(SCREEN_DECLARED, said, || {
+    let hello = &probe.raw_hello.fields;
+    let transcript = &probe.raw_hello.transcript;
+    if let Err(why) = has_screen(probe) {
+        return probe.skip(POINTS, why);
+    }
+    probe.judge(SCREEN_DECLARED, transcript, || {
         ensure!(probe.hello.is_exclusive(), "It has a screen, but is last-wins.");
         ensure!(hello.lists("capabilities", "ui"), "`capabilities` lacks `ui`.");
         let touch = ["tap", "swipe"].into_iter().filter(|tag| hello.lists("capabilities", tag));
@@ -50,189 +65,221 @@ pub async fn examine(probe: &Probe) {
         }
         Ok(())
     });
-    probe.judge(SCREEN_EXTRAS, said, || {
+    probe.judge(SCREEN_EXTRAS, transcript, || {
         ensure!(hello.at("security").lists("allow", "local-ui-stream"), "`allow` lacks `local-ui-stream`.");
-        hello.expect("the hello", &[("width", Whole), ("height", Whole)])
+        hello.expect("the hello", &[("width", Unsigned), ("height", Unsigned)])
     });
-    let live = [&POINTS[2..POINTS.len() - 1], &[privacy::STREAM_ADDRESSES]].concat();
-    let Some(()) = probe.given(&live, ready(probe).await) else { return };
-    let viewed = view(probe).await;
-    if probe.given(&live, viewed).is_some() {
-        let ended = endings(probe).await;
-        probe.given(&[ONE_STREAM, ENDS_ON_STOP, ENDS_ON_RELEASE], ended);
+    let mut stream_points = [POINTS, &[privacy::STREAM_ADDRESSES]].concat();
+    stream_points.retain(|point| ![SCREEN_DECLARED, SCREEN_EXTRAS, ENDS_ON_EXPIRY].contains(point));
+    if let Err(why) = prepare(probe).await {
+        return probe.skip(&stream_points, why);
     }
-    probe.let_go().await;
+    match examine_stream(probe).await {
+        Ok(()) => probe.skip_on_error(&[ONE_STREAM, ENDS_ON_STOP, ENDS_ON_RELEASE], examine_endings(probe).await),
+        Err(why) => probe.skip(&stream_points, why),
+    }
+    probe.release_all().await;
 }
 
-/// A viewer whose stream the end of the lease has to close.
-pub(super) async fn watch_for_expiry(probe: &Probe) -> Option<Tap> {
-    probe.given(&[ENDS_ON_EXPIRY], watch(probe).await)
+/// Starts the stream of the screen, and connects to it.
+pub(super) async fn open_viewer(probe: &Probe) -> CheckResult<StreamMonitor> {
+    prepare(probe).await?;
+    let started = start_stream(probe).await?;
+    let address = probe.stream_address(started.result_or_skip()?, "ui")?;
+    let viewer = StreamMonitor::new(handshake(probe, address).await?);
+    ensure!(viewer.stays_open().await, "The stream closed by itself.");
+    Ok(viewer)
 }
 
-pub(super) async fn watch(probe: &Probe) -> Judged<Tap> {
-    ready(probe).await?;
-    let address = probe.stream_address(start(probe).await?.granted()?, "ui")?;
-    let tap = Tap::new(shake(probe, address, probe.token().as_deref()).await?);
-    ensure!(tap.stays_open().await, "The stream closed by itself.");
-    Ok(tap)
-}
-
-pub(super) async fn expect_end(probe: &Probe, point: &'static Point, viewer: &Tap, cause: &str) {
-    let has_closed = viewer.closes(probe.plan.patience).await;
+pub(super) async fn expect_end(probe: &Probe, point: &'static Point, viewer: &StreamMonitor, cause: &str) {
+    let has_closed = viewer.closes_within(probe.plan.timeout).await;
     probe.judge(point, &[], || {
         ensure!(has_closed, "The stream stayed open after {cause}.");
         Ok(())
     });
 }
 
-pub(super) fn has_screen(probe: &Probe) -> Judged {
-    let has_screen = probe.greeting.fields.lists("capabilities", "ui") || probe.lists(UI_START);
-    if has_screen { Ok(()) } else { Err(Miss::exempt(NO_SCREEN)) }
+pub(super) fn has_screen(probe: &Probe) -> CheckResult {
+    let has_screen = probe.raw_hello.fields.lists("capabilities", "ui") || probe.lists(UI_START);
+    if has_screen { Ok(()) } else { Err(NotPassed::not_applicable(NO_SCREEN)) }
 }
 
-async fn ready(probe: &Probe) -> Judged {
+/// Makes sure that the check may start the stream of the screen, and holds the device.
+async fn prepare(probe: &Probe) -> CheckResult {
     has_screen(probe)?;
     if !probe.plan.may_view {
-        return Err(Miss::unseen("Needs --allow-screen."));
+        return Err(NotPassed::untested("Needs --allow-screen."));
     }
     ensure!(probe.hello.is_exclusive(), "A last-wins device has no token for the handshake.");
-    probe.hold(probe.hello.security.confirmation(UI_START).unwrap_or_default()).await
+    probe.ensure_held(probe.hello.security.confirmation(UI_START).unwrap_or_default()).await
 }
 
-async fn start(probe: &Probe) -> Judged<Answer> {
-    let operation = probe.hello.operation(UI_START).ok_or_else(|| Miss::broken("`ui.start` is not listed."))?;
-    let jpeg = operation.args.iter().find(|arg| arg.name == "codec").and_then(|codec| match codec.kind {
-        Kind::Int => Some(Codec::JPEG.0.into()),
-        _ => codec.choices.iter().find(|choice| choice.as_str().is_some_and(|name| name.contains("jp"))).cloned(),
-    });
-    let args = least_arguments(operation, Fields::from_iter(jpeg.map(|jpeg| ("codec".into(), jpeg))))?;
-    Ok(probe.ask(probe.as_holder(Ask { args, ..Ask::new(UI_START) })).await)
-}
-
-async fn view(probe: &Probe) -> Judged {
-    let started = start(probe).await?;
-    if started.code().is_some_and(|code| matches!(&*code, "busy" | "denied" | "offline")) {
-        started.granted()?;
+async fn start_stream(probe: &Probe) -> CheckResult<Exchange> {
+    let operation = probe.hello.operation(UI_START).ok_or_else(|| NotPassed::fault("`ui.start` is not listed."))?;
+    let mut args = Fields::new();
+    if let Some(codec) = operation.args.iter().find(|arg| arg.name == "codec")
+        && let Some(jpeg) = jpeg_value(codec)
+    {
+        args.insert("codec".into(), jpeg);
     }
-    probe.judge(STARTS, &started.said, || {
+    let args = minimal_arguments(operation, args)?;
+    Ok(probe.send_as_holder(RawRequest { args, ..RawRequest::new(UI_START) }).await)
+}
+
+async fn stop_stream(probe: &Probe) {
+    probe.send_as_holder(RawRequest::new(UI_STOP)).await;
+}
+
+/// Returns the value of the argument `codec` that asks for JPEG, if its declaration shows one.
+fn jpeg_value(codec: &Arg) -> Option<Value> {
+    if codec.kind == Kind::Int {
+        return Some(Codec::JPEG.0.into());
+    }
+    codec.choices.iter().find(|choice| choice.as_str().is_some_and(|name| name.contains("jp"))).cloned()
+}
+
+async fn examine_stream(probe: &Probe) -> CheckResult {
+    let started = start_stream(probe).await?;
+    // A device may have good reasons for these refusals, so they are no fault.
+    if started.is_refused_as(&["busy", "denied", "offline"]) {
+        started.result_or_skip()?;
+    }
+    probe.judge(STARTS, &started.transcript, || {
         let result = started.result()?;
-        result.expect("`ui.start`", &[("ui", Text), ("width", Whole), ("height", Whole)])?;
+        result.expect("`ui.start`", &[("ui", Text), ("width", Unsigned), ("height", Unsigned)])?;
         ensure!(result.has("codec") && result.at("fps").is_number(), "In `ui.start`, `codec` or `fps` is missing.");
         probe.stream_address(result, "ui").map(drop)
     });
-    no_picture(probe, &started);
-    let address = probe.stream_address(started.granted()?, "ui")?;
-    let shaken = shake(probe, address, probe.token().as_deref()).await;
-    probe.judge(HANDSHAKE, &started.said, || shaken.as_ref().map(drop).map_err(Miss::clone));
-    let mut stream = shaken?;
-    let frame = timeout(probe.plan.patience, read_frame(&mut stream)).await;
-    judge_frame(probe, &started, frame.unwrap_or_else(|_| Err(Miss::broken("No whole frame came."))));
+    judge_no_picture(probe, &started);
+    let address = probe.stream_address(started.result_or_skip()?, "ui")?;
+    let accepted = handshake(probe, address).await;
+    probe.judge(HANDSHAKE, &started.transcript, || accepted.as_ref().map(drop).map_err(NotPassed::clone));
+    let mut stream = accepted?;
+    let frame = timeout(probe.plan.timeout, read_frame(&mut stream)).await;
+    judge_frame(probe, &started, frame.unwrap_or_else(|_| Err(NotPassed::fault("No whole frame came."))));
 
-    let _viewer = Tap::new(stream);
-    status::expect_holder(probe, Some(&probe.agents[0])).await;
-    privacy::note_shown(probe, privacy::STREAM_ADDRESSES);
-    if let Some(Ok(args)) = probe.hello.operation("screenshot").map(|shot| least_arguments(shot, Fields::new())) {
-        no_picture(probe, &probe.ask(probe.as_holder(Ask { args, ..Ask::new("screenshot") })).await);
+    let _viewer = StreamMonitor::new(stream);
+    status::expect_holder(probe, Some(&probe.agent)).await;
+    privacy::pass_unless_leaked(probe, privacy::STREAM_ADDRESSES);
+    if let Some(screenshot) = probe.hello.operation("screenshot")
+        && let Ok(args) = minimal_arguments(screenshot, Fields::new())
+    {
+        let taken = probe.send_as_holder(RawRequest { args, ..RawRequest::new("screenshot") }).await;
+        judge_no_picture(probe, &taken);
     }
-    probe.ask(probe.as_holder(Ask::new(UI_STOP))).await;
+    stop_stream(probe).await;
 
-    // On a stream of its own, or a device that serves one viewer would refuse for the wrong reason.
-    let intruding = async {
-        let address = probe.stream_address(start(probe).await?.granted()?, "ui")?;
-        let stream = probe.dial_stream(address, Some("0123456789abcdef")).await;
-        let mut stream = stream.ok_or_else(|| Miss::unseen("The stream's port could not be reached."))?;
-        Ok(timeout(probe.plan.patience, stream.read_u8()).await)
-    };
-    if let Some(reply) = probe.given(&[WRONG_TOKEN], intruding.await) {
-        probe.judge(WRONG_TOKEN, &[], || {
-            ensure!(!matches!(reply, Ok(Ok(FrameHeader::ACCEPTED))), "A made-up token was accepted.");
-            ensure!(reply.is_ok(), "A made-up token was neither refused nor hung up on.");
-            Ok(())
-        });
-    }
-    probe.ask(probe.as_holder(Ask::new(UI_STOP))).await;
+    probe.skip_on_error(&[WRONG_TOKEN], examine_wrong_token(probe).await);
+    stop_stream(probe).await;
     Ok(())
 }
 
-async fn endings(probe: &Probe) -> Judged {
-    let first = watch(probe).await?;
-    let second = start(probe).await?;
-    match second.code() {
-        Some(_) => {
-            _ = probe.judge(ONE_STREAM, &second.said, || second.expect_refusal("A second `ui.start`", &["busy"]))
-        }
-        None => {
-            // The first may be kept until its successor has a viewer.
-            let address = probe.stream_address(second.granted()?, "ui")?;
-            let _successor = shake(probe, address, probe.token().as_deref()).await.map(Tap::new);
-            expect_end(probe, ONE_STREAM, &first, "a second `ui.start`").await;
-        }
+/// Starts a stream of its own, because a device that serves one viewer would otherwise refuse for the wrong reason.
+async fn examine_wrong_token(probe: &Probe) -> CheckResult {
+    let started = start_stream(probe).await?;
+    let address = probe.stream_address(started.result_or_skip()?, "ui")?;
+    let stream = probe.dial_stream(address, Some(MADE_UP_TOKEN)).await;
+    let mut stream = stream.ok_or_else(|| NotPassed::untested("The stream's port could not be reached."))?;
+    match timeout(probe.plan.timeout, stream.read_u8()).await {
+        Ok(Ok(FrameHeader::ACCEPTED)) => probe.fault(WRONG_TOKEN, &[], "A made-up token was accepted."),
+        Ok(_) => probe.pass(WRONG_TOKEN, &[]),
+        Err(_) => probe.fault(WRONG_TOKEN, &[], "A made-up token was neither refused nor hung up on."),
     }
-    probe.ask(probe.as_holder(Ask::new(UI_STOP))).await;
+    Ok(())
+}
 
-    let viewer = watch(probe).await?;
-    probe.ask(probe.as_holder(Ask::new(UI_STOP))).await;
+async fn examine_endings(probe: &Probe) -> CheckResult {
+    let first = open_viewer(probe).await?;
+    let second = start_stream(probe).await?;
+    if second.code().is_some() {
+        probe.judge(ONE_STREAM, &second.transcript, || second.expect_refusal("A second `ui.start`", &["busy"]));
+    } else {
+        // The device may keep the first stream until its successor has a viewer.
+        let address = probe.stream_address(second.result_or_skip()?, "ui")?;
+        let _successor = handshake(probe, address).await.map(StreamMonitor::new);
+        expect_end(probe, ONE_STREAM, &first, "a second `ui.start`").await;
+    }
+    stop_stream(probe).await;
+
+    let viewer = open_viewer(probe).await?;
+    stop_stream(probe).await;
     expect_end(probe, ENDS_ON_STOP, &viewer, "`ui.stop`").await;
     drop(viewer);
 
-    let viewer = watch(probe).await?;
-    probe.let_go().await;
+    let viewer = open_viewer(probe).await?;
+    probe.release_all().await;
     expect_end(probe, ENDS_ON_RELEASE, &viewer, "`release`").await;
     Ok(())
 }
 
-/// Connects with the token, and reads the byte that accepts it. Media streams of 1.0 begin in the same way.
-pub(super) async fn shake(probe: &Probe, address: SocketAddr, token: Option<&str>) -> Judged<TcpStream> {
-    let stream = probe.dial_stream(address, token).await;
-    let mut stream = stream.ok_or_else(|| Miss::broken("Nothing accepts connections at the stream's address."))?;
-    match timeout(probe.plan.patience, stream.read_u8()).await {
+/// Connects with the holder's token, and reads the byte that accepts it. Media streams of 1.0 begin in the same way.
+pub(super) async fn handshake(probe: &Probe, address: SocketAddr) -> CheckResult<TcpStream> {
+    let stream = probe.dial_stream(address, probe.token().as_deref()).await;
+    let mut stream = stream.ok_or_else(|| NotPassed::fault("Nothing accepts connections at the stream's address."))?;
+    match timeout(probe.plan.timeout, stream.read_u8()).await {
         Ok(Ok(FrameHeader::ACCEPTED)) => Ok(stream),
-        Ok(Ok(byte)) => Err(Miss::Broken(format!("The holder's token was answered with the byte {byte}."))),
-        _ => Err(Miss::broken("The holder's token got no answer.")),
+        Ok(Ok(byte)) => Err(NotPassed::Fault(format!("The holder's token was answered with the byte {byte}."))),
+        _ => Err(NotPassed::fault("The holder's token got no answer.")),
     }
 }
 
-async fn read_frame(stream: &mut TcpStream) -> Judged<([u8; FrameHeader::LEN], FrameHeader, Vec<u8>)> {
-    let (mut raw, cut) = ([0; FrameHeader::LEN], |_| Miss::broken("The stream closed before a whole frame."));
-    stream.read_exact(&mut raw).await.map_err(cut)?;
-    let header = FrameHeader::parse(raw).map_err(|why| Miss::Broken(format!("The header is wrong: {why}.")))?;
+async fn read_frame(stream: &mut TcpStream) -> CheckResult<RawFrame> {
+    let cut_short = |_| NotPassed::fault("The stream closed before a whole frame.");
+    let mut header_bytes = [0; FrameHeader::LEN];
+    stream.read_exact(&mut header_bytes).await.map_err(cut_short)?;
+    let header =
+        FrameHeader::parse(header_bytes).map_err(|why| NotPassed::Fault(format!("The header is wrong: {why}.")))?;
     let mut picture = vec![0; header.length as usize];
-    stream.read_exact(&mut picture).await.map_err(cut)?;
-    Ok((raw, header, picture))
+    stream.read_exact(&mut picture).await.map_err(cut_short)?;
+    Ok(RawFrame { header_bytes, header, picture })
 }
 
-fn judge_frame(probe: &Probe, started: &Answer, frame: Judged<([u8; FrameHeader::LEN], FrameHeader, Vec<u8>)>) {
-    let mut said = started.said.clone();
-    let sizes = frame.and_then(|(raw, header, picture)| {
-        said.push(Said::received(&format!("frame header {}, then {} bytes", hex::encode(raw), picture.len())));
-        ensure!(raw[9] <= 1, "The flags are {:#04x}.", raw[9]);
-        if header.codec == Codec::H264 && started.granted()?.at("codec") != "jpeg" {
-            return Err(Miss::unseen("It chose H.264, which is not decoded, and declares no way to ask for JPEG."));
-        }
-        ensure!(header.codec == Codec::JPEG, "The codec is {}, not 1.", header.codec.0);
-        let decoded = ImageReader::with_format(Cursor::new(picture), ImageFormat::Jpeg).decode();
-        let decoded = decoded.map_err(|_| Miss::broken("The first frame is not a JPEG picture."))?;
-        Ok((header, (decoded.width(), decoded.height())))
-    });
-    probe.judge(FRAMES, &said, || sizes.as_ref().map(drop).map_err(Miss::clone));
-    probe.judge(TRUE_SIZE, &said, || {
-        let ((header, (width, height)), result) = (sizes.map_err(Miss::excused)?, started.granted()?);
-        let is_true = (width, height) == (header.width.into(), header.height.into());
-        ensure!(is_true, "A picture of {width}x{height} has a header of {}x{}.", header.width, header.height);
-        let (said_width, said_height) = (result.at("width"), result.at("height"));
-        let is_promised = said_width == width && said_height == height;
-        ensure!(is_promised, "`ui.start` said {said_width}x{said_height}, but the first picture is {width}x{height}.");
+fn judge_frame(probe: &Probe, started: &Exchange, frame: CheckResult<RawFrame>) {
+    let mut transcript = started.transcript.clone();
+    if let Ok(frame) = &frame {
+        let note = format!("frame header {}, then {} bytes", hex::encode(frame.header_bytes), frame.picture.len());
+        transcript.push(TranscriptLine::received(&note));
+    }
+    let size = match &frame {
+        Ok(frame) => picture_size(started, frame),
+        Err(why) => Err(why.clone()),
+    };
+    probe.judge(FRAMES, &transcript, || size.clone().map(drop));
+    probe.judge(TRUE_SIZE, &transcript, || {
+        let (width, height) = size.map_err(NotPassed::into_skip)?;
+        let header = frame?.header;
+        let result = started.result_or_skip()?;
+        let fits_header = width == u32::from(header.width) && height == u32::from(header.height);
+        ensure!(fits_header, "A picture of {width}x{height} has a header of {}x{}.", header.width, header.height);
+        let said_width = result.at("width");
+        let said_height = result.at("height");
+        let fits_result = said_width == width && said_height == height;
+        ensure!(fits_result, "`ui.start` said {said_width}x{said_height}, but the first picture is {width}x{height}.");
         Ok(())
     });
 }
 
-fn no_picture(probe: &Probe, answer: &Answer) {
-    let Ok(result) = answer.result() else { return };
-    probe.judge(NO_PICTURE_IN_JSON, &answer.said, || {
-        for (key, text) in leaves(result).into_iter().filter_map(|(key, value)| Some((key, value.as_str()?))) {
+/// Decodes a frame, and returns the real width and height of its picture.
+fn picture_size(started: &Exchange, frame: &RawFrame) -> CheckResult<(u32, u32)> {
+    let flags = frame.header_bytes[9];
+    ensure!(flags <= 1, "The flags are {flags:#04x}.");
+    let codec = frame.header.codec;
+    if codec == Codec::H264 && started.result_or_skip()?.at("codec") != "jpeg" {
+        return Err(NotPassed::untested("It chose H.264, which is not decoded, and declares no way to ask for JPEG."));
+    }
+    ensure!(codec == Codec::JPEG, "The codec is {}, not 1.", codec.0);
+    let decoded = ImageReader::with_format(Cursor::new(&frame.picture), ImageFormat::Jpeg).decode();
+    let decoded = decoded.map_err(|_| NotPassed::fault("The first frame is not a JPEG picture."))?;
+    Ok((decoded.width(), decoded.height()))
+}
+
+fn judge_no_picture(probe: &Probe, exchange: &Exchange) {
+    let Ok(result) = exchange.result() else { return };
+    probe.judge(NO_PICTURE_IN_JSON, &exchange.transcript, || {
+        for (key, text) in all_strings(result) {
             let is_picture =
-                text.len() > PICTURE || ["/9j/", "iVBOR", "data:image"].iter().any(|m| text.starts_with(m));
-            ensure!(!is_picture, "`{key}` in the result of {} holds a picture.", answer.name());
+                text.len() > MAX_METADATA_LEN || PICTURE_PREFIXES.iter().any(|prefix| text.starts_with(prefix));
+            ensure!(!is_picture, "`{key}` in the result of {} holds a picture.", exchange.name());
         }
         Ok(())
     });

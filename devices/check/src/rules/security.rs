@@ -4,9 +4,12 @@ use bmahs_protocol::{Dialect, Fields};
 use serde_json::Value;
 
 use crate::{
-    point::{Miss, Said, ensure, points},
-    probe::{Probe, Shown},
-    shape::{Read, Shape::*},
+    json::{
+        JsonType::{Text, Texts},
+        ReadFields,
+    },
+    point::{NotPassed, TranscriptLine, ensure, points},
+    probe::{Probe, PublicMessage},
 };
 
 points! {
@@ -19,56 +22,58 @@ points! {
         seconds or none."
 }
 
-pub(super) fn judge(probe: &Probe, shown: &Shown) {
-    let (security, dialect) = (shown.fields.at("security"), probe.dialect());
-    let (place, said) = (format!("`security` of {}", shown.place), [Said::received(&security.to_string())]);
-    probe.judge(SECURITY, &said, || {
-        let scopes = ["lan", "wan", "local"];
-        security.expect_one_of(&place, "scope", &scopes[..if dialect < Dialect::V1_1 { 3 } else { 2 }])?;
+pub(super) fn judge(probe: &Probe, message: &PublicMessage) {
+    let security = message.fields.at("security");
+    let dialect = probe.dialect();
+    let place = format!("`security` of {}", message.place);
+    let transcript = [TranscriptLine::received(&security.to_string())];
+    probe.judge(SECURITY, &transcript, || {
+        let scopes: &[_] = if dialect < Dialect::V1_1 { &["lan", "wan", "local"] } else { &["lan", "wan"] };
+        security.expect_one_of(&place, "scope", scopes)?;
         security.expect_one_of(&place, "auth", &["none", "token", "tls"])?;
         if dialect >= Dialect::V1_1 {
             security.expect_one_of(&place, "occupancy", &["last-wins", "exclusive"])?;
         }
         security.expect(&place, &[("deny", Texts), ("notes", Text)])
     });
-    probe.judge(TAGS, &said, || {
+    probe.judge(TAGS, &transcript, || {
         for key in ["allow", "deny"] {
             ensure!(!security.list(key).is_empty(), "`{key}` is missing or empty.");
         }
         Ok(())
     });
-    probe.judge(CONFIRM_DECLARED, &said, || {
+    probe.judge(CONFIRM_DECLARED, &transcript, || {
         if security.has("confirm") {
             security.expect(&place, &[("confirm", Texts)])?;
         }
         if security.list("confirm").is_empty() {
-            return Err(Miss::exempt(super::confirmation::NO_CONFIRM));
+            return Err(NotPassed::not_applicable(super::confirmation::NO_CONFIRM));
         }
         for action in security.list("confirm").iter().filter_map(Value::as_str) {
             ensure!(probe.lists(action), "`confirm` names `{action}`, which is no method.");
         }
         let seconds = security.at("confirm_timeout");
-        let is_fit = seconds.is_null() || seconds.as_f64().is_some_and(|seconds| (5.0..=300.0).contains(&seconds));
-        ensure!(is_fit, "`confirm_timeout` is {seconds}.");
+        let is_valid = seconds.is_null() || seconds.as_f64().is_some_and(|seconds| (5.0..=300.0).contains(&seconds));
+        ensure!(is_valid, "`confirm_timeout` is {seconds}.");
         Ok(())
     });
-    judge_mode(probe, &shown.place, &shown.fields, &shown.said);
+    judge_mode(probe, &message.place, &message.fields, &message.transcript);
 }
 
-pub(super) fn judge_mode(probe: &Probe, place: &str, fields: &Fields, said: &[Said]) {
+pub(super) fn judge_mode(probe: &Probe, place: &str, fields: &Fields, transcript: &[TranscriptLine]) {
     if probe.dialect() < Dialect::V1_1 {
-        probe.skip(&[SAME_MODE, MODE_AT_TOP], Miss::exempt("Before 1.1 there is only one mode."));
+        probe.skip(&[SAME_MODE, MODE_AT_TOP], NotPassed::not_applicable("Before 1.1 there is only one mode."));
         return;
     }
     let mode = probe.hello.identity.occupancy.name();
     for given in [fields.at("occupancy"), fields.at("security").at("occupancy")] {
         if !given.is_null() {
-            probe.judge(SAME_MODE, said, || {
+            probe.judge(SAME_MODE, transcript, || {
                 ensure!(given == mode, "The hello's mode is {mode}, but {place} says {given}.");
                 Ok(())
             });
         }
     }
     // The specification demands it, but its own samples leave it out.
-    probe.judge(MODE_AT_TOP, said, || fields.expect(place, &[("occupancy", Text)]));
+    probe.judge(MODE_AT_TOP, transcript, || fields.expect(place, &[("occupancy", Text)]));
 }

@@ -3,10 +3,10 @@
 use bmahs_protocol::{Dialect, Fields, common};
 
 use crate::{
-    answer::Answer,
-    point::{Judged, Miss, Said, ensure, points},
+    exchange::Exchange,
+    json::ReadFields,
+    point::{CheckResult, NotPassed, TranscriptLine, ensure, points},
     probe::Probe,
-    shape::Read,
 };
 
 points! {
@@ -18,90 +18,101 @@ points! {
     15 Must NO_REGISTER "From 1.1 on, take controls from an agent that has not called `register`."
 }
 
-/// Notes whether somebody else is using the device, whom the check must not disturb.
-pub(super) async fn note_use(probe: &Probe) {
+/// Finds out whether somebody else is using the device, whom the check must not disturb.
+pub(super) async fn look_for_other_users(probe: &Probe) {
     let who = probe.query(common::WHO).await;
-    let who = who.result().unwrap_or(&probe.greeting.fields);
-    let holder = Some(who.text("holder")).filter(|holder| probe.hello.is_exclusive() && !holder.is_empty());
-    probe.leases.lock().in_use = match holder.filter(|holder| !probe.is_ours(holder)) {
-        Some(holder) => Some(format!("The agent {holder:?} holds the device.")),
-        None => (!who.list("streams").is_empty()).then(|| "Another agent has a stream open.".into()),
+    let status = who.result().unwrap_or(&probe.raw_hello.fields);
+    let holder = status.text("holder");
+    probe.leases.lock().why_off_limits = if probe.hello.is_exclusive() && !holder.is_empty() && !probe.is_ours(holder) {
+        Some(format!("The agent {holder:?} holds the device."))
+    } else if !status.list("streams").is_empty() {
+        Some("Another agent has a stream open.".into())
+    } else {
+        None
     };
     if probe.dialect() < Dialect::V1_1 {
-        probe.skip(&[NO_REGISTER], Miss::exempt("`register` belongs to this dialect."));
+        probe.skip(&[NO_REGISTER], NotPassed::not_applicable("`register` belongs to this dialect."));
     }
 }
 
 /// Judges the first control or `occupy` of an agent.
-pub(super) fn judge_unregistered(probe: &Probe, first: &Answer) {
+pub(super) fn judge_no_register(probe: &Probe, first: &Exchange) {
     if probe.dialect() >= Dialect::V1_1 {
-        probe.judge(NO_REGISTER, &first.said, || {
-            let is_barred = first.code().is_some_and(|code| matches!(&*code, "bad-state" | "unauthorized"));
+        probe.judge(NO_REGISTER, &first.transcript, || {
+            let is_barred = first.is_refused_as(&["bad-state", "unauthorized"]);
             ensure!(!(is_barred && probe.lists(common::REGISTER)), "It lists `register`, and refused a new agent.");
-            first.granted().map(drop)
+            first.result_or_skip().map(drop)
         });
     }
 }
 
-/// Asks every way there is who the holder is. Each answer is kept, so this also shows what leaks meanwhile.
+/// Asks for the holder in every way there is. The answers are kept, so this also shows what leaks meanwhile.
 pub(super) async fn expect_holder(probe: &Probe, holder: Option<&str>) {
-    let is_shown = |place: &str, fields: &Fields| -> Judged {
-        let (shown, right) = (fields.text("holder"), holder.unwrap_or_default());
-        ensure!(shown == right, "In {place}, the holder is {shown:?} instead of {right:?}.");
+    let expect_shown = |place: &str, fields: &Fields| -> CheckResult {
+        let shown = fields.text("holder");
+        let expected = holder.unwrap_or_default();
+        ensure!(shown == expected, "In {place}, the holder is {shown:?} instead of {expected:?}.");
         Ok(())
     };
     for action in super::description::QUERIES.into_iter().filter(|action| probe.lists(action)) {
-        let answer = probe.query(action).await;
-        probe.judge(HOLDER, &answer.said, || is_shown(&answer.name(), answer.granted()?));
+        let exchange = probe.query(action).await;
+        probe.judge(HOLDER, &exchange.transcript, || expect_shown(&exchange.name(), exchange.result_or_skip()?));
     }
-    if let Some(hello) = probe.given(&[HOLDER], probe.reconnect().await) {
-        probe.judge(HOLDER, &hello.said, || is_shown(&hello.place, &hello.fields));
+    if let Some(hello) = probe.require(&[HOLDER], probe.reconnect().await) {
+        probe.judge(HOLDER, &hello.transcript, || expect_shown(&hello.place, &hello.fields));
     }
 }
 
 pub fn review(probe: &Probe) {
     let mut has_seen_busy = false;
-    for shown in &probe.history.lock().shown {
-        has_seen_busy |= judge(probe, &shown.place, &shown.fields, &shown.said);
+    for message in &probe.history.lock().public_messages {
+        judge(probe, &message.place, &message.fields, &message.transcript);
+        has_seen_busy |= is_in_use(probe, &message.fields);
     }
-    if let Some(air) = &probe.air {
-        air.read(|log| {
-            for heard in log.heard.iter().filter(|heard| heard.is("announce")) {
-                judge(probe, "an announce", &heard.fields, heard.evidence());
+    if let Some(listener) = &probe.listener {
+        listener.read(|log| {
+            for announce in log.announces() {
+                judge(probe, "an announce", &announce.fields, announce.transcript());
             }
         });
     }
     if !has_seen_busy && (probe.hello.is_exclusive() || !probe.endpoints().is_empty()) {
-        probe.skip(&[BUSY], Miss::unseen("It was seen only while it was neither held nor streaming."));
+        probe.skip(&[BUSY], NotPassed::untested("It was seen only while it was neither held nor streaming."));
     }
 }
 
-/// Says whether it had reason to be busy.
-fn judge(probe: &Probe, place: &str, fields: &Fields, said: &[Said]) -> bool {
-    let (states, events): (&[_], &[_]) = match probe.dialect() < Dialect::V1_1 {
-        true => (&["registered", "managed", "offline"], &["register", "manage", "release", "offline"]),
-        false => (&["online", "offline"], &["online", "occupy", "release", "offline"]),
+fn judge(probe: &Probe, place: &str, fields: &Fields, transcript: &[TranscriptLine]) {
+    let vocabulary: [(&str, &[&str]); 2] = if probe.dialect() < Dialect::V1_1 {
+        [("state", &["registered", "managed", "offline"]), ("event", &["register", "manage", "release", "offline"])]
+    } else {
+        [("state", &["online", "offline"]), ("event", &["online", "occupy", "release", "offline"])]
     };
-    for (key, words) in [("state", states), ("event", events)].into_iter().filter(|(key, _)| fields.has(key)) {
-        probe.judge(STATE_WORDS, said, || fields.expect_one_of(place, key, words));
+    for (key, words) in vocabulary {
+        if fields.has(key) {
+            probe.judge(STATE_WORDS, transcript, || fields.expect_one_of(place, key, words));
+        }
     }
-    let has_holder = !fields.text("holder").is_empty();
-    probe.judge(NO_EMPTY_HOLDER, said, || {
-        ensure!(has_holder || !fields.contains_key("holder"), "In {place}, `holder` is {}.", fields.at("holder"));
+    probe.judge(NO_EMPTY_HOLDER, transcript, || {
+        let is_empty = fields.contains_key("holder") && fields.text("holder").is_empty();
+        ensure!(!is_empty, "In {place}, `holder` is {}.", fields.at("holder"));
         Ok(())
     });
-    let is_due = (has_holder && probe.hello.is_exclusive()) || !fields.list("streams").is_empty();
     if let Some(busy) = fields.at("busy").as_bool() {
-        // Not every message lists the streams.
-        let may_stream = !probe.endpoints().is_empty() && !fields.has("streams");
-        probe.judge(BUSY, said, || {
-            ensure!(busy || !is_due, "In {place}, `busy` is false while the device is held or streaming.");
-            ensure!(
-                !busy || is_due || may_stream,
-                "In {place}, `busy` is true with no exclusive holder and no stream."
-            );
+        probe.judge(BUSY, transcript, || {
+            if is_in_use(probe, fields) {
+                ensure!(busy, "In {place}, `busy` is false while the device is held or streaming.");
+            } else {
+                // Not every message lists the streams.
+                let may_stream = !probe.endpoints().is_empty() && !fields.has("streams");
+                ensure!(!busy || may_stream, "In {place}, `busy` is true with no exclusive holder and no stream.");
+            }
             Ok(())
         });
     }
-    is_due
+}
+
+/// Returns true if a message shows an exclusive holder or a stream, either of which makes the device busy.
+fn is_in_use(probe: &Probe, fields: &Fields) -> bool {
+    let is_held = probe.hello.is_exclusive() && !fields.text("holder").is_empty();
+    is_held || !fields.list("streams").is_empty()
 }

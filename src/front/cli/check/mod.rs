@@ -4,7 +4,7 @@ mod oversight;
 
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
-use bmahs_check::{Chore, Permit, Plan};
+use bmahs_check::{AllowedCall, CheckPlan, ManualStep};
 use bmahs_demo::House;
 use bmahs_device::{Publisher, Reach, stop_signal};
 
@@ -21,7 +21,7 @@ pub struct Check {
     allow_occupy: bool,
     /// It may carry out this action, several times and with wrong arguments too. Repeat it for more actions
     #[arg(long, value_name = "ACTION[:NAME=VALUE,...]")]
-    allow_call: Vec<Permit>,
+    allow_call: Vec<AllowedCall>,
     /// It may start and stop the stream of the screen
     #[arg(long)]
     allow_screen: bool,
@@ -33,7 +33,7 @@ pub struct Check {
     slow: bool,
     /// At the end, ask you to do this to the device, and watch
     #[arg(long = "await", value_name = "WHAT", value_delimiter = ',')]
-    chores: Vec<Chore>,
+    manual_steps: Vec<ManualStep>,
     /// How long to wait for anything that the device should do at once
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = Duration::from_text)]
     timeout: Duration,
@@ -56,15 +56,15 @@ impl Check {
         for host in setup.demo.then(|| House::hosts(None)).into_iter().flatten() {
             setup.live.static_devices.push(publisher.publish(host, 0)?.0);
         }
-        let plan = Plan {
+        let plan = CheckPlan {
             may_occupy: self.allow_occupy,
             may_call: self.allow_call,
             may_view: self.allow_screen,
             may_stream: self.allow_streams,
             slow: self.slow,
-            chores: self.chores,
-            patience: self.timeout,
-            say: |message| output::note(text::plain(message)),
+            manual_steps: self.manual_steps,
+            timeout: self.timeout,
+            tell_user: |message| output::note(text::plain(message)),
         };
         let operator = Operator::new(setup.config, setup.live)?;
         let report = bmahs_check::run(&self.device, plan, &operator.check_config(), stop).await?;

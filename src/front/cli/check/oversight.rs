@@ -30,8 +30,8 @@ impl Operator {
         Ok(Arc::new(Self { config, policy, audit }))
     }
 
-    pub fn check_config(self: &Arc<Self>) -> bmahs_check::Config {
-        bmahs_check::Config {
+    pub fn check_config(self: &Arc<Self>) -> bmahs_check::CheckConfig {
+        bmahs_check::CheckConfig {
             discovery: self.config.discovery,
             bonjour_browse: self.config.bonjour_browse,
             mcast_if_v4: self.config.mcast_if_v4.clone(),
