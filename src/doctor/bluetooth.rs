@@ -1,28 +1,35 @@
-//! What the adapter's own `doctor` means.
+//! Runs the Bluetooth adapter's own `doctor`, and says what its answer means.
 
 use bmahs_ble::ADAPTER_ID;
 use bmahs_device::Progress;
-use bmahs_protocol::{Failure, fields};
-use serde_json::Value;
-
-use super::{Cause, Finding, Status, Topic};
-use crate::{
-    config::{
-        Config,
-        ble::{BleConfig, Radio},
-    },
+use bmahs_gateway::{
+    config::Config,
     session::{Args, Intent, Session, Target},
 };
+use bmahs_protocol::{Fields, fields};
+use serde::Deserialize;
 
-/// Listens for `seconds`.
+use super::{Cause, Finding, Severity, Topic};
+use crate::config::ble::{BleConfig, Radio};
+
+/// The part of the adapter's answer that the report uses.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct AdapterDiagnosis {
+    backend: String,
+    devices_observed: u64,
+}
+
+/// Has the adapter listen for `seconds`, and reports what came of it.
 pub async fn check(session: &Session, ble: &BleConfig, seconds: f64) -> Finding {
     if ble.fixed.radio.kind == Radio::Off {
         return Topic::Bluetooth.note(Cause::BluetoothOff, "It is turned off");
     }
-    let (context, args) = (session.context(Progress::default()), fields! { "seconds": seconds, "full": true });
     if !session.policy.permits(ADAPTER_ID, "doctor") {
         return Topic::Bluetooth.note(Cause::Hidden, "Your policy does not allow `ble__doctor`");
     }
+    let context = session.context(Progress::default());
+    let args = fields! { "seconds": seconds, "full": true };
     let outcome = match session.resolve(ADAPTER_ID, &context).await {
         Ok(adapter) => {
             session.call(Target::Resolved(&adapter), "doctor", Args::Json(&args), Intent::Any, &context).await.outcome
@@ -30,13 +37,14 @@ pub async fn check(session: &Session, ble: &BleConfig, seconds: f64) -> Finding 
         Err(failure) => Err(failure),
     };
     match outcome {
-        Ok(result) => working(&result.into()),
-        Err(Failure { message, .. }) => {
-            let cause = cause(&message);
+        Ok(result) => report_working(result),
+        Err(failure) => {
+            let cause = cause(&failure.message);
             // Most machines that have no Bluetooth need none.
             let is_wanted = ble.fixed.adapter.is_some() || !ble.live.peripherals.is_empty();
-            let status = if is_wanted || cause == Cause::BluetoothDenied { Status::Problem } else { Status::Note };
-            Topic::Bluetooth.fault(status, cause, message)
+            let severity =
+                if is_wanted || cause == Cause::BluetoothDenied { Severity::Problem } else { Severity::Note };
+            Topic::Bluetooth.with_severity(severity, cause, failure.message)
         }
     }
 }
@@ -48,15 +56,16 @@ pub fn misnamed_profiles(config: &Config, ble: &BleConfig) -> Vec<Finding> {
     profiles.misnamed.iter().map(|file| Topic::Settings.problem(Cause::FileNotRead, file)).collect()
 }
 
-fn working(result: &Value) -> Finding {
-    let works = format!("The adapter works, through {}", result["backend"].as_str().unwrap_or_default());
-    match result["devices_observed"].as_u64().unwrap_or_default() {
+fn report_working(result: Fields) -> Finding {
+    let diagnosis: AdapterDiagnosis = serde_json::from_value(result.into()).unwrap_or_default();
+    let works = format!("The adapter works, through {}", diagnosis.backend);
+    match diagnosis.devices_observed {
         0 => Topic::Bluetooth.note(Cause::NoPeripheral, format_args!("{works}, but hears no peripheral")),
         count => Topic::Bluetooth.ok(format_args!("{works}. Peripherals heard: {count}")),
     }
 }
 
-/// The systems' errors reach us only as text.
+/// Guesses the cause of a failure from its message, since the systems' errors reach us only as text.
 fn cause(message: &str) -> Cause {
     let message = message.to_lowercase();
     let says = |words: &[&str]| words.iter().any(|word| message.contains(word));

@@ -1,61 +1,72 @@
-//! The devices: each that the operator names, and all that a gateway finds.
+//! Checks each device that the operator names, and all that a gateway finds.
 
 use std::{collections::BTreeMap, io::ErrorKind};
 
 use bmahs_device::client::{Connection, DialError};
+use bmahs_gateway::{Gateway, directory::HELLO_TIMEOUT, registry::Entry, session::Session};
 use bmahs_protocol::Address;
 use bmahs_source::TroubleKind;
 use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 
-use super::{Cause, Finding, Status, Topic};
-use crate::{directory::HELLO_TIMEOUT, registry::Entry, session::Session};
+use super::{Cause, Finding, Severity, Topic};
 
-const DIALS_AT_ONCE: usize = 64;
-/// Of each kind of trouble, since anyone can make devices up.
+const MAX_CONCURRENT_DIALS: usize = 64;
+/// The report shows at most this many devices with each kind of trouble, since anyone can make devices up.
 const MAX_SHOWN: usize = 20;
 
 /// Reads the hello at each address.
-pub async fn statics(addresses: &[Address]) -> Vec<Finding> {
-    stream::iter(addresses).map(dial).buffered(DIALS_AT_ONCE).collect().await
+pub async fn check_static(addresses: &[Address]) -> Vec<Finding> {
+    stream::iter(addresses).map(dial).buffered(MAX_CONCURRENT_DIALS).collect().await
 }
 
-/// What is wrong with the devices that the gateway knows, and how many it has. `if_none` is what having none means.
-pub async fn found(session: &Session, if_none: Status) -> Vec<Finding> {
-    let gateway = &session.gateway;
-    let _ = timeout(HELLO_TIMEOUT, async {
+/// Reports what is wrong with the devices that the gateway knows, and how many it has.
+///
+/// `if_none` is how much it matters if there is no device at all.
+pub async fn check_found(gateway: &Gateway, session: &Session, if_none: Severity) -> Vec<Finding> {
+    let settled = async {
         session.settled().await;
         gateway.discovery.statics_tried().await;
         gateway.directory.settled().await;
-    })
-    .await;
+    };
+    let _ = timeout(HELLO_TIMEOUT, settled).await;
     let registry = gateway.registry();
     let mut entries: Vec<_> = registry.visible().collect();
     #[cfg(feature = "ble")]
     entries.retain(|entry| **entry.id() != *bmahs_ble::ADAPTER_ID);
     entries.sort_by_key(|entry| entry.id());
+
     let mut findings = Vec::new();
-    for trouble in [no_hello, conflict, unusable, hidden] {
-        let mut troubles = entries.iter().filter_map(|entry| trouble(session, entry));
+    for check in [check_hello, check_conflict, check_usable, check_visible] {
+        let mut troubles = entries.iter().filter_map(|entry| check(session, entry));
         findings.extend(troubles.by_ref().take(MAX_SHOWN));
         let more = troubles.count();
-        findings.extend((more > 0).then(|| Topic::Devices.ok(format_args!("{more} more like these are not shown"))));
-    }
-    let mut sources = BTreeMap::<_, usize>::new();
-    for entry in entries.iter().filter(|entry| entry.hello.is_some() && session.sees(entry)) {
-        if entry.trouble().is_some_and(|trouble| trouble.kind == TroubleKind::NeverHeard) {
-            continue;
+        if more > 0 {
+            findings.push(Topic::Devices.ok(format_args!("{more} more like these are not shown")));
         }
-        *sources.entry(entry.source()).or_default() += 1;
     }
-    let counts: Vec<_> = sources.iter().map(|(source, count)| format!("{count} by {source}")).collect();
     if entries.is_empty() {
-        findings.push(Topic::Devices.fault(if_none, Cause::NoDevice, "None was found"));
+        findings.push(Topic::Devices.with_severity(if_none, Cause::NoDevice, "None was found"));
     } else if gateway.config.discovery && entries.iter().all(|entry| entry.address().is_none()) {
         findings.push(Topic::Devices.note(Cause::NoDevice, "None was found on the LAN"));
     }
-    findings.extend((!counts.is_empty()).then(|| Topic::Devices.ok(format_args!("Found: {}", counts.join(", ")))));
+    let counts = count_by_source(session, &entries);
+    if !counts.is_empty() {
+        findings.push(Topic::Devices.ok(format_args!("Found: {}", counts.join(", "))));
+    }
     findings
+}
+
+/// Says for each source how many devices it has found that have answered and are not hidden.
+fn count_by_source(session: &Session, entries: &[&Entry]) -> Vec<String> {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for entry in entries {
+        let is_never_heard = entry.trouble().is_some_and(|trouble| trouble.kind == TroubleKind::NeverHeard);
+        if entry.hello.is_some() && session.sees(entry) && !is_never_heard {
+            *counts.entry(entry.source()).or_default() += 1;
+        }
+    }
+    counts.iter().map(|(source, count)| format!("{count} by {source}")).collect()
 }
 
 async fn dial(address: &Address) -> Finding {
@@ -82,18 +93,26 @@ async fn dial(address: &Address) -> Finding {
     Topic::Static.problem(cause, format_args!("{address}: {error}"))
 }
 
-fn no_hello(_: &Session, entry: &Entry) -> Option<Finding> {
-    let silence = || Some(format!("{} has given no hello so far", entry.address().filter(|_| entry.hello.is_none())?));
-    let fault = entry.fault.clone().or_else(silence)?;
+fn check_hello(_: &Session, entry: &Entry) -> Option<Finding> {
+    let fault = match &entry.fault {
+        Some(fault) => fault.clone(),
+        None if entry.hello.is_none() => format!("{} has given no hello so far", entry.address()?),
+        None => return None,
+    };
     Some(Topic::Devices.problem(Cause::NoHello, format_args!("{:?}: {fault}", entry.id())))
 }
 
-fn conflict(_: &Session, entry: &Entry) -> Option<Finding> {
-    let (id, first, twin) = (entry.id(), entry.address()?, entry.twins().next()?);
+fn check_conflict(_: &Session, entry: &Entry) -> Option<Finding> {
+    let first = entry.address()?;
+    let twin = entry.twins().next()?;
+    let id = entry.id();
     Some(Topic::Devices.problem(Cause::IdConflict, format_args!("{first} and {twin} both claim the id {id:?}")))
 }
 
-fn unusable(session: &Session, entry: &Entry) -> Option<Finding> {
+fn check_usable(session: &Session, entry: &Entry) -> Option<Finding> {
+    if !session.sees(entry) {
+        return None;
+    }
     let trouble = entry.trouble()?;
     let cause = match trouble.kind {
         TroubleKind::NeedsKey => Cause::NeedsKey,
@@ -101,12 +120,14 @@ fn unusable(session: &Session, entry: &Entry) -> Option<Finding> {
         TroubleKind::NeverHeard => Cause::NeverHeard,
     };
     let message = format_args!("{:?} ({:?}): {}", entry.id(), entry.identity().name, trouble.advice);
-    session.sees(entry).then(|| Topic::Devices.problem(cause, message))
+    Some(Topic::Devices.problem(cause, message))
 }
 
-fn hidden(session: &Session, entry: &Entry) -> Option<Finding> {
-    let note = || Topic::Devices.note(Cause::Hidden, format_args!("{:?} is hidden by your policy", entry.id()));
-    (!session.sees(entry)).then(note)
+fn check_visible(session: &Session, entry: &Entry) -> Option<Finding> {
+    if session.sees(entry) {
+        return None;
+    }
+    Some(Topic::Devices.note(Cause::Hidden, format_args!("{:?} is hidden by your policy", entry.id())))
 }
 
 #[cfg(all(test, feature = "ble"))]
@@ -118,14 +139,10 @@ mod tests {
         radio::sim::{Peripheral, Sim},
     };
     use bmahs_ble_decode::{Address, uuid16};
+    use bmahs_gateway::{config::Config, session::SessionOptions};
 
     use super::*;
-    use crate::{
-        config::{Config, FullConfig},
-        gateway::Gateway,
-        session::SessionOptions,
-        tools::describe_entry,
-    };
+    use crate::{config::FullConfig, tools::describe_entry};
 
     #[tokio::test(start_paused = true)]
     async fn a_missing_key_a_wrong_key_and_a_mistyped_address_do_not_pass_for_fine() {
@@ -145,12 +162,12 @@ mod tests {
         let session = Session::new(&gateway, "ann", SessionOptions::default());
         tokio::time::sleep(Duration::from_secs(3)).await;
 
-        let findings = serde_json::to_value(found(&session, Status::Problem).await).unwrap();
+        let findings = serde_json::to_value(check_found(&gateway, &session, Severity::Problem).await).unwrap();
         let causes: Vec<_> = findings.as_array().unwrap().iter().map(|finding| finding["cause"].as_str()).collect();
         assert_eq!(causes, [Some("needs-key"), Some("wrong-key"), Some("never-heard"), None]);
         assert_eq!(findings[3]["message"], "Found: 3 by ble");
 
-        let registry = session.gateway.registry();
+        let registry = gateway.registry();
         let shown = |address: Address| describe_entry(&session, registry.get(&address.device_id()).unwrap());
         assert_eq!(
             [keyless, miskeyed, mistyped, plain].map(|it| shown(it)["online"] == true),

@@ -2,13 +2,13 @@
 
 use std::fmt::{self, Display};
 
+use bmahs_gateway::text;
 use serde::Serialize;
 
 use super::remedy::{Cause, Os};
-use crate::text;
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct DoctorReport {
     pub ok: bool,
     version: &'static str,
     platform: String,
@@ -18,7 +18,7 @@ pub struct Report {
 #[derive(Debug, Serialize)]
 pub struct Finding {
     topic: Topic,
-    status: Status,
+    status: Severity,
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     cause: Option<Cause>,
@@ -26,7 +26,7 @@ pub struct Finding {
     remedy: Option<&'static str>,
 }
 
-/// In the order of the report, where a cause comes before its effects.
+/// A section of the report. The variants are in the report's order, where a cause comes before its effects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Topic {
@@ -45,18 +45,18 @@ pub enum Topic {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub enum Severity {
     Ok,
-    /// It may be meant, or may not matter.
+    /// Something is unusual, but it may be meant or may not matter.
     Note,
     Problem,
 }
 
-impl Report {
+impl DoctorReport {
     pub fn new(mut findings: Vec<Finding>) -> Self {
         findings.sort_by_key(|finding| finding.topic);
         Self {
-            ok: findings.iter().all(|finding| finding.status != Status::Problem),
+            ok: findings.iter().all(|finding| finding.status != Severity::Problem),
             version: env!("CARGO_PKG_VERSION"),
             platform: format!("{}-{}", std::env::consts::OS, std::env::consts::ARCH),
             findings,
@@ -67,24 +67,24 @@ impl Report {
 impl Topic {
     pub fn ok(self, message: impl Display) -> Finding {
         let message = text::brief(&message.to_string(), 1000);
-        Finding { topic: self, status: Status::Ok, message, cause: None, remedy: None }
+        Finding { topic: self, status: Severity::Ok, message, cause: None, remedy: None }
     }
 
     pub fn note(self, cause: Cause, message: impl Display) -> Finding {
-        self.fault(Status::Note, cause, message)
+        self.with_severity(Severity::Note, cause, message)
     }
 
     pub fn problem(self, cause: Cause, message: impl Display) -> Finding {
-        self.fault(Status::Problem, cause, message)
+        self.with_severity(Severity::Problem, cause, message)
     }
 
-    pub fn fault(self, status: Status, cause: Cause, message: impl Display) -> Finding {
-        Finding { status, cause: Some(cause), remedy: Some(cause.remedy(Os::THIS)), ..self.ok(message) }
+    pub fn with_severity(self, status: Severity, cause: Cause, message: impl Display) -> Finding {
+        Finding { status, cause: Some(cause), remedy: Some(cause.remedy(Os::CURRENT)), ..self.ok(message) }
     }
 }
 
-/// Not a table, which would break the commands in a remedy across lines.
-impl Display for Report {
+/// The report is not a table, because that would break the commands in a remedy across lines.
+impl Display for DoctorReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "bmahs-mcp {} on {}", self.version, self.platform)?;
         for topic in self.findings.chunk_by(|a, b| a.topic == b.topic) {
@@ -94,10 +94,12 @@ impl Display for Report {
                 for Finding { status, message, .. } in alike {
                     writeln!(f, "  {:<8} {message}", status.label())?;
                 }
-                alike[0].remedy.iter().try_for_each(|remedy| writeln!(f, "{:>10} {remedy}", "->"))?;
+                if let Some(remedy) = alike[0].remedy {
+                    writeln!(f, "{:>10} {remedy}", "->")?;
+                }
             }
         }
-        match self.findings.iter().filter(|finding| finding.status == Status::Problem).count() {
+        match self.findings.iter().filter(|finding| finding.status == Severity::Problem).count() {
             0 => write!(f, "\nNo problem was found."),
             1 => write!(f, "\n1 problem."),
             count => write!(f, "\n{count} problems. Begin with the first, which may cause the others."),
@@ -123,7 +125,7 @@ impl Topic {
     }
 }
 
-impl Status {
+impl Severity {
     fn label(self) -> &'static str {
         match self {
             Self::Ok => "ok",

@@ -1,19 +1,15 @@
-//! Why a device cannot be seen: this machine's settings, networks and radio, and what answers on them.
-
-mod devices;
-mod finding;
-mod mdns;
-mod network;
-mod remedy;
-mod rules;
-mod settings;
+//! Finds out why a device cannot be seen, from this machine's settings, networks and radio, and what answers on them.
 
 #[cfg(feature = "ble")]
 pub mod bluetooth;
+pub mod devices;
+mod finding;
+pub mod interfaces;
+mod mdns;
+pub mod multicast;
+mod remedy;
+pub mod rules;
+pub mod settings;
 
-pub use devices::{found, statics};
-pub use finding::{Finding, Report, Status, Topic};
-pub use network::{interfaces, listen};
+pub use finding::{DoctorReport, Finding, Severity, Topic};
 pub use remedy::Cause;
-pub use rules::unmatched;
-pub use settings::{in_force, set_aside, state};

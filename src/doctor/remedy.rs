@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-/// In the JSON report, its name is for programs to match.
+/// The cause of a finding. The JSON report gives its name, for programs to match.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 #[cfg_attr(not(feature = "ble"), allow(dead_code))]
@@ -57,14 +57,17 @@ pub(super) enum Os {
 }
 
 impl Os {
-    pub const THIS: Self = match (cfg!(target_os = "macos"), cfg!(windows)) {
-        (true, _) => Self::Mac,
-        (_, true) => Self::Windows,
-        _ => Self::Linux,
+    pub const CURRENT: Self = if cfg!(target_os = "macos") {
+        Self::Mac
+    } else if cfg!(windows) {
+        Self::Windows
+    } else {
+        Self::Linux
     };
 }
 
 impl Cause {
+    #[allow(clippy::too_many_lines, clippy::enum_glob_use, reason = "it is one table, with a row for each cause")]
     pub(super) fn remedy(self, os: Os) -> &'static str {
         use {Cause::*, Os::*};
         match (self, os) {

@@ -1,14 +1,15 @@
-//! The operator's rules, held against the devices that were found.
+//! Checks the operator's rules against the devices that were found.
 
-use super::{Cause, Finding, Status, Topic};
-use crate::{
-    access::{Store, Tokens},
-    gateway::Gateway,
+use bmahs_gateway::{
+    Gateway,
     policy::unmatched::{Known, Unmatched},
 };
 
-/// Names each rule and table that does nothing. `status` is lower if some devices were not looked for.
-pub fn unmatched(gateway: &Gateway, status: Status) -> Vec<Finding> {
+use super::{Cause, Finding, Severity, Topic};
+use crate::access::{Store, Tokens};
+
+/// Names each rule and table that matches nothing. The caller lowers `severity` if some devices were not looked for.
+pub fn check(gateway: &Gateway, severity: Severity) -> Vec<Finding> {
     let (hellos, own_names) = gateway.described();
     let settings = gateway.settings().borrow().clone();
     let known = Known::new(&settings, &own_names, &hellos);
@@ -25,7 +26,7 @@ pub fn unmatched(gateway: &Gateway, status: Status) -> Vec<Finding> {
     }
     let finding = |rule: &Unmatched| match rule {
         Unmatched::Pattern { is_general: true, .. } => Topic::Rules.note(Cause::UnmatchedRule, rule),
-        _ => Topic::Rules.fault(status, Cause::UnmatchedRule, rule),
+        _ => Topic::Rules.with_severity(severity, Cause::UnmatchedRule, rule),
     };
     unmatched.iter().map(finding).collect()
 }

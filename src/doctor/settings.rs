@@ -1,25 +1,28 @@
-//! The settings in force, and the folder of state.
+//! Reports the settings in force, and checks the state folder.
 
 use std::{collections::BTreeMap, io, path::PathBuf};
 
-use super::{Cause, Finding, Topic};
-use crate::{
-    access::{Store, Tokens},
-    config::{Config, FullConfig, Key, given_variables, variable_name},
+use bmahs_gateway::{
+    config::{Config, Key},
     pause::Pause,
     state, text,
 };
 
-/// Each setting that the operator has given, as it was written, and where.
+use super::{Cause, Finding, Topic};
+use crate::{
+    access::{Store, Tokens},
+    config::{FullConfig, given_variables, variable_name},
+};
+
+/// Lists each setting that the operator has given, as it was written, and says where it was given.
 pub fn in_force(config: &Config) -> Vec<Finding> {
-    let (mut findings, mut variables) = (Vec::new(), BTreeMap::from_iter(given_variables()));
+    let mut findings = Vec::new();
     let mut file = toml::Table::new();
-    match &config.source {
-        Some(source) if source.file.exists() => {
+    if let Some(source) = &config.source {
+        if source.file.exists() {
             findings.push(Topic::Settings.ok(format_args!("The file is {}", source.file.display())));
             file = toml::from_str(&source.text).unwrap_or_default();
-        }
-        Some(source) => {
+        } else {
             findings.push(Topic::Settings.ok(format_args!("There is no {}", source.file.display())));
             let misnamed = source.file.with_added_extension("txt");
             if misnamed.exists() {
@@ -27,8 +30,8 @@ pub fn in_force(config: &Config) -> Vec<Finding> {
                 findings.push(Topic::Settings.problem(Cause::FileNotRead, message));
             }
         }
-        None => {}
     }
+    let mut variables = BTreeMap::from_iter(given_variables());
     for Key { name, is_secret, .. } in FullConfig::keys() {
         let variable = variable_name(name);
         let (value, place) = match (variables.remove(&variable), file.get(name)) {
@@ -40,19 +43,23 @@ pub fn in_force(config: &Config) -> Vec<Finding> {
         let value = if is_secret { "[hidden]" } else { &text::cut(&value, 400) };
         findings.push(Topic::Settings.ok(format_args!("{name} = {value} (from {place})")));
     }
-    findings.extend(tables(&file));
-    findings.extend(variables.into_keys().filter(|name| name != "BMAHS_CONFIG").map(|name| other_variable(&name)));
+    if let Some(toml::Value::Table(ble)) = file.get("ble") {
+        for (key, value) in ble {
+            findings.push(table_entry(&format!("ble.{key}"), value));
+        }
+    }
+    if let Some(devices) = file.get("devices") {
+        findings.push(table_entry("devices", devices));
+    }
+    for name in variables.keys().filter(|name| *name != "BMAHS_CONFIG") {
+        findings.push(other_variable(name));
+    }
     findings
 }
 
-/// Whether the gateway can write its folder, and read the tokens there.
-pub fn state(config: &Config) -> Finding {
-    let usable = config.state().and_then(|dir| {
-        let written = state::create_dir(&dir).and_then(|()| tempfile::tempfile_in(&dir));
-        written.map_err(|error| io::Error::other(format!("{} cannot be written: {error}", dir.display())))?;
-        Store::<Tokens>::new(&dir).read().map(|_| dir)
-    });
-    match usable {
+/// Checks that the gateway can write its state folder, and read the tokens there.
+pub fn check_state(config: &Config) -> Finding {
+    match usable_state_dir(config) {
         Ok(dir) if Pause::new(config).is_on() => {
             Topic::State.note(Cause::Paused, format_args!("It is kept in {}, and agents are paused", dir.display()))
         }
@@ -62,7 +69,7 @@ pub fn state(config: &Config) -> Finding {
 }
 
 /// Names each store of Bluetooth readings that was found damaged, and was moved out of the way.
-pub fn set_aside(config: &Config) -> Vec<Finding> {
+pub fn damaged_stores(config: &Config) -> Vec<Finding> {
     let Ok(files) = config.state().and_then(std::fs::read_dir) else { return Vec::new() };
     let mut damaged = Vec::new();
     for file in files.flatten() {
@@ -80,19 +87,24 @@ pub fn set_aside(config: &Config) -> Vec<Finding> {
     damaged.iter().map(finding).collect()
 }
 
-/// The tables of single devices are only counted, since they hold keys and PINs.
-fn tables(file: &toml::Table) -> impl Iterator<Item = Finding> {
-    let ble = file.get("ble").and_then(toml::Value::as_table).into_iter().flatten();
-    let devices = file.get("devices").map(|tables| ("devices".to_owned(), tables));
-    ble.map(|(key, value)| (format!("ble.{key}"), value)).chain(devices).map(|(key, value)| {
-        Topic::Settings.ok(match value.as_table() {
-            Some(tables) => format!("{key}: {} described (from the file)", tables.len()),
-            None => format!("{key} = {value} (from the file)"),
-        })
-    })
+fn usable_state_dir(config: &Config) -> io::Result<PathBuf> {
+    let dir = config.state()?;
+    let unwritable = |error| io::Error::other(format!("{} cannot be written: {error}", dir.display()));
+    state::create_dir(&dir).map_err(unwritable)?;
+    tempfile::tempfile_in(&dir).map_err(unwritable)?;
+    Store::<Tokens>::new(&dir).read()?;
+    Ok(dir)
 }
 
-/// Its value is not shown: it may be a secret under a misspelt name.
+/// Reports one entry of the file. The tables of single devices are only counted, since they hold keys and PINs.
+fn table_entry(key: &str, value: &toml::Value) -> Finding {
+    match value.as_table() {
+        Some(tables) => Topic::Settings.ok(format_args!("{key}: {} described (from the file)", tables.len())),
+        None => Topic::Settings.ok(format_args!("{key} = {value} (from the file)")),
+    }
+}
+
+/// Reports a variable that is no top-level setting. Its value is not shown: it may be a secret under a misspelt name.
 fn other_variable(name: &str) -> Finding {
     if cfg!(feature = "ble") && (name == "BMAHS_BLE" || name.starts_with("BMAHS_BLE_")) {
         return Topic::Settings.ok(format_args!("{name} is set"));

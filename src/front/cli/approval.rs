@@ -1,4 +1,4 @@
-//! Asking for approval at a terminal.
+//! Asks for approval at a terminal.
 
 use std::{
     io::{self, IsTerminal},
@@ -9,19 +9,17 @@ use bmahs_device::async_trait;
 use bmahs_source::{Approver, Question, Verdict};
 
 use super::output;
-use crate::session::SessionOptions;
 
 #[derive(Debug)]
-struct Terminal;
+struct TerminalApprover;
 
-/// SessionOptions that ask at the terminal, if there is one: input from a pipe is a program's, not a person's.
-pub fn terms() -> SessionOptions {
-    let is_attended = io::stdin().is_terminal() && io::stderr().is_terminal();
-    SessionOptions { approver: is_attended.then(|| Arc::new(Terminal) as _), ..SessionOptions::default() }
+/// Returns an approver that asks at the terminal, if there is one. Input from a pipe is a program's, not a person's.
+pub fn at_terminal() -> Option<Arc<dyn Approver>> {
+    if io::stdin().is_terminal() && io::stderr().is_terminal() { Some(Arc::new(TerminalApprover)) } else { None }
 }
 
 #[async_trait]
-impl Approver for Terminal {
+impl Approver for TerminalApprover {
     async fn ask(&self, question: &Question) -> Verdict {
         output::note(format_args!("{}\nApprove? [y/N]", question.text));
         match tokio::task::spawn_blocking(|| io::stdin().lines().next()).await {

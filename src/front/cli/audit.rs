@@ -1,22 +1,25 @@
 //! `audit`: who did what.
 
 use std::{
+    io,
     process::ExitCode,
     time::{Duration, SystemTime},
 };
 
 use bmahs_device::stop_signal;
-use bmahs_protocol::Fields;
-use serde_json::Value;
-
-use super::{Exit, Setup, output};
-use crate::{
+use bmahs_gateway::{
     audit::{self, Query, Tail},
     config::{Glob, Setting},
     text,
 };
+use bmahs_protocol::Fields;
+use serde_json::Value;
 
-const POLL: Duration = Duration::from_millis(200);
+use super::{CommandEnv, Exit, output};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// With `--follow`, this many earlier records are shown first.
+const DEFAULT_FOLLOW_BACKLOG: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Audit {
@@ -33,7 +36,7 @@ pub struct Audit {
     #[arg(long)]
     failed: bool,
     /// Only calls within this time, such as 2h, or after this one in UTC, such as 2027-01-31T08:00:00Z
-    #[arg(long, value_name = "WHEN", value_parser = moment)]
+    #[arg(long, value_name = "WHEN", value_parser = parse_since)]
     since: Option<SystemTime>,
     /// Only the last so many [default: all; with --follow, 10]
     #[arg(short = 'n', long, visible_alias = "limit", value_name = "N")]
@@ -47,48 +50,69 @@ pub struct Audit {
 }
 
 impl Audit {
-    pub async fn run(self, setup: Setup) -> Exit {
+    pub async fn run(self, env: CommandEnv) -> Exit {
         let Self { owner, device, action, failed, since, last, follow, json } = self;
         let query = Query { exact_owner: None, owner, device, action, only_failed: failed, since };
-        let print = |records: Vec<Fields>| {
-            let lines: Vec<_> =
-                records.iter().map(|record| if json { text::json(record, false) } else { prose(record) }).collect();
-            lines.is_empty() || output::line(lines.join("\n"))
-        };
-        let dir = setup.config.state()?;
+        let last = if follow { Some(last.unwrap_or(DEFAULT_FOLLOW_BACKLOG)) } else { last };
+        let dir = env.config.state()?;
         let unreadable = |error| format!("cannot read the audit trail in {}: {error}", dir.display());
         let mut tail = Tail::open(&dir).map_err(unreadable)?;
-        match last.or(follow.then_some(10)) {
-            Some(most) => _ = print(tail.last(&query, most).map_err(unreadable)?),
-            None => {
-                // A file at a time, since the whole trail is many times larger in memory than on disk.
-                tail.rewind();
-                while let Some(records) = tail.read_on(&query).map_err(unreadable)?
-                    && print(records)
-                {}
-            }
-        }
+        print_past(&mut tail, &query, last, json).map_err(unreadable)?;
         note_damage(&mut tail);
-        match audit::unrecorded(&dir) {
-            0 => {}
-            lost => output::note(format!("{lost} more records were lost while the disk refused them.")),
+        let lost = audit::unrecorded(&dir);
+        if lost > 0 {
+            output::note(format!("{lost} more records were lost while the disk refused them."));
         }
         if follow {
-            let mut stop = std::pin::pin!(stop_signal()?);
-            loop {
-                match tail.read_on(&query).map_err(unreadable)?.map(print) {
-                    Some(true) => tokio::task::yield_now().await,
-                    None if tokio::time::timeout(POLL, &mut stop).await.is_err() => {}
-                    _ => break,
-                }
-                note_damage(&mut tail);
-            }
+            print_new(&mut tail, &query, json, stop_signal()?).await.map_err(unreadable)?;
         }
         Ok(ExitCode::SUCCESS)
     }
 }
 
-/// The note goes to standard error, so that `--json` prints only records.
+/// Prints the `last` so many of the records that there are, or all of them.
+fn print_past(tail: &mut Tail, query: &Query, last: Option<usize>, json: bool) -> io::Result<()> {
+    if let Some(last) = last {
+        print(&tail.last(query, last)?, json);
+        return Ok(());
+    }
+    // The trail is read a file at a time, since all of it is many times larger in memory than on disk.
+    tail.rewind();
+    while let Some(records) = tail.read_on(query)? {
+        if !print(&records, json) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Prints each new record, until `stop` finishes or nobody reads the output any more.
+async fn print_new(tail: &mut Tail, query: &Query, json: bool, stop: impl Future<Output = ()>) -> io::Result<()> {
+    let mut stop = std::pin::pin!(stop);
+    loop {
+        if let Some(records) = tail.read_on(query)? {
+            if !print(&records, json) {
+                return Ok(());
+            }
+            tokio::task::yield_now().await;
+        } else if tokio::time::timeout(POLL_INTERVAL, &mut stop).await.is_ok() {
+            return Ok(());
+        }
+        note_damage(tail);
+    }
+}
+
+/// Prints records, and returns false if nobody reads the output any more.
+fn print(records: &[Fields], json: bool) -> bool {
+    if records.is_empty() {
+        return true;
+    }
+    let lines: Vec<_> =
+        records.iter().map(|record| if json { text::json(record, false) } else { to_text(record) }).collect();
+    output::line(lines.join("\n"))
+}
+
+/// Says how many lines were unreadable. The note goes to standard error, so that `--json` prints only records.
 fn note_damage(tail: &mut Tail) {
     match std::mem::take(&mut tail.damaged) {
         0 => {}
@@ -97,26 +121,38 @@ fn note_damage(tail: &mut Tail) {
     }
 }
 
-fn moment(text: &str) -> Result<SystemTime, String> {
-    let ago = humantime::parse_duration(text).ok().and_then(|ago| SystemTime::now().checked_sub(ago));
-    let at =
-        || [text, &format!("{text}T00:00:00")].into_iter().find_map(|text| humantime::parse_rfc3339_weak(text).ok());
-    ago.or_else(at).ok_or_else(|| "expected a span such as 90m, or a time such as 2027-01-31T08:00:00Z".into())
+/// Reads a span of time before now, a time in UTC, or a date.
+fn parse_since(text: &str) -> Result<SystemTime, String> {
+    if let Ok(ago) = humantime::parse_duration(text)
+        && let Some(since) = SystemTime::now().checked_sub(ago)
+    {
+        return Ok(since);
+    }
+    humantime::parse_rfc3339_weak(text)
+        .or_else(|_| humantime::parse_rfc3339_weak(&format!("{text}T00:00:00")))
+        .map_err(|_| "expected a span such as 90m, or a time such as 2027-01-31T08:00:00Z".into())
 }
 
-fn prose(record: &Fields) -> String {
-    let text = |key| record.get(key).and_then(Value::as_str).unwrap_or_default();
+/// Returns a record as a line for a person. A stored record may lack any field, so each is read on its own.
+fn to_text(record: &Fields) -> String {
+    let field = |key| record.get(key).and_then(Value::as_str).unwrap_or_default();
+    let time = field("time");
     if let Some(lost) = record.get("lost") {
-        return text::plain(&format!("{}  {lost} records were lost while the disk refused them", text("time"))).into();
+        return text::plain(&format!("{time}  {lost} records were lost while the disk refused them")).into();
     }
-    let args = record.get("args").filter(|args| args.as_object().is_none_or(|args| !args.is_empty()));
-    let args = args.map(|args| format!(" {args}")).unwrap_or_default();
-    let reason = record.get("reason").and_then(Value::as_str).map(|reason| format!(" ({reason})")).unwrap_or_default();
-    let (time, owner, device, action, outcome) =
-        (text("time"), text("owner"), text("device"), text("action"), text("outcome"));
+    let mut call = format!("{} {}", field("device"), field("action"));
+    match record.get("args") {
+        Some(Value::Object(args)) if args.is_empty() => {}
+        Some(args) => call += &format!(" {args}"),
+        None => {}
+    }
+    let mut outcome = field("outcome").to_owned();
+    if let Some(Value::String(reason)) = record.get("reason") {
+        outcome += &format!(" ({reason})");
+    }
     let duration = match record.get("duration_ms").and_then(Value::as_f64) {
         Some(duration) => format!("{duration:.1} ms"),
         None => "no reply is recorded".to_owned(),
     };
-    text::plain(&format!("{time}  {owner}  {device} {action}{args}  {outcome}{reason}  {duration}")).into()
+    text::plain(&format!("{time}  {}  {call}  {outcome}  {duration}", field("owner"))).into()
 }

@@ -3,16 +3,14 @@
 use std::process::ExitCode;
 
 use bmahs_device::{random_hex, stop_signal};
+use bmahs_gateway::config::Setting;
 use bmahs_protocol::DeviceId;
 
-use super::{Exit, Setup};
-use crate::{
-    config::Setting,
-    front::{
-        connect,
-        remote::{GatewayUrl, Remote},
-        stdio,
-    },
+use super::{CommandEnv, Exit};
+use crate::front::{
+    connect,
+    remote::{GatewayUrl, Remote},
+    stdio,
 };
 
 #[derive(clap::Args)]
@@ -26,10 +24,11 @@ pub struct Connect {
 }
 
 impl Connect {
-    pub async fn run(self, setup: Setup) -> Exit {
+    pub async fn run(self, env: CommandEnv) -> Exit {
         // Some clients start a server twice, and the one that exits must not end the other's leases.
         let owner = format!("{:.40}-{}", &*DeviceId::from_name(&self.client), random_hex::<4>());
-        let (stop, remote) = (stop_signal()?, Remote::new(self.url, &setup.front, &owner)?);
+        let stop = stop_signal()?;
+        let remote = Remote::new(self.url, &env.front, &owner)?;
         connect::serve(remote, stdio::standard(), stop).await;
         Ok(ExitCode::SUCCESS)
     }

@@ -3,23 +3,24 @@
 use std::{process::ExitCode, time::Duration};
 
 use bmahs_device::stop_signal;
-use bmahs_protocol::{Fields, Hello, Operation, Token, common, ttl};
-
-use super::{
-    Exit, Setup, USAGE,
-    caller::{Hold, is_ok},
-    output,
-};
-use crate::{
+use bmahs_gateway::{
     config::Setting,
     session::{Args, Report},
     text,
-    tools::argument_notes,
 };
+use bmahs_protocol::{Fields, Hello, Token, common, ttl};
 
-const SEARCH: Duration = Duration::from_secs(4);
+use super::{
+    CommandEnv, Exit, USAGE,
+    caller::{CallerOptions, is_ok},
+    output,
+};
+use crate::tools::argument_notes;
 
-type Pairs = Vec<(String, String)>;
+/// A device that is not known yet may take this long to turn up.
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(4);
+
+type TextArgs = Vec<(String, String)>;
 
 #[derive(clap::Args)]
 pub struct Ctl {
@@ -45,67 +46,88 @@ pub struct Ctl {
 }
 
 impl Ctl {
-    pub async fn run(self, setup: Setup) -> Exit {
-        let (args, token) = self.pairs()?;
+    pub async fn run(self, env: CommandEnv) -> Exit {
+        let mut args = parse_args(&self.args)?;
+        let token = take_token(&mut args);
         if self.ttl.is_some_and(|ttl| ttl < ttl::MIN) {
             return Err(format!("--ttl must be at least {} seconds", ttl::MIN).into());
         }
-        let Self { device, action, ttl, no_release: keep, timeout, wait, .. } = self;
-        let hold = Hold { ttl, wait: wait.unwrap_or(0), timeout, keep, token, search: SEARCH };
-        let (stop, caller) = (stop_signal()?, setup.caller(hold)?);
-        let exit = caller.attend(stop, async |context| match &action {
-            Some(action) => print(caller.call(&device, action, Args::Text(&args), context).await),
-            None => match caller.menu(&device, context).await {
-                Ok(hello) => list(&hello),
-                Err(failure) => print(Report::new(common::DESCRIBE, Err(failure)).into_fields()),
+        let options = CallerOptions {
+            ttl: self.ttl,
+            wait: Duration::from_secs(self.wait.unwrap_or(0).into()),
+            timeout: self.timeout,
+            keep: self.no_release,
+            token,
+            search_timeout: SEARCH_TIMEOUT,
+        };
+        let stop = stop_signal()?;
+        let caller = env.caller(options)?;
+        let exit = caller.run_and_close(stop, async |context| match &self.action {
+            Some(action) => print_result(&caller.call(&self.device, action, Args::Text(&args), context).await),
+            None => match caller.describe(&self.device, context).await {
+                Ok(hello) => print_actions(&hello),
+                Err(failure) => print_result(&Report::new(common::DESCRIBE, Err(failure)).into_fields()),
             },
         });
         Ok(exit.await)
     }
-
-    fn pairs(&self) -> Result<(Pairs, Option<Token>), String> {
-        let mut pairs = Pairs::new();
-        for arg in &self.args {
-            let pair =
-                arg.split_once('=').map(|(name, value)| (name.trim(), value)).filter(|(name, _)| !name.is_empty());
-            let (name, value) = pair.ok_or("each --arg has the form NAME=VALUE")?;
-            if pairs.iter().any(|(earlier, _)| earlier == name) {
-                return Err(format!("--arg {name} is given twice"));
-            }
-            pairs.push((name.to_owned(), value.to_owned()));
-        }
-        let token = pairs.extract_if(.., |(name, _)| name == "token").next().filter(|(_, secret)| !secret.is_empty());
-        Ok((pairs, token.map(|(_, secret)| Token::new(&secret))))
-    }
 }
 
-fn print(result: Fields) -> ExitCode {
-    let says = |key, text: &str| result.get(key).is_some_and(|value| value == text);
-    if says("action", common::RELEASE) && says("code", "no-token") {
+fn parse_args(given: &[String]) -> Result<TextArgs, String> {
+    let mut args = TextArgs::new();
+    for arg in given {
+        let (name, value) = arg.split_once('=').unwrap_or_default();
+        let name = name.trim();
+        if name.is_empty() {
+            return Err("each --arg has the form NAME=VALUE".into());
+        }
+        if args.iter().any(|(earlier, _)| earlier == name) {
+            return Err(format!("--arg {name} is given twice"));
+        }
+        args.push((name.to_owned(), value.to_owned()));
+    }
+    Ok(args)
+}
+
+/// Removes the argument `token`, and returns it unless it is empty.
+fn take_token(args: &mut TextArgs) -> Option<Token> {
+    let position = args.iter().position(|(name, _)| name == "token")?;
+    let (_, secret) = args.remove(position);
+    if secret.is_empty() { None } else { Some(Token::new(&secret)) }
+}
+
+fn print_result(result: &Fields) -> ExitCode {
+    let has = |key, text: &str| result.get(key).is_some_and(|value| value == text);
+    if has("action", common::RELEASE) && has("code", "no-token") {
         output::note("To release an exclusive device, give the token that was printed: --arg token=...");
         return ExitCode::from(USAGE);
     }
-    output::line(text::json(&result, true));
-    if is_ok(&result) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    output::line(text::json(result, true));
+    if is_ok(result) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-fn list(hello: &Hello) -> ExitCode {
+/// Prints a row for each action, and below it one for each of its arguments.
+fn print_actions(hello: &Hello) -> ExitCode {
     let identity = &hello.identity;
     let heading = format!("{} ({}, {}): {}", identity.name, identity.id, identity.occupancy.name(), identity.summary);
     output::line(text::brief(&heading, 1000));
-    let rows = |operation: &Operation| {
-        let marks = [
-            operation.read_only.then_some(" (read-only)"),
-            hello.security.confirmation(&operation.name).map(|_| " (needs confirmation at the device)"),
-        ];
-        let meaning = marks.into_iter().flatten().fold(operation.description.clone(), |all, mark| all + mark);
-        let args = operation.args.iter().map(|arg| {
+    let mut rows = Vec::new();
+    for operation in hello.operations.iter() {
+        let mut meaning = operation.description.clone();
+        if operation.read_only {
+            meaning += " (read-only)";
+        }
+        if hello.security.confirmation(&operation.name).is_some() {
+            meaning += " (needs confirmation at the device)";
+        }
+        rows.push([operation.name.clone(), String::new(), meaning]);
+        for arg in &operation.args {
             let usage =
                 if arg.required { format!("--arg {}=...", arg.name) } else { format!("[--arg {}=...]", arg.name) };
-            [String::new(), usage, format!("{} Takes {}. {}", arg.description, arg.expectation(), argument_notes(arg))]
-        });
-        std::iter::once([operation.name.clone(), String::new(), meaning]).chain(args).collect::<Vec<_>>()
-    };
-    output::table(["ACTION", "ARGUMENT", "MEANING"], hello.operations.iter().flat_map(rows));
+            let meaning = format!("{} Takes {}. {}", arg.description, arg.expectation(), argument_notes(arg));
+            rows.push([String::new(), usage, meaning]);
+        }
+    }
+    output::table(["ACTION", "ARGUMENT", "MEANING"], rows);
     ExitCode::SUCCESS
 }

@@ -1,21 +1,17 @@
 //! `demo`: a virtual house with the console, and what to do with it.
 
-use super::{Exit, Setup, http::Http, output};
+use super::{CommandEnv, Exit, http::Http, output};
 use crate::front::http::Ready;
 
-pub async fn run(http: Http, setup: Setup) -> Exit {
-    http.serve(setup, welcome).await
+pub async fn run(http: Http, env: CommandEnv) -> Exit {
+    http.serve(env, welcome).await
 }
 
 fn welcome(Ready { mcp, console, needs_token }: Ready) {
-    let (flag, field, token) = match needs_token {
-        true => (
-            r#" --header "Authorization: Bearer TOKEN""#,
-            r#", "headers": { "Authorization": "Bearer TOKEN" }"#,
-            "\n   TOKEN is one of yours: `bmahs-mcp token add NAME` makes another.\n",
-        ),
-        false => ("", "", ""),
-    };
+    let if_needed = |text| if needs_token { text } else { "" };
+    let flag = if_needed(r#" --header "Authorization: Bearer TOKEN""#);
+    let field = if_needed(r#", "headers": { "Authorization": "Bearer TOKEN" }"#);
+    let token = if_needed("\n   TOKEN is one of yours: `bmahs-mcp token add NAME` makes another.\n");
     output::line(format_args!(
         r#"A virtual house is running. No real device, network or radio is touched.
 

@@ -3,17 +3,17 @@
 use std::{process::ExitCode, time::Duration};
 
 use bmahs_device::stop_signal;
+use bmahs_gateway::{config::Setting, text};
 use bmahs_protocol::{Fields, fields};
 use serde_json::Value;
 use tokio::time::timeout;
 
 use super::{
-    Exit, Setup,
-    caller::Hold,
+    CommandEnv, Exit,
+    caller::CallerOptions,
     output::{self, cell},
     watch,
 };
-use crate::{config::Setting, text};
 
 #[derive(clap::Args)]
 pub struct Discover {
@@ -21,7 +21,7 @@ pub struct Discover {
     #[arg(long, default_value = "*", value_name = "TYPES")]
     want: String,
     /// How long to listen
-    #[arg(long, default_value = "4", value_parser = seconds)]
+    #[arg(long, default_value = "4", value_parser = parse_seconds)]
     seconds: Duration,
     /// Print JSON: one object, or with --watch one for each line
     #[arg(long)]
@@ -35,58 +35,70 @@ pub struct Discover {
 }
 
 impl Discover {
-    pub async fn run(self, setup: Setup) -> Exit {
-        let (stop, caller) = (stop_signal()?, setup.caller(Hold { search: self.seconds, ..Hold::default() })?);
+    pub async fn run(self, env: CommandEnv) -> Exit {
+        let stop = stop_signal()?;
+        let caller = env.caller(CallerOptions { search_timeout: self.seconds, ..CallerOptions::default() })?;
         let exit = if self.watch {
             let following = watch::follow(&*caller, &self.want, &self.device, self.json);
-            tokio::select! { ended = following => ended, () = stop => Ok(()) }.map(|()| ExitCode::SUCCESS)
+            tokio::select! {
+                ended = following => ended.map(|()| ExitCode::SUCCESS),
+                () = stop => Ok(ExitCode::SUCCESS),
+            }
         } else {
             // An interrupted search still shows what it has found.
-            tokio::select! { _ = timeout(self.seconds, caller.listen()) => {} () = stop => {} }
-            caller.devices(&self.want).await.map(|devices| self.show(&devices))
+            tokio::select! {
+                _ = timeout(self.seconds, caller.wait_for_discovery()) => {}
+                () = stop => {}
+            }
+            caller.devices(&self.want).await.map(|devices| self.print(&devices))
         };
         caller.close().await;
-        Ok(exit.map_err(|failure| failure.message)?)
+        exit.map_err(|failure| failure.message.into())
     }
 
-    fn show(&self, devices: &[Fields]) -> ExitCode {
+    fn print(&self, devices: &[Fields]) -> ExitCode {
         if devices.is_empty() {
             output::note("No device was found. `bmahs-mcp doctor` says why.");
         }
         if self.json {
             output::line(text::json(&fields! { "ok": true, "count": devices.len(), "devices": devices }, true));
         } else if !devices.is_empty() {
-            let row = |device: &Fields| {
-                let keys = ["id", "type", "name", "state", "occupancy", "holder", "control", "summary"];
-                keys.map(|key| match cell(device, key) {
-                    // The notes below the table say what is wrong.
-                    state if key == "state" && state == "online" && device.contains_key("fault") => "fault".to_owned(),
-                    text => text,
-                })
-            };
-            output::table(
-                ["ID", "TYPE", "NAME", "STATE", "OCCUPANCY", "HOLDER", "CONTROL", "SUMMARY"],
-                devices.iter().map(row),
-            );
+            let header = ["ID", "TYPE", "NAME", "STATE", "OCCUPANCY", "HOLDER", "CONTROL", "SUMMARY"];
+            output::table(header, devices.iter().map(table_row));
             for device in devices {
-                let id = cell(device, "id");
-                if let Some(fault) = device.get("fault").and_then(Value::as_str) {
-                    output::note(text::plain(&format!("{id}: {fault}")));
-                }
-                if device.get("id_conflict") == Some(&true.into()) {
-                    output::note(text::plain(&format!(
-                        "{id}: several devices claim this id: {}",
-                        cell(device, "conflict_controls")
-                    )));
-                }
+                note_faults(device);
             }
         }
         if devices.is_empty() { ExitCode::FAILURE } else { ExitCode::SUCCESS }
     }
 }
 
-/// At least a second, as in the Python gateway.
-fn seconds(text: &str) -> Result<Duration, String> {
-    let least = Duration::from_secs(1);
-    if text.parse() == Ok(0.0) { Ok(least) } else { Duration::from_text(text).map(|seconds| seconds.max(least)) }
+fn table_row(device: &Fields) -> [String; 8] {
+    let cell = |key| cell(device, key);
+    let mut state = cell("state");
+    if state == "online" && device.contains_key("fault") {
+        // The notes below the table say what is wrong.
+        state = "fault".to_owned();
+    }
+    [cell("id"), cell("type"), cell("name"), state, cell("occupancy"), cell("holder"), cell("control"), cell("summary")]
+}
+
+fn note_faults(device: &Fields) {
+    let id = cell(device, "id");
+    if let Some(Value::String(fault)) = device.get("fault") {
+        output::note(text::plain(&format!("{id}: {fault}")));
+    }
+    if device.get("id_conflict") == Some(&Value::Bool(true)) {
+        let controls = cell(device, "conflict_controls");
+        output::note(text::plain(&format!("{id}: several devices claim this id: {controls}")));
+    }
+}
+
+/// Reads how long to listen, which is at least a second, as in the Python gateway.
+fn parse_seconds(text: &str) -> Result<Duration, String> {
+    const LEAST: Duration = Duration::from_secs(1);
+    if text.parse() == Ok(0.0) {
+        return Ok(LEAST);
+    }
+    Ok(Duration::from_text(text)?.max(LEAST))
 }

@@ -1,21 +1,28 @@
 //! `doctor`: why can't I see my device?
 
-use std::{process::ExitCode, time::Duration};
+use std::{io, process::ExitCode, sync::Arc, time::Duration};
 
 use bmahs_device::lan::Lan;
-
-use super::{AGENT, Exit, Setup, caller::Hold, output};
-use crate::{
-    config::{Config, ConfigError, FullConfig, Setting},
-    doctor::{self, Cause, Finding, Report, Status, Topic},
+use bmahs_gateway::{
+    config::{Config, Setting},
     session::{Session, SessionOptions},
     text,
 };
+use tokio::sync::watch;
+
+use super::{AGENT, CommandEnv, Exit, caller::CallerOptions, output};
+use crate::{
+    config::{ConfigError, FullConfig},
+    doctor::{self, Cause, DoctorReport, Finding, Severity, Topic},
+};
+
+/// The Bluetooth adapter listens for no longer than this.
+const MAX_LISTEN_TIME: Duration = Duration::from_secs(50);
 
 #[derive(clap::Args)]
 pub struct Doctor {
     /// How long to listen
-    #[arg(long, default_value = "3", value_parser = seconds)]
+    #[arg(long, default_value = "3", value_parser = parse_seconds)]
     seconds: Duration,
     /// Connect to the static devices even though discovery is off
     #[arg(long)]
@@ -28,100 +35,120 @@ pub struct Doctor {
 }
 
 impl Doctor {
-    /// Settings to go on with. The operator's may forbid the network, so these do.
-    pub fn despite(&mut self, error: ConfigError) -> FullConfig {
+    /// Keeps `error` for the report, and returns settings to go on with.
+    ///
+    /// The operator's own settings might forbid the network, so these do.
+    pub fn fallback_config(&mut self, error: ConfigError) -> FullConfig {
         self.bad_settings = Some(error);
         FullConfig { fixed: Config { discovery: false, ..Config::default() }, ..FullConfig::default() }
     }
 
-    pub async fn run(self, setup: Setup) -> Exit {
-        let report = Report::new(match &self.bad_settings {
-            Some(error) => {
-                let interfaces = doctor::interfaces(&Lan::watch().await?.borrow(), &setup.config);
-                [Topic::Settings.problem(Cause::BadSettings, error)].into_iter().chain(interfaces).collect()
-            }
-            None if setup.gateway.is_some() => vec![ask_gateway(setup).await],
-            None => self.examine(setup).await,
-        });
+    pub async fn run(self, env: CommandEnv) -> Exit {
+        let findings = if let Some(error) = &self.bad_settings {
+            let lan = Lan::watch().await?;
+            let mut findings = vec![Topic::Settings.problem(Cause::BadSettings, error)];
+            findings.extend(doctor::interfaces::check(&lan.borrow(), &env.config));
+            findings
+        } else if env.gateway.is_some() {
+            vec![check_shared_gateway(env).await]
+        } else {
+            self.check_this_machine(env).await
+        };
+        let report = DoctorReport::new(findings);
         output::line(if self.json { text::json(&report, true) } else { report.to_string() });
         Ok(if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
-    async fn examine(&self, mut setup: Setup) -> Vec<Finding> {
-        let mut findings = doctor::in_force(&setup.config);
-        #[cfg(feature = "ble")]
-        findings.extend(doctor::bluetooth::misnamed_profiles(&setup.config, &setup.ble));
-        let (lan, is_quiet) = (Lan::watch().await, !setup.config.discovery && !self.dial);
-        if setup.demo {
-            findings.push(Topic::Settings.note(Cause::Demo, "The demo stores nothing, and uses no network"));
+    async fn check_this_machine(&self, mut env: CommandEnv) -> Vec<Finding> {
+        let lan = Lan::watch().await;
+        let mut findings = check_without_sending(&env, &lan);
+        let may_dial = env.config.discovery || self.dial;
+        let leaves_devices_out = env.demo || (!may_dial && !env.live.static_devices.is_empty());
+        if may_dial {
+            findings.extend(doctor::devices::check_static(&env.live.static_devices).await);
         } else {
-            findings.push(doctor::state(&setup.config));
-            findings.extend(doctor::set_aside(&setup.config));
-            match &lan {
-                Ok(lan) => findings.extend(doctor::interfaces(&lan.borrow(), &setup.config)),
-                Err(error) => findings.push(Topic::Interfaces.problem(Cause::NoNetwork, error)),
+            for address in &env.live.static_devices {
+                findings.push(Topic::Static.note(Cause::NotDialled, format_args!("{address} was not tried")));
             }
-            let off = || Topic::Multicast.note(Cause::DiscoveryOff, "It is turned off, and so is mDNS");
-            findings.extend((!setup.config.discovery).then(off));
+            env.leave_the_lan();
         }
-        let is_partial = setup.demo || (is_quiet && !setup.live.static_devices.is_empty());
-        if is_quiet {
-            let skipped = |address| Topic::Static.note(Cause::NotDialled, format_args!("{address} was not tried"));
-            findings.extend(setup.live.static_devices.iter().map(skipped));
-            setup.leave_the_lan();
-        }
-        findings.extend(doctor::statics(&setup.live.static_devices).await);
 
         // The adapter answers only when it has listened.
-        setup.config.call_timeout += self.seconds;
+        env.config.call_timeout += self.seconds;
         #[cfg(feature = "ble")]
-        let ble = setup.ble.clone();
-        // A real gateway, so that what is found is what a model would be shown.
-        let gateway = match setup.start() {
+        let ble = env.ble.clone();
+        // The rest uses a real gateway, so that what is found is what a model would be shown.
+        let gateway = match env.start() {
             Ok(gateway) => gateway,
             Err(error) => {
-                return findings.into_iter().chain([Topic::Settings.problem(Cause::BadSettings, error)]).collect();
+                findings.push(Topic::Settings.problem(Cause::BadSettings, error));
+                return findings;
             }
         };
         let session = Session::new(&gateway, AGENT, SessionOptions::default());
-        let on_lan = async {
+        let multicast = async {
             match lan {
-                Ok(lan) if gateway.config.discovery => doctor::listen(lan, &gateway.config, self.seconds).await,
+                Ok(lan) if gateway.config.discovery => {
+                    doctor::multicast::check(lan, &gateway.config, self.seconds).await
+                }
                 _ => Vec::new(),
             }
         };
         #[cfg(feature = "ble")]
-        let on_air = async { Some(doctor::bluetooth::check(&session, &ble, self.seconds.as_secs_f64()).await) };
+        let bluetooth = async { vec![doctor::bluetooth::check(&session, &ble, self.seconds.as_secs_f64()).await] };
         #[cfg(not(feature = "ble"))]
-        let on_air = async { None };
-        let (on_lan, on_air) = tokio::join!(on_lan, on_air);
-        findings.extend(on_lan.into_iter().chain(on_air));
-        findings.extend(doctor::found(&session, if is_quiet { Status::Note } else { Status::Problem }).await);
-        findings.extend(doctor::unmatched(&gateway, if is_partial { Status::Note } else { Status::Problem }));
+        let bluetooth = async { Vec::new() };
+        let (multicast, bluetooth) = tokio::join!(multicast, bluetooth);
+        findings.extend(multicast);
+        findings.extend(bluetooth);
+
+        let if_no_device = if may_dial { Severity::Problem } else { Severity::Note };
+        findings.extend(doctor::devices::check_found(&gateway, &session, if_no_device).await);
+        let if_unmatched = if leaves_devices_out { Severity::Note } else { Severity::Problem };
+        findings.extend(doctor::rules::check(&gateway, if_unmatched));
         session.close().await;
         gateway.stop().await;
         findings
     }
 }
 
-async fn ask_gateway(setup: Setup) -> Finding {
-    let devices = match setup.caller(Hold::default()) {
-        Ok(caller) => {
-            let devices = caller.devices("*").await;
-            caller.close().await;
-            devices.map_err(|failure| failure.message)
-        }
-        Err(error) => Err(error.to_string()),
+/// Checks the settings, the state folder and the interfaces.
+fn check_without_sending(env: &CommandEnv, lan: &io::Result<watch::Receiver<Arc<Lan>>>) -> Vec<Finding> {
+    let config = &env.config;
+    let mut findings = doctor::settings::in_force(config);
+    #[cfg(feature = "ble")]
+    findings.extend(doctor::bluetooth::misnamed_profiles(config, &env.ble));
+    if env.demo {
+        findings.push(Topic::Settings.note(Cause::Demo, "The demo stores nothing, and uses no network"));
+        return findings;
+    }
+    findings.push(doctor::settings::check_state(config));
+    findings.extend(doctor::settings::damaged_stores(config));
+    match lan {
+        Ok(lan) => findings.extend(doctor::interfaces::check(&lan.borrow(), config)),
+        Err(error) => findings.push(Topic::Interfaces.problem(Cause::NoNetwork, error)),
+    }
+    if !config.discovery {
+        findings.push(Topic::Multicast.note(Cause::DiscoveryOff, "It is turned off, and so is mDNS"));
+    }
+    findings
+}
+
+async fn check_shared_gateway(env: CommandEnv) -> Finding {
+    let caller = match env.caller(CallerOptions::default()) {
+        Ok(caller) => caller,
+        Err(error) => return Topic::Gateway.problem(Cause::GatewayUnreachable, error),
     };
+    let devices = caller.devices("*").await;
+    caller.close().await;
     match devices.map(|devices| devices.len()) {
         Ok(0) => Topic::Gateway.problem(Cause::GatewayEmpty, "It answers, but shows you no device"),
         Ok(count) => Topic::Gateway.ok(format_args!("It answers. Devices that it shows you: {count}")),
-        Err(why) => Topic::Gateway.problem(Cause::GatewayUnreachable, why),
+        Err(failure) => Topic::Gateway.problem(Cause::GatewayUnreachable, failure.message),
     }
 }
 
-/// The adapter listens for no longer.
-fn seconds(text: &str) -> Result<Duration, String> {
-    let span = Duration::from_text(text)?;
-    if span > Duration::from_secs(50) { Err("expected 50 seconds at most".into()) } else { Ok(span) }
+fn parse_seconds(text: &str) -> Result<Duration, String> {
+    let duration = Duration::from_text(text)?;
+    if duration > MAX_LISTEN_TIME { Err("expected 50 seconds at most".into()) } else { Ok(duration) }
 }

@@ -3,11 +3,12 @@
 use std::{io::Write, path::PathBuf, process::ExitCode};
 
 use bmahs_device::stop_signal;
+use bmahs_gateway::config::Setting;
 
-use super::{Exit, Setup, logging::Log};
+use super::{CommandEnv, Exit, logging::LogWriter};
 use crate::{
     config::{
-        Setting,
+        FrontConfig,
         http::{EndpointPath, HostName, PublicUrl},
     },
     front::http::{Front, Ready},
@@ -39,32 +40,49 @@ pub struct Http {
 }
 
 impl Http {
-    pub async fn run(self, setup: Setup) -> Exit {
-        let ready = |Ready { mcp, console, .. }| {
-            let _ =
-                Log.write_all(format!("Serving MCP at {mcp}\nSign in to the console, once, at {console}\n").as_bytes());
+    pub async fn run(self, env: CommandEnv) -> Exit {
+        let on_ready = |Ready { mcp, console, .. }| {
+            let lines = format!("Serving MCP at {mcp}\nSign in to the console, once, at {console}\n");
+            let _ = LogWriter.write_all(lines.as_bytes());
         };
-        self.serve(setup, ready).await
+        self.serve(env, on_ready).await
     }
 
-    pub async fn serve(self, mut setup: Setup, ready: impl FnOnce(Ready)) -> Exit {
-        let config = &mut setup.front;
-        config.http_host = self.host.unwrap_or(config.http_host.clone());
-        config.http_port = self.port.unwrap_or(config.http_port);
-        config.http_path = self.path.unwrap_or(config.http_path.clone());
-        config.http_tls_cert = self.tls_cert.or(config.http_tls_cert.take());
-        config.http_tls_key = self.tls_key.or(config.http_tls_key.take());
-        config.http_oauth = self.oauth.or(config.http_oauth.take());
+    /// Serves until a signal comes. `on_ready` is told the URLs once they work.
+    pub async fn serve(self, mut env: CommandEnv, on_ready: impl FnOnce(Ready)) -> Exit {
+        self.override_settings(&mut env.front);
+        let tokens_dir = env.real_state_dir()?;
+        let stop = stop_signal()?;
+        let front = Front::bind(&env.front, &env.config, &tokens_dir).await?;
+        let tools = env.tools.clone();
+        let gateway = env.start()?;
+        front.serve(&gateway, tools, on_ready, stop).await;
+        gateway.stop().await;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// Replaces each setting for which a flag was given.
+    fn override_settings(self, config: &mut FrontConfig) {
+        if let Some(host) = self.host {
+            config.http_host = host;
+        }
+        if let Some(port) = self.port {
+            config.http_port = port;
+        }
+        if let Some(path) = self.path {
+            config.http_path = path;
+        }
         if !self.allow_host.is_empty() {
             config.http_allow_hosts = self.allow_host;
         }
-
-        let tokens = setup.config.real_state.clone().map_or_else(|| setup.config.state(), Ok)?;
-        let (stop, front) = (stop_signal()?, Front::bind(config, &setup.config, &tokens).await?);
-        let tools = setup.tools.clone();
-        let gateway = setup.start()?;
-        front.serve(&gateway, tools, ready, stop).await;
-        gateway.stop().await;
-        Ok(ExitCode::SUCCESS)
+        if self.tls_cert.is_some() {
+            config.http_tls_cert = self.tls_cert;
+        }
+        if self.tls_key.is_some() {
+            config.http_tls_key = self.tls_key;
+        }
+        if self.oauth.is_some() {
+            config.http_oauth = self.oauth;
+        }
     }
 }

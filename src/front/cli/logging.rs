@@ -13,9 +13,9 @@ use parking_lot::{Condvar, Mutex};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
-/// Past this, lines are counted and dropped.
+/// Once this many bytes wait to be written, further lines are counted and dropped.
 const MAX_BACKLOG: usize = 1 << 20;
-/// How long the last lines get to leave when the program ends.
+/// When the program ends, it waits this long for the last lines to be written.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(500);
 
 static BACKLOG: Mutex<Backlog> = Mutex::new(Backlog { text: Vec::new(), dropped: 0, is_writing: false });
@@ -27,12 +27,13 @@ struct Backlog {
     is_writing: bool,
 }
 
-/// Standard error, for whole lines. Writing to it never waits.
-pub struct Log;
+/// Takes whole lines for standard error. Writing to it never waits.
+pub struct LogWriter;
 
-/// Only our own crates log: rmcp would quote whole requests, PINs included.
+/// Starts the log. Only our own crates write to it, because rmcp would quote whole requests, PINs included.
 pub fn start(level: LevelFilter) {
-    let lines = tracing_subscriber::fmt::layer().with_writer(|| Log).with_target(false).log_internal_errors(false);
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(|| LogWriter).with_target(false).log_internal_errors(false);
     tracing_subscriber::registry().with(lines).with(Targets::new().with_target("bmahs", level)).init();
 }
 
@@ -42,11 +43,13 @@ pub fn flush() {
     CHANGED.wait_while_for(&mut BACKLOG.lock(), is_pending, FLUSH_TIMEOUT);
 }
 
-impl Write for Log {
+impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         // Most runs log nothing, and need no thread.
         static WRITER: Once = Once::new();
-        WRITER.call_once(|| _ = std::thread::Builder::new().name("log".into()).spawn(write_backlog));
+        WRITER.call_once(|| {
+            let _ = std::thread::Builder::new().name("log".into()).spawn(write_backlog);
+        });
 
         let mut backlog = BACKLOG.lock();
         if backlog.text.len() < MAX_BACKLOG {

@@ -1,5 +1,7 @@
 //! The command line.
 
+#![allow(clippy::doc_paragraphs_missing_punctuation, reason = "clap shows doc comments as the text of --help")]
+
 mod approval;
 mod audit;
 #[cfg(feature = "ble")]
@@ -8,7 +10,7 @@ mod ble;
 mod bridge;
 mod caller;
 mod check;
-mod clients;
+
 mod connect;
 mod ctl;
 mod demo;
@@ -18,23 +20,35 @@ mod http;
 mod logging;
 mod output;
 mod pause;
+mod setup;
 mod simulate;
 mod token;
 mod watch;
 
-use std::{error::Error, path::PathBuf, process::ExitCode, sync::Arc};
+use std::{
+    error::Error,
+    io,
+    path::{Path, PathBuf},
+    process::ExitCode,
+    sync::Arc,
+};
 
 use bmahs_device::stop_signal;
+use bmahs_gateway::{
+    Gateway,
+    config::{Config, LiveConfig, Setting},
+    text,
+};
 use bmahs_source::Provider;
 use clap::{CommandFactory, Parser, Subcommand, error::ErrorKind};
+use tempfile::TempDir;
 use tracing::level_filters::LevelFilter;
 
+use self::pause::PauseChange;
 use super::{remote::GatewayUrl, stall, stdio};
 use crate::{
-    config::{Config, FrontConfig, FullConfig, LiveConfig, Secret, Setting, ToolConfig},
-    gateway::Gateway,
+    config::{ConfigError, FrontConfig, FullConfig, Secret, ToolConfig},
     reload::Reloader,
-    text,
 };
 
 /// The exit status of a usage error.
@@ -78,9 +92,9 @@ enum Command {
     Connect(connect::Connect),
     /// Add, list and revoke the tokens of the shared gateway
     #[command(subcommand)]
-    Token(token::Token),
+    Token(token::TokenCommand),
     /// Print the configuration for an MCP client: to start a gateway of its own, or with --gateway to use a shared one
-    Setup(clients::Clients),
+    Setup(setup::SetupClient),
     /// Say why a device cannot be seen, and what to do about it
     Doctor(doctor::Doctor),
     /// List the devices that can be found
@@ -88,7 +102,11 @@ enum Command {
     /// Run one action on one device, or list its actions
     Ctl(ctl::Ctl),
     /// Stop every agent of this user from controlling devices, in every gateway
-    Pause,
+    Pause {
+        // This says why the state folder may be the wrong one, if the settings are bad.
+        #[arg(skip)]
+        state_doubt: Option<String>,
+    },
     /// Let agents control devices again
     Resume,
     /// Show who did what
@@ -105,10 +123,10 @@ enum Command {
     Bridge(bridge::Bridge),
 }
 
-/// What every command starts from.
-struct Setup {
+/// The settings and the global flags, which every command starts from.
+struct CommandEnv {
     config: Config,
-    /// The settings that reload, as they are at the start.
+    /// These are the settings that reload, as they are at the start.
     live: LiveConfig,
     tools: ToolConfig,
     front: FrontConfig,
@@ -125,94 +143,76 @@ pub fn main() -> ExitCode {
     })
 }
 
-/// The grammar of the command line, for the manual and the completions.
+/// Returns the grammar of the command line, for the manual and the completions.
 pub fn command() -> clap::Command {
     Cli::command()
 }
 
-fn run(mut cli: Cli) -> Exit {
-    cli.demo |= matches!(cli.command, Some(Command::Demo(_)));
-    let mut doubt = None;
-    let mut config = match (FullConfig::load(cli.config.as_deref()), &mut cli.command) {
-        (Err(error), Some(Command::Doctor(doctor))) => doctor.despite(error),
-        (Err(_), Some(Command::Pause)) => {
-            let salvaged = FullConfig::salvage(cli.config.as_deref());
-            doubt = salvaged.doubt;
-            salvaged.config
-        }
-        (loaded, _) => loaded?,
-    };
-    // clap sees no conflict between a flag before the command and one after it.
-    if cli.demo && (cli.gateway.is_some() || matches!(cli.command, Some(Command::Connect(_)))) {
-        let message = "a demo cannot use a shared gateway, whose devices may be real";
-        command().error(ErrorKind::ArgumentConflict, message).exit();
-    }
-    if cli.gateway.is_some() && !cli.command.as_ref().is_some_and(Command::can_be_remote) {
-        return Err("--gateway goes with `discover`, `ctl`, `ble`, `pause`, `resume`, `doctor` or `setup`; for an MCP client there is `connect URL`".into());
-    }
+fn run(cli: Cli) -> Exit {
+    let mut command = cli.command.unwrap_or(Command::Serve);
+    let is_demo = cli.demo || matches!(command, Command::Demo(_));
+    let mut config = load_config(cli.config.as_deref(), &mut command)?;
+    check_flags(&command, is_demo, cli.gateway.is_some())?;
     if cli.token.is_some() {
         config.front.http_token = cli.token.clone();
         config.front.gateway_token = cli.token;
     }
-    if cli.demo {
-        config.fixed.real_state = config.fixed.state().ok();
-    }
-    let scratch = cli.demo.then(|| tempfile::Builder::new().prefix("bmahs-demo-").tempdir()).transpose()?;
-    if let Some(scratch) = &scratch {
-        config.fixed.state_dir = Some(scratch.path().to_owned());
-    }
-    // The doctor's report says all that a warning would.
-    let is_hushed = matches!(cli.command, Some(Command::Doctor(_))) && config.front.log_level <= LevelFilter::INFO;
-    logging::start(if is_hushed { LevelFilter::OFF } else { config.front.log_level });
-
-    let mut setup = Setup {
+    let mut env = CommandEnv {
         config: config.fixed,
         live: config.live,
         tools: config.tools,
         front: config.front,
         #[cfg(feature = "ble")]
         ble: config.ble,
-        demo: cli.demo,
+        demo: is_demo,
         gateway: cli.gateway,
     };
-    if setup.demo {
-        setup.leave_the_lan();
-    }
+    // A demo's folder is deleted when this function returns.
+    let _scratch = if is_demo { Some(env.confine_to_scratch_dir()?) } else { None };
+    // The doctor's report says all that a warning would.
+    let is_silent = matches!(command, Command::Doctor(_)) && env.front.log_level <= LevelFilter::INFO;
+    logging::start(if is_silent { LevelFilter::OFF } else { env.front.log_level });
+
     // One thread costs the least for each call, and no call blocks it.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.spawn(stall::watch());
-    let exit = runtime.block_on(async {
-        match cli.command.unwrap_or(Command::Serve) {
-            Command::Serve => serve(setup).await,
-            Command::Demo(http) => demo::run(http, setup).await,
-            Command::Http(http) => http.run(setup).await,
-            Command::Connect(connect) => connect.run(setup).await,
-            Command::Token(token) => token.run(&setup),
-            Command::Setup(clients) => clients.run(&setup),
-            Command::Doctor(doctor) => doctor.run(setup).await,
-            Command::Discover(discover) => discover.run(setup).await,
-            Command::Ctl(ctl) => ctl.run(setup).await,
-            Command::Pause => pause::run(&setup, true, doubt).await,
-            Command::Resume => pause::run(&setup, false, doubt).await,
-            Command::Audit(audit) => audit.run(setup).await,
-            Command::Check(check) => check.run(setup).await,
-            Command::Simulate(simulate) => simulate.run(setup).await,
-            #[cfg(feature = "ble")]
-            Command::Ble(ble) => ble.run(setup).await,
-            #[cfg(feature = "ble")]
-            Command::Bridge(bridge) => bridge.run(setup).await,
-        }
-    });
+    let exit = runtime.block_on(command.run(env));
     // A thread that reads a terminal would never finish.
     runtime.shutdown_background();
     logging::flush();
     exit
 }
 
-async fn serve(setup: Setup) -> Exit {
+/// Loads the settings. Only `doctor` and `pause` go on if they are bad.
+fn load_config(file: Option<&Path>, command: &mut Command) -> Result<FullConfig, ConfigError> {
+    match (FullConfig::load(file), command) {
+        (Err(error), Command::Doctor(doctor)) => Ok(doctor.fallback_config(error)),
+        (Err(_), Command::Pause { state_doubt }) => {
+            let salvaged = FullConfig::salvage(file);
+            *state_doubt = salvaged.doubt;
+            Ok(salvaged.config)
+        }
+        (loaded, _) => loaded,
+    }
+}
+
+/// Refuses global flags that do not go with the command. clap sees no conflict between a flag before it and one after.
+fn check_flags(command: &Command, is_demo: bool, has_gateway: bool) -> Result<(), &'static str> {
+    if is_demo && (has_gateway || matches!(command, Command::Connect(_))) {
+        let message = "a demo cannot use a shared gateway, whose devices may be real";
+        Cli::command().error(ErrorKind::ArgumentConflict, message).exit();
+    }
+    if has_gateway && !command.can_be_remote() {
+        return Err("--gateway goes with `discover`, `ctl`, `ble`, `pause`, `resume`, `doctor` or `setup`; \
+                    for an MCP client there is `connect URL`");
+    }
+    Ok(())
+}
+
+async fn serve(env: CommandEnv) -> Exit {
     let stop = stop_signal()?;
-    let tools = setup.tools.clone();
-    let gateway = setup.start()?;
+    let tools = env.tools.clone();
+    let gateway = env.start()?;
     let served = stdio::serve(&gateway, tools, stdio::standard(), stop).await;
     gateway.stop().await;
     served?;
@@ -220,9 +220,35 @@ async fn serve(setup: Setup) -> Exit {
 }
 
 impl Command {
+    async fn run(self, env: CommandEnv) -> Exit {
+        match self {
+            Self::Serve => serve(env).await,
+            Self::Demo(http) => demo::run(http, env).await,
+            Self::Http(http) => http.run(env).await,
+            Self::Connect(connect) => connect.run(env).await,
+            Self::Token(token) => token.run(&env),
+            Self::Setup(client) => client.run(&env),
+            Self::Doctor(doctor) => doctor.run(env).await,
+            Self::Discover(discover) => discover.run(env).await,
+            Self::Ctl(ctl) => ctl.run(env).await,
+            Self::Pause { state_doubt } => pause::run(&env, PauseChange::Pause, state_doubt).await,
+            Self::Resume => pause::run(&env, PauseChange::Resume, None).await,
+            Self::Audit(audit) => audit.run(env).await,
+            Self::Check(check) => check.run(env).await,
+            Self::Simulate(simulate) => simulate.run(env).await,
+            #[cfg(feature = "ble")]
+            Self::Ble(ble) => ble.run(env).await,
+            #[cfg(feature = "ble")]
+            Self::Bridge(bridge) => bridge.run(env).await,
+        }
+    }
+
+    /// Returns true if the command can work through a shared gateway.
     fn can_be_remote(&self) -> bool {
         match self {
-            Self::Discover(_) | Self::Ctl(_) | Self::Doctor(_) | Self::Setup(_) | Self::Pause | Self::Resume => true,
+            Self::Discover(_) | Self::Ctl(_) | Self::Doctor(_) | Self::Setup(_) | Self::Pause { .. } | Self::Resume => {
+                true
+            }
             #[cfg(feature = "ble")]
             Self::Ble(_) => true,
             _ => false,
@@ -230,7 +256,7 @@ impl Command {
     }
 }
 
-impl Setup {
+impl CommandEnv {
     /// Turns discovery off and drops the static devices, now and at every reload.
     fn leave_the_lan(&mut self) {
         self.config.discovery = false;
@@ -238,6 +264,24 @@ impl Setup {
         self.live.static_devices.clear();
     }
 
+    /// Keeps a demo off the network, and has it store its state in a temporary folder, which it returns.
+    fn confine_to_scratch_dir(&mut self) -> io::Result<TempDir> {
+        let scratch = tempfile::Builder::new().prefix("bmahs-demo-").tempdir()?;
+        self.config.real_state = self.config.state().ok();
+        self.config.state_dir = Some(scratch.path().to_owned());
+        self.leave_the_lan();
+        Ok(scratch)
+    }
+
+    /// Returns the user's own state folder, even in a demo, which obeys the pause and the tokens that are there.
+    fn real_state_dir(&self) -> io::Result<PathBuf> {
+        match &self.config.real_state {
+            Some(dir) => Ok(dir.clone()),
+            None => self.config.state(),
+        }
+    }
+
+    /// Starts a gateway in this process, with its sources of devices, and has it follow the config file.
     fn start(self) -> Result<Arc<Gateway>, Box<dyn Error>> {
         let mut providers = Vec::<Arc<dyn Provider>>::new();
         if self.demo {

@@ -6,7 +6,7 @@ use bmahs_demo::House;
 use bmahs_device::{Publisher, stop_signal};
 use bmahs_protocol::Dialect;
 
-use super::{Exit, Setup, output};
+use super::{CommandEnv, Exit, output};
 
 #[derive(clap::Args)]
 pub struct Simulate {
@@ -19,9 +19,9 @@ pub struct Simulate {
 }
 
 impl Simulate {
-    pub async fn run(self, setup: Setup) -> Exit {
+    pub async fn run(self, env: CommandEnv) -> Exit {
         let stop = stop_signal()?;
-        let publisher = Publisher::start(setup.config.reach()).await?;
+        let publisher = Publisher::start(env.config.reach()).await?;
         for (host, offset) in House::hosts(self.protocol).into_iter().zip(0..) {
             let port = self.port.map_or(0, |first| first + offset);
             let published = publisher.publish(host.clone(), port);

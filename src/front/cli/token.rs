@@ -6,17 +6,21 @@ use std::{
 };
 
 use bmahs_device::unix_time;
-use bmahs_protocol::{Fields, fields};
+use bmahs_gateway::{
+    config::{Glob, Setting},
+    text,
+};
+use bmahs_protocol::fields;
+use serde::Serialize;
 
-use super::{Exit, Setup, output};
+use super::{CommandEnv, Exit, output};
 use crate::{
     access::{Grants, Named, Store, Tokens},
-    config::{Glob, Setting, check_pattern},
-    text,
+    config::check_pattern,
 };
 
 #[derive(clap::Subcommand)]
-pub enum Token {
+pub enum TokenCommand {
     /// Make a token and print it, once. From then on `http` lets nobody in without one
     Add {
         /// What devices and the audit trail will call its holder
@@ -25,10 +29,10 @@ pub enum Token {
         #[arg(long)]
         read_only: bool,
         /// Allow only what matches: a tool name, an action, a device id or room:NAME
-        #[arg(long, value_name = "GLOB", value_parser = patterns)]
+        #[arg(long, value_name = "GLOB", value_parser = parse_patterns)]
         allow: Vec<Patterns>,
         /// Refuse what matches, even if it is allowed
-        #[arg(long, value_name = "GLOB", value_parser = patterns)]
+        #[arg(long, value_name = "GLOB", value_parser = parse_patterns)]
         deny: Vec<Patterns>,
         /// Make it for a person, to sign in to the console with. MCP does not accept it
         #[arg(long, conflicts_with_all = ["read_only", "allow", "deny"])]
@@ -43,40 +47,48 @@ pub enum Token {
     Revoke { name: String },
 }
 
-/// One flag's patterns. As in `BMAHS_TOOL_DENY`, commas separate them.
+/// The patterns of one flag. As in `BMAHS_TOOL_DENY`, commas separate them.
 type Patterns = Vec<String>;
 
-impl Token {
-    pub fn run(self, setup: &Setup) -> Exit {
-        if setup.demo {
+/// A token or an OAuth grant, as `token list` shows it.
+#[derive(Serialize)]
+struct ListedToken {
+    name: String,
+    kind: &'static str,
+    read_only: bool,
+    allow: Vec<String>,
+    deny: Vec<String>,
+    issued: String,
+}
+
+impl TokenCommand {
+    pub fn run(self, env: &CommandEnv) -> Exit {
+        if env.demo {
             return Err("leave out --demo: tokens are real, and a demo gateway asks for them too".into());
         }
-        let dir = setup.config.state()?;
-        let (tokens, grants) = (Store::<Tokens>::new(&dir), Store::<Grants>::new(&dir));
+        let dir = env.config.state()?;
+        let tokens = Store::<Tokens>::new(&dir);
+        let grants = Store::<Grants>::new(&dir);
         match self {
-            Self::Add { name, read_only, allow, deny, operator } => {
-                for (list, patterns) in [("--allow", &allow), ("--deny", &deny)] {
-                    for pattern in patterns.iter().flatten() {
-                        check_pattern(list, &Glob::from_text(pattern)?, &setup.live.devices)
-                            .map_err(|problem| format!("{list}: {problem}"))?;
-                    }
-                }
-                let secret = tokens.update(|tokens| match operator {
-                    true => tokens.add_operator(&name),
-                    false => tokens.add(&name, read_only, allow.concat(), deny.concat()),
-                })?;
-                if !output::line(secret.expose()) {
-                    return Err(format!("the token could not be printed; revoke {name} and add it again").into());
-                }
-                output::note(match operator {
-                    true => {
-                        "It is not shown again. Sign in to the console with it, and give it to no agent.\n\
-                        From now on each MCP client needs a token too: `bmahs-mcp token add NAME`."
-                    }
-                    false => "It is not shown again. Clients send it as `Authorization: Bearer TOKEN`.",
-                });
+            Self::Add { name, operator: true, .. } => {
+                let secret = tokens.update(|tokens| tokens.add_operator(&name))?;
+                print_secret(&name, secret.expose())?;
+                output::note(
+                    "It is not shown again. Sign in to the console with it, and give it to no agent.\n\
+                     From now on each MCP client needs a token too: `bmahs-mcp token add NAME`.",
+                );
             }
-            Self::List { json } => list(&tokens.read()?.unwrap_or_default(), &grants.read()?.unwrap_or_default(), json),
+            Self::Add { name, read_only, allow, deny, operator: false } => {
+                let allow = checked_patterns("--allow", &allow, env)?;
+                let deny = checked_patterns("--deny", &deny, env)?;
+                let secret = tokens.update(|tokens| tokens.add(&name, read_only, allow, deny))?;
+                print_secret(&name, secret.expose())?;
+                output::note("It is not shown again. Clients send it as `Authorization: Bearer TOKEN`.");
+            }
+            Self::List { json } => {
+                let listed = list(&tokens.read()?.unwrap_or_default(), &grants.read()?.unwrap_or_default());
+                print_list(&listed, json);
+            }
             // Only a grant's name has a dot.
             Self::Revoke { name } if name.contains('.') => grants.update(|grants| grants.revoke(&name))?,
             Self::Revoke { name } => tokens.update(|tokens| tokens.revoke(&name))?,
@@ -85,40 +97,80 @@ impl Token {
     }
 }
 
-fn list(tokens: &Tokens, grants: &Grants, json: bool) {
-    let entry = |name: &str, kind: &str, issued: u64, token: Option<&Named>| {
-        let (allow, deny) = token.map_or((&[][..], &[][..]), |token| (&token.allow, &token.deny));
-        let read_only = token.is_some_and(|token| token.read_only);
-        let issued = humantime::format_rfc3339(UNIX_EPOCH + Duration::from_secs(issued)).to_string();
-        fields! { "name": name, "kind": kind, "read_only": read_only, "allow": allow, "deny": deny, "issued": issued }
-    };
-    let mut entries: Vec<_> =
-        tokens.tokens.iter().map(|token| entry(&token.name, "token", token.created, Some(token))).collect();
-    entries.extend(tokens.operators.iter().map(|token| entry(&token.name, "operator", token.created, None)));
-    for grant in grants.grants.iter().filter(|grant| grant.is_current(unix_time())) {
-        let approver = tokens.tokens.iter().find(|token| token.hash == grant.approver);
-        if approver.is_some() || grant.by_shared {
-            entries.push(entry(&grant.name, "oauth", grant.issued(), approver));
+impl ListedToken {
+    /// Makes an entry that has the rights of the token `rights_of`, or else no limits.
+    fn new(name: &str, kind: &'static str, issued: u64, rights_of: Option<&Named>) -> Self {
+        Self {
+            name: name.to_owned(),
+            kind,
+            read_only: rights_of.is_some_and(|token| token.read_only),
+            allow: rights_of.map(|token| token.allow.clone()).unwrap_or_default(),
+            deny: rights_of.map(|token| token.deny.clone()).unwrap_or_default(),
+            issued: humantime::format_rfc3339(UNIX_EPOCH + Duration::from_secs(issued)).to_string(),
         }
     }
-    if json {
-        output::line(text::json(&fields! { "tokens": entries }, true));
-    } else if entries.is_empty() {
-        output::note("There is no token. Make one with `bmahs-mcp token add NAME`.");
-    } else {
-        let row = |entry: &Fields| {
-            let cell = |key| match entry[key].as_array() {
-                Some(items) => items.iter().filter_map(|item| item.as_str()).collect::<Vec<_>>().join(","),
-                None => entry[key].as_str().unwrap_or_default().to_owned(),
-            };
-            let rights = if entry["read_only"] == true { "read-only" } else { "control" };
-            [cell("name"), cell("kind"), rights.to_owned(), cell("allow"), cell("deny"), cell("issued")]
-        };
-        output::table(["NAME", "KIND", "RIGHTS", "ALLOW", "DENY", "ISSUED"], entries.iter().map(row));
+
+    fn table_row(&self) -> [String; 6] {
+        let rights = if self.read_only { "read-only" } else { "control" };
+        [
+            self.name.clone(),
+            self.kind.into(),
+            rights.into(),
+            self.allow.join(","),
+            self.deny.join(","),
+            self.issued.clone(),
+        ]
     }
 }
 
-/// An empty `--allow "$UNSET"` must not make a token that may do everything.
-fn patterns(text: &str) -> Result<Patterns, String> {
-    Some(Patterns::from_text(text)?).filter(|patterns| !patterns.is_empty()).ok_or("expected a pattern".into())
+/// Returns all the patterns that were given with `flag`, if each of them is valid.
+fn checked_patterns(flag: &str, given: &[Patterns], env: &CommandEnv) -> Result<Patterns, String> {
+    let patterns = given.concat();
+    for pattern in &patterns {
+        let glob = Glob::from_text(pattern)?;
+        check_pattern(flag, &glob, &env.live.devices).map_err(|problem| format!("{flag}: {problem}"))?;
+    }
+    Ok(patterns)
+}
+
+fn print_secret(name: &str, secret: &str) -> Result<(), String> {
+    if output::line(secret) {
+        Ok(())
+    } else {
+        Err(format!("the token could not be printed; revoke {name} and add it again"))
+    }
+}
+
+fn list(tokens: &Tokens, grants: &Grants) -> Vec<ListedToken> {
+    let mut listed = Vec::new();
+    for token in &tokens.tokens {
+        listed.push(ListedToken::new(&token.name, "token", token.created, Some(token)));
+    }
+    for token in &tokens.operators {
+        listed.push(ListedToken::new(&token.name, "operator", token.created, None));
+    }
+    for grant in grants.grants.iter().filter(|grant| grant.is_current(unix_time())) {
+        // A grant has the rights of the token that approved it, and ends with that token.
+        let approver = tokens.tokens.iter().find(|token| token.hash == grant.approver);
+        if approver.is_some() || grant.by_shared {
+            listed.push(ListedToken::new(&grant.name, "oauth", grant.issued(), approver));
+        }
+    }
+    listed
+}
+
+fn print_list(listed: &[ListedToken], json: bool) {
+    if json {
+        output::line(text::json(&fields! { "tokens": listed }, true));
+    } else if listed.is_empty() {
+        output::note("There is no token. Make one with `bmahs-mcp token add NAME`.");
+    } else {
+        output::table(["NAME", "KIND", "RIGHTS", "ALLOW", "DENY", "ISSUED"], listed.iter().map(ListedToken::table_row));
+    }
+}
+
+/// Reads the patterns of one flag. An empty `--allow "$UNSET"` must not make a token that may do everything.
+fn parse_patterns(text: &str) -> Result<Patterns, String> {
+    let patterns = Patterns::from_text(text)?;
+    if patterns.is_empty() { Err("expected a pattern".into()) } else { Ok(patterns) }
 }

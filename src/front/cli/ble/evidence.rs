@@ -88,8 +88,8 @@ impl Command {
 
 impl Capture {
     async fn run(self, mut front: Front) -> Exit {
-        let is_local = front.setup.gateway.is_none();
-        front.setup.ble.fixed.takes_paths = true;
+        let is_local = front.env.gateway.is_none();
+        front.env.ble.fixed.takes_paths = true;
         let args = self.on.args(fields! {
             "file": self.output,
             "service": self.service,

@@ -11,8 +11,8 @@ use serde_json::Value;
 use super::show;
 use crate::{
     front::cli::{
-        Exit, Setup,
-        caller::{Caller, Hold, is_ok},
+        CommandEnv, Exit,
+        caller::{Caller, CallerOptions, is_ok},
         output,
     },
     session::Args,
@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub struct Front {
-    pub setup: Setup,
+    pub env: CommandEnv,
     pub format: Format,
 }
 
@@ -56,9 +56,9 @@ impl Front {
 
     /// Runs whatever operations `work` calls, as one owner, and prints the result that it gives.
     pub async fn work(self, work: impl AsyncFnOnce(&Adapter) -> Value, show: impl FnOnce(&Value)) -> Exit {
-        let Self { setup, format } = self;
-        let (stop, caller) = (stop_signal()?, setup.caller(Hold::default())?);
-        let exit = caller.attend(stop, async |context| {
+        let Self { env, format } = self;
+        let (stop, caller) = (stop_signal()?, env.caller(CallerOptions::default())?);
+        let exit = caller.run_and_close(stop, async |context| {
             let progress = if format == Format::Text { context.progress.clone() } else { Progress::default() };
             let adapter = Adapter { caller: &*caller, context: Context { progress, ..context.clone() } };
             format.finish(&work(&adapter).await, show)

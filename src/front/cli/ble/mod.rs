@@ -19,7 +19,7 @@ mod write;
 use bmahs_ble_workbench::problem::Problem;
 use serde_json::Value;
 
-use super::{Exit, Setup};
+use super::{CommandEnv, Exit};
 use front::{Format, Front};
 
 #[derive(clap::Args)]
@@ -60,14 +60,14 @@ enum Command {
 }
 
 impl Ble {
-    pub async fn run(self, mut setup: Setup) -> Exit {
+    pub async fn run(self, mut env: CommandEnv) -> Exit {
         let format = match (self.jsonl, self.json) {
             (true, _) => Format::Lines,
             (_, true) => Format::Json,
             _ => Format::Text,
         };
-        setup.leave_the_lan();
-        let front = Front { setup, format };
+        env.leave_the_lan();
+        let front = Front { env, format };
         let exit = match self.command {
             Command::Scan(command) => command.run(front).await,
             Command::Gatt(command) => command.run(front).await,

@@ -55,10 +55,10 @@ impl Command {
         }
         let address =
             confirmed(change.allow_pairing, "--allow-pairing", change.confirm_device.as_deref(), &change.device)?;
-        let ble = &mut front.setup.ble.live;
+        let ble = &mut front.env.ble.live;
         ble.allow_pairing.add(address);
         if let Some(name) = pin_env {
-            if front.setup.gateway.is_some() {
+            if front.env.gateway.is_some() {
                 return Err(
                     "A PIN is never sent to a shared gateway. Put it in that gateway's configuration file.".into()
                 );

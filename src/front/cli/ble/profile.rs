@@ -66,7 +66,7 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, mut front: Front) -> Exit {
-        front.setup.ble.fixed.takes_paths = true;
+        front.env.ble.fixed.takes_paths = true;
         match self {
             Self::List => front.call("profiles", fields! {}, show_list).await,
             Self::Show { name } => front.work(async |adapter| read(adapter, &name).await, show_text).await,
@@ -100,19 +100,19 @@ impl Command {
 
 /// No operation does this, so that only someone at this machine can.
 async fn install(front: &Front, name: &str) -> Exit {
-    if front.setup.gateway.is_some() {
+    if front.env.gateway.is_some() {
         return Err("A draft cannot be installed through --gateway. Run this command without it, on the gateway's \
                     machine and as the user that runs the gateway."
             .into());
     }
-    if front.setup.demo {
+    if front.env.demo {
         return Err(
             "The demo's drafts cannot be installed, since the profile would also apply to real peripherals.".into()
         );
     }
-    let profiles = crate::ble::profiles(&front.setup.config, &front.setup.ble)?;
+    let profiles = crate::ble::profiles(&front.env.config, &front.env.ble)?;
     // A model may have saved another version since the person last looked, so they see the very one that is installed.
-    if let Some(terminal) = approval::terms().approver {
+    if let Some(terminal) = approval::at_terminal() {
         let draft = profiles.draft(name)?;
         let lines: Vec<_> = draft.text().lines().map(text::plain).collect();
         let mut text =

@@ -148,8 +148,8 @@ impl Replay {
                 return interruptible(playing).await;
             }
             Command::Mcp => {
-                (front.setup.ble.fixed.radio.replay, front.setup.gateway) = (Some((self.evidence, self.speed)), None);
-                return serve(front.setup).await;
+                (front.env.ble.fixed.radio.replay, front.env.gateway) = (Some((self.evidence, self.speed)), None);
+                return serve(front.env).await;
             }
         };
         let recording = load()?;

@@ -47,16 +47,16 @@ impl Command {
                 front.call("forget", fields! { "peripheral": peripheral }, show_forgotten).await
             }
             Self::Decode => {
-                let settings = crate::ble::decoding(&front.setup.config, &front.setup.ble)?;
+                let settings = crate::ble::decoding(&front.env.config, &front.env.ble)?;
                 match decode_lines(io::stdin().lock(), io::stdout().lock(), &settings) {
                     Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
                     _ => Ok(ExitCode::SUCCESS),
                 }
             }
-            Self::Mcp if front.setup.gateway.is_some() => {
+            Self::Mcp if front.env.gateway.is_some() => {
                 Err("For MCP in front of a shared gateway there is `bmahs-mcp connect URL`.".into())
             }
-            Self::Mcp => serve(front.setup).await,
+            Self::Mcp => serve(front.env).await,
             #[cfg(target_os = "macos")]
             Self::Touch => {
                 bmahs_ble::radio::System::touch().await;

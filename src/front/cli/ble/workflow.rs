@@ -46,14 +46,14 @@ impl Run {
         flags.report_start()?;
         // A shared gateway has the file itself, and goes by its own grants.
         let mut timeout = None;
-        if front.setup.gateway.is_none() {
+        if front.env.gateway.is_none() {
             let workflow = flags.reported(flags.load())?;
             timeout = Some(workflow.timeout.as_secs_f64());
             let confirmed = workflow.confirm_device.filter(|_| self.allow_write);
             if let Some(Ok(Wanted::Address(address))) = confirmed.map(|text| text.parse()) {
-                front.setup.ble.live.allow_raw_writes.add(address);
+                front.env.ble.live.allow_raw_writes.add(address);
             }
-            front.setup.ble.fixed.takes_paths = true;
+            front.env.ble.fixed.takes_paths = true;
         }
         let Overrides { device, vars } = flags.overrides();
         let args = fields! { "workflow": flags.workflow, "peripheral": device, "vars": vars, "timeout": timeout, "full": true };

@@ -100,7 +100,7 @@ impl Sending {
     /// The arguments. The grant goes into this process's settings, so a shared gateway goes by its own.
     fn granted(self, front: &mut Front, on: &On) -> Result<Fields, Problem> {
         let address = confirmed(self.allow_write, "--allow-write", self.confirm_device.as_deref(), &on.device)?;
-        front.setup.ble.live.allow_raw_writes.add(address);
+        front.env.ble.live.allow_raw_writes.add(address);
         let Payload { hex, text, base64 } = self.payload;
         Ok(fields! {
             "hex": hex,

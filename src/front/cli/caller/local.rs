@@ -1,42 +1,53 @@
-//! Commands on a gateway in this process.
+//! Runs commands on a gateway in this process.
 
 use std::{error::Error, sync::Arc, time::Duration};
 
 use bmahs_device::{Context, Progress, async_trait};
-use bmahs_protocol::{Failure, Fields, Hello, Operation, common};
-use bmahs_source::ContextExt;
-
-use super::{Caller, Hold};
-use crate::{
-    front::cli::{AGENT, Setup, approval},
+use bmahs_gateway::{
+    Gateway,
     registry::TypeFilter,
     session::{Args, Intent, Session, SessionOptions, Target},
-    tools::{Filter, describe_entry},
     wait::{self, Wanted},
 };
+use bmahs_protocol::{Failure, Fields, Hello, Operation, Token};
+use bmahs_source::ContextExt;
 
-/// One wait for events.
-const ROUND: Duration = Duration::from_secs(30);
+use super::{Caller, CallerOptions, EventBatch, options::LeaseFate};
+use crate::{
+    front::cli::{AGENT, CommandEnv, approval},
+    tools::{Filter, describe_entry},
+};
 
-pub(super) struct Local {
+/// One wait for events lasts this long at most.
+const EVENT_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) struct LocalCaller {
+    gateway: Arc<Gateway>,
     session: Arc<Session>,
-    hold: Hold,
+    options: CallerOptions,
 }
 
-impl Local {
-    pub fn start(mut setup: Setup, hold: Hold) -> Result<Self, Box<dyn Error>> {
-        let config = &mut setup.config;
+impl LocalCaller {
+    pub fn start(mut env: CommandEnv, options: CallerOptions) -> Result<Self, Box<dyn Error>> {
+        let config = &mut env.config;
         config.auto_occupy = true;
-        config.auto_occupy_ttl = hold.ttl.unwrap_or(config.auto_occupy_ttl).min(config.max_lease);
-        config.call_timeout = hold.timeout.unwrap_or(config.call_timeout);
-        let (wait, is_given_tokens) = (Duration::from_secs(hold.wait.into()), hold.token.is_some());
-        let terms = SessionOptions { search: hold.search, wait, is_given_tokens, ..approval::terms() };
-        Ok(Self { session: Session::new(&setup.start()?, AGENT, terms), hold })
+        config.auto_occupy_ttl = options.ttl.unwrap_or(config.auto_occupy_ttl).min(config.max_lease);
+        config.call_timeout = options.timeout.unwrap_or(config.call_timeout);
+        let session_options = SessionOptions {
+            search: options.search_timeout,
+            wait: options.wait,
+            is_given_tokens: options.token.is_some(),
+            approver: approval::at_terminal(),
+            ..SessionOptions::default()
+        };
+        let gateway = env.start()?;
+        let session = Session::new(&gateway, AGENT, session_options);
+        Ok(Self { gateway, session, options })
     }
 }
 
 #[async_trait(?Send)]
-impl Caller for Local {
+impl Caller for LocalCaller {
     fn context(&self, progress: Progress) -> Context {
         let mut context = self.session.context(progress);
         // This runs as the gateway's own user, who could as well delete its files.
@@ -45,59 +56,65 @@ impl Caller for Local {
     }
 
     async fn call(&self, device: &str, action: &str, args: Args<'_>, context: &Context) -> Fields {
-        let (session, token) = (&self.session, self.hold.token.as_ref());
-        let peer = match session.resolve(device, context).await {
-            Ok(peer) => peer,
+        let session = &self.session;
+        let handle = match session.resolve(device, context).await {
+            Ok(handle) => handle,
             Err(failure) => return session.record_refusal(device, action, args, failure).into_fields(),
         };
-        if let Some(token) = token {
-            session.take_back(&peer, token.clone());
+        let users_token = self.options.token.as_ref();
+        if let Some(token) = users_token {
+            session.take_back(&handle, token.clone());
         }
-        let mut fields = session.call(Target::Resolved(&peer), action, args, Intent::Any, context).await.into_fields();
-        // A lease that the user brought stays theirs. One that replaced it, because it had ended, does not.
-        let is_asked_for = (self.hold.keep || action == common::OCCUPY) && !context.cancel.is_cancelled();
-        let kept = session.hand_over(&peer, |held| is_asked_for || Some(held) == token);
-        fields.extend(kept.filter(|_| is_asked_for).map(|token| ("token".to_owned(), token.expose().into())));
-        fields
+        let mut result =
+            session.call(Target::Resolved(&handle), action, args, Intent::Any, context).await.into_fields();
+
+        let is_to_keep = self.options.keeps_lease(action) && !context.cancel.is_cancelled();
+        let fate = |held: &Token| LeaseFate::of(is_to_keep, Some(held) == users_token);
+        // Closing the session releases any lease that is not handed over here.
+        if let Some(token) = session.hand_over(&handle, |held| fate(held) != LeaseFate::Released)
+            && fate(&token) == LeaseFate::HandedOver
+        {
+            result.insert("token".into(), token.expose().into());
+        }
+        result
     }
 
-    async fn menu(&self, device: &str, context: &Context) -> Result<Hello, Failure> {
-        let (peer, policy) = (self.session.resolve(device, context).await?, &self.session.policy);
-        context.cancel.run_until_cancelled(self.session.gateway.directory.identify(&peer.id)).await;
-        let hello = peer.hello(&context.cancel).await?;
-        let offered = hello.operations.iter().filter(|operation| policy.offers(&hello, &operation.name));
-        let marked = offered
-            .map(|operation| Operation { read_only: policy.is_read_only(&peer.id, operation), ..operation.clone() });
-        Ok(Hello { operations: marked.collect(), ..(*hello).clone() })
+    async fn describe(&self, device: &str, context: &Context) -> Result<Hello, Failure> {
+        let handle = self.session.resolve(device, context).await?;
+        context.cancel.run_until_cancelled(self.gateway.directory.identify(&handle.id)).await;
+        let hello = handle.hello(&context.cancel).await?;
+        let policy = &self.session.policy;
+        let mut operations = Vec::new();
+        for operation in hello.operations.iter().filter(|operation| policy.offers(&hello, &operation.name)) {
+            operations.push(Operation { read_only: policy.is_read_only(&handle.id, operation), ..operation.clone() });
+        }
+        Ok(Hello { operations: operations.into(), ..(*hello).clone() })
     }
 
-    async fn listen(&self) {
+    async fn wait_for_discovery(&self) {
         self.session.settled().await;
-        self.session.gateway.discovery.statics_tried().await;
-        if self.session.gateway.config.discovery {
-            std::future::pending().await
+        self.gateway.discovery.statics_tried().await;
+        if self.gateway.config.discovery {
+            std::future::pending::<()>().await;
         }
-        self.session.gateway.discovery.all_found().await;
+        self.gateway.discovery.all_found().await;
     }
 
-    async fn devices(&self, kinds: &str) -> Result<Vec<Fields>, Failure> {
-        let (session, registry) = (&self.session, self.session.gateway.registry());
-        Ok(Filter::new(kinds, "")
-            .apply(session, &registry)
-            .into_iter()
-            .map(|entry| describe_entry(session, entry))
-            .collect())
+    async fn devices(&self, types: &str) -> Result<Vec<Fields>, Failure> {
+        let registry = self.gateway.registry();
+        let entries = Filter::new(types, "").apply(&self.session, &registry);
+        Ok(entries.into_iter().map(|entry| describe_entry(&self.session, entry)).collect())
     }
 
-    async fn events(&self, kinds: &str, devices: &[String], cursor: &str) -> Result<(Vec<Fields>, String), Failure> {
-        let wanted = Wanted { devices: devices.into(), types: TypeFilter::new(kinds), ..Wanted::default() };
-        let page =
-            wait::events(&self.session, &wanted, Some(cursor), ROUND, &self.context(Progress::default())).await?;
-        Ok((page.events, page.cursor))
+    async fn events(&self, types: &str, devices: &[String], cursor: &str) -> Result<EventBatch, Failure> {
+        let wanted = Wanted { devices: devices.into(), types: TypeFilter::new(types), ..Wanted::default() };
+        let context = self.context(Progress::default());
+        let page = wait::events(&self.session, &wanted, Some(cursor), EVENT_TIMEOUT, &context).await?;
+        Ok(EventBatch { events: page.events, cursor: page.cursor })
     }
 
     async fn close(&self) {
         self.session.close().await;
-        self.session.gateway.stop().await;
+        self.gateway.stop().await;
     }
 }

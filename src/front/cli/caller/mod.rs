@@ -1,18 +1,24 @@
 //! What a command works through: a gateway in this process, or with `--gateway` a shared one.
 
 mod local;
+mod options;
 mod remote;
+mod tool_client;
 
 use std::{error::Error, process::ExitCode, time::Duration};
 
 use bmahs_device::{Context, Progress, async_trait};
-use bmahs_protocol::{Failure, Fields, Hello, Token};
+use bmahs_gateway::session::Args;
+use bmahs_protocol::{Failure, Fields, Hello};
+use serde_json::Value;
 
-use super::{INTERRUPTED, Setup, output};
-use crate::{front::stall, session::Args};
+use self::{local::LocalCaller, remote::RemoteCaller};
+use super::{CommandEnv, INTERRUPTED, output};
+use crate::front::stall;
+pub use options::CallerOptions;
 
-/// For an interrupted call to say whether it had been sent.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+/// An interrupted call gets this long to say whether it had been sent.
+const CANCEL_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[async_trait(?Send)]
 pub trait Caller {
@@ -21,49 +27,40 @@ pub trait Caller {
     /// Runs one action. The result is in the form that a model gets, and has `token` if a lease was kept.
     async fn call(&self, device: &str, action: &str, args: Args<'_>, context: &Context) -> Fields;
 
-    /// The device's hello, with only the operations that we may call, and with those marked that only read.
-    async fn menu(&self, device: &str, context: &Context) -> Result<Hello, Failure>;
+    /// Returns the device's hello. It has only the operations that we may call, and marks those that only read.
+    async fn describe(&self, device: &str, context: &Context) -> Result<Hello, Failure>;
 
     /// Finishes when no further device is to be expected. On a network that is never.
-    async fn listen(&self);
+    async fn wait_for_discovery(&self);
 
-    /// The devices of these types, which commas separate.
-    async fn devices(&self, kinds: &str) -> Result<Vec<Fields>, Failure>;
+    /// Lists the devices of these `types`, which commas separate.
+    async fn devices(&self, types: &str) -> Result<Vec<Fields>, Failure>;
 
-    /// What has happened after `cursor` to devices of these types and names, and the next cursor. It waits a while for some.
-    async fn events(&self, kinds: &str, devices: &[String], cursor: &str) -> Result<(Vec<Fields>, String), Failure>;
+    /// Returns what has happened after `cursor` to devices of these types and names. It waits a while if nothing has.
+    async fn events(&self, types: &str, devices: &[String], cursor: &str) -> Result<EventBatch, Failure>;
 
     /// Gives back the leases that were not kept.
     async fn close(&self);
 }
 
-/// How a command's calls treat leases.
-#[derive(Default)]
-pub struct Hold {
-    pub ttl: Option<u32>,
-    /// Seconds to wait for a device that someone else holds.
-    pub wait: u32,
-    pub timeout: Option<Duration>,
-    /// Whether a lease outlasts the command.
-    pub keep: bool,
-    /// What an earlier command printed when it kept one.
-    pub token: Option<Token>,
-    /// How long a device that is not known yet may take to turn up.
-    pub search: Duration,
+pub struct EventBatch {
+    pub events: Vec<Fields>,
+    /// The next batch begins after this.
+    pub cursor: String,
 }
 
-impl Setup {
-    pub(super) fn caller(mut self, hold: Hold) -> Result<Box<dyn Caller>, Box<dyn Error>> {
+impl CommandEnv {
+    pub(super) fn caller(mut self, options: CallerOptions) -> Result<Box<dyn Caller>, Box<dyn Error>> {
         Ok(match self.gateway.take() {
-            Some(url) => Box::new(remote::Shared::new(url, &self.front, hold)?),
-            None => Box::new(local::Local::start(self, hold)?),
+            Some(url) => Box::new(RemoteCaller::new(url, &self.front, options)?),
+            None => Box::new(LocalCaller::start(self, options)?),
         })
     }
 }
 
 impl dyn Caller {
-    /// Runs `work`, noting its progress, until it is done or `stop` finishes. Then closes.
-    pub async fn attend(
+    /// Runs `work` and shows its progress, until it is done or `stop` finishes. Then it closes the caller.
+    pub async fn run_and_close(
         &self,
         stop: impl Future<Output = ()>,
         work: impl AsyncFnOnce(&Context) -> ExitCode,
@@ -73,10 +70,10 @@ impl dyn Caller {
         let mut working = Box::pin(stall::guard(work(&context)));
         let exit = tokio::select! {
             exit = &mut working => exit,
-            never = output::narrate(messages) => never,
+            never = output::show_progress(messages) => never,
             () = stop => {
                 context.cancel.cancel();
-                let _ = tokio::time::timeout(LAST_WORDS, &mut working).await;
+                let _ = tokio::time::timeout(CANCEL_TIMEOUT, &mut working).await;
                 ExitCode::from(INTERRUPTED)
             }
         };
@@ -87,5 +84,5 @@ impl dyn Caller {
 }
 
 pub fn is_ok(result: &Fields) -> bool {
-    result.get("ok") == Some(&true.into())
+    result.get("ok") == Some(&Value::Bool(true))
 }

@@ -7,10 +7,10 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 use bmahs_check::{AllowedCall, CheckPlan, ManualStep};
 use bmahs_demo::House;
 use bmahs_device::{Publisher, Reach, stop_signal};
+use bmahs_gateway::{config::Setting, text};
 
-use super::{Exit, INTERRUPTED, Setup, output};
-use crate::{config::Setting, text};
-use oversight::Operator;
+use super::{CommandEnv, Exit, INTERRUPTED, output};
+use oversight::OperatorSettings;
 
 #[derive(clap::Args)]
 pub struct Check {
@@ -49,12 +49,15 @@ pub struct Check {
 }
 
 impl Check {
-    pub async fn run(self, mut setup: Setup) -> Exit {
+    pub async fn run(self, mut env: CommandEnv) -> Exit {
         let stop = stop_signal()?;
         // The check speaks TCP, so the demo devices get ports that only this machine can reach.
         let publisher = Publisher::start(Reach::Loopback).await?;
-        for host in setup.demo.then(|| House::hosts(None)).into_iter().flatten() {
-            setup.live.static_devices.push(publisher.publish(host, 0)?.0);
+        if env.demo {
+            for host in House::hosts(None) {
+                let (address, _) = publisher.publish(host, 0)?;
+                env.live.static_devices.push(address);
+            }
         }
         let plan = CheckPlan {
             may_occupy: self.allow_occupy,
@@ -66,16 +69,18 @@ impl Check {
             timeout: self.timeout,
             tell_user: |message| output::note(text::plain(message)),
         };
-        let operator = Operator::new(setup.config, setup.live)?;
+        let operator = OperatorSettings::new(env.config, env.live)?;
         let report = bmahs_check::run(&self.device, plan, &operator.check_config(), stop).await?;
         operator.close().await;
         output::line(if self.json { text::json(&report, true) } else { report.to_text(self.verbose) });
         if let Some(file) = self.junit {
             let mut xml = Vec::new();
             report.write_junit(&mut xml)?;
-            let written = std::fs::write(&file, xml);
-            written.map_err(|error| format!("cannot write {}: {error}", file.display()))?;
+            std::fs::write(&file, xml).map_err(|error| format!("cannot write {}: {error}", file.display()))?;
         }
-        Ok(if report.interrupted { INTERRUPTED.into() } else { ExitCode::from(u8::from(!report.ok)) })
+        if report.interrupted {
+            return Ok(ExitCode::from(INTERRUPTED));
+        }
+        Ok(if report.ok { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 }

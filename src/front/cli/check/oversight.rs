@@ -4,25 +4,24 @@ use std::{io, net::SocketAddr, sync::Arc};
 
 use bmahs_check::{FinishedCall, Network, Oversight};
 use bmahs_device::lan::Lan;
-use bmahs_protocol::{Address, Hello, Operation, secrets::Secrets};
-use mdns_sd::{ResolvedService, ServiceDaemon};
-use tokio::sync::watch;
-
-use crate::{
+use bmahs_gateway::{
     audit::{self, Audit},
     config::{Config, LiveConfig},
     discovery,
     pause::Pause,
     policy::{OwnNames, Policy, Rights},
 };
+use bmahs_protocol::{Address, Hello, Operation, secrets::Secrets};
+use mdns_sd::{ResolvedService, ServiceDaemon};
+use tokio::sync::watch;
 
-pub struct Operator {
+pub struct OperatorSettings {
     config: Config,
     policy: Policy,
     audit: Option<Arc<Audit>>,
 }
 
-impl Operator {
+impl OperatorSettings {
     pub fn new(config: Config, live: LiveConfig) -> io::Result<Arc<Self>> {
         let audit = if config.audit { Some(Audit::new(&config, live.devices.peripheral_ids())?) } else { None };
         let (_, settings) = watch::channel(Arc::new(live));
@@ -50,13 +49,13 @@ impl Operator {
         }
     }
 
-    /// The device is in no registry, so rules that go by its name have to be told it.
+    /// Returns the policy for this device. It is in no registry, so rules that go by name have to be told its name.
     fn policy_for(&self, hello: &Hello) -> Policy {
         self.policy.for_device_named(&hello.identity.name)
     }
 }
 
-impl Network for Operator {
+impl Network for OperatorSettings {
     fn announced(&self, lan: &Lan, claimed: SocketAddr, from: SocketAddr) -> Option<Address> {
         discovery::announced(lan, claimed, from)
     }
@@ -70,14 +69,13 @@ impl Network for Operator {
     }
 }
 
-impl Oversight for Operator {
+impl Oversight for OperatorSettings {
     fn is_paused(&self) -> bool {
         Pause::new(&self.config).is_on()
     }
 
     fn allows(&self, hello: &Hello, action: &str) -> bool {
-        let policy = self.policy_for(hello);
-        policy.permits(hello.id(), action) && !policy.needs_approval(hello.id(), action)
+        self.policy_for(hello).permits_unasked(hello.id(), action)
     }
 
     fn offers(&self, hello: &Hello, action: &str) -> bool {

@@ -1,4 +1,4 @@
-//! Asking the gateway on this machine's port whether it is paused. That takes no token.
+//! Asks the gateway on this machine's port whether it is paused. That takes no token.
 
 use std::{
     collections::BTreeSet,
@@ -19,9 +19,9 @@ use crate::{
     front::http::{PAUSED_HEADER, crypto},
 };
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
-pub enum Health {
+pub enum GatewayHealth {
     Answered {
         is_paused: bool,
     },
@@ -30,13 +30,13 @@ pub enum Health {
 }
 
 /// Returns the origin and the answer of whatever listens on `http_port`, at `http_host` or any address of this machine.
-pub async fn of_local_gateways(config: &FrontConfig) -> Vec<(String, Health)> {
+pub async fn of_local_gateways(config: &FrontConfig) -> Vec<(String, GatewayHealth)> {
     let mut addresses = Vec::from_iter(addresses(config).await);
     // A gateway that listens everywhere is best named by loopback, where a token may be sent without TLS.
     addresses.sort_by_key(|address| !address.ip().is_loopback());
     let asking = addresses.into_iter().map(|address| async move {
-        timeout(PATIENCE, TcpStream::connect(address)).await.ok()?.ok()?;
-        Some(ask(address).await)
+        let is_listening = matches!(timeout(TIMEOUT, TcpStream::connect(address)).await, Ok(Ok(_)));
+        if is_listening { Some(ask(address).await) } else { None }
     });
     join_all(asking).await.into_iter().flatten().collect()
 }
@@ -47,23 +47,24 @@ async fn addresses(config: &FrontConfig) -> BTreeSet<SocketAddr> {
         return BTreeSet::new();
     }
     let mut ips = vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
-    ips.extend(listening_on(port).unwrap_or_else(of_interfaces));
+    ips.extend(listening_on(port).unwrap_or_else(interface_addresses));
     let mut addresses: BTreeSet<SocketAddr> = ips.into_iter().map(|ip| (ip, port).into()).collect();
     let host = config.http_host.trim_matches(['[', ']']);
-    if let Ok(Ok(configured)) = timeout(PATIENCE, lookup_host((host, port))).await {
+    if let Ok(Ok(configured)) = timeout(TIMEOUT, lookup_host((host, port))).await {
         addresses.extend(configured);
     }
     addresses.retain(|address| !address.ip().is_unspecified());
     addresses
 }
 
-/// Returns the addresses at which Linux has a listener on the port. One such as 127.0.0.2 is that of no interface.
+/// Returns the addresses at which Linux has a listener on the port. Some, such as 127.0.0.2, belong to no interface.
 fn listening_on(port: u16) -> Option<Vec<IpAddr>> {
     let v4 = fs::read_to_string("/proc/net/tcp").ok()?;
     let v6 = fs::read_to_string("/proc/net/tcp6").unwrap_or_default();
     Some(v4.lines().chain(v6.lines()).filter_map(|row| listener_in(row, port)).collect())
 }
 
+/// Reads a row of `/proc/net/tcp` or `tcp6`, and returns its address if it is a listener on the port.
 fn listener_in(row: &str, port: u16) -> Option<IpAddr> {
     const LISTENING: &str = "0A";
     let [_, local, _, LISTENING, ..] = row.split_whitespace().collect::<Vec<_>>()[..] else { return None };
@@ -80,33 +81,33 @@ fn listener_in(row: &str, port: u16) -> Option<IpAddr> {
     }
 }
 
-fn of_interfaces() -> Vec<IpAddr> {
+fn interface_addresses() -> Vec<IpAddr> {
     if_addrs::get_if_addrs().unwrap_or_default().iter().map(if_addrs::Interface::ip).collect()
 }
 
-/// Tries with and without TLS, since that gateway has settings of its own.
-async fn ask(address: SocketAddr) -> (String, Health) {
+/// Asks with and without TLS, since that gateway has settings of its own. Returns the origin that answered.
+async fn ask(address: SocketAddr) -> (String, GatewayHealth) {
     for scheme in ["http", "https"] {
         let origin = format!("{scheme}://{address}");
         if let Ok(health) = ask_at(&origin).await {
             return (origin, health);
         }
     }
-    (format!("http://{address}"), Health::Unknown)
+    (format!("http://{address}"), GatewayHealth::Unknown)
 }
 
-async fn ask_at(origin: &str) -> reqwest::Result<Health> {
+async fn ask_at(origin: &str) -> reqwest::Result<GatewayHealth> {
     let _ = crypto().install_default();
     // Nothing secret is sent, and a certificate is seldom made out to the loopback address.
     let client = Client::builder()
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
         .tls_danger_accept_invalid_certs(true)
-        .timeout(PATIENCE)
+        .timeout(TIMEOUT)
         .build()?;
     let response = client.get(format!("{origin}{HEALTH_PATH}")).send().await?;
     Ok(match response.headers().get(PAUSED_HEADER) {
-        Some(value) => Health::Answered { is_paused: value == "true" },
-        None => Health::Unknown,
+        Some(value) => GatewayHealth::Answered { is_paused: value == "true" },
+        None => GatewayHealth::Unknown,
     })
 }
