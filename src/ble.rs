@@ -1,4 +1,4 @@
-//! From the configuration to a Bluetooth LE bridge.
+//! Making the Bluetooth LE bridge that the settings ask for.
 
 use std::{collections::HashMap, error::Error, path::PathBuf, sync::Arc, time::Duration};
 
@@ -25,128 +25,155 @@ use crate::config::{
 /// The bridge, and the radio that was chosen for it at the start.
 pub struct Bluetooth {
     pub bridge: Arc<Bridge>,
-    radio: ble::Radio,
+    kind: ble::Radio,
     drafts: Option<PathBuf>,
 }
 
 impl Bluetooth {
     /// Reads the operator's profiles, so that a mistake in one stops start-up. The radio is not touched yet.
-    pub fn new(config: &Config, ble: &BleConfig, demo: bool) -> Result<Self, Box<dyn Error>> {
-        let BleConfig { fixed: ble, live } = ble;
-        let replay = ble.radio.replay.as_ref().map(|(file, speed)| Recording::load(file, *speed)).transpose()?;
-        let kind = match (&replay, ble.radio.kind) {
+    pub fn new(config: &Config, ble: &BleConfig, is_demo: bool) -> Result<Self, Box<dyn Error>> {
+        let recording = match &ble.fixed.radio.replay {
+            Some((file, speed)) => Some(Recording::load(file, *speed)?),
+            None => None,
+        };
+        let kind = match (&recording, ble.fixed.radio.kind) {
             (Some(recording), _) => ble::Radio::Replay(recording.capture.device.address()),
-            (None, ble::Radio::Auto) if demo => ble::Radio::Sim,
+            (None, ble::Radio::Auto) if is_demo => ble::Radio::Sim,
             (None, kind) => kind,
         };
-        let store = |file| {
-            let folder = config.state().inspect_err(|error| tracing::warn!("Bluetooth readings are not kept: {error}"));
-            folder.ok().filter(|_| !demo).map(|folder| folder.join(file))
+        let drafts = drafts_dir(config, kind);
+        let mut settings = match kind {
+            ble::Radio::Off => Settings::default(),
+            _ => bridge_settings(ble, kind, drafts.clone())?,
         };
-        let drafts = drafts(config, kind);
-        let settings = |ble, kind| settings(ble, live, kind, drafts.clone());
-        let (radio, settings): (Arc<dyn Radio>, _) = match kind {
+        let radio: Arc<dyn Radio> = match (recording, kind) {
             // Nothing that is replayed is stored, where it would pass for a reading.
-            _ if let Some(recording) = replay => {
-                (Arc::new(Replay::new(recording)), Settings { search: Duration::ZERO, ..settings(ble, kind)? })
+            (Some(recording), _) => {
+                settings.search = Duration::ZERO;
+                Arc::new(Replay::new(recording))
             }
-            ble::Radio::Off | ble::Radio::Replay(_) => {
-                (Arc::new(Absent("it is turned off by BMAHS_BLE or the configuration")), Settings::default())
+            (None, ble::Radio::Off | ble::Radio::Replay(_)) => {
+                Arc::new(Absent("it is turned off by BMAHS_BLE or the configuration"))
             }
-            ble::Radio::Auto => {
-                (Arc::new(system(ble)?), Settings { store: store("ble.sqlite"), ..settings(ble, kind)? })
+            (None, ble::Radio::Auto) => {
+                settings.store = store_file(config, "ble.sqlite");
+                Arc::new(system_radio(&ble.fixed)?)
             }
-            ble::Radio::Sim => {
+            (None, ble::Radio::Sim) => {
                 // All of the simulated house is heard at once, so there is never more to wait for.
-                let (store, search) = (store("ble-sim.sqlite"), Duration::ZERO);
-                (
-                    Arc::new(Sim::house()),
-                    Settings { store, search, past: demo.then_some(Sim::past_of_house), ..settings(ble, kind)? },
-                )
+                settings.search = Duration::ZERO;
+                if is_demo {
+                    settings.past = Some(Sim::past_of_house);
+                } else {
+                    settings.store = store_file(config, "ble-sim.sqlite");
+                }
+                Arc::new(Sim::house())
             }
         };
-        let workflows = user_dir().map(|folder| folder.join("workflows"));
-        let files = Files { captures: config.captures().ok(), workflows, takes_paths: ble.takes_paths };
+        let files = Files {
+            captures: config.captures().ok(),
+            workflows: user_dir().map(|folder| folder.join("workflows")),
+            takes_paths: ble.fixed.takes_paths,
+        };
         let bridge = Bridge::new(radio, settings)?.with_adapter(Workbench { files });
-        Ok(Self { bridge: Arc::new(bridge), radio: kind, drafts })
+        Ok(Self { bridge: Arc::new(bridge), kind, drafts })
     }
 
     /// Follows the grants, the peripherals' tables and the places of profiles as the config file changes.
-    pub async fn follow(self, mut config: watch::Receiver<LiveBle>) {
-        while config.changed().await.is_ok() {
-            let ble = config.borrow_and_update().clone();
-            self.bridge
-                .reconfigure(ble.guard(), peripherals(&ble, self.radio), places(&ble, self.radio, self.drafts.clone()))
-                .await;
+    pub async fn follow(self, mut reloads: watch::Receiver<LiveBle>) {
+        while reloads.changed().await.is_ok() {
+            let live = reloads.borrow_and_update().clone();
+            let places = profile_places(&live, self.kind, self.drafts.clone());
+            self.bridge.reconfigure(live.guard(), peripheral_settings(&live, self.kind), places).await;
         }
     }
 }
 
-/// The profiles that a gateway would start with.
+/// Returns the profiles that a gateway would start with.
 pub fn profiles(config: &Config, ble: &BleConfig) -> Result<Profiles, ProfileError> {
-    let radio = ble.fixed.radio.kind;
-    Profiles::load(places(&ble.live, radio, drafts(config, radio)))
+    let kind = ble.fixed.radio.kind;
+    Profiles::load(profile_places(&ble.live, kind, drafts_dir(config, kind)))
 }
 
 /// Returns the profiles and keys that a gateway would decode with. They apply even where the radio is turned off.
 pub fn decoding(config: &Config, ble: &BleConfig) -> Result<Settings, Box<dyn Error>> {
-    settings(&ble.fixed, &ble.live, ble::Radio::Auto, drafts(config, ble.fixed.radio.kind))
+    bridge_settings(ble, ble::Radio::Auto, drafts_dir(config, ble.fixed.radio.kind))
 }
 
-fn drafts(config: &Config, radio: ble::Radio) -> Option<PathBuf> {
-    Some(config.state().ok()?.join(if radio == ble::Radio::Sim { "drafts-sim" } else { "drafts" }))
+fn drafts_dir(config: &Config, kind: ble::Radio) -> Option<PathBuf> {
+    let name = if kind == ble::Radio::Sim { "drafts-sim" } else { "drafts" };
+    Some(config.state().ok()?.join(name))
 }
 
-#[cfg(target_os = "macos")]
-fn system(ble: &FixedBle) -> std::io::Result<System> {
-    let probe = vec![std::env::current_exe()?.into(), "ble".into(), "touch".into()];
-    Ok(System::new(ble.adapter.map(|Parsed(address)| address)).probing_with(probe))
-}
-
-#[cfg(not(target_os = "macos"))]
-fn system(ble: &FixedBle) -> std::io::Result<System> {
-    Ok(System::new(ble.adapter.map(|Parsed(address)| address)))
-}
-
-fn settings(
-    fixed: &FixedBle,
-    ble: &LiveBle,
-    radio: ble::Radio,
-    drafts: Option<PathBuf>,
-) -> Result<Settings, Box<dyn Error>> {
-    let profiles = Profiles::load(places(ble, radio, drafts))?;
-    let is_unknown = |name: &&String| profiles.installed(name).is_none();
-    if let Some(name) = ble.peripherals.values().filter_map(|peripheral| peripheral.profile.as_ref()).find(is_unknown) {
-        return Err(without_secrets(&format!("the configuration names the profile {name:?}, and there is none")).into());
+fn store_file(config: &Config, name: &str) -> Option<PathBuf> {
+    match config.state() {
+        Ok(folder) => Some(folder.join(name)),
+        Err(error) => {
+            tracing::warn!("Bluetooth readings are not kept: {error}");
+            None
+        }
     }
-    let usual = Settings::default();
-    let max_devices = fixed.max_devices.map_or(usual.max_devices, |max| max as usize);
-    Ok(Settings { guard: ble.guard(), profiles, peripherals: peripherals(ble, radio), max_devices, ..usual })
 }
 
-fn places(ble: &LiveBle, radio: ble::Radio, drafts: Option<PathBuf>) -> Places {
-    if radio == ble::Radio::Off {
+fn system_radio(fixed: &FixedBle) -> std::io::Result<System> {
+    let radio = System::new(fixed.adapter.map(|Parsed(address)| address));
+    #[cfg(target_os = "macos")]
+    let radio = radio.probing_with(vec![std::env::current_exe()?.into(), "ble".into(), "touch".into()]);
+    Ok(radio)
+}
+
+/// Returns the settings that do not depend on how the radio is made. It fails if a profile is unsound or missing.
+fn bridge_settings(ble: &BleConfig, kind: ble::Radio, drafts: Option<PathBuf>) -> Result<Settings, Box<dyn Error>> {
+    let profiles = Profiles::load(profile_places(&ble.live, kind, drafts))?;
+    for peripheral in ble.live.peripherals.values() {
+        if let Some(name) = &peripheral.profile
+            && profiles.installed(name).is_none()
+        {
+            let message = format!("the configuration names the profile {name:?}, and there is none");
+            return Err(without_secrets(&message).into());
+        }
+    }
+    let peripherals = peripheral_settings(&ble.live, kind);
+    let mut settings = Settings { guard: ble.live.guard(), profiles, peripherals, ..Settings::default() };
+    if let Some(max_devices) = ble.fixed.max_devices {
+        settings.max_devices = max_devices as usize;
+    }
+    Ok(settings)
+}
+
+fn profile_places(live: &LiveBle, kind: ble::Radio, drafts: Option<PathBuf>) -> Places {
+    if kind == ble::Radio::Off {
         return Places::default();
     }
-    Places { named: ble.profiles.clone(), usual: user_dir().map(|folder| folder.join("profiles")), drafts }
+    Places { named: live.profiles.clone(), usual: user_dir().map(|folder| folder.join("profiles")), drafts }
 }
 
-/// Real peripherals are not mixed into the simulated house.
-fn peripherals(ble: &LiveBle, radio: ble::Radio) -> HashMap<Address, PeripheralSettings> {
-    let in_reach = |address: Address| {
-        [ble::Radio::Auto, ble::Radio::Replay(address)].contains(&radio)
-            || (radio == ble::Radio::Sim && Sim::house().has(address))
-    };
-    let settings = |(address, peripheral): (&Address, &ble::Peripheral)| {
-        let ble::Peripheral { name, key, profile, read_every, .. } = peripheral.clone();
-        let mac = peripheral.address.and_then(|Parsed(address)| address.mac());
-        let key = key.map(|Parsed(key)| key);
-        (
-            *address,
-            PeripheralSettings { name, key, address: mac, profile, read_every: read_every.map(|interval| interval.0) },
-        )
-    };
-    ble.peripherals.iter().filter(|(address, _)| in_reach(**address)).map(settings).collect()
+/// Returns the operator's settings for each peripheral that this kind of radio could reach.
+fn peripheral_settings(live: &LiveBle, kind: ble::Radio) -> HashMap<Address, PeripheralSettings> {
+    let mut all = HashMap::new();
+    for (address, table) in &live.peripherals {
+        if can_reach(kind, *address) {
+            let settings = PeripheralSettings {
+                name: table.name.clone(),
+                key: table.key.clone().map(|Parsed(key)| key),
+                address: table.address.and_then(|Parsed(address)| address.mac()),
+                profile: table.profile.clone(),
+                read_every: table.read_every.map(|interval| interval.0),
+            };
+            all.insert(*address, settings);
+        }
+    }
+    all
+}
+
+/// Returns true if the peripheral can be there. Real peripherals are not mixed into the simulated house or a replay.
+fn can_reach(kind: ble::Radio, address: Address) -> bool {
+    match kind {
+        ble::Radio::Auto => true,
+        ble::Radio::Off => false,
+        ble::Radio::Sim => Sim::house().has(address),
+        ble::Radio::Replay(replayed) => replayed == address,
+    }
 }
 
 #[cfg(test)]
@@ -166,7 +193,7 @@ mod tests {
     use super::*;
     use crate::config::FullConfig;
 
-    /// The events called `name` that come within some seconds.
+    /// Returns the events called `name` that come within some seconds.
     async fn wait(session: &Session, devices: &[&str], name: &str) -> Vec<Fields> {
         let devices = devices.iter().map(|id| id.to_string()).collect();
         let wanted = Wanted { devices, name: Some(name.into()), ..Wanted::default() };
@@ -188,7 +215,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_configured_peripheral_is_listened_for_before_its_control_is_refused() {
-        let (scratch, sim) = (tempfile::tempdir().unwrap(), Sim::default());
+        let scratch = tempfile::tempdir().unwrap();
+        let sim = Sim::default();
         let [curtain, absent] = [1, 2].map(|last| Address::Mac([0xc2, 0, 0, 0, 0, last]));
         let settings = Settings {
             profiles: Profiles::load(Places::default()).unwrap(),
@@ -217,7 +245,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_press_that_makes_a_button_a_device_is_an_event_too() {
-        let (scratch, sim) = (tempfile::tempdir().unwrap(), Sim::default());
+        let scratch = tempfile::tempdir().unwrap();
+        let sim = Sim::default();
         let session = start(&sim, scratch.path());
         let button = Peripheral::new(Address::Mac([0xc2; 6]), "Bell").service_data(uuid16(0xfcd2), &[0x44, 0x3a, 1]);
         let (events, ()) = tokio::join!(wait(&session, &[], "button"), async {
@@ -242,7 +271,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_wait_says_that_it_missed_the_time_without_a_link() {
         const STRAP: &str = "ble-c2de00000004";
-        let (scratch, sim) = (tempfile::tempdir().unwrap(), Sim::house());
+        let scratch = tempfile::tempdir().unwrap();
+        let sim = Sim::house();
         let session = start(&sim, scratch.path());
         assert!(wait(&session, &[STRAP], "never sent").await.is_empty());
         sim.with(STRAP.parse().unwrap(), |strap| {

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs, path::Path, sync::Arc, time::Duration};
 
 use bmahs_gateway::{
     Gateway,
-    config::{ConfigSource, LiveConfig},
+    config::{ConfigSource, Glob, LiveConfig},
     text,
 };
 use tokio::{
@@ -14,11 +14,12 @@ use tokio::{
 
 use crate::config::{self, ConfigError, FullConfig};
 
-const POLL: Duration = Duration::from_millis(500);
-/// How long any change must have stood before it is read.
-const STEADY: Duration = Duration::from_millis(150);
-/// How long a file that lacks a setting must have stood. It may be the first half of a save that is still going on.
-const STEADY_WITH_LESS: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// Any change must have stood this long before it is read. Some editors remove the file while they save.
+const SETTLE_TIME: Duration = Duration::from_millis(150);
+/// A file that has lost a setting must have stood this long. It may be the first half of a save that is still going on.
+const SETTLE_TIME_AFTER_REMOVAL: Duration = Duration::from_secs(3);
+
 /// Hands each part of the program its settings as the file changes.
 pub struct Reloader {
     pub gateway: Arc<Gateway>,
@@ -26,59 +27,56 @@ pub struct Reloader {
     pub ble: tokio::sync::watch::Sender<config::ble::LiveBle>,
 }
 
+/// The file's text, or why it could not be read.
+type FileContent = Result<String, String>;
+
 impl Reloader {
     /// Follows the file that the gateway's settings came from. It never finishes, unless there is no such file.
     pub async fn run(self) {
-        let Some(mut source) = self.gateway.config.source.clone() else { return };
-        let mut last_read = Ok(source.text.clone());
-        let mut in_force = source.text.clone();
+        let Some(ConfigSource { file, text, .. }) = &self.gateway.config.source else { return };
+        let mut in_force = text.clone();
+        // This is the last text that was loaded, or that was refused for a mistake in it.
+        let mut last_tried = text.clone();
+        let mut last_read = Some(Ok(text.clone()));
         loop {
-            sleep(POLL).await;
-            let latest = read(&source.file).await;
-            if latest == last_read {
-                continue;
-            }
-            // Some editors remove the file while they save.
-            sleep(STEADY).await;
-            if read(&source.file).await != latest {
-                continue;
-            }
-            last_read = latest.clone();
-            let loaded = match latest {
-                // A save in place begins by emptying the file, and may take any time to go on.
-                Ok(text) if is_blank(&text) && !is_blank(&in_force) => Err(format!(
-                    "{} is empty (to drop every setting, leave a comment in it, such as `# none`)",
-                    source.file.display()
-                )),
-                Ok(text) => {
-                    source.text = text;
-                    FullConfig::from_text(&source.file, &source.text).map_err(|error| error.to_string())
-                }
+            let content = next_change(file, last_read.as_ref()).await;
+            last_read = Some(content.clone());
+            let text = match content {
+                Ok(text) => text,
                 // Most users have no file, and an empty one that goes changes nothing.
-                Err(_) if source.text.is_empty() && !source.file.exists() => continue,
-                Err(error) => Err(error),
-            };
-            match loaded {
-                Ok(config) => {
-                    if lacks_a_key(&table(&in_force), &table(&source.text)) {
-                        self.add_restrictions(&config.live);
-                        if !stays_the_same(&source).await {
-                            // Whatever the file holds next is a change, even if it is this text again.
-                            last_read = Err(String::new());
-                            continue;
-                        }
-                    }
-                    self.apply(config);
-                    log_reload(&in_force, &source);
-                    in_force.clone_from(&source.text);
-                }
+                Err(_) if last_tried.is_empty() && !file.exists() => continue,
                 Err(error) => {
-                    tracing::error!(
-                        "{}; it was not reloaded, and the earlier settings stay in force",
-                        text::plain(&error)
-                    );
+                    log_not_reloaded(&error);
+                    continue;
+                }
+            };
+            // A save in place begins by emptying the file, and may take any time to go on.
+            if is_blank(&text) && !is_blank(&in_force) {
+                let file = file.display();
+                log_not_reloaded(&format!(
+                    "{file} is empty (to drop every setting, leave a comment in it, such as `# none`)"
+                ));
+                continue;
+            }
+            last_tried.clone_from(&text);
+            let config = match FullConfig::from_text(file, &text) {
+                Ok(config) => config,
+                Err(error) => {
+                    log_not_reloaded(&error.to_string());
+                    continue;
+                }
+            };
+            if lacks_a_key(&parse_table(&in_force), &parse_table(&text)) {
+                self.add_restrictions(&config.live);
+                if !stays_the_same(file, &text).await {
+                    // Whatever the file holds next is a change, even if it is this text again.
+                    last_read = None;
+                    continue;
                 }
             }
+            self.apply(config);
+            log_reload(file, &in_force, &text);
+            in_force = text;
         }
     }
 
@@ -94,25 +92,68 @@ impl Reloader {
     /// Adds the patterns that deny or ask for approval to those in force. They can do no harm, so they need not wait.
     fn add_restrictions(&self, from: &LiveConfig) {
         let mut settings = LiveConfig::clone(&self.gateway.settings().borrow());
-        let mut is_changed = false;
-        for (list, new) in [(&mut settings.tool_deny, &from.tool_deny), (&mut settings.approve, &from.approve)] {
-            for glob in new {
-                if !list.contains(glob) {
-                    list.push(glob.clone());
-                    is_changed = true;
-                }
-            }
-        }
-        if is_changed {
+        let has_new_denial = add_missing(&mut settings.tool_deny, &from.tool_deny);
+        let has_new_approval = add_missing(&mut settings.approve, &from.approve);
+        if has_new_denial || has_new_approval {
             self.gateway.apply_settings(settings);
         }
     }
 }
 
-/// Logs that the file was reloaded, and each change since the text `before` that has no effect.
-fn log_reload(before: &str, source: &ConfigSource) {
-    tracing::info!("reloaded the policy, static devices, and BLE keys and grants from {}", source.file.display());
-    for path in changed_keys(before, &source.text) {
+/// Adds to `list` each of the `patterns` that it lacks, and returns true if there was any.
+fn add_missing(list: &mut Vec<Glob>, patterns: &[Glob]) -> bool {
+    let length_before = list.len();
+    for pattern in patterns {
+        if !list.contains(pattern) {
+            list.push(pattern.clone());
+        }
+    }
+    list.len() > length_before
+}
+
+/// Waits until the file differs from what was `last_read` and has settled, and returns what it holds then.
+async fn next_change(file: &Path, last_read: Option<&FileContent>) -> FileContent {
+    loop {
+        sleep(POLL_INTERVAL).await;
+        let content = read(file).await;
+        if last_read != Some(&content) {
+            sleep(SETTLE_TIME).await;
+            if read(file).await == content {
+                return content;
+            }
+        }
+    }
+}
+
+/// Returns true if the file keeps this text for [`SETTLE_TIME_AFTER_REMOVAL`].
+async fn stays_the_same(file: &Path, text: &str) -> bool {
+    let end = Instant::now() + SETTLE_TIME_AFTER_REMOVAL;
+    while Instant::now() < end {
+        sleep(SETTLE_TIME).await;
+        if read(file).await.as_deref() != Ok(text) {
+            return false;
+        }
+    }
+    true
+}
+
+async fn read(file: &Path) -> FileContent {
+    let owned = file.to_owned();
+    match spawn_blocking(move || fs::read_to_string(owned)).await {
+        Ok(Ok(text)) => Ok(text),
+        Ok(Err(error)) => Err(ConfigError::unreadable(file, &error).to_string()),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+fn log_not_reloaded(problem: &str) {
+    tracing::error!("{}; it was not reloaded, and the earlier settings stay in force", text::plain(problem));
+}
+
+/// Logs that the file was reloaded, and each change from the text `before` to the text `after` that has no effect.
+fn log_reload(file: &Path, before: &str, after: &str) {
+    tracing::info!("reloaded the policy, static devices, and BLE keys and grants from {}", file.display());
+    for path in changed_keys(before, after) {
         // The tables of single devices have no variables, and they all reload.
         let Some(key) = FullConfig::key(&path) else { continue };
         if config::is_variable_set(key.variable) {
@@ -123,33 +164,11 @@ fn log_reload(before: &str, source: &ConfigSource) {
     }
 }
 
-async fn read(file: &Path) -> Result<String, String> {
-    let file = file.to_owned();
-    match spawn_blocking(move || fs::read_to_string(&file).map_err(|error| ConfigError::unreadable(&file, &error)))
-        .await
-    {
-        Ok(read) => read.map_err(|error| error.to_string()),
-        Err(error) => Err(error.to_string()),
-    }
-}
-
-/// Returns true if the file keeps the text of `source` for [`STEADY_WITH_LESS`].
-async fn stays_the_same(source: &ConfigSource) -> bool {
-    let end = Instant::now() + STEADY_WITH_LESS;
-    while Instant::now() < end {
-        sleep(STEADY).await;
-        if read(&source.file).await.as_ref() != Ok(&source.text) {
-            return false;
-        }
-    }
-    true
-}
-
 fn is_blank(text: &str) -> bool {
     text.trim_start_matches('\u{feff}').trim().is_empty()
 }
 
-fn table(text: &str) -> toml::Table {
+fn parse_table(text: &str) -> toml::Table {
     text.parse().unwrap_or_default()
 }
 
@@ -158,20 +177,25 @@ fn table(text: &str) -> toml::Table {
 fn lacks_a_key(before: &toml::Table, after: &toml::Table) -> bool {
     before.iter().any(|(key, value)| match (value, after.get(key)) {
         (toml::Value::Table(before), Some(toml::Value::Table(after))) => lacks_a_key(before, after),
-        (_, kept) => kept.is_none(),
+        (_, Some(_)) => false,
+        (_, None) => true,
     })
 }
 
 /// Returns the keys whose values differ between two versions of the file. Those under `[ble]` start with `ble.`.
 fn changed_keys(before: &str, after: &str) -> BTreeSet<String> {
-    let flatten = |text: &str| {
-        let mut table = table(text);
-        if let Some(toml::Value::Table(ble)) = table.remove("ble") {
-            table.extend(ble.into_iter().map(|(key, value)| (format!("ble.{key}"), value)));
-        }
-        table
-    };
-    let before = flatten(before);
-    let after = flatten(after);
+    let before = flattened(before);
+    let after = flattened(after);
     before.keys().chain(after.keys()).filter(|key| before.get(*key) != after.get(*key)).cloned().collect()
+}
+
+/// Returns the top of the file, with each key of `[ble]` moved there as `ble.KEY`.
+fn flattened(text: &str) -> toml::Table {
+    let mut table = parse_table(text);
+    if let Some(toml::Value::Table(ble)) = table.remove("ble") {
+        for (key, value) in ble {
+            table.insert(format!("ble.{key}"), value);
+        }
+    }
+    table
 }

@@ -7,11 +7,11 @@ const SEPARATOR: &str = "--";
 
 /// An owner within a gateway. No two share an agent id, since a device may take that for one holder.
 pub enum OwnerKind<'a> {
-    /// One MCP session over HTTP, by its serial number.
+    /// The owner is one session of a client on the network, which has this serial number.
     HttpSession(u64),
-    /// The requests over HTTP that have one credential, and the same name for their client or none.
+    /// The owner is all requests from the network that have one credential, and one name for their client or none.
     HttpClient { credential: Option<&'a str>, client: Option<&'a str> },
-    /// The console, while it reads by itself for a person who is only looking.
+    /// The owner is the console, while it reads by itself for a person who is only looking.
     Viewer,
 }
 

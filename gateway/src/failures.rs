@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use bmahs_device::client::{CallError, DialError, Interruption};
 use bmahs_protocol::{Address, Code, Failure, GatewayReason};
 
+/// Returns a failure with a code that the protocol does not list.
 pub fn own(code: &str, message: impl Into<String>) -> Failure {
     Failure::new(Code::Other(code.into()), message)
 }
@@ -40,6 +41,7 @@ pub fn unreachable(why: impl std::fmt::Display) -> Failure {
     Failure::gateway(GatewayReason::Unreachable, format!("The action was not sent: {why}.")).retryable(true)
 }
 
+/// Returns the failure of a call that got no reply, which says whether the call was sent.
 pub fn from_call(error: CallError) -> Failure {
     match error {
         CallError::Unfit(failure) | CallError::Withheld(failure) => failure,
@@ -55,10 +57,10 @@ pub fn from_call(error: CallError) -> Failure {
     }
 }
 
-/// Why `address` gave no hello, with the likely cause.
+/// Says why `address` gave no hello, with the likely cause.
 pub fn explain(address: &Address, error: &DialError) -> String {
     let DialError::Connect(cause) = error else { return format!("{address} is not a working BMAHS device: {error}") };
-    let likely = match cause.kind() {
+    let likely_cause = match cause.kind() {
         ErrorKind::ConnectionRefused => {
             "The host is up but nothing listens there: the device has stopped or is restarting"
         }
@@ -74,5 +76,5 @@ pub fn explain(address: &Address, error: &DialError) -> String {
         ErrorKind::TimedOut => "The device is off or asleep, or a firewall or Wi-Fi client isolation drops the packets",
         _ => "Check the address, and this machine's network",
     };
-    format!("cannot connect to {address}: {cause}. {likely}")
+    format!("cannot connect to {address}: {cause}. {likely_cause}")
 }

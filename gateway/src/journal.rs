@@ -13,23 +13,27 @@ use bmahs_protocol::{DeviceId, Fields, common};
 use serde_json::Value;
 use tokio::sync::watch;
 
-/// How many arrivals, departures and changes of holder are kept.
+use crate::text::cut;
+
+/// The journal keeps this many arrivals, departures and changes of holder.
 pub const LIST_RECORDS: usize = 20_000;
 /// Devices with no record left are forgotten each time that this many have come, and half as many again as were kept.
-const SPARE_TRAILS: usize = 1024;
-/// In bytes, of the names of the actions of one device that has left.
-const MAX_ACTIONS: usize = 512;
+const SPARE_DEVICES: usize = 1024;
+/// The names of the actions of a device that has left are cut to this many bytes.
+const MAX_ACTIONS_BYTES: usize = 512;
+const MAX_TYPE_BYTES: usize = 100;
 
 pub struct Journal {
-    /// Tells this run's cursors from an earlier one's.
+    /// This tells the cursors of this run of the gateway from those of an earlier one.
     run: String,
     records: BTreeMap<u64, Record>,
-    lanes: [Kept; Lane::ALL.len()],
-    trails: HashMap<DeviceId, Trail>,
-    most_trails: usize,
-    /// The position of the latest gap in the hearing of any device.
+    lanes: [LaneIndex; Lane::ALL.len()],
+    devices: HashMap<DeviceId, DeviceIndex>,
+    /// When `devices` has this many entries, those with no record left are forgotten.
+    forget_at: usize,
+    /// This is the position of the latest time in which some device could not be heard.
     latest_gap: Option<u64>,
-    /// The position of the next record.
+    /// The next record gets this position.
     end: watch::Sender<u64>,
 }
 
@@ -37,7 +41,7 @@ pub struct Journal {
 pub struct Record {
     pub event: Happening,
     pub device: DeviceId,
-    /// The device's type, which a filter needs even after it has left.
+    /// This is the device's type, which a filter needs even after it has left.
     pub kind: Arc<str>,
     pub time: u64,
     pub fields: Fields,
@@ -61,39 +65,49 @@ pub enum Happening {
     StreamEnded,
 }
 
-/// Who, of the owners that may know of the device, is shown a record.
+/// Says who is shown a record, among the owners that may know of its device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Audience {
     Anyone,
-    /// Those whom policy allows this action.
+    /// It is shown to those whom policy allows this action.
     Allowed(&'static str),
     Owner(Arc<str>),
 }
 
+/// A group of kinds of record, which has its own room in the journal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
+    /// This lane has the changes to the list of devices and to their holders.
     List,
     Reported,
     Readings,
     Streams,
 }
 
-#[derive(Default)]
-struct Kept {
-    positions: BTreeSet<u64>,
-    /// The position after the latest record lost: of any device, and of those since forgotten.
-    lost: u64,
-    forgotten: u64,
+/// How many records a lane keeps.
+struct Capacity {
+    in_all: usize,
+    per_device: usize,
 }
 
-/// One device's part in each lane.
+/// The records that one lane has, and those that it has lost.
 #[derive(Default)]
-struct Trail {
+struct LaneIndex {
+    positions: BTreeSet<u64>,
+    /// This is the position after the latest record that any device has lost.
+    lost_until: u64,
+    /// This is the position after the latest record that was lost by a device which has since been forgotten.
+    forgotten_until: u64,
+}
+
+/// The records that one device has in each lane, and those that it has lost.
+#[derive(Default)]
+struct DeviceIndex {
     kind: Arc<str>,
-    /// Those that it had when it left, a line for each. They decide who may know of it.
+    /// These are the actions that it had when it left, one to a line. They decide who may know of it.
     actions: Box<str>,
     positions: [VecDeque<u64>; Lane::ALL.len()],
-    lost: [u64; Lane::ALL.len()],
+    lost_until: [u64; Lane::ALL.len()],
 }
 
 impl Journal {
@@ -103,21 +117,23 @@ impl Journal {
 
     pub fn push_for(&mut self, audience: Audience, event: Happening, device: &DeviceId, fields: Fields) {
         tracing::debug!("{device:?}: {}", event.name());
-        let (lane, position) = (event.lane(), self.mark());
-        let trail = self.trail(device);
-        if let (Lane::List, Some(kind)) = (lane, fields.get("type").and_then(Value::as_str)) {
-            trail.kind = crate::text::cut(kind, 100).into();
+        let lane = event.lane();
+        let position = self.mark();
+
+        let index = self.device_index(device);
+        if lane == Lane::List
+            && let Some(kind) = fields.get("type").and_then(Value::as_str)
+        {
+            index.kind = cut(kind, MAX_TYPE_BYTES).into();
         }
-        let own = &mut trail.positions[lane as usize];
-        own.push_back(position);
-        let (most, most_each) = lane.room();
-        let (surplus, kind) = (own.front().copied().filter(|_| own.len() > most_each), trail.kind.clone());
+        index.positions[lane as usize].push_back(position);
+        let kind = index.kind.clone();
+
         let record = Record { event, device: device.clone(), kind, time: unix_time(), fields, audience };
         self.records.insert(position, record);
-        let all = &mut self.lanes[lane as usize].positions;
-        all.insert(position);
-        if let Some(oldest) = surplus.or(all.first().copied().filter(|_| all.len() > most)) {
-            self.evict(oldest);
+        self.lanes[lane as usize].positions.insert(position);
+        if let Some(surplus) = self.surplus(lane, device) {
+            self.evict(surplus);
         }
     }
 
@@ -127,7 +143,7 @@ impl Journal {
         self.note_loss(lane, device, position);
     }
 
-    /// A position with no record, which every cursor given so far is at or before.
+    /// Returns a new position, which has no record. Every cursor that has been given so far is at it or before it.
     pub fn mark(&mut self) -> u64 {
         self.end.send_modify(|end| *end += 1);
         self.end() - 1
@@ -144,7 +160,7 @@ impl Journal {
         self.latest_gap.is_some_and(|gap| gap >= position)
     }
 
-    /// The position that follows the latest record.
+    /// Returns the position that follows the latest record.
     pub fn end(&self) -> u64 {
         *self.end.borrow()
     }
@@ -153,79 +169,122 @@ impl Journal {
         self.end.subscribe()
     }
 
-    /// The records that are still kept, from `position` on.
+    /// Returns the records that are still kept, from `position` on.
     pub fn from(&self, position: u64) -> impl Iterator<Item = (u64, &Record)> {
         self.records.range(position..).map(|(position, record)| (*position, record))
     }
 
-    /// The devices, with their types, that have lost a record of `lane` at or after `from`.
-    /// `None` stands for devices that have been forgotten.
+    /// Returns the devices, with their types, that have lost a record of `lane` at or after `from`. A `None` at the end
+    /// stands for all such devices that have been forgotten.
     pub fn losses(&self, lane: Lane, from: u64) -> impl Iterator<Item = Option<(&DeviceId, &str)>> {
-        let kept = &self.lanes[lane as usize];
-        let trails = (kept.lost > from).then_some(&self.trails).into_iter().flatten();
-        let known = trails.filter(move |(_, trail)| trail.lost[lane as usize] > from);
-        known.map(|(id, trail)| Some((id, &*trail.kind))).chain((kept.forgotten > from).then_some(None))
+        let lane_index = &self.lanes[lane as usize];
+        let mut losers = Vec::new();
+        // Usually nothing was lost, and then the devices are not looked through.
+        if lane_index.lost_until > from {
+            for (id, index) in &self.devices {
+                if index.lost_until[lane as usize] > from {
+                    losers.push(Some((id, &*index.kind)));
+                }
+            }
+        }
+        if lane_index.forgotten_until > from {
+            losers.push(None);
+        }
+        losers.into_iter()
     }
 
     pub fn remembers(&self, id: &str) -> bool {
-        self.trails.contains_key(id)
+        self.devices.contains_key(id)
     }
 
+    /// Remembers the actions of a device that is leaving, for [`last_actions`](Self::last_actions).
     pub fn keep_actions<'a>(&mut self, device: &DeviceId, actions: impl Iterator<Item = &'a str>) {
         let lines: Vec<_> = actions.filter(|action| !common::contains(action)).collect();
-        self.trail(device).actions = crate::text::cut(&lines.join("\n"), MAX_ACTIONS).into();
+        self.device_index(device).actions = cut(&lines.join("\n"), MAX_ACTIONS_BYTES).into();
     }
 
     pub fn last_actions(&self, id: &str) -> impl Iterator<Item = &str> {
-        self.trails.get(id).into_iter().flat_map(|trail| trail.actions.lines())
+        self.devices.get(id).map_or("", |index| &index.actions).lines()
     }
 
     pub fn cursor(&self, position: u64) -> String {
         format!("{}-{position}", self.run)
     }
 
-    /// The position of a cursor, or `Some(None)` for one of another run.
+    /// Returns the position of a cursor, or `Some(None)` for one of another run.
     pub fn position(&self, cursor: &str) -> Option<Option<u64>> {
-        let (run, position) = if cursor == "0" { (&*self.run, cursor) } else { cursor.split_once('-')? };
-        let position = position.parse().ok().filter(|_| run.len() == self.run.len())?;
-        if run == self.run { (position <= self.end()).then_some(Some(position)) } else { Some(None) }
+        if cursor == "0" {
+            return Some(Some(0));
+        }
+        let (run, position) = cursor.split_once('-')?;
+        let position = position.parse().ok()?;
+        if run.len() != self.run.len() {
+            None
+        } else if run != self.run {
+            Some(None)
+        } else if position <= self.end() {
+            Some(Some(position))
+        } else {
+            None
+        }
     }
 
-    /// It is always the oldest of its device in its lane.
+    /// Returns the position of the record that has to go, now that `device` has one more in `lane`.
+    fn surplus(&self, lane: Lane, device: &DeviceId) -> Option<u64> {
+        let capacity = lane.capacity();
+        let of_device = &self.devices.get(device)?.positions[lane as usize];
+        let of_all = &self.lanes[lane as usize].positions;
+        if of_device.len() > capacity.per_device {
+            of_device.front().copied()
+        } else if of_all.len() > capacity.in_all {
+            of_all.first().copied()
+        } else {
+            None
+        }
+    }
+
+    /// Removes a record, which must be the oldest of its device in its lane.
     fn evict(&mut self, position: u64) {
-        let Some(Record { event, device, .. }) = self.records.remove(&position) else { return };
-        self.lanes[event.lane() as usize].positions.remove(&position);
-        self.trail(&device).positions[event.lane() as usize].pop_front();
-        self.note_loss(event.lane(), &device, position);
+        let Some(record) = self.records.remove(&position) else { return };
+        let lane = record.event.lane();
+        self.lanes[lane as usize].positions.remove(&position);
+        self.device_index(&record.device).positions[lane as usize].pop_front();
+        self.note_loss(lane, &record.device, position);
     }
 
     fn note_loss(&mut self, lane: Lane, device: &DeviceId, position: u64) {
-        let own = &mut self.trail(device).lost[lane as usize];
-        *own = (*own).max(position + 1);
-        let any = &mut self.lanes[lane as usize].lost;
-        *any = (*any).max(position + 1);
+        let device_index = self.device_index(device);
+        device_index.lost_until[lane as usize] = device_index.lost_until[lane as usize].max(position + 1);
+        let lane_index = &mut self.lanes[lane as usize];
+        lane_index.lost_until = lane_index.lost_until.max(position + 1);
     }
 
-    fn trail(&mut self, device: &DeviceId) -> &mut Trail {
-        if self.trails.len() >= self.most_trails && !self.trails.contains_key(device) {
-            for (_, trail) in self.trails.extract_if(|_, trail| trail.positions.iter().all(VecDeque::is_empty)) {
-                self.lanes.iter_mut().zip(trail.lost).for_each(|(lane, at)| lane.forgotten = lane.forgotten.max(at));
-            }
-            self.most_trails = self.trails.len() * 3 / 2 + SPARE_TRAILS;
+    /// Returns the index of a device, and makes one if there is none.
+    fn device_index(&mut self, device: &DeviceId) -> &mut DeviceIndex {
+        if self.devices.len() >= self.forget_at && !self.devices.contains_key(device) {
+            self.forget_devices_without_records();
         }
-        self.trails.entry(device.clone()).or_default()
+        self.devices.entry(device.clone()).or_default()
+    }
+
+    fn forget_devices_without_records(&mut self) {
+        for (_, index) in self.devices.extract_if(|_, index| index.positions.iter().all(VecDeque::is_empty)) {
+            for (lane_index, lost_until) in self.lanes.iter_mut().zip(index.lost_until) {
+                lane_index.forgotten_until = lane_index.forgotten_until.max(lost_until);
+            }
+        }
+        self.forget_at = self.devices.len() * 3 / 2 + SPARE_DEVICES;
     }
 }
 
 impl Default for Journal {
     fn default() -> Self {
-        let (records, lanes, trails) = Default::default();
         Self {
             run: random_hex::<3>(),
-            records,
-            lanes,
-            trails,
-            most_trails: SPARE_TRAILS,
+            records: BTreeMap::new(),
+            lanes: Default::default(),
+            devices: HashMap::new(),
+            forget_at: SPARE_DEVICES,
             latest_gap: None,
             end: watch::Sender::new(0),
         }
@@ -272,13 +331,12 @@ impl Happening {
 impl Lane {
     pub const ALL: [Self; 4] = [Self::List, Self::Reported, Self::Readings, Self::Streams];
 
-    /// How many records it keeps: in all, and of one device.
-    fn room(self) -> (usize, usize) {
+    fn capacity(self) -> Capacity {
         match self {
-            Self::List => (LIST_RECORDS, 256),
-            Self::Reported => (4096, 256),
-            Self::Readings => (4096, 64),
-            Self::Streams => (1024, 256),
+            Self::List => Capacity { in_all: LIST_RECORDS, per_device: 256 },
+            Self::Reported => Capacity { in_all: 4096, per_device: 256 },
+            Self::Readings => Capacity { in_all: 4096, per_device: 64 },
+            Self::Streams => Capacity { in_all: 1024, per_device: 256 },
         }
     }
 }
@@ -313,10 +371,10 @@ mod tests {
     #[test]
     fn a_loss_is_known_even_when_its_device_is_forgotten() {
         let mut journal = Journal::default();
-        let (kept, _) = Lane::List.room();
+        let kept = Lane::List.capacity().in_all;
         for made_up in 0..3 * kept {
             journal.push(Happening::Arrived, &id(made_up), Fields::new());
-            assert!(journal.trails.len() <= kept * 3 / 2 + SPARE_TRAILS);
+            assert!(journal.devices.len() <= kept * 3 / 2 + SPARE_DEVICES);
         }
         assert!(losers(&journal, Lane::List, 0).contains(&None));
         assert_eq!(losers(&journal, Lane::Reported, 0), []);

@@ -24,83 +24,80 @@ use crate::{
     state,
 };
 
-const FILE: &str = "paused";
+const PAUSE_FILE: &str = "paused";
 /// `resume` gives the file this name, so that a process learns even of a pause that fell between two of its looks.
-const LIFTED: &str = "resumed";
-/// How often the gateway, a waiting control or a running stream looks for a pause.
+const LIFTED_FILE: &str = "resumed";
+/// The gateway, a waiting control and a running stream look for a pause this often.
 pub(crate) const POLL: Duration = Duration::from_millis(200);
 
 pub struct Pause {
-    /// `None` for a user with no state directory.
-    own: Option<PathBuf>,
-    /// A demo obeys the real pause, but neither sets nor lifts it.
-    real: Option<PathBuf>,
-    /// The files in the folders that the config file has named since the start, which is where `pause` now writes.
-    moved: Mutex<Vec<PathBuf>>,
+    /// This is the file in the process's own state directory, if the user has one.
+    own_file: Option<PathBuf>,
+    /// A demo obeys the real pause in this file, but neither sets nor lifts it.
+    real_file: Option<PathBuf>,
+    /// These are the files in the folders that the config file has named since the start, where `pause` now writes.
+    moved_files: Mutex<Vec<PathBuf>>,
     config_source: Option<ConfigSource>,
-    /// The config file as it was when it was last looked at.
-    config_stamp: Mutex<Option<Stamp>>,
-    /// Stands in for the file, in this process, where that cannot be made.
-    is_unwritten: AtomicBool,
-    seen: Mutex<Seen>,
+    /// The config file had this stamp when it was last looked at.
+    config_stamp: Mutex<Option<FileStamp>>,
+    /// This stands in for the file, within this process, if the file could not be made.
+    is_on_without_file: AtomicBool,
+    last_look: Mutex<LastLook>,
 }
 
-/// What the latest look found.
+/// What the latest look at the files found.
 #[derive(Default)]
-struct Seen {
+struct LastLook {
     is_on: bool,
-    /// When the latest of the lifted pauses was made, by its file.
+    /// The latest of the lifted pauses was made at this time, according to its file.
     lifted: Option<SystemTime>,
-    /// When this process last noticed that a pause had ended.
+    /// This process last noticed at this time that a pause had ended.
     ended: Option<Instant>,
 }
 
 /// Differs whenever a file has changed.
 #[derive(PartialEq)]
-struct Stamp {
+struct FileStamp {
     length: u64,
     modified: SystemTime,
-    /// A copy may keep the length and the time of the file that it replaces, but never this time of its inode.
+    /// A copy may keep the length and the time of the file that it replaces, but not its inode's number and time.
     #[cfg(unix)]
-    status_changed: (i64, i64),
+    inode: (u64, i64, i64),
 }
 
 impl Pause {
     pub fn new(config: &Config) -> Self {
-        let [own, real] = [config.state().ok(), config.real_state.clone()].map(|dir| Some(dir?.join(FILE)));
-        let config_stamp = Mutex::new(config.source.as_ref().and_then(|source| stamp(&source.file)));
         Self {
-            own,
-            real,
-            moved: Mutex::default(),
+            own_file: config.state().ok().map(|dir| dir.join(PAUSE_FILE)),
+            real_file: config.real_state.as_ref().map(|dir| dir.join(PAUSE_FILE)),
+            moved_files: Mutex::default(),
             config_source: config.source.clone(),
-            config_stamp,
-            is_unwritten: AtomicBool::new(false),
-            seen: Mutex::default(),
+            config_stamp: Mutex::new(config.source.as_ref().and_then(|source| stamp(&source.file))),
+            is_on_without_file: AtomicBool::new(false),
+            last_look: Mutex::default(),
         }
     }
 
-    /// It looks each time, so that no control begins after `pause` has returned.
+    /// Returns true if agents are paused. It looks each time, so that no control begins after `pause` has returned.
     pub fn is_on(&self) -> bool {
         self.notice_config_change();
-        let mut seen = self.seen.lock();
-        let mut is_on = self.is_unwritten.load(Relaxed);
-        is_on |= self.own.iter().chain(&self.real).chain(self.moved.lock().iter()).any(|file| file.exists());
+        let mut last_look = self.last_look.lock();
+        let is_on = self.is_on_without_file.load(Relaxed) || self.any_file_exists();
         let lifted = self.latest_lifted();
-        if (seen.is_on && !is_on) || lifted != seen.lifted {
-            seen.ended = Some(Instant::now());
+        if (last_look.is_on && !is_on) || lifted != last_look.lifted {
+            last_look.ended = Some(Instant::now());
         }
-        seen.is_on = is_on;
-        seen.lifted = lifted;
+        last_look.is_on = is_on;
+        last_look.lifted = lifted;
         is_on
     }
 
     /// Returns the time for a call that is asked for now. A pause that has just ended is noticed first, so that it is
     /// not held against the call.
     pub fn now(&self) -> Instant {
-        let seen = self.seen.lock();
-        let may_have_ended = seen.is_on || seen.lifted != self.latest_lifted();
-        drop(seen);
+        let last_look = self.last_look.lock();
+        let may_have_ended = last_look.is_on || last_look.lifted != self.latest_lifted();
+        drop(last_look);
         if may_have_ended {
             self.is_on();
         }
@@ -115,11 +112,11 @@ impl Pause {
 
     /// Does what [`check`](Self::check) does without a look at the files, so it can be late by one [`POLL`].
     pub fn check_as_last_seen(&self, asked: Instant) -> Result<(), Failure> {
-        let seen = self.seen.lock();
-        if seen.is_on {
+        let last_look = self.last_look.lock();
+        if last_look.is_on {
             return Err(refusal());
         }
-        if seen.ended.is_some_and(|ended| ended > asked) {
+        if last_look.ended.is_some_and(|ended| ended > asked) {
             let message = "The operator paused all control while this call waited, so it was not sent. \
                 The pause is over. Ask the user before you call again.";
             return Err(Failure::gateway(GatewayReason::Paused, message));
@@ -137,12 +134,22 @@ impl Pause {
         }
     }
 
-    fn latest_lifted(&self) -> Option<SystemTime> {
-        let made = |file: &PathBuf| fs::metadata(file.with_file_name(LIFTED)).ok()?.modified().ok();
-        self.own.iter().chain(&self.real).chain(self.moved.lock().iter()).filter_map(made).max()
+    /// Returns every file that would pause this process. The caller has locked `moved_files`.
+    fn files<'a>(&'a self, moved_files: &'a [PathBuf]) -> impl Iterator<Item = &'a PathBuf> {
+        self.own_file.iter().chain(&self.real_file).chain(moved_files)
     }
 
-    /// The next reload would be too late for a `pause` that comes right after an edit.
+    fn any_file_exists(&self) -> bool {
+        self.files(&self.moved_files.lock()).any(|file| file.exists())
+    }
+
+    /// Returns the time at which the latest of the lifted pauses was made.
+    fn latest_lifted(&self) -> Option<SystemTime> {
+        let made_at = |file: &PathBuf| fs::metadata(file.with_file_name(LIFTED_FILE)).ok()?.modified().ok();
+        self.files(&self.moved_files.lock()).filter_map(made_at).max()
+    }
+
+    /// Reads the config file again if it has changed. A reload would be too late for a `pause` right after an edit.
     fn notice_config_change(&self) {
         let Some(source) = &self.config_source else { return };
         let mut last_stamp = self.config_stamp.lock();
@@ -157,30 +164,33 @@ impl Pause {
     fn obey_configured_folder(&self) {
         let Some(source) = &self.config_source else { return };
         let Ok(folder) = (source.read_state_dir)(&source.file) else { return };
-        let file = folder.join(FILE);
-        let mut moved = self.moved.lock();
-        if !self.own.iter().chain(&self.real).chain(moved.iter()).any(|known| *known == file) {
-            moved.push(file);
+        let file = folder.join(PAUSE_FILE);
+        let mut moved_files = self.moved_files.lock();
+        if !self.files(&moved_files).any(|known| *known == file) {
+            moved_files.push(file);
         }
     }
 
-    /// After an error this process is paused, and others are not.
+    /// Pauses all agents. After an error this process is paused, and others are not.
     pub fn set(&self) -> io::Result<()> {
-        let written = self.change(|file| File::create(file)?.sync_all());
-        self.is_unwritten.store(written.is_err(), Relaxed);
-        self.seen.lock().is_on = true;
+        let written = self.change_own_file(|file| File::create(file)?.sync_all());
+        self.is_on_without_file.store(written.is_err(), Relaxed);
+        self.last_look.lock().is_on = true;
         written
     }
 
+    /// Lets agents control devices again.
     pub fn lift(&self) -> io::Result<()> {
-        self.is_unwritten.store(false, Relaxed);
-        if self.own.as_ref().is_some_and(|file| file.exists()) {
-            self.change(|file| retire(file))?;
+        self.is_on_without_file.store(false, Relaxed);
+        if self.own_file.as_ref().is_some_and(|file| file.exists()) {
+            self.change_own_file(mark_lifted)?;
         }
-        let is_demo = self.real.is_some();
-        for file in self.moved.lock().iter() {
-            if !is_demo && file.exists() {
-                retire(file)?;
+        let is_demo = self.real_file.is_some();
+        if !is_demo {
+            for file in self.moved_files.lock().iter() {
+                if file.exists() {
+                    mark_lifted(file)?;
+                }
             }
         }
         if self.is_on() {
@@ -189,31 +199,62 @@ impl Pause {
         Ok(())
     }
 
-    fn change(&self, change: impl FnOnce(&PathBuf) -> io::Result<()>) -> io::Result<()> {
-        let place = self.own.as_ref().and_then(|file| Some((file.parent()?, file)));
-        let (dir, file) = place.ok_or_else(|| io::Error::other("there is no state directory; set BMAHS_STATE_DIR"))?;
-        let changed = state::create_dir(dir).and_then(|()| change(file)).and_then(|()| state::sync_dir(dir));
-        changed.map_err(|error| io::Error::other(format!("{}: {error}", file.display())))
+    /// Makes a change that outlasts a power cut. An error names the file.
+    fn change_own_file(&self, change: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+        let no_directory = || io::Error::other("there is no state directory; set BMAHS_STATE_DIR");
+        let file = self.own_file.as_deref().ok_or_else(no_directory)?;
+        let dir = file.parent().ok_or_else(no_directory)?;
+        let name_the_file = |error| io::Error::other(format!("{}: {error}", file.display()));
+        state::create_dir(dir).map_err(name_the_file)?;
+        change(file).map_err(name_the_file)?;
+        state::sync_dir(dir).map_err(name_the_file)
     }
 }
 
-fn stamp(file: &Path) -> Option<Stamp> {
+fn stamp(file: &Path) -> Option<FileStamp> {
     let metadata = fs::metadata(file).ok()?;
-    Some(Stamp {
+    Some(FileStamp {
         length: metadata.len(),
         modified: metadata.modified().ok()?,
         #[cfg(unix)]
-        status_changed: (metadata.ctime(), metadata.ctime_nsec()),
+        inode: (metadata.ino(), metadata.ctime(), metadata.ctime_nsec()),
     })
 }
 
-/// A full disk may have no room even for a new name, and must not keep agents paused.
-fn retire(file: &Path) -> io::Result<()> {
-    fs::rename(file, file.with_file_name(LIFTED)).or_else(|_| fs::remove_file(file))
+/// Renames the file of a pause, or else removes it. A full disk may have no room even for a new name, and must not keep
+/// agents paused.
+fn mark_lifted(file: &Path) -> io::Result<()> {
+    fs::rename(file, file.with_file_name(LIFTED_FILE)).or_else(|_| fs::remove_file(file))
 }
 
+/// Returns the failure of a control that is asked for during a pause.
 pub(crate) fn refusal() -> Failure {
     let message = "The operator has paused all control, so nothing was sent. Reading still works. \
         Tell the user, and do not look for another way: only the operator can resume.";
     Failure::gateway(GatewayReason::Paused, message)
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_state_folder_is_obeyed_even_if_the_config_file_keeps_its_length_and_its_time() {
+        let scratch = tempfile::tempdir().unwrap();
+        let file = scratch.path().join("config");
+        let name_folder = |name: &str| {
+            fs::write(&file, name).unwrap();
+            File::options().write(true).open(&file).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+            Config::confined(&scratch.path().join(name))
+        };
+        let read_state_dir = |file: &Path| Ok(file.with_file_name(fs::read_to_string(file)?));
+        let source = ConfigSource { file: file.clone(), text: String::new(), read_state_dir };
+        let running = Pause::new(&Config { source: Some(source), ..name_folder("old") });
+        assert!(!running.is_on());
+
+        // The old file is kept, so that the new one has another inode.
+        fs::rename(&file, scratch.path().join("backup")).unwrap();
+        Pause::new(&name_folder("new")).set().unwrap();
+        assert!(running.is_on());
+    }
 }

@@ -16,7 +16,10 @@ pub fn create_dir(dir: &Path) -> io::Result<()> {
 
 /// Makes the files that were just added to `dir`, or removed from it, outlast a power cut.
 pub fn sync_dir(dir: &Path) -> io::Result<()> {
-    if cfg!(unix) { std::fs::File::open(dir)?.sync_all() } else { Ok(()) }
+    if cfg!(unix) {
+        std::fs::File::open(dir)?.sync_all()?;
+    }
+    Ok(())
 }
 
 /// Writes `<stem>.<extension>` in `dir`, or `<stem>-2.<extension>` and so on if that is taken.

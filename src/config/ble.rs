@@ -78,6 +78,7 @@ pub struct Parsed<T>(pub T);
 /// The table `[ble.peripherals]`.
 struct PeripheralTables(BTreeMap<Address, Peripheral>);
 
+/// One table `[ble.peripherals.ADDRESS]`.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Peripheral {
@@ -107,14 +108,15 @@ pub enum Radio {
     Auto,
     Off,
     Sim,
-    /// Of the peripheral in a capture, once that has been read.
+    /// The radio plays a capture of this peripheral. This is known only once the capture has been read.
     Replay(Address),
 }
 
+/// The value of the setting `radio`.
 #[derive(Clone, Debug, Default)]
 pub struct Source {
     pub kind: Radio,
-    /// A capture and its speed, which take the place of `kind`.
+    /// If a capture is given, with its speed, it takes the place of `kind`.
     pub replay: Option<(PathBuf, f64)>,
 }
 
@@ -126,6 +128,7 @@ pub struct Whom(Option<Grants>);
 #[derive(Clone, Debug, Default)]
 pub struct Writes(Option<Grant>);
 
+/// The time between two readings, which is a second or more.
 #[derive(Clone, Copy, Debug)]
 pub struct Interval(pub Duration);
 
@@ -146,25 +149,42 @@ impl Table for BleConfig {
 }
 
 impl LiveBle {
-    /// The grants of raw writes and of pairing are those of `allow_writes` unless they are set. What is said of one
-    /// peripheral is the last word on it.
+    /// Returns who may be written to and paired with.
     pub fn guard(&self) -> Guard {
-        let grants = |Whom(general): &Whom, own: fn(&Peripheral) -> Option<Grant>| {
-            let mut grants = general.clone().or(self.allow_writes.0.clone()).unwrap_or_default();
-            grants.peripherals.extend(self.peripherals.iter().filter_map(|(address, peripheral)| {
-                let followed = peripheral.allow_writes.0.clone().filter(|_| general.is_none());
-                Some((*address, own(peripheral).or(followed)?))
-            }));
-            grants
-        };
-        let pins = self.peripherals.iter().filter_map(|(address, peripheral)| Some((*address, peripheral.pin?.0)));
+        let mut passkeys = Vec::new();
+        for (address, peripheral) in &self.peripherals {
+            if let Some(Parsed(pin)) = peripheral.pin {
+                passkeys.push((*address, pin));
+            }
+        }
+        passkeys.extend(self.pin);
         Guard {
-            writes: grants(&self.allow_writes, |it| it.allow_writes.0.clone()),
-            raw: grants(&self.allow_raw_writes, |it| it.allow_raw_writes.0.clone()),
-            pairing: grants(&self.allow_pairing, |it| it.allow_pairing.map(whole_or_none)),
-            passkeys: pins.chain(self.pin).collect(),
+            writes: self.grants(&self.allow_writes, |peripheral| peripheral.allow_writes.0.clone()),
+            raw: self.grants(&self.allow_raw_writes, |peripheral| peripheral.allow_raw_writes.0.clone()),
+            pairing: self.grants(&self.allow_pairing, |peripheral| peripheral.allow_pairing.map(whole_or_none)),
+            passkeys: passkeys.into_iter().collect(),
             file: self.file.clone(),
         }
+    }
+
+    /// Works out one right, from its `list` under `[ble]` and from the `own_grant` in each peripheral's table.
+    ///
+    /// A right whose list is not set follows `allow_writes`, under `[ble]` and in each table. What a peripheral's table
+    /// says of the right itself is the last word.
+    fn grants(&self, list: &Whom, own_grant: fn(&Peripheral) -> Option<Grant>) -> Grants {
+        let follows_writes = list.0.is_none();
+        let list = if follows_writes { &self.allow_writes } else { list };
+        let mut grants = list.0.clone().unwrap_or_default();
+        for (address, peripheral) in &self.peripherals {
+            let mut grant = own_grant(peripheral);
+            if grant.is_none() && follows_writes {
+                grant.clone_from(&peripheral.allow_writes.0);
+            }
+            if let Some(grant) = grant {
+                grants.peripherals.insert(*address, grant);
+            }
+        }
+        grants
     }
 
     /// Gives the gateway the names that its rules can use for peripherals, and the ids that it should find.
@@ -197,7 +217,7 @@ impl LiveBle {
 }
 
 impl Whom {
-    /// For a command's own flags.
+    /// Grants the right for one more peripheral, as a command's own flag does.
     pub fn add(&mut self, address: Address) {
         self.0.get_or_insert_default().grant(address, Grant::Whole);
     }
@@ -250,11 +270,14 @@ impl Setting for Source {
 
 impl Setting for Radio {
     fn from_text(text: &str) -> Result<Self, String> {
-        match (&*text.to_ascii_lowercase(), bool::from_text(text)) {
-            ("auto", _) | (_, Ok(true)) => Ok(Self::Auto),
-            ("sim", _) => Ok(Self::Sim),
-            (_, Ok(false)) => Ok(Self::Off),
-            _ => Err(format!("expected auto, off, sim or replay:FILE, not {text:?}")),
+        match &*text.to_ascii_lowercase() {
+            "auto" => Ok(Self::Auto),
+            "sim" => Ok(Self::Sim),
+            _ => match bool::from_text(text) {
+                Ok(true) => Ok(Self::Auto),
+                Ok(false) => Ok(Self::Off),
+                Err(_) => Err(format!("expected auto, off, sim or replay:FILE, not {text:?}")),
+            },
         }
     }
 }
@@ -276,12 +299,13 @@ impl Setting for Whom {
     fn from_items(items: Vec<String>) -> Result<Self, String> {
         let mut grants = Grants::default();
         for item in items {
-            match (&*item.to_ascii_lowercase(), item.parse()) {
-                ("all", _) => grants.everywhere = true,
-                ("none", _) => {}
-                (_, Ok(address)) => grants.grant(address, Grant::Whole),
+            if item.eq_ignore_ascii_case("all") {
+                grants.everywhere = true;
+            } else if let Ok(address) = item.parse() {
+                grants.grant(address, Grant::Whole);
+            } else if !item.eq_ignore_ascii_case("none") {
                 // A name is not taken, since any peripheral can advertise any name.
-                _ => return Err(format!("expected all, none, or ids such as ble-a4c1380a1b2c, not {item:?}")),
+                return Err(format!("expected all, none, or ids such as ble-a4c1380a1b2c, not {item:?}"));
             }
         }
         Ok(Self(Some(grants)))
@@ -290,11 +314,15 @@ impl Setting for Whom {
 
 impl Setting for Writes {
     fn from_text(text: &str) -> Result<Self, String> {
-        bool::from_text(text).map(|all| Self(Some(whole_or_none(all)))).or_else(|_| Self::from_items(vec![text.into()]))
+        match bool::from_text(text) {
+            Ok(is_granted) => Ok(Self(Some(whole_or_none(is_granted)))),
+            Err(_) => Self::from_items(vec![text.into()]),
+        }
     }
 
     fn from_items(items: Vec<String>) -> Result<Self, String> {
-        Ok(Self(Some(Grant::Only(items.iter().map(|item| item.parse()).collect::<Result<_, _>>()?))))
+        let characteristics = items.iter().map(|item| item.parse()).collect::<Result<_, _>>()?;
+        Ok(Self(Some(Grant::Only(characteristics))))
     }
 }
 

@@ -8,7 +8,7 @@ use super::FullConfig;
 use crate::ble_ids::BleIds;
 
 /// Text that is pasted from a page or a chat often has these, and the library's words would mislead.
-const MARKS: [(&str, &str); 4] =
+const PASTED_MARKS: [(&str, &str); 4] =
     [("\u{a0}", "a no-break space"), ("“", "curly quotes"), ("‘", "curly quotes"), ("```", "a Markdown fence")];
 /// The shortest key has this many characters, and a PIN this many digits.
 const KEY_LENGTH: usize = 24;
@@ -32,21 +32,22 @@ impl ConfigError {
         Self { place: file.display().to_string(), problem }
     }
 
-    /// The library's own report is not used, since it quotes the line.
+    /// Describes a mistake in the `text` of `file`. The library's own report is not used, since it quotes the line.
     pub(super) fn in_toml(file: &Path, text: &str, error: &toml::de::Error) -> Self {
         let start = error.span().map_or(0, |span| span.start);
-        let number = text.bytes().take(start).filter(|byte| *byte == b'\n').count() + 1;
-        let line = text.lines().nth(number - 1).unwrap_or_default();
+        let line_number = text.bytes().take(start).filter(|byte| *byte == b'\n').count() + 1;
+        let line = text.lines().nth(line_number - 1).unwrap_or_default();
         let mut problem = without_secrets(error.message());
         if let Some(hint) = hint(line, error.message()) {
             problem = format!("{problem}; {hint}");
         }
-        Self { place: format!("{}, line {number}", file.display()), problem }
+        Self { place: format!("{}, line {line_number}", file.display()), problem }
     }
 }
 
+/// Returns the likely cause of the mistake on this line, if it is a common one.
 fn hint(line: &str, message: &str) -> Option<String> {
-    if let Some((_, name)) = MARKS.iter().find(|(mark, _)| line.contains(mark)) {
+    if let Some((_, name)) = PASTED_MARKS.iter().find(|(mark, _)| line.contains(mark)) {
         return Some(format!("the line has {name}"));
     }
     if line.contains('\0') {
@@ -71,31 +72,37 @@ fn hint(line: &str, message: &str) -> Option<String> {
 
 /// Hides the values that a message quotes if they could be a key or a PIN, which a slip can put under any setting.
 pub fn without_secrets(message: &str) -> String {
-    // serde quotes a value of the wrong type, whatever it is.
-    if let Some(rest) = message.strip_prefix("invalid type: ")
-        && let Some((found, expected)) = rest.rsplit_once(", expected ")
-    {
-        let kind = found.split(['"', '`']).next().unwrap_or_default().trim();
-        return match expected {
-            _ if expected.starts_with("struct ") || expected == "a map" => format!("expected a table, not this {kind}"),
-            _ => format!("this {kind} cannot be used here; if it is a key or a token, put it in quotes"),
-        };
+    if let Some(reworded) = reword_invalid_type(message) {
+        return reworded;
     }
     let mut shown = String::new();
     let mut rest = message;
     while let Some(start) = rest.find(['"', '`']) {
-        let (before, quoted) = rest.split_at(start + 1);
-        let quote = &before[start..];
+        let quote = &rest[start..=start];
+        let quoted = &rest[start + 1..];
         // A quoted value may hold quotes of its own, and is the only thing between double quotes in its message.
         let end = if quote == "\"" { quoted.rfind(quote) } else { quoted.find(quote) };
         let Some(end) = end else { break };
-        let value = &quoted[..end];
-        shown.extend([before, if may_be_secret(value) { "[hidden]" } else { value }, quote]);
+        let value = if may_be_secret(&quoted[..end]) { "[hidden]" } else { &quoted[..end] };
+        shown.extend([&rest[..start], quote, value, quote]);
         rest = &quoted[end + 1..];
     }
     shown + rest
 }
 
+/// Rewords serde's message about a value of the wrong type, which quotes the value whatever it is.
+fn reword_invalid_type(message: &str) -> Option<String> {
+    let (found, expected) = message.strip_prefix("invalid type: ")?.rsplit_once(", expected ")?;
+    let kind = found.split(['"', '`']).next().unwrap_or_default().trim();
+    if expected.starts_with("struct ") || expected == "a map" {
+        Some(format!("expected a table, not this {kind}"))
+    } else {
+        Some(format!("this {kind} cannot be used here; if it is a key or a token, put it in quotes"))
+    }
+}
+
+/// Returns true if `value` could be a key or a PIN.
+///
 /// An address or a pattern with a slip in it has to be shown, so that it can be found.
 fn may_be_secret(value: &str) -> bool {
     if value.len() >= KEY_LENGTH {

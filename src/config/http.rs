@@ -4,14 +4,14 @@ use url::{Host, Url};
 
 use bmahs_gateway::config::Setting;
 
-/// The path at which a shared gateway says that it is up. The MCP endpoint cannot be put there.
+/// A shared gateway says at this path that it is up. The MCP endpoint cannot be put there.
 pub const HEALTH_PATH: &str = "/health";
 
 /// A DNS name in lower case.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HostName(String);
 
-/// Where the world reaches the gateway: an origin, with HTTPS unless it is this machine.
+/// The origin at which the world reaches the gateway. It has HTTPS, unless it is this machine.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PublicUrl(Url);
 
@@ -48,9 +48,9 @@ impl PublicUrl {
 
 impl Setting for PublicUrl {
     fn from_text(text: &str) -> Result<Self, String> {
-        let is_bare = |url: &Url| url.as_str() == url.origin().ascii_serialization() + "/";
+        let is_only_origin = |url: &Url| url.as_str() == url.origin().ascii_serialization() + "/";
         match Url::parse(text) {
-            Ok(url) if is_bare(&url) && (url.scheme() == "https" || is_loopback(&url)) => Ok(Self(url)),
+            Ok(url) if is_only_origin(&url) && (url.scheme() == "https" || is_loopback(&url)) => Ok(Self(url)),
             _ => Err(format!("expected https://HOST with no path, not {text:?}")),
         }
     }

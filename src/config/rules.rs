@@ -13,7 +13,7 @@ use bmahs_protocol::common;
 
 use super::{ConfigError, FullConfig};
 
-const NETWORK_ADDRESS: &str = "a device on the LAN is named by its id, which `bmahs-mcp discover` shows, and not by \
+const NETWORK_ADDRESS_ADVICE: &str = "a device on the LAN is named by its id, which `bmahs-mcp discover` shows, and not by \
                                its network address";
 
 impl FullConfig {
@@ -37,6 +37,7 @@ impl FullConfig {
         Ok(())
     }
 
+    /// Returns where the setting `key` was given, for an error.
     fn place_of(&self, key: &str) -> String {
         if super::is_variable_set(key) { super::variable_name(key) } else { self.place_in_file(key) }
     }
@@ -52,19 +53,20 @@ impl FullConfig {
 /// Refuses a pattern that can never match in the list of that name. The error says how to mend it.
 pub fn check_pattern(list: &str, glob: &Glob, devices: &Devices) -> Result<(), String> {
     let pattern = glob.as_str();
+    let device = pattern.split_once("__").map_or(pattern, |(device, _)| device);
     let action = pattern.rsplit_once("__").map_or(pattern, |(_, action)| action).to_ascii_lowercase();
     let why = if pattern.is_empty() {
         "it is empty"
-    } else if is_several(pattern) && !devices.has_name_with_comma_in(pattern) {
+    } else if has_list_separator(pattern) && !devices.has_name_with_comma_in(pattern) {
         "each pattern needs quotes of its own, as in [\"a\", \"b\"]. For a comma within a name, write [,]"
     } else if pattern.starts_with("__") && !pattern.starts_with("___") {
         "no device comes before the `__`. For every device, write `*__`"
     } else if pattern.ends_with("__") && !pattern.ends_with("___") {
         "no action comes after the `__`. For every action, write `__*`"
-    } else if glob.is_room() && pattern.split("__").next() == Some(&Glob::room_name("")) {
+    } else if glob.is_room() && device == Glob::room_name("") {
         "it names no room"
-    } else if is_network_address(pattern.split("__").next().unwrap_or(pattern)) {
-        NETWORK_ADDRESS
+    } else if is_network_address(device) {
+        NETWORK_ADDRESS_ADVICE
     } else if list.ends_with("deny") && action == common::RELEASE {
         "a device can always be released"
     } else if list.ends_with("deny") && action.trim_matches('*') == common::OCCUPY {
@@ -85,18 +87,14 @@ fn check_table(key: &str, table: &Device, devices: &Devices) -> Result<(), Strin
         return Err("it names no device".into());
     }
     if is_network_address(key) {
-        return Err(NETWORK_ADDRESS.into());
+        return Err(NETWORK_ADDRESS_ADVICE.into());
     }
-    let id = devices.peripheral_ids().id_for(key);
-    let mut names = vec![key];
-    names.extend(id.as_deref());
-    names.extend(id.as_deref().and_then(|id| devices.peripheral_name(id)));
-    names.extend(table.alias.iter().map(String::as_str));
+    let names = folded_names(key, table, devices);
     for (list, globs) in table.lists() {
         for glob in globs {
             check_pattern(list, glob, devices)?;
             let is_for_others = match glob.as_str().rsplit_once("__") {
-                Some((device, _)) => !names.iter().any(|name| fold(name) == fold(device)),
+                Some((device, _)) => !names.contains(&fold(device)),
                 None => glob.is_room(),
             };
             if is_for_others {
@@ -113,8 +111,19 @@ fn check_table(key: &str, table: &Device, devices: &Devices) -> Result<(), Strin
     Ok(())
 }
 
+/// Returns each name by which a pattern in this table can mean the table's own device.
+fn folded_names(key: &str, table: &Device, devices: &Devices) -> Vec<String> {
+    let mut names = vec![fold(key)];
+    if let Some(id) = devices.peripheral_ids().id_for(key) {
+        names.push(fold(&id));
+        names.extend(devices.peripheral_name(&id).map(fold));
+    }
+    names.extend(table.alias.iter().map(|alias| fold(alias)));
+    names
+}
+
 /// Returns true if the text has a separator of lists outside a set such as `[,]`.
-fn is_several(pattern: &str) -> bool {
+fn has_list_separator(pattern: &str) -> bool {
     let mut is_in_set = false;
     for c in pattern.chars() {
         match c {

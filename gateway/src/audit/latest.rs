@@ -5,9 +5,11 @@ use std::{fs, io, path::Path};
 use bmahs_protocol::{Fields, fields};
 use serde::{Deserialize, Serialize};
 
-use super::{Query, files, query::Picker};
+use super::{Query, files, query::RecordFilter};
 
-/// Of each file: some hundreds of records.
+/// Only this many of the newest files are read.
+const MAX_FILES: usize = 2;
+/// Only this much of the end of each file is read, which is some hundreds of records.
 const MAX_BYTES: u64 = 128 << 10;
 
 /// A file's number, and an offset in it. The default is before everything.
@@ -16,10 +18,11 @@ pub struct Place(u64, u64);
 
 #[derive(Default)]
 pub struct Latest {
-    /// Oldest first.
+    /// The oldest comes first.
     pub records: Vec<Fields>,
+    /// The next reading goes on from here.
     pub place: Place,
-    /// This is true if some were skipped.
+    /// This is true if some records were skipped.
     pub has_gap: bool,
 }
 
@@ -27,27 +30,41 @@ impl Latest {
     pub(super) fn read(dir: &Path, after: Place) -> io::Result<Self> {
         let mut numbers = files::numbers(dir)?;
         // A trail that was deleted begins again at 1.
-        let Place(first, offset) =
-            if numbers.last().is_some_and(|last| *last >= after.0) { after } else { Place(0, 0) };
-        numbers.retain(|number| *number >= first);
-        let mut latest = Self { has_gap: numbers.len() > 2, ..Self::default() };
-        let all = Query::default();
-        for number in numbers.split_off(numbers.len().saturating_sub(2)) {
-            let length = fs::metadata(files::path(dir, number))?.len();
-            let wanted = if number == first && offset <= length { offset } else { 0 };
-            let start = wanted.max(length.saturating_sub(MAX_BYTES));
-            let lines = files::whole_lines(dir, number, start)?;
-            // A start of our own choosing is probably in the middle of a line.
-            let first_whole = if start > wanted { memchr::memchr(b'\n', &lines).unwrap_or(0) } else { 0 };
-            let mut picker = Picker::new(&all);
-            latest.records.extend(picker.pick_all(&lines[first_whole..]));
-            if picker.damaged > 0 {
-                latest.records.push(fields! { "damaged": picker.damaged });
-            }
-            latest.place = Place(number, start + lines.len() as u64);
-            latest.has_gap |= start > wanted;
+        let is_same_trail = numbers.last().is_some_and(|last| *last >= after.0);
+        let Place(first_number, first_offset) = if is_same_trail { after } else { Place::default() };
+        numbers.retain(|number| *number >= first_number);
+
+        let skipped_files = numbers.len().saturating_sub(MAX_FILES);
+        let mut latest = Self { has_gap: skipped_files > 0, ..Self::default() };
+        for &number in &numbers[skipped_files..] {
+            let offset = if number == first_number { first_offset } else { 0 };
+            latest.read_file(dir, number, offset)?;
         }
         Ok(latest)
+    }
+
+    /// Adds the newest of the records that one file has after `offset`.
+    fn read_file(&mut self, dir: &Path, number: u64, offset: u64) -> io::Result<()> {
+        let length = fs::metadata(files::path(dir, number))?.len();
+        // A file that is shorter than the offset is a new one with the old number.
+        let offset = if offset <= length { offset } else { 0 };
+        let start = offset.max(length.saturating_sub(MAX_BYTES));
+        let lines = files::whole_lines(dir, number, start)?;
+        let mut first_whole = 0;
+        if start > offset {
+            self.has_gap = true;
+            // A start of our own choosing is probably in the middle of a line.
+            first_whole = memchr::memchr(b'\n', &lines).unwrap_or(0);
+        }
+
+        let everything = Query::default();
+        let mut filter = RecordFilter::new(&everything);
+        self.records.extend(filter.pick_all(&lines[first_whole..]));
+        if filter.damaged > 0 {
+            self.records.push(fields! { "damaged": filter.damaged });
+        }
+        self.place = Place(number, start + lines.len() as u64);
+        Ok(())
     }
 }
 
@@ -59,7 +76,7 @@ mod tests {
 
     fn append(dir: &Path, numbers: Range<u64>, max_bytes: u64) {
         let lines: String = numbers.map(|n| format!("{{\"n\":{n}}}\n")).collect();
-        files::Writer::lock(dir, files::Limit { bytes: max_bytes, may_shrink: true })
+        files::TrailWriter::lock(dir, files::SizeLimit { bytes: max_bytes, may_shrink: true })
             .unwrap()
             .append(&mut lines.into_bytes())
             .unwrap();
@@ -71,7 +88,8 @@ mod tests {
 
     #[test]
     fn a_reader_who_keeps_up_misses_nothing_as_files_turn_over() {
-        let (dir, mut place) = (tempfile::tempdir().unwrap(), Place::default());
+        let dir = tempfile::tempdir().unwrap();
+        let mut place = Place::default();
         for first in (0..300).step_by(3) {
             append(dir.path(), first..first + 3, 800);
             let latest = Latest::read(dir.path(), place).unwrap();

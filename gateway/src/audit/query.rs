@@ -14,13 +14,13 @@ use serde::Deserialize;
 use super::{OK, SENT, files};
 use crate::config::Glob;
 
-/// The start of 2025, since 1970. An earlier time comes from a clock that had not been set.
+/// This is the start of 2025, counted from 1970. An earlier time comes from a clock that had not been set.
 const EARLIEST: Duration = Duration::from_secs(1_735_689_600);
 
-/// Which records are wanted. The default wants all.
+/// Says which records are wanted. The default wants all.
 #[derive(Default)]
 pub struct Query {
-    /// An owner, to the letter. A pattern ignores case, and so could match another's records.
+    /// The owner must be this, to the letter. A pattern ignores case, and so could match another's records.
     pub exact_owner: Option<String>,
     pub owner: Option<Glob>,
     pub device: Option<Glob>,
@@ -34,24 +34,24 @@ pub struct Tail {
     dir: PathBuf,
     number: u64,
     offset: u64,
-    /// How many of the lines that were read were no records.
+    /// This many of the lines that were read were no records.
     pub damaged: u64,
 }
 
 /// Picks records from lines, which it must be given newest first.
-pub(super) struct Picker<'a> {
+pub(super) struct RecordFilter<'a> {
     query: &'a Query,
-    /// The calls whose end has been seen, and whose `sent` record therefore adds nothing.
+    /// The end of each of these calls has been seen, so its `sent` record adds nothing.
     ended: HashSet<String>,
-    /// The time of the last record seen that has a true one.
-    later: Option<SystemTime>,
+    /// This is the time of the nearest later record that was made with the clock set.
+    next_true_time: Option<SystemTime>,
     pub damaged: u64,
 }
 
-/// What a query looks at, read without building the rest.
+/// The fields of a record that a query looks at. They are read without building the rest.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Head<'a> {
+struct RecordHeader<'a> {
     time: &'a str,
     #[serde(borrow)]
     owner: Cow<'a, str>,
@@ -72,52 +72,60 @@ impl Tail {
         Ok(Self { dir: dir.to_owned(), number, offset: start + lines.len() as u64, damaged: 0 })
     }
 
-    /// The last `most` matching records before this place, oldest first.
-    pub fn last(&mut self, query: &Query, most: usize) -> io::Result<Vec<Fields>> {
-        let mut picker = Picker::new(query);
+    /// Returns the last `limit` matching records before this place, oldest first.
+    pub fn last(&mut self, query: &Query, limit: usize) -> io::Result<Vec<Fields>> {
+        let mut filter = RecordFilter::new(query);
         let mut found = Vec::new();
-        for number in files::numbers(&self.dir)?.into_iter().rev().filter(|number| *number <= self.number) {
+        let mut numbers = files::numbers(&self.dir)?;
+        numbers.retain(|number| *number <= self.number);
+        for number in numbers.into_iter().rev() {
             let mut end = if number == self.number { self.offset } else { u64::MAX };
-            while end > 0 && found.len() < most {
-                let lines;
-                (end, lines) = files::lines_before(&self.dir, number, end)?;
-                let picked = lines.rsplit(|b| *b == b'\n').filter_map(|line| picker.pick(line));
-                found.extend(picked.take(most - found.len()));
+            while end > 0 && found.len() < limit {
+                let (start, lines) = files::lines_before(&self.dir, number, end)?;
+                let missing = limit - found.len();
+                found.extend(newest_first(&lines).filter_map(|line| filter.pick(line)).take(missing));
+                end = start;
             }
         }
-        self.damaged += picker.damaged;
+        self.damaged += filter.damaged;
         found.reverse();
         Ok(found)
     }
 
+    /// Goes back to the start of the trail.
     pub fn rewind(&mut self) {
-        (self.number, self.offset) = (0, 0);
+        self.number = 0;
+        self.offset = 0;
     }
 
-    /// The matching records of the next stretch, at most a file. `None` at the end of the trail.
+    /// Returns the matching records in the rest of the present file, or `None` at the end of the trail.
     pub fn read_on(&mut self, query: &Query) -> io::Result<Option<Vec<Fields>>> {
-        // Listed first: once a later file exists, an earlier one is complete.
-        let next = files::numbers(&self.dir)?.into_iter().find(|number| *number > self.number);
+        // The files are listed before the reading, because a file is complete only once a later one exists.
+        let next_number = files::numbers(&self.dir)?.into_iter().find(|number| *number > self.number);
         let lines = files::whole_lines(&self.dir, self.number, self.offset)?;
-        self.offset += lines.len() as u64;
-        if let Some(next) = next {
-            (self.number, self.offset) = (next, 0);
+        match next_number {
+            Some(number) => {
+                self.number = number;
+                self.offset = 0;
+            }
+            None if lines.is_empty() => return Ok(None),
+            None => self.offset += lines.len() as u64,
         }
-        let mut picker = Picker::new(query);
-        let records = picker.pick_all(&lines);
-        self.damaged += picker.damaged;
-        Ok((next.is_some() || !lines.is_empty()).then_some(records))
+        let mut filter = RecordFilter::new(query);
+        let records = filter.pick_all(&lines);
+        self.damaged += filter.damaged;
+        Ok(Some(records))
     }
 }
 
-impl<'a> Picker<'a> {
+impl<'a> RecordFilter<'a> {
     pub fn new(query: &'a Query) -> Self {
-        Self { query, ended: HashSet::new(), later: None, damaged: 0 }
+        Self { query, ended: HashSet::new(), next_true_time: None, damaged: 0 }
     }
 
     /// Returns the wanted records among `lines`, oldest first.
     pub fn pick_all(&mut self, lines: &[u8]) -> Vec<Fields> {
-        let mut records: Vec<_> = lines.rsplit(|b| *b == b'\n').filter_map(|line| self.pick(line)).collect();
+        let mut records: Vec<_> = newest_first(lines).filter_map(|line| self.pick(line)).collect();
         records.reverse();
         records
     }
@@ -126,19 +134,22 @@ impl<'a> Picker<'a> {
         if line.trim_ascii().is_empty() {
             return None;
         }
-        let Ok(head) = serde_json::from_slice::<Head>(line) else {
+        let Ok(header) = serde_json::from_slice::<RecordHeader>(line) else {
             self.damaged += 1;
             return None;
         };
-        if let Some(call) = head.call {
-            if head.outcome != SENT {
+        if let Some(call) = header.call {
+            if header.outcome != SENT {
                 self.ended.insert(call.to_owned());
             } else if self.ended.remove(call) {
                 return None;
             }
         }
-        // What was lost might have matched any query.
-        if !self.is_recent(&head) || (head.lost.is_none() && !self.query.matches(&head)) {
+        if !self.is_recent(&header) {
+            return None;
+        }
+        // A count of lost records is always wanted, since they might have matched any query.
+        if header.lost.is_none() && !self.query.matches(&header) {
             return None;
         }
         let record = serde_json::from_slice(line).ok();
@@ -148,29 +159,38 @@ impl<'a> Picker<'a> {
         record
     }
 
-    /// A record from before the clock was set is taken to be as recent as the next that has a true time.
-    fn is_recent(&mut self, head: &Head) -> bool {
+    /// Returns true if the record is recent enough for the query. One from before the clock was set is taken to be as
+    /// recent as the next that has a true time.
+    fn is_recent(&mut self, header: &RecordHeader) -> bool {
         let Some(since) = self.query.since else { return true };
-        if let Ok(time) = humantime::parse_rfc3339(head.time)
+        if let Ok(time) = humantime::parse_rfc3339(header.time)
             && time >= SystemTime::UNIX_EPOCH + EARLIEST
         {
-            self.later = Some(time);
+            self.next_true_time = Some(time);
         }
-        self.later.is_none_or(|time| time >= since)
+        self.next_true_time.is_none_or(|time| time >= since)
     }
 }
 
 impl Query {
-    fn matches(&self, head: &Head) -> bool {
-        let fits = |glob: &Option<Glob>, text: &str| glob.as_ref().is_none_or(|glob| glob.matches(text));
-        // An owner's id ends in the names of its token and client.
-        let is_in_owner = |name: &Glob| format!("{}-", head.owner).contains(&format!("-{}-", name.as_str()));
-        self.exact_owner.as_ref().is_none_or(|owner| *owner == head.owner)
-            && (fits(&self.owner, &head.owner) || self.owner.as_ref().is_some_and(is_in_owner))
-            && fits(&self.device, &head.device)
-            && fits(&self.action, &head.action)
-            && !(self.only_failed && head.outcome == OK)
+    fn matches(&self, header: &RecordHeader) -> bool {
+        if self.only_failed && header.outcome == OK {
+            return false;
+        }
+        self.exact_owner.as_ref().is_none_or(|owner| *owner == header.owner)
+            && self.owner.as_ref().is_none_or(|glob| matches_owner(glob, &header.owner))
+            && self.device.as_ref().is_none_or(|glob| glob.matches(&header.device))
+            && self.action.as_ref().is_none_or(|glob| glob.matches(&header.action))
     }
+}
+
+/// Returns true if the pattern fits an owner's whole id, or is the name of the token or the client that it ends in.
+fn matches_owner(glob: &Glob, owner: &str) -> bool {
+    glob.matches(owner) || format!("{owner}-").contains(&format!("-{}-", glob.as_str()))
+}
+
+fn newest_first(lines: &[u8]) -> impl Iterator<Item = &[u8]> {
+    lines.rsplit(|byte| *byte == b'\n')
 }
 
 #[cfg(test)]

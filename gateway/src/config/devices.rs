@@ -17,21 +17,22 @@ use crate::{PeripheralIds, peripheral_ids::NoPeripherals, text::fold};
 #[derive(Clone, Debug)]
 pub struct Devices {
     peripheral_ids: &'static dyn PeripheralIds,
-    /// By folded key, each with its key as the operator wrote it.
+    /// Each table is under its folded key, and has its key as the operator wrote it.
     tables: BTreeMap<String, (String, Device)>,
-    /// From a peripheral's id to the folded key that spells its address.
+    /// This maps a peripheral's id to the folded key that spells its address.
     addresses: HashMap<String, String>,
-    /// From a peripheral's id to the name that the operator gave it in the settings of its radio.
+    /// This maps a peripheral's id to the name that the operator gave it in the settings of its radio.
     peripheral_names: HashMap<String, String>,
-    /// From a folded alias to the id as the operator wrote it.
+    /// This maps a folded alias to the id as the operator wrote it.
     aliases: HashMap<String, String>,
     needs_approval: bool,
 }
 
+/// One table `[devices.ID]`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Device {
-    /// Further names that select it.
+    /// These are further names that select it.
     #[serde(deserialize_with = "aliases", alias = "aliases")]
     pub alias: Vec<String>,
     #[serde(deserialize_with = "from_toml")]
@@ -40,7 +41,7 @@ pub struct Device {
     pub pinned: bool,
     #[serde(deserialize_with = "from_toml")]
     pub hidden: bool,
-    /// These three match its actions.
+    /// This list and the next two match its actions.
     #[serde(deserialize_with = "from_toml")]
     pub deny: Vec<Glob>,
     #[serde(deserialize_with = "from_toml")]
@@ -50,10 +51,12 @@ pub struct Device {
 }
 
 impl Device {
+    /// Returns each list of patterns with its key.
     pub fn lists(&self) -> [(&'static str, &[Glob]); 3] {
         [("deny", &self.deny), ("approve", &self.approve), ("read_only", &self.read_only)]
     }
 
+    /// Returns true if it has a setting that takes effect only in the table under a device's id.
     pub fn does_more_than_restrict(&self) -> bool {
         !self.alias.is_empty() || self.room.is_some() || self.pinned || !self.read_only.is_empty()
     }
@@ -112,6 +115,7 @@ impl Devices {
         self.peripheral_names.get(id).map(String::as_str)
     }
 
+    /// Makes `name` work in rules as an alias of the peripheral does.
     pub fn name_peripheral(&mut self, id: String, name: &str) {
         self.peripheral_names.insert(id, name.to_owned());
     }
@@ -127,9 +131,12 @@ impl Devices {
         names.iter().any(|name| name.contains([',', ';']) && pattern.contains(&fold(name)))
     }
 
-    /// The id that has this alias.
+    /// Returns the id that has this alias.
     pub fn aliased(&self, wanted: &str) -> Option<&str> {
-        if self.aliases.is_empty() { None } else { self.aliases.get(&fold(wanted)).map(String::as_str) }
+        if self.aliases.is_empty() {
+            return None;
+        }
+        self.aliases.get(&fold(wanted)).map(String::as_str)
     }
 
     fn add_table(&mut self, key: &str, table: Device) -> Result<(), String> {
@@ -164,7 +171,7 @@ impl<'de> DeserializeSeed<'de> for &mut Devices {
     }
 }
 
-/// One alias may hold a comma, so it is not read as a list.
+/// Reads one alias or a list of them. An alias may hold a comma, so a single text is not split as a list would be.
 fn aliases<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     let list = match toml::Value::deserialize(deserializer)? {
         list @ toml::Value::Array(_) => list,

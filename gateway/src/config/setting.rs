@@ -12,18 +12,21 @@ use serde::{Deserialize, Deserializer, de::Error};
 use toml::Value;
 use tracing::level_filters::LevelFilter;
 
+/// A duration is at most this long, so that adding it to a time cannot overflow.
+const MAX_SECONDS: f64 = 1e8;
 /// This explains the usual cause of a control character or a bad escape in a path.
 pub const BACKSLASH_HINT: &str =
     r"between double quotes a backslash begins an escape, so put a Windows path in single quotes, as in 'C:\Users\me'";
 
 /// A type that a setting can have.
 pub trait Setting: Sized {
-    /// Whether its value must never be shown.
+    /// This is true if the value must never be shown.
     const IS_SECRET: bool = false;
 
-    /// The error says what was expected.
+    /// Reads the text of a variable, or a single value in the file. The error says what was expected.
     fn from_text(text: &str) -> Result<Self, String>;
 
+    /// Reads a list in the file.
     fn from_items(_items: Vec<String>) -> Result<Self, String> {
         Err("expected one value, not a list".into())
     }
@@ -98,9 +101,8 @@ impl<T: Setting> Setting for Vec<T> {
     const IS_SECRET: bool = T::IS_SECRET;
 
     fn from_text(text: &str) -> Result<Self, String> {
-        Self::from_items(
-            text.split([',', ';']).map(str::trim).filter(|item| !item.is_empty()).map(Into::into).collect(),
-        )
+        let items = text.split([',', ';']).map(str::trim).filter(|item| !item.is_empty());
+        items.map(T::from_text).collect()
     }
 
     fn from_items(items: Vec<String>) -> Result<Self, String> {
@@ -175,8 +177,10 @@ impl Setting for u32 {
 
 impl Setting for Duration {
     fn from_text(text: &str) -> Result<Self, String> {
-        let seconds = text.parse().ok().filter(|seconds| *seconds > 0.0 && *seconds <= 1e8);
-        seconds.map(Self::from_secs_f64).ok_or_else(|| format!("expected a positive number of seconds, not {text:?}"))
+        match text.parse() {
+            Ok(seconds) if seconds > 0.0 && seconds <= MAX_SECONDS => Ok(Self::from_secs_f64(seconds)),
+            _ => Err(format!("expected a positive number of seconds, not {text:?}")),
+        }
     }
 }
 

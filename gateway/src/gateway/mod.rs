@@ -22,6 +22,12 @@ use crate::{
     registry::Registry,
 };
 
+/// A provider's links may outlive the process unless it ends them. With the closing of the sessions, this stays under
+/// the two seconds after which clients kill a server.
+const PROVIDER_STOP_TIMEOUT: Duration = Duration::from_millis(700);
+/// The trail may take longer. The leases are back by then, so a client that kills the process loses only the wait.
+const AUDIT_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
 pub struct Gateway {
     pub config: Arc<Config>,
     settings: watch::Sender<Arc<LiveConfig>>,
@@ -32,12 +38,13 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    /// Returns at once. Discovery and the providers go on in the background.
+    /// Starts a gateway, and returns at once. Discovery and the providers go on in the background.
     pub fn start(config: Config, live: LiveConfig, providers: Vec<Arc<dyn Provider>>) -> Arc<Self> {
         Self::start_with(config, live, providers, directory::tcp())
     }
 
-    /// As [`start`](Self::start), on another network than TCP. Its datagrams come in through [`hear`](Self::hear).
+    /// Does what [`start`](Self::start) does, on another network than TCP. Its datagrams come in through
+    /// [`hear`](Self::hear).
     pub fn start_with(
         config: Config,
         live: LiveConfig,
@@ -66,10 +73,12 @@ impl Gateway {
     pub async fn stop(&self) {
         self.directory.stop_tasks();
         let stopping = join_all(self.directory.providers.iter().map(|provider| provider.stop()));
-        // Bluetooth links outlive the process unless they are ended. With the sessions' farewell this is under 2 s.
-        let flushing = join_all(self.directory.audit.iter().map(Audit::close));
-        // The trail gets longer: the leases are back by now, so a client that kills us loses only the wait.
-        let _ = tokio::join!(timeout(Duration::from_millis(700), stopping), timeout(Duration::from_secs(5), flushing));
+        let closing_audit = async {
+            if let Some(audit) = &self.directory.audit {
+                audit.close().await;
+            }
+        };
+        let _ = tokio::join!(timeout(PROVIDER_STOP_TIMEOUT, stopping), timeout(AUDIT_CLOSE_TIMEOUT, closing_audit));
     }
 
     /// Returns the settings that reload, as they were last read.

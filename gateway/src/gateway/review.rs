@@ -16,11 +16,11 @@ use crate::{
 };
 
 /// Most devices have been heard by then, and a command that runs once is over.
-const FIRST_REVIEW: Duration = Duration::from_secs(8);
+const FIRST_REVIEW_DELAY: Duration = Duration::from_secs(8);
 /// A new static device or key has had its effect by then.
-const REVIEW_AFTER_RELOAD: Duration = Duration::from_secs(1);
+const REVIEW_DELAY_AFTER_RELOAD: Duration = Duration::from_secs(1);
 /// A sleepy sensor may show only after hours that its key is wrong.
-const TROUBLES_EVERY: Duration = Duration::from_secs(60);
+const TROUBLE_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Gateway {
     /// Returns the hello and the names of each device that has given a hello.
@@ -33,7 +33,7 @@ impl Gateway {
     /// Logs the rules that fit no device, after the start and after each reload, and each device's trouble once.
     pub(super) async fn review_settings(self: Arc<Self>) {
         let mut settings = self.settings();
-        sleep(FIRST_REVIEW).await;
+        sleep(FIRST_REVIEW_DELAY).await;
         loop {
             let config = settings.borrow_and_update().clone();
             // A demo and a bridge do not see the house that the rules are about.
@@ -41,13 +41,11 @@ impl Gateway {
                 self.log_unmatched(config).await;
             }
             let mut logged = HashSet::new();
-            loop {
+            self.log_troubles(&mut logged);
+            while timeout(TROUBLE_CHECK_INTERVAL, settings.changed()).await.is_err() {
                 self.log_troubles(&mut logged);
-                if timeout(TROUBLES_EVERY, settings.changed()).await.is_ok() {
-                    break;
-                }
             }
-            sleep(REVIEW_AFTER_RELOAD).await;
+            sleep(REVIEW_DELAY_AFTER_RELOAD).await;
         }
     }
 
@@ -60,6 +58,7 @@ impl Gateway {
         }
     }
 
+    /// Logs each trouble that is not in `logged`, and leaves there those that last.
     fn log_troubles(&self, logged: &mut HashSet<String>) {
         let mut present = HashSet::new();
         for entry in self.registry().visible() {

@@ -1,17 +1,17 @@
 //! What an owner may see and do: the operator's settings, narrowed by the owner's own rights.
 
+mod matching;
 mod own_names;
-mod subject;
 pub mod unmatched;
 
 use std::sync::Arc;
 
 use bmahs_protocol::{Hello, Operation, common};
-pub use own_names::{OwnNames, published_id};
-use subject::{
+use matching::{
     Effect::{Grants, Restricts},
-    Subject,
+    NamedDevice,
 };
+pub use own_names::{OwnNames, published_id};
 use tokio::sync::watch;
 
 use crate::{
@@ -19,11 +19,11 @@ use crate::{
     config::{Glob, LiveConfig},
 };
 
-/// The operation of a Bluetooth peripheral that tells its values.
+/// This operation of a peripheral tells its values.
 pub const READ: &str = "read";
 /// Every sensor has these too, and they tell the same.
 const LIKE_READ: [&str; 2] = ["watch", "history"];
-/// The one read-only operation of a peripheral that tells none of them.
+/// This is the one read-only operation of a peripheral that tells none of them.
 const MANUAL: &str = "manual";
 
 /// What a named token is limited to. The default limits nothing.
@@ -34,13 +34,13 @@ pub struct Rights {
     pub deny: Vec<Glob>,
 }
 
-/// It always answers by the settings of this moment.
+/// Answers what one owner may see and do, always by the settings of this moment.
 #[derive(Clone, Debug)]
 pub struct Policy {
     settings: watch::Receiver<Arc<LiveConfig>>,
     peripheral_ids: &'static dyn PeripheralIds,
     own_names: OwnNames,
-    /// The name of the one device that this copy is asked about, if the registry may not have it.
+    /// This is the name of the one device that this copy is asked about, if the registry may not have it.
     heard_name: Option<String>,
     pub rights: Rights,
 }
@@ -60,110 +60,126 @@ impl Policy {
         self.settings.borrow().clone()
     }
 
-    /// Whether the owner may know that a device exists, which has or had these `actions`.
+    /// Returns true if the owner may know that a device exists, which has or had these `actions`.
     pub fn sees<'a>(&self, id: &str, actions: impl IntoIterator<Item = &'a str>) -> bool {
-        self.sees_under(&self.rights.allow, id, actions)
+        self.sees_with_allow_list(&self.rights.allow, id, actions)
     }
 
-    /// As [`sees`](Self::sees), for a peripheral on which the adapter could run any action that a pattern names.
+    /// Does what [`sees`](Self::sees) does, for a peripheral. The adapter could run on it any action that a pattern
+    /// names, so each pattern counts for its whole device.
     pub fn sees_peripheral(&self, id: &str) -> bool {
-        let widened = self.rights.allow.iter().map(|glob| glob.device_part().unwrap_or_else(|| glob.clone()));
-        self.sees_under(&widened.collect::<Vec<_>>(), id, [])
+        let widen = |glob: &Glob| glob.device_part().unwrap_or_else(|| glob.clone());
+        let allow: Vec<_> = self.rights.allow.iter().map(widen).collect();
+        self.sees_with_allow_list(&allow, id, [])
     }
 
-    fn sees_under<'a>(&self, allow: &[Glob], id: &str, actions: impl IntoIterator<Item = &'a str>) -> bool {
+    fn sees_with_allow_list<'a>(&self, allow: &[Glob], id: &str, actions: impl IntoIterator<Item = &'a str>) -> bool {
         let settings = self.settings.borrow();
-        let subject = self.subject(&settings, id);
-        let whole = subject.action(common::DESCRIBE);
-        if subject.is_hidden() || whole.is_in(&self.rights.deny, Restricts) {
+        let device = self.named_device(&settings, id);
+        // A pattern that fits `describe` is about the device as a whole.
+        let describe = device.action(common::DESCRIBE);
+        if device.is_hidden() || describe.is_in(&self.rights.deny, Restricts) {
             return false;
         }
-        let mut own = actions.into_iter().filter(|action| !common::contains(action));
-        allow.is_empty() || whole.is_in(allow, Grants) || own.any(|action| subject.action(action).is_in(allow, Grants))
+        if allow.is_empty() || describe.is_in(allow, Grants) {
+            return true;
+        }
+        actions.into_iter().any(|action| !common::contains(action) && device.action(action).is_in(allow, Grants))
     }
 
-    /// Whether the patterns let `action` through. It needs no hello, so comes before any dialling.
+    /// Returns true if the patterns let `action` through. This needs no hello, so it can come before any dialling.
     pub fn permits(&self, id: &str, action: &str) -> bool {
         // Giving a device back is never wrong.
         if action == common::RELEASE {
             return true;
         }
         let settings = self.settings.borrow();
-        let subject = self.subject(&settings, id);
-        if subject.is_hidden() || self.denies(&settings, &subject, action) {
+        let device = self.named_device(&settings, id);
+        if device.is_hidden() || self.denies(&settings, &device, action) {
             return false;
         }
         // An allow list names a device's own operations, and those need the common ones.
         if common::contains(action) {
             return true;
         }
-        let action = subject.action(action);
-        [&settings.tool_allow, &self.rights.allow].iter().all(|allow| allow.is_empty() || action.is_in(allow, Grants))
+        let action = device.action(action);
+        let is_allowed_by = |allow: &[Glob]| allow.is_empty() || action.is_in(allow, Grants);
+        is_allowed_by(&settings.tool_allow) && is_allowed_by(&self.rights.allow)
     }
 
-    /// Whether the operator, the owner's rights and the device's own boundary all let `action` through.
+    /// Returns true if the operator, the owner's rights and the device's own boundary all let `action` through.
     pub fn offers(&self, hello: &Hello, action: &str) -> bool {
-        if action == common::OCCUPY {
-            // Holding a device that one may not use only locks others out.
-            let mut own = hello.operations.iter().filter(|operation| !common::contains(&operation.name)).peekable();
-            if own.peek().is_some() && !own.any(|operation| self.offers(hello, &operation.name)) {
-                return false;
-            }
+        // Holding a device that one may not use only locks others out.
+        if action == common::OCCUPY && self.withholds_all_own_operations(hello) {
+            return false;
         }
-        if self.tells_readings(hello, action) {
-            let settings = self.settings.borrow();
-            if self.denies(&settings, &self.subject(&settings, hello.id()), READ) {
-                return false;
-            }
+        if self.tells_readings(hello, action) && self.denies_read(hello.id()) {
+            return false;
         }
-        let is_read =
-            || common::is_query(action) || hello.operation(action).is_some_and(|op| self.is_read_only(hello.id(), op));
-        self.permits(hello.id(), action) && !hello.security.denies(action) && (!self.rights.read_only || is_read())
+        if !self.permits(hello.id(), action) || hello.security.denies(action) {
+            return false;
+        }
+        if !self.rights.read_only || common::is_query(action) {
+            return true;
+        }
+        hello.operation(action).is_some_and(|operation| self.is_read_only(hello.id(), operation))
     }
 
+    /// Returns true if the device has operations of its own, and none of them is offered.
+    fn withholds_all_own_operations(&self, hello: &Hello) -> bool {
+        let mut own = hello.operations.iter().filter(|operation| !common::contains(&operation.name)).peekable();
+        own.peek().is_some() && own.all(|operation| !self.offers(hello, &operation.name))
+    }
+
+    /// Returns true if the device or the operator says that the operation changes nothing.
     pub fn is_read_only(&self, id: &str, operation: &Operation) -> bool {
         if common::contains(&operation.name) {
             return common::is_query(&operation.name);
         }
-        // What the Bluetooth adapter writes, pairs, runs or saves is no read, whatever a pattern takes in.
+        if operation.read_only {
+            return true;
+        }
+        // What the adapter writes, pairs, runs or saves is no read, whatever a pattern takes in.
         if self.peripheral_ids.is_adapter(id) {
-            return operation.read_only;
+            return false;
         }
         let settings = self.settings.borrow();
-        let subject = self.subject(&settings, id);
-        let action = subject.action(&operation.name);
-        // Not by a device's id, alias or room alone: a device that called itself `status` would be all reads.
-        let is_listed =
-            |glob: &Glob| glob.matches(&operation.name) || (glob.names_device() && action.fits(glob, Grants));
-        operation.read_only
-            || settings.read_only.iter().any(is_listed)
-            || subject.table().is_some_and(|table| action.is_in_table_list(&table.read_only, Grants))
+        let device = self.named_device(&settings, id);
+        let action = device.action(&operation.name);
+        // An id, alias or room alone does not count here, or a device that called itself `status` would be all reads.
+        let fits = |glob: &Glob| glob.matches(&operation.name) || (glob.names_device() && action.fits(glob, Grants));
+        settings.read_only.iter().any(fits)
+            || device.table().is_some_and(|table| action.is_in_table_list(&table.read_only, Grants))
     }
 
-    /// Whether anything at all needs approval.
+    /// Returns true if anything at all needs approval.
     pub fn may_ask(&self) -> bool {
         let settings = self.settings.borrow();
         !settings.approve.is_empty() || settings.devices.any_needs_approval()
     }
 
-    /// Whether any operation of the device but `action` is denied or needs approval. It may have more than `known`.
+    /// Returns true if any operation of the device but `action` is denied or needs approval. The device may have more
+    /// operations than those that are `known`.
     pub fn restricts(&self, id: &str, known: &[String], action: &str) -> bool {
+        if known.iter().any(|other| !self.permits_unasked(id, other)) {
+            return true;
+        }
         let settings = self.settings();
-        let subject = self.subject(&settings, id);
-        let nameless = Subject::new(&settings.devices, &self.own_names, "", None);
-        let this = subject.action(action);
-        let any = nameless.action(action);
+        let device = self.named_device(&settings, id);
+        let mut in_tables = device.tables().iter().flat_map(|table| table.deny.iter().chain(&table.approve));
+        if in_tables.any(|glob| glob.as_str() != action) {
+            return true;
+        }
         // A pattern for every device, such as `*__unlock`, says nothing of one that has no such operation.
-        let singles_out = |glob: &Glob| match glob.device_part() {
-            Some(device) => {
-                !this.fits(glob, Restricts) && this.fits(&device, Restricts) && !any.fits(&device, Restricts)
-            }
-            None => false,
-        };
-        let mut in_tables = subject.tables().iter().flat_map(|table| table.deny.iter().chain(&table.approve));
-        known.iter().any(|other| !self.permits(id, other) || self.needs_approval(id, other))
-            || in_tables.any(|glob| glob.as_str() != action)
-            || settings.tool_deny.iter().chain(&settings.approve).chain(&self.rights.deny).any(singles_out)
+        let any_device = NamedDevice::new(&settings.devices, &self.own_names, "", None);
+        let on_this_device = device.action(action);
+        let on_any_device = any_device.action(action);
+        self.restricting_patterns(&settings).any(|glob| {
+            let Some(whole_device) = glob.device_part() else { return false };
+            !on_this_device.fits(glob, Restricts)
+                && on_this_device.fits(&whole_device, Restricts)
+                && !on_any_device.fits(&whole_device, Restricts)
+        })
     }
 
     /// Returns true if the owner may have what `action` tells without anyone being asked, as from an event.
@@ -174,25 +190,28 @@ impl Policy {
     /// Returns true if some rule restricts a device that has these `actions` only because it is called `name`.
     pub fn restricts_by_name(&self, name: &str, actions: &[String]) -> bool {
         let settings = self.settings.borrow();
-        let named = Subject::new(&settings.devices, &self.own_names, "", Some(name));
-        let nameless = Subject::new(&settings.devices, &self.own_names, "", None);
-        let fits_by_name = |glob: &Glob, action: &str| {
+        let named = NamedDevice::new(&settings.devices, &self.own_names, "", Some(name));
+        let nameless = NamedDevice::new(&settings.devices, &self.own_names, "", None);
+        if !named.tables().is_empty() {
+            return true;
+        }
+        let fits_only_by_name = |glob: &Glob, action: &str| {
             named.action(action).fits(glob, Restricts) && !nameless.action(action).fits(glob, Restricts)
         };
-        let mut globs = settings.tool_deny.iter().chain(&settings.approve).chain(&self.rights.deny);
-        !named.tables().is_empty()
-            || globs.any(|glob| {
-                glob.device_part().is_some_and(|device| fits_by_name(&device, common::DESCRIBE))
-                    || actions.iter().any(|action| fits_by_name(glob, action))
-            })
+        self.restricting_patterns(&settings).any(|glob| {
+            glob.device_part().is_some_and(|whole_device| fits_only_by_name(&whole_device, common::DESCRIBE))
+                || actions.iter().any(|action| fits_only_by_name(glob, action))
+        })
     }
 
     /// Returns true if `name` selects some device other than `id`, for this owner or for any other.
     pub fn selects_another(&self, name: &str, id: &str) -> bool {
-        let bearers = self.own_names.bearers(name);
+        let namesakes = self.own_names.ids_called(name);
         let settings = self.settings();
-        settings.devices.aliased(name).is_some_and(|aliased| !aliased.eq_ignore_ascii_case(id))
-            || bearers.iter().any(|other| **other != *id && !self.subject(&settings, other).is_hidden())
+        if settings.devices.aliased(name).is_some_and(|aliased| !aliased.eq_ignore_ascii_case(id)) {
+            return true;
+        }
+        namesakes.iter().any(|other| **other != *id && !self.named_device(&settings, other).is_hidden())
     }
 
     /// Returns true if `action` tells what a peripheral's `read` does, and that needs approval.
@@ -200,29 +219,40 @@ impl Policy {
         self.tells_readings(hello, action) && self.needs_approval(hello.id(), READ)
     }
 
+    /// Returns true if a person must approve each call of `action`.
     pub fn needs_approval(&self, id: &str, action: &str) -> bool {
         if common::contains(action) {
             return false;
         }
         let settings = self.settings.borrow();
-        let subject = self.subject(&settings, id);
+        let device = self.named_device(&settings, id);
         let is_listed = |action| {
-            let action = subject.action(action);
+            let action = device.action(action);
             action.is_in(&settings.approve, Restricts)
-                || subject.tables().iter().any(|table| action.is_in_table_list(&table.approve, Restricts))
+                || device.tables().iter().any(|table| action.is_in_table_list(&table.approve, Restricts))
         };
         is_listed(action) || (self.peripheral_ids.is_peripheral(id) && LIKE_READ.contains(&action) && is_listed(READ))
     }
 
-    fn denies(&self, settings: &LiveConfig, subject: &Subject, action: &str) -> bool {
-        let action = subject.action(action);
-        action.is_in(&settings.tool_deny, Restricts)
-            || action.is_in(&self.rights.deny, Restricts)
-            || subject.tables().iter().any(|table| action.is_in_table_list(&table.deny, Restricts))
+    /// Returns the patterns that deny or ask for approval, apart from those in the tables of single devices.
+    fn restricting_patterns<'a>(&'a self, settings: &'a LiveConfig) -> impl Iterator<Item = &'a Glob> {
+        settings.tool_deny.iter().chain(&settings.approve).chain(&self.rights.deny)
     }
 
-    fn subject<'a>(&'a self, settings: &'a LiveConfig, id: &'a str) -> Subject<'a> {
-        Subject::new(&settings.devices, &self.own_names, id, self.heard_name.as_deref())
+    fn denies_read(&self, id: &str) -> bool {
+        let settings = self.settings.borrow();
+        self.denies(&settings, &self.named_device(&settings, id), READ)
+    }
+
+    fn denies(&self, settings: &LiveConfig, device: &NamedDevice, action: &str) -> bool {
+        let action = device.action(action);
+        action.is_in(&settings.tool_deny, Restricts)
+            || action.is_in(&self.rights.deny, Restricts)
+            || device.tables().iter().any(|table| action.is_in_table_list(&table.deny, Restricts))
+    }
+
+    fn named_device<'a>(&'a self, settings: &'a LiveConfig, id: &'a str) -> NamedDevice<'a> {
+        NamedDevice::new(&settings.devices, &self.own_names, id, self.heard_name.as_deref())
     }
 
     /// Returns true for the operations that tell what a peripheral's `read` does, such as `watch` and `history`.

@@ -13,18 +13,18 @@ use parking_lot::RwLock;
 use crate::{PeripheralIds, text};
 
 /// Nobody types a longer name into a rule, and a device must not fill the memory with one.
-const MAX_NAME: usize = 256;
+const MAX_NAME_BYTES: usize = 256;
 
 /// The registry writes this table and every policy reads it. It has a lock of its own, because policy is consulted
 /// both with and without the registry's lock, and from the radio's thread.
 #[derive(Clone, Default)]
 pub struct OwnNames {
-    table: Arc<RwLock<HashMap<DeviceId, Named>>>,
-    /// In a bridge, what the published ids end in.
+    table: Arc<RwLock<HashMap<DeviceId, OwnName>>>,
+    /// In a bridge, the published ids end in this.
     via: Arc<OnceLock<String>>,
 }
 
-struct Named {
+struct OwnName {
     name: Box<str>,
     /// A device in this process may have names beside the one in its hello, which change without a new hello.
     device: Option<Weak<dyn LocalDevice>>,
@@ -32,16 +32,18 @@ struct Named {
 
 impl OwnNames {
     pub fn set(&self, id: &DeviceId, name: &str, device: Option<&Arc<dyn LocalDevice>>) {
-        let name = text::cut(name.trim(), MAX_NAME).into();
-        self.table.write().insert(id.clone(), Named { name, device: device.map(Arc::downgrade) });
+        let name = text::cut(name.trim(), MAX_NAME_BYTES).into();
+        self.table.write().insert(id.clone(), OwnName { name, device: device.map(Arc::downgrade) });
     }
 
+    /// Returns all that the device with this id calls itself.
     pub(super) fn of(&self, id: &str, peripheral_ids: &dyn PeripheralIds) -> Vec<String> {
-        let (name, device) = match self.table.read().get(id) {
-            Some(named) => (named.name.to_string(), named.device.as_ref().and_then(Weak::upgrade)),
-            None => return Vec::new(),
-        };
-        let mut names = vec![name];
+        let table = self.table.read();
+        let Some(entry) = table.get(id) else { return Vec::new() };
+        let mut names = vec![entry.name.to_string()];
+        let device = entry.device.as_ref().and_then(Weak::upgrade);
+        // The device takes locks of its own.
+        drop(table);
         if let Some(device) = device {
             names.extend(device.other_names());
         }
@@ -59,11 +61,15 @@ impl OwnNames {
     }
 
     /// Returns the ids of the devices that have `name` as their id or their name.
-    pub fn bearers(&self, name: &str) -> Vec<DeviceId> {
+    pub(super) fn ids_called(&self, name: &str) -> Vec<DeviceId> {
         let name = text::fold(name);
-        let table = self.table.read();
-        let bearers = table.iter().filter(|(id, named)| text::fold(id) == name || text::fold(&named.name) == name);
-        bearers.map(|(id, _)| id.clone()).collect()
+        let mut ids = Vec::new();
+        for (id, entry) in self.table.read().iter() {
+            if text::fold(id) == name || text::fold(&entry.name) == name {
+                ids.push(id.clone());
+            }
+        }
+        ids
     }
 
     /// Returns the number of devices that have a name here.

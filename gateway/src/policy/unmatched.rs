@@ -1,12 +1,12 @@
 //! Finding the rules and tables that fit no known device. Such a rule does nothing, and its author should learn that.
 
-use std::{collections::HashSet, fmt, ptr, sync::Arc};
+use std::{collections::HashSet, fmt, ptr, slice, sync::Arc};
 
 use bmahs_protocol::{Hello, common};
 
 use super::{
-    OwnNames,
-    subject::{Effect, Subject},
+    OwnNames, Rights,
+    matching::{Action, Effect, NamedDevice},
 };
 use crate::config::{Glob, LiveConfig, NamedId, devices::Device};
 
@@ -37,20 +37,30 @@ pub enum Unmatched {
     },
 }
 
-/// The devices to hold rules against.
+/// Holds rules against the devices that are known.
 pub struct Known<'a> {
     config: &'a LiveConfig,
-    devices: Vec<(Subject<'a>, &'a Hello)>,
-    /// The Bluetooth adapter, whose operations count as those of the peripheral that they reach.
+    devices: Vec<DescribedDevice<'a>>,
+    /// The operations of the adapter count as those of the peripheral that they reach.
     adapter: Option<&'a Hello>,
+}
+
+struct DescribedDevice<'a> {
+    named: NamedDevice<'a>,
+    hello: &'a Hello,
 }
 
 impl<'a> Known<'a> {
     pub fn new(config: &'a LiveConfig, own_names: &'a OwnNames, hellos: &'a [Arc<Hello>]) -> Self {
-        let subject = |hello: &'a Hello| Subject::new(&config.devices, own_names, hello.id(), None);
-        let devices = hellos.iter().map(|hello| (subject(hello), &**hello)).collect();
-        let adapter =
-            hellos.iter().find(|hello| config.devices.peripheral_ids().is_adapter(hello.id())).map(|hello| &**hello);
+        let mut devices = Vec::new();
+        let mut adapter = None;
+        for hello in hellos {
+            let named = NamedDevice::new(&config.devices, own_names, hello.id(), None);
+            devices.push(DescribedDevice { named, hello });
+            if config.devices.peripheral_ids().is_adapter(hello.id()) {
+                adapter = Some(&**hello);
+            }
+        }
         Self { config, devices, adapter }
     }
 
@@ -64,7 +74,7 @@ impl<'a> Known<'a> {
             found.extend(self.in_table(key, table));
         }
         for named in &config.named_ids {
-            if !self.devices.iter().any(|(_, hello)| **hello.id() == *named.id) {
+            if !self.devices.iter().any(|device| **device.hello.id() == *named.id) {
                 found.push(Unmatched::Id(named.clone()));
             }
         }
@@ -72,7 +82,7 @@ impl<'a> Known<'a> {
     }
 
     /// Returns what is unmatched in the patterns of the token `name`.
-    pub fn in_token(&self, name: &str, rights: &super::Rights) -> Vec<Unmatched> {
+    pub fn in_token(&self, name: &str, rights: &Rights) -> Vec<Unmatched> {
         let mut found = self.in_list(&format!("--allow of the token {name}"), &rights.allow, Effect::Grants);
         found.extend(self.in_list(&format!("--deny of the token {name}"), &rights.deny, Effect::Restricts));
         found
@@ -81,10 +91,7 @@ impl<'a> Known<'a> {
     fn in_list(&self, list: &str, globs: &[Glob], effect: Effect) -> Vec<Unmatched> {
         let mut found = Vec::new();
         for glob in globs {
-            let fits = |(subject, hello): &(Subject, &'a Hello)| {
-                self.actions(hello).any(|action| subject.action(action).fits(glob, effect))
-            };
-            if !self.devices.iter().any(fits) {
+            if !self.devices.iter().any(|device| self.any_action(device, |action| action.fits(glob, effect))) {
                 let is_general = glob.as_str().starts_with("*__");
                 found.push(Unmatched::Pattern { list: list.into(), pattern: glob.as_str().into(), is_general });
             }
@@ -93,22 +100,24 @@ impl<'a> Known<'a> {
     }
 
     fn in_table(&self, key: &str, table: &Device) -> Vec<Unmatched> {
-        let is_this = |other: &&Device| ptr::eq(*other, table);
-        let devices: Vec<_> = self.devices.iter().filter(|(subject, _)| subject.tables().iter().any(is_this)).collect();
-        let Some((_, first)) = devices.first() else { return vec![Unmatched::Table { key: key.into() }] };
+        let is_this_table = |other: &Device| ptr::eq(other, table);
+        let mut devices = Vec::new();
+        for device in &self.devices {
+            if device.named.tables().iter().copied().any(is_this_table) {
+                devices.push(device);
+            }
+        }
+        let Some(first) = devices.first() else { return vec![Unmatched::Table { key: key.into() }] };
 
         let mut found = Vec::new();
-        let is_under_id = devices.iter().any(|(subject, _)| subject.table().as_ref().is_some_and(is_this));
+        let is_under_id = devices.iter().any(|device| device.named.table().is_some_and(is_this_table));
         if !is_under_id && table.does_more_than_restrict() {
-            found.push(Unmatched::NeedsId { key: key.into(), id: first.id().to_string() });
+            found.push(Unmatched::NeedsId { key: key.into(), id: first.hello.id().to_string() });
         }
         for (list, globs) in table.lists() {
             for glob in globs {
-                let fits = |(subject, hello): &&(Subject, &'a Hello)| {
-                    let one = std::slice::from_ref(glob);
-                    self.actions(hello).any(|action| subject.action(action).is_in_table_list(one, Effect::Restricts))
-                };
-                if !devices.iter().any(fits) {
+                let fits = |action: Action| action.is_in_table_list(slice::from_ref(glob), Effect::Restricts);
+                if !devices.iter().any(|device| self.any_action(device, fits)) {
                     found.push(Unmatched::Action { key: key.into(), list, pattern: glob.as_str().into() });
                 }
             }
@@ -116,15 +125,16 @@ impl<'a> Known<'a> {
         found
     }
 
-    fn actions(&self, hello: &'a Hello) -> impl Iterator<Item = &'a str> + use<'a> {
-        let mut actions: HashSet<&str> = hello.operations.iter().map(|operation| &*operation.name).collect();
-        actions.insert(common::DESCRIBE);
+    /// Returns true if `fits` holds for some action that a call could run on the device.
+    fn any_action(&self, device: &DescribedDevice, fits: impl Fn(Action) -> bool) -> bool {
+        let mut names: HashSet<&str> = device.hello.operations.iter().map(|operation| &*operation.name).collect();
+        names.insert(common::DESCRIBE);
         if let Some(adapter) = self.adapter
-            && self.config.devices.peripheral_ids().is_peripheral(hello.id())
+            && self.config.devices.peripheral_ids().is_peripheral(device.hello.id())
         {
-            actions.extend(adapter.operations.iter().map(|operation| &*operation.name));
+            names.extend(adapter.operations.iter().map(|operation| &*operation.name));
         }
-        actions.into_iter()
+        names.into_iter().any(|name| fits(device.named.action(name)))
     }
 }
 

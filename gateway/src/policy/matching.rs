@@ -11,7 +11,7 @@ use crate::{
     names,
 };
 
-/// What a rule does to whatever it fits.
+/// Says what a rule does to whatever it fits.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Effect {
     /// It goes only by the id, the address and what the operator calls the device.
@@ -21,25 +21,25 @@ pub(super) enum Effect {
 }
 
 /// A device, under every name that a rule can give it. The names are worked out only if some rule needs them.
-pub(super) struct Subject<'a> {
+pub(super) struct NamedDevice<'a> {
     id: &'a str,
     devices: &'a Devices,
     own_names: &'a OwnNames,
-    /// A name that the registry may not have, from a hello or an advertisement that the caller holds.
+    /// The registry may not have this name, which is from a hello or an advertisement that the caller holds.
     heard_name: Option<&'a str>,
     trusted: OnceCell<Vec<String>>,
     claimed: OnceCell<Vec<String>>,
     tables: OnceCell<Vec<&'a Device>>,
 }
 
-/// One action of a [`Subject`].
+/// One action of a [`NamedDevice`].
 pub(super) struct Action<'s, 'a> {
-    subject: &'s Subject<'a>,
+    device: &'s NamedDevice<'a>,
     name: &'s str,
     spellings: OnceCell<[String; 5]>,
 }
 
-impl<'a> Subject<'a> {
+impl<'a> NamedDevice<'a> {
     pub fn new(devices: &'a Devices, own_names: &'a OwnNames, id: &'a str, heard_name: Option<&'a str>) -> Self {
         Self {
             id,
@@ -53,7 +53,7 @@ impl<'a> Subject<'a> {
     }
 
     pub fn action<'s>(&'s self, name: &'s str) -> Action<'s, 'a> {
-        Action { subject: self, name, spellings: OnceCell::new() }
+        Action { device: self, name, spellings: OnceCell::new() }
     }
 
     /// Returns the table under its id or address, which alone can grant it anything.
@@ -118,41 +118,54 @@ impl Action<'_, '_> {
         })
     }
 
+    /// Returns true if the pattern fits this action, under any name of its device that a rule with `effect` goes by.
     pub fn fits(&self, glob: &Glob, effect: Effect) -> bool {
-        let subject = self.subject;
-        let own_table = subject.table();
+        let own_table = self.device.table();
         let tables = match effect {
             Effect::Grants => own_table.as_slice(),
-            Effect::Restricts => subject.tables(),
+            Effect::Restricts => self.device.tables(),
         };
         if glob.is_room() {
-            let mut rooms = tables.iter().filter_map(|table| table.room.as_deref()).map(Glob::room_name);
-            return rooms.any(|room| glob.matches(&room) || glob.spells(&room) || self.fits_under(glob, &room));
+            return self.fits_by_room(glob, tables);
         }
-        // A device is named only in full, or `*on` would take in every operation of the device `neon`.
-        let fits_name = |name: &String| glob.spells(name) || self.fits_under(glob, name);
-        let spellings = self.spellings.get_or_init(|| names::spellings(subject.id, self.name));
-        if glob.spells(subject.id)
-            || spellings.iter().any(|spelling| glob.matches(spelling))
-            || tables.iter().flat_map(|table| &table.alias).any(fits_name)
-        {
-            return true;
-        }
-        let claimed = match effect {
+        self.fits_by_id(glob) || self.fits_by_alias(glob, tables) || self.fits_by_name(glob, effect)
+    }
+
+    fn fits_by_room(&self, glob: &Glob, tables: &[&Device]) -> bool {
+        let mut rooms = tables.iter().filter_map(|table| table.room.as_deref()).map(Glob::room_name);
+        rooms.any(|room| glob.matches(&room) || glob.spells(&room) || self.fits_under(glob, &room))
+    }
+
+    /// Returns true if the pattern fits the action alone or its tool's name, or is the device's id.
+    ///
+    /// A device alone is named only in full, or `*on` would take in every operation of the device `neon`.
+    fn fits_by_id(&self, glob: &Glob) -> bool {
+        let spellings = self.spellings.get_or_init(|| names::spellings(self.device.id, self.name));
+        glob.spells(self.device.id) || spellings.iter().any(|spelling| glob.matches(spelling))
+    }
+
+    fn fits_by_alias(&self, glob: &Glob, tables: &[&Device]) -> bool {
+        let mut aliases = tables.iter().flat_map(|table| &table.alias);
+        aliases.any(|alias| glob.spells(alias) || self.fits_under(glob, alias))
+    }
+
+    fn fits_by_name(&self, glob: &Glob, effect: Effect) -> bool {
+        let claimed_names = match effect {
             Effect::Grants => &[],
-            Effect::Restricts => subject.claimed_names(),
+            Effect::Restricts => self.device.claimed_names(),
         };
         // A pattern such as `set*` may be meant for actions, so it grants nothing to a device called "Settee lamp".
-        let is_for_names = glob.names_device() || glob.as_str().contains([' ', ':']);
-        let is_wide = effect == Effect::Restricts && glob.has_wildcard();
-        subject.trusted_names().iter().chain(claimed).any(|name| {
+        let is_meant_for_names = glob.names_device() || glob.as_str().contains([' ', ':']);
+        let is_wide_restriction = effect == Effect::Restricts && glob.has_wildcard();
+        // A wide one leaves addresses out, or `fa*` would take in any peripheral whose address begins with FA.
+        let is_address = |name: &str| self.device.devices.peripheral_ids().id_for(name).is_some();
+        self.device.trusted_names().iter().chain(claimed_names).any(|name| {
             if glob.spells(name) {
                 true
-            } else if is_for_names {
+            } else if is_meant_for_names {
                 glob.matches(name) || self.fits_under(glob, name)
             } else {
-                // An address is left out, or `fa*` would take in whichever peripheral's happens to begin with FA.
-                is_wide && self.fits_under(glob, name) && subject.devices.peripheral_ids().id_for(name).is_none()
+                is_wide_restriction && self.fits_under(glob, name) && !is_address(name)
             }
         })
     }

@@ -1,0 +1,79 @@
+//! Keeping secrets, PINs and raw payloads out of the trail.
+
+use bmahs_protocol::{
+    Failure, Fields,
+    secrets::{HIDDEN, Secrets, is_pin},
+};
+use serde_json::Value;
+
+use super::{OK, SENT};
+use crate::{PeripheralIds, text::cut};
+
+/// Longer arguments are recorded as the start of their JSON text.
+const MAX_ARGS_BYTES: usize = 4096;
+
+/// Hides the raw bytes that a call gives to the adapter or to a peripheral. A number or a flag is no such payload.
+pub(super) fn hide_payloads(peripheral_ids: &dyn PeripheralIds, device: &str, args: &mut Fields) {
+    if !peripheral_ids.is_adapter(device) && !peripheral_ids.is_peripheral(device) {
+        return;
+    }
+    for (name, value) in args {
+        if peripheral_ids.is_payload(name) && !value.is_number() && !value.is_boolean() {
+            *value = HIDDEN.into();
+        }
+    }
+}
+
+/// Returns the arguments as they are recorded. `secrets` learns those that it finds among them.
+pub(super) fn recorded_args(mut args: Fields, secrets: &mut Secrets) -> Value {
+    if args.is_empty() {
+        return args.into();
+    }
+    secrets.hide(&mut args);
+    for (name, value) in &mut args {
+        hide_pins(name, value);
+    }
+    let args = Value::from(args);
+    let json = args.to_string();
+    if json.len() > MAX_ARGS_BYTES { cut(&json, MAX_ARGS_BYTES).into() } else { args }
+}
+
+/// Returns a failure's code as it is recorded. A device's own could be a secret, or one of the trail's own words.
+pub(super) fn recorded_code(failure: &Failure, secrets: &Secrets) -> String {
+    let mut code = match failure.code.name() {
+        OK | SENT => "device-error".to_owned(),
+        code => code.to_owned(),
+    };
+    secrets.hide_in_text(&mut code);
+    code
+}
+
+/// Hides more than is hidden in a result, where `code` is a status. A caller who sends a code is opening something,
+/// and the arguments of a refused call may have any shape.
+fn hide_pins(name: &str, value: &mut Value) {
+    let name = name.to_ascii_lowercase();
+    let is_for_pin = name.ends_with("code") || (name.ends_with("pin") && !name.ends_with("spin"));
+    if is_for_pin && may_hold_pin(value) {
+        *value = HIDDEN.into();
+        return;
+    }
+    match value {
+        Value::Object(fields) => {
+            for (inner_name, inner_value) in fields {
+                hide_pins(inner_name, inner_value);
+            }
+        }
+        Value::Array(items) => {
+            for item in items {
+                hide_pins(&name, item);
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Returns true if `value` has as many digits as a PIN, however they are wrapped or spread.
+fn may_hold_pin(value: &Value) -> bool {
+    let digits: String = value.to_string().chars().filter(char::is_ascii_digit).collect();
+    is_pin(&digits.into())
+}
