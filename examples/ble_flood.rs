@@ -17,10 +17,11 @@ use bmahs_ble_decode::{Address, Advertisement, uuid16};
 use bmahs_ble_workbench::Workbench;
 use bmahs_demo::House;
 use bmahs_device::{Fields, Progress, Publisher, Reach};
+use bmahs_gateway::owner::Owner;
 use bmahs_mcp::{
     config::{Config, FullConfig, LiveConfig},
     gateway::Gateway,
-    session::{Args, Intent, Session, SessionOptions, Target},
+    session::{CallArgs, CallTarget, Intent, SessionOptions},
 };
 
 const RATE: u32 = 10_000;
@@ -39,7 +40,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let live = LiveConfig { static_devices: vec![address], ..FullConfig::default().live };
     let bridge = Bridge::new(Arc::new(sim.clone()), settings)?.with_adapter(Workbench::default());
     let gateway = Gateway::start(config, live, vec![Arc::new(bridge)]);
-    let session = Session::new(&gateway, "flood", SessionOptions::default());
+    let session = Owner::new(&gateway, "flood", SessionOptions::default()).session;
 
     println!("advertisements/s  median call  99th percentile  resident");
     for round in 0..5 {
@@ -49,7 +50,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         while !flood.is_finished() {
             let (began, context) = (Instant::now(), session.context(Progress::default()));
             session
-                .call(Target::Named("demo-light"), "status", Args::Json(&args), Intent::Any, &context)
+                .call(CallTarget::Named("demo-light"), "status", CallArgs::Json(&args), Intent::Any, &context)
                 .await
                 .outcome?;
             times.push(began.elapsed());

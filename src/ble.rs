@@ -185,8 +185,9 @@ mod tests {
     use bmahs_device::Progress;
     use bmahs_gateway::{
         Gateway,
-        session::{Args, Intent, Session, SessionOptions, Target},
-        wait::{self, Wanted},
+        owner::Owner,
+        session::{CallArgs, CallTarget, Intent, Session, SessionOptions},
+        wait::{self, EventFilter},
     };
     use bmahs_protocol::Fields;
 
@@ -196,7 +197,7 @@ mod tests {
     /// Returns the events called `name` that come within some seconds.
     async fn wait(session: &Session, devices: &[&str], name: &str) -> Vec<Fields> {
         let devices = devices.iter().map(|id| id.to_string()).collect();
-        let wanted = Wanted { devices, name: Some(name.into()), ..Wanted::default() };
+        let wanted = EventFilter { devices, name: Some(name.into()), ..EventFilter::default() };
         wait::events(session, &wanted, None, Duration::from_secs(8), &session.context(Progress::default()))
             .await
             .unwrap()
@@ -210,7 +211,7 @@ mod tests {
     fn start_with(sim: &Sim, scratch: &Path, settings: Settings) -> Arc<Session> {
         let bridge = Bridge::on_runtime(Arc::new(sim.clone()), settings, tokio::runtime::Handle::current());
         let gateway = Gateway::start(Config::confined(scratch), FullConfig::default().live, vec![Arc::new(bridge)]);
-        Session::new(&gateway, "ann", SessionOptions::default())
+        Owner::new(&gateway, "ann", SessionOptions::default()).session
     }
 
     #[tokio::test(start_paused = true)]
@@ -226,9 +227,9 @@ mod tests {
         let session = start_with(&sim, scratch.path(), settings);
         let context = session.context(Progress::default());
         let stop = async |address: Address| {
-            let args = Args::Json(&Fields::new());
+            let args = CallArgs::Json(&Fields::new());
             session
-                .call(Target::Named(&address.device_id()), "stop", args, Intent::Any, &context)
+                .call(CallTarget::Named(&address.device_id()), "stop", args, Intent::Any, &context)
                 .await
                 .outcome
                 .unwrap_err()

@@ -6,7 +6,7 @@ use std::{
 };
 
 use bmahs_device::Context;
-use bmahs_protocol::{Code, Failure, Fields, Outcome, Status, common};
+use bmahs_protocol::{Code, DeviceId, Failure, Fields, Outcome, Status, common};
 use futures_util::{StreamExt, future::join_all, stream};
 use tokio::time::Instant;
 
@@ -14,79 +14,53 @@ use crate::{
     agent,
     directory::{DeviceHandle, Recorder},
     failures,
-    session::{Args, Intent, Report, Session, Target},
+    session::{CallArgs, CallReport, CallTarget, Intent, PlannedCall, Session},
     text,
 };
 
 pub const MAX_BATCH: usize = 1000;
-/// Each takes a descriptor.
-const PARALLEL: usize = 128;
-/// Bytes of results. A model is shown only the outcomes of a batch that has far fewer.
-const MAX_KEPT: usize = 1 << 20;
+/// Each device that is being called takes a descriptor.
+const MAX_PARALLEL_DEVICES: usize = 128;
+/// Results beyond this are dropped. A model is shown only the outcomes even of a batch that has far fewer bytes.
+const MAX_RESULT_BYTES: usize = 1 << 20;
+/// Only this many unknown devices get candidates, since those cost a look at every device.
+const MAX_EXPLAINED_MISSES: usize = 8;
 
-/// Unknown devices that get candidates. Each costs a look at every device.
-const EXPLAINED: usize = 8;
-
-pub struct Step {
+pub struct BatchStep {
     pub device: String,
     pub action: String,
     pub args: Fields,
 }
 
+/// The device that each name in a batch selects, or why it selects none.
+type ResolvedNames<'a> = HashMap<&'a str, Result<DeviceHandle, Failure>>;
+
+/// The steps for one device, each with its index in the batch.
+struct DeviceQueue<'a> {
+    device: &'a DeviceHandle,
+    steps: Vec<(usize, &'a BatchStep)>,
+}
+
 /// Returns one report for each step, in their order. If an approval is refused, nothing is sent.
-pub async fn run(session: &Session, steps: &[Step], context: &Context) -> Result<Vec<Report>, Failure> {
-    // By device and not by spelling: one step may give the id, and the next the name.
-    let mut spellings: Vec<_> = steps.iter().map(|step| &*step.device).collect();
-    spellings.sort_unstable();
-    spellings.dedup();
-    let resolving: Vec<_> = spellings.iter().map(|wanted| session.locate(wanted, context)).collect();
-    let mut explanations = 0..EXPLAINED;
-    let explain = |(wanted, located): (_, Result<Option<DeviceHandle>, Failure>)| {
-        let missing = || {
-            explanations
-                .next()
-                .map_or_else(|| Failure::bad_arg("No one device has that id or name."), |_| session.not_found(wanted))
-        };
-        (wanted, located.and_then(|peer| peer.ok_or_else(missing)))
-    };
-    let peers: HashMap<_, _> = spellings.iter().copied().zip(join_all(resolving).await).map(explain).collect();
+pub async fn run(session: &Session, steps: &[BatchStep], context: &Context) -> Result<Vec<CallReport>, Failure> {
+    let devices = resolve_all(session, steps, context).await;
+    let context = approve_all(session, steps, &devices, context).await?;
 
-    // All at once and first: asking in the middle would have some clients send the whole batch again.
-    let is_paused = session.check_pause(context.asked).is_err();
-    let mut asked = Vec::new();
-    for step in steps {
-        // Nobody is asked about a step that will be refused anyway.
-        if let Ok(peer) = &peers[&*step.device]
-            && session.policy.permits(&peer.id, &step.action)
-            && (!is_paused || session.is_read(peer, &step.action))
-        {
-            asked.push((peer, &*step.action, &step.args));
-        }
-    }
-    let context = &match session.approve(&asked, context).await {
-        Ok(approved) => approved,
-        Err(refusal) => {
-            for step in steps {
-                match &peers[&*step.device] {
-                    Ok(peer) => refuse_step(session, peer, step, refusal.clone()),
-                    Err(failure) => unresolved_step(session, step, failure.clone()),
-                };
-            }
-            return Err(refusal);
-        }
-    };
-
-    let (mut reports, mut queues) = (Vec::new(), HashMap::<_, (&DeviceHandle, Vec<_>)>::new());
+    // The queues go by device and not by spelling: one step may give the id, and the next the name.
+    let mut queues = HashMap::<&DeviceId, DeviceQueue>::new();
+    let mut reports = Vec::new();
     for (index, step) in steps.iter().enumerate() {
-        match &peers[&*step.device] {
-            Ok(peer) => queues.entry(&peer.id).or_insert((peer, Vec::new())).1.push((index, step)),
-            Err(failure) => reports.push((index, unresolved_step(session, step, failure.clone()))),
+        match &devices[step.device.as_str()] {
+            Ok(device) => {
+                let queue = queues.entry(&device.id).or_insert(DeviceQueue { device, steps: Vec::new() });
+                queue.steps.push((index, step));
+            }
+            Err(failure) => reports.push((index, refuse_unresolved_step(session, step, failure.clone()))),
         }
     }
-    let kept = AtomicUsize::new(0);
-    let running: Vec<_> =
-        queues.into_values().map(|(peer, queue)| in_order(session, peer, queue, &kept, context)).collect();
-    let mut running = stream::iter(running).buffer_unordered(PARALLEL);
+    let result_bytes = AtomicUsize::new(0);
+    let runs: Vec<_> = queues.into_values().map(|queue| run_queue(session, queue, &result_bytes, &context)).collect();
+    let mut running = stream::iter(runs).buffer_unordered(MAX_PARALLEL_DEVICES);
     while let Some(done) = running.next().await {
         reports.extend(done);
         context.progress.report(format!("{} of {} calls are done.", reports.len(), steps.len()));
@@ -95,81 +69,144 @@ pub async fn run(session: &Session, steps: &[Step], context: &Context) -> Result
     Ok(reports.into_iter().map(|(_, report)| report).collect())
 }
 
-async fn in_order(
+async fn resolve_all<'a>(session: &Session, steps: &'a [BatchStep], context: &Context) -> ResolvedNames<'a> {
+    let mut names: Vec<_> = steps.iter().map(|step| step.device.as_str()).collect();
+    names.sort_unstable();
+    names.dedup();
+    let resolving: Vec<_> = names.iter().map(|name| session.try_resolve(name, context)).collect();
+    let results = join_all(resolving).await;
+
+    let mut devices = HashMap::new();
+    let mut explained_misses = 0;
+    for (name, result) in names.into_iter().zip(results) {
+        let device = match result {
+            Ok(Some(device)) => Ok(device),
+            Ok(None) if explained_misses < MAX_EXPLAINED_MISSES => {
+                explained_misses += 1;
+                Err(session.not_found(name))
+            }
+            Ok(None) => Err(Failure::bad_arg("No one device has that id or name.")),
+            Err(failure) => Err(failure),
+        };
+        devices.insert(name, device);
+    }
+    devices
+}
+
+/// Asks about all the steps at once and first, since asking in the middle would have some clients send the whole batch
+/// again. Returns the context in which to run them. A refusal is recorded for every step.
+async fn approve_all(
     session: &Session,
-    peer: &DeviceHandle,
-    queue: Vec<(usize, &Step)>,
-    kept: &AtomicUsize,
+    steps: &[BatchStep],
+    devices: &ResolvedNames<'_>,
     context: &Context,
-) -> Vec<(usize, Report)> {
-    let (mut reports, mut has_failed, mut has_controlled) = (Vec::new(), false, false);
-    for (index, step) in queue {
-        let context = &Context { deadline: Instant::now() + session.gateway.config.call_timeout, ..context.clone() };
+) -> Result<Context, Failure> {
+    let is_paused = session.check_pause(context.asked).is_err();
+    let mut calls = Vec::new();
+    for step in steps {
+        // Nobody is asked about a step that will be refused anyway.
+        if let Ok(device) = &devices[step.device.as_str()]
+            && session.policy.permits(&device.id, &step.action)
+            && (!is_paused || session.is_read(device, &step.action))
+        {
+            calls.push(PlannedCall { device, action: &step.action, args: &step.args });
+        }
+    }
+    let approved = session.approve_in_advance(calls, context).await;
+    if let Err(refusal) = &approved {
+        for step in steps {
+            match &devices[step.device.as_str()] {
+                Ok(device) => refuse_step(session, device, step, refusal.clone()),
+                Err(failure) => refuse_unresolved_step(session, step, failure.clone()),
+            };
+        }
+    }
+    approved
+}
+
+/// Runs one device's steps in order. After a failure it skips the rest.
+async fn run_queue(
+    session: &Session,
+    queue: DeviceQueue<'_>,
+    result_bytes: &AtomicUsize,
+    context: &Context,
+) -> Vec<(usize, CallReport)> {
+    let device = queue.device;
+    let mut reports = Vec::new();
+    let mut has_failed = false;
+    let mut has_controlled = false;
+    for (index, step) in queue.steps {
+        let context = &Context { deadline: Instant::now() + session.config().call_timeout, ..context.clone() };
         let refusal = if has_failed {
             Some(failures::own("skipped", "Not sent, because an earlier call to this device failed.").retryable(true))
-        } else if has_controlled && is_open_control(session, peer, &step.action) {
-            interruption(session, peer, context).await
+        } else if has_controlled && is_last_wins_control(session, device, &step.action) {
+            detect_interruption(session, device, context).await
         } else {
             None
         };
         let mut report = match refusal {
-            Some(refusal) => refuse_step(session, peer, step, refusal),
+            Some(refusal) => refuse_step(session, device, step, refusal),
             None => {
-                session.call(Target::Resolved(peer), &step.action, Args::Json(&step.args), Intent::Any, context).await
+                let args = CallArgs::Json(&step.args);
+                session.call(CallTarget::Resolved(device), &step.action, args, Intent::Any, context).await
             }
         };
-        lighten(&mut report.outcome, kept);
+        limit_result_size(&mut report.outcome, result_bytes);
         has_failed |= report.outcome.is_err();
-        has_controlled |= is_open_control(session, peer, &step.action);
+        has_controlled |= is_last_wins_control(session, device, &step.action);
         reports.push((index, report));
     }
     reports
 }
 
 /// Records and reports a step that never reached the call path.
-fn refuse_step(session: &Session, peer: &DeviceHandle, step: &Step, refusal: Failure) -> Report {
+fn refuse_step(session: &Session, device: &DeviceHandle, step: &BatchStep, refusal: Failure) -> CallReport {
     let outcome = Err(refusal);
-    Recorder::new(peer, &session.owner, &step.action, step.args.clone()).finish(&outcome);
-    session.report(peer, &step.action, outcome, Vec::new())
+    Recorder::new(device, &session.owner, &step.action, step.args.clone()).finish(&outcome);
+    CallReport::without_secrets(device, &step.action, outcome, Vec::new())
 }
 
-fn unresolved_step(session: &Session, step: &Step, failure: Failure) -> Report {
-    session.record_refusal(&step.device, &step.action, Args::Json(&step.args), failure)
+fn refuse_unresolved_step(session: &Session, step: &BatchStep, failure: Failure) -> CallReport {
+    session.record_refusal(&step.device, &step.action, CallArgs::Json(&step.args), failure)
 }
 
-/// Whether `action` is a control of a last-wins device that can say who controlled it last.
-fn is_open_control(session: &Session, peer: &DeviceHandle, action: &str) -> bool {
-    let Ok(Some(hello)) = peer.entry(|entry| entry.hello.clone()) else { return false };
-    let is_control = hello.operation(action).is_some_and(|operation| !session.policy.is_read_only(&peer.id, operation));
-    is_control && !common::contains(action) && !hello.is_exclusive() && hello.operation(common::WHO).is_some()
+/// Returns true if `action` is a control of a last-wins device that can say who controlled it last.
+fn is_last_wins_control(session: &Session, device: &DeviceHandle, action: &str) -> bool {
+    let Ok(Some(hello)) = device.entry(|entry| entry.hello.clone()) else { return false };
+    let Some(operation) = hello.operation(action) else { return false };
+    let is_control = !common::contains(action) && !session.policy.is_read_only(&device.id, operation);
+    is_control && !hello.is_exclusive() && hello.operation(common::WHO).is_some()
 }
 
-/// Nothing stops another agent from stepping in on a last-wins device, and then our sequence no longer holds.
-async fn interruption(session: &Session, peer: &DeviceHandle, context: &Context) -> Option<Failure> {
+/// Returns a refusal if another agent has controlled the device since our previous step. Nothing stops that on a
+/// last-wins device, and our sequence then no longer holds.
+async fn detect_interruption(session: &Session, device: &DeviceHandle, context: &Context) -> Option<Failure> {
     let context = session.with_owner_check(context.clone());
-    let reply = peer.call(&common::who(), None, session.gateway.config.call_timeout, &context).await.ok()?;
+    let reply = device.call(&common::who(), None, session.config().call_timeout, &context).await.ok()?;
+    let holder = Status::read(&reply.outcome.ok()?).holder?;
     // Some devices take a read for a control, and a person who looks on must not break a batch.
-    let is_other = |holder: &String| *holder != *session.owner && !agent::is_viewer(holder);
-    let holder = Status::read(&reply.outcome.ok()?).holder.filter(is_other)?;
+    if holder == *session.owner || agent::is_viewer(&holder) {
+        return None;
+    }
     let message = "Not sent, because another agent has controlled this device since the previous call.";
     Some(Failure::new(Code::Occupied, message).with("holder", holder))
 }
 
-/// Counts an outcome, and once enough has been `kept` leaves it no more than whether and why it failed.
-fn lighten(outcome: &mut Outcome, kept: &AtomicUsize) {
-    let is_full = kept.load(Relaxed) > MAX_KEPT;
-    let (fields, prose) = match outcome {
-        Ok(fields) => (fields, 0),
-        Err(Failure { message, extra, .. }) => {
-            if is_full {
-                *message = text::cut(message, 400).into_owned();
-            }
-            (&mut **extra, message.len())
+/// Adds an outcome's size to `result_bytes`. Once that is over the limit, an outcome keeps only whether and why it failed.
+fn limit_result_size(outcome: &mut Outcome, result_bytes: &AtomicUsize) {
+    if result_bytes.load(Relaxed) <= MAX_RESULT_BYTES {
+        let size = match outcome {
+            Ok(result) => text::json_len(result),
+            Err(failure) => failure.message.len() + text::json_len(&failure.extra),
+        };
+        result_bytes.fetch_add(size, Relaxed);
+        return;
+    }
+    match outcome {
+        Ok(result) => *result = Fields::new(),
+        Err(failure) => {
+            failure.message = text::cut(&failure.message, 400).into_owned();
+            *failure.extra = Fields::new();
         }
-    };
-    if is_full {
-        *fields = Fields::new();
-    } else {
-        kept.fetch_add(prose + text::json_len(fields), Relaxed);
     }
 }

@@ -1,8 +1,8 @@
 //! The gateway finds devices, and lets its owners operate them.
 //!
-//! A [`Gateway`] knows the devices. Each owner has a [`session::Session`], through which every call passes. This crate
-//! knows nothing of Bluetooth, MCP or HTTP. The program that uses it reads the [`config`], supplies any other source of
-//! devices, and translates its callers' requests.
+//! A [`Gateway`] knows the devices. Each [`owner::Owner`] has a [`session::Session`], through which every call passes.
+//! This crate knows nothing of Bluetooth, MCP or HTTP. The program that uses it reads the [`config`], supplies any
+//! other source of devices, and translates its callers' requests.
 
 pub mod agent;
 pub mod audit;
@@ -15,11 +15,14 @@ pub mod journal;
 pub mod lease;
 pub mod link;
 pub mod names;
+pub mod owner;
 pub mod pause;
 pub mod policy;
 pub mod registry;
+pub mod screen;
 pub mod session;
 pub mod state;
+pub mod stream;
 pub mod text;
 pub mod wait;
 

@@ -1,42 +1,49 @@
-//! The names of device tools and of their arguments.
+//! The names of device tools, of their arguments, and of the files that hold what a device sent.
 //!
-//! A client may keep a name from an earlier run, so no name may ever come to mean another device or action.
+//! A client may keep a tool's name from an earlier run, so no name may ever come to mean another device or action.
 
 use std::{borrow::Cow, collections::HashMap};
 
+use bmahs_device::unix_time;
 use bmahs_protocol::{Fields, Operation};
 use md5::{Digest, Md5};
 
 /// With a client's prefix, this stays within the 64 characters that model APIs accept.
 const MAX_LEN: usize = 46;
 
-/// One name for each of a device's `actions`. `is_taken` is asked about [`canonical`] forms.
-pub fn assign(id: &str, actions: &[&str], is_taken: impl Fn(&str) -> bool) -> Vec<String> {
-    // Otherwise two ids could give one name, as 客厅灯 and 卧室灯 would.
-    let id_is_evident = portable(id) == id && !id.contains("__") && !id.ends_with('_');
+/// Returns a tool's name for each of a device's `actions`. `is_taken` is asked about [`canonical`] forms.
+pub(crate) fn assign(id: &str, actions: &[&str], is_taken: impl Fn(&str) -> bool) -> Vec<String> {
+    // A plain name must show its id whole. Otherwise two ids could give one name, as 客厅灯 and 卧室灯 would.
+    let is_id_recognisable = portable(id) == id && !id.contains("__") && !id.ends_with('_');
     let mut uses = HashMap::<String, u32>::new();
     for action in actions {
-        *uses.entry(canonical(&plain(id, action))).or_default() += 1;
+        *uses.entry(canonical(&plain_name(id, action))).or_default() += 1;
     }
-    let name = |action: &&str| {
-        let plain = plain(id, action);
+    let mut names = Vec::with_capacity(actions.len());
+    for action in actions {
+        let plain = plain_name(id, action);
         let key = canonical(&plain);
-        let is_clear = id_is_evident && action.is_ascii() && plain.len() <= MAX_LEN && uses[&key] == 1;
-        if is_clear && !is_taken(&key) { plain } else { hashed(id, action) }
-    };
-    actions.iter().map(name).collect()
+        let is_unambiguous = is_id_recognisable && action.is_ascii() && uses[&key] == 1;
+        if is_unambiguous && plain.len() <= MAX_LEN && !is_taken(&key) {
+            names.push(plain);
+        } else {
+            names.push(hashed_name(id, action));
+        }
+    }
+    names
 }
 
-/// The form in which names must differ: some clients read `-` as `_`, or ignore case.
-pub fn canonical(name: &str) -> String {
+/// Returns the form in which names must differ. Some clients read `-` as `_`, or ignore case.
+pub(crate) fn canonical(name: &str) -> String {
     name.chars().map(|c| if c == '-' { '_' } else { c.to_ascii_lowercase() }).collect()
 }
 
-/// Every spelling by which an operator's pattern may name an operation, the Python gateway's included.
-pub fn spellings(id: &str, action: &str) -> [String; 5] {
-    let (raw, plain) = (format!("{id}__{action}"), plain(id, action));
-    let python = if plain.len() > 64 { format!("{}-{}", &plain[..57], &digest(&raw)[..6]) } else { plain.clone() };
-    [action.to_owned(), raw, plain, python, hashed(id, action)]
+/// Returns every spelling by which an operator's pattern may name an operation, the Python gateway's included.
+pub(crate) fn spellings(id: &str, action: &str) -> [String; 5] {
+    let raw = format!("{id}__{action}");
+    let plain = plain_name(id, action);
+    let python = if plain.len() > 64 { format!("{}-{}", &plain[..57], &md5_hex(&raw)[..6]) } else { plain.clone() };
+    [action.to_owned(), raw, plain, python, hashed_name(id, action)]
 }
 
 /// Returns the name of an argument in a tool's schema. That is its own name if every client takes it, else a stand-in.
@@ -46,17 +53,17 @@ pub fn property_name(name: &str) -> Cow<'_, str> {
     if is_portable && name != "__proto__" {
         return name.into();
     }
-    format!("arg_{:.40}_{}", portable(name).trim_matches('_'), &digest(name)[..8]).into()
+    format!("arg_{:.40}_{}", portable(name).trim_matches('_'), &md5_hex(name)[..8]).into()
 }
 
 /// Returns `args` under the names that the device declared, where the schema had to use others.
-pub fn declared_names<'a>(operation: &Operation, args: &'a Fields) -> Cow<'a, Fields> {
+pub(crate) fn declared_names<'a>(operation: &Operation, args: &'a Fields) -> Cow<'a, Fields> {
     let mut args = Cow::Borrowed(args);
     for arg in &operation.args {
-        // Given under both names, the stand-in is then refused as undeclared.
-        if let Cow::Owned(alias) = property_name(&arg.name)
+        // If an argument is given under both names, the stand-in stays and is then refused as undeclared.
+        if let Cow::Owned(stand_in) = property_name(&arg.name)
             && !args.contains_key(&arg.name)
-            && let Some(value) = args.to_mut().swap_remove(&alias)
+            && let Some(value) = args.to_mut().swap_remove(&stand_in)
         {
             args.to_mut().insert(arg.name.clone(), value);
         }
@@ -64,22 +71,29 @@ pub fn declared_names<'a>(operation: &Operation, args: &'a Fields) -> Cow<'a, Fi
     args
 }
 
-/// `text` in the characters that every client accepts, which are also safe in a file name.
-pub fn portable(text: &str) -> String {
+/// Returns the name, less its extension, of a new file that holds what the device `id` showed or sent.
+pub(crate) fn capture_stem(id: &str) -> String {
+    format!("{:.100}_{:010}", portable(id), unix_time())
+}
+
+/// Returns `text` in the characters that every client accepts, which are also safe in a file name.
+pub(crate) fn portable(text: &str) -> String {
     text.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_")
 }
 
-pub fn digest(text: &str) -> String {
+fn md5_hex(text: &str) -> String {
     hex::encode(Md5::digest(text))
 }
 
-fn plain(id: &str, action: &str) -> String {
+fn plain_name(id: &str, action: &str) -> String {
     format!("{}__{}", portable(id), portable(action))
 }
 
-fn hashed(id: &str, action: &str) -> String {
-    let hash = &digest(&format!("{id}\n{action}"))[..10];
-    let (mut id, mut action) = (portable(id), portable(action));
+fn hashed_name(id: &str, action: &str) -> String {
+    let hash = &md5_hex(&format!("{id}\n{action}"))[..10];
+    let mut id = portable(id);
+    let mut action = portable(action);
+    // The id and the action each get half of the room, and whatever the other does not need.
     let room = MAX_LEN - "__-".len() - hash.len();
     action.truncate(room - id.len().min(room / 2));
     id.truncate(room - action.len());

@@ -4,7 +4,7 @@ use bmahs_ble::ADAPTER_ID;
 use bmahs_device::Progress;
 use bmahs_gateway::{
     config::Config,
-    session::{Args, Intent, Session, Target},
+    session::{CallArgs, CallTarget, Intent, Session},
 };
 use bmahs_protocol::{Fields, fields};
 use serde::Deserialize;
@@ -32,7 +32,10 @@ pub async fn check(session: &Session, ble: &BleConfig, seconds: f64) -> Finding 
     let args = fields! { "seconds": seconds, "full": true };
     let outcome = match session.resolve(ADAPTER_ID, &context).await {
         Ok(adapter) => {
-            session.call(Target::Resolved(&adapter), "doctor", Args::Json(&args), Intent::Any, &context).await.outcome
+            session
+                .call(CallTarget::Resolved(&adapter), "doctor", CallArgs::Json(&args), Intent::Any, &context)
+                .await
+                .outcome
         }
         Err(failure) => Err(failure),
     };

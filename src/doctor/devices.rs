@@ -139,7 +139,7 @@ mod tests {
         radio::sim::{Peripheral, Sim},
     };
     use bmahs_ble_decode::{Address, uuid16};
-    use bmahs_gateway::{config::Config, session::SessionOptions};
+    use bmahs_gateway::{config::Config, owner::Owner, session::SessionOptions};
 
     use super::*;
     use crate::{config::FullConfig, tools::describe_entry};
@@ -159,7 +159,7 @@ mod tests {
         let scratch = tempfile::tempdir().unwrap();
         let gateway =
             Gateway::start(Config::confined(scratch.path()), FullConfig::default().live, vec![Arc::new(bridge)]);
-        let session = Session::new(&gateway, "ann", SessionOptions::default());
+        let session = Owner::new(&gateway, "ann", SessionOptions::default()).session;
         tokio::time::sleep(Duration::from_secs(3)).await;
 
         let findings = serde_json::to_value(check_found(&gateway, &session, Severity::Problem).await).unwrap();

@@ -1,13 +1,16 @@
 //! A session as tools: the fixed ones, and one for each operation of each device.
 
+mod args;
+mod audit;
 mod batch;
 mod describe;
 mod devices;
+mod filter;
 mod fixed;
-mod guard;
+mod list;
+mod loop_guard;
 mod questions;
 mod schema;
-mod shelf;
 mod stream;
 mod unserved;
 mod wait;
@@ -15,26 +18,34 @@ mod wait;
 use std::{sync::Arc, time::Duration};
 
 use bmahs_device::Context;
+use bmahs_gateway::{
+    owner::Owner,
+    screen::Picture,
+    session::{CallArgs, CallReport, CallTarget, Intent, Session},
+};
 use bmahs_protocol::{Failure, Fields, GatewayReason};
-pub(crate) use devices::{Filter, describe_entry};
+pub(crate) use devices::describe_entry;
+pub(crate) use filter::DeviceFilter;
 pub use fixed::INSTRUCTIONS;
+use list::ToolList;
+use loop_guard::LoopGuard;
 use parking_lot::Mutex;
+use questions::QuestionTickets;
 pub(crate) use schema::argument_notes;
 
-use crate::{
-    config::ToolConfig,
-    session::{Args, Intent, Picture, Report, Session, Target},
-};
+use crate::config::ToolConfig;
 
-/// Devices come in crowds, and a client answers each notice by listing again.
-const NOTICE_GAP: Duration = Duration::from_millis(100);
+/// Notices of a changed list are at least this far apart. Devices come in crowds, and a client answers each notice by
+/// listing again.
+const MIN_NOTICE_INTERVAL: Duration = Duration::from_millis(100);
 
+/// One owner's tools.
 pub struct Toolbox {
-    pub session: Arc<Session>,
+    pub(crate) questions: Mutex<QuestionTickets>,
+    owner: Owner,
     config: ToolConfig,
-    pub(crate) questions: Mutex<questions::Questions>,
-    shelf: Mutex<shelf::Shelf>,
-    guard: Mutex<guard::Guard>,
+    list: Mutex<ToolList>,
+    loop_guard: Mutex<LoopGuard>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,87 +56,94 @@ pub struct Tool {
     pub read_only: bool,
 }
 
-/// What a tool returns.
-pub struct Answer {
+pub struct ToolResult {
     pub fields: Fields,
     pub picture: Option<Picture>,
-    /// Why the gateway itself failed the call, if it did.
-    pub reason: Option<GatewayReason>,
+    /// This says why the gateway itself failed the call, if it did.
+    reason: Option<GatewayReason>,
+    is_ok: bool,
 }
 
 impl Toolbox {
-    pub fn new(session: Arc<Session>, config: ToolConfig) -> Arc<Self> {
+    pub fn new(owner: Owner, config: ToolConfig) -> Arc<Self> {
         Arc::new(Self {
-            session,
-            config,
             questions: Mutex::default(),
-            shelf: Mutex::default(),
-            guard: Mutex::default(),
+            owner,
+            config,
+            list: Mutex::default(),
+            loop_guard: Mutex::default(),
         })
     }
 
-    /// The fixed tools, then as many devices' as the budget holds.
-    pub async fn list(&self) -> Vec<Tool> {
-        self.session.settled().await;
-        let mut shelf = self.shelf.lock();
-        shelf.restock(&self.session, &self.config);
-        fixed::tools(&self.config).chain(shelf.tools().cloned()).collect()
+    pub fn session(&self) -> &Arc<Session> {
+        &self.owner.session
     }
 
-    /// Calls `notify` after each change of the list, until it returns false or the owner leaves.
+    /// Returns the fixed tools, and then those of as many devices as the budget holds.
+    pub async fn list(&self) -> Vec<Tool> {
+        self.session().settled().await;
+        let mut list = self.list.lock();
+        list.update(self.session(), &self.config);
+        fixed::tools(&self.config).chain(list.tools().cloned()).collect()
+    }
+
+    /// Calls `notify` after each change of the list, until that returns false or the owner leaves.
     pub async fn follow<F: Future<Output = bool>>(&self, mut notify: impl FnMut() -> F) {
-        let version = || self.shelf.lock().restock(&self.session, &self.config);
+        let session = self.session();
+        let current_version = || self.list.lock().update(session, &self.config);
         let following = async {
-            // Any list waits for the first round, so what arrives during it is no change.
-            self.session.settled().await;
-            let mut told = version();
+            // Any list waits for the first round of discovery, so what arrives during that is no change.
+            session.settled().await;
+            let mut notified_version = current_version();
             loop {
-                told =
-                    self.session.gateway.directory.until(|| Some(version()).filter(|version| *version != told)).await;
+                let new_version = || {
+                    let version = current_version();
+                    if version == notified_version { None } else { Some(version) }
+                };
+                notified_version = session.until(new_version).await;
                 if !notify().await {
                     return;
                 }
-                tokio::time::sleep(NOTICE_GAP).await;
+                tokio::time::sleep(MIN_NOTICE_INTERVAL).await;
             }
         };
-        tokio::select! { () = following => {} () = self.session.left() => {} }
+        tokio::select! {
+            () = following => {}
+            () = session.left() => {}
+        }
     }
 
-    /// `None` if there is no such tool.
-    pub async fn call(&self, name: &str, args: &Fields, context: &Context) -> Option<Answer> {
-        let mut answer = match fixed::find(name) {
-            Some(tool) => Box::pin(tool.call(&self.session, &self.config, args, context)).await,
-            None => {
-                let Some((peer, action)) = self.session.resolve_tool(name, context).await else {
-                    if let Some((device, action)) = name.split_once("__") {
-                        self.session.record_refusal(
-                            device,
-                            action,
-                            Args::Tool(args),
-                            Failure::bad_arg("No such tool."),
-                        );
-                    }
-                    return None;
-                };
-                self.session.call(Target::Resolved(&peer), &action, Args::Tool(args), Intent::Any, context).await.into()
+    /// Calls a tool. Returns `None` if there is no such tool.
+    pub async fn call(&self, name: &str, args: &Fields, context: &Context) -> Option<ToolResult> {
+        let session = self.session();
+        let mut result = if let Some(tool) = fixed::find(name) {
+            Box::pin(tool.call(&self.owner, &self.config, args, context)).await
+        } else if let Some((device, action)) = session.resolve_tool(name, context).await {
+            let target = CallTarget::Resolved(&device);
+            session.call(target, &action, CallArgs::Tool(args), Intent::Any, context).await.into()
+        } else {
+            if let Some((device, action)) = name.split_once("__") {
+                session.record_refusal(device, action, CallArgs::Tool(args), Failure::bad_arg("No such tool."));
             }
+            return None;
         };
         if self.config.loop_guard {
-            self.guard.lock().review(name, args, &mut answer, self.config.loop_guard_max);
+            self.loop_guard.lock().warn_if_repeated(name, args, &mut result, self.config.loop_guard_max);
         }
-        Some(answer)
+        Some(result)
     }
 }
 
-impl Answer {
+impl ToolResult {
     pub fn is_ok(&self) -> bool {
-        self.fields.get("ok") == Some(&true.into())
+        self.is_ok
     }
 }
 
-impl From<Report> for Answer {
-    fn from(report: Report) -> Self {
+impl From<CallReport> for ToolResult {
+    fn from(report: CallReport) -> Self {
+        let is_ok = report.outcome.is_ok();
         let reason = report.outcome.as_ref().err().and_then(Failure::gateway_reason);
-        Self { fields: report.into_fields(), picture: None, reason }
+        Self { fields: report.into_fields(), picture: None, reason, is_ok }
     }
 }

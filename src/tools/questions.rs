@@ -8,22 +8,31 @@ use tokio::time::Instant;
 
 const MAX_OPEN: usize = 64;
 
-/// They are kept here and not sealed into the ticket, because each may be answered only once.
+/// The questions are kept here and not sealed into their tickets, because each may be answered only once.
 #[derive(Default)]
-pub struct Questions(VecDeque<(String, Instant, Question)>);
+pub struct QuestionTickets {
+    newest_first: VecDeque<IssuedTicket>,
+}
 
-impl Questions {
-    /// A ticket that stands for `question`.
+struct IssuedTicket {
+    ticket: String,
+    issued: Instant,
+    question: Question,
+}
+
+impl QuestionTickets {
+    /// Returns a new ticket that stands for `question`. If too many are open, the oldest is dropped.
     pub fn issue(&mut self, question: Question) -> String {
         let ticket = random_hex::<16>();
-        self.0.truncate(MAX_OPEN - 1);
-        self.0.push_front((ticket.clone(), Instant::now(), question));
+        self.newest_first.truncate(MAX_OPEN - 1);
+        self.newest_first.push_front(IssuedTicket { ticket: ticket.clone(), issued: Instant::now(), question });
         ticket
     }
 
-    /// Returns the question that `ticket` stands for, and when it was put.
+    /// Uses up a ticket. Returns the question that it stands for, and when that was put.
     pub fn redeem(&mut self, ticket: &str, max_age: Duration) -> Option<(Question, Instant)> {
-        let (_, issued, question) = self.0.remove(self.0.iter().position(|open| open.0 == ticket)?)?;
-        (issued.elapsed() < max_age).then_some((question, issued))
+        let index = self.newest_first.iter().position(|open| open.ticket == ticket)?;
+        let IssuedTicket { question, issued, .. } = self.newest_first.remove(index)?;
+        if issued.elapsed() < max_age { Some((question, issued)) } else { None }
     }
 }

@@ -1,18 +1,23 @@
-//! `bmahs_stream`.
+//! The tool `bmahs_stream`.
 
 use std::time::Duration;
 
 use bmahs_device::Context;
+use bmahs_gateway::{
+    owner::Owner,
+    session::{CallArgs, CallReport},
+    stream::{EndpointName, MAX_CLIP_SECONDS, Via},
+};
 use bmahs_protocol::{Arg, Call, Failure, Kind, Operation};
 use serde_json::Value;
 
-use crate::session::{Args, LONGEST_CLIP, Place, Report, Session, Via};
-
-const USUAL_CLIP: u32 = 5;
+const DEFAULT_CLIP_SECONDS: u32 = 5;
 
 pub(super) fn operation() -> Operation {
     let about = "Sends audio, video or data from one device to others, or records it to a file. bmahs_describe shows \
         a device's endpoints.";
+    let via = Arg::string("via", "By default the sink fetches by itself (join) where it can.");
+    let seconds = Arg::number("seconds", "How long to record.");
     Operation::new("bmahs_stream", about)
         .arg(Arg::string("action", "What to do.").choices(["connect", "stop", "list", "record"]))
         .arg(Arg::string("from", "The source device, to connect or record.").optional())
@@ -20,55 +25,68 @@ pub(super) fn operation() -> Operation {
         .arg(Arg::string("from_endpoint", "Needed only if the source has several.").optional())
         .arg(Arg::string("to_endpoint", "Needed only if a sink has several.").optional())
         .arg(Arg::string("media", "The media type, if not the best that all ends share.").optional())
-        .arg(
-            Arg::string("via", "By default the sink fetches by itself (join) where it can.")
-                .choices(["join", "relay"])
-                .optional(),
-        )
+        .arg(via.choices(["join", "relay"]).optional())
         .arg(Arg::string("id", "The stream to stop. Without it, all of yours.").optional())
-        .arg(Arg::number("seconds", "How long to record.").range(0.1..=LONGEST_CLIP.into()).defaults_to(USUAL_CLIP))
+        .arg(seconds.range(0.1..=MAX_CLIP_SECONDS.into()).defaults_to(DEFAULT_CLIP_SECONDS))
 }
 
-pub(super) async fn call(session: &Session, call: &Call, context: &Context) -> Result<Report, Failure> {
-    let action = call.get::<String>("action")?;
-    let takes: &[&str] = match &*action {
+pub(super) async fn call(owner: &Owner, call: &Call, context: &Context) -> Result<CallReport, Failure> {
+    let action: String = call.get("action")?;
+    refuse_stray_args(&action, call)?;
+    let streams = owner.streams();
+    let media = text_arg(call, "media");
+    let outcome = match action.as_str() {
+        "connect" => {
+            let sinks = sinks(call)?;
+            let via = text_arg(call, "via").map(|via| if via == "join" { Via::Join } else { Via::Relay });
+            streams.connect(&source(call)?, &sinks, media, via, context).await
+        }
+        "record" => {
+            let seconds = call.optional("seconds")?.unwrap_or(DEFAULT_CLIP_SECONDS.into());
+            streams.record(&source(call)?, media, Duration::from_secs_f64(seconds), context).await
+        }
+        "stop" => streams.stop(text_arg(call, "id")).await,
+        _ => Ok(streams.list().await),
+    };
+    if let Err(failure) = &outcome {
+        // It may have failed before any device was called, and would then leave no record.
+        let device = text_arg(call, "from").unwrap_or("*");
+        let mut args = call.args().clone();
+        args.shift_remove("action");
+        owner.session.record_refusal(device, &format!("stream {action}"), CallArgs::Json(&args), failure.clone());
+    }
+    Ok(CallReport::new(&action, outcome))
+}
+
+/// Refuses an argument that belongs to another action. Ignoring it could stop every stream in place of one, or leave a
+/// stream running that was meant to be timed.
+fn refuse_stray_args(action: &str, call: &Call) -> Result<(), Failure> {
+    let takes: &[&str] = match action {
         "connect" => &["from", "to", "from_endpoint", "to_endpoint", "media", "via"],
         "record" => &["from", "from_endpoint", "media", "seconds"],
         "stop" => &["id"],
         _ => &[],
     };
-    // Ignoring one could stop every stream in place of one, or leave a stream running that was meant to be timed.
-    if let Some(stray) = call.args().keys().find(|name| *name != "action" && !takes.contains(&name.as_str())) {
-        return Err(Failure::bad_arg(format!("`{action}` has no argument `{stray}`. It takes: {takes:?}.")));
+    match call.args().keys().find(|name| *name != "action" && !takes.contains(&name.as_str())) {
+        Some(stray) => Err(Failure::bad_arg(format!("`{action}` has no argument `{stray}`. It takes: {takes:?}."))),
+        None => Ok(()),
     }
-    let text = |name| call.args().get(name).and_then(Value::as_str);
-    let place = |device, endpoint| Place { device, endpoint: text(endpoint).map(str::to_owned) };
-    let from = || call.get("from").map(|device| place(device, "from_endpoint"));
-    let outcome = match &*action {
-        "connect" => {
-            let to = call.get::<Vec<String>>("to").ok().filter(|to| !to.is_empty());
-            let to = to.ok_or_else(|| Failure::bad_arg("`to` must list the id or name of each sink."))?;
-            let sinks: Vec<_> = to.into_iter().map(|device| place(device, "to_endpoint")).collect();
-            let via = text("via").map(|via| if via == "join" { Via::Join } else { Via::Relay });
-            session.streams().connect(&from()?, &sinks, text("media"), via, context).await
-        }
-        "record" => {
-            let length = Duration::from_secs_f64(call.optional("seconds")?.unwrap_or(USUAL_CLIP.into()));
-            session.streams().record(&from()?, text("media"), length, context).await
-        }
-        "stop" => session.streams().stop(text("id")).await,
-        _ => Ok(session.streams().list().await),
-    };
-    if let Err(failure) = &outcome {
-        // It may have failed before any device was called, and would then leave no record.
-        let mut args = call.args().clone();
-        args.shift_remove("action");
-        session.record_refusal(
-            text("from").unwrap_or("*"),
-            &format!("stream {action}"),
-            Args::Json(&args),
-            failure.clone(),
-        );
+}
+
+fn source(call: &Call) -> Result<EndpointName, Failure> {
+    let endpoint = text_arg(call, "from_endpoint").map(str::to_owned);
+    Ok(EndpointName { device: call.get("from")?, endpoint })
+}
+
+fn sinks(call: &Call) -> Result<Vec<EndpointName>, Failure> {
+    let devices: Vec<String> = call.get("to").unwrap_or_default();
+    if devices.is_empty() {
+        return Err(Failure::bad_arg("`to` must list the id or name of each sink."));
     }
-    Ok(Report::new(&action, outcome))
+    let endpoint = text_arg(call, "to_endpoint");
+    Ok(devices.into_iter().map(|device| EndpointName { device, endpoint: endpoint.map(str::to_owned) }).collect())
+}
+
+fn text_arg<'a>(call: &'a Call, name: &str) -> Option<&'a str> {
+    call.args().get(name).and_then(Value::as_str)
 }

@@ -7,7 +7,7 @@ use bmahs_mcp::{
     config::{Glob, Setting, ToolConfig},
     gateway::Gateway,
     policy::Rights,
-    session::{Session, SessionOptions},
+    session::SessionOptions,
     tools::Toolbox,
 };
 use futures_util::future::join_all;
@@ -75,13 +75,17 @@ impl Owner {
         });
         let terms =
             SessionOptions { rights, credential, approver: Some(Arc::new(Person)), ..SessionOptions::default() };
-        Self { toolbox: Toolbox::new(Session::new(gateway, &agent, terms), tools.clone()), agent, kind }
+        Self {
+            toolbox: Toolbox::new(bmahs_gateway::owner::Owner::new(gateway, &agent, terms), tools.clone()),
+            agent,
+            kind,
+        }
     }
 
     pub async fn leave(&self) {
         tell!("{} leaves", self.agent);
         world().departures.insert(self.agent.clone(), now());
-        let closing = timeout(Duration::from_secs(2), self.toolbox.session.close());
+        let closing = timeout(Duration::from_secs(2), self.toolbox.session().close());
         promise!(5, closing.await.is_ok(), "{} took over 2 s to leave", self.agent);
     }
 
@@ -99,7 +103,7 @@ impl Owner {
         cancel_after: Option<Duration>,
     ) -> (Value, bool) {
         tell!("{} asks {tool} {args}, to cancel after {cancel_after:?}", self.agent);
-        let context = self.toolbox.session.context(Progress::default());
+        let context = self.toolbox.session().context(Progress::default());
         let cancelling = async {
             sleep(cancel_after.unwrap_or(30 * CALL_TIMEOUT)).await;
             context.cancel.cancel();

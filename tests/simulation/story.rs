@@ -150,7 +150,7 @@ fn settings(state: &Path, fixed: Option<&str>) -> Value {
 async fn follow_events(watcher: Arc<Owner>) {
     let mut cursor = json!("0");
     loop {
-        let context = watcher.toolbox.session.context(Default::default());
+        let context = watcher.toolbox.session().context(Default::default());
         let args = json!({ "cursor": cursor });
         let page = watcher.toolbox.call("bmahs_wait", args.as_object().unwrap(), &context).await.unwrap().fields;
         let Some(events) = page.get("events") else { return };

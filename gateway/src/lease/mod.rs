@@ -1,9 +1,9 @@
 //! One owner's hold on one device: taken when needed, renewed while in use, and always given back.
+//!
+//! This file takes and uses a lease. `release.rs` gives it back, and `table.rs` has the leases of all owners.
 
-mod leases;
-mod resend;
+mod release;
 mod table;
-mod watch;
 
 use std::{
     sync::{Arc, Weak},
@@ -11,14 +11,14 @@ use std::{
 };
 
 use bmahs_device::Context;
-use bmahs_protocol::{Code, Failure, Fields, Holding, Outcome, Status, Token, common, fields};
-pub use leases::Leases;
+use bmahs_protocol::{Code, Failure, Fields, Holding, Outcome, Reply, Status, Token, common, fields};
 use parking_lot::Mutex;
-pub use resend::{Refused, send_with_token};
+pub(crate) use release::ok_if_lease_ended;
 pub use table::LeaseTable;
+pub(crate) use table::OwnerLeases;
 use tokio::{
     sync::Notify,
-    time::{Instant, timeout},
+    time::{Instant, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -27,339 +27,379 @@ use crate::{
     failures,
 };
 
-/// In the audit trail, the argument that marks what the gateway did by itself. Its value says why.
-pub const AUTOMATIC: &str = "automatic";
-/// What a lease must have left for a call to arrive within it.
+/// In the audit trail, this argument marks what the gateway did by itself. Its value says why.
+pub(crate) const AUTOMATIC: &str = "automatic";
+/// A lease must have this much time left for a call to arrive within it.
 const MARGIN: Duration = Duration::from_secs(2);
 
-pub struct Lease {
-    pub peer: DeviceHandle,
+/// An owner has one of these for each device that it has called, whether it holds the device or not.
+pub(crate) struct Lease {
+    pub device: DeviceHandle,
     pub owner: Arc<str>,
-    /// Orders `occupy` and `release`, since some devices issue a new token for each `occupy`.
+    /// This makes `occupy` and `release` take turns, since some devices issue a new token for each `occupy`.
     /// Other calls do not take it: a "stop" must not wait behind a long "move".
     turn: tokio::sync::Mutex<()>,
-    state: Mutex<State>,
-    /// Wakes the task that gives an idle lease back.
+    state: Mutex<LeaseState>,
+    /// This wakes the task that gives an idle lease back.
     changed: Notify,
-    leases: Weak<Leases>,
+    owner_leases: Weak<OwnerLeases>,
 }
 
-struct State {
-    held: Option<Held>,
-    /// Calls in progress, and how many of them are controls. Reads extend a lease neither here nor at the device.
-    running: usize,
-    controls: usize,
+struct LeaseState {
+    /// This is set while the owner holds the device.
+    hold: Option<LeaseHold>,
+    running_calls: usize,
+    /// Controls are counted apart, since reads extend a lease neither here nor at the device.
+    running_controls: usize,
     last_control: Instant,
-    is_watched: bool,
+    /// This is true while the task runs that gives an idle lease back.
+    has_idle_task: bool,
 }
 
 #[derive(Clone)]
-struct Held {
+struct LeaseHold {
     /// An exclusive device may fail to issue one.
     token: Option<Token>,
-    /// The seconds without a control after which it is given back.
+    /// The device is given back after this many seconds without a control.
     ttl: u32,
-    /// What the device granted, and when that runs out by our clock. Not every device extends it on a control.
+    /// The device granted the lease for this long.
     granted: Duration,
-    ends: Instant,
-    /// False while only a read, or a call that may yet be cancelled, has needed it.
-    is_wanted: bool,
+    /// The grant runs out then, by our clock. Not every device extends it on a control.
+    expires: Instant,
+    /// This is false while only a read, or a call that may yet be cancelled, has needed the lease.
+    is_kept: bool,
 }
 
-/// A call in progress, and whether it is a control.
-pub struct Use<'a>(&'a Arc<Lease>, bool);
+/// Counts a call as running on a lease, until it is finished or dropped.
+pub(crate) struct CallGuard {
+    lease: Arc<Lease>,
+    is_control: bool,
+    is_running: bool,
+}
+
+/// The token that a device has just refused. An exclusive device may have issued none.
+#[derive(Clone)]
+pub(crate) struct RefusedToken(Option<Token>);
 
 impl Lease {
-    /// The lease is not idle until the control ends.
-    pub fn begin(self: &Arc<Self>) -> Use<'_> {
-        self.state.lock().controls += 1;
-        let mut control = self.begin_read();
-        control.1 = true;
-        control
+    /// Counts a control as running. The lease is not idle until that ends.
+    pub fn begin_control(self: Arc<Self>) -> CallGuard {
+        CallGuard::new(self, true)
     }
 
-    pub fn begin_read(self: &Arc<Self>) -> Use<'_> {
-        self.state.lock().running += 1;
-        Use(self, false)
+    pub fn begin_read(self: Arc<Self>) -> CallGuard {
+        CallGuard::new(self, false)
     }
 
     pub fn is_held(&self) -> bool {
-        self.state.lock().held.is_some()
+        self.state.lock().hold.is_some()
     }
 
-    /// Until it is given back as idle, if it is held.
-    pub fn time_left(&self) -> Option<Duration> {
-        Some(self.state.lock().due()?.saturating_duration_since(Instant::now()))
+    /// Returns true once the device has left the list. If it comes back, it gets another lease.
+    pub fn has_device_left(&self) -> bool {
+        self.device.link.gone.is_cancelled()
     }
 
     pub fn token(&self) -> Option<Token> {
-        self.state.lock().held.as_ref()?.token.clone()
+        self.state.lock().hold.as_ref()?.token.clone()
     }
 
     /// Takes on a token that we did not ask for.
     pub fn adopt(self: &Arc<Self>, token: Token, ttl: u32) {
-        self.peer.link.remember(&token);
-        let granted = Duration::from_secs(ttl.into());
-        let fresh = Held { token: None, ttl, granted, ends: Instant::now() + granted, is_wanted: false };
-        let held = self.state.lock().held.clone().unwrap_or(fresh);
-        self.hold(Held { token: Some(token), ..held });
+        self.device.link.remember(&token);
+        let earlier = self.state.lock().hold.clone();
+        let hold = match earlier {
+            Some(earlier) => LeaseHold { token: Some(token), ..earlier },
+            None => {
+                let granted = Duration::from_secs(ttl.into());
+                LeaseHold { token: Some(token), ttl, granted, expires: Instant::now() + granted, is_kept: false }
+            }
+        };
+        self.set_hold(hold);
     }
 
-    /// Keeps the lease, if there is one, beyond the calls now running.
+    /// Keeps the device held, if it is, beyond the calls that are running now.
     pub fn keep(&self) {
-        self.state.lock().held.iter_mut().for_each(|held| held.is_wanted = true);
-    }
-
-    /// Forgets the lease without ending it.
-    pub fn forget(&self) {
-        self.state.lock().held = None;
-    }
-
-    /// Gives the device back, if it is held. Unless the device has said that the lease is over, the token is kept.
-    pub async fn release(&self, patience: Duration, recorder: &Recorder<'_>) -> Option<Outcome> {
-        self.release_if(patience, recorder, |_| true).await
-    }
-
-    /// Does what [`release`](Self::release) does where no call asked for it, and takes `patience` at most in all.
-    pub async fn give_back(&self, why: &str, patience: Duration) {
-        let recorder = self.recorder(common::RELEASE, fields! { AUTOMATIC: why });
-        match timeout(patience, Box::pin(self.release(patience, &recorder))).await {
-            Ok(Some(outcome)) => recorder.finish(&unless_ended(outcome)),
-            Ok(None) => {}
-            Err(_) if self.is_held() => recorder.give_up(),
-            // It was waiting behind an unanswered `occupy`, so no release was sent.
-            Err(_) => {}
+        if let Some(hold) = &mut self.state.lock().hold {
+            hold.is_kept = true;
         }
+    }
+
+    /// Forgets that the device is held, without releasing it.
+    pub fn forget(&self) {
+        self.state.lock().hold = None;
     }
 
     /// Returns the recorder for something that is done for the owner, but by no call of its own.
     pub fn recorder<'a>(&'a self, action: &'a str, args: Fields) -> Recorder<'a> {
-        Recorder::new(&self.peer, &self.owner, action, args)
+        Recorder::new(&self.device, &self.owner, action, args)
     }
 
-    fn new(peer: DeviceHandle, owner: Arc<str>, leases: Weak<Leases>) -> Arc<Self> {
-        let state =
-            Mutex::new(State { held: None, running: 0, controls: 0, last_control: Instant::now(), is_watched: false });
-        Arc::new(Self { peer, owner, turn: Default::default(), state, changed: Notify::new(), leases })
+    fn new(device: DeviceHandle, owner: Arc<str>, owner_leases: Weak<OwnerLeases>) -> Arc<Self> {
+        let state = LeaseState {
+            hold: None,
+            running_calls: 0,
+            running_controls: 0,
+            last_control: Instant::now(),
+            has_idle_task: false,
+        };
+        Arc::new(Self {
+            device,
+            owner,
+            turn: tokio::sync::Mutex::default(),
+            state: Mutex::new(state),
+            changed: Notify::new(),
+            owner_leases,
+        })
     }
 
-    /// Returns true if a release was attempted.
-    async fn give_back_if(&self, why: &str, patience: Duration, is_due: impl Fn(&State) -> bool) -> bool {
-        let recorder = self.recorder(common::RELEASE, fields! { AUTOMATIC: why });
-        let Some(outcome) = Box::pin(self.release_if(patience, &recorder, is_due)).await else { return false };
-        recorder.finish(&unless_ended(outcome));
-        true
-    }
-
-    async fn release_if(
-        &self,
-        patience: Duration,
-        recorder: &Recorder<'_>,
-        is_due: impl Fn(&State) -> bool,
-    ) -> Option<Outcome> {
-        let _turn = self.turn.lock().await;
-        let token = Some(&*self.state.lock()).filter(|state| is_due(state))?.held.as_ref()?.token.clone();
-        // Its own context, because the owner's has been cancelled by the time that it leaves.
-        let context = Context::new(self.owner.clone(), patience);
-        let reply = self.peer.control(&common::release(), token.as_ref(), patience, recorder, &context).await;
-        let outcome = reply.and_then(|reply| reply.outcome);
-        if outcome.as_ref().err().is_none_or(is_over) {
-            self.forget();
-            self.changed.notify_one();
+    async fn give_back_if_unneeded(&self) {
+        if self.state.lock().is_unneeded() {
+            let timeout = self.device.directory().config.call_timeout;
+            self.give_back_if("no call needs it", timeout, LeaseState::is_unneeded).await;
         }
-        if let Ok(result) = &outcome {
-            self.peer.set_status(Status { holder: None, until: None, ..Status::read(result) });
-        }
-        Some(outcome)
     }
 
-    async fn secure(
+    /// Does the work of [`CallGuard::ensure_token`]. It owns its arguments, so that it can outlive a cancelled call.
+    async fn occupy_if_needed(
         self: Arc<Self>,
-        ttl: u32,
-        cover: Duration,
-        refused: Option<Refused>,
+        default_ttl: u32,
+        valid_for: Duration,
+        refused: Option<RefusedToken>,
         context: Context,
     ) -> Result<Option<Token>, Failure> {
-        let _turn = self.turn(&context).await?;
-        let ttl = {
+        let _turn = self.wait_for_turn(&context).await?;
+        let mut ttl = default_ttl;
+        {
             let mut state = self.state.lock();
-            let ttl = state.held.as_ref().map_or(ttl, |held| held.ttl);
-            // A call that raced with this one may have replaced it already.
-            if let Some(Refused(token)) = refused {
-                state.held.take_if(|held| held.token == token);
-            }
-            if let Some(held) = &state.held {
-                // A renewal may void the token of a call in flight, so then it waits until it must happen.
-                let early = if state.running == 1 { held.granted * 3 / 4 } else { Duration::ZERO };
-                if held.ends.saturating_duration_since(Instant::now()) > early.max(cover + MARGIN) {
-                    return Ok(held.token.clone());
+            if let Some(hold) = &state.hold {
+                ttl = hold.ttl;
+                // A call that raced with this one may have replaced the refused token already.
+                if refused.is_some_and(|refused| refused.0 == hold.token) {
+                    state.hold = None;
+                } else if !hold.needs_renewal(valid_for, state.running_calls) {
+                    return Ok(hold.token.clone());
                 }
             }
-            ttl
-        };
+        }
         let is_renewal = self.is_held();
         let recorder = self.recorder(common::OCCUPY, fields! { "ttl": ttl, AUTOMATIC: "a call needs it" });
-        let outcome = self.request(ttl, cover + MARGIN, &recorder, &context).await;
+        let outcome = self.send_occupy(ttl, valid_for + MARGIN, &recorder, &context).await;
+        let is_unanswered = outcome.as_ref().is_err_and(|failure| failure.code == Code::OutcomeUnknown);
         // A refusal shows in the record of the call that needed the lease.
-        if !is_renewal && outcome.as_ref().err().is_none_or(|lost| lost.code == Code::OutcomeUnknown) {
+        if !is_renewal && (outcome.is_ok() || is_unanswered) {
             recorder.finish(&outcome);
         } else {
             recorder.finish_if_begun(&outcome);
         }
         match outcome {
             Ok(_) => Ok(self.token()),
-            Err(lost) if lost.code == Code::OutcomeUnknown => Err(unanswered_occupy()),
+            Err(_) if is_unanswered => Err(unanswered_occupy()),
             Err(refusal) => Err(refusal),
         }
     }
 
-    async fn turn(&self, context: &Context) -> Result<tokio::sync::MutexGuard<'_, ()>, Failure> {
-        let waiting = tokio::time::timeout_at(context.deadline + MARGIN, self.turn.lock());
-        match self.turn.try_lock() {
-            Ok(turn) => Ok(turn),
-            Err(_) => match context.cancel.run_until_cancelled(waiting).await {
-                Some(turn) => turn.map_err(|_| unanswered_occupy()),
-                None => Err(failures::cancelled()),
-            },
+    async fn wait_for_turn(&self, context: &Context) -> Result<tokio::sync::MutexGuard<'_, ()>, Failure> {
+        if let Ok(turn) = self.turn.try_lock() {
+            return Ok(turn);
+        }
+        let waiting = timeout_at(context.deadline + MARGIN, self.turn.lock());
+        match context.cancel.run_until_cancelled(waiting).await {
+            Some(Ok(turn)) => Ok(turn),
+            Some(Err(_)) => Err(unanswered_occupy()),
+            None => Err(failures::cancelled()),
         }
     }
 
-    /// Occupies, or renews. The caller has the turn.
-    async fn request(
+    /// Occupies the device, or renews the lease. The caller must have the turn.
+    async fn send_occupy(
         self: &Arc<Self>,
         ttl: u32,
-        cover: Duration,
+        valid_for: Duration,
         recorder: &Recorder<'_>,
         context: &Context,
     ) -> Outcome {
         if context.cancel.is_cancelled() {
             return Err(failures::cancelled());
         }
-        let config = &self.peer.directory().config;
-        let seconds = ttl.max(cover.as_secs() as u32 + 1).min(config.max_lease);
-        let confirmation = self.peer.hello(&context.cancel).await?.security.confirmation(common::OCCUPY);
-        let patience = config.call_timeout + confirmation.unwrap_or_default();
+        let config = &self.device.directory().config;
+        let asked_seconds = ttl.max(valid_for.as_secs() as u32 + 1).min(config.max_lease);
+        let confirmation = self.device.hello(&context.cancel).await?.security.confirmation(common::OCCUPY);
+        let timeout = config.call_timeout + confirmation.unwrap_or_default();
         // Once sent it is seen through, or the device would be held with a token that nobody has. Until then
         // the last check still heeds the caller's cancellation.
         let context = &Context { cancel: CancellationToken::new(), ..context.clone() };
-        let call = &common::occupy(seconds);
-        let sent = Instant::now();
-        let old = self.state.lock().held.clone();
-        let token = old.as_ref().and_then(|held| held.token.clone());
+        let call = &common::occupy(asked_seconds);
+        let sent_at = Instant::now();
+        let earlier = self.state.lock().hold.clone();
+        let token = earlier.as_ref().and_then(|hold| hold.token.clone());
         let is_renewal = token.is_some();
-        let send = |token: Option<Token>| async move {
-            self.peer.control(call, token.as_ref(), patience, recorder, context).await
+        let send_once = |token: Option<Token>| async move {
+            self.device.control(call, token.as_ref(), timeout, recorder, context).await
         };
-        let start_anew = |_| async {
+        let drop_token = |_| async {
             self.forget();
             Ok(None)
         };
-        let (reply, shown) = send_with_token(token, is_renewal, send, start_anew).await?;
+        let (reply, sent_token) = send_with_token(token, is_renewal, send_once, drop_token).await?;
         match &reply.outcome {
             Ok(result) => {
-                let granted = Duration::from_secs(Holding::granted(result).unwrap_or(seconds).min(seconds).into());
-                let is_wanted = old.is_some_and(|held| held.is_wanted);
-                self.hold(Held { token: reply.token.or(shown), ttl, granted, ends: sent + granted, is_wanted });
-                self.peer.set_status(Status { holder: Some(self.owner.to_string()), ..Status::read(result) });
+                let granted_seconds = Holding::granted(result).unwrap_or(asked_seconds).min(asked_seconds);
+                let granted = Duration::from_secs(granted_seconds.into());
+                let is_kept = earlier.is_some_and(|hold| hold.is_kept);
+                let token = reply.token.or(sent_token);
+                self.set_hold(LeaseHold { token, ttl, granted, expires: sent_at + granted, is_kept });
+                self.device.set_status(Status { holder: Some(self.owner.to_string()), ..Status::read(result) });
             }
             Err(refusal) if refusal.code == Code::Occupied => {
                 self.forget();
-                self.peer.set_status(Status { busy: true, state: String::new(), ..Status::read(&refusal.extra) });
+                self.device.set_status(Status { busy: true, state: String::new(), ..Status::read(&refusal.extra) });
             }
-            Err(_) => reply.token.into_iter().for_each(|token| self.adopt(token, ttl)),
+            Err(_) => {
+                if let Some(token) = reply.token {
+                    self.adopt(token, ttl);
+                }
+            }
         }
         reply.outcome
     }
 
-    fn hold(self: &Arc<Self>, held: Held) {
+    fn set_hold(self: &Arc<Self>, hold: LeaseHold) {
         let mut state = self.state.lock();
-        if state.held.replace(held).is_none() {
+        if state.hold.is_none() {
             state.last_control = Instant::now();
         }
-        if !std::mem::replace(&mut state.is_watched, true) {
-            self.peer.directory().spawn(self.clone().watch());
+        state.hold = Some(hold);
+        if !state.has_idle_task {
+            state.has_idle_task = true;
+            self.device.directory().spawn(self.clone().give_back_when_idle());
         }
         self.changed.notify_one();
     }
 }
 
-impl State {
-    fn due(&self) -> Option<Instant> {
-        let idle_since = if self.controls > 0 { Instant::now() } else { self.last_control };
-        Some(idle_since + Duration::from_secs(self.held.as_ref()?.ttl.into()))
+impl LeaseState {
+    /// Returns the time at which the device is given back as idle, if it is held.
+    fn idle_deadline(&self) -> Option<Instant> {
+        let hold = self.hold.as_ref()?;
+        let idle_since = if self.running_controls > 0 { Instant::now() } else { self.last_control };
+        Some(idle_since + Duration::from_secs(hold.ttl.into()))
+    }
+
+    /// Returns true if the device is held although no call is running and none has wanted to keep it.
+    fn is_unneeded(&self) -> bool {
+        self.running_calls == 0 && self.hold.as_ref().is_some_and(|hold| !hold.is_kept)
     }
 }
 
-impl Use<'_> {
-    /// Occupies because the owner asked to, for `ttl` seconds.
-    pub async fn occupy(&self, ttl: u32, recorder: &Recorder<'_>, context: &Context) -> Outcome {
-        let _turn = self.0.turn(context).await?;
-        self.0.request(ttl, Duration::ZERO, recorder, context).await
+impl LeaseHold {
+    fn needs_renewal(&self, valid_for: Duration, running_calls: usize) -> bool {
+        let time_left = self.expires.saturating_duration_since(Instant::now());
+        let must_renew = time_left <= valid_for + MARGIN;
+        // A renewal may void the token of a call in flight, so it comes early only if there is no other call.
+        let may_renew_early = running_calls == 1 && time_left <= self.granted * 3 / 4;
+        must_renew || may_renew_early
+    }
+}
+
+impl CallGuard {
+    fn new(lease: Arc<Lease>, is_control: bool) -> Self {
+        let mut state = lease.state.lock();
+        state.running_calls += 1;
+        if is_control {
+            state.running_controls += 1;
+        }
+        drop(state);
+        Self { lease, is_control, is_running: true }
     }
 
-    /// Returns a token that will last for `cover`, and is not the `refused` one. It occupies or renews if need be.
+    pub fn lease(&self) -> &Arc<Lease> {
+        &self.lease
+    }
+
+    /// Occupies the device for `ttl` seconds, because the owner asked for that.
+    pub async fn occupy(&self, ttl: u32, recorder: &Recorder<'_>, context: &Context) -> Outcome {
+        let _turn = self.lease.wait_for_turn(context).await?;
+        self.lease.send_occupy(ttl, Duration::ZERO, recorder, context).await
+    }
+
+    /// Returns a token that stays valid for `valid_for`, and is not the `refused` one. It occupies or renews if need be.
     ///
-    /// A call that is cancelled does not wait for a slow `occupy`. That is seen through without it, and undone.
-    pub async fn secure(
+    /// A call that is cancelled does not wait for a slow `occupy`. That is seen through without it, and then undone.
+    pub async fn ensure_token(
         &self,
         ttl: u32,
-        cover: Duration,
-        refused: Option<&Refused>,
+        valid_for: Duration,
+        refused: Option<&RefusedToken>,
         context: &Context,
     ) -> Result<Option<Token>, Failure> {
-        let lease = self.0.clone();
-        let mut securing = Box::pin(lease.clone().secure(ttl, cover, refused.cloned(), context.clone()));
+        let mut occupying =
+            Box::pin(self.lease.clone().occupy_if_needed(ttl, valid_for, refused.cloned(), context.clone()));
         tokio::select! {
             biased;
-            secured = &mut securing => return secured,
+            token = &mut occupying => return token,
             () = context.cancel.cancelled() => {}
         }
-        self.0.peer.directory().spawn(async move {
-            let _ = securing.await;
-            lease.begin_read().finish(false).await;
+        let lease = self.lease.clone();
+        self.lease.device.directory().spawn(async move {
+            let _ = occupying.await;
+            lease.give_back_if_unneeded().await;
         });
         Err(failures::cancelled())
     }
 
     /// Ends the call. A lease that no call has wanted to keep is given back at once.
-    pub async fn finish(self, keep: bool) {
-        let lease = self.0;
-        if keep {
-            lease.keep();
+    pub async fn finish(mut self, keep_lease: bool) {
+        if keep_lease {
+            self.lease.keep();
         }
-        drop(self);
-        let is_spare = |state: &State| state.running == 0 && state.held.as_ref().is_some_and(|held| !held.is_wanted);
-        if is_spare(&lease.state.lock()) {
-            lease.give_back_if("no call needs it", lease.peer.directory().config.call_timeout, is_spare).await;
-        }
+        self.stop_counting();
+        self.lease.give_back_if_unneeded().await;
     }
-}
 
-impl Drop for Use<'_> {
-    fn drop(&mut self) {
-        let mut state = self.0.state.lock();
-        state.running -= 1;
-        if self.1 {
-            state.controls -= 1;
+    fn stop_counting(&mut self) {
+        if !self.is_running {
+            return;
+        }
+        self.is_running = false;
+        let mut state = self.lease.state.lock();
+        state.running_calls -= 1;
+        if self.is_control {
+            state.running_controls -= 1;
             state.last_control = Instant::now();
         }
     }
 }
 
-/// Turns the refusal of a clean-up into a success, where it only says that the lease had already ended. A device that
-/// ends a lease on time often does so a moment before the gateway gives it back.
-pub fn unless_ended(outcome: Outcome) -> Outcome {
-    match outcome {
-        Err(refusal) if matches!(refusal.code, Code::Unauthorized | Code::Occupied) => Ok(Fields::new()),
-        outcome => outcome,
+impl Drop for CallGuard {
+    fn drop(&mut self) {
+        self.stop_counting();
     }
+}
+
+/// Sends a call with `token`. If the device answers `unauthorized` and the caller `may_resend`, sends it once more
+/// with the token that `replace` gives. Returns the last reply, and the token that it answers.
+///
+/// This is the only place that sends a call twice. `unauthorized` is the one refusal which proves that nothing was
+/// carried out, and which another token can mend.
+pub(crate) async fn send_with_token<S, R>(
+    mut token: Option<Token>,
+    may_resend: bool,
+    send: impl Fn(Option<Token>) -> S,
+    replace: impl FnOnce(RefusedToken) -> R,
+) -> Result<(Reply, Option<Token>), Failure>
+where
+    S: Future<Output = Result<Reply, Failure>>,
+    R: Future<Output = Result<Option<Token>, Failure>>,
+{
+    let mut reply = send(token.clone()).await?;
+    if may_resend && reply.outcome.as_ref().is_err_and(|failure| failure.code == Code::Unauthorized) {
+        token = replace(RefusedToken(token)).await?;
+        reply = send(token.clone()).await?;
+    }
+    Ok((reply, token))
 }
 
 fn unanswered_occupy() -> Failure {
     failures::unreachable("the device did not answer `occupy`")
-}
-
-/// Whether a refused `release` shows that the token is of no more use.
-fn is_over(refusal: &Failure) -> bool {
-    matches!(refusal.code, Code::Unauthorized | Code::Occupied | Code::UnknownAction)
 }

@@ -1,4 +1,4 @@
-//! The leases of all owners.
+//! The leases of all owners, and of each.
 
 use std::{
     collections::HashMap,
@@ -9,36 +9,36 @@ use std::{
 use bmahs_protocol::DeviceId;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
-use super::Leases;
+use super::Lease;
+use crate::directory::DeviceHandle;
 
-/// How long the operator waits for a device to answer a release.
+/// The operator waits this long for a device to answer a release.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(1100);
 
 #[derive(Default)]
 pub struct LeaseTable {
-    owners: Mutex<Vec<Weak<Leases>>>,
+    owners: Mutex<Vec<Weak<OwnerLeases>>>,
+}
+
+/// One owner's leases. There is one for each device that the owner has called, held or not.
+pub(crate) struct OwnerLeases {
+    owner: Arc<str>,
+    by_device: Mutex<HashMap<DeviceId, Arc<Lease>>>,
 }
 
 impl LeaseTable {
-    /// Returns the leases of a new owner. They stay in the table until they are dropped.
-    pub fn add_owner(&self, owner: Arc<str>) -> Arc<Leases> {
-        let leases = Leases::new(owner);
-        let mut owners = self.owners.lock();
-        owners.retain(|leases| leases.strong_count() > 0);
-        owners.push(Arc::downgrade(&leases));
-        leases
-    }
-
     /// Returns the devices that are held, each with its holder and the time until it is given back as idle.
     pub fn holders(&self) -> HashMap<DeviceId, (Arc<str>, Duration)> {
         let mut holders = HashMap::new();
         for leases in self.owners() {
             for lease in leases.all() {
-                if !lease.peer.link.gone.is_cancelled()
-                    && let Some(time_left) = lease.time_left()
+                if !lease.has_device_left()
+                    && let Some(idle_deadline) = lease.state.lock().idle_deadline()
                 {
-                    holders.insert(lease.peer.id.clone(), (lease.owner.clone(), time_left));
+                    let time_left = idle_deadline.saturating_duration_since(Instant::now());
+                    holders.insert(lease.device.id.clone(), (lease.owner.clone(), time_left));
                 }
             }
         }
@@ -51,7 +51,54 @@ impl LeaseTable {
         join_all(leases.iter().map(|lease| lease.give_back("the operator asked for it", RELEASE_TIMEOUT))).await;
     }
 
-    fn owners(&self) -> Vec<Arc<Leases>> {
+    /// Returns the leases of a new owner. They stay in the table until they are dropped.
+    pub(crate) fn add_owner(&self, owner: Arc<str>) -> Arc<OwnerLeases> {
+        let leases = Arc::new(OwnerLeases { owner, by_device: Mutex::default() });
+        let mut owners = self.owners.lock();
+        owners.retain(|leases| leases.strong_count() > 0);
+        owners.push(Arc::downgrade(&leases));
+        leases
+    }
+
+    fn owners(&self) -> Vec<Arc<OwnerLeases>> {
         self.owners.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+impl OwnerLeases {
+    /// Returns the lease on `device`. A device that has left and come back has another link, and gets another lease.
+    pub fn get_or_create(self: &Arc<Self>, device: &DeviceHandle) -> Arc<Lease> {
+        let mut leases = self.by_device.lock();
+        if let Some(lease) = leases.get(&device.id)
+            && Arc::ptr_eq(&lease.device.link, &device.link)
+        {
+            return lease.clone();
+        }
+        // Clearing up only when the map would have to grow keeps the cost of a call flat.
+        if leases.len() == leases.capacity() {
+            leases.retain(|_, lease| lease.is_held() || !lease.has_device_left());
+        }
+        let lease = Lease::new(device.clone(), self.owner.clone(), Arc::downgrade(self));
+        if lease.has_device_left() {
+            return lease;
+        }
+        let earlier = leases.insert(device.id.clone(), lease.clone());
+        drop(leases);
+        if let Some(earlier) = earlier {
+            earlier.pass_to(&lease);
+        }
+        lease
+    }
+
+    pub fn get(&self, id: &str) -> Option<Arc<Lease>> {
+        self.by_device.lock().get(id).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Lease>> {
+        self.by_device.lock().values().cloned().collect()
+    }
+
+    pub fn any_is_held(&self) -> bool {
+        self.by_device.lock().values().any(|lease| lease.is_held())
     }
 }

@@ -1,108 +1,82 @@
-//! Operations that the operator wants a person to approve.
+//! Asking a person about the operations that the operator wants approved.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
 use bmahs_device::{Context, async_trait};
 use bmahs_protocol::{DeviceId, Failure, Fields, GatewayReason};
-use bmahs_source::{Approver, ContextExt, Plan, ProposedCall, Question, Verdict};
+use bmahs_source::{Approver, ContextExt, ProposedCall, Question, Subject, Verdict};
 
-use super::{
-    Session,
-    call::{Request, operation_of},
-};
+use super::{Session, call::BoundCall, checks::PauseWatch};
 use crate::{directory::DeviceHandle, failures, text};
 
 /// Nobody can approve what they cannot read through.
-const MAX_QUESTION: usize = 4000;
+const MAX_QUESTION_BYTES: usize = 4000;
+
+/// A call that has not entered the path yet, as a person would be asked about it.
+#[derive(Clone, Copy)]
+pub(crate) struct PlannedCall<'a> {
+    pub device: &'a DeviceHandle,
+    pub action: &'a str,
+    pub args: &'a Fields,
+}
+
+/// Answers for the operations that a person has already approved in this request.
+#[derive(Debug)]
+struct PriorApproval {
+    /// Each is a device and one of its actions.
+    operations: Vec<(DeviceId, String)>,
+    front_end: Option<Arc<dyn Approver>>,
+}
 
 impl Session {
-    /// Returns true if the operator wants a person to approve this call, on its device or on the subject of its plan.
-    pub(super) fn needs_approval(&self, peer: &DeviceHandle, plan: &Plan, action: &str) -> bool {
-        if !self.policy.may_ask() {
-            return false;
+    /// Asks about one call on its way along the path. Fails unless the person approves.
+    pub(super) async fn approve(&self, bound: &BoundCall, context: &Context) -> Result<(), Failure> {
+        if !bound.is_read {
+            self.check_pause(context.asked)?;
         }
-        let hello = peer.entry(|entry| entry.hello.clone()).ok().flatten();
-        self.policy.needs_approval(&peer.id, action)
-            || hello.is_some_and(|hello| self.policy.needs_approval_as_read(&hello, action))
-            || plan.subject.as_ref().is_some_and(|subject| self.subject_needs_approval(subject, action))
-    }
-
-    pub(super) async fn approve_request(&self, request: &Request, context: &Context) -> Result<(), Failure> {
-        let Request { peer, call, plan, .. } = request;
-        let asked_about = request.clone();
-        let context = &self.guarded(context.clone(), move |session| {
-            let Request { peer, hello, call, plan, is_read, intent, .. } = &asked_about;
-            session.admit(peer, hello, call.action(), *is_read, *intent)?;
-            session.admit_plan(plan, call.action(), *is_read)
+        let asked_about = bound.clone();
+        let context = self.with_check(context.clone(), move |session| {
+            let BoundCall { device, hello, call, plan, is_read, intent, .. } = &asked_about;
+            session.check_operation(device, hello, call.action(), *is_read, *intent)?;
+            session.check_plan(plan, call.action(), *is_read)
         });
-        match &plan.subject {
-            Some(subject) => self.approve_subject(peer, subject, call, context).await,
-            None => self.ask(&self.question(&[(peer, call.action(), call.args())]), context).await,
-        }
+        let call = PlannedCall { device: &bound.device, action: bound.call.action(), args: bound.call.args() };
+        let question = match &bound.plan.subject {
+            Some(subject) => self.question_about_subject(call, subject),
+            None => self.question_about(&[call]),
+        };
+        self.ask(&question, &context).await
     }
 
-    /// Asks once for all of `calls` that need approval, before any is sent. A question about a control ends with a
-    /// pause. The context that this returns lets exactly those operations through, and asks for no others.
-    pub async fn approve(
+    /// Asks once about all of `calls` that need approval, before any is sent. A pause withdraws a question about a
+    /// control. Returns a context that lets exactly those operations through, and asks about no others.
+    pub(crate) async fn approve_in_advance(
         &self,
-        calls: &[(&DeviceHandle, &str, &Fields)],
+        mut calls: Vec<PlannedCall<'_>>,
         context: &Context,
     ) -> Result<Context, Failure> {
-        let mut calls = calls.to_vec();
-        calls.retain(|(peer, action, _)| self.policy.needs_approval(&peer.id, action));
+        calls.retain(|call| self.policy.needs_approval(&call.device.id, call.action));
+        let operations = calls.iter().map(|call| (call.device.id.clone(), call.action.to_owned())).collect();
+        let approval = Arc::new(PriorApproval { operations, front_end: context.approver().clone() });
         if !calls.is_empty() {
-            let question = self.question(&calls);
-            let context = Context { cancel: context.cancel.child_token(), ..context.clone() };
-            let operations: Vec<_> =
-                calls.iter().map(|(peer, action, _)| (peer.id.clone(), action.to_string())).collect();
-            let context = self.guarded(context, move |session| {
-                match operations.iter().find(|(device, action)| !session.policy.permits(device, action)) {
-                    Some((_, action)) => Err(failures::forbidden(action)),
-                    None => Ok(()),
+            let question = self.question_about(&calls);
+            let pause_watch = PauseWatch::new(self, context);
+            pause_watch.set_pausable(calls.iter().any(|call| !self.is_read(call.device, call.action)))?;
+            let asked_about = approval.clone();
+            let context = self.with_check(pause_watch.context(context), move |session| {
+                for (device, action) in &asked_about.operations {
+                    session.check_permitted(device, action)?;
                 }
+                Ok(())
             });
-            let asking = self.ask(&question, &context);
-            if calls.iter().all(|(peer, action, _)| self.is_read(peer, action)) {
-                asking.await?;
-            } else {
-                self.unless_paused(&context, asking).await?;
-            }
+            pause_watch.run(pin!(self.ask(&question, &context)), || true).await?;
         }
-        let operations = calls.iter().map(|(peer, action, _)| (peer.id.clone(), action.to_string())).collect();
-        let approved = Approved { operations, front_end: context.approver().clone() };
-        Ok(context.clone().with_approver(Some(Arc::new(approved))))
-    }
-
-    /// Returns true if the device's last hello and the operator's settings make `action` a read.
-    pub fn is_read(&self, peer: &DeviceHandle, action: &str) -> bool {
-        let Ok(Some(hello)) = peer.entry(|entry| entry.hello.clone()) else { return false };
-        operation_of(&hello, action).is_some_and(|operation| self.policy.is_read_only(&peer.id, &operation))
-    }
-
-    pub(super) fn question(&self, calls: &[(&DeviceHandle, &str, &Fields)]) -> Question {
-        let mut lines = Vec::new();
-        let mut proposed = Vec::new();
-        for &(peer, action, args) in calls {
-            lines.push(self.line(peer, action, args));
-            proposed.push(ProposedCall {
-                device: peer.id.to_string(),
-                action: action.to_owned(),
-                args: args.clone(),
-                subject: None,
-            });
-        }
-        self.question_about(proposed, &lines.join("\n"))
-    }
-
-    /// Returns this owner's question about `calls`, which `description` puts into words.
-    pub(super) fn question_about(&self, calls: Vec<ProposedCall>, description: &str) -> Question {
-        let text = format!("{} asks to run:\n{description}", text::plain(&self.owner));
-        Question { text, asker: Some(self.owner.clone()), description: description.to_owned(), calls }
+        Ok(context.clone().with_approver(Some(approval)))
     }
 
     /// Puts the question, and withdraws it if the settings change so that the last check of `context` fails.
-    pub(super) async fn ask(&self, question: &Question, context: &Context) -> Result<(), Failure> {
-        if question.text.len() > MAX_QUESTION {
+    pub(crate) async fn ask(&self, question: &Question, context: &Context) -> Result<(), Failure> {
+        if question.text.len() > MAX_QUESTION_BYTES {
             return Err(refusal("This needs a person's approval, and is too long to show them. Send less at a time."));
         }
         let verdict = match context.approver() {
@@ -110,7 +84,7 @@ impl Session {
                 context.progress.report("Waiting for a person to approve.");
                 tokio::select! {
                     biased;
-                    () = context.cancel.cancelled() => return Err(self.with_cause(failures::cancelled())),
+                    () = context.cancel.cancelled() => return Err(self.blame_revocation(failures::cancelled())),
                     refusal = self.until_refused(context) => return Err(refusal),
                     verdict = approver.ask(question) => verdict,
                 }
@@ -129,6 +103,7 @@ impl Session {
         }
     }
 
+    /// Makes the last check now and after each change of the settings, and returns its first refusal.
     async fn until_refused(&self, context: &Context) -> Failure {
         let mut settings = self.gateway.settings();
         loop {
@@ -141,27 +116,72 @@ impl Session {
         }
     }
 
-    /// The id comes first and the rest is quoted, so that neither a device nor a model can reword the question.
-    fn line(&self, peer: &DeviceHandle, action: &str, args: &Fields) -> String {
-        let alias = self.policy.settings().devices.get(&peer.id).and_then(|table| table.alias.first().cloned());
-        let name = alias.or_else(|| peer.entry(|entry| entry.identity().name.clone()).ok()).unwrap_or_default();
-        let (mut args, mut secrets) = (args.clone(), peer.secrets());
-        secrets.hide(&mut args);
-        let args = if args.is_empty() { String::new() } else { format!(" with {}", text::json(&args, false)) };
-        text::plain(&format!("{action:?} on {} ({:?}){args}", peer.id, text::cut(&name, 80))).into_owned()
+    pub(crate) fn question_about(&self, calls: &[PlannedCall<'_>]) -> Question {
+        let mut lines = Vec::new();
+        let mut proposed = Vec::new();
+        for call in calls {
+            lines.push(self.describe_call(call));
+            proposed.push(ProposedCall {
+                device: call.device.id.to_string(),
+                action: call.action.to_owned(),
+                args: call.args.clone(),
+                subject: None,
+            });
+        }
+        self.question(proposed, &lines.join("\n"))
+    }
+
+    /// Returns one question, whether the operator asks for it on the subject or on the device that reaches it.
+    fn question_about_subject(&self, call: PlannedCall<'_>, subject: &Subject) -> Question {
+        let PlannedCall { device, action, args } = call;
+        let guarded_id = if self.subject_needs_approval(subject, action) { &*subject.id } else { &*device.id };
+        let proposed = ProposedCall {
+            device: guarded_id.to_owned(),
+            action: action.to_owned(),
+            args: args.clone(),
+            subject: Some(subject.id.clone()),
+        };
+        let name = text::cut(&subject.name, 80);
+        let shown_args = text::json(&call.args_without_secrets(), false);
+        let line = format!("{action:?} on {} ({name:?}), through {}, with {shown_args}", subject.id, device.id);
+        self.question(vec![proposed], &text::plain(&line))
+    }
+
+    /// Returns this owner's question about `calls`, which `description` puts into words.
+    fn question(&self, calls: Vec<ProposedCall>, description: &str) -> Question {
+        let text = format!("{} asks to run:\n{description}", text::plain(&self.owner));
+        Question { text, asker: Some(self.owner.clone()), description: description.to_owned(), calls }
+    }
+
+    /// Puts a call into one line. The id comes before the name and the rest is quoted, so that neither a device nor a
+    /// model can reword the question.
+    fn describe_call(&self, call: &PlannedCall<'_>) -> String {
+        let device = call.device;
+        let alias = self.policy.settings().devices.get(&device.id).and_then(|table| table.alias.first().cloned());
+        let name = match alias {
+            Some(alias) => alias,
+            None => device.entry(|entry| entry.identity().name.clone()).unwrap_or_default(),
+        };
+        let mut line = format!("{:?} on {} ({:?})", call.action, device.id, text::cut(&name, 80));
+        let args = call.args_without_secrets();
+        if !args.is_empty() {
+            line += " with ";
+            line += &text::json(&args, false);
+        }
+        text::plain(&line).into_owned()
     }
 }
 
-/// Answers for operations that a person has already approved in this request.
-#[derive(Debug)]
-struct Approved {
-    /// Each is a device and one of its actions.
-    operations: Vec<(DeviceId, String)>,
-    front_end: Option<Arc<dyn Approver>>,
+impl PlannedCall<'_> {
+    fn args_without_secrets(&self) -> Fields {
+        let mut args = self.args.clone();
+        self.device.secrets().hide(&mut args);
+        args
+    }
 }
 
 #[async_trait]
-impl Approver for Approved {
+impl Approver for PriorApproval {
     async fn ask(&self, question: &Question) -> Verdict {
         let is_covered = |call: &ProposedCall| {
             self.operations.iter().any(|(device, action)| **device == *call.device && *action == call.action)
@@ -176,8 +196,8 @@ impl Approver for Approved {
     }
 }
 
-/// The operator asked for approval of a call while it was waiting for something else.
-pub(super) fn needed_meanwhile() -> Failure {
+/// Returns the refusal of a call that came to need approval while it was waiting for something else.
+pub(crate) fn approval_needed_meanwhile() -> Failure {
     refusal("This has come to need a person's approval, so nothing was sent. Call again, and they will be asked.")
         .retryable(true)
 }

@@ -1,38 +1,40 @@
-//! The call path: resolve, policy, bind, approve, lease, last check, send, audit, hide secrets.
+//! The call path. To follow a call, read `Session::call_path`.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{borrow::Cow, pin::pin, sync::Arc};
 
 use bmahs_device::Context;
-use bmahs_protocol::{
-    Call, Code, Failure, Fields, GatewayReason, Hello, Operation, Outcome, Repair, common,
-    secrets::{HIDDEN, Secrets, is_secret},
-};
-use bmahs_source::{ContextExt, Plan};
+use bmahs_protocol::{Call, Failure, Fields, Hello, Operation, Outcome, Repair, common};
+use bmahs_source::{CallScope, ContextExt, Plan};
 use serde_json::Value;
 
-use super::{Report, Session, screen};
+use super::{CallReport, Session, checks::PauseWatch, hooks::ScreenLock, occupy_operation, send::LeaseGuards};
 use crate::{
-    audit,
-    config::ConflictPolicy,
     directory::{DeviceHandle, QUICK_TIMEOUT, Recorder},
-    failures, names, text,
+    failures,
+    lease::Lease,
+    names, text,
 };
+
+/// The refusal of an unknown action suggests this many others at most.
+const MAX_CANDIDATES: usize = 24;
 
 /// The device that a call is for.
 #[derive(Clone, Copy)]
-pub enum Target<'a> {
+pub enum CallTarget<'a> {
     /// An id, a name or an alias, as the caller gave it.
     Named(&'a str),
     /// A device that was resolved earlier, for a caller whose calls must all reach the same one.
     Resolved(&'a DeviceHandle),
 }
 
+/// A call's arguments, in the form in which its front end got them.
 #[derive(Clone, Copy)]
-pub enum Args<'a> {
+pub enum CallArgs<'a> {
+    /// These have the names that the device declared.
     Json(&'a Fields),
-    /// As a device tool's schema names them.
+    /// These have the names that the schema of the device's tool gives them.
     Tool(&'a Fields),
-    /// From the command line, to be given their declared types.
+    /// These were typed as text, and still have to be given their declared types.
     Text(&'a [(String, String)]),
 }
 
@@ -43,268 +45,269 @@ pub enum Intent {
     OnlyRead,
 }
 
-/// A call that policy has admitted, with arguments that fit `hello`.
+/// A call whose arguments fit `hello`.
 #[derive(Clone)]
-pub(super) struct Request {
-    pub peer: DeviceHandle,
+pub(super) struct BoundCall {
+    pub device: DeviceHandle,
     pub hello: Arc<Hello>,
     pub call: Call,
     pub intent: Intent,
+    /// A call that is no read is a control.
     pub is_read: bool,
-    /// What a device in this process says that the call would do.
+    /// A device in this process says here what the call would do.
     pub plan: Plan,
-    /// This is true once a person has approved it.
+    /// This is true once a person has approved the call.
     pub is_approved: bool,
 }
 
+/// Who gets the report of a call.
+#[derive(Clone, Copy)]
+enum Recipient {
+    FrontEnd,
+    /// The gateway itself does, and it needs the device's secrets.
+    Gateway,
+}
+
 impl Session {
-    /// Takes a call along the whole path. Every call ends in a report and in the audit trail, whatever refuses it.
-    pub async fn call(
+    /// Makes a call. Every call ends in a report and in the audit trail, whatever refuses it.
+    pub fn call(
         &self,
-        target: Target<'_>,
+        target: CallTarget<'_>,
         action: &str,
-        args: Args<'_>,
+        args: CallArgs<'_>,
         intent: Intent,
         context: &Context,
-    ) -> Report {
+    ) -> impl Future<Output = CallReport> {
+        self.call_path(target, action, args, intent, Recipient::FrontEnd, context)
+    }
+
+    /// Makes a call whose outcome keeps its secrets, such as the address of a stream. No front end may be given that.
+    pub(crate) async fn call_with_secrets(
+        &self,
+        device: &DeviceHandle,
+        action: &str,
+        args: &Fields,
+        context: &Context,
+    ) -> Outcome {
+        let target = CallTarget::Resolved(device);
+        self.call_path(target, action, CallArgs::Json(args), Intent::Any, Recipient::Gateway, context).await.outcome
+    }
+
+    /// Takes a call through every step: resolve, policy, bind, approve, lease, last check, send, audit, hide secrets.
+    async fn call_path(
+        &self,
+        target: CallTarget<'_>,
+        action: &str,
+        args: CallArgs<'_>,
+        intent: Intent,
+        recipient: Recipient,
+        context: &Context,
+    ) -> CallReport {
         // Resolve.
-        let peer = match target {
-            Target::Resolved(peer) => Cow::Borrowed(peer),
-            Target::Named(wanted) => match self.resolve(wanted, context).await {
-                Ok(peer) => Cow::Owned(peer),
-                Err(failure) => return self.record_refusal(wanted, action, args, failure),
+        let device = match target {
+            CallTarget::Resolved(device) => Cow::Borrowed(device),
+            CallTarget::Named(name) => match self.resolve(name, context).await {
+                Ok(device) => Cow::Owned(device),
+                Err(failure) => return self.record_refusal(name, action, args, failure),
             },
         };
 
-        // Policy, bind, approve, lease, last check, send, and audit.
+        let _running = self.running_calls.token();
+        let mut recorder = Recorder::new(&device, &context.owner, action, args.to_fields());
         let mut repairs = Vec::new();
-        let outcome = self.perform(&peer, action, args, intent, &mut repairs, context).await;
-
-        // Hide secrets.
-        self.report(&peer, action, outcome, repairs)
-    }
-
-    /// Records and reports a call that was refused before it entered the path, or because it selected no device.
-    pub fn record_refusal(&self, wanted: &str, action: &str, args: Args<'_>, failure: Failure) -> Report {
-        let outcome = Err(self.with_cause(failure));
-        if let Some(audit) = &self.gateway.directory.audit {
-            let args = args.to_fields();
-            let call = audit::Call { owner: &self.owner, device: wanted, action, args, secrets: Secrets::default() };
-            audit.record(call, &outcome, Duration::ZERO);
-        }
-        Report::new(action, outcome)
-    }
-
-    /// The one way in which a device's words become a report.
-    pub fn report(&self, peer: &DeviceHandle, action: &str, mut outcome: Outcome, mut repairs: Vec<Repair>) -> Report {
-        let mut secrets = peer.secrets();
-        match &mut outcome {
-            Ok(result) => secrets.hide(result),
-            Err(failure) => {
-                secrets.hide(&mut failure.extra);
-                secrets.hide_in_text(&mut failure.message);
-                if let Code::Other(code) = &mut failure.code {
-                    let mut name = code.to_string();
-                    secrets.hide_in_text(&mut name);
-                    *code = name.into();
-                }
-            }
-        }
-        for repair in repairs.iter_mut().filter(|repair| is_secret(&repair.arg, &repair.to)) {
-            (repair.from, repair.to) = (HIDDEN.into(), HIDDEN.into());
-        }
-        Report { action: action.to_owned(), device: Some(peer.id.clone()), outcome, repairs }
-    }
-
-    /// Takes a call from policy to audit. The outcome still holds the device's secrets.
-    pub(super) async fn perform(
-        &self,
-        peer: &DeviceHandle,
-        action: &str,
-        args: Args<'_>,
-        intent: Intent,
-        repairs: &mut Vec<Repair>,
-        context: &Context,
-    ) -> Outcome {
-        let _running = self.calls.token();
-        let mut recorder = Recorder::new(peer, &context.owner, action, args.to_fields());
+        let pause_watch = PauseWatch::new(self, context);
+        // Any of these steps may refuse the call. It then goes straight on to the audit trail.
         let steps = async {
-            // Policy, and bind.
-            let waiting = Context { cancel: context.cancel.child_token(), ..context.clone() };
-            let mut context = waiting.clone();
-            let request = {
-                let binding = std::pin::pin!(async {
-                    let mut request = self.bind(peer, action, args, intent, repairs, &context).await?;
-                    request.plan = self.plan(peer, &request.call, &mut context).await?;
-                    Ok(request)
-                });
-                self.until_paused(&waiting, || self.is_known_control(peer, action), binding).await?
-            };
-            recorder.subject = context.scope().subject.clone();
-            self.admit_plan(&request.plan, action, request.is_read)?;
+            let mut context = pause_watch.context(context);
 
-            // Giving a device back is never wrong, so nothing can hold that up.
+            // Policy. What depends on the hello is checked in the next step, since getting one means dialling.
+            self.check_permitted(&device.id, action)?;
+
+            // Bind.
+            let hello = self.hello_for(&device, action, &context).await?;
+            let mut bound = self.bind(&device, hello, action, args, intent, &mut repairs)?;
+            bound.plan = self.plan(&bound, &mut context).await?;
+            recorder.subject = context.scope().subject.clone();
+            self.check_plan(&bound.plan, action, bound.is_read)?;
+
+            // Giving a device back is never wrong, so no later step may hold it up.
             if action == common::RELEASE {
+                pause_watch.set_pausable(false)?;
                 commit(&context);
-                return Box::pin(self.release(&self.leases.of(peer), &request.hello, &recorder)).await;
+                return Box::pin(self.release(&bound, &recorder)).await;
             }
-            let is_control = !request.is_read;
-            let rest = std::pin::pin!(self.approve_and_send(request, &recorder, context));
-            if is_control { self.unless_paused(&waiting, rest).await } else { rest.await }
+            pause_watch.set_pausable(!bound.is_read)?;
+
+            // Approve.
+            if self.needs_approval(&bound) {
+                Box::pin(self.approve(&bound, &context)).await?;
+                bound.is_approved = true;
+            }
+
+            // The context carries the last check from here on, since the lease and the hooks may write too.
+            let mut bound = Arc::new(bound);
+            context = self.with_last_check(&bound, context);
+            let lease = self.lease_on(&device);
+            let _screen_lock = self.run_media_hooks(&mut bound, &lease, &mut context).await?;
+            if !bound.is_read {
+                commit(&context);
+            }
+
+            // Lease.
+            let mut guards = LeaseGuards::new(lease, &bound);
+            let outcome = match self.lease(&mut guards, &bound, &context).await {
+                // Last check, and send. The link makes the check after its own waits, just before it writes.
+                Ok(leased) => self.send(&guards, leased, &bound, &recorder, &context).await,
+                Err(failure) => Err(failure),
+            };
+            self.finish_call(guards, &bound, outcome, &context).await
         };
-        let outcome = steps.await.map_err(|failure| self.with_cause(failure));
+        let outcome = pause_watch.run(pin!(steps), || self.is_known_control(&device, action)).await;
+        let outcome = outcome.map_err(|failure| self.blame_revocation(failure));
+
         // Audit.
         recorder.finish(&outcome);
-        outcome
+
+        // Hide secrets.
+        match recipient {
+            Recipient::FrontEnd => CallReport::without_secrets(&device, action, outcome, repairs),
+            Recipient::Gateway => CallReport::new(action, outcome),
+        }
     }
 
-    /// Returns true if `action` is a control by the device's last hello. A call may be waiting for the next.
-    fn is_known_control(&self, peer: &DeviceHandle, action: &str) -> bool {
-        let is_known = peer.entry(|entry| entry.hello.is_some()).unwrap_or(false);
-        is_known && action != common::RELEASE && !self.is_read(peer, action)
-    }
-
-    async fn bind(
-        &self,
-        peer: &DeviceHandle,
-        action: &str,
-        args: Args<'_>,
-        intent: Intent,
-        repairs: &mut Vec<Repair>,
-        context: &Context,
-    ) -> Result<Request, Failure> {
-        if !self.policy.permits(&peer.id, action) {
-            return Err(failures::forbidden(action));
-        }
-        let hello = self.hello_for(peer, action, context).await?;
-        let operation = operation_of(&hello, action).ok_or_else(|| self.unknown_action(&hello, action))?;
-        let is_read = self.policy.is_read_only(&peer.id, &operation);
-        self.admit(peer, &hello, action, is_read, intent)?;
-
-        let repairs = self.gateway.config.arg_coerce.then_some(repairs);
-        let call = match args {
-            Args::Json(args) => operation.bind_with(args, repairs),
-            Args::Tool(args) => operation.bind_with(&names::declared_names(&operation, args), repairs),
-            Args::Text(args) => operation.bind_with(&operation.typed(args), repairs),
-        }?;
-        call.fits(hello.dialect.envelope())?;
-        Ok(Request { peer: peer.clone(), hello, call, intent, is_read, plan: Plan::default(), is_approved: false })
-    }
-
-    async fn approve_and_send(&self, mut request: Request, recorder: &Recorder<'_>, context: Context) -> Outcome {
-        // Approve.
-        if self.needs_approval(&request.peer, &request.plan, request.call.action()) {
-            if !request.is_read {
-                self.check_pause(context.asked)?;
-            }
-            Box::pin(self.approve_request(&request, &context)).await?;
-            request.is_approved = true;
-        }
-
-        // From here on the context carries the last check, which the link makes just before each write.
-        let mut request = Arc::new(request);
-        let mut context = self.with_last_check(&request, context);
-        let lease = self.leases.of(&request.peer);
-
-        // A join operates its source too, and a touch must be aimed at the frame that the screen shows now.
-        if request.call.action() == common::STREAM_JOIN {
-            context = Box::pin(self.streams().admit_join(&request.call, context)).await?;
-        }
-        let mut _screen = None;
-        if let Some(touch) = screen::touch(&request.hello, request.call.action()) {
-            let (call, screen) = Box::pin(self.screens().aim(&lease, touch, &request.call, &context)).await?;
-            request = Arc::new(Request { call, ..(*request).clone() });
-            context = self.with_last_check(&request, context);
-            _screen = Some(screen);
-        }
-
-        // Lease, last check, and send.
-        if !request.is_read {
-            commit(&context);
-        }
-        self.lease_and_send(&lease, &request, recorder, &context).await
-    }
-
-    /// The current hello, read again if it lacks `action`: the firmware may be newer than the connection.
-    async fn hello_for(&self, peer: &DeviceHandle, action: &str, context: &Context) -> Result<Arc<Hello>, Failure> {
+    /// Returns the current hello. If that lacks `action` it is read again, since the firmware may be newer.
+    async fn hello_for(&self, device: &DeviceHandle, action: &str, context: &Context) -> Result<Arc<Hello>, Failure> {
         if action == common::RELEASE
-            && let Some(known) = peer.entry(|entry| entry.hello.clone())?
+            && let Some(known) = device.entry(|entry| entry.hello.clone())?
         {
             return Ok(known);
         }
+        let cancel = &context.cancel;
+        let identify = || Box::pin(self.gateway.directory.identify(&device.id));
         if action == common::DESCRIBE {
-            // One that stays unheard is described as far as it is known.
-            context.cancel.run_until_cancelled(Box::pin(self.gateway.directory.identify(&peer.id))).await;
+            // A peripheral that stays unheard is described as far as it is known.
+            cancel.run_until_cancelled(identify()).await;
         }
-        let hello = peer.hello(&context.cancel).await?;
+        let hello = device.hello(cancel).await?;
         if common::contains(action) || hello.operation(action).is_some() {
             return Ok(hello);
         }
-        context.cancel.run_until_cancelled(Box::pin(peer.reread(QUICK_TIMEOUT))).await;
-        context.cancel.run_until_cancelled(Box::pin(self.gateway.directory.identify(&peer.id))).await.transpose()?;
-        peer.hello(&context.cancel).await
+        cancel.run_until_cancelled(Box::pin(device.reread(QUICK_TIMEOUT))).await;
+        if let Some(Err(failure)) = cancel.run_until_cancelled(identify()).await {
+            return Err(failure);
+        }
+        device.hello(cancel).await
     }
 
-    /// Applies policy to an operation of the device that gave `hello`.
-    pub(super) fn admit(
+    /// Finds the operation in `hello`, applies policy to it, and checks the arguments against it.
+    fn bind(
         &self,
-        peer: &DeviceHandle,
-        hello: &Hello,
+        device: &DeviceHandle,
+        hello: Arc<Hello>,
         action: &str,
-        is_read: bool,
+        args: CallArgs<'_>,
         intent: Intent,
-    ) -> Result<(), Failure> {
-        if action != common::RELEASE && hello.security.denies(action) {
-            return Err(Failure::new(Code::Denied, format!("The device's own security boundary denies `{action}`.")));
-        }
-        if action != common::RELEASE && !self.policy.offers(hello, action) {
-            return Err(failures::forbidden(action));
-        }
-        if intent == Intent::OnlyRead && !is_read {
-            return Err(Failure::bad_arg(format!(
-                "`{action}` may change the device, so it is no read. Use bmahs_call."
-            )));
-        }
-        let isolates = self.gateway.config.id_conflict_policy == ConflictPolicy::Isolate;
-        if isolates && !is_read && action != common::RELEASE && peer.entry(|entry| entry.has_twin())? {
-            return Err(Failure::gateway(
-                GatewayReason::Conflict,
-                "Two devices claim this id. Neither is controlled until one is renamed.",
-            ));
-        }
-        Ok(())
+        repairs: &mut Vec<Repair>,
+    ) -> Result<BoundCall, Failure> {
+        let Some(operation) = operation_of(&hello, action) else {
+            return Err(self.unknown_action(&hello, action));
+        };
+        let is_read = self.policy.is_read_only(&device.id, &operation);
+        self.check_operation(device, &hello, action, is_read, intent)?;
+
+        let repairs = if self.config().arg_coerce { Some(repairs) } else { None };
+        let call = match args {
+            CallArgs::Json(args) => operation.bind_with(args, repairs)?,
+            CallArgs::Tool(args) => operation.bind_with(&names::declared_names(&operation, args), repairs)?,
+            CallArgs::Text(args) => operation.bind_with(&operation.typed(args), repairs)?,
+        };
+        call.fits(hello.dialect.envelope())?;
+        Ok(BoundCall {
+            device: device.clone(),
+            hello,
+            call,
+            intent,
+            is_read,
+            plan: Plan::default(),
+            is_approved: false,
+        })
     }
 
     fn unknown_action(&self, hello: &Hello, action: &str) -> Failure {
-        let offered = hello.operations.iter().map(|operation| &*operation.name);
-        let offered = offered.filter(|name| self.policy.offers(hello, name)).map(|name| ([name], name));
-        let message = format!(
-            "The device has no action {:?}. Use a candidate only if it is what you mean.",
-            text::cut(action, 80)
-        );
-        Failure::bad_arg(message).with("candidates", text::nearest(action, offered, 24))
+        let names = hello.operations.iter().map(|operation| &*operation.name);
+        let offered = names.filter(|name| self.policy.offers(hello, name));
+        let candidates = text::nearest(action, offered.map(|name| ([name], name)), MAX_CANDIDATES);
+        let shown = text::cut(action, 80);
+        let message = format!("The device has no action {shown:?}. Use a candidate only if it is what you mean.");
+        Failure::bad_arg(message).with("candidates", candidates)
+    }
+
+    /// Asks a device in this process what the call would do, and limits `context` to the subject that it names.
+    async fn plan(&self, bound: &BoundCall, context: &mut Context) -> Result<Plan, Failure> {
+        let Some(local_device) = bound.device.entry(|entry| entry.device.clone())? else {
+            return Ok(Plan::default());
+        };
+        let is_operator = self.options.is_operator || context.scope().is_operator;
+        *context.scope_mut() =
+            CallScope { visibility: Some(Arc::new(self.policy.clone())), subject: None, is_operator };
+        let plan = match context.cancel.run_until_cancelled(local_device.plan(&bound.call, context)).await {
+            Some(plan) => plan?,
+            None => return Err(failures::cancelled()),
+        };
+        context.scope_mut().subject = plan.subject.as_ref().map(|subject| subject.id.clone());
+        Ok(plan)
+    }
+
+    /// Has a join admitted by the policy of its source, and a touch aimed at the frame that the screen shows now.
+    /// It leaves any other call as it is.
+    async fn run_media_hooks(
+        &self,
+        bound: &mut Arc<BoundCall>,
+        lease: &Arc<Lease>,
+        context: &mut Context,
+    ) -> Result<Option<ScreenLock>, Failure> {
+        if bound.call.action() == common::STREAM_JOIN {
+            *context = self.hooks.admit_join(self, &bound.call, context).await?;
+        }
+        let Some(operation) = touch_operation(&bound.hello, bound.call.action()) else {
+            return Ok(None);
+        };
+        let aimed = self.hooks.aim_touch(self, lease, operation, &bound.call, context).await?;
+        *bound = Arc::new(BoundCall { call: aimed.call, ..BoundCall::clone(bound) });
+        *context = self.with_last_check(bound, context.clone());
+        Ok(Some(aimed.screen_lock))
     }
 }
 
-impl Args<'_> {
+impl CallArgs<'_> {
     /// Returns the arguments as the audit trail keeps them.
-    fn to_fields(self) -> Fields {
+    pub(super) fn to_fields(self) -> Fields {
         match self {
             Self::Json(args) | Self::Tool(args) => args.clone(),
-            Self::Text(args) => args.iter().map(|(name, text)| (name.clone(), as_typed(text))).collect(),
+            Self::Text(args) => args.iter().map(|(name, text)| (name.clone(), json_or_text(text))).collect(),
         }
     }
 }
 
 /// Returns the operation that a caller means by `action`.
 pub(super) fn operation_of<'a>(hello: &'a Hello, action: &str) -> Option<Cow<'a, Operation>> {
-    match hello.operation(action) {
-        _ if action == common::OCCUPY => Some(Cow::Owned(super::occupy_operation())),
-        Some(operation) => Some(Cow::Borrowed(operation)),
-        // Every device must have these, whether it lists them or not.
-        None if common::contains(action) && action != common::REGISTER => Some(Cow::Owned(Operation::new(action, ""))),
-        None => None,
+    if action == common::OCCUPY {
+        return Some(Cow::Owned(occupy_operation()));
     }
+    if let Some(operation) = hello.operation(action) {
+        return Some(Cow::Borrowed(operation));
+    }
+    // Every device must have these, whether it lists them or not.
+    if common::contains(action) && action != common::REGISTER {
+        return Some(Cow::Owned(Operation::new(action, "")));
+    }
+    None
+}
+
+/// Returns the operation of `action`, if that touches a screen which a screenshot can show.
+fn touch_operation<'a>(hello: &'a Hello, action: &str) -> Option<&'a Operation> {
+    let is_touch = matches!(action, common::TAP | common::SWIPE) && hello.operation(common::UI_START).is_some();
+    if is_touch { hello.operation(action) } else { None }
 }
 
 /// Tells the front end that the call can no longer be put off and repeated.
@@ -314,7 +317,7 @@ fn commit(context: &Context) {
     }
 }
 
-/// Command-line text as JSON if it is that, so that a secret inside an object is found.
-fn as_typed(text: &str) -> Value {
+/// Reads typed text as JSON if it is that, so that a secret inside an object is found.
+fn json_or_text(text: &str) -> Value {
     serde_json::from_str(text).unwrap_or_else(|_| text.into())
 }

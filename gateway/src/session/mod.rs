@@ -1,118 +1,116 @@
-//! One owner's dealings with devices. Every call, from any front end, takes the path in [`Session::call`].
+//! One owner's dealings with devices. Every call, from any front end, takes the path in `call.rs`.
 
 mod approval;
 mod call;
-mod last_check;
+mod checks;
+mod hooks;
 mod occupancy;
-mod pause;
 mod report;
 mod resolve;
-mod screen;
 mod send;
-mod stream;
 mod subject;
 
 use std::{
+    io,
     sync::{Arc, Weak},
     time::Duration,
 };
 
+pub(crate) use approval::{PlannedCall, approval_needed_meanwhile};
 use bmahs_device::{Context, LastCheck, Progress};
-use bmahs_protocol::Token;
+use bmahs_protocol::{DeviceId, Fields, Token};
 use bmahs_source::{ContextExt, SharedApprover};
-pub use call::{Args, Intent, Target};
+pub use call::{CallArgs, CallTarget, Intent};
 use futures_util::future::join_all;
+pub(crate) use hooks::{AimedTouch, MediaHooks};
 pub use occupancy::occupy_operation;
-use parking_lot::Mutex;
-pub use report::Report;
-pub use screen::{Picture, Screens};
-pub use stream::{LONGEST_CLIP, Place, Streams, Via};
+use parking_lot::{Mutex, MutexGuard};
+pub use report::CallReport;
+pub(crate) use report::hide_in_failure;
 use tokio::time::{Instant, timeout_at};
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
-
-use crate::{
-    directory::DeviceHandle,
-    gateway::Gateway,
-    lease::Leases,
-    policy::{Policy, Rights},
-    registry::Entry,
+use tokio_util::{
+    sync::CancellationToken,
+    task::{TaskTracker, task_tracker::TaskTrackerToken},
 };
 
-/// Clients kill a server two seconds after they close its input.
-const FAREWELL: Duration = Duration::from_millis(1100);
+use crate::{
+    audit::Query,
+    config::{Config, Glob},
+    directory::DeviceHandle,
+    gateway::Gateway,
+    lease::{Lease, OwnerLeases},
+    pause::Pause,
+    policy::{Policy, Rights},
+    registry::{Entry, Registry},
+};
 
+/// Closing a session takes this long at most. Clients kill a server two seconds after they close its input.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(1100);
+
+/// One owner's way to the devices. [`Owner::new`](crate::owner::Owner::new) opens one.
 pub struct Session {
-    pub gateway: Arc<Gateway>,
-    /// The `agent` that devices see.
+    /// This is the agent id that devices see.
     pub owner: Arc<str>,
     pub policy: Policy,
-    terms: SessionOptions,
-    leases: Arc<Leases>,
-    calls: TaskTracker,
-    screens: screen::ScreenTable,
-    streams: Arc<stream::StreamTable>,
-    /// When its latest control ended. A screenshot must be newer.
+    pub gateway: Arc<Gateway>,
+    options: SessionOptions,
+    leases: Arc<OwnerLeases>,
+    hooks: Arc<dyn MediaHooks>,
+    running_calls: TaskTracker,
     last_control: Mutex<Instant>,
+    /// This is cancelled when the owner leaves.
     leaving: CancellationToken,
     this: Weak<Self>,
 }
 
-/// Where the command line differs from a model.
+/// The ways in which owners differ. The defaults suit a model.
 #[derive(Clone, Debug, Default)]
 pub struct SessionOptions {
-    /// How long after the gateway's start a device that is not known yet may still turn up.
+    /// A device that is not known yet may still turn up for this long after the gateway's start.
     pub search: Duration,
-    /// How long a control waits for a device that someone else holds.
+    /// A control waits this long for a device that someone else holds.
     pub wait: Duration,
-    /// Whether its tokens come from a person, not from the device.
+    /// This is true if the owner's lease tokens come from a person, and not from the device.
     pub is_given_tokens: bool,
-    /// A person at the console, whom the pause does not stop.
+    /// This is true for a person at the console, whom the pause does not stop.
     pub is_operator: bool,
     pub rights: Rights,
     /// This fails once the token that the owner came with has been revoked.
     pub credential: LastCheck,
-    /// For a front end that has one way to ask for all its calls.
+    /// A front end sets this if it asks for approval in the same way for all its calls.
     pub approver: SharedApprover,
 }
 
 impl Session {
-    pub fn new(gateway: &Arc<Gateway>, owner: &str, terms: SessionOptions) -> Arc<Self> {
+    pub(crate) fn open(
+        gateway: &Arc<Gateway>,
+        owner: &str,
+        options: SessionOptions,
+        hooks: Arc<dyn MediaHooks>,
+    ) -> Arc<Self> {
+        let own_names = gateway.registry().own_names.clone();
+        let policy = Policy::new(gateway.settings(), own_names, options.rights.clone());
         Arc::new_cyclic(|this| Self {
-            gateway: gateway.clone(),
             owner: owner.into(),
-            policy: Policy::new(gateway.settings(), gateway.registry().own_names.clone(), terms.rights.clone()),
-            terms,
+            policy,
+            gateway: gateway.clone(),
+            options,
             leases: gateway.leases.add_owner(owner.into()),
-            calls: TaskTracker::new(),
-            screens: screen::ScreenTable::default(),
-            streams: Arc::default(),
+            hooks,
+            running_calls: TaskTracker::new(),
             last_control: Mutex::new(Instant::now()),
             leaving: CancellationToken::new(),
             this: this.clone(),
         })
     }
 
-    /// Whether this owner may know of the device at all.
-    pub fn sees(&self, entry: &Entry) -> bool {
-        match &entry.hello {
-            Some(hello) => self.policy.sees(entry.id(), hello.operations.iter().map(|operation| &*operation.name)),
-            None => self.policy.sees(entry.id(), entry.identity().capabilities.iter().map(String::as_str)),
-        }
-    }
-
-    /// The context for one call. It is cancelled when the owner leaves.
+    /// Returns the context for one call. It is cancelled when the owner leaves.
     pub fn context(&self, progress: Progress) -> Context {
-        let context = Context::new(self.owner.clone(), self.gateway.config.call_timeout);
-        Context { asked: self.gateway.pause.now(), cancel: self.leaving.child_token(), progress, ..context }
-            .with_approver(self.terms.approver.clone())
-    }
-
-    pub fn screens(&self) -> Screens<'_> {
-        Screens { session: self, table: &self.screens }
-    }
-
-    pub fn streams(&self) -> Streams<'_> {
-        Streams { session: self, table: &self.streams }
+        let mut context = Context::new(self.owner.clone(), self.config().call_timeout);
+        context.asked = self.gateway.pause.now();
+        context.cancel = self.cancelled_on_leaving();
+        context.progress = progress;
+        context.with_approver(self.options.approver.clone())
     }
 
     /// Finishes when the owner leaves.
@@ -120,44 +118,133 @@ impl Session {
         self.leaving.cancelled().await;
     }
 
-    /// The owner leaves: its calls are cancelled, its streams ended and its leases given back, in about a second at most.
+    /// Cancels the owner's calls, ends its streams and gives back its leases, in about a second at most.
     pub async fn close(&self) {
         self.leaving.cancel();
-        let (leases, end) = (self.leases.all(), Instant::now() + FAREWELL);
+        let leases = self.leases.all();
+        let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
         let releasing = async {
             // Stopping a stream may need its lease.
-            self.streams.close().await;
-            let patience = end.saturating_duration_since(Instant::now());
-            join_all(leases.iter().map(|lease| lease.give_back("its owner left", patience))).await
+            self.hooks.close().await;
+            let time_left = deadline.saturating_duration_since(Instant::now());
+            join_all(leases.iter().map(|lease| lease.give_back("its owner left", time_left))).await
         };
-        let telling =
-            self.gateway.directory.owner_left(&self.owner, leases.iter().map(|lease| lease.peer.id.clone()).collect());
+        let called = leases.iter().map(|lease| lease.device.id.clone()).collect();
+        let telling_devices = self.gateway.directory.owner_left(&self.owner, called);
         // The cancelled calls still have to be recorded.
-        self.calls.close();
-        let _ = tokio::join!(releasing, timeout_at(end, telling), timeout_at(end, self.calls.wait()));
-        for lease in leases.iter().filter(|lease| lease.is_held() && !lease.peer.link.gone.is_cancelled()) {
-            tracing::warn!("{:?} could not be released, and stays held until its lease ends", lease.peer.id);
+        self.running_calls.close();
+        let recording = self.running_calls.wait();
+        let _ = tokio::join!(releasing, timeout_at(deadline, telling_devices), timeout_at(deadline, recording));
+        for lease in &leases {
+            if lease.is_held() && !lease.has_device_left() {
+                tracing::warn!("{:?} could not be released, and stays held until its lease ends", lease.device.id);
+            }
         }
     }
 
-    /// Uses a token that an earlier run of `ctl` printed.
-    pub fn take_back(&self, peer: &DeviceHandle, token: Token) {
-        let lease = self.leases.of(peer);
-        lease.adopt(token, self.gateway.config.auto_occupy_ttl);
-        lease.keep();
+    /// Returns a token that is cancelled when the owner leaves.
+    pub(crate) fn cancelled_on_leaving(&self) -> CancellationToken {
+        self.leaving.child_token()
     }
 
-    /// If `is_kept` says so, leaves the device held after the owner has gone. Only `ctl` may show the token.
-    pub fn hand_over(&self, peer: &DeviceHandle, is_kept: impl FnOnce(&Token) -> bool) -> Option<Token> {
-        let lease = self.leases.of(peer);
-        lease.token().filter(is_kept).inspect(|_| lease.forget())
+    /// Returns the time at which the owner's latest control ended.
+    pub(crate) fn last_control(&self) -> Instant {
+        *self.last_control.lock()
     }
+}
 
+/// The owner's leases.
+impl Session {
     pub fn holds(&self, id: &str) -> bool {
-        self.leases.get(id).is_some_and(|lease| lease.is_held() && !lease.peer.link.gone.is_cancelled())
+        self.leases.get(id).is_some_and(|lease| lease.is_held() && !lease.has_device_left())
     }
 
     pub fn holds_any(&self) -> bool {
         self.leases.any_is_held()
+    }
+
+    /// Uses a token that an earlier run of `ctl` printed.
+    pub fn take_back(&self, device: &DeviceHandle, token: Token) {
+        let lease = self.lease_on(device);
+        lease.adopt(token, self.config().auto_occupy_ttl);
+        lease.keep();
+    }
+
+    /// Leaves the device held after the owner has gone, if `is_kept` accepts its token. Returns that token, which only
+    /// `ctl` may show.
+    pub fn hand_over(&self, device: &DeviceHandle, is_kept: impl FnOnce(&Token) -> bool) -> Option<Token> {
+        let lease = self.lease_on(device);
+        let token = lease.token()?;
+        if !is_kept(&token) {
+            return None;
+        }
+        lease.forget();
+        Some(token)
+    }
+
+    pub(crate) fn lease_on(&self, device: &DeviceHandle) -> Arc<Lease> {
+        self.leases.get_or_create(device)
+    }
+
+    pub(crate) fn is_given_tokens(&self) -> bool {
+        self.options.is_given_tokens
+    }
+}
+
+/// The parts of the gateway that the users of a session need.
+impl Session {
+    /// Returns the settings that were fixed at the start. Those that reload come from [`Policy::settings`].
+    pub fn config(&self) -> &Config {
+        &self.gateway.config
+    }
+
+    /// Locks the registry for reading. It also has the devices that this owner must not be shown.
+    pub fn registry(&self) -> MutexGuard<'_, Registry> {
+        self.gateway.registry()
+    }
+
+    /// Returns true if this owner may know of the device at all.
+    pub fn sees(&self, entry: &Entry) -> bool {
+        match &entry.hello {
+            Some(hello) => self.policy.sees(entry.id(), hello.operations.iter().map(|operation| &*operation.name)),
+            None => self.policy.sees(entry.id(), entry.identity().capabilities.iter().map(String::as_str)),
+        }
+    }
+
+    /// Returns the devices that this owner may know of, in no order.
+    pub fn visible<'a>(&self, registry: &'a Registry) -> impl Iterator<Item = &'a Entry> {
+        registry.visible().filter(|entry| self.sees(entry))
+    }
+
+    /// Runs `check` now and after each change of the devices or the settings, until it returns something.
+    pub async fn until<T>(&self, check: impl FnMut() -> Option<T>) -> T {
+        self.gateway.directory.until(check).await
+    }
+
+    /// Searches for devices again, and reads each one's hello anew.
+    pub async fn refresh(&self) {
+        self.gateway.discovery.refresh().await;
+    }
+
+    /// Returns this owner's latest audit records and the number of damaged lines, or `None` if no trail is kept.
+    pub async fn recent_calls(&self, device: Option<&str>, limit: usize) -> Option<io::Result<(Vec<Fields>, u64)>> {
+        let audit = self.gateway.directory.audit.as_ref()?;
+        let query =
+            Query { exact_owner: Some(self.owner.to_string()), device: device.map(Glob::literal), ..Query::default() };
+        Some(audit.recent(query, limit).await)
+    }
+
+    /// Listens to a device's events until `stop` is cancelled. It drops `first_try` after its first try to connect.
+    pub(crate) fn listen(&self, id: DeviceId, first_try: TaskTrackerToken, stop: CancellationToken) {
+        self.spawn(self.gateway.directory.clone().attend(id, first_try, stop));
+    }
+
+    /// Runs `task` until the gateway stops.
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.gateway.spawn(task);
+    }
+
+    pub(crate) fn pause(&self) -> &Arc<Pause> {
+        &self.gateway.pause
     }
 }

@@ -1,24 +1,53 @@
-//! What a call came to, in the form that every front end shows.
+//! How a call ended, in the form that every front end shows.
 
-use bmahs_protocol::{DeviceId, Failure, Fields, Outcome, Repair};
+use std::time::Duration;
+
+use bmahs_protocol::{
+    Code, DeviceId, Failure, Fields, Outcome, Repair,
+    secrets::{HIDDEN, Secrets, is_secret},
+};
 use serde_json::Value;
 
-/// The keys that we set. A device's field of the same name gets a prefix.
-const OURS: [&str; 5] = ["ok", "action", "device", "coerced", "directive"];
+use super::{CallArgs, Session};
+use crate::{audit, directory::DeviceHandle};
+
+/// The gateway sets these keys. A device's field of the same name gets a prefix.
+const RESERVED_KEYS: [&str; 5] = ["ok", "action", "device", "coerced", "directive"];
 
 #[derive(Clone, Debug)]
-pub struct Report {
+pub struct CallReport {
     pub action: String,
     pub device: Option<DeviceId>,
-    /// Its secrets are hidden already.
+    /// The device's secrets are hidden in this already.
     pub outcome: Outcome,
     pub repairs: Vec<Repair>,
 }
 
-impl Report {
-    /// For an action that concerns no one device, or never found its own.
+impl CallReport {
+    /// Reports an action that concerns no single device, or that never found its device.
     pub fn new(action: &str, outcome: Outcome) -> Self {
         Self { action: action.to_owned(), device: None, outcome, repairs: Vec::new() }
+    }
+
+    /// Reports what a device said, with its secrets hidden. This is the only way in which its words become a report.
+    pub(crate) fn without_secrets(
+        device: &DeviceHandle,
+        action: &str,
+        mut outcome: Outcome,
+        mut repairs: Vec<Repair>,
+    ) -> Self {
+        let mut secrets = device.secrets();
+        match &mut outcome {
+            Ok(result) => secrets.hide(result),
+            Err(failure) => hide_in_failure(&mut secrets, failure),
+        }
+        for repair in &mut repairs {
+            if is_secret(&repair.arg, &repair.to) {
+                repair.from = HIDDEN.into();
+                repair.to = HIDDEN.into();
+            }
+        }
+        Self { action: action.to_owned(), device: Some(device.id.clone()), outcome, repairs }
     }
 
     pub fn into_fields(self) -> Fields {
@@ -28,14 +57,17 @@ impl Report {
         if let Some(device) = self.device {
             fields.insert("device".into(), (*device).into());
         }
-        let own = self.outcome.unwrap_or_else(|Failure { code, message, retryable, extra }| {
-            fields.insert("code".into(), code.name().into());
-            fields.insert("error".into(), message.into());
-            fields.insert("retryable".into(), retryable.into());
-            *extra
-        });
-        for (mut key, value) in own {
-            while OURS.contains(&&*key) || fields.contains_key(&key) {
+        let details = match self.outcome {
+            Ok(result) => result,
+            Err(Failure { code, message, retryable, extra }) => {
+                fields.insert("code".into(), code.name().into());
+                fields.insert("error".into(), message.into());
+                fields.insert("retryable".into(), retryable.into());
+                *extra
+            }
+        };
+        for (mut key, value) in details {
+            while RESERVED_KEYS.contains(&key.as_str()) || fields.contains_key(&key) {
                 key.insert_str(0, "result_");
             }
             fields.insert(key, value);
@@ -44,5 +76,29 @@ impl Report {
             fields.insert("coerced".into(), serde_json::to_value(self.repairs).unwrap_or(Value::Null));
         }
         fields
+    }
+}
+
+impl Session {
+    /// Records and reports a call that was refused before it entered the path, or because it selected no device.
+    pub fn record_refusal(&self, device: &str, action: &str, args: CallArgs<'_>, failure: Failure) -> CallReport {
+        let outcome = Err(self.blame_revocation(failure));
+        if let Some(audit) = &self.gateway.directory.audit {
+            let args = args.to_fields();
+            let call = audit::Call { owner: &self.owner, device, action, args, secrets: Secrets::default() };
+            audit.record(call, &outcome, Duration::ZERO);
+        }
+        CallReport::new(action, outcome)
+    }
+}
+
+/// Hides secrets in every part of a failure that a device can word.
+pub(crate) fn hide_in_failure(secrets: &mut Secrets, failure: &mut Failure) {
+    secrets.hide(&mut failure.extra);
+    secrets.hide_in_text(&mut failure.message);
+    if let Code::Other(code) = &mut failure.code {
+        let mut name = code.to_string();
+        secrets.hide_in_text(&mut name);
+        *code = name.into();
     }
 }

@@ -12,49 +12,39 @@ use crate::{
     text::{self, fold},
 };
 
-const CANDIDATES: usize = 8;
+/// The refusal of an unknown device suggests this many others at most.
+const MAX_CANDIDATES: usize = 8;
 
 impl Session {
-    /// The device with exactly this id, or the only one with this name.
-    pub async fn resolve(&self, wanted: &str, context: &Context) -> Result<DeviceHandle, Failure> {
-        self.locate(wanted, context).await?.ok_or_else(|| self.not_found(wanted))
-    }
-
-    /// As [`resolve`](Self::resolve), without the look at every device that candidates cost.
-    pub async fn locate(&self, wanted: &str, context: &Context) -> Result<Option<DeviceHandle>, Failure> {
-        if let Some(peer) = self.by_id(wanted) {
-            return Ok(Some(peer));
+    /// Returns the device that has exactly this id or alias, or the only one that has this name.
+    pub async fn resolve(&self, name: &str, context: &Context) -> Result<DeviceHandle, Failure> {
+        match self.try_resolve(name, context).await? {
+            Some(device) => Ok(device),
+            None => Err(self.not_found(name)),
         }
-        let searching = Box::pin(self.search(wanted, context));
-        context.cancel.run_until_cancelled(searching).await.unwrap_or_else(|| Err(failures::cancelled()))
     }
 
-    /// The device and action of a device tool, listed or not.
+    /// Does what [`resolve`](Self::resolve) does, but finds no candidates, which cost a look at every device.
+    pub(crate) async fn try_resolve(&self, name: &str, context: &Context) -> Result<Option<DeviceHandle>, Failure> {
+        if let Some(device) = self.find_by_id(name) {
+            return Ok(Some(device));
+        }
+        match context.cancel.run_until_cancelled(Box::pin(self.search(name, context))).await {
+            Some(found) => found,
+            None => Err(failures::cancelled()),
+        }
+    }
+
+    /// Returns the device and the action of a device's tool, whether that is listed or not.
     pub async fn resolve_tool(&self, name: &str, context: &Context) -> Option<(DeviceHandle, String)> {
-        let gateway = &self.gateway;
-        let lookup = || {
-            let registry = gateway.registry();
-            let (entry, action) = registry.tool(name).filter(|(entry, _)| self.sees(entry))?;
-            Some((DeviceHandle::new(&gateway.directory, entry), action.to_owned()))
-        };
-        if let Some(found) = lookup() {
+        if let Some(found) = self.find_tool(name) {
             return Some(found);
         }
         // The prefix only says where to look. What acts is still decided by the whole name.
         let (id, _) = name.split_once("__")?;
-        let looking = async {
-            gateway.discovery.first_round(FIRST_ROUND).await;
-            match self.by_id(id) {
-                Some(peer) => {
-                    _ = peer.reread(QUICK_TIMEOUT).await;
-                    _ = gateway.directory.identify(&peer.id).await;
-                }
-                None => gateway.discovery.look_for(id, self.terms.search).await,
-            }
-        };
         tokio::select! {
-            found = gateway.directory.until(lookup) => Some(found),
-            () = Box::pin(looking) => lookup(),
+            found = self.until(|| self.find_tool(name)) => Some(found),
+            () = Box::pin(self.search_for_tools_of(id)) => self.find_tool(name),
             () = context.cancel.cancelled() => None,
         }
     }
@@ -64,111 +54,153 @@ impl Session {
         self.gateway.discovery.first_round(ANSWERS_IN).await;
     }
 
-    /// The devices that this owner may know of, in no order.
-    pub fn visible<'a>(&self, registry: &'a Registry) -> impl Iterator<Item = &'a Entry> {
-        registry.visible().filter(|entry| self.sees(entry))
+    /// Returns the refusal for a name that selects no device, or several.
+    pub(crate) fn not_found(&self, name: &str) -> Failure {
+        let registry = self.registry();
+        let shown = text::cut(name, 80);
+        let total = self.visible(&registry).count();
+        let mut candidates = Vec::new();
+        let message = if let Found::Several(namesakes) = self.find(&registry, name) {
+            candidates = namesakes;
+            format!("{} devices are named {shown:?}. Give the id of the one you mean.", candidates.len())
+        } else if total == 0 {
+            format!("No device has the id or name {shown:?}: none has been found on this network.")
+        } else {
+            let all = self.visible(&registry).map(|entry| ([&**entry.id(), &*entry.identity().name], entry));
+            candidates = text::nearest(name, all, MAX_CANDIDATES);
+            format!("No device has the id or name {shown:?}. Use a candidate only if it is the device you mean.")
+        };
+        let labels: Vec<_> = candidates.into_iter().take(MAX_CANDIDATES).map(candidate_label).collect();
+        Failure::bad_arg(message).with("candidates", labels).with("total", total)
     }
 
-    /// An alias is the operator's word, so it never falls back on a device that only calls itself that.
-    fn find<'a>(&self, registry: &'a Registry, wanted: &str) -> Found<'a> {
-        let all = |found| match found {
-            Found::ById(entry) | Found::ByName(entry) => vec![entry],
-            Found::Several(entries) => entries,
-            Found::Nothing => Vec::new(),
-        };
-        let (found, settings) = (registry.find(wanted), self.policy.settings());
-        let alias = settings.devices.aliased(wanted);
-        let mut entries = match (alias, found) {
-            (None, Found::ById(entry)) if self.sees(entry) => return Found::ById(entry),
+    /// Looks `name` up among the devices that this owner may know of.
+    fn find<'a>(&self, registry: &'a Registry, name: &str) -> Found<'a> {
+        let found = registry.find(name);
+        let settings = self.policy.settings();
+        if let Some(id) = settings.devices.aliased(name) {
+            return self.find_aliased(registry, id, found);
+        }
+        if let Found::ById(entry) = found {
             // The id of a device that is out of sight must not select another by its name.
-            (None, Found::ById(_)) => return Found::Nothing,
-            (None, found) => all(found),
-            (Some(id), found) => {
-                let mut meant = all(registry.find(id));
-                meant.retain(|entry| fold(entry.id()) == fold(id) && self.sees(entry));
-                // If it is also another's id, the caller could mean either.
-                if let (Found::ById(other), [_, ..]) = (found, &meant[..])
-                    && fold(other.id()) != fold(id)
-                {
-                    meant.push(other);
-                }
-                meant
-            }
-        };
+            return if self.sees(entry) { Found::ById(entry) } else { Found::Nothing };
+        }
+        let mut entries = entries_of(found);
         entries.retain(|entry| self.sees(entry));
         match entries[..] {
             [] => Found::Nothing,
-            [entry] if alias.is_some() => Found::ById(entry),
             [entry] => Found::ByName(entry),
             _ => Found::Several(entries),
         }
     }
 
-    fn by_id(&self, wanted: &str) -> Option<DeviceHandle> {
-        match self.find(&self.gateway.registry(), wanted) {
-            Found::ById(entry) => Some(DeviceHandle::new(&self.gateway.directory, entry)),
+    /// Looks up an alias of the device `id`. The alias's own text selects `by_own_text`.
+    ///
+    /// An alias is the operator's word, so it never falls back on a device that only calls itself that.
+    fn find_aliased<'a>(&self, registry: &'a Registry, id: &str, by_own_text: Found<'a>) -> Found<'a> {
+        let mut entries = entries_of(registry.find(id));
+        entries.retain(|entry| fold(entry.id()) == fold(id) && self.sees(entry));
+        // If the alias is also another device's id, the caller could mean either.
+        if let Found::ById(other) = by_own_text
+            && !entries.is_empty()
+            && fold(other.id()) != fold(id)
+            && self.sees(other)
+        {
+            entries.push(other);
+        }
+        match entries[..] {
+            [] => Found::Nothing,
+            [entry] => Found::ById(entry),
+            _ => Found::Several(entries),
+        }
+    }
+
+    fn find_by_id(&self, name: &str) -> Option<DeviceHandle> {
+        match self.find(&self.registry(), name) {
+            Found::ById(entry) => Some(self.handle_of(entry)),
             _ => None,
         }
     }
 
-    async fn search(&self, wanted: &str, context: &Context) -> Result<Option<DeviceHandle>, Failure> {
-        let gateway = &self.gateway;
+    fn find_by_id_or_name(&self, name: &str) -> Option<DeviceHandle> {
+        match self.find(&self.registry(), name) {
+            Found::ById(entry) | Found::ByName(entry) => Some(self.handle_of(entry)),
+            _ => None,
+        }
+    }
+
+    fn find_tool(&self, name: &str) -> Option<(DeviceHandle, String)> {
+        let registry = self.registry();
+        let (entry, action) = registry.tool(name)?;
+        if self.sees(entry) { Some((self.handle_of(entry), action.to_owned())) } else { None }
+    }
+
+    /// Returns true if `name` is the name, and not the id, of exactly one device, and that device passes `test`.
+    fn names_one(&self, name: &str, test: impl FnOnce(&Entry) -> bool) -> bool {
+        matches!(self.find(&self.registry(), name), Found::ByName(entry) if test(entry))
+    }
+
+    fn handle_of(&self, entry: &Entry) -> DeviceHandle {
+        DeviceHandle::new(&self.gateway.directory, entry)
+    }
+
+    /// Waits for a device that is not known by id yet, and for any others that have the same name.
+    async fn search(&self, name: &str, context: &Context) -> Result<Option<DeviceHandle>, Failure> {
+        let discovery = &self.gateway.discovery;
         // A name is not known to be unique until every device has had its chance to answer.
         tokio::select! {
-            peer = gateway.directory.until(|| self.by_id(wanted)) => return Ok(Some(peer)),
-            () = gateway.discovery.first_round(FIRST_ROUND) => {}
+            device = self.until(|| self.find_by_id(name)) => return Ok(Some(device)),
+            () = discovery.first_round(FIRST_ROUND) => {}
         }
-        let settings = self.policy.settings();
-        let sought = settings.devices.aliased(wanted).unwrap_or(wanted.trim());
-        let is_known = || (!matches!(self.find(&gateway.registry(), wanted), Found::Nothing)).then_some(());
-        if is_known().is_none() {
-            tokio::select! { () = gateway.directory.until(is_known) => {} () = gateway.discovery.look_for(sought, self.terms.search) => {} }
-            // A namesake that heard the same query may be about to answer.
-            if matches!(self.find(&gateway.registry(), wanted), Found::ByName(entry) if entry.address().is_some()) {
+        let is_known = || !matches!(self.find(&self.registry(), name), Found::Nothing);
+        if !is_known() {
+            let settings = self.policy.settings();
+            let sought = settings.devices.aliased(name).unwrap_or(name.trim());
+            tokio::select! {
+                () = self.until(|| is_known().then_some(())) => {}
+                () = discovery.look_for(sought, self.options.search) => {}
+            }
+            // A namesake on the LAN that heard the same query may be about to answer.
+            if self.names_one(name, |entry| entry.address().is_some()) {
                 tokio::time::sleep(ANSWERS_IN).await;
             }
         }
         // A radio hears one peripheral after another, so the first of a name need not be the only one.
-        if matches!(self.find(&gateway.registry(), wanted), Found::ByName(entry) if entry.address().is_none()) {
-            gateway.discovery.namesakes_heard().await;
+        if self.names_one(name, |entry| entry.address().is_none()) {
+            discovery.namesakes_heard().await;
         }
-        let select = || match self.find(&gateway.registry(), wanted) {
-            Found::ById(entry) | Found::ByName(entry) => {
-                Some((DeviceHandle::new(&gateway.directory, entry), entry.hello.is_some()))
-            }
-            _ => None,
-        };
-        if let Some((peer, false)) = select() {
-            // So far only an announce has given that name.
-            peer.hello(&context.cancel).await?;
+        if let Some(device) = self.find_by_id_or_name(name)
+            && matches!(device.entry(|entry| entry.hello.is_none()), Ok(true))
+        {
+            // So far only an announce has given that name, and the hello may give another.
+            device.hello(&context.cancel).await?;
         }
-        Ok(select().map(|(peer, _)| peer))
+        Ok(self.find_by_id_or_name(name))
     }
 
-    pub(crate) fn not_found(&self, wanted: &str) -> Failure {
-        let registry = self.gateway.registry();
-        let shown = text::cut(wanted, 80);
-        let (message, candidates) = match self.find(&registry, wanted) {
-            Found::Several(named) => {
-                (format!("{} devices are named {shown:?}. Give the id of the one you mean.", named.len()), named)
+    /// Finishes when the device `id` has had its chance to turn up, or to show operations that it did not have before.
+    async fn search_for_tools_of(&self, id: &str) {
+        self.gateway.discovery.first_round(FIRST_ROUND).await;
+        match self.find_by_id(id) {
+            Some(device) => {
+                let _ = device.reread(QUICK_TIMEOUT).await;
+                let _ = self.gateway.directory.identify(&device.id).await;
             }
-            _ if self.visible(&registry).next().is_none() => {
-                (format!("No device has the id or name {shown:?}: none has been found on this network."), Vec::new())
-            }
-            _ => {
-                let all = self.visible(&registry).map(|entry| ([&**entry.id(), &*entry.identity().name], entry));
-                let message = format!(
-                    "No device has the id or name {shown:?}. Use a candidate only if it is the device you mean."
-                );
-                (message, text::nearest(wanted, all, CANDIDATES))
-            }
-        };
-        let label = |entry: &&Entry| {
-            let mut label = format!("{} ({})", entry.id(), entry.identity().name);
-            entry.secrets().hide_in_text(&mut label);
-            text::brief(&label, 400)
-        };
-        let candidates: Vec<_> = candidates.iter().take(CANDIDATES).map(label).collect();
-        Failure::bad_arg(message).with("candidates", candidates).with("total", self.visible(&registry).count())
+            None => self.gateway.discovery.look_for(id, self.options.search).await,
+        }
     }
+}
+
+fn entries_of(found: Found<'_>) -> Vec<&Entry> {
+    match found {
+        Found::ById(entry) | Found::ByName(entry) => vec![entry],
+        Found::Several(entries) => entries,
+        Found::Nothing => Vec::new(),
+    }
+}
+
+fn candidate_label(entry: &Entry) -> String {
+    let mut label = format!("{} ({})", entry.id(), entry.identity().name);
+    entry.secrets().hide_in_text(&mut label);
+    text::brief(&label, 400)
 }

@@ -1,121 +1,220 @@
 //! The steps of the call path that reach the device: lease, and send.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bmahs_device::Context;
-use bmahs_protocol::{Code, Failure, Fields, Hello, Outcome, Status, Token, common};
+use bmahs_protocol::{Code, Failure, Fields, Outcome, Status, Token, common};
 use serde_json::Value;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
-use super::{Session, call::Request};
+use super::{Session, call::BoundCall};
 use crate::{
-    directory::{DeviceHandle, Recorder},
+    directory::Recorder,
     failures,
-    lease::{Lease, Use, send_with_token},
+    lease::{CallGuard, Lease, RefusedToken, send_with_token},
 };
 
-impl Session {
-    /// Keeps the lease in use while the request is sent. Each write on the way makes the last check of `context`.
-    pub(super) async fn lease_and_send(
-        &self,
-        lease: &Arc<Lease>,
-        request: &Request,
-        recorder: &Recorder<'_>,
-        context: &Context,
-    ) -> Outcome {
-        let Request { peer, hello, call, plan, .. } = request;
-        let is_control = !request.is_read;
-        let using = if is_control { lease.begin() } else { lease.begin_read() };
-        let outcome = match &plan.subject {
-            _ if call.action() == common::OCCUPY => Box::pin(self.occupy(&using, hello, call, recorder, context)).await,
-            Some(subject) if is_control => {
-                let sending = self.send(lease, &using, request, recorder, context);
-                Box::pin(self.holding(subject, plan, context, sending)).await
-            }
-            _ => self.send(lease, &using, request, recorder, context).await,
-        };
-        if is_control {
-            *self.last_control.lock() = Instant::now();
-        }
-        using.finish(is_control && !is_stopped(&outcome, context)).await;
-        match outcome {
-            Ok(result) if common::is_query(call.action()) => Ok(self.queried(peer, hello, call.action(), result)),
-            Err(lost) if request.is_read && lost.code == Code::OutcomeUnknown => Err(lost.retryable(true)),
-            outcome => outcome,
-        }
+/// A call that waits for a device that someone else holds tries again this often.
+const OCCUPY_RETRY_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Keeps the leases of one call from being given back while it runs.
+pub(super) struct LeaseGuards {
+    device: CallGuard,
+    /// This is set if the call controls a second device through the first.
+    subject: Option<CallGuard>,
+}
+
+/// What the lease step hands to the send step.
+#[derive(Default)]
+pub(super) struct Leased {
+    token: Option<Token>,
+    /// This is true if the call may occupy the device anew, should that refuse the token.
+    may_occupy: bool,
+}
+
+impl LeaseGuards {
+    pub fn new(lease: Arc<Lease>, bound: &BoundCall) -> Self {
+        let device = if bound.is_read { lease.begin_read() } else { lease.begin_control() };
+        Self { device, subject: None }
     }
+}
 
-    async fn send(
+impl Session {
+    /// Gets the token that the call needs. For a control of an exclusive device, that may mean occupying it.
+    pub(super) async fn lease(
         &self,
-        lease: &Arc<Lease>,
-        using: &Use<'_>,
-        request: &Request,
-        recorder: &Recorder<'_>,
+        guards: &mut LeaseGuards,
+        bound: &BoundCall,
         context: &Context,
-    ) -> Outcome {
-        let Request { peer, hello, call, plan, .. } = request;
-        let config = &self.gateway.config;
-        let is_query = common::is_query(call.action());
-        let confirmation = hello.security.confirmation(call.action());
-        let cover = confirmation.unwrap_or_default() + plan.lasts;
-        // Occupying locks others out, so an owner who may only read does not do it even for a read.
-        let may_occupy = hello.is_exclusive()
-            && !is_query
-            && !self.policy.rights.read_only
-            && (config.auto_occupy || lease.is_held());
+    ) -> Result<Leased, Failure> {
+        let action = bound.call.action();
+        if action == common::OCCUPY {
+            return Ok(Leased::default());
+        }
+        if !bound.is_read
+            && let Some(subject) = &bound.plan.subject
+        {
+            guards.subject = Box::pin(self.lease_subject(subject, bound.plan.lasts, context)).await?;
+        }
+        if common::is_query(action) {
+            return Ok(Leased::default());
+        }
 
-        let token = if is_query {
-            None
-        } else if request.is_read || !hello.is_exclusive() {
+        let lease = guards.device.lease();
+        let is_exclusive = bound.hello.is_exclusive();
+        // Occupying locks others out, so an owner who may only read does not do it even for a read.
+        let may_occupy =
+            is_exclusive && !self.policy.rights.read_only && (self.config().auto_occupy || lease.is_held());
+        let token = if bound.is_read || !is_exclusive {
             lease.token()
         } else if may_occupy {
-            self.secure(using, cover, None, context).await?
+            self.ensure_token(&guards.device, extra_time(bound), None, context).await?
         } else {
             return Err(failures::unoccupied());
         };
-        if confirmation.is_some() {
+        Ok(Leased { token, may_occupy })
+    }
+
+    /// Sends the call. Each write on the way makes the last check of `context`.
+    pub(super) async fn send(
+        &self,
+        guards: &LeaseGuards,
+        leased: Leased,
+        bound: &BoundCall,
+        recorder: &Recorder<'_>,
+        context: &Context,
+    ) -> Outcome {
+        let BoundCall { device, hello, call, .. } = bound;
+        let guard = &guards.device;
+        if call.action() == common::OCCUPY {
+            return Box::pin(self.occupy(guard, bound, recorder, context)).await;
+        }
+        if hello.security.confirmation(call.action()).is_some() {
             context.progress.report("Waiting for a person to confirm at the device.");
         }
-        let wait = cover + config.call_timeout;
-        let send = |token: Option<Token>| async move {
-            let mut reply = if request.is_read {
-                peer.call(call, token.as_ref(), wait, context).await?
+        let extra_time = extra_time(bound);
+        let timeout = self.config().call_timeout + extra_time;
+        let send_once = |token: Option<Token>| async move {
+            let mut reply = if bound.is_read {
+                device.call(call, token.as_ref(), timeout, context).await?
             } else {
-                peer.control(call, token.as_ref(), wait, recorder, context).await?
+                device.control(call, token.as_ref(), timeout, recorder, context).await?
             };
             if let Some(issued) = reply.token.take()
                 && token.as_ref() != Some(&issued)
             {
-                lease.adopt(issued, config.auto_occupy_ttl);
+                guard.lease().adopt(issued, self.config().auto_occupy_ttl);
             }
             Ok(reply)
         };
-        let occupy = |refused| async move { self.secure(using, cover, Some(&refused), context).await };
-        let (reply, _) = send_with_token(token, may_occupy, send, occupy).await?;
+        let occupy_anew = |refused| async move { self.ensure_token(guard, extra_time, Some(&refused), context).await };
+        let (reply, _) = send_with_token(leased.token, leased.may_occupy, send_once, occupy_anew).await?;
         reply.outcome
     }
 
-    /// Learns from a common method's result, and leaves out of it the operations that policy denies.
-    fn queried(&self, peer: &DeviceHandle, hello: &Hello, action: &str, mut result: Fields) -> Fields {
-        if action != common::INFO {
-            peer.set_status(Status::read(&result));
+    /// Ends the call's use of its leases, and returns the outcome that its caller gets.
+    pub(super) async fn finish_call(
+        &self,
+        guards: LeaseGuards,
+        bound: &BoundCall,
+        outcome: Outcome,
+        context: &Context,
+    ) -> Outcome {
+        let is_control = !bound.is_read;
+        if let Some(subject) = guards.subject {
+            Box::pin(subject.finish(!was_stopped(&outcome, context))).await;
         }
-        let name = |item: &Value| item.get("name").unwrap_or(item).as_str().unwrap_or_default().to_owned();
+        if is_control {
+            *self.last_control.lock() = Instant::now();
+        }
+        let keep_lease = is_control && !was_stopped(&outcome, context);
+        guards.device.finish(keep_lease).await;
+        match outcome {
+            Ok(result) if common::is_query(bound.call.action()) => Ok(self.handle_query_result(bound, result)),
+            // Repeating a read does no harm.
+            Err(failure) if bound.is_read && failure.code == Code::OutcomeUnknown => Err(failure.retryable(true)),
+            outcome => outcome,
+        }
+    }
+
+    /// Returns a token that stays valid for `valid_for`, and is not the `refused` one. If someone else holds the
+    /// device, this waits as long as the session's options say.
+    pub(crate) async fn ensure_token(
+        &self,
+        guard: &CallGuard,
+        valid_for: Duration,
+        refused: Option<&RefusedToken>,
+        context: &Context,
+    ) -> Result<Option<Token>, Failure> {
+        let ttl = self.config().auto_occupy_ttl;
+        let attempt = || guard.ensure_token(ttl, valid_for, refused, context);
+        Box::pin(retry_while_held(self.options.wait, context, attempt)).await
+    }
+
+    /// Learns from the result of a common method, and leaves out of it the operations that policy denies.
+    fn handle_query_result(&self, bound: &BoundCall, mut result: Fields) -> Fields {
+        let BoundCall { device, hello, call, .. } = bound;
+        if call.action() != common::INFO {
+            device.set_status(Status::read(&result));
+        }
         for (key, value) in &mut result {
             let Some(items) = value.as_array_mut() else { continue };
-            if matches!(&**key, "operations" | "ops") && items.iter().any(|item| hello.operation(&name(item)).is_none())
-            {
-                self.gateway.directory.update(|registry| registry.reread(&peer.id));
+            let lists_operations = matches!(key.as_str(), "operations" | "ops");
+            if lists_operations && items.iter().any(|item| hello.operation(operation_name(item)).is_none()) {
+                self.gateway.directory.update(|registry| registry.reread(&device.id));
             }
-            if matches!(&**key, "operations" | "ops" | "capabilities" | "caps") {
-                items.retain(|item| self.policy.offers(hello, &name(item)));
+            if lists_operations || matches!(key.as_str(), "capabilities" | "caps") {
+                items.retain(|item| self.policy.offers(hello, operation_name(item)));
             }
         }
         result
     }
 }
 
+/// Repeats `attempt` for up to `wait` while someone else holds the device.
+pub(super) async fn retry_while_held<T, F>(
+    wait: Duration,
+    context: &Context,
+    attempt: impl Fn() -> F,
+) -> Result<T, Failure>
+where
+    F: Future<Output = Result<T, Failure>>,
+{
+    let deadline = Instant::now() + wait;
+    loop {
+        let refusal = match attempt().await {
+            Err(refusal) if is_held_by_another(&refusal) => refusal,
+            outcome => return outcome,
+        };
+        let time_left = deadline.saturating_duration_since(Instant::now());
+        if time_left.is_zero() {
+            return Err(refusal.with("next", "Someone else holds the device. Try later, or occupy it with `wait`."));
+        }
+        context.progress.report("Waiting for another agent to release the device.");
+        let delay = OCCUPY_RETRY_INTERVAL.min(time_left);
+        if context.cancel.run_until_cancelled(sleep(delay)).await.is_none() {
+            return Err(failures::cancelled());
+        }
+    }
+}
+
+/// Counts `unauthorized` too. A device answers that if its holder has our agent id, as another `ctl` does.
+pub(super) fn is_held_by_another(refusal: &Failure) -> bool {
+    matches!(refusal.code, Code::Occupied | Code::Unauthorized)
+}
+
+/// Returns how much longer than a usual call this one may take, for a person at the device or by its plan.
+fn extra_time(bound: &BoundCall) -> Duration {
+    let confirmation = bound.hello.security.confirmation(bound.call.action());
+    confirmation.unwrap_or_default() + bound.plan.lasts
+}
+
 /// Returns true if the call was cancelled or held back. A lease that was taken only for it is then given back at once.
-pub(super) fn is_stopped<T>(outcome: &Result<T, Failure>, context: &Context) -> bool {
+fn was_stopped(outcome: &Outcome, context: &Context) -> bool {
     context.cancel.is_cancelled() || outcome.as_ref().is_err_and(failures::is_withheld)
+}
+
+/// Returns the name of a listed operation, which is either an object or only a name.
+fn operation_name(item: &Value) -> &str {
+    item.get("name").unwrap_or(item).as_str().unwrap_or_default()
 }

@@ -2,28 +2,28 @@
 
 use std::collections::BTreeSet;
 
-use bmahs_protocol::{DeviceId, Event, Failure, Hello, Kind};
+use bmahs_protocol::{DeviceId, Failure, Hello, Kind};
 use serde_json::Value;
 
-use super::Wanted;
+use super::{EventFilter, filter::VALUE_KEYS};
 use crate::{
-    journal::Record,
     registry::{Entry, Registry},
     session::Session,
     text,
 };
 
-const CANDIDATES: usize = 24;
+const MAX_CANDIDATES: usize = 24;
 /// These operations return the values that a device's events report.
 const READS: [&str; 2] = ["read", "status"];
 
 /// Fails if the wanted reading is known to be one that none of `devices` reports. In doubt it lets the wait begin.
-pub(super) fn check_reading(session: &Session, wanted: &Wanted, devices: &[DeviceId]) -> Result<(), Failure> {
-    let Some(reading) = wanted.threshold.as_ref().map(|threshold| &threshold.reading) else { return Ok(()) };
+pub(super) fn check_reading(session: &Session, filter: &EventFilter, devices: &[DeviceId]) -> Result<(), Failure> {
+    let Some(threshold) = &filter.threshold else { return Ok(()) };
     if devices.is_empty() {
         return Ok(());
     }
-    let registry = session.gateway.registry();
+    let reading = &threshold.reading;
+    let registry = session.registry();
     let mut candidates = BTreeSet::new();
     for id in devices {
         let Some(entry) = registry.get(id) else { return Ok(()) };
@@ -34,13 +34,13 @@ pub(super) fn check_reading(session: &Session, wanted: &Wanted, devices: &[Devic
         }
         let mut names = BTreeSet::new();
         if hello.notifies {
-            names = declared(entry, hello);
+            names = declared_readings(entry, hello);
             // No hello declares the data of a named event.
-            if names.contains(reading) || wanted.name.is_some() {
+            if names.contains(reading) || filter.name.is_some() {
                 return Ok(());
             }
         }
-        names.extend(reported(&registry, id));
+        names.extend(reported_readings(&registry, id));
         if names.contains(reading) || (hello.notifies && names.is_empty()) {
             return Ok(());
         }
@@ -54,24 +54,32 @@ pub(super) fn check_reading(session: &Session, wanted: &Wanted, devices: &[Devic
 }
 
 /// Returns the readings that a device says it has.
-fn declared(entry: &Entry, hello: &Hello) -> BTreeSet<String> {
+fn declared_readings(entry: &Entry, hello: &Hello) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     if let Some(device) = &entry.device {
         names.extend(device.readings());
     }
-    for field in READS.iter().filter_map(|read| hello.operation(read)).flat_map(|read| &read.returns) {
-        if matches!(field.kind, Kind::Int | Kind::Number | Kind::Bool) {
-            names.insert(field.name.clone());
+    for read in READS.iter().filter_map(|read| hello.operation(read)) {
+        for field in &read.returns {
+            if matches!(field.kind, Kind::Int | Kind::Number | Kind::Bool) {
+                names.insert(field.name.clone());
+            }
         }
     }
     names
 }
 
-/// Returns the names in those of a device's events that the journal still has.
-fn reported<'a>(registry: &'a Registry, id: &'a DeviceId) -> impl Iterator<Item = String> {
-    let values = |record: &'a Record| [Event::READINGS, "data"].into_iter().find_map(|key| record.fields.get(key));
-    let own = registry.journal.from(0).map(|(_, record)| record).filter(move |record| record.device == *id);
-    own.filter_map(values).filter_map(Value::as_object).flat_map(|values| values.keys().cloned())
+/// Returns the readings in those of a device's events that the journal still has.
+fn reported_readings(registry: &Registry, id: &DeviceId) -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    for (_, record) in registry.journal.from(0) {
+        if record.device == *id
+            && let Some(Value::Object(values)) = VALUE_KEYS.iter().find_map(|key| record.fields.get(*key))
+        {
+            names.extend(values.keys().cloned());
+        }
+    }
+    names
 }
 
 fn refusal(reading: &str, candidates: &BTreeSet<String>) -> Failure {
@@ -84,6 +92,6 @@ fn refusal(reading: &str, candidates: &BTreeSet<String>) -> Failure {
              To wait for whatever it reports, leave `reading` out."
         )
     };
-    let nearest = text::nearest(reading, candidates.iter().map(|name| ([name.as_str()], name)), CANDIDATES);
-    Failure::bad_arg(message).with("candidates", nearest.into_iter().cloned().collect::<Vec<_>>())
+    let named = candidates.iter().map(|name| ([name.as_str()], name.as_str()));
+    Failure::bad_arg(message).with("candidates", text::nearest(reading, named, MAX_CANDIDATES))
 }

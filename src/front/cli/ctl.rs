@@ -5,7 +5,7 @@ use std::{process::ExitCode, time::Duration};
 use bmahs_device::stop_signal;
 use bmahs_gateway::{
     config::Setting,
-    session::{Args, Report},
+    session::{CallArgs, CallReport},
     text,
 };
 use bmahs_protocol::{Fields, Hello, Token, common, ttl};
@@ -63,10 +63,10 @@ impl Ctl {
         let stop = stop_signal()?;
         let caller = env.caller(options)?;
         let exit = caller.run_and_close(stop, async |context| match &self.action {
-            Some(action) => print_result(&caller.call(&self.device, action, Args::Text(&args), context).await),
+            Some(action) => print_result(&caller.call(&self.device, action, CallArgs::Text(&args), context).await),
             None => match caller.describe(&self.device, context).await {
                 Ok(hello) => print_actions(&hello),
-                Err(failure) => print_result(&Report::new(common::DESCRIBE, Err(failure)).into_fields()),
+                Err(failure) => print_result(&CallReport::new(common::DESCRIBE, Err(failure)).into_fields()),
             },
         });
         Ok(exit.await)

@@ -5,7 +5,8 @@ use std::{io, process::ExitCode, sync::Arc, time::Duration};
 use bmahs_device::lan::Lan;
 use bmahs_gateway::{
     config::{Config, Setting},
-    session::{Session, SessionOptions},
+    owner::Owner,
+    session::SessionOptions,
     text,
 };
 use tokio::sync::watch;
@@ -85,7 +86,7 @@ impl Doctor {
                 return findings;
             }
         };
-        let session = Session::new(&gateway, AGENT, SessionOptions::default());
+        let session = Owner::new(&gateway, AGENT, SessionOptions::default()).session;
         let multicast = async {
             match lan {
                 Ok(lan) if gateway.config.discovery => {

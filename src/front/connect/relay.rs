@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use bmahs_gateway::session::Report;
+use bmahs_gateway::session::CallReport;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use rmcp::model::ErrorCode;
@@ -236,7 +236,7 @@ impl Relay {
                 .send_to_client(wire::error(&request["id"], ErrorCode::INTERNAL_ERROR, &error.to_string()))
                 .await;
         }
-        let report = Report::new(request["params"]["name"].as_str().unwrap_or_default(), Err(error.into()));
+        let report = CallReport::new(request["params"]["name"].as_str().unwrap_or_default(), Err(error.into()));
         let text = Value::from(report.into_fields()).to_string();
         let mut result = json!({ "content": [{ "type": "text", "text": text }], "isError": true });
         if is_modern(request) {

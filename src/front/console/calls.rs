@@ -12,8 +12,8 @@ use axum::{
 };
 use bmahs_device::{Context, Progress};
 use bmahs_gateway::{
-    session::{Args, Intent, Report, Target},
-    wait::{self, Wanted},
+    session::{CallArgs, CallReport, CallTarget, Intent},
+    wait::{self, EventFilter},
 };
 use bmahs_protocol::{Code, Failure, Fields, fields};
 use serde::Deserialize;
@@ -54,29 +54,29 @@ pub(super) async fn call(operator: Operator, Json(request): Json<CallRequest>) -
         let is_new = operator.recent_calls.lock().insert(once);
         if !is_new {
             let message = "This request came twice, and was sent only the first time. Read the device's state.";
-            return respond(Report::new(&action, Err(Failure::new(Code::OutcomeUnknown, message))));
+            return respond(CallReport::new(&action, Err(Failure::new(Code::OutcomeUnknown, message))));
         }
     }
     let (session, intent) = match once {
-        Some(_) => (operator.session, Intent::Any),
+        Some(_) => (operator.owner.session, Intent::Any),
         None => (operator.viewer, Intent::OnlyRead),
     };
     let args = Vec::from_iter(args);
     cancel_on_hang_up(session.context(Progress::default()), |context| async move {
-        respond(session.call(Target::Named(&device), &action, Args::Text(&args), intent, &context).await)
+        respond(session.call(CallTarget::Named(&device), &action, CallArgs::Text(&args), intent, &context).await)
     })
     .await
 }
 
 /// Returns the current frame as a JPEG, or a failure as JSON.
 pub(super) async fn screen(operator: Operator, Json(request): Json<DeviceRequest>) -> Response {
-    let session = operator.session;
-    cancel_on_hang_up(session.context(Progress::default()), |context| async move {
-        let device = match session.resolve(&request.device, &context).await {
+    let owner = operator.owner;
+    cancel_on_hang_up(owner.session.context(Progress::default()), |context| async move {
+        let device = match owner.session.resolve(&request.device, &context).await {
             Ok(device) => device,
-            Err(failure) => return respond(Report::new("screen", Err(failure))),
+            Err(failure) => return respond(CallReport::new("screen", Err(failure))),
         };
-        match session.screens().glance(&device, &context).await {
+        match owner.screens().glance(&device, &context).await {
             Ok(jpeg) => ([(header::CONTENT_TYPE, "image/jpeg")], jpeg).into_response(),
             Err(report) => respond(report),
         }
@@ -86,10 +86,10 @@ pub(super) async fn screen(operator: Operator, Json(request): Json<DeviceRequest
 
 /// Waits for a device's next events, which makes a LAN device send them.
 pub(super) async fn events(operator: Operator, Json(request): Json<DeviceRequest>) -> Response {
-    let wanted = Wanted { devices: vec![request.device], ..Wanted::default() };
+    let wanted = EventFilter { devices: vec![request.device], ..EventFilter::default() };
     let context = operator.viewer.context(Progress::default());
     let page = wait::events(&operator.viewer, &wanted, request.cursor.as_deref(), EVENTS_TIMEOUT, &context).await;
-    respond(Report::new("events", page.map(|page| fields! { "events": page.events, "cursor": page.cursor })))
+    respond(CallReport::new("events", page.map(|page| fields! { "events": page.events, "cursor": page.cursor })))
 }
 
 impl RecentCalls {
@@ -103,7 +103,7 @@ impl RecentCalls {
     }
 }
 
-pub(super) fn respond(report: Report) -> Response {
+pub(super) fn respond(report: CallReport) -> Response {
     Json::<Fields>(report.into_fields()).into_response()
 }
 

@@ -7,7 +7,7 @@ use bmahs_device::{Progress, unix_time};
 use bmahs_gateway::{
     agent,
     registry::Entry,
-    session::{Report, Session},
+    session::{CallReport, Session},
     text,
 };
 use bmahs_protocol::{Arg, Dialect, Fields, Hello, Kind, Operation, Outcome, common, fields};
@@ -61,7 +61,7 @@ pub(super) fn card(session: &Session, entry: &Entry, lease: Option<&(Arc<str>, D
 
 /// Returns all the operations that a device's forms are made from.
 pub(super) async fn operations(operator: Operator, Json(request): Json<DeviceRequest>) -> Response {
-    respond(Report::new("operations", list_operations(&operator.session, &request.device).await))
+    respond(CallReport::new("operations", list_operations(&operator.owner.session, &request.device).await))
 }
 
 async fn list_operations(session: &Session, wanted: &str) -> Outcome {

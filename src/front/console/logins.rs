@@ -10,6 +10,7 @@ use axum::{
 use bmahs_device::random_hex;
 use bmahs_gateway::{
     agent::OwnerKind,
+    owner::Owner,
     policy::Rights,
     session::{Session, SessionOptions},
 };
@@ -65,7 +66,7 @@ enum LoginMethod {
 /// An operator is one person, in all of their browsers. A handler that takes one is closed to everyone else.
 #[derive(Clone)]
 pub(super) struct Operator {
-    pub session: Arc<Session>,
+    pub owner: Owner,
     /// The page makes its own reads in this session. It occupies nothing, so looking never locks an agent out.
     pub viewer: Arc<Session>,
     pub recent_calls: Arc<Mutex<RecentCalls>>,
@@ -118,7 +119,7 @@ impl Logins {
     fn end_operators(&self, should_end: impl Fn(&LoginMethod) -> bool) {
         let mut table = self.table.lock();
         for (_, operator) in table.operators.extract_if(|method, _| should_end(method)) {
-            self.closing.spawn(async move { tokio::join!(operator.session.close(), operator.viewer.close()) });
+            self.closing.spawn(async move { tokio::join!(operator.owner.session.close(), operator.viewer.close()) });
         }
     }
 }
@@ -187,8 +188,8 @@ impl Operator {
         let options =
             SessionOptions { is_operator: true, credential, approver: console.approver(), ..SessionOptions::default() };
         Self {
-            session: Session::new(&console.gateway, agent, options),
-            viewer: Session::new(&console.gateway, &OwnerKind::Viewer.agent_id(agent), viewer_options),
+            owner: Owner::new(&console.gateway, agent, options),
+            viewer: Owner::new(&console.gateway, &OwnerKind::Viewer.agent_id(agent), viewer_options).session,
             recent_calls: Arc::default(),
         }
     }

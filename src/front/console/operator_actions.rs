@@ -1,7 +1,7 @@
 //! What only an operator may do: answer a question, take a device back, pause. Each goes into the audit trail.
 
 use axum::{Json, response::Response};
-use bmahs_gateway::{failures, session::Report};
+use bmahs_gateway::{failures, session::CallReport};
 use bmahs_protocol::{Failure, Fields, Outcome, fields};
 use bmahs_source::Verdict;
 use serde::Deserialize;
@@ -77,8 +77,8 @@ impl Console {
         if let Some(audit) = &self.gateway.directory.audit
             && let Ok(args) = &outcome
         {
-            audit.deed(&operator.session.owner, action, args.clone());
+            audit.deed(&operator.owner.session.owner, action, args.clone());
         }
-        respond(Report::new(action, outcome.map(|_| Fields::new())))
+        respond(CallReport::new(action, outcome.map(|_| Fields::new())))
     }
 }

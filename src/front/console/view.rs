@@ -14,14 +14,14 @@ use bmahs_gateway::{
     journal::Happening,
     registry::Entry,
     session::Session,
-    wait::{self, Wanted},
+    wait::{self, EventFilter},
 };
 use bmahs_protocol::{Fields, fields};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::{ConsoleState, cards::card, logins::Operator};
-use crate::{ble_ids::ADAPTER, tools::Filter};
+use crate::{ble_ids::ADAPTER, tools::DeviceFilter};
 
 const PAGE_SIZE: usize = 60;
 const MAX_TYPES: usize = 100;
@@ -48,7 +48,7 @@ pub(super) struct ViewRequest {
 }
 
 pub(super) async fn view(console: ConsoleState, operator: Operator, Json(request): Json<ViewRequest>) -> Json<Fields> {
-    let session = &operator.session;
+    let session = &operator.owner.session;
     let gateway = &console.gateway;
     let mut view = fields! { "ok": true };
     view.extend(events(session, &request).await);
@@ -66,7 +66,7 @@ pub(super) async fn view(console: ConsoleState, operator: Operator, Json(request
 }
 
 async fn events(session: &Arc<Session>, request: &ViewRequest) -> Fields {
-    let wanted = Wanted { kinds: vec![Happening::Reported, Happening::Readings], ..Wanted::default() };
+    let wanted = EventFilter { kinds: vec![Happening::Reported, Happening::Readings], ..EventFilter::default() };
     let timeout = Duration::from_millis(request.wait_ms).min(MAX_WAIT);
     let context = session.context(Progress::default());
     match wait::events(session, &wanted, request.cursor.as_deref(), timeout, &context).await {
@@ -99,7 +99,7 @@ fn devices(gateway: &Gateway, session: &Session, request: &ViewRequest) -> Field
     let find = |id: &str| registry.get(id).filter(|entry| entry.is_visible() && session.sees(entry));
     let card_of = |entry: &Entry| card(session, entry, leases.get(entry.id()));
 
-    let mut matching = Filter::new(&request.kind, &request.query).apply(session, &registry);
+    let mut matching = DeviceFilter::new(&request.kind, &request.query).apply(session, &registry);
     matching.retain(|entry| has_card(entry));
     let total = matching.len();
 

@@ -10,6 +10,7 @@ use axum::http::StatusCode;
 use bmahs_gateway::{
     Gateway,
     agent::OwnerKind,
+    owner::Owner,
     session::{Session, SessionOptions},
 };
 use futures_util::future::join_all;
@@ -303,8 +304,9 @@ impl HttpOwner {
             approver: console.approver(),
             ..SessionOptions::default()
         };
-        let session = Session::new(gateway, &agent, options);
-        let server = McpServer::new(Toolbox::new(session.clone(), tools.clone()));
+        let owner = Owner::new(gateway, &agent, options);
+        let session = owner.session.clone();
+        let server = McpServer::new(Toolbox::new(owner, tools.clone()));
         let requests = server.requests.clone();
 
         let mut manager = LocalSessionManager::default();

@@ -50,7 +50,7 @@ impl Elicitor {
         call: &CallToolRequestParams,
         request: &RequestContext<RoleServer>,
     ) -> Option<Arc<Self>> {
-        if !toolbox.session.policy.may_ask() {
+        if !toolbox.session().policy.may_ask() {
             return None;
         }
         let modes = request.client_capabilities()?.elicitation?;

@@ -27,7 +27,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::stall;
-use crate::tools::{Answer, INSTRUCTIONS, Tool, Toolbox};
+use crate::tools::{INSTRUCTIONS, Tool, ToolResult, Toolbox};
 
 /// No MCP message over this size is read.
 pub const MAX_MESSAGE: usize = 4 << 20;
@@ -97,7 +97,7 @@ impl ServerHandler for McpServer {
             Some(HttpRequestInfo { is_streamed: false, .. }) => None,
             _ => approval::Elicitor::new(&self.toolbox, &call, &request),
         };
-        let mut context = self.toolbox.session.context(progress);
+        let mut context = self.toolbox.session().context(progress);
         if let Some(waited) = request.meta.get(WAITED_KEY).and_then(serde_json::Value::as_u64) {
             context.asked = context.asked.checked_sub(Duration::from_millis(waited)).unwrap_or(context.asked);
         }
@@ -209,9 +209,9 @@ fn to_mcp_tool(tool: Tool) -> model::Tool {
 
 /// Returns one JSON text and perhaps an image. There is no structured content, since some clients would then drop the
 /// rest.
-fn to_mcp_result(answer: Answer) -> CallToolResult {
+fn to_mcp_result(answer: ToolResult) -> CallToolResult {
     let is_ok = answer.is_ok();
-    let Answer { fields, picture, .. } = answer;
+    let ToolResult { fields, picture, .. } = answer;
     let mut content = vec![ContentBlock::text(cut::to_json(fields))];
     if let Some(picture) = picture {
         content.push(ContentBlock::image(BASE64_STANDARD.encode(picture.jpeg), "image/jpeg"));

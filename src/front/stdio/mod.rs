@@ -16,6 +16,7 @@ use std::{
 
 use bmahs_gateway::{
     Gateway,
+    owner::Owner,
     session::{Session, SessionOptions},
 };
 use rmcp::{
@@ -45,8 +46,9 @@ pub async fn serve(
     (reader, writer): (Reader, Writer),
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
-    let session = Session::new(gateway, &gateway.config.agent_id, SessionOptions::default());
-    let toolbox = Toolbox::new(session.clone(), tools);
+    let owner = Owner::new(gateway, &gateway.config.agent_id, SessionOptions::default());
+    let session = owner.session.clone();
+    let toolbox = Toolbox::new(owner, tools);
     let server = McpServer::new(toolbox.clone());
     let (output, writing) = Output::spawn(writer);
     let mut input = Input::new(reader, output.clone());

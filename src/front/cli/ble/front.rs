@@ -15,7 +15,7 @@ use crate::{
         caller::{Caller, CallerOptions, is_ok},
         output,
     },
-    session::Args,
+    session::CallArgs,
     text,
 };
 
@@ -71,7 +71,7 @@ impl Adapter<'_> {
     /// The result as BLEA would give it, be it a success or a failure. Arguments that are null are left out.
     pub async fn call(&self, action: &str, mut args: Fields) -> Value {
         args.retain(|_, value| !value.is_null());
-        unwrapped(action, self.caller.call(ADAPTER_ID, action, Args::Json(&args), &self.context).await).into()
+        unwrapped(action, self.caller.call(ADAPTER_ID, action, CallArgs::Json(&args), &self.context).await).into()
     }
 }
 

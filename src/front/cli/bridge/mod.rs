@@ -9,8 +9,9 @@ use bmahs_device::{Host, Progress, Publisher, stop_signal};
 use bmahs_gateway::{
     config::host_name,
     directory::DeviceHandle,
+    owner::Owner,
     registry::{Found, Route},
-    session::{Session, SessionOptions},
+    session::SessionOptions,
     text,
 };
 use bmahs_protocol::{DeviceId, common};
@@ -63,7 +64,7 @@ impl Bridge {
         let gateway = env.start()?;
         let bridge = Arc::new(RelayContext {
             gateway: gateway.clone(),
-            session: Session::new(&gateway, AGENT, SessionOptions::default()),
+            session: Owner::new(&gateway, AGENT, SessionOptions::default()).session,
             via: self.via.unwrap_or_else(host_name).to_lowercase(),
             allow_control: self.allow_control,
             calls: TaskTracker::new(),

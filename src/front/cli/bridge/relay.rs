@@ -6,8 +6,9 @@ use bmahs_device::{Context, Device, Events, Grants, Host, async_trait, follow};
 use bmahs_gateway::{
     Gateway,
     directory::DeviceHandle,
+    owner::Owner,
     policy::{READ, published_id},
-    session::{Args, Intent, Session, SessionOptions, Target},
+    session::{CallArgs, CallTarget, Intent, Session, SessionOptions},
     text,
 };
 use bmahs_protocol::{Call, Failure, Hello, Outcome};
@@ -75,11 +76,16 @@ impl Device for Relay {
         let intent = if *allow_control { Intent::Any } else { Intent::OnlyRead };
         // A caller names itself, so the prefix keeps it from passing for the operator in the audit trail.
         let owner = format!("lan:{}", text::brief(&context.owner, MAX_AGENT_LEN));
-        let session = Session::new(gateway, &owner, SessionOptions::default());
+        let session = Owner::new(gateway, &owner, SessionOptions::default()).session;
         let context = Context { owner: session.owner.clone(), grants, asked: gateway.pause.now(), ..context };
         let _running = calls.token();
-        let calling =
-            session.call(Target::Resolved(&self.handle), call.action(), Args::Json(call.args()), intent, &context);
+        let calling = session.call(
+            CallTarget::Resolved(&self.handle),
+            call.action(),
+            CallArgs::Json(call.args()),
+            intent,
+            &context,
+        );
         let report = stall::guard(calling).await;
         session.close().await;
         report.outcome.map_err(|failure| self.hide_config_path(failure))

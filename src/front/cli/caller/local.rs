@@ -5,9 +5,10 @@ use std::{error::Error, sync::Arc, time::Duration};
 use bmahs_device::{Context, Progress, async_trait};
 use bmahs_gateway::{
     Gateway,
+    owner::Owner,
     registry::TypeFilter,
-    session::{Args, Intent, Session, SessionOptions, Target},
-    wait::{self, Wanted},
+    session::{CallArgs, CallTarget, Intent, Session, SessionOptions},
+    wait::{self, EventFilter},
 };
 use bmahs_protocol::{Failure, Fields, Hello, Operation, Token};
 use bmahs_source::ContextExt;
@@ -15,7 +16,7 @@ use bmahs_source::ContextExt;
 use super::{Caller, CallerOptions, EventBatch, options::LeaseFate};
 use crate::{
     front::cli::{AGENT, CommandEnv, approval},
-    tools::{Filter, describe_entry},
+    tools::{DeviceFilter, describe_entry},
 };
 
 /// One wait for events lasts this long at most.
@@ -41,7 +42,7 @@ impl LocalCaller {
             ..SessionOptions::default()
         };
         let gateway = env.start()?;
-        let session = Session::new(&gateway, AGENT, session_options);
+        let session = Owner::new(&gateway, AGENT, session_options).session;
         Ok(Self { gateway, session, options })
     }
 }
@@ -55,7 +56,7 @@ impl Caller for LocalCaller {
         context
     }
 
-    async fn call(&self, device: &str, action: &str, args: Args<'_>, context: &Context) -> Fields {
+    async fn call(&self, device: &str, action: &str, args: CallArgs<'_>, context: &Context) -> Fields {
         let session = &self.session;
         let handle = match session.resolve(device, context).await {
             Ok(handle) => handle,
@@ -66,7 +67,7 @@ impl Caller for LocalCaller {
             session.take_back(&handle, token.clone());
         }
         let mut result =
-            session.call(Target::Resolved(&handle), action, args, Intent::Any, context).await.into_fields();
+            session.call(CallTarget::Resolved(&handle), action, args, Intent::Any, context).await.into_fields();
 
         let is_to_keep = self.options.keeps_lease(action) && !context.cancel.is_cancelled();
         let fate = |held: &Token| LeaseFate::of(is_to_keep, Some(held) == users_token);
@@ -102,12 +103,12 @@ impl Caller for LocalCaller {
 
     async fn devices(&self, types: &str) -> Result<Vec<Fields>, Failure> {
         let registry = self.gateway.registry();
-        let entries = Filter::new(types, "").apply(&self.session, &registry);
+        let entries = DeviceFilter::new(types, "").apply(&self.session, &registry);
         Ok(entries.into_iter().map(|entry| describe_entry(&self.session, entry)).collect())
     }
 
     async fn events(&self, types: &str, devices: &[String], cursor: &str) -> Result<EventBatch, Failure> {
-        let wanted = Wanted { devices: devices.into(), types: TypeFilter::new(types), ..Wanted::default() };
+        let wanted = EventFilter { devices: devices.into(), types: TypeFilter::new(types), ..EventFilter::default() };
         let context = self.context(Progress::default());
         let page = wait::events(&self.session, &wanted, Some(cursor), EVENT_TIMEOUT, &context).await?;
         Ok(EventBatch { events: page.events, cursor: page.cursor })

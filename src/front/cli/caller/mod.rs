@@ -8,7 +8,7 @@ mod tool_client;
 use std::{error::Error, process::ExitCode, time::Duration};
 
 use bmahs_device::{Context, Progress, async_trait};
-use bmahs_gateway::session::Args;
+use bmahs_gateway::session::CallArgs;
 use bmahs_protocol::{Failure, Fields, Hello};
 use serde_json::Value;
 
@@ -25,7 +25,7 @@ pub trait Caller {
     fn context(&self, progress: Progress) -> Context;
 
     /// Runs one action. The result is in the form that a model gets, and has `token` if a lease was kept.
-    async fn call(&self, device: &str, action: &str, args: Args<'_>, context: &Context) -> Fields;
+    async fn call(&self, device: &str, action: &str, args: CallArgs<'_>, context: &Context) -> Fields;
 
     /// Returns the device's hello. It has only the operations that we may call, and marks those that only read.
     async fn describe(&self, device: &str, context: &Context) -> Result<Hello, Failure>;

@@ -12,7 +12,7 @@ use std::{
 use bmahs_device::{Context, Progress, async_trait, random_hex};
 use bmahs_gateway::{
     failures,
-    session::{Args, Report, occupy_operation},
+    session::{CallArgs, CallReport, occupy_operation},
 };
 use bmahs_protocol::{Failure, Fields, Hello, Operation, common, fields};
 use bmahs_source::ContextExt;
@@ -61,7 +61,13 @@ impl RemoteCaller {
     }
 
     /// Sends an action. If the options say how to occupy the device, it does that first.
-    async fn perform(&self, hello: &Hello, action: &str, args: Args<'_>, context: &Context) -> Result<Fields, Failure> {
+    async fn perform(
+        &self,
+        hello: &Hello,
+        action: &str,
+        args: CallArgs<'_>,
+        context: &Context,
+    ) -> Result<Fields, Failure> {
         let id = hello.id();
         if action == common::OCCUPY {
             return self.occupy(id, typed_args(args, Some(&occupy_operation())), context).await;
@@ -127,10 +133,10 @@ impl Caller for RemoteCaller {
         Context { progress, ..Context::new(AGENT, SILENCE_TIMEOUT) }.with_approver(approval::at_terminal())
     }
 
-    async fn call(&self, device: &str, action: &str, args: Args<'_>, context: &Context) -> Fields {
+    async fn call(&self, device: &str, action: &str, args: CallArgs<'_>, context: &Context) -> Fields {
         let hello = match self.describe(device, context).await {
             Ok(hello) => hello,
-            Err(failure) => return Report::new(action, Err(failure)).into_fields(),
+            Err(failure) => return CallReport::new(action, Err(failure)).into_fields(),
         };
         let id = hello.id();
         let has_token = self.options.token.is_some();
@@ -141,7 +147,9 @@ impl Caller for RemoteCaller {
         let is_users_own = has_token && self.holds(id, context).await;
         let mut result = match self.perform(&hello, action, args, context).await {
             Ok(result) => result,
-            Err(failure) => Report { device: Some(id.clone()), ..Report::new(action, Err(failure)) }.into_fields(),
+            Err(failure) => {
+                CallReport { device: Some(id.clone()), ..CallReport::new(action, Err(failure)) }.into_fields()
+            }
         };
 
         let is_to_keep = wants_to_keep && self.holds(id, context).await;
@@ -191,12 +199,12 @@ impl Caller for RemoteCaller {
 }
 
 /// Gives arguments that were typed as text the types that `operation` declares.
-fn typed_args(args: Args<'_>, operation: Option<&Operation>) -> Fields {
+fn typed_args(args: CallArgs<'_>, operation: Option<&Operation>) -> Fields {
     match (args, operation) {
-        (Args::Json(args) | Args::Tool(args), _) => args.clone(),
-        (Args::Text(args), Some(operation)) => operation.typed(args),
+        (CallArgs::Json(args) | CallArgs::Tool(args), _) => args.clone(),
+        (CallArgs::Text(args), Some(operation)) => operation.typed(args),
         // The gateway will say what is wrong with the action.
-        (Args::Text(args), None) => args.iter().map(|(name, text)| (name.clone(), text.clone().into())).collect(),
+        (CallArgs::Text(args), None) => args.iter().map(|(name, text)| (name.clone(), text.clone().into())).collect(),
     }
 }
 

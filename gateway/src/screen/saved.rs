@@ -4,14 +4,21 @@ use std::{
     cmp::Reverse,
     fs, io,
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use crate::state;
 
-/// They have a folder of their own, so that nothing else among the captures is ever removed.
+/// Screenshots have a folder of their own, so that nothing else among the captures is ever removed.
 const FOLDER: &str = "screenshots";
 const MAX_FILES: usize = 200;
 const MAX_BYTES: u64 = 64 << 20;
+
+struct SavedScreenshot {
+    path: PathBuf,
+    modified: SystemTime,
+    bytes: u64,
+}
 
 /// Saves a frame under `captures`, and removes the oldest that no longer fit beside it.
 pub(super) fn save(captures: &Path, stem: &str, extension: &str, frame: &[u8]) -> io::Result<PathBuf> {
@@ -21,23 +28,15 @@ pub(super) fn save(captures: &Path, stem: &str, extension: &str, frame: &[u8]) -
     state::save_new(&dir, stem, extension, frame)
 }
 
-fn make_room(dir: &Path, needed: u64) -> io::Result<()> {
-    let mut saved = Vec::new();
-    for entry in fs::read_dir(dir)?.flatten() {
-        // Another process may have removed it since the folder was listed.
-        if let Ok(file) = entry.metadata()
-            && file.is_file()
-            && is_screenshot(&entry.path())
-        {
-            saved.push((file.modified()?, file.len(), entry.path()));
-        }
-    }
-    saved.sort_by_key(|(modified, ..)| Reverse(*modified));
-    let mut bytes = needed;
-    for (newer, (_, length, path)) in saved.into_iter().enumerate() {
-        bytes += length;
-        if (newer + 2 > MAX_FILES || bytes > MAX_BYTES)
-            && let Err(error) = fs::remove_file(path)
+/// Removes the oldest screenshots until one more of `new_bytes` fits.
+fn make_room(dir: &Path, new_bytes: u64) -> io::Result<()> {
+    let mut files = 1;
+    let mut bytes = new_bytes;
+    for screenshot in newest_first(dir)? {
+        files += 1;
+        bytes += screenshot.bytes;
+        if (files > MAX_FILES || bytes > MAX_BYTES)
+            && let Err(error) = fs::remove_file(screenshot.path)
             && error.kind() != io::ErrorKind::NotFound
         {
             return Err(error);
@@ -46,8 +45,24 @@ fn make_room(dir: &Path, needed: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// The operator's capture folder may have had a `screenshots` of its own. Ours end in `_`, the time in seconds since
-/// 1970, and perhaps `-` and a number.
+fn newest_first(dir: &Path) -> io::Result<Vec<SavedScreenshot>> {
+    let mut screenshots = Vec::new();
+    for entry in fs::read_dir(dir)?.flatten() {
+        let path = entry.path();
+        // Another process may have removed it since the folder was listed.
+        if let Ok(metadata) = entry.metadata()
+            && metadata.is_file()
+            && is_screenshot(&path)
+        {
+            screenshots.push(SavedScreenshot { path, modified: metadata.modified()?, bytes: metadata.len() });
+        }
+    }
+    screenshots.sort_by_key(|screenshot| Reverse(screenshot.modified));
+    Ok(screenshots)
+}
+
+/// Returns true if the gateway made this file. The operator's capture folder may have had a `screenshots` of its own.
+/// The names of ours end in `_`, the time in seconds since 1970, and perhaps `-` and a number.
 fn is_screenshot(path: &Path) -> bool {
     let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
     let Some((_, end)) = name.rsplit_once('_') else { return false };
@@ -55,7 +70,8 @@ fn is_screenshot(path: &Path) -> bool {
     let (seconds, copy) = time.split_once('-').unwrap_or((time, "1"));
     matches!(extension, "jpg" | "h264" | "bin")
         && seconds.len() == 10
-        && [seconds, copy].iter().all(|number| number.parse::<u64>().is_ok())
+        && seconds.parse::<u64>().is_ok()
+        && copy.parse::<u64>().is_ok()
 }
 
 #[cfg(test)]

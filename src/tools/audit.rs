@@ -1,0 +1,34 @@
+//! The tool `bmahs_audit`.
+
+use bmahs_gateway::{
+    failures,
+    session::{CallReport, Session},
+};
+use bmahs_protocol::{Arg, Call, Failure, GatewayReason, Operation, fields};
+
+const DEFAULT_LIMIT: usize = 20;
+
+pub(super) fn operation() -> Operation {
+    Operation::new("bmahs_audit", "Lists your own recent calls and how each ended, oldest first.")
+        .arg(Arg::string("device", "Only this device id.").optional())
+        .arg(Arg::int("limit", "How many to list.").range(1..=200).defaults_to(DEFAULT_LIMIT))
+        .read_only()
+}
+
+pub(super) async fn call(session: &Session, call: &Call) -> Result<CallReport, Failure> {
+    let device = call.optional::<String>("device")?;
+    let limit = call.optional("limit")?.unwrap_or(DEFAULT_LIMIT);
+    let (mut records, damaged_lines) = match session.recent_calls(device.as_deref(), limit).await {
+        Some(Ok(found)) => found,
+        Some(Err(error)) => return Err(failures::own("internal", format!("The audit trail cannot be read: {error}."))),
+        None => return Err(Failure::gateway(GatewayReason::Policy, "The operator keeps no audit trail.")),
+    };
+    for record in &mut records {
+        record.retain(|key, _| !matches!(key.as_str(), "v" | "owner" | "call"));
+    }
+    let mut result = fields! { "count": records.len(), "calls": records };
+    if damaged_lines > 0 {
+        result.insert("damaged_lines".into(), damaged_lines.into());
+    }
+    Ok(CallReport::new("audit", Ok(result)))
+}
