@@ -4,7 +4,7 @@ use std::{collections::HashMap, error::Error, path::PathBuf, sync::Arc, time::Du
 
 use bmahs_ble::{
     Bridge, PeripheralSettings, Settings,
-    profile::{Places, Profiles},
+    profile::{ProfilePaths, Profiles},
     radio::{Absent, Radio, System, sim::Sim},
 };
 use bmahs_ble_decode::{Address, profile::ProfileError};
@@ -83,8 +83,8 @@ impl Bluetooth {
     pub async fn follow(self, mut reloads: watch::Receiver<LiveBle>) {
         while reloads.changed().await.is_ok() {
             let live = reloads.borrow_and_update().clone();
-            let places = profile_places(&live, self.kind, self.drafts.clone());
-            self.bridge.reconfigure(live.guard(), peripheral_settings(&live, self.kind), places).await;
+            let paths = profile_paths(&live, self.kind, self.drafts.clone());
+            self.bridge.reconfigure(live.guard(), peripheral_settings(&live, self.kind), paths).await;
         }
     }
 }
@@ -92,7 +92,7 @@ impl Bluetooth {
 /// Returns the profiles that a gateway would start with.
 pub fn profiles(config: &Config, ble: &BleConfig) -> Result<Profiles, ProfileError> {
     let kind = ble.fixed.radio.kind;
-    Profiles::load(profile_places(&ble.live, kind, drafts_dir(config, kind)))
+    Profiles::load(profile_paths(&ble.live, kind, drafts_dir(config, kind)))
 }
 
 /// Returns the profiles and keys that a gateway would decode with. They apply even where the radio is turned off.
@@ -124,7 +124,7 @@ fn system_radio(fixed: &FixedBle) -> std::io::Result<System> {
 
 /// Returns the settings that do not depend on how the radio is made. It fails if a profile is unsound or missing.
 fn bridge_settings(ble: &BleConfig, kind: ble::Radio, drafts: Option<PathBuf>) -> Result<Settings, Box<dyn Error>> {
-    let profiles = Profiles::load(profile_places(&ble.live, kind, drafts))?;
+    let profiles = Profiles::load(profile_paths(&ble.live, kind, drafts))?;
     for peripheral in ble.live.peripherals.values() {
         if let Some(name) = &peripheral.profile
             && profiles.installed(name).is_none()
@@ -141,11 +141,11 @@ fn bridge_settings(ble: &BleConfig, kind: ble::Radio, drafts: Option<PathBuf>) -
     Ok(settings)
 }
 
-fn profile_places(live: &LiveBle, kind: ble::Radio, drafts: Option<PathBuf>) -> Places {
+fn profile_paths(live: &LiveBle, kind: ble::Radio, drafts: Option<PathBuf>) -> ProfilePaths {
     if kind == ble::Radio::Off {
-        return Places::default();
+        return ProfilePaths::default();
     }
-    Places { named: live.profiles.clone(), usual: user_dir().map(|folder| folder.join("profiles")), drafts }
+    ProfilePaths { named: live.profiles.clone(), usual: user_dir().map(|folder| folder.join("profiles")), drafts }
 }
 
 /// Returns the operator's settings for each peripheral that this kind of radio could reach.
@@ -220,7 +220,7 @@ mod tests {
         let sim = Sim::default();
         let [curtain, absent] = [1, 2].map(|last| Address::Mac([0xc2, 0, 0, 0, 0, last]));
         let settings = Settings {
-            profiles: Profiles::load(Places::default()).unwrap(),
+            profiles: Profiles::load(ProfilePaths::default()).unwrap(),
             peripherals: [curtain, absent].map(|address| (address, PeripheralSettings::default())).into(),
             ..Settings::default()
         };

@@ -27,6 +27,6 @@ pub use advertisement::{Advertisement, parse_company, parse_hex, parse_uuid, sho
 pub use field::{Endian, Field, FieldError, MAX_VALUE, Type};
 pub use identity::Identity;
 pub use memory::Memory;
-pub use reading::{DecodeError, Decoded, Event, Reading};
+pub use reading::{DecodeError, Decoded, Event, PACKET_ID, Reading};
 pub use selector::{Selector, brief_uuid, read_uuid};
 pub use sensor::{Heard, Key, KeyError, Sensor, recognise};

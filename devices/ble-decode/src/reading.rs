@@ -5,6 +5,9 @@ use std::borrow::Cow;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+/// The name of the reading that numbers a sensor's packets, and measures nothing.
+pub const PACKET_ID: &str = "packet_id";
+
 /// The contents of one packet or characteristic value.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Decoded {
@@ -80,7 +83,8 @@ impl Decoded {
         self.put(Reading { name: name.into(), value: value.into(), unit: (!unit.is_empty()).then_some(unit.into()) });
     }
 
-    pub(super) fn put(&mut self, reading: Reading) {
+    /// Adds a reading, in place of any earlier one of its name.
+    pub fn put(&mut self, reading: Reading) {
         self.readings.retain(|earlier| earlier.name != reading.name);
         self.readings.push(reading);
     }

@@ -1,36 +1,22 @@
 //! The radios and their devices, as a source of devices for the gateway.
 
-use std::{collections::HashMap, io, sync::Arc, thread, time::Duration};
+use std::{collections::HashMap, io, sync::Arc, thread};
 
 use bmahs_ble_decode::Address;
 use bmahs_device::async_trait;
 use bmahs_protocol::{DeviceId, Failure};
 use bmahs_source::{Hosted, Listing, Provider, Roster};
-use tokio::{
-    runtime,
-    sync::SetOnce,
-    time::{Instant, sleep, timeout},
-};
+use tokio::{runtime, sync::SetOnce, time::timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     PeripheralSettings, SOURCE, Settings,
     central::{Central, SEARCH, Status},
-    clock::Time,
-    device::Unsaved,
-    fleet::Fleet,
+    fleet::{Fleet, StoreWarnings},
     guard::Guard,
-    profile::Places,
+    profile::ProfilePaths,
     radio::Radio,
 };
-
-/// How often news is saved, and what other processes saved is taken in.
-const SYNC_EVERY: Duration = Duration::from_secs(2);
-const SAVE_NUMBERS_EVERY: Duration = Duration::from_secs(60);
-const SAVE_HISTORY_EVERY: Duration = Duration::from_secs(300);
-const PROFILES_EVERY: Duration = Duration::from_millis(500);
-/// A longer wait between two rounds means that the machine slept.
-const LONGEST_ROUND: Duration = Duration::from_secs(60);
 
 /// This is the device that stands for the adapter itself, beside the peripherals.
 pub trait AdapterDevice: Send + Sync {
@@ -88,11 +74,16 @@ impl Bridge {
         Self { adapter: Some(Arc::new(adapter)), ..self }
     }
 
-    /// Takes up the operator's new grants, settings for single peripherals, and places of profiles.
-    pub async fn reconfigure(&self, guard: Guard, peripherals: HashMap<Address, PeripheralSettings>, places: Places) {
+    /// Takes up the operator's new grants, settings for single peripherals, and paths of profiles.
+    pub async fn reconfigure(
+        &self,
+        guard: Guard,
+        peripherals: HashMap<Address, PeripheralSettings>,
+        paths: ProfilePaths,
+    ) {
         self.central.set_guard(guard);
         let fleet = self.fleet.wait().await;
-        Complaints::default().note(fleet.reconfigure(peripherals, places).await);
+        StoreWarnings::default().report(fleet.reconfigure(peripherals, paths).await);
     }
 }
 
@@ -115,7 +106,7 @@ impl Provider for Bridge {
             fleet.follow_profiles().await;
             fleet.look_for(wanted).await;
         };
-        _ = timeout(SEARCH + SYNC_EVERY, search).await;
+        _ = timeout(SEARCH + Fleet::SYNC_INTERVAL, search).await;
     }
 
     async fn all_found(&self) {
@@ -140,9 +131,7 @@ impl Provider for Bridge {
     async fn stop(&self) {
         let save = async {
             if let Some(fleet) = self.fleet.get() {
-                let saved_records = fleet.save(Unsaved::Numbers).await;
-                let saved_history = fleet.save_history().await;
-                Complaints::default().note(saved_records.and(saved_history));
+                fleet.save_everything().await;
             }
         };
         tokio::join!(self.central.close(), save);
@@ -165,8 +154,8 @@ async fn run(
             roster.add(hosted.clone(), Listing { source: SOURCE, rank: 1, only: Some(only) });
         }
     };
-    let mut complaints = Complaints::default();
-    complaints.note(fleet.load().await);
+    let mut warnings = StoreWarnings::default();
+    warnings.report(fleet.load().await);
     fleet.admit_configured();
     list_adapter(false);
 
@@ -188,55 +177,8 @@ async fn run(
     tokio::select! {
         biased;
         () = follow_status => {}
-        () = central.scan(|report| fleet.take(report)) => {}
-        () = keep_house(&fleet, complaints) => {}
-        () = follow_profiles(&fleet) => {}
-    }
-}
-
-async fn keep_house(fleet: &Fleet, mut complaints: Complaints) {
-    let (mut saved, mut history_saved) = (Instant::now(), Instant::now());
-    let (mut last, mut listening_since) = (Time::now(), Time::now());
-    loop {
-        sleep(SYNC_EVERY).await;
-        let now = Time::now();
-        let round = std::mem::replace(&mut last, now).age(now);
-        if round > LONGEST_ROUND || fleet.central.fault().is_some() {
-            listening_since = now;
-        }
-        fleet.members().iter().for_each(|member| member.with_state(|state| state.hold(round, listening_since, now)));
-        let everything = saved.elapsed() >= SAVE_NUMBERS_EVERY;
-        if everything {
-            saved = Instant::now();
-        }
-        complaints.note(fleet.load().await);
-        fleet.tidy(Time::now());
-        complaints.note(fleet.save(if everything { Unsaved::Numbers } else { Unsaved::News }).await);
-        if everything && history_saved.elapsed() >= SAVE_HISTORY_EVERY {
-            history_saved = saved;
-            complaints.note(fleet.save_history().await);
-        }
-    }
-}
-
-async fn follow_profiles(fleet: &Fleet) {
-    loop {
-        sleep(PROFILES_EVERY).await;
-        fleet.follow_profiles().await;
-    }
-}
-
-/// A store that fails costs only the memory of past runs, so it is reported once and the bridge goes on.
-#[derive(Default)]
-struct Complaints(Option<String>);
-
-impl Complaints {
-    fn note(&mut self, outcome: Result<(), impl ToString>) {
-        if let Err(error) = outcome.map_err(|error| error.to_string())
-            && self.0.as_ref() != Some(&error)
-        {
-            tracing::warn!("Bluetooth readings are not being kept: {error}");
-            self.0 = Some(error);
-        }
+        () = fleet.listen() => {}
+        () = fleet.run_upkeep(warnings) => {}
+        () = fleet.watch_profiles() => {}
     }
 }

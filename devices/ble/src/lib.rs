@@ -15,11 +15,11 @@ mod settings;
 mod station;
 
 pub mod central;
+pub mod characteristic;
 pub mod device;
 pub mod fleet;
 pub mod folder;
 pub mod guard;
-pub mod point;
 pub mod profile;
 pub mod radio;
 pub mod record;

@@ -2,6 +2,8 @@
 
 use std::{fmt::Display, io};
 
+const MAX_SLUG_CHARS: usize = 32;
+
 /// Returns the error's own words, or the cure if the file is in another encoding.
 pub fn unreadable(error: &io::Error) -> String {
     match error.kind() {
@@ -21,9 +23,11 @@ pub fn sentence(error: impl Display) -> String {
     text + "."
 }
 
-/// Returns a peripheral's words as a name that is safe in any tool or key.
-pub fn slug(text: &str) -> Option<String> {
+/// Returns a peripheral's words as a name that is safe in any tool or key, unless it has no letters or digits.
+pub(crate) fn slug(text: &str) -> Option<String> {
     let words: Vec<_> = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
-    let slug = format!("{:.32}", words.join("_").to_ascii_lowercase());
-    (!slug.is_empty()).then_some(slug)
+    if words.is_empty() {
+        return None;
+    }
+    Some(format!("{:.MAX_SLUG_CHARS$}", words.join("_").to_ascii_lowercase()))
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use bmahs_ble::{device::read_labels, profile::DraftError, text::sentence};
+use bmahs_ble::{device::read_descriptors, profile::DraftError, text::sentence};
 use bmahs_ble_decode::profile::Profile;
 use bmahs_protocol::{Arg, Kind, Operation, fields};
 
@@ -76,7 +76,7 @@ async fn run_new(request: &Request) -> Reply {
 
     let target = request.target().await?;
     let mut connection = target.open().await?;
-    let (table, mut values) = (connection.table().clone(), read_labels(&mut connection).await?);
+    let (table, mut values) = (connection.table().clone(), read_descriptors(&mut connection).await?);
     for characteristic in table.characteristics().filter(|it| it.properties.readable()).take(SAMPLES) {
         match connection.read(characteristic.handle).await {
             Ok(value) => _ = values.insert(characteristic.handle, value),

@@ -5,7 +5,7 @@ use std::{
     io::{self, BufRead, Read, Write},
 };
 
-use bmahs_ble::{Settings, Time, device::State, record::Record};
+use bmahs_ble::{Settings, Time, device::PeripheralState, record::PeripheralRecord};
 use bmahs_ble_decode::{
     Address, Advertisement, DecodeError, Decoded, KeyError,
     gatt::{self, PresentationFormat},
@@ -85,7 +85,7 @@ fn answer(text: &[u8], settings: &Settings) -> Fallible<Value> {
 fn characteristic(uuid: &str, line: &Line, settings: &Settings) -> Fallible<Value> {
     let uuid = parse_uuid(uuid).ok_or("`characteristic` is not a UUID")?;
     let value = bytes("value", line.value.as_deref().ok_or("a characteristic needs a `value`")?)?;
-    if let Some(profile) = peripheral(line, settings)?.0.profile
+    if let Some(profile) = peripheral(line, settings)?.0.profile()
         && let Some(source) = profile.sources.iter().find(|source| source.characteristic.uuid == uuid)
     {
         let decoded = Decoded::from_fields(&source.fields, &value)?;
@@ -104,16 +104,16 @@ fn advertisement(line: &Line, settings: &Settings) -> Fallible<Value> {
     }
     let (mut state, advertisement) = peripheral(line, settings)?;
     let decoded = state.decode(&advertisement, Time::now());
-    if let Some(problem) = state.problem {
-        return Err(problem.into());
+    if let Some(problem) = state.problem() {
+        return Err(problem.clone().into());
     }
-    let identity = state.record.description.identity.filter(|it| it.is_sensor() || state.profile.is_none());
-    let mut answer = match (identity, &state.profile) {
+    let identity = state.identity().filter(|it| it.is_sensor() || state.profile().is_none());
+    let mut answer = match (identity, state.profile()) {
         (Some(identity), _) => json!({ "format": identity.format, "model": identity.model, "type": identity.kind }),
         (None, Some(profile)) => json!({ "format": PROFILE, "model": profile.name, "type": profile.kind }),
         (None, None) => return Err(DecodeError::Unknown.into()),
     };
-    if let Some(profile) = &state.profile {
+    if let Some(profile) = state.profile() {
         answer["profile"] = profile.name.as_str().into();
     }
     answer["readings"] = readings(decoded).into();
@@ -121,7 +121,7 @@ fn advertisement(line: &Line, settings: &Settings) -> Fallible<Value> {
 }
 
 /// Returns the peripheral that the line describes, with its settings and its profile, and what it advertises.
-fn peripheral(line: &Line, settings: &Settings) -> Fallible<(State, Advertisement)> {
+fn peripheral(line: &Line, settings: &Settings) -> Fallible<(PeripheralState, Advertisement)> {
     let address = match &line.address {
         Some(text) => text.parse().map_err(|_| "`address` is not six hex bytes")?,
         None => Address::Platform(Uuid::nil()),
@@ -142,7 +142,7 @@ fn peripheral(line: &Line, settings: &Settings) -> Fallible<(State, Advertisemen
     if let Some(key) = &line.key {
         own.key = Some(key.as_str().ok_or(KeyError)?.parse()?);
     }
-    let mut state = State::new(Record::new(address), own, &settings.profiles);
+    let mut state = PeripheralState::new(PeripheralRecord::new(address), own, &settings.profiles);
     state.reconsider(&advertisement, &settings.profiles);
     Ok((state, advertisement))
 }

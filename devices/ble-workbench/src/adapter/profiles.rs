@@ -61,7 +61,7 @@ pub fn named<'a>(profiles: &'a Profiles, name: &str) -> Result<&'a Arc<Profile>,
 pub fn show(request: &Request, profile: &Arc<Profile>) -> Fields {
     let mut members = request.fleet.members();
     members.retain(|member| {
-        member.with_state(|state| state.profile.iter().chain(&state.spec).any(|it| Arc::ptr_eq(it, profile)))
+        member.read_state(|state| state.profile().into_iter().chain(state.spec()).any(|it| Arc::ptr_eq(it, profile)))
             && request.sees(member.address())
     });
     let devices: BTreeSet<_> = members.iter().map(|member| member.address().device_id()).collect();

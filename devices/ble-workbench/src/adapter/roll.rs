@@ -1,7 +1,7 @@
 //! The operations that choose which peripherals are devices: `add` and `forget`.
 
 use bmahs_ble::{
-    device::{Peripheral, Route, State, Unsaved, tidy_name},
+    device::{Peripheral, PeripheralState, Route, tidy_name},
     record::Choice,
     store::StoreError,
 };
@@ -39,21 +39,21 @@ async fn run_add(request: &Request) -> Reply {
         None => fleet.device_for(&request.target().await?.sighting),
     };
     let is_agent = !request.context.scope().is_operator;
-    peripheral.with_state(|state| added(state, name.clone(), is_agent))?;
+    peripheral.read_state(|state| added(state, name.clone(), is_agent))?;
     check_rename(request, &peripheral, name.as_deref())?;
     if peripheral.route() == Route::Link {
         request.context.progress.report("Reading its GATT table");
-        peripheral.survey().await?;
+        peripheral.read_table().await?;
     }
     // The operator may have named it while the link was being made.
-    let choice = peripheral.with_state(|state| added(state, name.clone(), is_agent))?;
+    let choice = peripheral.read_state(|state| added(state, name.clone(), is_agent))?;
     check_rename(request, &peripheral, name.as_deref())?;
     request.context.may_send()?;
     fleet.choose(peripheral.clone(), choice).await.map_err(unsaved)?;
     let device = fleet.member(peripheral.address()).unwrap_or(peripheral.clone());
     let mut result =
         fields! { "id": device.address().device_id(), "name": device.name(), "operations": device.actions() };
-    if peripheral.with_state(|state| state.seems_to_rotate()) {
+    if peripheral.read_state(|state| state.seems_to_rotate()) {
         result.insert("note".into(), "Its address is a private one. When that changes, it must be added again.".into());
     }
     Ok(result)
@@ -69,15 +69,11 @@ async fn run_forget(request: &Request) -> Reply {
         request.fleet.erase(peripheral.address()).await.map_err(unsaved)?;
         return Ok(result);
     }
-    if peripheral.with_state(|state| state.record.operators_name().is_some()) {
+    if peripheral.read_state(|state| state.record().operators_name().is_some()) {
         return Err(Problem::denied("The operator named this device, so only the operator can forget it."));
     }
     check_name_can_go(request, &peripheral)?;
-    // Its history must be on disk before it leaves memory, even if it is still taken for a passer-by.
-    peripheral.with_state(State::settle);
-    request.fleet.save(Unsaved::News).await.map_err(unsaved)?;
-    request.fleet.save_history().await.map_err(unsaved)?;
-    request.fleet.choose(peripheral, Choice::Forgotten).await.map_err(unsaved)?;
+    request.fleet.forget_keeping_history(peripheral).await.map_err(unsaved)?;
     result.insert("note".into(), "Its stored history is kept, and returns if it is added again.".into());
     Ok(result)
 }
@@ -108,7 +104,7 @@ fn check_name_is_free(request: &Request, peripheral: &Peripheral, name: &str) ->
 /// An agent must not get round a rule by taking away the name that the rule goes by.
 fn check_name_can_go(request: &Request, peripheral: &Peripheral) -> Result<(), Problem> {
     let scope = request.context.scope();
-    let given = peripheral.with_state(|state| state.given_name().map(str::to_owned));
+    let given = peripheral.read_state(|state| state.given_name().map(str::to_owned));
     if let (Some(visibility), Some(given)) = (&scope.visibility, given)
         && !scope.is_operator
         && visibility.restricts_by_name(&given, &peripheral.actions())
@@ -120,18 +116,18 @@ fn check_name_can_go(request: &Request, peripheral: &Peripheral) -> Result<(), P
 }
 
 /// Returns the choice that adding makes, unless that name is not the caller's to give.
-fn added(state: &State, name: Option<String>, is_agent: bool) -> Result<Choice, Problem> {
+fn added(state: &PeripheralState, name: Option<String>, is_agent: bool) -> Result<Choice, Problem> {
     let Some(name) = name else {
         let unnamed = Choice::Added { name: None, is_named_by_agent: false };
-        return Ok(if state.record.is_added() { state.record.choice.clone() } else { unnamed });
+        return Ok(if state.record().is_added() { state.record().choice.clone() } else { unnamed });
     };
-    if let Some(configured) = &state.settings.name
+    if let Some(configured) = &state.settings().name
         && *configured != name
     {
         let message = format!("The configuration file names this peripheral {configured:?}. Change its `name` there.");
         return Err(Problem::denied(message));
     }
-    match state.record.operators_name() {
+    match state.record().operators_name() {
         Some(given) if is_agent && given != name => Err(Problem::denied(format!(
             "The operator named this device {given:?}, so only the operator can rename it."
         ))),

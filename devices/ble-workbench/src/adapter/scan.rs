@@ -104,7 +104,8 @@ fn known(request: &Request, sighting: &Sighting) -> Fields {
     known.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
     if recognise(&sighting.advertisement).is_some_and(|identity| identity.encrypted) {
         let member = fleet.member(sighting.address);
-        let key = member.map(|member| member.with_state(|state| (state.settings.key.is_some(), state.problem.clone())));
+        let key =
+            member.map(|member| member.read_state(|state| (state.settings().key.is_some(), state.problem().cloned())));
         let standing = match key {
             Some((true, Some(DecodeError::WrongKey))) => "its key is wrong",
             Some((true, Some(DecodeError::NeedsAddress))) => "needs its address",

@@ -72,7 +72,7 @@ impl Request {
         Ok(Some(Subject {
             id: sighting.address.device_id(),
             name,
-            operations: self.fleet.device_for(&sighting).actions(),
+            operations: self.fleet.actions_for(&sighting),
             access,
         }))
     }

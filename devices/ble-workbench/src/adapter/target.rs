@@ -140,7 +140,7 @@ impl Target {
     }
 
     pub(super) async fn meaning(&self, connection: &mut Connection, of: &Characteristic) -> Result<Meaning, Error> {
-        let profile = self.fleet.device_for(&self.sighting).with_state(|state| state.profile.clone());
+        let profile = self.fleet.profile_for(&self.sighting);
         Meaning::learn(connection, of, profile.as_deref()).await
     }
 

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use bmahs_ble::{
+    characteristic::{NamedCharacteristic, name_characteristics},
     device::tidy_name,
-    point::{Point, points},
     radio::{Handle, Sighting, Table},
 };
 use bmahs_ble_decode::{Field, Type, brief_uuid, gatt, short_uuid, uuid16};
@@ -36,7 +36,7 @@ const SAMPLE: usize = 32;
 pub fn sketch(name: Option<&str>, sighting: &Sighting, table: &Table, values: &HashMap<Handle, Vec<u8>>) -> String {
     let advertised = tidy_name(sighting.name());
     let name = name.and_then(tidy_name).or(advertised.clone()).unwrap_or_else(|| "My peripheral".into());
-    let points = points(table, values);
+    let points = name_characteristics(table, values);
     let own: Vec<_> = points.iter().filter(|point| !point.is_standard()).collect();
     let readable = own.iter().filter(|point| point.properties.readable() || point.properties.subscribable());
     let readings: String = readable.map(|point| reading(point)).collect();
@@ -87,12 +87,12 @@ fn rules(name: Option<String>, sighting: &Sighting, table: &Table) -> String {
     services.iter().take(MAX_GUESSES).map(by_service).collect::<String>() + &by_address
 }
 
-fn reading(point: &Point) -> String {
+fn reading(point: &NamedCharacteristic) -> String {
     let (selector, name, layout) = (quoted(&point.selector.to_string()), word(point), layout(&point.field()));
     format!("  - characteristic: {selector}\n    fields:\n      - {{ name: {}, {layout} }}\n", quoted(&name))
 }
 
-fn setter(point: &Point) -> String {
+fn setter(point: &NamedCharacteristic) -> String {
     let (selector, name, field) = (quoted(&point.selector.to_string()), word(point), point.field());
     let meaning = if field.kind == Type::Hex { "The bytes in hex." } else { "The new value." };
     format!(
@@ -113,7 +113,7 @@ fn layout(field: &Field) -> String {
     keys.join(", ")
 }
 
-fn word(point: &Point) -> String {
+fn word(point: &NamedCharacteristic) -> String {
     let prefix = if point.name.starts_with(|c: char| c.is_ascii_digit()) { "n" } else { "" };
     format!("{prefix}{}", point.name)
 }

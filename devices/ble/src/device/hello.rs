@@ -1,201 +1,231 @@
 //! How a peripheral describes itself as a BMAHS device.
 
-use bmahs_ble_decode::{
-    Field, Type, gatt,
-    profile::{Profile, argument_for},
-    uuid16,
-};
-use bmahs_protocol::{Arg, Hello, Kind, Operation};
+use bmahs_ble_decode::{Field, PACKET_ID, Type, gatt, profile::argument_for, uuid16};
+use bmahs_protocol::{Arg, Hello, Operation, common};
 use hashlink::LinkedHashMap;
 
-use super::{
-    history,
-    state::{Route, State},
-    watch,
-};
-use crate::{guard::Guard, point::Point, record::Sort};
+use super::{PeripheralState, Route, history, read, tidy_name, watch};
+use crate::{characteristic::NamedCharacteristic, guard::Guard, record::ValueKind};
 
-pub const READ: &str = "read";
-pub const WATCH: &str = "watch";
 pub const MANUAL: &str = "manual";
-/// An announce has little room.
-const SUMMARISED: usize = 5;
-const LIKELY: usize = 2;
+/// The summary names no more readings than this, because an announce has little room.
+const MAX_READINGS_IN_SUMMARY: usize = 5;
+const MAX_LIKELY_READINGS: usize = 2;
 
-pub fn hello(state: &State, guard: &Guard) -> Hello {
-    let description = &state.record.description;
-    let (profile, identity) = (state.profile.as_deref(), description.identity.as_ref());
-    let sensor_kind = identity.filter(|_| state.route() == Route::Advertisements).map(|identity| &*identity.kind);
-    let kind = profile.map(|profile| &*profile.kind).or(sensor_kind).or(state.standard_kind()).unwrap_or("peripheral");
-    let about = state.record.facts.of(Sort::About).find(|(name, _)| name.starts_with("model"));
-    let model =
-        about.and_then(|(_, fact)| super::tidy_name(fact.value.as_str()?)).or(advertised_model(state).map(Into::into));
+/// The unit of each reading, by the reading's name.
+type ReadingUnits = LinkedHashMap<String, Option<String>>;
 
-    let readings = readings(state);
-    let summary = profile.map(|profile| profile.summary.clone()).unwrap_or_else(|| {
-        let names = readings.keys().filter(|name| *name != "packet_id").take(SUMMARISED).map(String::as_str);
-        let (verb, names) = match readings.is_empty() {
-            false => ("reports", names.collect()),
-            true => ("may report", likely_readings(state)),
-        };
-        let reports = if names.is_empty() {
-            String::new()
-        } else {
-            format!(" that {verb} {}", names.join(", ").replace('_', " "))
-        };
-        format!("A Bluetooth LE {}{reports}.", kind.replace('_', " "))
-    });
-
-    let mut operations = Vec::new();
-    if profile.is_none_or(|profile| profile.commands.is_empty())
-        || profile.is_some_and(Profile::is_read_over_link)
-        || state.standard_kind().is_some()
-        || state.route() == Route::Advertisements
-        || !readings.is_empty()
-    {
-        operations.extend([read(state, &readings), watch(state)]);
-    }
-    operations.extend(history::operation(state));
-    operations.extend(profile.iter().flat_map(|profile| &profile.commands).map(|command| command.operation.clone()));
-    if !manual(state).is_empty() {
-        let manual = Operation::new(MANUAL, "Returns notes on using this kind of device.").result("The notes.");
-        operations.push(manual.returns(Arg::string("text", "Markdown.")).read_only());
-    }
-    operations.extend(writable(state).map(write));
-
-    let id = state.record.address.device_id();
-    let constraint: String =
-        match (operations.iter().all(|operation| operation.read_only), guard.check_peripheral(state.record.address)) {
-            (true, _) => "It needs no occupying. Each reading says how old it is.".into(),
-            (false, _) if profile.is_some_and(|profile| profile.is_draft()) => {
-                "Its operations are from a draft that nobody has checked. Controls need the grant of raw writes.".into()
-            }
-            (false, Ok(())) => {
-                "Each control is sent once; after outcome-unknown, read or ask before repeating it.".into()
-            }
-            (false, Err(_)) => "Controls are refused until the operator grants writes to it.".into(),
-        };
-    let mut hello = Hello::new(&id, kind, name(state), summary);
+pub fn hello(state: &PeripheralState, guard: &Guard) -> Hello {
+    let kind = device_kind(state);
+    let readings = known_readings(state);
+    let summary = match state.profile() {
+        Some(profile) => profile.summary.clone(),
+        None => summary(state, kind, &readings),
+    };
+    let operations = operations(state, &readings);
+    let constraint = constraint(state, &operations, guard);
+    let mut hello = Hello::new(&state.record().address.device_id(), kind, name(state), summary);
     hello.security.notes = "Reached over Bluetooth LE. No control is sent to it without the operator's grant.".into();
-    hello.model(model.unwrap_or_default()).constraint(constraint).operations(operations)
+    hello.model(model(state)).constraint(constraint).operations(operations)
 }
 
-/// The notes of its profile and of its spec.
-pub fn manual(state: &State) -> String {
-    let notes = state.profile.iter().chain(&state.spec).map(|profile| &*profile.manual);
-    notes.filter(|notes| !notes.is_empty()).collect::<Vec<_>>().join("\n\n")
+/// Returns the names of its own operations, without those that every device has.
+pub fn actions(state: &PeripheralState, guard: &Guard) -> Vec<String> {
+    let hello = hello(state, guard);
+    let names = hello.operations.iter().map(|operation| operation.name.clone());
+    names.filter(|name| !common::contains(name)).collect()
 }
 
-/// The characteristics that have an operation named by [`write_action`].
-pub fn writable(state: &State) -> impl Iterator<Item = &Point> {
-    let points = state.record.description.points.iter().flatten();
-    points.filter(|point| state.is_raw() && point.properties.writable())
-}
-
-pub fn write_action(point: &Point) -> String {
-    format!("write_{}", point.name)
-}
-
-/// The layout of the argument of a point's write operation.
-pub fn write_field(point: &Point) -> Field {
-    let field = point.field();
-    Field { name: if field.kind == Type::Hex { "hex" } else { "value" }.into(), ..field }
-}
-
-/// The operator's name for it, or a user's, or its own, or else its model and the end of its address.
-pub fn name(state: &State) -> String {
-    match state.settings.name.as_deref().or(state.given_name()) {
+/// Returns the name from the configuration, or else the one given with `add`, or else its own.
+pub fn name(state: &PeripheralState) -> String {
+    match state.settings().name.as_deref().or(state.given_name()) {
         Some(name) => name.to_owned(),
         None => own_name(state),
     }
 }
 
-/// Returns what it is called when nobody has given it a name.
-pub fn own_name(state: &State) -> String {
-    state.record.description.name.clone().unwrap_or_else(|| {
-        let id = state.record.address.device_id().to_uppercase();
-        format!("{} {}", advertised_model(state).unwrap_or("Bluetooth peripheral"), &id[id.len() - 4..])
-    })
+/// Returns the name that it advertises, or else its model and the end of its address.
+pub fn own_name(state: &PeripheralState) -> String {
+    if let Some(name) = &state.record().description.name {
+        return name.clone();
+    }
+    let id = state.record().address.device_id().to_uppercase();
+    format!("{} {}", advertised_model(state).unwrap_or("Bluetooth peripheral"), &id[id.len() - 4..])
 }
 
-fn advertised_model(state: &State) -> Option<&str> {
-    let decoded = state.record.description.identity.as_ref().map(|identity| &*identity.model);
-    state.profile.as_deref().map(|profile| &*profile.name).or(decoded)
+/// Returns the notes of its profile and of its spec.
+pub fn manual(state: &PeripheralState) -> String {
+    let profiles = [state.profile(), state.spec()].into_iter().flatten();
+    let notes: Vec<&str> = profiles.map(|profile| &*profile.manual).filter(|notes| !notes.is_empty()).collect();
+    notes.join("\n\n")
 }
 
-/// The name and unit of each reading that it has given, or is known to have.
-fn readings(state: &State) -> LinkedHashMap<String, Option<String>> {
-    let facts = &state.record.facts;
-    let given =
-        facts.of(Sort::Reading).chain(facts.of(Sort::Event)).map(|(name, fact)| (name.into(), fact.unit.clone()));
-    let fields = state.profile.iter().flat_map(|profile| profile.reading_fields());
-    let declared = fields.map(|field| (field.name.to_string(), field.unit.as_deref().map(Into::into)));
-    // Of a standard characteristic only the first is certain: the rest depend on its flags.
-    let linked = state.points().filter(|point| !point.about && state.route() == Route::Link);
-    let linked = linked.filter_map(|point| point.readings().into_iter().next());
-    let mut readings = LinkedHashMap::new();
-    for (name, unit) in given.chain(declared).chain(linked) {
-        readings.replace(name, unit);
+/// Returns the characteristics that have an operation named by [`write_action`].
+pub fn writable_characteristics(state: &PeripheralState) -> impl Iterator<Item = &NamedCharacteristic> {
+    let offered = if state.is_raw() { state.characteristics() } else { &[] };
+    offered.iter().filter(|characteristic| characteristic.properties.writable())
+}
+
+pub fn write_action(characteristic: &NamedCharacteristic) -> String {
+    format!("write_{}", characteristic.name)
+}
+
+/// Returns the layout of the argument of a characteristic's write operation.
+pub fn write_field(characteristic: &NamedCharacteristic) -> Field {
+    let field = characteristic.field();
+    let name = if field.kind == Type::Hex { "hex" } else { "value" };
+    Field { name: name.into(), ..field }
+}
+
+fn device_kind(state: &PeripheralState) -> &str {
+    if let Some(profile) = state.profile() {
+        return &profile.kind;
+    }
+    match state.identity() {
+        Some(identity) if state.route() == Route::Advertisements => &identity.kind,
+        _ => state.standard_kind().unwrap_or("peripheral"),
+    }
+}
+
+/// Returns the model that its device information states, or else the one that its advertisements imply.
+fn model(state: &PeripheralState) -> String {
+    let stated = state.values().of_kind(ValueKind::DeviceInfo).find(|(name, _)| name.starts_with("model"));
+    if let Some((_, stated)) = stated
+        && let Some(model) = stated.value.as_str().and_then(tidy_name)
+    {
+        return model;
+    }
+    advertised_model(state).unwrap_or_default().to_owned()
+}
+
+fn advertised_model(state: &PeripheralState) -> Option<&str> {
+    match state.profile() {
+        Some(profile) => Some(&profile.name),
+        None => Some(&state.identity()?.model),
+    }
+}
+
+fn summary(state: &PeripheralState, kind: &str, readings: &ReadingUnits) -> String {
+    let kind = kind.replace('_', " ");
+    let names = if readings.is_empty() {
+        likely_readings(state)
+    } else {
+        let names = readings.keys().map(String::as_str);
+        names.filter(|name| *name != PACKET_ID).take(MAX_READINGS_IN_SUMMARY).collect()
+    };
+    if names.is_empty() {
+        return format!("A Bluetooth LE {kind}.");
+    }
+    let verb = if readings.is_empty() { "may report" } else { "reports" };
+    format!("A Bluetooth LE {kind} that {verb} {}.", names.join(", ").replace('_', " "))
+}
+
+fn operations(state: &PeripheralState, readings: &ReadingUnits) -> Vec<Operation> {
+    let mut operations = Vec::new();
+    if !readings.is_empty() || may_have_readings(state) {
+        operations.push(read::operation(state.route(), &reading_list(state, readings)));
+        operations.push(watch::operation(state.route()));
+    }
+    if history::is_offered(state) {
+        operations.push(history::operation());
+    }
+    if let Some(profile) = state.profile() {
+        operations.extend(profile.commands.iter().map(|command| command.operation.clone()));
+    }
+    if !manual(state).is_empty() {
+        operations.push(manual_operation());
+    }
+    operations.extend(writable_characteristics(state).map(write_operation));
+    operations
+}
+
+/// Returns false for a peripheral whose profile has only operations, and that shows no sign of readings.
+fn may_have_readings(state: &PeripheralState) -> bool {
+    let Some(profile) = state.profile() else { return true };
+    profile.commands.is_empty()
+        || profile.is_read_over_link()
+        || state.standard_kind().is_some()
+        || state.route() == Route::Advertisements
+}
+
+fn constraint(state: &PeripheralState, operations: &[Operation], guard: &Guard) -> &'static str {
+    if operations.iter().all(|operation| operation.read_only) {
+        "It needs no occupying. Each reading says how old it is."
+    } else if state.profile().is_some_and(|profile| profile.is_draft()) {
+        "Its operations are from a draft that nobody has checked. Controls need the grant of raw writes."
+    } else if guard.check_peripheral(state.record().address).is_ok() {
+        "Each control is sent once; after outcome-unknown, read or ask before repeating it."
+    } else {
+        "Controls are refused until the operator grants writes to it."
+    }
+}
+
+/// Returns each reading that it has given, or is known to have.
+fn known_readings(state: &PeripheralState) -> ReadingUnits {
+    let mut readings = ReadingUnits::new();
+    for kind in [ValueKind::Reading, ValueKind::Event] {
+        for (name, value) in state.values().of_kind(kind) {
+            readings.replace(name.to_owned(), value.unit.clone());
+        }
+    }
+    if let Some(profile) = state.profile() {
+        for field in profile.reading_fields() {
+            readings.replace(field.name.to_string(), field.unit.as_deref().map(str::to_owned));
+        }
+    }
+    if state.route() == Route::Link {
+        for characteristic in state.reading_characteristics() {
+            if !characteristic.is_device_info
+                && let Some((name, unit)) = characteristic.main_reading()
+            {
+                readings.replace(name, unit);
+            }
+        }
     }
     readings
 }
 
-/// Before the first link only its services are known. Each lists its commonest characteristics first.
-fn likely_readings(state: &State) -> Vec<&'static str> {
-    let services = state.record.description.services.iter().filter_map(|uuid| gatt::service(*uuid));
+/// Guesses at its readings from its services, which are all that is known before the first link. Each service lists
+/// its commonest characteristics first.
+fn likely_readings(state: &PeripheralState) -> Vec<&'static str> {
+    let services = state.record().description.services.iter().filter_map(|uuid| gatt::service(*uuid));
     let characteristics = services.filter(|service| service.kind.is_some()).flat_map(|service| service.characteristics);
-    characteristics
-        .filter_map(|short| Some(gatt::characteristic(uuid16(*short))?.readings().first()?.0))
-        .take(LIKELY)
-        .collect()
+    let mut names = Vec::new();
+    for short_uuid in characteristics {
+        if let Some(characteristic) = gatt::characteristic(uuid16(*short_uuid))
+            && let Some((name, _)) = characteristic.readings().first()
+        {
+            names.push(*name);
+        }
+    }
+    names.truncate(MAX_LIKELY_READINGS);
+    names
 }
 
-fn read(state: &State, readings: &LinkedHashMap<String, Option<String>>) -> Operation {
+/// Returns how the description of `read` names each reading.
+fn reading_list(state: &PeripheralState, readings: &ReadingUnits) -> Vec<String> {
+    if readings.is_empty() {
+        return likely_readings(state).into_iter().map(|name| format!("perhaps {name}")).collect();
+    }
     let with_unit = |(name, unit): (&String, &Option<String>)| match unit {
         Some(unit) => format!("{name} ({unit})"),
         None => name.clone(),
     };
-    let mut list: Vec<_> = readings.iter().map(with_unit).collect();
-    if list.is_empty() {
-        list.extend(likely_readings(state).into_iter().map(|name| format!("perhaps {name}")));
-    }
-    let list = if list.is_empty() { String::new() } else { format!(": {}", list.join(", ")) };
-    let operation = match state.route() {
-        Route::Advertisements => Operation::new(READ, format!("Returns its latest readings at once{list}.")),
-        Route::Link => Operation::new(READ, format!("Connects and returns its readings{list}.")).arg(
-            Arg::number("max_age", "Readings up to this old will do, and spare it a connection.")
-                .unit("s")
-                .min(0)
-                .optional(),
-        ),
-    };
-    operation
-        .result("A null value means that the sensor has none. Check age_s: a sensor may sleep for hours.")
-        .returns(Arg::new("readings", Kind::Object, "Each name, with its `value`, `unit` and `age_s`."))
-        .returns(Arg::string("note", "Why some readings are old or missing, if any are."))
+    readings.iter().map(with_unit).collect()
+}
+
+fn manual_operation() -> Operation {
+    Operation::new(MANUAL, "Returns notes on using this kind of device.")
+        .result("The notes.")
+        .returns(Arg::string("text", "Markdown."))
         .read_only()
 }
 
-fn watch(state: &State) -> Operation {
-    let source = if state.route() == Route::Link { "notifications" } else { "readings and events" };
-    Operation::new(WATCH, format!("Collects its {source} for some seconds."))
-        .arg(
-            Arg::number("seconds", "How long to listen.")
-                .unit("s")
-                .range(0.1..=watch::LONGEST)
-                .defaults_to(watch::USUAL),
-        )
-        .arg(Arg::int("count", "Stop after this many updates.").range(1..=watch::MOST).optional())
-        .result("What came, oldest first. An empty list means that nothing did.")
-        .returns(Arg::new("updates", Kind::Array, "Each has `after_s`, and `readings` or `events`."))
-        .read_only()
-}
-
-fn write(point: &Point) -> Operation {
-    let field = write_field(point);
+fn write_operation(characteristic: &NamedCharacteristic) -> Operation {
+    let field = write_field(characteristic);
     let meaning = if field.kind == Type::Hex { "The bytes, two hex digits each." } else { "The new value." };
-    let text = format!("Writes to characteristic {}. No profile says what that does.", point.selector);
-    Operation::new(write_action(point), text)
+    let description = format!("Writes to characteristic {}. No profile says what that does.", characteristic.selector);
+    Operation::new(write_action(characteristic), description)
         .arg(argument_for(&field, meaning))
         .result("It was sent once.")
         .returns(Arg::bool("confirmed", "Whether the peripheral acknowledged it."))

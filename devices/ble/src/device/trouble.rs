@@ -8,11 +8,12 @@ use super::Peripheral;
 impl Peripheral {
     pub(super) fn find_trouble(&self) -> Option<Trouble> {
         let state = self.state.lock();
-        let kind = match state.problem {
+        let record = state.record();
+        let kind = match state.problem() {
             Some(DecodeError::NeedsKey) => TroubleKind::NeedsKey,
             Some(DecodeError::WrongKey) => TroubleKind::WrongKey,
             // Only the config file makes a device of a peripheral that nothing has been learnt from.
-            None if state.record.heard.is_none() && state.record.description.is_blank() => TroubleKind::NeverHeard,
+            None if record.last_heard.is_none() && record.description.is_blank() => TroubleKind::NeverHeard,
             _ => return None,
         };
         drop(state);

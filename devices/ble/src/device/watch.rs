@@ -2,38 +2,52 @@
 
 use std::time::Duration;
 
-use bmahs_protocol::{Fields, Outcome};
+use bmahs_protocol::{Arg, Fields, Kind, Operation, Outcome};
 use serde_json::Value;
 use tokio::{
     sync::broadcast::error::RecvError,
     time::{Instant, timeout_at},
 };
 
-use super::{
-    Channel, Peripheral,
-    state::{Route, Update},
-};
-use crate::{
-    central::{Connection, LinkOptions, Subscription},
-    clock::Time,
-    radio::Error,
-    record::seconds,
-};
+use super::{Peripheral, Route, Update};
+use crate::{clock::Time, radio::Error, record::seconds};
 
-/// In seconds. Clients wait 30, and connecting takes some of that.
-pub const LONGEST: f64 = 25.0;
-pub const USUAL: u32 = 5;
-/// Updates in one result.
-pub const MOST: usize = 200;
+pub const NAME: &str = "watch";
+pub const DEFAULT_SECONDS: u32 = 5;
+/// Clients wait for 30 s, and connecting takes some of that.
+const MAX_SECONDS: f64 = 25.0;
+/// One result holds this many updates at most.
+const MAX_UPDATES: usize = 200;
 
+/// When a `watch` stops.
+#[derive(Clone, Copy)]
+struct WatchLimits {
+    /// This is counted from the moment at which listening begins.
+    duration: Duration,
+    deadline: Instant,
+    max_updates: usize,
+}
+
+/// What a `watch` has gathered so far.
 struct Collector {
     began: Instant,
     end: Instant,
-    wanted: usize,
+    max_updates: usize,
     updates: Vec<Value>,
-    /// Updates that came too fast to be taken, or could not be decoded.
+    /// This counts the updates that came too fast to be taken, or could not be decoded.
     dropped: u64,
-    note: Option<String>,
+    notes: Vec<String>,
+}
+
+pub fn operation(route: Route) -> Operation {
+    let source = if route == Route::Link { "notifications" } else { "readings and events" };
+    let duration = Arg::number("seconds", "How long to listen.").unit("s").range(0.1..=MAX_SECONDS);
+    Operation::new(NAME, format!("Collects its {source} for some seconds."))
+        .arg(duration.defaults_to(DEFAULT_SECONDS))
+        .arg(Arg::int("count", "Stop after this many updates.").range(1..=MAX_UPDATES).optional())
+        .result("What came, oldest first. An empty list means that nothing did.")
+        .returns(Arg::new("updates", Kind::Array, "Each has `after_s`, and `readings` or `events`."))
+        .read_only()
 }
 
 impl Peripheral {
@@ -41,106 +55,106 @@ impl Peripheral {
     pub(super) async fn watch(&self, duration: Duration, count: Option<usize>, deadline: Instant) -> Outcome {
         self.await_first_sighting().await?;
         self.await_sensor_data().await;
-        let collector = || {
-            let began = Instant::now();
-            let (end, wanted) = (deadline.min(began + duration), count.unwrap_or(MOST));
-            Collector { began, end, wanted, updates: Vec::new(), dropped: 0, note: None }
+        let limits = WatchLimits { duration, deadline, max_updates: count.unwrap_or(MAX_UPDATES) };
+        let mut collector = match self.route() {
+            Route::Advertisements => self.watch_advertisements(limits).await?,
+            Route::Link => self.watch_link(limits).await?,
         };
-        let collected = match self.route() {
-            Route::Advertisements => self.watch_advertisements(collector).await,
-            Route::Link => self.watch_link(collector).await,
-        };
-        let Collector { began, updates, dropped, note, .. } = collected?;
-        let full = (count.is_none() && updates.len() == MOST).then(|| format!("It stopped early, at {MOST} updates."));
-        let mut result = Fields::new();
-        result.insert("updates".into(), updates.into());
-        result.insert("seconds".into(), seconds(began.elapsed()));
-        result.extend((dropped > 0).then(|| ("dropped".into(), dropped.into())));
-        result.extend(note.or(full).map(|note| ("note".into(), note.into())));
-        Ok(result)
+        if count.is_none() && collector.is_full() && collector.notes.is_empty() {
+            collector.notes.push(format!("It stopped early, at {MAX_UPDATES} updates."));
+        }
+        Ok(collector.into_result())
     }
 
-    async fn watch_advertisements(&self, collector: impl FnOnce() -> Collector) -> Result<Collector, Error> {
+    async fn watch_advertisements(&self, limits: WatchLimits) -> Result<Collector, Error> {
         let mut updates = self.updates.subscribe();
         self.central.ready().await?;
-        let mut collector = collector();
+        let mut collector = Collector::start(limits);
         let began = Time::now();
-        while !collector.is_full() {
-            match timeout_at(collector.end, updates.recv()).await {
+        while !collector.is_full()
+            && let Ok(received) = timeout_at(collector.end, updates.recv()).await
+        {
+            match received {
                 // A sensor sends each packet many times, but the first that comes is news to this caller.
-                Ok(Ok(update)) if update.changed || collector.updates.is_empty() => collector.push(update),
-                Ok(Ok(_)) => {}
-                Ok(Err(RecvError::Lagged(count))) => collector.dropped += count,
-                Ok(Err(RecvError::Closed)) | Err(_) => break,
+                Ok(update) if update.is_change || collector.updates.is_empty() => collector.push(&update),
+                Ok(_) => {}
+                Err(RecvError::Lagged(count)) => collector.dropped += count,
+                Err(RecvError::Closed) => break,
             }
         }
-        collector.note = self.state.lock().problem.as_ref().map(|problem| format!("A packet was not used: {problem}."));
+        if let Some(problem) = self.state.lock().problem() {
+            collector.notes.push(format!("A packet was not used: {problem}."));
+        }
         if self.central.has_gap_since(began) {
-            let gap = "The radio could not hear for part of the time; some updates may be missing.";
-            collector.note = Some(collector.note.map_or(gap.into(), |note| format!("{note} {gap}")));
+            collector.notes.push("The radio could not hear for part of the time; some updates may be missing.".into());
         }
         Ok(collector)
     }
 
-    async fn watch_link(&self, collector: impl FnOnce() -> Collector) -> Result<Collector, Error> {
-        let (mut channels, mut subscription) = self.tune_in().await?;
-        let mut collector = collector();
+    async fn watch_link(&self, limits: WatchLimits) -> Result<Collector, Error> {
+        let mut link = self.subscribe().await?;
+        let mut collector = Collector::start(limits);
+        let mut last_loss = None;
         while !collector.is_full()
-            && let Ok(next) = timeout_at(collector.end, subscription.next()).await
+            && let Ok(received) = timeout_at(collector.end, link.subscription.next()).await
         {
-            if let Ok(notification) = next {
-                let channel = channels.iter().find(|channel| channel.handle == notification.handle);
-                match channel.map(|channel| self.take(channel, &notification.value, self.central.heard_at())) {
-                    Some(Ok(update)) => collector.push(update),
-                    _ => collector.dropped += 1,
+            if let Ok(notification) = received {
+                match self.learn_notification(&link, &notification) {
+                    Some(update) => collector.push(&update),
+                    None => collector.dropped += 1,
                 }
                 continue;
             }
-            let lost = seconds(collector.began.elapsed());
-            let Ok(Ok(again)) = timeout_at(collector.end, self.tune_in()).await else {
-                collector.note = Some(format!("The link was lost after {lost} s, and nothing later was heard."));
+            let lost_after = seconds(collector.began.elapsed());
+            let Ok(Ok(new_link)) = timeout_at(collector.end, self.subscribe()).await else {
+                last_loss = Some(format!("The link was lost after {lost_after} s, and nothing later was heard."));
                 break;
             };
-            collector.note =
-                Some(format!("The link was lost after {lost} s and made again; some updates may be missing."));
-            collector.dropped += subscription.dropped();
-            (channels, subscription) = again;
+            last_loss =
+                Some(format!("The link was lost after {lost_after} s and made again; some updates may be missing."));
+            collector.dropped += link.subscription.dropped();
+            link = new_link;
         }
-        collector.dropped += subscription.dropped();
+        collector.dropped += link.subscription.dropped();
+        collector.notes.extend(last_loss);
         Ok(collector)
-    }
-
-    /// Subscribes, and gives up the turn so that other calls can go on meanwhile.
-    pub(super) async fn tune_in(&self) -> Result<(Vec<Channel>, Subscription), Error> {
-        let mut connection = self.central.open(self.address, LinkOptions::reading()).await?;
-        match self.subscribe_all(&mut connection).await {
-            Err(error) => self.subscribe_all(&mut connection.again_after(error).await?).await,
-            done => done,
-        }
-    }
-
-    async fn subscribe_all(&self, connection: &mut Connection) -> Result<(Vec<Channel>, Subscription), Error> {
-        let (mut subscribed, mut subscription) = (Vec::new(), connection.subscription());
-        let mut refusal = Error::Unexpected("this peripheral sends no notifications; use `read`".into());
-        for channel in self.channels(connection).await?.into_iter().filter(|channel| channel.properties.subscribable())
-        {
-            match connection.subscribe(&mut subscription, channel.handle).await {
-                Ok(()) => subscribed.push(channel),
-                Err(error) if error.is_refusal() => refusal = error,
-                Err(error) => return Err(error),
-            }
-        }
-        if subscribed.is_empty() { Err(refusal) } else { Ok((subscribed, subscription)) }
     }
 }
 
 impl Collector {
-    fn is_full(&self) -> bool {
-        self.updates.len() >= self.wanted
+    fn start(limits: WatchLimits) -> Self {
+        let began = Instant::now();
+        Self {
+            began,
+            end: limits.deadline.min(began + limits.duration),
+            max_updates: limits.max_updates,
+            updates: Vec::new(),
+            dropped: 0,
+            notes: Vec::new(),
+        }
     }
 
-    fn push(&mut self, update: Update) {
-        let when = ("after_s".to_owned(), seconds(self.began.elapsed()));
-        self.updates.push(std::iter::once(when).chain(update.fields).collect::<Fields>().into());
+    fn is_full(&self) -> bool {
+        self.updates.len() >= self.max_updates
+    }
+
+    fn push(&mut self, update: &Update) {
+        let mut fields = Fields::new();
+        fields.insert("after_s".into(), seconds(self.began.elapsed()));
+        fields.extend(update.to_json());
+        self.updates.push(fields.into());
+    }
+
+    fn into_result(self) -> Fields {
+        let mut result = Fields::new();
+        result.insert("updates".into(), self.updates.into());
+        result.insert("seconds".into(), seconds(self.began.elapsed()));
+        if self.dropped > 0 {
+            result.insert("dropped".into(), self.dropped.into());
+        }
+        if !self.notes.is_empty() {
+            result.insert("note".into(), self.notes.join(" ").into());
+        }
+        result
     }
 }

@@ -1,99 +1,126 @@
-//! Following the operator's settings and the profile files while running.
+//! Follows the operator's settings and the profile files while running.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use bmahs_ble_decode::Address;
 
-use super::{Fleet, GONE, Member};
+use super::{ABSENCE_TIMEOUT, Fleet};
 use crate::{
     PeripheralSettings,
-    profile::{Places, Profiles},
+    device::Peripheral,
+    profile::{ProfilePaths, Profiles},
     store::{Store, StoreError},
 };
 
 impl Fleet {
     pub fn profiles(&self) -> Arc<Profiles> {
-        self.shared.profiles()
+        self.resources.profiles()
     }
 
     /// Takes the operator's settings as they are now.
-    pub async fn reconfigure(
+    pub(crate) async fn reconfigure(
         &self,
         peripherals: HashMap<Address, PeripheralSettings>,
-        places: Places,
+        paths: ProfilePaths,
     ) -> Result<(), StoreError> {
-        let recalled: Vec<_> = peripherals.keys().copied().filter(|address| self.is_forgotten(*address)).collect();
+        let forgotten: Vec<_> = peripherals.keys().copied().filter(|address| self.is_forgotten(*address)).collect();
         *self.configured.lock() = peripherals;
-        let recall = move |store: &mut Store| if recalled.is_empty() { Ok(()) } else { store.recall(&recalled) };
-        let outcome = self.shared.store.with(recall).await.1;
+        let undo_forget =
+            move |store: &mut Store| if forgotten.is_empty() { Ok(()) } else { store.undo_forget(&forgotten) };
+        let outcome = self.resources.store.run(undo_forget).await;
         self.admit_configured();
-        self.with_profiles(move |profiles| ((), Some(profiles.reread(places)))).await;
+
+        let _lock = self.profiles_lock.lock().await;
+        let current = self.profiles();
+        self.adopt_profiles(run_blocking(move || current.reread(paths)).await);
         outcome
     }
 
     /// Reads the profile files again, if any looks changed.
     pub async fn follow_profiles(&self) {
-        if self.profiles().places != Places::default() {
-            self.with_profiles(|profiles| ((), profiles.is_stale().then(|| profiles.reread(profiles.places.clone()))))
-                .await;
+        if self.profiles().paths == ProfilePaths::default() {
+            return;
+        }
+        let _lock = self.profiles_lock.lock().await;
+        let current = self.profiles();
+        let reread = move || if current.is_stale() { Some(current.reread(current.paths.clone())) } else { None };
+        if let Some(profiles) = run_blocking(reread).await {
+            self.adopt_profiles(profiles);
         }
     }
 
     /// Lets `work` change the profile files, and puts them in force.
     pub async fn change_profiles<T: Send + 'static>(&self, work: impl FnOnce(&Profiles) -> T + Send + 'static) -> T {
-        self.with_profiles(|profiles| {
-            let before = profiles.reread(profiles.places.clone());
-            (work(&before), Some(before.reread(before.places.clone())))
-        })
-        .await
-    }
-
-    /// Does blocking work, which may give the next profiles.
-    async fn with_profiles<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Profiles) -> (T, Option<Profiles>) + Send + 'static,
-    ) -> T {
-        let _turn = self.reloading.lock().await;
-        let before = self.profiles();
-        let (result, next) = tokio::task::spawn_blocking(move || work(&before)).await.expect("loading does not panic");
-        if let Some(next) = next {
-            let known = self.profiles();
-            for fault in next.faults.iter().filter(|fault| !known.faults.contains(fault)) {
-                let fault = fault.to_string().replace(char::is_control, " ");
-                tracing::error!("{fault}; its last good version, if any, stays in force");
-            }
-            *self.shared.profiles.lock() = Arc::new(next);
-            self.review();
-        }
+        let _lock = self.profiles_lock.lock().await;
+        let current = self.profiles();
+        let change = move || {
+            let before = current.reread(current.paths.clone());
+            let result = work(&before);
+            (result, before.reread(before.paths.clone()))
+        };
+        let (result, profiles) = run_blocking(change).await;
+        self.adopt_profiles(profiles);
         result
     }
 
-    /// Looks at every device and every stranger again.
-    fn review(&self) {
-        let (profiles, mut changed) = (self.profiles(), Vec::new());
-        for member in self.members() {
-            let settings = self.settings_of(member.address());
-            if let Some(name) = settings.profile.as_ref().filter(|name| profiles.installed(name).is_none()) {
-                tracing::error!("the configuration gives {} the profile {name:?}, and there is none", member.address());
-            }
-            let rescheduled = member.with_state(|state| state.settings.read_every != settings.read_every);
-            changed.extend(member.with_state(|state| state.reconfigure(settings, &profiles)).then(|| member.address()));
-            if rescheduled {
-                self.inner.lock().members.entry(member.address()).and_modify(|entry| *entry = Member::new(member));
+    /// Puts profiles in force, and looks at every member and every stranger again. The caller holds `profiles_lock`.
+    fn adopt_profiles(&self, profiles: Profiles) {
+        let previous = self.profiles();
+        for fault in &profiles.faults {
+            if !previous.faults.contains(fault) {
+                let fault = fault.to_string().replace(char::is_control, " ");
+                tracing::error!("{fault}; its last good version, if any, stays in force");
             }
         }
-        let nearby: Vec<_> = self.central.nearby().iter().filter(|it| it.was_heard_within(GONE)).cloned().collect();
-        for neighbour in nearby {
-            let address = neighbour.sighting.address;
-            match self.member(address) {
-                Some(member) => member.reconsider(&neighbour.sighting, changed.contains(&address)),
-                None => self.hear(&neighbour.sighting),
+        let profiles = Arc::new(profiles);
+        *self.resources.profiles.lock() = profiles.clone();
+
+        let mut decoding_differently = HashSet::new();
+        for member in self.members() {
+            if self.reconfigure_member(&member, &profiles) {
+                decoding_differently.insert(member.address());
             }
         }
-        for member in self.members() {
-            if !member.with_state(|state| state.is_recognised() || self.is_chosen(state)) {
-                self.remove(member.address());
+        self.reconsider_nearby(&decoding_differently);
+        self.evict_unrecognised();
+    }
+
+    /// Gives a member its present settings. Returns true if its packets now decode differently.
+    fn reconfigure_member(&self, member: &Peripheral, profiles: &Profiles) -> bool {
+        let settings = self.settings_of(member.address());
+        if let Some(name) = &settings.profile
+            && profiles.installed(name).is_none()
+        {
+            tracing::error!("the configuration gives {} the profile {name:?}, and there is none", member.address());
+        }
+        let has_new_interval = member.read_state(|state| state.settings().read_every != settings.read_every);
+        let decodes_differently = member.with_state(|state| state.reconfigure(settings, profiles));
+        if has_new_interval {
+            self.restart_polling(member);
+        }
+        decodes_differently
+    }
+
+    /// Matches the profiles against the last advertisement of everything that was heard lately.
+    fn reconsider_nearby(&self, decoding_differently: &HashSet<Address>) {
+        let mut sightings = Vec::new();
+        for neighbour in self.central.nearby().iter() {
+            if neighbour.was_heard_within(ABSENCE_TIMEOUT) {
+                sightings.push(neighbour.sighting.clone());
+            }
+        }
+        for sighting in sightings {
+            match self.member(sighting.address) {
+                Some(member) => member.reconsider(&sighting, decoding_differently.contains(&sighting.address)),
+                None => self.hear(&sighting),
             }
         }
     }
+}
+
+async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.expect("loading does not panic")
 }

@@ -10,14 +10,15 @@ use crate::{
     radio::{Error, Handle, Notification},
 };
 
-/// Notifications that wait while another characteristic is listened to.
+/// No more than this many notifications wait while another characteristic is listened to.
 const MAX_BACKLOG: usize = 1024;
 
 pub struct Dialogue<'a> {
     pub connection: &'a mut Connection,
     replies: Subscription,
     backlog: VecDeque<Notification>,
-    overdue: Option<DropGuard>,
+    /// This is set once a reply is overdue, and ends the link when the dialogue ends.
+    closes_link: Option<DropGuard>,
 }
 
 impl<'a> Dialogue<'a> {
@@ -27,7 +28,7 @@ impl<'a> Dialogue<'a> {
         for handle in handles {
             connection.subscribe(&mut replies, *handle).await?;
         }
-        Ok(Self { connection, replies, backlog: VecDeque::new(), overdue: None })
+        Ok(Self { connection, replies, backlog: VecDeque::new(), closes_link: None })
     }
 
     /// Forgets what has come so far, which cannot be the reply to what is sent next.
@@ -36,26 +37,30 @@ impl<'a> Dialogue<'a> {
         self.backlog.clear();
     }
 
-    /// The oldest notification of `handle` that has not been taken, unless there is none by `end`.
-    pub async fn next(&mut self, handle: Handle, end: Instant) -> Result<Option<Vec<u8>>, Error> {
-        let given_up = self.connection.retire_unless_disarmed();
-        let found = loop {
+    /// Returns the oldest notification of `handle` that has not been taken, unless there is none by `deadline`.
+    pub async fn receive(&mut self, handle: Handle, deadline: Instant) -> Result<Option<Vec<u8>>, Error> {
+        // If this fails or is cancelled, the reply may still come, and the next caller must not get it.
+        let closes_link = self.connection.retire_unless_disarmed();
+        let value = loop {
             if self.replies.dropped() > 0 || self.backlog.len() > MAX_BACKLOG {
                 return Err(Error::Unexpected("notifications came faster than they could be taken".into()));
-            } else if let Some(index) = self.backlog.iter().position(|waiting| waiting.handle == handle) {
+            }
+            if let Some(index) = self.backlog.iter().position(|waiting| waiting.handle == handle) {
                 break self.backlog.remove(index).map(|notification| notification.value);
             }
-            let Ok(notification) = timeout_at(end, self.replies.next()).await else { break None };
+            let Ok(notification) = timeout_at(deadline, self.replies.next()).await else { break None };
             self.backlog.push_back(notification?);
         };
-        given_up.disarm();
-        Ok(found)
+        closes_link.disarm();
+        Ok(value)
     }
 
-    /// Notes that a reply has not come, which is a failure unless it is `optional`. It may still be due when the turn
+    /// Notes that a reply has not come, which is a failure unless it is optional. It may still be due when the turn
     /// ends, so the link ends then too, and the next caller cannot get it.
-    pub fn go_without(&mut self, optional: bool) -> Result<(), Error> {
-        self.overdue.get_or_insert_with(|| self.connection.retire_unless_disarmed());
-        if optional { Ok(()) } else { Err(Error::TimedOut("waiting for the reply")) }
+    pub fn note_missing_reply(&mut self, is_optional: bool) -> Result<(), Error> {
+        if self.closes_link.is_none() {
+            self.closes_link = Some(self.connection.retire_unless_disarmed());
+        }
+        if is_optional { Ok(()) } else { Err(Error::TimedOut("waiting for the reply")) }
     }
 }

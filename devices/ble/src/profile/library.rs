@@ -1,11 +1,6 @@
 //! Every profile in force, and the files that they come from. Whatever reads a file blocks.
 
-use std::{
-    fs, io,
-    path::{Path, PathBuf},
-    sync::{Arc, LazyLock, OnceLock},
-    time::SystemTime,
-};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use bmahs_ble_decode::{
     Address, Advertisement,
@@ -13,15 +8,18 @@ use bmahs_ble_decode::{
     recognise,
 };
 
-use super::{load, parse};
+use super::{
+    load, parse,
+    paths::{ListedFile, ProfilePaths},
+};
 
-/// Parsed when first needed, which on a machine without Bluetooth is never.
+/// The shipped profiles are parsed when first needed, which on a machine without Bluetooth is never.
 static SHIPPED: LazyLock<[Arc<Profile>; 4]> = LazyLock::new(|| {
     let files = [
         ("switchbot-bot.md", include_str!("../../profiles/switchbot-bot.md")),
         ("switchbot-curtain.md", include_str!("../../profiles/switchbot-curtain.md")),
         ("mi-flora.md", include_str!("../../profiles/mi-flora.md")),
-        // Last, because many products offer this service beside their own.
+        // This is last, because many products offer its service beside their own.
         ("nordic-uart.md", include_str!("../../profiles/nordic-uart.md")),
     ];
     files.map(|(file, text)| {
@@ -30,120 +28,70 @@ static SHIPPED: LazyLock<[Arc<Profile>; 4]> = LazyLock::new(|| {
     })
 });
 
-/// Endings that an editor or its user may give a profile by mistake. Notepad saves `p.md` as `p.md.txt`.
-const LIKELY_SLIPS: [&str; 5] = ["txt", "rtf", "markdown", "yaml", "yml"];
-
-/// Where profiles are read from.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Places {
-    /// Files and folders that the operator names. Earlier ones come first.
-    pub named: Vec<PathBuf>,
-    /// The folder in the configuration directory. It need not exist.
-    pub usual: Option<PathBuf>,
-    /// The folder of drafts. It need not exist.
-    pub drafts: Option<PathBuf>,
-}
-
 /// Profiles in order of precedence: the operator's, the shipped ones, and last the drafts.
 #[derive(Clone, Debug, Default)]
 pub struct Profiles {
-    pub places: Places,
-    /// What is wrong with the files. One that has gone wrong keeps its last good version in force.
+    pub paths: ProfilePaths,
+    /// This says what is wrong with the files. One that has gone wrong keeps its last good version in force.
     pub faults: Vec<ProfileError>,
-    /// Files in the operator's folders that look like profiles, but are not read because of their names.
+    /// These files in the operator's folders look like profiles, but are not read because of their names.
     pub misnamed: Vec<ProfileError>,
-    /// Made in memory, and so never read again.
-    given: Vec<Arc<Profile>>,
-    files: Vec<File>,
-    order: OnceLock<Vec<Arc<Profile>>>,
+    /// These have no file, and so are never read again.
+    in_memory: Vec<Arc<Profile>>,
+    files: Vec<ProfileFile>,
+    in_force: OnceLock<Vec<Arc<Profile>>>,
 }
 
 #[derive(Clone, Debug)]
-struct File {
-    found: Found,
+struct ProfileFile {
+    listed: ListedFile,
+    /// This is its last good version, if it has had one.
     profile: Option<Arc<Profile>>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-struct Found {
-    path: PathBuf,
-    origin: Origin,
-    is_misnamed: bool,
-    /// Its size and time, if it can be looked at.
-    stamp: Option<(u64, Option<SystemTime>)>,
-}
-
 impl Profiles {
-    /// Fails at the first mistake in one of the operator's files. A bad draft is only left out.
-    pub fn load(places: Places) -> Result<Self, ProfileError> {
-        let mut loaded = Self::default().reread(places);
-        let drafts = loaded.places.drafts.as_deref();
-        match loaded.faults.iter().position(|fault| drafts.is_none_or(|drafts| !fault.file.starts_with(drafts))) {
-            Some(index) => Err(loaded.faults.swap_remove(index)),
-            None => Ok(loaded),
+    /// Reads the profiles, and fails at the first mistake in one of the operator's files. A bad draft is only left out.
+    pub fn load(paths: ProfilePaths) -> Result<Self, ProfileError> {
+        let loaded = Self::default().reread(paths);
+        for fault in &loaded.faults {
+            let is_in_draft = loaded.paths.drafts.as_ref().is_some_and(|drafts| fault.file.starts_with(drafts));
+            if !is_in_draft {
+                return Err(fault.clone());
+            }
         }
+        Ok(loaded)
     }
 
-    /// Whether a file has come, gone or changed. It reads none.
+    /// Returns true if a file has come, gone or changed. It reads none of them.
     pub fn is_stale(&self) -> bool {
-        !self.places.find().iter().eq(self.files.iter().map(|file| &file.found))
+        !self.paths.list_files().iter().eq(self.files.iter().map(|file| &file.listed))
     }
 
-    /// The profiles that are in those places now. One whose text is the same is the same value.
-    pub fn reread(&self, places: Places) -> Self {
-        let mut new = Self { given: self.given.clone(), ..Self::default() };
-        for found in places.find() {
-            if found.is_misnamed {
-                let warning =
-                    ProfileError::whole(&found.path, "not read as a profile, because its name does not end in .md");
-                if !self.misnamed.contains(&warning) {
-                    tracing::warn!("{}", warning.to_string().replace(char::is_control, " "));
-                }
-                new.misnamed.push(warning);
-                new.files.push(File { found, profile: None });
-                continue;
+    /// Returns the profiles that are at those paths now. One whose text has not changed stays the same `Arc`.
+    pub fn reread(&self, paths: ProfilePaths) -> Self {
+        let listing = paths.list_files();
+        let mut new = Self { paths, in_memory: self.in_memory.clone(), ..Self::default() };
+        for listed in listing {
+            if listed.is_misnamed {
+                new.add_misnamed(listed, &self.misnamed);
+            } else {
+                let previous = self.profile_in(&listed);
+                new.add_file(listed, previous);
             }
-            let before =
-                self.files.iter().find(|file| file.found.path == found.path && file.found.origin == found.origin);
-            let before = before.and_then(|file| file.profile.clone());
-            let profile = match load(&found.path) {
-                Ok(profile) if before.as_ref().is_some_and(|before| before.text() == profile.text()) => before,
-                Ok(profile) => Some(Arc::new(profile.with_origin(found.origin))),
-                Err(fault) => {
-                    new.faults.push(fault);
-                    before
-                }
-            };
-            let installed = profile.as_ref().filter(|_| found.origin == Origin::Installed);
-            let first = installed.and_then(|it| new.of(Origin::Installed).find(|other| other.is_called(&it.name)));
-            let clash = first.map(|first| format!("{} already has the name {:?}", first.file.display(), first.name));
-            new.faults.extend(clash.map(|clash| ProfileError::whole(&found.path, clash)));
-            new.files.push(File { found, profile });
         }
-        Self { places, ..new }
+        new
     }
 
-    /// Those in force. Of several with one name, that is the first.
+    /// Returns those in force. Of several with one name, that is the first.
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Profile>> {
-        let order = self.order.get_or_init(|| {
-            let mut order: Vec<Arc<Profile>> = Vec::new();
-            for profile in
-                self.given.iter().chain(self.of(Origin::Installed)).chain(&*SHIPPED).chain(self.of(Origin::Draft))
-            {
-                if !order.iter().any(|earlier| earlier.is_called(&profile.name)) {
-                    order.push(profile.clone());
-                }
-            }
-            order
-        });
-        order.iter()
+        self.in_force.get_or_init(|| self.first_of_each_name()).iter()
     }
 
     pub fn named(&self, name: &str) -> Option<&Arc<Profile>> {
         self.iter().find(|profile| profile.is_called(name))
     }
 
-    /// The one that the operator means by a name, which is never a draft.
+    /// Returns the one that the operator means by a name, which is never a draft.
     pub fn installed(&self, name: &str) -> Option<&Arc<Profile>> {
         self.named(name).filter(|profile| !profile.is_draft())
     }
@@ -156,76 +104,75 @@ impl Profiles {
         current: &'a [&'a Option<Arc<Profile>>],
     ) -> impl Iterator<Item = &'a Arc<Profile>> {
         self.iter().filter(move |profile| {
-            let is_current = current.iter().copied().flatten().any(|it| Arc::ptr_eq(it, profile));
-            let is_displaced =
-                || profile.yields_to_sensors() && recognise(advertisement).is_some_and(|it| it.is_sensor());
-            (is_current || profile.matches(address, advertisement)) && !is_displaced()
+            let is_current = current.iter().copied().flatten().any(|current| Arc::ptr_eq(current, profile));
+            if !is_current && !profile.matches(address, advertisement) {
+                return false;
+            }
+            let gives_way =
+                profile.yields_to_sensors() && recognise(advertisement).is_some_and(|identity| identity.is_sensor());
+            !gives_way
         })
     }
 
-    /// Every readable file of that origin, in force or not.
-    pub(super) fn of(&self, origin: Origin) -> impl Iterator<Item = &Arc<Profile>> {
-        self.files.iter().filter(move |file| file.found.origin == origin).filter_map(|file| file.profile.as_ref())
+    /// Returns the profile of every readable file of that origin, in force or not.
+    pub(super) fn with_origin(&self, origin: Origin) -> impl Iterator<Item = &Arc<Profile>> {
+        self.files.iter().filter(move |file| file.listed.origin == origin).filter_map(|file| file.profile.as_ref())
+    }
+
+    fn first_of_each_name(&self) -> Vec<Arc<Profile>> {
+        let operators = self.in_memory.iter().chain(self.with_origin(Origin::Installed));
+        let mut in_force: Vec<Arc<Profile>> = Vec::new();
+        for profile in operators.chain(&*SHIPPED).chain(self.with_origin(Origin::Draft)) {
+            if !in_force.iter().any(|earlier| earlier.is_called(&profile.name)) {
+                in_force.push(profile.clone());
+            }
+        }
+        in_force
+    }
+
+    /// Returns the profile that was last read from that file.
+    fn profile_in(&self, listed: &ListedFile) -> Option<Arc<Profile>> {
+        let is_same = |file: &&ProfileFile| file.listed.path == listed.path && file.listed.origin == listed.origin;
+        self.files.iter().find(is_same)?.profile.clone()
+    }
+
+    fn add_misnamed(&mut self, listed: ListedFile, already_logged: &[ProfileError]) {
+        let warning = ProfileError::whole(&listed.path, "not read as a profile, because its name does not end in .md");
+        if !already_logged.contains(&warning) {
+            tracing::warn!("{}", warning.to_string().replace(char::is_control, " "));
+        }
+        self.misnamed.push(warning);
+        self.files.push(ProfileFile { listed, profile: None });
+    }
+
+    /// Reads a file. `previous` is what it held before, which stays if the text is the same or has gone wrong.
+    fn add_file(&mut self, listed: ListedFile, previous: Option<Arc<Profile>>) {
+        let profile = match load(&listed.path) {
+            Ok(profile) if previous.as_ref().is_some_and(|previous| previous.text() == profile.text()) => previous,
+            Ok(profile) => Some(Arc::new(profile.with_origin(listed.origin))),
+            Err(fault) => {
+                self.faults.push(fault);
+                previous
+            }
+        };
+        if listed.origin == Origin::Installed
+            && let Some(profile) = &profile
+            && let Some(clash) = self.name_clash(profile)
+        {
+            self.faults.push(ProfileError::whole(&listed.path, clash));
+        }
+        self.files.push(ProfileFile { listed, profile });
+    }
+
+    /// Says which of the operator's files already has this profile's name, if one has.
+    fn name_clash(&self, profile: &Profile) -> Option<String> {
+        let first = self.with_origin(Origin::Installed).find(|other| other.is_called(&profile.name))?;
+        Some(format!("{} already has the name {:?}", first.file.display(), first.name))
     }
 }
 
 impl FromIterator<Profile> for Profiles {
     fn from_iter<T: IntoIterator<Item = Profile>>(profiles: T) -> Self {
-        Self { given: profiles.into_iter().map(Arc::new).collect(), ..Self::default() }
+        Self { in_memory: profiles.into_iter().map(Arc::new).collect(), ..Self::default() }
     }
-}
-
-impl Places {
-    fn find(&self) -> Vec<Found> {
-        let mut found: Vec<Found> = Vec::new();
-        let mut add = |path: PathBuf, origin, is_misnamed| {
-            if !found.iter().any(|earlier| earlier.path == path) {
-                let stamp = path.metadata().ok().map(|metadata| (metadata.len(), metadata.modified().ok()));
-                found.push(Found { path, origin, is_misnamed, stamp });
-            }
-        };
-        let usual = self.usual.iter().filter(|folder| folder.is_dir());
-        for place in self.named.iter().chain(usual) {
-            // A place that cannot be listed is taken for a file, and reading that tells what is wrong.
-            let Ok(paths) = visible_files(place) else {
-                add(place.clone(), Origin::Installed, false);
-                continue;
-            };
-            for path in paths {
-                if has_extension(&path, "md") {
-                    add(path, Origin::Installed, false);
-                } else if LIKELY_SLIPS.iter().any(|slip| has_extension(&path, slip)) && !self.named.contains(&path) {
-                    add(path, Origin::Installed, true);
-                }
-            }
-        }
-        if let Some(folder) = &self.drafts {
-            for path in files(folder).unwrap_or_default().into_iter().rev() {
-                add(path, Origin::Draft, false);
-            }
-        }
-        found
-    }
-}
-
-/// Returns the `.md` files of a folder, in the order of their names.
-pub(super) fn files(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut files = visible_files(folder)?;
-    files.retain(|file| has_extension(file, "md"));
-    Ok(files)
-}
-
-fn visible_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let mut files = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    // Editors and macOS leave hidden files beside the real ones.
-    files.retain(|file| {
-        let stem = file.file_stem().unwrap_or_default().to_string_lossy().to_lowercase();
-        !stem.starts_with('.') && stem != "readme"
-    });
-    files.sort();
-    Ok(files)
-}
-
-fn has_extension(file: &Path, wanted: &str) -> bool {
-    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case(wanted))
 }

@@ -1,6 +1,6 @@
 //! Runs the steps of a profile's operation on a link.
 
-use std::slice::Chunks;
+use std::{slice::Chunks, time::Duration};
 
 use bmahs_ble_decode::{
     MAX_VALUE,
@@ -8,136 +8,194 @@ use bmahs_ble_decode::{
 };
 use tokio::time::{Instant, sleep};
 
-use super::{Output, dialogue::Dialogue};
+use super::{CommandOutput, dialogue::Dialogue};
 use crate::{
     central::Connection,
     radio::{Characteristic, Error, Handle},
 };
 
-/// A gathered reply stops growing here.
-const MAX_REPLY: usize = 16 * 1024;
+/// A reply that is gathered from several notifications stops growing at this many bytes.
+const MAX_REPLY_SIZE: usize = 16 * 1024;
 /// Every link carries this many bytes in one write.
-const SMALLEST_ROOM: usize = 20;
+const MIN_WRITE_SIZE: usize = 20;
+
+/// A step, with its characteristic found in the link's table and its bytes made.
+enum ResolvedStep<'a> {
+    Write { target: Characteristic, value: &'a [u8], response: Option<bool>, split: bool },
+    Read { handle: Handle, reply: &'a Reply },
+    Receive { handle: Handle, options: &'a Patience, reply: &'a Reply },
+    Wait(Duration),
+}
+
+struct StepRunner<'a> {
+    dialogue: Dialogue<'a>,
+    output: CommandOutput,
+}
+
+/// Why a step failed.
+enum StepError {
+    Link(Error),
+    /// The peripheral answered, but not with the success that the step expects.
+    Reply(ReplyError),
+}
 
 /// Runs the steps in one turn. `writes` is from [`Command::encode`].
-pub async fn run_steps(command: &Command, connection: &mut Connection, writes: &[Vec<u8>]) -> Result<Output, Error> {
-    // Everything that can be refused without touching the peripheral is refused here, before the first write.
-    let (mut targets, mut receives, mut values) = (Vec::new(), Vec::new(), writes.iter());
+pub async fn run_steps(
+    command: &Command,
+    connection: &mut Connection,
+    writes: &[Vec<u8>],
+) -> Result<CommandOutput, Error> {
+    let steps = resolve(command, connection, writes)?;
+    let mut reply_handles = Vec::new();
+    for step in &steps {
+        if let ResolvedStep::Receive { handle, .. } = step {
+            reply_handles.push(*handle);
+        }
+    }
+    let dialogue = Dialogue::open(connection, &reply_handles).await?;
+    let mut runner = StepRunner { dialogue, output: CommandOutput::default() };
+    let mut writes_done = 0;
+    for (index, step) in steps.iter().enumerate() {
+        if let Err(error) = runner.run(step).await {
+            return Err(failure_of_command(error, command, index, writes_done));
+        }
+        if let ResolvedStep::Write { .. } = step {
+            writes_done += 1;
+        }
+    }
+    Ok(runner.output)
+}
+
+/// Finds each step's characteristic. Whatever can be refused without touching the peripheral is refused here, before
+/// the first write.
+fn resolve<'a>(
+    command: &'a Command,
+    connection: &Connection,
+    writes: &'a [Vec<u8>],
+) -> Result<Vec<ResolvedStep<'a>>, Error> {
+    let table = connection.table();
+    let mut values = writes.iter();
+    let mut steps = Vec::new();
     for step in &command.steps {
-        let target = step.characteristic().map(|selector| connection.table().find(selector)).transpose()?;
-        match (step, target) {
-            (Step::Write { response, split, .. }, Some(target)) => {
-                for piece in pieces(values.next().expect("one value for each write"), *split, connection) {
+        steps.push(match step {
+            Step::Write { characteristic, response, split, .. } => {
+                let target = table.find(characteristic)?;
+                let value = values.next().expect("one value for each write");
+                for piece in pieces(value, *split, connection) {
                     connection.check_write(target, piece, *response)?;
                 }
+                ResolvedStep::Write { target: target.clone(), value, response: *response, split: *split }
             }
-            (Step::Receive { .. }, Some(target)) => receives.push(target.handle),
-            _ => {}
-        }
-        targets.push(target.cloned());
+            Step::Read { characteristic, reply } => {
+                ResolvedStep::Read { handle: table.find(characteristic)?.handle, reply }
+            }
+            Step::Receive { characteristic, patience, reply } => {
+                ResolvedStep::Receive { handle: table.find(characteristic)?.handle, options: patience, reply }
+            }
+            Step::Wait(duration) => ResolvedStep::Wait(*duration),
+        });
     }
-    let dialogue = Dialogue::open(connection, &receives).await?;
-    let mut run = Run { dialogue, writes, written: 0, output: Output::default() };
-    for (index, (step, target)) in command.steps.iter().zip(&targets).enumerate() {
-        let written = run.written;
-        let in_doubt = |error| match error {
-            Error::OutcomeUnknown(_) => error,
-            _ if written == 0 || command.is_query => error,
-            _ => Error::OutcomeUnknown(Box::new(Error::Unexpected(format!(
-                "step {} of {} failed after a write: {error}",
-                index + 1,
-                command.steps.len()
-            )))),
-        };
-        if let Some((reply, value)) = run.step(step, target.as_ref()).await.map_err(in_doubt)? {
-            run.take(reply, &value).map_err(|error| match error {
-                // The peripheral's verdict on the only write so far leaves no doubt.
-                Error::Refused(_) if written == 1 => error,
-                _ => in_doubt(error),
-            })?;
-        }
+    Ok(steps)
+}
+
+/// Returns what the failure of a step means for the whole command. After a write, it may have had its effect or not.
+fn failure_of_command(error: StepError, command: &Command, step_index: usize, writes_done: usize) -> Error {
+    let error = match error {
+        // The peripheral's verdict on the only write so far leaves no doubt.
+        StepError::Reply(ReplyError::Refused(reason)) if writes_done == 1 => return Error::Refused(reason),
+        StepError::Reply(error) => error.into(),
+        StepError::Link(error) => error,
+    };
+    if writes_done == 0 || command.is_query || matches!(error, Error::OutcomeUnknown(_)) {
+        return error;
     }
-    Ok(run.output)
+    let cause = format!("step {} of {} failed after a write: {error}", step_index + 1, command.steps.len());
+    Error::OutcomeUnknown(Box::new(Error::Unexpected(cause)))
 }
 
 /// Returns the bytes of each write that carries a value.
 fn pieces<'a>(value: &'a [u8], split: bool, connection: &Connection) -> Chunks<'a, u8> {
-    let room = if split { connection.longest_command().unwrap_or(SMALLEST_ROOM) } else { MAX_VALUE };
-    value.chunks(room.max(SMALLEST_ROOM))
+    let size = if split { connection.longest_command().unwrap_or(MIN_WRITE_SIZE) } else { MAX_VALUE };
+    value.chunks(size.max(MIN_WRITE_SIZE))
 }
 
-struct Run<'a> {
-    dialogue: Dialogue<'a>,
-    writes: &'a [Vec<u8>],
-    /// How many of them have been carried out.
-    written: usize,
-    output: Output,
-}
-
-impl Run<'_> {
-    /// Gives the peripheral's answer, if the step got one, with what it is judged by.
-    async fn step<'s>(
-        &mut self,
-        step: &'s Step,
-        target: Option<&Characteristic>,
-    ) -> Result<Option<(&'s Reply, Vec<u8>)>, Error> {
-        match (step, target) {
-            (Step::Write { response, split, .. }, Some(target)) => {
-                self.dialogue.discard();
-                let connection = &mut *self.dialogue.connection;
-                for (index, piece) in pieces(&self.writes[self.written], *split, connection).enumerate() {
-                    match connection.write(target, piece.to_vec(), *response).await {
-                        Ok(confirmed) => self.output.confirmed = Some(confirmed),
-                        Err(error @ Error::OutcomeUnknown(_)) => return Err(error),
-                        Err(error) if index == 0 => return Err(error),
-                        Err(error) => {
-                            let cause = Error::Unexpected(format!("only the start of the value was taken: {error}"));
-                            return Err(Error::OutcomeUnknown(Box::new(cause)));
-                        }
-                    }
-                }
-                self.written += 1;
+impl StepRunner<'_> {
+    async fn run(&mut self, step: &ResolvedStep<'_>) -> Result<(), StepError> {
+        match step {
+            ResolvedStep::Write { target, value, response, split } => {
+                self.write(target, value, *response, *split).await?;
             }
-            (Step::Read { reply, .. }, Some(target)) => {
-                return Ok(Some((reply, self.dialogue.connection.read(target.handle).await?)));
+            ResolvedStep::Read { handle, reply } => {
+                let value = self.dialogue.connection.read(*handle).await?;
+                self.take_reply(reply, &value)?;
             }
-            (Step::Receive { patience, reply, .. }, Some(target)) => match self.receive(target.handle, patience).await?
-            {
-                Some(value) => return Ok(Some((reply, value))),
-                None => self.dialogue.go_without(patience.optional)?,
+            ResolvedStep::Receive { handle, options, reply } => match self.receive(*handle, options).await? {
+                Some(value) => self.take_reply(reply, &value)?,
+                None => self.dialogue.note_missing_reply(options.optional)?,
             },
-            (Step::Wait(duration), _) => sleep(*duration).await,
-            (_, None) => unreachable!("every other step has a characteristic"),
+            ResolvedStep::Wait(duration) => sleep(*duration).await,
         }
-        Ok(None)
+        Ok(())
     }
 
-    async fn receive(&mut self, handle: Handle, patience: &Patience) -> Result<Option<Vec<u8>>, Error> {
-        let end = Instant::now() + patience.timeout;
-        let (mut reply, mut until) = (None::<Vec<u8>>, end);
-        while let Some(value) = self.dialogue.next(handle, until).await? {
-            if reply.is_none() && patience.when.as_ref().is_some_and(|start| !value.starts_with(&start.0)) {
-                continue;
-            }
-            let so_far = reply.get_or_insert_default();
-            so_far.extend(value);
-            match patience.gather {
-                Some(gap) if so_far.len() < MAX_REPLY => until = end.min(Instant::now() + gap),
-                _ => break,
+    async fn write(
+        &mut self,
+        target: &Characteristic,
+        value: &[u8],
+        response: Option<bool>,
+        split: bool,
+    ) -> Result<(), Error> {
+        self.dialogue.discard();
+        let connection = &mut *self.dialogue.connection;
+        for (index, piece) in pieces(value, split, connection).enumerate() {
+            match connection.write(target, piece.to_vec(), response).await {
+                Ok(confirmed) => self.output.confirmed = Some(confirmed),
+                Err(error @ Error::OutcomeUnknown(_)) => return Err(error),
+                Err(error) if index == 0 => return Err(error),
+                Err(error) => {
+                    let cause = Error::Unexpected(format!("only the start of the value was taken: {error}"));
+                    return Err(Error::OutcomeUnknown(Box::new(cause)));
+                }
             }
         }
-        Ok(reply)
+        Ok(())
     }
 
-    fn take(&mut self, reply: &Reply, value: &[u8]) -> Result<(), Error> {
-        let readings = reply.check(value)?.readings;
-        self.output.confirmed = self.output.confirmed.map(|_| true);
+    /// Returns the reply, which may be gathered from several notifications, unless none has come in time.
+    async fn receive(&mut self, handle: Handle, options: &Patience) -> Result<Option<Vec<u8>>, Error> {
+        let deadline = Instant::now() + options.timeout;
+        let mut reply = loop {
+            let Some(value) = self.dialogue.receive(handle, deadline).await? else { return Ok(None) };
+            if options.when.as_ref().is_none_or(|start| value.starts_with(&start.0)) {
+                break value;
+            }
+        };
+        if let Some(gap) = options.gather {
+            while reply.len() < MAX_REPLY_SIZE
+                && let Some(more) = self.dialogue.receive(handle, deadline.min(Instant::now() + gap)).await?
+            {
+                reply.extend(more);
+            }
+        }
+        Ok(Some(reply))
+    }
+
+    /// Checks what the peripheral answered, and adds its fields to the output.
+    fn take_reply(&mut self, reply: &Reply, value: &[u8]) -> Result<(), StepError> {
+        let readings = reply.check(value).map_err(StepError::Reply)?.readings;
+        self.output.note_answer();
         if reply.keep {
             self.output.readings.extend(readings);
         } else {
             self.output.results.extend(readings.into_iter().map(|reading| (reading.name.into(), reading.value)));
         }
         Ok(())
+    }
+}
+
+impl From<Error> for StepError {
+    fn from(error: Error) -> Self {
+        Self::Link(error)
     }
 }
 

@@ -13,21 +13,24 @@ use std::{
 
 use rusqlite::{Connection, OpenFlags, TransactionBehavior, config::DbConfig};
 
-use super::{Cause, SCHEMA, VERSION, history, load, salvage};
+use super::{StoreErrorKind, history, records, salvage};
 use crate::folder::create_private_dir;
 
-const BUSY: Duration = Duration::from_secs(5);
-const LOCK_RETRY: Duration = Duration::from_millis(10);
-const DAMAGED: &str = ".damaged";
+/// This is the version of the format, which SQLite keeps as `user_version`.
+const VERSION: i64 = 1;
+/// A process waits this long for another to be done with the file.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
+const LOCK_RETRY_DELAY: Duration = Duration::from_millis(10);
+const DAMAGED_SUFFIX: &str = ".damaged";
 
 /// Opens the file, and makes it first if there is none.
-pub fn open(path: &Path) -> Result<Connection, Cause> {
+pub fn open(path: &Path) -> Result<Connection, StoreErrorKind> {
     if !path.exists() {
         create_private_dir(folder(path))?;
         let _lock = lock(path, File::try_lock)?;
         if !path.exists() {
-            private().create_new(true).open(path)?;
-            if let Err(error) = fill(path, |_| Ok(())) {
+            private_file_options().create_new(true).open(path)?;
+            if let Err(error) = initialise(path, |_| Ok(())) {
                 // An empty file would be taken for a damaged one.
                 _ = fs::remove_file(path);
                 return Err(error);
@@ -38,20 +41,21 @@ pub fn open(path: &Path) -> Result<Connection, Cause> {
 }
 
 /// Returns the random mark that the file got when it was made, after checking that its format is ours.
-pub fn generation(db: &Connection) -> Result<i32, Cause> {
+pub fn generation(db: &Connection) -> Result<i32, StoreErrorKind> {
     match db.pragma_query_value(None, "user_version", |row| row.get(0))? {
         VERSION => Ok(db.pragma_query_value(None, "application_id", |row| row.get(0))?),
-        ..VERSION => Err(Cause::Empty),
-        newer => Err(Cause::Newer(newer)),
+        ..VERSION => Err(StoreErrorKind::Empty),
+        newer => Err(StoreErrorKind::Newer(newer)),
     }
 }
 
+/// Does `work` in one transaction, which is committed only if that succeeds.
 pub fn transact<T>(
     connection: &mut Connection,
     path: &Path,
     behavior: TransactionBehavior,
-    work: impl FnOnce(&Connection) -> Result<T, Cause>,
-) -> Result<T, Cause> {
+    work: impl FnOnce(&Connection) -> Result<T, StoreErrorKind>,
+) -> Result<T, StoreErrorKind> {
     // A write that came between a repair's copying and its emptying would be lost.
     let _lock = match behavior {
         TransactionBehavior::Deferred => None,
@@ -64,7 +68,7 @@ pub fn transact<T>(
 }
 
 /// If the file is damaged, sets a copy aside and starts the file anew with whatever can still be read.
-pub fn repair(path: &Path) -> Result<(), Cause> {
+pub fn repair(path: &Path) -> Result<(), StoreErrorKind> {
     let _lock = lock(path, File::try_lock)?;
     if !path.exists() {
         return Ok(());
@@ -74,15 +78,11 @@ pub fn repair(path: &Path) -> Result<(), Cause> {
         Err(cause) if cause.suggests_damage() => cause,
         outcome => return outcome,
     };
-    let copy = set_aside(path)?;
-    let damaged = salvage::DamagedStore::open(&copy);
-    let outcome = damaged.and_then(|damaged| {
-        empty(path)?;
-        fill(path, |db| damaged.copy_to(db))
-    });
+    let copy = copy_aside(path)?;
+    let outcome = rebuild(path, &copy);
     match &outcome {
-        Ok(kept) => tracing::error!(
-            "{} was damaged ({damage}), so it was set aside as {} and started anew with what could be read: {kept}. \
+        Ok(salvaged) => tracing::error!(
+            "{} was damaged ({damage}), so it was set aside as {} and started anew with what could be read: {salvaged}. \
              Some names, added or forgotten peripherals and history may be lost. Delete the damaged file once you \
              have checked",
             path.display(),
@@ -97,16 +97,20 @@ pub fn repair(path: &Path) -> Result<(), Cause> {
 
 /// Returns the copies that repairs have left beside the file.
 pub fn damaged_copies(path: &Path) -> Vec<PathBuf> {
-    let prefix = sibling(path, DAMAGED);
-    let files = fs::read_dir(folder(path)).into_iter().flatten().flatten();
-    files.filter(|file| file.file_name().to_string_lossy().starts_with(&prefix)).map(|file| file.path()).collect()
+    let prefix = name_with_suffix(path, DAMAGED_SUFFIX);
+    let Ok(entries) = fs::read_dir(folder(path)) else { return Vec::new() };
+    let copies = entries.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix));
+    copies.map(|copy| copy.path()).collect()
 }
 
 /// Gives an empty file its tables, and lets `work` add to them in the same transaction.
-pub fn fill<T>(path: &Path, work: impl FnOnce(&Connection) -> Result<T, Cause>) -> Result<T, Cause> {
+pub fn initialise<T>(
+    path: &Path,
+    work: impl FnOnce(&Connection) -> Result<T, StoreErrorKind>,
+) -> Result<T, StoreErrorKind> {
     let mut connection = connect(path)?;
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    transaction.execute_batch(SCHEMA)?;
+    transaction.execute_batch(records::SCHEMA)?;
     transaction.execute_batch(history::SCHEMA)?;
     transaction.pragma_update(None, "user_version", VERSION)?;
     transaction.pragma_update(None, "application_id", getrandom::u32().map_err(io::Error::other)?.cast_signed())?;
@@ -115,59 +119,74 @@ pub fn fill<T>(path: &Path, work: impl FnOnce(&Connection) -> Result<T, Cause>) 
     Ok(result)
 }
 
-pub fn connect(path: &Path) -> Result<Connection, Cause> {
+pub fn connect(path: &Path) -> Result<Connection, StoreErrorKind> {
     let connection = Connection::open_with_flags(path, OpenFlags::default() - OpenFlags::SQLITE_OPEN_CREATE)?;
-    connection.busy_timeout(BUSY)?;
+    connection.busy_timeout(BUSY_TIMEOUT)?;
     connection.pragma_update(None, "foreign_keys", true)?;
     Ok(connection)
 }
 
 pub fn folder(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    match path.parent() {
+        Some(folder) if !folder.as_os_str().is_empty() => folder,
+        _ => Path::new("."),
+    }
 }
 
-/// Reads the whole file.
-fn check(path: &Path) -> Result<(), Cause> {
+/// Empties the file, and fills it with what can be read from its damaged copy.
+fn rebuild(path: &Path, copy: &Path) -> Result<salvage::SalvageCounts, StoreErrorKind> {
+    let damaged = salvage::DamagedStore::open(copy)?;
+    empty(path)?;
+    initialise(path, |db| damaged.copy_to(db))
+}
+
+/// Reads the whole file, and fails if any of it is damaged.
+fn check(path: &Path) -> Result<(), StoreErrorKind> {
     let db = connect(path)?;
     generation(&db)?;
     if db.query_row("PRAGMA integrity_check(1)", [], |row| row.get::<_, String>(0))? != "ok" {
-        return Err(Cause::Broken);
+        return Err(StoreErrorKind::Broken);
     }
+    // Preparing this shows that the tables of history have their columns.
     db.prepare("SELECT id, address, name, unit, width, start, series, min, mean, max, weight FROM series, history")?;
-    load(&db).map(drop)
+    records::load(&db)?;
+    Ok(())
 }
 
-fn set_aside(path: &Path) -> io::Result<PathBuf> {
+/// Copies the file to a new one beside it whose name has the date and time, and returns the path of that.
+fn copy_aside(path: &Path) -> io::Result<PathBuf> {
     let time = jiff::Timestamp::now().to_string().replace(['-', ':'], "");
-    let prefix = sibling(path, &format!("{DAMAGED}-{time:.15}-"));
+    let prefix = name_with_suffix(path, &format!("{DAMAGED_SUFFIX}-{time:.15}-"));
     let mut copy = tempfile::Builder::new().prefix(&prefix).rand_bytes(4).tempfile_in(folder(path))?;
     io::copy(&mut File::open(path)?, copy.as_file_mut())?;
     copy.as_file().sync_all()?;
-    Ok(copy.keep()?.1)
+    let (_file, copy_path) = copy.keep()?;
+    Ok(copy_path)
 }
 
-/// SQLite documents this way of emptying a file, however badly it is damaged.
-fn empty(path: &Path) -> Result<(), Cause> {
+/// Empties a file in the way that SQLite documents, which works however badly it is damaged.
+fn empty(path: &Path) -> Result<(), StoreErrorKind> {
     let db = connect(path)?;
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_RESET_DATABASE, true)?;
     Ok(db.execute_batch("VACUUM")?)
 }
 
-/// Writers share this lock, and a process that makes or repairs the file has it alone. It ends when dropped.
+/// Takes the lock that writers share, and that a process which makes or repairs the file has alone. It is held until
+/// the result is dropped.
 fn lock(path: &Path, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<File> {
-    let file = private().create(true).open(path.with_file_name(sibling(path, ".lock")))?;
+    let file = private_file_options().create(true).open(path.with_file_name(name_with_suffix(path, ".lock")))?;
     let began = Instant::now();
     loop {
         match try_lock(&file) {
             Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) if began.elapsed() < BUSY => thread::sleep(LOCK_RETRY),
+            Err(TryLockError::WouldBlock) if began.elapsed() < BUSY_TIMEOUT => thread::sleep(LOCK_RETRY_DELAY),
             Err(error) => return Err(error.into()),
         }
     }
 }
 
-/// Readings tell when someone is at home, so the files are private from the start.
-fn private() -> fs::OpenOptions {
+/// Returns options that make a file private from the start, since readings tell when someone is at home.
+fn private_file_options() -> fs::OpenOptions {
     let mut options = fs::OpenOptions::new();
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
@@ -175,7 +194,7 @@ fn private() -> fs::OpenOptions {
     options
 }
 
-/// Returns the file's name with an ending added.
-fn sibling(path: &Path, ending: &str) -> String {
-    format!("{}{ending}", path.file_name().unwrap_or_default().to_string_lossy())
+/// Returns the file's name with a suffix added.
+fn name_with_suffix(path: &Path, suffix: &str) -> String {
+    format!("{}{suffix}", path.file_name().unwrap_or_default().to_string_lossy())
 }

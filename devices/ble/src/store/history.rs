@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use bmahs_ble_decode::Address;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 
-use super::{Cause, Store, StoreError};
+use super::{Store, StoreError, StoreErrorKind};
 use crate::history::{Chart, FINEST, Summary, TIERS, Tier, Track, floor};
 
 pub const SCHEMA: &str = "
@@ -26,12 +26,12 @@ pub const SCHEMA: &str = "
         weight INTEGER NOT NULL,
         PRIMARY KEY (width, start, series)
     ) STRICT, WITHOUT ROWID;";
-/// Readings with a history, of all sensors together. With the tiers, this bounds the file.
+/// No more than this many readings of all sensors together have a history. With the tiers, this bounds the file.
 pub const MAX_SERIES: i64 = 1024;
 
 impl Store {
     /// Adds to the finest tier, and works out the others from it.
-    pub fn append(&mut self, sensors: &[(Address, Vec<Track>)]) -> Result<(), StoreError> {
+    pub fn append_history(&mut self, sensors: &[(Address, Vec<Track>)]) -> Result<(), StoreError> {
         self.transact(TransactionBehavior::Immediate, |db| {
             let mut rows = Vec::new();
             for (address, tracks) in sensors {
@@ -41,14 +41,17 @@ impl Store {
                 }
             }
             rows.sort_by_key(|(start, series, _)| (*start, *series));
-            // A period at a time, so that no finer row expires before the coarser ones have been made from it.
+            // This goes a period at a time, so that no finer row expires before the coarser ones have been made from it.
             let coarsest = TIERS[TIERS.len() - 1].width;
-            rows.chunk_by(|a, b| floor(a.0, coarsest) == floor(b.0, coarsest)).try_for_each(|rows| append(db, rows))
+            for period in rows.chunk_by(|(one, ..), (other, ..)| floor(*one, coarsest) == floor(*other, coarsest)) {
+                append(db, period)?;
+            }
+            Ok(())
         })
     }
 
-    /// Adds what is stored for the chart's span to each track. Says whether there is room for more series.
-    pub fn recount(&mut self, address: Address, chart: &Chart, tracks: &mut [Track]) -> Result<bool, StoreError> {
+    /// Adds what is stored for the chart's span to each track. Returns false if a track has no series and finds no room.
+    pub fn read_history(&mut self, address: Address, chart: &Chart, tracks: &mut [Track]) -> Result<bool, StoreError> {
         if !self.exists() {
             return Ok(true);
         }
@@ -62,7 +65,9 @@ impl Store {
                     continue;
                 };
                 for start in (chart.from..chart.to).step_by(chart.width as usize) {
-                    get(db, chart.width, start, series)?.into_iter().for_each(|summary| track.add(start, summary));
+                    if let Some(summary) = get(db, chart.width, start, series)? {
+                        track.add(start, summary);
+                    }
                 }
             }
             Ok((room, counted))
@@ -72,15 +77,17 @@ impl Store {
     }
 }
 
-pub fn erase(db: &Connection, address: &str) -> Result<(), Cause> {
+pub fn erase(db: &Connection, address: &str) -> Result<(), StoreErrorKind> {
     db.execute("DELETE FROM history WHERE series IN (SELECT id FROM series WHERE address = ?)", [address])?;
     db.execute("DELETE FROM series WHERE address = ?", [address])?;
     Ok(())
 }
 
-fn append(db: &Connection, rows: &[(i64, i64, Summary)]) -> Result<(), Cause> {
+fn append(db: &Connection, rows: &[(i64, i64, Summary)]) -> Result<(), StoreErrorKind> {
     for &(start, series, mut summary) in rows {
-        get(db, FINEST, start, series)?.into_iter().for_each(|stored| summary.join(stored));
+        if let Some(stored) = get(db, FINEST, start, series)? {
+            summary.join(stored);
+        }
         // Two processes may have heard the same five minutes, which must not then count double.
         summary.weight = summary.weight.min(FINEST * 1000);
         put(db, TIERS[0], start, series, summary)?;
@@ -88,19 +95,22 @@ fn append(db: &Connection, rows: &[(i64, i64, Summary)]) -> Result<(), Cause> {
     for [finer, tier] in TIERS.array_windows() {
         let touched: BTreeSet<_> = rows.iter().map(|(start, series, _)| (floor(*start, tier.width), *series)).collect();
         for (start, series) in touched {
-            let parts = (start..start + tier.width).step_by(finer.width as usize);
-            let parts = parts.map(|part| get(db, finer.width, part, series)).collect::<Result<Vec<_>, _>>()?;
-            let whole = parts.into_iter().flatten().reduce(|mut whole, part| {
-                whole.join(part);
-                whole
-            });
-            whole.map(|whole| put(db, *tier, start, series, whole)).transpose()?;
+            let mut parts = Vec::new();
+            for part_start in (start..start + tier.width).step_by(finer.width as usize) {
+                parts.extend(get(db, finer.width, part_start, series)?);
+            }
+            let Some((&first, rest)) = parts.split_first() else { continue };
+            let mut whole = first;
+            for part in rest {
+                whole.join(*part);
+            }
+            put(db, *tier, start, series, whole)?;
         }
     }
     Ok(())
 }
 
-fn get(db: &Connection, width: i64, start: i64, series: i64) -> Result<Option<Summary>, Cause> {
+fn get(db: &Connection, width: i64, start: i64, series: i64) -> Result<Option<Summary>, StoreErrorKind> {
     let mut select =
         db.prepare_cached("SELECT min, mean, max, weight FROM history WHERE width = ? AND start = ? AND series = ?")?;
     let found = select.query_row([width, start, series], |row| {
@@ -109,12 +119,12 @@ fn get(db: &Connection, width: i64, start: i64, series: i64) -> Result<Option<Su
     Ok(found.optional()?)
 }
 
-fn put(db: &Connection, tier: Tier, start: i64, series: i64, summary: Summary) -> Result<(), Cause> {
+fn put(db: &Connection, tier: Tier, start: i64, series: i64, summary: Summary) -> Result<(), StoreErrorKind> {
     // Each new period pushes out one expired period and no more, so a clock that leaps ahead wipes nothing.
     if !db.prepare_cached("SELECT 1 FROM history WHERE width = ? AND start = ?")?.exists([tier.width, start])? {
         let expire = "DELETE FROM history WHERE width = ?1 AND start < ?2
             AND start = (SELECT min(start) FROM history WHERE width = ?1)";
-        db.prepare_cached(expire)?.execute([tier.width, start - tier.kept])?;
+        db.prepare_cached(expire)?.execute([tier.width, start - tier.retention])?;
     }
     let Summary { min, mean, max, weight } = summary;
     db.prepare_cached("INSERT OR REPLACE INTO history VALUES (?, ?, ?, ?, ?, ?, ?)")?
@@ -122,13 +132,14 @@ fn put(db: &Connection, tier: Tier, start: i64, series: i64, summary: Summary) -
     Ok(())
 }
 
-fn find_series(db: &Connection, address: Address, track: &Track) -> Result<Option<i64>, Cause> {
+fn find_series(db: &Connection, address: Address, track: &Track) -> Result<Option<i64>, StoreErrorKind> {
     let mut select = db.prepare_cached("SELECT id FROM series WHERE address = ? AND name = ? AND unit = ?")?;
     Ok(select.query_row([&address.to_string(), &track.name, &track.unit], |row| row.get(0)).optional()?)
 }
 
-/// None if there is no room, or another process has forgotten the sensor.
-fn open_series(db: &Connection, address: Address, track: &Track) -> Result<Option<i64>, Cause> {
+/// Finds or makes the series of a track. Returns `None` if there is no room, or another process has forgotten
+/// the sensor.
+fn open_series(db: &Connection, address: Address, track: &Track) -> Result<Option<i64>, StoreErrorKind> {
     let known = find_series(db, address, track)?;
     if known.is_some() || !has_room(db)? {
         return Ok(known);
@@ -139,13 +150,13 @@ fn open_series(db: &Connection, address: Address, track: &Track) -> Result<Optio
     find_series(db, address, track)
 }
 
-fn has_room(db: &Connection) -> Result<bool, Cause> {
+fn has_room(db: &Connection) -> Result<bool, StoreErrorKind> {
     Ok(db.query_row("SELECT count(*) < ? FROM series", [MAX_SERIES], |row| row.get(0))?)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::{Duration, Instant};
+    use std::time::Duration;
 
     use jiff::tz::TimeZone;
     use serde_json::{Value, json};
@@ -156,7 +167,7 @@ mod tests {
     };
     use crate::{
         history::{DAY, HOUR},
-        record::{Choice, Record},
+        record::{Choice, PeripheralRecord},
     };
 
     const START: i64 = 20_000 * DAY;
@@ -164,21 +175,22 @@ mod tests {
 
     fn track(name: &str, periods: impl IntoIterator<Item = (i64, f64)>) -> Track {
         let mut track = Track::new(name, None);
-        let whole = |value| Summary::of(value, Duration::from_secs(300));
-        periods.into_iter().for_each(|(offset, value)| track.add(START + offset, whole(value)));
+        for (offset, value) in periods {
+            track.add(START + offset, Summary::of(value, Duration::from_secs(300)));
+        }
         track
     }
 
     fn append(store: &mut Store, periods: impl IntoIterator<Item = (i64, f64)>) {
         store.save(&[record(1, 0.0, 1)]).unwrap();
-        store.append(&[(SENSOR, vec![track("level", periods)])]).unwrap();
+        store.append_history(&[(SENSOR, vec![track("level", periods)])]).unwrap();
     }
 
-    /// The minimum, mean and maximum from the start until `now`.
+    /// Returns the minimum, mean and maximum from the start until `now`.
     fn figures(store: &mut Store, now: i64) -> Value {
-        let (chart, mut tracks) =
-            (Chart::new(START, START + now, 1, START + now, TimeZone::UTC).unwrap(), [track("level", [])]);
-        store.recount(SENSOR, &chart, &mut tracks).unwrap();
+        let chart = Chart::new(START, START + now, 1, START + now, TimeZone::UTC).unwrap();
+        let mut tracks = [track("level", [])];
+        store.read_history(SENSOR, &chart, &mut tracks).unwrap();
         chart.draw(&tracks[0]).map_or(Value::Null, |drawn| json!([drawn["min"], drawn["mean"], drawn["max"]]))
     }
 
@@ -218,11 +230,14 @@ mod tests {
         let (_folder, mut first, mut second) = two_stores(10);
         append(&mut first, [(0, 1.0)]);
         second
-            .choose(&Record { choice: Choice::Added { name: None, is_named_by_agent: false }, ..Record::new(SENSOR) })
+            .choose(&PeripheralRecord {
+                choice: Choice::Added { name: None, is_named_by_agent: false },
+                ..PeripheralRecord::new(SENSOR)
+            })
             .unwrap();
         assert_eq!(figures(&mut first, HOUR), json!([1.0, 1.0, 1.0]));
-        second.choose(&Record { choice: Choice::Forgotten, ..Record::new(SENSOR) }).unwrap();
-        second.recall(&[SENSOR]).unwrap();
+        second.choose(&PeripheralRecord::forgotten(SENSOR)).unwrap();
+        second.undo_forget(&[SENSOR]).unwrap();
         assert_eq!(second.changes().unwrap()[0].choice, Choice::None);
         assert_eq!(figures(&mut first, HOUR), json!([1.0, 1.0, 1.0]));
         second.erase(SENSOR).unwrap();
@@ -235,52 +250,10 @@ mod tests {
         let (_folder, mut store, _) = two_stores(10);
         append(&mut store, [(0, 1.0)]);
         let mut others: Vec<_> = (0..MAX_SERIES).map(|number| track(&format!("n{number}"), [])).collect();
-        store.append(&[(SENSOR, others.clone())]).unwrap();
+        store.append_history(&[(SENSOR, others.clone())]).unwrap();
         append(&mut store, [(300, 3.0)]);
         assert_eq!(figures(&mut store, HOUR), json!([1.0, 2.0, 3.0]));
         let chart = Chart::new(START, START + 1, 1, START, TimeZone::UTC).unwrap();
-        assert!(!store.recount(SENSOR, &chart, &mut others).unwrap());
-    }
-
-    #[test]
-    #[ignore = "a measurement: cargo test -p bmahs-ble a_month -- --ignored --nocapture"]
-    fn a_month_of_fifty_sensors() {
-        let (_folder, mut store, mut reader) = two_stores(256);
-        let records: Vec<_> = (0..50).map(|number| record(number, 0.0, 1)).collect();
-        store.save(&records).unwrap();
-        let sensors = |offsets: &[i64]| {
-            let periods = || offsets.iter().map(|offset| (*offset, 20.01 + (offset % 977) as f64 / 100.0));
-            let tracks = ["temperature", "humidity", "battery"].map(|name| track(name, periods()));
-            records.iter().map(|record| (record.address, tracks.to_vec())).collect::<Vec<_>>()
-        };
-        // Of older days the finest tier would keep nothing, so one period in each hour leaves the same rows.
-        let offsets: Vec<_> = (0..27 * DAY).step_by(3600).chain((27 * DAY..30 * DAY).step_by(300)).collect();
-        store.append(&sensors(&offsets)).unwrap();
-        println!("file: {} kB", store.path.metadata().unwrap().len() / 1000);
-
-        let before = std::fs::read(&store.path).unwrap();
-        store.append(&sensors(&[30 * DAY])).unwrap();
-        let after = std::fs::read(&store.path).unwrap();
-        let same = before.chunks(4096).zip(after.chunks(4096)).filter(|(old, new)| old == new).count();
-        println!("one save changes {} kB of it", (after.len() / 4096 - same) * 4);
-
-        for days in [30, 7, 1] {
-            let now = START + 30 * DAY;
-            let time = |record: &Record| {
-                let (began, mut tracks) = (Instant::now(), sensors(&[]).remove(0).1);
-                let chart = Chart::new(now - days * DAY, now, 48, now, TimeZone::UTC).unwrap();
-                reader.recount(record.address, &chart, &mut tracks).unwrap();
-                assert!(tracks.iter().all(|track| chart.draw(track).is_some()));
-                began.elapsed()
-            };
-            let mut times: Vec<_> = records.iter().map(time).collect();
-            times.sort();
-            println!(
-                "{days} days: median {:?}, worst {:?}, all {:?}",
-                times[25],
-                times[49],
-                times.iter().sum::<Duration>()
-            );
-        }
+        assert!(!store.read_history(SENSOR, &chart, &mut others).unwrap());
     }
 }

@@ -12,32 +12,35 @@ use crate::{
     history::{DAY, Summary, Track},
 };
 
-const PAGE: usize = 4096;
+const PAGE_SIZE: usize = 4096;
 
 type Damage = fn(&mut Vec<u8>);
 
-fn lamp() -> Record {
-    Record { choice: Choice::Added { name: Some("Lamp".into()), is_named_by_agent: false }, ..record(1, 21.0, 1000) }
+fn lamp() -> PeripheralRecord {
+    PeripheralRecord {
+        choice: Choice::Added { name: Some("Lamp".into()), is_named_by_agent: false },
+        ..record(1, 21.0, 1000)
+    }
 }
 
-fn neighbour() -> Record {
-    Record { choice: Choice::Forgotten, ..Record::new(record(2, 0.0, 0).address) }
+fn neighbour() -> PeripheralRecord {
+    PeripheralRecord::forgotten(record(2, 0.0, 0).address)
 }
 
 /// Stores two choices and three days of history, and returns the file's bytes.
-fn furnish(store: &mut Store) -> Vec<u8> {
+fn populate(store: &mut Store) -> Vec<u8> {
     store.choose(&lamp()).unwrap();
     store.choose(&neighbour()).unwrap();
     let mut track = Track::new("level", None);
     for start in (20_000 * DAY..20_003 * DAY).step_by(300) {
         track.add(start, Summary::of(0.1 + start as f64, Duration::from_secs(300)));
     }
-    store.append(&[(lamp().address, vec![track])]).unwrap();
+    store.append_history(&[(lamp().address, vec![track])]).unwrap();
     fs::read(&store.path).unwrap()
 }
 
 /// Reads every period, as `history` would in time.
-fn periods(store: &mut Store) -> i64 {
+fn count_periods(store: &mut Store) -> i64 {
     let count = |db: &Connection| Ok(db.query_row("SELECT count(mean) FROM history", [], |row| row.get(0))?);
     store.transact(TransactionBehavior::Deferred, count).unwrap()
 }
@@ -48,7 +51,7 @@ fn copies(path: &Path) -> Vec<Vec<u8>> {
 
 #[test]
 fn a_file_with_nothing_to_save_is_set_aside_and_the_store_works_again() {
-    for bytes in [Vec::new(), vec![0; 5 * PAGE], b"S".to_vec(), b"not a database, but somebody's notes".to_vec()] {
+    for bytes in [Vec::new(), vec![0; 5 * PAGE_SIZE], b"S".to_vec(), b"not a database, but somebody's notes".to_vec()] {
         let (_folder, mut store, mut other) = two_stores(10);
         create_private_dir(store.path.parent().unwrap()).unwrap();
         fs::write(&store.path, &bytes).unwrap();
@@ -64,18 +67,18 @@ fn a_file_with_nothing_to_save_is_set_aside_and_the_store_works_again() {
 fn only_what_was_on_the_damaged_pages_is_lost() {
     // Each damage, and the most periods that it may cost. A page holds about 90.
     let damages: [(Damage, i64); 4] = [
-        (|bytes| bytes[..PAGE].fill(0), 0),
-        (|bytes| bytes[12 * PAGE..13 * PAGE].fill(0), 100),
-        (|bytes| bytes[9 * PAGE..11 * PAGE].fill(0xff), 200),
-        (|bytes| bytes.truncate(bytes.len() - 2 * PAGE - 100), 300),
+        (|bytes| bytes[..PAGE_SIZE].fill(0), 0),
+        (|bytes| bytes[12 * PAGE_SIZE..13 * PAGE_SIZE].fill(0), 100),
+        (|bytes| bytes[9 * PAGE_SIZE..11 * PAGE_SIZE].fill(0xff), 200),
+        (|bytes| bytes.truncate(bytes.len() - 2 * PAGE_SIZE - 100), 300),
     ];
     for (damage, most_lost) in damages {
         let (_folder, mut before, mut after) = two_stores(10);
-        let mut bytes = furnish(&mut before);
-        let whole = periods(&mut before);
+        let mut bytes = populate(&mut before);
+        let whole = count_periods(&mut before);
         damage(&mut bytes);
         fs::write(&after.path, &bytes).unwrap();
-        let kept = periods(&mut after);
+        let kept = count_periods(&mut after);
         assert!(kept >= whole - most_lost, "{kept} of {whole}");
         assert_eq!(after.changes().unwrap(), [lamp(), neighbour()]);
         assert_eq!(copies(&after.path), [bytes]);
@@ -85,7 +88,7 @@ fn only_what_was_on_the_damaged_pages_is_lost() {
 #[test]
 fn a_record_that_cannot_be_understood_keeps_its_name() {
     let (_folder, mut before, mut after) = two_stores(10);
-    furnish(&mut before);
+    populate(&mut before);
     before.connection.take().unwrap().execute("UPDATE peripherals SET description = '{\"na'", []).unwrap();
     assert_eq!(after.changes().unwrap(), [lamp(), neighbour()]);
 }
@@ -94,7 +97,7 @@ fn a_record_that_cannot_be_understood_keeps_its_name() {
 fn a_running_process_puts_back_the_choices_that_it_knows_whoever_repairs_the_file() {
     for is_first_to_notice in [true, false] {
         let (_folder, mut running, mut command) = two_stores(10);
-        furnish(&mut running);
+        populate(&mut running);
         fs::write(&running.path, "").unwrap();
         if !is_first_to_notice {
             assert_eq!(command.changes().unwrap(), []);
@@ -110,7 +113,7 @@ fn a_running_process_puts_back_the_choices_that_it_knows_whoever_repairs_the_fil
 #[test]
 fn a_file_that_is_deleted_under_a_running_process_is_made_again() {
     let (_folder, mut running, mut command) = two_stores(10);
-    furnish(&mut running);
+    populate(&mut running);
     fs::remove_file(&running.path).unwrap();
     running.save(&[record(1, 22.0, 2000)]).unwrap();
     assert_eq!(command.changes().unwrap()[0].choice, lamp().choice);
@@ -123,7 +126,7 @@ fn processes_that_start_together_make_one_file_and_repair_it_once() {
         let (_folder, mut store, _) = two_stores(10);
         if is_damaged {
             create_private_dir(store.path.parent().unwrap()).unwrap();
-            fs::write(&store.path, [0; PAGE]).unwrap();
+            fs::write(&store.path, [0; PAGE_SIZE]).unwrap();
         }
         thread::scope(|scope| {
             for number in 0..4 {
@@ -139,7 +142,7 @@ fn processes_that_start_together_make_one_file_and_repair_it_once() {
 #[test]
 fn a_repair_survives_random_damage() {
     let (_folder, mut store, _) = two_stores(10);
-    let sound = furnish(&mut store);
+    let sound = populate(&mut store);
     let mut random = fastrand::Rng::with_seed(3);
     for round in 0..40 {
         let mut bytes = sound.clone();

@@ -1,6 +1,6 @@
 use bmahs_ble::{
     PeripheralSettings,
-    profile::{Places, Profiles},
+    profile::{ProfilePaths, Profiles},
 };
 
 use super::*;
@@ -13,7 +13,7 @@ fn parse(text: &str) -> Result<Profile, String> {
 fn a_folder_gives_its_profiles_and_refuses_two_of_one_name() {
     let folder = tempfile::tempdir().unwrap();
     let write = |name, text: &str| std::fs::write(folder.path().join(name), text).unwrap();
-    let load = || Profiles::load(Places { named: vec![folder.path().into()], ..Places::default() });
+    let load = || Profiles::load(ProfilePaths { named: vec![folder.path().into()], ..ProfilePaths::default() });
     write("Plug.MD", PLUG);
     write("uart.md", &PLUG.replace("name: Plug", "name: nordic uart"));
     ["README.md", "._Plug.md", "notes.txt"].into_iter().for_each(|name| write(name, "not a profile"));
@@ -61,13 +61,13 @@ async fn a_stored_peripheral_keeps_its_profile_only_while_the_rules_still_match(
 #[test]
 fn a_profile_with_the_wrong_ending_is_named_and_stops_nothing() {
     let folder = tempfile::tempdir().unwrap();
-    let places = Places { usual: Some(folder.path().into()), ..Places::default() };
-    let empty = Profiles::load(places.clone()).unwrap();
+    let paths = ProfilePaths { usual: Some(folder.path().into()), ..ProfilePaths::default() };
+    let empty = Profiles::load(paths.clone()).unwrap();
     for name in ["plug.md.txt", "plug.md.bak", "README.txt"] {
         std::fs::write(folder.path().join(name), PLUG).unwrap();
     }
     assert!(empty.is_stale());
-    let profiles = Profiles::load(places).unwrap();
+    let profiles = Profiles::load(paths).unwrap();
     assert!(profiles.named("Plug").is_none() && !profiles.is_stale());
     let [warning] = &profiles.misnamed[..] else { panic!("{:?}", profiles.misnamed) };
     assert!(warning.to_string().contains("plug.md.txt: not read as a profile"), "{warning}");

@@ -2,7 +2,7 @@
 
 use bmahs_ble::{
     PeripheralSettings,
-    profile::{Places, Profiles},
+    profile::{ProfilePaths, Profiles},
 };
 use bmahs_device::{Grants, fields, protocol::Code};
 use serde_json::json;
@@ -117,8 +117,8 @@ async fn a_ban_on_writes_stops_a_query_too() {
 #[tokio::test]
 async fn a_drafts_query_never_counts() {
     let folder = tempfile::tempdir().unwrap();
-    let places = Places { drafts: Some(folder.path().into()), ..Places::default() };
-    let settings = Settings { profiles: Profiles::load(places).unwrap(), ..Settings::default() };
+    let paths = ProfilePaths { drafts: Some(folder.path().into()), ..ProfilePaths::default() };
+    let settings = Settings { profiles: Profiles::load(paths).unwrap(), ..Settings::default() };
     let bench = Bench::new([humidifier()], settings).await;
     bench.call("ble", "scan", json!({"seconds": 0.1})).await.unwrap();
     bench.call("ble", "profile_save", json!({"text": HUMIDIFIER})).await.unwrap();

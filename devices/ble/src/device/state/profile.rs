@@ -4,95 +4,125 @@ use std::sync::Arc;
 
 use bmahs_ble_decode::{Advertisement, Identity, Sensor, profile::Profile};
 
-use super::State;
-use crate::{
-    PeripheralSettings,
-    profile::Profiles,
-    record::{Description, Sort},
-};
+use super::PeripheralState;
+use crate::{PeripheralSettings, profile::Profiles, record::ValueKind};
 
-impl State {
-    /// Adopts new settings and profiles, and says whether packets now decode differently.
-    pub fn reconfigure(&mut self, settings: PeripheralSettings, profiles: &Profiles) -> bool {
-        let rekeyed = settings.key != self.settings.key || settings.address != self.settings.address;
-        let layout = self.record.description.layout;
-        if rekeyed {
-            self.sensor =
-                Sensor::restore(settings.key.clone(), self.sensor.memory().clone()).with_address(settings.address);
+/// The profiles that apply to a peripheral.
+#[derive(Default)]
+struct ProfileMatch {
+    profile: Option<Arc<Profile>>,
+    spec: Option<Arc<Profile>>,
+    /// This one's rules hold, but it gives way because the peripheral is a known sensor.
+    displaced: Option<Arc<Profile>>,
+}
+
+impl PeripheralState {
+    /// Adopts new settings and profiles. Returns true if packets now decode differently.
+    pub(crate) fn reconfigure(&mut self, settings: PeripheralSettings, profiles: &Profiles) -> bool {
+        let layout_before = self.record.description.layout;
+        let is_rekeyed = settings.key != self.settings.key || settings.address != self.settings.address;
+        if is_rekeyed {
+            let memory = self.sensor.memory().clone();
+            self.sensor = Sensor::restore(settings.key.clone(), memory).with_address(settings.address);
             self.problem = None;
-            self.live = false;
+            self.has_advertised_readings = false;
         }
         if settings.profile != self.settings.profile {
-            (self.profile, self.spec) = (None, None);
+            self.profile = None;
+            self.spec = None;
         }
+        self.settings = settings;
         // The hello also tells of grants, which may have changed.
-        (self.settings, self.redescribed) = (settings, true);
-        self.rematch(profiles);
-        rekeyed || layout != self.record.description.layout
+        self.is_hello_outdated = true;
+        self.match_profile_again(profiles);
+        is_rekeyed || layout_before != self.record.description.layout
     }
 
-    /// Says whether an earlier advertisement gives it other fields now.
+    /// Matches profiles against an earlier advertisement. Returns true if that gives it other fields than before.
     pub fn reconsider(&mut self, advertisement: &Advertisement, profiles: &Profiles) -> bool {
-        let layout = self.record.description.layout;
-        self.choose_profile(advertisement, profiles);
-        layout != self.record.description.layout
+        let layout_before = self.record.description.layout;
+        self.match_profile(advertisement, profiles);
+        layout_before != self.record.description.layout
     }
 
-    pub(super) fn rematch(&mut self, profiles: &Profiles) {
-        let Description { name, services, service_data, manufacturer_data, .. } = self.record.description.clone();
-        let known =
-            Advertisement { address: None, local_name: name, service_uuids: services, service_data, manufacturer_data };
-        self.choose_profile(&known, profiles);
-    }
-
-    pub(super) fn choose_profile(&mut self, advertisement: &Advertisement, profiles: &Profiles) {
-        let named = self.settings.profile.as_ref().map(|name| profiles.installed(name));
-        let is_sensor = self.record.description.identity.as_ref().is_some_and(Identity::is_sensor);
-        let (mut profile, mut spec) = match named.flatten() {
-            Some(named) if named.is_spec() => (None, Some(named.clone())),
-            named => (named.cloned(), None),
+    /// Matches profiles against what the record has kept of the peripheral's advertisements.
+    pub(super) fn match_profile_again(&mut self, profiles: &Profiles) {
+        let description = &self.record.description;
+        let advertisement = Advertisement {
+            address: None,
+            local_name: description.name.clone(),
+            service_uuids: description.services.clone(),
+            service_data: description.service_data.clone(),
+            manufacturer_data: description.manufacturer_data.clone(),
         };
-        let mut displaced = None;
-        for found in profiles.matching(self.record.address, advertisement, &[&self.profile, &self.spec]) {
-            if found.is_spec() {
-                spec.get_or_insert_with(|| found.clone());
-            } else if is_sensor && found.yields_to_sensors() {
-                displaced = Some(found.clone());
-            } else if named.is_none_or(|named| named.is_some_and(|it| it.is_spec())) {
-                profile.get_or_insert_with(|| found.clone());
-            }
-        }
+        self.match_profile(&advertisement, profiles);
+    }
+
+    /// Adopts the profile and the spec that fit an advertisement best.
+    pub(super) fn match_profile(&mut self, advertisement: &Advertisement, profiles: &Profiles) {
+        let ProfileMatch { profile, spec, displaced } = self.find_match(advertisement, profiles);
         // The stored readings may date from a time when the displaced profile still applied.
-        if let (Some(displaced), None, Some(layout)) = (displaced, &profile, self.record.description.layout)
-            && displaced.layout() == Some(layout)
+        if profile.is_none()
+            && let Some(displaced) = displaced
+            && self.record.description.layout.is_some_and(|layout| displaced.layout() == Some(layout))
         {
-            self.record.description.layout = None;
-            self.void_readings();
+            self.set_layout(None);
         }
-        let pointers = |pair: [&Option<Arc<Profile>>; 2]| pair.map(|one| one.as_ref().map(Arc::as_ptr));
-        if pointers([&profile, &spec]) == pointers([&self.profile, &self.spec]) {
+        if is_same(profile.as_ref(), self.profile()) && is_same(spec.as_ref(), self.spec()) {
             return;
         }
-        let description = &mut self.record.description;
         if let Some(profile) = &profile {
-            description.service_data = advertisement.service_data.clone();
-            description.manufacturer_data = advertisement.manufacturer_data.clone();
-            let layout = profile.layout();
-            if description.layout.is_some_and(|earlier| Some(earlier) != layout) {
-                self.void_readings();
-            }
-            self.record.description.layout = layout;
-        } else if self.profile.is_some() && description.layout.take().is_some() {
-            self.void_readings();
+            self.record.description.service_data = advertisement.service_data.clone();
+            self.record.description.manufacturer_data = advertisement.manufacturer_data.clone();
+            self.set_layout(profile.layout());
+        } else if self.profile.is_some() {
+            self.set_layout(None);
         }
-        (self.profile, self.spec) = (profile, spec);
-        self.describe_again();
+        self.profile = profile;
+        self.spec = spec;
+        self.note_description_changed();
     }
 
-    /// Drops readings that other fields decoded, which would otherwise stay for ever under their old names.
-    fn void_readings(&mut self) {
-        let latest = self.record.facts.of(Sort::Reading).map(|(_, fact)| fact.at).max();
-        self.record.description.void_until = self.record.description.void_until.max(latest);
-        self.record.facts.forget(Sort::Reading);
+    fn find_match(&self, advertisement: &Advertisement, profiles: &Profiles) -> ProfileMatch {
+        let mut best = ProfileMatch::default();
+        // A profile that the operator names overrules the match rules, even while there is none of that name.
+        let mut may_match_by_rules = true;
+        if let Some(name) = &self.settings.profile {
+            match profiles.installed(name) {
+                Some(named) if named.is_spec() => best.spec = Some(named.clone()),
+                named => {
+                    best.profile = named.cloned();
+                    may_match_by_rules = false;
+                }
+            }
+        }
+        let is_sensor = self.identity().is_some_and(Identity::is_sensor);
+        for candidate in profiles.matching(self.record.address, advertisement, &[&self.profile, &self.spec]) {
+            if candidate.is_spec() {
+                best.spec.get_or_insert_with(|| candidate.clone());
+            } else if is_sensor && candidate.yields_to_sensors() {
+                best.displaced = Some(candidate.clone());
+            } else if may_match_by_rules {
+                best.profile.get_or_insert_with(|| candidate.clone());
+            }
+        }
+        best
     }
+
+    /// Notes which fields decode it now. Readings that other fields decoded are dropped, since they would otherwise
+    /// stay for ever under their old names.
+    fn set_layout(&mut self, layout: Option<u32>) {
+        let description = &mut self.record.description;
+        if description.layout.is_some() && description.layout != layout {
+            let latest = self.record.values.of_kind(ValueKind::Reading).map(|(_, reading)| reading.at).max();
+            description.readings_invalid_until = description.readings_invalid_until.max(latest);
+            self.record.values.remove_all(ValueKind::Reading);
+        }
+        description.layout = layout;
+    }
+}
+
+/// Compares by identity, which is enough because a profile is loaded anew only when its text has changed.
+fn is_same(one: Option<&Arc<Profile>>, other: Option<&Arc<Profile>>) -> bool {
+    one.map(Arc::as_ptr) == other.map(Arc::as_ptr)
 }

@@ -13,47 +13,39 @@ use sha2::{Digest, Sha256};
 use crate::clock::Time;
 
 /// Nothing stops a helper half way, so its work is kept short.
-const MAX_INPUT: usize = 1 << 20;
+const MAX_INPUT_SIZE: usize = 1 << 20;
 
+/// Adds the helpers to a script's environment.
 pub fn add(lua: &Lua, environment: &Table) -> Result<()> {
-    macro_rules! define {
-        ($name:literal, $function:expr) => {
-            environment.set($name, lua.create_function($function)?)?
-        };
+    environment.set("hex", lua.create_function(to_hex)?)?;
+    environment.set("unhex", lua.create_function(from_hex)?)?;
+    environment.set("crc", lua.create_function(crc)?)?;
+    environment.set("sha256", lua.create_function(sha256)?)?;
+    environment.set("hmac_sha256", lua.create_function(hmac_sha256)?)?;
+    environment.set("aes_encrypt", lua.create_function(aes_encrypt)?)?;
+    environment.set("aes_decrypt", lua.create_function(aes_decrypt)?)?;
+    environment.set("random", lua.create_function(random)?)?;
+    environment.set("now", lua.create_function(|_, ()| Ok(Time::now().millis() / 1000))?)
+}
+
+fn to_hex(_: &Lua, data: LuaString) -> Result<String> {
+    Ok(hex::encode(input_bytes(&data)?))
+}
+
+fn from_hex(_: &Lua, text: LuaString) -> Result<BString> {
+    match String::from_utf8_lossy(&input_bytes(&text)?).parse() {
+        Ok(Hex(bytes)) => Ok(bytes.into()),
+        Err(_) => Err(Error::runtime("unhex: give two hex digits a byte")),
     }
-    define!("hex", |_, data: LuaString| Ok(hex::encode(bytes(&data)?)));
-    define!("unhex", |_, text: LuaString| {
-        let parsed = String::from_utf8_lossy(&bytes(&text)?).parse::<Hex>();
-        parsed.map(|hex| BString::from(hex.0)).map_err(|_| Error::runtime("unhex: give two hex digits a byte"))
-    });
-    define!("crc", |_, (name, data): (String, LuaString)| checksum(&name, &bytes(&data)?));
-    define!("sha256", |_, data: LuaString| Ok(BString::from(&Sha256::digest(bytes(&data)?)[..])));
-    define!("hmac_sha256", |_, (key, data): (LuaString, LuaString)| {
-        let mac = Hmac::<Sha256>::new_from_slice(&bytes(&key)?).map_err(Error::runtime)?;
-        Ok(BString::from(&mac.chain_update(bytes(&data)?).finalize().into_bytes()[..]))
-    });
-    define!("aes_encrypt", |_, (key, block)| aes(&key, &block, |cipher, block| cipher.encrypt_block(block)));
-    define!("aes_decrypt", |_, (key, block)| aes(&key, &block, |cipher, block| cipher.decrypt_block(block)));
-    define!("random", |_, count: u8| {
-        let mut random = vec![0; count.into()];
-        getrandom::fill(&mut random).map_err(Error::runtime)?;
-        Ok(BString::from(random))
-    });
-    define!("now", |_, ()| Ok(Time::now().millis() / 1000));
-    Ok(())
 }
 
-fn bytes(text: &LuaString) -> Result<Vec<u8>> {
-    let bytes = text.as_bytes();
-    (bytes.len() <= MAX_INPUT).then(|| bytes.to_vec()).ok_or_else(|| Error::runtime("a helper takes 1 MiB at most"))
-}
-
-/// The names are those of the catalogue of CRC algorithms.
-fn checksum(name: &str, data: &[u8]) -> Result<u32> {
+/// Computes a checksum. The names are those of the catalogue of CRC algorithms.
+fn crc(_: &Lua, (name, data): (String, LuaString)) -> Result<u32> {
+    let data = input_bytes(&data)?;
     macro_rules! catalogue {
         ($($name:literal: $width:ty = $algorithm:ident,)*) => {
             match &*name.to_ascii_uppercase() {
-                $($name => Ok(Crc::<$width>::new(&crc::$algorithm).checksum(data).into()),)*
+                $($name => Ok(Crc::<$width>::new(&crc::$algorithm).checksum(&data).into()),)*
                 _ => Err(Error::runtime(format!("crc: the names are {}", [$($name),*].join(", ")))),
             }
         };
@@ -74,11 +66,46 @@ fn checksum(name: &str, data: &[u8]) -> Result<u32> {
     }
 }
 
-fn aes(key: &LuaString, block: &LuaString, apply: fn(&Aes128, &mut aes::Block)) -> Result<BString> {
-    let (cipher, block) = (Aes128::new_from_slice(&key.as_bytes()), aes::Block::try_from(&block.as_bytes()[..]));
-    let (Ok(cipher), Ok(mut block)) = (cipher, block) else {
-        return Err(Error::runtime("AES takes a key of 16 bytes and a block of 16 bytes"));
-    };
-    apply(&cipher, &mut block);
+fn sha256(_: &Lua, data: LuaString) -> Result<BString> {
+    let digest = Sha256::digest(input_bytes(&data)?);
+    Ok(BString::from(&digest[..]))
+}
+
+fn hmac_sha256(_: &Lua, (key, data): (LuaString, LuaString)) -> Result<BString> {
+    let mac = Hmac::<Sha256>::new_from_slice(&input_bytes(&key)?).map_err(Error::runtime)?;
+    let tag = mac.chain_update(input_bytes(&data)?).finalize().into_bytes();
+    Ok(BString::from(&tag[..]))
+}
+
+fn aes_encrypt(_: &Lua, (key, block): (LuaString, LuaString)) -> Result<BString> {
+    let (cipher, mut block) = aes_inputs(&key, &block)?;
+    cipher.encrypt_block(&mut block);
     Ok(BString::from(&block[..]))
+}
+
+fn aes_decrypt(_: &Lua, (key, block): (LuaString, LuaString)) -> Result<BString> {
+    let (cipher, mut block) = aes_inputs(&key, &block)?;
+    cipher.decrypt_block(&mut block);
+    Ok(BString::from(&block[..]))
+}
+
+fn random(_: &Lua, count: u8) -> Result<BString> {
+    let mut bytes = vec![0; count.into()];
+    getrandom::fill(&mut bytes).map_err(Error::runtime)?;
+    Ok(bytes.into())
+}
+
+fn aes_inputs(key: &LuaString, block: &LuaString) -> Result<(Aes128, aes::Block)> {
+    let wrong_size = || Error::runtime("AES takes a key of 16 bytes and a block of 16 bytes");
+    let cipher = Aes128::new_from_slice(&key.as_bytes()).map_err(|_| wrong_size())?;
+    let block = aes::Block::try_from(&block.as_bytes()[..]).map_err(|_| wrong_size())?;
+    Ok((cipher, block))
+}
+
+fn input_bytes(text: &LuaString) -> Result<Vec<u8>> {
+    let bytes = text.as_bytes();
+    if bytes.len() > MAX_INPUT_SIZE {
+        return Err(Error::runtime("a helper takes 1 MiB at most"));
+    }
+    Ok(bytes.to_vec())
 }

@@ -3,18 +3,28 @@
 -- A limit or a cancellation reaches a script only between Lua's instructions. So it gets nothing that can catch an
 -- error (pcall, coroutines, metatables), and no library function that can loop for long by itself (patterns, sort, move).
 local env, library, script = ...
-local yield, rep = coroutine.yield, string.rep
+local yield = coroutine.yield
+local rep = string.rep
 
 -- Strings reach this table as their methods, so it is changed in place.
-string.dump, string.find, string.gmatch, string.gsub, string.match = nil, nil, nil, nil, nil
-function string.rep(text, count, between)
-  return text .. (between or "") == "" and "" or rep(text, count, between)
+for _, name in ipairs { "dump", "find", "gmatch", "gsub", "match" } do
+  string[name] = nil
 end
 
+function string.rep(text, count, between)
+  -- Repeating nothing needs no memory, so no limit would stop the built-in function.
+  if text .. (between or "") == "" then
+    return ""
+  end
+  return rep(text, count, between)
+end
+
+-- This is table.insert written in Lua, so that a limit can stop it.
 local function insert(list, ...)
   local at, value = ...
   if select("#", ...) == 1 then
-    at, value = #list + 1, at
+    value = at
+    at = #list + 1
   end
   for index = #list, at, -1 do
     list[index + 1] = list[index]
@@ -22,10 +32,12 @@ local function insert(list, ...)
   list[at] = value
 end
 
-env.string, env.math = string, math
+env.string = string
+env.math = math
 env.table = { concat = table.concat, unpack = table.unpack, insert = insert }
-env.assert, env.error, env.ipairs, env.pairs, env.select = assert, error, ipairs, pairs, select
-env.tonumber, env.tostring, env.type = tonumber, tostring, type
+for _, name in ipairs { "assert", "error", "ipairs", "pairs", "select", "tonumber", "tostring", "type" } do
+  env[name] = _G[name]
+end
 
 for _, request in ipairs { "write", "read", "receive", "try_receive", "discard", "sleep", "progress", "keep", "refused" } do
   env[request] = function(...)
@@ -33,7 +45,9 @@ for _, request in ipairs { "write", "read", "receive", "try_receive", "discard",
   end
 end
 
-local discard, write, receive = env.discard, env.write, env.receive
+local discard = env.discard
+local write = env.write
+local receive = env.receive
 function env.exchange(to, bytes, from, seconds)
   discard()
   write(to, bytes)

@@ -1,4 +1,4 @@
-//! The Lua machine of one call. It computes until the script asks for something, and can do nothing itself.
+//! The Lua interpreter of one call. It computes until the script asks for something, and can do nothing itself.
 
 use std::{
     sync::atomic::{AtomicU32, Ordering},
@@ -7,95 +7,112 @@ use std::{
 
 use bmahs_ble_decode::{
     Reading, Selector,
-    profile::{Code, word},
+    profile::{Code, Script, word},
 };
-use bmahs_protocol::Fields;
+use bmahs_protocol::{Fields, fields};
 use mlua::{
-    BString, FromLuaMulti, Function, HookTriggers, IntoLua, Lua, LuaOptions, MultiValue, StdLib, Table, Thread,
-    VmState, chunk::ChunkMode,
+    BString, Function, HookTriggers, Lua, LuaOptions, MultiValue, StdLib, Table, Thread, VmState, chunk::ChunkMode,
 };
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use super::{helpers, mask::KeyMask};
+use super::{
+    helpers,
+    mask::KeyMask,
+    values::{ScriptArgument, to_json},
+};
 
 const MAX_MEMORY: usize = 16 << 20;
-/// Counted and not timed, so that a script which works on one machine works on a slower one.
+/// Work is counted and not timed, so that a script which runs on one machine runs on a slower one.
 const MAX_INSTRUCTIONS: u32 = 50_000_000;
 /// One instruction may copy megabytes, so a cancellation is looked for often.
-const CHECK_EVERY: u32 = 200;
-/// In bytes, roughly as JSON.
-const MAX_RESULT: usize = 64 * 1024;
-const MAX_DEPTH: usize = 8;
-const RECEIVE_TIMEOUT: f64 = 5.0;
-/// What Lua's messages call the source.
-const CHUNK: &str = "script";
+const INSTRUCTIONS_BETWEEN_CHECKS: u32 = 200;
+/// Both sizes are in bytes, roughly as JSON.
+const MAX_RESULT_SIZE: usize = 64 * 1024;
+const MAX_READING_SIZE: usize = 2048;
+/// This limits a progress message, a refusal and a unit.
+const MAX_TEXT_CHARS: usize = 200;
+const MAX_ERROR_CHARS: usize = 300;
+const DEFAULT_RECEIVE_SECONDS: f64 = 5.0;
+/// The call's own deadline comes long before this.
+const MAX_WAIT_SECONDS: f64 = 3600.0;
+/// Lua's messages call the source by this name.
+const CHUNK_NAME: &str = "script";
 
-/// An argument of the operation.
-#[derive(Clone)]
-pub enum Input {
-    Bytes(Vec<u8>),
-    Plain(Value),
-}
-
-pub struct Machine {
+pub struct Sandbox {
     lua: Lua,
     thread: Thread,
     /// All text that leaves the script passes through this, if the script has a key.
     mask: Option<KeyMask>,
 }
 
-pub enum Request {
-    Write(Selector, Vec<u8>, Option<bool>),
-    Read(Selector),
-    Receive { from: Selector, timeout: Duration, optional: bool },
-    Discard,
-    Sleep(Duration),
-    Progress(String),
-    Keep(Reading),
+/// Why a script has stopped computing.
+pub enum ScriptState {
+    /// It goes on once the request has been carried out.
+    Asking(ScriptRequest),
+    /// It has found that the peripheral refused the command, for this reason.
     Refused(String),
     Done(Fields),
 }
 
+pub enum ScriptRequest {
+    Write { to: Selector, value: Vec<u8>, response: Option<bool> },
+    Read(Selector),
+    Receive { from: Selector, timeout: Duration, is_optional: bool },
+    Discard,
+    Sleep(Duration),
+    Progress(String),
+    Keep(Reading),
+}
+
 /// Fails if the code does not compile. The error has a line of the file.
 pub fn check_syntax(code: &Code) -> Result<(), (u64, String)> {
-    let compiled = lua().and_then(|lua| compile(code, &lua, &lua.create_table()?).map(drop));
-    compiled.map_err(|error| {
-        let (line, message) = explain(&error);
+    let try_compiling = || {
+        let lua = new_lua()?;
+        compile(code, &lua, &lua.create_table()?)?;
+        Ok(())
+    };
+    try_compiling().map_err(|error| {
+        let (line, message) = line_and_message(&error);
         (line.unwrap_or(code.line), message)
     })
 }
 
-fn compile(code: &Code, lua: &Lua, environment: &Table) -> mlua::Result<Function> {
-    // Blank lines come first, so that Lua's line numbers are the file's.
-    let text = "\n".repeat(code.line.saturating_sub(1) as usize) + &code.text;
-    let chunk = lua.load(text).set_name(format!("={CHUNK}")).set_mode(ChunkMode::Text);
-    chunk.set_environment(environment.clone()).into_function()
+/// Returns the line of the file, if Lua tells it, and what went wrong, without the traceback.
+pub fn line_and_message(error: &mlua::Error) -> (Option<u64>, String) {
+    let whole = whole_message(error);
+    let message = format!("{:.MAX_ERROR_CHARS$}", whole.lines().next().unwrap_or_default());
+    // Lua writes `script:12: what went wrong`.
+    if let Some(rest) = message.strip_prefix(&format!("{CHUNK_NAME}:"))
+        && let Some((line, what)) = rest.split_once(": ")
+    {
+        return (line.parse().ok(), what.to_owned());
+    }
+    (None, message)
 }
 
-impl Machine {
+impl Sandbox {
     pub fn new(
-        library: Option<&Code>,
-        code: &Code,
-        args: &[(String, Input)],
+        script: &Script,
+        args: &[(String, ScriptArgument)],
         key: Option<&[u8]>,
         stop: CancellationToken,
     ) -> mlua::Result<Self> {
-        let lua = lua()?;
+        let lua = new_lua()?;
         let environment = lua.create_table()?;
         helpers::add(&lua, &environment)?;
         environment.set("args", lua.create_table_from(args.iter().cloned())?)?;
         environment.set("key", key.map(BString::from))?;
-        let library = library.map(|library| compile(library, &lua, &environment)).transpose()?;
-        let script = compile(code, &lua, &environment)?;
+        let library = script.library.as_ref().map(|library| compile(library, &lua, &environment)).transpose()?;
+        let main = compile(&script.code, &lua, &environment)?;
         let prelude = lua.load(include_str!("prelude.lua")).set_name("=built-in");
-        let thread = lua.create_thread(prelude.call((environment, library, script))?)?;
+        let thread = lua.create_thread(prelude.call((environment, library, main))?)?;
 
-        let done = AtomicU32::new(0);
-        thread.set_hook(HookTriggers::new().every_nth_instruction(CHECK_EVERY), move |_, _| {
+        let instructions = AtomicU32::new(0);
+        thread.set_hook(HookTriggers::new().every_nth_instruction(INSTRUCTIONS_BETWEEN_CHECKS), move |_, _| {
             if stop.is_cancelled() {
                 Err(mlua::Error::runtime("it was cancelled"))
-            } else if done.fetch_add(CHECK_EVERY, Ordering::Relaxed) >= MAX_INSTRUCTIONS {
+            } else if instructions.fetch_add(INSTRUCTIONS_BETWEEN_CHECKS, Ordering::Relaxed) >= MAX_INSTRUCTIONS {
                 Err(mlua::Error::runtime("it ran for more than 50 million instructions"))
             } else {
                 Ok(VmState::Continue)
@@ -105,95 +122,103 @@ impl Machine {
     }
 
     /// Hands the script the answer to its last request, and runs it until the next. It blocks.
-    pub fn resume(&self, answer: Option<Vec<u8>>) -> mlua::Result<Request> {
-        self.run(answer).map_err(|error| mlua::Error::runtime(self.hide(&whole_message(&error))))
+    pub fn resume(&self, answer: Option<Vec<u8>>) -> mlua::Result<ScriptState> {
+        self.run(answer).map_err(|error| mlua::Error::runtime(self.hide_key(&whole_message(&error))))
     }
 
-    fn run(&self, answer: Option<Vec<u8>>) -> mlua::Result<Request> {
+    fn run(&self, answer: Option<Vec<u8>>) -> mlua::Result<ScriptState> {
         let mut values: MultiValue = self.thread.resume(answer.map(BString::from))?;
         let first = values.pop_front().unwrap_or_default();
         if !self.thread.is_resumable() {
-            return match self.export(&first, MAX_RESULT)? {
-                Value::Object(fields) => Ok(Request::Done(fields)),
-                value if value.is_null() || value == Value::Array(Vec::new()) => Ok(Request::Done(Fields::new())),
-                value => Ok(Request::Done(Fields::from_iter([("value".into(), value)]))),
-            };
+            return Ok(ScriptState::Done(self.result_fields(&first)?));
         }
-        let name = first.to_string()?;
-        self.request(&name, values).map_err(|error| mlua::Error::runtime(format!("{name}: {}", whole_message(&error))))
+        // The prelude yields the name of the function that the script called, and then its arguments.
+        let function = first.to_string()?;
+        let state = self.parse_call(&function, values);
+        state.map_err(|error| mlua::Error::runtime(format!("{function}: {}", whole_message(&error))))
     }
 
-    fn request(&self, name: &str, values: MultiValue) -> mlua::Result<Request> {
-        let selector = |text: String| self.hide(&text).parse::<Selector>().map_err(mlua::Error::runtime);
-        // The call's own deadline comes long before an hour.
-        let duration =
-            |seconds: f64| Duration::try_from_secs_f64(seconds.clamp(-1.0, 3600.0)).map_err(mlua::Error::runtime);
-        let brief = |text: String| format!("{:.200}", self.hide(&text));
-        Ok(match name {
-            "write" => {
-                let (to, bytes, response): (_, mlua::LuaString, _) = self.take(values)?;
-                Request::Write(selector(to)?, bytes.as_bytes().to_vec(), response)
-            }
-            "read" => Request::Read(selector(self.take(values)?)?),
-            "receive" | "try_receive" => {
-                let (from, seconds): (_, Option<f64>) = self.take(values)?;
-                let timeout = duration(seconds.unwrap_or(RECEIVE_TIMEOUT))?;
-                Request::Receive { from: selector(from)?, timeout, optional: name == "try_receive" }
-            }
-            "discard" => Request::Discard,
-            "sleep" => Request::Sleep(duration(self.take(values)?)?),
-            "progress" => Request::Progress(brief(self.take(values)?)),
-            "keep" => {
-                let (name, value, unit): (String, mlua::Value, Option<String>) = self.take(values)?;
-                let name = word(self.hide(&name)).map_err(mlua::Error::runtime)?.into();
-                Request::Keep(Reading {
-                    name,
-                    value: self.export(&value, 2048)?,
-                    unit: unit.map(|unit| brief(unit).into()),
-                })
-            }
-            _ => Request::Refused(brief(self.take(values)?)),
+    /// Turns what the script returned into the fields of a result.
+    fn result_fields(&self, returned: &mlua::Value) -> mlua::Result<Fields> {
+        Ok(match self.export(returned, MAX_RESULT_SIZE)? {
+            Value::Object(fields) => fields,
+            Value::Null => Fields::new(),
+            Value::Array(items) if items.is_empty() => Fields::new(),
+            value => fields! { "value": value },
         })
     }
 
-    fn hide(&self, message: &str) -> String {
-        self.mask.as_ref().map_or_else(|| message.to_owned(), |mask| mask.hide_in_message(message))
+    fn parse_call(&self, function: &str, args: MultiValue) -> mlua::Result<ScriptState> {
+        let lua = &self.lua;
+        let request = match function {
+            "write" => {
+                let (to, value, response): (String, mlua::LuaString, Option<bool>) = lua.unpack_multi(args)?;
+                ScriptRequest::Write { to: self.selector(to)?, value: value.as_bytes().to_vec(), response }
+            }
+            "read" => ScriptRequest::Read(self.selector(lua.unpack_multi(args)?)?),
+            "receive" | "try_receive" => {
+                let (from, seconds): (String, Option<f64>) = lua.unpack_multi(args)?;
+                let timeout = duration(seconds.unwrap_or(DEFAULT_RECEIVE_SECONDS))?;
+                ScriptRequest::Receive { from: self.selector(from)?, timeout, is_optional: function == "try_receive" }
+            }
+            "discard" => ScriptRequest::Discard,
+            "sleep" => ScriptRequest::Sleep(duration(lua.unpack_multi(args)?)?),
+            "progress" => ScriptRequest::Progress(self.short_text(lua.unpack_multi(args)?)),
+            "keep" => {
+                let (name, value, unit): (String, mlua::Value, Option<String>) = lua.unpack_multi(args)?;
+                ScriptRequest::Keep(Reading {
+                    name: word(self.hide_key(&name)).map_err(mlua::Error::runtime)?.into(),
+                    value: self.export(&value, MAX_READING_SIZE)?,
+                    unit: unit.map(|unit| self.short_text(unit).into()),
+                })
+            }
+            // The only other function that yields is `refused`.
+            _ => return Ok(ScriptState::Refused(self.short_text(lua.unpack_multi(args)?))),
+        };
+        Ok(ScriptState::Asking(request))
     }
 
-    /// Copies a value of at most `room` bytes out of the script.
-    fn export(&self, value: &mlua::Value, mut room: usize) -> mlua::Result<Value> {
-        let value = json(value, 0, &mut room)?;
+    fn selector(&self, text: String) -> mlua::Result<Selector> {
+        self.hide_key(&text).parse().map_err(mlua::Error::runtime)
+    }
+
+    fn short_text(&self, text: String) -> String {
+        format!("{:.MAX_TEXT_CHARS$}", self.hide_key(&text))
+    }
+
+    fn hide_key(&self, message: &str) -> String {
+        match &self.mask {
+            Some(mask) => mask.hide_in_message(message),
+            None => message.to_owned(),
+        }
+    }
+
+    /// Copies a value of at most `max_size` bytes out of the script, without the key.
+    fn export(&self, value: &mlua::Value, max_size: usize) -> mlua::Result<Value> {
+        let value = to_json(value, max_size)?;
         Ok(match &self.mask {
             Some(mask) => mask.hide_in_value(value),
             None => value,
         })
     }
-
-    fn take<T: FromLuaMulti>(&self, values: MultiValue) -> mlua::Result<T> {
-        self.lua.unpack_multi(values)
-    }
 }
 
-impl IntoLua for Input {
-    fn into_lua(self, lua: &Lua) -> mlua::Result<mlua::Value> {
-        match self {
-            Self::Bytes(bytes) => BString::from(bytes).into_lua(lua),
-            Self::Plain(Value::Bool(state)) => state.into_lua(lua),
-            Self::Plain(Value::String(text)) => text.into_lua(lua),
-            // Past the largest signed number the bits are kept, which is what string.pack wants.
-            Self::Plain(number) => match number.as_i64().or(number.as_u64().map(u64::cast_signed)) {
-                Some(whole) => whole.into_lua(lua),
-                None => number.as_f64().into_lua(lua),
-            },
-        }
-    }
+fn new_lua() -> mlua::Result<Lua> {
+    let lua = Lua::new_with(StdLib::STRING | StdLib::TABLE | StdLib::MATH | StdLib::COROUTINE, LuaOptions::new())?;
+    lua.set_memory_limit(MAX_MEMORY)?;
+    Ok(lua)
 }
 
-/// The line of the file, if Lua tells it, and what went wrong, without the traceback.
-pub fn explain(error: &mlua::Error) -> (Option<u64>, String) {
-    let message = format!("{:.300}", whole_message(error).lines().next().unwrap_or_default());
-    let placed = message.strip_prefix(CHUNK).and_then(|rest| rest.strip_prefix(':')?.split_once(": "));
-    placed.map(|(line, what)| (line.parse().ok(), what.to_owned())).unwrap_or((None, message))
+fn compile(code: &Code, lua: &Lua, environment: &Table) -> mlua::Result<Function> {
+    // Blank lines come first, so that Lua's line numbers are the file's.
+    let text = "\n".repeat(code.line.saturating_sub(1) as usize) + &code.text;
+    let chunk = lua.load(text).set_name(format!("={CHUNK_NAME}")).set_mode(ChunkMode::Text);
+    chunk.set_environment(environment.clone()).into_function()
+}
+
+/// Turns a script's seconds into a duration. Too many are cut down, and a negative number stays one and is refused.
+fn duration(seconds: f64) -> mlua::Result<Duration> {
+    Duration::try_from_secs_f64(seconds.clamp(-1.0, MAX_WAIT_SECONDS)).map_err(mlua::Error::runtime)
 }
 
 fn whole_message(error: &mlua::Error) -> String {
@@ -203,44 +228,4 @@ fn whole_message(error: &mlua::Error) -> String {
         mlua::Error::RuntimeError(message) | mlua::Error::SyntaxError { message, .. } => message.clone(),
         other => other.to_string(),
     }
-}
-
-fn lua() -> mlua::Result<Lua> {
-    let lua = Lua::new_with(StdLib::STRING | StdLib::TABLE | StdLib::MATH | StdLib::COROUTINE, LuaOptions::new())?;
-    lua.set_memory_limit(MAX_MEMORY)?;
-    Ok(lua)
-}
-
-/// Tables may share parts or hold themselves, so what they would grow to is counted as they are copied.
-fn json(value: &mlua::Value, depth: usize, room: &mut usize) -> mlua::Result<Value> {
-    let size = value.as_string().map_or(4, |text| text.as_bytes().len() + 2);
-    let left = room.checked_sub(size).filter(|_| depth <= MAX_DEPTH);
-    *room = left.ok_or_else(|| mlua::Error::runtime("its result is too large, or nested too deeply"))?;
-    Ok(match value {
-        mlua::Value::Nil => Value::Null,
-        mlua::Value::Boolean(state) => (*state).into(),
-        mlua::Value::Integer(number) => (*number).into(),
-        mlua::Value::Number(number) => (*number).into(),
-        mlua::Value::String(text) => {
-            (*text.to_str().map_err(|_| mlua::Error::runtime("its result has bytes that are not text; use hex()"))?)
-                .into()
-        }
-        mlua::Value::Table(table) => {
-            let mut entries = Vec::new();
-            for pair in table.pairs::<mlua::Value, mlua::Value>() {
-                let (key, value) = pair?;
-                entries.push((json(&key, depth + 1, room)?, json(&value, depth + 1, room)?));
-            }
-            // Lua's own order changes from run to run.
-            entries.sort_by_cached_key(|(key, _)| (key.as_i64(), key.to_string()));
-            if entries.iter().zip(1..).all(|((key, _), index)| *key == index) {
-                entries.into_iter().map(|(_, value)| value).collect()
-            } else {
-                let named =
-                    |(key, value): (Value, _)| (key.as_str().map_or_else(|| key.to_string(), Into::into), value);
-                entries.into_iter().map(named).collect::<Fields>().into()
-            }
-        }
-        other => return Err(mlua::Error::runtime(format!("its result has a {}", other.type_name()))),
-    })
 }
