@@ -29,5 +29,5 @@ pub mod wait;
 mod gateway;
 mod peripheral_ids;
 
-pub use gateway::Gateway;
+pub use gateway::{Gateway, STORED_POLL_INTERVAL};
 pub use peripheral_ids::PeripheralIds;

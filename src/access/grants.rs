@@ -1,10 +1,11 @@
 //! OAuth grants, as `grants.json` keeps them. A grant has no rights of its own: it borrows its approver's.
 
 use bmahs_device::random_hex;
+use bmahs_gateway::state::FileContent;
 use bmahs_protocol::DeviceId;
 use serde::{Deserialize, Serialize};
 
-use super::{Credential, Sha256Hash, generate_token, store::FileContent};
+use super::{Credential, Sha256Hash, generate_token};
 use crate::config::Secret;
 
 pub const ACCESS_TOKEN_SECONDS: u64 = 3600;

@@ -1,20 +1,18 @@
 //! Who may use a shared gateway: the shared token, named tokens, and the OAuth grants made with either.
 
 mod grants;
-mod store;
 mod tokens;
 
 use std::{collections::HashMap, io, sync::Arc};
 
 use bmahs_device::random_hex;
-use bmahs_gateway::policy::Rights;
+pub use bmahs_gateway::state::Store;
+use bmahs_gateway::{policy::Rights, state::FileStamp};
 use grants::OAuthGrant;
 pub use grants::{ACCESS_TOKEN_SECONDS, Grants};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use store::FileStamp;
-pub use store::Store;
 use subtle::ConstantTimeEq;
 pub use tokens::{Named, Tokens};
 

@@ -1,10 +1,10 @@
 //! Named tokens, as `tokens.json` keeps them. That the file exists means that a token is required.
 
 use bmahs_device::unix_time;
-use bmahs_gateway::{config::Setting, policy::Rights};
+use bmahs_gateway::{config::Setting, policy::Rights, state::FileContent};
 use serde::{Deserialize, Serialize};
 
-use super::{Sha256Hash, generate_token, store::FileContent};
+use super::{Sha256Hash, generate_token};
 use crate::config::Secret;
 
 const MAX_NAME: usize = 32;

@@ -5,7 +5,6 @@ use std::{
     fmt::Display,
     path::{Path, PathBuf},
     str::FromStr,
-    time::Duration,
 };
 
 use bmahs_ble::{
@@ -14,7 +13,11 @@ use bmahs_ble::{
 };
 use bmahs_ble_decode::{Address, Key};
 use bmahs_gateway::{
-    config::{Field, LiveConfig, NamedId, Setting, from_toml},
+    config::{
+        Field, Interval, LiveConfig, NamedId, Setting,
+        devices::{RadioTable, WriteList},
+        from_toml,
+    },
     settings,
 };
 use serde::{
@@ -23,8 +26,6 @@ use serde::{
 };
 
 use super::table::Table;
-
-const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The table `[ble]`.
 #[derive(Clone, Debug, Default)]
@@ -128,10 +129,6 @@ pub struct Whom(Option<Grants>);
 #[derive(Clone, Debug, Default)]
 pub struct Writes(Option<Grant>);
 
-/// The time between two readings, which is a second or more.
-#[derive(Clone, Copy, Debug)]
-pub struct Interval(pub Duration);
-
 impl Table for BleConfig {
     const NESTED: &[&str] = &["peripherals"];
 
@@ -187,12 +184,20 @@ impl LiveBle {
         grants
     }
 
-    /// Gives the gateway the names that its rules can use for peripherals, and the ids that it should find.
+    /// Tells the gateway what these settings say of single peripherals, and which ids it should find.
     pub(super) fn tell_gateway(&self, gateway: &mut LiveConfig) {
         for (address, peripheral) in &self.peripherals {
-            if let Some(name) = &peripheral.name {
-                gateway.devices.name_peripheral(address.device_id(), name);
-            }
+            let table = RadioTable {
+                name: peripheral.name.clone(),
+                has_key: peripheral.key.is_some(),
+                read_every: peripheral.read_every,
+                allow_writes: peripheral.allow_writes.0.as_ref().map(|grant| *grant != whole_or_none(false)),
+            };
+            gateway.devices.add_radio_table(address.device_id(), table);
+        }
+        if let Whom(Some(grants)) = &self.allow_writes {
+            let ids = grants.peripherals.keys().map(|address| address.device_id()).collect();
+            gateway.devices.write_list = WriteList { has_all: grants.everywhere, ids };
         }
         for (key, id) in self.granted_ids() {
             gateway.named_ids.push(NamedId { list: format!("{key} under [ble]"), id });
@@ -323,13 +328,6 @@ impl Setting for Writes {
     fn from_items(items: Vec<String>) -> Result<Self, String> {
         let characteristics = items.iter().map(|item| item.parse()).collect::<Result<_, _>>()?;
         Ok(Self(Some(Grant::Only(characteristics))))
-    }
-}
-
-impl Setting for Interval {
-    fn from_text(text: &str) -> Result<Self, String> {
-        let interval = Duration::from_text(text)?;
-        if interval < SHORTEST_INTERVAL { Err("expected 1 second or more".into()) } else { Ok(Self(interval)) }
     }
 }
 

@@ -116,9 +116,9 @@ fn folded_names(key: &str, table: &Device, devices: &Devices) -> Vec<String> {
     let mut names = vec![fold(key)];
     if let Some(id) = devices.peripheral_ids().id_for(key) {
         names.push(fold(&id));
-        names.extend(devices.peripheral_name(&id).map(fold));
+        names.extend(devices.name_in_file(&id).map(fold));
     }
-    names.extend(table.alias.iter().map(|alias| fold(alias)));
+    names.extend(table.alias.iter().chain(&table.name).map(|name| fold(name)));
     names
 }
 

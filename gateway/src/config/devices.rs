@@ -1,15 +1,21 @@
-//! The `[devices.ID]` tables: what the operator says of one device.
+//! What is said of single devices: by the tables of the config file, and by what is [stored](super::stored).
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
+use bmahs_protocol::Identity;
 use serde::{
     Deserialize, Deserializer,
     de::{DeserializeSeed, Error},
 };
 
 use super::{
-    Glob,
+    Glob, Interval,
     setting::{from_toml, from_value},
+    stored::{StoredDevice, StoredDevices},
 };
 use crate::{PeripheralIds, peripheral_ids::NoPeripherals, text::fold};
 
@@ -21,8 +27,12 @@ pub struct Devices {
     tables: BTreeMap<String, (String, Device)>,
     /// This maps a peripheral's id to the folded key that spells its address.
     addresses: HashMap<String, String>,
-    /// This maps a peripheral's id to the name that the operator gave it in the settings of its radio.
-    peripheral_names: HashMap<String, String>,
+    /// Each of these is under a peripheral's id.
+    radio_tables: HashMap<String, RadioTable>,
+    pub write_list: WriteList,
+    stored: Arc<StoredDevices>,
+    /// This maps a folded name to the ids of the devices that were given it.
+    names: HashMap<String, Vec<String>>,
     /// This maps a folded alias to the id as the operator wrote it.
     aliases: HashMap<String, String>,
     needs_approval: bool,
@@ -32,11 +42,18 @@ pub struct Devices {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Device {
+    /// This is shown in place of the name that the device gives itself.
+    #[serde(deserialize_with = "from_toml")]
+    pub name: Option<String>,
     /// These are further names that select it.
     #[serde(deserialize_with = "aliases", alias = "aliases")]
     pub alias: Vec<String>,
     #[serde(deserialize_with = "from_toml")]
     pub room: Option<String>,
+    #[serde(deserialize_with = "from_toml")]
+    pub note: Option<String>,
+    #[serde(deserialize_with = "from_toml")]
+    pub read_every: Option<Interval>,
     #[serde(deserialize_with = "from_toml")]
     pub pinned: bool,
     #[serde(deserialize_with = "from_toml")]
@@ -50,6 +67,23 @@ pub struct Device {
     pub approve: Vec<Glob>,
 }
 
+/// What the settings of a radio say of one peripheral, as far as that overrides what is stored.
+#[derive(Clone, Debug, Default)]
+pub struct RadioTable {
+    pub name: Option<String>,
+    pub has_key: bool,
+    pub read_every: Option<Interval>,
+    /// This is true for a grant of some or all writes, and false for a ban.
+    pub allow_writes: Option<bool>,
+}
+
+/// The peripherals to which the general settings of a radio allow writes.
+#[derive(Clone, Debug, Default)]
+pub struct WriteList {
+    pub has_all: bool,
+    pub ids: Vec<String>,
+}
+
 impl Device {
     /// Returns each list of patterns with its key.
     pub fn lists(&self) -> [(&'static str, &[Glob]); 3] {
@@ -58,7 +92,8 @@ impl Device {
 
     /// Returns true if it has a setting that takes effect only in the table under a device's id.
     pub fn does_more_than_restrict(&self) -> bool {
-        !self.alias.is_empty() || self.room.is_some() || self.pinned || !self.read_only.is_empty()
+        let has_label = self.name.is_some() || self.room.is_some() || self.note.is_some() || !self.alias.is_empty();
+        has_label || self.read_every.is_some() || self.pinned || !self.read_only.is_empty()
     }
 }
 
@@ -75,7 +110,10 @@ impl Devices {
             peripheral_ids,
             tables: BTreeMap::new(),
             addresses: HashMap::new(),
-            peripheral_names: HashMap::new(),
+            radio_tables: HashMap::new(),
+            write_list: WriteList::default(),
+            stored: Arc::default(),
+            names: HashMap::new(),
             aliases: HashMap::new(),
             needs_approval: false,
         }
@@ -111,18 +149,37 @@ impl Devices {
         self.tables.get(&fold(key)).map(|(_, table)| table)
     }
 
-    pub fn peripheral_name(&self, id: &str) -> Option<&str> {
-        self.peripheral_names.get(id).map(String::as_str)
+    pub fn radio_table(&self, id: &str) -> Option<&RadioTable> {
+        self.radio_tables.get(id)
     }
 
-    /// Makes `name` work in rules as an alias of the peripheral does.
-    pub fn name_peripheral(&mut self, id: String, name: &str) {
-        self.peripheral_names.insert(id, name.to_owned());
+    pub fn add_radio_table(&mut self, id: String, table: RadioTable) {
+        self.radio_tables.insert(id.clone(), table);
+        if let Some(name) = self.name(&id) {
+            let ids = self.names.entry(fold(name)).or_default();
+            if !ids.contains(&id) {
+                ids.push(id);
+            }
+        }
+    }
+
+    pub fn stored(&self, id: &str) -> Option<&StoredDevice> {
+        self.stored.devices.get(id)
+    }
+
+    pub fn all_stored(&self) -> &Arc<StoredDevices> {
+        &self.stored
+    }
+
+    pub fn set_stored(&mut self, stored: Arc<StoredDevices>) {
+        self.stored = stored;
+        self.index_names();
     }
 
     /// Returns true if `pattern` holds one of the operator's names or rooms that has a comma or a semicolon.
     pub fn has_name_with_comma_in(&self, pattern: &str) -> bool {
-        let mut names: Vec<&str> = self.peripheral_names.values().map(String::as_str).collect();
+        let mut names: Vec<&str> = self.names.keys().map(String::as_str).collect();
+        names.extend(self.stored.devices.values().filter_map(|device| device.room.text.as_deref()));
         for (key, table) in self.tables() {
             names.push(key);
             names.extend(table.alias.iter().chain(&table.room).map(String::as_str));
@@ -139,12 +196,27 @@ impl Devices {
         self.aliases.get(&fold(wanted)).map(String::as_str)
     }
 
-    fn add_table(&mut self, key: &str, table: Device) -> Result<(), String> {
-        let mut id = key.to_owned();
-        if let Some(peripheral) = self.peripheral_ids.id_for(key) {
-            if self.peripheral_ids.is_unmistakable(key) {
-                id.clone_from(&peripheral);
+    /// Returns the id that the key of a table stands for.
+    fn id_of_key(&self, key: &str) -> String {
+        match self.peripheral_ids.id_for(key) {
+            Some(peripheral) if self.peripheral_ids.is_unmistakable(key) => peripheral,
+            _ => key.to_owned(),
+        }
+    }
+
+    fn index_names(&mut self) {
+        let mut names = HashMap::<_, Vec<_>>::new();
+        for id in self.ids() {
+            if let Some(name) = self.name(&id) {
+                names.entry(fold(name)).or_default().push(id);
             }
+        }
+        self.names = names;
+    }
+
+    fn add_table(&mut self, key: &str, table: Device) -> Result<(), String> {
+        let id = self.id_of_key(key);
+        if let Some(peripheral) = self.peripheral_ids.id_for(key) {
             self.addresses.insert(peripheral, fold(key));
         }
         for alias in &table.alias {
@@ -160,6 +232,78 @@ impl Devices {
     }
 }
 
+/// What holds for a device. The config file comes first, and then what is stored.
+impl Devices {
+    /// Returns the name that the device was given.
+    pub fn name(&self, id: &str) -> Option<&str> {
+        self.name_in_file(id).or_else(|| self.stored(id)?.name.text.as_deref())
+    }
+
+    /// Returns the name that the device was given, or else the one that it gives itself.
+    pub fn shown_name<'a>(&'a self, identity: &'a Identity) -> &'a str {
+        self.name(&identity.id).unwrap_or(&identity.name)
+    }
+
+    pub fn name_in_file(&self, id: &str) -> Option<&str> {
+        let in_table = self.get(id).and_then(|table| table.name.as_deref());
+        in_table.or_else(|| self.radio_table(id)?.name.as_deref())
+    }
+
+    pub fn room(&self, id: &str) -> Option<&str> {
+        let in_table = self.get(id).and_then(|table| table.room.as_deref());
+        in_table.or_else(|| self.stored(id)?.room.text.as_deref())
+    }
+
+    pub fn note(&self, id: &str) -> Option<&str> {
+        let in_table = self.get(id).and_then(|table| table.note.as_deref());
+        in_table.or_else(|| self.stored(id)?.note.text.as_deref())
+    }
+
+    /// Returns how often the operator wants the device read.
+    pub fn read_every(&self, id: &str) -> Option<Duration> {
+        if let Some(interval) = self.read_every_in_file(id) {
+            return Some(interval);
+        }
+        let seconds = self.stored(id)?.read_every?;
+        Some(Duration::from_secs(seconds.get().into()))
+    }
+
+    pub fn read_every_in_file(&self, id: &str) -> Option<Duration> {
+        let in_table = self.get(id).and_then(|table| table.read_every);
+        let Interval(interval) = in_table.or_else(|| self.radio_table(id)?.read_every)?;
+        Some(interval)
+    }
+
+    /// Returns true if the operator has granted some writes to this peripheral.
+    pub fn allows_writes(&self, id: &str) -> bool {
+        if let Some(is_allowed) = self.radio_table(id).and_then(|table| table.allow_writes) {
+            return is_allowed;
+        }
+        let is_listed = self.write_list.has_all || self.write_list.ids.iter().any(|listed| listed == id);
+        is_listed || self.stored(id).is_some_and(|stored| stored.allow_writes)
+    }
+
+    /// Returns the ids of the devices that were given this name.
+    pub fn named(&self, name: &str) -> &[String] {
+        if self.names.is_empty() {
+            return &[];
+        }
+        self.names.get(&fold(name)).map_or(&[], Vec::as_slice)
+    }
+
+    /// Returns true if the config file or the stored settings say anything of the device.
+    pub fn has_settings(&self, id: &str) -> bool {
+        self.stored(id).is_some() || self.radio_table(id).is_some() || self.get(id).is_some()
+    }
+
+    /// Returns the id of each device that has settings. A table that goes by a name gives that name.
+    pub fn ids(&self) -> BTreeSet<String> {
+        let mut ids: BTreeSet<_> = self.stored.devices.keys().chain(self.radio_tables.keys()).cloned().collect();
+        ids.extend(self.tables().map(|(key, _)| self.id_of_key(key)));
+        ids
+    }
+}
+
 impl<'de> DeserializeSeed<'de> for &mut Devices {
     type Value = ();
 
@@ -167,6 +311,7 @@ impl<'de> DeserializeSeed<'de> for &mut Devices {
         for (key, table) in BTreeMap::<String, Device>::deserialize(deserializer)? {
             self.add_table(key.trim(), table).map_err(D::Error::custom)?;
         }
+        self.index_names();
         Ok(())
     }
 }

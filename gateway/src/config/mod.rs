@@ -7,6 +7,7 @@ mod declare;
 pub mod devices;
 mod glob;
 mod setting;
+pub mod stored;
 
 use std::{
     fmt, io,
@@ -18,7 +19,7 @@ use std::{
 use bmahs_device::Reach;
 use bmahs_protocol::{Address, DeviceId, ttl};
 pub use declare::{Field, Key};
-pub use setting::{AnySetting, BACKSLASH_HINT, Setting, expand_home, from_toml};
+pub use setting::{AnySetting, BACKSLASH_HINT, Interval, Setting, expand_home, from_toml};
 
 pub use self::glob::Glob;
 use crate::settings;

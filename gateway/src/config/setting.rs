@@ -14,6 +14,7 @@ use tracing::level_filters::LevelFilter;
 
 /// A duration is at most this long, so that adding it to a time cannot overflow.
 const MAX_SECONDS: f64 = 1e8;
+const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 /// This explains the usual cause of a control character or a bad escape in a path.
 pub const BACKSLASH_HINT: &str =
     r"between double quotes a backslash begins an escape, so put a Windows path in single quotes, as in 'C:\Users\me'";
@@ -44,6 +45,10 @@ pub trait AnySetting {
     /// Makes the relative paths in the value start from `folder`.
     fn anchor_paths(&mut self, folder: &Path);
 }
+
+/// The time between two readings, which is a second or more.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Interval(pub Duration);
 
 impl<T: Setting> AnySetting for T {
     fn set_from_text(&mut self, text: &str) -> Result<(), String> {
@@ -181,6 +186,13 @@ impl Setting for Duration {
             Ok(seconds) if seconds > 0.0 && seconds <= MAX_SECONDS => Ok(Self::from_secs_f64(seconds)),
             _ => Err(format!("expected a positive number of seconds, not {text:?}")),
         }
+    }
+}
+
+impl Setting for Interval {
+    fn from_text(text: &str) -> Result<Self, String> {
+        let interval = Duration::from_text(text)?;
+        if interval < SHORTEST_INTERVAL { Err("expected 1 second or more".into()) } else { Ok(Self(interval)) }
     }
 }
 

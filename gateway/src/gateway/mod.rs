@@ -1,6 +1,7 @@
 //! What all owners share: the devices, the search for them, the leases on them, the pause and the settings.
 
 mod review;
+mod stored;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -8,7 +9,8 @@ use bmahs_device::lan::Lan;
 use bmahs_protocol::Datagram;
 use bmahs_source::Provider;
 use futures_util::future::join_all;
-use parking_lot::MutexGuard;
+use parking_lot::{Mutex, MutexGuard};
+pub use stored::STORED_POLL_INTERVAL;
 use tokio::{sync::watch, time::timeout};
 
 use crate::{
@@ -20,6 +22,7 @@ use crate::{
     lease::LeaseTable,
     pause::Pause,
     registry::Registry,
+    state::FileStamp,
 };
 
 /// A provider's links may outlive the process unless it ends them. With the closing of the sessions, this stays under
@@ -31,6 +34,8 @@ const AUDIT_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Gateway {
     pub config: Arc<Config>,
     settings: watch::Sender<Arc<LiveConfig>>,
+    /// `devices.json` had this stamp, or was absent, when this gateway last read it.
+    stored_stamp: Mutex<Option<Option<FileStamp>>>,
     pub directory: Arc<Directory>,
     pub discovery: Arc<Discovery>,
     pub leases: Arc<LeaseTable>,
@@ -58,11 +63,13 @@ impl Gateway {
         let leases = Arc::new(LeaseTable::default());
         let discovery = Discovery::start(&directory, settings.subscribe(), leases.clone());
         let pause = Arc::new(Pause::new(&config));
-        let gateway = Arc::new(Self { config, settings, directory, discovery, leases, pause });
+        let gateway =
+            Arc::new(Self { config, settings, stored_stamp: Mutex::default(), directory, discovery, leases, pause });
         if gateway.config.source.is_some() {
             gateway.spawn(gateway.clone().review_settings());
         }
         gateway.spawn(gateway.pause.clone().watch());
+        gateway.spawn(gateway.clone().follow_stored());
         if let Some(audit) = &gateway.directory.audit {
             gateway.spawn(audit.clone().keep_writing());
         }
@@ -86,9 +93,12 @@ impl Gateway {
         self.settings.subscribe()
     }
 
-    /// Puts new settings in force, as a change of the config file does.
-    pub fn apply_settings(&self, settings: LiveConfig) {
-        self.settings.send_replace(Arc::new(settings));
+    /// Puts new settings in force, as a change of the config file does. What is stored of devices stays.
+    pub fn apply_settings(&self, mut settings: LiveConfig) {
+        self.settings.send_modify(|in_force| {
+            settings.devices.set_stored(in_force.devices.all_stored().clone());
+            *in_force = Arc::new(settings);
+        });
         self.directory.wake();
     }
 

@@ -7,6 +7,7 @@ use crate::{
     config::{
         Glob,
         devices::{Device, Devices},
+        stored::StoredDevice,
     },
     names,
 };
@@ -16,7 +17,7 @@ use crate::{
 pub(super) enum Effect {
     /// It goes only by the id, the address and what the operator calls the device.
     Grants,
-    /// It also goes by what the device calls itself, since no device gains by a restriction.
+    /// It also goes by what the device calls itself and what agents have called it, since no device gains by a restriction.
     Restricts,
 }
 
@@ -74,7 +75,11 @@ impl<'a> NamedDevice<'a> {
     }
 
     pub fn is_hidden(&self) -> bool {
-        self.tables().iter().any(|table| table.hidden)
+        self.stored().is_some_and(|stored| stored.hidden) || self.tables().iter().any(|table| table.hidden)
+    }
+
+    fn stored(&self) -> Option<&'a StoredDevice> {
+        self.devices.stored(self.id)
     }
 
     /// Returns its address and the operator's names for it.
@@ -82,18 +87,28 @@ impl<'a> NamedDevice<'a> {
         self.trusted.get_or_init(|| {
             let mut names = self.devices.peripheral_ids().address_spellings(self.id);
             if let Some(table) = self.table() {
-                names.extend(table.alias.iter().cloned());
+                names.extend(table.alias.iter().chain(&table.name).cloned());
             }
-            names.extend(self.devices.peripheral_name(self.id).map(str::to_owned));
+            if let Some(table) = self.devices.radio_table(self.id) {
+                names.extend(table.name.clone());
+            }
+            if let Some(stored) = self.stored()
+                && self.devices.name_in_file(self.id).is_none()
+            {
+                names.extend(stored.name.granting_text().map(str::to_owned));
+            }
             names
         })
     }
 
-    /// Returns the names that only the device vouches for.
+    /// Returns the names that only the device or an agent vouches for.
     fn claimed_names(&self) -> &[String] {
         self.claimed.get_or_init(|| {
             let mut names = self.own_names.of(self.id, self.devices.peripheral_ids());
             names.extend(self.heard_name.map(|name| name.trim().to_owned()));
+            if let Some(stored) = self.stored() {
+                names.extend(stored.name.restricting_texts().map(str::to_owned));
+            }
             names.retain(|name| !name.is_empty());
             // A bridge publishes a peripheral under an id that begins with the peripheral's own.
             if let Some((peripheral, _)) = self.id.split_once("-via-") {
@@ -126,14 +141,23 @@ impl Action<'_, '_> {
             Effect::Restricts => self.device.tables(),
         };
         if glob.is_room() {
-            return self.fits_by_room(glob, tables);
+            return self.fits_by_room(glob, tables, effect);
         }
         self.fits_by_id(glob) || self.fits_by_alias(glob, tables) || self.fits_by_name(glob, effect)
     }
 
-    fn fits_by_room(&self, glob: &Glob, tables: &[&Device]) -> bool {
-        let mut rooms = tables.iter().filter_map(|table| table.room.as_deref()).map(Glob::room_name);
-        rooms.any(|room| glob.matches(&room) || glob.spells(&room) || self.fits_under(glob, &room))
+    fn fits_by_room(&self, glob: &Glob, tables: &[&Device], effect: Effect) -> bool {
+        let mut rooms: Vec<&str> = tables.iter().filter_map(|table| table.room.as_deref()).collect();
+        if let Some(stored) = self.device.stored() {
+            match effect {
+                Effect::Grants if rooms.is_empty() => rooms.extend(stored.room.granting_text()),
+                // The room in the config file overrides the stored one.
+                Effect::Grants => {}
+                Effect::Restricts => rooms.extend(stored.room.restricting_texts()),
+            }
+        }
+        let mut patterns = rooms.into_iter().map(Glob::room_name);
+        patterns.any(|room| glob.matches(&room) || glob.spells(&room) || self.fits_under(glob, &room))
     }
 
     /// Returns true if the pattern fits the action alone or its tool's name, or is the device's id.

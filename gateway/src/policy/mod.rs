@@ -1,5 +1,6 @@
 //! What an owner may see and do: the operator's settings, narrowed by the owner's own rights.
 
+pub mod affected;
 mod matching;
 mod own_names;
 pub mod unmatched;
@@ -21,6 +22,8 @@ use crate::{
 
 /// This operation of a peripheral tells its values.
 pub const READ: &str = "read";
+/// To a rule, giving a device a name, a room or a note is this action of the device.
+pub const LABEL: &str = "label";
 /// Every sensor has these too, and they tell the same.
 const LIKE_READ: [&str; 2] = ["watch", "history"];
 /// This is the one read-only operation of a peripheral that tells none of them.

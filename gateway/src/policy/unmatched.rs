@@ -5,7 +5,7 @@ use std::{collections::HashSet, fmt, ptr, slice, sync::Arc};
 use bmahs_protocol::{Hello, common};
 
 use super::{
-    OwnNames, Rights,
+    LABEL, OwnNames, Rights,
     matching::{Action, Effect, NamedDevice},
 };
 use crate::config::{Glob, LiveConfig, NamedId, devices::Device};
@@ -128,7 +128,7 @@ impl<'a> Known<'a> {
     /// Returns true if `fits` holds for some action that a call could run on the device.
     fn any_action(&self, device: &DescribedDevice, fits: impl Fn(Action) -> bool) -> bool {
         let mut names: HashSet<&str> = device.hello.operations.iter().map(|operation| &*operation.name).collect();
-        names.insert(common::DESCRIBE);
+        names.extend([common::DESCRIBE, LABEL]);
         if let Some(adapter) = self.adapter
             && self.config.devices.peripheral_ids().is_peripheral(device.hello.id())
         {
@@ -154,7 +154,7 @@ impl fmt::Display for Unmatched {
             }
             Self::NeedsId { key, id } => write!(
                 f,
-                "[devices.{key:?}] goes by a name, so it can only restrict. Put alias, room, pinned and read_only \
+                "[devices.{key:?}] goes by a name, so it can only restrict. Put its other settings \
                  under [devices.{id:?}]"
             ),
         }

@@ -282,7 +282,8 @@ impl CommandEnv {
     }
 
     /// Starts a gateway in this process, with its sources of devices, and has it follow the config file.
-    fn start(self) -> Result<Arc<Gateway>, Box<dyn Error>> {
+    fn start(mut self) -> Result<Arc<Gateway>, Box<dyn Error>> {
+        self.live.load_stored(&self.config)?;
         let mut providers = Vec::<Arc<dyn Provider>>::new();
         if self.demo {
             providers.push(Arc::new(bmahs_demo::House));

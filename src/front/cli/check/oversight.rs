@@ -22,7 +22,8 @@ pub struct OperatorSettings {
 }
 
 impl OperatorSettings {
-    pub fn new(config: Config, live: LiveConfig) -> io::Result<Arc<Self>> {
+    pub fn new(config: Config, mut live: LiveConfig) -> io::Result<Arc<Self>> {
+        live.load_stored(&config)?;
         let audit = if config.audit { Some(Audit::new(&config, live.devices.peripheral_ids())?) } else { None };
         let (_, settings) = watch::channel(Arc::new(live));
         let policy = Policy::new(settings, OwnNames::default(), Rights::default());

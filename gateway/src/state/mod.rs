@@ -1,10 +1,14 @@
 //! Files that the gateway keeps: private to the user, and whole or absent.
 
+mod store;
+
 use std::{
     fs::DirBuilder,
     io::{self, Write},
     path::{Path, PathBuf},
 };
+
+pub use store::{FileContent, FileStamp, Store};
 
 /// Makes `dir` and its parents, readable by this user alone.
 pub fn create_dir(dir: &Path) -> io::Result<()> {

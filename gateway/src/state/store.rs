@@ -9,7 +9,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use bmahs_gateway::state;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 const VERSION: u32 = 1;
@@ -28,7 +27,7 @@ pub struct Store<T> {
 
 /// A file's stamp differs after each write.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct FileStamp {
+pub struct FileStamp {
     modified: SystemTime,
     length: u64,
     /// On Unix this tells apart two writes that share a clock tick.
@@ -61,14 +60,22 @@ impl<T: FileContent> Store<T> {
 
     /// Reads, changes and writes the file under its lock. It writes nothing if `change` fails.
     pub fn update<R>(&self, change: impl FnOnce(&mut T) -> Result<R, String>) -> io::Result<R> {
-        let _lock = self.lock().map_err(|error| self.error(error))?;
-        let mut content = self.read()?.unwrap_or_default();
-        let result = change(&mut content).map_err(io::Error::other)?;
-        self.write(content).map_err(|error| self.error(error))?;
-        Ok(result)
+        self.try_update(change)?.map_err(io::Error::other)
     }
 
-    pub(super) fn stamp(&self) -> io::Result<Option<FileStamp>> {
+    /// Does what [`update`](Self::update) does, and keeps a refusal by `change` apart from a fault of the file.
+    pub fn try_update<R, E>(&self, change: impl FnOnce(&mut T) -> Result<R, E>) -> io::Result<Result<R, E>> {
+        let _lock = self.lock().map_err(|error| self.error(error))?;
+        let mut content = self.read()?.unwrap_or_default();
+        let outcome = change(&mut content);
+        if outcome.is_ok() {
+            self.write(content).map_err(|error| self.error(error))?;
+        }
+        Ok(outcome)
+    }
+
+    /// Returns `None` if there is no file.
+    pub fn stamp(&self) -> io::Result<Option<FileStamp>> {
         let Some(file) = self.if_present(fs::metadata(&self.path))? else { return Ok(None) };
         #[cfg(unix)]
         let inode = std::os::unix::fs::MetadataExt::ino(&file);
@@ -77,12 +84,13 @@ impl<T: FileContent> Store<T> {
         Ok(Some(FileStamp { modified: file.modified()?, length: file.len(), inode }))
     }
 
-    pub(super) fn damaged(&self, problem: impl Display) -> io::Error {
+    /// Returns the error for a file whose content makes no sense.
+    pub fn damaged(&self, problem: impl Display) -> io::Error {
         self.error(format!("it is damaged: {problem}"))
     }
 
     fn lock(&self) -> io::Result<File> {
-        state::create_dir(&self.dir)?;
+        super::create_dir(&self.dir)?;
         let lock = File::create(self.path.with_extension("lock"))?;
         lock.lock()?;
         Ok(lock)
@@ -97,7 +105,7 @@ impl<T: FileContent> Store<T> {
             let _ = fs::remove_file(&temporary);
             return Err(error);
         }
-        state::sync_dir(&self.dir)
+        super::sync_dir(&self.dir)
     }
 
     fn if_present<R>(&self, result: io::Result<R>) -> io::Result<Option<R>> {
