@@ -34,7 +34,8 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let hosts = House::hosts(None);
     let light = hosts.iter().find(|host| &**host.hello().id() == "demo-light").ok_or("the demo has no light")?;
     let (address, _) = publisher.publish(light.clone(), 0)?;
-    let (sim, state) = (Sim::default(), tempfile::tempdir()?);
+    let sim = Sim::default();
+    let state = tempfile::tempdir()?;
     let settings = Settings { store: Some(state.path().join("ble.sqlite")), ..Settings::default() };
     let config = Config { discovery: false, ..Config::default() };
     let live = LiveConfig { static_devices: vec![address], ..FullConfig::default().live };
@@ -45,10 +46,13 @@ async fn main() -> Result<(), Box<dyn Error>> {
     println!("advertisements/s  median call  99th percentile  resident");
     for round in 0..5 {
         let sim = sim.clone();
-        let flood = thread::spawn(move || advertise(&sim, round, if round == 0 { 0 } else { RATE }));
-        let (mut times, args) = (Vec::new(), Fields::new());
+        let rate = if round == 0 { 0 } else { RATE };
+        let flood = thread::spawn(move || advertise(&sim, round, rate));
+        let args = Fields::new();
+        let mut times = Vec::new();
         while !flood.is_finished() {
-            let (began, context) = (Instant::now(), session.context(Progress::default()));
+            let began = Instant::now();
+            let context = session.context(Progress::default());
             session
                 .call(CallTarget::Named("demo-light"), "status", CallArgs::Json(&args), Intent::Any, &context)
                 .await
@@ -56,26 +60,33 @@ async fn main() -> Result<(), Box<dyn Error>> {
             times.push(began.elapsed());
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
-        let rate = flood.join().map_err(|_| "the flood failed")? / ROUND.as_secs();
+        let achieved = flood.join().map_err(|_| "the flood failed")? / ROUND.as_secs();
         times.sort();
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
         let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap_or("unknown").trim();
-        println!("{rate:>16}  {:>11.0?}  {:>15.0?}  {resident}", times[times.len() / 2], times[times.len() * 99 / 100]);
+        let median = times[times.len() / 2];
+        let percentile_99 = times[times.len() * 99 / 100];
+        println!("{achieved:>16}  {median:>11.0?}  {percentile_99:>15.0?}  {resident}");
     }
     gateway.stop().await;
     Ok(())
 }
 
-/// Returns how many were taken.
+/// Advertises `rate` times a second for one round. Returns how many advertisements the radio took.
 fn advertise(sim: &Sim, round: u8, rate: u32) -> u64 {
-    let (began, mut sent, mut taken) = (Instant::now(), 0, 0);
+    let began = Instant::now();
+    let mut sent = 0;
+    let mut taken = 0;
     while began.elapsed() < ROUND {
         while f64::from(sent) < began.elapsed().as_secs_f64() * f64::from(rate) {
             let [_, a, b, c] = (sent % ADDRESSES).to_be_bytes();
             let turn = (sent / ADDRESSES) as u8;
             let service_data = [(uuid16(0xfcd2), vec![0x40, 0x00, turn, 0x02, turn, 0x09])].into();
             let advertisement = Advertisement { service_data, ..Advertisement::default() };
-            taken += u64::from(sim.advertise(Sighting::new(Address::Mac([0xc2, 0, round, a, b, c]), advertisement)));
+            let address = Address::Mac([0xc2, 0, round, a, b, c]);
+            if sim.advertise(Sighting::new(address, advertisement)) {
+                taken += 1;
+            }
             sent += 1;
         }
         thread::sleep(Duration::from_millis(1));

@@ -1,4 +1,4 @@
-//! Writes the man pages and the shell completions: `cargo run --example manual FOLDER`
+//! Writes the man pages and the shell completions. Run it as `cargo run --example manual FOLDER`.
 //!
 //! They are made here so that the program itself does not carry the code for them.
 
@@ -8,7 +8,8 @@ use clap_complete::Shell;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let folder = PathBuf::from(std::env::args_os().nth(1).ok_or("name the folder to write to")?);
-    let (man, completions) = (folder.join("man"), folder.join("completions"));
+    let man = folder.join("man");
+    let completions = folder.join("completions");
     fs::create_dir_all(&man)?;
     fs::create_dir_all(&completions)?;
     clap_mangen::generate_to(bmahs_mcp::front::cli::command(), man)?;

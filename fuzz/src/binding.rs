@@ -7,20 +7,21 @@ use crate::samples;
 
 pub fn run(input: &[u8]) -> bool {
     let mut lines = input.split(|byte| *byte == b'\n').map(serde_json::from_slice::<Fields>);
-    let (Some(Ok(declared)), Some(Ok(given))) = (lines.next(), lines.next()) else { return false };
+    let Some(Ok(declared)) = lines.next() else { return false };
+    let Some(Ok(given)) = lines.next() else { return false };
     let line = json!({ "action": "hello", "id": "a", "operations": [declared] }).to_string();
-    let Some(operation) = Hello::parse(line.as_bytes()).ok().and_then(|hello| hello.operations.first().cloned()) else {
-        return false;
-    };
+    let Ok(hello) = Hello::parse(line.as_bytes()) else { return false };
+    let Some(operation) = hello.operations.first() else { return false };
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let typed = operation.typed(&given.iter().map(|(name, value)| (name.clone(), text(value))).collect::<Vec<_>>());
-    bind(&operation, &typed);
-    bind(&operation, &given)
+    let command_line: Vec<_> = given.iter().map(|(name, value)| (name.clone(), text(value))).collect();
+    bind(operation, &operation.typed(&command_line));
+    bind(operation, &given)
 }
 
 fn bind(operation: &Operation, given: &Fields) -> bool {
     let mut repairs = Vec::new();
-    let (strict, repaired) = (operation.bind(given), operation.bind_with(given, Some(&mut repairs)));
+    let strict = operation.bind(given);
+    let repaired = operation.bind_with(given, Some(&mut repairs));
     assert_eq!(strict.is_ok(), repaired.is_ok() && repairs.is_empty());
     let Ok(call) = repaired else { return false };
     assert_eq!(operation.bind(call.args()).as_ref(), Ok(&call));
@@ -30,7 +31,10 @@ fn bind(operation: &Operation, given: &Fields) -> bool {
     }
     assert!(call.args().keys().all(|name| operation.args.iter().any(|arg| arg.name == *name)));
     for arg in &operation.args {
-        assert!(call.args().get(&arg.name).map_or(!arg.required, |value| is_within(arg, value)));
+        match call.args().get(&arg.name) {
+            Some(value) => assert!(is_within(arg, value)),
+            None => assert!(!arg.required),
+        }
     }
     arrives_as_it_is(&call);
     true
@@ -43,7 +47,7 @@ fn is_within(arg: &Arg, value: &Value) -> bool {
         && (arg.kind != Kind::Int || value.as_number().is_some_and(|number| !number.is_f64()))
 }
 
-/// No argument replaces the method, the agent or the token.
+/// Checks that no argument replaces the method, the agent or the token.
 fn arrives_as_it_is(call: &Call) {
     let token = Token::new("secret");
     for envelope in [Envelope::Flat, Envelope::JsonRpc] {
@@ -57,7 +61,8 @@ fn arrives_as_it_is(call: &Call) {
 pub fn seeds() -> Vec<Vec<u8>> {
     let value = |arg: &Arg| match arg.kind {
         Kind::Object => json!({ "id": "a" }),
-        _ => arg.choices.first().cloned().unwrap_or(arg.min.as_ref().map_or("1".into(), ToString::to_string).into()),
+        _ if !arg.choices.is_empty() => arg.choices[0].clone(),
+        _ => arg.min.as_ref().map_or("1".into(), ToString::to_string).into(),
     };
     let odd = Operation::new("odd", "")
         .arg(Arg::new("days", Kind::Array, "").choices([json!("1"), json!(2.0), json!(true)]))

@@ -34,8 +34,13 @@ pub fn run(input: &[u8]) -> bool {
         let selector = recording.table.selector(characteristic);
         assert_eq!(recording.table.find(&selector).unwrap().handle, characteristic.handle);
         queries.extend([Query::Read(selector.to_string()), Query::Subscribe(selector.to_string(), day)]);
-        let handles = characteristic.descriptors.iter().map(|it| it.handle).chain([characteristic.handle]);
-        values.extend(handles.filter_map(|handle| Some((handle, recording.read_at(handle).ok()?.to_vec()))));
+        let handles =
+            characteristic.descriptors.iter().map(|descriptor| descriptor.handle).chain([characteristic.handle]);
+        for handle in handles {
+            if let Ok(value) = recording.read_at(handle) {
+                values.insert(handle, value.to_vec());
+            }
+        }
     }
     for answer in queries.iter().filter_map(|query| recording.answer(query, day).ok()) {
         assert!(json!(answer)["ok"].is_boolean());
@@ -49,11 +54,12 @@ pub fn run(input: &[u8]) -> bool {
     true
 }
 
-/// The lines that are events, numbered in order, under the first one's id, and with a true summary.
+/// Returns the lines that are events, numbered in order, under the first one's id, and with a true summary.
 fn recounted(input: &[u8]) -> String {
     let mut counts = HashMap::<String, u64>::new();
     let events = input.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice::<Fields>(line).ok());
-    let recount = |(mut event, sequence): (Fields, u64)| {
+    let mut text = String::new();
+    for (mut event, sequence) in events.zip(1_u64..) {
         let kind = event.get("kind").and_then(Value::as_str).unwrap_or_default().to_owned();
         *counts.entry(kind.clone()).or_default() += 1;
         event.extend([
@@ -61,12 +67,14 @@ fn recounted(input: &[u8]) -> String {
             ("capture_id".into(), RECORDING.capture.id.clone().into()),
             ("schema_version".into(), "1.0".into()),
         ]);
-        if let Some(Value::Object(data)) = event.get_mut("data").filter(|_| kind == "summary") {
+        if kind == "summary"
+            && let Some(Value::Object(data)) = event.get_mut("data")
+        {
             data.extend([("event_count".into(), sequence.into()), ("event_counts".into(), json!(counts))]);
         }
-        format!("{}\n", Value::from(event))
-    };
-    events.zip(1..).map(recount).collect()
+        text += &format!("{}\n", Value::from(event));
+    }
+    text
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

@@ -11,7 +11,8 @@ use crate::advertisement;
 pub fn run(input: &[u8]) -> bool {
     let [high, low, rest @ ..] = input else { return false };
     let Some((descriptor, value)) = rest.split_at_checked(7) else { return false };
-    let (uuid, format) = (uuid16(u16::from_be_bytes([*high, *low])), PresentationFormat::parse(descriptor).ok());
+    let uuid = uuid16(u16::from_be_bytes([*high, *low]));
+    let format = PresentationFormat::parse(descriptor).ok();
     let Ok(decoded) = gatt::decode(uuid, value, format.as_ref()) else { return false };
     advertisement::check(&decoded);
     if let Some(known) = gatt::characteristic(uuid) {
@@ -19,7 +20,8 @@ pub fn run(input: &[u8]) -> bool {
         assert!(decoded.readings.iter().all(|reading| declared.iter().any(|(name, _)| *name == reading.name)));
     } else if let Some(format) = format {
         // What is written is what the caller asked for, or nothing is.
-        let (field, mut written) = (format.field(), Vec::new());
+        let field = format.field();
+        let mut written = Vec::new();
         let read = &field.decode(value).unwrap();
         if field.encode(read, &mut written).is_ok() {
             // A scaled 64-bit integer has more digits than a float.

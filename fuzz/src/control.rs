@@ -6,18 +6,23 @@ use serde_json::Value;
 const ENVELOPES: [Envelope; 2] = [Envelope::Flat, Envelope::JsonRpc];
 
 pub fn run(input: &[u8]) -> bool {
-    ENVELOPES.map(|envelope| from_device(envelope, input) | from_client(envelope, input)).contains(&true)
+    let mut is_accepted = false;
+    for envelope in ENVELOPES {
+        is_accepted |= from_device(envelope, input);
+        is_accepted |= from_client(envelope, input);
+    }
+    is_accepted
 }
 
 fn from_device(envelope: Envelope, line: &[u8]) -> bool {
     match Incoming::parse(envelope, line) {
         Ok(Incoming::Reply(to, Ok(reply))) => {
-            let said: Value = serde_json::from_slice(line).unwrap();
+            let message: Value = serde_json::from_slice(line).unwrap();
             let (claims_success, id) = match &to {
                 ReplyTo::Id(id) => {
-                    (said["error"].is_null() && said["result"].is_object(), RequestId::JsonRpc((*id).into()))
+                    (message["error"].is_null() && message["result"].is_object(), RequestId::JsonRpc((*id).into()))
                 }
-                ReplyTo::Action(action) => (said["ok"] == true, RequestId::Flat(action.clone())),
+                ReplyTo::Action(action) => (message["ok"] == true, RequestId::Flat(action.clone())),
                 ReplyTo::Unnamed => (false, RequestId::unknown(envelope)),
             };
             assert_eq!(reply.outcome.is_ok(), claims_success);
@@ -30,7 +35,7 @@ fn from_device(envelope: Envelope, line: &[u8]) -> bool {
     true
 }
 
-/// Whatever is asked, a refusal of it never reads as a success.
+/// Checks that whatever is asked, a refusal of it never reads as a success.
 fn from_client(envelope: Envelope, line: &[u8]) -> bool {
     let (id, request) = Request::parse(envelope, line);
     let extra = request.as_ref().map(|request| request.args.clone()).unwrap_or_default();

@@ -23,14 +23,18 @@ pub fn datagram(input: &[u8]) -> bool {
 
 pub fn txt(input: &[u8]) -> bool {
     let text = String::from_utf8_lossy(input);
-    let announce = Announce::from_txt(text.lines().map(|line| line.split_once('=').unwrap_or((line, ""))));
-    announce.inspect(|announce| assert_eq!(announce.control, None)).map(check).is_some()
+    let pairs = text.lines().map(|line| line.split_once('=').unwrap_or((line, "")));
+    let Some(announce) = Announce::from_txt(pairs) else { return false };
+    assert_eq!(announce.control, None);
+    check(announce);
+    true
 }
 
-/// Whatever a device says of itself, its announce, goodbye and record fit, and still name it.
+/// Checks that whatever a device says of itself, its announce, goodbye and record fit, and still name it.
 pub fn check_published(hello: &Hello) {
     let control: SocketAddr = CONTROL.parse().unwrap();
-    let (announce, goodbye) = (hello.to_announce(Transition::Online, control, None, 0), hello.to_goodbye(control, 0));
+    let announce = hello.to_announce(Transition::Online, control, None, 0);
+    let goodbye = hello.to_goodbye(control, 0);
     assert!(announce.len() <= MAX_DATAGRAM && goodbye.len() <= MAX_DATAGRAM);
     let Some(Datagram::Announce(heard)) = Datagram::parse(&announce) else { panic!("the announce is unreadable") };
     assert_eq!((&heard.identity.id, heard.control), (hello.id(), Some(control.into())));
@@ -46,15 +50,17 @@ fn check(announce: Announce) {
     assert!(!announce.identity.id.contains(char::is_control));
     let Announce { identity, status, .. } = announce;
     let mut hello = Hello::new(&identity.id, &identity.kind, identity.name, identity.summary).model(identity.model);
-    (hello.identity.capabilities, hello.status) = (identity.capabilities, status);
+    hello.identity.capabilities = identity.capabilities;
+    hello.status = status;
     check_published(&hello);
 }
 
 pub fn datagram_seeds() -> Vec<Vec<u8>> {
     let control = CONTROL.parse().unwrap();
-    let said = |hello: Hello| [hello.to_announce(Transition::Online, control, None, 1), hello.to_goodbye(control, 1)];
+    let datagrams =
+        |hello: Hello| [hello.to_announce(Transition::Online, control, None, 1), hello.to_goodbye(control, 1)];
     let query = Query { sender: "hub".into(), want: "fan, light".into() };
-    samples::hellos().into_iter().flat_map(said).chain([query.to_bytes(1)]).collect()
+    samples::hellos().into_iter().flat_map(datagrams).chain([query.to_bytes(1)]).collect()
 }
 
 pub fn txt_seeds() -> Vec<Vec<u8>> {

@@ -10,8 +10,10 @@ pub fn run(input: &[u8]) -> bool {
     let mut lines = input.split(|byte| *byte == b'\n');
     let Some(Ok(hello)) = lines.next().map(Hello::parse) else { return false };
     check(&hello);
-    let described = lines.next().and_then(|line| serde_json::from_slice::<Fields>(line).ok());
-    if let Some(Ok(newer)) = described.map(|result| hello.described(&result)) {
+    if let Some(line) = lines.next()
+        && let Ok(result) = serde_json::from_slice::<Fields>(line)
+        && let Ok(newer) = hello.described(&result)
+    {
         assert_eq!(newer.dialect, hello.dialect);
         check(&newer);
     }
@@ -25,8 +27,8 @@ fn check(hello: &Hello) {
         assert!(names.insert(&operation.name));
         let mut args = HashSet::from(["agent", "token"]);
         assert!(operation.args.iter().all(|arg| args.insert(&arg.name)));
-        let patience = hello.security.confirmation(&operation.name);
-        assert!(patience.is_none_or(|patience| (5..=300).contains(&patience.as_secs())));
+        let timeout = hello.security.confirmation(&operation.name);
+        assert!(timeout.is_none_or(|timeout| (5..=300).contains(&timeout.as_secs())));
     }
     let line = hello.to_line(Fields::new());
     assert_eq!(line.find('\n'), Some(line.len() - 1));

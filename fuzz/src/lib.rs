@@ -1,4 +1,4 @@
-//! What must hold of each parser, whatever it is given. A [`Target`] panics where that fails.
+//! What must hold of each parser, whatever it is given. A [`FuzzTarget`] panics where that fails.
 
 mod advertisement;
 mod binding;
@@ -15,46 +15,50 @@ mod workflow;
 
 use std::{fs, path::Path};
 
-pub struct Target {
+pub struct FuzzTarget {
     pub name: &'static str,
-    /// Says whether the parser accepted the input.
+    /// Returns true if the parser accepted the input.
     pub run: fn(&[u8]) -> bool,
-    /// Inputs that it accepts, to start from.
+    /// Returns inputs that the parser accepts, for the fuzzer to start from.
     seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub static TARGETS: [Target; 12] = [
-    Target { name: "advertisement", run: advertisement::run, seeds: advertisement::seeds },
-    Target { name: "binding", run: binding::run, seeds: binding::seeds },
-    Target { name: "capture", run: capture::run, seeds: capture::seeds },
-    Target { name: "characteristic", run: characteristic::run, seeds: characteristic::seeds },
-    Target { name: "control", run: control::run, seeds: control::seeds },
-    Target { name: "datagram", run: discovery::datagram, seeds: discovery::datagram_seeds },
-    Target { name: "hello", run: hello::run, seeds: hello::seeds },
-    Target { name: "names", run: names::run, seeds: names::seeds },
-    Target { name: "profile", run: profile::run, seeds: profile::seeds },
-    Target { name: "stream", run: stream::run, seeds: stream::seeds },
-    Target { name: "txt", run: discovery::txt, seeds: discovery::txt_seeds },
-    Target { name: "workflow", run: workflow::run, seeds: workflow::seeds },
+pub static TARGETS: [FuzzTarget; 12] = [
+    FuzzTarget { name: "advertisement", run: advertisement::run, seeds: advertisement::seeds },
+    FuzzTarget { name: "binding", run: binding::run, seeds: binding::seeds },
+    FuzzTarget { name: "capture", run: capture::run, seeds: capture::seeds },
+    FuzzTarget { name: "characteristic", run: characteristic::run, seeds: characteristic::seeds },
+    FuzzTarget { name: "control", run: control::run, seeds: control::seeds },
+    FuzzTarget { name: "datagram", run: discovery::datagram, seeds: discovery::datagram_seeds },
+    FuzzTarget { name: "hello", run: hello::run, seeds: hello::seeds },
+    FuzzTarget { name: "names", run: names::run, seeds: names::seeds },
+    FuzzTarget { name: "profile", run: profile::run, seeds: profile::seeds },
+    FuzzTarget { name: "stream", run: stream::run, seeds: stream::seeds },
+    FuzzTarget { name: "txt", run: discovery::txt, seeds: discovery::txt_seeds },
+    FuzzTarget { name: "workflow", run: workflow::run, seeds: workflow::seeds },
 ];
 
-/// The whole of a fuzz program, which runs the target of its own name.
+/// Defines a whole fuzz program, which runs the target of its own name.
 #[macro_export]
 macro_rules! program {
     () => {
-        libfuzzer_sys::fuzz_target!(init: $crate::Target::named(env!("CARGO_BIN_NAME")).plant(), |input: &[u8]| {
-            ($crate::Target::named(env!("CARGO_BIN_NAME")).run)(input);
+        fn target() -> &'static $crate::FuzzTarget {
+            $crate::FuzzTarget::named(env!("CARGO_BIN_NAME"))
+        }
+
+        libfuzzer_sys::fuzz_target!(init: target().write_seeds(), |input: &[u8]| {
+            (target().run)(input);
         });
     };
 }
 
-impl Target {
+impl FuzzTarget {
     pub fn named(name: &str) -> &'static Self {
         TARGETS.iter().find(|target| target.name == name).expect("each program has a target")
     }
 
     /// Writes the seeds where `cargo fuzz` looks for them.
-    pub fn plant(&self) {
+    pub fn write_seeds(&self) {
         let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(self.name);
         fs::create_dir_all(&corpus).unwrap();
         for (number, seed) in (self.seeds)().iter().enumerate() {
@@ -65,7 +69,7 @@ impl Target {
 
 #[test]
 fn every_target_has_a_program_and_accepts_its_seeds() {
-    for Target { name, run, seeds } in &TARGETS {
+    for FuzzTarget { name, run, seeds } in &TARGETS {
         assert!(include_str!("../Cargo.toml").contains(&format!("fuzz_targets/{name}.rs")), "{name}");
         let seeds = seeds();
         assert!(!seeds.is_empty(), "{name}");

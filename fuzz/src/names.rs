@@ -15,12 +15,12 @@ pub fn run(input: &[u8]) -> bool {
     assert!(id.conforms() && DeviceId::from_name(&id) == id && DeviceId::parse(&id).is_ok());
     [
         round_trips::<Address>(text),
-        round_trips::<Address>(text),
+        round_trips::<bmahs_protocol::Address>(text),
         round_trips::<Selector>(text),
         text.parse::<Wanted>().is_ok_and(|wanted| wanted.to_string().parse::<Wanted>().is_ok()),
-        text.parse::<Dialect>().inspect(|dialect| assert_eq!(dialect.label().parse(), Ok(*dialect))).is_ok(),
-        read_uuid(text).inspect(|uuid| assert_eq!(read_uuid(&brief_uuid(*uuid)), Ok(*uuid))).is_ok(),
-        text.parse::<Passkey>().inspect(|pin| assert!(pin.expose() <= 999_999)).is_ok(),
+        dialect(text),
+        uuid(text),
+        passkey(text),
         text.parse::<Key>().is_ok(),
         bytes(text),
         decoded(input),
@@ -29,10 +29,30 @@ pub fn run(input: &[u8]) -> bool {
 }
 
 fn round_trips<T: FromStr<Err: Debug> + ToString + PartialEq + Debug>(text: &str) -> bool {
-    text.parse::<T>().inspect(|value| assert_eq!(value.to_string().parse::<T>().unwrap(), *value)).is_ok()
+    let Ok(value) = text.parse::<T>() else { return false };
+    assert_eq!(value.to_string().parse::<T>().unwrap(), value);
+    true
 }
 
-/// Each byte that would be written stands in the text, as two digits side by side.
+fn dialect(text: &str) -> bool {
+    let Ok(dialect) = text.parse::<Dialect>() else { return false };
+    assert_eq!(dialect.label().parse(), Ok(dialect));
+    true
+}
+
+fn uuid(text: &str) -> bool {
+    let Ok(uuid) = read_uuid(text) else { return false };
+    assert_eq!(read_uuid(&brief_uuid(uuid)), Ok(uuid));
+    true
+}
+
+fn passkey(text: &str) -> bool {
+    let Ok(passkey) = text.parse::<Passkey>() else { return false };
+    assert!(passkey.expose() <= 999_999);
+    true
+}
+
+/// Checks that each byte that would be written stands in the text, as two digits side by side.
 fn bytes(text: &str) -> bool {
     let Ok(bytes) = (Payload { hex: Some(text.into()), ..Payload::default() }).bytes() else { return false };
     assert!((1..=512).contains(&bytes.len()));
@@ -40,7 +60,7 @@ fn bytes(text: &str) -> bool {
     true
 }
 
-/// Each line that is not blank gets one answer.
+/// Checks that each line that is not blank gets one answer.
 fn decoded(input: &[u8]) -> bool {
     let mut output = Vec::new();
     decode_lines(input, &mut output, &Settings::default()).unwrap();

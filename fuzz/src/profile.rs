@@ -24,17 +24,21 @@ pub fn run(input: &[u8]) -> bool {
     let operations = profile.commands.iter().map(|command| command.operation.clone());
     let line = Hello::new("a", &profile.kind, &profile.name, "").operations(operations).to_line(Fields::new());
     assert_eq!(Hello::parse(line.as_bytes()).unwrap().operations.len(), profile.commands.len());
-    profile.commands.iter().for_each(check);
+    for command in &profile.commands {
+        check(command);
+    }
 
     let data = input[input.len().saturating_sub(24)..].to_vec();
-    profile.reading_fields().for_each(|field| drop(field.decode(&data)));
+    for field in profile.reading_fields() {
+        let _ = field.decode(&data);
+    }
     let sent = Advertisement { manufacturer_data: [(0x0969, data)].into(), ..Advertisement::default() };
     assert!(profile.decode(&sent).len() <= profile.advertised_fields().count());
     assert!(!authoring::check(&profile, &RECORDING).is_empty());
     true
 }
 
-/// At either end of every range, an operation makes writes that Bluetooth can carry, or refuses.
+/// Checks that at either end of every range, an operation makes writes that Bluetooth can carry, or refuses.
 fn check(command: &Command) {
     let ends: [fn(&Arg) -> Option<Value>; 2] =
         [|arg| arg.min.clone().map(Value::from), |arg| arg.max.clone().map(Value::from)];

@@ -10,18 +10,18 @@ use tokio::runtime::Builder;
 
 pub static RECORDING: LazyLock<Recording> = LazyLock::new(|| Recording::load(&capture_path(), 0.0).unwrap());
 
-/// The demo's heart rate strap, captured by `ble capture`.
+/// Returns the path of what `ble capture` wrote for the demo's heart rate strap.
 pub fn capture_path() -> PathBuf {
     [env!("CARGO_MANIFEST_DIR"), "seeds", "strap.blea.jsonl"].iter().collect()
 }
 
-/// The demo house in every dialect.
+/// Returns the hellos of the demo house in every dialect.
 pub fn hellos() -> Vec<Hello> {
     let hosts = || Dialect::ALL.into_iter().flat_map(|dialect| House::hosts(Some(dialect)));
     block_on(async { hosts().map(|host| host.hello()).collect() })
 }
 
-/// The examples of a page of the manual that are in this language.
+/// Returns the examples of a page of the manual that are in this language.
 pub fn examples(page: &str, language: &str) -> Vec<Vec<u8>> {
     let blocks = page.split("```").skip(1).step_by(2);
     blocks.filter_map(|block| Some(block.strip_prefix(language)?.trim_start().into())).collect()
@@ -37,12 +37,15 @@ pub fn file(bytes: impl AsRef<[u8]>) -> NamedTempFile {
     file
 }
 
-/// The same text as Notepad saves it, unless it already has such marks.
+/// Returns the text as Notepad saves it, or `None` if it already has a carriage return or a byte order mark.
 pub fn from_windows(text: &str) -> Option<String> {
-    (!text.contains(['\r', '\u{feff}'])).then(|| format!("\u{feff}{}", text.replace('\n', "\r\n")))
+    if text.contains(['\r', '\u{feff}']) {
+        return None;
+    }
+    Some(format!("\u{feff}{}", text.replace('\n', "\r\n")))
 }
 
-/// Timers end at once.
+/// Runs a future on a paused clock, so that its timers end at once.
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     Builder::new_current_thread().enable_time().start_paused(true).build().unwrap().block_on(future)
 }

@@ -6,21 +6,26 @@ use serde_json::{Value, json};
 use crate::samples;
 
 pub fn run(input: &[u8]) -> bool {
-    input.first_chunk().is_some_and(|header| frame(*header)) | media(input).is_some()
+    let is_frame = input.first_chunk().is_some_and(|header| frame(*header));
+    let is_media = media(input).is_some();
+    is_frame || is_media
 }
 
 fn frame(bytes: [u8; FrameHeader::LEN]) -> bool {
     let Ok(header) = FrameHeader::parse(bytes) else { return false };
     assert!(header.length <= MAX_FRAME);
     assert_eq!(FrameHeader::parse(header.to_bytes()), Ok(header));
-    let (at, from, to) = (header.length & 0xffff, header.width.into(), u32::from(header.height).max(1));
+    let at = header.length & 0xffff;
+    let from = u32::from(header.width);
+    let to = u32::from(header.height).max(1);
     assert_eq!(rescale(at.into(), from, to).map(|pixel| pixel < to.into()), (at < from).then_some(true));
     true
 }
 
 fn media(input: &[u8]) -> Option<()> {
     let mut lines = input.split(|byte| *byte == b'\n');
-    let (hello, result) = (Hello::parse(lines.next()?).ok()?, serde_json::from_slice::<Fields>(lines.next()?).ok()?);
+    let hello = Hello::parse(lines.next()?).ok()?;
+    let result: Fields = serde_json::from_slice(lines.next()?).ok()?;
     let inputs: Vec<_> = hello.endpoints.iter().filter(|endpoint| endpoint.direction == Direction::Input).collect();
     if let Ok(output) = hello.find_endpoint(Direction::Output, None) {
         let open = hello.operation(&output.open).cloned().unwrap_or(Operation::new("open", ""));

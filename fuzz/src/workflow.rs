@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::samples::{self, RECORDING};
 
 /// A workflow of very many rounds is sound, but would use up the time for fuzzing.
-const LONGEST: Duration = Duration::from_secs(3000);
+const MAX_DURATION: Duration = Duration::from_secs(3000);
 
 pub fn run(input: &[u8]) -> bool {
     let overrides = Overrides { device: Some(RECORDING.capture.device.identifier.clone()), ..Overrides::default() };
@@ -17,7 +17,7 @@ pub fn run(input: &[u8]) -> bool {
     if let Some(saved) = str::from_utf8(input).ok().and_then(samples::from_windows) {
         assert_eq!(format!("{:?}", load(saved.as_bytes()).unwrap()), format!("{workflow:?}"));
     }
-    if workflow.longest() > LONGEST {
+    if workflow.longest() > MAX_DURATION {
         return true;
     }
     let Ok(answer) = samples::block_on(workflow.replay(&RECORDING)) else { return true };
@@ -25,7 +25,11 @@ pub fn run(input: &[u8]) -> bool {
     assert_eq!(answer.is_ok(), result["exit_code"] == 0);
     for step in result["steps"].as_array().unwrap() {
         let wrote = matches!(step["action"].as_str(), Some("write" | "exchange"));
-        assert!(if step["ok"] == Value::Bool(true) { !wrote } else { !answer.is_ok() }, "{step}");
+        if step["ok"] == Value::Bool(true) {
+            assert!(!wrote, "{step}");
+        } else {
+            assert!(!answer.is_ok(), "{step}");
+        }
     }
     let mut report = Vec::new();
     junit::write(&mut report, "workflow", &result).unwrap();

@@ -105,7 +105,9 @@ fn promise_3_replies_in_any_order_reach_their_own_callers() {
         let mut waiting = waiting.lock().unwrap();
         waiting.push((seen.params["level"].clone(), wire.clone()));
         if waiting.len() == 10 {
-            waiting.drain(..).rev().for_each(|(level, wire)| wire.ok(json!({ "level": level })));
+            for (level, wire) in waiting.drain(..).rev() {
+                wire.ok(json!({ "level": level }));
+            }
         }
     });
     let mut client = Product::new(&[&lamp]).serve();

@@ -124,7 +124,11 @@ fn several_processes_share_a_trail_that_rotates_stays_bounded_and_can_be_followe
         client.close_input();
         client.exit();
     };
-    std::thread::scope(|scope| [0, 200, 400].into_iter().for_each(|from| _ = scope.spawn(move || say(from))));
+    std::thread::scope(|scope| {
+        for from in [0, 200, 400] {
+            scope.spawn(move || say(from));
+        }
+    });
     let number = |record: Value| record["args"]["n"].as_u64().unwrap();
     let records = followed.map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
     let mut numbers: Vec<_> = records.filter(|record| record["action"] == "say").take(600).map(number).collect();
@@ -133,7 +137,9 @@ fn several_processes_share_a_trail_that_rotates_stays_bounded_and_can_be_followe
     numbers.sort_unstable();
     assert!(numbers.into_iter().eq(0..600));
 
-    [600, 800, 1000].into_iter().for_each(say);
+    for from in [600, 800, 1000] {
+        say(from);
+    }
     let bytes: u64 =
         std::fs::read_dir(product.state()).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
     assert!((700_000..=1 << 20).contains(&bytes), "{bytes}");

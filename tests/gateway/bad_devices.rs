@@ -34,9 +34,21 @@ fn promise_8_huge_hellos_are_refused_once_they_have_had_their_share_of_memory() 
         let choices = json!([{ "name": "n", "type": "int", "enum": vec![n; 500_000] }]);
         Mock::new(&format!("huge-{n}")).operation("pick", choices)
     };
-    let (all, lamp): (Vec<_>, _) = ((0..5).map(huge).collect(), Mock::new("lamp"));
-    let mut client = Product::new(&all.iter().chain([&lamp]).collect::<Vec<_>>()).expecting(5).serve();
-    eventually("one is tried again", || all.iter().any(|mock| mock.connections().0 > 1));
+    let lamp = Mock::new("lamp");
+    let mut addresses = vec![lamp.address()];
+    let config = |addresses: &[String]| format!("static_devices = {}", json!(addresses));
+    let product = Product::new(&[]).config(&config(&addresses)).expecting(1);
+    let mut client = product.serve();
+    // They come one at a time, or on a busy machine the last would time out while the others are parsed.
+    for n in 0..4 {
+        addresses.push(huge(n).address());
+        product.rewrite_config(&config(&addresses));
+        client.await_devices(addresses.len());
+    }
+    let one_too_many = huge(4);
+    addresses.push(one_too_many.address());
+    product.rewrite_config(&config(&addresses));
+    eventually("it is tried again", || one_too_many.connections().0 > 1);
     client.ok("lamp__on", json!({}));
     assert_eq!(client.ok("bmahs_devices", json!({}))["total"], 5);
     client.close_input();
@@ -55,7 +67,9 @@ fn promise_8_a_flooding_or_stuck_device_holds_up_no_other() {
     flood.await_action("on");
     assert!(client.fails("outcome-unknown", "huge__on", json!({}))["error"].as_str().unwrap().contains("over 1 MiB"));
     client.ok("huge__off", json!({}));
-    (0..20).for_each(|_| _ = client.ok("lamp__on", json!({})));
+    for _ in 0..20 {
+        client.ok("lamp__on", json!({}));
+    }
 }
 
 #[test]
@@ -78,13 +92,15 @@ fn promise_8_no_declaration_yields_a_schema_outside_the_portable_subset() {
                 ),
                 "items" => check(value),
                 "additionalProperties" => assert!(*value == true && schema["type"] == "object"),
-                "properties" => value.as_object().unwrap().iter().for_each(|(name, property)| {
-                    assert!(
-                        name.len() <= 64 && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_.-".contains(&b)),
-                        "{name}"
-                    );
-                    check(property);
-                }),
+                "properties" => {
+                    for (name, property) in value.as_object().unwrap() {
+                        assert!(
+                            name.len() <= 64 && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_.-".contains(&b)),
+                            "{name}"
+                        );
+                        check(property);
+                    }
+                }
                 other => panic!("{other}"),
             }
         }
@@ -99,9 +115,9 @@ fn promise_8_no_declaration_yields_a_schema_outside_the_portable_subset() {
     for n in 0..40 {
         let mut arg = || {
             let mut arg = json!({ "name": pick(&json!(names)), "type": pick(&kinds) });
-            ["required", "min", "max", "enum", "default", "example", "unit", "description"]
-                .iter()
-                .for_each(|key| arg[key] = pick(&junk));
+            for key in ["required", "min", "max", "enum", "default", "example", "unit", "description"] {
+                arg[key] = pick(&junk);
+            }
             arg
         };
         let args = json!([arg(), arg(), arg(), arg()]);

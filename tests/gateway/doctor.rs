@@ -7,24 +7,37 @@ use crate::support::*;
 /// Its findings as `STATUS CAUSE: MESSAGE`, once the JSON has been held against the text and the exit status.
 fn findings(product: &Product, args: &[&str]) -> String {
     let run = |more: &[&str]| product.run(&[&["doctor", "--seconds", "0.1"], args, more].concat());
-    let (text, json) = (run(&[]), run(&["--json"]));
-    let (report, mut lines) = (json.json(), String::new());
+    let text = run(&[]);
+    let json = run(&["--json"]);
+    let report = json.json();
     for finding in report["findings"].as_array().unwrap() {
-        let [status, cause, message, remedy] =
-            ["status", "cause", "message", "remedy"].map(|key| finding[key].as_str().unwrap_or_default());
+        let remedy = finding["remedy"].as_str().unwrap_or_default();
         assert!(text.stdout.contains(remedy), "{}", text.stdout);
-        assert_eq!(status == "ok", remedy.is_empty(), "{finding}");
-        lines += &format!("{status} {cause}: {message}\n");
+        assert_eq!(finding["status"] == "ok", remedy.is_empty(), "{finding}");
     }
+    let lines = summary(&report);
     let is_well = !lines.lines().any(|line| line.starts_with("problem"));
     assert_eq!((report["ok"] == true, json.code, text.code), (is_well, (!is_well).into(), (!is_well).into()));
     assert_eq!(text.stderr + &json.stderr, "");
     lines
 }
 
+/// Returns a line for each finding of a report.
+fn summary(report: &Value) -> String {
+    let mut lines = String::new();
+    for finding in report["findings"].as_array().unwrap() {
+        let [status, cause, message] =
+            ["status", "cause", "message"].map(|key| finding[key].as_str().unwrap_or_default());
+        lines += &format!("{status} {cause}: {message}\n");
+    }
+    lines
+}
+
 #[track_caller]
 fn assert_says(findings: &str, parts: &[&str]) {
-    parts.iter().for_each(|part| assert!(findings.contains(part), "{part:?} is not in:\n{findings}"));
+    for part in parts {
+        assert!(findings.contains(part), "{part:?} is not in:\n{findings}");
+    }
 }
 
 #[test]
@@ -106,7 +119,9 @@ fn the_radio_is_tried() {
     let with = |radio| Product::new(&[]).env("BMAHS_BLE", radio);
     assert_says(&findings(&with("off"), &[]), &["note bluetooth-off"]);
     assert_says(&findings(&with("sim"), &[]), &["The adapter works"]);
-    assert_says(&findings(&with("sim").env("BMAHS_TOOL_DENY", "ble__*"), &[]), &["note hidden: Your policy"]);
+    // What it hears meanwhile differs from run to run, so this is one run, and not the two that `findings` compares.
+    let denied = with("sim").env("BMAHS_TOOL_DENY", "ble__*").run(&["doctor", "--seconds", "0.1", "--json"]);
+    assert_says(&summary(&denied.json()), &["note hidden: Your policy"]);
     let broken = with("sim").env("BMAHS_BLE_PROFILES", "absent.md");
     assert_says(&findings(&broken, &[]), &["problem bad-settings", "absent.md"]);
 }

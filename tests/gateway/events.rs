@@ -178,7 +178,9 @@ fn promise_8_a_flood_pushes_out_only_its_own_events_and_says_so() {
     bell.send(json!({ "event": "ring", "picture": "x".repeat(500_000) }));
     let rung = client.ok("bmahs_wait", json!({ "cursor": cursor }));
     assert!(rung["events"][0]["name"] == "ring" && rung.to_string().len() < 1000);
-    (0..6000).for_each(|count| chatty.send(json!({ "event": "tick", "count": count })));
+    for count in 0..6000 {
+        chatty.send(json!({ "event": "tick", "count": count }));
+    }
     eventually("the flood is over", || {
         let last = client.ok("bmahs_wait", json!({ "cursor": cursor, "reading": "count", "above": 5998 }));
         kinds(&last).contains(&"reported")

@@ -20,7 +20,9 @@ fn promise_5_and_12_racing_calls_share_one_lease_and_one_connection() {
     for lock in [lock(), lock().flat()] {
         let mut client = Product::new(&[&lock]).serve();
         let calls: Vec<_> = (0..50).map(|_| client.begin("lock__on", json!({}))).collect();
-        calls.into_iter().for_each(|call| assert_eq!(client.finish(call)["ok"], true));
+        for call in calls {
+            assert_eq!(client.finish(call)["ok"], true);
+        }
         assert_eq!((lock.tokens().len(), lock.actions().len()), (1, 51));
         assert_eq!(lock.connections().0, 1);
     }
@@ -85,9 +87,9 @@ fn promise_5_leases_are_given_back_at_exit_even_behind_a_stuck_call() {
         client.begin("lock__off", json!({}));
         lock.await_action("off");
         if ending == "EOF" {
-            client.close_input()
+            client.close_input();
         } else {
-            signal(client.process(), ending)
+            signal(client.process(), ending);
         }
         assert!(client.exit().0.success(), "{ending}");
         assert_eq!(lock.actions(), ["occupy", "off", "release"], "{ending}");

@@ -59,7 +59,9 @@ fn whole_devices_are_listed_within_the_budget_and_the_rest_stay_callable() {
     let mut client = Product::new(&lamps.iter().collect::<Vec<_>>()).env("BMAHS_MAX_TOOLS", "10").serve();
     let listed = client.device_tools();
     assert_eq!(listed.len(), 8);
-    (0..6).for_each(|n| _ = client.ok(&format!("lamp-{n}__on"), json!({})));
+    for n in 0..6 {
+        client.ok(&format!("lamp-{n}__on"), json!({}));
+    }
     client.ok("bmahs_refresh", json!({}));
     assert_eq!(client.device_tools(), listed);
 }

@@ -31,7 +31,8 @@ fn every_revision_is_served() {
 #[test]
 fn a_confirmation_reports_progress_and_outlasts_the_call_timeout() {
     let lock = Mock::new("lock").edit(|hello| {
-        (hello["security"]["confirm"], hello["security"]["confirm_timeout"]) = (json!(["on"]), 20.into())
+        hello["security"]["confirm"] = json!(["on"]);
+        hello["security"]["confirm_timeout"] = 20.into();
     });
     let lock = lock.on("on", |_, wire| {
         std::thread::sleep(Duration::from_secs(3));
@@ -52,7 +53,11 @@ fn a_cancelled_confirmation_does_not_open_the_demo_lock() {
     let mut client = Product::new(&[]).demo();
     let call = client.begin("demo-lock__unlock", json!({}));
     client.cancel(call);
-    std::thread::sleep(Duration::from_millis(1500));
+    // The lock's resident takes a second. The visitor sets out later and takes longer, by the same clock.
+    let cursor = client.ok("bmahs_wait", json!({ "device": "demo-doorbell", "seconds": 0 }))["cursor"].take();
+    client.ok("demo-doorbell__press", json!({ "after": 1.5 }));
+    let rung = client.ok("bmahs_wait", json!({ "device": "demo-doorbell", "name": "ring", "cursor": cursor }));
+    assert_eq!(rung["count"], 1);
     assert_eq!(client.ok("demo-lock__status", json!({}))["locked"], true);
     assert_eq!(client.ok("demo-lock__unlock", json!({}))["locked"], false);
 }

@@ -99,9 +99,9 @@ fn policy_and_static_devices_change_without_a_restart() {
 
     // Neither a mistake nor a missing file lifts the ban.
     product.rewrite_config(&format!("{statics}tool_denny = 'off'"));
-    std::thread::sleep(std::time::Duration::from_millis(1500));
+    client.await_log("it was not reloaded", 1);
     std::fs::remove_file(product.home().join("config.toml")).unwrap();
-    std::thread::sleep(std::time::Duration::from_millis(1500));
+    client.await_log("it was not reloaded", 2);
     client.fails("gateway", "lock__off", json!({}));
 
     product.rewrite_config("# none");

@@ -137,9 +137,12 @@ fn a_gateway_obeys_the_pause_as_soon_as_its_config_file_has_named_another_state_
 #[cfg(target_os = "linux")]
 #[test]
 fn pause_asks_a_gateway_at_another_address_of_this_machine() {
+    // `pause` asks at 127.0.0.1 first, where another test could be given the same port. So that is kept unused.
+    let reserved = tokio::net::TcpSocket::new_v4().unwrap();
+    reserved.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let port = reserved.local_addr().unwrap().port().to_string();
     let service = Product::new(&[]);
-    let served = service.http(&["--host", "127.0.0.2"]);
-    let port = served.port.to_string();
+    let _served = service.http(&["--host", "127.0.0.2", "--port", &port]);
     let ran = Product::new(&[]).env("BMAHS_HTTP_PORT", &port).run(&["pause"]);
     assert!(ran.code == 1 && ran.stderr.contains(&format!("127.0.0.2:{port} is NOT paused")), "{}", ran.stderr);
     assert!(service.env("BMAHS_HTTP_PORT", &port).run(&["pause"]).stdout.starts_with("Paused."));

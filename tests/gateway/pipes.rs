@@ -32,6 +32,10 @@ impl Piped {
         self.write(&json!({ "jsonrpc": "2.0", "id": id, "method": "tools/call", "params": params }));
     }
 
+    fn cancel(&mut self, id: usize) {
+        self.write(&json!({ "jsonrpc": "2.0", "method": "notifications/cancelled", "params": { "requestId": id } }));
+    }
+
     /// Reads until this many replies have come, and returns how many were successes.
     fn read(&mut self, replies: usize) -> usize {
         let output = self.0.stdout.as_mut().unwrap();
@@ -61,13 +65,15 @@ impl Drop for Piped {
     }
 }
 
-/// Runs `check` with a client of `serve` and then with one of `connect`, each once it knows the device.
-fn on_both_fronts(device: &Mock, id: &str, check: impl Fn(Piped)) {
-    let product = Product::new(&[device]);
+/// Runs `check` with a client of `serve` and then with one of `connect`, each once it knows the devices.
+fn on_both_fronts(devices: &[&Mock], ids: &[&str], check: impl Fn(Piped)) {
+    let product = Product::new(devices);
     let served = product.http(&[]);
     for args in [&["serve"][..], &["connect", &served.url()]] {
         let mut client = Piped::spawn(&mut product.command(args));
-        client.await_device(id);
+        for id in ids {
+            client.await_device(id);
+        }
         check(client);
     }
 }
@@ -92,30 +98,36 @@ fn full_stream() -> (UnixStream, OwnedFd) {
 #[test]
 fn requests_wait_while_replies_are_unread_and_can_be_cancelled_meanwhile() {
     const READS: usize = 600;
+    const MARKER: usize = 1000;
     let lock = wordy_lock();
-    on_both_fronts(&lock, "lock", |mut client| {
+    let lamp = Mock::new("lamp").on("off", |_, _| {});
+    on_both_fronts(&[&lock, &lamp], &["lock", "lamp"], |mut client| {
+        let markers = count(&lamp, "off");
+        client.begin(MARKER, "lamp", "off");
+        eventually("the marker is sent", || count(&lamp, "off") > markers);
         let before = count(&lock, "status");
         for id in 1..=READS {
             client.begin(id, "lock", "status");
         }
-        client.begin(READS + 1, "lock", "on");
-        eventually("the first reads are served", || count(&lock, "status") - before >= 256);
-        // A gateway without a limit would use this time for the rest.
-        std::thread::sleep(std::time::Duration::from_secs(1));
+        // The lamp is free, so a gateway without a limit would send this as soon as it had read it.
+        client.begin(READS + 1, "lamp", "on");
+        eventually("the first reads are served", || count(&lock, "status") - before >= 255);
+        // Giving up a call closes its connection. That shows that all the earlier requests have been read.
+        client.cancel(MARKER);
+        eventually("the marker is given up", || lamp.connections().1 == 0);
+        eventually("the marker's place is taken", || count(&lock, "status") - before >= 256);
         assert!(count(&lock, "status") - before < 320);
-        client.write(
-            &json!({ "jsonrpc": "2.0", "method": "notifications/cancelled", "params": { "requestId": READS + 1 } }),
-        );
+        client.cancel(READS + 1);
         assert_eq!(client.read(READS), READS);
-        client.await_device("lock");
-        assert_eq!(count(&lock, "on"), 0);
+        client.await_device("lamp");
+        assert_eq!(count(&lamp, "on"), 0);
     });
 }
 
 #[test]
 fn promise_5_the_end_of_input_is_seen_behind_unread_replies() {
     let lock = wordy_lock();
-    on_both_fronts(&lock, "lock", |mut client| {
+    on_both_fronts(&[&lock], &["lock"], |mut client| {
         client.begin(1, "lock", "on");
         assert_eq!(client.read(1), 1);
         for id in 2..600 {
@@ -130,7 +142,7 @@ fn promise_5_the_end_of_input_is_seen_behind_unread_replies() {
 #[test]
 fn the_last_request_of_a_client_that_died_during_a_stall_is_not_sent() {
     let lamp = Mock::new("lamp");
-    on_both_fronts(&lamp, "lamp", |mut client| {
+    on_both_fronts(&[&lamp], &["lamp"], |mut client| {
         signal(client.0.id(), "STOP");
         client.begin(1, "lamp", "on");
         client.0.stdin = None;

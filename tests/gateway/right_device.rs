@@ -56,7 +56,9 @@ fn promise_1_of_two_devices_with_one_id_only_the_first_acts() {
     let mut client = Product::new(&[&first, &second]).expecting(1).serve();
     eventually("the conflict shows", || client.device("lamp")["id_conflict"] == true);
     let keeper = client.device("lamp")["control"].clone();
-    (0..5).for_each(|_| _ = client.ok("lamp__on", json!({})));
+    for _ in 0..5 {
+        client.ok("lamp__on", json!({}));
+    }
     for twin in [&first, &second] {
         assert_eq!(twin.actions().len(), if keeper == twin.address() { 5 } else { 0 });
     }

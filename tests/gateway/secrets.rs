@@ -54,7 +54,9 @@ fn promise_9_a_devices_text_cannot_drive_a_terminal() {
     let lamp =
         Mock::new("lamp").operation(EVIL, json!([{ "name": EVIL, "unit": EVIL, "enum": [EVIL], "description": EVIL }]));
     let lamp = lamp.on("on", |_, wire| wire.ok(json!({ EVIL: EVIL }))).edit(|hello| {
-        ["name", "summary", "type", "state", "holder"].iter().for_each(|key| hello[key] = EVIL.into());
+        for key in ["name", "summary", "type", "state", "holder"] {
+            hello[key] = EVIL.into();
+        }
     });
     let product = Product::new(&[&lamp]).env("BMAHS_LOG_LEVEL", "debug");
     for args in [

@@ -237,7 +237,11 @@ impl Unit {
                 Ok(json!({ "state": "online" }))
             }
             _ => {
-                self.lease.iter_mut().filter(|_| self.extends_on_control).for_each(|lease| lease.since = now());
+                if self.extends_on_control
+                    && let Some(lease) = &mut self.lease
+                {
+                    lease.since = now();
+                }
                 Ok(merged(done, json!({ "token": token, "log": [{ "used": token }] })))
             }
         }

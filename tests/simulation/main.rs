@@ -46,7 +46,11 @@ fn every_promise_holds_under_every_seed() {
             }
         }
     };
-    thread::scope(|scope| (0..thread::available_parallelism().unwrap().get()).for_each(|_| drop(scope.spawn(work))));
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().unwrap().get() {
+            scope.spawn(work);
+        }
+    });
     let (broken, tally) = (broken.into_inner(), tally.into_inner());
     println!("{tally:#?}");
     assert!(broken.is_empty(), "{} of {} seeds failed:\n{}", broken.len(), seeds().count(), broken.join("\n"));

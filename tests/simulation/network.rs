@@ -79,7 +79,9 @@ pub async fn connect(to: &Address) -> io::Result<Socket> {
     let world = &mut *world();
     let (number, epoch) = (world.connections.len(), world.units[unit].epoch);
     tell!("connection {number} to {}", world.units[unit]);
-    world.units[unit].greeting().into_iter().for_each(|greeting| _ = down.send(greeting));
+    for greeting in world.units[unit].greeting() {
+        let _ = down.send(greeting);
+    }
     let (opened, kept) = (now(), Some(down.clone()));
     world.connections.push(Connection {
         unit,

@@ -56,7 +56,9 @@ pub async fn play() {
         Box::new(|address| Box::pin(network::connect(address))),
     );
     let (units, mut background) = (world().units.len(), JoinSet::new());
-    (0..units).for_each(|unit| drop(background.spawn(trouble::announce(gateway.clone(), unit))));
+    for unit in 0..units {
+        background.spawn(trouble::announce(gateway.clone(), unit));
+    }
     let watcher = Arc::new(Owner::new(&gateway, &config.tools, "watcher".into(), Kind::Full));
     background.spawn(follow_events(watcher.clone()));
     background.spawn(async {
@@ -88,7 +90,9 @@ pub async fn play() {
     judge::late_releases(&world());
     let listed = watcher.devices().await;
     judge::list(&world(), &listed);
-    world().units.iter_mut().for_each(Unit::forget_lease);
+    for unit in &mut world().units {
+        unit.forget_lease();
+    }
     for entry in &listed {
         let id = entry["id"].as_str().unwrap();
         let is_there = |unit: &Unit| unit.id == id && entry["control"] == format!("tcp://{}", unit.address);
@@ -111,7 +115,9 @@ pub async fn play() {
     log.rewind().and_then(|()| log.read_to_string(&mut text)).unwrap();
     judge::log(&text);
     judge::audit(&world(), &std::fs::read_to_string(state.path().join("audit-000001.jsonl")).unwrap());
-    world().tally.iter().for_each(|(what, count)| println!("tally {what} {count}"));
+    for (what, count) in &world().tally {
+        println!("tally {what} {count}");
+    }
     println!("{END}");
 }
 

@@ -191,7 +191,9 @@ impl Life {
                 .collect(),
         };
         tell!("a lie about {}: {}", announce["id"], lies[0]);
-        lies.into_iter().for_each(|lie| multicast(&self.gateway, own, datagram(&merged(announce.clone(), lie))));
+        for lie in lies {
+            multicast(&self.gateway, own, datagram(&merged(announce.clone(), lie)));
+        }
     }
 
     fn say(&self, kind: &str) {

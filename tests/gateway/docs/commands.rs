@@ -90,9 +90,9 @@ fn follow(page: &Page) -> usize {
         let done = product.command(&[]).args(&args).envs(env).current_dir(product.home()).output().unwrap();
         let said = String::from_utf8_lossy(&done.stdout) + String::from_utf8_lossy(&done.stderr);
         assert!(done.status.success(), "{page}: {}\n{said}", args.join(" "));
-        output.inspect(|file| {
-            fs::write(product.home().join(Path::new(file).file_name().unwrap()), &done.stdout).unwrap()
-        });
+        if let Some(file) = output {
+            fs::write(product.home().join(Path::new(&file).file_name().unwrap()), &done.stdout).unwrap();
+        }
         ran += 1;
     }
     ran

@@ -34,12 +34,13 @@ impl Page {
         for event in TextMergeStream::new(Parser::new_ext(&source, options)) {
             match event {
                 Event::Start(Tag::Link { dest_url, .. } | Tag::Image { dest_url, .. }) => {
-                    page.links.push(dest_url.to_string())
+                    page.links.push(dest_url.to_string());
                 }
                 Event::Start(Tag::Heading { .. }) => text.clear(),
                 Event::End(TagEnd::Heading(_)) => page.anchors.push(anchor(&text)),
                 Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(name))) => {
-                    (text, language) = (String::new(), name.to_string())
+                    text.clear();
+                    language = name.to_string();
                 }
                 Event::End(TagEnd::CodeBlock) => page.blocks.push((std::mem::take(&mut language), text.clone())),
                 Event::Text(more) => text += &more,

@@ -1,6 +1,6 @@
 //! A client that has died or given up has nothing sent later, and leaves nothing behind.
 
-use std::{sync::mpsc, thread, time::Duration};
+use std::{collections::HashSet, sync::mpsc, thread, time::Duration};
 
 use super::{controls, lock};
 use crate::support::*;
@@ -54,6 +54,40 @@ fn stall(process: u32, meanwhile: impl FnOnce()) {
     meanwhile();
     thread::sleep(Duration::from_millis(700));
     signal(process, "CONT");
+}
+
+/// What has reached a socket of a gateway that is stopped.
+#[cfg(target_os = "linux")]
+#[derive(Clone, Copy, Debug)]
+enum Arrival {
+    Request,
+    HangUp,
+}
+
+/// Runs `send`, and waits until the kernel shows that on one more of the gateway's connections.
+#[cfg(target_os = "linux")]
+fn await_arrival<T>(served: &Served, arrival: Arrival, send: impl FnOnce() -> T) -> T {
+    const ESTABLISHED: &str = "01";
+    const CLOSE_WAIT: &str = "08";
+    let own_address = format!(":{:04X}", served.port);
+    let peers = || {
+        let mut peers = HashSet::new();
+        for row in std::fs::read_to_string("/proc/net/tcp").unwrap().lines() {
+            let [_, local, peer, state, queues, ..] = row.split_whitespace().collect::<Vec<_>>()[..] else { continue };
+            let has_arrived = match arrival {
+                Arrival::Request => state == ESTABLISHED && !queues.ends_with(":00000000"),
+                Arrival::HangUp => state == CLOSE_WAIT,
+            };
+            if has_arrived && local.ends_with(&own_address) {
+                peers.insert(peer.to_owned());
+            }
+        }
+        peers
+    };
+    let before = peers();
+    let sent = send();
+    eventually(&format!("{arrival:?} arrives"), || !peers().is_subset(&before));
+    sent
 }
 
 #[cfg(unix)]
@@ -153,7 +187,7 @@ fn a_cancellation_that_overtakes_its_request_still_cancels_it_and_no_other() {
     assert_eq!(controls(&lock), ["occupy", "off"]);
 }
 
-#[cfg(unix)]
+#[cfg(target_os = "linux")]
 #[test]
 fn a_call_that_is_given_up_during_a_stall_is_never_sent() {
     let lamp = Mock::new("lamp");
@@ -164,18 +198,21 @@ fn a_call_that_is_given_up_during_a_stall_is_never_sent() {
     let [mut direct, mut legacy, mut modern] = piped_clients(&product, &served);
     // The level says by which route a call came.
     let set = |level: u32| json!({ "name": "lamp__set", "arguments": { "level": level } });
+    stall(direct.process(), || {
+        let call = direct.send("tools/call", set(1));
+        direct.cancel(call);
+    });
+    // `connect` passes a cancellation on by hanging up.
     let give_up = |client: &mut Client, level| {
-        let call = client.send("tools/call", set(level));
-        // Long enough for `connect` to pass the call on.
-        thread::sleep(Duration::from_millis(200));
-        client.cancel(call);
+        let call = await_arrival(&served, Arrival::Request, || client.send("tools/call", set(level)));
+        await_arrival(&served, Arrival::HangUp, || client.cancel(call));
     };
-    stall(direct.process(), || give_up(&mut direct, 1));
     for round in 0..3 {
         let mut kept_open = Vec::new();
         stall(served.process(), || {
-            give_up(&mut legacy, 2);
-            give_up(&mut modern, 3);
+            give_up(&mut modern, 2);
+            // This one comes second, since it sends a notice too, which would be taken for the other's request.
+            give_up(&mut legacy, 3);
             drop(session.start_request(json!(format!("a{round}")), "tools/call", set(4)));
             drop(sessionless.start_request(json!(round), "tools/call", set(5)));
             kept_open.push(session.start_request(json!(round), "tools/call", set(6)));
@@ -190,7 +227,7 @@ fn a_call_that_is_given_up_during_a_stall_is_never_sent() {
     assert_eq!(controls(&lamp), ["off"; 4], "{:?}", lamp.seen());
 }
 
-#[cfg(unix)]
+#[cfg(target_os = "linux")]
 #[test]
 fn a_batch_that_is_cancelled_during_a_stall_goes_no_further() {
     let batch = HeldBatch::new(Mock::new("lock"));
@@ -199,9 +236,14 @@ fn a_batch_that_is_cancelled_during_a_stall_goes_no_further() {
     for (index, mut client) in piped_clients(&product, &served).into_iter().enumerate() {
         let call = client.begin("bmahs_batch", HeldBatch::arguments());
         let first = batch.first_call();
-        stall(if index == 0 { client.process() } else { served.process() }, || {
+        let is_direct = index == 0;
+        stall(if is_direct { client.process() } else { served.process() }, || {
             first.ok(json!({}));
-            client.cancel(call);
+            if is_direct {
+                client.cancel(call);
+            } else {
+                await_arrival(&served, Arrival::HangUp, || client.cancel(call));
+            }
         });
         await_records(&product, "on", index + 1);
         client.ok("lock__set", json!({ "level": 1 }));

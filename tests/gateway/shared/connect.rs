@@ -76,11 +76,13 @@ fn progress_and_cancellation_pass_through() {
         client.write(&json!({ "jsonrpc": "2.0", "id": 900, "method": "tools/call", "params": params }));
         assert_eq!(client.notification("notifications/progress")["progressToken"], "p");
         client.cancel(900);
-        eventually("the gateway stops asking", || {
-            let asked = lock.seen().len();
-            std::thread::sleep(std::time::Duration::from_secs(1));
-            lock.seen().len() == asked
+        // A call is recorded when it has ended, so the gateway has then stopped asking.
+        eventually("the call is recorded as cancelled", || {
+            product.run(&["audit", "--json"]).stdout.contains(r#""reason":"cancelled""#)
         });
+        let asked = lock.seen().len();
+        client.ok("bmahs_read", json!({ "device": "lock", "action": "who" }));
+        assert_eq!(lock.actions()[asked..], ["who"]);
     }
 }
 

@@ -115,7 +115,9 @@ fn an_idle_session_is_forgotten_unless_it_listens_or_holds_a_device() {
 fn past_the_limit_a_session_is_refused_until_one_ends() {
     let served = Product::new(&[]).http(&[]);
     let (caller, first) = (served.anonymous(), served.anonymous().session());
-    (1..1024).for_each(|_| assert_eq!(caller.initialize().status, 200));
+    for _ in 1..1024 {
+        assert_eq!(caller.initialize().status, 200);
+    }
     let mut refused = caller.initialize();
     assert!(refused.status == 503 && refused.text().contains("1024 sessions"));
     assert_eq!((caller.status(), first.bare("DELETE", "/mcp").status, caller.initialize().status), (200, 204, 200));
@@ -131,7 +133,9 @@ fn promise_10_every_listener_hears_that_the_list_has_changed() {
     let sessions = [ada.session(), ada.session(), served.bearer("all").session()];
     let mut streams: Vec<_> = sessions.iter().map(|session| session.bare("GET", "/mcp")).collect();
     streams.push(ada.request("subscriptions/listen", subscription));
-    sessions.iter().for_each(|session| assert_eq!(session.device_tools().len(), 4));
+    for session in &sessions {
+        assert_eq!(session.device_tools().len(), 4);
+    }
 
     lamp.operation("blink", json!([]));
     ada.ok("bmahs_refresh", json!({}));
@@ -149,7 +153,9 @@ fn many_clients_at_once_each_reach_their_own_device() {
         for n in 0..locks.len() {
             scope.spawn(move || {
                 let session = caller.session();
-                (0..5).for_each(|_| drop(session.ok(&format!("lock-{n}__set"), json!({ "level": n }))));
+                for _ in 0..5 {
+                    session.ok(&format!("lock-{n}__set"), json!({ "level": n }));
+                }
             });
         }
     });

@@ -61,7 +61,11 @@ fn a_mistake_makes_no_token_and_does_not_close_the_gateway() {
 #[test]
 fn processes_that_add_at_once_lose_nothing() {
     let product = &Product::new(&[]);
-    std::thread::scope(|scope| (0..16).for_each(|n| drop(scope.spawn(move || product.token(&[&format!("t{n}")])))));
+    std::thread::scope(|scope| {
+        for n in 0..16 {
+            scope.spawn(move || product.token(&[&format!("t{n}")]));
+        }
+    });
     assert_eq!(names(product).len(), 16);
 }
 

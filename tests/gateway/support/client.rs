@@ -1,9 +1,12 @@
 //! An MCP client on a child's standard input and output.
 
 use std::{
-    io::{BufRead, BufReader, Read, Write},
+    io::{BufRead, BufReader, Write},
     process::{Child, ChildStdin, Command, ExitStatus, Stdio},
-    sync::mpsc::{Receiver, channel},
+    sync::{
+        Arc, Mutex,
+        mpsc::{Receiver, channel},
+    },
     thread::{self, JoinHandle},
 };
 
@@ -15,7 +18,8 @@ pub struct Client {
     child: Child,
     input: Option<ChildStdin>,
     lines: Receiver<String>,
-    log: Option<JoinHandle<String>>,
+    log: Arc<Mutex<String>>,
+    log_reader: Option<JoinHandle<()>>,
     last_id: u64,
     /// Messages that nobody has asked for yet.
     pub inbox: Vec<Value>,
@@ -28,22 +32,27 @@ pub struct Client {
 impl Client {
     pub fn spawn(mut command: Command) -> Self {
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let (output, mut errors, (sender, lines)) =
-            (child.stdout.take().unwrap(), child.stderr.take().unwrap(), channel());
+        let output = child.stdout.take().unwrap();
+        let errors = child.stderr.take().unwrap();
+        let (sender, lines) = channel();
         thread::spawn(move || {
             BufReader::new(output).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
         });
-        let log = thread::spawn(move || {
-            let mut log = String::new();
-            errors.read_to_string(&mut log).unwrap();
-            log
+        let log = Arc::new(Mutex::new(String::new()));
+        let growing = log.clone();
+        let log_reader = thread::spawn(move || {
+            for line in BufReader::new(errors).lines() {
+                let line = line.unwrap() + "\n";
+                growing.lock().unwrap().push_str(&line);
+            }
         });
         let input = child.stdin.take();
         Self {
             child,
             input,
             lines,
-            log: Some(log),
+            log,
+            log_reader: Some(log_reader),
             last_id: 0,
             inbox: Vec::new(),
             transcript: String::new(),
@@ -174,6 +183,12 @@ impl Client {
         });
     }
 
+    /// Waits until the server has logged `text` this many times.
+    #[track_caller]
+    pub fn await_log(&self, text: &str, count: usize) {
+        eventually(text, || self.log.lock().unwrap().matches(text).count() >= count);
+    }
+
     pub fn process(&self) -> u32 {
         self.child.id()
     }
@@ -185,7 +200,8 @@ impl Client {
     /// Waits for the server to exit by itself, and gives its log.
     pub fn exit(&mut self) -> (ExitStatus, String) {
         eventually("the server exits", || self.child.try_wait().unwrap().is_some());
-        (self.child.wait().unwrap(), self.log.take().unwrap().join().unwrap())
+        self.log_reader.take().unwrap().join().unwrap();
+        (self.child.wait().unwrap(), self.log.lock().unwrap().clone())
     }
 }
 

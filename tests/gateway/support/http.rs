@@ -37,10 +37,20 @@ impl Product {
         let mut command = self.command(&["http"]);
         let mut child = command.args(args).env("BMAHS_HTTP_PORT", "0").stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(child.stderr.take().unwrap()).lines().map_while(Result::ok);
-        let ready = log.by_ref().inspect(|line| eprintln!("{line}")).find(|line| line.starts_with("Serving MCP at"));
+        let ready = loop {
+            let line = log.next().expect("the gateway starts");
+            eprintln!("{line}");
+            if line.starts_with("Serving MCP at") {
+                break line;
+            }
+        };
         let code = log.find_map(|line| Some(line.split_once("#code=")?.1.to_owned())).unwrap();
-        std::thread::spawn(move || log.for_each(|line| eprintln!("{line}")));
-        let port = ready.unwrap().rsplit(':').next().unwrap().split('/').next().unwrap().parse().unwrap();
+        std::thread::spawn(move || {
+            for line in log {
+                eprintln!("{line}");
+            }
+        });
+        let port = ready.rsplit(':').next().unwrap().split('/').next().unwrap().parse().unwrap();
         Served { child, port, code }
     }
 

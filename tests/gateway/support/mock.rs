@@ -155,18 +155,19 @@ impl Mock {
         (state.spans.len(), state.spans.iter().filter(|span| span.1.is_none()).count())
     }
 
-    /// Whether two connections were open at once. On a busy machine our thread may see one's end late.
+    /// Returns true if two connections were open at once. On a busy machine our thread may see one's end late.
     pub fn had_two_connections(&self) -> bool {
         const LATE: Duration = Duration::from_secs(2);
-        if self.connections().0 > 1 {
-            thread::sleep(LATE);
-        }
+        let all_but_the_last_ended = || self.state().spans.iter().rev().skip(1).all(|(_, end)| end.is_some());
+        eventually("the earlier connections end", all_but_the_last_ended);
         self.state().spans.windows(2).any(|pair| pair[0].1.is_none_or(|end| end > pair[1].0 + LATE))
     }
 
     /// Drops every connection, and waits for the other side to notice.
     pub fn hang_up(&self) {
-        self.state().streams.drain(..).for_each(|stream| _ = stream.shutdown(Shutdown::Write));
+        for stream in self.state().streams.drain(..) {
+            let _ = stream.shutdown(Shutdown::Write);
+        }
         eventually("the connections close", || self.connections().1 == 0);
     }
 
