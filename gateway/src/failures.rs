@@ -2,8 +2,9 @@
 
 use std::io::ErrorKind;
 
-use bmahs_device::client::{CallError, DialError, Interruption};
 use bmahs_protocol::{Address, Code, Failure, GatewayReason};
+
+use crate::client::{CallError, DialError, Interruption};
 
 /// Returns a failure with a code that the protocol does not list.
 pub fn own(code: &str, message: impl Into<String>) -> Failure {

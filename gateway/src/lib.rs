@@ -7,6 +7,7 @@
 pub mod agent;
 pub mod audit;
 pub mod batch;
+pub mod client;
 pub mod config;
 pub mod directory;
 pub mod discovery;

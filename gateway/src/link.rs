@@ -2,7 +2,6 @@
 //! in its events. The registry holds a link for each device, and a [`DeviceHandle`](crate::directory::DeviceHandle)
 //! makes calls over it.
 
-use bmahs_device::client::Connection;
 use bmahs_protocol::{Address, Hello, Token, secrets::Secrets};
 use parking_lot::Mutex;
 use tokio::{
@@ -10,6 +9,8 @@ use tokio::{
     time::Instant,
 };
 use tokio_util::sync::CancellationToken;
+
+use crate::client::Connection;
 
 /// A link lives as long as the device is known.
 #[derive(Default)]

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io::ErrorKind};
 
-use bmahs_device::client::{Connection, DialError};
+use bmahs_gateway::client::{Connection, DialError};
 use bmahs_gateway::{Gateway, directory::HELLO_TIMEOUT, registry::Entry, session::Session};
 use bmahs_protocol::Address;
 use bmahs_source::TroubleKind;

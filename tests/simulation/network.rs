@@ -9,10 +9,8 @@ use std::{
     time::Duration,
 };
 
-use bmahs_device::{
-    client::{Socket, Writer},
-    lan::{Interface, Lan},
-};
+use bmahs_device::lan::{Interface, Lan};
+use bmahs_gateway::client::{Socket, Writer};
 use bmahs_mcp::gateway::Gateway;
 use bmahs_protocol::{Address, Datagram};
 use serde_json::Value;

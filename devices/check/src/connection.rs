@@ -4,7 +4,7 @@ use std::{io, net::SocketAddr, time::Duration};
 
 use bmahs_device::{
     Output,
-    client::{Lines, Socket},
+    control::{self, Lines},
 };
 use bmahs_protocol::{Address, Dialect, Envelope, Fields};
 use serde_json::Value;
@@ -54,15 +54,17 @@ pub struct ParsedMessage {
 impl RawConnection {
     /// Connects, and reads the first line.
     pub async fn dial(address: &Address, timeout: Duration) -> io::Result<Self> {
-        let socket = time::timeout(timeout, Socket::connect(address)).await??;
+        let stream = time::timeout(timeout, control::connect(address)).await??;
+        let peer = stream.peer_addr()?;
+        let (reader, writer) = stream.into_split();
         let mut connection = Self {
-            address: socket.peer,
+            address: peer,
             hello: Err(NotPassed::fault("It accepted the connection, but sent no line.")),
             hello_transcript: Vec::new(),
             pending: None,
             sent_at: Instant::now(),
-            lines: Lines::new(socket.reader),
-            writer: socket.writer,
+            lines: Lines::new(Box::new(reader)),
+            writer: Box::new(writer),
         };
         if let Ok(first) = time::timeout(timeout, connection.next_message()).await {
             if let Ok(message) = &first {

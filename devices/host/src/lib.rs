@@ -1,4 +1,4 @@
-//! Write a BMAHS device, or talk to one.
+//! Write a BMAHS device.
 //!
 //! Implement [`Device`] and pass it to [`run`]. The [`Host`] around it checks arguments, keeps occupancy and answers
 //! the common methods; the [`Publisher`] listens, announces and says goodbye.
@@ -18,7 +18,6 @@ mod publish;
 mod screen;
 mod signal;
 
-pub mod client;
 pub mod control;
 pub mod lan;
 

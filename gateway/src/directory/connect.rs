@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use bmahs_device::client::Connection;
 use bmahs_protocol::{Address, Failure};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{DeviceHandle, HELLO_TIMEOUT, QUICK_TIMEOUT, handle::Transport};
 use crate::{
+    client::Connection,
     failures,
     link::{ConnectionCache, Miss},
     registry::Route,

@@ -2,13 +2,13 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use bmahs_device::client::{Caller, Connection, DialError, Socket};
 use bmahs_protocol::{Address, DeviceId, Event, Hello, Kind, common};
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::{DeviceHandle, Directory, HELLO_TIMEOUT, QUICK_TIMEOUT};
 use crate::{
+    client::{Caller, Connection, DialError, Socket},
     config::ConflictPolicy,
     failures,
     link::Miss,

@@ -6,10 +6,7 @@ use std::{
     time::Duration,
 };
 
-use bmahs_device::{
-    Context, Host,
-    client::{CallError, Caller, Connection, Interruption},
-};
+use bmahs_device::{Context, Host};
 use bmahs_protocol::{Address, Call, Code, DeviceId, Failure, Hello, Reply, Status, Token, common, secrets::Secrets};
 use bmahs_source::ContextExt;
 use tokio::{
@@ -19,7 +16,12 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{Directory, Recorder};
-use crate::{failures, link::Link, registry::Entry};
+use crate::{
+    client::{CallError, Caller, Connection, Interruption},
+    failures,
+    link::Link,
+    registry::Entry,
+};
 
 /// Connecting and the hello may take this long together.
 pub const HELLO_TIMEOUT: Duration = Duration::from_secs(10);

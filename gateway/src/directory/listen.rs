@@ -2,16 +2,16 @@
 
 use std::{sync::Arc, time::Duration};
 
-use bmahs_device::{
-    Context,
-    client::{IDLE, Kept},
-};
+use bmahs_device::Context;
 use bmahs_protocol::{DeviceId, Envelope, Failure, Status, common};
 use tokio::time::{Instant, sleep};
 use tokio_util::{sync::CancellationToken, task::task_tracker::TaskTrackerToken};
 
 use super::{DeviceHandle, Directory, QUICK_TIMEOUT, handle::Transport};
-use crate::registry::Route;
+use crate::{
+    client::{IDLE, Kept},
+    registry::Route,
+};
 
 /// The delay before connecting again starts at this, and doubles while connections keep breaking.
 const FIRST_RETRY: Duration = Duration::from_millis(125);

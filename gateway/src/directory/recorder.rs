@@ -2,13 +2,13 @@
 
 use std::sync::OnceLock;
 
-use bmahs_device::client::{CallError, Interruption};
 use bmahs_protocol::{Fields, Outcome};
 use tokio::time::Instant;
 
 use super::DeviceHandle;
 use crate::{
     audit::{self, CallId},
+    client::{CallError, Interruption},
     failures,
 };
 

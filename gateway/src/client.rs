@@ -1,4 +1,4 @@
-//! One control connection to a device, inner by any number of callers.
+//! One control connection to a device, shared by any number of callers.
 
 use std::{
     io,
@@ -7,6 +7,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use bmahs_device::{
+    Input,
+    control::{self, Lines},
+};
 use bmahs_protocol::{
     Address, Call, DeviceId, Envelope, Event, Failure, Hello, Incoming, Malformed, Reply, ReplyTo, Token,
 };
@@ -18,9 +22,6 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
-
-pub use crate::control::Lines;
-use crate::{Input, control};
 
 /// Small devices have few sockets, so we keep none for longer than this without a request.
 pub const IDLE: Duration = Duration::from_secs(10);
