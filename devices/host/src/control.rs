@@ -9,11 +9,14 @@ use bmahs_protocol::{Address, MAX_LINE, Malformed};
 use futures_util::StreamExt;
 use tokio::{io::AsyncRead, net::TcpStream};
 use tokio_util::{
-    bytes::Bytes,
+    bytes::{Bytes, BytesMut},
     codec::{AnyDelimiterCodec, AnyDelimiterCodecError, FramedRead},
 };
 
 use crate::{Input, port};
+
+/// Most requests and replies are shorter than this. The buffer grows for a longer line.
+const USUAL_LINE: usize = 1024;
 
 /// Connects to a device's control port.
 pub async fn connect(address: &Address) -> io::Result<TcpStream> {
@@ -30,7 +33,8 @@ pub struct Lines<R = Box<Input<'static>>>(FramedRead<R, AnyDelimiterCodec>);
 
 impl<R: AsyncRead + Unpin> Lines<R> {
     pub fn new(reader: R) -> Self {
-        Self(FramedRead::new(reader, AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), MAX_LINE)))
+        let codec = AnyDelimiterCodec::new_with_max_length(b"\n".into(), Vec::new(), MAX_LINE);
+        Self(FramedRead::with_capacity(reader, codec, 0))
     }
 
     /// Returns the next line. An error means that the connection has ended, and says why.
@@ -38,6 +42,10 @@ impl<R: AsyncRead + Unpin> Lines<R> {
         loop {
             // A peer that floods us must not keep the thread from everyone else.
             tokio::task::coop::consume_budget().await;
+            // A connection mostly waits, and must not hold the room that its longest line once needed.
+            if self.0.read_buffer().is_empty() {
+                *self.0.read_buffer_mut() = BytesMut::with_capacity(USUAL_LINE);
+            }
             let line = match self.0.next().await {
                 Some(Ok(line)) => line,
                 Some(Err(AnyDelimiterCodecError::Io(error))) => {
