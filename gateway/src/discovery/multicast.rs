@@ -6,7 +6,7 @@ use bmahs_device::{
     lan::{Lan, Multicast, Outlets},
     random_hex, unix_time,
 };
-use bmahs_protocol::{Announce, Datagram, Query};
+use bmahs_protocol::{Datagram, Query};
 use futures_util::FutureExt;
 use tokio::{
     sync::watch,
@@ -57,40 +57,37 @@ async fn listen(directory: Arc<Directory>, mut multicast: Multicast, lan: watch:
     }
 }
 
-/// This remembers the last announce. Many devices repeat theirs after each command, and parsing it costs half a call.
+/// This remembers the last datagram. Many devices repeat their announce after each command, and parsing it costs half
+/// a call.
 #[derive(Default)]
 struct CachingParser {
-    last: Option<(Vec<u8>, Box<Announce>)>,
+    bytes: Vec<u8>,
+    datagram: Option<Datagram>,
 }
 
 impl CachingParser {
-    fn parse(&mut self, bytes: &[u8]) -> Option<Datagram> {
-        if let Some((last_bytes, announce)) = &self.last
-            && last_bytes == bytes
-        {
-            return Some(Datagram::Announce(announce.clone()));
+    fn parse(&mut self, bytes: &[u8]) -> Option<&Datagram> {
+        if self.bytes != bytes {
+            bytes.clone_into(&mut self.bytes);
+            self.datagram = Datagram::parse(bytes);
         }
-        let datagram = Datagram::parse(bytes)?;
-        if let Datagram::Announce(announce) = &datagram {
-            self.last = Some((bytes.into(), announce.clone()));
-        }
-        Some(datagram)
+        self.datagram.as_ref()
     }
 }
 
 /// Takes in a datagram that was sent to the group, on a machine whose networks are `lan`.
-pub fn hear(directory: &Arc<Directory>, datagram: Datagram, from: SocketAddr, lan: &Lan) {
+pub fn hear(directory: &Arc<Directory>, datagram: &Datagram, from: SocketAddr, lan: &Lan) {
     match datagram {
         Datagram::Announce(announce) => {
             let Some(address) = announce.control.as_ref().and_then(|at| announced(lan, at.socket()?, from)) else {
                 tracing::debug!("{:?} announces no address that we may dial", announce.identity.id);
                 return;
             };
-            let sighting = Sighting { announce: *announce, address, sender: Some(from) };
+            let sighting = Sighting { announce, address, sender: Some(from) };
             directory.update(|registry| registry.observe(sighting, Instant::now()));
         }
         Datagram::Goodbye(goodbye) => {
-            directory.update(|registry| registry.goodbye(&goodbye, from.ip(), Instant::now()));
+            directory.update(|registry| registry.goodbye(goodbye, from.ip(), Instant::now()));
         }
         Datagram::Query(_) => {}
     }

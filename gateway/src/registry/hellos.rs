@@ -68,7 +68,7 @@ impl Registry {
 
     /// Returns the device that last gave a hello at `address`.
     pub fn resident(&self, address: &Address) -> Option<&Entry> {
-        self.entries.get(self.residents.get(address)?)
+        self.get(self.residents.get(address)?)
     }
 
     /// Returns true if there is memory for `hello`. The caller must not report a hello that does not fit.

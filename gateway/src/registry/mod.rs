@@ -40,7 +40,8 @@ const SPARE_NAMES: usize = 1024;
 
 #[derive(Default)]
 pub struct Registry {
-    entries: HashMap<DeviceId, Entry>,
+    /// An entry is large, and up to half of a table's places are empty, so each is boxed.
+    entries: HashMap<DeviceId, Box<Entry>>,
     index: index::Index,
     memory: memory::Memory,
     /// These devices have a hello. They are in the order in which their tools last changed.
@@ -74,12 +75,12 @@ impl Registry {
     }
 
     pub fn get(&self, id: &str) -> Option<&Entry> {
-        self.entries.get(id)
+        self.entries.get(id).map(Box::as_ref)
     }
 
     /// Returns every device that belongs in a list, in no order.
     pub fn visible(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.values().filter(|entry| entry.is_visible())
+        self.entries.values().map(Box::as_ref).filter(|entry| entry.is_visible())
     }
 
     /// Finds the device with exactly this id, or else those whose id or name differs only in case and outer spaces.
@@ -87,7 +88,7 @@ impl Registry {
         if let Some(entry) = self.entries.get(wanted).or_else(|| self.entries.get(wanted.trim())) {
             return Found::ById(entry);
         }
-        let named: Vec<_> = self.index.named(wanted).map(|id| &self.entries[id]).collect();
+        let named: Vec<_> = self.index.named(wanted).map(|id| &*self.entries[id]).collect();
         match named[..] {
             [] => Found::Nothing,
             [entry] => Found::ByName(entry),
@@ -104,7 +105,7 @@ impl Registry {
 
     /// Returns the devices whose tools appeared or changed after `serial`, in that order.
     pub fn described_after(&self, serial: u64) -> impl Iterator<Item = &Entry> {
-        self.described.range(serial + 1..).map(|(_, id)| &self.entries[id])
+        self.described.range(serial + 1..).map(|(_, id)| &*self.entries[id])
     }
 
     /// Returns a value that differs whenever something that a waiter could care about has changed.
@@ -189,7 +190,7 @@ impl Registry {
         self.index.insert(&mut entry);
         self.forget_old_names();
         self.own_names.set(entry.id(), &entry.identity().name, entry.device.as_ref());
-        self.entries.insert(entry.id().clone(), entry);
+        self.entries.insert(entry.id().clone(), Box::new(entry));
     }
 
     fn forget_old_names(&mut self) {

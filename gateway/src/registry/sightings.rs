@@ -1,7 +1,7 @@
 //! The registry learns here what discovery has heard: claims that a device is somewhere, or that it has gone.
 
 use std::{
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    hash::BuildHasher,
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
@@ -21,8 +21,8 @@ const MAX_SENDERS: usize = 4;
 const RIVAL_RETRY: Duration = Duration::from_secs(1);
 
 /// A sighting is an unproven claim that a device is at an address that we may dial.
-pub struct Sighting {
-    pub announce: Announce,
+pub struct Sighting<'a> {
+    pub announce: &'a Announce,
     pub address: Address,
     /// This is who multicast it. It is `None` for mDNS.
     pub sender: Option<SocketAddr>,
@@ -30,7 +30,7 @@ pub struct Sighting {
 
 impl Registry {
     /// Takes in a sighting, and has a hello read if the sighting gives a reason to.
-    pub fn observe(&mut self, sighting: Sighting, now: Instant) {
+    pub fn observe(&mut self, sighting: Sighting<'_>, now: Instant) {
         let Sighting { announce, address, sender } = sighting;
         let id = announce.identity.id.clone();
         let lifetime = announce.lifetime().min(self.max_silence);
@@ -79,7 +79,8 @@ impl Registry {
             }
             None => entry.in_mdns = true,
         }
-        let fingerprint = BuildHasherDefault::<DefaultHasher>::default().hash_one(&announce.identity);
+        // A collision could only hide a change from us, so a quick hash will do.
+        let fingerprint = foldhash::quality::FixedState::default().hash_one(&announce.identity);
         let last_fingerprint = match sender {
             Some(_) => entry.fingerprints.multicast.replace(fingerprint),
             None => entry.fingerprints.mdns.replace(fingerprint),
@@ -96,7 +97,7 @@ impl Registry {
         }
         // Devices do not keep TXT up to date, so it only fills the gap until the hello.
         if sender.is_some() || is_new {
-            self.set_status(&id, announce.status);
+            self.set_status(&id, announce.status.clone());
         }
     }
 
@@ -106,7 +107,7 @@ impl Registry {
         let id = announce.identity.id.clone();
         let in_use = self.get(&id).and_then(Entry::address);
         let Some(main) = addresses.iter().find(|at| Some(*at) == in_use).or(addresses.first()) else { return };
-        self.observe(Sighting { announce, address: main.clone(), sender: None }, now);
+        self.observe(Sighting { announce: &announce, address: main.clone(), sender: None }, now);
 
         let is_ipv6 = |address: &Address| address.socket().is_some_and(|socket| socket.is_ipv6());
         for address in addresses.iter().filter(|address| *address != main).take(MAX_RIVALS / 2) {

@@ -35,13 +35,18 @@ impl World {
     }
 
     fn announce(&mut self, at: &str, heartbeat: u64) {
-        self.registry.observe(sighting("lamp", at, heartbeat), self.now);
+        self.observe(&announce("lamp", heartbeat), at);
         self.work();
+    }
+
+    fn observe(&mut self, announce: &Announce, at: &str) {
+        let address = address(at);
+        self.registry.observe(Sighting { announce, sender: address.socket(), address }, self.now);
     }
 
     fn publish(&mut self, addresses: &[&str]) {
         let addresses: Vec<_> = addresses.iter().map(|at| address(at)).collect();
-        self.registry.mdns_resolved(sighting("lamp", HOME, 5).announce, &addresses, self.now);
+        self.registry.mdns_resolved(announce("lamp", 5), &addresses, self.now);
         self.work();
     }
 
@@ -92,10 +97,9 @@ fn hello(id: &str) -> Hello {
     Hello::new(id, "light", "Lamp", "A lamp.").operations([Operation::new("on", "Lights it.")])
 }
 
-fn sighting(id: &str, at: &str, heartbeat: u64) -> Sighting {
-    let (Hello { identity, status, .. }, address) = (hello(id), address(at));
-    let announce = Announce { identity, status, control: None, heartbeat: Duration::from_secs(heartbeat) };
-    Sighting { announce, sender: address.socket(), address }
+fn announce(id: &str, heartbeat: u64) -> Announce {
+    let Hello { identity, status, .. } = hello(id);
+    Announce { identity, status, control: None, heartbeat: Duration::from_secs(heartbeat) }
 }
 
 #[test]
@@ -246,7 +250,7 @@ fn promise_12_an_address_that_works_without_announcing_is_read_once_not_polled()
 fn promise_8_a_full_registry_forgets_the_oldest_that_never_said_hello() {
     let mut world = World::new();
     for number in 0..MAX_DEVICES {
-        world.registry.observe(sighting(&format!("ghost-{number}"), ELSEWHERE, 5), world.now);
+        world.observe(&announce(&format!("ghost-{number}"), 5), ELSEWHERE);
     }
     assert_eq!(world.registry.visible().count(), MAX_DEVICES);
     assert_eq!(["lamp", "ghost-0", "ghost-1"].map(|id| world.registry.get(id).is_some()), [true, false, true]);
@@ -256,7 +260,7 @@ fn promise_8_a_full_registry_forgets_the_oldest_that_never_said_hello() {
 fn an_announce_does_not_stand_in_for_a_hello_that_is_to_be_read_again() {
     let mut world = World::new();
     world.registry.reread_all();
-    world.registry.observe(sighting("lamp", HOME, 5), world.now);
+    world.observe(&announce("lamp", 5), HOME);
     assert!(!world.registry.get("lamp").unwrap().is_current());
     world.work();
     assert!(world.registry.get("lamp").unwrap().is_current());
@@ -265,10 +269,10 @@ fn an_announce_does_not_stand_in_for_a_hello_that_is_to_be_read_again() {
 #[test]
 fn promise_8_little_is_kept_of_a_wordy_announce() {
     let (mut world, long) = (World::new(), "x".repeat(2000));
-    let mut wordy = sighting("ghost", ELSEWHERE, 5);
-    (wordy.announce.identity.name, wordy.announce.status.holder) = (long.clone(), Some(long));
-    wordy.announce.identity.capabilities = vec!["a".into(); 1000];
-    world.registry.observe(wordy, world.now);
+    let mut wordy = announce("ghost", 5);
+    (wordy.identity.name, wordy.status.holder) = (long.clone(), Some(long));
+    wordy.identity.capabilities = vec!["a".into(); 1000];
+    world.observe(&wordy, ELSEWHERE);
     let ghost = world.registry.get("ghost").unwrap();
     assert_eq!((ghost.identity().name.len(), ghost.identity().capabilities.len()), (600, 0));
     assert_eq!(ghost.status.holder.as_deref(), Some("…"));
