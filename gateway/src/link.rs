@@ -32,7 +32,7 @@ pub struct Link {
 pub struct ConnectionCache {
     pub open: Option<(Address, Connection)>,
     /// Callers that waited for a dial share its failure, instead of each trying in turn.
-    pub failed: Option<(Address, Instant, Miss)>,
+    pub failed: Option<(Address, Instant, HelloError)>,
 }
 
 /// This says whether the device's events have been reaching us. Its times are positions in the journal.
@@ -109,7 +109,7 @@ impl ConnectionCache {
 
 /// This says why an address did not give the hello that was expected.
 #[derive(Clone, Debug)]
-pub enum Miss {
+pub enum HelloError {
     /// Nothing accepted the connection.
     Unreachable(String),
     /// Something did, but it is not a working device.
@@ -118,7 +118,7 @@ pub enum Miss {
     Stranger(Box<Hello>),
 }
 
-impl Miss {
+impl HelloError {
     /// Returns the same without a stranger's hello, whose size nothing bounds.
     pub fn brief(&self, address: &Address) -> Self {
         if let Self::Stranger(_) = self { Self::Unusable(self.explain(address)) } else { self.clone() }

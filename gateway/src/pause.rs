@@ -31,18 +31,25 @@ const LIFTED_FILE: &str = "resumed";
 pub(crate) const POLL: Duration = Duration::from_millis(200);
 
 pub struct Pause {
-    /// This is the file in the process's own state directory, if the user has one.
-    own_file: Option<PathBuf>,
-    /// A demo obeys the real pause in this file, but neither sets nor lifts it.
-    real_file: Option<PathBuf>,
+    /// These are the files in the process's own state directory, if the user has one.
+    own_files: Option<PauseFiles>,
+    /// A demo obeys the real pause in these files, but neither sets nor lifts it.
+    real_files: Option<PauseFiles>,
     /// These are the files in the folders that the config file has named since the start, where `pause` now writes.
-    moved_files: Mutex<Vec<PathBuf>>,
+    moved_files: Mutex<Vec<PauseFiles>>,
     config_source: Option<ConfigSource>,
     /// The config file had this stamp when it was last looked at.
     config_stamp: Mutex<Option<FileStamp>>,
     /// This stands in for the file, within this process, if the file could not be made.
     is_on_without_file: AtomicBool,
     last_look: Mutex<LastLook>,
+}
+
+/// The paths of a pause in one state folder. They are made once, since every control looks at them.
+#[derive(PartialEq)]
+struct PauseFiles {
+    paused: PathBuf,
+    lifted: PathBuf,
 }
 
 /// What the latest look at the files found.
@@ -68,8 +75,8 @@ struct FileStamp {
 impl Pause {
     pub fn new(config: &Config) -> Self {
         Self {
-            own_file: config.state().ok().map(|dir| dir.join(PAUSE_FILE)),
-            real_file: config.real_state.as_ref().map(|dir| dir.join(PAUSE_FILE)),
+            own_files: config.state().ok().map(|dir| PauseFiles::in_folder(&dir)),
+            real_files: config.real_state.as_deref().map(PauseFiles::in_folder),
             moved_files: Mutex::default(),
             config_source: config.source.clone(),
             config_stamp: Mutex::new(config.source.as_ref().and_then(|source| stamp(&source.file))),
@@ -134,18 +141,18 @@ impl Pause {
         }
     }
 
-    /// Returns every file that would pause this process. The caller has locked `moved_files`.
-    fn files<'a>(&'a self, moved_files: &'a [PathBuf]) -> impl Iterator<Item = &'a PathBuf> {
-        self.own_file.iter().chain(&self.real_file).chain(moved_files)
+    /// Returns the files of every folder that would pause this process. The caller has locked `moved_files`.
+    fn files<'a>(&'a self, moved_files: &'a [PauseFiles]) -> impl Iterator<Item = &'a PauseFiles> {
+        self.own_files.iter().chain(&self.real_files).chain(moved_files)
     }
 
     fn any_file_exists(&self) -> bool {
-        self.files(&self.moved_files.lock()).any(|file| file.exists())
+        self.files(&self.moved_files.lock()).any(|files| files.paused.exists())
     }
 
     /// Returns the time at which the latest of the lifted pauses was made.
     fn latest_lifted(&self) -> Option<SystemTime> {
-        let made_at = |file: &PathBuf| fs::metadata(file.with_file_name(LIFTED_FILE)).ok()?.modified().ok();
+        let made_at = |files: &PauseFiles| fs::metadata(&files.lifted).ok()?.modified().ok();
         self.files(&self.moved_files.lock()).filter_map(made_at).max()
     }
 
@@ -164,16 +171,16 @@ impl Pause {
     fn obey_configured_folder(&self) {
         let Some(source) = &self.config_source else { return };
         let Ok(folder) = (source.read_state_dir)(&source.file) else { return };
-        let file = folder.join(PAUSE_FILE);
+        let files = PauseFiles::in_folder(&folder);
         let mut moved_files = self.moved_files.lock();
-        if !self.files(&moved_files).any(|known| *known == file) {
-            moved_files.push(file);
+        if !self.files(&moved_files).any(|known| *known == files) {
+            moved_files.push(files);
         }
     }
 
     /// Pauses all agents. After an error this process is paused, and others are not.
     pub fn set(&self) -> io::Result<()> {
-        let written = self.change_own_file(|file| File::create(file)?.sync_all());
+        let written = self.change_own_files(|files| File::create(&files.paused)?.sync_all());
         self.is_on_without_file.store(written.is_err(), Relaxed);
         self.last_look.lock().is_on = true;
         written
@@ -182,14 +189,14 @@ impl Pause {
     /// Lets agents control devices again.
     pub fn lift(&self) -> io::Result<()> {
         self.is_on_without_file.store(false, Relaxed);
-        if self.own_file.as_ref().is_some_and(|file| file.exists()) {
-            self.change_own_file(mark_lifted)?;
+        if self.own_files.as_ref().is_some_and(|files| files.paused.exists()) {
+            self.change_own_files(PauseFiles::mark_lifted)?;
         }
-        let is_demo = self.real_file.is_some();
+        let is_demo = self.real_files.is_some();
         if !is_demo {
-            for file in self.moved_files.lock().iter() {
-                if file.exists() {
-                    mark_lifted(file)?;
+            for files in self.moved_files.lock().iter() {
+                if files.paused.exists() {
+                    files.mark_lifted()?;
                 }
             }
         }
@@ -200,14 +207,26 @@ impl Pause {
     }
 
     /// Makes a change that outlasts a power cut. An error names the file.
-    fn change_own_file(&self, change: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+    fn change_own_files(&self, change: impl FnOnce(&PauseFiles) -> io::Result<()>) -> io::Result<()> {
         let no_directory = || io::Error::other("there is no state directory; set BMAHS_STATE_DIR");
-        let file = self.own_file.as_deref().ok_or_else(no_directory)?;
-        let dir = file.parent().ok_or_else(no_directory)?;
-        let name_the_file = |error| io::Error::other(format!("{}: {error}", file.display()));
+        let files = self.own_files.as_ref().ok_or_else(no_directory)?;
+        let dir = files.paused.parent().ok_or_else(no_directory)?;
+        let name_the_file = |error| io::Error::other(format!("{}: {error}", files.paused.display()));
         state::create_dir(dir).map_err(name_the_file)?;
-        change(file).map_err(name_the_file)?;
+        change(files).map_err(name_the_file)?;
         state::sync_dir(dir).map_err(name_the_file)
+    }
+}
+
+impl PauseFiles {
+    fn in_folder(folder: &Path) -> Self {
+        Self { paused: folder.join(PAUSE_FILE), lifted: folder.join(LIFTED_FILE) }
+    }
+
+    /// Renames the file of a pause, or else removes it. A full disk may have no room even for a new name, and must not
+    /// keep agents paused.
+    fn mark_lifted(&self) -> io::Result<()> {
+        fs::rename(&self.paused, &self.lifted).or_else(|_| fs::remove_file(&self.paused))
     }
 }
 
@@ -219,12 +238,6 @@ fn stamp(file: &Path) -> Option<FileStamp> {
         #[cfg(unix)]
         inode: (metadata.ino(), metadata.ctime(), metadata.ctime_nsec()),
     })
-}
-
-/// Renames the file of a pause, or else removes it. A full disk may have no room even for a new name, and must not keep
-/// agents paused.
-fn mark_lifted(file: &Path) -> io::Result<()> {
-    fs::rename(file, file.with_file_name(LIFTED_FILE)).or_else(|_| fs::remove_file(file))
 }
 
 /// Returns the failure of a control that is asked for during a pause.

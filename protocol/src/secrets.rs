@@ -13,6 +13,8 @@ const MIN_EMBEDDED: usize = 4;
 const MAX_REMEMBERED: usize = 32;
 /// Secrets that are found by their names are added until this many are known.
 const MAX_KNOWN: usize = 2 * MAX_REMEMBERED;
+/// Only this many letters at the end of a name are compared, which is more than any name that we look for has.
+const NAME_TAIL: usize = 16;
 /// Names that end in one of these, such as `wifi_password`, hold secrets.
 const SECRET_ENDINGS: [&str; 10] =
     ["token", "password", "passphrase", "passkey", "passcode", "secret", "apikey", "bindkey", "privatekey", "psk"];
@@ -151,9 +153,10 @@ fn first_word(text: &str) -> &str {
 
 /// Returns true if a value's name marks it as a secret. The name's case and punctuation do not count.
 pub fn is_secret(key: &str, value: &Value) -> bool {
-    let letters = || key.bytes().filter(u8::is_ascii_alphanumeric).map(|b| b.to_ascii_lowercase());
-    let ends_in = |ending: &str| letters().rev().take(ending.len()).eq(ending.bytes().rev());
-    let is_named = |name: &str| letters().eq(name.bytes());
+    let mut buffer = [0; NAME_TAIL];
+    let letters = last_letters(key, &mut buffer);
+    let ends_in = |ending: &str| letters.ends_with(ending.as_bytes());
+    let is_named = |name: &str| letters == name.as_bytes();
     match value {
         Value::Null | Value::Bool(_) => false,
         Value::String(text) if text.is_empty() => false,
@@ -167,6 +170,16 @@ pub fn is_secret(key: &str, value: &Value) -> bool {
         _ if ends_in("pagetoken") || is_named("nexttoken") => false,
         _ => SECRET_ENDINGS.into_iter().any(ends_in),
     }
+}
+
+/// Returns the last letters and digits of `key` in lower case, as many as `buffer` holds.
+fn last_letters<'a>(key: &str, buffer: &'a mut [u8]) -> &'a [u8] {
+    let mut start = buffer.len();
+    for letter in key.bytes().rev().filter(u8::is_ascii_alphanumeric).take(buffer.len()) {
+        start -= 1;
+        buffer[start] = letter.to_ascii_lowercase();
+    }
+    &buffer[start..]
 }
 
 /// Returns true for four digits or more, as text, as a number, or in a list. A shorter `pin` is a contact on a board.

@@ -49,7 +49,7 @@ pub fn multicast(gateway: &Arc<Gateway>, from: SocketAddr, datagram: Datagram) {
         let nets = vec!["192.0.2.1/24".parse().unwrap()];
         Lan { interfaces: vec![Interface { index: 2, name: "eth0".into(), nets, is_lan: true }] }
     });
-    gateway.hear(datagram, from, &LAN);
+    gateway.hear(&datagram, from, &LAN);
 }
 
 pub fn datagram(message: &Value) -> Datagram {

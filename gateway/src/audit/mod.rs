@@ -6,14 +6,10 @@ mod lost;
 mod query;
 mod redact;
 
-use std::{
-    io, mem,
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{io, mem, path::PathBuf, sync::Arc, time::Duration};
 
 use bmahs_protocol::{Fields, GatewayReason, Outcome, secrets::Secrets};
+use jiff::Timestamp;
 pub use latest::{Latest, Place};
 pub use lost::unrecorded;
 use parking_lot::Mutex;
@@ -268,5 +264,5 @@ fn megabytes_in_file(config: &Config) -> Option<i64> {
 }
 
 fn now() -> String {
-    humantime::format_rfc3339_millis(SystemTime::now()).to_string()
+    format!("{:.3}", Timestamp::now())
 }

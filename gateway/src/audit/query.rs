@@ -5,17 +5,17 @@ use std::{
     collections::HashSet,
     io,
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
 };
 
 use bmahs_protocol::Fields;
+use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{OK, SENT, files};
 use crate::config::Glob;
 
 /// This is the start of 2025, counted from 1970. An earlier time comes from a clock that had not been set.
-const EARLIEST: Duration = Duration::from_secs(1_735_689_600);
+const EARLIEST: Timestamp = Timestamp::constant(1_735_689_600, 0);
 
 /// Says which records are wanted. The default wants all.
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub struct Query {
     pub device: Option<Glob>,
     pub action: Option<Glob>,
     pub only_failed: bool,
-    pub since: Option<SystemTime>,
+    pub since: Option<Timestamp>,
 }
 
 /// A place in the trail: its end when it was opened, and later wherever reading on has got to.
@@ -44,7 +44,7 @@ pub(super) struct RecordFilter<'a> {
     /// The end of each of these calls has been seen, so its `sent` record adds nothing.
     ended: HashSet<String>,
     /// This is the time of the nearest later record that was made with the clock set.
-    next_true_time: Option<SystemTime>,
+    next_true_time: Option<Timestamp>,
     pub damaged: u64,
 }
 
@@ -163,8 +163,8 @@ impl<'a> RecordFilter<'a> {
     /// recent as the next that has a true time.
     fn is_recent(&mut self, header: &RecordHeader) -> bool {
         let Some(since) = self.query.since else { return true };
-        if let Ok(time) = humantime::parse_rfc3339(header.time)
-            && time >= SystemTime::UNIX_EPOCH + EARLIEST
+        if let Ok(time) = header.time.parse::<Timestamp>()
+            && time >= EARLIEST
         {
             self.next_true_time = Some(time);
         }

@@ -10,14 +10,14 @@ use super::{DeviceHandle, HELLO_TIMEOUT, QUICK_TIMEOUT, handle::Transport};
 use crate::{
     client::Connection,
     failures,
-    link::{ConnectionCache, Miss},
+    link::{ConnectionCache, HelloError},
     registry::Route,
 };
 
 impl DeviceHandle {
     /// Reads the hello anew, without a second connection and without disturbing a call.
-    pub async fn reread(&self, dial_timeout: Duration) -> Result<(), Miss> {
-        let gone = |_| Miss::Unreachable("the device has left".into());
+    pub async fn reread(&self, dial_timeout: Duration) -> Result<(), HelloError> {
+        let gone = |_| HelloError::Unreachable("the device has left".into());
         let Route::Tcp(address) = self.entry(|entry| entry.route.clone()).map_err(gone)? else { return Ok(()) };
         let asked = Instant::now();
         let mut cache = self.link.connection.lock().await;
@@ -108,8 +108,8 @@ impl DeviceHandle {
             return match connected {
                 // The device may have left while it was being dialled.
                 Ok(connection) => known.and(Ok(connection)),
-                Err(miss) => {
-                    let mut why = miss.explain(&address);
+                Err(error) => {
+                    let mut why = error.explain(&address);
                     if known.is_ok_and(|(_, has_twin)| has_twin) {
                         why.push_str(
                             ". Another device claims its id, and is not used until this one has left the list",
@@ -128,12 +128,12 @@ impl DeviceHandle {
         address: &Address,
         dial_timeout: Duration,
         asked: Instant,
-    ) -> Result<Connection, Miss> {
-        if let Some((at, when, miss)) = &cache.failed
+    ) -> Result<Connection, HelloError> {
+        if let Some((at, when, error)) = &cache.failed
             && at == address
             && *when > asked
         {
-            return Err(miss.clone());
+            return Err(error.clone());
         }
         if let Some((at, old)) = &cache.open {
             if at != address {
@@ -144,7 +144,7 @@ impl DeviceHandle {
         *cache = ConnectionCache::default();
         // It may have left while this waited for the lock. If it is back, it has another link, with its own connection.
         if self.link.gone.is_cancelled() {
-            return Err(Miss::Unreachable("the device has left".into()));
+            return Err(HelloError::Unreachable("the device has left".into()));
         }
         match self.directory.dial_for(&self.id, address.clone(), dial_timeout).await {
             Ok((connection, hello)) => {
@@ -157,13 +157,13 @@ impl DeviceHandle {
                 }
                 Ok(connection)
             }
-            Err(miss) => {
-                self.directory.update(|registry| registry.missed(&self.id, address, &miss, Instant::now()));
+            Err(error) => {
+                self.directory.update(|registry| registry.missed(&self.id, address, &error, Instant::now()));
                 // A quick dial's failure is not shared, because a caller who can wait longer may well succeed.
                 if dial_timeout > QUICK_TIMEOUT {
-                    cache.failed = Some((address.clone(), Instant::now(), miss.brief(address)));
+                    cache.failed = Some((address.clone(), Instant::now(), error.brief(address)));
                 }
-                Err(miss)
+                Err(error)
             }
         }
     }

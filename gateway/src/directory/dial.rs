@@ -11,7 +11,7 @@ use crate::{
     client::{Caller, Connection, DialError, Socket},
     config::ConflictPolicy,
     failures,
-    link::Miss,
+    link::HelloError,
     registry::{Job, is_same_device},
 };
 
@@ -24,7 +24,11 @@ pub fn tcp() -> Dialler {
 
 impl Directory {
     /// Connects to whatever device is at `address`.
-    pub async fn dial(self: &Arc<Self>, address: &Address, timeout: Duration) -> Result<(Connection, Hello), Miss> {
+    pub async fn dial(
+        self: &Arc<Self>,
+        address: &Address,
+        timeout: Duration,
+    ) -> Result<(Connection, Hello), HelloError> {
         // This wait is outside the timeout, or our own shortage could be taken for a device that has left its address.
         let permit = self.sockets.permit().await;
         let directory = Arc::downgrade(self);
@@ -39,11 +43,17 @@ impl Directory {
         let dialled = Connection::over((self.dialler)(address), timeout, on_event).await;
         let (connection, hello) = dialled.map_err(|error| {
             let why = failures::explain(address, &error);
-            if matches!(error, DialError::Connect(_)) { Miss::Unreachable(why) } else { Miss::Unusable(why) }
+            if matches!(error, DialError::Connect(_)) {
+                HelloError::Unreachable(why)
+            } else {
+                HelloError::Unusable(why)
+            }
         })?;
         if !self.registry().has_room_for(&hello) {
             connection.close();
-            return Err(Miss::Unusable(format!("the hello from {address} does not fit in the memory left for hellos")));
+            return Err(HelloError::Unusable(format!(
+                "the hello from {address} does not fit in the memory left for hellos"
+            )));
         }
         Ok((connection, hello))
     }
@@ -54,11 +64,11 @@ impl Directory {
         id: &DeviceId,
         address: Address,
         timeout: Duration,
-    ) -> Result<(Connection, Hello), Miss> {
+    ) -> Result<(Connection, Hello), HelloError> {
         let (connection, hello) = self.dial(&address, timeout).await?;
         if hello.id() != id {
             connection.close();
-            return Err(Miss::Stranger(Box::new(hello)));
+            return Err(HelloError::Stranger(Box::new(hello)));
         }
         Ok((connection, hello))
     }
@@ -85,13 +95,13 @@ impl Directory {
     /// Runs one of the registry's jobs. The future is boxed, because finishing one job starts the next.
     pub(super) fn run_job(self: Arc<Self>, job: Job) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            let miss = self.check_address(&job).await.err();
-            self.update(|registry| registry.finish(&job, miss.as_ref(), Instant::now()));
+            let error = self.check_address(&job).await.err();
+            self.update(|registry| registry.finish(&job, error.as_ref(), Instant::now()));
         })
     }
 
     /// Finds out whether the job's device is at the job's address.
-    async fn check_address(self: &Arc<Self>, job: &Job) -> Result<(), Miss> {
+    async fn check_address(self: &Arc<Self>, job: &Job) -> Result<(), HelloError> {
         let Some(device) = self.handle(&job.id) else { return Ok(()) };
         let resident = match self.registry().resident(&job.address) {
             Some(entry) if *entry.id() != job.id => Some(DeviceHandle::new(self, entry)),
@@ -103,7 +113,7 @@ impl Directory {
         if let Some(resident) = resident
             && resident.reread(QUICK_TIMEOUT).await.is_ok()
         {
-            return Err(Miss::Unusable(format!("another device answers at {}", job.address)));
+            return Err(HelloError::Unusable(format!("another device answers at {}", job.address)));
         }
         if is_there {
             // Silence is given up on quickly at first, and a slow device gets longer on the next try.
@@ -113,7 +123,7 @@ impl Directory {
     }
 
     /// Finds out whether a known device that is claimed at another address has moved, has two addresses, or has a twin.
-    async fn check_claim(self: &Arc<Self>, device: &DeviceHandle, job: &Job) -> Result<(), Miss> {
+    async fn check_claim(self: &Arc<Self>, device: &DeviceHandle, job: &Job) -> Result<(), HelloError> {
         // The new address comes first, so that a false claim does not disturb the real device.
         let (connection, hello) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
         let hello = self.complete_hello(&connection, hello).await;

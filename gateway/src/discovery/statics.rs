@@ -22,7 +22,7 @@ use crate::{
     config::LiveConfig,
     directory::{DeviceHandle, Directory, HELLO_TIMEOUT},
     lease::LeaseTable,
-    link::Miss,
+    link::HelloError,
 };
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
@@ -85,7 +85,7 @@ async fn keep(directory: Arc<Directory>, address: Address, first_attempt: TaskTr
                 displaced(&device, reached_at.as_ref()).await;
                 retry = FIRST_RETRY;
             }
-            Err(miss) if is_first => tracing::warn!("{}; it will be tried again", miss.explain(&address)),
+            Err(error) if is_first => tracing::warn!("{}; it will be tried again", error.explain(&address)),
             Err(_) => retry = LONGEST_RETRY.min(retry * 3 / 2),
         }
         sleep(retry).await;
@@ -102,7 +102,7 @@ async fn displaced(device: &DeviceHandle, reached_at: Option<&Address>) {
 }
 
 /// Dials `address`. Returns the device there, and the address that the registry then uses for it.
-async fn attempt(directory: &Arc<Directory>, address: &Address) -> Result<(DeviceHandle, Option<Address>), Miss> {
+async fn attempt(directory: &Arc<Directory>, address: &Address) -> Result<(DeviceHandle, Option<Address>), HelloError> {
     let (connection, hello) = directory.dial(address, HELLO_TIMEOUT).await?;
     let id = hello.id().clone();
     let hello = directory.complete_hello(&connection, hello).await;

@@ -103,7 +103,7 @@ impl Gateway {
     }
 
     /// Takes in a datagram that was sent to the group, on a machine whose networks are `lan`.
-    pub fn hear(&self, datagram: Datagram, from: SocketAddr, lan: &Lan) {
+    pub fn hear(&self, datagram: &Datagram, from: SocketAddr, lan: &Lan) {
         discovery::hear(&self.directory, datagram, from, lan);
     }
 
@@ -170,7 +170,7 @@ mod tests {
                 "version": 1, "kind": "announce", "protocol": "bmahs/1.1", "id": "pump", "type": "pump", "name": "Pump",
                 "control": format!("tcp://{address}"),
             });
-            gateway.hear(Datagram::parse(announce.to_string().as_bytes()).unwrap(), address, &lan);
+            gateway.hear(&Datagram::parse(announce.to_string().as_bytes()).unwrap(), address, &lan);
             gateway.directory.settled().await;
         }
         gateway.registry().get("pump").unwrap().has_twin()

@@ -11,7 +11,7 @@ use super::{
     introduction,
     queue::Blocked,
 };
-use crate::{journal::Happening, link::Miss};
+use crate::{journal::Happening, link::HelloError};
 
 /// An address is left alone for this long after it turned out to be something else than was claimed.
 const COOLDOWN: Duration = Duration::from_secs(1);
@@ -38,15 +38,15 @@ impl Registry {
     }
 
     /// Ends a job, whose findings have been reported already.
-    pub fn finish(&mut self, job: &Job, miss: Option<&Miss>, now: Instant) {
+    pub fn finish(&mut self, job: &Job, error: Option<&HelloError>, now: Instant) {
         self.queue.finish(job);
-        if let Some(Miss::Unusable(_) | Miss::Stranger(_)) = miss {
+        if let Some(HelloError::Unusable(_) | HelloError::Stranger(_)) = error {
             self.queue.blocked.insert(job.address.clone(), Blocked::Until(now + COOLDOWN));
         } else {
             self.queue.blocked.remove(&job.address);
         }
-        if let Some(miss) = miss {
-            self.missed(&job.id, &job.address, miss, now);
+        if let Some(error) = error {
+            self.missed(&job.id, &job.address, error, now);
             self.postpone(job, now);
             return;
         }
@@ -115,8 +115,8 @@ impl Registry {
     }
 
     /// Records that `address` did not give the hello of `id`.
-    pub fn missed(&mut self, id: &DeviceId, address: &Address, miss: &Miss, now: Instant) {
-        if let Miss::Stranger(hello) = miss {
+    pub fn missed(&mut self, id: &DeviceId, address: &Address, error: &HelloError, now: Instant) {
+        if let HelloError::Stranger(hello) = error {
             self.vacate(address, id);
             self.answered(address, (**hello).clone(), now);
         }
@@ -124,11 +124,11 @@ impl Registry {
         if entry.address() != Some(address) {
             return;
         }
-        if entry.is_static && matches!(miss, Miss::Stranger(_)) {
+        if entry.is_static && matches!(error, HelloError::Stranger(_)) {
             self.remove(id, "replaced");
             return;
         }
-        entry.fault = Some(miss.explain(address));
+        entry.fault = Some(error.explain(address));
         if entry.hello_state == HelloState::Current {
             // Its next announce then has the hello read, which shows whether it is back.
             entry.hello_state = HelloState::Failed { failures: 3, at: now };

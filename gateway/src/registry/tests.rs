@@ -1,7 +1,7 @@
 use bmahs_protocol::{Announce, Goodbye, Operation};
 
 use super::*;
-use crate::link::Miss;
+use crate::link::HelloError;
 
 const HOME: &str = "tcp://10.0.0.1:9527";
 const ELSEWHERE: &str = "tcp://10.0.0.2:9527";
@@ -73,13 +73,13 @@ impl World {
             self.dials += 1;
             let in_use = self.registry.get(&job.id).and_then(Entry::address).cloned().unwrap();
             let found = self.devices.get(&job.address).cloned();
-            let miss = found.is_none().then(|| Miss::Unreachable("no answer".into()));
+            let error = found.is_none().then(|| HelloError::Unreachable("no answer".into()));
             match found {
                 Some(hello) if job.address == in_use => self.registry.answered(&in_use, hello, self.now),
                 Some(hello) => self.registry.contested(&job.address, hello, self.devices.get(&in_use), self.now),
                 None => {}
             }
-            self.registry.finish(&job, miss.as_ref(), self.now);
+            self.registry.finish(&job, error.as_ref(), self.now);
         }
     }
 

@@ -1,10 +1,6 @@
 //! `audit`: who did what.
 
-use std::{
-    io,
-    process::ExitCode,
-    time::{Duration, SystemTime},
-};
+use std::{io, process::ExitCode, time::Duration};
 
 use bmahs_device::stop_signal;
 use bmahs_gateway::{
@@ -13,6 +9,7 @@ use bmahs_gateway::{
     text,
 };
 use bmahs_protocol::Fields;
+use jiff::{Span, Timestamp, civil::DateTime, tz::TimeZone};
 use serde_json::Value;
 
 use super::{CommandEnv, Exit, output};
@@ -37,7 +34,7 @@ pub struct Audit {
     failed: bool,
     /// Only calls within this time, such as 2h, or after this one in UTC, such as 2027-01-31T08:00:00Z
     #[arg(long, value_name = "WHEN", value_parser = parse_since)]
-    since: Option<SystemTime>,
+    since: Option<Timestamp>,
     /// Only the last so many [default: all; with --follow, 10]
     #[arg(short = 'n', long, visible_alias = "limit", value_name = "N")]
     last: Option<usize>,
@@ -122,15 +119,15 @@ fn note_damage(tail: &mut Tail) {
 }
 
 /// Reads a span of time before now, a time in UTC, or a date.
-fn parse_since(text: &str) -> Result<SystemTime, String> {
-    if let Ok(ago) = humantime::parse_duration(text)
-        && let Some(since) = SystemTime::now().checked_sub(ago)
-    {
-        return Ok(since);
-    }
-    humantime::parse_rfc3339_weak(text)
-        .or_else(|_| humantime::parse_rfc3339_weak(&format!("{text}T00:00:00")))
-        .map_err(|_| "expected a span such as 90m, or a time such as 2027-01-31T08:00:00Z".into())
+fn parse_since(text: &str) -> Result<Timestamp, String> {
+    let since = if let Ok(ago) = text.parse::<Span>() {
+        Timestamp::now().to_zoned_datetime(TimeZone::UTC).checked_sub(ago.abs()).map(|since| since.timestamp())
+    } else if let Ok(time) = text.parse::<Timestamp>() {
+        Ok(time)
+    } else {
+        text.parse::<DateTime>().and_then(|time| TimeZone::UTC.to_timestamp(time))
+    };
+    since.map_err(|_| "expected a span such as 90m, or a time such as 2027-01-31T08:00:00Z".into())
 }
 
 /// Returns a record as a line for a person. A stored record may lack any field, so each is read on its own.

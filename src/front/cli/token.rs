@@ -1,9 +1,6 @@
 //! `token`: who may use the shared gateway.
 
-use std::{
-    process::ExitCode,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::process::ExitCode;
 
 use bmahs_device::unix_time;
 use bmahs_gateway::{
@@ -11,6 +8,7 @@ use bmahs_gateway::{
     text,
 };
 use bmahs_protocol::fields;
+use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{CommandEnv, Exit, output};
@@ -106,7 +104,7 @@ impl ListedToken {
             read_only: rights_of.is_some_and(|token| token.read_only),
             allow: rights_of.map(|token| token.allow.clone()).unwrap_or_default(),
             deny: rights_of.map(|token| token.deny.clone()).unwrap_or_default(),
-            issued: humantime::format_rfc3339(UNIX_EPOCH + Duration::from_secs(issued)).to_string(),
+            issued: Timestamp::from_second(issued.cast_signed()).unwrap_or_default().to_string(),
         }
     }
 
