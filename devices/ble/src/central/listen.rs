@@ -67,9 +67,7 @@ impl Central {
         self.ready().await?;
         let search = async {
             loop {
-                for station in &self.stations {
-                    station.request_scan();
-                }
+                self.request_scans();
                 _ = timeout(MAX_LOOK_INTERVAL, sightings.changed()).await;
                 if let Some(found) = find() {
                     return Ok(found);
@@ -116,6 +114,17 @@ impl Central {
     /// Returns true if any radio may have lost advertisements since then.
     pub fn has_gap_since(&self, since: Time) -> bool {
         self.stations.iter().any(|station| station.has_gap_since(since))
+    }
+
+    /// Tells the stations that a caller is waiting. While some radio scans, one that is down keeps to its own delay
+    /// between attempts, or else every packet of the others would have it opened again.
+    fn request_scans(&self) {
+        let is_any_scanning = self.overall_status().since().is_some();
+        for station in &self.stations {
+            if !is_any_scanning || station.status().since().is_some() {
+                station.request_scan();
+            }
+        }
     }
 }
 

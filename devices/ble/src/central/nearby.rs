@@ -82,8 +82,8 @@ impl Nearby {
         }
     }
 
-    /// Adds a sighting to what is known, and returns the packet that it is a part of. A packet with a time has data only
-    /// if there is something new to decode.
+    /// Adds a sighting to what is known, and returns the packet that it is a part of. A packet with a time has data
+    /// only if there is something new to decode.
     fn hear(&mut self, new: Sighting, now: Time) -> Sighting {
         let address = new.address;
         let mut neighbour = self.0.remove(&address).unwrap_or_else(|| Neighbour::new(address));

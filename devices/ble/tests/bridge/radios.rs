@@ -158,6 +158,17 @@ async fn one_radio_that_works_is_enough_from_the_start() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_search_does_not_keep_reopening_a_radio_that_is_off_while_another_scans() {
+    let (bench, second) = two_radios([thermometer(1)], Settings::default()).await;
+    second.set_adapter(Adapter::Off);
+    // By then it is tried only every 30 s, which is longer than a search.
+    pass(120).await;
+    let attempts_before = second.scan_attempts();
+    bench.bridge.look_for(&id(2)).await;
+    assert!(second.scan_attempts() <= attempts_before + 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_bond_is_made_through_the_links_radio_and_is_found_there_again() {
     let mut settings = Settings::default();
     settings.guard.pairing.everywhere = true;

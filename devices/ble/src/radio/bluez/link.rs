@@ -182,6 +182,8 @@ pub fn handle_of(path: &str) -> Result<Handle, Error> {
     handle.ok_or_else(|| Error::Failed(format!("BlueZ gave a path without a handle: {path}")))
 }
 
+/// Sorts the table by UUID, unless it repeats one.
+///
 /// Readings and operations with equal labels are numbered in the table's order. macOS and Windows give the table by
 /// UUID, so doing the same gives them the same names everywhere. Only handles can tell repeated UUIDs apart.
 fn sort_by_uuid_unless_repeated(table: &mut Table) {

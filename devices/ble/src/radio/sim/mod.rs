@@ -79,6 +79,11 @@ impl Sim {
         self.with_state(|state| state.scan.is_some())
     }
 
+    /// Returns how often this radio has been asked to start a scan.
+    pub fn scan_attempts(&self) -> usize {
+        self.with_state(|state| state.scan_attempts)
+    }
+
     /// Has this radio hear the peripheral with that signal strength, whatever the peripheral's own sighting says.
     pub fn set_rssi(&self, address: Address, rssi: i16) {
         self.with_state(|state| state.rssi.insert(address, rssi));
@@ -149,6 +154,7 @@ impl Radio for Sim {
     }
 
     async fn start_scan(&self) -> Result<mpsc::Receiver<Report>, Error> {
+        self.with_state(|state| state.scan_attempts += 1);
         self.check_powered().await?;
         let (sender, reports) = mpsc::channel(REPORT_BACKLOG);
         let scan = sender.downgrade();

@@ -23,6 +23,7 @@ pub struct RadioState {
     /// The running scan takes its reports from this.
     pub scan: Option<mpsc::Sender<Report>>,
     pub is_connecting: bool,
+    pub scan_attempts: usize,
     /// If the adapter reports each packet only once in a scan, these are the packets of this scan.
     pub reported: Option<Vec<Sighting>>,
     /// The radio hears these peripherals with a signal strength of its own.
