@@ -3,11 +3,11 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-/// What identifies a peripheral to this machine.
+/// An address identifies a peripheral to this machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum Address {
-    /// Most significant byte first, as it is written.
+    /// The bytes are in the order in which they are written, with the most significant first.
     Mac([u8; 6]),
     /// macOS hides addresses behind an id of its own.
     Platform(Uuid),
@@ -18,7 +18,7 @@ pub enum Address {
 pub struct AddressError(String);
 
 impl Address {
-    /// The BMAHS id of the peripheral.
+    /// Returns the BMAHS id of the peripheral.
     pub fn device_id(&self) -> String {
         match self {
             Self::Mac(bytes) => format!("ble-{}", hex::encode(bytes)),
@@ -26,7 +26,8 @@ impl Address {
         }
     }
 
-    /// Of random addresses, only the static kind has both top bits set. The others are replaced every few minutes.
+    /// Returns true if, as a random address, this would be replaced every few minutes. Only the static kind, which has
+    /// both top bits set, is not.
     pub fn is_private_if_random(&self) -> bool {
         self.mac().is_some_and(|mac| mac[0] >> 6 != 0b11)
     }
@@ -39,7 +40,7 @@ impl Address {
     }
 }
 
-/// Takes an address, a platform id or a device id, in either case and with any usual separators.
+/// This takes an address, a platform id or a device id, in either case and with any usual separators.
 impl FromStr for Address {
     type Err = AddressError;
 
@@ -47,8 +48,10 @@ impl FromStr for Address {
         let lower = text.trim().to_ascii_lowercase();
         let digits = lower.strip_prefix("ble-").unwrap_or(&lower).replace([':', '-'], "");
         let bytes = hex::decode(digits).unwrap_or_default();
-        let mac = bytes.as_slice().try_into().map(Self::Mac);
-        mac.or_else(|_| Uuid::from_slice(&bytes).map(Self::Platform)).map_err(|_| AddressError(text.into()))
+        if let Ok(mac) = bytes.as_slice().try_into() {
+            return Ok(Self::Mac(mac));
+        }
+        Uuid::from_slice(&bytes).map(Self::Platform).map_err(|_| AddressError(text.into()))
     }
 }
 

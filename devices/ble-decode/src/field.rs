@@ -8,40 +8,40 @@ use serde_json::Value;
 
 use crate::{DecodeError, Decoded, Reading, number};
 
-/// Where a value sits and what it means: `value = raw * scale + add`.
+/// A field says where a value sits and what it means: `value = raw * scale + add`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Field {
     #[serde(default)]
     pub name: Cow<'static, str>,
-    /// In bytes from the start.
+    /// The value begins this many bytes from the start.
     #[serde(default)]
     pub offset: usize,
     #[serde(rename = "type")]
     pub kind: Type,
     #[serde(default)]
     pub endian: Endian,
-    /// The bits of an integer or `bool` that hold the value. They are shifted down; a sign is their top bit.
+    /// These bits of an integer or `bool` hold the value. They are shifted down, and a sign is their top bit.
     pub mask: Option<u64>,
     #[serde(default = "one")]
     pub scale: f64,
     #[serde(default)]
     pub add: f64,
     pub unit: Option<Cow<'static, str>>,
-    /// The raw integer, signed or not, that means "not available".
+    /// This raw integer, signed or not, means "not available".
     pub unavailable: Option<i64>,
-    /// Bounds on the scaled value. Outside them it decodes as "not available" and will not encode.
+    /// A scaled value outside `min` and `max` decodes as "not available", and does not encode.
     pub min: Option<f64>,
     pub max: Option<f64>,
-    /// The size of `utf8` or `hex`; by default all that remains.
+    /// This is the size of a `utf8` or `hex` value, which by default takes all that remains.
     pub length: Option<usize>,
 }
 
-/// How bytes make a value.
+/// A type says how bytes make a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Type {
-    /// One byte; true unless zero.
+    /// This is one byte, which is true unless it is zero.
     Bool,
     U8,
     U16,
@@ -57,13 +57,13 @@ pub enum Type {
     I64,
     F32,
     F64,
-    /// IEEE 11073, 16 bits.
+    /// This is the 16-bit float of IEEE 11073.
     Sfloat,
-    /// IEEE 11073, 32 bits.
+    /// This is the 32-bit float of IEEE 11073.
     Medfloat32,
-    /// Text, ended early by a zero byte.
+    /// This is text, which a zero byte ends early.
     Utf8,
-    /// Bytes, shown as hex digits.
+    /// These are bytes, which are shown as hex digits.
     Hex,
 }
 
@@ -75,7 +75,7 @@ pub enum Endian {
     Big,
 }
 
-/// Why a layout is unusable, or a value does not fit it.
+/// This says why a layout is unusable, or why a value does not fit it.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum FieldError {
     #[error("{0}")]
@@ -88,11 +88,19 @@ pub enum FieldError {
     Inexact(Value),
 }
 
-/// The longest value that GATT allows.
+/// This says which bits of a field's bytes hold its value.
+struct BitRange {
+    mask: u64,
+    /// The mask's lowest bit has this position.
+    shift: u32,
+    width: u32,
+}
+
+/// GATT allows no value longer than this many bytes.
 pub const MAX_VALUE: usize = 512;
 
 impl Field {
-    /// A little-endian, unscaled field. An empty `unit` is none.
+    /// Makes a little-endian, unscaled field. An empty `unit` means that it has none.
     pub const fn new(name: &'static str, offset: usize, kind: Type, unit: &'static str) -> Self {
         Self {
             name: Cow::Borrowed(name),
@@ -110,90 +118,101 @@ impl Field {
         }
     }
 
-    pub const fn big(mut self) -> Self {
+    pub(crate) const fn big_endian(mut self) -> Self {
         self.endian = Endian::Big;
         self
     }
 
-    pub const fn mask(mut self, mask: u64) -> Self {
+    pub(crate) const fn mask(mut self, mask: u64) -> Self {
         self.mask = Some(mask);
         self
     }
 
-    pub const fn scale(mut self, scale: f64) -> Self {
+    pub(crate) const fn scale(mut self, scale: f64) -> Self {
         self.scale = scale;
         self
     }
 
-    pub const fn plus(mut self, add: f64) -> Self {
+    pub(crate) const fn plus(mut self, add: f64) -> Self {
         self.add = add;
         self
     }
 
-    pub const fn unavailable(mut self, raw: i64) -> Self {
+    pub(crate) const fn unavailable(mut self, raw: i64) -> Self {
         self.unavailable = Some(raw);
         self
     }
 
-    pub const fn within(mut self, min: f64, max: f64) -> Self {
-        (self.min, self.max) = (Some(min), Some(max));
+    pub(crate) const fn within(mut self, min: f64, max: f64) -> Self {
+        self.min = Some(min);
+        self.max = Some(max);
         self
     }
 
-    pub const fn length(mut self, length: usize) -> Self {
+    pub(crate) const fn length(mut self, length: usize) -> Self {
         self.length = Some(length);
         self
     }
 
     /// Finds what deserialising cannot: settings that contradict each other.
     pub fn check(&self) -> Result<(), FieldError> {
-        let size = self.kind.size();
-        let fault = if self.offset.saturating_add(self.size().unwrap_or(0)) > MAX_VALUE {
-            "the field ends past 512 bytes, the longest value that Bluetooth allows"
-        } else if !self.scale.is_normal() || !self.add.is_finite() {
-            "`scale` and `add` must be finite, and `scale` not zero"
-        } else if self.length.is_some() && size.is_some() {
-            "`length` is only for `utf8` and `hex`"
-        } else if (self.mask.is_some() || self.unavailable.is_some())
-            && !self.kind.is_integer()
-            && self.kind != Type::Bool
-        {
-            "`mask` and `unavailable` are only for integers and `bool`"
-        } else if self.mask.is_some_and(|mask| mask == 0 || mask & !self.kind.all_bits() != 0) {
-            "`mask` must have some bits, all within the type"
-        } else if self.min.zip(self.max).is_some_and(|(min, max)| min > max) {
-            "`min` is above `max`"
-        } else {
-            return Ok(());
-        };
-        Err(FieldError::Layout(fault))
+        let refuse = |reason| Err(FieldError::Layout(reason));
+        if self.offset.saturating_add(self.size().unwrap_or(0)) > MAX_VALUE {
+            return refuse("the field ends past 512 bytes, the longest value that Bluetooth allows");
+        }
+        if !self.scale.is_normal() || !self.add.is_finite() {
+            return refuse("`scale` and `add` must be finite, and `scale` not zero");
+        }
+        if self.length.is_some() && self.kind.size().is_some() {
+            return refuse("`length` is only for `utf8` and `hex`");
+        }
+        let is_integer_or_bool = self.kind.is_integer() || self.kind == Type::Bool;
+        if !is_integer_or_bool && (self.mask.is_some() || self.unavailable.is_some()) {
+            return refuse("`mask` and `unavailable` are only for integers and `bool`");
+        }
+        if self.mask.is_some_and(|mask| mask == 0 || mask & !self.kind.all_bits() != 0) {
+            return refuse("`mask` must have some bits, all within the type");
+        }
+        if self.min.zip(self.max).is_some_and(|(min, max)| min > max) {
+            return refuse("`min` is above `max`");
+        }
+        Ok(())
     }
 
-    /// Its size in bytes; `None` if it takes all that remains.
+    /// Returns the size in bytes, or `None` if the field takes all that remains.
     pub fn size(&self) -> Option<usize> {
         self.kind.size().or(self.length)
     }
 
-    /// The value, with this field's name and unit.
+    /// Decodes the value, and gives it this field's name and unit.
     pub fn reading(&self, data: &[u8]) -> Result<Reading, DecodeError> {
         Ok(Reading { name: self.name.clone(), value: self.decode(data)?, unit: self.unit.clone() })
     }
 
-    /// The value; null for "not available".
+    /// Decodes the value, which is null for "not available".
     pub fn decode(&self, data: &[u8]) -> Result<Value, DecodeError> {
         let rest = data.get(self.offset..).ok_or(DecodeError::Truncated)?;
         let bytes = rest.get(..self.size().unwrap_or(rest.len())).ok_or(DecodeError::Truncated)?;
         let value = match self.kind {
-            Type::Utf8 => return Ok(String::from_utf8_lossy(bytes.split(|&b| b == 0).next().unwrap_or(bytes)).into()),
+            Type::Utf8 => {
+                let end = bytes.iter().position(|&byte| byte == 0).unwrap_or(bytes.len());
+                return Ok(String::from_utf8_lossy(&bytes[..end]).into());
+            }
             Type::Hex => return Ok(hex::encode(bytes).into()),
-            // Through its shortest decimal form, so that 21.3 does not become 21.299999237.
-            Type::F32 => self.scaled(f32::from_bits(self.load(bytes) as u32).to_string().parse().unwrap_or(f64::NAN)),
-            Type::F64 => self.scaled(f64::from_bits(self.load(bytes))),
-            Type::Sfloat => self.scaled(number::SFLOAT.decode(self.load(bytes))),
-            Type::Medfloat32 => self.scaled(number::FLOAT.decode(self.load(bytes))),
-            _ => self.integer(self.load(bytes)),
+            Type::F32 => {
+                // It is widened through its shortest decimal form, so that 21.3 does not become 21.299999237.
+                let decimal = f32::from_bits(self.read_word(bytes) as u32).to_string();
+                self.scaled(decimal.parse().unwrap_or(f64::NAN))
+            }
+            Type::F64 => self.scaled(f64::from_bits(self.read_word(bytes))),
+            Type::Sfloat => self.scaled(number::SFLOAT.decode(self.read_word(bytes))),
+            Type::Medfloat32 => self.scaled(number::FLOAT.decode(self.read_word(bytes))),
+            _ => self.decode_integer(self.read_word(bytes)),
         };
-        Ok(if value.as_f64().is_none_or(|number| self.admits(number)) { value } else { Value::Null })
+        match value.as_f64() {
+            Some(number) if !self.is_within_bounds(number) => Ok(Value::Null),
+            _ => Ok(value),
+        }
     }
 
     /// Writes `value` into `data`, which grows with zeros as needed. Bits outside the mask are kept; a field
@@ -214,20 +233,25 @@ impl Field {
             return Err(FieldError::OutOfRange);
         }
         bytes.resize(size, 0);
-        data.resize(if self.size().is_some() { data.len().max(end) } else { end }, 0);
+        let takes_the_rest = self.size().is_none();
+        if takes_the_rest || data.len() < end {
+            data.resize(end, 0);
+        }
         data[self.offset..end].copy_from_slice(&bytes);
         Ok(())
     }
 
+    /// Returns the field's bytes for a number or a boolean. Bits outside the mask are taken from `data`.
     fn encode_number(&self, value: &Value, data: &[u8]) -> Result<Vec<u8>, FieldError> {
         let size = self.size().unwrap_or(0);
-        let (mask, shift, _) = self.bits();
+        let BitRange { mask, shift, .. } = self.bits();
         let raw = match self.kind {
             Type::Bool => u64::from(value.as_bool().ok_or(FieldError::Expected("true or false"))?),
-            _ => self.unscaled(value)?,
+            _ => self.raw_bits(value)?,
         };
         let mut bytes: Vec<u8> = (0..size).map(|i| data.get(self.offset + i).copied().unwrap_or(0)).collect();
-        let word = self.load(&bytes) & !mask | (raw << shift) & mask;
+        let kept_bits = self.read_word(&bytes) & !mask;
+        let word = kept_bits | ((raw << shift) & mask);
         bytes.copy_from_slice(&word.to_le_bytes()[..size]);
         if self.endian == Endian::Big {
             bytes.reverse();
@@ -240,34 +264,43 @@ impl Field {
         }
     }
 
-    fn unscaled(&self, value: &Value) -> Result<u64, FieldError> {
+    /// Returns the raw bits that stand for a number, before they are shifted into the mask.
+    fn raw_bits(&self, value: &Value) -> Result<u64, FieldError> {
         let number = value.as_number().ok_or(FieldError::Expected("a number"))?;
-        let float = number.as_f64().filter(|&float| self.admits(float)).ok_or(FieldError::OutOfRange)?;
-        let raw = (float - self.add) / self.scale;
+        let raw = match number.as_f64() {
+            Some(float) if self.is_within_bounds(float) => (float - self.add) / self.scale,
+            _ => return Err(FieldError::OutOfRange),
+        };
         match self.kind {
-            Type::F32 => Some((raw as f32).to_bits().into()),
-            Type::F64 => Some(raw.to_bits()),
-            Type::Sfloat => number::SFLOAT.encode(raw),
-            Type::Medfloat32 => number::FLOAT.encode(raw),
-            _ => {
-                let raw = number.as_i128().filter(|_| self.is_plain()).unwrap_or(raw.round() as i128);
-                let span = 1i128 << self.bits().2;
-                let low = if self.kind.is_signed() { -span / 2 } else { 0 };
-                (low..low + span).contains(&raw).then_some(raw as u64)
-            }
+            Type::F32 => Ok((raw as f32).to_bits().into()),
+            Type::F64 => Ok(raw.to_bits()),
+            Type::Sfloat => number::SFLOAT.encode(raw).ok_or(FieldError::OutOfRange),
+            Type::Medfloat32 => number::FLOAT.encode(raw).ok_or(FieldError::OutOfRange),
+            _ => match number.as_i128() {
+                // A float cannot hold every 64-bit integer.
+                Some(exact) if self.is_unscaled() => self.encode_integer(exact),
+                _ => self.encode_integer(raw.round() as i128),
+            },
         }
-        .ok_or(FieldError::OutOfRange)
     }
 
-    fn integer(&self, word: u64) -> Value {
-        let (mask, shift, width) = self.bits();
+    fn encode_integer(&self, raw: i128) -> Result<u64, FieldError> {
+        let count = 1i128 << self.bits().width;
+        let lowest = if self.kind.is_signed() { -count / 2 } else { 0 };
+        if (lowest..lowest + count).contains(&raw) { Ok(raw as u64) } else { Err(FieldError::OutOfRange) }
+    }
+
+    fn decode_integer(&self, word: u64) -> Value {
+        let BitRange { mask, shift, width } = self.bits();
         let unsigned = (word & mask) >> shift;
         let signed = number::sign_extend(unsigned, width);
         if self.unavailable.is_some_and(|marker| marker == signed || marker as u64 == unsigned) {
             return Value::Null;
         }
-        match (self.kind.is_signed(), self.is_plain()) {
-            _ if self.kind == Type::Bool => (unsigned != 0).into(),
+        if self.kind == Type::Bool {
+            return (unsigned != 0).into();
+        }
+        match (self.kind.is_signed(), self.is_unscaled()) {
             (true, true) => signed.into(),
             (false, true) => unsigned.into(),
             (true, false) => number::scale(signed as f64, self.scale, self.add),
@@ -275,13 +308,17 @@ impl Field {
         }
     }
 
-    /// The mask, its lowest bit and its width.
-    fn bits(&self) -> (u64, u32, u32) {
-        let mask = self.mask.filter(|&mask| mask != 0).unwrap_or(self.kind.all_bits());
-        (mask, mask.trailing_zeros(), 64 - mask.leading_zeros() - mask.trailing_zeros())
+    fn bits(&self) -> BitRange {
+        let mask = match self.mask {
+            None | Some(0) => self.kind.all_bits(),
+            Some(mask) => mask,
+        };
+        let shift = mask.trailing_zeros();
+        BitRange { mask, shift, width: 64 - mask.leading_zeros() - shift }
     }
 
-    fn load(&self, bytes: &[u8]) -> u64 {
+    /// Reads the bytes as one unsigned number, in the field's byte order.
+    fn read_word(&self, bytes: &[u8]) -> u64 {
         let append = |word: u64, byte: &u8| word << 8 | u64::from(*byte);
         match self.endian {
             Endian::Big => bytes.iter().fold(0, append),
@@ -289,22 +326,22 @@ impl Field {
         }
     }
 
-    /// NaN and the infinities become null.
+    /// Scales a float. NaN and the infinities become null.
     fn scaled(&self, raw: f64) -> Value {
-        if self.is_plain() { raw.into() } else { number::tidy(raw * self.scale + self.add).into() }
+        if self.is_unscaled() { raw.into() } else { number::tidy(raw * self.scale + self.add).into() }
     }
 
-    fn is_plain(&self) -> bool {
+    fn is_unscaled(&self) -> bool {
         self.scale == 1.0 && self.add == 0.0
     }
 
-    fn admits(&self, number: f64) -> bool {
+    fn is_within_bounds(&self, number: f64) -> bool {
         self.min.is_none_or(|min| number >= min) && self.max.is_none_or(|max| number <= max)
     }
 }
 
 impl Type {
-    /// In bytes; `None` for `utf8` and `hex`.
+    /// Returns the size in bytes, or `None` for `utf8` and `hex`.
     pub const fn size(self) -> Option<usize> {
         Some(match self {
             Self::Bool | Self::U8 | Self::I8 => 1,
@@ -325,7 +362,7 @@ impl Type {
         matches!(self, Self::I8 | Self::I16 | Self::I24 | Self::I32 | Self::I48 | Self::I64)
     }
 
-    fn all_bits(self) -> u64 {
+    pub(crate) fn all_bits(self) -> u64 {
         u64::MAX >> (64 - 8 * self.size().unwrap_or(8))
     }
 }
@@ -338,12 +375,18 @@ impl Decoded {
     /// Decodes every field from the same bytes.
     pub fn from_fields(fields: &[Field], data: &[u8]) -> Result<Self, DecodeError> {
         // A file may have thousands, which `put` would compare each with each.
-        let by_name = fields.iter().map(|field| Ok((&field.name, field.reading(data)?)));
-        let by_name: LinkedHashMap<_, _> = by_name.collect::<Result<_, _>>()?;
+        let mut by_name = LinkedHashMap::with_capacity(fields.len());
+        for field in fields {
+            by_name.insert(&field.name, field.reading(data)?);
+        }
         Ok(Self { readings: by_name.into_iter().map(|(_, reading)| reading).collect(), events: Vec::new() })
     }
 
-    pub(super) fn fields(&mut self, fields: &[Field], data: &[u8]) -> Result<(), DecodeError> {
-        fields.iter().try_for_each(|field| field.reading(data).map(|reading| self.put(reading)))
+    /// Decodes each field from the same bytes, and adds its reading.
+    pub(crate) fn put_fields(&mut self, fields: &[Field], data: &[u8]) -> Result<(), DecodeError> {
+        for field in fields {
+            self.put(field.reading(data)?);
+        }
+        Ok(())
     }
 }

@@ -4,17 +4,17 @@ use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
-/// What kind of thing sent an advertisement.
+/// An identity says what kind of thing sent an advertisement.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
-    /// Such as `bthome_v2`.
+    /// This names the format, such as `bthome_v2`.
     pub format: Cow<'static, str>,
-    /// Such as `Xiaomi LYWSD03MMC`.
+    /// This names the product, such as `Xiaomi LYWSD03MMC`.
     pub model: Cow<'static, str>,
-    /// A device type word: `thermometer`, `air_sensor`, `contact_sensor`, `button`, `beacon`, ... or just `sensor`,
-    /// which a later packet may improve on.
+    /// This is a device type word, such as `thermometer`, `button` or `beacon`. A later packet may improve on a mere
+    /// `sensor`.
     pub kind: Cow<'static, str>,
-    /// It speaks only when something happens, so silence does not mean that it has gone.
+    /// It sends only when something happens, so silence does not mean that it has gone.
     pub sleepy: bool,
     /// This packet is encrypted.
     pub encrypted: bool,

@@ -12,39 +12,42 @@ use crate::{
     advert::{CHECKSUM, Counter, Role},
 };
 
-/// What a [`Sensor`](super::Sensor) must keep across a restart to go on refusing replays. It holds no secret.
+/// A [`Sensor`](super::Sensor) must keep this across a restart to go on refusing replays. It holds no secret.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Memory {
     version: Version,
     pub(super) identity: Option<Identity>,
-    /// The best kind of frame that it has sent.
+    /// This is the best kind of frame that the sensor has sent.
     pub(super) role: Role,
-    /// The part of an earlier packet that says how to read later ones.
-    pub(super) label: Vec<u8>,
-    /// The address that its packets last stated, on a system that hides addresses.
+    /// These bytes of an earlier packet name the model, and so say how to read later ones.
+    #[serde(rename = "label")]
+    pub(super) model_bytes: Vec<u8>,
+    /// Its packets last stated this address, on a system that hides addresses.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) address: Option<[u8; 6]>,
-    /// A fingerprint of the key that the counters below were kept under.
+    /// This is a fingerprint of the key under which the counters below were kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     key: Option<u32>,
-    /// The counter of the last authenticated packet that was accepted, and when that first came.
+    /// This is the counter of the last authenticated packet that was accepted, and when that first came.
     latest: Option<(u32, SystemTime)>,
-    /// How far the counter had come before the sensor last restarted.
+    /// The counter had come this far before the sensor last restarted.
     retired: Option<u32>,
-    /// The last counter and the length of a rising run of refused packets.
+    /// While refused packets keep rising, this is the last of their counters and how many there have been.
     run: Option<(u32, u8)>,
-    /// Fingerprints of the last packets that had no counter, and when each was last heard. Newest last.
+    /// These are fingerprints of the last packets that had no counter, and when each was last heard. The newest is
+    /// last.
     recent: VecDeque<(u32, SystemTime)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Freshness {
     New,
-    /// Sent again, as sensors do so as to be heard.
+    /// The packet was sent again, as sensors do so as to be heard.
     Repeat,
-    /// The latest packet still, but too old to vouch for its readings.
+    /// The packet is still the latest, but too old to vouch for its readings.
     Stale,
+    /// The packet is older than one that was accepted.
     Replayed,
 }
 
@@ -55,19 +58,19 @@ enum Version {
     One,
 }
 
-/// How long an authenticated packet vouches for its readings.
-const FRESH: Duration = Duration::from_secs(10);
-/// The silence after which any counter may be a restarted one.
-const QUIET: Duration = Duration::from_secs(60);
-/// The rising packets that show a restart, so that one recorded packet never does.
-const RUN: u8 = 3;
-/// A counter that falls from above the second to below the first needs no silence to be believed.
+/// An authenticated packet vouches for its readings this long.
+const FRESH_FOR: Duration = Duration::from_secs(10);
+/// After a silence this long, any counter may be a restarted one.
+const LONG_SILENCE: Duration = Duration::from_secs(60);
+/// This many rising packets show a restart, so that one recorded packet never does.
+const RESTART_RUN_LENGTH: u8 = 3;
+/// A counter that falls from above [`LONG_RUNNING`] to below this needs no silence to show a restart.
 const JUST_STARTED: u32 = 100;
 const LONG_RUNNING: u32 = 1000;
-/// The gap that separates two presses of a button that does not number its packets.
-const BURST: Duration = Duration::from_secs(2);
-/// Sensors interleave the repeats of a few packets.
-const RECENT: usize = 8;
+/// A pause this long separates two presses of a button that does not number its packets.
+const MIN_PRESS_INTERVAL: Duration = Duration::from_secs(2);
+/// This many packets are remembered, since sensors interleave the repeats of a few.
+const MAX_RECENT: usize = 8;
 
 impl Memory {
     /// Takes counters that were saved without a key's fingerprint to belong to this key, so that they still hold.
@@ -88,20 +91,14 @@ impl Memory {
 
     /// Judges an authenticated packet. A restarted sensor counts from the bottom again, and then sends the very bytes
     /// that a recording would hold, so only its behaviour can tell the two apart.
-    pub(super) fn admit(&mut self, counter: Counter, now: SystemTime) -> Freshness {
+    pub(super) fn judge_authenticated(&mut self, counter: Counter, now: SystemTime) -> Freshness {
         let (Counter::Byte(value) | Counter::Word(value)) = counter;
         let Some((latest, since)) = self.latest else { return self.accept(value, now) };
-        let age = between(since, now);
+        let age = time_between(since, now);
         if value == latest {
-            return if age <= FRESH { Freshness::Repeat } else { Freshness::Stale };
+            return if age <= FRESH_FOR { Freshness::Repeat } else { Freshness::Stale };
         }
-        let ahead = match counter {
-            // It comes round so soon that after a silence it could be anywhere.
-            Counter::Byte(_) => value.wrapping_sub(latest) % 256 < 128 || age >= QUIET,
-            // A leap into the range used before the restart is how a recording from that time looks.
-            Counter::Word(_) => value > latest && (value - latest < 256 || self.retired.is_none_or(|end| value > end)),
-        };
-        if ahead {
+        if self.is_ahead(counter, latest, age) {
             return self.accept(value, now);
         }
         let length = match self.run {
@@ -110,7 +107,8 @@ impl Memory {
             _ => 1,
         };
         self.run = Some((value, length));
-        if length >= RUN && (age >= QUIET || (value < JUST_STARTED && latest > LONG_RUNNING)) {
+        let may_have_restarted = age >= LONG_SILENCE || (value < JUST_STARTED && latest > LONG_RUNNING);
+        if length >= RESTART_RUN_LENGTH && may_have_restarted {
             self.retired = self.retired.max(Some(latest));
             return self.accept(value, now);
         }
@@ -118,28 +116,53 @@ impl Memory {
     }
 
     /// Judges a packet that anyone could have sent, only so that its events happen once.
-    pub(super) fn note(&mut self, sequence: Option<u32>, events: &[Event], now: SystemTime) -> Freshness {
-        let mark = CHECKSUM.checksum(&serde_json::to_vec(&(sequence, events)).unwrap_or_default());
-        let last = self.recent.back().is_some_and(|&(last, _)| last == mark);
-        let earlier = self.recent.iter().position(|&(other, _)| other == mark).and_then(|at| self.recent.remove(at));
-        if self.recent.len() >= RECENT {
+    pub(super) fn judge_unauthenticated(
+        &mut self,
+        sequence: Option<u32>,
+        events: &[Event],
+        now: SystemTime,
+    ) -> Freshness {
+        let fingerprint = CHECKSUM.checksum(&serde_json::to_vec(&(sequence, events)).unwrap_or_default());
+        let is_same_as_last = self.recent.back().is_some_and(|&(last, _)| last == fingerprint);
+        let Some(last_heard) = self.remember(fingerprint, now) else { return Freshness::New };
+        let age = time_between(last_heard, now);
+        let is_repeat = match sequence {
+            Some(_) => is_same_as_last || age < LONG_SILENCE,
+            None => is_same_as_last && age < MIN_PRESS_INTERVAL,
+        };
+        if is_repeat { Freshness::Repeat } else { Freshness::New }
+    }
+
+    /// Makes a packet the newest of the recent ones, and returns when it was last heard if it was among them.
+    fn remember(&mut self, fingerprint: u32, now: SystemTime) -> Option<SystemTime> {
+        let position = self.recent.iter().position(|&(other, _)| other == fingerprint);
+        let earlier = position.and_then(|index| self.recent.remove(index));
+        if self.recent.len() >= MAX_RECENT {
             self.recent.pop_front();
         }
-        self.recent.push_back((mark, now));
-        let repeat = earlier.is_some_and(|(_, heard)| match sequence {
-            Some(_) => last || between(heard, now) < QUIET,
-            None => last && between(heard, now) < BURST,
-        });
-        if repeat { Freshness::Repeat } else { Freshness::New }
+        self.recent.push_back((fingerprint, now));
+        earlier.map(|(_, heard)| heard)
+    }
+
+    /// Returns true if the counter follows `latest`, which was accepted `age` ago.
+    fn is_ahead(&self, counter: Counter, latest: u32, age: Duration) -> bool {
+        match counter {
+            // It comes round so soon that after a silence it could be anywhere.
+            Counter::Byte(value) => value.wrapping_sub(latest) % 256 < 128 || age >= LONG_SILENCE,
+            Counter::Word(value) if value <= latest => false,
+            // A leap into the range used before the restart is how a recording from that time looks.
+            Counter::Word(value) => value - latest < 256 || self.retired.is_none_or(|end| value > end),
+        }
     }
 
     fn accept(&mut self, value: u32, now: SystemTime) -> Freshness {
-        (self.latest, self.run) = (Some((value, now)), None);
+        self.latest = Some((value, now));
+        self.run = None;
         Freshness::New
     }
 }
 
-/// Either way round: a clock that was set back must not lock a sensor out.
-fn between(then: SystemTime, now: SystemTime) -> Duration {
+/// Returns the time between two moments in either order, since a clock that was set back must not lock a sensor out.
+fn time_between(then: SystemTime, now: SystemTime) -> Duration {
     now.duration_since(then).unwrap_or_else(|error| error.duration())
 }

@@ -16,29 +16,29 @@ pub struct Decoded {
     pub events: Vec<Event>,
 }
 
-/// A state that holds until the next reading of the same name.
+/// A reading is a state that holds until the next reading of the same name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Reading {
     pub name: Cow<'static, str>,
-    /// A number, boolean, text or list; null when the sensor says "not available".
+    /// This is a number, a boolean, a text or a list. It is null when the sensor says "not available".
     pub value: Value,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unit: Option<Cow<'static, str>>,
 }
 
-/// Something that happened once, such as a button press.
+/// An event is something that happened once, such as a button press.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
-    /// Its source: `button`, `button_2`, `dimmer`.
+    /// This names its source, such as `button`, `button_2` or `dimmer`.
     pub name: Cow<'static, str>,
-    /// What happened: `press`, `rotate_left`.
+    /// This says what happened, such as `press` or `rotate_left`.
     pub event: Cow<'static, str>,
-    /// Such as the `steps` of a dial.
+    /// These say more, such as the `steps` of a dial.
     #[serde(flatten)]
     pub details: Map<String, Value>,
 }
 
-/// Why bytes gave no readings.
+/// This says why bytes gave no readings.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DecodeError {
     #[error("not a format that is known")]
@@ -78,7 +78,7 @@ impl Decoded {
         self.readings.is_empty() && self.events.is_empty()
     }
 
-    /// An empty `unit` is none.
+    /// Adds a reading from its parts. An empty `unit` means that it has none.
     pub(super) fn set(&mut self, name: impl Into<Cow<'static, str>>, value: impl Into<Value>, unit: &'static str) {
         self.put(Reading { name: name.into(), value: value.into(), unit: (!unit.is_empty()).then_some(unit.into()) });
     }
@@ -89,8 +89,16 @@ impl Decoded {
         self.readings.push(reading);
     }
 
-    /// Adds an event, and returns its details to be filled in.
-    pub(super) fn event(&mut self, name: impl Into<Cow<'static, str>>, event: &'static str) -> &mut Map<String, Value> {
-        &mut self.events.push_mut(Event { name: name.into(), event: event.into(), details: Map::new() }).details
+    pub(super) fn add_event(&mut self, name: impl Into<Cow<'static, str>>, event: &'static str) {
+        self.add_event_with(name, event, Map::new());
+    }
+
+    pub(super) fn add_event_with(
+        &mut self,
+        name: impl Into<Cow<'static, str>>,
+        event: &'static str,
+        details: Map<String, Value>,
+    ) {
+        self.events.push(Event { name: name.into(), event: event.into(), details });
     }
 }

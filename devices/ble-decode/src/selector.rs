@@ -7,22 +7,23 @@ use uuid::Uuid;
 
 use crate::{parse_uuid, short_uuid};
 
-/// How a person names a characteristic: `UUID`, `SERVICE/UUID`, and `#2` after either for the second of several.
+/// A selector is how a person names a characteristic: `UUID` or `SERVICE/UUID`, with `#2` after either for the second
+/// of several.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Selector {
     pub service: Option<Uuid>,
     pub uuid: Uuid,
-    /// Counted from 1, in the table's order.
+    /// This says which of several is meant. It counts from 1, in the table's order.
     pub instance: Option<usize>,
 }
 
-/// Four digits for a standard UUID, and the whole of any other.
+/// Returns four digits for a standard UUID, and the whole of any other.
 pub fn brief_uuid(uuid: Uuid) -> String {
     short_uuid(uuid).map_or_else(|| uuid.to_string(), |short| format!("{short:04x}"))
 }
 
-/// [`parse_uuid`], with a message for whoever typed it.
+/// Does what [`parse_uuid`] does, and fails with a message for whoever typed the text.
 pub fn read_uuid(text: &str) -> Result<Uuid, String> {
     parse_uuid(text).ok_or_else(|| format!("{text:?} is not a UUID: give 4, 8 or 32 hex digits"))
 }
@@ -37,17 +38,20 @@ impl FromStr for Selector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (path, instance) = text.split_once('#').map_or((text, None), |(path, number)| (path, Some(number)));
-        let (service, uuid) = path.split_once('/').map_or((None, path), |(service, uuid)| (Some(service), uuid));
-        let count = |number: &str| {
-            let instance = number.trim().parse().ok().filter(|instance| *instance > 0);
-            instance.ok_or_else(|| format!("the number after # in {text:?} must be 1 or more"))
+        let path = text.split_once('#').map_or(text, |(path, _)| path);
+        let mut selector = match path.split_once('/') {
+            Some((service, uuid)) => {
+                Self { service: Some(read_uuid(service)?), uuid: read_uuid(uuid)?, instance: None }
+            }
+            None => Self::from(read_uuid(path)?),
         };
-        Ok(Self {
-            service: service.map(read_uuid).transpose()?,
-            uuid: read_uuid(uuid)?,
-            instance: instance.map(count).transpose()?,
-        })
+        if let Some((_, number)) = text.split_once('#') {
+            match number.trim().parse() {
+                Ok(0) | Err(_) => return Err(format!("the number after # in {text:?} must be 1 or more")),
+                Ok(instance) => selector.instance = Some(instance),
+            }
+        }
+        Ok(selector)
     }
 }
 
@@ -57,7 +61,10 @@ impl fmt::Display for Selector {
             write!(f, "{}/", brief_uuid(service))?;
         }
         f.write_str(&brief_uuid(self.uuid))?;
-        self.instance.map_or(Ok(()), |instance| write!(f, "#{instance}"))
+        if let Some(instance) = self.instance {
+            write!(f, "#{instance}")?;
+        }
+        Ok(())
     }
 }
 

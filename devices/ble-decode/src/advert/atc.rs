@@ -1,8 +1,8 @@
 //! The ATC1441 and pvvx formats of custom firmware for Xiaomi thermometers. Only their lengths tell them apart.
 
 use super::{
-    Counter, DecodeError, Field, Frame, Input, Outcome, Packet, THERMOMETER, Type::*, battery, cipher, flag, humidity,
-    reversed, take, temperature,
+    Counter, DecodeError, Field, Frame, Input, Outcome, Packet, THERMOMETER, Type::*, battery, bytes_at, cipher, flag,
+    humidity, reversed, temperature,
 };
 
 pub fn find(data: &[u8]) -> Option<Frame<'_>> {
@@ -12,18 +12,18 @@ pub fn find(data: &[u8]) -> Option<Frame<'_>> {
         _ => return None,
     };
     let address = match data.len() {
-        13 => take(data, 0).ok(),
-        15 => take(data, 0).ok().map(reversed),
+        13 => bytes_at(data, 0).ok(),
+        15 => bytes_at(data, 0).ok().map(reversed),
         _ => None,
     };
     Some(Frame { address, ..Frame::new(format, model, THERMOMETER, data, decode).encrypted(data.len() < 13) })
 }
 
 const ATC1441: &[Field] = &[
-    temperature(6, 0.1).big(),
+    temperature(6, 0.1).big_endian(),
     Field::new("humidity", 8, U8, "%"),
     battery(9),
-    Field::new("voltage", 10, U16, "V").big().scale(0.001),
+    Field::new("voltage", 10, U16, "V").big_endian().scale(0.001),
     Field::new("packet_id", 12, U8, ""),
 ];
 
@@ -37,13 +37,13 @@ const PVVX: &[Field] = &[
     flag("trigger_output", 14).mask(2),
 ];
 
-const SEALED_ATC1441: &[Field] = &[
+const ENCRYPTED_ATC1441: &[Field] = &[
     Field::new("temperature", 0, U8, "°C").scale(0.5).plus(-40.0),
     Field::new("humidity", 1, U8, "%").scale(0.5),
     battery(2).mask(0x7f),
 ];
 
-const SEALED_PVVX: &[Field] = &[
+const ENCRYPTED_PVVX: &[Field] = &[
     temperature(0, 0.01),
     humidity(2, 0.01),
     battery(4),
@@ -54,16 +54,17 @@ const SEALED_PVVX: &[Field] = &[
 fn decode(input: &Input, packet: &mut Packet) -> Outcome {
     let data = input.data;
     let fields = match data.len() {
-        13 => return packet.decoded.fields(ATC1441, data),
-        15 => return packet.decoded.fields(PVVX, data),
-        8 => SEALED_ATC1441,
-        _ => SEALED_PVVX,
+        13 => return packet.decoded.put_fields(ATC1441, data),
+        15 => return packet.decoded.put_fields(PVVX, data),
+        8 => ENCRYPTED_ATC1441,
+        _ => ENCRYPTED_PVVX,
     };
     let address = input.address.ok_or(DecodeError::NeedsAddress)?;
     // The nonce takes in the entry's header as it was on the air: length, type, UUID and counter.
     let nonce = [&reversed(address)[..], &[data.len() as u8 + 3, 0x16, 0x1a, 0x18, data[0]]].concat();
     let (ciphertext, tag) = data[1..].split_at(data.len() - 5);
-    packet.decoded.fields(fields, &cipher::open(input.key, &nonce, &[0x11], ciphertext, tag)?)?;
+    let plaintext = cipher::decrypt(input.key, &nonce, &[0x11], ciphertext, tag)?;
+    packet.decoded.put_fields(fields, &plaintext)?;
     packet.decoded.set("packet_id", data[0], "");
     packet.counter = Some(Counter::Byte(data[0].into()));
     Ok(())

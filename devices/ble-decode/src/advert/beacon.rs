@@ -2,29 +2,32 @@
 
 use uuid::Uuid;
 
-use super::{DecodeError, Decoder, Field, Frame, Input, Outcome, Packet, Role, Type::*, take, temperature};
+use super::{DecodeError, Decoder, Field, Frame, Input, Outcome, Packet, Role, Type::*, bytes_at, temperature};
 
 pub fn ibeacon(data: &[u8]) -> Option<Frame<'_>> {
-    let body = data.strip_prefix(&[0x02, 0x15]).filter(|body| body.len() >= 21)?;
-    // Every Govee sensor also sends this one, to wake the maker's app.
-    (!body.starts_with(b"INTELLI_ROCKS")).then(|| frame("ibeacon", "iBeacon", body, decode_ibeacon))
+    let body = data.strip_prefix(&[0x02, 0x15])?;
+    // Every Govee sensor also sends one with this UUID, to wake the maker's app.
+    if body.len() < 21 || body.starts_with(b"INTELLI_ROCKS") {
+        return None;
+    }
+    Some(frame("ibeacon", "iBeacon", body, decode_ibeacon))
 }
 
 pub fn eddystone(data: &[u8]) -> Option<Frame<'_>> {
     // Trackers share the UUID, with other frame types.
     let decoder: Decoder = match data {
-        [0x00, ..] => |input, packet| packet.decoded.fields(UID, input.data),
+        [0x00, ..] => |input, packet| packet.decoded.put_fields(UID, input.data),
         [0x10, ..] => decode_url,
-        [0x20, 0, ..] => |input, packet| packet.decoded.fields(TELEMETRY, input.data),
-        [0x30, ..] => |input, packet| packet.decoded.fields(EPHEMERAL, input.data),
+        [0x20, 0, ..] => |input, packet| packet.decoded.put_fields(TELEMETRY, input.data),
+        [0x30, ..] => |input, packet| packet.decoded.put_fields(EPHEMERAL, input.data),
         _ => return None,
     };
     Some(frame("eddystone", "Eddystone beacon", data, decoder))
 }
 
 const IBEACON: &[Field] = &[
-    Field::new("major", 16, U16, "").big(),
-    Field::new("minor", 18, U16, "").big(),
+    Field::new("major", 16, U16, "").big_endian(),
+    Field::new("minor", 18, U16, "").big_endian(),
     Field::new("measured_power", 20, I8, "dBm"),
 ];
 
@@ -34,10 +37,10 @@ const UID: &[Field] =
 const EPHEMERAL: &[Field] = &[Field::new("ephemeral_id", 2, Hex, "").length(8), TX_POWER];
 
 const TELEMETRY: &[Field] = &[
-    Field::new("voltage", 2, U16, "V").big().scale(0.001).unavailable(0),
-    temperature(4, 1.0 / 256.0).big().unavailable(0x8000),
-    Field::new("advertisement_count", 6, U32, "").big(),
-    Field::new("uptime", 10, U32, "s").big().scale(0.1),
+    Field::new("voltage", 2, U16, "V").big_endian().scale(0.001).unavailable(0),
+    temperature(4, 1.0 / 256.0).big_endian().unavailable(0x8000),
+    Field::new("advertisement_count", 6, U32, "").big_endian(),
+    Field::new("uptime", 10, U32, "s").big_endian().scale(0.1),
 ];
 
 fn frame<'a>(format: &'static str, model: &'static str, data: &'a [u8], decoder: Decoder) -> Frame<'a> {
@@ -45,8 +48,8 @@ fn frame<'a>(format: &'static str, model: &'static str, data: &'a [u8], decoder:
 }
 
 fn decode_ibeacon(input: &Input, packet: &mut Packet) -> Outcome {
-    packet.decoded.set("uuid", Uuid::from_bytes(take(input.data, 0)?).to_string(), "");
-    packet.decoded.fields(IBEACON, input.data)
+    packet.decoded.set("uuid", Uuid::from_bytes(bytes_at(input.data, 0)?).to_string(), "");
+    packet.decoded.put_fields(IBEACON, input.data)
 }
 
 fn decode_url(input: &Input, packet: &mut Packet) -> Outcome {
@@ -65,5 +68,5 @@ fn decode_url(input: &Input, packet: &mut Packet) -> Outcome {
         }
     }
     packet.decoded.set("url", url, "");
-    packet.decoded.fields(&[TX_POWER], input.data)
+    packet.decoded.put_fields(&[TX_POWER], input.data)
 }

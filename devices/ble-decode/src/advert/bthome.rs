@@ -2,22 +2,27 @@
 
 use std::{borrow::Cow, collections::HashMap};
 
+use jiff::{SignedDuration, Timestamp, tz::Offset};
 use serde_json::{Map, Value};
 
 use super::{
     Advertisement, BUTTON, CONTACT, Counter, DecodeError, Field, Frame, Input, MOTION, Outcome, Packet, SENSOR,
-    THERMOMETER, Type::*, cipher, flag, lookup, reversed, take,
+    THERMOMETER, Type::*, bytes_at, cipher, detail, flag, lookup, reversed,
 };
 use crate::Reading;
 
 pub fn find<'a>(advertisement: &Advertisement, data: &'a [u8]) -> Option<Frame<'a>> {
-    let info = data.first().filter(|&info| info >> 5 == 2)?;
+    let info = *data.first()?;
+    let version = info >> 5;
+    if version != 2 {
+        return None;
+    }
     let known = MODELS.iter().find(|(prefix, ..)| advertisement.name().starts_with(prefix));
     let &(_, model, kind) = known.unwrap_or(&("", "BTHome sensor", SENSOR));
     let mut frame = Frame::new("bthome_v2", model, kind, data, decode).encrypted(info & ENCRYPTED != 0);
     frame.identity.sleepy = info & TRIGGER_BASED != 0;
     if info & HAS_ADDRESS != 0 {
-        frame.address = take(data, 1).ok().map(reversed);
+        frame.address = bytes_at(data, 1).ok().map(reversed);
     }
     Some(frame)
 }
@@ -26,7 +31,7 @@ const ENCRYPTED: u8 = 1;
 const HAS_ADDRESS: u8 = 2;
 const TRIGGER_BASED: u8 = 4;
 
-/// By the start of the advertised name.
+/// Each row has the start of an advertised name, the model and its device type.
 const MODELS: &[(&str, &str, &str)] = &[
     ("ATC", "pvvx thermometer", THERMOMETER),
     ("prst", "b-parasite", "plant_sensor"),
@@ -38,8 +43,12 @@ const MODELS: &[(&str, &str, &str)] = &[
 
 enum Object {
     Reading(Reading),
-    /// Without an event, it only holds the place of a button that was not touched.
-    Event(&'static str, Option<&'static str>, Map<String, Value>),
+    /// Without an `event`, this only holds the place of a button that was not touched.
+    Event {
+        name: &'static str,
+        event: Option<&'static str>,
+        details: Map<String, Value>,
+    },
 }
 
 fn decode(input: &Input, packet: &mut Packet) -> Outcome {
@@ -47,87 +56,117 @@ fn decode(input: &Input, packet: &mut Packet) -> Outcome {
     let header = if info & HAS_ADDRESS != 0 { 7 } else { 1 };
     let body = input.data.get(header..).ok_or(DecodeError::Truncated)?;
     if info & ENCRYPTED == 0 {
-        return objects(body, packet);
+        return decode_objects(body, packet);
     }
     let (rest, tag) = body.split_last_chunk::<4>().ok_or(DecodeError::Truncated)?;
     let (ciphertext, counter) = rest.split_last_chunk::<4>().ok_or(DecodeError::Truncated)?;
     let address = input.address.ok_or(DecodeError::NeedsAddress)?;
     let nonce = [&address[..], &[0xd2, 0xfc, info], counter].concat();
-    objects(&cipher::open(input.key, &nonce, &[], ciphertext, tag)?, packet)?;
+    let plaintext = cipher::decrypt(input.key, &nonce, &[], ciphertext, tag)?;
+    decode_objects(&plaintext, packet)?;
     let counter = u32::from_le_bytes(*counter);
     packet.decoded.set("encryption_counter", counter, "");
     packet.counter = Some(Counter::Word(counter));
     Ok(())
 }
 
-fn objects(mut data: &[u8], packet: &mut Packet) -> Outcome {
-    let mut found = vec![object(&mut data)?];
+/// Decodes a run of objects. If several have the same name, they are numbered from 1.
+fn decode_objects(mut data: &[u8], packet: &mut Packet) -> Outcome {
+    let mut objects = vec![take_object(&mut data)?];
     // Objects do not state their lengths, so nothing after an unknown one can be read. What came before stands.
-    found.extend(std::iter::from_fn(|| object(&mut data).ok()));
+    while let Ok(object) = take_object(&mut data) {
+        objects.push(object);
+    }
 
     let mut totals = HashMap::<Cow<str>, usize>::new();
-    found.iter().for_each(|object| *totals.entry(object.name()).or_default() += 1);
-    let mut counts = HashMap::<Cow<str>, usize>::new();
-    for object in found {
+    for object in &objects {
+        *totals.entry(object.name()).or_default() += 1;
+    }
+    let mut last_numbers = HashMap::<Cow<str>, usize>::new();
+    for object in objects {
         let mut name = object.name();
         if totals[&name] > 1 {
-            let count = *counts.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
-            name = format!("{name}_{count}").into();
+            let number = last_numbers.entry(name.clone()).or_default();
+            *number += 1;
+            name = format!("{name}_{number}").into();
         }
         match object {
             Object::Reading(reading) => packet.decoded.put(Reading { name, ..reading }),
-            Object::Event(_, Some(event), details) => *packet.decoded.event(name, event) = details,
-            Object::Event(_, None, _) => {}
+            Object::Event { event: Some(event), details, .. } => packet.decoded.add_event_with(name, event, details),
+            Object::Event { event: None, .. } => {}
         }
     }
-    packet.sequence = packet.decoded.reading("packet_id").and_then(|id| id.value.as_u64()).map(|id| id as u32);
+    if let Some(packet_id) = packet.decoded.reading("packet_id") {
+        packet.sequence = packet_id.value.as_u64().map(|id| id as u32);
+    }
     Ok(())
 }
 
-/// Takes one object off the front.
-fn object(data: &mut &[u8]) -> Outcome<Object> {
-    let id = *data.split_off_first().ok_or(DecodeError::Truncated)?;
-    let mut next = |length: usize| data.split_off(..length).ok_or(DecodeError::Truncated);
-    let text = |name: &'static str, text: String| Reading { name: name.into(), value: text.into(), unit: None };
-    let detail = |name: &str, value: Value| Map::from_iter([(name.to_owned(), value)]);
-    let reading = match id {
-        0x3a => return Ok(Object::Event("button", lookup(PRESSES, next(1)?[0]).copied(), Map::new())),
+/// Takes one object off the front of `data`.
+fn take_object(data: &mut &[u8]) -> Outcome<Object> {
+    let id = take_byte(data)?;
+    match id {
+        0x3a => {
+            let event = lookup(PRESSES, take_byte(data)?).copied();
+            Ok(Object::Event { name: "button", event, details: Map::new() })
+        }
         0x3b => {
-            let length = next(1)?[0] & 0x1f;
-            let command = lookup(COMMANDS, next(1)?[0]).copied();
-            return Ok(Object::Event("command", command, detail("args", hex::encode(next(length.into())?).into())));
+            let length = take_byte(data)? & 0x1f;
+            let event = lookup(COMMANDS, take_byte(data)?).copied();
+            let args = hex::encode(take_bytes(data, length.into())?);
+            Ok(Object::Event { name: "command", event, details: detail("args", args) })
         }
         0x3c => {
-            let turn = lookup(&[(1, "rotate_left"), (2, "rotate_right")], next(1)?[0]).copied();
-            return Ok(Object::Event("dimmer", turn, detail("steps", next(1)?[0].into())));
+            let event = lookup(TURNS, take_byte(data)?).copied();
+            let steps = take_byte(data)?;
+            Ok(Object::Event { name: "dimmer", event, details: detail("steps", steps) })
         }
+        _ => take_reading(id, data).map(Object::Reading),
+    }
+}
+
+/// Takes the value of an object that is no event off the front of `data`.
+fn take_reading(id: u8, data: &mut &[u8]) -> Outcome<Reading> {
+    match id {
         0x50 => {
-            let time = jiff::Timestamp::UNIX_EPOCH
-                + jiff::SignedDuration::from_secs(u32::from_le_bytes(take(next(4)?, 0)?).into());
-            text("timestamp", time.display_with_offset(jiff::tz::Offset::UTC).to_string())
+            let seconds = u32::from_le_bytes(bytes_at(take_bytes(data, 4)?, 0)?);
+            let time = Timestamp::UNIX_EPOCH + SignedDuration::from_secs(seconds.into());
+            Ok(text_reading("timestamp", time.display_with_offset(Offset::UTC).to_string()))
         }
         0x53 | 0x54 => {
-            let length = next(1)?[0];
-            let (name, kind) = if id == 0x53 { ("text", Utf8) } else { ("raw", Hex) };
-            Field::new(name, 0, kind, "").reading(next(length.into())?)?
+            let field = if id == 0x53 { Field::new("text", 0, Utf8, "") } else { Field::new("raw", 0, Hex, "") };
+            let length = take_byte(data)?;
+            field.reading(take_bytes(data, length.into())?)
         }
         0xf1 | 0xf2 => {
-            let parts: Vec<_> = next(if id == 0xf1 { 4 } else { 3 })?.iter().rev().map(u8::to_string).collect();
-            text("firmware_version", parts.join("."))
+            let length = if id == 0xf1 { 4 } else { 3 };
+            let parts: Vec<_> = take_bytes(data, length)?.iter().rev().map(u8::to_string).collect();
+            Ok(text_reading("firmware_version", parts.join(".")))
         }
         _ => {
             let field = lookup(VALUES, id).ok_or(DecodeError::Malformed("an unassigned BTHome object id"))?;
-            field.reading(next(field.size().unwrap_or(0))?)?
+            field.reading(take_bytes(data, field.size().unwrap_or(0))?)
         }
-    };
-    Ok(Object::Reading(reading))
+    }
+}
+
+fn take_byte(data: &mut &[u8]) -> Outcome<u8> {
+    data.split_off_first().copied().ok_or(DecodeError::Truncated)
+}
+
+fn take_bytes<'a>(data: &mut &'a [u8], length: usize) -> Outcome<&'a [u8]> {
+    data.split_off(..length).ok_or(DecodeError::Truncated)
+}
+
+fn text_reading(name: &'static str, text: String) -> Reading {
+    Reading { name: name.into(), value: text.into(), unit: None }
 }
 
 impl Object {
     fn name(&self) -> Cow<'static, str> {
         match self {
             Self::Reading(reading) => reading.name.clone(),
-            Self::Event(name, ..) => Cow::Borrowed(name),
+            Self::Event { name, .. } => Cow::Borrowed(name),
         }
     }
 }
@@ -142,6 +181,8 @@ const PRESSES: &[(u8, &str)] = &[
     (0x80, "hold_press"),
     (0x81, "hold_release"),
 ];
+
+const TURNS: &[(u8, &str)] = &[(1, "rotate_left"), (2, "rotate_right")];
 
 const COMMANDS: &[(u8, &str)] = &[(0, "off"), (1, "on"), (2, "toggle"), (3, "step_up"), (4, "step_down")];
 

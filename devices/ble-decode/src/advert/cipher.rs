@@ -10,25 +10,27 @@ use ctr::cipher::{KeyIvInit, StreamCipher};
 
 use super::{DecodeError, Outcome};
 
-/// Checks and decrypts.
-pub fn open(key: &[u8], nonce: &[u8], aad: &[u8], ciphertext: &[u8], tag: &[u8]) -> Outcome<Vec<u8>> {
-    fn with<C: KeyInit + Aead>(key: &[u8], nonce: &[u8], payload: Payload) -> Option<Vec<u8>> {
-        C::new_from_slice(key).ok()?.decrypt(nonce.try_into().ok()?, payload).ok()
-    }
+/// Checks the tag, and returns the plaintext.
+pub fn decrypt(key: &[u8], nonce: &[u8], aad: &[u8], ciphertext: &[u8], tag: &[u8]) -> Outcome<Vec<u8>> {
     let payload = Payload { msg: &[ciphertext, tag].concat(), aad };
-    match nonce.len() {
-        11 => with::<Ccm<Aes128, U4, U11>>(key, nonce, payload),
-        12 => with::<Ccm<Aes128, U4, U12>>(key, nonce, payload),
-        _ => with::<Ccm<Aes128, U4, U13>>(key, nonce, payload),
-    }
-    .ok_or(DecodeError::WrongKey)
+    let plaintext = match nonce.len() {
+        11 => decrypt_with::<Ccm<Aes128, U4, U11>>(key, nonce, payload),
+        12 => decrypt_with::<Ccm<Aes128, U4, U12>>(key, nonce, payload),
+        _ => decrypt_with::<Ccm<Aes128, U4, U13>>(key, nonce, payload),
+    };
+    plaintext.ok_or(DecodeError::WrongKey)
+}
+
+fn decrypt_with<C: KeyInit + Aead>(key: &[u8], nonce: &[u8], payload: Payload) -> Option<Vec<u8>> {
+    let cipher = C::new_from_slice(key).ok()?;
+    cipher.decrypt(nonce.try_into().ok()?, payload).ok()
 }
 
 /// Decrypts where there is no tag to check, and a nonce of 13 bytes: what remains of CCM is its counter mode.
-pub fn open_unchecked(key: &[u8], nonce: &[u8], ciphertext: &[u8]) -> Outcome<Vec<u8>> {
+pub fn decrypt_unchecked(key: &[u8], nonce: &[u8], ciphertext: &[u8]) -> Outcome<Vec<u8>> {
     let first_block = [&[1], nonce, &[0, 1]].concat();
     let mut cipher = ctr::Ctr32BE::<Aes128>::new_from_slices(key, &first_block).map_err(|_| DecodeError::WrongKey)?;
-    let mut plain = ciphertext.to_vec();
-    cipher.apply_keystream(&mut plain);
-    Ok(plain)
+    let mut plaintext = ciphertext.to_vec();
+    cipher.apply_keystream(&mut plaintext);
+    Ok(plaintext)
 }

@@ -2,8 +2,8 @@
 //! Offsets count from the company id.
 
 use super::{
-    AIR, Advertisement, Decoder, Field, Frame, Input, Outcome, Packet, Role, THERMOMETER, Type::*, battery, celsius,
-    humidity, take, temperature,
+    AIR, Advertisement, Decoder, Field, Frame, Input, Outcome, Packet, Role, THERMOMETER, Type::*, battery, bytes_at,
+    celsius, humidity, temperature,
 };
 
 pub fn find<'a>(advertisement: &Advertisement, company: u16, data: &'a [u8]) -> Option<Frame<'a>> {
@@ -35,18 +35,15 @@ const SHORT: &[Field] = &[temperature(0, 0.01), humidity(2, 0.01).within(0.01, 1
 const LONG: &[Field] = &[temperature(6, 0.1), humidity(8, 0.1).within(0.1, 100.0), battery(10)];
 
 fn climate(fields: &[Field], input: &Input, packet: &mut Packet) -> Outcome {
-    packet.decoded.fields(fields, &input.with_id())
+    packet.decoded.put_fields(fields, &input.with_id())
 }
 
 fn barbecue(input: &Input, packet: &mut Packet) -> Outcome {
     for (index, probe) in input.with_id()[10..].chunks(2).enumerate() {
         // An empty socket reads -1, or on some models -10.
         let degrees = temperature(0, 0.1).unavailable(-1).decode(probe)?;
-        packet.decoded.set(
-            format!("temperature_probe_{}", index + 1),
-            (probe != [0xf6, 0xff]).then_some(degrees),
-            "°C",
-        );
+        let is_plugged_in = probe != (-10i16).to_le_bytes();
+        packet.decoded.set(format!("temperature_probe_{}", index + 1), is_plugged_in.then_some(degrees), "°C");
     }
     Ok(())
 }
@@ -54,8 +51,10 @@ fn barbecue(input: &Input, packet: &mut Packet) -> Outcome {
 fn air(input: &Input, packet: &mut Packet) -> Outcome {
     let data = input.with_id();
     // It sends the unit that its display is set to.
-    let shown = f64::from(i16::from_be_bytes(take(&data, 10)?)) / 10.0;
-    packet.decoded.set("temperature", if data[9] & 2 == 0 { shown } else { celsius(shown) }, "°C");
-    let fields = [humidity(12, 0.1).big().within(0.0, 100.0), Field::new("carbon_dioxide", 14, U16, "ppm").big()];
-    packet.decoded.fields(&fields, &data)
+    let shown = f64::from(i16::from_be_bytes(bytes_at(&data, 10)?)) / 10.0;
+    let is_fahrenheit = data[9] & 2 != 0;
+    packet.decoded.set("temperature", if is_fahrenheit { celsius(shown) } else { shown }, "°C");
+    let fields =
+        [humidity(12, 0.1).big_endian().within(0.0, 100.0), Field::new("carbon_dioxide", 14, U16, "ppm").big_endian()];
+    packet.decoded.put_fields(&fields, &data)
 }

@@ -28,7 +28,7 @@ pub fn find(data: &[u8]) -> Option<Frame<'_>> {
 
 const EVENT: u8 = 0x40;
 
-/// By type and length.
+/// These are the fields of each record, by its type and length.
 const RECORDS: &[((u8, u8), &[Field])] = &[
     ((0x01, 4), &[temperature(0, 0.1), humidity(2, 0.1)]),
     ((0x02, 1), &[battery(0)]),
@@ -58,7 +58,11 @@ fn decode(input: &Input, Packet { decoded, .. }: &mut Packet) -> Outcome {
             }
             // In an event, the light level is not a fresh one.
             (0x08, &[motion, _, _, _]) if input.data[0] & EVENT != 0 => decoded.set("motion", motion != 0, ""),
-            _ => decoded.fields(lookup(RECORDS, (*id, *length)).copied().unwrap_or_default(), value)?,
+            _ => {
+                if let Some(fields) = lookup(RECORDS, (*id, *length)) {
+                    decoded.put_fields(fields, value)?;
+                }
+            }
         }
         rest = tail;
     }

@@ -15,8 +15,8 @@ pub fn find(data: &[u8]) -> Option<Frame<'_>> {
 }
 
 const CLIMATE: &[Field] = &[
-    temperature(1, 0.005).big().unavailable(0x8000),
-    humidity(3, 0.0025).big().unavailable(-1),
+    temperature(1, 0.005).big_endian().unavailable(0x8000),
+    humidity(3, 0.0025).big_endian().unavailable(-1),
     pressure(5).unavailable(-1),
 ];
 
@@ -25,7 +25,7 @@ const ACCELERATION: &[Field] = &[axis("acceleration_x", 0), axis("acceleration_y
 const FORMAT_3: &[Field] = &[
     Field::new("humidity", 1, U8, "%").scale(0.5).within(0.0, 100.0),
     pressure(4),
-    Field::new("voltage", 12, U16, "V").big().scale(0.001),
+    Field::new("voltage", 12, U16, "V").big_endian().scale(0.001),
 ];
 
 const FORMAT_5: &[Field] = &[
@@ -48,24 +48,24 @@ const FORMAT_E1: &[Field] = &[
     unsigned("pm4", 11, "µg/m³").scale(0.1),
     unsigned("pm10", 13, "µg/m³").scale(0.1),
     unsigned("carbon_dioxide", 15, "ppm"),
-    Field::new("illuminance", 19, U24, "lx").big().scale(0.01).unavailable(-1),
-    Field::new("packet_id", 25, U24, "").big().unavailable(-1),
+    Field::new("illuminance", 19, U24, "lx").big_endian().scale(0.01).unavailable(-1),
+    Field::new("packet_id", 25, U24, "").big_endian().unavailable(-1),
     flag("calibrating", 28).mask(1),
 ];
 
 fn format_3(&Input { data, .. }: &Input, packet: &mut Packet) -> Outcome {
-    // A sign bit, whole degrees, and hundredths.
-    let size = i32::from(data[2] & 0x7f) * 100 + i32::from(data[3]);
-    let signed = if data[2] & 0x80 == 0 { size } else { -size };
+    // The temperature is a sign bit, whole degrees, and hundredths.
+    let magnitude = i32::from(data[2] & 0x7f) * 100 + i32::from(data[3]);
+    let signed = if data[2] & 0x80 == 0 { magnitude } else { -magnitude };
     packet.decoded.set("temperature", (data[3] < 100).then(|| f64::from(signed) / 100.0), "°C");
-    packet.decoded.fields(FORMAT_3, data)?;
-    packet.decoded.fields(ACCELERATION, &data[6..])
+    packet.decoded.put_fields(FORMAT_3, data)?;
+    packet.decoded.put_fields(ACCELERATION, &data[6..])
 }
 
 fn format_5(&Input { data, .. }: &Input, packet: &mut Packet) -> Outcome {
-    packet.decoded.fields(CLIMATE, data)?;
-    packet.decoded.fields(ACCELERATION, &data[7..])?;
-    packet.decoded.fields(FORMAT_5, data)
+    packet.decoded.put_fields(CLIMATE, data)?;
+    packet.decoded.put_fields(ACCELERATION, &data[7..])?;
+    packet.decoded.put_fields(FORMAT_5, data)
 }
 
 fn format_6(&Input { data, .. }: &Input, packet: &mut Packet) -> Outcome {
@@ -80,25 +80,27 @@ fn format_e1(input: &Input, packet: &mut Packet) -> Outcome {
     air(input.data, FORMAT_E1, 17, 28, packet)
 }
 
-fn air(data: &[u8], fields: &[Field], indexes: usize, flags: usize, packet: &mut Packet) -> Outcome {
-    packet.decoded.fields(CLIMATE, data)?;
-    // Nine bits each, the lowest of which is among the flags.
+fn air(data: &[u8], fields: &[Field], indexes_offset: usize, flags_offset: usize, packet: &mut Packet) -> Outcome {
+    packet.decoded.put_fields(CLIMATE, data)?;
+    // Each index has nine bits, the lowest of which is among the flags.
     for (i, name) in ["voc_index", "nox_index"].into_iter().enumerate() {
-        let index = u16::from(data[indexes + i]) << 1 | u16::from(data[flags] >> (6 + i) & 1);
+        let high_bits = u16::from(data[indexes_offset + i]);
+        let lowest_bit = u16::from(data[flags_offset] >> (6 + i) & 1);
+        let index = high_bits << 1 | lowest_bit;
         packet.decoded.set(name, (index != 0x1ff).then_some(index), "");
     }
-    packet.decoded.fields(fields, data)
+    packet.decoded.put_fields(fields, data)
 }
 
-/// With every bit set, it is not available.
+/// Makes an unsigned field that is not available when every bit is set.
 const fn unsigned(name: &'static str, offset: usize, unit: &'static str) -> Field {
-    Field::new(name, offset, U16, unit).big().unavailable(-1)
+    Field::new(name, offset, U16, unit).big_endian().unavailable(-1)
 }
 
 const fn pressure(offset: usize) -> Field {
-    Field::new("pressure", offset, U16, "hPa").big().scale(0.01).plus(500.0)
+    Field::new("pressure", offset, U16, "hPa").big_endian().scale(0.01).plus(500.0)
 }
 
 const fn axis(name: &'static str, offset: usize) -> Field {
-    Field::new(name, offset, I16, "mG").big().unavailable(0x8000)
+    Field::new(name, offset, I16, "mG").big_endian().unavailable(0x8000)
 }

@@ -24,24 +24,27 @@ pub fn find(data: &[u8]) -> Option<Frame<'_>> {
     Some(Frame::new("switchbot", model, kind, data, decoder))
 }
 
-/// The two parts come in separate packets, and some systems report them separately. This keeps the bytes that name the
-/// model in `label`, and lends them to manufacturer data that comes alone.
-pub fn complete<'a>(advertisement: &'a Advertisement, label: &mut Vec<u8>) -> Cow<'a, Advertisement> {
+/// Returns the advertisement with both of its parts. They come in separate packets, and some systems report them
+/// separately. So this keeps the bytes that name the model, and adds them to manufacturer data that comes alone.
+pub fn complete<'a>(advertisement: &'a Advertisement, model_bytes: &mut Vec<u8>) -> Cow<'a, Advertisement> {
     let mut whole = Cow::Borrowed(advertisement);
     match service_data(advertisement) {
-        // No more than is needed, lest an old battery level pass for a new one.
         Some(data) if find(data).is_some() => {
-            *label = data.get(..1).filter(|first| find(first).is_some()).unwrap_or(data).to_vec()
+            // No more is kept than is needed, so that an old battery level cannot pass for a new one.
+            let first_byte = &data[..1];
+            let needed = if find(first_byte).is_some() { first_byte } else { data };
+            *model_bytes = needed.to_vec();
         }
-        None if !label.is_empty() && advertisement.manufacturer_data.contains_key(&COMPANY) => {
-            whole.to_mut().service_data.insert(uuid16(SERVICES[0]), label.clone());
+        None if !model_bytes.is_empty() && advertisement.manufacturer_data.contains_key(&COMPANY) => {
+            whole.to_mut().service_data.insert(uuid16(SERVICES[0]), model_bytes.clone());
         }
         _ => {}
     }
     whole
 }
 
-/// Newer firmware uses the first UUID. Data under the second may then linger from before the update.
+/// Returns SwitchBot's service data. Newer firmware uses the first UUID, and data under the second may then linger from
+/// before the update.
 pub fn service_data(advertisement: &Advertisement) -> Option<&[u8]> {
     SERVICES.iter().find_map(|&short| advertisement.service_data.get(&uuid16(short))).map(Vec::as_slice)
 }
@@ -51,12 +54,17 @@ const COMPANY: u16 = 0x0969;
 
 fn meter(input: &Input, packet: &mut Packet) -> Outcome {
     climate(manufacturer_data(input).get(8..11).or(input.data.get(3..6)), &mut packet.decoded);
-    input.data.get(2..3).map_or(Ok(()), |data| packet.decoded.fields(&[battery(0).mask(0x7f)], data))
+    if let Some(data) = input.data.get(2..3) {
+        packet.decoded.put_fields(&[battery(0).mask(0x7f)], data)?;
+    }
+    Ok(())
 }
 
 fn carbon_dioxide_meter(input: &Input, packet: &mut Packet) -> Outcome {
     if let Some(data) = manufacturer_data(input).get(13..15) {
-        packet.decoded.fields(&[Field::new("carbon_dioxide", 0, U16, "ppm").big().within(0.0, 9999.0)], data)?;
+        packet
+            .decoded
+            .put_fields(&[Field::new("carbon_dioxide", 0, U16, "ppm").big_endian().within(0.0, 9999.0)], data)?;
     }
     meter(input, packet)
 }
@@ -80,11 +88,11 @@ fn manufacturer_data<'a>(input: &Input<'a>) -> &'a [u8] {
 fn climate(data: Option<&[u8]>, decoded: &mut Decoded) {
     let Some(&[fraction, degrees, humidity]) = data else { return };
     // The top bit is set above zero. The top bit of the humidity only picks the unit on the display.
-    let tenths =
-        (i32::from(degrees & 0x7f) * 10 + i32::from(fraction & 0x0f)) * if degrees & 0x80 == 0 { -1 } else { 1 };
+    let magnitude = i32::from(degrees & 0x7f) * 10 + i32::from(fraction & 0x0f);
+    let tenths = if degrees & 0x80 == 0 { -magnitude } else { magnitude };
     let humidity = humidity & 0x7f;
-    // All zero: a hub whose sensor cable is out.
-    let valid = tenths != 0 || humidity != 0;
-    decoded.set("temperature", valid.then(|| f64::from(tenths) / 10.0), "°C");
-    decoded.set("humidity", (valid && humidity <= 100).then_some(humidity), "%");
+    // A hub whose sensor cable is out sends all zeros.
+    let is_valid = tenths != 0 || humidity != 0;
+    decoded.set("temperature", is_valid.then(|| f64::from(tenths) / 10.0), "°C");
+    decoded.set("humidity", (is_valid && humidity <= 100).then_some(humidity), "%");
 }

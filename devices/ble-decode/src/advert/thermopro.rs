@@ -19,9 +19,11 @@ pub fn find<'a>(advertisement: &Advertisement, data: &'a [u8]) -> Option<Frame<'
 
 fn room(input: &Input, packet: &mut Packet) -> Outcome {
     let data = input.with_id();
-    // All ones: it has not measured yet.
+    // It sends all ones until it has measured.
     if data[1..4] != [0xff; 3] {
-        packet.decoded.fields(&[temperature(1, 0.1), Field::new("humidity", 3, U8, "%").within(0.0, 100.0)], &data)?;
+        packet
+            .decoded
+            .put_fields(&[temperature(1, 0.1), Field::new("humidity", 3, U8, "%").within(0.0, 100.0)], &data)?;
     }
     let state = lookup(&[(0, "low"), (1, "medium"), (2, "full")], data[4] & 3);
     packet.decoded.set("battery_state", state.copied(), "");
@@ -31,7 +33,8 @@ fn room(input: &Input, packet: &mut Packet) -> Outcome {
 fn spike(input: &Input, packet: &mut Packet) -> Outcome {
     let data = input.with_id();
     for (name, offset) in [("internal_temperature", 1), ("ambient_temperature", 5)] {
-        packet.decoded.set(of_probe(name, &data), Field::new("", offset, U16, "").plus(-30.0).decode(&data)?, "°C");
+        let degrees = Field::new("", offset, U16, "").plus(-30.0).decode(&data)?;
+        packet.decoded.set(of_probe(name, &data), degrees, "°C");
     }
     voltage(&data, packet)
 }
@@ -51,10 +54,12 @@ fn spike_pro(input: &Input, packet: &mut Packet) -> Outcome {
 }
 
 fn voltage(data: &[u8], packet: &mut Packet) -> Outcome {
-    packet.decoded.set(of_probe("voltage", data), Field::new("", 3, U16, "").scale(0.001).decode(data)?, "V");
+    let volts = Field::new("", 3, U16, "").scale(0.001).decode(data)?;
+    packet.decoded.set(of_probe("voltage", data), volts, "V");
     Ok(())
 }
 
+/// Returns the name of a reading of the probe that sent `data`.
 fn of_probe(name: &str, data: &[u8]) -> String {
     format!("{name}_probe_{}", u16::from(data[0]) + 1)
 }

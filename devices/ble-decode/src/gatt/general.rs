@@ -100,7 +100,7 @@ const fn direction(name: &'static str) -> Field {
     field(name, U16, "°").scale(0.01).within(0.0, 359.99)
 }
 
-/// Sent in kg/m³.
+/// Makes a field for a concentration, which is sent in kg/m³.
 const fn density(name: &'static str) -> Field {
     field(name, Sfloat, "µg/m³").scale(1e9)
 }

@@ -24,7 +24,7 @@ pub const ALL: &[Characteristic] = &[
     compound(0x2a9d, "weight", WEIGHT),
 ];
 
-/// The lowest flag, in every layout that has a choice of units but that of glucose.
+/// This flag chooses the unit in every layout that has a choice, except for that of glucose.
 const OTHER_UNIT: u16 = 0x01;
 const USER: Item = Plain(field("user_id", U8, "").unavailable(-1));
 const PULSE: Item = sfloat("pulse_rate", "bpm");
@@ -38,7 +38,7 @@ const TEMPERATURE: &[Part] = &[
     when(0x04, SITE),
 ];
 
-/// Named apart, so that a value on its way up is not taken for the result.
+/// This has a name of its own, so that a value on its way up is not taken for the result.
 const INTERMEDIATE_TEMPERATURE: &[Part] = &[
     always(Flags(1)),
     always(Plain(field("intermediate_temperature", Medfloat32, "°C"))).unless(OTHER_UNIT),
@@ -153,7 +153,7 @@ const GLUCOSE: &[Part] = &[
     always(Plain(field("sequence_number", U16, ""))),
     always(Timestamp),
     when(0x01, TimeOffset),
-    // Sent in kg/L or mol/L.
+    // It is sent in kg/L or mol/L.
     when(0x02, Plain(field("glucose", Sfloat, "mg/dL").scale(1e5))).unless(0x04),
     when(0x06, Plain(field("glucose", Sfloat, "mmol/L").scale(1e3))),
     when(0x02, SAMPLE_TYPE).shared(),
@@ -183,7 +183,7 @@ const fn sfloat(name: &'static str, unit: &'static str) -> Item {
     Plain(field(name, Sfloat, unit))
 }
 
-/// All ones: the measurement failed.
+/// Makes a mass in kilograms. All ones mean that the measurement failed.
 const fn kilograms(flag: u16, name: &'static str) -> Part {
     when(flag, Plain(field(name, U16, "kg").scale(0.005).unavailable(-1))).unless(OTHER_UNIT)
 }

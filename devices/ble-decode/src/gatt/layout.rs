@@ -11,7 +11,7 @@ pub enum Layout {
     Parts(&'static str, &'static [Part]),
 }
 
-/// An item that is there when all the flags in `set` are set and all in `clear` are clear.
+/// A part is an item that is there when all the flags in `set` are set and all in `clear` are clear.
 #[derive(Debug)]
 pub struct Part {
     set: u16,
@@ -22,20 +22,20 @@ pub struct Part {
 
 #[derive(Debug)]
 pub enum Item {
-    /// The flags, of this many bytes.
+    /// These are the flags, which take this many bytes.
     Flags(usize),
-    /// One of the flags, as a reading.
+    /// This gives one of the flags as a reading.
     Flag(&'static str, u16),
     Plain(Field),
-    /// At least one of these, to the end of the value.
+    /// The field repeats to the end of the value, and is there at least once.
     List(Field),
-    /// A number that stands for a word; an empty word is a reserved number.
+    /// This number stands for a word. A reserved number has an empty word.
     Word(Field, &'static [&'static str]),
-    /// The words for the bits that are set, lowest first.
+    /// This gives the words for the bits that are set, from the lowest up.
     Bits(Field, &'static [&'static str]),
-    /// The seven bytes of a Date Time, read as `timestamp`.
+    /// These are the seven bytes of a Date Time, which are read as `timestamp`.
     Timestamp,
-    /// Minutes to add to the `timestamp` before it.
+    /// These minutes are added to the `timestamp` before them.
     TimeOffset,
     Skip(usize),
 }
@@ -58,7 +58,11 @@ impl Part {
         self
     }
 
-    /// The next part reads the same bytes.
+    fn is_present(&self, flags: u16) -> bool {
+        flags & self.set == self.set && flags & self.clear == 0
+    }
+
+    /// Has the next part read the same bytes.
     pub const fn shared(mut self) -> Self {
         self.advances = false;
         self
@@ -66,33 +70,39 @@ impl Part {
 }
 
 impl Layout {
-    /// Bytes after the last part are ignored, as the standard asks, so that it can grow.
+    /// Decodes a value. Bytes after the last part are ignored, as the standard asks, so that it can grow.
     pub fn decode(&self, mut data: &[u8]) -> Result<Decoded, DecodeError> {
         let parts = match self {
             Self::Single(field) => return Decoded::from_fields(std::slice::from_ref(field), data),
             Self::Parts(_, parts) => *parts,
         };
-        let (mut flags, mut decoded) = (0, Decoded::default());
+        let mut flags = 0;
+        let mut decoded = Decoded::default();
         for part in parts {
-            if flags & part.set == part.set && flags & part.clear == 0 {
-                let (bytes, rest) = data.split_at_checked(part.item.size(data)).ok_or(DecodeError::Truncated)?;
-                part.item.decode(bytes, &mut flags, &mut decoded)?;
-                data = if part.advances { rest } else { data };
+            if !part.is_present(flags) {
+                continue;
+            }
+            let (bytes, rest) = data.split_at_checked(part.item.size(data)).ok_or(DecodeError::Truncated)?;
+            part.item.decode(bytes, &mut flags, &mut decoded)?;
+            if part.advances {
+                data = rest;
             }
         }
         Ok(decoded)
     }
 
     pub fn readings(&'static self) -> Vec<(&'static str, Option<&'static str>)> {
-        let of = |field: &'static Field| (&*field.name, field.unit.as_deref());
+        let name_and_unit = |field: &'static Field| (&*field.name, field.unit.as_deref());
         let parts = match self {
-            Self::Single(field) => return vec![of(field)],
+            Self::Single(field) => return vec![name_and_unit(field)],
             Self::Parts(_, parts) => *parts,
         };
         let mut readings: Vec<(&str, _)> = Vec::new();
         for part in parts {
             let reading = match &part.item {
-                Item::Plain(field) | Item::List(field) | Item::Word(field, _) | Item::Bits(field, _) => of(field),
+                Item::Plain(field) | Item::List(field) | Item::Word(field, _) | Item::Bits(field, _) => {
+                    name_and_unit(field)
+                }
                 Item::Flag(name, _) => (*name, None),
                 Item::Timestamp => ("timestamp", None),
                 Item::Flags(_) | Item::TimeOffset | Item::Skip(_) => continue,
@@ -141,7 +151,8 @@ impl Item {
             Self::TimeOffset => {
                 let offset = SignedDuration::from_mins(i16::from_le_bytes([bytes[0], bytes[1]]).into());
                 let base = out.reading("timestamp").and_then(|base| base.value.as_str()?.parse::<DateTime>().ok());
-                out.set("timestamp", base.and_then(|base| Some(base.checked_add(offset).ok()?.to_string())), "");
+                let corrected = base.and_then(|base| base.checked_add(offset).ok());
+                out.set("timestamp", corrected.map(|time| time.to_string()), "");
             }
             Self::Skip(_) => {}
         }
@@ -149,10 +160,13 @@ impl Item {
     }
 }
 
-/// In the device's own time zone. A zero year, month or day means that it is unknown.
+/// Reads a time in the device's own time zone. A zero year, month or day means that it is unknown.
 fn date_time(bytes: &[u8]) -> Option<DateTime> {
     let (&year, rest) = bytes.split_first_chunk()?;
-    let year = Some(i16::from_le_bytes(year)).filter(|&year| year >= 1582)?;
+    let year = i16::from_le_bytes(year);
+    if year < 1582 {
+        return None;
+    }
     let [month, day, hour, minute, second] = rest.first_chunk()?.map(u8::cast_signed);
     DateTime::new(year, month, day, hour, minute, second, 0).ok()
 }

@@ -14,22 +14,23 @@ use self::layout::{Layout, Part};
 pub use self::presentation::PresentationFormat;
 use crate::{DecodeError, Decoded, Field, parse_uuid, short_uuid};
 
-/// The descriptor that names a value.
+/// This descriptor names a value.
 pub const USER_DESCRIPTION: Uuid = super::uuid16(0x2901);
-/// The descriptor that holds a [`PresentationFormat`].
+/// This descriptor holds a [`PresentationFormat`].
 pub const PRESENTATION_FORMAT: Uuid = super::uuid16(0x2904);
 
-/// A standard service that has readings.
+/// This is a standard service that has readings.
 #[derive(Debug)]
 pub struct Service {
     pub uuid: u16,
-    /// The device type word for a peripheral that offers it; `None` for those that anything may offer, such as battery.
+    /// This is the device type word for a peripheral that offers it. A service that anything may offer, such as
+    /// battery, has none.
     pub kind: Option<&'static str>,
-    /// Those of its characteristics that can be decoded. A peripheral need not have them all.
+    /// These of its characteristics can be decoded. A peripheral need not have them all.
     pub characteristics: &'static [u16],
 }
 
-/// A standard characteristic that can be decoded.
+/// This is a standard characteristic that can be decoded.
 #[derive(Debug)]
 pub struct Characteristic {
     pub uuid: u16,
@@ -59,7 +60,7 @@ pub fn characteristic(uuid: Uuid) -> Option<&'static Characteristic> {
     characteristics().find(|characteristic| characteristic.uuid == short)
 }
 
-/// The name of a standard or well-known service, characteristic or descriptor.
+/// Returns the name of a standard or well-known service, characteristic or descriptor.
 pub fn name(uuid: Uuid) -> Option<&'static str> {
     static NAMES: LazyLock<HashMap<Uuid, &str>> = LazyLock::new(|| {
         let rows = include_str!("names.tsv").lines().filter_map(|line| line.split_once('\t'));
@@ -69,13 +70,13 @@ pub fn name(uuid: Uuid) -> Option<&'static str> {
 }
 
 impl Characteristic {
-    /// The name and unit of every reading that it can yield. Where the device picks the unit, this is the first that
-    /// the standard lists.
+    /// Returns the name and unit of every reading that it can yield. Where the device picks the unit, this gives the
+    /// first that the standard lists.
     pub fn readings(&'static self) -> Vec<(&'static str, Option<&'static str>)> {
         self.layout.readings()
     }
 
-    /// A short name in snake case, such as `heart_rate`.
+    /// Returns a short name in snake case, such as `heart_rate`.
     pub fn label(&self) -> &str {
         match &self.layout {
             Layout::Single(field) => &field.name,

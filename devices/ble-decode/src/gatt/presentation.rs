@@ -2,7 +2,7 @@
 
 use crate::{DecodeError, Field, Reading, Type::*, number};
 
-/// The contents of descriptor 0x2904: how to read a characteristic that is otherwise unknown.
+/// This is the content of descriptor 0x2904, which says how to read a characteristic that is otherwise unknown.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PresentationFormat {
     format: u8,
@@ -42,8 +42,8 @@ impl PresentationFormat {
         Ok(Self { format, power, field: if field.kind.is_integer() { field.scale(power) } else { field } })
     }
 
-    /// The layout that it describes, which can also encode a value to write.
-    /// UTF-16, 128-bit integers and pairs are written as hex.
+    /// Returns the layout that it describes, which can also encode a value to write. UTF-16, 128-bit integers and pairs
+    /// are written as hex.
     pub fn field(&self) -> &Field {
         &self.field
     }
@@ -62,12 +62,19 @@ impl PresentationFormat {
     }
 }
 
-/// The symbol of an assigned unit; empty for pure numbers and unassigned ids.
+/// Returns the symbol of an assigned unit, which is empty for pure numbers and unassigned ids.
 fn symbol(unit: u16) -> &'static str {
-    UNITS.iter().find_map(|(first, symbols)| symbols.get(usize::from(unit.checked_sub(*first)?))).unwrap_or(&"")
+    for &(first_id, symbols) in UNITS {
+        if let Some(index) = unit.checked_sub(first_id)
+            && let Some(symbol) = symbols.get(usize::from(index))
+        {
+            return symbol;
+        }
+    }
+    ""
 }
 
-/// Runs of consecutive ids.
+/// Each row has an id, and the symbols of that unit and of those with the following ids.
 #[rustfmt::skip]
 const UNITS: &[(u16, &[&str])] = &[
     (0x2701, &["m", "kg", "s", "A", "K", "mol", "cd"]),

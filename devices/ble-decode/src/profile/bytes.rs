@@ -6,15 +6,15 @@ use serde::Deserialize;
 
 use crate::parse_hex;
 
-/// As [`parse_hex`] reads them.
+/// These are bytes in any spelling that [`parse_hex`] reads.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Hex(pub Vec<u8>);
 
-/// Hex with arguments in it: `57 0f {position}`. In `{a|b}` masked arguments share their bytes.
+/// A template is hex with arguments in it, such as `57 0f {position}`. In `{a|b}`, masked arguments share their bytes.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Template(pub Vec<Part>);
+pub struct Template(pub(super) Vec<Part>);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Part {
@@ -23,7 +23,7 @@ pub enum Part {
 }
 
 impl Template {
-    pub fn arguments(&self) -> impl Iterator<Item = &String> {
+    pub(super) fn arguments(&self) -> impl Iterator<Item = &String> {
         self.0.iter().flat_map(|part| match part {
             Part::Arguments(names) => &names[..],
             Part::Bytes(_) => &[],
@@ -43,7 +43,11 @@ impl TryFrom<String> for Hex {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        text.parse().and_then(|hex: Self| if hex.0.is_empty() { Err("give at least one byte".into()) } else { Ok(hex) })
+        let hex: Self = text.parse()?;
+        if hex.0.is_empty() {
+            return Err("give at least one byte".into());
+        }
+        Ok(hex)
     }
 }
 
@@ -51,7 +55,8 @@ impl TryFrom<String> for Template {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let (mut parts, mut rest) = (Vec::new(), text.as_str());
+        let mut parts = Vec::new();
+        let mut rest = text.as_str();
         while let Some((bytes, after)) = rest.split_once('{') {
             let (names, after) = after.split_once('}').ok_or("a `{` is not closed")?;
             parts.push(Part::Bytes(bytes.parse::<Hex>()?.0));

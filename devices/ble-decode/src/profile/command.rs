@@ -4,14 +4,15 @@ use std::{collections::BTreeMap, time::Duration};
 
 use bmahs_protocol::{Arg, Call, Failure, Fields, Kind, Operation};
 use hashlink::LinkedHashMap;
-use serde_json::Value;
+use serde_json::{Number, Value};
 
 use super::{
     Script,
     bytes::{Hex, Part, Template},
 };
-use crate::{Decoded, Field, MAX_VALUE, Selector, Type};
+use crate::{Decoded, Endian, Field, MAX_VALUE, Selector, Type};
 
+/// A command is an operation that a profile declares, with the steps or the script that carry it out.
 #[derive(Debug)]
 pub struct Command {
     pub operation: Operation,
@@ -19,16 +20,17 @@ pub struct Command {
     pub is_query: bool,
     /// The peripheral advertises the effect only this long after its link is closed.
     pub advertised_after: Option<Duration>,
-    /// In place of steps.
+    /// A command has either this or steps.
     pub script: Option<Script>,
     pub parameters: Vec<Parameter>,
     pub steps: Vec<Step>,
 }
 
+/// A parameter says how one argument becomes bytes.
 #[derive(Debug)]
 pub struct Parameter {
     pub field: Field,
-    /// The words that the caller uses, and the value for each.
+    /// These are the words that a caller may give, and the value for each.
     pub choices: LinkedHashMap<String, Value>,
     pub default: Option<Value>,
 }
@@ -54,6 +56,7 @@ pub enum Step {
     Wait(Duration),
 }
 
+/// These say which notifications are the reply of a step, and how long it waits for them.
 #[derive(Debug)]
 pub struct Patience {
     pub timeout: Duration,
@@ -61,18 +64,23 @@ pub struct Patience {
     pub when: Option<Hex>,
     /// Notifications are joined until there is a gap this long.
     pub gather: Option<Duration>,
+    /// The step does not fail if no reply comes.
     pub optional: bool,
 }
 
+/// This says how to judge and decode what the peripheral answers.
 #[derive(Debug)]
 pub struct Reply {
+    /// A success starts with one of these, unless there are none.
     pub expect: Vec<Hex>,
+    /// An answer that starts with one of these is a refusal, which has that meaning.
     pub errors: BTreeMap<Hex, String>,
     pub fields: Vec<Field>,
+    /// The fields become readings of the device.
     pub keep: bool,
 }
 
-/// Why an answer is not the success that its step expects.
+/// This says why an answer is not the success that its step expects.
 #[derive(Debug, PartialEq)]
 pub enum ReplyError {
     /// The profile lists the answer among the step's `errors`.
@@ -81,41 +89,55 @@ pub enum ReplyError {
     Unexpected(String),
 }
 
-/// The argument that a field takes, with the range that it can hold.
+/// Returns the argument that a field takes, with the range that it can hold.
 pub fn argument_for(field: &Field, description: &str) -> Arg {
-    let whole = field.kind.is_integer() && field.scale.fract() == 0.0 && field.add.fract() == 0.0;
+    let is_whole = field.kind.is_integer() && field.scale.fract() == 0.0 && field.add.fract() == 0.0;
     let kind = match field.kind {
         Type::Bool => Kind::Bool,
         Type::Utf8 | Type::Hex => Kind::String,
-        _ if whole => Kind::Int,
+        _ if is_whole => Kind::Int,
         _ => Kind::Number,
     };
-    // Decoding the extreme bit patterns gives the extreme values, whatever the sign, mask and scale.
-    let unbounded =
-        Field { offset: 0, min: None, max: None, unavailable: None, endian: Default::default(), ..field.clone() };
-    let bits = field.mask.unwrap_or(u64::MAX >> (64 - 8 * field.kind.size().unwrap_or(8)));
-    let top = 1 << bits.max(1).ilog2();
-    let ends = [0, bits, top, bits ^ top].map(|raw| unbounded.decode(&raw.to_le_bytes()).ok()?.as_f64());
-    let ends = ends.into_iter().flatten().filter(|_| field.kind.is_integer());
-    let bound = |bound: Option<f64>| match bound {
-        Some(bound) if whole && bound.fract() == 0.0 => serde_json::Number::from_i128(bound as i128),
-        bound => bound.and_then(serde_json::Number::from_f64),
+    let extremes = extreme_values(field);
+    let min = field.min.or(extremes.iter().copied().reduce(f64::min));
+    let max = field.max.or(extremes.iter().copied().reduce(f64::max));
+    let to_number = |bound: f64| {
+        if is_whole && bound.fract() == 0.0 { Number::from_i128(bound as i128) } else { Number::from_f64(bound) }
     };
+    let unit = field.unit.as_deref().unwrap_or_default();
     Arg {
-        min: bound(field.min.or(ends.clone().reduce(f64::min))),
-        max: bound(field.max.or(ends.reduce(f64::max))),
-        ..Arg::new(&*field.name, kind, description).unit(field.unit.as_deref().unwrap_or_default())
+        min: min.and_then(to_number),
+        max: max.and_then(to_number),
+        ..Arg::new(&*field.name, kind, description).unit(unit)
     }
+}
+
+/// Decodes the extreme bit patterns of an integer field, and returns nothing for any other. The least and the greatest
+/// value are among these, whatever the sign, mask and scale.
+fn extreme_values(field: &Field) -> Vec<f64> {
+    if !field.kind.is_integer() {
+        return Vec::new();
+    }
+    let unbounded =
+        Field { offset: 0, min: None, max: None, unavailable: None, endian: Endian::Little, ..field.clone() };
+    let all_bits = field.mask.unwrap_or(field.kind.all_bits());
+    let top_bit = 1 << all_bits.max(1).ilog2();
+    let patterns = [0, all_bits, top_bit, all_bits ^ top_bit];
+    patterns.iter().filter_map(|raw| unbounded.decode(&raw.to_le_bytes()).ok()?.as_f64()).collect()
 }
 
 /// Writes an argument into `bytes`, or says why it does not fit.
 pub fn encode_argument(field: &Field, value: &Value, bytes: &mut Vec<u8>) -> Result<(), Failure> {
-    let misfit = |reason: String| Failure::bad_arg(format!("`{}`: {reason}.", field.name));
-    let tidy = match value.as_str().filter(|_| field.kind == Type::Hex) {
-        Some(text) => &hex::encode(text.parse::<Hex>().map_err(misfit)?.0).into(),
-        None => value,
+    let bad_argument = |reason: String| Failure::bad_arg(format!("`{}`: {reason}.", field.name));
+    let outcome = match value.as_str() {
+        // A field takes bare digits, and a caller may put separators between them.
+        Some(text) if field.kind == Type::Hex => {
+            let Hex(given) = text.parse().map_err(bad_argument)?;
+            field.encode(&hex::encode(given).into(), bytes)
+        }
+        _ => field.encode(value, bytes),
     };
-    field.encode(tidy, bytes).map_err(|error| misfit(error.to_string()))
+    outcome.map_err(|error| bad_argument(error.to_string()))
 }
 
 impl Command {
@@ -126,9 +148,10 @@ impl Command {
 
     /// Returns true if the device's `read` runs it: it is a query that needs no arguments and keeps readings.
     /// Nothing shows whether a script keeps any, so only one called `status` counts.
-    pub fn serves_read(&self) -> bool {
-        let keeps = (self.script.is_some() && self.operation.name == "status") || self.kept_fields().next().is_some();
-        self.is_query && keeps && self.parameters.iter().all(|parameter| parameter.default.is_some())
+    pub(super) fn serves_read(&self) -> bool {
+        let is_status_script = self.script.is_some() && self.operation.name == "status";
+        let keeps_readings = is_status_script || self.kept_fields().next().is_some();
+        self.is_query && keeps_readings && self.parameters.iter().all(|parameter| parameter.default.is_some())
     }
 
     /// Returns the fields that its steps make into readings.
@@ -145,13 +168,15 @@ impl Command {
         self.operation.read_only = !self.writes();
     }
 
-    /// The bytes of each write. They are made first, so that a bad argument stops the whole and not a part.
+    /// Returns the bytes of each write. They are made first, so that a bad argument stops the whole and not a part.
     pub fn encode(&self, call: &Call) -> Result<Vec<Vec<u8>>, Failure> {
-        let templates = self.steps.iter().filter_map(|step| match step {
-            Step::Write { value, .. } => Some(value),
-            _ => None,
-        });
-        templates.map(|template| self.fill(template, call.args())).collect()
+        let mut writes = Vec::new();
+        for step in &self.steps {
+            if let Step::Write { value, .. } = step {
+                writes.push(self.fill(value, call.args())?);
+            }
+        }
+        Ok(writes)
     }
 
     fn fill(&self, template: &Template, args: &Fields) -> Result<Vec<u8>, Failure> {
@@ -161,8 +186,11 @@ impl Command {
                 Part::Bytes(bytes) => value.extend(bytes),
                 Part::Arguments(names) => {
                     let mut shared = Vec::new();
-                    for parameter in self.parameters.iter().filter(|p| names.iter().any(|name| *name == p.field.name)) {
-                        parameter.encode(args.get(&*parameter.field.name), &mut shared)?;
+                    for parameter in &self.parameters {
+                        let name = &*parameter.field.name;
+                        if names.iter().any(|wanted| wanted == name) {
+                            parameter.encode(args.get(name), &mut shared)?;
+                        }
                     }
                     value.extend(shared);
                 }
@@ -180,7 +208,7 @@ impl Parameter {
         encode_argument(&self.field, self.value(given), bytes)
     }
 
-    /// What was given or else the default, with a choice's value in place of its word.
+    /// Returns what was given or else the default, with a choice's value in place of its word.
     pub fn value<'a>(&'a self, given: Option<&'a Value>) -> &'a Value {
         let value = given.or(self.default.as_ref()).unwrap_or(&Value::Null);
         value.as_str().and_then(|word| self.choices.get(word)).unwrap_or(value)
@@ -199,15 +227,17 @@ impl Step {
 }
 
 impl Reply {
+    /// Decodes an answer, unless it is a refusal or is not what the step expects.
     pub fn check(&self, value: &[u8]) -> Result<Decoded, ReplyError> {
         let shown = hex::encode(&value[..value.len().min(32)]);
+        // Of several errors that fit, the longest sorts last.
         if let Some((_, meaning)) = self.errors.iter().rev().find(|(start, _)| value.starts_with(&start.0)) {
             return Err(ReplyError::Refused(format!("{meaning} (it answered {shown})")));
         }
-        let misfit = |why: String| ReplyError::Unexpected(format!("the peripheral answered {shown}, {why}"));
+        let unexpected = |why: String| ReplyError::Unexpected(format!("the peripheral answered {shown}, {why}"));
         if !self.expect.is_empty() && !self.expect.iter().any(|start| value.starts_with(&start.0)) {
-            return Err(misfit("which its profile does not count as a success".into()));
+            return Err(unexpected("which its profile does not count as a success".into()));
         }
-        Decoded::from_fields(&self.fields, value).map_err(|error| misfit(format!("but {error}")))
+        Decoded::from_fields(&self.fields, value).map_err(|error| unexpected(format!("but {error}")))
     }
 }

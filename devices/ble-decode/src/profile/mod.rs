@@ -20,34 +20,34 @@ pub use file::word;
 pub use rule::{Payload, Rule};
 pub use script::{Code, Compile, Script};
 
-use crate::{Address, Advertisement, Field, Reading, Selector};
+use crate::{Address, Advertisement, Field, Reading, Selector, advert::CHECKSUM};
 
-/// The most bytes that a profile may have.
+/// A profile may have this many bytes at most.
 pub const MAX_FILE: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct Profile {
     pub name: String,
-    /// The device type word.
+    /// This is the device type word.
     pub kind: String,
     pub summary: String,
-    /// The body of the file, for the model to read.
+    /// This is the body of the file, for the model to read.
     pub manual: String,
-    /// What `read` and `watch` connect for.
+    /// `read` and `watch` connect for these.
     pub sources: Vec<Source>,
     pub commands: Vec<Command>,
     pub origin: Origin,
     pub file: PathBuf,
-    /// The keys of a spec that mean nothing here; none if it is not a spec.
+    /// For a spec, these are its keys that mean nothing here. Any other profile has `None`.
     pub ignored: Option<Vec<String>>,
     text: Text,
-    /// It is for the peripherals for which one of these holds.
+    /// The profile is for the peripherals that match one of these.
     pub rules: Vec<Rule>,
-    /// The fields that it takes from each payload of an advertisement.
+    /// It takes these fields from each payload of an advertisement.
     pub broadcasts: Vec<(Payload, Vec<Field>)>,
 }
 
-/// A characteristic that holds readings.
+/// A source is a characteristic that holds readings.
 #[derive(Debug)]
 pub struct Source {
     pub characteristic: Selector,
@@ -57,20 +57,21 @@ pub struct Source {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
-    /// The operator's own.
+    /// The operator has installed it.
     Installed,
+    /// It is a part of this program.
     Shipped,
-    /// Saved through an operation, so perhaps by a model.
+    /// It was saved through an operation, so perhaps by a model.
     Draft,
 }
 
-/// The whole file, which is too long to print.
+/// This holds the whole file, which is too long to print.
 struct Text(String);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ProfileError {
     pub file: PathBuf,
-    /// Counted from 1; none if the fault is with the whole file.
+    /// Lines count from 1. There is none if the fault is with the whole file.
     pub line: Option<u64>,
     pub message: String,
 }
@@ -81,10 +82,10 @@ impl Profile {
         if text.len() as u64 > MAX_FILE {
             return Err(ProfileError::too_large(file));
         }
-        file::parse(file, text, compile).map_err(|(line, message)| ProfileError {
+        file::parse(file, text, compile).map_err(|error| ProfileError {
             file: file.into(),
-            line: Some(line),
-            message,
+            line: error.line,
+            message: error.message,
         })
     }
 
@@ -92,7 +93,7 @@ impl Profile {
         &self.text.0
     }
 
-    /// Whether it is only for reading, as ble-mcp-server's specs are.
+    /// Returns true if it is only a document to read, as ble-mcp-server's specs are.
     pub fn is_spec(&self) -> bool {
         self.ignored.is_some()
     }
@@ -125,26 +126,34 @@ impl Profile {
         linked.chain(self.queries().flat_map(Command::kept_fields)).chain(self.advertised_fields())
     }
 
-    /// A fingerprint of those fields, if it has any.
+    /// Returns a fingerprint of the fields that `read` gives, if there are any.
     pub fn layout(&self) -> Option<u32> {
         let fields: Vec<_> = self.reading_fields().collect();
-        let json = serde_json::to_vec(&fields).ok().filter(|_| !fields.is_empty())?;
-        Some(crc::Crc::<u32>::new(&crc::CRC_32_ISCSI).checksum(&json))
+        if fields.is_empty() {
+            return None;
+        }
+        Some(CHECKSUM.checksum(&serde_json::to_vec(&fields).ok()?))
     }
 
     pub fn matches(&self, address: Address, advertisement: &Advertisement) -> bool {
-        self.rules.iter().any(|rule| rule.holds(address, advertisement))
+        self.rules.iter().any(|rule| rule.matches(address, advertisement))
     }
 
-    /// The fields that it takes from advertisements.
+    /// Returns the fields that it takes from advertisements.
     pub fn advertised_fields(&self) -> impl Iterator<Item = &Field> {
         self.broadcasts.iter().flat_map(|(_, fields)| fields)
     }
 
-    /// Leaves out fields that the packet is too short for, as that of older firmware may be.
+    /// Decodes an advertisement. It leaves out fields that the packet is too short for, as that of older firmware may
+    /// be.
     pub fn decode(&self, advertisement: &Advertisement) -> Vec<Reading> {
-        let present = self.broadcasts.iter().filter_map(|(payload, fields)| Some((payload.of(advertisement)?, fields)));
-        present.flat_map(|(data, fields)| fields.iter().filter_map(|field| field.reading(data).ok())).collect()
+        let mut readings = Vec::new();
+        for (payload, fields) in &self.broadcasts {
+            if let Some(data) = payload.of(advertisement) {
+                readings.extend(fields.iter().filter_map(|field| field.reading(data).ok()));
+            }
+        }
+        readings
     }
 
     /// Sets where it came from. A draft's own word that an operation changes nothing never counts.

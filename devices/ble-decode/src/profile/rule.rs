@@ -9,21 +9,21 @@ use wildmatch::WildMatch;
 use super::Hex;
 use crate::{Address, Advertisement, brief_uuid, read_uuid};
 
-/// Holds when everything that it gives does.
+/// A peripheral matches a rule if it meets every condition that the rule gives.
 #[derive(Debug)]
 pub struct Rule {
     address: Option<Address>,
     name: Option<WildMatch>,
     service: Option<Uuid>,
     payload: Option<Payload>,
-    /// Each byte that the payload must start with, and the bits of it that count.
+    /// This has each byte that the payload must start with, and the bits of it that count.
     start: Vec<(u8, u8)>,
 }
 
-/// One run of bytes in an advertisement.
+/// A payload is one run of bytes in an advertisement.
 #[derive(Debug)]
 pub enum Payload {
-    /// The data of the first of these services that is there.
+    /// This is the data of the first of these services that is there.
     Service(Vec<Uuid>),
     Manufacturer(u16),
 }
@@ -44,7 +44,7 @@ pub struct RuleKeys {
 #[serde(try_from = "String")]
 pub struct ShortUuid(Uuid);
 
-/// One UUID, or several with `or` between them.
+/// This is written as one UUID, or as several with `or` between them.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
 pub struct Services(Vec<Uuid>);
@@ -52,33 +52,40 @@ pub struct Services(Vec<Uuid>);
 impl Rule {
     const EMPTY: Self = Self { address: None, name: None, service: None, payload: None, start: Vec::new() };
 
-    pub fn by_name(pattern: &str) -> Self {
+    pub(super) fn by_name(pattern: &str) -> Self {
         Self { name: Some(WildMatch::new_case_insensitive(pattern)), ..Self::EMPTY }
     }
 
-    pub fn by_service(service: Uuid) -> Self {
+    pub(super) fn by_service(service: Uuid) -> Self {
         Self { service: Some(service), ..Self::EMPTY }
     }
 
-    pub fn is_by_service_alone(&self) -> bool {
+    pub(super) fn is_by_service_alone(&self) -> bool {
         self.address.is_none() && self.name.is_none() && self.payload.is_none()
     }
 
-    pub fn holds(&self, address: Address, advertisement: &Advertisement) -> bool {
-        let starts = |data: &[u8]| {
-            data.len() >= self.start.len()
-                && self.start.iter().zip(data).all(|((want, mask), got)| (want ^ got) & mask == 0)
-        };
-        let name = advertisement.local_name.as_deref();
+    pub(super) fn matches(&self, address: Address, advertisement: &Advertisement) -> bool {
         self.address.is_none_or(|wanted| wanted == address)
             && self.service.is_none_or(|service| advertisement.service_uuids.contains(&service))
-            && self.payload.as_ref().is_none_or(|payload| payload.of(advertisement).is_some_and(starts))
-            && self.name.as_ref().is_none_or(|pattern| name.is_some_and(|name| pattern.matches(name.trim())))
+            && self.matches_payload(advertisement)
+            && self.matches_name(advertisement)
+    }
+
+    fn matches_payload(&self, advertisement: &Advertisement) -> bool {
+        let Some(payload) = &self.payload else { return true };
+        let Some(data) = payload.of(advertisement) else { return false };
+        data.len() >= self.start.len()
+            && self.start.iter().zip(data).all(|((wanted, mask), byte)| wanted & mask == byte & mask)
+    }
+
+    fn matches_name(&self, advertisement: &Advertisement) -> bool {
+        let Some(pattern) = &self.name else { return true };
+        advertisement.local_name.as_ref().is_some_and(|name| pattern.matches(name.trim()))
     }
 }
 
 impl Payload {
-    pub fn new(service_data: Option<Services>, manufacturer: Option<u16>) -> Result<Option<Self>, &'static str> {
+    pub(super) fn new(service_data: Option<Services>, manufacturer: Option<u16>) -> Result<Option<Self>, &'static str> {
         match (service_data, manufacturer) {
             (Some(_), Some(_)) => Err("give `service_data` or `manufacturer`, not both"),
             (Some(Services(uuids)), None) => Ok(Some(Self::Service(uuids))),
@@ -86,12 +93,13 @@ impl Payload {
         }
     }
 
+    /// Returns these bytes of the advertisement, if it has them.
     pub fn of<'a>(&self, advertisement: &'a Advertisement) -> Option<&'a [u8]> {
-        match self {
-            Self::Service(uuids) => uuids.iter().find_map(|uuid| advertisement.service_data.get(uuid)),
-            Self::Manufacturer(company) => advertisement.manufacturer_data.get(company),
-        }
-        .map(Vec::as_slice)
+        let data = match self {
+            Self::Service(uuids) => uuids.iter().find_map(|uuid| advertisement.service_data.get(uuid))?,
+            Self::Manufacturer(company) => advertisement.manufacturer_data.get(company)?,
+        };
+        Some(data)
     }
 }
 
@@ -115,9 +123,11 @@ impl TryFrom<RuleKeys> for Rule {
         let mask = keys.mask.map_or_else(|| vec![0xff; start.len()], |hex| hex.0);
         if payload.is_none() && !start.is_empty() {
             return Err("`starts_with` needs `service_data` or `manufacturer`");
-        } else if mask.len() != start.len() {
+        }
+        if mask.len() != start.len() {
             return Err("`mask` must be as long as `starts_with`");
-        } else if payload.is_none() && keys.address.is_none() && keys.name.is_none() && keys.service.is_none() {
+        }
+        if payload.is_none() && keys.address.is_none() && keys.name.is_none() && keys.service.is_none() {
             return Err("an empty rule would match every peripheral");
         }
         Ok(Self {

@@ -2,12 +2,12 @@
 
 use crate::Selector;
 
-/// Checks that code compiles. The error is a line of the file, and what is wrong there.
+/// Such a function checks that code compiles. Its error is a line of the file, and what is wrong there.
 pub type Compile = fn(&Code) -> Result<(), (u64, String)>;
 
 #[derive(Debug)]
 pub struct Script {
-    /// The code that the profile's scripts share.
+    /// The profile's scripts share this code.
     pub library: Option<Code>,
     pub code: Code,
     /// It may write only to these, so that every grant is checked before the first write.
@@ -16,10 +16,10 @@ pub struct Script {
     pub receives: Vec<Selector>,
 }
 
-/// Lua source.
+/// This is a piece of Lua source.
 #[derive(Clone, Debug)]
 pub struct Code {
     pub text: String,
-    /// The line of its file at which it starts.
+    /// It starts at this line of its file.
     pub line: u64,
 }

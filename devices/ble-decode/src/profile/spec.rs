@@ -19,18 +19,35 @@ pub struct Hints {
 }
 
 impl Hints {
-    /// By name if there is one. Otherwise by the maker's own services, since a standard one says little.
+    /// Returns rules by name if there is one. Otherwise they go by the maker's own services, since a standard one says
+    /// little.
     pub fn rules(&self) -> Vec<Rule> {
-        let names: Vec<_> = texts(&self.device_name_contains).map(|part| Rule::by_name(&format!("*{part}*"))).collect();
-        let services = texts(&self.service_uuids).filter_map(|text| parse_uuid(&text));
-        let own = services.filter(|uuid| short_uuid(*uuid).is_none_or(|short| !(0x1800..0x1900).contains(&short)));
-        if names.is_empty() { own.map(Rule::by_service).collect() } else { names }
+        let names = texts(&self.device_name_contains);
+        if !names.is_empty() {
+            return names.iter().map(|part| Rule::by_name(&format!("*{part}*"))).collect();
+        }
+        let mut rules = Vec::new();
+        for text in texts(&self.service_uuids) {
+            let Some(uuid) = parse_uuid(&text) else { continue };
+            let is_standard = matches!(short_uuid(uuid), Some(0x1800..0x1900));
+            if !is_standard {
+                rules.push(Rule::by_service(uuid));
+            }
+        }
+        rules
     }
 }
 
-fn texts(hint: &Value) -> impl Iterator<Item = String> {
-    let items = hint.as_array().map_or(std::slice::from_ref(hint), Vec::as_slice).iter();
-    let texts = items
-        .filter_map(|item| item.as_str().map(|text| text.trim().into()).or(item.as_number().map(ToString::to_string)));
-    texts.filter(|text| !text.is_empty())
+/// Returns the texts and numbers of a hint, whether it is one value or a list.
+fn texts(hint: &Value) -> Vec<String> {
+    let items = hint.as_array().map_or(std::slice::from_ref(hint), Vec::as_slice);
+    let mut texts = Vec::new();
+    for item in items {
+        match item {
+            Value::String(text) if !text.trim().is_empty() => texts.push(text.trim().to_owned()),
+            Value::Number(number) => texts.push(number.to_string()),
+            _ => {}
+        }
+    }
+    texts
 }

@@ -15,7 +15,7 @@ use ccm::{
     consts::{U4, U11, U12, U13},
 };
 
-use super::{Advertisement, Decoded, Heard, Sensor, uuid16};
+use super::{Advertisement, Decoded, Sensor, SensorReport, uuid16};
 
 const ADDRESS: [u8; 6] = [0x02, 0x11, 0x22, 0x33, 0x44, 0x55];
 const KEY: &str = "000102030405060708090a0b0c0d0e0f";
@@ -41,7 +41,7 @@ fn keyed() -> Sensor {
     Sensor::new(Some(KEY.parse().unwrap()))
 }
 
-fn hear(advertisement: &Advertisement) -> Heard {
+fn hear(advertisement: &Advertisement) -> SensorReport {
     Sensor::default().decode(advertisement, at(0)).expect("a known format")
 }
 

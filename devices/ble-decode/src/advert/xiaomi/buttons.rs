@@ -1,16 +1,16 @@
 //! The MiBeacon objects of buttons, remotes and dials, whose meaning depends on the product.
 
-use crate::Decoded;
+use crate::{Decoded, advert::detail};
 
 pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) {
     match (id, value) {
         (0x1001, &[button, amount, gesture]) if product == 0x03b6 => dimmer(button, amount, gesture, out),
         (0x1001, &[way @ 0..=1, _, _]) if product == 0x04e1 => {
-            out.event("cube", if way == 0 { "rotate_right" } else { "rotate_left" });
+            out.add_event("cube", if way == 0 { "rotate_right" } else { "rotate_left" });
         }
         (0x1001, &[button, _, gesture]) => remote(product, button.into(), gesture.into(), out),
-        (0x4a13, [1]) => _ = out.event("button", "press"),
-        // One id for each gesture.
+        (0x4a13, [1]) => out.add_event("button", "press"),
+        // Each gesture has an id of its own.
         (0x4a0c..=0x4a0e | 0x4e0c..=0x4e0e | 0x560c..=0x560e, _) => {
             switch(product, value.first().copied(), GESTURES[usize::from(id & 0xff) - 0x0c], out);
         }
@@ -36,7 +36,7 @@ fn switch(product: u16, which: Option<u8>, gesture: &'static str, out: &mut Deco
 }
 
 fn remote(product: u16, button: usize, gesture: usize, out: &mut Decoded) {
-    // Keys by number; a `+` joins those pressed together.
+    // The keys are listed by their numbers. A `+` joins those that are pressed together.
     let keys: &[&str] = match product {
         0x0153 => &["on", "off", "brightness", "plus", "m", "min"],
         0x068e => &["fan", "light", "wind_speed", "color_temperature", "wind_mode", "brightness"],
@@ -62,7 +62,7 @@ fn remote(product: u16, button: usize, gesture: usize, out: &mut Decoded) {
 }
 
 fn dimmer(first: u8, second: u8, gesture: u8, out: &mut Decoded) {
-    let (event, detail, amount) = match (gesture, first.cast_signed(), second.cast_signed()) {
+    let (event, amount_name, amount) = match (gesture, first.cast_signed(), second.cast_signed()) {
         (3, 0, _) => ("press", "number_of_presses", second),
         (3, 1, _) => ("long_press", "duration", second),
         (4, 0, steps @ 0..) => ("rotate_right", "steps", steps.unsigned_abs()),
@@ -71,11 +71,12 @@ fn dimmer(first: u8, second: u8, gesture: u8, out: &mut Decoded) {
         (4, steps, _) => ("rotate_left_pressed", "steps", steps.unsigned_abs()),
         _ => return,
     };
-    out.event("dimmer", event).insert(detail.into(), amount.into());
+    out.add_event_with("dimmer", event, detail(amount_name, amount));
 }
 
 fn press(buttons: &[&str], gesture: &'static str, out: &mut Decoded) {
     for button in buttons {
-        out.event(if button.is_empty() { "button".into() } else { format!("button_{button}") }, gesture);
+        let name = if button.is_empty() { "button".into() } else { format!("button_{button}") };
+        out.add_event(name, gesture);
     }
 }

@@ -3,13 +3,13 @@
 use crate::{
     Decoded, Field,
     Type::*,
-    advert::{Outcome, battery, flag, humidity, lookup, temperature},
+    advert::{Outcome, battery, detail, flag, humidity, lookup, temperature},
 };
 
-/// An object that is unknown, or not of its usual length, is passed over.
+/// Decodes one object. One that is unknown, or not of its usual length, is passed over.
 pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) -> Outcome {
     match (id, value) {
-        (0x0003, _) => _ = out.event("motion", "motion_detected"),
+        (0x0003, _) => out.add_event("motion", "motion_detected"),
         (0x0007, &[state @ 0..=5, ..]) => door(state, out),
         (0x0008, &[state, ..]) => out.set("armed", state != 1, ""),
         (0x000b, &[action, k0, k1, k2, k3, _, _, _, _]) => lock(action, u32::from_le_bytes([k0, k1, k2, k3]), out),
@@ -28,7 +28,7 @@ pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) -> Outcome
             out.set("humidity", u16::from_le_bytes([a, b]) / 10, "%")
         }
         (0x1007, &[a, b, c]) => light(product, u32::from_le_bytes([a, b, c, 0]), out),
-        // Seconds since the last motion; the sensors send a small number along with the motion itself.
+        // These count the seconds since the last motion. The sensors send a small number along with the motion itself.
         (0x1017, &[a, b, c, d]) => out.set("motion", u32::from_le_bytes([a, b, c, d]) <= 30, ""),
         (0x4818, &[a, b]) => out.set("motion", u16::from_le_bytes([a, b]) <= 30, ""),
         (0x101b, _) => out.set("motion", false, ""),
@@ -50,7 +50,7 @@ pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) -> Outcome
         (0x484e, &[state]) => out.set("occupancy", state == 1 || (state > 1 && product != 0x4683), ""),
         (0x4a08, &[_, _, _, _]) => {
             out.set("motion", true, "");
-            out.fields(&[Field::new("illuminance", 0, F32, "lx")], value)?;
+            out.put_fields(&[Field::new("illuminance", 0, F32, "lx")], value)?;
         }
         (0x4a68, &[state @ 0..=3]) if product == 0x6375 => {
             out.set(if state < 2 { "wet" } else { "top_splash" }, state % 2 == 0, "")
@@ -62,9 +62,10 @@ pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) -> Outcome
         }
         (0x6e16, &[profile, a, b, c, d, _, _, _, _]) => body_scale(profile, u32::from_le_bytes([a, b, c, d]), out),
         _ => {
-            let fields = lookup(VALUES, id).copied().unwrap_or_default();
-            if fields.last().and_then(|last| Some(last.offset + last.size()?)) == Some(value.len()) {
-                out.fields(fields, value)?;
+            if let Some(fields) = lookup(VALUES, id)
+                && total_size(fields) == Some(value.len())
+            {
+                out.put_fields(fields, value)?;
             }
         }
     }
@@ -107,8 +108,16 @@ const VALUES: &[(u16, &[Field])] = &[
     (0x5003, &[battery(0)]),
 ];
 
+/// Returns the length of a value that holds exactly these fields.
+fn total_size(fields: &[Field]) -> Option<usize> {
+    let last = fields.last()?;
+    Some(last.offset + last.size()?)
+}
+
 fn set_all(names: &[&'static str], state: bool, out: &mut Decoded) {
-    names.iter().for_each(|&name| out.set(name, state, ""));
+    for &name in names {
+        out.set(name, state, "");
+    }
 }
 
 fn light(product: u16, level: u32, out: &mut Decoded) {
@@ -149,7 +158,7 @@ fn lock(code: u8, key_id: u32, out: &mut Decoded) {
     ];
     // In this range the key id is the code of a fault or a failed attempt, and the bolt has not moved.
     if key_id >> 16 == 0xc0de {
-        out.event("lock", "abnormal").insert("code".into(), (key_id & 0xffff).into());
+        out.add_event_with("lock", "abnormal", detail("code", key_id & 0xffff));
         return;
     }
     let (event, state) = match code & 0x0f {
@@ -168,25 +177,26 @@ fn lock(code: u8, key_id: u32, out: &mut Decoded) {
         out.set(name, state, "");
     }
     let method = METHODS.get(usize::from(code >> 4)).copied();
-    out.event("lock", event).extend([("method".into(), method.into()), ("key_id".into(), key_id.into())]);
+    let mut details = detail("method", method);
+    details.insert("key_id".into(), key_id.into());
+    out.add_event_with("lock", event, details);
 }
 
 /// A weighing takes two packets: mass, pulse and the impedance at a low frequency, then that at a high one alone.
 fn body_scale(profile: u8, word: u32, out: &mut Decoded) {
-    let (mass, pulse, impedance) = (word & 0x7ff, word >> 11 & 0x7f, word >> 18);
-    let weighed = !matches!(mass, 0 | 0x7ff);
+    let mass = word & 0x7ff;
+    let pulse = word >> 11 & 0x7f;
+    let impedance = word >> 18;
+    let has_mass = !matches!(mass, 0 | 0x7ff);
     out.set("profile_id", profile, "");
-    if weighed {
+    if has_mass {
         out.set("mass", f64::from(mass) / 10.0, "kg");
     }
     if !matches!(pulse, 0 | 0x7f) {
         out.set("heart_rate", pulse + 50, "bpm");
     }
     if impedance != 0 {
-        out.set(
-            if weighed || pulse != 0 { "impedance_low" } else { "impedance_high" },
-            f64::from(impedance) / 10.0,
-            "Ω",
-        );
+        let name = if has_mass || pulse != 0 { "impedance_low" } else { "impedance_high" };
+        out.set(name, f64::from(impedance) / 10.0, "Ω");
     }
 }

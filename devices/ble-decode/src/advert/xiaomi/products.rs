@@ -1,10 +1,15 @@
 //! MiBeacon product ids, as collected by xiaomi-ble.
 
-use crate::advert::{AIR, BUTTON, CONTACT, MOTION, THERMOMETER};
+use crate::advert::{AIR, BUTTON, CONTACT, MOTION, THERMOMETER, lookup};
 
-/// The model and its device type. Wristbands are left out: they belong to passers-by.
+/// Returns the model and its device type. Wristbands are left out, since they belong to people who walk past.
 pub fn describe(product: u16) -> Option<(&'static str, &'static str)> {
-    KINDS.iter().find_map(|&(kind, models)| Some((models.iter().find(|(id, _)| *id == product)?.1, kind)))
+    for &(kind, models) in KINDS {
+        if let Some(&model) = lookup(models, product) {
+            return Some((model, kind));
+        }
+    }
+    None
 }
 
 #[rustfmt::skip]

@@ -1,6 +1,9 @@
 //! The keys of a profile's front matter, and the checks that turn them into a [`Profile`].
 
+mod argument;
+mod error;
 mod operation;
+mod step;
 
 use std::{collections::HashSet, path::Path};
 
@@ -14,50 +17,67 @@ use serde_json::Value;
 use serde_saphyr::Spanned;
 
 use super::{
-    Code, Compile, Origin, Profile, Source, Text,
+    Code, Command, Compile, Origin, Profile, Source, Text,
     rule::{Payload, Rule, RuleKeys, Services},
     spec::{Hints, SPEC_KEYS, TYPED_KEYS},
 };
 use crate::{Field, Selector};
+use error::{FileError, check_each, check_item, require};
 use operation::OperationKeys;
 
 const VERSION: u32 = 1;
-/// Operations that every peripheral has or may have.
+/// Every peripheral has or may have these operations.
 const RESERVED_OPERATIONS: [&str; 4] = ["read", "watch", "history", "manual"];
 const MAX_OPERATIONS: usize = 128;
 
-/// A line, and what is wrong there.
-type Fault = (u64, String);
 type List<T> = Vec<Spanned<T>>;
 
-pub fn parse(file: &Path, text: &str, compile: Compile) -> Result<Profile, Fault> {
-    let text = &text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n").replace('\r', "\n");
-    let mut lines = text.split_inclusive('\n');
-    let is_fence = |line: &&str| line.trim_end() == "---";
-    if !lines.find(|line| !line.trim().is_empty()).is_some_and(|line| is_fence(&line)) {
-        return Err((1, "a profile starts with a line `---`, then its YAML, then another `---`".into()));
-    }
-    lines.find(is_fence).ok_or((1, "the front matter has no closing `---`".into()))?;
-    let manual: String = lines.collect();
-    // Parsed from the start of the file, so that its line numbers are the file's.
-    let front = text[..text.len() - manual.len()].trim_end().trim_end_matches("---");
-    let given: Vec<_> = yaml::<LinkedHashMap<String, IgnoredAny>>(front)?.into_iter().map(|(key, _)| key).collect();
-    let is_spec = !given.iter().any(|key| TYPED_KEYS.iter().any(|typed| key.eq_ignore_ascii_case(typed)));
-    let keys = if is_spec { yaml::<SpecKeys>(front)?.into() } else { yaml::<ProfileKeys>(front)? };
-    let mut profile = keys.check(file, text, manual.trim(), compile)?;
+pub fn parse(file: &Path, text: &str, compile: Compile) -> Result<Profile, FileError> {
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n").replace('\r', "\n");
+    let (front_matter, manual) = split_front_matter(&text)?;
+    let given_keys: LinkedHashMap<String, IgnoredAny> = parse_yaml(front_matter)?;
+    let is_typed_key = |key: &String| TYPED_KEYS.iter().any(|typed| key.eq_ignore_ascii_case(typed));
+    let is_spec = !given_keys.keys().any(is_typed_key);
+    let keys: ProfileKeys =
+        if is_spec { parse_yaml::<SpecKeys>(front_matter)?.into() } else { parse_yaml(front_matter)? };
+    let mut profile = keys.check(file, &text, manual.trim(), compile)?;
     if profile.rules.is_empty() {
-        profile.rules = yaml::<Hints>(front)?.rules();
+        profile.rules = parse_yaml::<Hints>(front_matter)?.rules();
     }
-    profile.ignored = is_spec.then(|| given.into_iter().filter(|key| !SPEC_KEYS.contains(&&**key)).collect());
+    if is_spec {
+        let ignored = given_keys.keys().filter(|key| !SPEC_KEYS.contains(&key.as_str()));
+        profile.ignored = Some(ignored.cloned().collect());
+    }
     Ok(profile)
 }
 
-fn yaml<T: DeserializeOwned>(front: &str) -> Result<T, Fault> {
-    let opening = || front[..front.len() - front.trim_start().len()].lines().count() as u64 + 1;
-    crate::yaml::parse(front, true).map_err(|(line, message)| (line.unwrap_or_else(opening), message))
+/// Returns the front matter and the rest. The front matter begins where the file does, so that its line numbers are
+/// those of the file.
+fn split_front_matter(text: &str) -> Result<(&str, &str), FileError> {
+    let is_fence = |line: &str| line.trim_end() == "---";
+    let mut lines = text.split_inclusive('\n');
+    let first_line = lines.find(|line| !line.trim().is_empty());
+    if !first_line.is_some_and(is_fence) {
+        return Err(FileError::at(1, "a profile starts with a line `---`, then its YAML, then another `---`"));
+    }
+    if !lines.any(is_fence) {
+        return Err(FileError::at(1, "the front matter has no closing `---`"));
+    }
+    let rest_length: usize = lines.map(str::len).sum();
+    let (fenced, rest) = text.split_at(text.len() - rest_length);
+    Ok((fenced.trim_end().trim_end_matches("---"), rest))
 }
 
-/// Its other keys are its author's own business.
+/// Parses the front matter. An error that has no line of its own gets that of the opening `---`.
+fn parse_yaml<T: DeserializeOwned>(front_matter: &str) -> Result<T, FileError> {
+    crate::yaml::parse(front_matter, true).map_err(|(line, message)| {
+        let blank_start = &front_matter[..front_matter.len() - front_matter.trim_start().len()];
+        let opening_line = blank_start.lines().count() as u64 + 1;
+        FileError::at(line.unwrap_or(opening_line), message)
+    })
+}
+
+/// These are the keys of a spec that mean something here. It may have any others.
 #[derive(Deserialize)]
 struct SpecKeys {
     kind: Spanned<String>,
@@ -125,7 +145,7 @@ impl From<SpecKeys> for ProfileKeys {
 }
 
 impl ProfileKeys {
-    fn check(self, file: &Path, text: &str, manual: &str, compile: Compile) -> Result<Profile, Fault> {
+    fn check(self, file: &Path, text: &str, manual: &str, compile: Compile) -> Result<Profile, FileError> {
         require(&self.kind, self.kind.value == "ble-protocol", "`kind` must be ble-protocol")?;
         if let Some(version) = &self.version {
             require(version, version.value == VERSION, "this program reads profiles of version 1 only")?;
@@ -133,83 +153,74 @@ impl ProfileKeys {
         let name = self.name.value.trim().to_owned();
         require(&self.name, !name.is_empty(), "`name` must not be empty")?;
         require(&self.name, self.operations.len() <= MAX_OPERATIONS, "a profile may have 128 operations at most")?;
-        let library = self.library.map(|text| code(text, compile)).transpose()?;
-        let mut names = HashSet::new();
+        let library = self.library.map(|text| check_code(text, compile)).transpose()?;
+        let kind = match self.device_type {
+            Some(kind) => check_item(kind, |kind| Ok(word(kind)?))?,
+            None => "peripheral".into(),
+        };
+        let summary = match self.summary {
+            Some(summary) => summary.trim().into(),
+            None => format!("A Bluetooth LE peripheral: {name}."),
+        };
         Ok(Profile {
-            kind: self.device_type.map_or(Ok("peripheral".into()), |kind| at(kind, |kind| Ok(word(kind)?)))?,
-            summary: self
-                .summary
-                .map_or_else(|| format!("A Bluetooth LE peripheral: {name}."), |text| text.trim().into()),
             name,
+            kind,
+            summary,
             manual: manual.into(),
             origin: Origin::Installed,
             file: file.into(),
             ignored: None,
             text: Text(text.into()),
-            rules: each(self.rules, |keys| Ok(Rule::try_from(keys)?))?,
-            broadcasts: each(self.advertisement, |keys| {
-                let payload = Payload::new(keys.service_data, keys.manufacturer)?;
-                Ok((payload.ok_or("give `service_data` or `manufacturer`")?, fields(keys.fields)?))
-            })?,
-            sources: each(self.readings, |keys| {
-                Ok(Source { characteristic: keys.characteristic, fields: fields(keys.fields)? })
-            })?,
-            commands: each(self.operations, |keys| {
-                let taken = RESERVED_OPERATIONS.contains(&&*keys.name) || common::contains(&keys.name);
-                if taken || !names.insert(keys.name.clone()) {
-                    return Err(format!("there is already an operation called `{}`", keys.name).into());
-                }
-                keys.check(library.as_ref(), compile)
-            })?,
+            rules: check_each(self.rules, |keys| Ok(Rule::try_from(keys)?))?,
+            broadcasts: check_each(self.advertisement, BroadcastKeys::check)?,
+            sources: check_each(self.readings, SourceKeys::check)?,
+            commands: check_operations(self.operations, library.as_ref(), compile)?,
         })
     }
 }
 
-/// A fault that may not know its line yet.
-struct Complaint(Option<u64>, String);
-
-impl From<String> for Complaint {
-    fn from(message: String) -> Self {
-        Self(None, message)
+impl BroadcastKeys {
+    fn check(self) -> Result<(Payload, Vec<Field>), FileError> {
+        let Some(payload) = Payload::new(self.service_data, self.manufacturer)? else {
+            return Err("give `service_data` or `manufacturer`".into());
+        };
+        Ok((payload, check_fields(self.fields)?))
     }
 }
 
-impl From<&str> for Complaint {
-    fn from(message: &str) -> Self {
-        Self(None, message.into())
+impl SourceKeys {
+    fn check(self) -> Result<Source, FileError> {
+        Ok(Source { characteristic: self.characteristic, fields: check_fields(self.fields)? })
     }
 }
 
-impl From<Fault> for Complaint {
-    fn from((line, message): Fault) -> Self {
-        Self(Some(line), message)
-    }
+fn check_operations(
+    list: List<OperationKeys>,
+    library: Option<&Code>,
+    compile: Compile,
+) -> Result<Vec<Command>, FileError> {
+    let mut names = HashSet::new();
+    check_each(list, |keys| {
+        let is_reserved = RESERVED_OPERATIONS.contains(&&*keys.name) || common::contains(&keys.name);
+        if is_reserved || !names.insert(keys.name.clone()) {
+            return Err(format!("there is already an operation called `{}`", keys.name).into());
+        }
+        keys.check(library, compile)
+    })
 }
 
-/// Checks an item. A complaint gets the item's line, unless it has a more exact one.
-fn at<T, U>(item: Spanned<T>, check: impl FnOnce(T) -> Result<U, Complaint>) -> Result<U, Fault> {
-    check(item.value).map_err(|Complaint(line, message)| (line.unwrap_or(item.referenced.line()), message))
-}
-
-fn each<T, U>(list: List<T>, mut check: impl FnMut(T) -> Result<U, Complaint>) -> Result<Vec<U>, Fault> {
-    list.into_iter().map(|item| at(item, &mut check)).collect()
-}
-
-fn require<T>(place: &Spanned<T>, holds: bool, message: &str) -> Result<(), Fault> {
-    if holds { Ok(()) } else { Err((place.referenced.line(), message.into())) }
-}
-
-fn code(text: Spanned<String>, compile: Compile) -> Result<Code, Fault> {
+fn check_code(text: Spanned<String>, compile: Compile) -> Result<Code, FileError> {
     let code = Code { line: text.defined.line(), text: text.value };
-    compile(&code)?;
+    compile(&code).map_err(|(line, message)| FileError::at(line, message))?;
     Ok(code)
 }
 
-fn fields(list: List<Field>) -> Result<Vec<Field>, Fault> {
+fn check_fields(list: List<Field>) -> Result<Vec<Field>, FileError> {
     let mut names = HashSet::new();
-    each(list, |field| {
+    check_each(list, |field| {
         field.check().map_err(|error| error.to_string())?;
-        if !names.insert(word(field.name.to_string())?) {
+        let name = word(field.name.to_string())?;
+        if !names.insert(name) {
             return Err(format!("there is already a field called `{}`", field.name).into());
         }
         Ok(field)
@@ -218,8 +229,8 @@ fn fields(list: List<Field>) -> Result<Vec<Field>, Fault> {
 
 /// Returns the text if it can name an operation, an argument or a reading.
 pub fn word(text: String) -> Result<String, String> {
-    let plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
-    if plain && text.len() <= 40 && text.starts_with(|c: char| c.is_ascii_lowercase()) {
+    let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+    if is_plain && text.len() <= 40 && text.starts_with(|c: char| c.is_ascii_lowercase()) {
         return Ok(text);
     }
     Err(format!("{text:?} is not a usable name: use up to 40 lower-case letters, digits and `_`, a letter first"))
