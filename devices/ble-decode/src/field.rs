@@ -354,7 +354,7 @@ impl Type {
         })
     }
 
-    pub const fn is_integer(self) -> bool {
+    pub(crate) const fn is_integer(self) -> bool {
         self.is_signed() || matches!(self, Self::U8 | Self::U16 | Self::U24 | Self::U32 | Self::U48 | Self::U64)
     }
 

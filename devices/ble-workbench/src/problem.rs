@@ -166,8 +166,8 @@ impl From<Error> for Problem {
             Error::TimedOut(_) => Reason::Timeout,
             Error::OutcomeUnknown(cause) if matches!(**cause, Error::TimedOut(_)) => Reason::Timeout,
             Error::Lost | Error::Failed(_) | Error::OutcomeUnknown(_) => Reason::ProtocolError,
-            Error::Refused(why) if why.to_lowercase().contains("not authorized") => Reason::PermissionDenied,
-            Error::Unavailable(why) if why.contains("permission") => {
+            Error::Refused(_) if error.is_not_authorized() => Reason::PermissionDenied,
+            Error::Unavailable(_) if error.lacks_permission() => {
                 return Self::tagged(Failure::new(Code::Offline, sentence(error)), Reason::PermissionDenied);
             }
             _ => return Failure::from(error).into(),

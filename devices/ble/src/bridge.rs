@@ -11,7 +11,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     PeripheralSettings, SOURCE, Settings,
-    central::{Central, SEARCH, Status},
+    central::{Central, SEARCH_TIMEOUT, Status},
     fleet::{Fleet, StoreWarnings},
     guard::Guard,
     profile::ProfilePaths,
@@ -106,7 +106,7 @@ impl Provider for Bridge {
             fleet.follow_profiles().await;
             fleet.look_for(wanted).await;
         };
-        _ = timeout(SEARCH + Fleet::SYNC_INTERVAL, search).await;
+        _ = timeout(SEARCH_TIMEOUT + Fleet::SYNC_INTERVAL, search).await;
     }
 
     async fn all_found(&self) {

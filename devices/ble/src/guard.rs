@@ -56,7 +56,12 @@ impl Guard {
 
     /// Checks a query of an installed profile, which needs no grant. It stays within the peripheral's list of
     /// characteristics, and so obeys a ban.
-    pub fn check_query(&self, address: Address, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
+    pub(crate) fn check_query(
+        &self,
+        address: Address,
+        table: &Table,
+        characteristic: &Characteristic,
+    ) -> Result<(), Error> {
         self.check_list(&self.writes, address, WRITES_KEY, table, characteristic)
     }
 
@@ -69,7 +74,12 @@ impl Guard {
     }
 
     /// Refuses a raw write that is not granted. A list of characteristics for typed writes limits raw ones too.
-    pub fn check_raw(&self, address: Address, table: &Table, characteristic: &Characteristic) -> Result<(), Error> {
+    pub(crate) fn check_raw(
+        &self,
+        address: Address,
+        table: &Table,
+        characteristic: &Characteristic,
+    ) -> Result<(), Error> {
         self.check_raw_peripheral(address)?;
         self.check_list(&self.writes, address, WRITES_KEY, table, characteristic)?;
         self.check_list(&self.raw, address, RAW_WRITES_KEY, table, characteristic)
@@ -91,7 +101,7 @@ impl Guard {
     }
 
     /// Says where in the config file a peripheral's settings go.
-    pub fn place_of(&self, address: Address) -> String {
+    pub(crate) fn place_of(&self, address: Address) -> String {
         format!("under the line `[ble.peripherals.{}]` in {}", address.device_id(), self.file_name())
     }
 

@@ -4,7 +4,7 @@ use std::{collections::HashMap, path::PathBuf, time::Duration};
 
 use bmahs_ble_decode::{Address, Key};
 
-use crate::{central::SEARCH, guard::Guard, history::Past, profile::Profiles};
+use crate::{central::SEARCH_TIMEOUT, guard::Guard, history::Past, profile::Profiles};
 
 /// A bridge starts with these. The default keeps nothing on disk and writes to no peripheral.
 #[derive(Clone, Debug)]
@@ -44,7 +44,7 @@ impl Default for Settings {
             guard: Guard::default(),
             peripherals: HashMap::new(),
             max_devices: 256,
-            search: SEARCH,
+            search: SEARCH_TIMEOUT,
             past: None,
         }
     }

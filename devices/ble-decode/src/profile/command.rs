@@ -50,7 +50,7 @@ pub enum Step {
     },
     Receive {
         characteristic: Selector,
-        patience: Patience,
+        options: ReceiveOptions,
         reply: Reply,
     },
     Wait(Duration),
@@ -58,7 +58,7 @@ pub enum Step {
 
 /// These say which notifications are the reply of a step, and how long it waits for them.
 #[derive(Debug)]
-pub struct Patience {
+pub struct ReceiveOptions {
     pub timeout: Duration,
     /// Notifications that start otherwise are not the reply.
     pub when: Option<Hex>,

@@ -15,15 +15,15 @@ use std::{
 use serde::Serialize;
 
 pub use bytes::{Hex, Template};
-pub use command::{Command, Parameter, Patience, Reply, ReplyError, Step, argument_for, encode_argument};
-pub use file::word;
+pub use command::{Command, Parameter, ReceiveOptions, Reply, ReplyError, Step, argument_for, encode_argument};
+pub use file::check_name;
 pub use rule::{Payload, Rule};
 pub use script::{Code, Compile, Script};
 
 use crate::{Address, Advertisement, Field, Reading, Selector, advert::CHECKSUM};
 
 /// A profile may have this many bytes at most.
-pub const MAX_FILE: u64 = 1 << 20;
+pub const MAX_FILE_SIZE: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct Profile {
@@ -79,7 +79,7 @@ pub struct ProfileError {
 impl Profile {
     /// Reads the text of a profile. `file` only names it in errors, and `compile` judges each of its scripts.
     pub fn parse(file: &Path, text: &str, compile: Compile) -> Result<Self, ProfileError> {
-        if text.len() as u64 > MAX_FILE {
+        if text.len() as u64 > MAX_FILE_SIZE {
             return Err(ProfileError::too_large(file));
         }
         file::parse(file, text, compile).map_err(|error| ProfileError {
@@ -127,7 +127,7 @@ impl Profile {
     }
 
     /// Returns a fingerprint of the fields that `read` gives, if there are any.
-    pub fn layout(&self) -> Option<u32> {
+    pub fn layout_fingerprint(&self) -> Option<u32> {
         let fields: Vec<_> = self.reading_fields().collect();
         if fields.is_empty() {
             return None;

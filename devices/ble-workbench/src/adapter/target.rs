@@ -58,9 +58,9 @@ impl Target {
             self.progress.report("Connecting");
         }
         let terms = LinkOptions {
-            patience: self.timeout.unwrap_or(TIMEOUT),
+            request_timeout: self.timeout.unwrap_or(TIMEOUT),
             // Unless the caller says otherwise, a slow sensor gets the time that it needs.
-            connecting: self.timeout.unwrap_or(TIMEOUT * 6),
+            connect_timeout: self.timeout.unwrap_or(TIMEOUT * 6),
             began: *self.began.lock(),
             ..LinkOptions::new(Right::WriteRaw, &self.sent)
         };

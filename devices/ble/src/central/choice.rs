@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bmahs_ble_decode::Address;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 
-use super::{Central, SEARCH};
+use super::{Central, SEARCH_TIMEOUT};
 use crate::{radio::Error, station::Station};
 
 /// A radio that has not heard a peripheral for this long does not dial it, since dialling holds up all others.
@@ -34,7 +34,7 @@ impl Central {
         if let Some(station) = self.connected_station(address).await {
             return Ok(station);
         }
-        self.listen_until(SEARCH, || self.best_station(address)).await
+        self.listen_until(SEARCH_TIMEOUT, || self.best_station(address)).await
     }
 
     /// Returns the most suitable of the stations that have heard the peripheral lately. Of equals it takes the first.

@@ -159,12 +159,12 @@ impl Connection {
 
     /// Returns a guard that ends the link when it is dropped. Hold it while a reply is due, so that a late reply is not
     /// taken for the next caller's.
-    pub fn retire_unless_disarmed(&self) -> DropGuard {
+    pub(crate) fn retire_unless_disarmed(&self) -> DropGuard {
         self.live.retired.clone().drop_guard()
     }
 
     /// Makes a new link for a second try, in the same turn. Returns the error if that would not help or not be safe.
-    pub async fn again_after(self, error: Error) -> Result<Self, Error> {
+    pub(crate) async fn reconnect_after(self, error: Error) -> Result<Self, Error> {
         let may_help = match error {
             Error::Lost | Error::Failed(_) | Error::TimedOut(_) => true,
             // The table of an old link may be that of old firmware.
@@ -233,7 +233,7 @@ impl Connection {
         }
         // A request that is abandoned, here or by our caller, blocks the link, which carries one at a time.
         let retire_if_unanswered = self.retire_unless_disarmed();
-        let outcome = self.live.station.call(self.options.patience, activity, request).await;
+        let outcome = self.live.station.call(self.options.request_timeout, activity, request).await;
         let is_answered = match &outcome {
             Ok(_) => true,
             Err(error) => error.is_refusal(),

@@ -8,7 +8,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::{Central, SEARCH, Status};
+use super::{Central, SEARCH_TIMEOUT, Status};
 use crate::{clock::Time, radio::Error};
 
 /// Most peripherals advertise within this, so by then a second one with the same name has been heard too.
@@ -20,7 +20,7 @@ const MIN_LOOK_INTERVAL: Duration = Duration::from_millis(10);
 
 impl Central {
     /// Returns the status of the radio that is best off, so that Bluetooth is down only if every radio is.
-    pub fn overall_status(&self) -> Status {
+    pub(crate) fn overall_status(&self) -> Status {
         let mut best = self.stations[0].status();
         for station in &self.stations[1..] {
             let status = station.status();
@@ -31,12 +31,8 @@ impl Central {
         best
     }
 
-    pub fn status(&self) -> watch::Receiver<Status> {
-        watch::channel(self.overall_status()).1
-    }
-
     /// Returns a receiver that is signalled whenever the status may have changed.
-    pub fn status_updates(&self) -> watch::Receiver<()> {
+    pub(crate) fn status_updates(&self) -> watch::Receiver<()> {
         self.status_updates.subscribe()
     }
 
@@ -86,19 +82,19 @@ impl Central {
         let Ok(scanning_since) = self.ready().await else { return };
         let mut start = scanning_since;
         // Early in a scan, a namesake may be as slow to be heard as the device that has just come.
-        if scanning_since.elapsed() < SEARCH {
+        if scanning_since.elapsed() < SEARCH_TIMEOUT {
             start = start.max(*self.last_newcomer.lock());
         }
         sleep_until(start + NAMESAKE_DELAY.min(at_most)).await;
     }
 
     /// Notes that a peripheral has just become a device by being heard.
-    pub fn note_newcomer(&self) {
+    pub(crate) fn note_newcomer(&self) {
         *self.last_newcomer.lock() = Instant::now();
     }
 
     /// Notes that a packet has come whose very bytes may come again as news, which many controllers would hide.
-    pub fn expect_repeat(&self) {
+    pub(crate) fn expect_repeat(&self) {
         for station in &self.stations {
             station.expect_repeat();
         }
@@ -106,13 +102,13 @@ impl Central {
 
     /// Returns the time to give a notification that has just arrived. If it may have waited while the process was
     /// suspended, that is the earliest at which it can have come.
-    pub fn heard_at(&self) -> Time {
+    pub(crate) fn heard_at(&self) -> Time {
         let now = Time::now();
         self.stations.iter().map(|station| station.heard_at(now)).min().unwrap_or(now)
     }
 
     /// Returns true if any radio may have lost advertisements since then.
-    pub fn has_gap_since(&self, since: Time) -> bool {
+    pub(crate) fn has_gap_since(&self, since: Time) -> bool {
         self.stations.iter().any(|station| station.has_gap_since(since))
     }
 

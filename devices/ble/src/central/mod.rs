@@ -43,7 +43,7 @@ use crate::{
 use link::LinkQueue;
 
 /// A peripheral that is wanted and has not been heard is listened for this long.
-pub const SEARCH: Duration = Duration::from_secs(10);
+pub(crate) const SEARCH_TIMEOUT: Duration = Duration::from_secs(10);
 /// Closing the links may take this much of the 2 s that the gateway has to exit.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(1500);
 
@@ -105,7 +105,7 @@ impl Central {
     }
 
     /// Replaces the guard. The new one holds from the next write on, even in an operation that has begun.
-    pub fn set_guard(&self, guard: Guard) {
+    pub(crate) fn set_guard(&self, guard: Guard) {
         *self.guard.lock() = Arc::new(guard);
     }
 
@@ -120,7 +120,7 @@ impl Central {
     }
 
     /// Ends the scans and every link. A system may keep a link after this process has gone.
-    pub async fn close(&self) {
+    pub(crate) async fn close(&self) {
         self.closing.cancel();
         self.link_tasks.close();
         _ = timeout(SHUTDOWN_TIMEOUT, self.link_tasks.wait()).await;

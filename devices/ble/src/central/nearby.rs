@@ -48,7 +48,7 @@ pub(super) struct Reception {
 impl Central {
     /// Scans with every radio until [`Central::close`]. `listener` gets each packet, put together from its parts, and
     /// each gap of any radio.
-    pub async fn scan(&self, listener: impl Fn(Report) + Sync) {
+    pub(crate) async fn scan(&self, listener: impl Fn(Report) + Sync) {
         let receive = |report| match report {
             Report::Sighting(sighting) => {
                 let packet = self.nearby().hear(sighting, Time::now());

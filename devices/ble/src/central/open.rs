@@ -40,9 +40,9 @@ pub(super) struct LinkedTurn {
     pub is_new: bool,
 }
 
-/// A route is a station through which this process has reserved the peripheral.
+/// This process has reserved the peripheral through this station.
 #[derive(Clone)]
-struct ClaimedRoute {
+struct ClaimedStation {
     station: Arc<Station>,
     claim: Arc<dyn Claim>,
 }
@@ -50,7 +50,7 @@ struct ClaimedRoute {
 impl Central {
     /// Waits for the peripheral's turn, and connects unless there is a sound link.
     pub async fn open(self: &Arc<Self>, address: Address, options: LinkOptions) -> Result<Connection, Error> {
-        let Ok(turn) = timeout(options.connecting, self.queue(address).lock_owned()).await else {
+        let Ok(turn) = timeout(options.connect_timeout, self.queue(address).lock_owned()).await else {
             return Err(Error::TimedOut("connecting"));
         };
         self.open_in_turn(address, turn, options).await
@@ -63,7 +63,7 @@ impl Central {
         mut turn: LinkTurn,
         options: LinkOptions,
     ) -> Result<Connection, Error> {
-        let limit = options.connecting;
+        let limit = options.connect_timeout;
         // The first link may be another program's that is about to fall. The second is then our own.
         for _ in 0..2 {
             let linked = match timeout(limit, self.reuse_or_connect(address, turn, limit)).await {
@@ -131,18 +131,18 @@ impl Central {
         began: Instant,
     ) -> Result<LinkedTurn, Error> {
         // The claim comes before any listening, since the peripheral does not advertise while another process has it.
-        let mut route = self.route(self.likeliest_station(address), address, limit).await?;
+        let mut claimed = self.claim_station(self.likeliest_station(address), address, limit).await?;
         let mut station = self.find_station(address).await?;
         let mut last_error = Error::NotHeard;
         let mut failed_attempts = 0;
         let mut has_listened_again = false;
         loop {
-            if station.id() != route.station.id() {
+            if station.id() != claimed.station.id() {
                 // Two adapters of one machine claim under the same name, so the first has to let go.
-                drop(route);
-                route = self.route(station, address, limit).await?;
+                drop(claimed);
+                claimed = self.claim_station(station, address, limit).await?;
             }
-            let (returned_turn, outcome) = self.attempt(address, turn, route.clone()).await?;
+            let (returned_turn, outcome) = self.attempt(address, turn, claimed.clone()).await?;
             turn = returned_turn;
             match outcome {
                 Ok(live) => return Ok(LinkedTurn { turn, live, is_new: true }),
@@ -176,9 +176,14 @@ impl Central {
         }
     }
 
-    async fn route(&self, station: &Arc<Station>, address: Address, limit: Duration) -> Result<ClaimedRoute, Error> {
+    async fn claim_station(
+        &self,
+        station: &Arc<Station>,
+        address: Address,
+        limit: Duration,
+    ) -> Result<ClaimedStation, Error> {
         let claim = self.claim(station, address, limit).await?;
-        Ok(ClaimedRoute { station: station.clone(), claim })
+        Ok(ClaimedStation { station: station.clone(), claim })
     }
 
     /// Waits for a slot, and dials once. It returns the turn beside the outcome, or fails if it could not wait for one.
@@ -186,13 +191,13 @@ impl Central {
         self: &Arc<Self>,
         address: Address,
         turn: LinkTurn,
-        route: ClaimedRoute,
+        claimed: ClaimedStation,
     ) -> Result<(LinkTurn, Result<Arc<LiveLink>, Error>), Error> {
-        let Ok(slot) = timeout(RETRY_WINDOW, route.station.take_slot()).await else {
+        let Ok(slot) = timeout(RETRY_WINDOW, claimed.station.take_slot()).await else {
             return Err(Error::TimedOut("waiting to connect"));
         };
         // It is a task of its own, since an attempt that is merely dropped would leave a link that nobody closes.
-        let task = self.link_tasks.spawn_on(self.clone().dial(address, turn, route, slot), &self.runtime);
+        let task = self.link_tasks.spawn_on(self.clone().dial(address, turn, claimed, slot), &self.runtime);
         match timeout(DIAL_TIMEOUT, task).await {
             Ok(Ok(finished)) => Ok(finished),
             Ok(Err(task_failure)) => Err(Error::Failed(task_failure.to_string())),
@@ -205,10 +210,10 @@ impl Central {
         self: Arc<Self>,
         address: Address,
         mut turn: LinkTurn,
-        route: ClaimedRoute,
+        claimed: ClaimedStation,
         slot: OwnedSemaphorePermit,
     ) -> (LinkTurn, Result<Arc<LiveLink>, Error>) {
-        let ClaimedRoute { station, claim } = route;
+        let ClaimedStation { station, claim } = claimed;
         let notifications = broadcast::Sender::new(NOTIFICATION_BACKLOG);
         let link = match station.connect(address, notifications.clone()).await {
             Ok(link) => link,

@@ -19,9 +19,9 @@ pub struct LinkOptions {
     pub right: Right,
     pub sent: Sent,
     /// One request may take this long.
-    pub patience: Duration,
+    pub request_timeout: Duration,
     /// The wait for the peripheral's turn may take this long, and so may each link that has to be made.
-    pub connecting: Duration,
+    pub connect_timeout: Duration,
     /// The caller's work began at this moment. An answer since then shows that the link is sound.
     pub began: Instant,
 }
@@ -49,7 +49,13 @@ pub struct Sent {
 
 impl LinkOptions {
     pub fn new(right: Right, sent: &Sent) -> Self {
-        Self { right, sent: sent.clone(), patience: REQUEST_TIMEOUT, connecting: Duration::MAX, began: Instant::now() }
+        Self {
+            right,
+            sent: sent.clone(),
+            request_timeout: REQUEST_TIMEOUT,
+            connect_timeout: Duration::MAX,
+            began: Instant::now(),
+        }
     }
 
     /// Returns the options of a caller that only reads.

@@ -51,7 +51,7 @@ impl Subscription {
     }
 
     /// Forgets what has come so far, which cannot be the reply to what is sent next.
-    pub fn skip_waiting(&mut self) {
+    pub(crate) fn discard_pending(&mut self) {
         self.receiver = self.receiver.resubscribe();
     }
 

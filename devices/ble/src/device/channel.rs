@@ -75,7 +75,7 @@ impl Peripheral {
         match self.subscribe_on(&mut connection).await {
             Ok(subscribed) => Ok(subscribed),
             Err(error) => {
-                let mut connection = connection.again_after(error).await?;
+                let mut connection = connection.reconnect_after(error).await?;
                 self.subscribe_on(&mut connection).await
             }
         }

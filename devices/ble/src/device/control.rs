@@ -48,7 +48,7 @@ impl Peripheral {
         let CommandOutput { mut results, readings, confirmed } = match prepared.run(&mut connection).await {
             Ok(output) => output,
             Err(error) => {
-                let mut connection = connection.again_after(error).await?;
+                let mut connection = connection.reconnect_after(error).await?;
                 prepared.run(&mut connection).await?
             }
         };
@@ -103,7 +103,7 @@ impl Peripheral {
         let confirmed = match attempt(&mut connection).await {
             Ok(confirmed) => confirmed,
             Err(error) => {
-                let mut connection = connection.again_after(error).await?;
+                let mut connection = connection.reconnect_after(error).await?;
                 attempt(&mut connection).await?
             }
         };

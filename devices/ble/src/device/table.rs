@@ -17,7 +17,7 @@ impl Peripheral {
     pub async fn read_table(&self) -> Result<(), Error> {
         let mut connection = self.central.open(self.address, LinkOptions::reading()).await?;
         if let Err(error) = self.learn_table(&mut connection).await {
-            let mut connection = connection.again_after(error).await?;
+            let mut connection = connection.reconnect_after(error).await?;
             self.learn_table(&mut connection).await?;
         }
         Ok(())

@@ -33,7 +33,7 @@ impl<'a> Dialogue<'a> {
 
     /// Forgets what has come so far, which cannot be the reply to what is sent next.
     pub fn discard(&mut self) {
-        self.replies.skip_waiting();
+        self.replies.discard_pending();
         self.backlog.clear();
     }
 

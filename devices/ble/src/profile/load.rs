@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use bmahs_ble_decode::profile::{MAX_FILE, Profile, ProfileError};
+use bmahs_ble_decode::profile::{MAX_FILE_SIZE, Profile, ProfileError};
 
 use super::script;
 use crate::text::unreadable;
@@ -21,8 +21,8 @@ pub fn load(file: &Path) -> Result<Profile, ProfileError> {
     let opened = File::open(file).map_err(|error| ProfileError::whole(file, error))?;
     // The limit is on what is read, since a pipe has no size.
     let mut bytes = Vec::new();
-    opened.take(MAX_FILE + 1).read_to_end(&mut bytes).map_err(|error| ProfileError::whole(file, error))?;
-    if bytes.len() as u64 > MAX_FILE {
+    opened.take(MAX_FILE_SIZE + 1).read_to_end(&mut bytes).map_err(|error| ProfileError::whole(file, error))?;
+    if bytes.len() as u64 > MAX_FILE_SIZE {
         return Err(ProfileError::too_large(file));
     }
     let text = io::read_to_string(&*bytes).map_err(|error| ProfileError::whole(file, unreadable(&error)))?;

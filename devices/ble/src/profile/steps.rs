@@ -4,7 +4,7 @@ use std::{slice::Chunks, time::Duration};
 
 use bmahs_ble_decode::{
     MAX_VALUE,
-    profile::{Command, Patience, Reply, ReplyError, Step},
+    profile::{Command, ReceiveOptions, Reply, ReplyError, Step},
 };
 use tokio::time::{Instant, sleep};
 
@@ -23,7 +23,7 @@ const MIN_WRITE_SIZE: usize = 20;
 enum ResolvedStep<'a> {
     Write { target: Characteristic, value: &'a [u8], response: Option<bool>, split: bool },
     Read { handle: Handle, reply: &'a Reply },
-    Receive { handle: Handle, options: &'a Patience, reply: &'a Reply },
+    Receive { handle: Handle, options: &'a ReceiveOptions, reply: &'a Reply },
     Wait(Duration),
 }
 
@@ -89,8 +89,8 @@ fn resolve<'a>(
             Step::Read { characteristic, reply } => {
                 ResolvedStep::Read { handle: table.find(characteristic)?.handle, reply }
             }
-            Step::Receive { characteristic, patience, reply } => {
-                ResolvedStep::Receive { handle: table.find(characteristic)?.handle, options: patience, reply }
+            Step::Receive { characteristic, options, reply } => {
+                ResolvedStep::Receive { handle: table.find(characteristic)?.handle, options, reply }
             }
             Step::Wait(duration) => ResolvedStep::Wait(*duration),
         });
@@ -162,7 +162,7 @@ impl StepRunner<'_> {
     }
 
     /// Returns the reply, which may be gathered from several notifications, unless none has come in time.
-    async fn receive(&mut self, handle: Handle, options: &Patience) -> Result<Option<Vec<u8>>, Error> {
+    async fn receive(&mut self, handle: Handle, options: &ReceiveOptions) -> Result<Option<Vec<u8>>, Error> {
         let deadline = Instant::now() + options.timeout;
         let mut reply = loop {
             let Some(value) = self.dialogue.receive(handle, deadline).await? else { return Ok(None) };

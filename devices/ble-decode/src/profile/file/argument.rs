@@ -5,7 +5,7 @@ use hashlink::LinkedHashMap;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{FileError, word};
+use super::{FileError, check_name};
 use crate::{
     Endian, Field, Type,
     profile::{Parameter, argument_for},
@@ -42,7 +42,7 @@ impl ArgumentKeys {
             return Err(format!("an argument cannot be called `{}`", self.name).into());
         }
         let field = Field {
-            name: word(self.name)?.into(),
+            name: check_name(self.name)?.into(),
             endian: self.endian,
             mask: self.mask,
             scale: self.scale.unwrap_or(1.0),

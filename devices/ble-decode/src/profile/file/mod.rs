@@ -155,7 +155,7 @@ impl ProfileKeys {
         require(&self.name, self.operations.len() <= MAX_OPERATIONS, "a profile may have 128 operations at most")?;
         let library = self.library.map(|text| check_code(text, compile)).transpose()?;
         let kind = match self.device_type {
-            Some(kind) => check_item(kind, |kind| Ok(word(kind)?))?,
+            Some(kind) => check_item(kind, |kind| Ok(check_name(kind)?))?,
             None => "peripheral".into(),
         };
         let summary = match self.summary {
@@ -219,7 +219,7 @@ fn check_fields(list: List<Field>) -> Result<Vec<Field>, FileError> {
     let mut names = HashSet::new();
     check_each(list, |field| {
         field.check().map_err(|error| error.to_string())?;
-        let name = word(field.name.to_string())?;
+        let name = check_name(field.name.to_string())?;
         if !names.insert(name) {
             return Err(format!("there is already a field called `{}`", field.name).into());
         }
@@ -228,7 +228,7 @@ fn check_fields(list: List<Field>) -> Result<Vec<Field>, FileError> {
 }
 
 /// Returns the text if it can name an operation, an argument or a reading.
-pub fn word(text: String) -> Result<String, String> {
+pub fn check_name(text: String) -> Result<String, String> {
     let is_plain = text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
     if is_plain && text.len() <= 40 && text.starts_with(|c: char| c.is_ascii_lowercase()) {
         return Ok(text);

@@ -9,9 +9,8 @@ use serde_saphyr::Spanned;
 use super::{
     FileError, List,
     argument::ArgumentKeys,
-    check_code, check_each,
+    check_code, check_each, check_name,
     step::{MAX_WAIT_SECONDS, StepKeys, check_duration},
-    word,
 };
 use crate::{
     Selector, Type,
@@ -54,7 +53,7 @@ struct StepTotals {
 
 impl OperationKeys {
     pub(super) fn check(self, library: Option<&Code>, compile: Compile) -> Result<Command, FileError> {
-        let mut operation = Operation::new(word(self.name)?, self.description.trim());
+        let mut operation = Operation::new(check_name(self.name)?, self.description.trim());
         let declared_arguments: Vec<_> = self.args.iter().map(|arg| arg.value.name.clone()).collect();
         let mut totals = StepTotals::default();
         let steps = check_each(self.steps, |keys| {
@@ -115,8 +114,8 @@ impl StepTotals {
                 }
             }
             Step::Read { reply, .. } => self.add_reply(reply)?,
-            Step::Receive { patience, reply, .. } => {
-                self.waiting += patience.timeout;
+            Step::Receive { options, reply, .. } => {
+                self.waiting += options.timeout;
                 self.add_reply(reply)?;
             }
             Step::Wait(duration) => self.waiting += *duration,

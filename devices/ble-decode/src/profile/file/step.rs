@@ -7,7 +7,7 @@ use serde::Deserialize;
 use super::{FileError, List, check_fields};
 use crate::{
     Field, Selector,
-    profile::{Hex, Patience, Reply, Step, Template},
+    profile::{Hex, ReceiveOptions, Reply, Step, Template},
 };
 
 /// An operation may wait this long in all. With connecting, that keeps it within the 30 s that clients wait.
@@ -48,13 +48,13 @@ impl StepKeys {
         } else if let Some(characteristic) = self.read.take() {
             Step::Read { characteristic, reply: self.take_reply()? }
         } else if let Some(characteristic) = self.receive.take() {
-            let patience = Patience {
+            let options = ReceiveOptions {
                 timeout: check_duration(self.timeout.take().unwrap_or(DEFAULT_RECEIVE_SECONDS))?,
                 when: self.when.take(),
                 gather: self.gather.take().map(check_duration).transpose()?,
                 optional: self.optional.take().unwrap_or(false),
             };
-            Step::Receive { characteristic, patience, reply: self.take_reply()? }
+            Step::Receive { characteristic, options, reply: self.take_reply()? }
         } else {
             let wait = self.wait.take().ok_or("a step needs `write`, `read`, `receive` or `wait`")?;
             Step::Wait(check_duration(wait)?)

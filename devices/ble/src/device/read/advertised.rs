@@ -6,7 +6,7 @@ use bmahs_protocol::{Code, Failure};
 
 use super::READING_TIMEOUT;
 use crate::{
-    central::SEARCH,
+    central::SEARCH_TIMEOUT,
     device::{Peripheral, PeripheralState},
     radio::Error,
     text::sentence,
@@ -20,7 +20,7 @@ const NOTABLE_SILENCE: Duration = Duration::from_secs(600);
 impl Peripheral {
     /// Waits until it has been heard. If only the configuration knows it, we cannot tell how to read it before that.
     pub(in crate::device) async fn await_first_sighting(&self) -> Result<(), Failure> {
-        self.await_sighting_within(SEARCH).await
+        self.await_sighting_within(SEARCH_TIMEOUT).await
     }
 
     /// Waits for the packet that shows what it is, which may not be the first. That comes early in a scan, or not soon.
@@ -30,7 +30,7 @@ impl Peripheral {
             return Ok(());
         }
         let scanning_since = self.central.ready().await?;
-        _ = self.listen_until(SEARCH.saturating_sub(scanning_since.elapsed()), is_known).await;
+        _ = self.listen_until(SEARCH_TIMEOUT.saturating_sub(scanning_since.elapsed()), is_known).await;
         self.await_sighting_within(Duration::ZERO).await
     }
 
@@ -87,7 +87,7 @@ impl Peripheral {
             Some(age) if is_sleepy || age < READING_TIMEOUT || known_for > READING_TIMEOUT => return,
             Some(_) => READING_TIMEOUT,
             // While another program scans, a packet that does not change is reported only now and then.
-            None => READING_TIMEOUT.max(SEARCH.saturating_sub(known_for)),
+            None => READING_TIMEOUT.max(SEARCH_TIMEOUT.saturating_sub(known_for)),
         };
         _ = self.listen_until(timeout, |state| state.has_advertised_readings() || state.problem().is_some()).await;
     }

@@ -42,7 +42,7 @@ impl Peripheral {
         if let Err(error) = self.read_everything(&mut connection, &mut progress).await {
             // A withheld value has stalled this link, but a new one can still read the others.
             let is_stalled = error == Error::Withheld && !progress.failures.is_empty();
-            let mut connection = connection.again_after(if is_stalled { Error::Lost } else { error }).await?;
+            let mut connection = connection.reconnect_after(if is_stalled { Error::Lost } else { error }).await?;
             progress.failures.retain(|(_, error)| *error == Error::Withheld);
             match self.read_everything(&mut connection, &mut progress).await {
                 Err(Error::Withheld) if progress.successes > 0 => {}

@@ -64,7 +64,7 @@ impl PeripheralState {
         // The stored readings may date from a time when the displaced profile still applied.
         if profile.is_none()
             && let Some(displaced) = displaced
-            && self.record.description.layout.is_some_and(|layout| displaced.layout() == Some(layout))
+            && self.record.description.layout.is_some_and(|layout| displaced.layout_fingerprint() == Some(layout))
         {
             self.set_layout(None);
         }
@@ -74,7 +74,7 @@ impl PeripheralState {
         if let Some(profile) = &profile {
             self.record.description.service_data = advertisement.service_data.clone();
             self.record.description.manufacturer_data = advertisement.manufacturer_data.clone();
-            self.set_layout(profile.layout());
+            self.set_layout(profile.layout_fingerprint());
         } else if self.profile.is_some() {
             self.set_layout(None);
         }

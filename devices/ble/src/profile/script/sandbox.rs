@@ -7,7 +7,7 @@ use std::{
 
 use bmahs_ble_decode::{
     Reading, Selector,
-    profile::{Code, Script, word},
+    profile::{Code, Script, check_name},
 };
 use bmahs_protocol::{Fields, fields};
 use mlua::{
@@ -167,7 +167,7 @@ impl Sandbox {
             "keep" => {
                 let (name, value, unit): (String, mlua::Value, Option<String>) = lua.unpack_multi(args)?;
                 ScriptRequest::Keep(Reading {
-                    name: word(self.hide_key(&name)).map_err(mlua::Error::runtime)?.into(),
+                    name: check_name(self.hide_key(&name)).map_err(mlua::Error::runtime)?.into(),
                     value: self.export(&value, MAX_READING_SIZE)?,
                     unit: unit.map(|unit| self.short_text(unit).into()),
                 })
