@@ -1,5 +1,8 @@
 //! `setup`: what it prints is read as each client would, and then run.
 
+#[cfg(target_os = "linux")]
+mod apply;
+
 use std::{collections::BTreeMap, path::Path, process::Command};
 
 use serde::Deserialize;

@@ -21,6 +21,7 @@ mod logging;
 mod output;
 mod pause;
 mod setup;
+mod shell;
 mod simulate;
 mod token;
 mod watch;
@@ -93,7 +94,7 @@ enum Command {
     /// Add, list and revoke the tokens of the shared gateway
     #[command(subcommand)]
     Token(token::TokenCommand),
-    /// Print the configuration for an MCP client: to start a gateway of its own, or with --gateway to use a shared one
+    /// Print or --apply the configuration for an MCP client: for this machine, or with --gateway for a shared gateway
     Setup(setup::SetupClient),
     /// Say why a device cannot be seen, and what to do about it
     Doctor(doctor::Doctor),

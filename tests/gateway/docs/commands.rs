@@ -84,7 +84,9 @@ fn follow(page: &Page) -> usize {
             values.filter(|it| it.ends_with(".jsonl")).map(|it| it.trim_start_matches("replay:")).collect();
         let has_its_captures = !captures.is_empty() && captures.iter().all(|name| product.home().join(name).exists());
         let is_offline = args.first().is_some_and(|first| OFFLINE.contains(&&**first));
-        if has(&ENDLESS) || !(has(&["--demo"]) || has_its_captures || is_offline) {
+        // Windows finds the home folder by no variable, so this would change a real client's file.
+        let is_unconfined = cfg!(windows) && has(&["--apply"]);
+        if has(&ENDLESS) || is_unconfined || !(has(&["--demo"]) || has_its_captures || is_offline) {
             continue;
         }
         let done = product.command(&[]).args(&args).envs(env).current_dir(product.home()).output().unwrap();

@@ -1,0 +1,98 @@
+//! How a client is to start this program, so that it has the settings of the shell that ran `setup`.
+
+use std::{
+    error::Error,
+    path::{Path, PathBuf},
+};
+
+use bmahs_gateway::text;
+
+use super::{
+    McpClient,
+    entry::{CA_VARIABLE, CONFIG_FLAG, CONNECT, Entry, TOKEN_VARIABLE},
+};
+use crate::{
+    config::{FILE_NAME, Secret, is_variable_set, user_dir},
+    front::{cli::CommandEnv, remote::GatewayUrl},
+};
+
+pub struct Launch {
+    /// This is what all clients have in common. Its command is a whole path, since an app lacks the `PATH` of a shell.
+    common: Entry,
+    pub gateway: Option<GatewayUrl>,
+    pub token: Option<Secret>,
+}
+
+impl Launch {
+    pub fn new(env: &CommandEnv, token: Option<Secret>) -> Result<Self, Box<dyn Error>> {
+        let mut common = Entry::new(path_for_client(&std::env::current_exe()?)?);
+        let usual_file = user_dir().map(|dir| dir.join(FILE_NAME));
+        if let Some(source) = &env.config.source
+            && Some(&source.file) != usual_file.as_ref()
+        {
+            common.args.extend([CONFIG_FLAG.into(), path_for_client(&source.file)?]);
+        }
+        if let Some(folder) = moved_folder(dirs::config_dir(), ".config") {
+            common.variables.push(("XDG_CONFIG_HOME", path_for_client(&folder)?));
+        }
+        if env.demo {
+            common.args.push("--demo".into());
+        }
+        if env.gateway.is_some() {
+            if let Some(file) = &env.front.gateway_ca {
+                common.variables.push((CA_VARIABLE, path_for_client(file)?));
+            }
+        } else if token.is_some() {
+            return Err("--token goes with --gateway URL".into());
+        } else if is_variable_set("state_dir") {
+            // The client's gateway has to find this shell's state folder, and so its pause.
+            common.variables.push(("BMAHS_STATE_DIR", path_for_client(&env.real_state_dir()?)?));
+        } else if let Some(folder) = moved_folder(dirs::state_dir(), ".local/state") {
+            common.variables.push(("XDG_STATE_HOME", path_for_client(&folder)?));
+        }
+        Ok(Self { common, gateway: env.gateway.clone(), token })
+    }
+
+    /// Returns the client's entry, which does not hold the token.
+    pub fn entry(&self, client: McpClient) -> Entry {
+        let mut entry = self.common.clone();
+        if let Some(url) = &self.gateway {
+            entry.args.extend([CONNECT.into(), url.to_string(), "--client".into(), client.to_string()]);
+        }
+        entry
+    }
+
+    /// Returns the client's entry, with any token among its variables.
+    pub fn entry_with_token(&self, client: McpClient) -> Entry {
+        let mut entry = self.entry(client);
+        if let Some(token) = &self.token {
+            entry.variables.push((TOKEN_VARIABLE, token.expose().into()));
+        }
+        entry
+    }
+
+    /// Returns true if the client gets what this variable says, or something in its place.
+    pub fn passes_on(&self, variable: &str) -> bool {
+        variable == "BMAHS_CONFIG"
+            || (variable == TOKEN_VARIABLE && self.token.is_some())
+            || self.common.variables.iter().any(|(name, _)| *name == variable)
+    }
+}
+
+/// Returns a path as text that means the same to a client, whichever folder that runs in.
+pub fn path_for_client(path: &Path) -> Result<String, Box<dyn Error>> {
+    let unfit = |why| format!("the path {} {why}; use another", path.display());
+    match std::path::absolute(path)?.into_os_string().into_string() {
+        Ok(text) if text.contains("${") => Err(unfit("has `${`, which clients take for a variable").into()),
+        Ok(text) if text::plain(&text) != text => Err(unfit("has a control character").into()),
+        Ok(text) => Ok(text),
+        Err(_) => Err(unfit("is not Unicode").into()),
+    }
+}
+
+/// Returns `folder` if an `XDG_` variable has moved it from its place in the home folder. Many clients start a server
+/// without those variables, and it would then find neither the policy nor the pause.
+fn moved_folder(folder: Option<PathBuf>, in_home: &str) -> Option<PathBuf> {
+    let usual = dirs::home_dir().map(|home| home.join(in_home));
+    if cfg!(any(windows, target_os = "macos")) || folder == usual { None } else { folder }
+}

@@ -1,0 +1,179 @@
+//! `setup --apply`: the client's file gains our entry, and loses nothing.
+
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+};
+
+use super::{CLIENTS, Server, start};
+use crate::support::*;
+
+fn file_of(product: &Product, client: &str) -> PathBuf {
+    let path = product.home().join(match client {
+        "claude-code" => ".claude.json",
+        "claude-desktop" => "Claude/claude_desktop_config.json",
+        "cursor" => ".cursor/mcp.json",
+        "vscode" => "Code/User/mcp.json",
+        _ => ".codex/config.toml",
+    });
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    path
+}
+
+fn entry_of(product: &Product, client: &str) -> Value {
+    let text = fs::read_to_string(file_of(product, client)).unwrap();
+    let text = text.trim_start_matches('\u{feff}');
+    let mut file: Value = match client {
+        "codex" => toml::from_str(text).unwrap(),
+        _ => jsonc_parser::cst::CstRootNode::parse(text, &Default::default()).unwrap().to_serde_value().unwrap(),
+    };
+    let key = match client {
+        "codex" => "mcp_servers",
+        "vscode" => "servers",
+        _ => "mcpServers",
+    };
+    file[key]["bmahs"].take()
+}
+
+#[track_caller]
+fn apply(product: &Product, args: &[&str]) -> String {
+    let ran = product.run(&[&["setup", "--apply"], args].concat());
+    assert_eq!(ran.code, 0, "{}", ran.stderr);
+    ran.stdout
+}
+
+fn mode(path: &Path) -> u32 {
+    fs::metadata(path).unwrap().permissions().mode() & 0o777
+}
+
+#[test]
+fn every_client_reaches_a_shared_gateway_with_a_token_that_is_not_in_its_file() {
+    let lamp = Mock::new("lamp");
+    let hub = Product::new(&[&lamp]);
+    let token = hub.token(&["laptop"]);
+    let served = hub.http(&[]);
+    served.bearer(&token).seeing(1);
+    let laptop = Product::new(&[]);
+    let url = served.url();
+    apply(&laptop, &[&["--gateway", &url, "--token", &token][..], &CLIENTS].concat());
+    // Someone who has only moved the program need not have the token at hand.
+    assert!(apply(&laptop, &["--gateway", &url, "cursor"]).contains("has the entry already"));
+    for name in CLIENTS {
+        let entry = entry_of(&laptop, name);
+        assert!(!entry.to_string().contains(&token));
+        let server: Server = serde_json::from_value(entry).unwrap();
+        assert_eq!(mode(Path::new(server.args.last().unwrap())), 0o600);
+        start(&laptop, &server).ok("lamp__on", json!({}));
+        assert!(lamp.seen().last().unwrap().params["agent"].as_str().unwrap().contains(&format!("laptop--{name}")));
+    }
+
+    apply(&laptop, &["--gateway", "http://127.0.0.1:1", "cursor"]);
+    assert!(!entry_of(&laptop, "cursor").to_string().contains("--token-file"));
+}
+
+#[test]
+fn the_rest_of_a_file_stays_as_it_was_saved() {
+    let json = "// mine\n{\n\t\"zeta\": 1.50, /* big */\n\t\"servers\": {\n\t\t\"b\": { \"command\": \"\\u00e9\" }, // last\n\t},\n\
+                \t\"alpha\": 12345678901234567890123,\n}\n";
+    let toml = "# mine\nmodel = 'o'  # why\nsince = 2026-01-02\nnote = '''\ntwo\nlines'''\n\n[mcp_servers.b]\ncommand = 'b'\n\n\
+                # last\n[alpha]\nn = 0x10\n";
+    for (client, plain) in [("vscode", json), ("codex", toml)] {
+        for before in [plain.to_owned(), format!("\u{feff}{}", plain.replace('\n', "\r\n"))] {
+            let product = Product::new(&[]);
+            let link = file_of(&product, client);
+            let target = product.home().join("dotfile");
+            fs::write(&target, &before).unwrap();
+            fs::set_permissions(&target, fs::Permissions::from_mode(0o640)).unwrap();
+            symlink(&target, &link).unwrap();
+
+            let said = apply(&product, &[client, "--demo"]);
+            let after = fs::read_to_string(&target).unwrap();
+            let mut lines = after.split_inclusive('\n');
+            for line in before.split_inclusive('\n') {
+                assert!(lines.any(|kept| kept == line), "{line:?} is not in its place in {after:?}");
+            }
+            assert_eq!(after.matches("\r\n").count() == after.matches('\n').count(), before.contains('\r'));
+            assert!(link.is_symlink() && mode(&target) == 0o640);
+            let backup = link.with_added_extension("bak");
+            assert!(said.contains(backup.to_str().unwrap()), "{said}");
+            assert_eq!(fs::read_to_string(backup).unwrap(), before);
+            start(&product, &serde_json::from_value(entry_of(&product, client)).unwrap())
+                .ok("demo-light__on", json!({}));
+
+            // A run that changes nothing leaves no backup, and a later backup does not replace the first.
+            let files = || fs::read_dir(link.parent().unwrap()).unwrap().count();
+            assert!(apply(&product, &[client, "--demo"]).contains("has the entry already"));
+            assert_eq!(files(), 2);
+            apply(&product, &[client]);
+            assert_eq!(files(), 3);
+        }
+    }
+}
+
+#[test]
+fn blank_files_and_every_form_of_table_take_the_entry() {
+    for (client, text) in [
+        ("cursor", ""),
+        ("cursor", "// nothing yet"),
+        ("cursor", "{}"),
+        ("codex", "\n"),
+        ("codex", "a = 1"),
+        ("codex", "mcp_servers = { b = { command = 'b' } }"),
+        ("codex", "mcp_servers.bmahs.command = 'old'"),
+        ("codex", "[mcp_servers]\nbmahs = { command = 'old' }"),
+    ] {
+        let product = Product::new(&[]);
+        fs::write(file_of(&product, client), text).unwrap();
+        apply(&product, &[client]);
+        let entry = entry_of(&product, client);
+        assert_eq!(entry["command"], env!("CARGO_BIN_EXE_bmahs-mcp"), "{text}");
+        assert_eq!(entry["env"]["BMAHS_STATE_DIR"], product.state().to_str().unwrap(), "{text}");
+    }
+}
+
+#[test]
+fn what_the_user_added_to_our_entry_stays_but_no_token_goes_to_another_gateway() {
+    let product = Product::new(&[]);
+    let old = json!({
+        "command": "old",
+        "args": ["connect", "http://old.example/mcp"],
+        "url": "http://old.example/mcp",
+        "disabledTools": ["lock__unlock"],
+        "env": { "BMAHS_LOG_LEVEL": "debug", "BMAHS_GATEWAY_TOKEN": "old" },
+    });
+    fs::write(file_of(&product, "cursor"), json!({ "mcpServers": { "bmahs": old } }).to_string()).unwrap();
+    apply(&product, &["cursor", "--gateway", "http://old.example"]);
+    assert_eq!(entry_of(&product, "cursor")["env"]["BMAHS_GATEWAY_TOKEN"], "old");
+    apply(&product, &["cursor", "--gateway", "http://new.example"]);
+    let entry = entry_of(&product, "cursor");
+    assert_eq!((&entry["disabledTools"], &entry["url"]), (&old["disabledTools"], &Value::Null));
+    assert_eq!(entry["env"]["BMAHS_LOG_LEVEL"], "debug");
+    assert_eq!(entry["env"]["BMAHS_GATEWAY_TOKEN"], Value::Null);
+}
+
+#[test]
+fn a_file_that_would_lose_something_is_left_alone_and_the_other_clients_are_set_up() {
+    let with_entry = |entry: Value| json!({ "mcpServers": { "bmahs": entry } }).to_string().into_bytes();
+    for (client, before, reason) in [
+        ("cursor", b"{\n\"a\": 1\n\"b\": 2}".to_vec(), "not valid JSON"),
+        ("cursor", b"[]".to_vec(), "no JSON object"),
+        ("cursor", br#"{"mcpServers": []}"#.to_vec(), "`mcpServers` does not hold"),
+        ("cursor", br#"{"mcpServers": {}, "mcpServers": {}}"#.to_vec(), "twice"),
+        ("cursor", utf16("{}"), "UTF-16"),
+        ("cursor", b"{\"\xe9\": 1}".to_vec(), "not in UTF-8"),
+        ("cursor", with_entry(json!({ "args": ["--config", "strict.toml"] })), "--config strict.toml"),
+        ("cursor", with_entry(json!({ "env": { "BMAHS_TOOL_DENY": "unlock" } })), "BMAHS_TOOL_DENY"),
+        ("codex", b"a = 1\nkey = hush\n".to_vec(), "on line 2"),
+    ] {
+        let product = Product::new(&[]).env("BMAHS_CONFIG", "");
+        let file = file_of(&product, client);
+        fs::write(&file, &before).unwrap();
+        let ran = product.run(&["setup", client, "vscode", "--apply", "--gateway", "http://hub.example"]);
+        assert!(ran.code == 1 && ran.stderr.contains(reason), "{reason}: {}", ran.stderr);
+        assert!(ran.stderr.contains(file.to_str().unwrap()) && !ran.stderr.contains("hush"), "{}", ran.stderr);
+        assert_eq!(fs::read(&file).unwrap(), before);
+        assert_eq!(fs::read_dir(file.parent().unwrap()).unwrap().count(), 1);
+        assert!(entry_of(&product, "vscode").is_object());
+    }
+}
