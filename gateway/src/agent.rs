@@ -11,7 +11,7 @@ pub enum OwnerKind<'a> {
     HttpSession(u64),
     /// The owner is all requests from the network that have one credential, and one name for their client or none.
     HttpClient { credential: Option<&'a str>, client: Option<&'a str> },
-    /// The owner is the console, while it reads by itself for a person who is only looking.
+    /// The owner only reads: the console for a person who is looking, or the gateway at the operator's interval.
     Viewer,
 }
 

@@ -15,6 +15,7 @@ pub mod failures;
 pub mod journal;
 pub mod lease;
 pub mod link;
+pub mod look;
 pub mod names;
 pub mod owner;
 pub mod pause;
@@ -25,6 +26,7 @@ pub mod session;
 pub mod state;
 pub mod stream;
 pub mod text;
+pub mod values;
 pub mod wait;
 
 mod gateway;

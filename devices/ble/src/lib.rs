@@ -9,7 +9,6 @@
 //! The modules `central`, `fleet` and `device` are public so that an [`AdapterDevice`] can work through them.
 
 mod bridge;
-mod clock;
 mod history;
 mod settings;
 mod station;
@@ -26,6 +25,7 @@ pub mod record;
 pub mod store;
 pub mod text;
 
+use bmahs_source::clock;
 pub use bridge::{AdapterDevice, Bridge};
 pub use clock::Time;
 pub use settings::{PeripheralSettings, Settings};

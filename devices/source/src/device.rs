@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bmahs_device::{Context, Device, Host};
 use bmahs_protocol::{Call, Failure};
 
-use crate::Plan;
+use crate::{Plan, ValueSink};
 
 /// What a device in the gateway's process can tell the gateway, beyond its hello and its replies.
 #[async_trait::async_trait]
@@ -25,6 +25,10 @@ pub trait LocalDevice: Device {
     fn readings(&self) -> Vec<String> {
         Vec::new()
     }
+
+    /// Has the device report its values to `sink`, at once and whenever it learns any. The gateway takes no values from
+    /// the replies and events of such a device, since only the device knows when each was measured.
+    fn report_values_to(&self, _sink: Arc<dyn ValueSink>) {}
 
     /// Returns what the operator has to mend before the device can work.
     fn trouble(&self) -> Option<Trouble> {

@@ -4,14 +4,18 @@
 //! is a [`LocalDevice`] too, it can tell the gateway what a hello cannot. What the gateway knows of a caller comes back
 //! in each call's context, through [`ContextExt`].
 
+pub mod clock;
+
 mod approval;
 mod context;
 mod device;
 mod provider;
 mod scope;
+mod values;
 
 pub use approval::{Approver, ProposedCall, Question, SharedApprover, Verdict};
 pub use context::ContextExt;
 pub use device::{Hosted, LocalDevice, Trouble, TroubleKind};
 pub use provider::{Listing, Provider, Roster};
 pub use scope::{Access, CallScope, Plan, Subject, Visibility};
+pub use values::{ReportedValue, ValueReport, ValueSink};

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use bmahs_protocol::{Address, DeviceId, Event, Fields, Hello, Status, common, fields};
+use bmahs_source::clock::Time;
 
 use super::{DeviceHandle, Directory};
 use crate::{
     journal::{Audience, Happening, Lane},
     text,
+    values::READ_ACTIONS,
 };
 
 /// An event's JSON may be this long. Thousands of events are kept.
@@ -53,6 +55,7 @@ impl Directory {
         let mut secrets = device.secrets();
         secrets.hide(&mut fields);
         secrets.hide_in_text(&mut name);
+        self.values.record_event(&hello, &name, &fields, Time::now());
         let (happening, fields) = journal_entry(&text::cut(&name, MAX_EVENT_NAME), fields);
         self.registry().journal.push_for(audience(&hello), happening, &device.id, fields);
     }
@@ -75,6 +78,6 @@ fn journal_entry(name: &str, mut fields: Fields) -> (Happening, Fields) {
 /// Returns who may see a device's events. They tell what reading the device would, so they go only to those who may
 /// read it.
 fn audience(hello: &Hello) -> Audience {
-    let reading = ["read", "status"].into_iter().find(|action| hello.operation(action).is_some());
+    let reading = READ_ACTIONS.into_iter().find(|action| hello.operation(action).is_some());
     reading.map_or(Audience::Anyone, Audience::Allowed)
 }

@@ -4,18 +4,35 @@ use std::sync::{Arc, Weak};
 
 use bmahs_device::follow;
 use bmahs_protocol::{DeviceId, Failure};
-use bmahs_source::{Hosted, Listing, Roster};
+use bmahs_source::{Hosted, Listing, Roster, ValueReport, ValueSink};
 use futures_util::{StreamExt, future::join_all};
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::{DeviceHandle, Directory};
-use crate::registry::Route;
+use crate::{registry::Route, values::Values};
 
 pub(super) struct DirectoryRoster(pub Weak<Directory>);
+
+/// Takes the values of one device in this process, for as long as that is on the roster.
+struct DeviceSink {
+    id: DeviceId,
+    gone: CancellationToken,
+    values: Arc<Values>,
+}
+
+impl ValueSink for DeviceSink {
+    fn report(&self, report: &ValueReport<'_>) {
+        if !self.gone.is_cancelled() {
+            self.values.record_report(&self.id, report);
+        }
+    }
+}
 
 impl Roster for DirectoryRoster {
     fn add(&self, hosted: Hosted, listing: Listing) {
         let host = hosted.host.clone();
+        let local_device = hosted.device.clone();
         let Some(directory) = self.0.upgrade() else { return };
         let mut changes = host.changes();
         let mut events = follow(host.events());
@@ -30,6 +47,12 @@ impl Roster for DirectoryRoster {
         });
         // A device whose listing alone has changed is followed already.
         let Some(device) = newcomer else { return };
+        if let Some(local_device) = local_device {
+            let sink = DeviceSink { id, gone: device.link.gone.clone(), values: directory.values.clone() };
+            // This tells the store to take no values from its replies, even if it never reports any.
+            sink.report(&ValueReport::default());
+            local_device.report_values_to(Arc::new(sink));
+        }
         directory.clone().spawn(async move {
             loop {
                 tokio::select! {

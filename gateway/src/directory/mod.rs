@@ -10,6 +10,7 @@ mod handle;
 mod hosted;
 mod listen;
 mod recorder;
+mod replies;
 mod sockets;
 
 use std::{sync::Arc, time::Duration};
@@ -19,16 +20,24 @@ pub use dial::{Dialler, tcp};
 pub use handle::{DeviceHandle, HELLO_TIMEOUT, QUICK_TIMEOUT};
 use parking_lot::{Mutex, MutexGuard};
 pub use recorder::Recorder;
+pub use replies::SentCall;
 use tokio::{runtime::Handle, sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
 
-use crate::{audit::Audit, config::Config, registry::Registry};
+use crate::{
+    audit::Audit,
+    config::Config,
+    registry::Registry,
+    values::{RunningReads, Values},
+};
 
 pub struct Directory {
     pub config: Arc<Config>,
     pub audit: Option<Arc<Audit>>,
     /// These are the sources of the devices in this process.
     pub providers: Vec<Arc<dyn Provider>>,
+    pub values: Arc<Values>,
+    pub running_reads: RunningReads,
     registry: Mutex<Registry>,
     changed: watch::Sender<()>,
     dialler: Dialler,
@@ -45,8 +54,11 @@ impl Directory {
         providers: Vec<Arc<dyn Provider>>,
         dialler: Dialler,
     ) -> Arc<Self> {
+        let registry = Registry::new(config.expire_sec);
         let directory = Arc::new(Self {
-            registry: Mutex::new(Registry::new(config.expire_sec)),
+            values: registry.values.clone(),
+            running_reads: RunningReads::default(),
+            registry: Mutex::new(registry),
             config,
             audit,
             providers,

@@ -18,6 +18,7 @@ use tokio::sync::watch;
 use crate::{
     PeripheralIds,
     config::{Glob, LiveConfig},
+    values::READ_ACTIONS,
 };
 
 /// This operation of a peripheral tells its values.
@@ -188,6 +189,12 @@ impl Policy {
     /// Returns true if the owner may have what `action` tells without anyone being asked, as from an event.
     pub fn permits_unasked(&self, id: &str, action: &str) -> bool {
         self.permits(id, action) && !self.needs_approval(id, action)
+    }
+
+    /// Returns true if the owner may learn the values of a device that has or had these `actions`, by any route.
+    pub fn may_read<'a>(&self, id: &str, actions: impl IntoIterator<Item = &'a str>) -> bool {
+        let mut reads = actions.into_iter().filter(|action| READ_ACTIONS.contains(action));
+        reads.all(|read| self.permits_unasked(id, read))
     }
 
     /// Returns true if some rule restricts a device that has these `actions` only because it is called `name`.

@@ -129,6 +129,7 @@ impl Registry {
             return;
         }
         entry.fault = Some(error.explain(address));
+        self.values.doubt(id);
         if entry.hello_state == HelloState::Current {
             // Its next announce then has the hello read, which shows whether it is back.
             entry.hello_state = HelloState::Failed { failures: 3, at: now };
@@ -205,6 +206,9 @@ impl Registry {
             entry.hello_state = HelloState::Current;
         }
         self.memory.replace(entry.hello.as_deref(), Some(&hello));
+        if entry.address().is_some() && entry.hello.as_deref().is_some_and(|old| *old != hello) {
+            self.values.doubt(&id);
+        }
         let event = match &mut entry.hello {
             None => Happening::Arrived,
             Some(old) if **old == hello => return,

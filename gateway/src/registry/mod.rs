@@ -31,6 +31,7 @@ pub use types::TypeFilter;
 use crate::{
     journal::{self, Happening, Journal},
     policy::OwnNames,
+    values::Values,
 };
 
 /// The registry holds as many devices as the journal can tell the arrival of.
@@ -55,6 +56,8 @@ pub struct Registry {
     /// The operator allows a silent device to be kept for no longer than this.
     max_silence: Duration,
     pub journal: Journal,
+    /// The registry drops the values of a device that leaves, and doubts those of one that may have restarted.
+    pub values: Arc<Values>,
     /// A device's name outlasts it for as long as the journal does, since a rule by that name covers its events too.
     pub own_names: OwnNames,
     /// The names are pruned when there are this many.
@@ -160,6 +163,7 @@ impl Registry {
             self.journal.keep_actions(id, hello.operations.iter().map(|operation| &*operation.name));
         }
         entry.link.end();
+        self.values.forget(id);
     }
 
     /// Records what an announce, a hello or a common method said. An empty `state` leaves that as it was.

@@ -9,10 +9,11 @@ use serde_json::Value;
 
 use super::{CallReport, Session, checks::PauseWatch, hooks::ScreenLock, occupy_operation, send::LeaseGuards};
 use crate::{
-    directory::{DeviceHandle, QUICK_TIMEOUT, Recorder},
+    directory::{DeviceHandle, QUICK_TIMEOUT, Recorder, SentCall},
     failures,
     lease::Lease,
     names, text,
+    values::Request,
 };
 
 /// The refusal of an unknown action suggests this many others at most.
@@ -43,6 +44,8 @@ pub enum CallArgs<'a> {
 pub enum Intent {
     Any,
     OnlyRead,
+    /// The call is a read for a [`Look`](crate::look::Look). It occupies nothing, asks nobody, and is not audited.
+    Look,
 }
 
 /// A call whose arguments fit `hello`.
@@ -69,7 +72,7 @@ enum Recipient {
 }
 
 impl Session {
-    /// Makes a call. Every call ends in a report and in the audit trail, whatever refuses it.
+    /// Makes a call. Every call ends in a report, and all but a look's in the audit trail, whatever refuses it.
     pub fn call(
         &self,
         target: CallTarget<'_>,
@@ -115,6 +118,7 @@ impl Session {
         let _running = self.running_calls.token();
         let mut recorder = Recorder::new(&device, &context.owner, action, args.to_fields());
         let mut repairs = Vec::new();
+        let mut sent = None;
         let pause_watch = PauseWatch::new(self, context);
         // Any of these steps may refuse the call. It then goes straight on to the audit trail.
         let steps = async {
@@ -157,7 +161,10 @@ impl Session {
             let mut guards = LeaseGuards::new(lease, &bound);
             let outcome = match self.lease(&mut guards, &bound, &context).await {
                 // Last check, and send. The link makes the check after its own waits, just before it writes.
-                Ok(leased) => self.send(&guards, leased, &bound, &recorder, &context).await,
+                Ok(leased) => {
+                    sent = Some((bound.clone(), device.begin_request()));
+                    self.send(&guards, leased, &bound, &recorder, &context).await
+                }
                 Err(failure) => Err(failure),
             };
             self.finish_call(guards, &bound, outcome, &context).await
@@ -166,13 +173,19 @@ impl Session {
         let outcome = outcome.map_err(|failure| self.blame_revocation(failure));
 
         // Audit.
-        recorder.finish(&outcome);
+        if intent != Intent::Look {
+            recorder.finish(&outcome);
+        }
 
         // Hide secrets.
-        match recipient {
+        let report = match recipient {
             Recipient::FrontEnd => CallReport::without_secrets(&device, action, outcome, repairs),
             Recipient::Gateway => CallReport::new(action, outcome),
+        };
+        if let Some((bound, request)) = sent {
+            keep_values(&bound, request, &report, recipient, context);
         }
+        report
     }
 
     /// Returns the current hello. If that lacks `action` it is read again, since the firmware may be newer.
@@ -308,6 +321,18 @@ pub(super) fn operation_of<'a>(hello: &'a Hello, action: &str) -> Option<Cow<'a,
 fn touch_operation<'a>(hello: &'a Hello, action: &str) -> Option<&'a Operation> {
     let is_touch = matches!(action, common::TAP | common::SWIPE) && hello.operation(common::UI_START).is_some();
     if is_touch { hello.operation(action) } else { None }
+}
+
+/// Gives the store of values what a call has told.
+fn keep_values(bound: &BoundCall, request: Request, report: &CallReport, recipient: Recipient, context: &Context) {
+    let subject = bound.plan.subject.as_ref().map(|subject| subject.id.as_str());
+    let BoundCall { device, hello, call, is_read, .. } = bound;
+    let sent = SentCall { hello, call, owner: &context.owner, is_read: *is_read, subject, request };
+    match (&report.outcome, recipient) {
+        // This result still has its secrets.
+        (Ok(_), Recipient::Gateway) => device.record_reply(&sent, Ok(&Fields::new())),
+        (outcome, _) => device.record_reply(&sent, outcome.as_ref()),
+    }
 }
 
 /// Tells the front end that the call can no longer be put off and repeated.

@@ -147,6 +147,11 @@ impl Session {
         self.leaving.child_token()
     }
 
+    /// Returns the session for a task that may outlive its caller.
+    pub(crate) fn shared(&self) -> Option<Arc<Self>> {
+        self.this.upgrade()
+    }
+
     /// Returns the time at which the owner's latest control ended.
     pub(crate) fn last_control(&self) -> Instant {
         *self.last_control.lock()

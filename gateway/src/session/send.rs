@@ -7,7 +7,7 @@ use bmahs_protocol::{Code, Failure, Fields, Outcome, Status, Token, common};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::{Session, call::BoundCall};
+use super::{Intent, Session, call::BoundCall};
 use crate::{
     directory::Recorder,
     failures,
@@ -63,8 +63,8 @@ impl Session {
         let lease = guards.device.lease();
         let is_exclusive = bound.hello.is_exclusive();
         // Occupying locks others out, so an owner who may only read does not do it even for a read.
-        let may_occupy =
-            is_exclusive && !self.policy.rights.read_only && (self.config().auto_occupy || lease.is_held());
+        let only_looks = self.policy.rights.read_only || bound.intent == Intent::Look;
+        let may_occupy = is_exclusive && !only_looks && (self.config().auto_occupy || lease.is_held());
         let token = if bound.is_read || !is_exclusive {
             lease.token()
         } else if may_occupy {

@@ -56,6 +56,7 @@ impl Http {
         let front = Front::bind(&env.front, &env.config, &tokens_dir).await?;
         let tools = env.tools.clone();
         let gateway = env.start()?;
+        gateway.spawn(bmahs_gateway::look::poll_configured(gateway.clone()));
         front.serve(&gateway, tools, on_ready, stop).await;
         gateway.stop().await;
         Ok(ExitCode::SUCCESS)

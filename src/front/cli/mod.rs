@@ -214,6 +214,7 @@ async fn serve(env: CommandEnv) -> Exit {
     let stop = stop_signal()?;
     let tools = env.tools.clone();
     let gateway = env.start()?;
+    gateway.spawn(bmahs_gateway::look::poll_configured(gateway.clone()));
     let served = stdio::serve(&gateway, tools, stdio::standard(), stop).await;
     gateway.stop().await;
     served?;

@@ -187,7 +187,7 @@ impl Peripheral {
 impl Drop for ControlGuard<'_> {
     fn drop(&mut self) {
         if self.sent.is_set() {
-            self.peripheral.state.lock().note_control(self.delay);
+            self.peripheral.with_state(|state| state.note_control(self.delay));
         }
     }
 }

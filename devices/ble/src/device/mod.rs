@@ -7,6 +7,7 @@ mod failure;
 mod hello;
 mod history;
 mod read;
+mod report;
 mod state;
 mod table;
 mod trouble;
@@ -22,7 +23,7 @@ use std::{
 use bmahs_ble_decode::{Address, Decoded, Selector};
 use bmahs_device::{Context, Device, Events, Host, Notifier, async_trait};
 use bmahs_protocol::{Call, Failure, Hello, Outcome, fields};
-use bmahs_source::{Hosted, LocalDevice, Plan, Trouble};
+use bmahs_source::{Hosted, LocalDevice, Plan, Trouble, ValueSink};
 use parking_lot::Mutex;
 use tokio::{sync::broadcast, time::Instant};
 
@@ -53,6 +54,8 @@ pub struct Peripheral {
     resources: Arc<FleetResources>,
     state: Mutex<PeripheralState>,
     host: OnceLock<Weak<Host>>,
+    /// This is set once the gateway has put it on its list.
+    value_sink: Mutex<Option<Arc<dyn ValueSink>>>,
     /// Every `watch` of its advertisements subscribes to this.
     updates: broadcast::Sender<Update>,
     notifier: Notifier,
@@ -85,6 +88,7 @@ impl Peripheral {
             resources,
             state: Mutex::new(state),
             host: OnceLock::new(),
+            value_sink: Mutex::default(),
             updates: broadcast::Sender::new(UPDATE_QUEUE_LENGTH),
             notifier: Notifier::default(),
             created: Instant::now(),
@@ -122,10 +126,16 @@ impl Peripheral {
         look(&self.state.lock())
     }
 
-    /// Runs `action` on its state, and then has its host make the hello anew if that has changed.
+    /// Runs `action` on its state, and then passes on its readings and its hello if they may have changed.
     pub(crate) fn with_state<T>(&self, action: impl FnOnce(&mut PeripheralState) -> T) -> T {
         let mut state = self.state.lock();
         let result = action(&mut state);
+        if state.take_readings_touched()
+            && let Some(sink) = &*self.value_sink.lock()
+        {
+            // The state stays locked, so that the reports of two threads cannot change places.
+            sink.report(&report::value_report(&state));
+        }
         let is_hello_outdated = state.take_hello_outdated();
         // The host asks for the hello, which takes this lock.
         drop(state);
@@ -240,6 +250,12 @@ impl LocalDevice for Peripheral {
             }
         }
         names
+    }
+
+    fn report_values_to(&self, sink: Arc<dyn ValueSink>) {
+        let state = self.state.lock();
+        sink.report(&report::value_report(&state));
+        *self.value_sink.lock() = Some(sink);
     }
 
     fn trouble(&self) -> Option<Trouble> {

@@ -40,6 +40,7 @@ impl PeripheralState {
         self.last_controlled = Some(Time::now());
         if self.advertises_by_profile() {
             self.record.description.unseen_control = Some(SentControl { ended: Time::now(), delay });
+            self.are_readings_touched = true;
             self.unsaved = Unsaved::Urgent;
         }
     }

@@ -55,6 +55,8 @@ pub struct PeripheralState {
     unsaved: Unsaved,
     /// Something that the hello is made from has changed.
     is_hello_outdated: bool,
+    /// A reading has been measured, dropped or put in doubt.
+    are_readings_touched: bool,
 }
 
 /// Where a peripheral's readings come from.
@@ -86,6 +88,7 @@ impl PeripheralState {
             has_unreported_change: false,
             unsaved: Unsaved::Nothing,
             is_hello_outdated: false,
+            are_readings_touched: false,
         };
         state.match_profile_again(profiles);
         state.unsaved = Unsaved::Nothing;
@@ -230,6 +233,11 @@ impl PeripheralState {
     /// Returns true once after something that the hello is made from has changed.
     pub(super) fn take_hello_outdated(&mut self) -> bool {
         std::mem::take(&mut self.is_hello_outdated)
+    }
+
+    /// Returns true once after a reading has been measured, dropped or put in doubt.
+    pub(super) fn take_readings_touched(&mut self) -> bool {
+        std::mem::take(&mut self.are_readings_touched)
     }
 
     fn note_description_changed(&mut self) {

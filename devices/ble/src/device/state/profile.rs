@@ -117,6 +117,7 @@ impl PeripheralState {
             let latest = self.record.values.of_kind(ValueKind::Reading).map(|(_, reading)| reading.at).max();
             description.readings_invalid_until = description.readings_invalid_until.max(latest);
             self.record.values.remove_all(ValueKind::Reading);
+            self.are_readings_touched = true;
         }
         description.layout = layout;
     }

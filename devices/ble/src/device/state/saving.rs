@@ -65,6 +65,7 @@ impl PeripheralState {
                 self.record.values.merge(kind, name, value.clone(), now);
             }
         }
+        self.are_readings_touched = true;
         let ours = &mut self.record.description;
         if let Some(control) = stored.description.unseen_control
             && ours.unseen_control.is_none()

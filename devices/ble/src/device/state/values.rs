@@ -19,7 +19,7 @@ const MAX_EVENT_AGE: Duration = Duration::from_secs(10);
 const SETTLES_AFTER: Duration = Duration::from_secs(600);
 /// Numbers drift all the time, and would crowd every other event out if they were reported more often than this.
 const MIN_REPORT_INTERVAL: Duration = Duration::from_secs(5);
-/// For history, a reading holds for this long unless the next comes sooner.
+/// A reading holds for this long unless the next comes sooner.
 const READING_LIFETIME: Duration = Duration::from_secs(300);
 /// A sleepy sensor speaks only of changes, so its readings hold for much longer.
 const SLEEPY_READING_LIFETIME: Duration = Duration::from_secs(24 * 3600);
@@ -106,16 +106,21 @@ impl PeripheralState {
     /// not over packets. Nothing is known of what happened to a reading before `listening_since`.
     pub(crate) fn extend_history(&mut self, interval: Duration, listening_since: Time, now: Time) {
         self.follow_clock();
-        let lifetime = if self.is_sleepy() {
-            SLEEPY_READING_LIFETIME
-        } else {
-            READING_LIFETIME.max(self.polled_reading_lifetime().unwrap_or_default())
-        };
+        let lifetime = self.reading_lifetime();
         for (name, reading) in self.record.values.of_kind(ValueKind::Reading) {
             let age = reading.at.age(now);
             if (listening_since..now).contains(&reading.at) && age <= lifetime {
                 self.history.add(name, reading.unit.as_deref(), &reading.value, interval.min(age), now);
             }
+        }
+    }
+
+    /// Returns how long a reading holds, unless the next comes sooner.
+    pub(crate) fn reading_lifetime(&self) -> Duration {
+        if self.is_sleepy() {
+            SLEEPY_READING_LIFETIME
+        } else {
+            READING_LIFETIME.max(self.polled_reading_lifetime().unwrap_or_default())
         }
     }
 
@@ -127,6 +132,7 @@ impl PeripheralState {
 
     fn learn_reading(&mut self, kind: ValueKind, reading: &Reading, at: Time, now: Time) -> ChangeLevel {
         if kind == ValueKind::Reading {
+            self.are_readings_touched = true;
             self.history.add(&reading.name, reading.unit.as_deref(), &reading.value, Duration::ZERO, at);
         }
         let is_change = self.record.values.merge(kind, &reading.name, TimedValue::from_reading(reading, at), now);

@@ -9,6 +9,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use jiff::{Timestamp, tz::TimeZone};
 use serde::{Deserialize, Serialize};
 
 /// Two clocks are never read at quite the same moment, so a smaller change between them is no setting of the date.
@@ -59,6 +60,31 @@ impl Time {
 
     pub fn elapsed(self) -> Duration {
         self.age(Self::now())
+    }
+
+    /// Returns the moment that was `age` before this one.
+    pub fn earlier_by(self, age: Duration) -> Self {
+        let age = i64::from(u32::try_from(age.as_secs()).unwrap_or(u32::MAX)) * 1000 + i64::from(age.subsec_millis());
+        match self.0 {
+            Millis::SinceStart(millis) => Self(Millis::SinceStart(millis - age)),
+            Millis::Since1970(millis) => Self(Millis::Since1970(millis.saturating_sub(age))),
+        }
+    }
+
+    /// Returns true if the moment was read from a file, and was not seen by this process.
+    pub fn is_restored(self) -> bool {
+        matches!(self.0, Millis::Since1970(_))
+    }
+
+    /// Returns the form in which results show a time, such as `2027-01-02T19:27:17+01:00`. It is local time, to the
+    /// second, with its offset from UTC.
+    pub fn to_local_string(self) -> String {
+        self.to_string_in(TimeZone::system())
+    }
+
+    fn to_string_in(self, zone: TimeZone) -> String {
+        let timestamp = Timestamp::from_millisecond(self.millis()).unwrap_or(Timestamp::UNIX_EPOCH);
+        timestamp.to_zoned_datetime(zone).strftime("%Y-%m-%dT%H:%M:%S%:z").to_string()
     }
 
     fn millis_after(self, other: Self) -> i64 {
@@ -148,6 +174,12 @@ mod tests {
         let stored = serde_json::to_string(&now).unwrap();
         assert_eq!(stored, now.millis().to_string());
         assert_eq!(serde_json::from_str::<Time>(&stored).unwrap(), now);
+    }
+
+    #[test]
+    fn a_time_is_shown_to_the_second_with_its_offset() {
+        let zone = TimeZone::fixed(jiff::tz::offset(-5));
+        assert_eq!(Time::from(1_700_000_000_999).to_string_in(zone), "2023-11-14T17:13:20-05:00");
     }
 
     #[test]

@@ -1,0 +1,61 @@
+//! This takes the values out of a device's replies.
+
+use std::sync::Arc;
+
+use bmahs_protocol::{Call, Code, Failure, Fields, Hello, common};
+use bmahs_source::clock::Time;
+
+use super::DeviceHandle;
+use crate::values::{Control, MAX_AGE, Request, read_operation};
+
+/// A call that was handed to its device's link.
+pub struct SentCall<'a> {
+    pub hello: &'a Hello,
+    pub call: &'a Call,
+    pub owner: &'a Arc<str>,
+    pub is_read: bool,
+    /// This is the id of another device, if the call acts on that through this one.
+    pub subject: Option<&'a str>,
+    pub request: Request,
+}
+
+impl DeviceHandle {
+    /// Notes that a call is about to be sent, so that its reply can be ranked against others.
+    pub fn begin_request(&self) -> Request {
+        self.directory.values.begin_request(Time::now())
+    }
+
+    /// Learns what the end of a call tells of the device's values. Its secrets must have been hidden.
+    pub fn record_reply(&self, sent: &SentCall<'_>, outcome: Result<&Fields, &Failure>) {
+        let SentCall { hello, call, owner, is_read, subject, request } = *sent;
+        if self.link.gone.is_cancelled() || common::contains(call.action()) {
+            return;
+        }
+        let values = &self.directory.values;
+        if !is_read && let Some(subject) = subject.and_then(|id| self.directory.handle(id)) {
+            values.doubt(&subject.id);
+        }
+        match outcome {
+            Ok(result) if is_full_read(hello, call) => values.record_read(hello, request, result),
+            _ if is_read => {}
+            Ok(result) => values.record_control(hello, request, &Control { owner, call, result }, Time::now()),
+            Err(failure) if may_have_acted(failure) => values.record_unknown_outcome(hello),
+            Err(_) => {}
+        }
+    }
+}
+
+/// Returns true if the call asks for all of the device's values. With arguments of the caller's own, a read may be for
+/// some of them, or for those of another channel.
+fn is_full_read(hello: &Hello, call: &Call) -> bool {
+    let Some(read) = read_operation(hello) else { return false };
+    let is_default =
+        |name: &str, value| read.args.iter().any(|arg| arg.name == name && arg.default.as_ref() == Some(value));
+    read.name == call.action() && call.args().iter().all(|(name, value)| name == MAX_AGE || is_default(name, value))
+}
+
+/// Returns true unless the failure says that nothing was done. A maker's own code, such as `jammed`, does not say so.
+fn may_have_acted(failure: &Failure) -> bool {
+    failure.gateway_reason().is_none()
+        && matches!(failure.code, Code::OutcomeUnknown | Code::InternalError | Code::Other(_))
+}
