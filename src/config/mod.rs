@@ -9,6 +9,7 @@ pub mod http;
 mod rules;
 mod salvage;
 mod secret;
+mod summary;
 mod table;
 mod variables;
 
@@ -33,6 +34,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{DeserializeSeed, MapAccess},
 };
+pub use summary::SettingsSummary;
 use table::{Table, TableReader};
 use tracing::level_filters::LevelFilter;
 use variables::apply_variable;
@@ -138,6 +140,7 @@ impl FullConfig {
         }
         let source = ConfigSource { file: file.to_owned(), text: text.to_owned(), read_state_dir: salvage::state_dir };
         config.fixed.source = Some(source);
+        config.live.file_digest = summary::digest(text);
         Ok(config)
     }
 

@@ -1,10 +1,12 @@
 //! The ways in. Each only translates to and from a [`Session`](crate::session::Session).
 
 pub mod cli;
+mod command;
 pub mod connect;
 mod console;
 pub mod http;
 pub mod mcp;
 pub mod remote;
+pub mod socket;
 mod stall;
 pub mod stdio;

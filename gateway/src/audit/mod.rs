@@ -130,7 +130,7 @@ impl Audit {
     }
 
     /// Writes what has been recorded, and returns true if that worked. A failure stops no call.
-    async fn flush(self: &Arc<Self>) -> bool {
+    pub async fn flush(self: &Arc<Self>) -> bool {
         // It is a task of its own, so that a caller who is cancelled does not leave a write half accounted for.
         tokio::spawn(self.clone().write_unwritten()).await.unwrap_or(false)
     }

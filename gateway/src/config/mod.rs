@@ -79,6 +79,8 @@ settings! {
             devices: devices::Devices,
             /// The program's own settings name these devices. Any that is not found is reported, as a rule would be.
             named_ids: Vec<NamedId>,
+            /// This tells the text of the file from which these were read from any other text.
+            file_digest: String,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The types of settings. Each is read in one way, from a variable or from TOML.
 
 use std::{
+    fmt::Debug,
     net::Ipv4Addr,
     path::{Path, PathBuf},
     time::Duration,
@@ -37,7 +38,7 @@ pub trait Setting: Sized {
 }
 
 /// A [`Setting`] of any type, as the code that reads the file and the variables sees it. An error leaves it unchanged.
-pub trait AnySetting {
+pub trait AnySetting: Debug {
     fn set_from_text(&mut self, text: &str) -> Result<(), String>;
 
     fn set_from_toml(&mut self, value: Value) -> Result<(), String>;
@@ -50,7 +51,7 @@ pub trait AnySetting {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Interval(pub Duration);
 
-impl<T: Setting> AnySetting for T {
+impl<T: Setting + Debug> AnySetting for T {
     fn set_from_text(&mut self, text: &str) -> Result<(), String> {
         *self = T::from_text(text)?;
         Ok(())

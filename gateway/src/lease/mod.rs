@@ -225,7 +225,8 @@ impl Lease {
         let config = &self.device.directory().config;
         let asked_seconds = ttl.max(valid_for.as_secs() as u32 + 1).min(config.max_lease);
         let confirmation = self.device.hello(&context.cancel).await?.security.confirmation(common::OCCUPY);
-        let timeout = config.call_timeout + confirmation.unwrap_or_default();
+        let call_timeout = self.owner_leases.upgrade().map_or(config.call_timeout, |leases| leases.call_timeout);
+        let timeout = call_timeout + confirmation.unwrap_or_default();
         // Once sent it is seen through, or the device would be held with a token that nobody has. Until then
         // the last check still heeds the caller's cancellation.
         let context = &Context { cancel: CancellationToken::new(), ..context.clone() };

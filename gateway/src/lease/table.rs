@@ -25,6 +25,8 @@ pub struct LeaseTable {
 /// One owner's leases. There is one for each device that the owner has called, held or not.
 pub(crate) struct OwnerLeases {
     owner: Arc<str>,
+    /// The owner waits this long for the reply to an `occupy`.
+    pub(super) call_timeout: Duration,
     by_device: Mutex<HashMap<DeviceId, Arc<Lease>>>,
 }
 
@@ -52,8 +54,8 @@ impl LeaseTable {
     }
 
     /// Returns the leases of a new owner. They stay in the table until they are dropped.
-    pub(crate) fn add_owner(&self, owner: Arc<str>) -> Arc<OwnerLeases> {
-        let leases = Arc::new(OwnerLeases { owner, by_device: Mutex::default() });
+    pub(crate) fn add_owner(&self, owner: Arc<str>, call_timeout: Duration) -> Arc<OwnerLeases> {
+        let leases = Arc::new(OwnerLeases { owner, call_timeout, by_device: Mutex::default() });
         let mut owners = self.owners.lock();
         owners.retain(|leases| leases.strong_count() > 0);
         owners.push(Arc::downgrade(&leases));

@@ -66,6 +66,8 @@ pub struct Session {
 /// The ways in which owners differ. The defaults suit a model.
 #[derive(Clone, Debug, Default)]
 pub struct SessionOptions {
+    /// These take the place of the gateway's settings in this owner's calls, as a command's flags ask.
+    pub config: Option<Arc<Config>>,
     /// A device that is not known yet may still turn up for this long after the gateway's start.
     pub search: Duration,
     /// A control waits this long for a device that someone else holds.
@@ -90,12 +92,13 @@ impl Session {
     ) -> Arc<Self> {
         let own_names = gateway.registry().own_names.clone();
         let policy = Policy::new(gateway.settings(), own_names, options.rights.clone());
+        let call_timeout = options.config.as_ref().unwrap_or(&gateway.config).call_timeout;
         Arc::new_cyclic(|this| Self {
             owner: owner.into(),
             policy,
             gateway: gateway.clone(),
             options,
-            leases: gateway.leases.add_owner(owner.into()),
+            leases: gateway.leases.add_owner(owner.into(), call_timeout),
             hooks,
             running_calls: TaskTracker::new(),
             last_control: Mutex::new(Instant::now()),
@@ -200,7 +203,7 @@ impl Session {
 impl Session {
     /// Returns the settings that were fixed at the start. Those that reload come from [`Policy::settings`].
     pub fn config(&self) -> &Config {
-        &self.gateway.config
+        self.options.config.as_ref().unwrap_or(&self.gateway.config)
     }
 
     /// Locks the registry for reading. It also has the devices that this owner must not be shown.

@@ -3,6 +3,7 @@
 use std::{
     path::{Path, PathBuf},
     process::ExitCode,
+    sync::Arc,
 };
 
 use bmahs_device::{random_hex, stop_signal};
@@ -13,7 +14,7 @@ use super::{CommandEnv, Exit};
 use crate::config::Secret;
 use crate::front::{
     connect,
-    remote::{GatewayUrl, Remote},
+    remote::{GatewayUrl, HttpRemote},
     stdio,
 };
 
@@ -38,8 +39,8 @@ impl Connect {
         // Some clients start a server twice, and the one that exits must not end the other's leases.
         let owner = format!("{:.40}-{}", &*DeviceId::from_name(&self.client), random_hex::<4>());
         let stop = stop_signal()?;
-        let remote = Remote::new(self.url, &env.front, &owner)?;
-        connect::serve(remote, stdio::standard(), stop).await;
+        let remote = HttpRemote::new(self.url, &env.front, &owner)?;
+        connect::serve(Arc::new(remote), stdio::standard(), stop).await;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -8,7 +8,7 @@ use bmahs_gateway::{
     session::{CallArgs, CallReport},
     text,
 };
-use bmahs_protocol::{Fields, Hello, Token, common, ttl};
+use bmahs_protocol::{Fields, Hello, common, ttl};
 
 use super::{
     CommandEnv, Exit, USAGE,
@@ -59,9 +59,10 @@ impl Ctl {
             keep: self.no_release,
             token,
             search_timeout: SEARCH_TIMEOUT,
+            needs_own_id: env.live.devices.peripheral_ids().is_adapter(&self.device),
         };
         let stop = stop_signal()?;
-        let caller = env.caller(options)?;
+        let caller = env.caller(options).await?;
         let exit = caller.run_and_close(stop, async |context| match &self.action {
             Some(action) => print_result(&caller.call(&self.device, action, CallArgs::Text(&args), context).await),
             None => match caller.describe(&self.device, context).await {
@@ -90,10 +91,10 @@ fn parse_args(given: &[String]) -> Result<TextArgs, String> {
 }
 
 /// Removes the argument `token`, and returns it unless it is empty.
-fn take_token(args: &mut TextArgs) -> Option<Token> {
+fn take_token(args: &mut TextArgs) -> Option<String> {
     let position = args.iter().position(|(name, _)| name == "token")?;
     let (_, secret) = args.remove(position);
-    if secret.is_empty() { None } else { Some(Token::new(&secret)) }
+    if secret.is_empty() { None } else { Some(secret) }
 }
 
 fn print_result(result: &Fields) -> ExitCode {

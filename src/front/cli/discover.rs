@@ -37,7 +37,7 @@ pub struct Discover {
 impl Discover {
     pub async fn run(self, env: CommandEnv) -> Exit {
         let stop = stop_signal()?;
-        let caller = env.caller(CallerOptions { search_timeout: self.seconds, ..CallerOptions::default() })?;
+        let caller = env.caller(CallerOptions { search_timeout: self.seconds, ..CallerOptions::default() }).await?;
         let exit = if self.watch {
             let following = watch::follow(&*caller, &self.want, &self.device, self.json);
             tokio::select! {

@@ -136,7 +136,7 @@ fn check_without_sending(env: &CommandEnv, lan: &io::Result<watch::Receiver<Arc<
 }
 
 async fn check_shared_gateway(env: CommandEnv) -> Finding {
-    let caller = match env.caller(CallerOptions::default()) {
+    let caller = match env.caller(CallerOptions::default()).await {
         Ok(caller) => caller,
         Err(error) => return Topic::Gateway.problem(Cause::GatewayUnreachable, error),
     };

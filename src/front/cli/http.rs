@@ -11,7 +11,10 @@ use crate::{
         FrontConfig,
         http::{EndpointPath, HostName, PublicUrl},
     },
-    front::http::{Front, Ready},
+    front::{
+        http::{Front, Ready},
+        socket::SocketConfig,
+    },
 };
 
 #[derive(clap::Args)]
@@ -55,9 +58,15 @@ impl Http {
         let stop = stop_signal()?;
         let front = Front::bind(&env.front, &env.config, &tokens_dir).await?;
         let tools = env.tools.clone();
+        // No command may take a demo for the real gateway.
+        let socket = if env.demo {
+            None
+        } else {
+            Some(SocketConfig { state_dir: env.config.state()?, settings: env.settings.clone() })
+        };
         let gateway = env.start()?;
         gateway.spawn(bmahs_gateway::look::poll_configured(gateway.clone()));
-        front.serve(&gateway, tools, on_ready, stop).await;
+        front.serve(&gateway, tools, socket, on_ready, stop).await;
         gateway.stop().await;
         Ok(ExitCode::SUCCESS)
     }

@@ -12,6 +12,7 @@ mod caller;
 mod check;
 
 mod connect;
+mod console;
 mod ctl;
 mod demo;
 mod discover;
@@ -20,6 +21,7 @@ mod http;
 mod logging;
 mod output;
 mod pause;
+mod running;
 mod setup;
 mod shell;
 mod simulate;
@@ -48,7 +50,7 @@ use tracing::level_filters::LevelFilter;
 use self::pause::PauseChange;
 use super::{remote::GatewayUrl, stall, stdio};
 use crate::{
-    config::{ConfigError, FrontConfig, FullConfig, Secret, ToolConfig},
+    config::{ConfigError, FrontConfig, FullConfig, Secret, SettingsSummary, ToolConfig},
     reload::Reloader,
 };
 
@@ -91,6 +93,8 @@ enum Command {
     Http(http::Http),
     /// Speak MCP on standard input and output, in front of a shared gateway
     Connect(connect::Connect),
+    /// Print a link that signs a browser in to the console of the running gateway
+    Console,
     /// Add, list and revoke the tokens of the shared gateway
     #[command(subcommand)]
     Token(token::TokenCommand),
@@ -135,6 +139,11 @@ struct CommandEnv {
     ble: crate::config::ble::BleConfig,
     demo: bool,
     gateway: Option<GatewayUrl>,
+    config_flag: Option<PathBuf>,
+    /// This sums up the settings as they were loaded, before a command has changed any.
+    settings: SettingsSummary,
+    /// A command sets this if it needs what a running gateway cannot give. It ends the sentence that says so.
+    own_gateway_reason: Option<&'static str>,
 }
 
 pub fn main() -> ExitCode {
@@ -158,16 +167,7 @@ fn run(cli: Cli) -> Exit {
         config.front.http_token = cli.token.clone();
         config.front.gateway_token = cli.token;
     }
-    let mut env = CommandEnv {
-        config: config.fixed,
-        live: config.live,
-        tools: config.tools,
-        front: config.front,
-        #[cfg(feature = "ble")]
-        ble: config.ble,
-        demo: is_demo,
-        gateway: cli.gateway,
-    };
+    let mut env = CommandEnv { demo: is_demo, gateway: cli.gateway, ..CommandEnv::new(config, cli.config) };
     // A demo's folder is deleted when this function returns.
     let _scratch = if is_demo { Some(env.confine_to_scratch_dir()?) } else { None };
     // The doctor's report says all that a warning would.
@@ -212,6 +212,10 @@ fn check_flags(command: &Command, is_demo: bool, has_gateway: bool) -> Result<()
 
 async fn serve(env: CommandEnv) -> Exit {
     let stop = stop_signal()?;
+    if let Some(remote) = env.join_running_gateway(&env.config.agent_id, None).await {
+        super::connect::serve(remote, stdio::standard(), stop).await;
+        return Ok(ExitCode::SUCCESS);
+    }
     let tools = env.tools.clone();
     let gateway = env.start()?;
     gateway.spawn(bmahs_gateway::look::poll_configured(gateway.clone()));
@@ -228,6 +232,7 @@ impl Command {
             Self::Demo(http) => demo::run(http, env).await,
             Self::Http(http) => http.run(env).await,
             Self::Connect(connect) => connect.run(env).await,
+            Self::Console => console::run(&env).await,
             Self::Token(token) => token.run(&env),
             Self::Setup(client) => client.run(&env),
             Self::Doctor(doctor) => doctor.run(env).await,
@@ -259,6 +264,24 @@ impl Command {
 }
 
 impl CommandEnv {
+    /// Takes the settings that were loaded with this value of `--config`. No other flag is set.
+    fn new(mut config: FullConfig, config_flag: Option<PathBuf>) -> Self {
+        let settings = SettingsSummary::of(&mut config);
+        Self {
+            config: config.fixed,
+            live: config.live,
+            tools: config.tools,
+            front: config.front,
+            #[cfg(feature = "ble")]
+            ble: config.ble,
+            demo: false,
+            gateway: None,
+            config_flag,
+            settings,
+            own_gateway_reason: None,
+        }
+    }
+
     /// Turns discovery off and drops the static devices, now and at every reload.
     fn leave_the_lan(&mut self) {
         self.config.discovery = false;

@@ -1,4 +1,4 @@
-//! MCP on standard input and output, relayed to a shared gateway. The process is the owner, as on plain stdio.
+//! MCP on standard input and output, relayed to a gateway in another process. The process is the owner, as on plain stdio.
 //!
 //! It passes messages on as they are, so both eras work, and approvals and progress too. A request is sent again only
 //! when it is certain that the gateway did not serve it.
@@ -6,16 +6,18 @@
 mod legacy;
 mod relay;
 
+use std::sync::Arc;
+
 use tokio::time::timeout;
 
 use self::relay::Relay;
 use super::{
     remote::Remote,
-    stdio::{ClientMessage, FLUSH_TIMEOUT, Input, Output, Reader, Writer},
+    stdio::{ClientMessage, FLUSH_TIMEOUT, Input, Output, Streams},
 };
 
 /// Serves until the client has gone or `stop` finishes, and then gives every lease back.
-pub async fn serve(remote: Remote, (reader, writer): (Reader, Writer), stop: impl Future<Output = ()>) {
+pub async fn serve(remote: Arc<dyn Remote>, (reader, writer): Streams, stop: impl Future<Output = ()>) {
     let (output, writing) = Output::spawn(writer);
     let mut input = Input::new(reader, output.clone());
     let end = input.end();

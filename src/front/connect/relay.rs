@@ -17,20 +17,18 @@ use tokio_util::sync::CancellationToken;
 use super::legacy::{LegacyState, OpenSession};
 use crate::front::{
     mcp::wire::{self, CANCELLED, LISTEN},
-    remote::{McpSession, Remote, RemoteError, RemoteReply, VERSION_KEY, back_off},
+    remote::{McpSession, RETRY_PERIOD, Remote, RemoteError, RemoteReply, VERSION_KEY, back_off},
     stall,
     stdio::{Output, RequestPermit},
 };
 
-/// A request waits this long for a gateway that is away. A command must not be carried out long after it was given.
-const RETRY_PERIOD: Duration = Duration::from_secs(3);
 /// The first request waits longer. A client that fails to start a server does not try again, and at login the gateway
 /// may start after it.
 const FIRST_RETRY_PERIOD: Duration = Duration::from_secs(15);
 pub(super) const LIST_CHANGED: &str = "notifications/tools/list_changed";
 
 pub(super) struct Relay {
-    pub remote: Remote,
+    pub remote: Arc<dyn Remote>,
     pub legacy: LegacyState,
     pub closing: CancellationToken,
     /// This cancels each unanswered request. The key is its id as JSON.
@@ -45,7 +43,7 @@ struct SentRequest {
 }
 
 impl Relay {
-    pub fn new(remote: Remote, output: Output) -> Arc<Self> {
+    pub fn new(remote: Arc<dyn Remote>, output: Output) -> Arc<Self> {
         Arc::new(Self {
             remote,
             legacy: LegacyState::default(),
@@ -71,7 +69,8 @@ impl Relay {
         // Only a call can take a lease.
         if request["method"] == "tools/call" {
             self.start_tether.call_once(|| {
-                tokio::spawn(self.closing.clone().run_until_cancelled_owned(self.remote.clone().tether()));
+                let remote = self.remote.clone();
+                tokio::spawn(self.closing.clone().run_until_cancelled_owned(async move { remote.tether().await }));
             });
         }
         let relay = self.clone();
@@ -118,8 +117,8 @@ impl Relay {
         self.remote.leave().await;
     }
 
-    /// Sends a request, and forwards what comes back. A cancellation closes the request's connection, since that
-    /// travels right behind the request, as a notification would not.
+    /// Sends a request, and forwards what comes back. A cancellation drops the reply. Over HTTP that closes
+    /// the request's connection, which travels right behind the request, as a notification would not.
     async fn relay_request(self: &Arc<Self>, request: &Value, cancel: &CancellationToken) -> Result<(), RemoteError> {
         let is_first = request["method"] == "initialize" || request["method"] == "server/discover";
         let retry_period = if is_first { FIRST_RETRY_PERIOD } else { RETRY_PERIOD };
@@ -128,8 +127,12 @@ impl Relay {
             match self.send(request, cancel).await {
                 Ok(Some(sent)) => break sent,
                 Ok(None) => return Ok(()),
-                Err(error @ (RemoteError::Unreachable(_) | RemoteError::NoSession)) if Instant::now() < deadline => {
-                    back_off(Some(error)).await;
+                Err(error @ (RemoteError::Unreachable(_) | RemoteError::NoSession)) => {
+                    match cancel.run_until_cancelled(self.remote.wait_to_retry(deadline)).await {
+                        Some(true) => {}
+                        Some(false) => return Err(error),
+                        None => return Ok(()),
+                    }
                 }
                 Err(error) => return Err(error),
             }

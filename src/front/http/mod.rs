@@ -27,7 +27,10 @@ use tokio::time::{MissedTickBehavior, interval};
 
 pub(super) use self::auth::{Authenticator, bearer_token};
 use self::{allowed_hosts::AllowedHosts, listener::Listener, owners::Owners};
-use super::console::{self, Console};
+use super::{
+    console::{self, Console},
+    socket::{SocketConfig, SocketServer},
+};
 use crate::{
     access::{CredentialStore, GrantSource, Store},
     config::{FrontConfig, ToolConfig, http::HEALTH_PATH},
@@ -100,11 +103,12 @@ impl Front {
         })
     }
 
-    /// Serves until `stop` finishes, and then gives every lease back.
+    /// Serves the port and any local `socket` until `stop` finishes, and then gives every lease back.
     pub async fn serve(
         self,
         gateway: &Arc<Gateway>,
         tools: ToolConfig,
+        socket: Option<SocketConfig>,
         ready: impl FnOnce(Ready),
         stop: impl Future<Output = ()>,
     ) {
@@ -127,14 +131,23 @@ impl Front {
         // A browser cannot open the address that stands for all.
         let local_origin = origin.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:");
         let needs_token = !auth.credentials().is_ok_and(|credentials| credentials.anonymous.is_some());
-        ready(Ready { mcp: origin + path, console: local_origin + &console.sign_in_path(path), needs_token });
+        let mcp_url = origin + path;
+        let new_sign_in_link = {
+            let console = console.clone();
+            let path = path.to_owned();
+            move || local_origin.clone() + &console.sign_in_path(&path)
+        };
+        let first_link = new_sign_in_link();
+        let mut socket = SocketServer::bind(socket, gateway, console.clone(), mcp_url.clone(), new_sign_in_link);
+        ready(Ready { mcp: mcp_url, console: first_link, needs_token });
         tokio::select! {
             () = stop => {}
             () = listener.serve(routes) => {}
+            () = socket.serve() => {}
             () = keep_sweeping(&auth, &owners, &console) => {}
         }
         let closing = listener.close();
-        tokio::join!(owners.close(), console.close());
+        tokio::join!(owners.close(), console.close(), socket.close());
         closing.await;
     }
 }

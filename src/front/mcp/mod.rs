@@ -10,6 +10,7 @@ use axum::http::request::Parts;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bmahs_device::{Context, Progress};
 use bmahs_gateway::text;
+use bmahs_protocol::Fields;
 use bmahs_source::ContextExt;
 use rmcp::{
     ErrorData, Peer, RoleServer, ServerHandler,
@@ -20,13 +21,17 @@ use rmcp::{
     },
     service::{NotificationContext, RequestContext, SubscriptionContext},
 };
+use serde_json::Value;
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::stall;
+use super::{
+    command::{COMMAND_TOOL, CommandSession},
+    stall,
+};
 use crate::tools::{INSTRUCTIONS, Tool, ToolResult, Toolbox};
 
 /// No MCP message over this size is read.
@@ -42,7 +47,9 @@ const MAX_PROGRESS_GAP: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct McpServer {
-    toolbox: Arc<Toolbox>,
+    pub(super) toolbox: Arc<Toolbox>,
+    /// This is set if the owner is a command that has joined by the local socket.
+    command: Option<Arc<CommandSession>>,
     /// This tracks the requests that are being served, for a transport that wants to wait for them.
     pub requests: TaskTracker,
 }
@@ -58,7 +65,38 @@ pub(super) struct HttpRequestInfo {
 
 impl McpServer {
     pub fn new(toolbox: Arc<Toolbox>) -> Self {
-        Self { toolbox, requests: TaskTracker::new() }
+        Self { toolbox, command: None, requests: TaskTracker::new() }
+    }
+
+    pub(super) fn for_command(command: CommandSession) -> Self {
+        Self { toolbox: command.toolbox.clone(), command: Some(Arc::new(command)), requests: TaskTracker::new() }
+    }
+
+    /// Cancels the owner's calls, and gives its leases back.
+    pub(super) async fn close(&self) {
+        match &self.command {
+            Some(command) => command.close().await,
+            None => self.toolbox.session().close().await,
+        }
+    }
+
+    fn context(&self, progress: Progress) -> Context {
+        match &self.command {
+            Some(command) => command.context(progress),
+            None => self.toolbox.session().context(progress),
+        }
+    }
+
+    /// Returns `None` if there is no such tool.
+    async fn call(&self, name: &str, args: Fields, context: &Context) -> Option<CallToolResult> {
+        if let Some(command) = &self.command
+            && name == COMMAND_TOOL
+        {
+            let request = serde_json::from_value(args.into()).ok()?;
+            let result = Box::pin(command.serve(request, context)).await;
+            return Some(CallToolResult::success(vec![ContentBlock::text(Value::from(result).to_string())]));
+        }
+        self.toolbox.call(name, &args, context).await.map(to_mcp_result)
     }
 }
 
@@ -97,8 +135,8 @@ impl ServerHandler for McpServer {
             Some(HttpRequestInfo { is_streamed: false, .. }) => None,
             _ => approval::Elicitor::new(&self.toolbox, &call, &request),
         };
-        let mut context = self.toolbox.session().context(progress);
-        if let Some(waited) = request.meta.get(WAITED_KEY).and_then(serde_json::Value::as_u64) {
+        let mut context = self.context(progress);
+        if let Some(waited) = request.meta.get(WAITED_KEY).and_then(Value::as_u64) {
             context.asked = context.asked.checked_sub(Duration::from_millis(waited)).unwrap_or(context.asked);
         }
         if let Some(elicitor) = &elicitor {
@@ -108,7 +146,7 @@ impl ServerHandler for McpServer {
             context = context.with_approver(Some(elicitor.clone()));
         }
         let args = call.arguments.unwrap_or_default();
-        let calling = Box::pin(self.toolbox.call(&call.name, &args, &context));
+        let calling = Box::pin(self.call(&call.name, args, &context));
         let answer = tokio::select! {
             // The order makes sure that a cancellation reaches the call before its next step.
             biased;
@@ -125,7 +163,7 @@ impl ServerHandler for McpServer {
                 format!("There is no tool {:?}. bmahs_devices lists each device's.", text::cut(&call.name, 80));
             return Err(ErrorData::invalid_params(message, None));
         };
-        Ok(to_mcp_result(answer).into())
+        Ok(answer.into())
     }
 
     async fn on_initialized(&self, context: NotificationContext<RoleServer>) {

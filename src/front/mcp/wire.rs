@@ -5,6 +5,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 pub const CANCELLED: &str = "notifications/cancelled";
+/// A client of the local socket ends its input with this notification, since a named pipe cannot be half closed.
+pub const LEAVE: &str = "bmahs/leave";
 pub const LISTEN: &str = "subscriptions/listen";
 /// These members of `params` have to be objects.
 const OBJECT_PARAMS: [&str; 3] = ["arguments", "capabilities", "_meta"];

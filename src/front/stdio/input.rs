@@ -3,7 +3,7 @@
 //! A reply may be a thousand times the size of its request, so only so many requests are served at once and the rest
 //! wait here as they came. Reading goes on meanwhile, since a cancellation or the end of input must not wait.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use rmcp::model::ErrorCode;
 use serde_json::Value;
@@ -119,7 +119,10 @@ impl Input {
                         None
                     }
                     Err(error) => {
-                        tracing::error!("cannot read standard input: {error}");
+                        // A client that dies with replies unread resets its socket.
+                        if error.kind() != io::ErrorKind::ConnectionReset {
+                            tracing::error!("cannot read a client's input: {error}");
+                        }
                         self.end.mark_reached();
                         None
                     }
@@ -140,6 +143,9 @@ impl Input {
             ParsedLine::Other(message) => {
                 if let Some(id) = wire::cancelled_id(&message) {
                     self.withdraw(id);
+                } else if message["method"] == wire::LEAVE {
+                    self.end.mark_reached();
+                    return None;
                 }
                 return Some(ClientMessage::Other(message));
             }
@@ -208,10 +214,14 @@ impl EndOfInput {
         self.reached.is_cancelled()
     }
 
+    pub async fn reached(&self) {
+        self.reached.cancelled().await;
+    }
+
     /// Finishes when the input has ended and the last requests have had their time. A client that has closed our
     /// output as well is dead, so its requests get no time at all.
     pub async fn drained(&self) {
-        self.reached.cancelled().await;
+        self.reached().await;
         let died = async {
             while !is_output_closed() {
                 sleep(CLOSED_POLL_INTERVAL).await;

@@ -1,6 +1,7 @@
 //! MCP on standard input and output. The process is the owner.
 //!
-//! `connect` reads and writes its client's messages with the same [`Input`] and [`Output`].
+//! `connect` reads and writes its client's messages with the same [`Input`] and [`Output`], and the local
+//! socket serves each of its clients as this module serves its one.
 
 mod input;
 mod lines;
@@ -27,7 +28,7 @@ use rmcp::{
 use serde::Deserialize;
 use tokio::time::timeout;
 
-pub use self::streams::{Reader, Writer, standard};
+pub use self::streams::{Reader, Streams, Writer, standard};
 pub(super) use self::{
     input::{ClientMessage, Input, RequestPermit},
     output::Output,
@@ -39,17 +40,35 @@ use crate::{config::ToolConfig, tools::Toolbox};
 pub(super) const FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
 const MAX_CANCELLED: usize = 256;
 
+/// Says what becomes of the requests that are unanswered when the input ends.
+#[derive(Clone, Copy)]
+pub(super) enum AfterInput {
+    /// They get a moment to finish, as when a shell has piped them in.
+    Drain,
+    /// They are cancelled at once, since the end of a socket means that its client has gone.
+    Cancel,
+}
+
 /// Serves until the client has gone or `stop` finishes, and then gives every lease back.
 pub async fn serve(
     gateway: &Arc<Gateway>,
     tools: ToolConfig,
-    (reader, writer): (Reader, Writer),
+    streams: Streams,
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
     let owner = Owner::new(gateway, &gateway.config.agent_id, SessionOptions::default());
-    let session = owner.session.clone();
-    let toolbox = Toolbox::new(owner, tools);
-    let server = McpServer::new(toolbox.clone());
+    serve_owner(McpServer::new(Toolbox::new(owner, tools)), streams, AfterInput::Drain, stop).await
+}
+
+/// Does what [`serve`] does, for the owner that `server` stands for.
+pub(super) async fn serve_owner(
+    server: McpServer,
+    (reader, writer): Streams,
+    after_input: AfterInput,
+    stop: impl Future<Output = ()>,
+) -> io::Result<()> {
+    let toolbox = server.toolbox.clone();
+    let session = toolbox.session().clone();
     let (output, writing) = Output::spawn(writer);
     let mut input = Input::new(reader, output.clone());
     input.on_dropped(move |request| {
@@ -62,31 +81,38 @@ pub async fn serve(
     });
     let end = input.end();
     let transport = StdioTransport {
-        session: session.clone(),
+        session,
         input,
         output: output.clone(),
         unanswered: HashMap::new(),
         cancelled: VecDeque::new(),
     };
+    let service = server.clone();
     let mut serving = tokio::spawn(async move {
         // The server is boxed, because rmcp copies the future of each request several times, and it is large.
-        let running = server.into_dyn().serve(transport).await.map_err(io::Error::other)?;
+        let running = service.into_dyn().serve(transport).await.map_err(io::Error::other)?;
         running.waiting().await.map_err(io::Error::other)
     });
 
+    let ended = async {
+        match after_input {
+            AfterInput::Drain => end.drained().await,
+            AfterInput::Cancel => end.reached().await,
+        }
+    };
     let mut outcome = Ok(());
     tokio::select! {
         () = stop => {}
-        () = end.drained() => {}
+        () = ended => {}
         () = output.broken() => {}
         served = &mut serving => {
             // rmcp takes it for a failure if the input ends before the first request.
             if !end.is_reached() {
-                outcome = served?.map(drop);
+                outcome = served.map_err(io::Error::other).flatten().map(drop);
             }
         }
     }
-    session.close().await;
+    server.close().await;
     drop(output);
     let _ = timeout(FLUSH_TIMEOUT, writing).await;
     outcome

@@ -4,9 +4,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
 pub type Writer = Box<dyn AsyncWrite + Send + Unpin>;
+pub type Streams = (Reader, Writer);
 
 /// Opens both streams, without a thread for each where that can be had.
-pub fn standard() -> (Reader, Writer) {
+pub fn standard() -> Streams {
     #[cfg(unix)]
     if let Ok(reader) = socket(std::io::stdin())
         && let Ok(writer) = socket(std::io::stdout())

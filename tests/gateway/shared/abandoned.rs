@@ -31,7 +31,12 @@ fn piped_clients(product: &Product, served: &Served) -> [Client; 3] {
     let connect = || Client::spawn(product.command(&["connect", &served.url()]));
     let mut legacy = connect();
     legacy.initialize("2025-11-25", json!({}));
-    let mut clients = [product.serve(), legacy, connect().modern(json!({}))];
+    // A setting that differs keeps `serve` from going through the gateway.
+    let mut direct = product.command(&["serve"]);
+    direct.env("BMAHS_MAX_LEASE", "500");
+    let mut direct = Client::spawn(direct);
+    direct.initialize("2025-11-25", json!({}));
+    let mut clients = [direct, legacy, connect().modern(json!({}))];
     for client in &mut clients {
         client.await_devices(1);
     }

@@ -7,6 +7,8 @@ mod lenient;
 mod oauth;
 mod owners;
 mod remote_cli;
+#[cfg(unix)]
+mod socket;
 mod tokens;
 
 use crate::support::Mock;

@@ -57,7 +57,7 @@ impl Front {
     /// Runs whatever operations `work` calls, as one owner, and prints the result that it gives.
     pub async fn work(self, work: impl AsyncFnOnce(&Adapter) -> Value, show: impl FnOnce(&Value)) -> Exit {
         let Self { env, format } = self;
-        let (stop, caller) = (stop_signal()?, env.caller(CallerOptions::default())?);
+        let (stop, caller) = (stop_signal()?, env.caller(CallerOptions::default()).await?);
         let exit = caller.run_and_close(stop, async |context| {
             let progress = if format == Format::Text { context.progress.clone() } else { Progress::default() };
             let adapter = Adapter { caller: &*caller, context: Context { progress, ..context.clone() } };

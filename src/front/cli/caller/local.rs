@@ -1,121 +1,132 @@
-//! Runs commands on a gateway in this process.
+//! Runs commands as this machine's user: on a gateway in this process, or on the running one.
 
 use std::{error::Error, sync::Arc, time::Duration};
 
 use bmahs_device::{Context, Progress, async_trait};
 use bmahs_gateway::{
-    Gateway,
-    owner::Owner,
-    registry::TypeFilter,
-    session::{CallArgs, CallTarget, Intent, Session, SessionOptions},
-    wait::{self, EventFilter},
+    Gateway, failures,
+    session::{CallArgs, CallReport},
 };
-use bmahs_protocol::{Failure, Fields, Hello, Operation, Token};
-use bmahs_source::ContextExt;
+use bmahs_protocol::{Failure, Fields, GatewayReason, Hello};
+use serde_json::Value;
 
-use super::{Caller, CallerOptions, EventBatch, options::LeaseFate};
-use crate::{
-    front::cli::{AGENT, CommandEnv, approval},
-    tools::{DeviceFilter, describe_entry},
+use super::{
+    Caller, CallerOptions, EventBatch, take_objects,
+    tool_client::{ToolClient, into_outcome},
+};
+use crate::front::{
+    cli::{AGENT, CommandEnv, approval},
+    command::{COMMAND_TOOL, CommandRequest, CommandSession},
+    remote::back_off,
 };
 
-/// One wait for events lasts this long at most.
-const EVENT_TIMEOUT: Duration = Duration::from_secs(30);
+/// A watch asks this many times more while the running gateway stops. The last waits for it to come back.
+const WATCH_RETRIES: u32 = 8;
 
-pub(super) struct LocalCaller {
-    gateway: Arc<Gateway>,
-    session: Arc<Session>,
-    options: CallerOptions,
+pub(super) enum LocalCaller {
+    InProcess { gateway: Arc<Gateway>, command: Box<CommandSession> },
+    Joined(ToolClient),
 }
 
 impl LocalCaller {
-    pub fn start(mut env: CommandEnv, options: CallerOptions) -> Result<Self, Box<dyn Error>> {
-        let config = &mut env.config;
-        config.auto_occupy = true;
-        config.auto_occupy_ttl = options.ttl.unwrap_or(config.auto_occupy_ttl).min(config.max_lease);
-        config.call_timeout = options.timeout.unwrap_or(config.call_timeout);
-        let session_options = SessionOptions {
-            search: options.search_timeout,
-            wait: options.wait,
-            is_given_tokens: options.token.is_some(),
-            approver: approval::at_terminal(),
-            ..SessionOptions::default()
-        };
+    pub async fn new(mut env: CommandEnv, options: CallerOptions) -> Result<Self, Box<dyn Error>> {
+        if let Some(remote) = env.join_running_gateway(AGENT, Some(options.clone())).await {
+            return Ok(Self::Joined(ToolClient::local(remote)));
+        }
+        options.apply_to(&mut env.config);
+        let tools = env.tools.clone();
         let gateway = env.start()?;
-        let session = Owner::new(&gateway, AGENT, session_options).session;
-        Ok(Self { gateway, session, options })
+        let command = CommandSession::new(&gateway, AGENT, options, tools, approval::at_terminal(), Duration::ZERO);
+        Ok(Self::InProcess { gateway, command: Box::new(command) })
+    }
+
+    /// Makes a request that may change something. `action` names it in the result, if the gateway gives none.
+    async fn perform(&self, action: &str, request: CommandRequest, context: &Context) -> Fields {
+        match self {
+            Self::InProcess { command, .. } => command.serve(request, context).await,
+            Self::Joined(tools) => match tools.call(COMMAND_TOOL, to_fields(&request), context).await {
+                Ok(result) => result,
+                Err(failure) => CallReport::new(action, Err(failure)).into_fields(),
+            },
+        }
+    }
+
+    /// Makes a request that changes nothing.
+    async fn read(&self, request: CommandRequest, context: &Context) -> Result<Fields, Failure> {
+        match self {
+            Self::InProcess { command, .. } => into_outcome(command.serve(request, context).await),
+            Self::Joined(tools) => tools.read(COMMAND_TOOL, to_fields(&request), context).await,
+        }
+    }
+
+    /// Returns true if a read may have failed only because the running gateway is stopping.
+    fn may_be_restart(&self, failure: &Failure) -> bool {
+        matches!(self, Self::Joined(_))
+            && matches!(failure.gateway_reason(), Some(GatewayReason::Cancelled | GatewayReason::Unreachable))
     }
 }
 
 #[async_trait(?Send)]
 impl Caller for LocalCaller {
     fn context(&self, progress: Progress) -> Context {
-        let mut context = self.session.context(progress);
-        // This runs as the gateway's own user, who could as well delete its files.
-        context.scope_mut().is_operator = true;
-        context
+        match self {
+            Self::InProcess { command, .. } => command.context(progress),
+            Self::Joined(_) => ToolClient::context(progress),
+        }
     }
 
     async fn call(&self, device: &str, action: &str, args: CallArgs<'_>, context: &Context) -> Fields {
-        let session = &self.session;
-        let handle = match session.resolve(device, context).await {
-            Ok(handle) => handle,
-            Err(failure) => return session.record_refusal(device, action, args, failure).into_fields(),
-        };
-        let users_token = self.options.token.as_ref();
-        if let Some(token) = users_token {
-            session.take_back(&handle, token.clone());
-        }
-        let mut result =
-            session.call(CallTarget::Resolved(&handle), action, args, Intent::Any, context).await.into_fields();
+        let request = CommandRequest::Call { device: device.into(), action: action.into(), args: args.into() };
+        self.perform(action, request, context).await
+    }
 
-        let is_to_keep = self.options.keeps_lease(action) && !context.cancel.is_cancelled();
-        let fate = |held: &Token| LeaseFate::of(is_to_keep, Some(held) == users_token);
-        // Closing the session releases any lease that is not handed over here.
-        if let Some(token) = session.hand_over(&handle, |held| fate(held) != LeaseFate::Released)
-            && fate(&token) == LeaseFate::HandedOver
-        {
-            result.insert("token".into(), token.expose().into());
-        }
-        result
+    async fn tool(&self, name: &str, args: Fields, context: &Context) -> Fields {
+        self.perform(name, CommandRequest::Tool { name: name.into(), args }, context).await
     }
 
     async fn describe(&self, device: &str, context: &Context) -> Result<Hello, Failure> {
-        let handle = self.session.resolve(device, context).await?;
-        context.cancel.run_until_cancelled(self.gateway.directory.identify(&handle.id)).await;
-        let hello = handle.hello(&context.cancel).await?;
-        let policy = &self.session.policy;
-        let mut operations = Vec::new();
-        for operation in hello.operations.iter().filter(|operation| policy.offers(&hello, &operation.name)) {
-            operations.push(Operation { read_only: policy.is_read_only(&handle.id, operation), ..operation.clone() });
-        }
-        Ok(Hello { operations: operations.into(), ..(*hello).clone() })
+        let result = self.read(CommandRequest::Describe { device: device.into() }, context).await?;
+        let line = result.get("hello").and_then(Value::as_str).unwrap_or_default();
+        Hello::parse(line.as_bytes()).map_err(failures::unreachable)
     }
 
     async fn wait_for_discovery(&self) {
-        self.session.settled().await;
-        self.gateway.discovery.statics_tried().await;
-        if self.gateway.config.discovery {
-            std::future::pending::<()>().await;
-        }
-        self.gateway.discovery.all_found().await;
+        let _ = self.read(CommandRequest::WaitForDiscovery, &self.context(Progress::default())).await;
     }
 
     async fn devices(&self, types: &str) -> Result<Vec<Fields>, Failure> {
-        let registry = self.gateway.registry();
-        let entries = DeviceFilter::new(types, "").apply(&self.session, &registry);
-        Ok(entries.into_iter().map(|entry| describe_entry(&self.session, entry)).collect())
+        let request = CommandRequest::Devices { types: types.into() };
+        let mut result = self.read(request, &self.context(Progress::default())).await?;
+        Ok(take_objects(&mut result, "devices"))
     }
 
     async fn events(&self, types: &str, devices: &[String], cursor: &str) -> Result<EventBatch, Failure> {
-        let wanted = EventFilter { devices: devices.into(), types: TypeFilter::new(types), ..EventFilter::default() };
-        let context = self.context(Progress::default());
-        let page = wait::events(&self.session, &wanted, Some(cursor), EVENT_TIMEOUT, &context).await?;
-        Ok(EventBatch { events: page.events, cursor: page.cursor })
+        let mut retries = 0;
+        loop {
+            let request =
+                CommandRequest::Events { types: types.into(), devices: devices.into(), cursor: cursor.into() };
+            match self.read(request, &self.context(Progress::default())).await {
+                Err(failure) if retries < WATCH_RETRIES && self.may_be_restart(&failure) => back_off(None).await,
+                outcome => return outcome.map(EventBatch::from_result),
+            }
+            retries += 1;
+        }
     }
 
     async fn close(&self) {
-        self.session.close().await;
-        self.gateway.stop().await;
+        match self {
+            Self::InProcess { gateway, command } => {
+                command.close().await;
+                gateway.stop().await;
+            }
+            Self::Joined(tools) => tools.remote.leave().await,
+        }
+    }
+}
+
+fn to_fields(request: &CommandRequest) -> Fields {
+    match serde_json::to_value(request) {
+        Ok(Value::Object(fields)) => fields,
+        _ => unreachable!("a request is an object"),
     }
 }

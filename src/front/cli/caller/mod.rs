@@ -1,11 +1,10 @@
-//! What a command works through: a gateway in this process, or with `--gateway` a shared one.
+//! What a command works through: this user's gateway, which may be in this process, or with `--gateway` a shared one.
 
 mod local;
-mod options;
 mod remote;
 mod tool_client;
 
-use std::{error::Error, process::ExitCode, time::Duration};
+use std::{error::Error, process::ExitCode};
 
 use bmahs_device::{Context, Progress, async_trait};
 use bmahs_gateway::session::CallArgs;
@@ -14,11 +13,8 @@ use serde_json::Value;
 
 use self::{local::LocalCaller, remote::RemoteCaller};
 use super::{CommandEnv, INTERRUPTED, output};
-use crate::front::stall;
-pub use options::CallerOptions;
-
-/// An interrupted call gets this long to say whether it had been sent.
-const CANCEL_TIMEOUT: Duration = Duration::from_millis(500);
+pub use crate::front::command::CallerOptions;
+use crate::front::{command::CANCEL_TIMEOUT, stall};
 
 #[async_trait(?Send)]
 pub trait Caller {
@@ -26,6 +22,10 @@ pub trait Caller {
 
     /// Runs one action. The result is in the form that a model gets, and has `token` if a lease was kept.
     async fn call(&self, device: &str, action: &str, args: CallArgs<'_>, context: &Context) -> Fields;
+
+    /// Calls one of the tools that a model has. Only a gateway that `--gateway` names cuts the result.
+    #[allow(dead_code, reason = "the commands that need it follow")]
+    async fn tool(&self, name: &str, args: Fields, context: &Context) -> Fields;
 
     /// Returns the device's hello. It has only the operations that we may call, and marks those that only read.
     async fn describe(&self, device: &str, context: &Context) -> Result<Hello, Failure>;
@@ -49,11 +49,18 @@ pub struct EventBatch {
     pub cursor: String,
 }
 
+impl EventBatch {
+    fn from_result(mut result: Fields) -> Self {
+        let cursor = result.get("cursor").and_then(Value::as_str).unwrap_or_default().to_owned();
+        Self { events: take_objects(&mut result, "events"), cursor }
+    }
+}
+
 impl CommandEnv {
-    pub(super) fn caller(mut self, options: CallerOptions) -> Result<Box<dyn Caller>, Box<dyn Error>> {
+    pub(super) async fn caller(mut self, options: CallerOptions) -> Result<Box<dyn Caller>, Box<dyn Error>> {
         Ok(match self.gateway.take() {
             Some(url) => Box::new(RemoteCaller::new(url, &self.front, options)?),
-            None => Box::new(LocalCaller::start(self, options)?),
+            None => Box::new(LocalCaller::new(self, options).await?),
         })
     }
 }
@@ -85,4 +92,9 @@ impl dyn Caller {
 
 pub fn is_ok(result: &Fields) -> bool {
     result.get("ok") == Some(&Value::Bool(true))
+}
+
+fn take_objects(result: &mut Fields, key: &str) -> Vec<Fields> {
+    let list = result.shift_remove(key).unwrap_or_default();
+    serde_json::from_value(list).unwrap_or_default()
 }

@@ -15,21 +15,16 @@ use bmahs_gateway::{
     session::{CallArgs, CallReport, occupy_operation},
 };
 use bmahs_protocol::{Failure, Fields, Hello, Operation, common, fields};
-use bmahs_source::ContextExt;
 use serde_json::Value;
 use tokio::time::{Instant, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{
-    Caller, CallerOptions, EventBatch, is_ok,
-    options::LeaseFate,
-    tool_client::{SILENCE_TIMEOUT, ToolClient},
-};
+use super::{Caller, CallerOptions, EventBatch, is_ok, take_objects, tool_client::ToolClient};
 use crate::{
     config::FrontConfig,
     front::{
-        cli::{AGENT, approval},
-        remote::{GatewayUrl, Remote, RemoteError},
+        command::LeaseFate,
+        remote::{GatewayUrl, HttpRemote, RemoteError},
     },
 };
 
@@ -50,12 +45,12 @@ pub(super) struct RemoteCaller {
 
 impl RemoteCaller {
     pub fn new(url: GatewayUrl, config: &FrontConfig, options: CallerOptions) -> Result<Self, Box<dyn Error>> {
-        let owner = match options.token.as_ref().map(|token| token.expose()) {
+        let owner = match options.token.as_deref() {
             Some(owner) if owner.starts_with(OWNER_PREFIX) => owner.to_owned(),
             Some(_) => return Err("that token was not printed by a `ctl` with --gateway".into()),
             None => format!("{OWNER_PREFIX}{}", random_hex::<8>()),
         };
-        let tools = ToolClient { remote: Remote::new(url, config, &owner)? };
+        let tools = ToolClient::shared(HttpRemote::new(url, config, &owner)?);
         let is_owner_kept = Cell::new(options.token.is_some());
         Ok(Self { tools, owner, options, is_owner_kept, tether: OnceCell::new() })
     }
@@ -130,7 +125,7 @@ impl RemoteCaller {
 #[async_trait(?Send)]
 impl Caller for RemoteCaller {
     fn context(&self, progress: Progress) -> Context {
-        Context { progress, ..Context::new(AGENT, SILENCE_TIMEOUT) }.with_approver(approval::at_terminal())
+        ToolClient::context(progress)
     }
 
     async fn call(&self, device: &str, action: &str, args: CallArgs<'_>, context: &Context) -> Fields {
@@ -142,7 +137,8 @@ impl Caller for RemoteCaller {
         let has_token = self.options.token.is_some();
         let wants_to_keep = self.options.keeps_lease(action);
         if !wants_to_keep && !has_token {
-            self.tether.get_or_init(|| AbortOnDropHandle::new(tokio::spawn(self.tools.remote.clone().tether())));
+            let remote = self.tools.remote.clone();
+            self.tether.get_or_init(|| AbortOnDropHandle::new(tokio::spawn(async move { remote.tether().await })));
         }
         let is_users_own = has_token && self.holds(id, context).await;
         let mut result = match self.perform(&hello, action, args, context).await {
@@ -167,6 +163,13 @@ impl Caller for RemoteCaller {
         result
     }
 
+    async fn tool(&self, name: &str, args: Fields, context: &Context) -> Fields {
+        match self.tools.call(name, args, context).await {
+            Ok(result) => result,
+            Err(failure) => CallReport::new(name, Err(failure)).into_fields(),
+        }
+    }
+
     async fn describe(&self, device: &str, context: &Context) -> Result<Hello, Failure> {
         let args = fields! { "device": device };
         let mut described = self.tools.read_all_pages("bmahs_describe", args, &["operations", "ops"], context).await?;
@@ -185,10 +188,7 @@ impl Caller for RemoteCaller {
 
     async fn events(&self, types: &str, devices: &[String], cursor: &str) -> Result<EventBatch, Failure> {
         let args = fields! { "type": types, "devices": devices, "cursor": cursor };
-        let mut page = self.tools.read("bmahs_wait", args, &self.context(Progress::default())).await?;
-        let events = take_objects(&mut page, "events");
-        let cursor = page.get("cursor").and_then(Value::as_str).unwrap_or_default().to_owned();
-        Ok(EventBatch { events, cursor })
+        self.tools.read("bmahs_wait", args, &self.context(Progress::default())).await.map(EventBatch::from_result)
     }
 
     async fn close(&self) {
@@ -206,9 +206,4 @@ fn typed_args(args: CallArgs<'_>, operation: Option<&Operation>) -> Fields {
         // The gateway will say what is wrong with the action.
         (CallArgs::Text(args), None) => args.iter().map(|(name, text)| (name.clone(), text.clone().into())).collect(),
     }
-}
-
-fn take_objects(result: &mut Fields, key: &str) -> Vec<Fields> {
-    let list = result.shift_remove(key).unwrap_or_default();
-    serde_json::from_value(list).unwrap_or_default()
 }

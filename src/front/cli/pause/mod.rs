@@ -6,11 +6,12 @@ use std::process::ExitCode;
 
 use self::health::GatewayHealth;
 use bmahs_gateway::{audit::Audit, pause::Pause, text};
+use serde_json::json;
 
 use super::{AGENT, CommandEnv, Exit, output};
 use crate::{
     config::FrontConfig,
-    front::remote::{GatewayUrl, Remote},
+    front::remote::{GatewayUrl, HttpRemote},
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,8 +32,8 @@ pub async fn run(env: &CommandEnv, change: PauseChange, state_doubt: Option<Stri
 }
 
 async fn change_remote(url: &GatewayUrl, config: &FrontConfig, change: PauseChange) -> Exit {
-    let remote = Remote::new(url.clone(), config, AGENT)?;
-    let changed = remote.set_paused(change == PauseChange::Pause).await;
+    let remote = HttpRemote::new(url.clone(), config, AGENT)?;
+    let changed = remote.post_to_console("pause", &json!({ "paused": change == PauseChange::Pause })).await;
     changed.map_err(|error| format!("cannot {}: {error}", change.verb()))?;
     change.print_done(&format!("The gateway at {url} lets"));
     Ok(ExitCode::SUCCESS)

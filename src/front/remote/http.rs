@@ -1,10 +1,10 @@
-//! A shared gateway, from the client's side. It sends each message once, and says how far one got.
+//! A shared gateway, by its URL.
 
 use std::{error::Error, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use bmahs_gateway::{config::Setting, failures, text};
-use bmahs_protocol::{Code, Failure, GatewayReason};
+use bmahs_device::async_trait;
+use bmahs_gateway::{config::Setting, text};
 use futures_util::{
     StreamExt,
     stream::{self, BoxStream},
@@ -14,28 +14,28 @@ use reqwest::{
     header::{self, HeaderMap, HeaderValue},
 };
 use rustls::CertificateError;
-use serde_json::{Value, json};
+use serde_json::Value;
 use sse_stream::SseStream;
 use url::Url;
 
-use super::http::{CLIENT_HEADER, SESSION_HEADER, TETHER_HEADER, VERSION_HEADER, crypto};
-use crate::config::{FrontConfig, http::EndpointPath};
+use super::{McpSession, Remote, RemoteError, RemoteReply, VERSION_KEY, back_off};
+use crate::{
+    config::{FrontConfig, http::EndpointPath},
+    front::{
+        console,
+        http::{CLIENT_HEADER, SESSION_HEADER, TETHER_HEADER, VERSION_HEADER, crypto},
+    },
+};
 
-/// A modern request gives its revision under this key of `_meta`.
-pub const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// This is well within the gateway's own limit, so that it never closes a connection just as we use it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Clients kill a server two seconds after they close its input.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(1300);
-const RETRY_DELAY: Duration = Duration::from_millis(250);
-const REFUSED_RETRY_DELAY: Duration = Duration::from_secs(5);
 const TRUST_ADVICE: &str = "if it is your own, put the path of its PEM file, or of its issuer's, in BMAHS_GATEWAY_CA";
-const PAUSE_PATH: &str = "/console/pause";
-const PAUSE_TIMEOUT: Duration = Duration::from_secs(15);
+const CONSOLE_TIMEOUT: Duration = Duration::from_secs(15);
 
-#[derive(Clone)]
-pub struct Remote {
+pub struct HttpRemote {
     client: Client,
     url: Url,
 }
@@ -44,37 +44,7 @@ pub struct Remote {
 #[derive(Clone, Debug)]
 pub struct GatewayUrl(Url);
 
-/// Identifies a session of the legacy era, which is one that began with `initialize`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct McpSession {
-    pub id: String,
-    pub version: String,
-}
-
-pub struct RemoteReply {
-    /// This is the id of the session, if the request was `initialize`.
-    pub session: Option<String>,
-    /// The stream ends early if the connection breaks.
-    pub messages: BoxStream<'static, Value>,
-}
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum RemoteError {
-    /// No connection was made, so nothing was sent.
-    #[error("cannot reach the gateway: {0}")]
-    Unreachable(String),
-    /// The request was not served, since the gateway has restarted or has dropped the session.
-    #[error("the gateway no longer has this session")]
-    NoSession,
-    /// The request was not served.
-    #[error("the gateway refused: {0}")]
-    Refused(String),
-    /// The request may have been served.
-    #[error("the gateway did not answer: {0}")]
-    Unanswered(String),
-}
-
-impl Remote {
+impl HttpRemote {
     /// Prepares a client, without connecting. `owner` names the holder of our leases, within our token.
     pub fn new(GatewayUrl(url): GatewayUrl, config: &FrontConfig, owner: &str) -> Result<Self, Box<dyn Error>> {
         let mut headers = HeaderMap::new();
@@ -108,55 +78,11 @@ impl Remote {
         Ok(Self { client: client.build().map_err(|error| root_cause(&error))?, url })
     }
 
-    pub async fn post(&self, message: &Value, session: Option<&McpSession>) -> Result<RemoteReply, RemoteError> {
-        let mut request = self.client.post(self.url.clone()).json(message);
-        let params = &message["params"];
-        // A modern request repeats its revision, method and name in headers.
-        if session.is_none()
-            && let Some(version) = params["_meta"][VERSION_KEY].as_str()
-        {
-            request = request.header(VERSION_HEADER, version);
-            if let Some(method) = message["method"].as_str() {
-                request = request.header("mcp-method", encode_header(method));
-            }
-            if let Some(name) = params["name"].as_str().or(params["uri"].as_str()) {
-                request = request.header("mcp-name", encode_header(name));
-            }
-        }
-        self.send(request, session).await
-    }
-
-    /// Opens the stream on which a session's notifications come.
-    pub async fn listen(&self, session: &McpSession) -> Result<RemoteReply, RemoteError> {
-        self.send(self.client.get(self.url.clone()), Some(session)).await
-    }
-
-    /// Keeps a connection open by whose end the gateway learns that we have died. It never finishes.
-    pub async fn tether(self) {
-        loop {
-            let opened = self.send(self.client.get(self.url.clone()).header(TETHER_HEADER, "1"), None).await;
-            match opened {
-                Ok(mut reply) => {
-                    while reply.messages.next().await.is_some() {}
-                    back_off(None).await;
-                }
-                Err(error) => back_off(Some(error)).await,
-            }
-        }
-    }
-
-    /// Ends our sessions and gives our leases back. Should that fail, they end when they have been idle.
-    pub async fn leave(&self) {
-        if let Err(error) = self.send(self.client.delete(self.url.clone()).timeout(SHUTDOWN_TIMEOUT), None).await {
-            tracing::debug!("leases were not given back: {error}");
-        }
-    }
-
-    /// Pauses or resumes the gateway's agents, as its console does. That takes an operator's token.
-    pub async fn set_paused(&self, paused: bool) -> Result<(), RemoteError> {
+    /// Posts to one of the console's routes, and returns the reply if it is `ok`. That takes an operator's token.
+    pub async fn post_to_console(&self, route: &str, body: &Value) -> Result<Value, RemoteError> {
         let mut url = self.url.clone();
-        url.set_path(PAUSE_PATH);
-        let request = self.client.post(url).json(&json!({ "paused": paused })).timeout(PAUSE_TIMEOUT);
+        url.set_path(&format!("{}{route}", console::ROOT));
+        let request = self.client.post(url).json(body).timeout(CONSOLE_TIMEOUT);
         let response = request.send().await.map_err(|error| self.classify(&error))?;
         let status = response.status();
         if status == StatusCode::UNAUTHORIZED {
@@ -166,7 +92,7 @@ impl Remote {
         }
         let body: Value = response.json().await.unwrap_or_default();
         match body["error"].as_str() {
-            None if body["ok"] == true => Ok(()),
+            None if body["ok"] == true => Ok(body),
             None => Err(RemoteError::Unanswered(format!("HTTP {status}. Check the URL."))),
             Some(reason) => Err(RemoteError::Refused(text::brief(reason, 300))),
         }
@@ -200,24 +126,48 @@ impl Remote {
     }
 }
 
-impl RemoteError {
-    /// Returns the error for a connection that ended before the reply came.
-    pub fn broken() -> Self {
-        Self::Unanswered("the connection ended".into())
+#[async_trait]
+impl Remote for HttpRemote {
+    async fn post(&self, message: &Value, session: Option<&McpSession>) -> Result<RemoteReply, RemoteError> {
+        let mut request = self.client.post(self.url.clone()).json(message);
+        let params = &message["params"];
+        // A modern request repeats its revision, method and name in headers.
+        if session.is_none()
+            && let Some(version) = params["_meta"][VERSION_KEY].as_str()
+        {
+            request = request.header(VERSION_HEADER, version);
+            if let Some(method) = message["method"].as_str() {
+                request = request.header("mcp-method", encode_header(method));
+            }
+            if let Some(name) = params["name"].as_str().or(params["uri"].as_str()) {
+                request = request.header("mcp-name", encode_header(name));
+            }
+        }
+        self.send(request, session).await
     }
-}
 
-impl From<RemoteError> for Failure {
-    fn from(error: RemoteError) -> Self {
-        let unknown = "It may have been carried out: read the device's state before you repeat it.";
-        match error {
-            RemoteError::Unreachable(_) | RemoteError::NoSession => failures::unreachable(error),
-            RemoteError::Refused(_) => {
-                Failure::gateway(GatewayReason::Refused, format!("The action was not sent: {error}"))
+    async fn listen(&self, session: &McpSession) -> Result<RemoteReply, RemoteError> {
+        self.send(self.client.get(self.url.clone()), Some(session)).await
+    }
+
+    /// Keeps a connection open by whose end the gateway learns that we have died. It never finishes.
+    async fn tether(&self) {
+        loop {
+            let opened = self.send(self.client.get(self.url.clone()).header(TETHER_HEADER, "1"), None).await;
+            match opened {
+                Ok(mut reply) => {
+                    while reply.messages.next().await.is_some() {}
+                    back_off(None).await;
+                }
+                Err(error) => back_off(Some(error)).await,
             }
-            RemoteError::Unanswered(_) => {
-                Self::new(Code::OutcomeUnknown, format!("The action was sent, but {error}. {unknown}"))
-            }
+        }
+    }
+
+    /// If this fails, the leases end when they have been idle.
+    async fn leave(&self) {
+        if let Err(error) = self.send(self.client.delete(self.url.clone()).timeout(SHUTDOWN_TIMEOUT), None).await {
+            tracing::debug!("leases were not given back: {error}");
         }
     }
 }
@@ -242,16 +192,6 @@ impl Setting for GatewayUrl {
         }
         Ok(Self(url))
     }
-}
-
-/// Waits between two attempts to reach the gateway. It waits longer after a refusal, since the gateway counts a wrong
-/// token as a guess and slows this whole machine down.
-pub async fn back_off(after: Option<RemoteError>) {
-    let delay = match after {
-        Some(RemoteError::Refused(_)) => REFUSED_RETRY_DELAY,
-        _ => RETRY_DELAY,
-    };
-    tokio::time::sleep(delay).await;
 }
 
 async fn read_messages(response: Response) -> Result<BoxStream<'static, Value>, RemoteError> {

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use bmahs_protocol::{Token, common};
+use bmahs_gateway::config::Config;
+use bmahs_protocol::common;
+use serde::{Deserialize, Serialize};
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct CallerOptions {
     /// A lease lasts this many seconds, or else as long as the settings say.
     pub ttl: Option<u32>,
@@ -14,14 +16,16 @@ pub struct CallerOptions {
     /// The lease is to outlast the command.
     pub keep: bool,
     /// An earlier command printed this when it kept its lease.
-    pub token: Option<Token>,
+    pub token: Option<String>,
     /// A device that is not known yet may take this long to turn up.
     pub search_timeout: Duration,
+    /// The command may have links and subscriptions, which the Bluetooth adapter keeps under its agent id.
+    pub needs_own_id: bool,
 }
 
 /// What becomes of the lease that a command holds after its call.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum LeaseFate {
+pub enum LeaseFate {
     /// It outlasts the command, which prints the token for it.
     HandedOver,
     /// It outlasts the command, and the user has its token already.
@@ -30,8 +34,15 @@ pub(super) enum LeaseFate {
 }
 
 impl CallerOptions {
+    /// Changes the settings that a command's flags stand for. A command always occupies by itself.
+    pub fn apply_to(&self, config: &mut Config) {
+        config.auto_occupy = true;
+        config.auto_occupy_ttl = self.ttl.unwrap_or(config.auto_occupy_ttl).min(config.max_lease);
+        config.call_timeout = self.timeout.unwrap_or(config.call_timeout);
+    }
+
     /// Returns true if the user wants to keep the lease that `action` takes.
-    pub(super) fn keeps_lease(&self, action: &str) -> bool {
+    pub fn keeps_lease(&self, action: &str) -> bool {
         self.keep || action == common::OCCUPY
     }
 }

@@ -1,0 +1,122 @@
+//! Deciding whether a process goes through the gateway that runs on this machine.
+
+use std::{path::PathBuf, sync::Arc};
+
+use bmahs_device::async_trait;
+use bmahs_gateway::text;
+
+use super::CommandEnv;
+use crate::{
+    config::FullConfig,
+    front::{
+        command::CallerOptions,
+        remote::{Dialler, OwnGateway, Remote, SocketRemote},
+        socket::{Clients, GatewayStatus, Joiner, Program, RunningGateway, SocketError},
+        stdio::Streams,
+    },
+};
+
+/// This many bytes may be on their way to a gateway in this process, or from it.
+const PIPE_CAPACITY: usize = 64 << 10;
+
+/// Says why a gateway that runs is not used.
+#[derive(Debug, thiserror::Error)]
+enum NotJoined {
+    #[error("the running gateway is another build of the program, of version {0}; restart it after an upgrade")]
+    Version(String),
+    #[error("the running gateway has other settings ({})", .0.join(", "))]
+    Settings(Vec<String>),
+    #[error("{0}")]
+    OwnNeeded(&'static str),
+    #[error(transparent)]
+    Socket(#[from] SocketError),
+}
+
+/// Finds a gateway for a client whose connection has ended. It reads the settings anew each time, since the client has
+/// not been following the file, and a denial that was added meanwhile must hold.
+struct Redialler {
+    config_flag: Option<PathBuf>,
+    is_off_lan: bool,
+    joiner: Joiner,
+}
+
+impl CommandEnv {
+    /// Joins the running gateway, as a `command` or else for an MCP client. Returns `None` if this process is to run
+    /// its own, and says why if one is running.
+    pub(super) async fn join_running_gateway(
+        &self,
+        agent_id: &str,
+        command: Option<CallerOptions>,
+    ) -> Option<Arc<dyn Remote>> {
+        if self.demo || self.config.is_off_lan {
+            return None;
+        }
+        let joiner = Joiner { agent_id: agent_id.to_owned(), tools: self.tools.to_texts(), command };
+        match self.join(&joiner).await {
+            Ok(streams) => {
+                let streams = streams?;
+                let is_off_lan = self.config.is_off_lan;
+                let redialler = Redialler { config_flag: self.config_flag.clone(), is_off_lan, joiner };
+                Some(Arc::new(SocketRemote::new(streams, Box::new(redialler))))
+            }
+            Err(why) => {
+                tracing::warn!("this process runs a gateway of its own, because {}", text::plain(&why.to_string()));
+                None
+            }
+        }
+    }
+
+    /// Returns `None` if no gateway runs.
+    async fn join(&self, joiner: &Joiner) -> Result<Option<Streams>, NotJoined> {
+        let Ok(state_dir) = self.config.state() else { return Ok(None) };
+        let Some(gateway) = RunningGateway::find(&state_dir).await? else { return Ok(None) };
+        self.check_can_join(&gateway.status)?;
+        Ok(Some(gateway.join(joiner.clone()).await?))
+    }
+
+    fn check_can_join(&self, status: &GatewayStatus) -> Result<(), NotJoined> {
+        if let Some(reason) = self.own_gateway_reason {
+            return Err(NotJoined::OwnNeeded(reason));
+        }
+        if !status.program.is_same_build(&Program::current()) {
+            return Err(NotJoined::Version(status.program.version.clone()));
+        }
+        let differences = self.settings.differences(&status.settings);
+        if differences.is_empty() { Ok(()) } else { Err(NotJoined::Settings(differences)) }
+    }
+}
+
+impl Redialler {
+    fn load(&self) -> Result<CommandEnv, String> {
+        let config = FullConfig::load(self.config_flag.as_deref()).map_err(|error| error.to_string())?;
+        Ok(CommandEnv::new(config, self.config_flag.clone()))
+    }
+}
+
+#[async_trait]
+impl Dialler for Redialler {
+    async fn join(&self) -> Result<Streams, String> {
+        match self.load()?.join(&self.joiner).await {
+            Ok(Some(streams)) => Ok(streams),
+            Ok(None) => Err("it has stopped".into()),
+            Err(why) => Err(why.to_string()),
+        }
+    }
+
+    fn start_own(&self) -> Result<OwnGateway, String> {
+        let mut env = self.load()?;
+        if self.is_off_lan {
+            env.leave_the_lan();
+        }
+        let gateway = env.start().map_err(|error| error.to_string())?;
+        let joiner = self.joiner.clone();
+        let (our_reader, its_writer) = tokio::io::duplex(PIPE_CAPACITY);
+        let (its_reader, our_writer) = tokio::io::duplex(PIPE_CAPACITY);
+        let task = tokio::spawn(async move {
+            let streams: Streams = (Box::new(its_reader), Box::new(its_writer));
+            Clients::new(&gateway).serve(joiner, None, streams, std::future::pending()).await;
+            gateway.stop().await;
+        });
+        Ok(OwnGateway { streams: (Box::new(our_reader), Box::new(our_writer)), task })
+    }
+}
