@@ -2,9 +2,12 @@
 
 import json
 import socket
+import statistics
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +15,7 @@ from harness import until
 from harness.client import Gateway, Lines
 from harness.crowd import level
 from harness.lan import Lan
-from harness.reference import EXAMPLES, start_examples
+from harness.reference import EXAMPLES, PYTHON_GATEWAY, start_examples
 from harness.shared import HttpSession
 from measure import REST_SECONDS, Run, anonymous_mb, cost, median_seconds, ms_since, resident_mb
 from report import Comparison, Row, Samples
@@ -20,6 +23,8 @@ from sharing import TOKEN, serving
 
 # The Python gateway reads new devices on a timer with this period.
 PYTHON_POLL_SECONDS = 5
+# Ours is over in a few milliseconds, so one run would mostly time the benchmark's own process.
+JOINED_CTL_RUNS = 21
 LIGHTS = {"light-12": "demo light", "sdk-light": "SDK light"}
 
 
@@ -32,6 +37,7 @@ def run(run: Run) -> None:
             partial(house.stdio, phase=phase, sockets=True),
             house.http,
             house.ctl,
+            house.through_running_gateway,
         ]
         for scenario in scenarios:
             for binary in run.gateways():
@@ -98,11 +104,37 @@ class House:
                 yield Row(f"median call, {kind} (HTTP)", "µs", 3), each.elapsed
 
     def ctl(self, binary: Path) -> Samples:
+        yield Row("`ctl` by id, whole process", "ms", 8), self._time_ctl(binary, {})
+
+    def through_running_gateway(self, binary: Path) -> Samples:
+        """Ours joins a gateway of `http`. Python's has no such thing, and runs as it always does."""
+        is_ours = binary != PYTHON_GATEWAY
+        with tempfile.TemporaryDirectory() as home:
+            shared = {"XDG_CONFIG_HOME": home, "XDG_STATE_HOME": home}
+            with serving(self.near, binary, **shared) if is_ours else nullcontext(), tempfile.TemporaryFile() as log:
+                if is_ours:
+                    until(lambda: self.near.run(binary, "console", env=shared).returncode == 0, "the socket")
+                client = Gateway(self.near, binary, shared, stderr=log)
+                for example in self.examples:
+                    client.await_tool(f"{example.id}__on")
+                for device, kind in LIGHTS.items():
+                    each = cost(client.process.pid, partial(dim, client, device), self.calls)
+                    yield Row(f"median call, {kind} (pipes, through a running gateway)", "µs", 4), each.elapsed
+                assert client.close() == 0
+                log.seek(0)
+                assert b"gateway of its own" not in log.read()
+
+                times = [self._time_ctl(binary, shared) for _ in range(JOINED_CTL_RUNS if is_ours else 1)]
+                yield Row("`ctl` by id, whole process, with a gateway running", "ms", 150), statistics.median(times)
+
+    def _time_ctl(self, binary: Path, env: dict[str, str]) -> float:
         wanted = level()
         start = time.perf_counter()
-        done = self.near.run(binary, "ctl", "light-12", "brightness", "--arg", f"level={wanted}")
-        yield Row("`ctl` by id, whole process", "ms", 8), ms_since(start)
+        done = self.near.run(binary, "ctl", "light-12", "brightness", "--arg", f"level={wanted}", env=env)
+        elapsed = ms_since(start)
         assert done.returncode == 0 and json.loads(done.stdout)["level"] == wanted, done
+        assert "gateway of its own" not in done.stderr, done
+        return elapsed
 
     def floor(self) -> Samples:
         """What no gateway can beat: the client's own time and the device's."""

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import PATIENCE
+from harness.shared import start_http
 
 DRAFT = """---
 kind: ble-protocol
@@ -37,6 +38,18 @@ def answering(answer, command, env, before_answering=lambda: None):
 def test_promise_7_ctl_asks_before_an_operation_that_needs_approval(binary, env, answer, status):
     ended, shown = answering(answer, [binary, "--demo", "ctl", "demo-light", "on"], env | {"BMAHS_APPROVE": "on"})
     assert ended == status and '"on" on demo-light' in shown
+
+
+@pytest.mark.parametrize(("answer", "status"), [("y", 0), ("", 1)])
+def test_promise_7_ctl_asks_through_a_running_gateway_too(binary, near, lan, tmp_path, answer, status):
+    settings = {"XDG_CONFIG_HOME": str(tmp_path), "XDG_STATE_HOME": str(tmp_path), "BMAHS_APPROVE": "on"}
+    start_http(near, binary, env=settings)
+    lan.hear(kind="query")
+    lamp = lan.device("lamp")
+    lamp.arrive()
+    ended, shown = near.inside(lambda: answering(answer, [binary, "ctl", "lamp", "on"], near.env(settings)))
+    assert ended == status and '"on" on lamp' in shown and "gateway of its own" not in shown
+    assert lamp.controls == (["on"] if answer else [])
 
 
 def test_promise_7_the_draft_that_is_installed_is_the_one_that_was_shown(binary, env, tmp_path):
