@@ -4,7 +4,7 @@ use std::{collections::HashMap, fs, time::Duration};
 
 use bmahs_ble_workbench::{
     authoring::sketch,
-    evidence::{Query, Recording, Rules, diff},
+    evidence::{DiffOptions, Query, Recording, diff},
 };
 use bmahs_protocol::Fields;
 use serde_json::{Value, json};
@@ -15,7 +15,7 @@ pub fn run(input: &[u8]) -> bool {
     let load = |bytes: &[u8]| Recording::load(samples::file(bytes).path(), 1.0);
     let Ok(recording) = load(input).or_else(|_| load(recounted(input).as_bytes())) else { return false };
     let changes = |before: &Recording, after: &Recording| {
-        let rules = Rules { allow_different_devices: true, ..Rules::default() };
+        let rules = DiffOptions { allow_different_devices: true, ..DiffOptions::default() };
         diff(&before.capture, &after.capture, rules).unwrap().changes.lists().map(|list| list.len())
     };
     assert_eq!(changes(&recording, &recording), [0; 3]);

@@ -4,7 +4,7 @@ use std::{fmt::Debug, str::FromStr};
 
 use bmahs_ble::{Settings, radio::Passkey};
 use bmahs_ble_decode::{Address, Key, Selector, brief_uuid, read_uuid};
-use bmahs_ble_workbench::{adapter::decode_lines, payload::Payload, wanted::Wanted};
+use bmahs_ble_workbench::{decode_lines, payload::Payload, selector::PeripheralSelector};
 use bmahs_protocol::{DeviceId, Dialect, Fields};
 
 use crate::samples;
@@ -17,7 +17,7 @@ pub fn run(input: &[u8]) -> bool {
         round_trips::<Address>(text),
         round_trips::<bmahs_protocol::Address>(text),
         round_trips::<Selector>(text),
-        text.parse::<Wanted>().is_ok_and(|wanted| wanted.to_string().parse::<Wanted>().is_ok()),
+        text.parse::<PeripheralSelector>().is_ok_and(|wanted| wanted.to_string().parse::<PeripheralSelector>().is_ok()),
         dialect(text),
         uuid(text),
         passkey(text),

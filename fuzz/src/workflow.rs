@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use bmahs_ble_workbench::workflow::{Overrides, Workflow, junit};
+use bmahs_ble_workbench::{
+    blea,
+    workflow::{Overrides, Workflow, junit},
+};
 use serde_json::Value;
 
 use crate::samples::{self, RECORDING};
@@ -17,11 +20,11 @@ pub fn run(input: &[u8]) -> bool {
     if let Some(saved) = str::from_utf8(input).ok().and_then(samples::from_windows) {
         assert_eq!(format!("{:?}", load(saved.as_bytes()).unwrap()), format!("{workflow:?}"));
     }
-    if workflow.longest() > MAX_DURATION {
+    if workflow.max_duration() > MAX_DURATION {
         return true;
     }
     let Ok(answer) = samples::block_on(workflow.replay(&RECORDING)) else { return true };
-    let result = answer.outline(8);
+    let result = blea::workflow(&answer).truncated(8);
     assert_eq!(answer.is_ok(), result["exit_code"] == 0);
     for step in result["steps"].as_array().unwrap() {
         let wrote = matches!(step["action"].as_str(), Some("write" | "exchange"));

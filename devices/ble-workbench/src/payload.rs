@@ -5,17 +5,17 @@ use bmahs_ble_decode::{MAX_VALUE, Selector, parse_hex};
 
 use crate::problem::Problem;
 
-/// One raw write.
+/// This describes one raw write.
 #[derive(Clone, Debug)]
-pub struct Write {
+pub(crate) struct Write {
     pub characteristic: Selector,
     pub value: Vec<u8>,
-    /// With none, a response is asked for wherever the characteristic gives one.
+    /// If this is `None`, a response is asked for wherever the characteristic gives one.
     pub response: Option<bool>,
     pub read_back: bool,
 }
 
-/// Bytes as a caller gives them: in exactly one of these.
+/// A caller gives bytes in exactly one of these three encodings.
 #[derive(Clone, Debug, Default, serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Payload {
@@ -25,6 +25,7 @@ pub struct Payload {
 }
 
 impl Payload {
+    /// Returns the bytes, if they are well formed and fit in one write.
     pub fn bytes(&self) -> Result<Vec<u8>, Problem> {
         let bytes = match (&self.hex, &self.text, &self.base64) {
             (Some(digits), None, None) => {

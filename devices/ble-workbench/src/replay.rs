@@ -21,11 +21,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{evidence::Recording, problem::Problem};
 
-const ADVERTISE_EVERY: Duration = Duration::from_secs(1);
-/// A file gives notifications faster than any radio, so no more than this are sent ahead of their readers.
-const AHEAD: usize = 256;
-const CATCH_UP: Duration = Duration::from_millis(1);
+const ADVERTISING_INTERVAL: Duration = Duration::from_secs(1);
+/// A file gives notifications faster than any radio, so no more than this many are sent ahead of their readers.
+const MAX_QUEUED: usize = 256;
+/// While the queue is full, it is looked at this often.
+const QUEUE_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
+/// This radio plays a recording.
 pub struct Replay {
     recording: Arc<Recording>,
     advertiser: Mutex<Option<AbortOnDropHandle<()>>>,
@@ -35,7 +37,7 @@ pub struct Replay {
 struct Playback {
     recording: Arc<Recording>,
     notify: broadcast::Sender<Notification>,
-    /// None once the link has ended.
+    /// Each subscription has a task that plays its notifications. This is `None` once the link has ended.
     players: Mutex<Option<HashMap<Handle, AbortOnDropHandle<()>>>>,
 }
 
@@ -62,7 +64,7 @@ impl Radio for Replay {
         _ = sender.try_send(heard_now());
         let advertise = async move {
             loop {
-                sleep(ADVERTISE_EVERY).await;
+                sleep(ADVERTISING_INTERVAL).await;
                 _ = sender.try_send(heard_now());
             }
         };
@@ -95,8 +97,11 @@ impl Radio for Replay {
     }
 
     async fn disconnect(&self, address: Address) -> Result<(), Error> {
-        let link = self.link.lock().upgrade().filter(|_| address == self.address());
-        link.inspect(|link| *link.players.lock() = None);
+        if address == self.address()
+            && let Some(link) = self.link.lock().upgrade()
+        {
+            *link.players.lock() = None;
+        }
         Ok(())
     }
 }
@@ -121,19 +126,20 @@ impl Link for Playback {
 
     /// Each subscription hears the recording from its start.
     async fn subscribe(&self, handle: Handle) -> Result<(), Error> {
-        let (recording, notify) = (self.recording.clone(), self.notify.clone());
+        let recording = self.recording.clone();
+        let notify = self.notify.clone();
         let name = recording.name_at(handle).ok_or(Error::no_handle(handle))?.to_owned();
         recording.may_subscribe(&name)?;
         let play = async move {
             let began = Instant::now();
-            for note in recording.notifications(&[&name], Duration::MAX).map(|shown| shown.note) {
-                if let Some(due) = recording.due(note) {
+            for replayed in recording.notifications(&[&name], Duration::MAX) {
+                if let Some(due) = recording.due(replayed.recorded) {
                     sleep_until(began + due).await;
                 }
-                while notify.len() >= AHEAD {
-                    sleep(CATCH_UP).await;
+                while notify.len() >= MAX_QUEUED {
+                    sleep(QUEUE_POLL_INTERVAL).await;
                 }
-                _ = notify.send(Notification { handle, value: note.value.to_vec() });
+                _ = notify.send(Notification { handle, value: replayed.recorded.value.to_vec() });
             }
         };
         self.players.lock().as_mut().ok_or(Error::Lost)?.insert(handle, AbortOnDropHandle::new(tokio::spawn(play)));

@@ -1,31 +1,28 @@
 //! The operation `capture`. It never writes or pairs.
 
-use std::{collections::BTreeMap, path::Path, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use bmahs_ble::radio::Table;
 use bmahs_ble_decode::gatt::{PRESENTATION_FORMAT, USER_DESCRIPTION};
 use bmahs_protocol::{Arg, Fields};
 
 use super::{
-    Op, Reply, Request, Span, Target,
-    evidence::blocking,
-    gatt::{on_peripheral, uuid_of},
+    ListenLimit, Op, Reply, Request, Target,
+    args::{on_peripheral, optional_uuid},
+    blocking,
 };
 use crate::{
     blea,
-    evidence::{MAX_EVENTS, Parameters, Writer},
+    evidence::{Aborted, Completed, MAX_EVENTS, Parameters, Writer},
     problem::{Problem, Reason},
     results::{Advertiser, Data, Label, Outline},
 };
 
 const MAX_READS: usize = 128;
-/// The descriptors that name a value and give its format. A profile can be drafted from them.
-const TELLING: [uuid::Uuid; 2] = [USER_DESCRIPTION, PRESENTATION_FORMAT];
-/// Leaves room in a file for a read and two errors on every attribute.
+/// These descriptors name a value and give its format. A profile can be drafted from them.
+const CAPTURED_DESCRIPTORS: [uuid::Uuid; 2] = [USER_DESCRIPTION, PRESENTATION_FORMAT];
+/// This limit leaves room in a file for a read and two errors on every attribute.
 const MAX_NOTIFICATIONS: usize = MAX_EVENTS as usize - 200_000;
-
-/// The stage at which a capture ended, and why.
-type Ended = (&'static str, Problem);
 
 pub fn ops() -> Vec<Op> {
     let about = "Saves a peripheral's advertisement, GATT table, values and notifications, for `diff` and `replay`.";
@@ -38,12 +35,14 @@ pub fn ops() -> Vec<Op> {
         .arg(Arg::bool("redact_identifiers", "Leave its address out of the file, even inside values.").optional())
         .result("The file is saved. With the status complete_with_failures, it records some errors too.")
         .returns(Arg::string("output", "The file's name."));
-    let lasts = |it: &Request| it.seconds("seconds").unwrap_or_default() + it.timeout() * 24;
-    vec![Op::new(capture, |it| Box::pin(run(it))).lasting(lasts).timed().shaped()]
+    let extra_time = |it: &Request| it.seconds("seconds").unwrap_or_default() + it.timeout() * 24;
+    vec![Op::new(capture, |it| Box::pin(run(it))).with_extra_time(extra_time).with_timeout_arg().with_full_arg()]
 }
 
 async fn run(request: &Request) -> Reply {
-    let (call, files, service) = (&request.call, &request.files, uuid_of(request, "service")?);
+    let call = &request.call;
+    let files = &request.files;
+    let service = optional_uuid(request, "service")?;
     let parameters = Parameters {
         selector: call.get("peripheral")?,
         service_uuid: service.map(|uuid| uuid.to_string()),
@@ -54,66 +53,78 @@ async fn run(request: &Request) -> Reply {
         redact_identifiers: request.flag("redact_identifiers"),
     };
     let path = files.new_capture(&call.get::<String>("file")?)?;
-    let (backend, address) = (request.fleet.central.backend(), request.address().await.ok());
+    let backend = request.fleet.central.backend();
+    let address = request.address().await.ok();
     let mut writer = Writer::start(&path, files.takes_paths, parameters.clone(), backend, address)?;
-    let found = request.target().await.and_then(|target| match service {
-        Some(uuid) if !target.sighting.advertises(uuid) => {
-            Err(Problem::new(Reason::DeviceUnavailable, format!("The peripheral does not advertise {uuid}.")))
-        }
-        _ => Ok(target),
-    });
-    let outcome = match found {
+    let outcome = match discover(request, service).await {
         Ok(target) => record(&target, &parameters, &mut writer).await,
-        Err(problem) => Err(("discover", problem)),
+        Err(problem) => Err(Aborted { stage: "discover", problem }),
     };
     let mut result = blocking(move || writer.finish(outcome)).await?;
     if !files.takes_paths && !result["output"].is_null() {
-        result["output"] = Path::file_name(&path).unwrap_or_default().to_string_lossy().into();
+        result["output"] = path.file_name().unwrap_or_default().to_string_lossy().into();
     }
-    result.insert("duration_ms".into(), blea::millis(request.began.elapsed()).into());
+    blea::put_duration(&mut result, request.began.elapsed());
     Ok(result)
 }
 
-/// Gives the number of readable characteristics, and what was observed.
-async fn record(target: &Target, asked: &Parameters, writer: &mut Writer) -> Result<(usize, Option<Fields>), Ended> {
+/// Finds the peripheral, which must advertise `service` if one is given.
+async fn discover(request: &Request, service: Option<uuid::Uuid>) -> Result<Target, Problem> {
+    let target = request.target().await?;
+    if let Some(uuid) = service
+        && !target.sighting.advertises(uuid)
+    {
+        return Err(Problem::new(Reason::DeviceUnavailable, format!("The peripheral does not advertise {uuid}.")));
+    }
+    Ok(target)
+}
+
+/// Records the advertisement, the GATT table, the reads and the notifications.
+async fn record(target: &Target, parameters: &Parameters, writer: &mut Writer) -> Result<Completed, Aborted> {
     writer.advertisement(blea::device(&Advertiser::from(&target.sighting)));
-    let table = target.table().await.map_err(|problem| ("connect", problem))?;
-    writer.profile(blea::profile(&described(target, &table).await));
+    let table = target.table().await.map_err(|problem| Aborted { stage: "connect", problem })?;
+    writer.profile(blea::profile(&outline_with_descriptors(target, &table).await));
 
     let mut readable: Vec<_> = table.characteristics().filter(|it| it.properties.readable()).collect();
     readable.sort_by_key(|it| (it.uuid, it.handle));
-    let take = |label: Label, read: Result<Data, Problem>| {
+    let record_read = |label: Label, read: Result<Data, Problem>| {
         let value = read.map(|data| blea::bytes(&data.bytes));
         writer.read(&label.name(), value.as_ref());
     };
-    target.read_page(&table, &readable, asked.read_offset, asked.max_reads, take).await;
-    let span = Span { duration: Duration::from_secs_f64(asked.observe_duration), count: Some(MAX_NOTIFICATIONS) };
-    let observed = observe(target, span, writer).await.inspect_err(|problem| writer.error("observe", None, problem));
-    Ok((readable.len(), observed.ok()))
+    target.read_page(&table, &readable, parameters.read_offset, parameters.max_reads, record_read).await;
+
+    let duration = Duration::from_secs_f64(parameters.observe_duration);
+    let observation = match observe(target, ListenLimit { duration, count: Some(MAX_NOTIFICATIONS) }, writer).await {
+        Ok(observation) => Some(observation),
+        Err(problem) => {
+            writer.error("observe", None, problem);
+            None
+        }
+    };
+    Ok(Completed { readable: readable.len(), observation })
 }
 
-/// The table, with the values of its telling descriptors. Once one cannot be had, the rest are not waited for.
-async fn described(target: &Target, table: &Table) -> Outline {
+/// Returns the table with the values of its captured descriptors. Once one cannot be read, the rest are not waited for.
+async fn outline_with_descriptors(target: &Target, table: &Table) -> Outline {
     let mut outline = Outline::from(table);
     let outlined = outline.services.iter_mut().flat_map(|service| &mut service.characteristics);
-    'reading: for (characteristic, outlined) in table.characteristics().zip(outlined) {
+    for (characteristic, outlined) in table.characteristics().zip(outlined) {
         for descriptor in &mut outlined.descriptors {
             let uuid = descriptor.attribute.uuid;
-            if !TELLING.contains(&uuid) {
+            if !CAPTURED_DESCRIPTORS.contains(&uuid) {
                 continue;
             }
-            let Ok(connection) = target.open().await else { break 'reading };
-            match target.value(connection, &table.selector(characteristic), Some(uuid)).await {
-                Ok(data) => descriptor.value = Some(data.bytes),
-                Err(_) => break 'reading,
-            }
+            let Ok(connection) = target.open().await else { return outline };
+            let selector = table.selector(characteristic);
+            let Ok(data) = target.read_value(connection, &selector, Some(uuid)).await else { return outline };
+            descriptor.value = Some(data.bytes);
         }
     }
     outline
 }
 
-/// Records notifications for the span, and returns what the capture's summary says of that.
-async fn observe(target: &Target, span: Span, writer: &mut Writer) -> Result<Fields, Problem> {
+/// Records notifications up to the limit, and returns what the capture's summary says of that.
+async fn observe(target: &Target, limit: ListenLimit, writer: &mut Writer) -> Result<Fields, Problem> {
     let (start, mut listening) = target.start_observe(&[]).await?;
     let mut observation = start.body;
     for (label, outcome) in &mut observation.subscriptions {
@@ -123,9 +134,9 @@ async fn observe(target: &Target, span: Span, writer: &mut Writer) -> Result<Fie
         }
     }
 
-    target.progress.report(format!("Recording notifications for {} s", span.duration.as_secs_f64()));
+    target.progress.report(format!("Recording notifications for {} s", limit.duration.as_secs_f64()));
     let mut counts = BTreeMap::<String, usize>::new();
-    let heard = listening.run(span, |notification| {
+    let heard = listening.run(limit, |notification| {
         let name = notification.label.name();
         writer.notification(&blea::timestamp(notification.at).into(), &name, &blea::bytes(&notification.data.bytes));
         *counts.entry(name).or_default() += 1;
@@ -147,5 +158,5 @@ async fn observe(target: &Target, span: Span, writer: &mut Writer) -> Result<Fie
     for gap in &gaps {
         writer.error("observe", None, gap);
     }
-    Ok(blea::observed(&observation, span.duration, &ending, &counts, !gaps.is_empty()))
+    Ok(blea::observed(&observation, limit.duration, &ending, &counts, !gaps.is_empty()))
 }

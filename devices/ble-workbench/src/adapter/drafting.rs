@@ -7,18 +7,19 @@ use bmahs_ble_decode::profile::Profile;
 use bmahs_protocol::{Arg, Kind, Operation, fields};
 
 use super::{
-    Op, Reply, Request,
-    evidence::{blocking, check_sight},
-    profiles::{current, name_arg, named, outline, show},
+    Op, Reply, Request, blocking,
+    evidence::check_may_read,
+    profiles::{current_profiles, describe, describe_with_devices, find_profile, name_arg},
 };
 use crate::{
     authoring::{self, Verdict, sketch},
+    blea,
     evidence::{Folder, Recording},
     problem::{Problem, Reason},
 };
 
-/// The most characteristics whose values a sketch shows.
-const SAMPLES: usize = 32;
+/// A sketch shows the values of at most this many characteristics.
+const MAX_SAMPLES: usize = 32;
 
 pub fn ops() -> Vec<Op> {
     let text = || Arg::string("text", "The whole profile: Markdown with YAML front matter.");
@@ -49,7 +50,7 @@ pub fn ops() -> Vec<Op> {
         .result("Its tools are gone.")
         .returns(name_arg());
     vec![
-        Op::new(new, |it| Box::pin(run_new(it))).timed(),
+        Op::new(new, |it| Box::pin(run_new(it))).with_timeout_arg(),
         Op::new(check, |it| Box::pin(run_check(it))),
         Op::new(save, |it| Box::pin(run_save(it))),
         Op::new(discard, |it| Box::pin(run_discard(it))),
@@ -58,26 +59,18 @@ pub fn ops() -> Vec<Op> {
 
 async fn run_new(request: &Request) -> Reply {
     let name = request.call.optional::<String>("name")?;
-    only_one(request, ["peripheral", "capture"])?;
-    if let Some(recording) = recording(request).await? {
-        let (table, notes) = (&recording.table, &recording.capture.notifications);
-        let handles =
-            table.characteristics().flat_map(|it| it.descriptors.iter().map(|it| it.handle).chain([it.handle]));
-        let value = |handle| {
-            let notified = || {
-                let name = recording.name_at(handle)?;
-                notes.iter().find(|note| *note.characteristic == *name).map(|note| &*note.value)
-            };
-            Some((handle, recording.read_at(handle).ok().or_else(notified)?.to_vec()))
-        };
-        let values: HashMap<_, _> = handles.filter_map(value).collect();
-        return Ok(fields! { "text": sketch(name.as_deref(), &recording.capture.device.sighting(), table, &values) });
+    check_not_both(request, "peripheral", "capture")?;
+    if let Some(recording) = load_recording(request).await? {
+        let sighting = recording.capture.device.sighting();
+        let text = sketch(name.as_deref(), &sighting, &recording.table, &recorded_values(&recording));
+        return Ok(fields! { "text": text });
     }
 
     let target = request.target().await?;
     let mut connection = target.open().await?;
-    let (table, mut values) = (connection.table().clone(), read_descriptors(&mut connection).await?);
-    for characteristic in table.characteristics().filter(|it| it.properties.readable()).take(SAMPLES) {
+    let table = connection.table().clone();
+    let mut values = read_descriptors(&mut connection).await?;
+    for characteristic in table.characteristics().filter(|it| it.properties.readable()).take(MAX_SAMPLES) {
         match connection.read(characteristic.handle).await {
             Ok(value) => _ = values.insert(characteristic.handle, value),
             Err(error) if error.is_refusal() => {}
@@ -88,32 +81,47 @@ async fn run_new(request: &Request) -> Reply {
     Ok(fields! { "text": sketch(name.as_deref(), &target.sighting, &table, &values) })
 }
 
+/// Returns a value for each characteristic and descriptor that has one: what was read, or else the first notification.
+fn recorded_values(recording: &Recording) -> HashMap<bmahs_ble::radio::Handle, Vec<u8>> {
+    let mut values = HashMap::new();
+    for characteristic in recording.table.characteristics() {
+        let descriptors = characteristic.descriptors.iter().map(|descriptor| descriptor.handle);
+        for handle in descriptors.chain([characteristic.handle]) {
+            if let Some(value) = recording.read_at(handle).ok().or_else(|| recording.notified_at(handle).next()) {
+                values.insert(handle, value.to_vec());
+            }
+        }
+    }
+    values
+}
+
 async fn run_check(request: &Request) -> Reply {
-    only_one(request, ["text", "name"])?;
+    check_not_both(request, "text", "name")?;
     let profile = match request.call.optional::<String>("name")? {
-        Some(name) => named(&*current(request).await, &name)?.clone(),
-        None => Arc::new(parse(request).await?),
+        Some(name) => find_profile(&*current_profiles(request).await, &name)?.clone(),
+        None => Arc::new(parse_text(request).await?),
     };
-    let (mut result, recording) = (outline(&profile), recording(request).await?);
-    let findings =
-        blocking(move || Ok(recording.map(|recording| authoring::check(&profile, &recording)).unwrap_or_default()))
-            .await?;
+    let mut result = describe(&profile);
+    let findings = match load_recording(request).await? {
+        Some(recording) => blocking(move || Ok(authoring::check(&profile, &recording))).await?,
+        None => Vec::new(),
+    };
     result.extend(fields! { "operation": "profile_check", "findings": findings });
     if let Some(failed) = findings.iter().find(|finding| finding.verdict == Verdict::Fail) {
         let message = format!("The profile does not fit the capture, first at {}: {}.", failed.part, failed.detail);
-        Problem::new(Reason::AssertionFailed, message).fail(&mut result);
+        blea::put_failure(&mut result, &Problem::new(Reason::AssertionFailed, message));
     }
     Ok(result)
 }
 
 async fn run_save(request: &Request) -> Reply {
-    let draft = parse(request).await?;
+    let draft = parse_text(request).await?;
     let name = draft.name.clone();
-    // So that the result can tell which devices get it. A draft can be saved without a radio too.
+    // The result tells which devices get it, so the radio is waited for. A draft can be saved without one too.
     _ = request.fleet.central.ready().await;
     request.fleet.change_profiles(move |profiles| profiles.save_draft(&draft)).await?;
     let profiles = request.fleet.profiles();
-    let mut result = show(request, named(&profiles, &name)?);
+    let mut result = describe_with_devices(request, find_profile(&profiles, &name)?);
     if result["devices"].as_array().is_some_and(Vec::is_empty) {
         let note = "No device has it yet: no rule holds for a peripheral nearby, or the peripheral was forgotten, is a \
                     known sensor, or has an installed profile.";
@@ -129,7 +137,7 @@ async fn run_discard(request: &Request) -> Reply {
     Ok(result)
 }
 
-async fn parse(request: &Request) -> Result<Profile, Problem> {
+async fn parse_text(request: &Request) -> Result<Profile, Problem> {
     let text: String = request.call.get("text")?;
     blocking(move || Ok(bmahs_ble::profile::parse("text".as_ref(), &text))).await?.map_err(|error| {
         let line = error.line.unwrap_or(1);
@@ -137,17 +145,20 @@ async fn parse(request: &Request) -> Result<Profile, Problem> {
     })
 }
 
-async fn recording(request: &Request) -> Result<Option<Recording>, Problem> {
+async fn load_recording(request: &Request) -> Result<Option<Recording>, Problem> {
     let Some(name) = request.call.optional::<String>("capture")? else { return Ok(None) };
     let path = request.files.existing(Folder::Captures, &name)?;
     let recording = blocking(move || Recording::load(&path, 0.0)).await?;
-    check_sight(request, &recording.capture)?;
+    check_may_read(request, &recording.capture)?;
     Ok(Some(recording))
 }
 
-fn only_one(request: &Request, [first, second]: [&str; 2]) -> Result<(), Problem> {
-    let both = [first, second].iter().all(|name| request.call.args().contains_key(*name));
-    if both { Err(Problem::config(format!("Give `{first}` or `{second}`, not both."))) } else { Ok(()) }
+fn check_not_both(request: &Request, first: &str, second: &str) -> Result<(), Problem> {
+    let args = request.call.args();
+    if args.contains_key(first) && args.contains_key(second) {
+        return Err(Problem::config(format!("Give `{first}` or `{second}`, not both.")));
+    }
+    Ok(())
 }
 
 impl From<DraftError> for Problem {

@@ -5,18 +5,27 @@ use std::time::Duration;
 use bmahs_protocol::{Arg, Kind, Operation, fields};
 use serde_json::json;
 
-use super::{Op, Reply, Request, op::TIMEOUT, workflow};
+use super::{Op, Reply, Request, blocking, op::TIMEOUT, workflow};
 use crate::{
-    evidence::{Capture, Folder, Query, Recording, Rules, diff, load_both},
-    problem::{Problem, Reason},
+    blea,
+    evidence::{Capture, DiffOptions, Folder, Query, Recording, diff, load_both},
+    problem::Problem,
+    workflow::Workflow,
 };
 
-const LIMIT: usize = 50;
+const DEFAULT_LIMIT: usize = 50;
 const QUERIES: [&str; 7] = ["scan", "inspect", "probe", "read", "subscribe", "observe", "run"];
+
+/// This is what `replay` is asked to play.
+enum Playable {
+    Query(Query),
+    Workflow(Workflow),
+}
 
 pub fn ops() -> Vec<Op> {
     let capture = |name| Arg::string(name, "A name in the captures folder.").example("before-update");
-    let limit = |what| Arg::int("limit", format!("The most {what} to list.")).range(0..=10_000).defaults_to(LIMIT);
+    let limit =
+        |what| Arg::int("limit", format!("The most {what} to list.")).range(0..=10_000).defaults_to(DEFAULT_LIMIT);
     let files = Operation::new("files", "Lists the saved captures, and the operator's workflows.")
         .result("Their names.")
         .returns(Arg::new("captures", Kind::Array, "For `diff` and `replay`."))
@@ -42,17 +51,9 @@ pub fn ops() -> Vec<Op> {
         .returns(Arg::new("replay", Kind::Object, "Which capture it came from."));
     vec![
         Op::new(files.read_only(), |it| Box::pin(run_files(it))),
-        Op::new(diff.read_only(), |it| Box::pin(run_diff(it))).shaped(),
-        Op::new(replay.read_only(), |it| Box::pin(run_replay(it))).shaped(),
+        Op::new(diff.read_only(), |it| Box::pin(run_diff(it))).with_full_arg(),
+        Op::new(replay.read_only(), |it| Box::pin(run_replay(it))).with_full_arg(),
     ]
-}
-
-/// A large file must not hold up the calls to other devices.
-pub(super) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Problem> + Send + 'static,
-) -> Result<T, Problem> {
-    let finished = tokio::task::spawn_blocking(work).await;
-    finished.map_err(|error| Problem::new(Reason::UnexpectedError, error.to_string()))?
 }
 
 async fn run_files(request: &Request) -> Reply {
@@ -61,68 +62,89 @@ async fn run_files(request: &Request) -> Reply {
 }
 
 async fn run_diff(request: &Request) -> Reply {
-    let (before, after) = (path(request, "before")?, path(request, "after")?);
-    let captures = blocking(move || load_both(&before, &after)).await?;
-    captures.iter().try_for_each(|capture| check_sight(request, capture))?;
-    let rules = Rules {
+    let before = capture_path(request, "before")?;
+    let after = capture_path(request, "after")?;
+    let [before, after] = blocking(move || load_both(&before, &after)).await?;
+    check_may_read(request, &before)?;
+    check_may_read(request, &after)?;
+    let options = DiffOptions {
         rssi_tolerance: request.call.optional("rssi_tolerance")?,
         allow_different_devices: request.flag("allow_different_devices"),
-        ..Rules::default()
+        ..DiffOptions::default()
     };
-    let (limit, is_full) = (request.call.optional("limit")?.unwrap_or(LIMIT), request.flag("full"));
+    let limit = request.call.optional("limit")?.unwrap_or(DEFAULT_LIMIT);
+    let is_full = request.wants_full();
     blocking(move || {
-        let mut diff = diff(&captures[0], &captures[1], rules)?;
-        diff.changes.lists().into_iter().for_each(|list| list.truncate(limit));
-        diff.head.retain(|key, _| is_full || ["ok", "status", "summary"].contains(&&**key));
-        diff.head.extend(fields! { "changes": diff.changes, "exit_code": diff.exit_code });
-        Ok(diff.head)
+        let mut diff = diff(&before, &after, options)?;
+        for list in diff.changes.lists() {
+            list.truncate(limit);
+        }
+        let mut result = if is_full {
+            diff.preamble
+        } else {
+            fields! { "ok": true, "status": diff.summary.status() }
+        };
+        result.extend(fields! { "summary": diff.summary, "changes": diff.changes, "exit_code": diff.exit_code });
+        Ok(result)
     })
     .await
 }
 
 async fn run_replay(request: &Request) -> Reply {
-    let (call, file) = (&request.call, path(request, "file")?);
-    let (limit, characteristic) =
-        (call.optional("limit")?.unwrap_or(LIMIT), call.optional::<String>("characteristic")?);
-    let one = || characteristic.clone().ok_or_else(|| Problem::config("Say which characteristic."));
-    let duration = request.seconds("seconds").unwrap_or(Duration::from_secs(10));
-    let query = match &*call.get::<String>("operation")? {
-        "scan" => Ok(Query::Scan { name_contains: None, service: None }),
-        "inspect" => Ok(Query::Inspect),
-        "probe" => Ok(Query::Probe { offset: call.optional("read_offset")?.unwrap_or(0), limit, with_profile: false }),
-        "read" => Ok(Query::Read(one()?)),
-        "subscribe" => Ok(Query::Subscribe(one()?, duration)),
-        "observe" => Ok(Query::Observe(characteristic.iter().cloned().collect(), duration)),
-        _ => Err(workflow::load(request)?),
-    };
+    let file = capture_path(request, "file")?;
+    let limit = request.call.optional("limit")?.unwrap_or(DEFAULT_LIMIT);
+    let playable = playable(request, limit)?;
     let recording = blocking(move || Recording::load(&file, 0.0)).await?;
-    check_sight(request, &recording.capture)?;
-    let (runtime, is_full) = (tokio::runtime::Handle::current(), request.flag("full"));
+    check_may_read(request, &recording.capture)?;
+    let runtime = tokio::runtime::Handle::current();
+    let is_full = request.wants_full();
     blocking(move || {
-        let answer = match &query {
-            Ok(query) => recording.answer(query, TIMEOUT)?,
-            Err(workflow) => runtime.block_on(workflow.replay(&recording))?,
+        let mut document = match &playable {
+            Playable::Query(query) => recording.answer(query, TIMEOUT)?,
+            Playable::Workflow(workflow) => blea::workflow(&runtime.block_on(workflow.replay(&recording))?),
         };
-        let mut result = if is_full { answer.outline(limit) } else { workflow::trimmed(answer).outline(limit) };
-        result.extend(recording.provenance());
         if !is_full {
-            result["replay"] = json!({ "capture_id": recording.capture.id });
+            document.shorten_steps();
+        }
+        let mut result = document.truncated(limit);
+        if is_full {
+            result.extend(recording.provenance());
+        } else {
+            result.insert("replay".into(), json!({ "capture_id": recording.capture.id }));
         }
         Ok(result)
     })
     .await
 }
 
-fn path(request: &Request, arg: &str) -> Result<std::path::PathBuf, Problem> {
+fn playable(request: &Request, limit: usize) -> Result<Playable, Problem> {
+    let call = &request.call;
+    let characteristic = call.optional::<String>("characteristic")?;
+    let missing = || Problem::config("Say which characteristic.");
+    let duration = request.seconds("seconds").unwrap_or(Duration::from_secs(10));
+    let query = match call.get::<String>("operation")?.as_str() {
+        "scan" => Query::Scan { name_contains: None, service: None },
+        "inspect" => Query::Inspect,
+        "probe" => Query::Probe { offset: call.optional("read_offset")?.unwrap_or(0), limit, with_profile: false },
+        "read" => Query::Read(characteristic.ok_or_else(missing)?),
+        "subscribe" => Query::Subscribe(characteristic.ok_or_else(missing)?, duration),
+        "observe" => Query::Observe(Vec::from_iter(characteristic), duration),
+        _ => return Ok(Playable::Workflow(workflow::load(request)?)),
+    };
+    Ok(Playable::Query(query))
+}
+
+fn capture_path(request: &Request, arg: &str) -> Result<std::path::PathBuf, Problem> {
     request.files.existing(Folder::Captures, &request.call.get::<String>(arg)?)
 }
 
 /// A capture holds its peripheral's values, so it is only for those who may read that peripheral.
-pub(super) fn check_sight(request: &Request, capture: &Capture) -> Result<(), Problem> {
-    let sightings = [capture.device.sighting(), request.sighting(capture.device.address())];
-    if sightings.iter().all(|sighting| request.sees_sighting(sighting) && request.may_read(sighting)) {
-        Ok(())
-    } else {
-        Err(Problem::denied("That capture is of a peripheral that you may not use."))
+pub(super) fn check_may_read(request: &Request, capture: &Capture) -> Result<(), Problem> {
+    // A rule may go by the name that it had then, or by the name that it has now.
+    for sighting in [capture.device.sighting(), request.sighting(capture.device.address())] {
+        if !request.sees_sighting(&sighting) || !request.may_read(&sighting) {
+            return Err(Problem::denied("That capture is of a peripheral that you may not use."));
+        }
     }
+    Ok(())
 }

@@ -7,14 +7,15 @@ use serde_json::Value;
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Listening, Span};
+use super::{ListenLimit, Listening};
 use crate::{blea, results::Ending};
 
-/// What one feed keeps, as JSON: some thousands of short notifications. The oldest make room.
-const BUFFER: usize = 1 << 20;
+/// A feed keeps this many bytes of JSON, which is some thousands of short notifications. The oldest make room.
+const MAX_BUFFER_BYTES: usize = 1 << 20;
 /// A page must fit in a result, with room to spare for the rest of it.
-const PAGE: usize = 40_000;
+const MAX_PAGE_BYTES: usize = 40_000;
 
+/// A feed keeps the notifications of a subscription until its owner fetches them.
 pub struct Feed {
     pub id: u64,
     pub address: Address,
@@ -22,15 +23,15 @@ pub struct Feed {
     stop: CancellationToken,
 }
 
-/// The notifications after a cursor.
+/// A page has the notifications after a cursor.
 pub struct Page {
     /// They are kept as JSON, and so are given as that.
     pub notifications: Vec<Value>,
     /// The next page starts here.
     pub cursor: u64,
-    /// How many more there are already.
+    /// This many more have come already.
     pub waiting: u64,
-    /// How many were pushed out of the buffer before they were fetched.
+    /// This many were pushed out of the buffer before they were fetched.
     pub dropped: u64,
     /// It comes with the last page of a feed that has ended.
     pub ending: Option<Ending>,
@@ -38,23 +39,24 @@ pub struct Page {
 
 #[derive(Default)]
 struct Buffer {
-    /// As JSON, which takes a fraction of the memory.
-    notes: VecDeque<String>,
+    /// They are kept as the text of their JSON, which takes a fraction of the memory.
+    notifications: VecDeque<String>,
     bytes: usize,
-    /// How many came before the first that is kept.
-    gone: u64,
+    /// This many came before the first that is kept.
+    evicted: u64,
     ending: Option<Ending>,
 }
 
 impl Feed {
-    /// Collects until the span is over, the link is lost, or the feed is stopped or dropped.
-    pub fn start(id: u64, address: Address, mut listening: Listening, span: Span) -> Arc<Self> {
-        let ((sender, buffer), stop) = (watch::channel(Buffer::default()), CancellationToken::new());
+    /// Collects until the limit is reached, the link is lost, or the feed is stopped or dropped.
+    pub fn start(id: u64, address: Address, mut listening: Listening, limit: ListenLimit) -> Arc<Self> {
+        let (sender, buffer) = watch::channel(Buffer::default());
+        let stop = CancellationToken::new();
         let stopped = stop.clone();
         tokio::spawn(async move {
-            let running = listening.run(span, |notification| {
-                let note = Value::from(blea::notification(&notification)).to_string();
-                sender.send_modify(|buffer| buffer.push(note));
+            let running = listening.run(limit, |notification| {
+                let json = Value::from(blea::notification(&notification)).to_string();
+                sender.send_modify(|buffer| buffer.push(json));
             });
             let cut_short = stopped.run_until_cancelled(running).await.and_then(Result::err);
             let ending = listening.stop(cut_short).await;
@@ -67,7 +69,7 @@ impl Feed {
         self.buffer.borrow().ending.is_some()
     }
 
-    /// How many notifications have come, which is the cursor after the last.
+    /// Returns how many notifications have come, which is the cursor after the last.
     pub fn received(&self) -> u64 {
         self.buffer.borrow().end()
     }
@@ -78,28 +80,36 @@ impl Feed {
         _ = tokio::time::timeout_at(deadline, buffer.wait_for(|it| it.ending.is_some() || it.end() >= count)).await;
     }
 
+    /// Returns a guard that stops the feed when it is dropped.
     pub fn stop_unless_disarmed(&self) -> DropGuard {
         self.stop.clone().drop_guard()
     }
 
-    /// What has come stays to be read.
+    /// Ends the subscription. What has come stays to be read.
     pub async fn stop(&self) {
         self.stop.cancel();
         _ = self.buffer.clone().wait_for(|buffer| buffer.ending.is_some()).await;
     }
 
+    /// Returns up to `limit` notifications from `cursor` on.
     pub fn page(&self, cursor: u64, limit: usize) -> Page {
         let buffer = self.buffer.borrow();
-        let (start, mut bytes) = (cursor.clamp(buffer.gone, buffer.end()), 0);
-        let notes = buffer.notes.iter().skip((start - buffer.gone) as usize).take(limit).take_while(|note| {
-            bytes += note.len();
-            bytes - note.len() < PAGE
-        });
-        let notes: Vec<_> = notes.filter_map(|note| serde_json::from_str(note).ok()).collect();
-        let next = start + notes.len() as u64;
+        let start = cursor.clamp(buffer.evicted, buffer.end());
+        let mut notifications = Vec::new();
+        let mut bytes = 0;
+        for json in buffer.notifications.iter().skip((start - buffer.evicted) as usize).take(limit) {
+            if bytes >= MAX_PAGE_BYTES {
+                break;
+            }
+            bytes += json.len();
+            if let Ok(notification) = serde_json::from_str(json) {
+                notifications.push(notification);
+            }
+        }
+        let next = start + notifications.len() as u64;
         let waiting = buffer.end() - next;
         let ending = if waiting == 0 { buffer.ending.clone() } else { None };
-        Page { notifications: notes, cursor: next, waiting, dropped: start.saturating_sub(cursor), ending }
+        Page { notifications, cursor: next, waiting, dropped: start.saturating_sub(cursor), ending }
     }
 }
 
@@ -111,16 +121,17 @@ impl Drop for Feed {
 
 impl Buffer {
     fn end(&self) -> u64 {
-        self.gone + self.notes.len() as u64
+        self.evicted + self.notifications.len() as u64
     }
 
-    fn push(&mut self, note: String) {
-        self.bytes += note.len();
-        self.notes.push_back(note);
-        while self.bytes > BUFFER
-            && let Some(oldest) = self.notes.pop_front()
+    fn push(&mut self, json: String) {
+        self.bytes += json.len();
+        self.notifications.push_back(json);
+        while self.bytes > MAX_BUFFER_BYTES
+            && let Some(oldest) = self.notifications.pop_front()
         {
-            (self.bytes, self.gone) = (self.bytes - oldest.len(), self.gone + 1);
+            self.bytes -= oldest.len();
+            self.evicted += 1;
         }
     }
 }

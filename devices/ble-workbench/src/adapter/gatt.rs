@@ -1,16 +1,13 @@
 //! The operations on a peripheral's GATT table that are over with one answer.
 
-use bmahs_ble_decode::read_uuid;
-use bmahs_protocol::{Arg, Kind, Operation};
+use bmahs_protocol::{Arg, Kind};
 use bmahs_source::Access;
-use uuid::Uuid;
 
-use super::{Op, Reply, Request};
-use crate::{
-    blea,
-    payload::{Payload, Write},
-    problem::Problem,
+use super::{
+    Op, Reply, Request,
+    args::{characteristic_arg, on_peripheral, optional_uuid, requested_write, with_payload},
 };
+use crate::blea;
 
 const MAX_READS: usize = 32;
 const DECODED: &str = "`decoded` has the meaning, where it is known.";
@@ -32,13 +29,13 @@ pub fn ops() -> Vec<Op> {
         .returns(Arg::int("next_read_offset", "Where to go on, if more are left."))
         .read_only();
     let read = on_peripheral("read", "Reads the raw value of one characteristic.")
-        .arg(characteristic("characteristic"))
+        .arg(characteristic_arg("characteristic"))
         .arg(descriptor())
         .result(DECODED)
         .returns(data())
         .read_only();
     let write = on_peripheral("write", "Writes raw bytes to a characteristic, once. It needs the operator's grant.");
-    let write = with_payload(write.arg(characteristic("characteristic")).arg(descriptor()))
+    let write = with_payload(write.arg(characteristic_arg("characteristic")).arg(descriptor()))
         .result("The bytes were sent; `response` says whether the peripheral confirmed them.")
         .returns(Arg::new("written", Kind::Object, "The bytes that were sent."));
     let mtu = on_peripheral("mtu", "Gives the ATT MTU of the link to a peripheral.")
@@ -47,80 +44,43 @@ pub fn ops() -> Vec<Op> {
         .read_only();
     let ops = [
         Op::new(inspect, |it| Box::pin(run_inspect(it))).access(Access::None),
-        Op::new(probe, |it| Box::pin(run_probe(it))).lasting(|it| it.timeout() * 12),
+        Op::new(probe, |it| Box::pin(run_probe(it))).with_extra_time(|it| it.timeout() * 12),
         Op::new(read, |it| Box::pin(run_read(it))),
         Op::new(write, |it| Box::pin(run_write(it))).access(Access::RawWrites),
         Op::new(mtu, |it| Box::pin(run_mtu(it))).access(Access::None),
     ];
-    ops.map(|op| op.timed().shaped()).into()
-}
-
-pub(super) fn on_peripheral(name: &str, description: &str) -> Operation {
-    Operation::new(name, description).arg(Request::peripheral_arg())
-}
-
-pub(super) fn characteristic(name: &str) -> Arg {
-    Arg::string(name, "Its UUID; add #2 for the second of several.").example("2a19")
-}
-
-/// Narrows what a call may do. It grants nothing.
-pub(super) fn expect_address() -> Arg {
-    Arg::string("expect_address", "Do nothing unless the peripheral has this address.").optional()
-}
-
-pub(super) fn with_payload(operation: Operation) -> Operation {
-    operation
-        .arg(Arg::string("hex", "The bytes in hex.").example("01ff").optional())
-        .arg(Arg::string("text", "The bytes as UTF-8 text.").optional())
-        .arg(Arg::string("base64", "The bytes in base64.").optional())
-        .any_of(["hex", "text", "base64"])
-        .arg(Arg::bool("response", "Whether the peripheral is to confirm. By default, wherever it can.").optional())
-        .arg(Arg::bool("read_back", "Read the value afterwards.").optional())
-        .arg(expect_address())
-}
-
-/// The arguments of [`with_payload`], for the characteristic in the argument `to`.
-pub(super) fn write_of(request: &Request, to: &str) -> Result<Write, Problem> {
-    let call = &request.call;
-    let payload =
-        Payload { hex: call.optional("hex")?, text: call.optional("text")?, base64: call.optional("base64")? };
-    Ok(Write {
-        characteristic: request.parsed(to)?,
-        value: payload.bytes()?,
-        response: call.optional("response")?,
-        read_back: request.flag("read_back"),
-    })
-}
-
-pub(super) fn uuid_of(request: &Request, name: &str) -> Result<Option<Uuid>, Problem> {
-    let uuid = request.call.optional::<String>(name)?.map(|text| read_uuid(&text));
-    uuid.transpose().map_err(Problem::mistake)
+    ops.map(|op| op.with_timeout_arg().with_full_arg()).into()
 }
 
 async fn run_inspect(request: &Request) -> Reply {
-    Ok(blea::result(&request.target().await?.inspect().await?))
+    let target = request.target().await?;
+    Ok(blea::result(&target.inspect().await?))
 }
 
 async fn run_mtu(request: &Request) -> Reply {
-    Ok(blea::result(&request.target().await?.mtu().await?))
+    let target = request.target().await?;
+    Ok(blea::result(&target.mtu().await?))
 }
 
 async fn run_probe(request: &Request) -> Reply {
-    let (offset, limit) = (request.call.optional("read_offset")?, request.call.optional("max_reads")?);
+    let offset = request.call.optional("read_offset")?.unwrap_or(0);
+    let limit = request.call.optional("max_reads")?.unwrap_or(MAX_READS);
     let target = request.target().await?;
-    let probe = target.probe(offset.unwrap_or(0), limit.unwrap_or(MAX_READS), request.flag("include_profile")).await?;
+    let probe = target.probe(offset, limit, request.flag("include_profile")).await?;
     Ok(blea::result(&probe))
 }
 
 async fn run_read(request: &Request) -> Reply {
-    let (selector, descriptor) = (request.parsed("characteristic")?, uuid_of(request, "descriptor")?);
-    Ok(blea::result(&request.target().await?.read(&selector, descriptor).await?))
+    let selector = request.parsed("characteristic")?;
+    let descriptor = optional_uuid(request, "descriptor")?;
+    let target = request.target().await?;
+    Ok(blea::result(&target.read(&selector, descriptor).await?))
 }
 
 async fn run_write(request: &Request) -> Reply {
-    let (write, descriptor) = (write_of(request, "characteristic")?, uuid_of(request, "descriptor")?);
+    let write = requested_write(request, "characteristic")?;
+    let descriptor = optional_uuid(request, "descriptor")?;
     let target = request.target().await?;
-
     let written = match descriptor {
         Some(descriptor) => target.write_descriptor(&write, descriptor).await?,
         None => target.write(&write).await?,

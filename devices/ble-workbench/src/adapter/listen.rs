@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Target, write::writable};
 use crate::{
-    meaning::Meaning,
+    decode::Decoder,
     payload::Write,
     problem::Problem,
     results::{
@@ -23,18 +23,20 @@ use crate::{
     },
 };
 
-/// The longest that an exchange makes other callers wait.
-const TURN: Duration = Duration::from_secs(5);
+/// An exchange makes other callers wait for at most this long.
+const MAX_EXCLUSIVE: Duration = Duration::from_secs(5);
+/// Notifications that are waiting at the end of the time still count, for this much longer.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// How long to listen.
+/// This says how long to listen.
 #[derive(Clone, Copy, Debug)]
-pub struct Span {
+pub struct ListenLimit {
     pub duration: Duration,
-    /// Stop as soon as this many have come.
+    /// The listening stops as soon as this many notifications have come.
     pub count: Option<usize>,
 }
 
-/// A subscription that is under way.
+/// This is a subscription that is under way.
 pub struct Listening {
     subscription: Subscription,
     channels: HashMap<Handle, Channel>,
@@ -44,10 +46,16 @@ pub struct Listening {
 
 struct Channel {
     label: Label,
-    meaning: Meaning,
+    decoder: Decoder,
 }
 
-/// The result of beginning to listen, and the subscription that goes on.
+/// This is one characteristic that `observe` was asked for, or else why it is left out.
+struct Candidate {
+    selector: Selector,
+    characteristic: Result<Characteristic, Problem>,
+}
+
+/// This is the result of beginning to listen, and the subscription that goes on.
 pub type Started<T> = (Finished<T>, Listening);
 
 impl Target {
@@ -55,72 +63,85 @@ impl Target {
         let mut connection = self.open().await?;
         let characteristic = subscribable(connection.table(), selector)?;
         let mut listening = Listening::new(&connection);
-        self.add(&mut listening, &mut connection, &characteristic).await?;
+        self.add_channel(&mut listening, &mut connection, &characteristic).await?;
         Ok((self.finished(Subscribed { characteristic: characteristic.uuid.to_string() }), listening))
     }
 
-    /// With no selectors, every characteristic that can notify. One that fails does not stop the rest.
+    /// Subscribes to these characteristics, or else to all that notify. One that fails does not stop the rest.
     pub async fn start_observe(&self, selectors: &[Selector]) -> Result<Started<Observation>, Problem> {
         let mut connection = self.open().await?;
         let table = connection.table().clone();
-        let able = table.characteristics().filter(|it| it.properties.subscribable());
-        let candidates: Vec<_> = able.map(|it| table.selector(it)).collect();
-        let mut planned: Vec<(Selector, Result<Characteristic, Problem>)> = Vec::new();
-        for selector in if selectors.is_empty() { &candidates } else { selectors } {
-            let found = subscribable(&table, selector);
-            if !planned.iter().any(|(other, same)| other == selector || (found.is_ok() && *same == found)) {
-                planned.push((*selector, found));
-            }
-        }
-        let selected = planned.iter().filter(|(_, found)| found.is_ok()).count();
+        let mut candidates = candidates(&table, selectors);
+        let selected = candidates.iter().filter(|candidate| candidate.characteristic.is_ok()).count();
 
-        let listening = loop {
-            let mut listening = Listening::new(&connection);
-            for (_, planned) in &mut planned {
-                if let Ok(characteristic) = planned
-                    && let Err(error) = self.add(&mut listening, &mut connection, characteristic).await
-                {
-                    *planned = Err(error.into());
-                    if connection.is_retired() {
-                        break;
-                    }
-                }
-            }
-            if !connection.is_retired() {
-                break listening;
-            }
-            // One that needs pairing takes the link down, and the others with it. They start again without it.
+        let mut listening = self.subscribe_all(&mut connection, &mut candidates).await;
+        // One that needs pairing takes the link down, and the others with it. They start again without it.
+        while connection.is_retired() {
             drop(connection);
             connection = self.open().await?;
-            if *connection.table() != table || planned.iter().all(|(_, found)| found.is_err()) {
-                planned.iter_mut().filter(|(_, found)| found.is_ok()).for_each(|it| it.1 = Err(Error::Lost.into()));
-                break Listening::new(&connection);
+            let has_usable = candidates.iter().any(|candidate| candidate.characteristic.is_ok());
+            let can_go_on = has_usable && *connection.table() == table;
+            drop(listening);
+            if can_go_on {
+                listening = self.subscribe_all(&mut connection, &mut candidates).await;
+                continue;
             }
-        };
+            for candidate in &mut candidates {
+                if candidate.characteristic.is_ok() {
+                    candidate.characteristic = Err(Error::Lost.into());
+                }
+            }
+            listening = Listening::new(&connection);
+            break;
+        }
 
-        let subscriptions = planned.into_iter().map(|(selector, found)| (selector.into(), found.map(drop))).collect();
+        let mut subscriptions = Vec::new();
+        for candidate in candidates {
+            subscriptions.push((Label::from(candidate.selector), candidate.characteristic.map(drop)));
+        }
         let observation =
             Observation { totals: (&table).into(), is_auto: selectors.is_empty(), selected, subscriptions };
         Ok((self.finished(observation), listening))
+    }
+
+    /// Subscribes to each usable candidate until the link falls, and marks those that fail.
+    async fn subscribe_all(&self, connection: &mut Connection, candidates: &mut [Candidate]) -> Listening {
+        let mut listening = Listening::new(connection);
+        for candidate in candidates {
+            let Ok(characteristic) = &candidate.characteristic else { continue };
+            if let Err(error) = self.add_channel(&mut listening, connection, characteristic).await {
+                candidate.characteristic = Err(error.into());
+                if connection.is_retired() {
+                    break;
+                }
+            }
+        }
+        listening
     }
 
     /// Subscribes, and only then writes, so that no reply is missed.
     pub async fn start_exchange(&self, write: &Write, notify: &Selector) -> Result<Started<Exchange>, Problem> {
         self.check_grant()?;
         let mut connection = self.open().await?;
-        let (to, from) = (writable(&connection, write)?, subscribable(connection.table(), notify)?);
+        let to = writable(&connection, write)?;
+        let from = subscribable(connection.table(), notify)?;
         let mut listening = Listening::new(&connection);
-        self.add(&mut listening, &mut connection, &from).await?;
+        self.add_channel(&mut listening, &mut connection, &from).await?;
         let written = self.send(&mut connection, &to, write).await?;
         listening.turn = Some(connection);
         Ok((self.finished(Exchange { written, notify_characteristic: from.uuid }), listening))
     }
 
-    async fn add(&self, to: &mut Listening, connection: &mut Connection, of: &Characteristic) -> Result<(), Error> {
-        let meaning = self.meaning(connection, of).await?;
-        connection.subscribe(&mut to.subscription, of.handle).await?;
-        let label = connection.table().selector(of).into();
-        to.channels.insert(of.handle, Channel { label, meaning });
+    async fn add_channel(
+        &self,
+        listening: &mut Listening,
+        connection: &mut Connection,
+        characteristic: &Characteristic,
+    ) -> Result<(), Error> {
+        let decoder = self.decoder(connection, characteristic).await?;
+        connection.subscribe(&mut listening.subscription, characteristic.handle).await?;
+        let label = connection.table().selector(characteristic).into();
+        listening.channels.insert(characteristic.handle, Channel { label, decoder });
         Ok(())
     }
 }
@@ -130,20 +151,21 @@ impl Listening {
         Self { subscription: connection.subscription(), channels: HashMap::new(), turn: None }
     }
 
-    /// Fails once the link is lost. Safe to cancel.
+    /// Waits for the next notification, and fails once the link is lost. It is safe to cancel.
     pub async fn next(&mut self) -> Result<Notification, Error> {
         let notification = self.subscription.next().await?;
         Ok(self.decode(notification))
     }
 
-    /// Listens for the span, or until the link is lost, and returns the whole result.
-    pub async fn collect<T>(mut self, mut start: Finished<T>, span: Span) -> Collected<T> {
+    /// Listens for `duration`, or until the link is lost, and returns the whole result.
+    pub async fn collect<T>(mut self, mut start: Finished<T>, duration: Duration) -> Collected<T> {
         let began = Instant::now();
         let mut notifications = Vec::new();
-        let cut_short = self.run(span, |notification| notifications.push(notification)).await.err();
+        let limit = ListenLimit { duration, count: None };
+        let cut_short = self.run(limit, |notification| notifications.push(notification)).await.err();
         let ending = self.stop(cut_short).await;
         start.took += began.elapsed();
-        Collected { start, duration: span.duration, notifications, ending }
+        Collected { start, duration, notifications, ending }
     }
 
     /// Unsubscribes. `cut_short` is why the listening ended early, if it did.
@@ -159,32 +181,57 @@ impl Listening {
         Ending { cleanup, dropped, cut_short: cut_short.map(Problem::from) }
     }
 
-    /// Hands over each notification of the span as it comes. Safe to cancel.
-    pub(super) async fn run(&mut self, span: Span, mut take: impl FnMut(Notification)) -> Result<(), Error> {
-        let end = Instant::now() + span.duration;
-        let _turn = self.turn.take().map(|turn| {
-            AbortOnDropHandle::new(tokio::spawn(async move {
-                sleep(TURN).await;
-                drop(turn);
-            }))
-        });
-        let most = if self.channels.is_empty() { 0 } else { span.count.unwrap_or(usize::MAX) };
-        for _ in 0..most {
-            // What is waiting at the end still counts, but a flood must not keep the end from coming.
-            if Instant::now() > end + Duration::from_millis(100) {
+    /// Hands over each notification as it comes, up to the limit. It is safe to cancel.
+    pub(super) async fn run(&mut self, limit: ListenLimit, mut take: impl FnMut(Notification)) -> Result<(), Error> {
+        let end = Instant::now() + limit.duration;
+        let _turn = self.turn.take().map(hold_briefly);
+        if self.channels.is_empty() {
+            return Ok(());
+        }
+        for _ in 0..limit.count.unwrap_or(usize::MAX) {
+            // A flood must not keep the end from coming.
+            if Instant::now() > end + DRAIN_TIMEOUT {
                 break;
             }
-            let Ok(note) = timeout_at(end, self.next()).await else { break };
-            take(note?);
+            let Ok(notification) = timeout_at(end, self.next()).await else { break };
+            take(notification?);
         }
         Ok(())
     }
 
     fn decode(&self, notification: radio::Notification) -> Notification {
         let channel = &self.channels[&notification.handle];
-        let data = Data { decoded: channel.meaning.decode(&notification.value), bytes: notification.value };
+        let data = Data { decoded: channel.decoder.decode(&notification.value), bytes: notification.value };
         Notification { at: Timestamp::now(), label: channel.label.clone(), data }
     }
+}
+
+/// Keeps the peripheral's turn for [`MAX_EXCLUSIVE`], or until the handle is dropped.
+fn hold_briefly(turn: Connection) -> AbortOnDropHandle<()> {
+    AbortOnDropHandle::new(tokio::spawn(async move {
+        sleep(MAX_EXCLUSIVE).await;
+        drop(turn);
+    }))
+}
+
+/// Looks up each selector, and takes a characteristic only once. With no selectors, it takes all that notify.
+fn candidates(table: &Table, selectors: &[Selector]) -> Vec<Candidate> {
+    let mut selectors = selectors.to_vec();
+    if selectors.is_empty() {
+        let notifying = table.characteristics().filter(|it| it.properties.subscribable());
+        selectors = notifying.map(|it| table.selector(it)).collect();
+    }
+    let mut candidates: Vec<Candidate> = Vec::new();
+    for selector in selectors {
+        let characteristic = subscribable(table, &selector);
+        let is_same = |other: &Candidate| {
+            other.selector == selector || (characteristic.is_ok() && other.characteristic == characteristic)
+        };
+        if !candidates.iter().any(is_same) {
+            candidates.push(Candidate { selector, characteristic });
+        }
+    }
+    candidates
 }
 
 fn subscribable(table: &Table, selector: &Selector) -> Result<Characteristic, Problem> {

@@ -3,52 +3,52 @@
 //! A group of operations is one module with an `ops` function, and one line in `GROUPS`. An operation finds its
 //! peripheral with `Request::target`, gets a typed result from the `Target`, and has [`blea`](crate::blea) write it.
 
+mod args;
 mod capture;
 mod drafting;
 mod evidence;
 mod feed;
-mod follow;
 mod gatt;
-mod lines;
 mod listen;
+mod live;
+mod membership;
 mod op;
 mod owners;
 mod pair;
 mod profiles;
-mod roll;
 mod scan;
 mod select;
+mod subscriptions;
 mod target;
 mod workflow;
 mod write;
 
 use std::sync::Arc;
 
+use bmahs_ble::{ADAPTER_ID, AdapterDevice, central::Sent, fleet::Fleet};
 use bmahs_device::{Context, Device, Grants, async_trait};
 use bmahs_protocol::{Call, Code, Failure, Hello, Outcome};
 use bmahs_source::{Hosted, LocalDevice, Plan};
 use tokio::time::{Instant, timeout_at};
 
-pub use lines::{MAX_LINE, decode_lines};
-pub use op::Reply;
-
-use bmahs_ble::{ADAPTER_ID, AdapterDevice, central::Sent, fleet::Fleet};
-
-use crate::evidence::Files;
-use listen::{Listening, Span};
-use op::{Op, Request};
+use crate::{
+    evidence::Files,
+    problem::{Problem, Reason},
+};
+use listen::{ListenLimit, Listening};
+use op::{Op, Reply, Request};
 use owners::Owners;
 use target::Target;
 
-/// The operations that are tools of their own.
+/// These operations are tools of their own.
 const LISTED: &[&str] = &["scan", "inspect", "read", "subscribe", "write", "exchange", "add", "profile_save"];
 
 const GROUPS: &[fn() -> Vec<Op>] = &[
-    scan::ops, // One a line.
+    scan::ops,
     gatt::ops,
-    follow::ops,
+    subscriptions::ops,
     pair::ops,
-    roll::ops,
+    membership::ops,
     profiles::ops,
     drafting::ops,
     capture::ops,
@@ -56,7 +56,7 @@ const GROUPS: &[fn() -> Vec<Op>] = &[
     workflow::ops,
 ];
 
-/// Gives a [`Bridge`](bmahs_ble::Bridge) the device `ble`. The default allows its operations no files.
+/// A workbench gives a [`Bridge`](bmahs_ble::Bridge) the device `ble`. The default allows its operations no files.
 #[derive(Clone, Debug, Default)]
 pub struct Workbench {
     pub files: Files,
@@ -87,22 +87,20 @@ impl Adapter {
         }
         let op = self.ops.iter().find(|op| op.operation.name == call.action());
         let op = op.ok_or_else(|| Failure::new(Code::UnknownAction, "The adapter has no such operation."))?;
-        let (fleet, owners, began) = (self.fleet.clone(), self.owners.clone(), Instant::now());
+        let began = Instant::now();
         // Another process may have added or forgotten something a moment ago. A failing store is logged elsewhere.
-        _ = timeout_at(context.deadline, fleet.load()).await;
-        Ok((
-            op,
-            Request {
-                sent: Sent::new(&context),
-                call,
-                context,
-                fleet,
-                files: self.files.clone(),
-                owners,
-                began,
-                wanted: op.wanted,
-            },
-        ))
+        _ = timeout_at(context.deadline, self.fleet.load()).await;
+        let request = Request {
+            sent: Sent::new(&context),
+            call,
+            context,
+            fleet: self.fleet.clone(),
+            files: self.files.clone(),
+            owners: self.owners.clone(),
+            began,
+            find_selector: op.find_selector,
+        };
+        Ok((op, request))
     }
 }
 
@@ -132,10 +130,16 @@ impl LocalDevice for Adapter {
             return Ok(Plan::default());
         }
         let (op, request) = self.request(call.clone(), context.clone()).await?;
-        Ok(Plan { subject: request.subject(op.access).await?, lasts: (op.lasts)(&request), equivalent_to: None })
+        Ok(Plan { subject: request.subject(op.access).await?, lasts: (op.extra_time)(&request), equivalent_to: None })
     }
 
     async fn owner_left(&self, owner: &str) {
         self.owners.leave(owner);
     }
+}
+
+/// Does `work` on another thread, since a large file must not hold up the calls to other devices.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Problem> + Send + 'static) -> Result<T, Problem> {
+    let finished = tokio::task::spawn_blocking(work).await;
+    finished.map_err(|error| Problem::new(Reason::UnexpectedError, error.to_string()))?
 }

@@ -8,170 +8,198 @@ use std::{
 
 use bmahs_ble::central::Hold;
 use bmahs_ble_decode::Address;
-use bmahs_protocol::{Code, Failure, Fields, fields};
+use bmahs_protocol::{Code, Failure};
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use serde::Serialize;
 use tokio::time::{Instant, sleep};
 
-use super::{Listening, Span, feed::Feed};
+use super::{ListenLimit, Listening, feed::Feed};
 use crate::problem::Problem;
 
 /// After this long without a call, an owner's link to a peripheral is closed and its subscriptions there are dropped.
-pub const IDLE: Duration = Duration::from_secs(120);
-const LINKS: usize = 3;
-const FEEDS: usize = 10;
-/// Peripherals that all owners together may subscribe to, which leaves the adapter one link for everything else.
-const SUBSCRIBED: usize = 4;
-const SWEEP_EVERY: Duration = Duration::from_secs(5);
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+const MAX_LINKS_PER_OWNER: usize = 3;
+const MAX_FEEDS_PER_OWNER: usize = 10;
+/// All owners together may subscribe to this many peripherals, which leaves the adapter one link for everything else.
+const MAX_SUBSCRIBED_PERIPHERALS: usize = 4;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Owners(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    desks: HashMap<Arc<str>, Desk>,
-    last_feed: u64,
-    is_swept: bool,
+    by_owner: HashMap<Arc<str>, BTreeMap<Address, KeptLink>>,
+    last_feed_id: u64,
+    /// The task that closes idle links is running.
+    is_sweeping: bool,
 }
 
-/// What one owner keeps.
-type Desk = BTreeMap<Address, Kept>;
-
-struct Kept {
+/// This is what one owner keeps of one peripheral.
+struct KeptLink {
     hold: Option<Hold>,
-    used: Instant,
+    last_used: Instant,
     /// The link is not the one that the owner had, so the peripheral may have forgotten things.
-    relinked: bool,
+    reconnected: bool,
     feeds: Vec<Arc<Feed>>,
 }
 
+/// This is an item of the result of `connections`.
+#[derive(Serialize)]
+pub struct LinkStatus {
+    pub peripheral: Address,
+    connected: bool,
+    idle_s: u64,
+    subscriptions: Vec<FeedStatus>,
+}
+
+#[derive(Serialize)]
+struct FeedStatus {
+    subscription: u64,
+    received: u64,
+    ended: bool,
+}
+
 impl Owners {
-    /// Makes sure that the owner may have a link to `address`, and says whether it has one already.
+    /// Makes sure that the owner may have a link to `address`. Returns true if it has one already.
     pub fn make_room(&self, owner: &str, address: Address) -> Result<bool, Problem> {
         let mut state = self.0.lock();
-        let Some(desk) = state.desks.get_mut(owner) else { return Ok(false) };
-        if desk.get(&address).is_some_and(Kept::is_linked) {
+        let Some(links) = state.by_owner.get_mut(owner) else { return Ok(false) };
+        if links.get(&address).is_some_and(KeptLink::is_up) {
             return Ok(true);
         }
-        if desk.values().filter(|kept| kept.is_linked()).count() >= LINKS {
-            let spare = desk.values_mut().filter(|kept| kept.is_linked() && !kept.is_subscribed());
-            let message = format!("You have subscriptions on {LINKS} peripherals, which is the limit. Disconnect one.");
-            let oldest = spare.min_by_key(|kept| kept.used).ok_or_else(|| limit(message))?;
-            tokio::spawn(join_all(oldest.hold.take().map(Hold::release)));
-            oldest.relinked = true;
+        if links.values().filter(|link| link.is_up()).count() < MAX_LINKS_PER_OWNER {
+            return Ok(false);
         }
+        let spare = links.values_mut().filter(|link| link.is_up() && !link.is_subscribed());
+        let Some(oldest) = spare.min_by_key(|link| link.last_used) else {
+            return Err(busy(format!(
+                "You have subscriptions on {MAX_LINKS_PER_OWNER} peripherals, which is the limit. Disconnect one."
+            )));
+        };
+        if let Some(hold) = oldest.hold.take() {
+            tokio::spawn(hold.release());
+        }
+        oldest.reconnected = true;
         Ok(false)
     }
 
+    /// Keeps a link for the owner's next call.
     pub fn keep(self: &Arc<Self>, owner: &Arc<str>, address: Address, hold: Hold) {
         let mut state = self.0.lock();
-        let kept = state.kept(owner, address);
-        kept.relinked |= kept.hold.as_ref().is_some_and(|old| old.linked_at() != hold.linked_at());
-        (kept.hold, kept.used) = (Some(hold), Instant::now());
-        if !std::mem::replace(&mut state.is_swept, true) {
+        let link = state.link_or_new(owner, address);
+        if link.hold.as_ref().is_some_and(|old| old.linked_at() != hold.linked_at()) {
+            link.reconnected = true;
+        }
+        link.hold = Some(hold);
+        link.last_used = Instant::now();
+        if !state.is_sweeping {
+            state.is_sweeping = true;
             tokio::spawn(self.clone().sweep());
         }
     }
 
-    pub fn take_relinked(&self, owner: &str, address: Address) -> bool {
+    /// Returns true, once, if the owner's link was replaced by a new one.
+    pub fn take_reconnected(&self, owner: &str, address: Address) -> bool {
         let mut state = self.0.lock();
-        let kept = state.desks.get_mut(owner).and_then(|desk| desk.get_mut(&address));
-        kept.is_some_and(|kept| std::mem::take(&mut kept.relinked))
+        match state.by_owner.get_mut(owner).and_then(|links| links.get_mut(&address)) {
+            Some(link) => std::mem::take(&mut link.reconnected),
+            None => false,
+        }
     }
 
     /// Refuses a subscription that would pass a limit. An exchange must ask before it writes.
-    pub fn check_feed(&self, owner: &str, address: Address) -> Result<(), Problem> {
+    pub fn check_feed_limits(&self, owner: &str, address: Address) -> Result<(), Problem> {
         let state = self.0.lock();
-        let own = state.desks.get(owner).into_iter().flat_map(Desk::values).flat_map(|kept| &kept.feeds);
-        if own.filter(|feed| !feed.has_ended()).count() >= FEEDS {
-            return Err(limit(format!("You have {FEEDS} subscriptions, which is the limit. End one first.")));
+        if state.feeds(owner).filter(|feed| !feed.has_ended()).count() >= MAX_FEEDS_PER_OWNER {
+            return Err(busy(format!(
+                "You have {MAX_FEEDS_PER_OWNER} subscriptions, which is the limit. End one first."
+            )));
         }
-        let subscribed =
-            state.desks.values().flatten().filter(|(other, kept)| **other != address && kept.is_subscribed());
-        if subscribed.map(|(other, _)| other).collect::<HashSet<_>>().len() >= SUBSCRIBED {
-            return Err(limit(format!(
-                "The adapter has subscriptions on {SUBSCRIBED} peripherals, which is its limit."
+        let mut others = HashSet::new();
+        for (other, link) in state.by_owner.values().flatten() {
+            if *other != address && link.is_subscribed() {
+                others.insert(other);
+            }
+        }
+        if others.len() >= MAX_SUBSCRIBED_PERIPHERALS {
+            return Err(busy(format!(
+                "The adapter has subscriptions on {MAX_SUBSCRIBED_PERIPHERALS} peripherals, which is its limit."
             )));
         }
         Ok(())
     }
 
-    /// Of the feeds that have ended, only the newest stay to be read.
-    pub fn add_feed(&self, owner: &Arc<str>, address: Address, listening: Listening, span: Span) -> Arc<Feed> {
+    /// Starts a feed. Of the owner's feeds that have ended, only the newest stay to be read.
+    pub fn add_feed(&self, owner: &Arc<str>, address: Address, listening: Listening, limit: ListenLimit) -> Arc<Feed> {
         let mut state = self.0.lock();
-        state.last_feed += 1;
-        let feed = Feed::start(state.last_feed, address, listening, span);
-        state.kept(owner, address).feeds.push(feed.clone());
-        let desk = state.desks.entry(owner.clone()).or_default();
-        let ended = desk.values().flat_map(|kept| &kept.feeds).filter(|feed| feed.has_ended());
-        let mut ended: Vec<_> = ended.map(|feed| feed.id).collect();
+        state.last_feed_id += 1;
+        let feed = Feed::start(state.last_feed_id, address, listening, limit);
+        state.link_or_new(owner, address).feeds.push(feed.clone());
+
+        let mut ended: Vec<_> = state.feeds(owner).filter(|feed| feed.has_ended()).map(|feed| feed.id).collect();
         ended.sort_unstable();
-        ended.truncate(ended.len().saturating_sub(FEEDS));
-        desk.values_mut().for_each(|kept| kept.feeds.retain(|feed| !ended.contains(&feed.id)));
+        let oldest = &ended[..ended.len().saturating_sub(MAX_FEEDS_PER_OWNER)];
+        for link in state.links_mut(owner) {
+            link.feeds.retain(|feed| !oldest.contains(&feed.id));
+        }
         feed
     }
 
-    /// Asking for it counts as a use of its link.
+    /// Returns one of the owner's feeds. Asking for it counts as a use of its link.
     pub fn feed(&self, owner: &str, id: u64) -> Result<Arc<Feed>, Problem> {
         let mut state = self.0.lock();
-        let found = state.desks.get_mut(owner).into_iter().flat_map(Desk::values_mut).find_map(|kept| {
-            let feed = kept.feeds.iter().find(|feed| feed.id == id)?.clone();
-            kept.used = Instant::now();
-            Some(feed)
-        });
-        found.ok_or_else(|| {
-            let idle = IDLE.as_secs();
-            Problem::config(format!("You have no subscription {id}. One is dropped after {idle} s without a call."))
-        })
+        for link in state.links_mut(owner) {
+            if let Some(feed) = link.feeds.iter().find(|feed| feed.id == id) {
+                link.last_used = Instant::now();
+                return Ok(feed.clone());
+            }
+        }
+        let idle = IDLE_TIMEOUT.as_secs();
+        Err(Problem::config(format!("You have no subscription {id}. One is dropped after {idle} s without a call.")))
     }
 
-    /// Whether anyone but `owner` keeps a link to the peripheral.
+    /// Returns true if anyone but `owner` keeps a link to the peripheral.
     pub fn is_shared(&self, owner: &str, address: Address) -> bool {
         let state = self.0.lock();
-        state.desks.iter().any(|(other, desk)| **other != *owner && desk.get(&address).is_some_and(Kept::is_linked))
+        let mut others = state.by_owner.iter().filter(|(other, _)| other.as_ref() != owner);
+        others.any(|(_, links)| links.get(&address).is_some_and(KeptLink::is_up))
     }
 
-    pub fn list(&self, owner: &str) -> Vec<(Address, Fields)> {
+    pub fn list(&self, owner: &str) -> Vec<LinkStatus> {
         let state = self.0.lock();
-        let show = |(address, kept): (&Address, &Kept)| {
-            let feeds = kept.feeds.iter();
-            let feeds =
-                feeds.map(|it| fields! { "subscription": it.id, "received": it.received(), "ended": it.has_ended() });
-            let shown = fields! {
-                "peripheral": address,
-                "connected": kept.is_linked(),
-                "idle_s": kept.used.elapsed().as_secs(),
-                "subscriptions": feeds.collect::<Vec<_>>(),
-            };
-            (*address, shown)
-        };
-        state.desks.get(owner).into_iter().flatten().map(show).collect()
+        let Some(links) = state.by_owner.get(owner) else { return Vec::new() };
+        links.iter().map(|(address, link)| link.status(*address)).collect()
     }
 
-    /// Says whether the owner had anything there.
+    /// Closes the owner's link to a peripheral and its subscriptions there. Returns true if it had any of them.
     pub async fn disconnect(&self, owner: &str, address: Address) -> bool {
-        let kept = self.0.lock().desks.get_mut(owner).and_then(|desk| desk.remove(&address));
-        !join_all(kept.map(Kept::close)).await.is_empty()
+        let link = self.0.lock().by_owner.get_mut(owner).and_then(|links| links.remove(&address));
+        let Some(link) = link else { return false };
+        link.close().await;
+        true
     }
 
     /// The links close in the background, since the system takes longer over that than a leaving owner has.
     pub fn leave(&self, owner: &str) {
-        let desk = self.0.lock().desks.remove(owner).unwrap_or_default();
-        tokio::spawn(join_all(desk.into_values().map(Kept::close)));
+        let links = self.0.lock().by_owner.remove(owner).unwrap_or_default();
+        tokio::spawn(join_all(links.into_values().map(KeptLink::close)));
     }
 
+    /// Closes idle links, for as long as anyone keeps one.
     async fn sweep(self: Arc<Self>) {
         loop {
-            sleep(SWEEP_EVERY).await;
+            sleep(SWEEP_INTERVAL).await;
             let mut state = self.0.lock();
-            for desk in state.desks.values_mut() {
-                for (_, kept) in desk.extract_if(.., |_, kept| kept.used.elapsed() >= IDLE) {
-                    tokio::spawn(kept.close());
+            for links in state.by_owner.values_mut() {
+                for (_, link) in links.extract_if(.., |_, link| link.last_used.elapsed() >= IDLE_TIMEOUT) {
+                    tokio::spawn(link.close());
                 }
             }
-            state.desks.retain(|_, desk| !desk.is_empty());
-            state.is_swept = !state.desks.is_empty();
-            if !state.is_swept {
+            state.by_owner.retain(|_, links| !links.is_empty());
+            if state.by_owner.is_empty() {
+                state.is_sweeping = false;
                 return;
             }
         }
@@ -179,14 +207,22 @@ impl Owners {
 }
 
 impl State {
-    fn kept(&mut self, owner: &Arc<str>, address: Address) -> &mut Kept {
-        let new = || Kept { hold: None, used: Instant::now(), relinked: false, feeds: Vec::new() };
-        self.desks.entry(owner.clone()).or_default().entry(address).or_insert_with(new)
+    fn link_or_new(&mut self, owner: &Arc<str>, address: Address) -> &mut KeptLink {
+        let new = || KeptLink { hold: None, last_used: Instant::now(), reconnected: false, feeds: Vec::new() };
+        self.by_owner.entry(owner.clone()).or_default().entry(address).or_insert_with(new)
+    }
+
+    fn links_mut(&mut self, owner: &str) -> impl Iterator<Item = &mut KeptLink> {
+        self.by_owner.get_mut(owner).into_iter().flat_map(BTreeMap::values_mut)
+    }
+
+    fn feeds(&self, owner: &str) -> impl Iterator<Item = &Arc<Feed>> {
+        self.by_owner.get(owner).into_iter().flat_map(BTreeMap::values).flat_map(|link| &link.feeds)
     }
 }
 
-impl Kept {
-    fn is_linked(&self) -> bool {
+impl KeptLink {
+    fn is_up(&self) -> bool {
         self.hold.as_ref().is_some_and(Hold::is_up)
     }
 
@@ -194,12 +230,26 @@ impl Kept {
         self.feeds.iter().any(|feed| !feed.has_ended())
     }
 
+    fn status(&self, peripheral: Address) -> LinkStatus {
+        let mut subscriptions = Vec::new();
+        for feed in &self.feeds {
+            subscriptions.push(FeedStatus {
+                subscription: feed.id,
+                received: feed.received(),
+                ended: feed.has_ended(),
+            });
+        }
+        LinkStatus { peripheral, connected: self.is_up(), idle_s: self.last_used.elapsed().as_secs(), subscriptions }
+    }
+
     async fn close(self) {
         join_all(self.feeds.iter().map(|feed| feed.stop())).await;
-        join_all(self.hold.map(Hold::release)).await;
+        if let Some(hold) = self.hold {
+            hold.release().await;
+        }
     }
 }
 
-fn limit(message: String) -> Problem {
+fn busy(message: String) -> Problem {
     Failure::new(Code::Busy, message).into()
 }

@@ -1,81 +1,87 @@
-//! The operations on the air as a whole: `scan` and `doctor`.
+//! The operations on all that the adapter hears: `scan` and `doctor`.
 
 use std::{cmp::Reverse, time::Duration};
 
-use bmahs_ble::{central::Neighbour, device::tidy_name, radio::Sighting, record::seconds};
+use bmahs_ble::{device::tidy_name, radio::Sighting, record::seconds};
 use bmahs_ble_decode::{DecodeError, brief_uuid, recognise};
 use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
 use serde_json::Value;
 use tokio::time::sleep_until;
 
-use super::{Op, Reply, Request, gatt::uuid_of};
-use crate::{blea, meaning, problem::Problem};
+use super::{Op, Reply, Request, args::optional_uuid};
+use crate::{blea, decode, problem::Problem, results::Advertiser};
 
-const SCAN: Duration = Duration::from_secs(5);
-const DOCTOR: Duration = Duration::from_secs(1);
-const LIMIT: usize = 30;
+const SCAN_DURATION: Duration = Duration::from_secs(5);
+const DOCTOR_DURATION: Duration = Duration::from_secs(1);
+const DEFAULT_LIMIT: usize = 30;
 
 pub fn ops() -> Vec<Op> {
-    let seconds = |usual: Duration| {
+    let seconds = |default: Duration| {
         let seconds = Arg::number("seconds", "How long to listen, unless the adapter has already listened that long.");
-        seconds.unit("s").range(0..=50).defaults_to(usual.as_secs())
+        seconds.unit("s").range(0..=50).defaults_to(default.as_secs())
     };
     let scan =
         Operation::new("scan", "Lists the Bluetooth LE peripherals heard lately, strongest first, strangers too.")
-            .arg(seconds(SCAN))
+            .arg(seconds(SCAN_DURATION))
             .arg(Arg::string("name_contains", "Only those with this in their name.").optional())
             .arg(Arg::string("service", "Only those that advertise this service UUID.").optional())
-            .arg(Arg::int("limit", "The most to list.").range(1..=2048).defaults_to(LIMIT))
+            .arg(Arg::int("limit", "The most to list.").range(1..=2048).defaults_to(DEFAULT_LIMIT))
             .arg(Arg::string("after", "With `full`, which lists by address: go on after this one.").optional())
             .result("One that has an id is a device already. Any other can be inspected, or added.")
             .returns(Arg::new("peripherals", Kind::Array, "Each with its address and what it advertises."))
             .returns(Arg::int("left_out", "How many more were heard."));
     let doctor = Operation::new("doctor", "Says whether Bluetooth works here, and if not, why.")
-        .arg(seconds(DOCTOR))
+        .arg(seconds(DOCTOR_DURATION))
         .result("The adapter is scanning.")
         .returns(Arg::int("devices_observed", "How many peripherals it hears."));
     vec![
-        Op::new(scan.read_only(), |it| Box::pin(run_scan(it))).shaped(),
-        Op::new(doctor.read_only(), |it| Box::pin(run_doctor(it))).shaped(),
+        Op::new(scan.read_only(), |it| Box::pin(run_scan(it))).with_full_arg(),
+        Op::new(doctor.read_only(), |it| Box::pin(run_doctor(it))).with_full_arg(),
     ]
 }
 
 /// The scan never stops, so this waits only until it has run for long enough.
-async fn listen(request: &Request, usual: Duration) -> Result<(), Problem> {
-    let end = request.fleet.central.ready().await? + request.seconds("seconds").unwrap_or(usual);
+async fn listen(request: &Request, default: Duration) -> Result<(), Problem> {
+    let end = request.fleet.central.ready().await? + request.seconds("seconds").unwrap_or(default);
     request.context.progress.report("Listening for Bluetooth LE peripherals");
     sleep_until(end).await;
     Ok(())
 }
 
 async fn run_scan(request: &Request) -> Reply {
-    let (call, service) = (&request.call, uuid_of(request, "service")?);
-    let (name, after) = (call.optional::<String>("name_contains")?, call.optional::<String>("after")?);
-    let (fragment, limit) =
-        (name.as_deref().unwrap_or_default().to_lowercase(), call.optional("limit")?.unwrap_or(LIMIT));
-    listen(request, SCAN).await?;
+    let call = &request.call;
+    let service = optional_uuid(request, "service")?;
+    let name = call.optional::<String>("name_contains")?;
+    let after = call.optional::<String>("after")?;
+    let limit = call.optional("limit")?.unwrap_or(DEFAULT_LIMIT);
+    let fragment = name.as_deref().unwrap_or_default().to_lowercase();
+    listen(request, SCAN_DURATION).await?;
     let mut found = request.heard_lately(|sighting| {
         sighting.name().to_lowercase().contains(&fragment)
             && after.as_ref().is_none_or(|after| sighting.address.to_string() > after.to_uppercase())
             && service.is_none_or(|it| sighting.advertises(it))
     });
     let left_out = found.len().saturating_sub(limit);
-    if !request.flag("full") {
+    if !request.wants_full() {
         found.sort_by_key(|neighbour| (Reverse(neighbour.sighting.rssi), neighbour.sighting.address));
-        let shown: Vec<_> = found.iter().take(limit).map(|neighbour| brief(request, neighbour)).collect();
+        let shown: Vec<_> =
+            found.iter().take(limit).map(|neighbour| brief_entry(request, &neighbour.sighting)).collect();
         return Ok(fields! { "left_out": left_out, "peripherals": shown });
     }
     found.sort_by_key(|neighbour| neighbour.sighting.address);
-    let full = |Neighbour { sighting, .. }: &Neighbour| {
-        blea::device(&(&shown_of(request, sighting)).into()).into_iter().chain(known(request, sighting)).collect()
-    };
-    let devices: Vec<Fields> = found.iter().take(limit).map(full).collect();
+    let devices: Vec<_> = found.iter().take(limit).map(|neighbour| full_entry(request, &neighbour.sighting)).collect();
     let service = call.optional::<String>("service")?;
     Ok(blea::scan(name.as_deref(), service.as_deref(), &devices, Some(left_out), request.began.elapsed()))
 }
 
-fn brief(request: &Request, Neighbour { sighting, .. }: &Neighbour) -> Fields {
-    let advertisement = shown_of(request, sighting).advertisement;
+fn full_entry(request: &Request, sighting: &Sighting) -> Fields {
+    let mut shown = blea::device(&Advertiser::from(&visible_part(request, sighting)));
+    shown.extend(known_facts(request, sighting));
+    shown
+}
+
+fn brief_entry(request: &Request, sighting: &Sighting) -> Fields {
+    let advertisement = visible_part(request, sighting).advertisement;
     let services = advertisement.service_data.iter().map(|(uuid, data)| (brief_uuid(*uuid), hex::encode(data).into()));
     let makers =
         advertisement.manufacturer_data.iter().map(|(id, data)| (format!("{id:#06x}"), hex::encode(data).into()));
@@ -88,12 +94,12 @@ fn brief(request: &Request, Neighbour { sighting, .. }: &Neighbour) -> Fields {
         "service_data": services.collect::<Fields>(),
         "manufacturer_data": makers.collect::<Fields>(),
     };
-    shown.extend(known(request, sighting));
+    shown.extend(known_facts(request, sighting));
     shown
 }
 
-/// What we know of a peripheral, beyond what it says.
-fn known(request: &Request, sighting: &Sighting) -> Fields {
+/// Returns what the gateway knows of a peripheral, beyond what it advertises.
+fn known_facts(request: &Request, sighting: &Sighting) -> Fields {
     let fleet = &request.fleet;
     let mut known = fields! {
         "id": fleet.member(sighting.address).map(|_| sighting.address.device_id()),
@@ -103,30 +109,32 @@ fn known(request: &Request, sighting: &Sighting) -> Fields {
     };
     known.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
     if recognise(&sighting.advertisement).is_some_and(|identity| identity.encrypted) {
-        let member = fleet.member(sighting.address);
-        let key =
-            member.map(|member| member.read_state(|state| (state.settings().key.is_some(), state.problem().cloned())));
-        let standing = match key {
-            Some((true, Some(DecodeError::WrongKey))) => "its key is wrong",
-            Some((true, Some(DecodeError::NeedsAddress))) => "needs its address",
-            Some((true, _)) => "has its key",
-            _ => "needs a key",
-        };
-        known.insert("encrypted".into(), standing.into());
+        known.insert("encrypted".into(), key_status(request, sighting).into());
     }
     if request.may_read(sighting) {
-        blea::put_decoded(&mut known, meaning::of_advertisement(&sighting.advertisement).as_ref());
+        blea::put_decoded(&mut known, decode::advertisement(&sighting.advertisement).as_ref());
     }
     known
 }
 
+/// Says whether the gateway can decrypt what a peripheral advertises.
+fn key_status(request: &Request, sighting: &Sighting) -> &'static str {
+    let Some(member) = request.fleet.member(sighting.address) else { return "needs a key" };
+    member.read_state(|state| match state.problem() {
+        _ if state.settings().key.is_none() => "needs a key",
+        Some(DecodeError::WrongKey) => "its key is wrong",
+        Some(DecodeError::NeedsAddress) => "needs its address",
+        _ => "has its key",
+    })
+}
+
 /// Returns as much of a sighting as the caller may be shown.
-fn shown_of(request: &Request, sighting: &Sighting) -> Sighting {
+fn visible_part(request: &Request, sighting: &Sighting) -> Sighting {
     if request.may_read(sighting) { sighting.clone() } else { sighting.without_data() }
 }
 
 async fn run_doctor(request: &Request) -> Reply {
-    let problem = listen(request, DOCTOR).await.err();
+    let problem = listen(request, DOCTOR_DURATION).await.err();
     let heard = request.heard_lately(|_| true).len();
     Ok(blea::doctor(request.fleet.central.backend(), problem.as_ref(), heard, request.began.elapsed()))
 }

@@ -15,24 +15,24 @@ use uuid::Uuid;
 
 use super::{Owners, Request, op::TIMEOUT};
 use crate::{
-    meaning::{self, Meaning},
+    decode::{self, Decoder},
     problem::Problem,
     results::{Advertiser, Data, Finished, Inspection, Label, Mtu, Outline, Probe, Read},
 };
 
-/// Its link is made when first needed, and is kept for the caller's next call.
+/// A target is one caller's handle on one peripheral. Its link is made when first needed, and is then kept.
 pub struct Target {
     pub sighting: Sighting,
-    /// For each connection and request, if the caller has said.
+    /// This applies to each connection and request, if the caller has given it.
     pub timeout: Option<Duration>,
     pub(super) progress: Progress,
     pub(super) fleet: Arc<Fleet>,
     owners: Arc<Owners>,
     owner: Arc<str>,
     sent: Sent,
-    /// Whether the caller may be shown the data of its advertisement.
+    /// The caller may be shown the data of its advertisement.
     may_read: bool,
-    /// When the work for the next result began.
+    /// The work for the next result began at this time.
     began: Mutex<Instant>,
 }
 
@@ -51,20 +51,22 @@ impl Target {
         }
     }
 
-    /// The peripheral's turn, on a sound link. Its writes need the grant of raw writes.
+    /// Waits for the peripheral's turn, on a sound link. Its writes need the grant of raw writes.
     pub async fn open(&self) -> Result<Connection, Problem> {
         let address = self.sighting.address;
         if !self.owners.make_room(&self.owner, address)? {
             self.progress.report("Connecting");
         }
-        let terms = LinkOptions {
+        let options = LinkOptions {
             request_timeout: self.timeout.unwrap_or(TIMEOUT),
             // Unless the caller says otherwise, a slow sensor gets the time that it needs.
             connect_timeout: self.timeout.unwrap_or(TIMEOUT * 6),
             began: *self.began.lock(),
             ..LinkOptions::new(Right::WriteRaw, &self.sent)
         };
-        Ok(self.kept(self.fleet.central.open(address, terms).await?))
+        let connection = self.fleet.central.open(address, options).await?;
+        self.keep_link(&connection);
+        Ok(connection)
     }
 
     /// Gives up the link, so that the next use makes a new one unless somebody else keeps it.
@@ -105,16 +107,20 @@ impl Target {
         mut take: impl FnMut(Label, Result<Data, Problem>),
     ) {
         // A peripheral that has gone is not waited for once for each characteristic.
-        let mut unreachable = None;
+        let mut connect_failure: Option<Problem> = None;
         for (index, characteristic) in readable.iter().enumerate().skip(offset).take(limit) {
             self.progress.report(format!("Reading characteristic {} of {}", index + 1, readable.len()));
             let selector = table.selector(characteristic);
-            let outcome = match unreachable.clone() {
-                Some(problem) => Err(problem),
-                None => match self.open().await {
-                    Ok(connection) => self.value(connection, &selector, None).await,
-                    Err(problem) => Err(unreachable.insert(problem).clone()),
-                },
+            if let Some(problem) = &connect_failure {
+                take(selector.into(), Err(problem.clone()));
+                continue;
+            }
+            let outcome = match self.open().await {
+                Ok(connection) => self.read_value(connection, &selector, None).await,
+                Err(problem) => {
+                    connect_failure = Some(problem.clone());
+                    Err(problem)
+                }
             };
             take(selector.into(), outcome);
         }
@@ -122,7 +128,8 @@ impl Target {
 
     /// Reads a characteristic, or one of its descriptors.
     pub async fn read(&self, selector: &Selector, descriptor: Option<Uuid>) -> Result<Finished<Read>, Problem> {
-        let data = self.value(self.open().await?, selector, descriptor).await?;
+        let connection = self.open().await?;
+        let data = self.read_value(connection, selector, descriptor).await?;
         Ok(self.finished(Read { characteristic: selector.uuid.to_string(), descriptor, data }))
     }
 
@@ -135,51 +142,63 @@ impl Target {
             body,
             timeout: self.timeout.unwrap_or(TIMEOUT),
             took: began.elapsed(),
-            reconnected: self.owners.take_relinked(&self.owner, self.sighting.address),
+            reconnected: self.owners.take_reconnected(&self.owner, self.sighting.address),
         }
     }
 
-    pub(super) async fn meaning(&self, connection: &mut Connection, of: &Characteristic) -> Result<Meaning, Error> {
+    pub(super) async fn decoder(
+        &self,
+        connection: &mut Connection,
+        characteristic: &Characteristic,
+    ) -> Result<Decoder, Error> {
         let profile = self.fleet.profile_for(&self.sighting);
-        Meaning::learn(connection, of, profile.as_deref()).await
+        Decoder::find(connection, characteristic, profile.as_deref()).await
     }
 
-    pub(super) async fn decoded(&self, connection: &mut Connection, of: &Characteristic) -> Result<Data, Error> {
-        let bytes = connection.read(of.handle).await?;
-        // The value is good even if the descriptor that would explain it cannot be had.
-        let decoded = self.meaning(connection, of).await.ok().and_then(|meaning| meaning.decode(&bytes));
+    pub(super) async fn read_and_decode(
+        &self,
+        connection: &mut Connection,
+        characteristic: &Characteristic,
+    ) -> Result<Data, Error> {
+        let bytes = connection.read(characteristic.handle).await?;
+        let decoded = match self.decoder(connection, characteristic).await {
+            Ok(decoder) => decoder.decode(&bytes),
+            // The value is good even if the descriptor that would explain it cannot be read.
+            Err(_) => None,
+        };
         Ok(Data { bytes, decoded })
     }
 
     /// A kept link may have died unnoticed, so a read that fails on one is tried once more on a new one.
-    pub(super) async fn value(
+    pub(super) async fn read_value(
         &self,
         mut connection: Connection,
         selector: &Selector,
         descriptor: Option<Uuid>,
     ) -> Result<Data, Problem> {
-        let outcome = self.value_on(&mut connection, selector, descriptor).await;
+        let outcome = self.read_once(&mut connection, selector, descriptor).await;
         if outcome.is_ok() || !connection.was_stale() {
             return outcome;
         }
-        self.value_on(&mut self.kept(connection.renewed().await?), selector, descriptor).await
+        let mut connection = connection.renewed().await?;
+        self.keep_link(&connection);
+        self.read_once(&mut connection, selector, descriptor).await
     }
 
-    fn kept(&self, connection: Connection) -> Connection {
+    fn keep_link(&self, connection: &Connection) {
         self.owners.keep(&self.owner, self.sighting.address, connection.hold());
-        connection
     }
 
-    async fn value_on(
+    async fn read_once(
         &self,
         connection: &mut Connection,
         selector: &Selector,
         descriptor: Option<Uuid>,
     ) -> Result<Data, Problem> {
         let characteristic = connection.table().find(selector)?.clone();
-        let Some(uuid) = descriptor else { return Ok(self.decoded(connection, &characteristic).await?) };
+        let Some(uuid) = descriptor else { return Ok(self.read_and_decode(connection, &characteristic).await?) };
         let bytes = connection.read(characteristic.require_descriptor(uuid)?.handle).await?;
-        Ok(Data { decoded: meaning::of_descriptor(uuid, &bytes), bytes })
+        Ok(Data { decoded: decode::descriptor(uuid, &bytes), bytes })
     }
 }
 

@@ -67,26 +67,31 @@ impl Target {
         let response = connection.write(to, write.value.clone(), write.response).await?;
         let mut read_back = None;
         if write.read_back {
-            read_back = Some(self.decoded(connection, to).await.map_err(not_read_back));
+            read_back = Some(self.read_and_decode(connection, to).await.map_err(not_read_back));
         }
         Ok(Written { characteristic: to.uuid, descriptor: None, bytes: write.value.clone(), response, read_back })
     }
 }
 
-/// The characteristic, once all that can be checked without sending has been.
+/// Returns the characteristic, once all that can be checked without sending has been.
 pub(super) fn writable(connection: &Connection, write: &Write) -> Result<Characteristic, Problem> {
     let characteristic = connection.table().find(&write.characteristic)?;
     let properties = characteristic.properties;
-    let unfit = match connection.check_write(characteristic, &write.value, write.response)? {
-        true if !properties.any(Properties::WRITE) => "takes only writes without response",
-        false if !properties.any(Properties::WRITE_WITHOUT_RESPONSE) => "takes only writes with response",
-        _ if write.read_back && !properties.readable() => "cannot be read back",
-        _ => return Ok(characteristic.clone()),
-    };
-    Err(Problem::config(format!("Characteristic {} {unfit}. Nothing was sent.", write.characteristic)))
+    let with_response = connection.check_write(characteristic, &write.value, write.response)?;
+    let refusal = |why| Problem::config(format!("Characteristic {} {why}. Nothing was sent.", write.characteristic));
+    if with_response && !properties.any(Properties::WRITE) {
+        return Err(refusal("takes only writes without response"));
+    }
+    if !with_response && !properties.any(Properties::WRITE_WITHOUT_RESPONSE) {
+        return Err(refusal("takes only writes with response"));
+    }
+    if write.read_back && !properties.readable() {
+        return Err(refusal("cannot be read back"));
+    }
+    Ok(characteristic.clone())
 }
 
 fn not_read_back(error: Error) -> Problem {
     let message = format!("The value was written, so do not write it again; but reading it back failed: {error}.");
-    Problem::from(error).saying(message)
+    Problem::from(error).with_message(message)
 }

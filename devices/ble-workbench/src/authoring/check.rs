@@ -5,20 +5,20 @@ use bmahs_ble_decode::{
     Decoded, Field, Selector,
     profile::{Command, Profile, Source, Step},
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::evidence::Recording;
 
-#[derive(Debug, PartialEq, Serialize)]
+/// A finding is what a capture says of one part of a profile.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
     pub verdict: Verdict,
-    /// The part of the profile.
     pub part: String,
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Pass,
@@ -27,42 +27,56 @@ pub enum Verdict {
     Untested,
 }
 
-/// An error is a failure.
+/// A judgement is a verdict with its detail. An error is the detail of a failure.
 type Judgement = Result<(Verdict, String), String>;
+
+/// This has the lowest and the highest value that a field has had.
+struct Extremes {
+    low: Value,
+    high: Value,
+}
+
+impl Finding {
+    fn new(part: String, judgement: Judgement) -> Self {
+        match judgement {
+            Ok((verdict, detail)) => Self { verdict, part, detail },
+            Err(detail) => Self { verdict: Verdict::Fail, part, detail },
+        }
+    }
+}
 
 /// Returns what the capture says of each part of the profile.
 pub fn check(profile: &Profile, recording: &Recording) -> Vec<Finding> {
     let advertisement = recording.capture.device.advertisement();
-    let mut judged = vec![("match".to_owned(), check_rules(profile, recording))];
+    let mut findings = vec![Finding::new("match".into(), check_rules(profile, recording))];
     for (payload, fields) in &profile.broadcasts {
-        let missing = || Ok((Verdict::Untested, "the captured advertisement has no such data".into()));
-        let judgement = payload.of(&advertisement).map_or_else(missing, |data| decode_all(fields, [data].into_iter()));
-        judged.push((format!("advertisement {payload}"), judgement));
+        let judgement = match payload.of(&advertisement) {
+            Some(data) => decode_all(fields, [data]),
+            None => Ok((Verdict::Untested, "the captured advertisement has no such data".into())),
+        };
+        findings.push(Finding::new(format!("advertisement {payload}"), judgement));
     }
-    let with_table = |judge: &dyn Fn() -> Judgement| match recording.capture.services {
-        Some(_) => judge(),
-        None => Ok((Verdict::Untested, "the capture has no GATT table".into())),
-    };
+    let has_table = recording.capture.services.is_some();
+    let no_table = || Ok((Verdict::Untested, "the capture has no GATT table".into()));
     for source in &profile.sources {
-        judged.push((format!("readings {}", source.characteristic), with_table(&|| check_source(source, recording))));
+        let judgement = if has_table { check_source(source, recording) } else { no_table() };
+        findings.push(Finding::new(format!("readings {}", source.characteristic), judgement));
     }
     for command in &profile.commands {
-        judged
-            .push((format!("operation {}", command.operation.name), with_table(&|| check_command(command, recording))));
+        let judgement = if has_table { check_command(command, recording) } else { no_table() };
+        findings.push(Finding::new(format!("operation {}", command.operation.name), judgement));
     }
-    let finding = |(part, judgement): (String, Judgement)| {
-        let (verdict, detail) = judgement.unwrap_or_else(|detail| (Verdict::Fail, detail));
-        Finding { verdict, part, detail }
-    };
-    judged.into_iter().map(finding).collect()
+    findings
 }
 
 fn check_rules(profile: &Profile, recording: &Recording) -> Judgement {
     let device = &recording.capture.device;
-    let (address, mut advertisement) = (device.address(), device.advertisement());
+    let address = device.address();
+    let mut advertisement = device.advertisement();
     if profile.rules.is_empty() {
         return Ok((Verdict::Untested, "it has no rules, so the configuration must give it to a peripheral".into()));
-    } else if profile.matches(address, &advertisement) {
+    }
+    if profile.matches(address, &advertisement) {
         return Ok((Verdict::Pass, "a rule holds for the advertisement".into()));
     }
     advertisement.service_uuids.extend(recording.table.services.iter().map(|service| service.uuid));
@@ -75,20 +89,24 @@ fn check_rules(profile: &Profile, recording: &Recording) -> Judgement {
 fn check_source(source: &Source, recording: &Recording) -> Judgement {
     let gives = |it: Properties| it.readable() || it.subscribable();
     let handle = find(recording, &source.characteristic, gives, "be read, and does not notify")?.handle;
-    let notes =
-        recording.capture.notifications.iter().filter(|note| Some(&*note.characteristic) == recording.name_at(handle));
-    decode_all(&source.fields, recording.read_at(handle).into_iter().chain(notes.map(|note| &*note.value)))
+    let read = recording.read_at(handle).ok();
+    decode_all(&source.fields, read.into_iter().chain(recording.notified_at(handle)))
 }
 
 fn check_command(command: &Command, recording: &Recording) -> Judgement {
     let writable = |selector| find(recording, selector, Properties::writable, "be written");
     let notifying = |selector| find(recording, selector, Properties::subscribable, "notify");
-    for script in command.script.iter() {
-        script.writes.iter().try_for_each(|selector| writable(selector).map(drop))?;
-        script.receives.iter().try_for_each(|selector| notifying(selector).map(drop))?;
+    if let Some(script) = &command.script {
+        for selector in &script.writes {
+            writable(selector)?;
+        }
+        for selector in &script.receives {
+            notifying(selector)?;
+        }
     }
     // Only reads before the first write can be tried, since a capture writes nothing.
-    let (mut tried, mut wrote) = (0, false);
+    let mut tried = 0;
+    let mut wrote = false;
     for step in &command.steps {
         match step {
             Step::Write { characteristic, response, .. } => {
@@ -103,7 +121,7 @@ fn check_command(command: &Command, recording: &Recording) -> Judgement {
             Step::Receive { characteristic, .. } => _ = notifying(characteristic)?,
             Step::Read { characteristic, reply } => {
                 let handle = find(recording, characteristic, Properties::readable, "be read")?.handle;
-                if let Some(value) = recording.read_at(handle).ok().filter(|_| !wrote) {
+                if !wrote && let Ok(value) = recording.read_at(handle) {
                     reply.check(value).map_err(|error| Error::from(error).to_string())?;
                     tried += 1;
                 }
@@ -118,6 +136,7 @@ fn check_command(command: &Command, recording: &Recording) -> Judgement {
     })
 }
 
+/// Returns the characteristic, if its properties allow what the profile does with it.
 fn find<'a>(
     recording: &'a Recording,
     selector: &Selector,
@@ -129,37 +148,48 @@ fn find<'a>(
 }
 
 /// Every value must decode. The detail has the range of each field, for a person to judge.
-fn decode_all<'a>(fields: &[Field], values: impl Iterator<Item = &'a [u8]>) -> Judgement {
-    let (mut ranges, mut count) = (vec![None::<(Value, Value)>; fields.len()], 0);
+fn decode_all<'a>(fields: &[Field], values: impl IntoIterator<Item = &'a [u8]>) -> Judgement {
+    let mut ranges: Vec<Option<Extremes>> = fields.iter().map(|_| None).collect();
+    let mut count = 0;
     for value in values {
         let shown = || hex::encode(&value[..value.len().min(32)]);
         let decoded =
             Decoded::from_fields(fields, value).map_err(|error| format!("of the value {}: {error}", shown()))?;
         for ((reading, field), range) in decoded.readings.into_iter().zip(fields).zip(&mut ranges) {
-            let unbounded = || Field { min: None, max: None, ..field.clone() }.decode(value).unwrap_or_default();
-            if reading.value.is_null() && !unbounded().is_null() {
-                return Err(format!("`{}` is {} in the value {}, outside its range", field.name, unbounded(), shown()));
-            } else if !reading.value.is_null() {
-                let (low, high) = range.get_or_insert_with(|| (reading.value.clone(), reading.value.clone()));
-                if reading.value.as_f64() < low.as_f64() {
-                    *low = reading.value;
-                } else if reading.value.as_f64() > high.as_f64() {
-                    *high = reading.value;
-                }
+            if !reading.value.is_null() {
+                widen(range, reading.value);
+                continue;
+            }
+            let unbounded = Field { min: None, max: None, ..field.clone() }.decode(value).unwrap_or_default();
+            if !unbounded.is_null() {
+                return Err(format!("`{}` is {unbounded} in the value {}, outside its range", field.name, shown()));
             }
         }
         count += 1;
     }
-    let show = |(field, range): (&Field, Option<(Value, Value)>)| {
-        let range = range.map_or("not available".into(), |(low, high)| {
-            if low == high { format!("{:.70}", low.to_string()) } else { format!("{low} to {high}") }
-        });
-        format!("{} {range} {}", field.name, field.unit.as_deref().unwrap_or_default()).trim_end().to_owned()
-    };
-    let ranges: Vec<_> = fields.iter().zip(ranges).map(show).collect();
+    let ranges: Vec<_> = fields.iter().zip(ranges).map(|(field, range)| describe_range(field, range)).collect();
     Ok(match count {
         0 => (Verdict::Untested, "the capture has no value of it".into()),
         1 => (Verdict::Pass, ranges.join(", ")),
         _ => (Verdict::Pass, format!("{count} values: {}", ranges.join(", "))),
     })
+}
+
+fn widen(range: &mut Option<Extremes>, value: Value) {
+    match range {
+        None => *range = Some(Extremes { low: value.clone(), high: value }),
+        Some(range) if value.as_f64() < range.low.as_f64() => range.low = value,
+        Some(range) if value.as_f64() > range.high.as_f64() => range.high = value,
+        Some(_) => {}
+    }
+}
+
+fn describe_range(field: &Field, range: Option<Extremes>) -> String {
+    let range = match range {
+        None => "not available".into(),
+        Some(Extremes { low, high }) if low == high => format!("{:.70}", low.to_string()),
+        Some(Extremes { low, high }) => format!("{low} to {high}"),
+    };
+    let unit = field.unit.as_deref().unwrap_or_default();
+    format!("{} {range} {unit}", field.name).trim_end().to_owned()
 }

@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use crate::results::property_names;
 
-/// For whoever has not read the manual, a model above all.
+/// These comments are for whoever has not read the manual, a model above all.
 const GUIDE: &str = "\
 # A field: { name, type, offset, endian: big, mask, scale, add, unit, min, max }. The value is raw * scale + add.
 # Types: bool, u8 to u64, i8 to i64, f32, f64, utf8, hex. An argument has a description and no offset, and may have
@@ -23,25 +23,30 @@ const GUIDE: &str = "\
 #   - { read: UUID, fields: [...] }
 #   - { wait: 0.5 }
 ";
-/// Generic Access and Generic Attribute. Nearly every GATT table has them, and hardly any advertisement.
+/// Nearly every GATT table has Generic Access and Generic Attribute, and hardly any advertisement does.
 const IN_EVERY_TABLE: [Uuid; 2] = [uuid16(0x1800), uuid16(0x1801)];
-/// Device Information and Battery, which say nothing of what a product is.
+/// Device Information and Battery say nothing of what a product is.
 const COMMONPLACE: [Uuid; 2] = [uuid16(0x180a), uuid16(0x180f)];
-/// The most services that get a rule each.
+/// At most this many services get a rule each.
 const MAX_GUESSES: usize = 4;
-/// Bytes of a value that are shown.
+/// This many bytes of a value are shown.
 const SAMPLE: usize = 32;
 
-/// `values` has those of characteristics and descriptors that are known. Nothing is guessed from them.
+/// Writes a first profile. `values` has those of characteristics and descriptors that are known, which are only shown.
 pub fn sketch(name: Option<&str>, sighting: &Sighting, table: &Table, values: &HashMap<Handle, Vec<u8>>) -> String {
     let advertised = tidy_name(sighting.name());
     let name = name.and_then(tidy_name).or(advertised.clone()).unwrap_or_else(|| "My peripheral".into());
-    let points = name_characteristics(table, values);
-    let own: Vec<_> = points.iter().filter(|point| !point.is_standard()).collect();
-    let readable = own.iter().filter(|point| point.properties.readable() || point.properties.subscribable());
-    let readings: String = readable.map(|point| reading(point)).collect();
-    let operations: String =
-        own.iter().filter(|point| point.properties.writable()).map(|point| setter(point)).collect();
+    let characteristics = name_characteristics(table, values);
+    let mut readings = String::new();
+    let mut operations = String::new();
+    for characteristic in characteristics.iter().filter(|it| !it.is_standard()) {
+        if characteristic.properties.readable() || characteristic.properties.subscribable() {
+            readings += &reading(characteristic);
+        }
+        if characteristic.properties.writable() {
+            operations += &setter(characteristic);
+        }
+    }
     let list = |items: String| if items.is_empty() { " []\n".into() } else { format!("\n{items}") };
 
     let mut text = format!(
@@ -53,16 +58,19 @@ pub fn sketch(name: Option<&str>, sighting: &Sighting, table: &Table, values: &H
         list(operations),
     );
     let advertisement = &sighting.advertisement;
-    let services =
-        advertisement.service_data.iter().map(|(uuid, data)| (format!("service_data {}", brief_uuid(*uuid)), data));
-    let makers = advertisement.manufacturer_data.iter().map(|(id, data)| (format!("manufacturer {id:#06x}"), data));
-    text.extend(services.chain(makers).map(|(what, data)| format!("It advertises `{what}`: {}\n\n", sample(data))));
+    for (uuid, data) in &advertisement.service_data {
+        text += &format!("It advertises `service_data {}`: {}\n\n", brief_uuid(*uuid), sample(data));
+    }
+    for (id, data) in &advertisement.manufacturer_data {
+        text += &format!("It advertises `manufacturer {id:#06x}`: {}\n\n", sample(data));
+    }
     text += "| Characteristic | Is | Allows | Value |\n|---|---|---|---|\n";
-    for point in &points {
-        let value = table.find(&point.selector).ok().and_then(|found| values.get(&found.handle));
-        let what = gatt::name(point.selector.uuid).unwrap_or(&point.name);
-        let (allows, value) = (property_names(point.properties).join(", "), value.map_or("".into(), |it| sample(it)));
-        text += &format!("| `{}` | {what} | {allows} | {value} |\n", point.selector);
+    for characteristic in &characteristics {
+        let what = gatt::name(characteristic.selector.uuid).unwrap_or(&characteristic.name);
+        let allows = property_names(characteristic.properties).join(", ");
+        let value = table.find(&characteristic.selector).ok().and_then(|found| values.get(&found.handle));
+        let value = value.map(|value| sample(value)).unwrap_or_default();
+        text += &format!("| `{}` | {what} | {allows} | {value} |\n", characteristic.selector);
     }
     text
 }
@@ -79,7 +87,10 @@ fn rules(name: Option<String>, sighting: &Sighting, table: &Table) -> String {
     services.sort_by_key(|uuid| (COMMONPLACE.contains(uuid), short_uuid(*uuid).is_some()));
     let has_whole_table = table.services.len() > 1 && table.services.iter().all(|it| listed.contains(&it.uuid));
     if !has_whole_table && !listed.iter().any(|uuid| IN_EVERY_TABLE.contains(uuid)) {
-        return services.first().map_or_else(|| format!("  - {{ name: {name} }}\n"), by_service);
+        return match services.first() {
+            Some(uuid) => by_service(uuid),
+            None => format!("  - {{ name: {name} }}\n"),
+        };
     }
     // Once it has connected, even long ago, BlueZ lists the GATT table in place of the advertised services. Any of
     // them may be the advertised one, or none, and the address covers that case.
@@ -87,13 +98,17 @@ fn rules(name: Option<String>, sighting: &Sighting, table: &Table) -> String {
     services.iter().take(MAX_GUESSES).map(by_service).collect::<String>() + &by_address
 }
 
-fn reading(point: &NamedCharacteristic) -> String {
-    let (selector, name, layout) = (quoted(&point.selector.to_string()), word(point), layout(&point.field()));
-    format!("  - characteristic: {selector}\n    fields:\n      - {{ name: {}, {layout} }}\n", quoted(&name))
+fn reading(characteristic: &NamedCharacteristic) -> String {
+    let selector = quoted(&characteristic.selector.to_string());
+    let name = quoted(&identifier(characteristic));
+    let layout = layout(&characteristic.field());
+    format!("  - characteristic: {selector}\n    fields:\n      - {{ name: {name}, {layout} }}\n")
 }
 
-fn setter(point: &NamedCharacteristic) -> String {
-    let (selector, name, field) = (quoted(&point.selector.to_string()), word(point), point.field());
+fn setter(characteristic: &NamedCharacteristic) -> String {
+    let selector = quoted(&characteristic.selector.to_string());
+    let name = identifier(characteristic);
+    let field = characteristic.field();
     let meaning = if field.kind == Type::Hex { "The bytes in hex." } else { "The new value." };
     format!(
         "  - name: set_{name}\n    description: Writes to its {}.\n    args:\n      \
@@ -103,19 +118,28 @@ fn setter(point: &NamedCharacteristic) -> String {
     )
 }
 
-/// The keys that a Presentation Format can give, where they are not the default.
+/// Writes the keys that a Presentation Format can give, where they are not the default.
 fn layout(field: &Field) -> String {
     let mut keys = vec![format!("type: {}", format!("{:?}", field.kind).to_lowercase())];
-    keys.extend(field.mask.map(|mask| format!("mask: {mask:#04x}")));
-    keys.extend((field.scale != 1.0).then(|| format!("scale: {}", Value::from(field.scale))));
-    keys.extend(field.length.map(|length| format!("length: {length}")));
-    keys.extend(field.unit.as_deref().map(|unit| format!("unit: {}", quoted(unit))));
+    if let Some(mask) = field.mask {
+        keys.push(format!("mask: {mask:#04x}"));
+    }
+    if field.scale != 1.0 {
+        keys.push(format!("scale: {}", Value::from(field.scale)));
+    }
+    if let Some(length) = field.length {
+        keys.push(format!("length: {length}"));
+    }
+    if let Some(unit) = &field.unit {
+        keys.push(format!("unit: {}", quoted(unit)));
+    }
     keys.join(", ")
 }
 
-fn word(point: &NamedCharacteristic) -> String {
-    let prefix = if point.name.starts_with(|c: char| c.is_ascii_digit()) { "n" } else { "" };
-    format!("{prefix}{}", point.name)
+/// Returns the characteristic's name, which in a profile must not start with a digit.
+fn identifier(characteristic: &NamedCharacteristic) -> String {
+    let prefix = if characteristic.name.starts_with(|c: char| c.is_ascii_digit()) { "n" } else { "" };
+    format!("{prefix}{}", characteristic.name)
 }
 
 /// JSON is YAML, so whatever a peripheral calls itself stays one string.
@@ -124,11 +148,10 @@ fn quoted(text: &str) -> String {
 }
 
 fn sample(value: &[u8]) -> String {
-    let more = if value.len() > SAMPLE { format!(" ({} bytes)", value.len()) } else { String::new() };
-    if value.is_empty() {
-        "empty".into()
-    } else {
-        format!("`{}`{more}", hex::encode(&value[..value.len().min(SAMPLE)]))
+    match value.len() {
+        0 => "empty".into(),
+        1..=SAMPLE => format!("`{}`", hex::encode(value)),
+        length => format!("`{}` ({length} bytes)", hex::encode(&value[..SAMPLE])),
     }
 }
 
@@ -169,14 +192,16 @@ mod tests {
             ["", "null", "1e3", "---", "a: b # c", "\"'\\", "*?", "{x}", "温度\u{2028}", "on", &"9 long".repeat(20)];
         let mut random = fastrand::Rng::with_seed(5);
         for _ in 0..200 {
-            let (mut values, mut characteristics, service) = (HashMap::new(), Vec::new(), uuid16(0x1e10));
+            let mut values = HashMap::new();
+            let mut characteristics = Vec::new();
+            let service = uuid16(0x1e10);
             for handle in (0..random.u16(..5)).map(|number| 3 * number + 2) {
                 let descriptors =
                     [(0x2901, 1), (0x2904, 2)].map(|(uuid, at)| Descriptor { uuid: uuid16(uuid), handle: handle + at });
                 values.insert(handle + 1, words[random.usize(..words.len())].into());
                 values.insert(handle + 2, vec![random.u8(..30), random.i8(-9..9) as u8, random.u8(..), 0x27, 1, 0, 0]);
-                let (uuid, properties) =
-                    (uuid16([0x1e11, 0x0123, 0x2a6e][random.usize(..3)]), Properties(random.u8(..)));
+                let uuid = uuid16([0x1e11, 0x0123, 0x2a6e][random.usize(..3)]);
+                let properties = Properties(random.u8(..));
                 characteristics.push(Characteristic {
                     service,
                     uuid,

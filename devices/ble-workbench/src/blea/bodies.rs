@@ -3,16 +3,17 @@
 use bmahs_protocol::{Fields, fields};
 use serde_json::{Value, json};
 
-use super::{bytes, put_decoded, tally};
+use super::{bytes, put_decoded, put_failure, tally};
 use crate::results::{
     Attribute, CharacteristicOutline, Data, Exchange, Inspection, Label, Mtu, Observation, Outline, Pairing, Probe,
     Read, Subscribed, Totals, Written,
 };
 
-/// What one of BLEA's commands finds.
+/// A body is what one of BLEA's commands finds.
 pub trait Body {
     /// Returns the name of the command.
     fn operation(&self) -> &'static str;
+    /// Writes the keys that only this command's result has.
     fn to_fields(&self) -> Fields;
 }
 
@@ -196,7 +197,7 @@ impl Body for Pairing {
     }
 
     fn to_fields(&self) -> Fields {
-        let mut body = fields! { "changed": self.changed, "scan_timeout_seconds": self.search.as_secs_f64() };
+        let mut body = fields! { "changed": self.changed, "scan_timeout_seconds": self.search_timeout.as_secs_f64() };
         if self.is_pair {
             body.insert("pairing".into(), Value::Null);
         }
@@ -268,7 +269,7 @@ fn put_written(body: &mut Fields, written: &Written) {
     body.extend(fields! { "written": bytes(&written.bytes), "response": written.response, "read_back": null });
     match &written.read_back {
         Some(Ok(data)) => put_data(body, "read_back", data),
-        Some(Err(problem)) => problem.fail(body),
+        Some(Err(problem)) => put_failure(body, problem),
         None => {}
     }
 }

@@ -1,12 +1,19 @@
 //! Writes [results](crate::results) as BLEA's JSON, whether they are live or replayed. Captures use the same parts.
+//!
+//! [`parsed`] reads that JSON back for the command line.
 
 mod bodies;
 mod brief;
+mod document;
+mod error;
+mod listening;
+pub mod parsed;
+mod workflow;
 
 use std::{collections::BTreeMap, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use bmahs_ble_decode::{Decoded, Selector};
+use bmahs_ble_decode::Decoded;
 use bmahs_protocol::{Fields, fields};
 use jiff::Timestamp;
 use serde::{
@@ -15,15 +22,22 @@ use serde::{
 };
 use serde_json::{Value, json};
 
-pub use bodies::{Body, profile};
-pub use brief::{brief, legible};
+pub(crate) use bodies::{Body, profile};
+pub(crate) use brief::brief;
+pub use document::Document;
+pub(crate) use error::failure_in;
+pub use error::put_failure;
+pub use listening::join_pages;
+use listening::{NotificationJson, put_counts};
+pub(crate) use listening::{cleanup, collected, listening, notification, observed, put_ending, put_notifications};
+pub use workflow::workflow;
 
 use crate::{
     problem::Problem,
-    results::{Advertiser, Cleanup, Collected, Ending, Finished, Notification, Observation},
+    results::{Advertiser, Finished},
 };
 
-/// BLEA's four spellings of some bytes.
+/// This is written as BLEA's four spellings of some bytes.
 #[derive(Clone, Copy)]
 pub struct Bytes<'a>(pub &'a [u8]);
 
@@ -38,8 +52,8 @@ impl Serialize for Bytes<'_> {
     }
 }
 
-/// The value of the key `decoded`, which has each name with its `value` and any `unit`.
-pub struct Readings<'a>(pub &'a Decoded);
+/// This is written as the value of the key `decoded`, which has each name with its `value` and any `unit`.
+struct Readings<'a>(&'a Decoded);
 
 impl Serialize for Readings<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -54,40 +68,47 @@ impl Serialize for Readings<'_> {
             all.serialize_entry(&reading.name, &Measure { value: &reading.value, unit: reading.unit.as_deref() })?;
         }
         for event in &self.0.events {
-            let shown: Fields = fields! { "value": event.event }.into_iter().chain(event.details.clone()).collect();
-            all.serialize_entry(&event.name, &shown)?;
+            let mut entry = fields! { "value": event.event };
+            entry.extend(event.details.clone());
+            all.serialize_entry(&event.name, &entry)?;
         }
         all.end()
     }
 }
 
-/// A notification that borrows its parts, since a capture may have a million.
-#[derive(Serialize)]
-pub struct Note<'a> {
-    pub timestamp: &'a str,
-    pub characteristic: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub selector: Option<Selector>,
-    pub data: Bytes<'a>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub decoded: Option<Readings<'a>>,
-}
-
-pub fn bytes(value: &[u8]) -> Value {
+pub(crate) fn bytes(value: &[u8]) -> Value {
     json!(Bytes(value))
 }
 
-/// For `duration_ms`.
-pub fn millis(duration: Duration) -> u64 {
+/// Returns true if `value` is what [`Bytes`] is written as.
+pub(crate) fn is_bytes(value: &Value) -> bool {
+    ["length", "hex", "base64", "utf8"].iter().all(|key| value.get(key).is_some())
+}
+
+/// Sets how long the command took.
+pub(crate) fn put_duration(result: &mut Fields, took: Duration) {
+    result.insert("duration_ms".into(), millis(took).into());
+}
+
+fn millis(duration: Duration) -> u64 {
     duration.as_millis() as u64
 }
 
-/// UTC, to the millisecond.
-pub fn timestamp(time: Timestamp) -> String {
+/// Writes a time in UTC, to the millisecond.
+pub(crate) fn timestamp(time: Timestamp) -> String {
     format!("{time:.3}")
 }
 
-pub fn device(device: &Advertiser) -> Fields {
+/// Writes a struct as the keys of an object.
+fn object(value: &impl Serialize) -> Fields {
+    match json!(value) {
+        Value::Object(fields) => fields,
+        _ => unreachable!("a struct is written as an object"),
+    }
+}
+
+/// Writes BLEA's device object.
+pub(crate) fn device(device: &Advertiser) -> Fields {
     let makers = device.manufacturer_data.iter().map(|(id, data)| (format!("{id:#06x}"), bytes(data)));
     let services = device.service_data.iter().map(|(uuid, data)| (uuid.clone(), bytes(data)));
     fields! {
@@ -102,15 +123,15 @@ pub fn device(device: &Advertiser) -> Fields {
     }
 }
 
-/// Adds the key `decoded`, if there is a meaning.
-pub fn put_decoded(item: &mut Fields, decoded: Option<&Decoded>) {
+/// Adds the key `decoded`, if there are readings.
+pub(crate) fn put_decoded(item: &mut Fields, decoded: Option<&Decoded>) {
     if let Some(decoded) = decoded {
         item.insert("decoded".into(), json!(Readings(decoded)));
     }
 }
 
 /// Writes the result of an operation on one peripheral.
-pub fn result(finished: &Finished<impl Body>) -> Fields {
+pub(crate) fn result(finished: &Finished<impl Body>) -> Fields {
     let mut result = fields! { "ok": true, "operation": finished.body.operation(), "device": device(&finished.device) };
     // A body that failed in part has an `ok` and an `exit_code` of its own.
     result.extend(finished.body.to_fields());
@@ -127,7 +148,7 @@ pub fn result(finished: &Finished<impl Body>) -> Fields {
 }
 
 /// Writes the result of `scan`. Each of `devices` starts with what [`device`] writes.
-pub fn scan(
+pub(crate) fn scan(
     name_contains: Option<&str>,
     service: Option<&str>,
     devices: &[Fields],
@@ -148,8 +169,17 @@ pub fn scan(
     result
 }
 
+/// Makes the result of a whole scan from its last page and every peripheral that was heard.
+pub fn join_scans(mut last: Fields, devices: Vec<Value>, took: Duration) -> Fields {
+    last.shift_remove("left_out");
+    last.insert("count".into(), devices.len().into());
+    last.insert("devices".into(), devices.into());
+    put_duration(&mut last, took);
+    last
+}
+
 /// Writes the result of `doctor`. `problem` is why the adapter cannot be used.
-pub fn doctor(backend: &str, problem: Option<&Problem>, devices_observed: usize, took: Duration) -> Fields {
+pub(crate) fn doctor(backend: &str, problem: Option<&Problem>, devices_observed: usize, took: Duration) -> Fields {
     let mut result = fields! {
         "ok": true,
         "operation": "doctor",
@@ -163,103 +193,12 @@ pub fn doctor(backend: &str, problem: Option<&Problem>, devices_observed: usize,
         "exit_code": 0,
     };
     if let Some(problem) = problem {
-        problem.fail(&mut result);
+        put_failure(&mut result, problem);
     }
     result
 }
 
-pub fn notification(notification: &Notification) -> Fields {
-    let note = Note {
-        timestamp: &timestamp(notification.at),
-        characteristic: &notification.label.characteristic,
-        selector: notification.label.selector,
-        data: Bytes(&notification.data.bytes),
-        decoded: notification.data.decoded.as_ref().map(Readings),
-    };
-    match json!(note) {
-        Value::Object(fields) => fields,
-        _ => unreachable!("a struct is written as an object"),
-    }
-}
-
-/// Writes a result that has begun to listen for `duration`. It lacks its notifications and its ending.
-pub fn listening(start: &Finished<impl Body>, duration: Duration) -> Fields {
-    let mut result = result(start);
-    result.insert("sample_duration_seconds".into(), duration.as_secs_f64().into());
-    result
-}
-
-/// Writes the whole result of `subscribe`, `observe` or `exchange`.
-pub fn collected(collected: &Collected<impl Body>) -> Fields {
-    let mut result = listening(&collected.start, collected.duration);
-    put_notifications(&mut result, collected.notifications.iter().map(|it| notification(it).into()).collect());
-    put_ending(&mut result, ending(&collected.ending));
-    result
-}
-
-/// Writes what the summary of a capture keeps of its observation. With `has_gaps`, notifications are missing.
-pub fn observed(
-    observation: &Observation,
-    duration: Duration,
-    ending: &Ending,
-    counts: &BTreeMap<String, usize>,
-    has_gaps: bool,
-) -> Fields {
-    let mut summary = observation.to_fields();
-    summary.shift_remove("profile_summary");
-    summary.insert("sample_duration_seconds".into(), duration.as_secs_f64().into());
-    if has_gaps {
-        summary.insert("status".into(), "complete_with_failures".into());
-    }
-    put_ending(&mut summary, self::ending(&Ending { cut_short: None, ..ending.clone() }));
-    summary.extend(fields! { "notification_count": counts.values().sum::<usize>(), "notification_counts": counts });
-    summary
-}
-
-/// Writes an ending for [`put_ending`].
-pub fn ending(ending: &Ending) -> Fields {
-    let Cleanup { started, errors } = &ending.cleanup;
-    let mut written = fields! {
-        "cleanup": {
-            "ok": errors.is_empty(),
-            "started_count": started,
-            "stopped_count": started - errors.len(),
-            "failure_count": errors.len(),
-            "errors": errors,
-        },
-    };
-    if ending.dropped > 0 {
-        written.insert("dropped".into(), ending.dropped.into());
-    }
-    if let Some(problem) = &ending.cut_short {
-        problem.fail(&mut written);
-    }
-    written
-}
-
-/// Puts notifications, with their counts, into the result of `subscribe`, `observe` or `exchange`.
-pub fn put_notifications(result: &mut Fields, notifications: Vec<Value>) {
-    put_counts(result, notifications.iter().map(|it| it["characteristic"].as_str().unwrap_or_default()));
-    result.insert("notifications".into(), notifications.into());
-}
-
-/// Puts into a result the counts of its notifications, given the characteristic of each.
-pub fn put_counts<'a>(result: &mut Fields, characteristics: impl ExactSizeIterator<Item = &'a str>) {
-    result.insert("notification_count".into(), characteristics.len().into());
-    if result.contains_key("subscriptions") {
-        result.insert("notification_counts".into(), json!(tally(characteristics)));
-    }
-}
-
-/// Puts into a result how its subscriptions ended: `cleanup`, and an `error` if they were cut short.
-pub fn put_ending(result: &mut Fields, ending: Fields) {
-    let is_clean = ending.get("cleanup").is_none_or(|cleanup| cleanup["ok"] == true);
-    if !is_clean && let Some(status) = result.get_mut("status") {
-        *status = "complete_with_failures".into();
-    }
-    result.extend(ending);
-}
-
+/// Counts how often each key occurs.
 pub(crate) fn tally<'a>(keys: impl Iterator<Item = &'a str>) -> BTreeMap<&'a str, usize> {
     let mut counts = BTreeMap::new();
     for key in keys {

@@ -5,47 +5,44 @@ use std::{
     fs::File,
     io::BufReader,
     path::{Path, PathBuf},
-    sync::Arc,
 };
 
 use bmahs_ble::radio::Sighting;
 use bmahs_ble_decode::{Address, Advertisement, parse_company, parse_uuid};
-use bmahs_protocol::Fields;
-use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, de::Error};
-use serde_json::Value;
 
 use super::{
     canonical,
-    files::flawed,
-    read::{self, Spelt},
-    redact::STAND_IN,
+    files::unusable_file,
+    read::{self, EncodedBytes},
+    redact::PLACEHOLDER_ADDRESS,
 };
 use crate::{
     problem::Problem,
-    results::{self, Advertiser},
+    results::{self, Advertiser, RecordedNotification},
 };
 
+/// A capture is what one evidence file holds.
 #[derive(Debug, Default)]
 pub struct Capture {
     pub path: PathBuf,
     pub id: String,
     pub status: String,
     pub device: Device,
-    /// None if the capture ended before the GATT table was read.
-    pub services: Option<Vec<Attribute>>,
+    /// This is `None` if the capture ended before the GATT table was read.
+    pub(crate) services: Option<Vec<Attribute>>,
     pub reads: Vec<Read>,
-    pub notifications: Vec<Note>,
-    pub errors: Vec<Incident>,
-    pub subscriptions: Vec<Subscribed>,
-    pub cleanup: Option<Cleanup>,
+    pub notifications: Vec<RecordedNotification>,
+    pub(crate) errors: Vec<RecordedError>,
+    pub(crate) subscriptions: Vec<Subscribed>,
+    pub(crate) cleanup: Option<Cleanup>,
 }
 
-/// An advertisement. Each key must be there, though some may be null.
+/// This is the captured advertisement. Each key must be there, though some may be null.
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Device {
-    /// An address, unless it is redacted.
-    #[serde(deserialize_with = "word")]
+    /// This is an address, unless it is redacted.
+    #[serde(deserialize_with = "non_empty")]
     pub identifier: String,
     #[serde(deserialize_with = "Option::deserialize")]
     pub name: Option<String>,
@@ -55,7 +52,7 @@ pub struct Device {
     pub rssi: Option<i16>,
     #[serde(deserialize_with = "Option::deserialize")]
     pub tx_power: Option<i16>,
-    #[serde(deserialize_with = "names")]
+    #[serde(deserialize_with = "canonical_names")]
     pub service_uuids: Vec<String>,
     #[serde(deserialize_with = "by_company")]
     pub manufacturer_data: BTreeMap<u16, Vec<u8>>,
@@ -63,22 +60,22 @@ pub struct Device {
     pub service_data: BTreeMap<String, Vec<u8>>,
 }
 
-/// A service, a characteristic or a descriptor.
+/// An attribute is a service, a characteristic or a descriptor.
 #[derive(Debug, Deserialize)]
 pub struct Attribute {
-    #[serde(deserialize_with = "name")]
+    #[serde(deserialize_with = "canonical_name")]
     pub uuid: String,
     pub uuid_namespace: Option<String>,
     pub handle: Option<i64>,
     pub description: Option<String>,
-    #[serde(default, deserialize_with = "names")]
+    #[serde(default, deserialize_with = "canonical_names")]
     pub properties: Vec<String>,
     #[serde(default)]
     pub characteristics: Vec<Attribute>,
     #[serde(default)]
     pub descriptors: Vec<Attribute>,
     /// Our captures have it for the descriptors that name a value or give its format.
-    #[serde(default, deserialize_with = "some_bytes")]
+    #[serde(default, deserialize_with = "optional_bytes")]
     pub value: Option<Vec<u8>>,
 }
 
@@ -88,28 +85,19 @@ pub struct Read {
     pub outcome: Result<Vec<u8>, Problem>,
 }
 
-#[derive(Debug)]
-pub struct Note {
-    pub at: Timestamp,
-    /// As the file spells it.
-    pub timestamp: Box<str>,
-    pub characteristic: Arc<str>,
-    pub value: Box<[u8]>,
-}
-
-/// Something that failed during the capture.
+/// This is something that failed during the capture.
 #[derive(Debug, Deserialize)]
-pub struct Incident {
-    #[serde(deserialize_with = "word")]
+pub struct RecordedError {
+    #[serde(deserialize_with = "non_empty")]
     pub operation: String,
-    #[serde(default, deserialize_with = "some_name")]
+    #[serde(default, deserialize_with = "optional_canonical_name")]
     pub characteristic: Option<String>,
     pub error: Problem,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct Subscribed {
-    #[serde(deserialize_with = "name")]
+    #[serde(deserialize_with = "canonical_name")]
     pub characteristic: String,
     pub ok: bool,
     pub error: Option<Problem>,
@@ -125,26 +113,28 @@ pub struct Cleanup {
 }
 
 impl Capture {
-    pub fn load(path: &Path) -> Result<Self, Problem> {
+    /// Reads and checks an evidence file.
+    pub(super) fn load(path: &Path) -> Result<Self, Problem> {
         let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
-        let file = File::open(&path).map_err(|error| (None, error.to_string()));
-        let capture = file.and_then(|file| read::read(BufReader::with_capacity(1 << 16, file)));
-        Ok(Self { path: path.clone(), ..capture.map_err(|flaw| flawed("capture", &path, flaw))? })
+        let unusable = |flaw| unusable_file("capture", &path, flaw);
+        let file = File::open(&path).map_err(|error| unusable((None, error.to_string())))?;
+        let capture = read::read(BufReader::with_capacity(1 << 16, file)).map_err(unusable)?;
+        Ok(Self { path, ..capture })
     }
 }
 
 impl Device {
-    /// A stand-in, if the capture does not tell it.
+    /// Returns its address, or a placeholder if the capture does not tell it.
     pub fn address(&self) -> Address {
-        self.identifier.parse().unwrap_or(Address::Mac(STAND_IN))
+        self.identifier.parse().unwrap_or(Address::Mac(PLACEHOLDER_ADDRESS))
     }
 
-    /// Empty if it has none.
-    pub fn shown_name(&self) -> &str {
+    /// Returns its name, which is empty if it has none.
+    pub(crate) fn shown_name(&self) -> &str {
         self.local_name.as_deref().or(self.name.as_deref()).unwrap_or_default()
     }
 
-    pub fn advertisement(&self) -> Advertisement {
+    pub(crate) fn advertisement(&self) -> Advertisement {
         let data = self.service_data.iter().filter_map(|(uuid, data)| Some((parse_uuid(uuid)?, data.clone())));
         Advertisement {
             address: self.address().mac(),
@@ -160,7 +150,7 @@ impl Device {
     }
 
     /// Returns it as a result shows it, with the capture's own spellings.
-    pub fn advertiser(&self) -> Advertiser {
+    pub(crate) fn advertiser(&self) -> Advertiser {
         let Self { identifier, name, local_name, rssi, tx_power, service_uuids, manufacturer_data, service_data } =
             self.clone();
         Advertiser { identifier, name, local_name, rssi, tx_power, service_uuids, manufacturer_data, service_data }
@@ -179,36 +169,31 @@ impl Cleanup {
     }
 }
 
-impl<'de> Deserialize<'de> for Problem {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let error = Fields::deserialize(deserializer)?;
-        let says = |key| error.get(key).and_then(Value::as_str).is_some_and(|text| !text.is_empty());
-        if says("reason") && says("message") && error.get("exit_code").is_some_and(Value::is_i64) {
-            return Ok(Self::from_fields(&error));
-        }
-        Err(D::Error::custom("an error needs a `reason`, a `message` and a whole `exit_code`"))
+fn non_empty<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    if text.is_empty() {
+        return Err(D::Error::custom("a name is empty"));
     }
+    Ok(text)
 }
 
-fn word<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    let text = Some(String::deserialize(deserializer)?).filter(|text| !text.is_empty());
-    text.ok_or_else(|| D::Error::custom("a name is empty"))
+fn canonical_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Ok(canonical(&non_empty(deserializer)?))
 }
 
-fn name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    Ok(canonical(&word(deserializer)?))
-}
-
-fn some_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+fn optional_canonical_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
     Ok(Option::<String>::deserialize(deserializer)?.as_deref().map(canonical))
 }
 
-fn names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+fn canonical_names<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
     Ok(Vec::<String>::deserialize(deserializer)?.iter().map(|text| canonical(text)).collect())
 }
 
-fn some_bytes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<u8>>, D::Error> {
-    Option::<Spelt>::deserialize(deserializer)?.map(|spelt| spelt.bytes()).transpose().map_err(D::Error::custom)
+fn optional_bytes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<u8>>, D::Error> {
+    match Option::<EncodedBytes>::deserialize(deserializer)? {
+        Some(encoded) => Ok(Some(encoded.bytes().map_err(D::Error::custom)?)),
+        None => Ok(None),
+    }
 }
 
 fn by_company<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<u16, Vec<u8>>, D::Error> {
@@ -223,7 +208,9 @@ fn keyed<'de, D: Deserializer<'de>, K: Ord>(
     deserializer: D,
     key: fn(&str) -> Result<K, String>,
 ) -> Result<BTreeMap<K, Vec<u8>>, D::Error> {
-    let entries = BTreeMap::<String, Spelt>::deserialize(deserializer)?;
-    let entries = entries.iter().map(|(text, spelt)| Ok((key(text)?, spelt.bytes()?)));
-    entries.collect::<Result<_, String>>().map_err(D::Error::custom)
+    let mut values = BTreeMap::new();
+    for (text, encoded) in BTreeMap::<String, EncodedBytes>::deserialize(deserializer)? {
+        values.insert(key(&text).map_err(D::Error::custom)?, encoded.bytes().map_err(D::Error::custom)?);
+    }
+    Ok(values)
 }

@@ -6,10 +6,11 @@ use bmahs_protocol::{Fields, fields};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Attribute, Capture, Note, SCHEMA, is_bytes, numbered};
+use super::{Attribute, Capture, SCHEMA, numbered};
 use crate::{
-    blea::{self, Bytes, tally},
+    blea::{self, Bytes, is_bytes, tally},
     problem::{Problem, Reason},
+    results::RecordedNotification,
 };
 
 const RSSI_TOLERANCE: f64 = 5.0;
@@ -27,22 +28,34 @@ const IGNORED: [&str; 11] = [
     "observe.sample_duration_seconds",
 ];
 
+/// These options say what counts as a change, and what follows from one.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Rules {
-    /// In dBm; 5 unless given.
+pub struct DiffOptions {
+    /// It is in dBm, and is 5 unless given.
     pub rssi_tolerance: Option<f64>,
     pub strict_rssi: bool,
     pub allow_different_devices: bool,
     pub fail_on_change: bool,
 }
 
-/// BLEA's result. It borrows the notifications, since a million may differ.
+/// This is BLEA's result. It borrows the notifications, since a million may differ.
 #[derive(Serialize)]
 pub struct Diff<'a> {
+    /// This has the status, and says what was compared and how.
     #[serde(flatten)]
-    pub head: Fields,
+    pub(crate) preamble: Fields,
+    pub summary: ChangeCounts,
     pub changes: Changes<'a>,
     pub exit_code: u8,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct ChangeCounts {
+    pub added: usize,
+    pub removed: usize,
+    pub changed: usize,
+    pub unchanged: usize,
+    total: usize,
 }
 
 #[derive(Default, Serialize)]
@@ -51,12 +64,12 @@ pub struct Changes<'a> {
     pub removed: Vec<Change<'a>>,
     pub changed: Vec<Change<'a>>,
     #[serde(skip)]
-    pub unchanged: usize,
+    unchanged: usize,
 }
 
 #[derive(Serialize)]
 pub struct Change<'a> {
-    /// A JSON Pointer.
+    /// This is a JSON Pointer.
     pub path: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub before: Option<Side<'a>>,
@@ -66,6 +79,7 @@ pub struct Change<'a> {
     rssi: Option<Box<Fields>>,
 }
 
+/// A side is what one of the two captures has at a path.
 #[derive(Serialize)]
 #[serde(untagged)]
 pub enum Side<'a> {
@@ -78,19 +92,23 @@ pub enum Side<'a> {
 /// Reads two captures side by side.
 pub fn load_both(before: &Path, after: &Path) -> Result<[Capture; 2], Problem> {
     thread::scope(|scope| {
-        let second = scope.spawn(|| Capture::load(after));
-        Ok([Capture::load(before)?, second.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?])
+        let thread = scope.spawn(|| Capture::load(after));
+        let before = Capture::load(before)?;
+        let after = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        Ok([before, after])
     })
 }
 
-pub fn diff<'a>(before: &'a Capture, after: &'a Capture, rules: Rules) -> Result<Diff<'a>, Problem> {
-    let tolerance = if rules.strict_rssi { 0.0 } else { rules.rssi_tolerance.unwrap_or(RSSI_TOLERANCE) };
+/// Compares two captures.
+pub fn diff<'a>(before: &'a Capture, after: &'a Capture, options: DiffOptions) -> Result<Diff<'a>, Problem> {
+    let tolerance = if options.strict_rssi { 0.0 } else { options.rssi_tolerance.unwrap_or(RSSI_TOLERANCE) };
     if !(0.0..f64::INFINITY).contains(&tolerance) {
         return Err(Problem::config("The RSSI tolerance must be a number, 0 or more."));
     }
-    let (old, new) = (&before.device, &after.device);
+    let old = &before.device;
+    let new = &after.device;
     let same_device = old.identifier.to_lowercase() == new.identifier.to_lowercase();
-    if !same_device && !rules.allow_different_devices {
+    if !same_device && !options.allow_different_devices {
         let message = "These are captures of different devices. To compare them anyway, allow different devices.";
         return Err(Problem::config(message)
             .with("before_identifier", &*old.identifier)
@@ -98,52 +116,77 @@ pub fn diff<'a>(before: &'a Capture, after: &'a Capture, rules: Rules) -> Result
     }
 
     let mut changes = Changes::default();
-    changes
-        .leaf(same_device, || ("/device/identifier".into(), Side::Text(&old.identifier), Side::Text(&new.identifier)));
-    let delta = old.rssi.zip(new.rssi).map(|(old, new)| f64::from(new) - f64::from(old));
-    let near = delta.map_or(old.rssi == new.rssi, |delta| delta.abs() <= tolerance);
-    changes.leaf(near, || ("/advertisement/rssi".into(), side(old.rssi.into()), side(new.rssi.into())));
-    if let Some(change) = changes.changed.last_mut().filter(|_| !near) {
-        change.rssi = Some(Box::new(fields! { "delta_dbm": delta, "tolerance_dbm": tolerance }));
+    if same_device {
+        changes.unchanged += 1;
+    } else {
+        changes.record(
+            "/device/identifier".into(),
+            Some(Side::Text(&old.identifier)),
+            Some(Side::Text(&new.identifier)),
+        );
     }
+    changes.compare_rssi(old.rssi, new.rssi, tolerance);
     changes.compare("", &tree(before), &tree(after));
     changes.compare_notifications(&before.notifications, &after.notifications);
-    changes.lists().into_iter().for_each(|list| list.sort_by(|a, b| a.path.cmp(&b.path)));
+    for list in changes.lists() {
+        list.sort_by(|a, b| a.path.cmp(&b.path));
+    }
 
-    let [added, removed, changed] = changes.lists().map(|list| list.len());
-    let differences = added + removed + changed;
-    let about = |it: &Capture| json!({ "path": it.path.to_string_lossy(), "capture_id": it.id, "identifier": it.device.identifier });
-    let head = fields! {
+    let summary = changes.counts();
+    let preamble = fields! {
         "ok": true,
         "operation": "diff",
         "diff_schema_version": SCHEMA,
         "schema_version": SCHEMA,
-        "status": if differences > 0 { "changed" } else { "identical" },
-        "has_changes": differences > 0,
-        "before": about(before),
-        "after": about(after),
+        "status": summary.status(),
+        "has_changes": summary.has_changes(),
+        "before": describe(before),
+        "after": describe(after),
         "policy": fields! {
             "rssi_tolerance_dbm": tolerance,
-            "strict_rssi": rules.strict_rssi,
-            "allow_different_devices": rules.allow_different_devices,
+            "strict_rssi": options.strict_rssi,
+            "allow_different_devices": options.allow_different_devices,
             "ignored_fields": IGNORED,
-        },
-        "summary": fields! {
-            "added": added,
-            "removed": removed,
-            "changed": changed,
-            "unchanged": changes.unchanged,
-            "total": differences + changes.unchanged,
         },
     };
     let exit_code =
-        if rules.fail_on_change && differences > 0 { Problem::new(Reason::AssertionFailed, "").exit_code() } else { 0 };
-    Ok(Diff { head, changes, exit_code })
+        if options.fail_on_change && summary.has_changes() { Reason::AssertionFailed.exit_code() } else { 0 };
+    Ok(Diff { preamble, summary, changes, exit_code })
+}
+
+fn describe(capture: &Capture) -> Fields {
+    fields! {
+        "path": capture.path.to_string_lossy(),
+        "capture_id": capture.id,
+        "identifier": capture.device.identifier,
+    }
+}
+
+impl ChangeCounts {
+    /// Returns BLEA's word for the whole comparison.
+    pub fn status(&self) -> &'static str {
+        if self.has_changes() { "changed" } else { "identical" }
+    }
+
+    fn has_changes(&self) -> bool {
+        self.total > self.unchanged
+    }
 }
 
 impl<'a> Changes<'a> {
+    /// Returns the lists of what was added, removed and changed.
     pub fn lists(&mut self) -> [&mut Vec<Change<'a>>; 3] {
         [&mut self.added, &mut self.removed, &mut self.changed]
+    }
+
+    fn counts(&self) -> ChangeCounts {
+        ChangeCounts {
+            added: self.added.len(),
+            removed: self.removed.len(),
+            changed: self.changed.len(),
+            unchanged: self.unchanged,
+            total: self.added.len() + self.removed.len() + self.changed.len() + self.unchanged,
+        }
     }
 
     fn record(&mut self, path: String, before: Option<Side<'a>>, after: Option<Side<'a>>) {
@@ -155,19 +198,37 @@ impl<'a> Changes<'a> {
         list.push(Change { path, before, after, rssi: None });
     }
 
-    fn leaf(&mut self, equal: bool, change: impl FnOnce() -> (String, Side<'a>, Side<'a>)) {
-        if equal {
+    fn compare_rssi(&mut self, before: Option<i16>, after: Option<i16>, tolerance: f64) {
+        let delta = before.zip(after).map(|(before, after)| f64::from(after) - f64::from(before));
+        let is_near = match delta {
+            Some(delta) => delta.abs() <= tolerance,
+            None => before == after,
+        };
+        if is_near {
             self.unchanged += 1;
-        } else {
-            let (path, before, after) = change();
-            self.record(path, Some(before), Some(after));
+            return;
         }
+        self.changed.push(Change {
+            path: "/advertisement/rssi".into(),
+            before: Some(side(before.into())),
+            after: Some(side(after.into())),
+            rssi: Some(Box::new(fields! { "delta_dbm": delta, "tolerance_dbm": tolerance })),
+        });
     }
 
     fn compare(&mut self, path: &str, before: &Value, after: &Value) {
-        let (Some(old), Some(new), false) = (before.as_object(), after.as_object(), is_bytes(before)) else {
-            return self.leaf(before == after, || (path.into(), side(before.clone()), side(after.clone())));
-        };
+        if let (Value::Object(old), Value::Object(new)) = (before, after)
+            && !is_bytes(before)
+        {
+            self.compare_objects(path, old, new);
+        } else if before == after {
+            self.unchanged += 1;
+        } else {
+            self.record(path.into(), Some(side(before.clone())), Some(side(after.clone())));
+        }
+    }
+
+    fn compare_objects(&mut self, path: &str, old: &Fields, new: &Fields) {
         for key in old.keys().chain(new.keys().filter(|key| !old.contains_key(*key))) {
             let path = format!("{path}/{}", key.replace('~', "~0").replace('/', "~1"));
             match (old.get(key), new.get(key)) {
@@ -177,22 +238,31 @@ impl<'a> Changes<'a> {
         }
     }
 
-    fn compare_notifications(&mut self, before: &'a [Note], after: &'a [Note]) {
-        let whole =
-            |note: &'a Note| Side::Notification { characteristic: &note.characteristic, value: Bytes(&note.value) };
+    fn compare_notifications(&mut self, before: &'a [RecordedNotification], after: &'a [RecordedNotification]) {
         for index in 0..before.len().max(after.len()) {
             let path = |leaf| format!("/notifications/sequence/{index}{leaf}");
-            let (old, new) = match (before.get(index), after.get(index)) {
-                (Some(old), Some(new)) => (old, new),
-                (old, new) => {
-                    self.record(path(""), old.map(whole), new.map(whole));
-                    continue;
-                }
+            let (Some(old), Some(new)) = (before.get(index), after.get(index)) else {
+                self.record(
+                    path(""),
+                    before.get(index).map(notification_side),
+                    after.get(index).map(notification_side),
+                );
+                continue;
             };
-            let names = || (path("/characteristic"), Side::Text(&old.characteristic), Side::Text(&new.characteristic));
-            self.leaf(old.characteristic == new.characteristic, names);
-            let values = || (path("/value"), Side::Bytes(Bytes(&old.value)), Side::Bytes(Bytes(&new.value)));
-            self.leaf(old.value == new.value, values);
+            if old.characteristic == new.characteristic {
+                self.unchanged += 1;
+            } else {
+                self.record(
+                    path("/characteristic"),
+                    Some(Side::Text(&old.characteristic)),
+                    Some(Side::Text(&new.characteristic)),
+                );
+            }
+            if old.value == new.value {
+                self.unchanged += 1;
+            } else {
+                self.record(path("/value"), Some(Side::Bytes(Bytes(&old.value))), Some(Side::Bytes(Bytes(&new.value))));
+            }
         }
     }
 }
@@ -201,27 +271,14 @@ fn side<'a>(value: Value) -> Side<'a> {
     Side::Json(Box::new(value))
 }
 
-/// All that is compared, but for the identifier, the RSSI and the notifications themselves.
+fn notification_side(notification: &RecordedNotification) -> Side<'_> {
+    Side::Notification { characteristic: &notification.characteristic, value: Bytes(&notification.value) }
+}
+
+/// Returns all that is compared, but for the identifier, the RSSI and the notifications themselves.
 fn tree(capture: &Capture) -> Value {
     let device = blea::device(&capture.device.advertiser());
-    let names = numbered(capture.reads.iter().map(|read| &*read.characteristic));
-    let reads = names.into_iter().zip(&capture.reads).map(|(key, read)| {
-        let name = &read.characteristic;
-        let entry = match &read.outcome {
-            Ok(value) => json!({ "characteristic": name, "ok": true, "value": Bytes(value) }),
-            Err(error) => {
-                let error = json!({ "reason": error.reason(), "exit_code": error.exit_code() });
-                json!({ "characteristic": name, "ok": false, "error": error })
-            }
-        };
-        (key, entry)
-    });
-    let errors = capture.errors.iter().enumerate().map(|(index, it)| {
-        let (reason, exit_code) = (it.error.reason(), it.error.exit_code());
-        let entry = json!({ "operation": it.operation, "characteristic": it.characteristic, "reason": reason, "exit_code": exit_code });
-        (index.to_string(), entry)
-    });
-    let counts = tally(capture.notifications.iter().map(|note| &*note.characteristic));
+    let counts = tally(capture.notifications.iter().map(|notification| &*notification.characteristic));
     json!({
         "advertisement": {
             "name": device["name"],
@@ -231,30 +288,76 @@ fn tree(capture: &Capture) -> Value {
             "manufacturer_data": device["manufacturer_data"],
             "service_data": device["service_data"],
         },
-        "profile": { "services": attributes(capture.services.as_deref().unwrap_or_default(), 0) },
-        "reads": reads.collect::<Fields>(),
+        "profile": { "services": attributes(capture.services.as_deref().unwrap_or_default(), Level::Service) },
+        "reads": reads(capture),
         "notifications": { "count": capture.notifications.len(), "counts": counts },
-        "errors": errors.collect::<Fields>(),
+        "errors": errors(capture),
     })
 }
 
-fn attributes(list: &[Attribute], depth: u8) -> Fields {
-    let mut list: Vec<_> = list.iter().collect();
-    list.sort_by_key(|it| it.handle);
-    let entry = |it: &&Attribute| {
-        let mut entry = fields! {
-            "uuid": it.uuid, "uuid_namespace": it.uuid_namespace, "handle": it.handle, "description": it.description,
-        };
-        entry.extend(match depth {
-            0 => fields! { "characteristics": attributes(&it.characteristics, 1) },
-            1 => fields! { "properties": set(&it.properties), "descriptors": attributes(&it.descriptors, 2) },
-            _ => Fields::new(),
-        });
-        Value::from(entry)
-    };
-    numbered(list.iter().map(|it| &*it.uuid)).into_iter().zip(list.iter().map(entry)).collect()
+fn reads(capture: &Capture) -> Fields {
+    let keys = numbered(capture.reads.iter().map(|read| read.characteristic.as_str()));
+    let mut entries = Fields::new();
+    for (key, read) in keys.into_iter().zip(&capture.reads) {
+        let mut entry = json!({ "characteristic": read.characteristic, "ok": read.outcome.is_ok() });
+        match &read.outcome {
+            Ok(value) => entry["value"] = blea::bytes(value),
+            Err(error) => entry["error"] = json!({ "reason": error.reason(), "exit_code": error.exit_code() }),
+        }
+        entries.insert(key, entry);
+    }
+    entries
 }
 
+fn errors(capture: &Capture) -> Fields {
+    let mut entries = Fields::new();
+    for (index, recorded) in capture.errors.iter().enumerate() {
+        let entry = json!({
+            "operation": recorded.operation,
+            "characteristic": recorded.characteristic,
+            "reason": recorded.error.reason(),
+            "exit_code": recorded.error.exit_code(),
+        });
+        entries.insert(index.to_string(), entry);
+    }
+    entries
+}
+
+#[derive(Clone, Copy)]
+enum Level {
+    Service,
+    Characteristic,
+    Descriptor,
+}
+
+fn attributes(list: &[Attribute], level: Level) -> Fields {
+    let mut list: Vec<_> = list.iter().collect();
+    list.sort_by_key(|attribute| attribute.handle);
+    let keys = numbered(list.iter().map(|attribute| attribute.uuid.as_str()));
+    let mut entries = Fields::new();
+    for (key, attribute) in keys.into_iter().zip(list) {
+        let mut entry = json!({
+            "uuid": attribute.uuid,
+            "uuid_namespace": attribute.uuid_namespace,
+            "handle": attribute.handle,
+            "description": attribute.description,
+        });
+        match level {
+            Level::Service => {
+                entry["characteristics"] = attributes(&attribute.characteristics, Level::Characteristic).into()
+            }
+            Level::Characteristic => {
+                entry["properties"] = set(&attribute.properties).into();
+                entry["descriptors"] = attributes(&attribute.descriptors, Level::Descriptor).into();
+            }
+            Level::Descriptor => {}
+        }
+        entries.insert(key, entry);
+    }
+    entries
+}
+
+/// Writes a list as an object, so that its order does not count as a change.
 fn set(members: &[String]) -> Fields {
     members.iter().map(|member| (member.clone(), true.into())).collect()
 }

@@ -11,9 +11,9 @@ use bmahs_ble_decode::yaml::Flaw;
 use crate::problem::Problem;
 
 pub const EXTENSION: &str = ".blea.jsonl";
-const LONGEST_NAME: usize = 120;
+const MAX_NAME_LENGTH: usize = 120;
 
-/// The default allows no file at all.
+/// This says where the adapter's operations find and save files. The default allows no file at all.
 #[derive(Clone, Debug, Default)]
 pub struct Files {
     pub captures: Option<PathBuf>,
@@ -23,32 +23,47 @@ pub struct Files {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Folder {
+pub(crate) enum Folder {
     Captures,
     Workflows,
 }
 
 impl Files {
-    pub fn existing(&self, folder: Folder, name: &str) -> Result<PathBuf, Problem> {
-        let missing = || {
-            let some: Vec<_> = self.list(folder).into_iter().take(24).collect();
-            Problem::config(format!("There is no file {name:?}.")).with("candidates", some)
-        };
-        Some(self.path(folder, name)?).filter(|path| self.takes_paths || path.is_file()).ok_or_else(missing)
+    /// Returns the path of a file that is to be read.
+    pub(crate) fn existing(&self, folder: Folder, name: &str) -> Result<PathBuf, Problem> {
+        let path = self.path(folder, name)?;
+        if self.takes_paths || path.is_file() {
+            return Ok(path);
+        }
+        let mut candidates = self.list(folder);
+        candidates.truncate(24);
+        Err(Problem::config(format!("There is no file {name:?}.")).with("candidates", candidates))
     }
 
-    /// Makes the captures folder, private to the user, if that is where the capture goes.
-    pub fn new_capture(&self, name: &str) -> Result<PathBuf, Problem> {
+    /// Returns the path for a new capture. If that is in the captures folder, it makes the folder, private to the user.
+    pub(crate) fn new_capture(&self, name: &str) -> Result<PathBuf, Problem> {
         let path = self.path(Folder::Captures, name)?;
-        let made = self.captures.iter().filter(|_| !self.takes_paths).try_for_each(|it| create_private_dir(it));
-        made.map(|()| path).map_err(|error| Problem::config(format!("The captures folder cannot be made: {error}.")))
+        if !self.takes_paths
+            && let Some(folder) = &self.captures
+        {
+            create_private_dir(folder)
+                .map_err(|error| Problem::config(format!("The captures folder cannot be made: {error}.")))?;
+        }
+        Ok(path)
     }
 
-    /// The names that [`Files::existing`] would find, in order.
-    pub fn list(&self, folder: Folder) -> Vec<String> {
-        let entries = self.root(folder).and_then(|root| fs::read_dir(root).ok()).into_iter().flatten().flatten();
-        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-        let mut names: Vec<_> = names.filter(|name| is_bare(name) && folder.holds(name)).collect();
+    /// Returns the names that [`Files::existing`] would find, in order.
+    pub(crate) fn list(&self, folder: Folder) -> Vec<String> {
+        let Some(Ok(entries)) = self.root(folder).map(fs::read_dir) else { return Vec::new() };
+        let mut names = Vec::new();
+        for entry in entries.flatten() {
+            if let Ok(name) = entry.file_name().into_string()
+                && is_bare(&name)
+                && folder.holds(&name)
+            {
+                names.push(name);
+            }
+        }
         names.sort();
         names
     }
@@ -66,8 +81,13 @@ impl Files {
         if folder.holds(name) {
             return Ok(root.join(name));
         }
-        let with = |extension| root.join(format!("{name}{extension}"));
-        Ok(folder.extensions().iter().map(with).find(|path| path.exists()).unwrap_or(with(&folder.extensions()[0])))
+        for extension in folder.extensions() {
+            let path = root.join(format!("{name}{extension}"));
+            if path.exists() {
+                return Ok(path);
+            }
+        }
+        Ok(root.join(format!("{name}{}", folder.extensions()[0])))
     }
 
     fn root(&self, folder: Folder) -> Option<&Path> {
@@ -79,6 +99,7 @@ impl Files {
 }
 
 impl Folder {
+    /// Returns true if the name has one of this folder's extensions.
     pub(super) fn holds(self, name: &str) -> bool {
         self.extensions().iter().any(|extension| name.to_ascii_lowercase().ends_with(extension))
     }
@@ -91,21 +112,23 @@ impl Folder {
     }
 }
 
-pub fn flawed(what: &str, path: &Path, (line, message): Flaw) -> Problem {
+/// Reports a mistake in a file. `what` is the kind of file.
+pub fn unusable_file(what: &str, path: &Path, (line, message): Flaw) -> Problem {
     let place = line.map(|line| format!(" at line {line}")).unwrap_or_default();
-    let problem = Problem::config(format!(
-        "The {what} {} cannot be used{place}: {}.",
-        path.display(),
-        message.trim_end_matches('.')
-    ));
-    line.into_iter().fold(problem.with("path", path.to_string_lossy()), |problem, line| problem.with("line", line))
+    let message = format!("The {what} {} cannot be used{place}: {}.", path.display(), message.trim_end_matches('.'));
+    let problem = Problem::config(message).with("path", path.to_string_lossy());
+    match line {
+        Some(line) => problem.with("line", line),
+        None => problem,
+    }
 }
 
+/// Returns true if the name cannot lead out of its folder.
 fn is_bare(name: &str) -> bool {
     let stem = name.split('.').next().unwrap_or_default().to_ascii_lowercase();
     // Windows takes these for devices, whatever follows the dot.
     let is_reserved = ["con", "prn", "aux", "nul", "com", "lpt"].contains(&stem.trim_end_matches(char::is_numeric));
-    name.len() <= LONGEST_NAME
+    name.len() <= MAX_NAME_LENGTH
         && name.starts_with(char::is_alphanumeric)
         && name.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
         && !(cfg!(windows) && is_reserved)

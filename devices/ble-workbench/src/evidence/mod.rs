@@ -1,6 +1,5 @@
 //! Captures: BLEA's evidence files, read, written, compared and played back. Nothing here touches a radio.
 
-mod answer;
 mod capture;
 mod diff;
 mod files;
@@ -14,25 +13,25 @@ mod write;
 
 use std::collections::HashMap;
 
+use bmahs_ble_decode::parse_uuid;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-pub use answer::{Answer, Shown};
-pub use capture::{Attribute, Capture, Cleanup, Device, Incident, Note, Read, Subscribed};
-pub use diff::{Change, Diff, Rules, Side, diff, load_both};
-pub(crate) use files::flawed;
-pub use files::{Files, Folder};
-pub use read::MAX_EVENTS;
+use capture::{Attribute, Cleanup, RecordedError, Subscribed};
+pub use capture::{Capture, Device, Read};
+pub use diff::{Change, ChangeCounts, Changes, Diff, DiffOptions, Side, diff, load_both};
+pub use files::Files;
+pub(crate) use files::{Folder, unusable_file};
+pub(crate) use read::MAX_EVENTS;
 pub use recording::Recording;
 pub use replay::Query;
-pub use write::{Parameters, Writer};
+pub use write::{Aborted, Completed, Parameters, Writer};
 
-use bmahs_ble_decode::parse_uuid;
+use crate::blea::tally;
 
-/// The version of the file format, and of the results of `diff` and `replay`.
+/// This is the version of the file format, and of the results of `diff` and `replay`.
 const SCHEMA: &str = "1.0";
 
-/// What a line of a file records.
+/// A kind says what a line of a file records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 enum Kind {
@@ -45,24 +44,24 @@ enum Kind {
     Summary,
 }
 
-/// The one spelling of a UUID, with any `#2` kept.
+/// Returns the one spelling of a UUID, with any `#2` kept.
 fn canonical(text: &str) -> String {
     let (uuid, number) = text.split_at(text.find('#').unwrap_or(text.len()));
-    parse_uuid(uuid).map_or_else(|| text.trim().to_lowercase(), |uuid| format!("{uuid}{}", number.trim()))
+    match parse_uuid(uuid) {
+        Some(uuid) => format!("{uuid}{}", number.trim()),
+        None => text.trim().to_lowercase(),
+    }
 }
 
-/// The names, with `#1`, `#2` and so on after any that occurs more than once.
+/// Returns the names, with `#1`, `#2` and so on after any that occurs more than once.
 fn numbered<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Vec<String> {
-    let mut counts = HashMap::<&str, (usize, usize)>::new();
-    names.clone().for_each(|name| counts.entry(name).or_default().0 += 1);
-    let number = |name| {
-        let (total, seen) = counts.entry(name).or_default();
-        *seen += 1;
-        if *total > 1 { format!("{name}#{seen}") } else { name.to_owned() }
-    };
-    names.map(number).collect()
-}
-
-fn is_bytes(value: &Value) -> bool {
-    ["length", "hex", "base64", "utf8"].iter().all(|key| value.get(key).is_some())
+    let totals = tally(names.clone());
+    let mut seen = HashMap::<&str, usize>::new();
+    let mut numbered = Vec::new();
+    for name in names {
+        let number = seen.entry(name).or_default();
+        *number += 1;
+        numbered.push(if totals[name] > 1 { format!("{name}#{number}") } else { name.to_owned() });
+    }
+    numbered
 }

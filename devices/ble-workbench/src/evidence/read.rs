@@ -14,7 +14,8 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::{Capture, Cleanup, Incident, Kind, Note, Read, SCHEMA, Subscribed, canonical};
+use super::{Capture, Cleanup, Kind, Read, RecordedError, SCHEMA, Subscribed, canonical};
+use crate::{blea::is_bytes, results::RecordedNotification};
 
 /// A GATT table of 65,535 attributes fits.
 const MAX_LINE: usize = 16 << 20;
@@ -22,23 +23,27 @@ pub const MAX_EVENTS: u64 = 5_000_000;
 const SOURCE_KEYS: [&str; 5] = ["blea_version", "platform", "python", "bleak_version", "backend"];
 
 pub fn read(mut input: impl BufRead) -> Result<Capture, Flaw> {
-    let (mut reader, mut line) = (Reader::default(), String::new());
+    let mut reader = Reader::default();
+    let mut line = String::new();
     for number in 1.. {
         line.clear();
         let length = input.by_ref().take(MAX_LINE as u64 + 1).read_line(&mut line);
-        let taken = match length.map_err(|error| (Some(number), bmahs_ble::text::unreadable(&error)))? {
-            0 => break,
-            1..=MAX_LINE => reader.take(line.trim_start_matches('\u{feff}').trim_ascii()),
-            _ => Err(format!("the line is longer than {} MiB", MAX_LINE >> 20)),
-        };
-        taken.map_err(|message| (Some(number), message))?;
+        let length = length.map_err(|error| (Some(number), bmahs_ble::text::unreadable(&error)))?;
+        if length == 0 {
+            break;
+        }
+        if length > MAX_LINE {
+            return Err((Some(number), format!("the line is longer than {} MiB", MAX_LINE >> 20)));
+        }
+        let text = line.trim_start_matches('\u{feff}').trim_ascii();
+        reader.add_line(text).map_err(|message| (Some(number), message))?;
     }
     reader.finish().map_err(|message| (None, message))
 }
 
-/// BLEA's four spellings of some bytes, of which `hex` is enough.
+/// This has BLEA's four spellings of some bytes, of which `hex` is enough.
 #[derive(Deserialize)]
-pub(super) struct Spelt<'a> {
+pub(super) struct EncodedBytes<'a> {
     #[serde(borrow)]
     hex: Text<'a>,
     length: Option<usize>,
@@ -52,7 +57,8 @@ pub(super) struct Spelt<'a> {
 #[derive(Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
-/// What every line has, and all of a notification. Those are nearly all of a large file, so they are parsed only once.
+/// This has what every line has, and all of a notification. Notifications are nearly all of a large file, so they are
+/// parsed only once.
 #[derive(Deserialize)]
 struct Line<'a> {
     #[serde(borrow)]
@@ -64,15 +70,15 @@ struct Line<'a> {
     timestamp: Text<'a>,
     kind: Kind,
     #[serde(borrow)]
-    data: Option<Datum<'a>>,
+    data: Option<LineData<'a>>,
 }
 
 #[derive(Deserialize)]
-struct Datum<'a> {
+struct LineData<'a> {
     #[serde(borrow)]
     characteristic: Option<Text<'a>>,
     #[serde(borrow)]
-    value: Option<Spelt<'a>>,
+    value: Option<EncodedBytes<'a>>,
 }
 
 #[derive(Deserialize)]
@@ -101,40 +107,50 @@ struct Reader {
     ended: bool,
 }
 
-impl Spelt<'_> {
+impl EncodedBytes<'_> {
+    /// Returns the bytes, if every spelling that is given agrees.
     pub(super) fn bytes(&self) -> Result<Vec<u8>, String> {
         let mut bytes = vec![0; self.hex.0.len() / 2];
         hex::decode_to_slice(&*self.hex.0, &mut bytes).map_err(|_| "a value's `hex` is not pairs of hex digits")?;
-        let odd = if self.length.is_some_and(|length| length != bytes.len()) {
-            "length"
-        } else if self.base64.as_ref().is_some_and(|text| text.0 != BASE64_STANDARD.encode(&bytes)) {
-            "base64"
-        } else if self.utf8.as_ref().is_some_and(|text| text.0 != String::from_utf8_lossy(&bytes)) {
-            "utf8"
-        } else {
-            return Ok(bytes);
-        };
-        Err(format!("a value's `{odd}` disagrees with its `hex`"))
+        let disagrees = |key| Err(format!("a value's `{key}` disagrees with its `hex`"));
+        if self.length.is_some_and(|length| length != bytes.len()) {
+            return disagrees("length");
+        }
+        if self.base64.as_ref().is_some_and(|text| text.0 != BASE64_STANDARD.encode(&bytes)) {
+            return disagrees("base64");
+        }
+        if self.utf8.as_ref().is_some_and(|text| text.0 != String::from_utf8_lossy(&bytes)) {
+            return disagrees("utf8");
+        }
+        Ok(bytes)
+    }
+}
+
+impl Line<'_> {
+    /// Returns the characteristic of a read or a notification, and its value if it has one.
+    fn characteristic_and_value(&self) -> Result<(&str, Option<Vec<u8>>), String> {
+        match &self.data {
+            Some(LineData { characteristic: Some(name), value }) if !name.0.is_empty() => {
+                Ok((&*name.0, value.as_ref().map(EncodedBytes::bytes).transpose()?))
+            }
+            _ => Err("`data.characteristic` is missing".to_owned()),
+        }
     }
 }
 
 impl Reader {
-    fn take(&mut self, text: &str) -> Result<(), String> {
+    fn add_line(&mut self, text: &str) -> Result<(), String> {
         if text.is_empty() {
             return Ok(());
         }
         let line: Line = serde_json::from_str(text).map_err(|error| error.to_string().replace("line 1 ", ""))?;
         let at = self.check_envelope(&line)?;
-        let datum = || match &line.data {
-            Some(Datum { characteristic: Some(name), value }) if !name.0.is_empty() => {
-                Ok((&*name.0, value.as_ref().map(Spelt::bytes).transpose()?))
-            }
-            _ => Err("`data.characteristic` is missing".to_owned()),
-        };
         if line.kind == Kind::Notification {
-            let (name, value) = datum()?;
-            let (characteristic, value) = (self.name(name), value.ok_or("`data.value` is missing")?.into());
-            self.capture.notifications.push(Note { at, timestamp: (*line.timestamp.0).into(), characteristic, value });
+            let (name, value) = line.characteristic_and_value()?;
+            let characteristic = self.intern(name);
+            let value = value.ok_or("`data.value` is missing")?.into();
+            let timestamp = (*line.timestamp.0).into();
+            self.capture.notifications.push(RecordedNotification { at, timestamp, characteristic, value });
             return Ok(());
         }
         let event: Value = serde_json::from_str(text).map_err(|error| error.to_string())?;
@@ -144,20 +160,20 @@ impl Reader {
             Kind::Advertisement => self.capture.device = part(&event, "/device")?,
             Kind::Profile => self.capture.services = Some(part(&event, "/data/services")?),
             Kind::Read => {
-                let (name, value) = datum()?;
-                let outcome = match part(&event, "/data/ok")? {
-                    true => Ok(value.ok_or("`data.value` is missing")?),
-                    false => Err(part(&event, "/data/error")?),
-                };
+                let (name, value) = line.characteristic_and_value()?;
+                let is_ok: bool = part(&event, "/data/ok")?;
+                let outcome =
+                    if is_ok { Ok(value.ok_or("`data.value` is missing")?) } else { Err(part(&event, "/data/error")?) };
                 self.capture.reads.push(Read { characteristic: canonical(name), outcome });
             }
-            Kind::Error => self.capture.errors.push(part::<Incident>(&event, "/data")?),
-            Kind::Summary => self.end(part(&event, "/data")?)?,
+            Kind::Error => self.capture.errors.push(part::<RecordedError>(&event, "/data")?),
+            Kind::Summary => self.add_summary(part(&event, "/data")?)?,
             Kind::Notification => {}
         }
         Ok(())
     }
 
+    /// Counts a line and checks the keys that every line has. Returns its time.
     fn check_envelope(&mut self, line: &Line) -> Result<Timestamp, String> {
         self.events += 1;
         *self.counts.entry(line.kind).or_default() += 1;
@@ -179,18 +195,21 @@ impl Reader {
         } else if line.capture_id.0 != self.capture.id {
             return Err("`capture_id` is not that of the first line".into());
         }
-        let at = line.timestamp.0.parse().ok().filter(|_| line.timestamp.0.ends_with('Z'));
-        at.ok_or_else(|| "`timestamp` must be a UTC time such as 2026-01-31T12:00:00.000Z".into())
+        match line.timestamp.0.parse() {
+            Ok(at) if line.timestamp.0.ends_with('Z') => Ok(at),
+            _ => Err("`timestamp` must be a UTC time such as 2026-01-31T12:00:00.000Z".into()),
+        }
     }
 
-    fn name(&mut self, spelling: &str) -> Arc<str> {
+    /// Returns the canonical name of a characteristic, which all its notifications share.
+    fn intern(&mut self, spelling: &str) -> Arc<str> {
         if let Some(name) = self.names.get(spelling) {
             return name.clone();
         }
         self.names.entry(spelling.into()).or_insert(canonical(spelling).into()).clone()
     }
 
-    fn end(&mut self, summary: Summary) -> Result<(), String> {
+    fn add_summary(&mut self, summary: Summary) -> Result<(), String> {
         if !["complete", "complete_with_failures", "failed"].contains(&&*summary.status) || !summary.complete {
             return Err("the summary needs `complete: true` and a known `status`".into());
         }
@@ -204,24 +223,33 @@ impl Reader {
             if cleanup.as_ref().is_some_and(|cleanup| !cleanup.adds_up()) {
                 return Err("the counts in `cleanup` do not add up".into());
             }
-            (self.capture.subscriptions, self.capture.cleanup) = (subscriptions, cleanup);
+            self.capture.subscriptions = subscriptions;
+            self.capture.cleanup = cleanup;
         }
-        (self.capture.status, self.ended) = (summary.status, true);
+        self.capture.status = summary.status;
+        self.ended = true;
         Ok(())
     }
 
     fn finish(self) -> Result<Capture, String> {
         let count = |kind| self.counts.get(&kind).copied().unwrap_or(0);
-        match (count(Kind::Advertisement), count(Kind::Profile)) {
-            _ if self.events == 0 => Err("it is empty".into()),
-            _ if !self.ended => Err("it has no summary, so the capture did not finish or the file was cut".into()),
-            (0, _) => Err("it has no advertisement, so its peripheral was never heard".into()),
-            (1, 0 | 1) => Ok(self.capture),
-            _ => Err("it must have one advertisement, and one profile at most".into()),
+        if self.events == 0 {
+            return Err("it is empty".into());
         }
+        if !self.ended {
+            return Err("it has no summary, so the capture did not finish or the file was cut".into());
+        }
+        if count(Kind::Advertisement) == 0 {
+            return Err("it has no advertisement, so its peripheral was never heard".into());
+        }
+        if count(Kind::Advertisement) > 1 || count(Kind::Profile) > 1 {
+            return Err("it must have one advertisement, and one profile at most".into());
+        }
+        Ok(self.capture)
     }
 }
 
+/// Reads the part of an event that a JSON Pointer names.
 fn part<T: DeserializeOwned>(event: &Value, pointer: &str) -> Result<T, String> {
     let name = pointer[1..].replace('/', ".");
     let value = event.pointer(pointer).ok_or_else(|| format!("`{name}` is missing"))?;
@@ -229,15 +257,21 @@ fn part<T: DeserializeOwned>(event: &Value, pointer: &str) -> Result<T, String> 
 }
 
 fn check_manifest(event: &Value) -> Result<(), String> {
-    SOURCE_KEYS.iter().try_for_each(|key| part::<Value>(event, &format!("/source/{key}")).map(drop))?;
+    for key in SOURCE_KEYS {
+        part::<Value>(event, &format!("/source/{key}"))?;
+    }
     part::<serde_json::Map<_, _>>(event, "/data/parameters")?;
-    part::<bool>(event, "/data/read_only")?.then_some(()).ok_or_else(|| "`data.read_only` must be true".into())
+    if !part::<bool>(event, "/data/read_only")? {
+        return Err("`data.read_only` must be true".into());
+    }
+    Ok(())
 }
 
+/// Checks that the spellings agree, for all bytes anywhere in `value`.
 fn check_bytes(value: &Value) -> Result<(), String> {
     match value {
-        Value::Object(_) if super::is_bytes(value) => {
-            Spelt::deserialize(value).map_err(|error| error.to_string())?.bytes().map(drop)
+        Value::Object(_) if is_bytes(value) => {
+            EncodedBytes::deserialize(value).map_err(|error| error.to_string())?.bytes().map(drop)
         }
         Value::Object(members) => members.values().try_for_each(check_bytes),
         Value::Array(items) => items.iter().try_for_each(check_bytes),

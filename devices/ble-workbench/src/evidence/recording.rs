@@ -13,102 +13,89 @@ use bmahs_ble_decode::{
     parse_uuid, read_uuid,
 };
 
-use super::{Attribute, Capture, Note, Shown, canonical, files::flawed, numbered};
+use super::{Attribute, Capture, canonical, files::unusable_file, numbered};
 use crate::{
-    meaning::Meaning,
+    decode::Decoder,
     problem::{Problem, Reason},
-    results::{Data, property_names},
+    results::{Data, RecordedNotification, ReplayedNotification, property_names},
 };
 
+/// A recording is a capture with the indexes that answer questions about it.
+///
 /// A characteristic's name here is its whole UUID, with `#1`, `#2` and so on where the table repeats that.
 pub struct Recording {
     /// Its notifications are in order of time.
     pub capture: Capture,
-    /// In order of handles, as a radio gives it. Empty if none was captured.
+    /// It is in order of handles, as a radio gives it. It is empty if none was captured.
     pub table: Table,
-    /// How many times faster than it happened; 0 is at once.
+    /// It plays this many times faster than it happened; 0 is at once.
     pub speed: f64,
-    /// The characteristics in the file's order, each with its name.
+    /// These are the characteristics in the file's order, each with its name.
     pub(super) listed: Vec<(String, Characteristic)>,
     pub(super) properties: HashMap<String, Properties>,
-    /// Each outcome that was recorded, where a notification shows success.
-    subscriptions: HashMap<String, Option<Problem>>,
-    /// Places in the capture's reads.
+    /// This has the outcome of each subscription that was recorded.
+    subscriptions: HashMap<String, Result<(), Problem>>,
+    /// This has the index of each of the capture's reads.
     reads: BTreeMap<String, usize>,
     descriptors: Values,
-    meanings: HashMap<String, Meaning>,
+    decoders: HashMap<String, Decoder>,
 }
 
 type Values = HashMap<Handle, Vec<u8>>;
 
 impl Recording {
+    /// Reads a capture, to be played at `speed`.
     pub fn load(path: &Path, speed: f64) -> Result<Self, Problem> {
         if !(0.0..f64::INFINITY).contains(&speed) {
             return Err(Problem::config("The speed must be a number, 0 or more."));
         }
-        Self::new(Capture::load(path)?, speed).map_err(|message| flawed("capture", path, (None, message)))
+        Self::new(Capture::load(path)?, speed).map_err(|message| unusable_file("capture", path, (None, message)))
     }
 
     pub(super) fn new(mut capture: Capture, speed: f64) -> Result<Self, String> {
-        capture.notifications.sort_by_key(|note| note.at);
+        capture.notifications.sort_by_key(|notification| notification.at);
         let (services, descriptors) = build_services(capture.services.as_deref().unwrap_or_default())?;
         let mut table = Table { services };
-        let in_file: Vec<_> = table.characteristics().cloned().collect();
+        let in_file_order: Vec<_> = table.characteristics().cloned().collect();
         table.services.sort_by_key(|service| service.handle);
-        table.services.iter_mut().for_each(|service| service.characteristics.sort_by_key(|it| it.handle));
-        let uuids: Vec<_> = table.characteristics().map(|it| it.uuid.to_string()).collect();
-        let handles = table.characteristics().map(|it| it.handle);
-        let mut names: HashMap<_, _> = handles.zip(numbered(uuids.iter().map(|uuid| &**uuid))).collect();
-        let listed: Vec<_> = in_file.into_iter().filter_map(|it| Some((names.remove(&it.handle)?, it))).collect();
-
-        let heard: HashSet<&str> = capture.notifications.iter().map(|note| &*note.characteristic).collect();
-        let mut subscriptions: HashMap<_, _> = heard.into_iter().map(|name| (name.to_owned(), None)).collect();
-        for incident in capture.errors.iter().rev().filter(|incident| incident.operation == "subscribe") {
-            let detail = incident.error.to_fields()["details"]["characteristic"].as_str().map(canonical);
-            subscriptions.extend(incident.characteristic.clone().or(detail).zip(Some(Some(incident.error.clone()))));
+        for service in &mut table.services {
+            service.characteristics.sort_by_key(|characteristic| characteristic.handle);
         }
-        let summed = capture.subscriptions.iter();
-        subscriptions.extend(summed.map(|it| (it.characteristic.clone(), it.error.clone().filter(|_| !it.ok))));
-        let reads: BTreeMap<_, _> =
-            numbered(capture.reads.iter().map(|it| &*it.characteristic)).into_iter().zip(0..).collect();
-
-        let standard = |name: &String| Some((name.clone(), Meaning::Gatt(parse_uuid(name.split('#').next()?)?, None)));
-        let described = |(name, it): &(String, Characteristic)| {
-            let format = PresentationFormat::parse(descriptors.get(&it.descriptor(PRESENTATION_FORMAT)?.handle)?);
-            Some((name.clone(), Meaning::Gatt(it.uuid, format.ok())))
-        };
-        let meanings = subscriptions.keys().chain(reads.keys()).filter_map(standard);
-        let meanings = meanings.chain(listed.iter().filter_map(described)).collect();
+        let listed = with_names(in_file_order, &table);
         let properties = listed.iter().map(|(name, it)| (name.clone(), it.properties)).collect();
-        Ok(Self { capture, table, speed, listed, properties, subscriptions, reads, descriptors, meanings })
+        let subscriptions = subscription_outcomes(&capture);
+        let read_names = numbered(capture.reads.iter().map(|read| read.characteristic.as_str()));
+        let reads: BTreeMap<_, _> = read_names.into_iter().zip(0..).collect();
+        let decoders = decoders(subscriptions.keys().chain(reads.keys()), &listed, &descriptors);
+        Ok(Self { capture, table, speed, listed, properties, subscriptions, reads, descriptors, decoders })
     }
 
-    /// The refusal of every write.
-    pub fn read_only() -> Problem {
+    /// Returns the refusal of every write.
+    pub(crate) fn read_only() -> Problem {
         Problem::denied("This is a replay of a capture, so nothing can be written or paired.")
     }
 
-    pub fn services(&self) -> Result<&[Attribute], Problem> {
+    pub(crate) fn services(&self) -> Result<&[Attribute], Problem> {
         self.capture.services.as_deref().ok_or_else(|| self.miss("its GATT table"))
     }
 
-    /// The name of what the selector means. Where it fits several, it is refused.
-    pub fn name(&self, selector: &Selector) -> Result<String, Problem> {
+    /// Returns the name of what the selector means. A selector that matches several is refused.
+    pub(super) fn name(&self, selector: &Selector) -> Result<String, Problem> {
         let number = selector.instance.map(|number| format!("#{number}")).unwrap_or_default();
         let is_listed = self.listed.iter().any(|(_, it)| it.uuid == selector.uuid);
         match self.table.find(selector) {
             Ok(found) => Ok(self.name_at(found.handle).unwrap_or_default().to_owned()),
-            Err(error) if is_listed => Err(Problem::mistake(error)),
+            Err(error) if is_listed => Err(Problem::invalid(error)),
             Err(_) => Ok(format!("{}{number}", selector.uuid)),
         }
     }
 
-    pub fn name_at(&self, handle: Handle) -> Option<&str> {
-        self.listed.iter().find(|(_, it)| it.handle == handle).map(|(name, _)| &**name)
+    pub(crate) fn name_at(&self, handle: Handle) -> Option<&str> {
+        self.listed.iter().find(|(_, it)| it.handle == handle).map(|(name, _)| name.as_str())
     }
 
-    /// The value that was read, or the failure that was recorded.
-    pub fn read(&self, name: &str) -> Result<&[u8], Problem> {
+    /// Returns the value that was read, or the failure that was recorded.
+    fn read(&self, name: &str) -> Result<&[u8], Problem> {
         let place = self.reads.get(name).ok_or_else(|| {
             let available: Vec<_> = self.reads.keys().cloned().collect();
             self.miss(&format!("a read of {name}")).with("characteristic", name).with("available", available)
@@ -116,7 +103,7 @@ impl Recording {
         self.capture.reads[*place].outcome.as_deref().map_err(Problem::clone)
     }
 
-    /// A characteristic's value or a descriptor's.
+    /// Returns the value of a characteristic or a descriptor.
     pub fn read_at(&self, handle: Handle) -> Result<&[u8], Problem> {
         match self.name_at(handle) {
             Some(name) => self.read(name),
@@ -126,92 +113,179 @@ impl Recording {
         }
     }
 
-    pub fn may_subscribe(&self, name: &str) -> Result<(), Problem> {
-        match self.subscriptions.get(name) {
-            Some(Some(problem)) => Err(problem.clone()),
-            Some(None) => self.check_notifies(name),
-            None => self
-                .check_notifies(name)
-                .and_then(|()| Err(self.miss(&format!("a subscription to {name}")).with("characteristic", name))),
-        }
+    /// Returns the value of each notification of a characteristic.
+    pub(crate) fn notified_at(&self, handle: Handle) -> impl Iterator<Item = &[u8]> {
+        let name = self.name_at(handle);
+        let own = self.capture.notifications.iter().filter(move |it| Some(&*it.characteristic) == name);
+        own.map(|notification| &*notification.value)
     }
 
-    /// Those that came within `duration` of the capture's first notification.
-    pub fn notifications(&self, names: &[&str], duration: Duration) -> impl Iterator<Item = Shown<'_>> {
-        let wanted: HashMap<_, _> = names.iter().map(|name| (*name, self.meanings.get(*name))).collect();
-        let early = self.capture.notifications.iter().take_while(move |note| self.offset(note) <= duration);
-        early.filter_map(move |note| {
-            let meaning = wanted.get(&*note.characteristic)?;
-            Some(Shown { note, meaning: *meaning })
+    /// Fails unless a subscription to the characteristic was recorded, and succeeded.
+    pub(crate) fn may_subscribe(&self, name: &str) -> Result<(), Problem> {
+        if let Some(Err(problem)) = self.subscriptions.get(name) {
+            return Err(problem.clone());
+        }
+        self.check_notifies(name)?;
+        if !self.subscriptions.contains_key(name) {
+            return Err(self.miss(&format!("a subscription to {name}")).with("characteristic", name));
+        }
+        Ok(())
+    }
+
+    /// Returns the notifications of these characteristics that came within `duration` of the capture's first.
+    pub(crate) fn notifications(
+        &self,
+        names: &[&str],
+        duration: Duration,
+    ) -> impl Iterator<Item = ReplayedNotification<'_>> {
+        let decoders: HashMap<_, _> = names.iter().map(|name| (*name, self.decoders.get(*name))).collect();
+        let early = self.capture.notifications.iter().take_while(move |recorded| self.offset(recorded) <= duration);
+        early.filter_map(move |recorded| {
+            let decoder = *decoders.get(&*recorded.characteristic)?;
+            Some(ReplayedNotification { recorded, decoder })
         })
     }
 
-    /// How long after subscribing it is to come, unless everything comes at once.
-    pub fn due(&self, note: &Note) -> Option<Duration> {
-        self.scaled(self.offset(note))
+    /// Returns how long after subscribing a notification is to come, unless everything comes at once.
+    pub fn due(&self, notification: &RecordedNotification) -> Option<Duration> {
+        self.scaled(self.offset(notification))
     }
 
+    /// Returns how long a time takes at the recording's speed, unless everything comes at once.
     pub(crate) fn scaled(&self, time: Duration) -> Option<Duration> {
         // A clock cannot be set further ahead than some decades.
         const YEAR: f64 = 365.0 * 86_400.0;
         (self.speed > 0.0).then(|| Duration::from_secs_f64((time.as_secs_f64() / self.speed).min(YEAR)))
     }
 
-    /// Returns the value that was read, with its meaning.
+    /// Returns the value that was read, with its readings.
     pub(super) fn data(&self, name: &str) -> Result<Data, Problem> {
         let bytes = self.read(name)?;
-        let decoded = self.meanings.get(name).and_then(|meaning| meaning.decode(bytes));
+        let decoded = self.decoders.get(name).and_then(|decoder| decoder.decode(bytes));
         Ok(Data { bytes: bytes.to_vec(), decoded })
     }
 
     pub(super) fn check_notifies(&self, name: &str) -> Result<(), Problem> {
-        match self.properties.get(name).filter(|properties| !properties.subscribable()) {
-            Some(properties) => Err(Problem::config(format!("Characteristic {name} neither notifies nor indicates."))
-                .with("characteristic", name)
-                .with("properties", property_names(*properties))),
-            None => Ok(()),
+        if let Some(properties) = self.properties.get(name)
+            && !properties.subscribable()
+        {
+            let problem = Problem::config(format!("Characteristic {name} neither notifies nor indicates."));
+            return Err(problem.with("characteristic", name).with("properties", property_names(*properties)));
+        }
+        Ok(())
+    }
+
+    /// Returns how long after the capture's first notification this one came.
+    fn offset(&self, notification: &RecordedNotification) -> Duration {
+        match self.capture.notifications.first() {
+            Some(first) => notification.at.duration_since(first.at).unsigned_abs(),
+            None => Duration::ZERO,
         }
     }
 
-    fn offset(&self, note: &Note) -> Duration {
-        self.capture
-            .notifications
-            .first()
-            .map_or(Duration::ZERO, |first| note.at.duration_since(first.at).unsigned_abs())
-    }
-
+    /// Reports that the capture lacks something.
     fn miss(&self, what: &str) -> Problem {
         Problem::new(Reason::ReplayMiss, format!("The capture did not record {what}."))
             .with("evidence", self.capture.path.to_string_lossy())
     }
 }
 
-/// The services in the file's order, and the values of descriptors. Handles are the file's, if they are usable.
-fn build_services(services: &[Attribute]) -> Result<(Vec<Service>, Values), String> {
-    let characteristics = || services.iter().flat_map(|service| &service.characteristics);
-    let all = || services.iter().chain(characteristics()).chain(characteristics().flat_map(|it| &it.descriptors));
-    let own = |it: &Attribute| Handle::try_from(it.handle?).ok();
-    let are_usable = all().filter_map(own).collect::<HashSet<_>>().len() == all().count();
-    let mut made_up = 1..=Handle::MAX;
-    let mut identify = |it: &Attribute| {
-        let handle = if are_usable { own(it) } else { made_up.next() };
-        Ok::<_, String>((read_uuid(&it.uuid)?, handle.ok_or("its GATT table is larger than any can be")?))
+/// Gives each characteristic its name. Those with one UUID are numbered in the order of `table`.
+fn with_names(characteristics: Vec<Characteristic>, table: &Table) -> Vec<(String, Characteristic)> {
+    let uuids: Vec<_> = table.characteristics().map(|it| it.uuid.to_string()).collect();
+    let handles = table.characteristics().map(|it| it.handle);
+    let mut names: HashMap<_, _> = handles.zip(numbered(uuids.iter().map(String::as_str))).collect();
+    let mut named = Vec::new();
+    for characteristic in characteristics {
+        if let Some(name) = names.remove(&characteristic.handle) {
+            named.push((name, characteristic));
+        }
+    }
+    named
+}
+
+/// A notification shows success. The first error overrides that, and the capture's summary overrides both.
+fn subscription_outcomes(capture: &Capture) -> HashMap<String, Result<(), Problem>> {
+    let notified: HashSet<&str> = capture.notifications.iter().map(|it| &*it.characteristic).collect();
+    let mut outcomes: HashMap<_, _> = notified.into_iter().map(|name| (name.to_owned(), Ok(()))).collect();
+    for recorded in capture.errors.iter().rev().filter(|recorded| recorded.operation == "subscribe") {
+        let in_details = recorded.error.detail("characteristic").and_then(|name| name.as_str()).map(canonical);
+        if let Some(name) = recorded.characteristic.clone().or(in_details) {
+            outcomes.insert(name, Err(recorded.error.clone()));
+        }
+    }
+    for subscription in &capture.subscriptions {
+        let outcome = match &subscription.error {
+            Some(problem) if !subscription.ok => Err(problem.clone()),
+            _ => Ok(()),
+        };
+        outcomes.insert(subscription.characteristic.clone(), outcome);
+    }
+    outcomes
+}
+
+/// Returns the standard decoder for each of `names`, and one by its Presentation Format where that was captured.
+fn decoders<'a>(
+    names: impl Iterator<Item = &'a String>,
+    listed: &[(String, Characteristic)],
+    descriptors: &Values,
+) -> HashMap<String, Decoder> {
+    let mut decoders = HashMap::new();
+    for name in names {
+        if let Some(uuid) = name.split('#').next().and_then(parse_uuid) {
+            decoders.insert(name.clone(), Decoder::Gatt(uuid, None));
+        }
+    }
+    for (name, characteristic) in listed {
+        if let Some(descriptor) = characteristic.descriptor(PRESENTATION_FORMAT)
+            && let Some(value) = descriptors.get(&descriptor.handle)
+        {
+            decoders.insert(name.clone(), Decoder::Gatt(characteristic.uuid, PresentationFormat::parse(value).ok()));
+        }
+    }
+    decoders
+}
+
+/// Returns the services in the file's order, and the values of descriptors. Handles are the file's, if they are usable.
+fn build_services(attributes: &[Attribute]) -> Result<(Vec<Service>, Values), String> {
+    let keeps_handles = has_usable_handles(attributes);
+    let mut new_handles = 1..=Handle::MAX;
+    let mut identify = |attribute: &Attribute| {
+        let handle = if keeps_handles { recorded_handle(attribute) } else { new_handles.next() };
+        Ok::<_, String>((read_uuid(&attribute.uuid)?, handle.ok_or("its GATT table is larger than any can be")?))
     };
-    let (mut built, mut values) = (Vec::new(), HashMap::new());
-    for service in services {
-        let (uuid, handle) = identify(service)?;
+    let mut services = Vec::new();
+    let mut values = HashMap::new();
+    for service in attributes {
+        let (service_uuid, service_handle) = identify(service)?;
         let mut characteristics = Vec::new();
-        for it in &service.characteristics {
-            let properties = Properties::from_names(&it.properties);
-            let (service, (uuid, handle), mut descriptors) = (uuid, identify(it)?, Vec::new());
-            for descriptor in &it.descriptors {
+        for characteristic in &service.characteristics {
+            let (uuid, handle) = identify(characteristic)?;
+            let mut descriptors = Vec::new();
+            for descriptor in &characteristic.descriptors {
                 let (uuid, handle) = identify(descriptor)?;
-                values.extend(descriptor.value.clone().map(|value| (handle, value)));
+                if let Some(value) = &descriptor.value {
+                    values.insert(handle, value.clone());
+                }
                 descriptors.push(Descriptor { uuid, handle });
             }
-            characteristics.push(Characteristic { service, uuid, handle, properties, descriptors });
+            let properties = Properties::from_names(&characteristic.properties);
+            characteristics.push(Characteristic { service: service_uuid, uuid, handle, properties, descriptors });
         }
-        built.push(Service { uuid, handle, characteristics });
+        services.push(Service { uuid: service_uuid, handle: service_handle, characteristics });
     }
-    Ok((built, values))
+    Ok((services, values))
+}
+
+/// Returns true if every attribute has a handle that no other has.
+fn has_usable_handles(services: &[Attribute]) -> bool {
+    let characteristics = services.iter().flat_map(|service| &service.characteristics);
+    let descriptors = characteristics.clone().flat_map(|characteristic| &characteristic.descriptors);
+    let mut seen = HashSet::new();
+    let mut all = services.iter().chain(characteristics).chain(descriptors);
+    all.all(|attribute| recorded_handle(attribute).is_some_and(|handle| seen.insert(handle)))
+}
+
+fn recorded_handle(attribute: &Attribute) -> Option<Handle> {
+    Handle::try_from(attribute.handle?).ok()
 }

@@ -5,18 +5,19 @@ use std::{collections::HashSet, time::Duration};
 use bmahs_ble_decode::{Selector, parse_uuid, read_uuid};
 use bmahs_protocol::{Fields, fields};
 
-use super::{Answer, Attribute, Recording, SCHEMA};
+use super::{Attribute, Recording, SCHEMA};
 use crate::{
-    blea, meaning,
+    blea::{self, Document},
+    decode,
     problem::{Problem, Reason},
     results::{
         self, CharacteristicOutline, Cleanup, DescriptorOutline, Ending, Finished, Inspection, Label, Observation,
-        Outline, Probe, Read, ServiceOutline, Subscribed,
+        Outline, Probe, Read, ReplayedNotification, ServiceOutline, Subscribed,
     },
-    wanted::Wanted,
+    selector::PeripheralSelector,
 };
 
-/// Characteristics are given as they were typed, since BLEA's results repeat them so.
+/// A query is a command to replay. Characteristics are given as they were typed, since BLEA's results repeat them so.
 #[derive(Clone, Debug)]
 pub enum Query {
     Scan { name_contains: Option<String>, service: Option<String> },
@@ -29,14 +30,11 @@ pub enum Query {
 
 impl Recording {
     /// Refuses a selector that is not the captured peripheral's.
-    pub fn select(&self, selector: &str) -> Result<(), Problem> {
+    pub fn check_selector(&self, selector: &str) -> Result<(), Problem> {
         let device = &self.capture.device;
-        let fits = |wanted: Wanted| {
-            [&device.name, &device.local_name]
-                .iter()
-                .any(|name| wanted.fits(device.address(), name.as_deref().unwrap_or_default()))
-        };
-        if self.is_identified_by(selector) || selector.parse().is_ok_and(fits) {
+        let names = [&device.name, &device.local_name].map(|name| name.as_deref().unwrap_or_default());
+        let matches = |selector: PeripheralSelector| names.iter().any(|name| selector.matches(device.address(), name));
+        if self.is_identified_by(selector) || selector.parse().is_ok_and(matches) {
             return Ok(());
         }
         let message = format!("The capture is of another peripheral, {}.", device.identifier);
@@ -44,29 +42,46 @@ impl Recording {
     }
 
     /// Answers at once, whatever the speed.
-    pub fn answer(&self, query: &Query, timeout: Duration) -> Result<Answer<'_>, Problem> {
+    pub fn answer(&self, query: &Query, timeout: Duration) -> Result<Document<'_>, Problem> {
         let result = match query {
             Query::Scan { name_contains, service } => self.scan(name_contains.as_deref(), service.as_deref())?,
-            Query::Inspect => blea::result(&self.finished(Inspection { table: self.outline()?, mtu: None }, timeout)),
+            Query::Inspect => blea::result(&self.replay_inspect(timeout)?),
             Query::Probe { offset, limit, with_profile } => {
                 blea::result(&self.finished(self.probe(*offset, *limit, *with_profile)?, timeout))
             }
-            Query::Read(text) => {
-                let data = self.data(&self.named(text)?)?;
-                blea::result(&self.finished(Read { characteristic: text.clone(), descriptor: None, data }, timeout))
-            }
+            Query::Read(text) => blea::result(&self.replay_read(text, timeout)?),
             Query::Subscribe(text, duration) => {
-                let name = self.named(text)?;
-                self.may_subscribe(&name)?;
-                let start = self.finished(Subscribed { characteristic: text.clone() }, timeout);
-                return Ok(self.with_notifications(blea::result(&start), &[&name], *duration));
+                let (start, notifications) = self.replay_subscribe(text, *duration, timeout)?;
+                return Ok(Document::with_notifications(blea::result(&start), notifications));
             }
             Query::Observe(texts, duration) => return self.observe(texts, *duration, timeout),
         };
         Ok(result.into())
     }
 
-    /// The key `replay`, which says that a result is not live.
+    pub(crate) fn replay_inspect(&self, timeout: Duration) -> Result<Finished<Inspection>, Problem> {
+        Ok(self.finished(Inspection { table: self.outline()?, mtu: None }, timeout))
+    }
+
+    pub(crate) fn replay_read(&self, characteristic: &str, timeout: Duration) -> Result<Finished<Read>, Problem> {
+        let data = self.data(&self.name_of(characteristic)?)?;
+        Ok(self.finished(Read { characteristic: characteristic.into(), descriptor: None, data }, timeout))
+    }
+
+    pub(crate) fn replay_subscribe(
+        &self,
+        characteristic: &str,
+        duration: Duration,
+        timeout: Duration,
+    ) -> Result<(Finished<Subscribed>, Vec<ReplayedNotification<'_>>), Problem> {
+        let name = self.name_of(characteristic)?;
+        self.may_subscribe(&name)?;
+        let start = self.finished(Subscribed { characteristic: characteristic.into() }, timeout);
+        let notifications = self.notifications(&[&name], duration).collect();
+        Ok((start, notifications))
+    }
+
+    /// Writes the key `replay`, which says that a result is not live.
     pub fn provenance(&self) -> Fields {
         fields! {
             "replay": {
@@ -87,8 +102,8 @@ impl Recording {
         selector.strip_prefix("id:").unwrap_or(&selector) == self.capture.device.identifier.to_lowercase()
     }
 
-    fn named(&self, text: &str) -> Result<String, Problem> {
-        self.name(&text.parse::<Selector>().map_err(Problem::mistake)?)
+    fn name_of(&self, text: &str) -> Result<String, Problem> {
+        self.name(&text.parse::<Selector>().map_err(Problem::invalid)?)
     }
 
     fn finished<T>(&self, body: T, timeout: Duration) -> Finished<T> {
@@ -105,7 +120,7 @@ impl Recording {
         let mut devices = Vec::new();
         if fits {
             let mut shown = blea::device(&device.advertiser());
-            blea::put_decoded(&mut shown, meaning::of_advertisement(&sighting.advertisement).as_ref());
+            blea::put_decoded(&mut shown, decode::advertisement(&sighting.advertisement).as_ref());
             devices.push(shown);
         }
         Ok(blea::scan(fragment, service, &devices, None, Duration::ZERO))
@@ -131,7 +146,7 @@ impl Recording {
         Ok(Probe { totals: table.totals, offset, limit, reads, table: with_table.then_some(table) })
     }
 
-    fn observe(&self, texts: &[String], duration: Duration, timeout: Duration) -> Result<Answer<'_>, Problem> {
+    fn observe(&self, texts: &[String], duration: Duration, timeout: Duration) -> Result<Document<'_>, Problem> {
         let names = self.names_to_observe(texts)?;
         let mut selected = HashSet::new();
         let mut started = Vec::new();
@@ -160,8 +175,9 @@ impl Recording {
         let totals = (&self.table).into();
         let observation = Observation { totals, is_auto: texts.is_empty(), selected: selected.len(), subscriptions };
         let mut result = blea::listening(&self.finished(observation, timeout), duration);
-        blea::put_ending(&mut result, blea::ending(&Ending { cleanup, dropped: 0, cut_short: None }));
-        Ok(self.with_notifications(result, &started, duration))
+        blea::put_ending(&mut result, &Ending { cleanup, dropped: 0, cut_short: None });
+        let notifications = self.notifications(&started, duration).collect();
+        Ok(Document::with_notifications(result, notifications))
     }
 
     /// Returns the name of each characteristic that was asked for, once. If none was, they are all that notify.
@@ -173,7 +189,7 @@ impl Recording {
         }
         let mut names = Vec::new();
         for text in texts {
-            let name = self.named(text)?;
+            let name = self.name_of(text)?;
             if !names.contains(&name) {
                 names.push(name);
             }
@@ -186,12 +202,6 @@ impl Recording {
             return Ok(());
         }
         Err(Problem::config(format!("The peripheral has no characteristic {name}.")).with("characteristic", name))
-    }
-
-    fn with_notifications(&self, mut result: Fields, names: &[&str], duration: Duration) -> Answer<'_> {
-        let notes: Vec<_> = self.notifications(names, duration).collect();
-        blea::put_counts(&mut result, notes.iter().map(|shown| &*shown.note.characteristic));
-        Answer { fields: result, notifications: Some(notes), steps: None }
     }
 }
 

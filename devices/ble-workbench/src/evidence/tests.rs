@@ -3,7 +3,7 @@ use std::{fs, path::Path, time::Duration};
 use bmahs_ble::radio::{Characteristic, Properties, Service, Sighting, Table};
 use bmahs_ble_decode::{Address, Advertisement, uuid16};
 use bmahs_protocol::fields;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
 use crate::{
@@ -53,7 +53,7 @@ fn written(name: &str, rssi: i16, levels: &[u8], redact: bool, more: impl FnOnce
         writer.notification(&json!(format!("2026-01-01T00:00:{second:02}.000Z")), BATTERY, &blea::bytes(&[*level]));
     }
     more(&mut writer);
-    writer.finish(Ok((3, None))).unwrap();
+    writer.finish(Ok(Completed { readable: 3, observation: None })).unwrap();
     fs::read_to_string(path).unwrap()
 }
 
@@ -69,7 +69,7 @@ fn parse(text: &str) -> Capture {
     read::read(text.as_bytes()).unwrap()
 }
 
-fn changes(before: &str, after: &str, rules: Rules) -> Value {
+fn changes(before: &str, after: &str, rules: DiffOptions) -> Value {
     json!(diff(&parse(before), &parse(after), rules).unwrap())
 }
 
@@ -91,7 +91,7 @@ fn a_file_as_an_editor_saves_it_is_the_same_capture() {
     let edited = format!("\u{feff}{}\r\n", clean.replace('\n', "\r\n\r\n"))
         .replace(BATTERY, "0x2A19")
         .replace("\"ab\"", "\"AB\"");
-    assert_eq!(changes(&clean, &edited, Rules::default())["status"], "identical");
+    assert_eq!(changes(&clean, &edited, DiffOptions::default())["status"], "identical");
 }
 
 #[test]
@@ -119,13 +119,15 @@ fn a_damaged_file_is_refused_with_its_line() {
 
 #[test]
 fn no_change_of_one_byte_makes_a_reader_panic() {
-    let (clean, mut random) = (sample(&[1, 2]), fastrand::Rng::with_seed(7));
-    let (original, mut accepted) = (parse(&clean), 0);
+    let clean = sample(&[1, 2]);
+    let original = parse(&clean);
+    let mut random = fastrand::Rng::with_seed(7);
+    let mut accepted = 0;
     for _ in 0..500 {
         let mut bytes = clean.clone().into_bytes();
         bytes[random.usize(..clean.len())] = random.u8(b' '..);
         let Ok(capture) = read::read(&*bytes) else { continue };
-        diff(&original, &capture, Rules { allow_different_devices: true, ..Rules::default() }).unwrap();
+        diff(&original, &capture, DiffOptions { allow_different_devices: true, ..DiffOptions::default() }).unwrap();
         accepted += usize::from(Recording::new(capture, 0.0).is_ok_and(|it| ask(&it, Query::Inspect).is_ok()));
     }
     assert!((1..500).contains(&accepted));
@@ -133,7 +135,8 @@ fn no_change_of_one_byte_makes_a_reader_panic() {
 
 #[test]
 fn a_diff_names_each_change_once() {
-    let result = changes(&sample(&[9, 8]), &sample(&[9, 7, 6]), Rules { fail_on_change: true, ..Rules::default() });
+    let result =
+        changes(&sample(&[9, 8]), &sample(&[9, 7, 6]), DiffOptions { fail_on_change: true, ..DiffOptions::default() });
     let paths =
         |kind| result["changes"][kind].as_array().unwrap().iter().map(|it| it["path"].clone()).collect::<Value>();
     assert_eq!(paths("added"), json!(["/notifications/sequence/2"]));
@@ -145,11 +148,15 @@ fn a_diff_names_each_change_once() {
 #[test]
 fn rssi_may_drift_and_the_device_may_not() {
     let at = |rssi| written("Sensor", rssi, &[], false, |_| {});
-    assert_eq!(changes(&at(-50), &at(-55), Rules::default())["status"], "identical");
-    assert_eq!(changes(&at(-50), &at(-56), Rules::default())["changes"]["changed"][0]["delta_dbm"], -6.0);
-    assert_eq!(changes(&at(-50), &at(-51), Rules { strict_rssi: true, ..Rules::default() })["status"], "changed");
-    let (one, other) = (parse(&at(-50)), parse(&at(-50).replace("A4:C1", "B4:C1")));
-    assert_eq!(diff(&one, &other, Rules::default()).err().unwrap().exit_code(), 7);
+    assert_eq!(changes(&at(-50), &at(-55), DiffOptions::default())["status"], "identical");
+    assert_eq!(changes(&at(-50), &at(-56), DiffOptions::default())["changes"]["changed"][0]["delta_dbm"], -6.0);
+    assert_eq!(
+        changes(&at(-50), &at(-51), DiffOptions { strict_rssi: true, ..DiffOptions::default() })["status"],
+        "changed"
+    );
+    let one = parse(&at(-50));
+    let other = parse(&at(-50).replace("A4:C1", "B4:C1"));
+    assert_eq!(diff(&one, &other, DiffOptions::default()).err().unwrap().exit_code(), 7);
 }
 
 #[test]
@@ -182,10 +189,11 @@ fn a_file_is_replaced_only_from_the_command_line_and_never_by_a_failure() {
     let path = folder.path().join("kept.blea.jsonl");
     let racing = start(&path, false, false).unwrap();
     fs::write(&path, "earlier").unwrap();
-    assert!(racing.finish(Ok((0, None))).is_err() && start(&path, false, false).is_err());
-    let failed = start(&path, true, false).unwrap().finish(Err(("discover", Problem::config("No.")))).unwrap();
+    assert!(racing.finish(Ok(Completed::default())).is_err() && start(&path, false, false).is_err());
+    let aborted = Aborted { stage: "discover", problem: Problem::config("No.") };
+    let failed = start(&path, true, false).unwrap().finish(Err(aborted)).unwrap();
     assert_eq!((&failed["output"], &*fs::read_to_string(&path).unwrap()), (&Value::Null, "earlier"));
-    start(&path, true, false).unwrap().finish(Ok((0, None))).unwrap();
+    start(&path, true, false).unwrap().finish(Ok(Completed::default())).unwrap();
     assert!(fs::read_to_string(&path).unwrap().contains("summary"));
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }
@@ -201,6 +209,6 @@ fn a_replay_tells_twins_apart_and_makes_nothing_up() {
         ask(&recording, Query::Observe(vec!["2A19".into(), BATTERY.into()], Duration::from_secs(1))).unwrap();
     assert_eq!(observed["notification_counts"], Value::from(fields! { BATTERY: 2 }));
     assert_eq!(observed["notifications"][1]["timestamp"], "2026-01-01T00:00:01.000Z");
-    assert!(recording.select("name:sensor").is_ok() && recording.select("ble-a4c1380a1b2c").is_ok());
-    assert_eq!(recording.select("id:A4:C1:38:0A:1B:2D").unwrap_err().exit_code(), 4);
+    assert!(recording.check_selector("name:sensor").is_ok() && recording.check_selector("ble-a4c1380a1b2c").is_ok());
+    assert_eq!(recording.check_selector("id:A4:C1:38:0A:1B:2D").unwrap_err().exit_code(), 4);
 }

@@ -17,7 +17,7 @@ use uuid::Uuid;
 use super::{Folder, Kind, SCHEMA, files::EXTENSION, redact::Redactor};
 use crate::{blea, problem::Problem};
 
-/// What was asked for, as the manifest records it.
+/// These parameters are what was asked for, as the manifest records it.
 #[derive(Clone, Debug, Serialize)]
 pub struct Parameters {
     pub selector: String,
@@ -29,18 +29,35 @@ pub struct Parameters {
     pub redact_identifiers: bool,
 }
 
+/// This tells of a capture that ran to its end.
+#[derive(Default)]
+pub struct Completed {
+    /// The peripheral has this many readable characteristics.
+    pub(crate) readable: usize,
+    /// This is what the summary says of the subscriptions, if they began.
+    pub(crate) observation: Option<Fields>,
+}
+
+/// This tells at which stage a capture ended early, and why.
+pub struct Aborted {
+    pub stage: &'static str,
+    pub problem: Problem,
+}
+
+/// A writer saves the events of one capture.
 pub struct Writer {
     path: PathBuf,
     may_replace: bool,
     file: BufWriter<NamedTempFile>,
-    /// The first error, after which nothing more is written.
+    /// This keeps the first error, after which nothing more is written.
     written: io::Result<()>,
     id: Uuid,
     counts: BTreeMap<Kind, u64>,
     redactor: Option<Redactor>,
     parameters: Parameters,
     device: Value,
-    reads: [usize; 2],
+    successful_reads: usize,
+    failed_reads: usize,
     failures: Vec<Value>,
 }
 
@@ -77,7 +94,8 @@ impl Writer {
             redactor: parameters.redact_identifiers.then(|| Redactor::new(address)),
             parameters,
             device: Value::Null,
-            reads: [0; 2],
+            successful_reads: 0,
+            failed_reads: 0,
             failures: Vec::new(),
         };
         let source = json!({
@@ -93,22 +111,25 @@ impl Writer {
         Ok(writer)
     }
 
-    pub fn advertisement(&mut self, device: Fields) {
+    pub(crate) fn advertisement(&mut self, device: Fields) {
         self.device = json!(device);
         self.add(Kind::Advertisement, fields! { "device": device });
     }
 
-    pub fn profile(&mut self, profile: Fields) {
+    pub(crate) fn profile(&mut self, profile: Fields) {
         let mut profile = Value::from(profile);
         sort_attributes(&mut profile);
         self.add(Kind::Profile, fields! { "data": profile });
     }
 
-    pub fn read(&mut self, name: &str, outcome: Result<&Value, &Problem>) {
-        self.reads[usize::from(outcome.is_err())] += 1;
+    pub(crate) fn read(&mut self, name: &str, outcome: Result<&Value, &Problem>) {
         let data = match outcome {
-            Ok(value) => json!({ "characteristic": name, "ok": true, "value": value }),
+            Ok(value) => {
+                self.successful_reads += 1;
+                json!({ "characteristic": name, "ok": true, "value": value })
+            }
             Err(error) => {
+                self.failed_reads += 1;
                 self.failures.push(json!({ "operation": "read", "characteristic": name, "ok": false, "error": error }));
                 json!({ "characteristic": name, "ok": false, "error": error })
             }
@@ -116,66 +137,104 @@ impl Writer {
         self.add(Kind::Read, fields! { "data": data });
     }
 
-    pub fn notification(&mut self, timestamp: &Value, name: &str, value: &Value) {
-        self.add(
-            Kind::Notification,
-            fields! { "timestamp": timestamp, "data": { "characteristic": name, "value": value } },
-        );
+    pub(crate) fn notification(&mut self, timestamp: &Value, name: &str, value: &Value) {
+        let data = json!({ "characteristic": name, "value": value });
+        self.add(Kind::Notification, fields! { "timestamp": timestamp, "data": data });
     }
 
-    /// `error` is BLEA's error object.
-    pub fn error(&mut self, operation: &str, name: Option<&str>, error: impl Serialize) {
+    /// Records that an operation failed. `error` is written as BLEA's error object.
+    pub(crate) fn error(&mut self, operation: &str, name: Option<&str>, error: impl Serialize) {
         let mut data = fields! { "operation": operation, "error": error };
-        data.extend(name.map(|name| ("characteristic".to_owned(), name.into())));
+        if let Some(name) = name {
+            data.insert("characteristic".into(), name.into());
+        }
         self.failures.push(data.clone().into());
         self.add(Kind::Error, fields! { "data": data });
     }
 
-    /// Saves the file, and gives the result of `capture`. `outcome` is the number of readable characteristics and what
-    /// was observed, or else the stage at which the capture ended and why.
-    pub fn finish(mut self, outcome: Result<(usize, Option<Fields>), (&str, Problem)>) -> Result<Fields, Problem> {
-        let fatal = outcome.as_ref().err().map(|(stage, problem)| {
-            self.error(stage, None, problem);
-            problem.clone()
-        });
-        let (readable, observation) = outcome.unwrap_or_default();
-        let ([successes, failures], Parameters { read_offset, max_reads, timeout, .. }) =
-            (self.reads, self.parameters.clone());
-        let end = read_offset + successes + failures;
-        let remaining = readable.saturating_sub(end);
-        let reads =
-            fields! { "attempted_count": successes + failures, "success_count": successes, "failure_count": failures };
-        let mut page = fields! { "offset": read_offset, "limit": max_reads };
-        page.extend(reads.clone());
-        page.extend(fields! { "remaining_count": remaining, "next_offset": (remaining > 0).then_some(end), "has_more": remaining > 0 });
-        let status = match (&fatal, &self.failures[..]) {
-            (Some(_), _) => "failed",
-            (None, []) => "complete",
-            (None, _) => "complete_with_failures",
+    /// Saves the file, and returns the result of `capture`.
+    pub fn finish(mut self, outcome: Result<Completed, Aborted>) -> Result<Fields, Problem> {
+        let mut fatal = None;
+        let completed = match outcome {
+            Ok(completed) => completed,
+            Err(Aborted { stage, problem }) => {
+                self.error(stage, None, &problem);
+                fatal = Some(problem);
+                Completed::default()
+            }
         };
-        let mut counts = self.counts.clone();
-        counts.insert(Kind::Summary, 1);
-        let events: u64 = counts.values().sum();
-        let both = fields! { "status": status, "event_count": events, "read_page": page, "read_summary": reads, "observation": observation };
-        let mut summary = fields! { "complete": true, "event_counts": counts, "failure_count": self.failures.len(), "failures": self.failures };
-        summary.extend(both.clone());
-        self.add(Kind::Summary, fields! { "data": summary });
+        let summary = self.add_summary(completed, fatal.is_some());
 
         let mut result = fields! { "ok": true, "operation": "capture", "capture_id": self.id, "device": self.device };
-        result.extend(both);
-        result.extend(
-            fields! { "operation_timeout_seconds": timeout, "timeout_scope": "per_backend_operation", "exit_code": 0 },
-        );
-        fatal.iter().for_each(|problem| problem.fail(&mut result));
-        self.redactor.iter().for_each(|redactor| redactor.scrub_fields(&mut result));
+        result.extend(summary);
+        result.extend(fields! {
+            "operation_timeout_seconds": self.parameters.timeout,
+            "timeout_scope": "per_backend_operation",
+            "exit_code": 0,
+        });
+        if let Some(problem) = &fatal {
+            blea::put_failure(&mut result, problem);
+        }
+        self.redact(&mut result);
         let path = self.path.clone();
         let is_saved = self.save(fatal.is_none()).map_err(|error| unsaved(&path, &error))?;
         result.insert("output".into(), is_saved.then(|| path.to_string_lossy()).into());
         Ok(result)
     }
 
+    /// Writes the last event, and returns the part of it that the result of `capture` repeats.
+    fn add_summary(&mut self, completed: Completed, was_aborted: bool) -> Fields {
+        let attempted = self.successful_reads + self.failed_reads;
+        let reads = fields! {
+            "attempted_count": attempted,
+            "success_count": self.successful_reads,
+            "failure_count": self.failed_reads,
+        };
+        let end = self.parameters.read_offset + attempted;
+        let remaining = completed.readable.saturating_sub(end);
+        let mut page = fields! { "offset": self.parameters.read_offset, "limit": self.parameters.max_reads };
+        page.extend(reads.clone());
+        page.extend(fields! {
+            "remaining_count": remaining,
+            "next_offset": (remaining > 0).then_some(end),
+            "has_more": remaining > 0,
+        });
+
+        let status = if was_aborted {
+            "failed"
+        } else if self.failures.is_empty() {
+            "complete"
+        } else {
+            "complete_with_failures"
+        };
+        let mut counts = self.counts.clone();
+        counts.insert(Kind::Summary, 1);
+        let repeated = fields! {
+            "status": status,
+            "event_count": counts.values().sum::<u64>(),
+            "read_page": page,
+            "read_summary": reads,
+            "observation": completed.observation,
+        };
+        let mut summary = fields! {
+            "complete": true,
+            "event_counts": counts,
+            "failure_count": self.failures.len(),
+            "failures": self.failures,
+        };
+        summary.extend(repeated.clone());
+        self.add(Kind::Summary, fields! { "data": summary });
+        repeated
+    }
+
+    fn redact(&self, fields: &mut Fields) {
+        if let Some(redactor) = &self.redactor {
+            redactor.scrub_fields(fields);
+        }
+    }
+
     fn add(&mut self, kind: Kind, mut event: Fields) {
-        self.redactor.iter().for_each(|redactor| redactor.scrub_fields(&mut event));
+        self.redact(&mut event);
         *self.counts.entry(kind).or_default() += 1;
         let sequence: u64 = self.counts.values().sum();
         event.entry("timestamp").or_insert_with(|| blea::timestamp(Timestamp::now()).into());
@@ -188,7 +247,7 @@ impl Writer {
         }
     }
 
-    /// A capture that failed does not take the place of an earlier one, which may be good.
+    /// Returns true if the file was saved. A capture that failed does not replace an earlier one, which may be good.
     fn save(self, succeeded: bool) -> io::Result<bool> {
         self.written?;
         let file = self.file.into_inner()?;
@@ -196,18 +255,22 @@ impl Writer {
         let saved =
             if self.may_replace && succeeded { file.persist(&self.path) } else { file.persist_noclobber(&self.path) };
         match saved {
+            Ok(_) => Ok(true),
             Err(failure) if !succeeded && failure.error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-            saved => saved.map(|_| true).map_err(|failure| failure.error),
+            Err(failure) => Err(failure.error),
         }
     }
 }
 
 impl Formatter for Ascii {
     fn write_string_fragment<W: ?Sized + Write>(&mut self, writer: &mut W, fragment: &str) -> io::Result<()> {
-        fragment.encode_utf16().try_for_each(|unit| match unit {
-            0..0x7f => writer.write_all(&[unit as u8]),
-            _ => write!(writer, "\\u{unit:04x}"),
-        })
+        for unit in fragment.encode_utf16() {
+            match unit {
+                0..0x7f => writer.write_all(&[unit as u8])?,
+                _ => write!(writer, "\\u{unit:04x}")?,
+            }
+        }
+        Ok(())
     }
 }
 
@@ -215,7 +278,9 @@ fn sort_attributes(owner: &mut Value) {
     for key in ["services", "characteristics", "descriptors"] {
         if let Some(Value::Array(list)) = owner.get_mut(key) {
             list.sort_by_cached_key(|it| (it["uuid"].to_string(), it["handle"].as_u64()));
-            list.iter_mut().for_each(sort_attributes);
+            for attribute in list {
+                sort_attributes(attribute);
+            }
         }
     }
 }

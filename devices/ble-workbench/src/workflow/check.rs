@@ -1,33 +1,39 @@
-//! Assertions on what a step saw.
+//! Assertions on the output of a step.
 
-use std::{borrow::Cow, fmt, iter};
+use std::fmt;
 
-use bmahs_ble_decode::{Decoded, Field, brief_uuid};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use bmahs_ble_decode::{Decoded, Field, brief_uuid, parse_uuid};
+use bmahs_protocol::Fields;
+use serde_json::Value;
 use uuid::Uuid;
 
 use crate::{
-    blea::Readings,
-    evidence::{Answer, Device},
-    meaning::Meaning,
+    blea,
+    decode::Decoder,
+    results::{Advertiser, Notification, Output},
 };
 
 #[derive(Debug)]
 pub enum Check {
     Value(Pattern),
     MinLength(usize),
-    Services(usize),
-    /// How many there are, or how many fit the pattern.
+    MinServices(usize),
+    /// This counts all notifications, or those that match the pattern.
     Notifications(Count, Option<Pattern>),
-    Final(Vec<Pattern>),
+    LastNotification(Vec<Pattern>),
+    /// This compares one key of BLEA's `cleanup` object.
     Cleanup(&'static str, Value),
     /// Every value that has this reading is in range, and at least one has it.
     Reading(String, Range),
+    Advertisement(AdvertisementCheck),
+}
+
+#[derive(Debug)]
+pub enum AdvertisementCheck {
     Name(String),
     Rssi(Range),
     Service(Uuid),
-    Maker(u16, Vec<Pattern>),
+    ManufacturerData(u16, Vec<Pattern>),
     ServiceData(Uuid, Vec<Pattern>),
 }
 
@@ -53,108 +59,159 @@ pub enum Range {
     Equals(String),
 }
 
-/// What a step saw, taken from its result.
-pub struct Seen<'a> {
-    answer: &'a Answer<'a>,
-    value: Option<Vec<u8>>,
-    notifications: Option<Vec<Cow<'a, [u8]>>>,
+/// Returns what is wrong by the first check that fails. `fields`, if there are any, replace the known layout.
+pub fn first_mismatch(output: &Output, checks: &[Check], fields: &[Field]) -> Option<String> {
+    let notifications = notification_values(output);
+    checks.iter().find_map(|check| check.verify(output, notifications.as_deref(), fields).err())
 }
 
-impl<'a> Seen<'a> {
-    pub fn new(answer: &'a Answer) -> Self {
-        let result = &answer.fields;
-        let bytes = |value: &Value| hex::decode(value["hex"].as_str()?).ok();
-        let recorded =
-            answer.notifications.as_ref().map(|notes| notes.iter().map(|it| (*it.note.value).into()).collect());
-        let live = result.get("notifications").and_then(Value::as_array);
-        let live = live.map(|notes| notes.iter().filter_map(|note| Some(bytes(&note["data"])?.into())).collect());
-        Self {
-            answer,
-            value: result.get("data").or(result.get("read_back")).and_then(bytes),
-            notifications: recorded.or(live),
-        }
-    }
-
-    /// What is wrong by the first check that fails. `fields`, if there are any, replace the known layout.
-    pub fn judge(&self, checks: &[Check], fields: &[Field]) -> Result<(), String> {
-        checks.iter().try_for_each(|check| self.meets(check, fields))
-    }
-
-    fn meets(&self, check: &Check, fields: &[Field]) -> Result<(), String> {
-        let value = self.value.as_deref().unwrap_or_default();
-        let notes = self.notifications.as_deref().unwrap_or_default();
-        let device =
-            || self.answer.fields.get("device").and_then(|it| Device::deserialize(it).ok()).ok_or("nothing was heard");
-        let part = |key, part| self.answer.fields.get(key).map_or(&Value::Null, |whole| &whole[part]);
-        match check {
-            Check::Value(pattern) => fit("the value", Some(value), std::slice::from_ref(pattern)),
-            Check::MinLength(least) => Count::AtLeast(*least).check("bytes", value.len()),
-            Check::Services(least) => Count::AtLeast(*least)
-                .check("services", part("profile", "service_count").as_u64().unwrap_or(0) as usize),
-            Check::Notifications(count, None) => count.check("notifications", notes.len()),
-            Check::Notifications(count, Some(pattern)) => {
-                let fitting = notes.iter().filter(|note| pattern.fits(note)).count();
-                count.check(&format!("notifications {pattern}"), fitting)
+impl Check {
+    fn verify(&self, output: &Output, notifications: Option<&[&[u8]]>, fields: &[Field]) -> Result<(), String> {
+        let value = single_value(output).unwrap_or_default();
+        let values = notifications.unwrap_or_default();
+        match self {
+            Self::Value(pattern) => expect_match("the value", Some(value), std::slice::from_ref(pattern)),
+            Self::MinLength(least) => Count::AtLeast(*least).check("bytes", value.len()),
+            Self::MinServices(least) => {
+                let found = match output {
+                    Output::Inspection(inspection) => inspection.body.table.totals.services,
+                    _ => 0,
+                };
+                Count::AtLeast(*least).check("services", found)
             }
-            Check::Final(patterns) => fit("the last notification", notes.last().map(|note| &**note), patterns),
-            Check::Cleanup(key, wanted) => {
-                let found = part("cleanup", key);
+            Self::Notifications(count, None) => count.check("notifications", values.len()),
+            Self::Notifications(count, Some(pattern)) => {
+                let matching = values.iter().filter(|value| pattern.matches(value)).count();
+                count.check(&format!("notifications {pattern}"), matching)
+            }
+            Self::LastNotification(patterns) => expect_match("the last notification", values.last().copied(), patterns),
+            Self::Cleanup(key, wanted) => {
+                let cleanup = output.ending().map(|ending| blea::cleanup(&ending.cleanup)).unwrap_or_default();
+                let found = cleanup.get(*key).unwrap_or(&Value::Null);
                 expect(found == wanted, format_args!("cleanup's {key} to be {wanted}"), found)
             }
-            Check::Reading(name, range) => self.reading(name, range, fields),
-            Check::Name(name) => {
-                let found = device()?.shown_name().to_owned();
-                expect(found == *name, format_args!("the name {name:?}"), format_args!("{found:?}"))
+            Self::Reading(name, range) if fields.is_empty() => expect_reading(name, range, known_readings(output)),
+            Self::Reading(name, range) => {
+                let decoder = Decoder::Profile(fields.into());
+                let decode = |value| decoder.decode(value);
+                match notifications {
+                    Some(values) => expect_reading(name, range, values.iter().copied().map(decode)),
+                    None => expect_reading(name, range, single_value(output).map(decode)),
+                }
             }
-            Check::Rssi(range) => range.check("rssi", &device()?.rssi.into()),
-            Check::Service(uuid) => {
-                let found = device()?.advertisement().service_uuids;
+            Self::Advertisement(check) => match output {
+                Output::Advertisement(device, _) => check.verify(device),
+                _ => Err("nothing was heard".into()),
+            },
+        }
+    }
+}
+
+impl AdvertisementCheck {
+    fn verify(&self, device: &Advertiser) -> Result<(), String> {
+        match self {
+            Self::Name(name) => {
+                let found = device.local_name.as_deref().or(device.name.as_deref()).unwrap_or_default();
+                expect(found == name, format_args!("the name {name:?}"), format_args!("{found:?}"))
+            }
+            Self::Rssi(range) => range.check("rssi", &device.rssi.into()),
+            Self::Service(uuid) => {
+                let found: Vec<Uuid> = device.service_uuids.iter().filter_map(|text| parse_uuid(text)).collect();
                 let brief: Vec<_> = found.iter().copied().map(brief_uuid).collect();
                 expect(found.contains(uuid), format_args!("the service {}", brief_uuid(*uuid)), format!("{brief:?}"))
             }
-            Check::Maker(id, patterns) => {
-                let found = device()?.advertisement().manufacturer_data.remove(id);
-                fit(&format!("the manufacturer data of {id:#06x}"), found.as_deref(), patterns)
+            Self::ManufacturerData(id, patterns) => {
+                let found = device.manufacturer_data.get(id).map(Vec::as_slice);
+                expect_match(&format!("the manufacturer data of {id:#06x}"), found, patterns)
             }
-            Check::ServiceData(uuid, patterns) => {
-                let found = device()?.advertisement().service_data.remove(uuid);
-                fit(&format!("the service data of {}", brief_uuid(*uuid)), found.as_deref(), patterns)
+            Self::ServiceData(uuid, patterns) => {
+                let found = device.service_data.get(&uuid.to_string()).map(Vec::as_slice);
+                expect_match(&format!("the service data of {}", brief_uuid(*uuid)), found, patterns)
             }
-        }
-    }
-
-    fn reading(&self, name: &str, range: &Range, fields: &[Field]) -> Result<(), String> {
-        let (mut found, mut others) = (false, Vec::new());
-        for decoded in self.decoded(fields) {
-            let Value::Object(readings) = decoded else {
-                return Err(format!("expected a reading named {name}, but a value could not be decoded"));
-            };
-            match readings.get(name) {
-                Some(reading) => found = range.check(name, &reading["value"]).map(|()| true)?,
-                None => others = readings.into_iter().map(|(name, _)| name).collect(),
-            }
-        }
-        expect(found, format_args!("a reading named {name}"), format_args!("{others:?}"))
-    }
-
-    /// Of each notification if the step takes any, since what an exchange reads back is only its own command.
-    fn decoded<'s>(&'s self, fields: &'s [Field]) -> Box<dyn Iterator<Item = Value> + 's> {
-        let (result, layout) = (&self.answer.fields, Meaning::Profile(fields.into()));
-        let as_json = |decoded: Option<Decoded>| json!(decoded.as_ref().map(Readings));
-        match (&self.notifications, &self.answer.notifications, result.get("notifications").and_then(Value::as_array)) {
-            (Some(notes), ..) if !fields.is_empty() => {
-                Box::new(notes.iter().map(move |note| as_json(layout.decode(note))))
-            }
-            _ if !fields.is_empty() => Box::new(self.value.iter().map(move |value| as_json(layout.decode(value)))),
-            (_, Some(recorded), _) => Box::new(recorded.iter().map(move |shown| as_json(shown.decoded()))),
-            (.., Some(live)) => Box::new(live.iter().map(|note| note["decoded"].clone())),
-            _ => Box::new(iter::once(json!(result.get("decoded")))),
         }
     }
 }
 
+/// Returns the value that the step read, read back or waited for.
+fn single_value<'o>(output: &'o Output) -> Option<&'o [u8]> {
+    match output {
+        Output::Read(read) => Some(&read.body.data.bytes),
+        Output::Notification(notification) => Some(&notification.data.bytes),
+        Output::ReplayedNotification(replayed) => Some(&replayed.recorded.value),
+        _ => Some(&output.read_back()?.as_ref().ok()?.bytes),
+    }
+}
+
+fn live_notifications<'o>(output: &'o Output) -> Option<&'o [Notification]> {
+    match output {
+        Output::Subscription(collected) => Some(&collected.notifications),
+        Output::Exchange(collected) => Some(&collected.notifications),
+        _ => None,
+    }
+}
+
+/// Returns the value of each notification, if the step collects any.
+fn notification_values<'o>(output: &'o Output) -> Option<Vec<&'o [u8]>> {
+    if let Output::ReplayedSubscription(_, notifications) = output {
+        return Some(notifications.iter().map(|replayed| &*replayed.recorded.value).collect());
+    }
+    Some(live_notifications(output)?.iter().map(|notification| notification.data.bytes.as_slice()).collect())
+}
+
+/// Decodes each value by its known layout. What an exchange reads back is only its own command, so that is left out.
+fn known_readings<'o>(output: &'o Output) -> Box<dyn Iterator<Item = Option<Decoded>> + 'o> {
+    if let Some(notifications) = live_notifications(output) {
+        return Box::new(notifications.iter().map(|notification| notification.data.decoded.clone()));
+    }
+    let decoded = match output {
+        Output::ReplayedSubscription(_, notifications) => {
+            return Box::new(notifications.iter().map(|replayed| replayed.decoded()));
+        }
+        Output::Read(read) => read.body.data.decoded.clone(),
+        Output::Notification(notification) => notification.data.decoded.clone(),
+        Output::ReplayedNotification(replayed) => replayed.decoded(),
+        Output::Advertisement(_, decoded) => decoded.clone(),
+        _ => match output.read_back() {
+            Some(Ok(data)) => data.decoded.clone(),
+            _ => None,
+        },
+    };
+    Box::new(std::iter::once(decoded))
+}
+
+fn expect_reading(name: &str, range: &Range, values: impl IntoIterator<Item = Option<Decoded>>) -> Result<(), String> {
+    let mut is_found = false;
+    let mut other_names = Vec::new();
+    for decoded in values {
+        let Some(decoded) = decoded else {
+            return Err(format!("expected a reading named {name}, but a value could not be decoded"));
+        };
+        let readings = by_name(decoded);
+        match readings.get(name) {
+            Some(value) => {
+                range.check(name, value)?;
+                is_found = true;
+            }
+            None => other_names = readings.keys().cloned().collect(),
+        }
+    }
+    expect(is_found, format_args!("a reading named {name}"), format_args!("{other_names:?}"))
+}
+
+/// Returns the value of each reading and each event.
+fn by_name(decoded: Decoded) -> Fields {
+    let mut values = Fields::new();
+    for reading in decoded.readings {
+        values.insert(reading.name.into(), reading.value);
+    }
+    for event in decoded.events {
+        values.insert(event.name.into(), event.event.into());
+    }
+    values
+}
+
 impl Pattern {
-    fn fits(&self, value: &[u8]) -> bool {
+    fn matches(&self, value: &[u8]) -> bool {
         let text = || String::from_utf8_lossy(value);
         match self {
             Self::Text(whole) => text() == *whole,
@@ -193,13 +250,15 @@ impl Range {
         let number = found.as_f64();
         match self {
             Self::Between(min, max) => {
-                let bound = |bound: &Option<f64>, words, holds: fn(f64, f64) -> bool| {
-                    let Some(bound) = *bound else { return Ok(()) };
-                    let holds = number.is_some_and(|number| holds(number, bound));
-                    expect(holds, format_args!("{name} to be {words} {bound}"), found)
-                };
-                bound(min, "at least", |number, min| number >= min)?;
-                bound(max, "at most", |number, max| number <= max)
+                if let Some(min) = *min {
+                    let holds = number.is_some_and(|number| number >= min);
+                    expect(holds, format_args!("{name} to be at least {min}"), found)?;
+                }
+                if let Some(max) = *max {
+                    let holds = number.is_some_and(|number| number <= max);
+                    expect(holds, format_args!("{name} to be at most {max}"), found)?;
+                }
+                Ok(())
             }
             Self::Equals(wanted) => {
                 let equal = match found {
@@ -213,15 +272,14 @@ impl Range {
     }
 }
 
-fn fit(what: &str, value: Option<&[u8]>, patterns: &[Pattern]) -> Result<(), String> {
+fn expect_match(what: &str, value: Option<&[u8]>, patterns: &[Pattern]) -> Result<(), String> {
     let value = value.ok_or_else(|| format!("expected {what}, but there is none"))?;
-    patterns.iter().find(|pattern| !pattern.fits(value)).map_or(Ok(()), |pattern| {
-        let found = match pattern {
-            Pattern::Hex(_) | Pattern::HexContains(_) => hex::encode(value),
-            _ => format!("{:?}", String::from_utf8_lossy(value)),
-        };
-        expect(false, format_args!("{what} {pattern}"), found)
-    })
+    let Some(pattern) = patterns.iter().find(|pattern| !pattern.matches(value)) else { return Ok(()) };
+    let found = match pattern {
+        Pattern::Hex(_) | Pattern::HexContains(_) => hex::encode(value),
+        _ => format!("{:?}", String::from_utf8_lossy(value)),
+    };
+    Err(format!("expected {what} {pattern}, but got {found}"))
 }
 
 fn expect(holds: bool, wanted: impl fmt::Display, found: impl fmt::Display) -> Result<(), String> {

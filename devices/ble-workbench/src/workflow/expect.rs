@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::{
     Action, Source,
-    check::{Check, Count, Pattern, Range},
+    check::{AdvertisementCheck, Check, Count, Pattern, Range},
     vars::{Scalar, Variables, flaw},
 };
 
@@ -40,9 +40,9 @@ pub(super) struct ExpectKeys {
     service_data: BTreeMap<String, PatternKeys>,
 }
 
-/// What an action gives to look at. An assertion on anything else would pass or fail whatever the peripheral did.
+/// This says what an action's output has. An assertion on anything else would pass or fail whatever the peripheral did.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Yield {
+pub(super) struct OutputParts {
     pub value: bool,
     pub notifications: bool,
     table: bool,
@@ -78,13 +78,13 @@ struct CleanupKeys {
     errors: Given<Value>,
 }
 
-/// A key that may be left out, but not left empty: that would drop an assertion unnoticed.
+/// This key may be left out, but not left empty: that would drop an assertion unnoticed.
 struct Given<T>(Option<T>);
 
-/// One string, or a list of them.
+/// This is one string, or a list of them.
 struct Texts(Vec<String>);
 
-impl Yield {
+impl OutputParts {
     pub fn of(action: &Action) -> Self {
         let nothing = Self::default();
         match action {
@@ -102,104 +102,166 @@ impl Yield {
         }
     }
 
-    fn lacks(self, check: &Check) -> Option<&'static str> {
-        let (has, what) = match check {
-            Check::Value(_) | Check::MinLength(_) => (self.value, "a value that is read or read back"),
-            Check::Services(_) => (self.table, "the GATT table"),
-            Check::Notifications(..) | Check::Final(_) => (self.notifications, "notifications"),
-            Check::Cleanup(..) => (self.cleanup, "the cleanup of an exchange"),
-            Check::Reading(..) => (self.value || self.notifications || self.advertisement, "decoded values"),
-            Check::Name(_) | Check::Rssi(_) | Check::Service(_) | Check::Maker(..) | Check::ServiceData(..) => {
-                (self.advertisement, "an advertisement")
-            }
-        };
-        (!has).then_some(what)
+    /// Returns what the check needs, if the output lacks it.
+    fn missing_for(self, check: &Check) -> Option<&'static str> {
+        match check {
+            Check::Value(_) | Check::MinLength(_) if !self.value => Some("a value that is read or read back"),
+            Check::MinServices(_) if !self.table => Some("the GATT table"),
+            Check::Notifications(..) | Check::LastNotification(_) if !self.notifications => Some("notifications"),
+            Check::Cleanup(..) if !self.cleanup => Some("the cleanup of an exchange"),
+            Check::Reading(..) if !(self.value || self.notifications || self.advertisement) => Some("decoded values"),
+            Check::Advertisement(_) if !self.advertisement => Some("an advertisement"),
+            _ => None,
+        }
     }
 }
 
 impl ExpectKeys {
-    pub fn check(self, vars: &Variables, yields: Yield, id: &Scalar) -> Result<Vec<Check>, Flaw> {
-        // Keys and the items of a list are blamed on the step's line.
-        let here = |value: String| Scalar { value, ..id.clone() };
-        let each =
-            |texts: [Given<Texts>; 2]| texts.into_iter().filter_map(|it| it.0).flat_map(|texts| texts.0).map(here);
-        let count = |scalar: &Scalar| vars.parse::<usize>(scalar, "a count");
-        let uuid = |text: Scalar| read_uuid(&vars.text(&text)?).map_err(|message| flaw(id, message));
-        let mut checks = Vec::new();
-        let mut add = |Given(scalar): Given<Scalar>, check: &dyn Fn(&Scalar) -> Result<Check, Flaw>| {
-            scalar.iter().try_for_each(|scalar| check(scalar).map(|check| checks.push(check)))
-        };
-        add(self.equals_hex, &|it| Ok(Check::Value(Pattern::Hex(vars.hex(it)?))))?;
-        add(self.contains_hex, &|it| Ok(Check::Value(Pattern::HexContains(vars.hex(it)?))))?;
-        add(self.min_length, &|it| Ok(Check::MinLength(count(it)?)))?;
-        add(self.service_count_at_least, &|it| Ok(Check::Services(count(it)?)))?;
-        add(self.notification_count, &|it| Ok(Check::Notifications(Count::Exactly(count(it)?), None)))?;
-        add(self.notifications_at_least, &|it| Ok(Check::Notifications(Count::AtLeast(count(it)?), None)))?;
-        add(self.notifications_at_most, &|it| Ok(Check::Notifications(Count::AtMost(count(it)?), None)))?;
-        add(self.name, &|it| Ok(Check::Name(vars.text(it)?)))?;
-
-        for text in each([self.notifications_contain_utf8, self.notification_contains_utf8]) {
-            checks.push(Check::Notifications(Count::AtLeast(1), Some(Pattern::TextContains(vars.text(&text)?))));
+    /// Returns the checks in the order in which they are tried. `id` is that of the step.
+    pub fn to_checks(&self, vars: &Variables, parts: OutputParts, id: &Scalar) -> Result<Vec<Check>, Flaw> {
+        let mut checks = self.scalar_checks(vars)?;
+        checks.extend(self.notification_checks(vars, id)?);
+        if let Some(keys) = &self.cleanup.0 {
+            checks.extend(keys.to_checks());
         }
-        for hex in each([self.notifications_contain_hex, self.notification_contains_hex]) {
-            checks.push(Check::Notifications(Count::AtLeast(1), Some(Pattern::HexContains(vars.hex(&hex)?))));
+        for (name, keys) in &self.values {
+            checks.push(Check::Reading(name.clone(), keys.to_range(vars, id)?));
         }
-        for (text, times) in self.notification_utf8_counts {
-            let pattern = Pattern::TextContains(vars.text(&here(text))?);
-            checks.push(Check::Notifications(Count::Exactly(count(&times)?), Some(pattern)));
-        }
-        if let Some(keys) = self.final_notification.0 {
-            checks.push(Check::Final(keys.check(vars)?));
-        }
-        if let Some(CleanupKeys { ok, started_count, stopped_count, failure_count, errors }) = self.cleanup.0 {
-            let keys = ["ok", "started_count", "stopped_count", "failure_count", "errors"].into_iter();
-            let given = keys.zip([ok, started_count, stopped_count, failure_count, errors]);
-            checks.extend(given.filter_map(|(key, value)| Some(Check::Cleanup(key, value.0?))));
-        }
-        for (name, keys) in self.values {
-            checks.push(Check::Reading(name, keys.check(vars, id)?));
-        }
-        if let Some(keys) = self.rssi.0 {
-            checks.push(Check::Rssi(keys.check(vars, id)?));
-        }
-        for service in each([self.service_uuids, Given(None)]) {
-            checks.push(Check::Service(uuid(service)?));
-        }
-        for (company, keys) in self.manufacturer_data {
-            let company = parse_company(&vars.text(&here(company))?).map_err(|message| flaw(id, message))?;
-            checks.push(Check::Maker(company, keys.check(vars)?));
-        }
-        for (service, keys) in self.service_data {
-            checks.push(Check::ServiceData(uuid(here(service))?, keys.check(vars)?));
-        }
-        match checks.iter().find_map(|check| yields.lacks(check)) {
+        checks.extend(self.advertisement_checks(vars, id)?.into_iter().map(Check::Advertisement));
+        match checks.iter().find_map(|check| parts.missing_for(check)) {
             Some(what) => Err(flaw(id, format!("step {:?} expects something of {what}, and gives none", id.value))),
             None => Ok(checks),
         }
     }
+
+    /// Returns the checks of the keys that hold a single scalar.
+    fn scalar_checks(&self, vars: &Variables) -> Result<Vec<Check>, Flaw> {
+        let mut checks = Vec::new();
+        if let Some(hex) = &self.equals_hex.0 {
+            checks.push(Check::Value(Pattern::Hex(vars.hex(hex)?)));
+        }
+        if let Some(hex) = &self.contains_hex.0 {
+            checks.push(Check::Value(Pattern::HexContains(vars.hex(hex)?)));
+        }
+        if let Some(count) = &self.min_length.0 {
+            checks.push(Check::MinLength(vars.count(count)?));
+        }
+        if let Some(count) = &self.service_count_at_least.0 {
+            checks.push(Check::MinServices(vars.count(count)?));
+        }
+        if let Some(count) = &self.notification_count.0 {
+            checks.push(Check::Notifications(Count::Exactly(vars.count(count)?), None));
+        }
+        if let Some(count) = &self.notifications_at_least.0 {
+            checks.push(Check::Notifications(Count::AtLeast(vars.count(count)?), None));
+        }
+        if let Some(count) = &self.notifications_at_most.0 {
+            checks.push(Check::Notifications(Count::AtMost(vars.count(count)?), None));
+        }
+        if let Some(name) = &self.name.0 {
+            checks.push(Check::Advertisement(AdvertisementCheck::Name(vars.text(name)?)));
+        }
+        Ok(checks)
+    }
+
+    /// Returns the checks of what notifications hold.
+    fn notification_checks(&self, vars: &Variables, id: &Scalar) -> Result<Vec<Check>, Flaw> {
+        let mut checks = Vec::new();
+        for text in self.notifications_contain_utf8.iter().chain(self.notification_contains_utf8.iter()) {
+            let pattern = Pattern::TextContains(vars.text(&at_line_of(id, text))?);
+            checks.push(Check::Notifications(Count::AtLeast(1), Some(pattern)));
+        }
+        for hex in self.notifications_contain_hex.iter().chain(self.notification_contains_hex.iter()) {
+            let pattern = Pattern::HexContains(vars.hex(&at_line_of(id, hex))?);
+            checks.push(Check::Notifications(Count::AtLeast(1), Some(pattern)));
+        }
+        for (text, count) in &self.notification_utf8_counts {
+            let pattern = Pattern::TextContains(vars.text(&at_line_of(id, text))?);
+            checks.push(Check::Notifications(Count::Exactly(vars.count(count)?), Some(pattern)));
+        }
+        if let Some(keys) = &self.final_notification.0 {
+            checks.push(Check::LastNotification(keys.to_patterns(vars)?));
+        }
+        Ok(checks)
+    }
+
+    fn advertisement_checks(&self, vars: &Variables, id: &Scalar) -> Result<Vec<AdvertisementCheck>, Flaw> {
+        let uuid = |text: &str| read_uuid(&vars.text(&at_line_of(id, text))?).map_err(|message| flaw(id, message));
+        let mut checks = Vec::new();
+        if let Some(keys) = &self.rssi.0 {
+            checks.push(AdvertisementCheck::Rssi(keys.to_range(vars, id)?));
+        }
+        for service in self.service_uuids.iter() {
+            checks.push(AdvertisementCheck::Service(uuid(service)?));
+        }
+        for (company, keys) in &self.manufacturer_data {
+            let company = vars.text(&at_line_of(id, company))?;
+            let company = parse_company(&company).map_err(|message| flaw(id, message))?;
+            checks.push(AdvertisementCheck::ManufacturerData(company, keys.to_patterns(vars)?));
+        }
+        for (service, keys) in &self.service_data {
+            checks.push(AdvertisementCheck::ServiceData(uuid(service)?, keys.to_patterns(vars)?));
+        }
+        Ok(checks)
+    }
+}
+
+/// Keys and the items of a list have no line of their own, so a mistake in one is reported at the step's line.
+fn at_line_of(id: &Scalar, value: &str) -> Scalar {
+    Scalar { value: value.into(), ..id.clone() }
+}
+
+impl CleanupKeys {
+    fn to_checks(&self) -> Vec<Check> {
+        let keys = [
+            ("ok", &self.ok),
+            ("started_count", &self.started_count),
+            ("stopped_count", &self.stopped_count),
+            ("failure_count", &self.failure_count),
+            ("errors", &self.errors),
+        ];
+        let mut checks = Vec::new();
+        for (key, Given(value)) in keys {
+            if let Some(value) = value {
+                checks.push(Check::Cleanup(key, value.clone()));
+            }
+        }
+        checks
+    }
 }
 
 impl PatternKeys {
-    fn check(self, vars: &Variables) -> Result<Vec<Pattern>, Flaw> {
-        let patterns = [
-            self.utf8.0.map(|it| vars.text(&it).map(Pattern::Text)),
-            self.utf8_contains.0.map(|it| vars.text(&it).map(Pattern::TextContains)),
-            self.utf8_endswith.0.map(|it| vars.text(&it).map(Pattern::TextEnds)),
-            self.hex.0.map(|it| vars.hex(&it).map(Pattern::Hex)),
-            self.hex_contains.0.map(|it| vars.hex(&it).map(Pattern::HexContains)),
-        ];
-        patterns.into_iter().flatten().collect()
+    fn to_patterns(&self, vars: &Variables) -> Result<Vec<Pattern>, Flaw> {
+        let mut patterns = Vec::new();
+        if let Some(text) = &self.utf8.0 {
+            patterns.push(Pattern::Text(vars.text(text)?));
+        }
+        if let Some(text) = &self.utf8_contains.0 {
+            patterns.push(Pattern::TextContains(vars.text(text)?));
+        }
+        if let Some(text) = &self.utf8_endswith.0 {
+            patterns.push(Pattern::TextEnds(vars.text(text)?));
+        }
+        if let Some(hex) = &self.hex.0 {
+            patterns.push(Pattern::Hex(vars.hex(hex)?));
+        }
+        if let Some(hex) = &self.hex_contains.0 {
+            patterns.push(Pattern::HexContains(vars.hex(hex)?));
+        }
+        Ok(patterns)
     }
 }
 
 impl RangeKeys {
-    fn check(self, vars: &Variables, id: &Scalar) -> Result<Range, Flaw> {
-        let bound = |Given(scalar): Given<Scalar>| scalar.map(|it| vars.parse::<f64>(&it, "a number")).transpose();
-        match (bound(self.min)?, bound(self.max)?, self.equals.0) {
-            (None, None, Some(equals)) => Ok(Range::Equals(vars.text(&equals)?)),
-            (min, max, None) if min.or(max).is_some() && min.unwrap_or(f64::MIN) <= max.unwrap_or(f64::MAX) => {
-                Ok(Range::Between(min, max))
-            }
+    fn to_range(&self, vars: &Variables, id: &Scalar) -> Result<Range, Flaw> {
+        let number = |scalar| vars.parse::<f64>(scalar, "a number");
+        let min = self.min.0.as_ref().map(number).transpose()?;
+        let max = self.max.0.as_ref().map(number).transpose()?;
+        let has_bound = min.is_some() || max.is_some();
+        let is_in_order = min.unwrap_or(f64::MIN) <= max.unwrap_or(f64::MAX);
+        match &self.equals.0 {
+            Some(equals) if !has_bound => Ok(Range::Equals(vars.text(equals)?)),
+            None if has_bound && is_in_order => Ok(Range::Between(min, max)),
             _ => Err(flaw(id, "a range needs `equals`, or else `min`, `max` or both, with `min` no more than `max`")),
         }
     }
@@ -224,6 +286,12 @@ impl<'de> Deserialize<'de> for Texts {
             }
         }
         deserializer.deserialize_any(OneOrMore).map(Self)
+    }
+}
+
+impl Given<Texts> {
+    fn iter(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().flat_map(|texts| &texts.0).map(String::as_str)
     }
 }
 

@@ -6,17 +6,17 @@ use bmahs_ble_decode::{Field, yaml::Flaw};
 use serde::Deserialize;
 
 use super::{
-    Action, Named, Overrides, Source, Step, Workflow,
-    expect::{ExpectKeys, Yield},
+    Action, NamedSelector, Overrides, Source, Step, Workflow,
+    expect::{ExpectKeys, OutputParts},
     vars::{Scalar, Variables, flaw},
 };
 use crate::payload::{Payload, Write};
 
-/// Counting every round of every `repeat`.
+/// A workflow may have this many steps, counting every round of every `repeat`.
 const MAX_STEPS: u64 = 100_000;
 
 pub fn parse(text: &str, overrides: &Overrides) -> Result<Workflow, Flaw> {
-    bmahs_ble_decode::yaml::parse::<WorkflowKeys>(text, false)?.check(overrides)
+    bmahs_ble_decode::yaml::parse::<WorkflowKeys>(text, false)?.into_workflow(overrides)
 }
 
 #[derive(Deserialize)]
@@ -75,59 +75,73 @@ struct ValueKeys {
 }
 
 impl WorkflowKeys {
-    fn check(self, overrides: &Overrides) -> Result<Workflow, Flaw> {
+    fn into_workflow(self, overrides: &Overrides) -> Result<Workflow, Flaw> {
         let declared = self.vars.unwrap_or_default();
-        let defaults = declared.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?)));
-        let vars = Variables::new(defaults.chain(overrides.vars.clone()).collect());
+        let mut values = BTreeMap::new();
+        for (name, default) in &declared {
+            if let Some(default) = default {
+                values.insert(name.clone(), default.clone());
+            }
+        }
+        values.extend(overrides.vars.clone());
+        let vars = Variables::new(values);
         let device = match (&overrides.device, &self.device) {
             (Some(device), _) => device.clone(),
-            (None, Some(device)) => vars.word(device, "device")?,
+            (None, Some(device)) => vars.non_empty(device, "device")?,
             (None, None) => return Err((None, "it names no `device`, and --device is not given".into())),
         };
         let policy = self.policy.unwrap_or_default();
         let workflow = Workflow {
-            name: vars.word(&self.name, "name")?,
+            name: vars.non_empty(&self.name, "name")?,
             device,
             timeout: vars.seconds(self.timeout, 10.0)?,
             allow_write: policy.allow_write,
             confirm_device: policy.confirm_device.map(|device| vars.text(&device)).transpose()?,
-            steps: check_steps(self.steps, &self.name, &vars, &mut HashSet::new())?,
+            steps: into_steps(self.steps, &self.name, &vars, &mut HashSet::new())?,
         };
         if !(0.001..=600.0).contains(&workflow.timeout.as_secs_f64()) {
             return Err((None, "`timeout` must be 0.001 to 600 seconds".into()));
         }
-        if rounds(&workflow.steps) > MAX_STEPS {
+        if count_steps(&workflow.steps) > MAX_STEPS {
             return Err((None, format!("with its repeats it has more than {MAX_STEPS} steps")));
         }
-        let is_stray = |name: &&String| !declared.contains_key(*name) && !vars.was_used(name);
-        match overrides.vars.keys().find(is_stray) {
-            Some(name) => Err((None, format!("it has no variable {name:?}"))),
-            None => Ok(workflow),
+        for name in overrides.vars.keys() {
+            if !declared.contains_key(name) && !vars.was_used(name) {
+                return Err((None, format!("it has no variable {name:?}")));
+            }
         }
+        Ok(workflow)
     }
 }
 
 impl StepKeys {
-    fn check(mut self, vars: &Variables, ids: &mut HashSet<String>) -> Result<Step, Flaw> {
-        let id = vars.word(&self.id, "id")?;
-        let earlier = |required: &Scalar| {
+    /// Checks the step. `ids` has those of the earlier steps, and gains this one's.
+    fn into_step(mut self, vars: &Variables, ids: &mut HashSet<String>) -> Result<Step, Flaw> {
+        let id = vars.non_empty(&self.id, "id")?;
+        let mut requires = Vec::new();
+        for required in &self.requires {
             let name = vars.text(required)?;
-            let unknown = || flaw(required, format!("step {id:?} requires {name:?}, which is not an earlier step"));
-            ids.get(&name).cloned().ok_or_else(unknown)
-        };
-        let requires = self.requires.iter().map(earlier).collect::<Result<_, _>>()?;
-        let action = self.action(vars, ids)?;
-        let yields = Yield::of(&action);
-        let fields = self.fields.take_if(|_| yields.value || yields.notifications).unwrap_or_default();
-        if let Some(key) = self.stray_key() {
+            if !ids.contains(&name) {
+                return Err(flaw(required, format!("step {id:?} requires {name:?}, which is not an earlier step")));
+            }
+            requires.push(name);
+        }
+        let action = self.take_action(vars, ids)?;
+        let parts = OutputParts::of(&action);
+        let mut fields = Vec::new();
+        if parts.value || parts.notifications {
+            fields = self.fields.take().unwrap_or_default();
+        }
+        if let Some(key) = self.unused_key() {
             return Err(flaw(&self.id, format!("step {id:?} has `{key}`, which `{}` does not take", action.name())));
         }
         for field in &fields {
-            let named = if field.name.is_empty() { Err("it needs a name".into()) } else { Ok(()) };
-            let sound = named.and(field.check().map_err(|error| error.to_string()));
-            sound.map_err(|why: String| flaw(&self.id, format!("a field of step {id:?} is unusable: {why}")))?;
+            check_field(field).map_err(|why| flaw(&self.id, format!("a field of step {id:?} is unusable: {why}")))?;
         }
-        let expect = self.expect.map(|keys| keys.check(vars, yields, &self.id)).transpose()?.unwrap_or_default();
+        let expect = match &self.expect {
+            Some(keys) => keys.to_checks(vars, parts, &self.id)?,
+            None => Vec::new(),
+        };
         if matches!(action, Action::WaitUntil { .. }) && expect.is_empty() {
             return Err(flaw(&self.id, format!("step {id:?} needs an `expect` to wait for")));
         }
@@ -137,11 +151,11 @@ impl StepKeys {
         Ok(Step { id, action, requires, expect, fields, continue_on_failure: self.continue_on_failure })
     }
 
-    fn action(&mut self, vars: &Variables, ids: &mut HashSet<String>) -> Result<Action, Flaw> {
+    fn take_action(&mut self, vars: &Variables, ids: &mut HashSet<String>) -> Result<Action, Flaw> {
         let id = self.id.clone();
         let need = |scalar: Option<Scalar>, key: &str| scalar.ok_or_else(|| missing(&id, key));
-        let target = |scalar, key| vars.target(&need(scalar, key)?);
-        Ok(match &*self.action.value.clone() {
+        let target = |scalar, key| vars.characteristic(&need(scalar, key)?);
+        Ok(match self.action.value.clone().as_str() {
             "inspect" => Action::Inspect,
             "read" => Action::Read(target(self.characteristic.take(), "characteristic")?),
             "subscribe" => Action::Subscribe(
@@ -150,12 +164,12 @@ impl StepKeys {
             ),
             "write" => {
                 let to = target(self.characteristic.take(), "characteristic")?;
-                Action::Write(self.write(to, vars)?)
+                Action::Write(self.take_write(to, vars)?)
             }
             "exchange" => {
                 let to = target(self.write_characteristic.take(), "write_characteristic")?;
                 let from = target(self.notify_characteristic.take(), "notify_characteristic")?;
-                Action::Exchange(self.write(to, vars)?, from, vars.seconds(self.duration.take(), 5.0)?)
+                Action::Exchange(self.take_write(to, vars)?, from, vars.seconds(self.duration.take(), 5.0)?)
             }
             "sleep" => Action::Sleep(vars.seconds(Some(need(self.duration.take(), "duration")?), 0.0)?),
             "reconnect" => Action::Reconnect(vars.seconds(self.duration.take(), 0.0)?),
@@ -176,7 +190,7 @@ impl StepKeys {
             "repeat" => {
                 let times = vars.parse(&need(self.times.take(), "times")?, "a count of 1 or more")?;
                 let steps = self.steps.take().ok_or_else(|| missing(&id, "steps"))?;
-                Action::Repeat(times, check_steps(steps, &id, vars, ids)?)
+                Action::Repeat(times, into_steps(steps, &id, vars, ids)?)
             }
             other => {
                 let known =
@@ -186,7 +200,7 @@ impl StepKeys {
         })
     }
 
-    fn write(&mut self, to: Named, vars: &Variables) -> Result<Write, Flaw> {
+    fn take_write(&mut self, to: NamedSelector, vars: &Variables) -> Result<Write, Flaw> {
         if !self.dangerous || self.requires.is_empty() {
             let guards = "`dangerous: true`, and `requires` with at least one earlier step";
             return Err(flaw(&self.id, format!("step {:?} writes, so it needs {guards}", self.id.value)));
@@ -195,20 +209,40 @@ impl StepKeys {
         let fill = |scalar: Option<Scalar>| scalar.map(|scalar| vars.text(&scalar)).transpose();
         let payload = Payload { hex: fill(hex)?, text: fill(text)?, base64: fill(base64)? };
         let value = payload.bytes().map_err(|problem| flaw(&self.id, problem))?;
-        let (response, read_back) = (self.response.take().unwrap_or(true), self.read_back.take().unwrap_or(false));
+        let response = self.response.take().unwrap_or(true);
+        let read_back = self.read_back.take().unwrap_or(false);
         Ok(Write { characteristic: to.selector, value, response: Some(response), read_back })
     }
 
-    fn stray_key(&self) -> Option<&'static str> {
-        macro_rules! first_set {
-            ($($key:ident)*) => { None$(.or(self.$key.as_ref().map(|_| stringify!($key))))* };
-        }
-        first_set!(fields characteristic write_characteristic notify_characteristic value response read_back duration
-            timeout interval from times steps)
+    /// Returns the first key that the action did not take.
+    fn unused_key(&self) -> Option<&'static str> {
+        let keys = [
+            ("fields", self.fields.is_some()),
+            ("characteristic", self.characteristic.is_some()),
+            ("write_characteristic", self.write_characteristic.is_some()),
+            ("notify_characteristic", self.notify_characteristic.is_some()),
+            ("value", self.value.is_some()),
+            ("response", self.response.is_some()),
+            ("read_back", self.read_back.is_some()),
+            ("duration", self.duration.is_some()),
+            ("timeout", self.timeout.is_some()),
+            ("interval", self.interval.is_some()),
+            ("from", self.from.is_some()),
+            ("times", self.times.is_some()),
+            ("steps", self.steps.is_some()),
+        ];
+        keys.into_iter().find(|(_, is_set)| *is_set).map(|(key, _)| key)
     }
 }
 
-fn check_steps(
+fn check_field(field: &Field) -> Result<(), String> {
+    if field.name.is_empty() {
+        return Err("it needs a name".into());
+    }
+    field.check().map_err(|error| error.to_string())
+}
+
+fn into_steps(
     steps: Vec<StepKeys>,
     owner: &Scalar,
     vars: &Variables,
@@ -217,17 +251,21 @@ fn check_steps(
     if steps.is_empty() {
         return Err(flaw(owner, "`steps` must not be empty"));
     }
-    steps.into_iter().map(|step| step.check(vars, ids)).collect()
+    steps.into_iter().map(|step| step.into_step(vars, ids)).collect()
 }
 
 fn missing(id: &Scalar, key: &str) -> Flaw {
     flaw(id, format!("step {:?} needs `{key}`", id.value))
 }
 
-fn rounds(steps: &[Step]) -> u64 {
-    let within = |step: &Step| match &step.action {
-        Action::Repeat(times, steps) => rounds(steps).saturating_mul(times.get().into()),
-        _ => 0,
-    };
-    steps.iter().fold(0, |sum: u64, step| sum.saturating_add(within(step)).saturating_add(1))
+/// Counts the steps that a run takes, with every round of every `repeat`.
+fn count_steps(steps: &[Step]) -> u64 {
+    let mut count: u64 = 0;
+    for step in steps {
+        count = count.saturating_add(1);
+        if let Action::Repeat(times, steps) = &step.action {
+            count = count.saturating_add(count_steps(steps).saturating_mul(times.get().into()));
+        }
+    }
+    count
 }

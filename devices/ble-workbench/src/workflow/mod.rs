@@ -12,20 +12,20 @@ mod vars;
 
 use std::{collections::BTreeMap, fs::File, io::Read, num::NonZeroU32, path::Path, time::Duration};
 
-pub(crate) use run::{Subject, Test, run};
+pub(crate) use run::{Backend, Condition, run};
 
 use bmahs_ble_decode::{Field, Selector};
 
-use crate::{evidence::flawed, payload::Write, problem::Problem};
+use crate::{evidence::unusable_file, payload::Write, problem::Problem};
 
 const MAX_BYTES: u64 = 1 << 20;
 
-/// One that has been checked from end to end.
+/// This is a workflow that has been checked from end to end.
 #[derive(Debug)]
 pub struct Workflow {
-    pub name: String,
-    /// A selector.
-    pub device: String,
+    name: String,
+    /// This selects the peripheral.
+    pub(crate) device: String,
     pub timeout: Duration,
     /// This and `confirm_device` can only hold a write back.
     allow_write: bool,
@@ -33,16 +33,16 @@ pub struct Workflow {
     steps: Vec<Step>,
 }
 
-/// What the caller adds to the file.
+/// Overrides are what the caller adds to the file.
 #[derive(Clone, Debug, Default)]
 pub struct Overrides {
     pub device: Option<String>,
     pub vars: BTreeMap<String, String>,
 }
 
-/// A characteristic, and how it was typed.
+/// This selects a characteristic, and keeps how it was typed.
 #[derive(Debug)]
-pub(crate) struct Named {
+pub(crate) struct NamedSelector {
     pub selector: Selector,
     pub text: String,
 }
@@ -53,7 +53,7 @@ struct Step {
     action: Action,
     requires: Vec<String>,
     expect: Vec<check::Check>,
-    /// The layout of a value that no standard describes.
+    /// They give the layout of a value that no standard describes.
     fields: Vec<Field>,
     continue_on_failure: bool,
 }
@@ -61,10 +61,10 @@ struct Step {
 #[derive(Debug)]
 enum Action {
     Inspect,
-    Read(Named),
-    Subscribe(Named, Duration),
+    Read(NamedSelector),
+    Subscribe(NamedSelector, Duration),
     Write(Write),
-    Exchange(Write, Named, Duration),
+    Exchange(Write, NamedSelector, Duration),
     Sleep(Duration),
     Reconnect(Duration),
     Advertisement,
@@ -74,13 +74,14 @@ enum Action {
 
 #[derive(Debug)]
 enum Source {
-    /// With the pause between them.
-    Reads(Named, Duration),
-    Notifications(Named),
+    /// The duration is the pause between two reads.
+    Reads(NamedSelector, Duration),
+    Notifications(NamedSelector),
     Advertisements,
 }
 
 impl Workflow {
+    /// Reads and checks a workflow's file.
     pub fn load(path: &Path, overrides: &Overrides) -> Result<Self, Problem> {
         let mut text = String::new();
         let parsed = match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text)) {
@@ -88,12 +89,12 @@ impl Workflow {
             Ok(_) => file::parse(&text, overrides),
             Err(error) => Err((None, bmahs_ble::text::unreadable(&error))),
         };
-        parsed.map_err(|flaw| flawed("workflow", path, flaw))
+        parsed.map_err(|flaw| unusable_file("workflow", path, flaw))
     }
 
-    /// No run takes longer.
-    pub fn longest(&self) -> Duration {
-        longest(&self.steps, self.timeout).saturating_add(self.timeout * 3)
+    /// Returns a time that no run exceeds.
+    pub fn max_duration(&self) -> Duration {
+        max_duration(&self.steps, self.timeout).saturating_add(self.timeout * 3)
     }
 }
 
@@ -117,20 +118,26 @@ impl Action {
         match self {
             Self::Repeat(_, steps) => steps.first().is_some_and(|step| step.action.needs_link()),
             Self::WaitUntil { source, .. } => !matches!(source, Source::Advertisements),
-            _ => !matches!(self, Self::Sleep(_) | Self::Reconnect(_) | Self::Advertisement),
+            Self::Sleep(_) | Self::Reconnect(_) | Self::Advertisement => false,
+            Self::Inspect | Self::Read(_) | Self::Subscribe(..) | Self::Write(_) | Self::Exchange(..) => true,
         }
     }
 }
 
-/// A step makes at most a connection and five requests.
-fn longest(steps: &[Step], request: Duration) -> Duration {
-    let own = |step: &Step| match &step.action {
-        Action::Subscribe(_, time) | Action::Exchange(_, _, time) | Action::Sleep(time) | Action::Reconnect(time) => {
-            *time
-        }
-        Action::WaitUntil { timeout, .. } => *timeout,
-        Action::Repeat(times, steps) => longest(steps, request).saturating_mul(times.get()),
-        _ => Duration::ZERO,
-    };
-    steps.iter().map(|step| own(step) + request * 6).sum()
+fn max_duration(steps: &[Step], timeout: Duration) -> Duration {
+    let mut total = Duration::ZERO;
+    for step in steps {
+        // A step makes at most a connection and five requests.
+        total += timeout * 6;
+        total += match &step.action {
+            Action::Subscribe(_, time)
+            | Action::Exchange(_, _, time)
+            | Action::Sleep(time)
+            | Action::Reconnect(time) => *time,
+            Action::WaitUntil { timeout, .. } => *timeout,
+            Action::Repeat(times, steps) => max_duration(steps, timeout).saturating_mul(times.get()),
+            _ => Duration::ZERO,
+        };
+    }
+    total
 }

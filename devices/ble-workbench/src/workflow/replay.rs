@@ -4,43 +4,45 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bmahs_device::Progress;
-use bmahs_protocol::{Fields, fields};
 use tokio::time::sleep;
 
-use super::{Named, Subject, Test, Workflow, run, run::Outcome};
+use super::{Backend, Condition, NamedSelector, Workflow, run};
 use crate::{
-    blea,
-    evidence::{Answer, Query, Recording, Shown},
-    meaning,
+    decode,
+    evidence::Recording,
     payload::Write,
     problem::Problem,
+    results::{Advertiser, Output, ReplayedNotification, WorkflowRun},
 };
 
-struct Replayed<'a> {
+struct ReplayBackend<'a> {
     recording: &'a Recording,
     timeout: Duration,
 }
 
 impl Workflow {
-    /// Its writes are refused.
-    pub async fn replay<'a>(&self, recording: &'a Recording) -> Result<Answer<'a>, Problem> {
-        recording.select(&self.device)?;
-        run(self, &mut Replayed { recording, timeout: self.timeout }, "replay-session-1", &Progress::default()).await
+    /// Runs the workflow on a recording, which refuses its writes.
+    pub async fn replay<'a>(&self, recording: &'a Recording) -> Result<WorkflowRun<'a>, Problem> {
+        recording.check_selector(&self.device)?;
+        let mut backend = ReplayBackend { recording, timeout: self.timeout };
+        run(self, &mut backend, "replay-session-1", &Progress::default()).await
     }
 }
 
-impl<'a> Replayed<'a> {
-    async fn await_due(&self, shown: Option<&Shown<'_>>) {
-        if let Some(due) = shown.and_then(|shown| self.recording.due(shown.note)) {
+impl ReplayBackend<'_> {
+    async fn sleep_until_due(&self, notification: Option<&ReplayedNotification<'_>>) {
+        if let Some(notification) = notification
+            && let Some(due) = self.recording.due(notification.recorded)
+        {
             sleep(due).await;
         }
     }
 }
 
 #[async_trait]
-impl<'a> Subject<'a> for Replayed<'a> {
-    fn device(&self) -> Fields {
-        blea::device(&self.recording.capture.device.advertiser())
+impl<'a> Backend<'a> for ReplayBackend<'a> {
+    fn device(&self) -> Advertiser {
+        self.recording.capture.device.advertiser()
     }
 
     fn is_live(&self) -> bool {
@@ -65,41 +67,43 @@ impl<'a> Subject<'a> for Replayed<'a> {
         }
     }
 
-    async fn inspect(&mut self) -> Outcome<'a> {
-        self.recording.answer(&Query::Inspect, self.timeout)
+    async fn inspect(&mut self) -> Result<Output<'a>, Problem> {
+        Ok(Output::Inspection(self.recording.replay_inspect(self.timeout)?))
     }
 
-    async fn read(&mut self, from: &Named) -> Outcome<'a> {
-        self.recording.answer(&Query::Read(from.text.clone()), self.timeout)
+    async fn read(&mut self, from: &NamedSelector) -> Result<Output<'a>, Problem> {
+        Ok(Output::Read(self.recording.replay_read(&from.text, self.timeout)?))
     }
 
-    async fn subscribe(&mut self, to: &Named, duration: Duration) -> Outcome<'a> {
-        let answer = self.recording.answer(&Query::Subscribe(to.text.clone(), duration), self.timeout)?;
-        self.await_due(answer.notifications.iter().flatten().last()).await;
-        Ok(answer)
+    async fn subscribe(&mut self, to: &NamedSelector, duration: Duration) -> Result<Output<'a>, Problem> {
+        let (start, notifications) = self.recording.replay_subscribe(&to.text, duration, self.timeout)?;
+        self.sleep_until_due(notifications.last()).await;
+        Ok(Output::ReplayedSubscription(start, notifications))
     }
 
-    async fn write(&mut self, _: &Write, _: Option<(&Named, Duration)>) -> Outcome<'a> {
+    async fn write(&mut self, _: &Write) -> Result<Output<'a>, Problem> {
         Err(Recording::read_only())
     }
 
-    async fn notification(&mut self, of: &Named, limit: Duration, test: Test<'_>) -> Result<Option<Fields>, Problem> {
-        let answer = self.recording.answer(&Query::Subscribe(of.text.clone(), limit), self.timeout)?;
-        let notes = answer.notifications.unwrap_or_default();
-        let passes = |shown: &&Shown| test(&as_fields(shown).into());
-        let found = notes.iter().find(passes).or(notes.last());
-        self.await_due(found).await;
-        Ok(found.map(as_fields))
+    async fn exchange(&mut self, _: &Write, _: &NamedSelector, _: Duration) -> Result<Output<'a>, Problem> {
+        Err(Recording::read_only())
     }
 
-    async fn advertisement(&mut self, _: Duration) -> Result<Option<Fields>, Problem> {
-        let decoded = meaning::of_advertisement(&self.recording.capture.device.advertisement());
-        let mut heard = fields! { "device": self.device() };
-        blea::put_decoded(&mut heard, decoded.as_ref());
-        Ok(Some(heard))
+    async fn notification(
+        &mut self,
+        of: &NamedSelector,
+        limit: Duration,
+        condition: Condition<'_>,
+    ) -> Result<Option<Output<'a>>, Problem> {
+        let (_, notifications) = self.recording.replay_subscribe(&of.text, limit, self.timeout)?;
+        let passing = notifications.iter().find(|replayed| condition(&Output::ReplayedNotification(**replayed)));
+        let found = passing.or(notifications.last());
+        self.sleep_until_due(found).await;
+        Ok(found.copied().map(Output::ReplayedNotification))
     }
-}
 
-fn as_fields(shown: &Shown) -> Fields {
-    serde_json::json!(shown).as_object().cloned().unwrap_or_default()
+    async fn advertisement(&mut self, _: Duration) -> Result<Option<Output<'a>>, Problem> {
+        let decoded = decode::advertisement(&self.recording.capture.device.advertisement());
+        Ok(Some(Output::Advertisement(self.device(), decoded)))
+    }
 }

@@ -1,222 +1,234 @@
 //! Carries out a workflow's steps, on a live peripheral or on a recording.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashSet, ops::ControlFlow, time::Duration};
 
 use async_trait::async_trait;
 use bmahs_device::Progress;
-use bmahs_protocol::{Fields, fields};
-use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{Action, Named, Source, Step, Workflow, check::Seen};
+use super::{Action, NamedSelector, Source, Step, Workflow, check::first_mismatch};
 use crate::{
-    blea,
-    evidence::Answer,
     payload::Write,
     problem::{Problem, Reason},
+    results::{Advertiser, Output, StepOutcome, StepResult, WorkflowRun, step_label},
 };
 
-pub type Outcome<'a> = Result<Answer<'a>, Problem>;
-/// Whether a result is the one that is waited for.
-pub type Test<'t> = &'t (dyn Fn(&Answer) -> bool + Sync);
+/// A condition returns true for the output that is waited for.
+pub type Condition<'c> = &'c (dyn Fn(&Output) -> bool + Sync);
 
-/// What a workflow runs on. Each method gives the result of the command of its name.
+/// A backend is what a workflow runs on: a live peripheral or a recording.
 #[async_trait]
-pub trait Subject<'a>: Send {
-    /// BLEA's device object.
-    fn device(&self) -> Fields;
-    /// Whether the same question can get another answer later.
+pub trait Backend<'a>: Send {
+    fn device(&self) -> Advertiser;
+    /// Returns true if the same question can get another answer later.
     fn is_live(&self) -> bool;
     /// Refuses a write unless the caller allows them, and the peripheral is the one confirmed.
     fn may_write(&self, confirmed: &str) -> Result<(), Problem>;
     async fn connect(&mut self) -> Result<(), Problem>;
     async fn disconnect(&mut self) -> Result<(), Problem>;
     async fn sleep(&mut self, time: Duration);
-    async fn inspect(&mut self) -> Outcome<'a>;
-    async fn read(&mut self, from: &Named) -> Outcome<'a>;
-    async fn subscribe(&mut self, to: &Named, duration: Duration) -> Outcome<'a>;
-    /// With `reply`, an exchange.
-    async fn write(&mut self, write: &Write, reply: Option<(&Named, Duration)>) -> Outcome<'a>;
-    /// The first notification that passes, or else the last that came, if any did.
-    async fn notification(&mut self, of: &Named, limit: Duration, test: Test<'_>) -> Result<Option<Fields>, Problem>;
-    /// The next one, as the key `device`, unless none comes in time.
-    async fn advertisement(&mut self, limit: Duration) -> Result<Option<Fields>, Problem>;
+    async fn inspect(&mut self) -> Result<Output<'a>, Problem>;
+    async fn read(&mut self, from: &NamedSelector) -> Result<Output<'a>, Problem>;
+    async fn subscribe(&mut self, to: &NamedSelector, duration: Duration) -> Result<Output<'a>, Problem>;
+    async fn write(&mut self, write: &Write) -> Result<Output<'a>, Problem>;
+    async fn exchange(
+        &mut self,
+        write: &Write,
+        from: &NamedSelector,
+        duration: Duration,
+    ) -> Result<Output<'a>, Problem>;
+    /// Returns the first notification that meets the condition, or else the last that came, if any did.
+    async fn notification(
+        &mut self,
+        of: &NamedSelector,
+        limit: Duration,
+        condition: Condition<'_>,
+    ) -> Result<Option<Output<'a>>, Problem>;
+    /// Returns the next advertisement, unless none comes in time.
+    async fn advertisement(&mut self, limit: Duration) -> Result<Option<Output<'a>>, Problem>;
 }
 
 struct Runner<'a, 'r> {
     workflow: &'r Workflow,
-    subject: &'r mut dyn Subject<'a>,
-    session: &'r str,
+    backend: &'r mut dyn Backend<'a>,
     progress: &'r Progress,
-    results: Vec<Answer<'a>>,
+    results: Vec<StepResult<'a>>,
+    /// These are the ids of the steps that have passed.
     passed: HashSet<&'r str>,
-    /// The round of each `repeat` that is under way, outermost first.
+    /// This has the round of each `repeat` that is under way, outermost first.
     rounds: Vec<u32>,
 }
 
-/// Fails only if the first connection does.
+/// Runs a workflow. A step that fails is part of the result, so this fails only if the first connection does.
 pub async fn run<'a>(
     workflow: &Workflow,
-    subject: &mut dyn Subject<'a>,
+    backend: &mut dyn Backend<'a>,
     session: &str,
     progress: &Progress,
-) -> Outcome<'a> {
+) -> Result<WorkflowRun<'a>, Problem> {
     if workflow.steps.first().is_some_and(|step| step.action.needs_link()) {
-        subject.connect().await?;
+        backend.connect().await?;
     }
-    let device = subject.device();
-    let mut runner = Runner {
-        workflow,
-        subject,
-        session,
-        progress,
-        results: Vec::new(),
-        passed: HashSet::new(),
-        rounds: Vec::new(),
+    let device = backend.device();
+    let mut runner =
+        Runner { workflow, backend, progress, results: Vec::new(), passed: HashSet::new(), rounds: Vec::new() };
+    let not_reached = match runner.run_steps(&workflow.steps).await {
+        ControlFlow::Continue(()) => Vec::new(),
+        ControlFlow::Break(rest) => rest.iter().map(|step| step.id.clone()).collect(),
     };
-    let reached = runner.steps(&workflow.steps).await.err().unwrap_or(workflow.steps.len());
-    let failed = runner.results.iter().find(|result| !result.is_ok()).map(|result| &result.fields);
-    let mut fields = fields! {
-        "ok": failed.is_none(),
-        "operation": "workflow",
-        "name": workflow.name,
-        "device": device,
-        "failed_step": failed.map(|step| &step["id"]),
-        "exit_code": failed.map_or(&0.into(), |step| &step["exit_code"]),
-    };
-    let left: Vec<_> = workflow.steps[reached..].iter().map(|step| &*step.id).collect();
-    fields.extend((!left.is_empty()).then(|| ("not_reached".to_owned(), left.into())));
-    Ok(Answer { fields, notifications: None, steps: Some(runner.results) })
+    Ok(WorkflowRun { name: workflow.name.clone(), device, session: session.into(), steps: runner.results, not_reached })
 }
 
 impl<'a, 'r> Runner<'a, 'r> {
-    /// If a failure stops them, how many were reached.
-    async fn steps(&mut self, steps: &'r [Step]) -> Result<(), usize> {
+    /// Runs steps in order. If a failure stops them, it breaks with those that were not reached.
+    async fn run_steps(&mut self, steps: &'r [Step]) -> ControlFlow<&'r [Step]> {
         for (index, step) in steps.iter().enumerate() {
             self.progress.report(format!("Step {}", step.id));
             let began = Instant::now();
-            let mut answer = self.step(step).await.unwrap_or_else(|problem| problem.to_fields().into());
-            let mut result = fields! { "id": step.id, "action": step.action.name() };
-            result.extend((!self.rounds.is_empty()).then(|| ("round".to_owned(), self.rounds.clone().into())));
-            result.append(&mut answer.fields);
-            // A result that was cut short has its error inside, and a step has it at the top.
-            if let Some(Value::Object(error)) = result.shift_remove("error") {
-                result.extend(error);
-            }
-            result.shift_remove("duration_ms");
-            if self.subject.is_live() {
-                result.insert("duration_ms".into(), blea::millis(began.elapsed()).into());
-            }
-            answer.fields = result;
-            let is_ok = answer.is_ok();
-            self.results.push(answer);
-            if is_ok {
+            let outcome = self.run_step(step).await;
+            let has_passed = outcome.problem().is_none();
+            self.results.push(StepResult {
+                id: step.id.clone(),
+                action: step.action.name(),
+                rounds: self.rounds.clone(),
+                took: self.backend.is_live().then(|| began.elapsed()),
+                outcome,
+            });
+            if has_passed {
                 self.passed.insert(&step.id);
             } else if !step.continue_on_failure {
-                return Err(index + 1);
+                return ControlFlow::Break(&steps[index + 1..]);
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    async fn run_step(&mut self, step: &'r Step) -> StepOutcome<'a> {
+        let missing: Vec<_> = step.requires.iter().filter(|id| !self.passed.contains(id.as_str())).cloned().collect();
+        if !missing.is_empty() {
+            return StepOutcome::Blocked(missing);
+        }
+        let output = match self.run_action(step).await {
+            Ok(output) => output,
+            Err(problem) => return StepOutcome::Failed(problem),
+        };
+        let mut mismatch = None;
+        if output.problem().is_none() {
+            mismatch = first_mismatch(&output, &step.expect, &step.fields);
+        }
+        if let Some(message) = &mut mismatch
+            && let Action::WaitUntil { timeout, .. } = &step.action
+        {
+            *message = format!("after {} s, still {message}", timeout.as_secs_f64());
+        }
+        StepOutcome::Ran { output: Box::new(output), mismatch }
+    }
+
+    async fn run_action(&mut self, step: &'r Step) -> Result<Output<'a>, Problem> {
+        match &step.action {
+            Action::Inspect => self.backend.inspect().await,
+            Action::Read(from) => self.backend.read(from).await,
+            Action::Subscribe(to, duration) => self.backend.subscribe(to, *duration).await,
+            Action::Write(write) => {
+                self.check_write_policy()?;
+                self.backend.write(write).await
+            }
+            Action::Exchange(write, from, duration) => {
+                self.check_write_policy()?;
+                self.backend.exchange(write, from, *duration).await
+            }
+            Action::Sleep(time) => {
+                self.backend.sleep(*time).await;
+                Ok(Output::Nothing)
+            }
+            Action::Reconnect(pause) => {
+                self.backend.disconnect().await?;
+                self.backend.sleep(*pause).await;
+                self.backend.connect().await?;
+                Ok(Output::Nothing)
+            }
+            Action::Advertisement => self.wait(&Source::Advertisements, self.workflow.timeout, &|_| true).await,
+            Action::WaitUntil { source, timeout } => {
+                let passes = |output: &Output| first_mismatch(output, &step.expect, &step.fields).is_none();
+                self.wait(source, *timeout, &passes).await
+            }
+            Action::Repeat(times, steps) => {
+                Box::pin(self.repeat(times.get(), steps)).await?;
+                Ok(Output::Nothing)
+            }
+        }
+    }
+
+    fn check_write_policy(&self) -> Result<(), Problem> {
+        let Workflow { allow_write: true, confirm_device: Some(confirmed), .. } = self.workflow else {
+            let needs = "`allow_write: true` and `confirm_device`";
+            let refusal = Problem::denied(format!("The workflow's `policy` needs {needs}. Nothing was sent."));
+            return Err(refusal.with("expected_device", self.backend.device().identifier));
+        };
+        self.backend.may_write(confirmed)
+    }
+
+    /// Returns the first output that meets the condition, or the last one before the time ran out.
+    async fn wait(
+        &mut self,
+        source: &Source,
+        limit: Duration,
+        condition: Condition<'_>,
+    ) -> Result<Output<'a>, Problem> {
+        let deadline = Instant::now() + limit;
+        let time_left = || deadline.saturating_duration_since(Instant::now());
+        let mut last = None;
+        loop {
+            let next = match source {
+                Source::Reads(from, _) => Some(self.backend.read(from).await?),
+                Source::Advertisements => self.backend.advertisement(time_left()).await?,
+                Source::Notifications(of) => {
+                    // The backend does all the waiting, on one subscription.
+                    last = self.backend.notification(of, limit, condition).await?;
+                    break;
+                }
+            };
+            last = next.or(last);
+            if time_left().is_zero() || !self.backend.is_live() || last.as_ref().is_some_and(condition) {
+                break;
+            }
+            if let Source::Reads(_, interval) = source {
+                self.backend.sleep(time_left().min(*interval)).await;
+            }
+        }
+        last.ok_or_else(|| {
+            let message = format!("nothing was heard within {} s", limit.as_secs_f64());
+            Problem::new(Reason::AssertionFailed, message)
+        })
+    }
+
+    /// Runs the rounds of a `repeat`, which fails as the first of its steps that failed.
+    async fn repeat(&mut self, times: u32, steps: &'r [Step]) -> Result<(), Problem> {
+        let first = self.results.len();
+        for round in 1..=times {
+            self.forget_passes(steps);
+            self.rounds.push(round);
+            let flow = self.run_steps(steps).await;
+            self.rounds.pop();
+            if flow.is_break() {
+                break;
+            }
+        }
+        for result in &self.results[first..] {
+            if let Some(problem) = result.outcome.problem() {
+                let label = step_label(&result.id, &result.rounds);
+                return Err(problem.with_message(format!("its step {label} failed")));
             }
         }
         Ok(())
     }
 
-    async fn step(&mut self, step: &'r Step) -> Outcome<'a> {
-        let missing: Vec<_> = step.requires.iter().filter(|id| !self.passed.contains(&***id)).collect();
-        if !missing.is_empty() {
-            let mut refusal = Problem::denied("A step that this one requires did not pass.").to_fields();
-            refusal.extend(fields! { "missing": missing });
-            return Ok(refusal.into());
-        }
-        let done = || Answer::from(fields! { "ok": true, "exit_code": 0 });
-        let judge = |answer: &Answer| Seen::new(answer).judge(&step.expect, &step.fields);
-        let mut answer = match &step.action {
-            Action::Inspect => self.subject.inspect().await?,
-            Action::Read(from) => self.subject.read(from).await?,
-            Action::Subscribe(to, duration) => self.subject.subscribe(to, *duration).await?,
-            Action::Write(write) => self.write(write, None).await?,
-            Action::Exchange(write, from, duration) => self.write(write, Some((from, *duration))).await?,
-            Action::Sleep(time) => {
-                self.subject.sleep(*time).await;
-                done()
-            }
-            Action::Reconnect(pause) => {
-                self.subject.disconnect().await?;
-                self.subject.sleep(*pause).await;
-                self.subject.connect().await.map(|()| done())?
-            }
-            Action::Advertisement => self.wait(&Source::Advertisements, self.workflow.timeout, &|_| true).await?,
-            Action::WaitUntil { source, timeout } => self.wait(source, *timeout, &|it| judge(it).is_ok()).await?,
-            Action::Repeat(times, steps) => return Box::pin(self.repeat(times.get(), steps)).await.map(|()| done()),
-        };
-        if let Some(operation) = answer.fields.get("operation").and_then(Value::as_str) {
-            answer.fields.extend(fields! { "operation": format!("session_{operation}"), "session_id": self.session });
-        }
-        if let Some(mut message) = answer.is_ok().then(|| judge(&answer).err()).flatten() {
-            if let Action::WaitUntil { timeout, .. } = &step.action {
-                message = format!("after {} s, still {message}", timeout.as_secs_f64());
-            }
-            let mut failure = Problem::new(Reason::AssertionFailed, message).to_fields();
-            failure.shift_remove("details");
-            answer.fields.extend(failure);
-        }
-        Ok(answer)
-    }
-
-    async fn write(&mut self, write: &Write, reply: Option<(&Named, Duration)>) -> Outcome<'a> {
-        let Workflow { allow_write: true, confirm_device: Some(confirmed), .. } = self.workflow else {
-            let needs = "`allow_write: true` and `confirm_device`";
-            let refusal = Problem::denied(format!("The workflow's `policy` needs {needs}. Nothing was sent."));
-            return Err(refusal.with("expected_device", self.subject.device()["identifier"].clone()));
-        };
-        self.subject.may_write(confirmed)?;
-        self.subject.write(write, reply).await
-    }
-
-    /// The first result that passes, or the last one before the time ran out.
-    async fn wait(&mut self, source: &Source, limit: Duration, test: Test<'_>) -> Outcome<'a> {
-        let (end, mut last) = (Instant::now() + limit, None);
-        let left = || end.saturating_duration_since(Instant::now());
-        let passed = |fields: Fields| {
-            Answer::from(fields! { "ok": true, "exit_code": 0 }.into_iter().chain(fields).collect::<Fields>())
-        };
-        loop {
-            let (next, is_over) = match source {
-                Source::Reads(from, _) => (Some(self.subject.read(from).await?), false),
-                Source::Notifications(of) => (self.subject.notification(of, limit, test).await?.map(passed), true),
-                Source::Advertisements => (self.subject.advertisement(left()).await?.map(passed), false),
-            };
-            last = next.or(last);
-            if is_over || left().is_zero() || !self.subject.is_live() || last.as_ref().is_some_and(test) {
-                let silence = || format!("nothing was heard within {} s", limit.as_secs_f64());
-                return last.ok_or_else(|| Problem::new(Reason::AssertionFailed, silence()));
-            }
-            if let Source::Reads(_, interval) = source {
-                self.subject.sleep(left().min(*interval)).await;
-            }
-        }
-    }
-
-    async fn repeat(&mut self, times: u32, steps: &'r [Step]) -> Result<(), Problem> {
-        let first = self.results.len();
-        for round in 1..=times {
-            self.forget(steps);
-            self.rounds.push(round);
-            let stopped = self.steps(steps).await.is_err();
-            self.rounds.pop();
-            if stopped {
-                break;
-            }
-        }
-        let Some(failed) = self.results[first..].iter().find(|result| !result.is_ok()) else { return Ok(()) };
-        let message = format!("its step {} failed", super::junit::label(&failed.fields));
-        Err(Problem::from_fields(&failed.fields).saying(message))
-    }
-
-    /// What passed in the last round does not let a write through in this one.
-    fn forget(&mut self, steps: &[Step]) {
+    /// What passed in the last round must not let a write through in this one.
+    fn forget_passes(&mut self, steps: &[Step]) {
         for step in steps {
-            self.passed.remove(&*step.id);
+            self.passed.remove(step.id.as_str());
             if let Action::Repeat(_, steps) = &step.action {
-                self.forget(steps);
+                self.forget_passes(steps);
             }
         }
     }

@@ -10,9 +10,11 @@ fn parse(steps: &str, vars: &[(&str, &str)]) -> Result<Workflow, Flaw> {
     file::parse(&format!("name: Test\ndevice: Sensor\nsteps:\n{steps}"), &Overrides { device: None, vars })
 }
 
-/// On a battery that notifies 97, 98 and 99 a second apart, which is "abc".
+/// Runs steps on a battery that notifies 97, 98 and 99 a second apart, which is "abc".
 async fn outcome(steps: &str) -> Value {
-    json!(parse(steps, &[]).unwrap().replay(&recording(&sample(b"abc"), 0.0)).await.unwrap())
+    let recording = recording(&sample(b"abc"), 0.0);
+    let run = parse(steps, &[]).unwrap().replay(&recording).await.unwrap();
+    json!(crate::blea::workflow(&run))
 }
 
 #[test]
@@ -65,8 +67,10 @@ fn a_value_is_what_was_typed_and_a_variable_is_only_a_value() {
 
 #[tokio::test]
 async fn each_assertion_passes_on_the_truth_and_fails_on_a_near_miss() {
-    let (read, subscribe) = ("action: read, characteristic: '2a6e#1'", "action: subscribe, characteristic: 2a19");
-    let (own, air) = (format!("{read}, fields: [{{name: high, type: u8, offset: 1}}]"), "action: advertisement");
+    let read = "action: read, characteristic: '2a6e#1'";
+    let subscribe = "action: subscribe, characteristic: 2a19";
+    let own = format!("{read}, fields: [{{name: high, type: u8, offset: 1}}]");
+    let air = "action: advertisement";
     let wait = "action: wait_until, from: notification, characteristic: 2a19, timeout: 1";
     for (step, expect, truth, miss) in [
         ("action: inspect", "service_count_at_least: X", "1", "2"),

@@ -11,23 +11,24 @@ use std::{
 use bmahs_ble_decode::yaml::Flaw;
 use serde_saphyr::Spanned;
 
-use super::Named;
+use super::NamedSelector;
 use crate::payload::Payload;
 
-const LONGEST: Duration = Duration::from_secs(24 * 3600);
-/// Bytes that variables may stand for in one file, counting each use.
+const MAX_DURATION: Duration = Duration::from_secs(24 * 3600);
+/// Variables may stand for this many bytes in one file, counting each use.
 const MAX_FILLED: usize = 16 << 20;
 
-/// Kept as it was typed, so that `0102` stays hex and a variable can stand for a number.
+/// A scalar is kept as it was typed, so that `0102` stays hex and a variable can stand for a number.
 pub type Scalar = Spanned<String>;
 
-/// Fills in `${name}`. That happens after the YAML is parsed, so a value cannot add a key or a step.
+/// This fills in `${name}`. That happens after the YAML is parsed, so a value cannot add a key or a step.
 pub struct Variables {
     values: BTreeMap<String, String>,
     used: RefCell<HashSet<String>>,
     filled: Cell<usize>,
 }
 
+/// Reports a mistake at the line of a scalar.
 pub fn flaw(at: &Scalar, message: impl Display) -> Flaw {
     (Some(at.referenced.line()), message.to_string())
 }
@@ -41,8 +42,10 @@ impl Variables {
         self.used.borrow().contains(name)
     }
 
+    /// Returns the scalar with its variables filled in.
     pub fn text(&self, scalar: &Scalar) -> Result<String, Flaw> {
-        let (mut filled, mut rest) = (String::new(), &*scalar.value);
+        let mut filled = String::new();
+        let mut rest = scalar.value.as_str();
         while let Some((before, after)) = rest.split_once("${") {
             if let Some(before) = before.strip_suffix('$') {
                 filled.extend([before, "${"]);
@@ -76,20 +79,28 @@ impl Variables {
         payload.bytes().map_err(|problem| flaw(scalar, problem))
     }
 
-    pub fn word(&self, scalar: &Scalar, key: &str) -> Result<String, Flaw> {
-        let word = Some(self.text(scalar)?).filter(|text| !text.trim().is_empty());
-        word.ok_or_else(|| flaw(scalar, format!("`{key}` must not be empty")))
+    pub fn count(&self, scalar: &Scalar) -> Result<usize, Flaw> {
+        self.parse(scalar, "a count")
+    }
+
+    pub fn non_empty(&self, scalar: &Scalar, key: &str) -> Result<String, Flaw> {
+        let text = self.text(scalar)?;
+        if text.trim().is_empty() {
+            return Err(flaw(scalar, format!("`{key}` must not be empty")));
+        }
+        Ok(text)
     }
 
     pub fn seconds(&self, scalar: Option<Scalar>, default: f64) -> Result<Duration, Flaw> {
         let Some(scalar) = scalar else { return Ok(Duration::from_secs_f64(default)) };
-        let duration = Duration::try_from_secs_f64(self.parse(&scalar, "a number of seconds")?).ok();
-        let wrong = || flaw(&scalar, format!("a time must be 0 to {} seconds", LONGEST.as_secs()));
-        duration.filter(|duration| *duration <= LONGEST).ok_or_else(wrong)
+        match Duration::try_from_secs_f64(self.parse(&scalar, "a number of seconds")?) {
+            Ok(duration) if duration <= MAX_DURATION => Ok(duration),
+            _ => Err(flaw(&scalar, format!("a time must be 0 to {} seconds", MAX_DURATION.as_secs()))),
+        }
     }
 
-    pub fn target(&self, scalar: &Scalar) -> Result<Named, Flaw> {
+    pub fn characteristic(&self, scalar: &Scalar) -> Result<NamedSelector, Flaw> {
         let text = self.text(scalar)?;
-        Ok(Named { selector: text.parse().map_err(|message| flaw(scalar, message))?, text })
+        Ok(NamedSelector { selector: text.parse().map_err(|message| flaw(scalar, message))?, text })
     }
 }

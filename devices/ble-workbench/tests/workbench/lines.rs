@@ -1,5 +1,5 @@
 use bmahs_ble::PeripheralSettings;
-use bmahs_ble_workbench::adapter::{MAX_LINE, decode_lines};
+use bmahs_ble_workbench::{MAX_LINE, decode_lines};
 use serde_json::json;
 
 use super::*;

@@ -3,22 +3,21 @@
 use std::{
     io::{self, Write},
     path::PathBuf,
-    process::ExitCode,
 };
 
 use bmahs_ble_decode::read_uuid;
 use bmahs_ble_workbench::{
-    adapter::Reply,
-    evidence::{Change, Diff, Parameters, Rules, Side, Writer, diff, load_both},
-    problem::Problem,
+    blea::parsed::{self, Status},
+    evidence::{Aborted, Change, ChangeCounts, Diff, DiffOptions, Parameters, Side, Writer, diff, load_both},
+    problem::{Problem, Reason},
 };
-use bmahs_protocol::fields;
-use serde::Serialize;
+use bmahs_protocol::{Fields, fields};
 use serde_json::{Value, json};
 
 use super::{
-    front::{Adapter, Format, Front, On},
+    front::{Adapter, Format, Front, PeripheralFlags},
     show::{self, cell},
+    stdout::{self, Stdout},
 };
 use crate::{front::cli::Exit, text};
 
@@ -33,7 +32,7 @@ pub enum Command {
 #[derive(clap::Args)]
 pub struct Capture {
     #[command(flatten)]
-    on: On,
+    peripheral: PeripheralFlags,
     /// Where to save it; the name ends in .blea.jsonl
     #[arg(long, value_name = "FILE")]
     output: String,
@@ -74,9 +73,6 @@ pub struct Compare {
     fail_on_change: bool,
 }
 
-/// Standard output for a result that may be hundreds of megabytes long.
-pub type Out = io::BufWriter<io::StdoutLock<'static>>;
-
 impl Command {
     pub async fn run(self, front: Front) -> Exit {
         match self {
@@ -90,7 +86,7 @@ impl Capture {
     async fn run(self, mut front: Front) -> Exit {
         let is_local = front.env.gateway.is_none();
         front.env.ble.fixed.takes_paths = true;
-        let args = self.on.args(fields! {
+        let args = self.peripheral.args(fields! {
             "file": self.output,
             "service": self.service,
             "max_reads": self.max_reads,
@@ -98,80 +94,71 @@ impl Capture {
             "seconds": self.observe_duration,
             "redact_identifiers": self.redact_identifiers,
         });
-        let work = async |adapter: &Adapter<'_>| match adapter.call("capture", args).await {
+        let work = async |adapter: &Adapter<'_>| {
+            let result = adapter.call("capture", args).await;
             // A name is looked for before the operation starts, so that its peripheral's policy can be applied.
-            Value::Object(error) if is_local && error.get("reason").is_some_and(|it| it == "device_unavailable") => {
-                self.record_absence(Problem::from_fields(&error)).unwrap_or_else(|problem| problem.to_fields()).into()
+            // If it is not found, the operation has saved nothing.
+            let was_not_found = Status::of(&result).reason.as_deref() == Some(Reason::DeviceUnavailable.name());
+            if is_local
+                && was_not_found
+                && let Value::Object(error) = &result
+            {
+                let saved = self.record_absence(Problem::from_fields(error));
+                return saved.unwrap_or_else(|problem| problem.to_fields()).into();
             }
-            result => result,
+            result
         };
         front.work(work, show_capture).await
     }
 
-    fn record_absence(&self, problem: Problem) -> Reply {
+    /// Saves a capture which says that the peripheral was not found.
+    fn record_absence(&self, problem: Problem) -> Result<Fields, Problem> {
         let parameters = Parameters {
-            selector: self.on.device.clone(),
+            selector: self.peripheral.device.clone(),
             service_uuid: self.service.as_deref().and_then(|text| read_uuid(text).ok()).map(|uuid| uuid.to_string()),
             max_reads: self.max_reads.try_into().unwrap_or_default(),
             read_offset: self.read_offset.try_into().unwrap_or_default(),
             observe_duration: self.observe_duration,
-            timeout: self.on.timeout.unwrap_or(10.0),
+            timeout: self.peripheral.timeout.unwrap_or(10.0),
             redact_identifiers: self.redact_identifiers,
         };
-        Writer::start(self.output.as_ref(), true, parameters, "none", None)?.finish(Err(("discover", problem)))
+        let writer = Writer::start(self.output.as_ref(), true, parameters, "none", None)?;
+        writer.finish(Err(Aborted { stage: "discover", problem }))
     }
 }
 
 impl Compare {
     fn run(self, format: Format) -> Exit {
         let Self { before, after, rssi_tolerance, strict_rssi, allow_different_devices, fail_on_change } = self;
-        let captures = load_both(&before, &after)?;
-        let diff = diff(
-            &captures[0],
-            &captures[1],
-            Rules { rssi_tolerance, strict_rssi, allow_different_devices, fail_on_change },
-        )?;
-        let out = &mut out();
-        let printed = if format == Format::Text { show_diff(out, &diff) } else { print_json(out, &diff) };
-        exit(printed.and_then(|()| out.flush()), diff.exit_code)
+        let options = DiffOptions { rssi_tolerance, strict_rssi, allow_different_devices, fail_on_change };
+        let [before, after] = load_both(&before, &after)?;
+        let diff = diff(&before, &after, options)?;
+        let out = &mut stdout::buffered();
+        let printed = if format == Format::Text { show_diff(out, &diff) } else { stdout::print_json(out, &diff) };
+        stdout::exit(printed.and_then(|()| out.flush()), diff.exit_code)
     }
 }
 
-pub fn out() -> Out {
-    io::BufWriter::with_capacity(1 << 16, io::stdout().lock())
-}
-
-pub fn print_json(out: &mut Out, value: &impl Serialize) -> io::Result<()> {
-    text::write_json(&mut *out, value)?;
-    writeln!(out)
-}
-
-/// A reader that has seen enough is no failure, but a full disk is.
-pub fn exit(printed: io::Result<()>, status: u8) -> Exit {
-    match printed {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(ExitCode::from(status)),
-    }
-}
-
-fn show_capture(result: &Value) {
-    let (reads, notifications) = (&result["read_summary"], &result["observation"]["notification_count"]);
-    show::line(match result["output"].as_str() {
+fn show_capture(capture: parsed::Capture) {
+    show::line(match capture.output {
         Some(file) => format!("Evidence: {file}"),
         None => "Nothing was saved, so that the earlier file is kept.".into(),
     });
-    if result["ok"] == true {
-        show::line(format!("Device: {}", cell(&result["device"]["identifier"])));
-        show::line(format!("Reads: {} succeeded, {} failed", reads["success_count"], reads["failure_count"]));
-        show::line(format!("Notifications: {}", notifications.as_u64().unwrap_or(0)));
+    if capture.ok
+        && let Some(device) = capture.device
+    {
+        let reads = capture.read_summary;
+        let notifications = capture.observation.map_or(0, |observed| observed.notification_count);
+        show::line(format!("Device: {}", device.identifier));
+        show::line(format!("Reads: {} succeeded, {} failed", reads.success_count, reads.failure_count));
+        show::line(format!("Notifications: {notifications}"));
     }
-    show::line(format!("Status: {}", cell(&result["status"])));
+    show::line(format!("Status: {}", capture.status));
 }
 
-fn show_diff(out: &mut Out, diff: &Diff) -> io::Result<()> {
-    let [added, removed, changed, unchanged] =
-        ["added", "removed", "changed", "unchanged"].map(|key| &diff.head["summary"][key]);
-    writeln!(out, "Diff: {}", cell(&diff.head["status"]))?;
+fn show_diff(out: &mut Stdout, diff: &Diff) -> io::Result<()> {
+    let ChangeCounts { added, removed, changed, unchanged, .. } = diff.summary;
+    writeln!(out, "Diff: {}", diff.summary.status())?;
     writeln!(out, "Added: {added}, removed: {removed}, changed: {changed}, unchanged: {unchanged}")?;
     for (mark, list) in [('+', &diff.changes.added), ('-', &diff.changes.removed), ('~', &diff.changes.changed)] {
         for Change { path, before, after, .. } in list {
@@ -182,7 +169,7 @@ fn show_diff(out: &mut Out, diff: &Diff) -> io::Result<()> {
     Ok(())
 }
 
-/// A whole subtree is left to `--json`.
+/// Returns one side of a change in a few words. A whole subtree is left to `--json`.
 fn brief(side: &Side) -> Option<String> {
     match side {
         Side::Bytes(value) | Side::Notification { value, .. } => Some(hex::encode(value.0)),

@@ -1,14 +1,14 @@
 //! Flags that several commands have, live and in a replay.
 
 #[derive(clap::Args)]
-pub struct Which {
+pub struct CharacteristicFlag {
     /// Its UUID, with #2 after it for the second of several
     #[arg(long, value_name = "UUID")]
     pub characteristic: String,
 }
 
 #[derive(clap::Args)]
-pub struct Several {
+pub struct CharacteristicsFlag {
     /// Only this one; it can be repeated
     #[arg(long = "characteristic", value_name = "UUID")]
     pub characteristics: Vec<String>,

@@ -3,9 +3,13 @@
 use std::process::ExitCode;
 
 use bmahs_ble::ADAPTER_ID;
-use bmahs_ble_workbench::problem::{Problem, Reason};
+use bmahs_ble_workbench::{
+    blea::parsed::Status,
+    problem::{Problem, Reason},
+};
 use bmahs_device::{Context, Progress, stop_signal};
 use bmahs_protocol::{Code, Failure, Fields, fields};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::show;
@@ -19,6 +23,7 @@ use crate::{
     text,
 };
 
+/// A front has what every subcommand needs: where to find the adapter, and how to print.
 pub struct Front {
     pub env: CommandEnv,
     pub format: Format,
@@ -31,15 +36,15 @@ pub enum Format {
     Lines,
 }
 
-/// The device `ble`.
+/// An adapter makes calls to the device `ble`.
 pub struct Adapter<'a> {
     caller: &'a dyn Caller,
     pub context: Context,
 }
 
-/// The flags that say which peripheral, and how long it may take.
+/// These flags say which peripheral, and how long it may take.
 #[derive(clap::Args)]
-pub struct On {
+pub struct PeripheralFlags {
     /// The peripheral: id:ADDRESS, name:NAME, or either without its prefix
     #[arg(long, value_name = "SELECTOR")]
     pub device: String,
@@ -50,14 +55,19 @@ pub struct On {
 
 impl Front {
     /// Runs one operation. `show` prints its result for a person.
-    pub async fn call(self, action: &str, args: Fields, show: impl FnOnce(&Value)) -> Exit {
+    pub async fn call<T: DeserializeOwned>(self, action: &str, args: Fields, show: impl FnOnce(T)) -> Exit {
         self.work(async |adapter| adapter.call(action, args).await, show).await
     }
 
     /// Runs whatever operations `work` calls, as one owner, and prints the result that it gives.
-    pub async fn work(self, work: impl AsyncFnOnce(&Adapter) -> Value, show: impl FnOnce(&Value)) -> Exit {
+    pub async fn work<T: DeserializeOwned>(
+        self,
+        work: impl AsyncFnOnce(&Adapter) -> Value,
+        show: impl FnOnce(T),
+    ) -> Exit {
         let Self { env, format } = self;
-        let (stop, caller) = (stop_signal()?, env.caller(CallerOptions::default()).await?);
+        let stop = stop_signal()?;
+        let caller = env.caller(CallerOptions::default()).await?;
         let exit = caller.run_and_close(stop, async |context| {
             let progress = if format == Format::Text { context.progress.clone() } else { Progress::default() };
             let adapter = Adapter { caller: &*caller, context: Context { progress, ..context.clone() } };
@@ -68,71 +78,81 @@ impl Front {
 }
 
 impl Adapter<'_> {
-    /// The result as BLEA would give it, be it a success or a failure. Arguments that are null are left out.
+    /// Returns the result as BLEA would give it, be it a success or a failure. Arguments that are null are left out.
     pub async fn call(&self, action: &str, mut args: Fields) -> Value {
         args.retain(|_, value| !value.is_null());
-        unwrapped(action, self.caller.call(ADAPTER_ID, action, CallArgs::Json(&args), &self.context).await).into()
+        let report = self.caller.call(ADAPTER_ID, action, CallArgs::Json(&args), &self.context).await;
+        unwrapped(action, report).into()
     }
 }
 
 impl Format {
-    /// With `--jsonl`, prints one thing that has happened. False if nobody reads any more.
+    /// With `--jsonl`, prints one thing that has happened. Returns false if nobody reads any more.
     pub fn event(self, kind: &str, event: &Value) -> bool {
+        if self != Self::Lines {
+            return true;
+        }
         let mut line = fields! { "type": kind };
         line.extend(event.as_object().cloned().unwrap_or_default());
-        self != Self::Lines || output::line(text::json(&line, false))
+        output::line(text::json(&line, false))
     }
 
     /// Prints a result, and gives its exit status. `show` also gets a result that failed but has something to show.
-    pub fn finish(self, result: &Value, show: impl FnOnce(&Value)) -> ExitCode {
-        let is_result = result.get("operation").is_some();
+    pub fn finish<T: DeserializeOwned>(self, result: &Value, show: impl FnOnce(T)) -> ExitCode {
+        let status = Status::of(result);
+        let is_result = status.operation.is_some();
         match self {
             Self::Lines if is_result => _ = self.event("result", result),
             Self::Lines | Self::Json => _ = output::line(text::json(result, false)),
             Self::Text => {
                 if is_result {
-                    show(result);
+                    show::parsed(result, show);
                 }
-                show::failure(result.get("error").unwrap_or(result));
+                show::failure(status.error.as_deref().unwrap_or(&status));
             }
         }
-        let status = result["exit_code"].as_u64().and_then(|status| u8::try_from(status).ok());
-        status.map_or(ExitCode::FAILURE, ExitCode::from)
+        status.exit_code.map_or(ExitCode::FAILURE, ExitCode::from)
     }
 }
 
-impl On {
-    /// The arguments for these flags, and then `more`.
+impl PeripheralFlags {
+    /// Returns the arguments for these flags, and then `more`.
     pub fn args(&self, more: Fields) -> Fields {
-        fields! { "peripheral": self.device, "timeout": self.timeout, "full": true }.into_iter().chain(more).collect()
+        let mut args = fields! { "peripheral": self.device, "timeout": self.timeout, "full": true };
+        args.extend(more);
+        args
     }
 }
 
 /// Takes off what the gateway puts around a device's result.
 fn unwrapped(action: &str, mut report: Fields) -> Fields {
     let succeeded = is_ok(&report);
-    let mut take = |key| report.shift_remove(key).unwrap_or_default();
-    let [.., cut] = ["ok", "action", "device", "coerced", "truncated"].map(&mut take);
-    if succeeded && !cut.is_null() {
+    let was_truncated = report.shift_remove("truncated").is_some_and(|note| !note.is_null());
+    for key in ["ok", "action", "device", "coerced"] {
+        report.shift_remove(key);
+    }
+    if succeeded && was_truncated {
         let message = "It was done, but its result is too long to pass through the gateway. Ask for less at a time.";
         return Problem::new(Reason::UnexpectedError, message).to_fields();
     }
     if succeeded {
-        let own = |key: String| key.strip_prefix("result_").map_or(key.clone(), str::to_owned);
         let mut result = fields! { "ok": true, "operation": action };
-        result.extend(report.into_iter().map(|(key, value)| (own(key), value)));
+        for (key, value) in report {
+            // The gateway puts this prefix on a key of the result that it uses itself.
+            result.insert(key.strip_prefix("result_").unwrap_or(&key).to_owned(), value);
+        }
         result.entry("exit_code").or_insert(0.into());
         return result;
     }
-    let [code, error, _, result] = ["code", "error", "retryable", "result"].map(take);
-    // What is left of a result that was cut is not in BLEA's shape, but the failure around it is whole.
-    if let Value::Object(result) = result
-        && cut.is_null()
-    {
-        return result;
-    }
-    if !cut.is_null() {
+    let code = report.shift_remove("code").unwrap_or_default();
+    let error = report.shift_remove("error").unwrap_or_default();
+    let result = report.shift_remove("result");
+    report.shift_remove("retryable");
+    if was_truncated {
+        // What is left of a result that was cut is not in BLEA's shape, but the failure around it is whole.
         report.insert("truncated".into(), true.into());
+    } else if let Some(Value::Object(result)) = result {
+        return result;
     }
     let failure = Failure::new(Code::from_name(code.as_str().unwrap_or_default()), error.as_str().unwrap_or_default());
     Problem::from(Failure { extra: Box::new(report), ..failure }).to_fields()

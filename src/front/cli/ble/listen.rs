@@ -2,51 +2,55 @@
 
 use std::time::Duration;
 
-use bmahs_ble_workbench::blea;
+use bmahs_ble_workbench::blea::{
+    self,
+    parsed::{Listening, Notification, NotificationPage, Written},
+};
 use bmahs_protocol::{Fields, fields};
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    flags::{Several, Which},
-    front::{Adapter, Format, Front, On},
-    show::{self, cell, items},
+    flags::{CharacteristicFlag, CharacteristicsFlag},
+    front::{Adapter, Format, Front, PeripheralFlags},
+    show,
 };
 use crate::{
     front::cli::{Exit, output},
     text,
 };
 
-/// Seconds that one call waits for the next notification.
-const WAIT: u32 = 20;
+/// One call waits this many seconds for the next notification.
+const WAIT_SECONDS: u32 = 20;
 /// Notifications within this time share a call, and so a record in the audit trail.
-const GATHER: Duration = Duration::from_millis(50);
-const PAGE: u32 = 1000;
+const BATCH_DELAY: Duration = Duration::from_millis(50);
+const PAGE_SIZE: u32 = 1000;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print the notifications of one characteristic
     Subscribe {
         #[command(flatten)]
-        on: On,
+        peripheral: PeripheralFlags,
         #[command(flatten)]
-        which: Which,
+        which: CharacteristicFlag,
         #[command(flatten)]
-        span: Span,
+        listen: ListenFlags,
     },
     /// Print the notifications of every characteristic that has any
     Observe {
         #[command(flatten)]
-        on: On,
+        peripheral: PeripheralFlags,
         #[command(flatten)]
-        which: Several,
+        which: CharacteristicsFlag,
         #[command(flatten)]
-        span: Span,
+        listen: ListenFlags,
     },
 }
 
 #[derive(clap::Args)]
-pub struct Span {
+pub struct ListenFlags {
     /// How long to listen [default: 10, and 5 for `exchange`]
     #[arg(long, value_name = "SECONDS", allow_negative_numbers = true)]
     duration: Option<f64>,
@@ -58,96 +62,117 @@ pub struct Span {
 impl Command {
     pub async fn run(self, front: Front) -> Exit {
         match self {
-            Self::Subscribe { on, which: Which { characteristic }, span } => {
-                span.follow(front, "subscribe", on.args(fields! { "characteristic": characteristic }), 10.0).await
+            Self::Subscribe { peripheral, which: CharacteristicFlag { characteristic }, listen } => {
+                listen
+                    .follow(front, "subscribe", peripheral.args(fields! { "characteristic": characteristic }), 10.0)
+                    .await
             }
-            Self::Observe { on, which: Several { characteristics }, span } => {
-                span.follow(front, "observe", on.args(fields! { "characteristics": characteristics }), 10.0).await
+            Self::Observe { peripheral, which: CharacteristicsFlag { characteristics }, listen } => {
+                listen
+                    .follow(front, "observe", peripheral.args(fields! { "characteristics": characteristics }), 10.0)
+                    .await
             }
         }
     }
 }
 
-impl Span {
+impl ListenFlags {
     /// Starts a subscription in the background and prints what it collects, which works through a gateway too.
-    pub async fn follow(&self, front: Front, action: &str, mut args: Fields, usual: f64) -> Exit {
-        let seconds = self.duration.unwrap_or(usual);
-        args.extend(fields! { "seconds": seconds, "count": self.count, "background": true, "limit": PAGE });
+    pub async fn follow(&self, front: Front, action: &str, mut args: Fields, default_seconds: f64) -> Exit {
+        let seconds = self.duration.unwrap_or(default_seconds);
+        args.extend(fields! { "seconds": seconds, "count": self.count, "background": true, "limit": PAGE_SIZE });
         let format = front.format;
-        front.work(async |adapter| collect(adapter, action, args, format).await, show_ending).await
+        front.work(async |adapter| collect(adapter, action, args, format).await, |result| show_ending(&result)).await
     }
 }
 
+/// Fetches and prints page after page, and returns the whole result.
 async fn collect(adapter: &Adapter<'_>, action: &str, args: Fields, format: Format) -> Value {
     let began = Instant::now();
-    let mut page = adapter.call(action, args).await;
-    let Some(mut result) = page.as_object().filter(|page| page.contains_key("cursor")).cloned() else { return page };
+    let mut reply = adapter.call(action, args).await;
+    let first = match &reply {
+        Value::Object(first) if NotificationPage::deserialize(first).is_ok() => first.clone(),
+        _ => return reply,
+    };
     if format == Format::Text {
-        show_start(&page);
+        show_start(&reply);
     }
-    let (mut notifications, mut dropped, mut is_read) = (Vec::new(), 0, true);
-    loop {
-        for notification in items(&page["notifications"]) {
-            is_read &= if format == Format::Text {
-                show::line(one_line(notification))
-            } else {
-                format.event("notification", notification)
-            };
-            notifications.push(notification.clone());
+    let mut notifications = Vec::new();
+    let mut dropped = 0;
+    let mut has_reader = true;
+    // A reply that is no page is an error, which ends the result.
+    while let Ok(page) = NotificationPage::deserialize(&reply) {
+        for notification in &page.notifications {
+            has_reader &= print_notification(notification, format);
         }
-        dropped += page["dropped"].as_u64().unwrap_or_default();
-        if page["ended"] != false {
+        notifications.extend(page.notifications);
+        dropped += page.dropped;
+        if page.ended {
             break;
         }
-        if page["waiting"] == 0 {
-            sleep(GATHER).await;
+        if page.waiting == 0 {
+            sleep(BATCH_DELAY).await;
         }
-        let place = fields! { "subscription": page["subscription"], "cursor": page["cursor"], "stop": !is_read };
-        let args = fields! { "seconds": WAIT, "limit": PAGE, "full": true };
-        page = adapter.call("notifications", place.into_iter().chain(args).collect()).await;
+        let args = fields! {
+            "subscription": page.subscription,
+            "cursor": page.cursor,
+            "stop": !has_reader,
+            "seconds": WAIT_SECONDS,
+            "limit": PAGE_SIZE,
+            "full": true,
+        };
+        reply = adapter.call("notifications", args).await;
     }
-    let mut ending = fields! { "cleanup": page["cleanup"], "dropped": (dropped > 0).then_some(dropped) };
-    if page["ok"] == false {
-        ending.extend(
-            fields! { "ok": false, "error": page.get("error").unwrap_or(&page), "exit_code": page["exit_code"] },
-        );
+    blea::join_pages(first, &reply, notifications, dropped, began.elapsed()).into()
+}
+
+/// Returns false if nobody reads any more.
+fn print_notification(notification: &Value, format: Format) -> bool {
+    match format {
+        Format::Text => show::line(notification_line(notification)),
+        Format::Json | Format::Lines => format.event("notification", notification),
     }
-    ending.retain(|_, value| !value.is_null());
-    result.retain(|key, _| !["subscription", "cursor", "waiting", "dropped", "ended"].contains(&&**key));
-    blea::put_notifications(&mut result, notifications);
-    blea::put_ending(&mut result, ending);
-    result.insert("duration_ms".into(), blea::millis(began.elapsed()).into());
-    result.into()
 }
 
 fn show_start(result: &Value) {
-    if result.get("written").is_some() {
-        super::write::show_written(result);
+    // Only an exchange has written anything.
+    if let Ok(written) = Written::deserialize(result) {
+        super::write::show_written(written);
     }
-    show_refused(result);
-    match result["subscription_summary"]["success_count"].as_u64() {
-        Some(0) => output::note("There is nothing to listen to."),
-        _ => output::note(format_args!(
-            "Listening for {} s",
-            result["sample_duration_seconds"].as_f64().unwrap_or_default()
-        )),
+    show::parsed(result, |start: Listening| {
+        show_refused(&start);
+        match start.subscriptions {
+            Some(attempts) if attempts.iter().all(|attempt| attempt.error.is_some()) => {
+                output::note("There is nothing to listen to.")
+            }
+            _ => output::note(format_args!("Listening for {} s", start.sample_duration_seconds)),
+        }
+    });
+}
+
+/// Says which subscriptions of an `observe` failed.
+pub fn show_refused(result: &Listening) {
+    for attempt in result.subscriptions.iter().flatten() {
+        if let Some(error) = &attempt.error {
+            let which = show::selector(&attempt.characteristic, attempt.selector.as_deref());
+            output::note(text::plain(&format!("{which}: {}", show::or_dash(error.message.as_ref()))));
+        }
     }
 }
 
-pub fn show_refused(result: &Value) {
-    for failed in items(&result["subscriptions"]).iter().filter(|subscription| subscription["ok"] == false) {
-        let (which, why) = (show::selector(failed, "characteristic"), cell(&failed["error"]["message"]));
-        output::note(text::plain(&format!("{which}: {why}")));
+pub fn notification_line(json: &Value) -> String {
+    let Ok(notification) = Notification::deserialize(json) else { return json.to_string() };
+    let which = show::selector(&notification.characteristic, notification.selector.as_deref());
+    let value = show::value(&notification.data, notification.decoded.as_ref());
+    format!("{}  {which}  {value}", notification.timestamp)
+}
+
+pub fn show_ending(result: &Listening) {
+    let dropped = result.dropped.map(|count| format!(", and {count} were lost")).unwrap_or_default();
+    show::line(format!("Notifications: {}{dropped}", result.notification_count));
+    if let Some(cleanup) = &result.cleanup {
+        for error in &cleanup.errors {
+            show::failure(error);
+        }
     }
-}
-
-pub fn one_line(notification: &Value) -> String {
-    let (time, which) = (cell(&notification["timestamp"]), show::selector(notification, "characteristic"));
-    format!("{time}  {which}  {}", show::value(notification, "data"))
-}
-
-pub fn show_ending(result: &Value) {
-    let dropped = result.get("dropped").map(|count| format!(", and {count} were lost")).unwrap_or_default();
-    show::line(format!("Notifications: {}{dropped}", result["notification_count"]));
-    items(&result["cleanup"]["errors"]).iter().for_each(show::failure);
 }

@@ -12,11 +12,13 @@ mod profile;
 mod replay;
 mod scan;
 mod show;
+mod stdout;
 mod tools;
 mod workflow;
 mod write;
 
 use bmahs_ble_workbench::problem::Problem;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::{CommandEnv, Exit};
@@ -61,10 +63,12 @@ enum Command {
 
 impl Ble {
     pub async fn run(self, mut env: CommandEnv) -> Exit {
-        let format = match (self.jsonl, self.json) {
-            (true, _) => Format::Lines,
-            (_, true) => Format::Json,
-            _ => Format::Text,
+        let format = if self.jsonl {
+            Format::Lines
+        } else if self.json {
+            Format::Json
+        } else {
+            Format::Text
         };
         env.leave_the_lan();
         let front = Front { env, format };
@@ -80,10 +84,12 @@ impl Ble {
             Command::Profile(command) => command.run(front).await,
             Command::Tools(command) => command.run(front).await,
         };
+        let Err(error) = exit else { return exit };
         // A subcommand may fail with a `Problem`. Anything else that stops it is a mistake in a file or a setting.
-        Ok(exit.unwrap_or_else(|error| {
-            let problem = error.downcast::<Problem>().map_or_else(|other| Problem::config(other.to_string()), |it| *it);
-            format.finish(&Value::from(problem.to_fields()), |_| {})
-        }))
+        let problem = match error.downcast::<Problem>() {
+            Ok(problem) => *problem,
+            Err(other) => Problem::config(other.to_string()),
+        };
+        Ok(format.finish(&Value::from(problem.to_fields()), |_: IgnoredAny| {}))
     }
 }

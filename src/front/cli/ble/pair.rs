@@ -1,14 +1,9 @@
 //! `ble pair` and `ble unpair`.
 
-use bmahs_ble_workbench::{problem::Problem, wanted::Wanted};
+use bmahs_ble_workbench::{blea::parsed::Pairing, problem::Problem, selector::PeripheralSelector};
 use bmahs_protocol::fields;
-use serde_json::Value;
 
-use super::{
-    front::Front,
-    show::{self, cell},
-    write::confirmed,
-};
+use super::{front::Front, show, write::confirmed_address};
 use crate::front::cli::Exit;
 
 #[derive(clap::Subcommand)]
@@ -46,15 +41,16 @@ pub struct Change {
 
 impl Command {
     pub async fn run(self, mut front: Front) -> Exit {
-        let (action, change, pin_env) = match self {
-            Self::Pair { change, pin_env } => ("pair", change, pin_env),
-            Self::Unpair(change) => ("unpair", change, None),
+        let is_pair = matches!(self, Self::Pair { .. });
+        let (change, pin_env) = match self {
+            Self::Pair { change, pin_env } => (change, pin_env),
+            Self::Unpair(change) => (change, None),
         };
-        if change.allow_pairing && !matches!(change.device.parse()?, Wanted::Address(_)) {
+        if change.allow_pairing && !matches!(change.device.parse()?, PeripheralSelector::Address(_)) {
             return Err("Anyone can advertise a name, so give the peripheral as --device id:ADDRESS".into());
         }
-        let address =
-            confirmed(change.allow_pairing, "--allow-pairing", change.confirm_device.as_deref(), &change.device)?;
+        let confirmation = change.confirm_device.as_deref();
+        let address = confirmed_address(change.allow_pairing, "--allow-pairing", confirmation, &change.device)?;
         let ble = &mut front.env.ble.live;
         ble.allow_pairing.add(address);
         if let Some(name) = pin_env {
@@ -65,7 +61,8 @@ impl Command {
             }
             // The name is not repeated, in case it is the PIN itself.
             let pin = std::env::var(name).map_err(|_| "The variable that --pin-env names is not set.")?;
-            ble.pin = Some((address, pin.parse().map_err(|why| Problem::config(format!("--pin-env: {why}.")))?));
+            let pin = pin.parse().map_err(|why| Problem::config(format!("--pin-env: {why}.")))?;
+            ble.pin = Some((address, pin));
         }
         let args = fields! {
             "peripheral": change.device,
@@ -74,16 +71,17 @@ impl Command {
             "scan_timeout": change.scan_timeout,
             "full": true,
         };
-        front.call(action, args, show_change).await
+        let action = if is_pair { "pair" } else { "unpair" };
+        front.call(action, args, |pairing| show_change(is_pair, pairing)).await
     }
 }
 
-fn show_change(result: &Value) {
-    let words = match (result["operation"] == "pair", result["changed"] == true) {
+fn show_change(is_pair: bool, pairing: Pairing) {
+    let words = match (is_pair, pairing.changed) {
         (true, true) => "Paired with",
         (true, false) => "Already paired with",
         (false, true) => "Unpaired from",
         (false, false) => "Was not paired with",
     };
-    show::line(format!("{words} {}", cell(&result["device"]["identifier"])));
+    show::line(format!("{words} {}", pairing.device.identifier));
 }

@@ -3,13 +3,15 @@
 use std::path::PathBuf;
 
 use bmahs_ble_decode::profile::Profile;
+use bmahs_ble_workbench::authoring::Finding;
 use bmahs_protocol::fields;
 use bmahs_source::{Question, Verdict};
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use super::{
     front::{Adapter, Front},
-    show::{self, cell, items},
+    show::{self, cell},
 };
 use crate::{
     front::cli::{Exit, approval, output},
@@ -64,6 +66,50 @@ pub enum Command {
     Discard { name: String },
 }
 
+/// This is the result of `profiles`.
+#[derive(Deserialize)]
+struct List {
+    profiles: Vec<Described>,
+    #[serde(default)]
+    faults: Vec<String>,
+}
+
+/// This is a profile as `profiles`, `profile_check` and `profile_save` tell of it. Each gives only some of the keys.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Described {
+    name: String,
+    origin: String,
+    file: String,
+    spec: bool,
+    readings: Vec<String>,
+    operations: Vec<String>,
+    ignored_keys: Vec<String>,
+    devices: Vec<String>,
+    findings: Vec<Finding>,
+}
+
+/// This is the result of `profile_read` or `profile_new`.
+#[derive(Deserialize)]
+struct TextPage {
+    text: String,
+    next_line: Option<usize>,
+}
+
+/// This is the result of `profile_search`.
+#[derive(Deserialize)]
+struct Hits {
+    results: Vec<Hit>,
+    left_out: usize,
+}
+
+#[derive(Deserialize)]
+struct Hit {
+    profile: String,
+    line: usize,
+    text: Option<String>,
+}
+
 impl Command {
     pub async fn run(self, mut front: Front) -> Exit {
         front.env.ble.fixed.takes_paths = true;
@@ -75,9 +121,8 @@ impl Command {
                 front.call("profile_search", args, show_hits).await
             }
             Self::New { device, capture, name } => {
-                front
-                    .call("profile_new", fields! { "peripheral": device, "capture": capture, "name": name }, show_text)
-                    .await
+                let args = fields! { "peripheral": device, "capture": capture, "name": name };
+                front.call("profile_new", args, show_text).await
             }
             Self::Check { file, name, capture } => {
                 let profile = file.as_deref().map(bmahs_ble::profile::load).transpose()?;
@@ -85,20 +130,19 @@ impl Command {
                 front.call("profile_check", args, show_findings).await
             }
             Self::Save { file } => {
-                front
-                    .call("profile_save", fields! { "text": bmahs_ble::profile::load(&file)?.text() }, show_saved)
-                    .await
+                let profile = bmahs_ble::profile::load(&file)?;
+                front.call("profile_save", fields! { "text": profile.text() }, show_saved).await
             }
             Self::Install { name } => install(&front, &name).await,
             Self::Discard { name } => {
-                let show = |_: &Value| _ = show::line(format!("Discarded the draft {name}"));
+                let show = |_: IgnoredAny| _ = show::line(format!("Discarded the draft {name}"));
                 front.call("profile_discard", fields! { "name": name }, show).await
             }
         }
     }
 }
 
-/// No operation does this, so that only someone at this machine can.
+/// Installs a draft. No operation does this, so that only someone at this machine can.
 async fn install(front: &Front, name: &str) -> Exit {
     if front.env.gateway.is_some() {
         return Err("A draft cannot be installed through --gateway. Run this command without it, on the gateway's \
@@ -130,66 +174,73 @@ async fn install(front: &Front, name: &str) -> Exit {
     }
     let file = profiles.install_draft(name)?;
     let result = json!({ "ok": true, "operation": "profile_install", "file": file.to_string_lossy(), "exit_code": 0 });
-    Ok(front.format.finish(&result, |_| _ = show::line(format!("Installed it as {}", file.display()))))
+    Ok(front.format.finish(&result, |_: IgnoredAny| _ = show::line(format!("Installed it as {}", file.display()))))
 }
 
-/// Joins the pages.
+/// Reads a profile page by page, and returns the last result with the whole text in it.
 async fn read(adapter: &Adapter<'_>, name: &str) -> Value {
-    let (mut text, mut line) = (String::new(), Value::Null);
+    let mut text = String::new();
+    let mut line = None;
     loop {
-        let mut page = adapter.call("profile_read", fields! { "name": name, "line": line }).await;
-        let Some(more) = page["text"].as_str() else { return page };
-        text += more;
-        line = page.get("next_line").cloned().unwrap_or_default();
-        if line.is_null() {
-            page["text"] = text.into();
-            return page;
+        let mut result = adapter.call("profile_read", fields! { "name": name, "line": line }).await;
+        let Ok(page) = TextPage::deserialize(&result) else { return result };
+        text += &page.text;
+        line = page.next_line;
+        if line.is_none() {
+            result["text"] = text.into();
+            return result;
         }
     }
 }
 
-fn show_list(result: &Value) {
-    let row = |profile: &Value| {
-        let offers = if profile["spec"] == true { "(only notes)".into() } else { cell(&profile["operations"]) };
-        [cell(&profile["name"]), cell(&profile["origin"]), offers, cell(&profile["devices"])]
+fn show_list(list: List) {
+    let row = |profile: Described| {
+        let offers = if profile.spec { "(only notes)".into() } else { profile.operations.join(", ") };
+        [profile.name, profile.origin, offers, profile.devices.join(", ")]
     };
-    output::table(["NAME", "ORIGIN", "OPERATIONS", "DEVICES"], items(&result["profiles"]).iter().map(row));
-    items(&result["faults"]).iter().for_each(|fault| output::note(text::plain(&cell(fault))));
-}
-
-/// A line at a time, since a draft must not be able to hide anything with control characters.
-fn show_text(result: &Value) {
-    result["text"].as_str().unwrap_or_default().lines().for_each(|line| _ = show::line(line));
-}
-
-fn show_hits(result: &Value) {
-    for hit in items(&result["results"]) {
-        show::line(format!("{}:{}: {}", cell(&hit["profile"]), hit["line"], cell(&hit["text"])));
-    }
-    match result["left_out"].as_u64() {
-        _ if items(&result["results"]).is_empty() => output::note("No line has any of those words."),
-        Some(more @ 1..) => output::note(format_args!("{more} more lines have some; --limit shows them.")),
-        _ => {}
+    output::table(["NAME", "ORIGIN", "OPERATIONS", "DEVICES"], list.profiles.into_iter().map(row));
+    for fault in &list.faults {
+        output::note(text::plain(fault));
     }
 }
 
-fn show_findings(result: &Value) {
-    let list = |key: &str| if items(&result[key]).is_empty() { "none".into() } else { cell(&result[key]) };
-    let (name, [readings, operations, ignored]) =
-        (cell(&result["name"]), ["readings", "operations", "ignored_keys"].map(list));
-    show::line(match result["spec"] == true {
-        true => {
-            format!("{name} is a spec: it has notes, and no readings or operations. Keys that are ignored: {ignored}")
-        }
-        false => format!("{name} is well formed. Readings: {readings}. Operations: {operations}"),
-    });
-    let findings = items(&result["findings"]);
-    if !findings.is_empty() {
-        let row = |finding: &Value| ["verdict", "part", "detail"].map(|key| cell(&finding[key]));
-        output::table(["VERDICT", "PART", "DETAIL"], findings.iter().map(row));
+/// Prints a line at a time, since a draft must not be able to hide anything with control characters.
+fn show_text(page: TextPage) {
+    for line in page.text.lines() {
+        show::line(line);
     }
 }
 
-fn show_saved(result: &Value) {
-    show::line(format!("Saved the draft {} as {}", cell(&result["name"]), cell(&result["file"])));
+fn show_hits(hits: Hits) {
+    for hit in &hits.results {
+        show::line(format!("{}:{}: {}", hit.profile, hit.line, show::or_dash(hit.text.as_ref())));
+    }
+    if hits.results.is_empty() {
+        output::note("No line has any of those words.");
+    } else if hits.left_out > 0 {
+        output::note(format_args!("{} more lines have some; --limit shows them.", hits.left_out));
+    }
+}
+
+fn show_findings(profile: Described) {
+    let list = |names: &[String]| if names.is_empty() { "none".into() } else { names.join(", ") };
+    let name = &profile.name;
+    if profile.spec {
+        let ignored = list(&profile.ignored_keys);
+        show::line(format!(
+            "{name} is a spec: it has notes, and no readings or operations. Keys that are ignored: {ignored}"
+        ));
+    } else {
+        let readings = list(&profile.readings);
+        let operations = list(&profile.operations);
+        show::line(format!("{name} is well formed. Readings: {readings}. Operations: {operations}"));
+    }
+    if !profile.findings.is_empty() {
+        let row = |finding: Finding| [cell(&json!(finding.verdict)), finding.part, finding.detail];
+        output::table(["VERDICT", "PART", "DETAIL"], profile.findings.into_iter().map(row));
+    }
+}
+
+fn show_saved(profile: Described) {
+    show::line(format!("Saved the draft {} as {}", profile.name, profile.file));
 }

@@ -2,24 +2,26 @@
 
 use std::{
     io::{self, Write},
-    path::PathBuf,
+    path::{Path, PathBuf},
     time::Duration,
 };
 
 use bmahs_ble_workbench::{
-    blea,
-    evidence::{Answer, Query, Recording, Shown},
+    blea::{self, Document, parsed::Listening},
+    evidence::{Query, Recording},
     problem::Problem,
+    results::ReplayedNotification,
 };
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
 
 use super::{
-    evidence::{Out, exit, out, print_json},
-    flags::{Filters, Page, Several, Which},
+    flags::{CharacteristicFlag, CharacteristicsFlag, Filters, Page},
     front::{Format, Front},
-    gatt, listen, scan, show, workflow,
+    gatt, listen, scan, show,
+    stdout::{self, Stdout, print_json},
+    workflow,
 };
 use crate::{
     front::cli::{Exit, INTERRUPTED, output, serve},
@@ -48,38 +50,38 @@ enum Command {
         filters: Filters,
     },
     /// Show the GATT table
-    Inspect(On),
+    Inspect(PeripheralFlags),
     /// Show every value that was read
     Probe {
         #[command(flatten)]
-        on: On,
+        peripheral: PeripheralFlags,
         #[command(flatten)]
         page: Page,
     },
     /// Show one value
     Read {
         #[command(flatten)]
-        on: On,
+        peripheral: PeripheralFlags,
         #[command(flatten)]
-        which: Which,
+        which: CharacteristicFlag,
     },
     /// Print the notifications of one characteristic
     Subscribe {
         #[command(flatten)]
-        on: On,
+        peripheral: PeripheralFlags,
         #[command(flatten)]
-        which: Which,
+        which: CharacteristicFlag,
         #[command(flatten)]
-        span: Span,
+        listen: ListenFlags,
     },
     /// Print the notifications of every characteristic
     Observe {
         #[command(flatten)]
-        on: On,
+        peripheral: PeripheralFlags,
         #[command(flatten)]
-        which: Several,
+        which: CharacteristicsFlag,
         #[command(flatten)]
-        span: Span,
+        listen: ListenFlags,
     },
     /// Run a workflow, whose writes are refused
     Run(workflow::Flags),
@@ -88,7 +90,7 @@ enum Command {
 }
 
 #[derive(Default, clap::Args)]
-struct On {
+struct PeripheralFlags {
     /// Fail unless the capture is of this peripheral
     #[arg(long, value_name = "SELECTOR")]
     device: Option<String>,
@@ -98,68 +100,79 @@ struct On {
 }
 
 #[derive(clap::Args)]
-struct Span {
+struct ListenFlags {
     /// How much of the recording, from its first notification
     #[arg(long, value_name = "SECONDS", default_value_t = 10.0, allow_negative_numbers = true)]
     duration: f64,
 }
 
+/// This is one line of `--jsonl`.
 #[derive(Serialize)]
-struct Typed<T> {
+struct Event<T> {
     r#type: &'static str,
     #[serde(flatten)]
-    line: T,
+    content: T,
 }
 
 impl Replay {
     pub async fn run(self, mut front: Front) -> Exit {
-        let seconds =
-            |seconds| Duration::try_from_secs_f64(seconds).map_err(|_| Problem::config("A time must be 0 or more."));
-        let count = |count: i64| usize::try_from(count).map_err(|_| Problem::config("A count must be 0 or more."));
-        let (load, format) = (|| Recording::load(&self.evidence, self.speed), front.format);
-        let (on, query, show): (_, _, fn(&Value)) = match self.command {
+        let (peripheral, query) = match self.command {
             Command::Scan { filters: Filters { name_contains, service }, .. } => {
-                (On::default(), Query::Scan { name_contains, service }, scan::show_scan)
+                (PeripheralFlags::default(), Query::Scan { name_contains, service })
             }
-            Command::Inspect(on) => (on, Query::Inspect, show::tree),
-            Command::Probe { on, page: Page { max_reads, read_offset, no_include_profile, .. } } => {
-                let (offset, limit) = (count(read_offset)?, count(max_reads)?);
-                (on, Query::Probe { offset, limit, with_profile: !no_include_profile }, gatt::show_probe)
+            Command::Inspect(peripheral) => (peripheral, Query::Inspect),
+            Command::Probe { peripheral, page } => {
+                let offset = count(page.read_offset)?;
+                let limit = count(page.max_reads)?;
+                (peripheral, Query::Probe { offset, limit, with_profile: !page.no_include_profile })
             }
-            Command::Read { on, which: Which { characteristic } } => (on, Query::Read(characteristic), gatt::show_read),
-            Command::Subscribe { on, which: Which { characteristic }, span } => {
-                (on, Query::Subscribe(characteristic, seconds(span.duration)?), show_heard)
+            Command::Read { peripheral, which } => (peripheral, Query::Read(which.characteristic)),
+            Command::Subscribe { peripheral, which, listen } => {
+                (peripheral, Query::Subscribe(which.characteristic, seconds(listen.duration)?))
             }
-            Command::Observe { on, which: Several { characteristics }, span } => {
-                (on, Query::Observe(characteristics, seconds(span.duration)?), show_heard)
+            Command::Observe { peripheral, which, listen } => {
+                (peripheral, Query::Observe(which.characteristics, seconds(listen.duration)?))
             }
-            Command::Run(flags) => {
-                flags.report_start()?;
-                let recording = flags.reported(load())?;
-                let workflow = flags.reported(flags.load())?;
-                let playing = async {
-                    let answer = flags.reported(workflow.replay(&recording).await)?;
-                    // An outline is a copy of every step.
-                    if flags.junit.is_some() {
-                        flags.report(&answer.outline(0))?;
-                    }
-                    play(&recording, answer, format, workflow::show_run).await
-                };
-                return interruptible(playing).await;
-            }
+            Command::Run(flags) => return run_workflow(&self.evidence, self.speed, &flags, front.format).await,
             Command::Mcp => {
-                (front.env.ble.fixed.radio.replay, front.env.gateway) = (Some((self.evidence, self.speed)), None);
+                front.env.ble.fixed.radio.replay = Some((self.evidence, self.speed));
+                front.env.gateway = None;
                 return serve(front.env).await;
             }
         };
-        let recording = load()?;
-        on.device.iter().try_for_each(|selector| recording.select(selector))?;
-        let answer = recording.answer(&query, seconds(on.timeout.unwrap_or(10.0))?)?;
-        interruptible(play(&recording, answer, format, show)).await
+        let recording = Recording::load(&self.evidence, self.speed)?;
+        if let Some(selector) = &peripheral.device {
+            recording.check_selector(selector)?;
+        }
+        let document = recording.answer(&query, seconds(peripheral.timeout.unwrap_or(10.0))?)?;
+        interruptible(play(&recording, document, front.format, |result| show_answer(&query, result))).await
     }
 }
 
-/// A signal that comes while nothing is waited for ends the process by itself.
+fn seconds(seconds: f64) -> Result<Duration, Problem> {
+    Duration::try_from_secs_f64(seconds).map_err(|_| Problem::config("A time must be 0 or more."))
+}
+
+fn count(count: i64) -> Result<usize, Problem> {
+    usize::try_from(count).map_err(|_| Problem::config("A count must be 0 or more."))
+}
+
+async fn run_workflow(evidence: &Path, speed: f64, flags: &workflow::Flags, format: Format) -> Exit {
+    flags.report_start()?;
+    let recording = flags.report_if_failed(Recording::load(evidence, speed))?;
+    let workflow = flags.report_if_failed(flags.load())?;
+    let playing = async {
+        let document = blea::workflow(&flags.report_if_failed(workflow.replay(&recording).await)?);
+        // The report takes a copy of every step, so that is made only if one is asked for.
+        if flags.junit.is_some() {
+            flags.report(&document.truncated(0))?;
+        }
+        play(&recording, document, format, |result| show::parsed(result, workflow::show_run)).await
+    };
+    interruptible(playing).await
+}
+
+/// Lets Ctrl-C end `work`. A signal that comes while nothing is waited for ends the process by itself.
 async fn interruptible(work: impl Future<Output = Exit>) -> Exit {
     tokio::select! {
         biased;
@@ -168,47 +181,65 @@ async fn interruptible(work: impl Future<Output = Exit>) -> Exit {
     }
 }
 
-async fn play(recording: &Recording, mut answer: Answer<'_>, format: Format, show: fn(&Value)) -> Exit {
-    let (began, out) = (Instant::now(), &mut out());
+/// Prints each notification when it is due, and then the result. `show` prints that for a person.
+async fn play(recording: &Recording, mut document: Document<'_>, format: Format, show: impl FnOnce(&Value)) -> Exit {
+    let began = Instant::now();
+    let out = &mut stdout::buffered();
     if format == Format::Text {
         output::note(text::plain(&format!("Replaying {}", recording.capture.path.display())));
     }
-    let status = answer.fields["exit_code"].as_u64().and_then(|status| status.try_into().ok()).unwrap_or(1);
+    let status = document.exit_code();
     let printing = async {
-        for shown in answer.notifications.iter().flatten() {
-            if let Some(due) = recording.due(shown.note) {
+        for notification in document.notifications.iter().flatten() {
+            if let Some(due) = recording.due(notification.recorded) {
                 out.flush()?;
                 sleep_until(began + due).await;
             }
-            print_notification(out, shown, format)?;
+            print_notification(out, notification, format)?;
         }
-        if let Some(duration) = answer.fields.get_mut("duration_ms").filter(|_| recording.speed > 0.0) {
-            *duration = blea::millis(began.elapsed()).into();
+        if recording.speed > 0.0 {
+            document.set_duration(began.elapsed());
         }
-        answer.fields.extend(recording.provenance());
-        match format {
-            Format::Json => print_json(out, &answer)?,
-            Format::Lines => {
-                let mut devices = answer.fields.get("devices").map(show::items).into_iter().flatten();
-                devices.try_for_each(|line| print_json(out, &Typed { r#type: "device", line }))?;
-                print_json(out, &Typed { r#type: "result", line: &answer })?;
-            }
-            Format::Text => out.flush().map(|()| show(&answer.outline(0).into()))?,
-        }
-        out.flush()
+        document.fields.extend(recording.provenance());
+        print_result(out, &document, format, show)
     };
-    exit(printing.await, status)
+    stdout::exit(printing.await, status)
 }
 
-fn print_notification(out: &mut Out, shown: &Shown, format: Format) -> io::Result<()> {
+fn print_notification(out: &mut Stdout, notification: &ReplayedNotification, format: Format) -> io::Result<()> {
     match format {
         Format::Json => Ok(()),
-        Format::Lines => print_json(out, &Typed { r#type: "notification", line: shown }),
-        Format::Text => writeln!(out, "{}", text::plain(listen::one_line(&json!(shown)).trim_end())),
+        Format::Lines => print_json(out, &Event { r#type: "notification", content: notification }),
+        Format::Text => writeln!(out, "{}", text::plain(listen::notification_line(&json!(notification)).trim_end())),
     }
 }
 
-fn show_heard(result: &Value) {
-    listen::show_refused(result);
-    listen::show_ending(result);
+fn print_result(out: &mut Stdout, document: &Document, format: Format, show: impl FnOnce(&Value)) -> io::Result<()> {
+    match format {
+        Format::Json => print_json(out, document)?,
+        Format::Lines => {
+            for device in document.devices() {
+                print_json(out, &Event { r#type: "device", content: device })?;
+            }
+            print_json(out, &Event { r#type: "result", content: document })?;
+        }
+        Format::Text => {
+            out.flush()?;
+            show(&document.truncated(0).into());
+        }
+    }
+    out.flush()
+}
+
+fn show_answer(query: &Query, result: &Value) {
+    match query {
+        Query::Scan { .. } => show::parsed(result, scan::show_scan),
+        Query::Inspect => show::parsed(result, gatt::show_table),
+        Query::Probe { .. } => show::parsed(result, gatt::show_probe),
+        Query::Read(_) => show::parsed(result, gatt::show_read),
+        Query::Subscribe(..) | Query::Observe(..) => show::parsed(result, |result: Listening| {
+            listen::show_refused(&result);
+            listen::show_ending(&result);
+        }),
+    }
 }

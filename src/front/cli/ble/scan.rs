@@ -2,25 +2,33 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use bmahs_ble_workbench::{blea, problem::Problem};
+use bmahs_ble_workbench::{
+    blea::{
+        self,
+        parsed::{Device, Doctor, Scan, ScanPage},
+    },
+    problem::Problem,
+};
 use bmahs_protocol::{Fields, fields};
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use super::{
     flags::Filters,
     front::{Adapter, Format, Front},
-    show::{self, cell, items},
+    show::{self, cell},
 };
 use crate::front::cli::{Exit, output};
 
-/// The longest that the operation waits.
-const LONGEST: Duration = Duration::from_secs(50);
-/// How often the adapter is asked what it has heard: when that is printed as it comes, and when not. It forgets a
-/// silent peripheral after 30 s.
-const STEPS: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(20)];
-/// So many peripherals fit in one result from a shared gateway.
-const PAGE: usize = 32;
+/// The operation waits for at most this long.
+const MAX_WAIT: Duration = Duration::from_secs(50);
+/// The adapter is asked this often what it has heard, when that is printed as it comes.
+const STREAMING_INTERVAL: Duration = Duration::from_millis(250);
+/// Otherwise it is asked this often, since it forgets a silent peripheral after 30 s.
+const POLL_INTERVAL: Duration = Duration::from_secs(20);
+/// This many peripherals fit in one result from a shared gateway.
+const PAGE_SIZE: usize = 32;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -47,75 +55,85 @@ impl Command {
                 front.call("doctor", fields! { "seconds": scan_timeout, "full": true }, show_doctor).await
             }
             Self::Scan { timeout, filters: Filters { name_contains, service } } => {
-                let span = Duration::try_from_secs_f64(timeout)
+                let duration = Duration::try_from_secs_f64(timeout)
                     .map_err(|_| Problem::config("--timeout must be 0 or more."))?;
-                let args = fields! { "name_contains": name_contains, "service": service, "limit": PAGE, "full": true };
+                let args =
+                    fields! { "name_contains": name_contains, "service": service, "limit": PAGE_SIZE, "full": true };
                 let format = front.format;
-                front.work(async |adapter| scan(adapter, args, span, format).await, show_scan).await
+                front.work(async |adapter| scan(adapter, args, duration, format).await, show_scan).await
             }
         }
     }
 }
 
-async fn scan(adapter: &Adapter<'_>, mut args: Fields, span: Duration, format: Format) -> Value {
-    let (began, step) = (Instant::now(), STEPS[usize::from(format != Format::Lines)]);
-    let (mut heard, mut listened) = (BTreeMap::new(), span.min(step));
+/// Asks the adapter again and again for `duration`, a page at a time, and returns all that it heard.
+async fn scan(adapter: &Adapter<'_>, mut args: Fields, duration: Duration, format: Format) -> Value {
+    let began = Instant::now();
+    let interval = if format == Format::Lines { STREAMING_INTERVAL } else { POLL_INTERVAL };
+    let mut heard = BTreeMap::new();
+    let mut listened = duration.min(interval);
     loop {
-        args.insert("seconds".into(), listened.min(LONGEST).as_secs_f64().into());
-        let mut result = adapter.call("scan", args.clone()).await;
-        if result["ok"] != true {
-            return result;
-        }
-        let mut is_read = true;
-        for device in items(&result["devices"]) {
-            if heard.insert(cell(&device["identifier"]), device.clone()).is_none() {
-                is_read &= format.event("device", device);
+        args.insert("seconds".into(), listened.min(MAX_WAIT).as_secs_f64().into());
+        let result = adapter.call("scan", args.clone()).await;
+        let Ok(page) = ScanPage::deserialize(&result) else { return result };
+        let mut has_reader = true;
+        let mut last_address = None;
+        for device in page.devices {
+            let Ok(Device { identifier, .. }) = Device::deserialize(&device) else { return result };
+            if !heard.contains_key(&identifier) {
+                has_reader &= format.event("device", &device);
             }
+            heard.insert(identifier.clone(), device);
+            last_address = Some(identifier);
         }
-        let last = items(&result["devices"]).last().filter(|_| result["left_out"] != 0);
-        args.insert("after".into(), last.map(|device| device["identifier"].clone()).into());
-        if last.is_some() {
+        if page.left_out > 0
+            && let Some(address) = last_address
+        {
+            args.insert("after".into(), address.into());
             continue;
         }
-        if listened == span || !is_read {
-            result.as_object_mut().map(|result| result.shift_remove("left_out"));
-            result["count"] = heard.len().into();
-            result["devices"] = heard.into_values().collect();
-            result["duration_ms"] = blea::millis(began.elapsed()).into();
-            return result;
+        args.shift_remove("after");
+        if listened == duration || !has_reader {
+            let Value::Object(last) = result else { return result };
+            return blea::join_scans(last, heard.into_values().collect(), began.elapsed()).into();
         }
-        listened = span.min(listened + step);
-        if listened > LONGEST {
+        listened = duration.min(listened + interval);
+        if listened > MAX_WAIT {
             adapter.context.cancel.run_until_cancelled(sleep(listened.saturating_sub(began.elapsed()))).await;
         }
     }
 }
 
-fn show_doctor(result: &Value) {
-    let adapter = if result["adapter_available"] == true { "available" } else { "not available" };
-    show::line(format!("Platform: {}, through {}", cell(&result["platform"]), cell(&result["backend"])));
+fn show_doctor(doctor: Doctor) {
+    let adapter = if doctor.adapter_available { "available" } else { "not available" };
+    show::line(format!("Platform: {}, through {}", doctor.platform, doctor.backend));
     show::line(format!("Adapter: {adapter}"));
-    show::line(format!("Peripherals heard: {}", result["devices_observed"]));
+    show::line(format!("Peripherals heard: {}", doctor.devices_observed));
 }
 
-pub fn show_scan(result: &Value) {
-    let mut devices: Vec<_> = items(&result["devices"]).iter().collect();
+pub fn show_scan(Scan { mut devices }: Scan) {
     if devices.is_empty() {
-        return output::note("No peripheral was heard.");
+        output::note("No peripheral was heard.");
+        return;
     }
-    devices.sort_by_key(|device| std::cmp::Reverse(device["rssi"].as_i64()));
-    let row = |device: &Value| {
-        let [address, rssi, name, known, id] =
-            ["identifier", "rssi", "name", "recognised", "id"].map(|key| cell(&device[key]));
-        let services: Vec<_> = items(&device["service_uuids"]).iter().map(show::uuid).collect();
-        let says = match device["encrypted"].as_str() {
-            Some(standing) => format!("encrypted, {standing}"),
-            None => show::meaning(device, ""),
-        };
-        [address, rssi, name, known, id, services.join(", "), says]
+    devices.sort_by_key(|device| std::cmp::Reverse(device.rssi));
+    let headings = ["ADDRESS", "RSSI", "NAME", "RECOGNISED AS", "DEVICE", "SERVICES", "SAYS"];
+    output::table(headings, devices.into_iter().map(scan_row));
+}
+
+fn scan_row(device: Device) -> [String; 7] {
+    let services: Vec<_> = device.service_uuids.iter().map(|uuid| show::uuid(uuid)).collect();
+    let says = match device.encrypted {
+        Some(key_status) => format!("encrypted, {key_status}"),
+        None => show::meaning(None, device.decoded.as_ref()),
     };
-    output::table(
-        ["ADDRESS", "RSSI", "NAME", "RECOGNISED AS", "DEVICE", "SERVICES", "SAYS"],
-        devices.into_iter().map(row),
-    );
+    [
+        device.identifier,
+        show::or_dash(device.rssi),
+        show::or_dash(device.name),
+        cell(&device.recognised.unwrap_or_default()),
+        show::or_dash(device.id),
+        services.join(", "),
+        says,
+    ]
 }

@@ -1,24 +1,36 @@
-//! Results for a person to read.
+//! The parts of results that several subcommands print for a person to read.
 
 use bmahs_ble_decode::{brief_uuid, gatt, read_uuid};
-use bmahs_ble_workbench::blea;
+use bmahs_ble_workbench::blea::parsed::{Bytes, Readings, Status};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::{front::cli::output, text};
 
-/// A line on standard output, with whatever a peripheral said in it made harmless.
+/// Prints a line, with whatever a peripheral said in it made harmless. Returns false if nobody reads any more.
 pub fn line(text: impl AsRef<str>) -> bool {
     output::line(text::plain(text.as_ref().trim_end()))
 }
 
+/// Has `show` print a result. One in an unknown shape, as another version of the gateway may give, is printed as JSON.
+pub fn parsed<T: DeserializeOwned>(result: &Value, show: impl FnOnce(T)) {
+    match T::deserialize(result) {
+        Ok(parsed) => show(parsed),
+        Err(_) => _ = output::line(text::json(result, false)),
+    }
+}
+
 /// Says what went wrong, if anything did.
-pub fn failure(error: &Value) {
-    if let Some(message) = error["message"].as_str().filter(|_| error["ok"] == false) {
-        let candidates = error["details"].get("candidates").map(|some| format!(" {}", cell(some)));
+pub fn failure(error: &Status) {
+    if error.ok == Some(false)
+        && let Some(message) = &error.message
+    {
+        let candidates = error.details.candidates.as_ref().map(|candidates| format!(" {}", cell(candidates)));
         output::note(text::plain(&format!("{message}{}", candidates.unwrap_or_default())));
     }
 }
 
+/// Returns any value as the cell of a table.
 pub fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
@@ -28,57 +40,50 @@ pub fn cell(value: &Value) -> String {
     }
 }
 
-pub fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-pub fn uuid(uuid: &Value) -> String {
-    read_uuid(&cell(uuid)).map_or_else(|_| cell(uuid), brief_uuid)
-}
-
-/// What a UUID is known as, or nothing.
-pub fn name(uuid: &Value) -> &'static str {
-    read_uuid(&cell(uuid)).ok().and_then(gatt::name).unwrap_or_default()
-}
-
-/// What to give `--characteristic` for the one that `item` has under `key`.
-pub fn selector(item: &Value, key: &str) -> String {
-    item.get("selector").map_or_else(|| uuid(&item[key]), cell)
-}
-
-/// The meaning of the bytes under `key`: decoded, or else as text if they are that, or else nothing.
-pub fn meaning(item: &Value, key: &str) -> String {
-    let Some(decoded) = item["decoded"].as_object() else {
-        return blea::legible(&item[key]).map(|text| format!("{text:?}")).unwrap_or_default();
-    };
-    let reading = |(name, reading): (&String, &Value)| {
-        let unit = reading["unit"].as_str().map(|unit| format!(" {unit}")).unwrap_or_default();
-        format!("{name} {}{unit}", cell(&reading["value"]))
-    };
-    decoded.iter().map(reading).collect::<Vec<_>>().join(", ")
-}
-
-/// The bytes under `key`, and their meaning.
-pub fn value(item: &Value, key: &str) -> String {
-    format!("{}  {}", cell(&item[key]["hex"]), meaning(item, key))
-}
-
-/// The peripheral, and its GATT table as a tree.
-pub fn tree(result: &Value) {
-    let device = &result["device"];
-    let mtu = result["mtu"].as_u64().map(|mtu| format!("  MTU {mtu}")).unwrap_or_default();
-    line(format!("{}  {}{mtu}", cell(&device["identifier"]), device["name"].as_str().unwrap_or_default()));
-    branches(&result["profile"]["services"], "");
-}
-
-fn branches(list: &Value, indent: &str) {
-    let list = items(list);
-    for (index, item) in list.iter().enumerate() {
-        let (twig, below) = if index + 1 == list.len() { ("└─", "   ") } else { ("├─", "│  ") };
-        let properties = item.get("properties").map(|words| format!("[{}]", cell(words))).unwrap_or_default();
-        let parts = [&selector(item, "uuid"), name(&item["uuid"]), &properties];
-        let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
-        line(format!("{indent}{twig} {}", parts.join("  ")));
-        branches(item.get("characteristics").unwrap_or(&item["descriptors"]), &format!("{indent}{below}"));
+pub fn or_dash(value: Option<impl ToString>) -> String {
+    match value {
+        Some(value) => value.to_string(),
+        None => "-".into(),
     }
+}
+
+/// Returns a UUID in its shortest spelling.
+pub fn uuid(text: &str) -> String {
+    match read_uuid(text) {
+        Ok(uuid) => brief_uuid(uuid),
+        Err(_) => text.into(),
+    }
+}
+
+/// Returns the name that the standard gives to a UUID.
+pub fn standard_name(uuid: &str) -> Option<&'static str> {
+    gatt::name(read_uuid(uuid).ok()?)
+}
+
+/// Returns what to give `--characteristic`. A result has a selector only where the UUID is not enough.
+pub fn selector(characteristic: &str, selector: Option<&str>) -> String {
+    match selector {
+        Some(selector) => selector.into(),
+        None => uuid(characteristic),
+    }
+}
+
+/// Returns the readings, or else the bytes as text if they are that, or else nothing.
+pub fn meaning(bytes: Option<&Bytes>, decoded: Option<&Readings>) -> String {
+    let Some(decoded) = decoded else {
+        return bytes.and_then(Bytes::text).map(|text| format!("{text:?}")).unwrap_or_default();
+    };
+    let mut readings = Vec::new();
+    for (name, value, unit) in decoded.iter() {
+        readings.push(match unit {
+            Some(unit) => format!("{name} {} {unit}", cell(value)),
+            None => format!("{name} {}", cell(value)),
+        });
+    }
+    readings.join(", ")
+}
+
+/// Returns the bytes in hex, and their meaning.
+pub fn value(bytes: &Bytes, decoded: Option<&Readings>) -> String {
+    format!("{}  {}", bytes.hex, meaning(Some(bytes), decoded))
 }

@@ -1,15 +1,12 @@
 //! `ble add`, `forget`, `decode` and `mcp`.
 
-use std::{io, process::ExitCode};
+use std::io;
 
-use bmahs_ble_workbench::adapter::decode_lines;
+use bmahs_ble_workbench::decode_lines;
 use bmahs_protocol::fields;
-use serde_json::Value;
+use serde::Deserialize;
 
-use super::{
-    front::Front,
-    show::{self, cell},
-};
+use super::{front::Front, show, stdout};
 use crate::front::cli::{Exit, output, serve};
 
 #[derive(clap::Subcommand)]
@@ -37,6 +34,16 @@ pub enum Command {
     Touch,
 }
 
+/// This is the result of `add` or `forget`.
+#[derive(Deserialize)]
+struct Member {
+    id: String,
+    name: String,
+    #[serde(default)]
+    operations: Vec<String>,
+    note: Option<String>,
+}
+
 impl Command {
     pub async fn run(self, front: Front) -> Exit {
         match self {
@@ -48,10 +55,7 @@ impl Command {
             }
             Self::Decode => {
                 let settings = crate::ble::decoding(&front.env.config, &front.env.ble)?;
-                match decode_lines(io::stdin().lock(), io::stdout().lock(), &settings) {
-                    Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-                    _ => Ok(ExitCode::SUCCESS),
-                }
+                stdout::exit(decode_lines(io::stdin().lock(), io::stdout().lock(), &settings), 0)
             }
             Self::Mcp if front.env.gateway.is_some() => {
                 Err("For MCP in front of a shared gateway there is `bmahs-mcp connect URL`.".into())
@@ -60,21 +64,22 @@ impl Command {
             #[cfg(target_os = "macos")]
             Self::Touch => {
                 bmahs_ble::radio::System::touch().await;
-                Ok(ExitCode::SUCCESS)
+                Ok(std::process::ExitCode::SUCCESS)
             }
         }
     }
 }
 
-fn show_added(result: &Value) {
-    let [id, name, operations] = ["id", "name", "operations"].map(|key| cell(&result[key]));
-    show::line(format!("Added {name} as {id}, with: {operations}"));
-    result.get("note").into_iter().for_each(|note| output::note(cell(note)));
+fn show_added(member: Member) {
+    show::line(format!("Added {} as {}, with: {}", member.name, member.id, member.operations.join(", ")));
+    if let Some(note) = member.note {
+        output::note(note);
+    }
 }
 
-fn show_forgotten(result: &Value) {
-    show::line(format!("Forgot {} ({})", cell(&result["name"]), cell(&result["id"])));
-    if let Some(note) = result.get("note") {
-        output::note(cell(note));
+fn show_forgotten(member: Member) {
+    show::line(format!("Forgot {} ({})", member.name, member.id));
+    if let Some(note) = member.note {
+        output::note(note);
     }
 }

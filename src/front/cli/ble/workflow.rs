@@ -3,16 +3,19 @@
 use std::{fs, path::PathBuf};
 
 use bmahs_ble_workbench::{
+    blea::{
+        self,
+        parsed::{Step, WorkflowRun},
+    },
     problem::{Problem, Reason},
-    wanted::Wanted,
+    selector::PeripheralSelector,
     workflow::{Overrides, Workflow, junit},
 };
 use bmahs_protocol::{Fields, fields};
-use serde_json::Value;
 
 use super::{
     front::{Adapter, Front},
-    show::{self, cell, items},
+    show,
 };
 use crate::front::cli::Exit;
 
@@ -47,22 +50,31 @@ impl Run {
         // A shared gateway has the file itself, and goes by its own grants.
         let mut timeout = None;
         if front.env.gateway.is_none() {
-            let workflow = flags.reported(flags.load())?;
+            let workflow = flags.report_if_failed(flags.load())?;
             timeout = Some(workflow.timeout.as_secs_f64());
-            let confirmed = workflow.confirm_device.filter(|_| self.allow_write);
-            if let Some(Ok(Wanted::Address(address))) = confirmed.map(|text| text.parse()) {
+            if self.allow_write
+                && let Some(confirmed) = &workflow.confirm_device
+                && let Ok(PeripheralSelector::Address(address)) = confirmed.parse()
+            {
                 front.env.ble.live.allow_raw_writes.add(address);
             }
             front.env.ble.fixed.takes_paths = true;
         }
         let Overrides { device, vars } = flags.overrides();
-        let args = fields! { "workflow": flags.workflow, "peripheral": device, "vars": vars, "timeout": timeout, "full": true };
+        let args = fields! {
+            "workflow": flags.workflow,
+            "peripheral": device,
+            "vars": vars,
+            "timeout": timeout,
+            "full": true,
+        };
+        let action = if self.allow_write { "run" } else { "verify" };
         let work = async |adapter: &Adapter<'_>| {
-            let mut result = adapter.call(if self.allow_write { "run" } else { "verify" }, args).await;
+            let mut result = adapter.call(action, args).await;
             if let Some(fields) = result.as_object_mut()
                 && let Err(problem) = flags.report(fields)
             {
-                problem.fail(fields);
+                blea::put_failure(fields, &problem);
             }
             result
         };
@@ -77,25 +89,32 @@ impl Flags {
 
     /// Finds a bad path before any step has run, and leaves no earlier pass behind if this run is killed.
     pub fn report_start(&self) -> Result<(), Problem> {
-        let is_other = |old: Vec<u8>| old.trim_ascii().first().is_some_and(|first| *first != b'<');
-        if self.junit.as_ref().is_some_and(|path| path.is_file() && fs::read(path).is_ok_and(is_other)) {
+        if let Some(path) = &self.junit
+            && path.is_file()
+            && let Ok(old) = fs::read(path)
+            && old.trim_ascii().first().is_some_and(|first| *first != b'<')
+        {
             return Err(Problem::config("--junit names a file that is not a report, and would overwrite it."));
         }
         self.report(&Problem::new(Reason::UnexpectedError, "The run did not finish.").to_fields())
     }
 
-    /// Passes on what has to succeed before a run can start.
-    pub fn reported<T>(&self, outcome: Result<T, Problem>) -> Result<T, Problem> {
-        outcome.or_else(|problem| self.report(&problem.to_fields()).and(Err(problem)))
+    /// Passes on an outcome that a run needs before it can start. A failure is written to the report first.
+    pub fn report_if_failed<T>(&self, outcome: Result<T, Problem>) -> Result<T, Problem> {
+        if let Err(problem) = &outcome {
+            self.report(&problem.to_fields())?;
+        }
+        outcome
     }
 
+    /// Writes the JUnit report, if one is asked for.
     pub fn report(&self, result: &Fields) -> Result<(), Problem> {
         let Some(path) = &self.junit else { return Ok(()) };
         let mut report = Vec::new();
-        let built = junit::write(&mut report, &self.workflow, result);
-        built
-            .and_then(|()| fs::write(path, report))
-            .map_err(|error| Problem::config(format!("The report cannot be written to {}: {error}.", path.display())))
+        let unwritable =
+            |error| Problem::config(format!("The report cannot be written to {}: {error}.", path.display()));
+        junit::write(&mut report, &self.workflow, result).map_err(unwritable)?;
+        fs::write(path, report).map_err(unwritable)
     }
 
     fn overrides(&self) -> Overrides {
@@ -103,23 +122,29 @@ impl Flags {
     }
 }
 
-pub fn show_run(result: &Value) {
-    let mark = |result: &Value| if result["ok"] == true { "PASS" } else { "FAIL" };
-    show::line(format!("[{}] {}", mark(result), cell(&result["name"])));
-    for step in items(&result["steps"]) {
-        let label = step.as_object().map(junit::label).unwrap_or_default();
-        let saw = match (step.get("message"), step.get("notification_count")) {
-            (Some(message), _) => cell(message),
-            (_, Some(count)) => format!("notifications: {count}"),
-            _ => ["data", "read_back"]
-                .iter()
-                .filter(|key| step[key].is_object())
-                .map(|key| show::value(step, key))
-                .collect(),
-        };
-        show::line(format!("  [{}] {label} ({})  {saw}", mark(step), cell(&step["action"])));
+pub fn show_run(run: WorkflowRun) {
+    let mark = |is_ok| if is_ok { "PASS" } else { "FAIL" };
+    show::line(format!("[{}] {}", mark(run.ok), show::or_dash(run.name)));
+    for step in &run.steps {
+        show::line(format!("  [{}] {} ({})  {}", mark(step.ok), step.label(), step.action, step_detail(step)));
     }
-    items(&result["not_reached"]).iter().for_each(|id| _ = show::line(format!("  [SKIP] {}", cell(id))));
+    for id in &run.not_reached {
+        show::line(format!("  [SKIP] {id}"));
+    }
+}
+
+/// Returns why a step failed, or else what it saw.
+fn step_detail(step: &Step) -> String {
+    if let Some(message) = &step.message {
+        return message.clone();
+    }
+    if let Some(count) = step.notification_count {
+        return format!("notifications: {count}");
+    }
+    match step.data.as_ref().or(step.read_back.as_ref()) {
+        Some(bytes) => show::value(bytes, step.decoded.as_ref()),
+        None => String::new(),
+    }
 }
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {

@@ -1,14 +1,13 @@
 //! `ble write` and `ble exchange`.
 
 use bmahs_ble_decode::Address;
-use bmahs_ble_workbench::{problem::Problem, wanted::Wanted};
+use bmahs_ble_workbench::{blea::parsed::Written, problem::Problem, selector::PeripheralSelector};
 use bmahs_protocol::{Fields, fields};
-use serde_json::Value;
 
 use super::{
-    flags::Which,
-    front::{Front, On},
-    listen::Span,
+    flags::CharacteristicFlag,
+    front::{Front, PeripheralFlags},
+    listen::ListenFlags,
     show,
 };
 use crate::front::cli::Exit;
@@ -18,19 +17,19 @@ pub enum Command {
     /// Write bytes to a characteristic or descriptor, once
     Write {
         #[command(flatten)]
-        on: On,
+        peripheral: PeripheralFlags,
         #[command(flatten)]
-        which: Which,
+        which: CharacteristicFlag,
         /// Write this descriptor of the characteristic instead
         #[arg(long, value_name = "UUID")]
         descriptor: Option<String>,
         #[command(flatten)]
-        sending: Sending,
+        flags: WriteFlags,
     },
     /// Subscribe, write once, and print the replies
     Exchange {
         #[command(flatten)]
-        on: On,
+        peripheral: PeripheralFlags,
         /// Where to write
         #[arg(long, value_name = "UUID")]
         write_characteristic: String,
@@ -38,14 +37,14 @@ pub enum Command {
         #[arg(long, value_name = "UUID")]
         notify_characteristic: String,
         #[command(flatten)]
-        sending: Sending,
+        flags: WriteFlags,
         #[command(flatten)]
-        span: Span,
+        listen: ListenFlags,
     },
 }
 
 #[derive(clap::Args)]
-pub struct Sending {
+pub struct WriteFlags {
     #[command(flatten)]
     payload: Payload,
     /// Have the peripheral confirm it (the default, wherever it can)
@@ -82,24 +81,29 @@ struct Payload {
 impl Command {
     pub async fn run(self, mut front: Front) -> Exit {
         match self {
-            Self::Write { on, which: Which { characteristic }, descriptor, sending } => {
-                let mut args = on.args(sending.granted(&mut front, &on)?);
+            Self::Write { peripheral, which: CharacteristicFlag { characteristic }, descriptor, flags } => {
+                let mut args = peripheral.args(flags.grant(&mut front, &peripheral)?);
                 args.extend(fields! { "characteristic": characteristic, "descriptor": descriptor });
                 front.call("write", args, show_written).await
             }
-            Self::Exchange { on, write_characteristic, notify_characteristic, sending, span } => {
-                let mut args = on.args(sending.granted(&mut front, &on)?);
-                args.extend(fields! { "write_characteristic": write_characteristic, "notify_characteristic": notify_characteristic });
-                span.follow(front, "exchange", args, 5.0).await
+            Self::Exchange { peripheral, write_characteristic, notify_characteristic, flags, listen } => {
+                let mut args = peripheral.args(flags.grant(&mut front, &peripheral)?);
+                args.extend(fields! {
+                    "write_characteristic": write_characteristic,
+                    "notify_characteristic": notify_characteristic,
+                });
+                listen.follow(front, "exchange", args, 5.0).await
             }
         }
     }
 }
 
-impl Sending {
-    /// The arguments. The grant goes into this process's settings, so a shared gateway goes by its own.
-    fn granted(self, front: &mut Front, on: &On) -> Result<Fields, Problem> {
-        let address = confirmed(self.allow_write, "--allow-write", self.confirm_device.as_deref(), &on.device)?;
+impl WriteFlags {
+    /// Grants the write and returns its arguments. The grant is in this process's settings, so a shared gateway goes by
+    /// its own.
+    fn grant(self, front: &mut Front, peripheral: &PeripheralFlags) -> Result<Fields, Problem> {
+        let address =
+            confirmed_address(self.allow_write, "--allow-write", self.confirm_device.as_deref(), &peripheral.device)?;
         front.env.ble.live.allow_raw_writes.add(address);
         let Payload { hex, text, base64 } = self.payload;
         Ok(fields! {
@@ -113,13 +117,18 @@ impl Sending {
     }
 }
 
-/// The address that BLEA's two flags give a right for.
-pub fn confirmed(is_allowed: bool, flag: &str, confirmation: Option<&str>, device: &str) -> Result<Address, Problem> {
-    if let (true, Some(Ok(Wanted::Address(address)))) = (is_allowed, confirmation.map(str::parse)) {
+/// Returns the address that BLEA's two flags give a right for.
+pub fn confirmed_address(
+    is_allowed: bool,
+    flag: &str,
+    confirmation: Option<&str>,
+    device: &str,
+) -> Result<Address, Problem> {
+    if is_allowed && let Some(Ok(PeripheralSelector::Address(address))) = confirmation.map(str::parse) {
         return Ok(address);
     }
     let known = match device.parse() {
-        Ok(Wanted::Address(address)) => Some(address.to_string()),
+        Ok(PeripheralSelector::Address(address)) => Some(address.to_string()),
         _ => None,
     };
     let address = known.as_deref().unwrap_or("ADDRESS");
@@ -128,12 +137,13 @@ pub fn confirmed(is_allowed: bool, flag: &str, confirmation: Option<&str>, devic
         .with("received_confirmation", confirmation))
 }
 
-pub fn show_written(result: &Value) {
-    let to = ["descriptor", "characteristic", "write_characteristic"].into_iter().find_map(|key| result.get(key));
-    let confirmed = if result["response"] == true { "confirmed" } else { "not confirmed" };
-    let (length, to) = (&result["written"]["length"], to.map(show::uuid).unwrap_or_default());
-    show::line(format!("Wrote {length} {} to {to}, {confirmed}", if *length == 1 { "byte" } else { "bytes" }));
-    if !result["read_back"].is_null() {
-        show::line(format!("Read back: {}", show::value(result, "read_back")));
+pub fn show_written(write: Written) {
+    let to = show::uuid(write.descriptor.as_ref().unwrap_or(&write.characteristic));
+    let confirmed = if write.response { "confirmed" } else { "not confirmed" };
+    let length = write.written.length;
+    let unit = if length == 1 { "byte" } else { "bytes" };
+    show::line(format!("Wrote {length} {unit} to {to}, {confirmed}"));
+    if let Some(bytes) = &write.read_back {
+        show::line(format!("Read back: {}", show::value(bytes, write.decoded.as_ref())));
     }
 }

@@ -15,7 +15,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use uuid::Uuid;
 
-/// The longest line that is read, in bytes. The longest advertisement takes about 3,300 hex digits.
+/// A line may have this many bytes. The longest advertisement takes about 3,300 hex digits.
 pub const MAX_LINE: usize = 64 * 1024;
 
 /// Answers every line that is not blank with one line: `format` and `readings`, or `error`. Each stands alone.
@@ -43,7 +43,7 @@ pub fn decode_lines(mut input: impl BufRead, mut output: impl Write, settings: &
     }
 }
 
-/// The `format` of readings that only a profile gives.
+/// This is the `format` of readings that only a profile gives.
 const PROFILE: &str = "profile";
 
 type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
@@ -56,14 +56,14 @@ struct Line {
     service_uuids: Option<Vec<String>>,
     service_data: Option<BTreeMap<String, String>>,
     manufacturer_data: Option<BTreeMap<String, String>>,
-    // Untyped, because serde quotes a value of the wrong type in its error.
+    // This has no type, because serde would quote a key of the wrong type in its error.
     key: Option<Value>,
     characteristic: Option<String>,
     value: Option<String>,
     presentation_format: Option<String>,
 }
 
-/// On/off readings whose names in Home Assistant's libraries also name a quantity, or hide which way round they are.
+/// Home Assistant's libraries give these on/off readings names that also name a quantity, or hide their polarity.
 /// Devices use the first name; here both are given, so that the output can be compared with those libraries'.
 const ALIASES: &[(&str, &str)] = &[
     ("battery_low", "battery"),
@@ -151,11 +151,14 @@ fn readings(decoded: Decoded) -> Map<String, Value> {
     let mut all = Map::new();
     for reading in &decoded.readings {
         let mut entry = json!({ "value": reading.value });
-        if let Some(unit) = reading.unit.as_ref().filter(|_| !reading.value.is_null()) {
+        if let Some(unit) = &reading.unit
+            && !reading.value.is_null()
+        {
             entry["unit"] = json!(unit);
         }
-        let alias = ALIASES.iter().find_map(|(ours, theirs)| Some([theirs, reading.name.strip_prefix(ours)?].concat()));
-        if let Some(alias) = alias.filter(|alias| decoded.reading(alias).is_none()) {
+        if let Some(alias) = alias(&reading.name)
+            && decoded.reading(&alias).is_none()
+        {
             all.insert(alias, entry.clone());
         }
         all.insert(reading.name.to_string(), entry);
@@ -168,6 +171,16 @@ fn readings(decoded: Decoded) -> Map<String, Value> {
         }
     }
     all
+}
+
+/// Returns the name that Home Assistant's libraries give to a reading, if it is another.
+fn alias(name: &str) -> Option<String> {
+    for (ours, theirs) in ALIASES {
+        if let Some(suffix) = name.strip_prefix(ours) {
+            return Some(format!("{theirs}{suffix}"));
+        }
+    }
+    None
 }
 
 fn bytes(place: &str, text: &str) -> Fallible<Vec<u8>> {

@@ -1,26 +1,31 @@
 //! What the workbench finds out, from a live peripheral or from a capture. The module `blea` writes these as JSON.
 
-use std::{collections::BTreeMap, time::Duration};
+mod workflow;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bmahs_ble::radio::{Characteristic, Handle, Properties, Sighting, Table};
 use bmahs_ble_decode::{Decoded, Selector, gatt};
 use jiff::Timestamp;
 use uuid::Uuid;
 
-use crate::problem::Problem;
+pub use workflow::WorkflowRun;
+pub(crate) use workflow::{Output, StepOutcome, StepResult, step_label};
 
-/// An operation on one peripheral that came to its end. `T` is what it found.
+use crate::{decode::Decoder, problem::Problem};
+
+/// This is the result of an operation on one peripheral that came to its end. `T` is what it found.
 pub struct Finished<T> {
     pub device: Advertiser,
     pub body: T,
-    /// The time that each connection and request was allowed.
+    /// Each connection and request was allowed this long.
     pub timeout: Duration,
     pub took: Duration,
     /// The caller's link had fallen, and a new one was made.
     pub reconnected: bool,
 }
 
-/// A peripheral as it advertises itself. Identifiers and UUIDs are text, since a capture may spell them freely.
+/// This is a peripheral as it advertises itself. Identifiers and UUIDs are text, since a capture may spell them freely.
 pub struct Advertiser {
     pub identifier: String,
     pub name: Option<String>,
@@ -38,13 +43,13 @@ pub struct Inspection {
     pub mtu: Option<Mtu>,
 }
 
-/// How much a link carries at once, where the system tells.
+/// This says how much a link carries at once, where the system tells.
 pub struct Mtu {
     pub mtu: Option<u16>,
     pub longest_command: Option<usize>,
 }
 
-/// A GATT table with the names of its attributes.
+/// An outline is a GATT table with the names of its attributes.
 pub struct Outline {
     pub totals: Totals,
     pub services: Vec<ServiceOutline>,
@@ -76,7 +81,7 @@ pub struct Attribute {
     pub description: Option<String>,
 }
 
-/// How many services and characteristics a GATT table has, and how many of the latter allow each use.
+/// These count a GATT table's services and characteristics, and how many of the latter allow each use.
 #[derive(Clone, Copy)]
 pub struct Totals {
     pub services: usize,
@@ -86,7 +91,7 @@ pub struct Totals {
     pub subscribable: usize,
 }
 
-/// Says which characteristic an item of a list is about.
+/// A label says which characteristic an item of a list is about.
 #[derive(Clone)]
 pub struct Label {
     pub characteristic: String,
@@ -94,7 +99,7 @@ pub struct Label {
     pub selector: Option<Selector>,
 }
 
-/// The bytes that a peripheral gave, with their meaning where it is known.
+/// These are bytes that a peripheral gave, with their readings where the layout is known.
 pub struct Data {
     pub bytes: Vec<u8>,
     pub decoded: Option<Decoded>,
@@ -106,7 +111,7 @@ pub struct Read {
     pub data: Data,
 }
 
-/// One page of the reads of every readable characteristic.
+/// A probe is one page of the reads of every readable characteristic.
 pub struct Probe {
     pub totals: Totals,
     pub offset: usize,
@@ -125,22 +130,22 @@ pub struct Written {
     pub read_back: Option<Result<Data, Problem>>,
 }
 
-/// The start of a subscription to one characteristic.
+/// This is the start of a subscription to one characteristic.
 pub struct Subscribed {
     pub characteristic: String,
 }
 
-/// The start of subscriptions to several characteristics.
+/// An observation is the start of subscriptions to several characteristics.
 pub struct Observation {
     pub totals: Totals,
     /// The caller named none, so all that notify were taken.
     pub is_auto: bool,
-    /// How many of the subscriptions were worth trying.
+    /// This many of the subscriptions were worth trying.
     pub selected: usize,
     pub subscriptions: Vec<(Label, Result<(), Problem>)>,
 }
 
-/// A write whose replies are being listened for.
+/// An exchange is a write whose replies are being listened for.
 pub struct Exchange {
     pub written: Written,
     pub notify_characteristic: Uuid,
@@ -152,11 +157,28 @@ pub struct Notification {
     pub data: Data,
 }
 
-/// How the subscriptions of one call ended.
+/// This is a notification in a capture.
+#[derive(Debug)]
+pub struct RecordedNotification {
+    pub at: Timestamp,
+    /// This is `at` as the file spells it.
+    pub timestamp: Box<str>,
+    pub characteristic: Arc<str>,
+    pub value: Box<[u8]>,
+}
+
+/// A replay gives this notification. It stays in the capture and is decoded late, since there may be a million.
+#[derive(Clone, Copy)]
+pub struct ReplayedNotification<'a> {
+    pub recorded: &'a RecordedNotification,
+    pub(crate) decoder: Option<&'a Decoder>,
+}
+
+/// An ending says how the subscriptions of one call ended.
 #[derive(Clone)]
 pub struct Ending {
     pub cleanup: Cleanup,
-    /// How many notifications came faster than they were taken.
+    /// This many notifications came faster than they were taken.
     pub dropped: u64,
     pub cut_short: Option<Problem>,
 }
@@ -168,10 +190,10 @@ pub struct Cleanup {
     pub errors: Vec<Problem>,
 }
 
-/// All that came of listening for a time.
+/// This is all that came of listening for a time.
 pub struct Collected<T> {
     pub start: Finished<T>,
-    /// The time that was asked for.
+    /// The caller asked to listen for this long.
     pub duration: Duration,
     pub notifications: Vec<Notification>,
     pub ending: Ending,
@@ -181,8 +203,8 @@ pub struct Pairing {
     /// It is false for unpairing.
     pub is_pair: bool,
     pub changed: bool,
-    /// The time that the search for the peripheral was allowed.
-    pub search: Duration,
+    /// The search for the peripheral was allowed this long.
+    pub search_timeout: Duration,
 }
 
 /// Returns the names of the properties, in alphabetical order.
@@ -195,6 +217,12 @@ pub fn property_names(properties: Properties) -> Vec<&'static str> {
     }
     names.sort_unstable();
     names
+}
+
+impl ReplayedNotification<'_> {
+    pub(crate) fn decoded(&self) -> Option<Decoded> {
+        self.decoder?.decode(&self.recorded.value)
+    }
 }
 
 impl From<&Sighting> for Advertiser {
@@ -235,8 +263,8 @@ impl CharacteristicOutline {
     fn new(table: &Table, characteristic: &Characteristic) -> Self {
         let mut descriptors = Vec::new();
         for descriptor in &characteristic.descriptors {
-            descriptors
-                .push(DescriptorOutline { attribute: Attribute::new(descriptor.uuid, descriptor.handle), value: None });
+            let attribute = Attribute::new(descriptor.uuid, descriptor.handle);
+            descriptors.push(DescriptorOutline { attribute, value: None });
         }
         Self {
             attribute: Attribute::new(characteristic.uuid, characteristic.handle),
