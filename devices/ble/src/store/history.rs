@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use bmahs_ble_decode::Address;
-use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
+use bmahs_sqlite::{Error, Mode};
+use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{Store, StoreError, StoreErrorKind};
+use super::{Store, StoreError};
 use crate::history::{Chart, FINEST, Summary, TIERS, Tier, Track, floor};
 
 pub const SCHEMA: &str = "
@@ -32,7 +33,7 @@ pub const MAX_SERIES: i64 = 1024;
 impl Store {
     /// Adds to the finest tier, and works out the others from it.
     pub fn append_history(&mut self, sensors: &[(Address, Vec<Track>)]) -> Result<(), StoreError> {
-        self.transact(TransactionBehavior::Immediate, |db| {
+        self.transact(Mode::Write, |db| {
             let mut rows = Vec::new();
             for (address, tracks) in sensors {
                 for track in tracks {
@@ -52,10 +53,10 @@ impl Store {
 
     /// Adds what is stored for the chart's span to each track. Returns false if a track has no series and finds no room.
     pub fn read_history(&mut self, address: Address, chart: &Chart, tracks: &mut [Track]) -> Result<bool, StoreError> {
-        if !self.exists() {
+        if !self.database.exists() {
             return Ok(true);
         }
-        let (room, counted) = self.transact(TransactionBehavior::Deferred, |db| {
+        let (room, counted) = self.transact(Mode::Read, |db| {
             let mut room = true;
             // A copy is filled, since a transaction that meets damage begins again.
             let mut counted = tracks.to_vec();
@@ -77,13 +78,13 @@ impl Store {
     }
 }
 
-pub fn erase(db: &Connection, address: &str) -> Result<(), StoreErrorKind> {
+pub fn erase(db: &Connection, address: &str) -> Result<(), Error> {
     db.execute("DELETE FROM history WHERE series IN (SELECT id FROM series WHERE address = ?)", [address])?;
     db.execute("DELETE FROM series WHERE address = ?", [address])?;
     Ok(())
 }
 
-fn append(db: &Connection, rows: &[(i64, i64, Summary)]) -> Result<(), StoreErrorKind> {
+fn append(db: &Connection, rows: &[(i64, i64, Summary)]) -> Result<(), Error> {
     for &(start, series, mut summary) in rows {
         if let Some(stored) = get(db, FINEST, start, series)? {
             summary.join(stored);
@@ -110,7 +111,7 @@ fn append(db: &Connection, rows: &[(i64, i64, Summary)]) -> Result<(), StoreErro
     Ok(())
 }
 
-fn get(db: &Connection, width: i64, start: i64, series: i64) -> Result<Option<Summary>, StoreErrorKind> {
+fn get(db: &Connection, width: i64, start: i64, series: i64) -> Result<Option<Summary>, Error> {
     let mut select =
         db.prepare_cached("SELECT min, mean, max, weight FROM history WHERE width = ? AND start = ? AND series = ?")?;
     let found = select.query_row([width, start, series], |row| {
@@ -119,7 +120,7 @@ fn get(db: &Connection, width: i64, start: i64, series: i64) -> Result<Option<Su
     Ok(found.optional()?)
 }
 
-fn put(db: &Connection, tier: Tier, start: i64, series: i64, summary: Summary) -> Result<(), StoreErrorKind> {
+fn put(db: &Connection, tier: Tier, start: i64, series: i64, summary: Summary) -> Result<(), Error> {
     // Each new period pushes out one expired period and no more, so a clock that leaps ahead wipes nothing.
     if !db.prepare_cached("SELECT 1 FROM history WHERE width = ? AND start = ?")?.exists([tier.width, start])? {
         let expire = "DELETE FROM history WHERE width = ?1 AND start < ?2
@@ -132,14 +133,14 @@ fn put(db: &Connection, tier: Tier, start: i64, series: i64, summary: Summary) -
     Ok(())
 }
 
-fn find_series(db: &Connection, address: Address, track: &Track) -> Result<Option<i64>, StoreErrorKind> {
+fn find_series(db: &Connection, address: Address, track: &Track) -> Result<Option<i64>, Error> {
     let mut select = db.prepare_cached("SELECT id FROM series WHERE address = ? AND name = ? AND unit = ?")?;
     Ok(select.query_row([&address.to_string(), &track.name, &track.unit], |row| row.get(0)).optional()?)
 }
 
 /// Finds or makes the series of a track. Returns `None` if there is no room, or another process has forgotten
 /// the sensor.
-fn open_series(db: &Connection, address: Address, track: &Track) -> Result<Option<i64>, StoreErrorKind> {
+fn open_series(db: &Connection, address: Address, track: &Track) -> Result<Option<i64>, Error> {
     let known = find_series(db, address, track)?;
     if known.is_some() || !has_room(db)? {
         return Ok(known);
@@ -150,7 +151,7 @@ fn open_series(db: &Connection, address: Address, track: &Track) -> Result<Optio
     find_series(db, address, track)
 }
 
-fn has_room(db: &Connection) -> Result<bool, StoreErrorKind> {
+fn has_room(db: &Connection) -> Result<bool, Error> {
     Ok(db.query_row("SELECT count(*) < ? FROM series", [MAX_SERIES], |row| row.get(0))?)
 }
 
@@ -196,7 +197,7 @@ mod tests {
 
     fn rows(store: &Store, width: i64) -> i64 {
         let count = "SELECT count(*) FROM history WHERE width = ?";
-        store.connection.as_ref().unwrap().query_row(count, [width], |row| row.get(0)).unwrap()
+        Connection::open(store.database.path()).unwrap().query_row(count, [width], |row| row.get(0)).unwrap()
     }
 
     #[test]

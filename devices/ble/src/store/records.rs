@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use bmahs_ble_decode::Address;
+use bmahs_sqlite::Error;
 use rusqlite::{Connection, Row, params};
 
-use super::StoreErrorKind;
 use crate::{
     clock::Time,
     record::{Choice, PeripheralRecord, SETTLED_EXPIRY, TimedValue, ValueKind},
@@ -39,7 +39,7 @@ const PRUNE: &str = "
     )";
 
 /// Reads every record, in the order of their addresses.
-pub fn load(db: &Connection) -> Result<Vec<PeripheralRecord>, StoreErrorKind> {
+pub fn load(db: &Connection) -> Result<Vec<PeripheralRecord>, Error> {
     let mut records = BTreeMap::new();
     let mut select = db.prepare("SELECT address, choice, given_name, description, heard FROM peripherals")?;
     let mut rows = select.query([])?;
@@ -64,7 +64,7 @@ pub fn load(db: &Connection) -> Result<Vec<PeripheralRecord>, StoreErrorKind> {
 
 /// Saves what is newer than the stored record, and nothing of a peripheral that is forgotten. A stored time that is in
 /// the future was stamped before the clock was set back, and gives way.
-pub fn save(db: &Connection, record: &PeripheralRecord) -> Result<(), StoreErrorKind> {
+pub fn save(db: &Connection, record: &PeripheralRecord) -> Result<(), Error> {
     let address = record.address.to_string();
     let now = Time::now().millis();
     let description = serde_json::to_string(&record.description)?;
@@ -90,14 +90,14 @@ pub fn save(db: &Connection, record: &PeripheralRecord) -> Result<(), StoreError
 }
 
 /// Saves a record with its choice, in place of all that was stored of the peripheral except its history.
-pub fn replace(db: &Connection, record: &PeripheralRecord) -> Result<(), StoreErrorKind> {
+pub fn replace(db: &Connection, record: &PeripheralRecord) -> Result<(), Error> {
     db.execute("DELETE FROM peripherals WHERE address = ?", [record.address.to_string()])?;
     put_choice(db, record.address, &record.choice)?;
     save(db, record)
 }
 
 /// Stores a choice, unless the peripheral has one already.
-pub fn put_choice(db: &Connection, address: Address, choice: &Choice) -> Result<(), StoreErrorKind> {
+pub fn put_choice(db: &Connection, address: Address, choice: &Choice) -> Result<(), Error> {
     let (choice, name) = match choice {
         Choice::None => ("none", None),
         Choice::Added { name, is_named_by_agent: false } => ("added", name.as_deref()),
@@ -111,7 +111,7 @@ pub fn put_choice(db: &Connection, address: Address, choice: &Choice) -> Result<
 }
 
 /// Takes back the choice to forget a peripheral that the configuration names.
-pub fn undo_forget(db: &Connection, address: Address) -> Result<(), StoreErrorKind> {
+pub fn undo_forget(db: &Connection, address: Address) -> Result<(), Error> {
     // The row stays, and is marked so that it is not pruned, since a history may depend on it.
     let update = "UPDATE peripherals SET choice = 'none', description = json_object('configured', json('true'))
         WHERE address = ? AND choice = 'forgotten'";
@@ -120,7 +120,7 @@ pub fn undo_forget(db: &Connection, address: Address) -> Result<(), StoreErrorKi
 }
 
 /// Deletes passers-by and those long gone, where more than `max_unchosen` peripherals were chosen by nobody.
-pub fn prune(db: &Connection, max_unchosen: usize) -> Result<(), StoreErrorKind> {
+pub fn prune(db: &Connection, max_unchosen: usize) -> Result<(), Error> {
     let long_ago = Time::now().millis() - SETTLED_EXPIRY.as_millis() as i64;
     let deleted = db.execute(PRUNE, [max_unchosen as i64, long_ago])?;
     if deleted > 0 {
@@ -131,7 +131,7 @@ pub fn prune(db: &Connection, max_unchosen: usize) -> Result<(), StoreErrorKind>
 }
 
 /// Reads a row of `peripherals` as a record that has no values yet.
-fn read_record(row: &Row) -> Result<PeripheralRecord, StoreErrorKind> {
+fn read_record(row: &Row) -> Result<PeripheralRecord, Error> {
     let address = serde_json::from_value(row.get::<_, String>("address")?.into())?;
     let choice = match row.get::<_, String>("choice")?.as_str() {
         "added" => Choice::Added { name: row.get("given_name")?, is_named_by_agent: false },
@@ -144,7 +144,7 @@ fn read_record(row: &Row) -> Result<PeripheralRecord, StoreErrorKind> {
     Ok(PeripheralRecord { choice, description, last_heard, ..PeripheralRecord::new(address) })
 }
 
-fn read_value(row: &Row) -> Result<TimedValue, StoreErrorKind> {
+fn read_value(row: &Row) -> Result<TimedValue, Error> {
     Ok(TimedValue {
         value: serde_json::from_str(&row.get::<_, String>("value")?)?,
         unit: row.get("unit")?,

@@ -2,8 +2,9 @@
 
 use std::{fs, path::Path, thread, time::Duration};
 
+use bmahs_sqlite::{damaged_copies, repair};
+
 use super::{
-    file::damaged_copies,
     tests::{record, two_stores},
     *,
 };
@@ -36,13 +37,13 @@ fn populate(store: &mut Store) -> Vec<u8> {
         track.add(start, Summary::of(0.1 + start as f64, Duration::from_secs(300)));
     }
     store.append_history(&[(lamp().address, vec![track])]).unwrap();
-    fs::read(&store.path).unwrap()
+    fs::read(store.database.path()).unwrap()
 }
 
 /// Reads every period, as `history` would in time.
 fn count_periods(store: &mut Store) -> i64 {
     let count = |db: &Connection| Ok(db.query_row("SELECT count(mean) FROM history", [], |row| row.get(0))?);
-    store.transact(TransactionBehavior::Deferred, count).unwrap()
+    store.transact(Mode::Read, count).unwrap()
 }
 
 fn copies(path: &Path) -> Vec<Vec<u8>> {
@@ -53,12 +54,12 @@ fn copies(path: &Path) -> Vec<Vec<u8>> {
 fn a_file_with_nothing_to_save_is_set_aside_and_the_store_works_again() {
     for bytes in [Vec::new(), vec![0; 5 * PAGE_SIZE], b"S".to_vec(), b"not a database, but somebody's notes".to_vec()] {
         let (_folder, mut store, mut other) = two_stores(10);
-        create_private_dir(store.path.parent().unwrap()).unwrap();
-        fs::write(&store.path, &bytes).unwrap();
+        create_private_dir(store.database.path().parent().unwrap()).unwrap();
+        fs::write(store.database.path(), &bytes).unwrap();
         assert_eq!(store.changes().unwrap(), []);
         store.choose(&lamp()).unwrap();
         assert_eq!(other.changes().unwrap(), [lamp()]);
-        assert_eq!(copies(&store.path), [bytes]);
+        assert_eq!(copies(store.database.path()), [bytes]);
         assert!(other.last_damage().is_some());
     }
 }
@@ -77,11 +78,11 @@ fn only_what_was_on_the_damaged_pages_is_lost() {
         let mut bytes = populate(&mut before);
         let whole = count_periods(&mut before);
         damage(&mut bytes);
-        fs::write(&after.path, &bytes).unwrap();
+        fs::write(after.database.path(), &bytes).unwrap();
         let kept = count_periods(&mut after);
         assert!(kept >= whole - most_lost, "{kept} of {whole}");
         assert_eq!(after.changes().unwrap(), [lamp(), neighbour()]);
-        assert_eq!(copies(&after.path), [bytes]);
+        assert_eq!(copies(after.database.path()), [bytes]);
     }
 }
 
@@ -89,7 +90,10 @@ fn only_what_was_on_the_damaged_pages_is_lost() {
 fn a_record_that_cannot_be_understood_keeps_its_name() {
     let (_folder, mut before, mut after) = two_stores(10);
     populate(&mut before);
-    before.connection.take().unwrap().execute("UPDATE peripherals SET description = '{\"na'", []).unwrap();
+    Connection::open(before.database.path())
+        .unwrap()
+        .execute("UPDATE peripherals SET description = '{\"na'", [])
+        .unwrap();
     assert_eq!(after.changes().unwrap(), [lamp(), neighbour()]);
 }
 
@@ -98,14 +102,14 @@ fn a_running_process_puts_back_the_choices_that_it_knows_whoever_repairs_the_fil
     for is_first_to_notice in [true, false] {
         let (_folder, mut running, mut command) = two_stores(10);
         populate(&mut running);
-        fs::write(&running.path, "").unwrap();
+        fs::write(running.database.path(), "").unwrap();
         if !is_first_to_notice {
             assert_eq!(command.changes().unwrap(), []);
         }
         running.save(&[lamp()]).unwrap();
         assert!(running.take_replaced());
         assert_eq!(command.changes().unwrap(), [lamp(), neighbour()]);
-        assert_eq!(copies(&running.path).len(), 1);
+        assert_eq!(copies(running.database.path()).len(), 1);
     }
 }
 
@@ -114,7 +118,7 @@ fn a_running_process_puts_back_the_choices_that_it_knows_whoever_repairs_the_fil
 fn a_file_that_is_deleted_under_a_running_process_is_made_again() {
     let (_folder, mut running, mut command) = two_stores(10);
     populate(&mut running);
-    fs::remove_file(&running.path).unwrap();
+    fs::remove_file(running.database.path()).unwrap();
     running.save(&[record(1, 22.0, 2000)]).unwrap();
     assert_eq!(command.changes().unwrap()[0].choice, lamp().choice);
     assert_eq!(command.last_damage(), None);
@@ -125,17 +129,17 @@ fn processes_that_start_together_make_one_file_and_repair_it_once() {
     for is_damaged in [false, true] {
         let (_folder, mut store, _) = two_stores(10);
         if is_damaged {
-            create_private_dir(store.path.parent().unwrap()).unwrap();
-            fs::write(&store.path, [0; PAGE_SIZE]).unwrap();
+            create_private_dir(store.database.path().parent().unwrap()).unwrap();
+            fs::write(store.database.path(), [0; PAGE_SIZE]).unwrap();
         }
         thread::scope(|scope| {
             for number in 0..4 {
-                let mut own = Store::new(store.path.clone(), 10);
+                let mut own = Store::new(store.database.path().to_owned(), 10);
                 scope.spawn(move || own.save(&[record(number, 0.0, 1)]).unwrap());
             }
         });
         assert_eq!(store.changes().unwrap().len(), 4);
-        assert_eq!(copies(&store.path).len(), usize::from(is_damaged));
+        assert_eq!(copies(store.database.path()).len(), usize::from(is_damaged));
     }
 }
 
@@ -151,9 +155,9 @@ fn a_repair_survives_random_damage() {
             let at = random.usize(100..bytes.len() - 8);
             random.fill(&mut bytes[at..at + 8]);
         }
-        fs::write(&store.path, bytes).unwrap();
-        file::repair(&store.path).unwrap_or_else(|error| panic!("round {round}: {error}"));
-        let mut after = Store::new(store.path.clone(), 10);
+        fs::write(store.database.path(), bytes).unwrap();
+        repair(store.database.path(), &format::FORMAT).unwrap_or_else(|error| panic!("round {round}: {error}"));
+        let mut after = Store::new(store.database.path().to_owned(), 10);
         after.changes().unwrap();
         after.choose(&lamp()).unwrap();
     }

@@ -28,10 +28,10 @@ pub fn two_stores(limit: usize) -> (tempfile::TempDir, Store, Store) {
 fn no_file_is_made_until_there_is_something_to_keep() {
     let (_folder, mut store, _) = two_stores(10);
     assert_eq!(store.changes().unwrap(), []);
-    assert!(!store.path.exists());
+    assert!(!store.database.path().exists());
     store.save(&[record(1, 21.5, 1000)]).unwrap();
     #[cfg(unix)]
-    assert_eq!(std::os::unix::fs::MetadataExt::mode(&store.path.metadata().unwrap()) & 0o777, 0o600);
+    assert_eq!(std::os::unix::fs::MetadataExt::mode(&store.database.path().metadata().unwrap()) & 0o777, 0o600);
 }
 
 #[test]
@@ -89,9 +89,9 @@ fn a_low_limit_drops_nothing_that_lives_here() {
 fn a_file_from_a_newer_program_is_named_and_left_alone() {
     let (_folder, mut first, mut second) = two_stores(10);
     first.save(&[record(1, 21.0, 1000)]).unwrap();
-    first.connection.take().unwrap().pragma_update(None, "user_version", 99).unwrap();
-    let before = std::fs::read(&first.path).unwrap();
+    Connection::open(first.database.path()).unwrap().pragma_update(None, "user_version", 99).unwrap();
+    let before = std::fs::read(first.database.path()).unwrap();
     assert!(second.save(&[]).unwrap_err().to_string().contains("ble.sqlite: a newer version"));
-    assert_eq!(std::fs::read(&first.path).unwrap(), before);
+    assert_eq!(std::fs::read(first.database.path()).unwrap(), before);
     assert_eq!(second.last_damage(), None);
 }
