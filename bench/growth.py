@@ -107,6 +107,8 @@ def _tools(scene: Scene, client: Client) -> Iterator[Feature]:
     yield Feature("`tools/list`", devices, FLAT, tools)
     yield Feature("list a page, and count all", devices, LINEAR, expect("bmahs_devices", "count", 50))
     yield Feature("search", devices, LINEAR, expect("bmahs_devices", "total", 1, query=ids[-1]))
+    with_level = expect("bmahs_devices", "total", scene.devices, reading="level", max_age=3600)
+    yield Feature("those with a reading", devices, LINEAR, with_level)
     yield Feature("candidates for a near miss", devices, LINEAR, near_miss)
     yield Feature("describe, by name", devices, FLAT, expect("bmahs_describe", "device", ids[7], device="Lamp 7"))
     yield Feature("batch, to one device", calls, LINEAR, partial(dim_all, client, ids[:1] * scene.calls))

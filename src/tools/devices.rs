@@ -1,54 +1,83 @@
 //! The tools `bmahs_devices` and `bmahs_refresh`, which list devices a page at a time.
 
+use std::{collections::BTreeSet, time::Duration};
+
 use bmahs_gateway::{
-    config::ConflictPolicy,
+    look::{self, Look},
     registry::{Entry, Registry},
     session::{CallReport, Session},
     text::{cut, json_len},
 };
-use bmahs_protocol::{Arg, Call, Direction, Endpoint, Failure, Fields, Occupancy, Operation, fields};
-use serde_json::Value;
+use bmahs_protocol::{Arg, Call, DeviceId, Failure, Fields, Operation, fields, fold};
+use bmahs_source::clock::Time;
 use tokio::time::Instant;
 
-use super::{DeviceFilter, list::offered_tools};
+use super::{
+    DeviceFilter,
+    detail::{describe_entry, hide_secrets_and_shorten},
+    glance::glance,
+};
 
 const DEFAULT_LIMIT: usize = 50;
 /// A page ends early rather than be cut at 64 KiB.
 const PAGE_BYTES: usize = 56_000;
-const MAX_TOOL_NAMES: usize = 64;
-const MAX_ENDPOINTS: usize = 16;
+/// Older values are read anew, unless the caller says otherwise. Someone may have used a switch on the wall.
+pub(crate) const DEFAULT_MAX_AGE: Duration = Duration::from_secs(5);
+/// One list has this many devices read at most. No page has room for many more.
+const MAX_READS: usize = 256;
+/// A list names this many rooms, types or readings at most.
+const MAX_NAMES: usize = 50;
 
 /// Turns a device into its item in a page.
 type ShowEntry = fn(&Session, &Entry) -> Fields;
 
+/// Which part of which devices a caller wants.
+struct PageRequest {
+    filter: DeviceFilter,
+    offset: usize,
+    limit: usize,
+}
+
 pub(super) fn list_operation() -> Operation {
-    Operation::new("bmahs_devices", "Lists the devices nearby, with their state, holder and tool names.")
-        .arg(Arg::string("type", "Only this type, such as light.").optional())
-        .arg(Arg::string("room", "Only this room, as the operator names it.").optional())
-        .arg(Arg::string("query", "Words to find in the id, name, summary or actions.").optional())
-        .arg(Arg::int("limit", "How many to list.").range(1..=1000).defaults_to(DEFAULT_LIMIT))
+    let about = "Shows the house: each device with its current values, actions and problems, such as a low battery.";
+    Operation::new("bmahs_devices", about)
+        .arg(Arg::string("type", "").optional())
+        .arg(Arg::string("room", "").optional())
+        .arg(Arg::string("query", "Words to find. An exact id also wakes a Bluetooth device.").optional())
+        .arg(Arg::string("reading", "Only devices that have it.").optional())
+        .arg(Arg::number("max_age", "Seconds. Older values are read anew.").min(0).optional())
+        .arg(Arg::bool("detail", "").optional())
+        .arg(Arg::int("limit", "").range(1..=1000).defaults_to(DEFAULT_LIMIT))
         .arg(offset_arg())
         .read_only()
 }
 
 pub(super) fn refresh_operation() -> Operation {
-    let about = "Searches again and re-reads what each device can do. Use it when a device is missing.";
-    Operation::new("bmahs_refresh", about).read_only()
+    Operation::new("bmahs_refresh", "Searches again for devices. Use it when one is missing.").read_only()
 }
 
 pub(super) fn offset_arg() -> Arg {
-    Arg::int("offset", "How many to skip.").min(0).optional()
+    Arg::int("offset", "").min(0).optional()
 }
 
 pub(super) async fn list(session: &Session, call: &Call) -> Result<CallReport, Failure> {
-    let types: String = call.optional("type")?.unwrap_or_default();
-    let query: String = call.optional("query")?.unwrap_or_default();
-    let room: String = call.optional("room")?.unwrap_or_default();
-    let filter = DeviceFilter::new(&types, &query).in_room(&room);
-    let offset = call.optional("offset")?.unwrap_or(0);
-    let limit = call.optional("limit")?.unwrap_or(DEFAULT_LIMIT);
+    let text = |name| call.optional::<String>(name).map(Option::unwrap_or_default);
+    let query = text("query")?;
+    let request = PageRequest {
+        filter: DeviceFilter::new(&text("type")?, &query).in_room(&text("room")?).with_reading(&text("reading")?),
+        offset: call.optional("offset")?.unwrap_or(0),
+        limit: call.optional("limit")?.unwrap_or(DEFAULT_LIMIT),
+    };
+    let max_age =
+        call.optional("max_age")?.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+    let is_detailed = call.optional("detail")?.unwrap_or(false);
     session.settled().await;
-    Ok(CallReport::new("devices", Ok(page(session, &filter, offset, limit, describe_entry))))
+    let page = match max_age {
+        // A program that follows the list of devices does not ask for their values by that.
+        None if is_detailed => detailed_page(session, &request),
+        _ => look_at_page(session, &request, &query, max_age.unwrap_or(DEFAULT_MAX_AGE), is_detailed).await,
+    };
+    Ok(CallReport::new("devices", Ok(page)))
 }
 
 pub(super) async fn refresh(session: &Session) -> CallReport {
@@ -64,15 +93,131 @@ pub(super) async fn refresh(session: &Session) -> CallReport {
     CallReport::new("refresh", Ok(result))
 }
 
-/// Returns the first page of all the devices that the owner may know of.
-pub(super) fn first_page(session: &Session, show: ShowEntry) -> Fields {
-    page(session, &DeviceFilter::default(), 0, DEFAULT_LIMIT, show)
+/// Has the stale ones read among the first devices that pass `filter`.
+pub(crate) async fn look_at_all(session: &Session, filter: &DeviceFilter) {
+    let first = ids_of(&filter.page(session, &session.registry(), 0, MAX_READS).0);
+    Look::new(session, DEFAULT_MAX_AGE).refresh(&first).await;
 }
 
-/// Returns up to `limit` of the matching devices, from `offset` on.
-fn page(session: &Session, filter: &DeviceFilter, offset: usize, limit: usize, show: ShowEntry) -> Fields {
+/// Returns the first page of all the devices that the owner may know of.
+pub(super) fn first_page(session: &Session, show: ShowEntry) -> Fields {
+    let request = PageRequest { filter: DeviceFilter::default(), offset: 0, limit: DEFAULT_LIMIT };
     let registry = session.registry();
-    let (entries, total) = filter.page(session, &registry, offset, limit);
+    let (entries, total) = request.select(session, &registry);
+    with_omitted(page(session, &registry, &request, &entries, total, show))
+}
+
+/// Returns just enough of a device to choose it by.
+pub(super) fn name_entry(session: &Session, entry: &Entry) -> Fields {
+    let identity = entry.identity();
+    let settings = session.policy.settings();
+    let mut fields =
+        fields! { "id": identity.id, "name": settings.devices.shown_name(identity), "type": identity.kind };
+    hide_secrets_and_shorten(entry, &mut fields);
+    fields
+}
+
+impl PageRequest {
+    /// Returns the devices of the page, and the number of all that match.
+    fn select<'a>(&self, session: &Session, registry: &'a Registry) -> (Vec<&'a Entry>, usize) {
+        self.filter.page(session, registry, self.offset, self.limit)
+    }
+}
+
+fn detailed_page(session: &Session, request: &PageRequest) -> Fields {
+    let registry = session.registry();
+    let (entries, total) = request.select(session, &registry);
+    with_omitted(page(session, &registry, request, &entries, total, describe_entry))
+}
+
+/// Has the stale devices of a page read, and returns the page.
+async fn look_at_page(
+    session: &Session,
+    request: &PageRequest,
+    query: &str,
+    max_age: Duration,
+    is_detailed: bool,
+) -> Fields {
+    let mut look = Look::new(session, max_age);
+    let (mut ids, mut total) = select_ids(session, request);
+    if let Some(id) = only_named(session, &ids, query) {
+        look = look.naming(id);
+    }
+    let mut wanted = ids[..ids.len().min(MAX_READS)].to_vec();
+    let mut unread = Vec::new();
+    if request.filter.asks_for_reading() {
+        unread = ids_of(&request.filter.unread(session, &session.registry()));
+    }
+    // Only a read shows whether these have the reading. In a house they are few, and all are read.
+    let reads_unread = (1..=DEFAULT_LIMIT).contains(&unread.len());
+    if reads_unread {
+        wanted.extend(unread.iter().cloned());
+    }
+    look.refresh(&wanted).await;
+    if reads_unread {
+        (ids, total) = select_ids(session, request);
+        unread = ids_of(&request.filter.unread(session, &session.registry()));
+    }
+
+    let registry = session.registry();
+    // A device may have left, or been hidden, while the others were read.
+    let entries: Vec<_> = ids.iter().filter_map(|id| registry.get(id)).filter(|entry| session.sees(entry)).collect();
+    let total = total - (ids.len() - entries.len());
+    let mut result = fields! { "now": Time::now().to_local_string() };
+    let rooms = rooms(session, &registry);
+    if !rooms.is_empty() {
+        result.insert("rooms".into(), rooms.into());
+    }
+    if !unread.is_empty() {
+        let ids = &unread[..unread.len().min(10)];
+        result.extend(fields! { "never_read": ids, "never_read_count": unread.len() });
+    }
+    result.extend(page(
+        session,
+        &registry,
+        request,
+        &entries,
+        total,
+        if is_detailed { describe_entry } else { glance },
+    ));
+    if is_detailed { with_omitted(result) } else { result }
+}
+
+fn select_ids(session: &Session, request: &PageRequest) -> (Vec<DeviceId>, usize) {
+    let registry = session.registry();
+    let (entries, total) = request.select(session, &registry);
+    (ids_of(&entries), total)
+}
+
+fn ids_of(entries: &[&Entry]) -> Vec<DeviceId> {
+    entries.iter().map(|entry| entry.id().clone()).collect()
+}
+
+/// Returns the device among `ids` whose whole id or name is `query`, if there is exactly one.
+fn only_named(session: &Session, ids: &[DeviceId], query: &str) -> Option<DeviceId> {
+    let query = fold(query);
+    if query.is_empty() {
+        return None;
+    }
+    let settings = session.policy.settings();
+    let registry = session.registry();
+    let mut named = ids
+        .iter()
+        .filter_map(|id| registry.get(id))
+        .filter(|entry| fold(entry.id()) == query || fold(settings.devices.shown_name(entry.identity())) == query);
+    let first = named.next()?;
+    if named.next().is_none() { Some(first.id().clone()) } else { None }
+}
+
+/// Shows as many of `entries` as fit, and says how to get the rest.
+fn page(
+    session: &Session,
+    registry: &Registry,
+    request: &PageRequest,
+    entries: &[&Entry],
+    total: usize,
+    show: ShowEntry,
+) -> Fields {
     let mut devices = Vec::new();
     let mut bytes = 0;
     for entry in entries {
@@ -84,129 +229,76 @@ fn page(session: &Session, filter: &DeviceFilter, offset: usize, limit: usize, s
         devices.push(device);
     }
 
-    let mut page = fields! { "count": devices.len(), "total": total, "omitted": total - devices.len() };
-    let next_offset = offset.saturating_add(devices.len());
-    let note = if total == 0 {
-        note_on_no_match(session, filter, &registry)
+    let mut page = fields! { "count": devices.len(), "total": total };
+    let next_offset = request.offset.saturating_add(devices.len());
+    if total == 0 {
+        page.insert("note".into(), note_on_no_match(session, &request.filter, registry).into());
     } else if next_offset < total {
-        page.insert("next_offset".into(), next_offset.into());
-        format!("{} more match. Narrow with `type` or `query`, or pass `offset`: {next_offset}.", total - next_offset)
-    } else {
-        "Each of `tool_names` can be called even if it is not listed, and bmahs_call reaches every action.".to_owned()
-    };
-    page.insert("note".into(), note.into());
+        let more = total - next_offset;
+        let note = format!("{more} more match. Narrow with `type` or `query`, or pass `offset`: {next_offset}.");
+        page.extend(fields! { "next_offset": next_offset, "note": note });
+    }
     page.insert("devices".into(), devices.into());
     page
 }
 
+/// Adds the number of matching devices that are not on the page, which a page of full records has.
+fn with_omitted(mut page: Fields) -> Fields {
+    let number = |key| page[key].as_u64().unwrap_or_default();
+    let omitted = number("total") - number("count");
+    page.insert("omitted".into(), omitted.into());
+    page
+}
+
+/// Returns a note that says what there is to ask for.
 fn note_on_no_match(session: &Session, filter: &DeviceFilter, registry: &Registry) -> String {
     let known = session.visible(registry).count();
     if known == 0 {
         return "No device has been found. The user can learn why by running `bmahs-mcp doctor` on this machine."
             .to_owned();
     }
-    let note = format!("None of the {known} known devices matches.");
-    match filter.note_on_rooms(session, registry) {
-        Some(on_rooms) => format!("{note} {on_rooms}"),
-        None => note,
+    let mut note = format!("None of the {known} known devices matches.");
+    match rooms(session, registry) {
+        rooms if rooms.is_empty() => note.push_str(" No rooms are set, so look for a place with `query`."),
+        rooms => note.push_str(&format!(" The rooms are: {}.", rooms.join(", "))),
     }
-}
-
-/// Returns just enough of a device to choose it by.
-pub(super) fn name_entry(_: &Session, entry: &Entry) -> Fields {
-    let identity = entry.identity();
-    let mut fields = fields! { "id": identity.id, "name": identity.name, "type": identity.kind };
-    hide_secrets_and_shorten(entry, &mut fields);
-    fields
-}
-
-/// Returns one device, with the fields of the Python gateway.
-pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
-    let mut fields = reported_fields(session, entry);
-    hide_secrets_and_shorten(entry, &mut fields);
-
-    // The rest comes from the operator and the gateway, and is shown whole.
-    if let Some(table) = session.policy.settings().devices.get(entry.id()) {
-        if let Some(room) = table.room.as_deref() {
-            fields.insert("room".into(), room.into());
-        }
-        if !table.alias.is_empty() {
-            fields.insert("aliases".into(), table.alias.clone().into());
+    let types: BTreeSet<_> = session.visible(registry).map(|entry| entry.identity().kind.as_str()).collect();
+    note.push_str(&format!(" The types are: {}.", first_names(types).join(", ")));
+    if filter.asks_for_reading() {
+        let readings = reading_names(session, registry);
+        if !readings.is_empty() {
+            note.push_str(&format!(" The readings are: {}.", readings.join(", ")));
         }
     }
-    let is_conflict = shows_conflict(session, entry);
-    let mut claimants = Vec::new();
-    if is_conflict {
-        claimants.extend(entry.address().into_iter().chain(entry.twins()).map(ToString::to_string));
-    }
-    fields.extend(fields! {
-        "control": entry.address().map(ToString::to_string).unwrap_or_default(),
-        "id_conflict": is_conflict,
-        "conflict_controls": claimants,
-    });
-    fields
+    note
 }
 
-/// Returns true if a second device claims this one's id, and the operator has not turned that warning off.
-pub(super) fn shows_conflict(session: &Session, entry: &Entry) -> bool {
-    entry.has_twin() && session.config().id_conflict_policy != ConflictPolicy::Off
-}
-
-/// Returns the fields that may hold the device's own words.
-fn reported_fields(session: &Session, entry: &Entry) -> Fields {
-    let identity = entry.identity();
-    let status = &entry.status;
-    let fault = match &entry.fault {
-        Some(fault) => Some(fault.clone()),
-        None => entry.trouble().map(|trouble| trouble.advice),
-    };
-    let protocol = if identity.protocol.is_empty() { None } else { Some(&identity.protocol) };
-    // Some devices never set `busy`.
-    let is_busy = status.busy || (identity.occupancy == Occupancy::Exclusive && status.holder.is_some());
-    let tool_names: Vec<_> = offered_tools(session, entry).take(MAX_TOOL_NAMES).map(|(name, _)| name).collect();
-    let mut fields = fields! {
-        "id": identity.id,
-        "name": identity.name,
-        "summary": identity.summary,
-        "type": identity.kind,
-        "service": identity.service,
-        "protocol": protocol,
-        "occupancy": identity.occupancy.name(),
-        "state": status.state,
-        "online": status.is_online() && fault.is_none(),
-        "busy": is_busy,
-        "holder": status.holder,
-        "until": status.until,
-        "occupied_by_gateway": session.holds(&identity.id),
-        "model": identity.model,
-        "last_seen_age_sec": entry.last_seen.elapsed().as_secs(),
-        "source": entry.source(),
-        "ops_ready": entry.hello.is_some(),
-        "tool_names": tool_names,
-        "hint": entry.hello.as_ref().map_or("", |hello| &hello.constraint),
-    };
-    if let Some(fault) = fault {
-        fields.insert("fault".into(), fault.into());
-    }
-    if let Some(hello) = &entry.hello
-        && !hello.endpoints.is_empty()
-    {
-        fields.insert("endpoints".into(), hello.endpoints.iter().take(MAX_ENDPOINTS).map(endpoint_label).collect());
-    }
-    fields
-}
-
-fn endpoint_label(endpoint: &Endpoint) -> String {
-    let role = if endpoint.direction == Direction::Output { "source" } else { "sink" };
-    format!("{}: {} {role}", cut(&endpoint.id, 80), cut(&endpoint.kind, 20))
-}
-
-/// Hides the device's secrets, and cuts each text so short that one wordy device cannot fill a page.
-fn hide_secrets_and_shorten(entry: &Entry, fields: &mut Fields) {
-    entry.secrets().hide(fields);
-    for value in fields.values_mut() {
-        if let Value::String(text) = value {
-            *text = cut(text, 600).into_owned();
+fn rooms(session: &Session, registry: &Registry) -> Vec<String> {
+    let settings = session.policy.settings();
+    let mut rooms = BTreeSet::new();
+    for entry in registry.visible() {
+        if let Some(room) = settings.devices.room(entry.id())
+            && !rooms.contains(room)
+            && session.sees(entry)
+        {
+            rooms.insert(room);
         }
     }
+    first_names(rooms)
+}
+
+fn reading_names(session: &Session, registry: &Registry) -> Vec<String> {
+    let mut names = BTreeSet::new();
+    for entry in registry.visible() {
+        let values = session.gateway.directory.values.of(entry.id());
+        let has_new = values.all().iter().any(|value| !names.contains(value.name()));
+        if has_new && names.len() < MAX_NAMES && look::may_see_values(session, entry) {
+            names.extend(values.all().iter().map(|value| value.name().to_owned()));
+        }
+    }
+    first_names(names.iter().map(String::as_str))
+}
+
+fn first_names<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    names.into_iter().take(MAX_NAMES).map(|name| cut(name, 80).into_owned()).collect()
 }

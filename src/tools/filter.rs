@@ -1,24 +1,30 @@
-//! Choosing devices by type, room and words.
+//! Choosing devices by type, room, reading and words.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::ops::Range;
 
 use bmahs_gateway::{
     config::LiveConfig,
+    look,
     registry::{Entry, Registry, TypeFilter},
     session::Session,
+    values::read_operation,
 };
-use bmahs_protocol::fold;
+use bmahs_protocol::{Event, Operation, fold};
 
-use super::list::is_offered;
+use super::{
+    list::is_offered,
+    values::{has_low_battery, is_reading_meant},
+};
 
 const MAX_WORDS: usize = 32;
-const MAX_NAMED_ROOMS: usize = 50;
 
 #[derive(Default)]
 pub struct DeviceFilter {
     types: TypeFilter,
     room: Option<String>,
-    /// Each of these must be in the device's id, name, aliases, room, type, summary, model or actions.
+    /// This is in lower case, and must be in the name of one of the device's values.
+    reading: Option<String>,
+    /// Each of these must be in the device's id, names, room, note, type, summary, model, actions or readings.
     words: Vec<String>,
 }
 
@@ -26,7 +32,7 @@ impl DeviceFilter {
     /// Makes a filter of a list of `types` with commas, in which `*` and `bmahs` mean all, and the words of `query`.
     pub fn new(types: &str, query: &str) -> Self {
         let words = query.split_whitespace().take(MAX_WORDS).map(str::to_lowercase).collect();
-        Self { types: TypeFilter::new(types), room: None, words }
+        Self { types: TypeFilter::new(types), room: None, reading: None, words }
     }
 
     /// Limits the filter to one room. An empty `room` means any.
@@ -34,6 +40,35 @@ impl DeviceFilter {
         let room = fold(room);
         self.room = if room.is_empty() { None } else { Some(room) };
         self
+    }
+
+    /// Limits the filter to devices that have this reading. An empty `reading` means any.
+    pub(super) fn with_reading(mut self, reading: &str) -> Self {
+        let reading = reading.trim().to_lowercase().replace(' ', "_");
+        self.reading = if reading.is_empty() { None } else { Some(reading) };
+        self
+    }
+
+    pub(super) fn asks_for_reading(&self) -> bool {
+        self.reading.is_some()
+    }
+
+    /// Returns the devices that pass all of the filter but its reading, and that might have that without our knowing.
+    pub(super) fn unread<'a>(&self, session: &Session, registry: &'a Registry) -> Vec<&'a Entry> {
+        let settings = session.policy.settings();
+        let store = &session.gateway.directory.values;
+        let mut unread = Vec::new();
+        for entry in registry.visible() {
+            let read = entry.hello.as_deref().and_then(read_operation);
+            if read.is_some_and(|read| !declares_values(read))
+                && !store.with(entry.id(), |values| values.is_complete())
+                && self.admits(session, &settings, entry)
+                && look::permitted_read(session, entry).is_some()
+            {
+                unread.push(entry);
+            }
+        }
+        unread
     }
 
     /// Returns the matching devices by id. Those that never gave a hello come last, since anyone can make them up.
@@ -52,8 +87,13 @@ impl DeviceFilter {
     ) -> (Vec<&'a Entry>, usize) {
         let settings = session.policy.settings();
         let mut matching = Vec::new();
-        for entry in session.visible(registry) {
-            if self.admits(session, &settings, entry) {
+        for entry in registry.visible() {
+            // Whoever may see a device's reading may also know of the device.
+            let is_shown = match &self.reading {
+                Some(reading) => has_reading(session, entry, reading),
+                None => session.sees(entry),
+            };
+            if is_shown && self.admits(session, &settings, entry) {
                 let sort_key = (entry.hello.is_none(), &**entry.id());
                 matching.push((sort_key, entry));
             }
@@ -64,43 +104,59 @@ impl DeviceFilter {
         (matching[page].iter().map(|(_, entry)| *entry).collect(), total)
     }
 
-    /// Returns a sentence on which rooms there are, if the filter asks for one that no device is in.
-    pub(super) fn note_on_rooms(&self, session: &Session, registry: &Registry) -> Option<String> {
-        let wanted = self.room.as_ref()?;
-        let settings = session.policy.settings();
-        let tables = session.visible(registry).filter_map(|entry| settings.devices.get(entry.id()));
-        let rooms: BTreeSet<_> = tables.filter_map(|table| table.room.as_deref()).collect();
-        if rooms.is_empty() {
-            return Some("The operator has set no rooms, so look for the word with `query` instead.".to_owned());
-        }
-        if rooms.iter().any(|room| fold(room) == *wanted) {
-            return None;
-        }
-        let named: Vec<_> = rooms.into_iter().take(MAX_NAMED_ROOMS).collect();
-        Some(format!("The rooms are: {}.", named.join(", ")))
-    }
-
+    /// Applies all of the filter but its reading.
     fn admits(&self, session: &Session, settings: &LiveConfig, entry: &Entry) -> bool {
         let identity = entry.identity();
-        let table = settings.devices.get(entry.id());
-        let room = table.and_then(|table| table.room.as_deref());
+        let devices = &settings.devices;
+        let id = entry.id();
         if !self.types.admits(&identity.kind) {
             return false;
         }
-        if self.room.is_some() && self.room != room.map(fold) {
+        if self.room.is_some() && self.room != devices.room(id).map(fold) {
             return false;
         }
         if self.words.is_empty() {
             return true;
         }
-        let mut texts = vec![&*identity.id, &identity.name, &identity.kind, &identity.summary, &identity.model];
-        texts.extend(room);
-        if let Some(table) = table {
+        let mut texts = vec![&**id, &identity.name, &identity.kind, &identity.summary, &identity.model];
+        texts.extend([devices.name(id), devices.room(id), devices.note(id)].into_iter().flatten());
+        if let Some(table) = devices.get(id) {
             texts.extend(table.alias.iter().map(String::as_str));
         }
         let text = texts.join("\n").to_lowercase();
-        self.words.iter().all(|word| text.contains(word) || has_action_with(session, entry, word))
+        self.words.iter().all(|word| {
+            text.contains(word) || has_action_with(session, entry, word) || has_value_for(session, entry, word)
+        })
     }
+}
+
+/// Returns true if the owner may see a value of the device that `wanted` means, or the device declares one.
+fn has_reading(session: &Session, entry: &Entry, wanted: &str) -> bool {
+    let store = &session.gateway.directory.values;
+    let is_known =
+        store.with(entry.id(), |values| values.all().iter().any(|value| is_reading_meant(value.name(), wanted)));
+    let is_declared = || {
+        let read = entry.hello.as_deref().and_then(read_operation);
+        read.is_some_and(|read| {
+            declares_values(read) && read.returns.iter().any(|field| is_reading_meant(&field.name, wanted))
+        })
+    };
+    (is_known || is_declared()) && look::may_see_values(session, entry)
+}
+
+/// Returns true if a read names its values in its declaration, and does not only wrap them in `readings`.
+fn declares_values(read: &Operation) -> bool {
+    !read.returns.is_empty() && read.returns.iter().all(|field| field.name != Event::READINGS)
+}
+
+/// Returns true if a word of a query fits one of the device's values.
+fn has_value_for(session: &Session, entry: &Entry, word: &str) -> bool {
+    // A search for "low battery" is not for every device that has a `battery_low`.
+    if word == "low" {
+        return session.gateway.directory.values.with(entry.id(), has_low_battery)
+            && look::may_see_values(session, entry);
+    }
+    has_reading(session, entry, word)
 }
 
 /// Returns true if the device offers this owner an action whose name holds `word`.

@@ -4,15 +4,18 @@ mod args;
 mod audit;
 mod batch;
 mod describe;
+mod detail;
 mod devices;
 mod filter;
 mod fixed;
+mod glance;
 mod list;
 mod loop_guard;
 mod questions;
 mod schema;
 mod stream;
 mod unserved;
+mod values;
 mod wait;
 
 use std::{sync::Arc, time::Duration};
@@ -24,7 +27,8 @@ use bmahs_gateway::{
     session::{CallArgs, CallReport, CallTarget, Intent, Session},
 };
 use bmahs_protocol::{Failure, Fields, GatewayReason};
-pub(crate) use devices::describe_entry;
+pub(crate) use detail::describe_entry;
+pub(crate) use devices::{DEFAULT_MAX_AGE, look_at_all};
 pub(crate) use filter::DeviceFilter;
 pub use fixed::INSTRUCTIONS;
 use list::ToolList;
@@ -32,6 +36,7 @@ use loop_guard::LoopGuard;
 use parking_lot::Mutex;
 use questions::QuestionTickets;
 pub(crate) use schema::argument_notes;
+pub(crate) use values::ShownValues;
 
 use crate::config::ToolConfig;
 

@@ -11,7 +11,7 @@ use bmahs_gateway::{
 use bmahs_protocol::{Arg, Envelope, Fields, Hello, Kind, Operation, fields};
 use serde_json::Value;
 
-use super::{Tool, devices::shows_conflict};
+use super::{Tool, detail::shows_conflict};
 
 /// Clients cut descriptions at 2 KB.
 const MAX_DESCRIPTION_BYTES: usize = 2000;

@@ -17,23 +17,21 @@ const MAX_SECONDS: u32 = 50;
 const MAX_DEVICES: usize = 32;
 
 pub(super) fn operation() -> Operation {
-    let about = "Waits for the next events, or returns those after `cursor`. Name a device to hear its own events. \
-        `above` and `below` wait for a crossing: for a value that may be past them already, read the device.";
-    let kinds = Arg::new("kinds", Kind::Array, "Only these. `reported` is a device's own event, such as a press.");
-    let cursor =
-        Arg::string("cursor", "From the last wait, so that nothing between is lost. \"0\" is all that is kept.");
-    let seconds = Arg::number("seconds", "How long to wait if there is nothing yet.");
+    let about = "Waits for events, or returns those after `cursor`. Name a device to hear its own events. \
+        A `reading` that is already `above` or `below` returns at once.";
+    let kinds = Arg::new("kinds", Kind::Array, "`reported` is a device's own event, such as a press.");
+    let cursor = Arg::string("cursor", "From the last wait, so that nothing is lost. \"0\" is all that is kept.");
     Operation::new("bmahs_wait", about)
-        .arg(Arg::string("device", "Only this device, by its exact id or name.").optional())
-        .arg(Arg::new("devices", Kind::Array, "Only these devices.").optional())
-        .arg(Arg::string("type", "Only devices of this type.").optional())
+        .arg(Arg::string("device", "").optional())
+        .arg(Arg::new("devices", Kind::Array, "").optional())
+        .arg(Arg::string("type", "").optional())
         .arg(kinds.choices(Happening::ALL.map(Happening::name)).optional())
-        .arg(Arg::string("name", "Only reported events of this name.").optional())
-        .arg(Arg::string("reading", "Only events with this reading, such as temperature.").optional())
-        .arg(Arg::number("above", "Only if the reading is above this.").optional())
-        .arg(Arg::number("below", "Only if the reading is below this.").optional())
+        .arg(Arg::string("name", "Of a reported event.").optional())
+        .arg(Arg::string("reading", "").optional())
+        .arg(Arg::number("above", "").optional())
+        .arg(Arg::number("below", "").optional())
         .arg(cursor.optional())
-        .arg(seconds.range(0..=MAX_SECONDS).defaults_to(DEFAULT_SECONDS))
+        .arg(Arg::number("seconds", "").range(0..=MAX_SECONDS).defaults_to(DEFAULT_SECONDS))
         .read_only()
 }
 

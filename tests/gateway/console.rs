@@ -310,3 +310,22 @@ fn looking_on_breaks_no_batch_where_a_device_takes_a_read_for_a_control() {
         assert_eq!(result["failed"], failed, "{holder}: {result}");
     }
 }
+
+#[test]
+fn a_card_is_read_only_in_sight_and_follows_an_agents_control_without_an_audit_trail() {
+    let lamp = Mock::new("lamp").on("set", |seen, wire| wire.ok(json!({ "level": seen.params["level"] })));
+    let product = Product::new(&[&lamp]).env("BMAHS_AUDIT", "off");
+    let served = product.http(&[]);
+    let person = Person::of(&served, 1);
+    let level = |request: Value| person.post("view", request)["devices"][0]["values"][0].clone();
+    assert!(level(json!({ "in_sight": ["lamp"], "is_hidden": true })).is_null());
+    assert!(lamp.actions().is_empty());
+    eventually("the card has its value", || level(json!({ "in_sight": ["lamp"] }))["value"] == 1);
+
+    let agent = served.anonymous().seeing(1);
+    agent.call("lamp__set", json!({ "level": 70 }));
+    assert_eq!(level(json!({}))["value"], 70);
+    agent.call("lamp__off", json!({}));
+    assert_eq!(level(json!({}))["doubtful"], true);
+    assert_eq!(lamp.actions(), ["status", "set", "off"]);
+}

@@ -86,8 +86,7 @@ fn a_device_that_reports_only_to_a_listener_learns_of_the_wait() {
             )["count"],
             0
         );
-        let read =
-            client.ok("bmahs_wait", json!({ "device": "demo-thermostat", "reading": "temperature", "above": 20 }));
+        let read = client.ok("bmahs_wait", json!({ "device": "demo-thermostat", "reading": "temperature" }));
         assert_eq!(read["events"][0]["readings"]["temperature"], json!({ "value": 20.5, "unit": "°C" }));
     }
 }

@@ -72,7 +72,7 @@ fn devices_are_filtered_and_paged() {
     let fan =
         Mock::new("fan").edit(|hello| (hello["type"], hello["summary"]) = ("fan".into(), "Airs the Attic.".into()));
     let mut client = Product::new(&lamps.iter().chain([&fan]).collect::<Vec<_>>()).serve();
-    let page = client.ok("bmahs_devices", json!({ "type": "LIGHT", "limit": 2, "offset": 2 }));
+    let page = client.ok("bmahs_devices", json!({ "type": "LIGHT", "limit": 2, "offset": 2, "detail": true }));
     assert_eq!([&page["count"], &page["total"], &page["omitted"], &page["next_offset"]], [2, 5, 3, 4]);
     assert_eq!(page["devices"][0]["id"], "lamp-2");
     assert_eq!(client.ok("bmahs_devices", json!({ "query": "attic airs" }))["devices"][0]["id"], "fan");

@@ -39,5 +39,6 @@ mod secrets;
 mod settings;
 mod shared;
 mod streams;
+mod values;
 #[cfg(feature = "ble")]
 mod workbench;

@@ -176,7 +176,7 @@ fn a_room_that_no_device_has_is_answered_with_those_there_are() {
         let mut client = Product::new(&[&lamp, &safe]).config(&config).expecting(1).serve();
         client.ok("bmahs_devices", json!({ "room": "kitchen" }))["note"].as_str().unwrap().to_owned()
     };
-    assert!(note("").contains("has set no rooms"));
+    assert!(note("").contains("No rooms are set"));
     assert!(note("devices.lamp.room = 'Hall'").ends_with("The rooms are: Hall."));
 }
 

@@ -145,7 +145,7 @@ def fill_the_journal(session: HttpSession, lan: Lan) -> None:
         devices = [lan.device(f"filler-{batch}-{number}") for number in range(50)]
 
         def are_known(devices: list[Mock] = devices, query: str = f"filler-{batch}-") -> bool:
-            listed = session.ok("bmahs_devices", query=query)["devices"]
+            listed = session.ok("bmahs_devices", query=query, detail=True)["devices"]
             ready = {each["id"] for each in listed if each["ops_ready"]}
             return not [device.announce() for device in devices if device.id not in ready]
 

@@ -27,4 +27,4 @@ def test_promise_10_no_announce_in_a_steady_stream_is_lost(gateway, lan):
     for number in range(150):
         ghost.announce(id=f"ghost-{number}")
         time.sleep(0.001)
-    until(lambda: gateway.ok("bmahs_devices", limit=1)["total"] == 150, "every announce")
+    until(lambda: gateway.ok("bmahs_devices", limit=1, detail=True)["total"] == 150, "every announce")

@@ -204,7 +204,7 @@ def test_a_state_directory_that_takes_nothing_stops_no_call_and_loses_nothing(bi
     assert (refused.returncode, refused.stdout, cause in refused.stderr) == (1, "", True), refused.stderr
     server = start_http(near, binary, env=settings, stderr=subprocess.PIPE)
     session, log = HttpSession(near, token), Lines(server.stderr)
-    until(lambda: session.ok("bmahs_devices", query="demo-", limit=100)["count"] >= 8, "the house")
+    until(lambda: session.ok("bmahs_devices", query="demo-", limit=100, detail=True)["count"] >= 8, "the house")
     for level in range(1, 6):
         session.ok("demo-light__brightness", level=level)
     assert cause in session.ok("bmahs_screenshot", device="demo-panel")["not_saved"]

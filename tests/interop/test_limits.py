@@ -75,7 +75,8 @@ class Room:
         settings = {"BMAHS_DISCOVERY": "off", "BMAHS_STATIC_DEVICES": ",".join(self.addresses)}
         gateway = Gateway(self.host, self.binary, settings)
         self.watch(gateway.process, caps)
-        until(lambda: gateway.ok("bmahs_devices", limit=1)["total"] == (known or len(self.addresses)), "the devices")
+        expected = known or len(self.addresses)
+        until(lambda: gateway.ok("bmahs_devices", limit=1, detail=True)["total"] == expected, "the devices")
         return gateway
 
     def demo(self):
@@ -387,7 +388,7 @@ def test_20000_devices_work_and_more_push_out_none_of_them(gateway, near, far, l
         # A datagram may be lost, so each device announces until it has been visited.
         announce(address for address in addresses[count - 250 : count] if address not in greeted)
         time.sleep(0.2)
-        return len(greeted) == count and gateway.ok("bmahs_devices", limit=1)["total"] == count
+        return len(greeted) == count and gateway.ok("bmahs_devices", limit=1, detail=True)["total"] == count
 
     # The Bluetooth adapter takes the last place.
     for count in [*range(250, 20_000, 250), 19_999]:

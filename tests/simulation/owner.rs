@@ -126,7 +126,8 @@ impl Owner {
     }
 
     pub async fn devices(&self) -> Vec<Value> {
-        serde_json::from_value(self.ask("bmahs_devices", json!({}), None).await.0["devices"].take()).unwrap()
+        serde_json::from_value(self.ask("bmahs_devices", json!({ "detail": true }), None).await.0["devices"].take())
+            .unwrap()
     }
 
     /// One call that nothing forbids, by the device's id.

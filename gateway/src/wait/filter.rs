@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// An event has its values under one of these keys: as our readings, or as the data of any device's event.
-pub(super) const VALUE_KEYS: [&str; 2] = [Event::READINGS, "data"];
+const VALUE_KEYS: [&str; 2] = [Event::READINGS, "data"];
 
 /// An event must pass every part of this. An empty part lets everything through.
 #[derive(Default)]
@@ -53,7 +53,11 @@ impl Threshold {
         let Some(reading) = VALUE_KEYS.iter().find_map(|key| event.get(*key)?.get(&self.reading)) else {
             return false;
         };
-        let value = as_number(reading);
+        self.admits(as_number(reading))
+    }
+
+    /// Returns true if a value is within the bounds. One that is no number passes only if there are none.
+    pub(super) fn admits(&self, value: Option<f64>) -> bool {
         let is_above = |bound| value.is_some_and(|value| value > bound);
         let is_below = |bound| value.is_some_and(|value| value < bound);
         match (self.above, self.below) {

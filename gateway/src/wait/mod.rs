@@ -10,7 +10,7 @@ use bmahs_device::Context;
 use bmahs_protocol::{DeviceId, Failure, Fields};
 pub use filter::{EventFilter, Threshold};
 use reader::{JournalReader, could_see, missed_event};
-use readings::check_reading;
+use readings::{already_met, check_reading};
 use tokio::time::{self, Instant, sleep};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
@@ -55,7 +55,13 @@ pub async fn events(
     for name in &filter.devices {
         devices.push(resolve_awaited(session, name, filter, context).await?);
     }
-    check_reading(session, filter, &devices)?;
+    // A wait that continues an earlier one is for what is new.
+    if cursor.is_none() {
+        events = already_met(session, filter, &devices).await;
+    }
+    if events.is_empty() || cursor.is_some() {
+        check_reading(session, filter, &devices)?;
+    }
     let mut reader = JournalReader::new(session, filter, &devices, start);
     if cursor.is_none() && !filter.kinds.contains(&Happening::Arrived) {
         // The arrivals so far are only the gateway's first look around.

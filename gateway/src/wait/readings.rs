@@ -1,20 +1,64 @@
-//! Refusing a wait for a reading that its devices do not have, which could only ever end with "nothing happened".
+//! What the store of values says of a wait's reading: that it is past its threshold already, or that the devices have
+//! no such reading, so that the wait could only ever end with "nothing happened".
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, time::Duration};
 
-use bmahs_protocol::{DeviceId, Failure, Hello, Kind};
+use bmahs_device::unix_time;
+use bmahs_protocol::{DeviceId, Failure, Fields, Hello, Kind, fields};
+use bmahs_source::clock::Time;
 use serde_json::Value;
 
-use super::{EventFilter, filter::VALUE_KEYS};
+use super::{EventFilter, Threshold};
 use crate::{
+    journal::Happening,
+    look::{self, Look},
     registry::{Entry, Registry},
     session::Session,
     text,
+    values::READ_ACTIONS,
 };
 
 const MAX_CANDIDATES: usize = 24;
-/// These operations return the values that a device's events report.
-const READS: [&str; 2] = ["read", "status"];
+/// A wait that names no device tells of this many at most whose readings are past its threshold.
+const MAX_ALREADY_MET: usize = 50;
+/// A value that has to be read is current for this long.
+const MAX_AGE: Duration = Duration::from_secs(5);
+
+/// Returns an event for each device whose current value is past the threshold. Devices that were named are read first.
+pub(super) async fn already_met(session: &Session, filter: &EventFilter, devices: &[DeviceId]) -> Vec<Fields> {
+    let Some(threshold) = &filter.threshold else { return Vec::new() };
+    let has_bound = threshold.above.is_some() || threshold.below.is_some();
+    if !has_bound || !filter.admits_kind(Happening::Readings) {
+        return Vec::new();
+    }
+    Look::new(session, MAX_AGE).refresh(devices).await;
+
+    let registry = session.registry();
+    let mut entries: Vec<_> = match devices {
+        [] => registry.visible().collect(),
+        named => named.iter().filter_map(|id| registry.get(id)).collect(),
+    };
+    entries.retain(|entry| filter.types.admits(&entry.identity().kind));
+    let events = entries.into_iter().filter_map(|entry| event_if_met(session, entry, threshold));
+    events.take(MAX_ALREADY_MET).collect()
+}
+
+fn event_if_met(session: &Session, entry: &Entry, threshold: &Threshold) -> Option<Fields> {
+    let now = Time::now();
+    let store = &session.gateway.directory.values;
+    let stored = store.with(entry.id(), |values| values.fresh(&threshold.reading, MAX_AGE, now).cloned())?;
+    if !threshold.admits(stored.value.as_number()) || !look::may_see_values(session, entry) {
+        return None;
+    }
+    let mut reading = fields! { "value": stored.value.to_json(), "age_s": stored.measured.age(now).as_secs() };
+    if !stored.unit().is_empty() {
+        reading.insert("unit".into(), stored.unit().into());
+    }
+    let mut readings = Fields::from_iter([(stored.name().to_owned(), reading.into())]);
+    entry.secrets().hide(&mut readings);
+    let event = Happening::Readings.name();
+    Some(fields! { "event": event, "device": entry.id(), "time": unix_time(), "readings": readings, "already": true })
+}
 
 /// Fails if the wanted reading is known to be one that none of `devices` reports. In doubt it lets the wait begin.
 pub(super) fn check_reading(session: &Session, filter: &EventFilter, devices: &[DeviceId]) -> Result<(), Failure> {
@@ -29,18 +73,23 @@ pub(super) fn check_reading(session: &Session, filter: &EventFilter, devices: &[
         let Some(entry) = registry.get(id) else { return Ok(()) };
         let Some(hello) = &entry.hello else { return Ok(()) };
         // An owner who may not read the device must not learn here what it measures.
-        if READS.iter().any(|read| hello.operation(read).is_some() && !session.policy.permits(id, read)) {
+        if READ_ACTIONS.iter().any(|read| hello.operation(read).is_some() && !session.policy.permits(id, read)) {
             return Ok(());
         }
         let mut names = BTreeSet::new();
         if hello.notifies {
             names = declared_readings(entry, hello);
+            if look::may_see_values(session, entry) {
+                let values = session.gateway.directory.values.of(id);
+                let comparable = values.all().iter().filter(|stored| stored.value.as_number().is_some());
+                names.extend(comparable.map(|stored| stored.name().to_owned()));
+            }
             // No hello declares the data of a named event.
             if names.contains(reading) || filter.name.is_some() {
                 return Ok(());
             }
         }
-        names.extend(reported_readings(&registry, id));
+        names.extend(event_fields(&registry, id));
         if names.contains(reading) || (hello.notifies && names.is_empty()) {
             return Ok(());
         }
@@ -59,7 +108,7 @@ fn declared_readings(entry: &Entry, hello: &Hello) -> BTreeSet<String> {
     if let Some(device) = &entry.device {
         names.extend(device.readings());
     }
-    for read in READS.iter().filter_map(|read| hello.operation(read)) {
+    for read in READ_ACTIONS.iter().filter_map(|read| hello.operation(read)) {
         for field in &read.returns {
             if matches!(field.kind, Kind::Int | Kind::Number | Kind::Bool) {
                 names.insert(field.name.clone());
@@ -69,12 +118,13 @@ fn declared_readings(entry: &Entry, hello: &Hello) -> BTreeSet<String> {
     names
 }
 
-/// Returns the readings in those of a device's events that the journal still has.
-fn reported_readings(registry: &Registry, id: &DeviceId) -> BTreeSet<String> {
+/// Returns the fields in those of a device's named events that the journal still has. They are no values, but a wait can
+/// be for one, such as the steps of a dial.
+fn event_fields(registry: &Registry, id: &DeviceId) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     for (_, record) in registry.journal.from(0) {
         if record.device == *id
-            && let Some(Value::Object(values)) = VALUE_KEYS.iter().find_map(|key| record.fields.get(*key))
+            && let Some(Value::Object(values)) = record.fields.get("data")
         {
             names.extend(values.keys().cloned());
         }

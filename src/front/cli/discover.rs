@@ -50,7 +50,7 @@ impl Discover {
                 _ = timeout(self.seconds, caller.wait_for_discovery()) => {}
                 () = stop => {}
             }
-            caller.devices(&self.want).await.map(|devices| self.print(&devices))
+            caller.devices(&self.want, true).await.map(|devices| self.print(&devices))
         };
         caller.close().await;
         exit.map_err(|failure| failure.message.into())
@@ -63,7 +63,7 @@ impl Discover {
         if self.json {
             output::line(text::json(&fields! { "ok": true, "count": devices.len(), "devices": devices }, true));
         } else if !devices.is_empty() {
-            let header = ["ID", "TYPE", "NAME", "STATE", "OCCUPANCY", "HOLDER", "CONTROL", "SUMMARY"];
+            let header = ["ID", "TYPE", "NAME", "STATE", "OCCUPANCY", "HOLDER", "CONTROL", "VALUES", "SUMMARY"];
             output::table(header, devices.iter().map(table_row));
             for device in devices {
                 note_faults(device);
@@ -73,20 +73,55 @@ impl Discover {
     }
 }
 
-fn table_row(device: &Fields) -> [String; 8] {
+fn table_row(device: &Fields) -> [String; 9] {
+    let values = values_cell(device);
     let cell = |key| cell(device, key);
     let mut state = cell("state");
     if state == "online" && device.contains_key("fault") {
         // The notes below the table say what is wrong.
         state = "fault".to_owned();
     }
-    [cell("id"), cell("type"), cell("name"), state, cell("occupancy"), cell("holder"), cell("control"), cell("summary")]
+    [
+        cell("id"),
+        cell("type"),
+        cell("name"),
+        state,
+        cell("occupancy"),
+        cell("holder"),
+        cell("control"),
+        values,
+        cell("summary"),
+    ]
+}
+
+/// Returns a device's values on one line, such as `door closed, battery 71 % (5 min ago)`.
+fn values_cell(device: &Fields) -> String {
+    let Some(Value::Object(values)) = device.get("values") else { return "-".into() };
+    let mut texts = Vec::new();
+    for (name, fields) in values {
+        let Some(fields) = fields.as_object() else { continue };
+        let mut text = format!("{name} {}", cell(fields, if fields.contains_key("means") { "means" } else { "value" }));
+        if let Some(Value::String(unit)) = fields.get("unit") {
+            text = format!("{text} {unit}");
+        }
+        let minutes = fields.get("age_s").and_then(Value::as_u64).unwrap_or_default() / 60;
+        match minutes {
+            0 => {}
+            1..120 => text = format!("{text} ({minutes} min ago)"),
+            _ => text = format!("{text} ({} h ago)", minutes / 60),
+        }
+        texts.push(text);
+    }
+    texts.join(", ")
 }
 
 fn note_faults(device: &Fields) {
     let id = cell(device, "id");
     if let Some(Value::String(fault)) = device.get("fault") {
         output::note(text::plain(&format!("{id}: {fault}")));
+    }
+    for problem in device.get("problems").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str) {
+        output::note(text::plain(&format!("{id}: {problem}")));
     }
     if device.get("id_conflict") == Some(&Value::Bool(true)) {
         let controls = cell(device, "conflict_controls");

@@ -140,7 +140,7 @@ async fn check_shared_gateway(env: CommandEnv) -> Finding {
         Ok(caller) => caller,
         Err(error) => return Topic::Gateway.problem(Cause::GatewayUnreachable, error),
     };
-    let devices = caller.devices("*").await;
+    let devices = caller.devices("*", false).await;
     caller.close().await;
     match devices.map(|devices| devices.len()) {
         Ok(0) => Topic::Gateway.problem(Cause::GatewayEmpty, "It answers, but shows you no device"),

@@ -23,7 +23,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub use self::options::{CallerOptions, LeaseFate};
 use crate::{
     config::ToolConfig,
-    tools::{DeviceFilter, Toolbox, describe_entry},
+    tools::{DeviceFilter, Toolbox, describe_entry, look_at_all},
 };
 
 /// A command sends each [`CommandRequest`] to a running gateway as a call of this tool, which no other owner has.
@@ -52,6 +52,8 @@ pub enum CommandRequest {
     /// The result has `devices`.
     Devices {
         types: String,
+        /// Stale values are read anew first.
+        reads_values: bool,
     },
     /// The result has `events` and the next `cursor`.
     Events {
@@ -138,7 +140,9 @@ impl CommandSession {
                 context.cancel.run_until_cancelled(timeout(time_left, self.wait_for_discovery())).await;
                 ("discover", Ok(Fields::new()))
             }
-            CommandRequest::Devices { types } => ("devices", Ok(self.devices(&types))),
+            CommandRequest::Devices { types, reads_values } => {
+                ("devices", Ok(self.devices(&types, reads_values).await))
+            }
             CommandRequest::Events { types, devices, cursor } => {
                 let filter = EventFilter { devices, types: TypeFilter::new(&types), ..EventFilter::default() };
                 ("wait", self.events(&filter, &cursor, context).await)
@@ -209,9 +213,13 @@ impl CommandSession {
         gateway.discovery.all_found().await;
     }
 
-    fn devices(&self, types: &str) -> Fields {
+    async fn devices(&self, types: &str, reads_values: bool) -> Fields {
+        let filter = DeviceFilter::new(types, "");
+        if reads_values {
+            look_at_all(&self.session, &filter).await;
+        }
         let registry = self.session.registry();
-        let entries = DeviceFilter::new(types, "").apply(&self.session, &registry);
+        let entries = filter.apply(&self.session, &registry);
         let devices: Vec<_> = entries.into_iter().map(|entry| describe_entry(&self.session, entry)).collect();
         fields! { "devices": devices }
     }

@@ -17,12 +17,11 @@ use super::{
     calls::{DeviceRequest, respond},
     logins::Operator,
 };
-use crate::tools::describe_entry;
+use crate::tools::{ShownValues, describe_entry};
 
 /// A card has at most this many quick actions. The other operations are on the device's own page.
 const MAX_QUICK_ACTIONS: usize = 4;
 const MAX_TEXT: usize = 600;
-const MAX_UNITS: usize = 32;
 // A card acts on one touch, and its slider on each arrow key. So it offers only these, and no `factory_reset` or
 // `dispense`.
 const BUTTON_ACTIONS: [&str; 11] =
@@ -51,12 +50,31 @@ pub(super) fn card(session: &Session, entry: &Entry, lease: Option<&(Arc<str>, D
         "held_by": lease.map(|(owner, _)| owner),
         "time_left": time_left,
     });
+    card.extend(values(session, entry));
     if let Some(hello) = &entry.hello {
         let mut abilities = abilities(session, hello);
         entry.secrets().hide(&mut abilities);
         card.extend(abilities);
     }
     card
+}
+
+/// Returns the part of a card that has the device's values, and says how reading them goes.
+fn values(session: &Session, entry: &Entry) -> Fields {
+    let shown = ShownValues::new(session, entry);
+    let mut values = Vec::new();
+    for stored in shown.stored().all() {
+        let mut value = shown.describe(stored);
+        value.extend(fields! { "name": stored.name(), "measured": stored.measured.millis() });
+        values.push(value);
+    }
+    let mut fields = fields! {
+        "values": values,
+        "read_error": shown.stored().failure().map(|failure| &failure.message),
+        "is_being_read": session.gateway.directory.running_reads.contains(entry.id()),
+    };
+    entry.secrets().hide(&mut fields);
+    fields
 }
 
 /// Returns all the operations that a device's forms are made from.
@@ -90,18 +108,15 @@ fn abilities(session: &Session, hello: &Hello) -> Fields {
         offered(session, hello)
             .any(|operation| operation.name == name && needs_no_arguments(operation) && is_read(operation))
     };
-    let read_action = ["read", "status"].into_iter().find(|name| has_plain_read(name));
     let quick_actions: Vec<_> = offered(session, hello)
         .filter(|operation| is_quick_action(operation) && !is_read(operation))
         .take(MAX_QUICK_ACTIONS)
         .map(describe_quick_action)
         .collect();
     fields! {
-        "read_action": read_action,
         "has_history": has_plain_read("history"),
         "has_screen": hello.operation(common::UI_START).is_some() && session.policy.offers(hello, common::UI_START),
         "quick": quick_actions,
-        "units": status_units(hello),
     }
 }
 
@@ -146,13 +161,6 @@ fn describe_quick_action(Operation { name, description, args, .. }: &Operation) 
         fields! { "name": name, "type": kind.name(), "min": min, "max": max, "unit": text::brief(unit, 20) }
     });
     fields! { "name": name, "description": text::brief(description, MAX_TEXT), "arg": arg }
-}
-
-/// Returns the units of what `status` returns, as pairs of a name and its unit.
-fn status_units(hello: &Hello) -> Vec<[String; 2]> {
-    let Some(status) = hello.operation("status") else { return Vec::new() };
-    let with_units = status.returns.iter().filter(|field| !field.unit.is_empty());
-    with_units.take(MAX_UNITS).map(|field| [text::brief(&field.name, 80), text::brief(&field.unit, 20)]).collect()
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use bmahs_gateway::{
     Gateway, agent,
     audit::Place,
     journal::Happening,
+    look::Look,
     registry::Entry,
     session::Session,
     wait::{self, EventFilter},
@@ -26,6 +27,12 @@ use crate::{ble_ids::ADAPTER, tools::DeviceFilter};
 const PAGE_SIZE: usize = 60;
 const MAX_TYPES: usize = 100;
 const MAX_TYPE_NAME: usize = 80;
+/// A card that is in sight has its device read when the values are this old.
+const CARD_MAX_AGE: Duration = Duration::from_secs(15);
+/// A device whose own page is open is read more often, so that it can be plotted.
+const OPEN_MAX_AGE: Duration = Duration::from_secs(5);
+/// If reading that device means waking it, it is read only this often.
+const WAKING_MAX_AGE: Duration = Duration::from_secs(300);
 const MAX_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Default, Deserialize)]
@@ -39,6 +46,12 @@ pub(super) struct ViewRequest {
     shown: Vec<String>,
     /// The details of this device are open.
     open: Option<String>,
+    /// The cards of these devices are in sight.
+    in_sight: Vec<String>,
+    /// Nobody sees the page, so no device is read for it.
+    is_hidden: bool,
+    /// The person has asked for values that are no older than this.
+    max_age_ms: Option<u64>,
     /// This is where the last view's events ended.
     cursor: Option<String>,
     /// This is where the last view's records of the audit trail ended.
@@ -53,6 +66,9 @@ pub(super) async fn view(console: ConsoleState, operator: Operator, Json(request
     let mut view = fields! { "ok": true };
     view.extend(events(session, &request).await);
     view.extend(activity(gateway, request.activity_cursor).await);
+    if !request.is_hidden {
+        look(&operator.viewer, &request, &view);
+    }
     view.extend(devices(gateway, session, &request));
     view.extend(fields! {
         "gateway": gateway.config.agent_id,
@@ -63,6 +79,25 @@ pub(super) async fn view(console: ConsoleState, operator: Operator, Json(request
         "approvals": console.approvals.list(),
     });
     Json(view)
+}
+
+/// Has the stale devices read that the person can see. A later view shows what they answer.
+fn look(viewer: &Session, request: &ViewRequest, view: &Fields) {
+    // A call in the audit trail may be another gateway's, of which our store knows nothing.
+    let records = view.get("activity").and_then(Value::as_array).into_iter().flatten();
+    let is_new_call = |record: &&Value| request.activity_cursor.is_some() && record.get("owner_is_viewer").is_none();
+    let called: HashSet<_> = records.filter(is_new_call).filter_map(|record| record["device"].as_str()).collect();
+    let asked_max_age = request.max_age_ms.map(Duration::from_millis);
+    let max_age = |id: &str, usual| if called.contains(id) { Duration::ZERO } else { asked_max_age.unwrap_or(usual) };
+
+    for id in request.in_sight.iter().take(PAGE_SIZE) {
+        Look::new(viewer, max_age(id, CARD_MAX_AGE)).refresh_in_background(id);
+    }
+    if let Some(open) = request.open.as_deref().and_then(|id| viewer.gateway.directory.handle(id)) {
+        let id = open.id;
+        Look::new(viewer, max_age(&id, OPEN_MAX_AGE)).refresh_in_background(&id);
+        Look::new(viewer, asked_max_age.unwrap_or(WAKING_MAX_AGE)).naming(id.clone()).refresh_in_background(&id);
+    }
 }
 
 async fn events(session: &Arc<Session>, request: &ViewRequest) -> Fields {

@@ -170,16 +170,16 @@ impl Client {
         names.filter(|name| !name.starts_with("bmahs_")).collect()
     }
 
-    /// Its entry in `bmahs_devices`, or null.
+    /// Its full record in `bmahs_devices`, or null.
     pub fn device(&mut self, id: &str) -> Value {
-        let listed = self.ok("bmahs_devices", json!({ "query": id }));
+        let listed = self.ok("bmahs_devices", json!({ "query": id, "detail": true }));
         listed["devices"].as_array().unwrap().iter().find(|device| device["id"] == id).cloned().unwrap_or_default()
     }
 
     #[track_caller]
     pub fn await_devices(&mut self, count: usize) {
         eventually("the devices are known", || {
-            self.ok("bmahs_devices", json!({ "limit": 1 }))["total"].as_u64() >= Some(count as u64)
+            self.ok("bmahs_devices", json!({ "limit": 1, "detail": true }))["total"].as_u64() >= Some(count as u64)
         });
     }
 

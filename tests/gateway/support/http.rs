@@ -189,7 +189,9 @@ impl Caller {
     /// The same caller, once it sees this many devices.
     #[track_caller]
     pub fn seeing(self, devices: u64) -> Self {
-        eventually("the devices are known", || self.ok("bmahs_devices", json!({ "limit": 1 }))["total"] == devices);
+        eventually("the devices are known", || {
+            self.ok("bmahs_devices", json!({ "limit": 1, "detail": true }))["total"] == devices
+        });
         self
     }
 

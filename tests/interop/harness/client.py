@@ -109,7 +109,7 @@ class Gateway:
                 self._receive()
 
     def devices(self, **filters: str) -> dict[str, Json]:
-        return {device["id"]: device for device in self.ok("bmahs_devices", **filters)["devices"]}
+        return {device["id"]: device for device in self.ok("bmahs_devices", detail=True, **filters)["devices"]}
 
     def await_device(self, device_id: str, **fields: Any) -> Json:
         def probe() -> Json | None:

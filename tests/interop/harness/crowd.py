@@ -35,7 +35,8 @@ class Crowd:
 
     def await_all(self, client: Client) -> None:
         """Only a device whose hello has been read is found by one of its actions."""
-        until(lambda: client.ok("bmahs_devices", query="warmth", limit=1)["total"] == len(self.ids), "the lamps")
+        search = {"query": "warmth", "limit": 1, "detail": True}
+        until(lambda: client.ok("bmahs_devices", **search)["total"] == len(self.ids), "the lamps")
 
     def call_each(self, client: Gateway, devices: slice = ALL) -> None:
         for device in self.ids[devices]:

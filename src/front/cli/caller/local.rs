@@ -94,8 +94,8 @@ impl Caller for LocalCaller {
         let _ = self.read(CommandRequest::WaitForDiscovery, &self.context(Progress::default())).await;
     }
 
-    async fn devices(&self, types: &str) -> Result<Vec<Fields>, Failure> {
-        let request = CommandRequest::Devices { types: types.into() };
+    async fn devices(&self, types: &str, reads_values: bool) -> Result<Vec<Fields>, Failure> {
+        let request = CommandRequest::Devices { types: types.into(), reads_values };
         let mut result = self.read(request, &self.context(Progress::default())).await?;
         Ok(take_objects(&mut result, "devices"))
     }

@@ -34,7 +34,7 @@ pub trait Caller {
     async fn wait_for_discovery(&self);
 
     /// Lists the devices of these `types`, which commas separate.
-    async fn devices(&self, types: &str) -> Result<Vec<Fields>, Failure>;
+    async fn devices(&self, types: &str, reads_values: bool) -> Result<Vec<Fields>, Failure>;
 
     /// Returns what has happened after `cursor` to devices of these types and names. It waits a while if nothing has.
     async fn events(&self, types: &str, devices: &[String], cursor: &str) -> Result<EventBatch, Failure>;

@@ -26,6 +26,7 @@ use crate::{
         command::LeaseFate,
         remote::{GatewayUrl, HttpRemote, RemoteError},
     },
+    tools::DEFAULT_MAX_AGE,
 };
 
 const OWNER_PREFIX: &str = "cli-";
@@ -116,7 +117,7 @@ impl RemoteCaller {
     }
 
     async fn list_devices(&self, mut filter: Fields, context: &Context) -> Result<Vec<Fields>, Failure> {
-        filter.insert("limit".into(), DEVICES_PER_PAGE.into());
+        filter.extend(fields! { "limit": DEVICES_PER_PAGE, "detail": true });
         let mut list = self.tools.read_all_pages("bmahs_devices", filter, &["devices"], context).await?;
         Ok(take_objects(&mut list, "devices"))
     }
@@ -182,8 +183,12 @@ impl Caller for RemoteCaller {
     /// Finishes at once, because the gateway has been listening all along.
     async fn wait_for_discovery(&self) {}
 
-    async fn devices(&self, types: &str) -> Result<Vec<Fields>, Failure> {
-        self.list_devices(fields! { "type": types }, &self.context(Progress::default())).await
+    async fn devices(&self, types: &str, reads_values: bool) -> Result<Vec<Fields>, Failure> {
+        let mut filter = fields! { "type": types };
+        if reads_values {
+            filter.insert("max_age".into(), DEFAULT_MAX_AGE.as_secs().into());
+        }
+        self.list_devices(filter, &self.context(Progress::default())).await
     }
 
     async fn events(&self, types: &str, devices: &[String], cursor: &str) -> Result<EventBatch, Failure> {

@@ -2,7 +2,7 @@
 
 import { byId, h, setText } from "./dom.js";
 import { agentLabel, plainText, timeFormat } from "./format.js";
-import { deviceNames, markStale } from "./state.js";
+import { deviceNames } from "./state.js";
 
 /**
  * @import { DeviceEvent } from "./state.js"
@@ -26,13 +26,6 @@ export function update(view) {
   const allEvents = view.events;
   const records = allRecords.filter((record) => !record.owner_is_viewer);
   const events = allEvents.filter(({ event }) => event === "reported");
-
-  for (const { device, outcome } of records) {
-    if (outcome === "ok" || outcome === "outcome-unknown") markStale(device);
-  }
-  for (const { device } of events) {
-    markStale(device);
-  }
 
   if (view.has_gap && feed.childElementCount > 0) {
     feed.prepend(noticeRow("Too many to show here. “bmahs-mcp audit” has them all."));

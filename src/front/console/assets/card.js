@@ -2,20 +2,20 @@
 
 import { call, showOutcome } from "./api.js";
 import { button, h, redraw, setText } from "./dom.js";
-import { formatAmount, formatDuration, formatReadings, humanize, plainText } from "./format.js";
+import { formatAmount, formatReadings, humanize, plainText } from "./format.js";
 import { HolderLine } from "./holder.js";
 import { deviceIcon, signalBars } from "./icons.js";
 import { sparkline } from "./plot.js";
 import { slider } from "./slider.js";
-import { markStale, notifyChange, signalStrengths, stateOf } from "./state.js";
+import { notifyOutdated, seriesOf, signalStrengths } from "./state.js";
 
 /**
  * @import { FormattedReading } from "./format.js"
- * @import { Arg, Device, DeviceState, QuickAction } from "./state.js"
+ * @import { Arg, Device, QuickAction } from "./state.js"
  */
 
-/** A reading that is older than this says its age. */
-const FRESH_SECONDS = 60;
+/** A released slider reports its value within this time, if it has changed. */
+const CHANGE_DELAY_MS = 200;
 
 export class Card {
   #head = h("div", "head");
@@ -26,9 +26,14 @@ export class Card {
   #holderLine = new HolderLine();
   /**
    * Moves the card's slider to the device's state, if the card has one.
-   * @type {((state: DeviceState) => void) | undefined}
+   * @type {(() => void) | undefined}
    */
   #syncSlider;
+  /**
+   * This is the view of the device from before the card's last call.
+   * @type {Device | undefined}
+   */
+  #outdatedDevice;
   isVisible = false;
 
   /** @param {Device} device */
@@ -42,18 +47,17 @@ export class Card {
 
   draw() {
     const { device } = this;
-    const state = stateOf(device.id);
-    const readings = formatReadings(state.readings, device.source === "ble");
+    const readings = formatReadings(device.values);
     this.#drawHead();
-    this.#drawValues(state, readings);
-    this.#drawSparkline(state, readings.at(0));
+    this.#drawValues(readings);
+    this.#drawSparkline(readings.at(0));
 
     const quickActions = device.is_gone ? [] : (device.quick ?? []);
     redraw(this.#controls, [device.quick, device.is_gone], () => this.#createControls(quickActions));
-    this.#syncSlider?.(state);
+    this.#syncSlider?.();
     this.#holderLine.draw(device);
 
-    const isOn = ["on", "power"].some((name) => state.readings.get(name)?.value === true);
+    const isOn = device.values.some(({ name, value }) => ["on", "power"].includes(name) && value === true);
     this.element.classList.toggle("lit", isOn);
     this.element.classList.toggle("away", Boolean(device.is_gone) || !device.online);
   }
@@ -72,30 +76,32 @@ export class Card {
 
   /**
    * Shows the first reading large and the others small, or the device's summary if it has none.
-   * @param {DeviceState} state
    * @param {FormattedReading[]} readings
    */
-  #drawValues(state, readings) {
-    const { summary } = this.device;
+  #drawValues(readings) {
+    const { summary, read_error, is_being_read, is_gone } = this.device;
     const [first, ...others] = readings;
     if (!first) {
-      redraw(this.#values, [summary], () => [h("p", "quiet summary", summary)]);
+      const text = is_being_read && !read_error ? "Reading…" : summary;
+      redraw(this.#values, [text], () => [h("p", "quiet summary", text)]);
       return;
     }
-    const otherTexts = others.map(({ label, text }) => `${label} ${text}`.trim());
-    const details = [freshnessNote(state, first.name), ...otherTexts].filter(Boolean).join(" · ");
+    const notes = [is_gone ? "before it left" : "", read_error ? "could not be read" : "", first.caveat];
+    for (const { label, text, caveat } of others) {
+      const ownCaveat = caveat && caveat !== first.caveat ? `(${caveat})` : "";
+      notes.push(`${label} ${text} ${ownCaveat}`.trim());
+    }
+    const details = notes.filter(Boolean).join(" · ");
     redraw(this.#values, [first, details], () => [
       h("p", "big", first.text, h("span", "quiet", first.label)),
       h("p", "quiet", details),
     ]);
   }
 
-  /**
-   * @param {DeviceState} state
-   * @param {FormattedReading | undefined} reading
-   */
-  #drawSparkline(state, reading) {
-    const series = reading && (state.daySeries.get(reading.name) ?? state.liveSeries.get(reading.name));
+  /** @param {FormattedReading | undefined} reading */
+  #drawSparkline(reading) {
+    const { day, live } = seriesOf(this.device.id);
+    const series = reading && (day?.get(reading.name) ?? live.get(reading.name));
     if (series && series.points.length > 2) {
       redraw(this.#spark, [series.points.length, series.points.at(-1)], () => [sparkline(series)]);
     } else {
@@ -138,9 +144,12 @@ export class Card {
       isDragging = true;
       setText(label, formatAmount(input.valueAsNumber, arg.unit));
     };
-    input.onblur = () => {
+    const endDrag = () => {
       isDragging = false;
     };
+    input.onblur = endDrag;
+    // A thumb that is dragged back to where it was reports no change.
+    input.onpointerup = () => setTimeout(endDrag, CHANGE_DELAY_MS);
     input.addEventListener("undo", () => {
       isDragging = false;
       setText(label, labelBeforeTouch);
@@ -159,9 +168,12 @@ export class Card {
       isSending = false;
     };
 
-    this.#syncSlider = ({ readings, isStale }) => {
-      if (isDragging || isSending || isStale) return;
-      const reading = readings.get(arg.name) ?? readings.get(name.replace(/^set_/, ""));
+    this.#syncSlider = () => {
+      const { values, is_being_read } = this.device;
+      const named = (/** @type {string} */ wanted) => values.find((candidate) => candidate.name === wanted);
+      const reading = named(arg.name) ?? named(name.replace(/^set_/, ""));
+      const isAboutToChange = this.device === this.#outdatedDevice || (reading?.doubtful && is_being_read);
+      if (isDragging || isSending || isAboutToChange) return;
       if (typeof reading?.value === "number") {
         input.valueAsNumber = reading.value;
         setText(label, formatAmount(reading.value, arg.unit));
@@ -180,20 +192,8 @@ export class Card {
     const { id, name } = this.device;
     const label = [`${name},`, humanize(action), ...Object.values(args)].join(" ");
     const reply = await showOutcome(label, call(id, action, args));
-    markStale(id);
-    notifyChange();
+    this.#outdatedDevice = this.device;
+    notifyOutdated();
     return reply;
   }
-}
-
-/**
- * Returns a warning that a reading may be out of date, or an empty text if it is fresh.
- * @param {DeviceState} state
- * @param {string} name
- */
-function freshnessNote(state, name) {
-  if (state.readError) return "could not be read";
-  const measuredAt = state.readings.get(name)?.time ?? 0;
-  const ageSeconds = (Date.now() - measuredAt) / 1000;
-  return ageSeconds > FRESH_SECONDS ? `${formatDuration(ageSeconds)} ago` : "";
 }

@@ -8,23 +8,13 @@ import { HolderLine } from "./holder.js";
 import { deviceIcon } from "./icons.js";
 import { plot } from "./plot.js";
 import { Screen } from "./screen.js";
-import {
-  applyEvent,
-  fetchHistory,
-  markStale,
-  notifyChange,
-  refreshIfStale,
-  signalStrengths,
-  stateOf,
-} from "./state.js";
+import { extendLiveSeries, fetchHistory, notifyChange, seriesOf, signalStrengths } from "./state.js";
 
 /**
  * @import { FormattedReading } from "./format.js"
- * @import { Device, DeviceState, Series } from "./state.js"
+ * @import { Device, Series } from "./state.js"
  */
 
-/** A LAN sensor that reports nothing by itself is read this often, so that it can be plotted. */
-const SAMPLE_INTERVAL_MS = 5000;
 const EVENTS_INTERVAL_MS = 1000;
 const PLOT_POINTS = 160;
 const TIME_RANGES = [
@@ -54,6 +44,11 @@ export class DetailPage {
   #since = "";
   /** A device counts as a sensor if all of its operations are reads. */
   #isSensor = false;
+  /**
+   * The device sends these readings by itself.
+   * @type {Set<string>}
+   */
+  #reportedNames = new Set();
   /** @type {Map<string, Series>} */
   #history = new Map();
   /** @type {Device | undefined} */
@@ -95,6 +90,7 @@ export class DetailPage {
       return;
     }
     this.#device = device;
+    extendLiveSeries(device);
     if (device.serial !== previous?.serial) this.#loadOperations();
     if (!previous) {
       this.#followEvents();
@@ -106,11 +102,6 @@ export class DetailPage {
     const device = this.#device;
     if (!device) return;
     const { id, name, type, summary } = device;
-    const state = stateOf(id);
-    const needsSampling = this.#isSensor && device.control && state.reportedNames.size === 0;
-    if (needsSampling && Date.now() - state.readAt > SAMPLE_INTERVAL_MS) markStale(id);
-    if (!document.hidden) refreshIfStale(device);
-
     redraw(this.#head, [name, type, summary], () => [
       deviceIcon(type),
       h("div", {}, h("h1", {}, name || plainText(id)), h("p", "quiet", summary)),
@@ -118,22 +109,24 @@ export class DetailPage {
     this.#holderLine.draw(device);
     this.#screen.element.hidden = !device.has_screen;
 
-    const readings = formatReadings(state.readings, device.source === "ble");
-    this.#drawTiles(readings, state.readError);
-    this.#drawPlots(device, state, readings);
+    const readings = formatReadings(device.values);
+    this.#drawTiles(readings, device.read_error);
+    this.#drawPlots(device, readings);
     this.#drawRangeButtons(device);
     this.#drawFacts(device);
   }
 
   /**
    * @param {FormattedReading[]} readings
-   * @param {string} readError
+   * @param {string | null} readError
    */
   #drawTiles(readings, readError) {
     redraw(this.#tiles, [readings, readError], () => {
-      const tiles = readings.map(({ name, text }) =>
-        h("p", "panel tile", h("span", "quiet word", humanize(name)), h("span", "big", text)),
-      );
+      const tiles = readings.map(({ name, text, caveat }) => {
+        const tile = h("p", "panel tile", h("span", "quiet word", humanize(name)), h("span", "big", text));
+        if (caveat) tile.append(h("span", "quiet", caveat));
+        return tile;
+      });
       if (readError) tiles.push(h("p", "panel tile bad", plainText(readError, 600)));
       return tiles;
     });
@@ -141,12 +134,11 @@ export class DetailPage {
 
   /**
    * @param {Device} device
-   * @param {DeviceState} state
    * @param {FormattedReading[]} readings whose order the plots take
    */
-  #drawPlots(device, state, readings) {
+  #drawPlots(device, readings) {
     // A line between two reads of a lamp's level would show a fade that never happened.
-    const measured = [...state.liveSeries].filter(([name]) => this.#isSensor || state.reportedNames.has(name));
+    const measured = [...seriesOf(this.id).live].filter(([name]) => this.#isSensor || this.#reportedNames.has(name));
     const available = this.#since ? [...this.#history] : measured;
     const plotted = available.filter(([, { points }]) => points.length > 1);
     const order = readings.map(({ name }) => name);
@@ -218,7 +210,7 @@ export class DetailPage {
     notifyChange();
   }
 
-  /** Applies the device's events until the page is closed, beginning with those that the gateway still has. */
+  /** Waits for the device's events until the page is closed, since a LAN device sends them only to a listener. */
   async #followEvents() {
     const { signal } = this.#closing;
     let cursor = "0";
@@ -227,9 +219,8 @@ export class DetailPage {
         const reply = await post("events", { device: this.id, cursor }, signal);
         cursor = reply.cursor ?? cursor;
         for (const event of reply.events ?? []) {
-          if (event.device === this.id) applyEvent(event);
+          for (const name of Object.keys(event.readings ?? {})) this.#reportedNames.add(name);
         }
-        notifyChange();
       }
       await sleep(EVENTS_INTERVAL_MS);
     }

@@ -3,7 +3,7 @@
 import { Card } from "./card.js";
 import { byId, h, redraw, setText } from "./dom.js";
 import { humanize } from "./format.js";
-import { deviceNames, markStale, refreshIfStale } from "./state.js";
+import { deviceNames, extendLiveSeries, loadDaySeries } from "./state.js";
 
 /** @import { Device } from "./state.js" */
 
@@ -45,7 +45,9 @@ export function resetLayout() {
 
 /** Returns the part of a request for a view that says which devices are wanted. */
 export function query() {
-  return { query: searchBox.value, type: typeMenu.value, offset, shown: isNewPage ? [] : [...cards.keys()] };
+  const shown = isNewPage ? [] : [...cards.keys()];
+  const inSight = byId("devices").hidden ? [] : [...cards.keys()].filter((id) => cards.get(id)?.isVisible);
+  return { query: searchBox.value, type: typeMenu.value, offset, shown, in_sight: inSight };
 }
 
 /** @param {import("./api.js").Reply} view */
@@ -67,7 +69,7 @@ export function draw() {
   if (byId("devices").hidden || document.hidden) return;
   for (const card of cards.values()) {
     card.draw();
-    if (card.isVisible) refreshIfStale(card.device);
+    if (card.isVisible) loadDaySeries(card.device);
   }
 }
 
@@ -77,17 +79,16 @@ function updateCards(devices) {
   for (const [id, card] of cards) {
     const previous = card.device;
     const device = present.get(id) ?? { ...previous, is_gone: true };
-    // Some devices report whoever last read them as their holder. If that counted as a change, two consoles would
-    // read after each other for ever.
+    // Some devices report whoever last read them as their holder, which would hide who last used them.
     if (device.holder_is_viewer) {
       device.holder = previous.holder;
       device.holder_is_viewer = previous.holder_is_viewer;
     }
-    if (device.holder !== previous.holder || device.is_gone !== previous.is_gone) markStale(id);
     card.device = device;
   }
   for (const device of present.values()) {
     deviceNames.set(device.id, device.name);
+    extendLiveSeries(device);
     if (!cards.has(device.id)) {
       const card = new Card(device);
       cards.set(device.id, card);

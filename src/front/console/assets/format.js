@@ -9,6 +9,7 @@ import { gateway } from "./state.js";
  * @property {string} name
  * @property {string} label empty where the text speaks for itself
  * @property {string} text
+ * @property {string} caveat why it may be out of date; empty if it is fresh
  */
 
 /** These are the words for true and for false, by the name of the reading. */
@@ -21,10 +22,11 @@ const STATE_WORDS = new Map([
   ["heating", ["Heating", "Not heating"]],
   ["moving", ["Moving", "Not moving"]],
 ]);
-/** For these readings Bluetooth sensors mean "open" by true. Another device could mean anything. */
 const OPENINGS = ["door", "window", "opening", "garage_door"];
 const SHOWN_FIRST = ["on", "locked", "open", ...OPENINGS, "motion", "power", "temperature", "heart_rate", "position"];
 const SHOWN_LAST = ["battery", "voltage", "calibrated"];
+/** A reading that is older than this says its age. */
+const FRESH_SECONDS = 60;
 
 const numberFormat = new Intl.NumberFormat("en", { maximumSignificantDigits: 7, useGrouping: false });
 export const timeFormat = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
@@ -59,12 +61,12 @@ export function formatAmount(value, unit = "") {
 
 /**
  * Formats a device's readings, and puts the most telling first.
- * @param {Map<string, Reading>} readings
- * @param {boolean} isBluetooth
+ * @param {Reading[]} readings
+ * @returns {FormattedReading[]}
  */
-export function formatReadings(readings, isBluetooth) {
-  const sorted = [...readings].sort(([a], [b]) => sortRank(a) - sortRank(b));
-  return sorted.map(([name, reading]) => formatReading(name, reading, isBluetooth));
+export function formatReadings(readings) {
+  const sorted = [...readings].sort((a, b) => sortRank(a.name) - sortRank(b.name));
+  return sorted.map((reading) => ({ name: reading.name, caveat: caveatOf(reading), ...formatReading(reading) }));
 }
 
 /** @param {string} name */
@@ -74,20 +76,23 @@ function sortRank(name) {
   return SHOWN_FIRST.length;
 }
 
-/**
- * @param {string} name
- * @param {Reading} reading
- * @param {boolean} isBluetooth
- * @returns {FormattedReading}
- */
-function formatReading(name, { value, unit }, isBluetooth) {
+/** @param {Reading} reading */
+function formatReading({ name, value, unit, means }) {
   const label = humanize(name);
-  if (typeof value === "number") return { name, label, text: formatAmount(value, unit) };
-  if (typeof value === "string") return { name, label, text: plainText(value, 80) };
-  const words = STATE_WORDS.get(isBluetooth && OPENINGS.includes(name) ? "open" : name);
-  if (!words) return { name, label, text: value ? "yes" : "no" };
+  if (value === null) return { label, text: "Not available" };
+  if (typeof value === "number") return { label, text: formatAmount(value, unit) };
+  if (typeof value !== "boolean") return { label, text: plainText(value, 80) };
+  if (means) return { label: OPENINGS.includes(name) ? "" : label, text: means[0].toUpperCase() + means.slice(1) };
+  const words = STATE_WORDS.get(name);
+  if (!words) return { label, text: value ? "yes" : "no" };
   const [whenTrue, whenFalse] = words;
-  return { name, label: "", text: value ? whenTrue : whenFalse };
+  return { label: "", text: value ? whenTrue : whenFalse };
+}
+
+/** @param {Reading} reading */
+function caveatOf({ age_s, doubtful }) {
+  const age = age_s > FRESH_SECONDS ? `${formatDuration(age_s)} ago` : "";
+  return [doubtful ? "may have changed" : "", age].filter(Boolean).join(", ");
 }
 
 /** @param {number} seconds */

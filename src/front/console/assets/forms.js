@@ -4,7 +4,7 @@ import { call } from "./api.js";
 import { h, ignoreRepeats, runUnlessBusy, setChildren } from "./dom.js";
 import { humanize, plainText } from "./format.js";
 import { slider } from "./slider.js";
-import { markStale, notifyChange } from "./state.js";
+import { notifyOutdated } from "./state.js";
 
 /**
  * @import { Arg } from "./state.js"
@@ -41,8 +41,7 @@ export function operationForm(device, operation) {
     setChildren(output);
     const reply = await call(device, operation.name, args);
     setChildren(output, ...replyElements(reply));
-    if (!operation.read_only) markStale(device);
-    notifyChange();
+    notifyOutdated();
   };
   form.onsubmit = (event) => {
     event.preventDefault();

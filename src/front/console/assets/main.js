@@ -8,7 +8,7 @@ import * as devices from "./devices.js";
 import { byId, setText, sleep } from "./dom.js";
 import * as nearby from "./nearby.js";
 import * as pause from "./pause.js";
-import { applyEvent, deviceNames, gateway, markStaleIfOlder, stateChanges } from "./state.js";
+import { deviceNames, gateway, stateChanges } from "./state.js";
 
 // The gateway does the waiting between two polls, since a browser slows the timers of a hidden page.
 const WAIT_MS = 400;
@@ -17,13 +17,18 @@ const HIDDEN_WAIT_MS = 3000;
 const POLL_GAP_MS = 150;
 const RETRY_DELAY_MS = 1000;
 const POLL_TIMEOUT_MS = 10_000;
-/** When the person comes back to the cards, states that are older than this are read again. */
-const MAX_STATE_AGE_MS = 5000;
+/** When the person comes back to the cards, values that are older than this are read again. */
+const MAX_VALUE_AGE_MS = 5000;
 
 /** @type {DetailPage | undefined} */
 let detailPage;
 let currentPoll = new AbortController();
 let isPolling = false;
+/**
+ * The next view has the devices in sight read if their values are older than this.
+ * @type {number | undefined}
+ */
+let maxAgeMs;
 
 /** Asks the gateway for views, one after another, until the person is signed out. */
 async function poll() {
@@ -34,10 +39,12 @@ async function poll() {
   while (isSignedIn()) {
     currentPoll = new AbortController();
     const signal = AbortSignal.any([currentPoll.signal, AbortSignal.timeout(POLL_TIMEOUT_MS)]);
-    const view = await post("view", { ...devices.query(), ...cursors, open: detailPage?.id, wait_ms: waitMs }, signal);
+    const looking = { open: detailPage?.id, is_hidden: document.hidden, max_age_ms: maxAgeMs };
+    const view = await post("view", { ...devices.query(), ...cursors, ...looking, wait_ms: waitMs }, signal);
     waitMs = 0;
     // The page has come to want something else, so this view is out of date.
     if (currentPoll.signal.aborted) continue;
+    maxAgeMs = undefined;
     document.body.classList.toggle("lost", !view.ok);
     if (!view.ok) {
       setText(byId("standing"), "No contact with the gateway");
@@ -78,9 +85,6 @@ function update(view) {
   devices.update(view);
   if (view.open) deviceNames.set(view.open.id, view.open.name);
   detailPage?.update(view.open);
-  for (const event of view.events) {
-    if (deviceNames.has(event.device)) applyEvent(event);
-  }
   approvals.update(view.approvals);
   activity.update(view);
   nearby.scanIfDue();
@@ -111,7 +115,7 @@ async function route() {
   }
 
   showSection(["device", "nearby", "activity"].includes(name) ? name : "devices", value);
-  markStaleIfOlder(MAX_STATE_AGE_MS);
+  maxAgeMs = MAX_VALUE_AGE_MS;
   pollNow();
   poll();
 }
@@ -158,7 +162,7 @@ byId("sign-in").onsubmit = (event) => {
 };
 byId("sign-out").onclick = signOut;
 byId("refresh").onclick = () => {
-  markStaleIfOlder(0);
+  maxAgeMs = 0;
   devices.resetLayout();
   pollNow();
 };
@@ -166,13 +170,14 @@ document.addEventListener("visibilitychange", () => {
   if (document.hidden) {
     detailPage?.hide();
   } else {
-    markStaleIfOlder(MAX_STATE_AGE_MS);
+    maxAgeMs = MAX_VALUE_AGE_MS;
     pollNow();
   }
 });
 addEventListener("hashchange", route);
 keyChanges.addEventListener("change", route);
 stateChanges.addEventListener("change", draw);
+stateChanges.addEventListener("outdated", pollNow);
 devices.start(pollNow);
 pause.start(pollNow);
 route();
