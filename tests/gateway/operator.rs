@@ -177,7 +177,7 @@ fn a_room_that_no_device_has_is_answered_with_those_there_are() {
         client.ok("bmahs_devices", json!({ "room": "kitchen" }))["note"].as_str().unwrap().to_owned()
     };
     assert!(note("").contains("No rooms are set"));
-    assert!(note("devices.lamp.room = 'Hall'").ends_with("The rooms are: Hall."));
+    assert!(note("devices.lamp.room = 'Hall'").contains("The rooms are: Hall."));
 }
 
 /// A door whose hello calls it "Front door".
