@@ -82,6 +82,11 @@ impl CredentialStore {
         Self { shared, tokens, grants, cache: Mutex::new(Cache { stamps: None, credentials }) }
     }
 
+    /// Lets nobody in without a token, even before the first has been made.
+    pub fn require_token(&mut self) {
+        *self.cache.get_mut() = Cache { stamps: None, credentials: Arc::default() };
+    }
+
     /// Returns the credentials. It looks at the files each time, so that a change holds from the next request.
     /// After an error the caller must let nobody in.
     pub fn current(&self) -> io::Result<Arc<Credentials>> {

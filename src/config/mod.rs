@@ -69,6 +69,8 @@ settings! {
             http_port: u16 = 9530,
             http_path: EndpointPath = EndpointPath::default(),
             http_token: Option<Secret> = None,
+            /// This is true if nobody is let in without a token, even before the first has been made.
+            http_require_token: bool = false,
             http_allow_hosts: Vec<HostName> = Vec::new(),
             http_tls_cert: Option<PathBuf> = None,
             http_tls_key: Option<PathBuf> = None,

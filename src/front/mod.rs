@@ -1,5 +1,6 @@
 //! The ways in. Each only translates to and from a [`Session`](crate::session::Session).
 
+mod certificate;
 pub mod cli;
 mod command;
 pub mod connect;

@@ -8,6 +8,9 @@ from harness.client import Gateway
 from harness.lan import Lan
 from harness.network import Network
 
+# Whoever is not root runs these tests in a user namespace, which has one user.
+IS_ROOT = Path("/proc/self/uid_map").read_text().split()[2] != "1"
+
 
 def pytest_report_header(config):
     lines = [f"binary: {os.environ.get('BMAHS_MCP')}"]
@@ -15,13 +18,16 @@ def pytest_report_header(config):
         lines.append("tests marked heavy are deselected: run them with -m heavy")
     if not os.environ.get("BMAHS_BLE_VECTORS"):
         lines.append("BMAHS_BLE_VECTORS is not set: tests marked ble_vectors are deselected")
+    if not IS_ROOT:
+        lines.append("not run as root: tests marked needs_root are deselected")
     return lines
 
 
 def pytest_collection_modifyitems(config, items):
-    if not os.environ.get("BMAHS_BLE_VECTORS"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("ble_vectors")])
-        items[:] = [item for item in items if not item.get_closest_marker("ble_vectors")]
+    for marker, can_run in (("ble_vectors", os.environ.get("BMAHS_BLE_VECTORS")), ("needs_root", IS_ROOT)):
+        if not can_run:
+            config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
 
 
 @pytest.fixture(scope="session")

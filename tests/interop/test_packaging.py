@@ -76,10 +76,8 @@ def test_systemd_accepts_the_unit_and_finds_it_confined(binary, tmp_path):
     run("systemd-analyze", "security", "--offline=true", "--threshold=20", unit)
 
 
-def test_the_property_lists_are_well_formed():
-    agent, info = (plistlib.loads((PACKAGING / name).read_bytes()) for name in ("local.bmahs-mcp.plist", "Info.plist"))
-    assert agent["Label"] == info["CFBundleIdentifier"]
-    assert agent["ProgramArguments"] == ["@PROGRAM@", "http"]
+def test_the_property_list_is_well_formed():
+    assert plistlib.loads((PACKAGING / "Info.plist").read_bytes())["CFBundleIdentifier"] == "local.bmahs-mcp"
 
 
 def test_the_plugins_manifests_agree():

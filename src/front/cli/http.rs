@@ -1,6 +1,11 @@
 //! `http`: one gateway for many clients.
 
-use std::{io::Write, path::PathBuf, process::ExitCode};
+use std::{
+    error::Error,
+    io::Write,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use bmahs_device::stop_signal;
 use bmahs_gateway::config::Setting;
@@ -12,6 +17,7 @@ use crate::{
         http::{EndpointPath, HostName, PublicUrl},
     },
     front::{
+        certificate,
         http::{Front, Ready},
         socket::SocketConfig,
     },
@@ -19,6 +25,9 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Http {
+    /// Let other machines in, with a token, over HTTPS with a certificate of its own
+    #[arg(long)]
+    lan: bool,
     /// The address to listen on. Any but loopback needs a token [default: 127.0.0.1]
     #[arg(long)]
     host: Option<String>,
@@ -53,8 +62,16 @@ impl Http {
 
     /// Serves until a signal comes. `on_ready` is told the URLs once they work.
     pub async fn serve(self, mut env: CommandEnv, on_ready: impl FnOnce(Ready)) -> Exit {
-        self.override_settings(&mut env.front);
         let tokens_dir = env.real_state_dir()?;
+        let is_on_lan = self.lan;
+        if is_on_lan && env.front.http_host == FrontConfig::default().http_host {
+            // An IPv6 address may be reachable from the whole internet, so those are left out.
+            env.front.http_host = "0.0.0.0".into();
+        }
+        self.override_settings(&mut env.front);
+        if is_on_lan {
+            secure_for_lan(&mut env.front, &tokens_dir)?;
+        }
         let stop = stop_signal()?;
         let front = Front::bind(&env.front, &env.config, &tokens_dir).await?;
         let tools = env.tools.clone();
@@ -95,4 +112,15 @@ impl Http {
             config.http_oauth = self.oauth;
         }
     }
+}
+
+/// Requires a token, and serves the gateway's own certificate unless the operator has given another.
+fn secure_for_lan(config: &mut FrontConfig, state_dir: &Path) -> Result<(), Box<dyn Error>> {
+    config.http_require_token = true;
+    if config.http_tls_cert.is_none() && config.http_tls_key.is_none() {
+        let file = certificate::ensure_own(state_dir)?;
+        config.http_tls_cert = Some(file.clone());
+        config.http_tls_key = Some(file);
+    }
+    Ok(())
 }

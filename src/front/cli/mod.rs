@@ -18,10 +18,12 @@ mod demo;
 mod discover;
 mod doctor;
 mod http;
+mod invitation;
 mod logging;
 mod output;
 mod pause;
 mod running;
+mod service;
 mod setup;
 mod shell;
 mod simulate;
@@ -91,6 +93,9 @@ enum Command {
     Demo(http::Http),
     /// Speak MCP over HTTP, to many clients at once, and serve the console
     Http(http::Http),
+    /// Keep a gateway running in the background, as you
+    #[command(subcommand)]
+    Service(service::ServiceCommand),
     /// Speak MCP on standard input and output, in front of a shared gateway
     Connect(connect::Connect),
     /// Print a link that signs a browser in to the console of the running gateway
@@ -233,7 +238,8 @@ impl Command {
             Self::Http(http) => http.run(env).await,
             Self::Connect(connect) => connect.run(env).await,
             Self::Console => console::run(&env).await,
-            Self::Token(token) => token.run(&env),
+            Self::Service(service) => service.run(env).await,
+            Self::Token(token) => token.run(&env).await,
             Self::Setup(client) => client.run(&env),
             Self::Doctor(doctor) => doctor.run(env).await,
             Self::Discover(discover) => discover.run(env).await,

@@ -11,7 +11,7 @@ use bmahs_protocol::fields;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{CommandEnv, Exit, output};
+use super::{CommandEnv, Exit, invitation, output};
 use crate::{
     access::{Grants, Named, Store, Tokens},
     config::check_pattern,
@@ -60,7 +60,7 @@ struct ListedToken {
 }
 
 impl TokenCommand {
-    pub fn run(self, env: &CommandEnv) -> Exit {
+    pub async fn run(self, env: &CommandEnv) -> Exit {
         if env.demo {
             return Err("leave out --demo: tokens are real, and a demo gateway asks for them too".into());
         }
@@ -82,6 +82,9 @@ impl TokenCommand {
                 let secret = tokens.update(|tokens| tokens.add(&name, read_only, allow, deny))?;
                 print_secret(&name, secret.expose())?;
                 output::note("It is not shown again. Clients send it as `Authorization: Bearer TOKEN`.");
+                if let Some(invitation) = invitation::for_token(&dir, &name, &secret).await {
+                    output::note(invitation);
+                }
             }
             Self::List { json } => {
                 let listed = list(&tokens.read()?.unwrap_or_default(), &grants.read()?.unwrap_or_default());

@@ -63,7 +63,7 @@ impl Listener {
         let socket =
             TcpListener::bind(address).await.map_err(|error| format!("cannot listen on {address}: {error}"))?;
         if tls.is_none() && !address.ip().is_loopback() {
-            tracing::warn!("without --tls-cert, tokens cross the network unencrypted");
+            tracing::warn!("without --lan or --tls-cert, tokens cross the network unencrypted");
         }
         Ok(Self { socket, tls, connections: TaskTracker::new(), closing: CancellationToken::new() })
     }

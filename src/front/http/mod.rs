@@ -28,6 +28,7 @@ use tokio::time::{MissedTickBehavior, interval};
 pub(super) use self::auth::{Authenticator, bearer_token};
 use self::{allowed_hosts::AllowedHosts, listener::Listener, owners::Owners};
 use super::{
+    certificate::{self, Fingerprint},
     console::{self, Console},
     socket::{SocketConfig, SocketServer},
 };
@@ -56,6 +57,8 @@ pub struct Front {
     auth: Arc<Authenticator>,
     routes: Router,
     origin: String,
+    /// This is the fingerprint of the gateway's own certificate, if it serves that.
+    pin: Option<Fingerprint>,
     config: FrontConfig,
 }
 
@@ -77,7 +80,10 @@ impl Front {
             }
             None => None,
         };
-        let store = CredentialStore::new(config.http_token.as_ref(), Store::new(tokens), grants);
+        let mut store = CredentialStore::new(config.http_token.as_ref(), Store::new(tokens), grants);
+        if config.http_require_token {
+            store.require_token();
+        }
         let addresses = listener::resolve(config).await?;
         let is_local = addresses.iter().all(|address| address.ip().is_loopback())
             && config.http_allow_hosts.is_empty()
@@ -93,8 +99,13 @@ impl Front {
             Some(urls) => oauth::routes(urls, auth.clone(), Store::new(&gateway_config.state()?)),
             None => Router::new(),
         };
+        let pin = match &config.http_tls_cert {
+            Some(file) if *file == certificate::own_file(tokens) => Some(Fingerprint::of_file(file)?),
+            _ => None,
+        };
         Ok(Self {
             origin: listener.origin()?,
+            pin,
             listener,
             hosts: Arc::new(AllowedHosts::new(config)),
             auth,
@@ -112,7 +123,7 @@ impl Front {
         ready: impl FnOnce(Ready),
         stop: impl Future<Output = ()>,
     ) {
-        let Self { listener, hosts, auth, mut routes, origin, config } = self;
+        let Self { listener, hosts, auth, mut routes, origin, pin, config } = self;
         let console = Console::new(gateway, auth.clone());
         let path = config.http_path.as_str();
         let owners = Arc::new(Owners::new(gateway, auth.clone(), console.clone(), tools, config.http_idle));
@@ -131,7 +142,10 @@ impl Front {
         // A browser cannot open the address that stands for all.
         let local_origin = origin.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:");
         let needs_token = !auth.credentials().is_ok_and(|credentials| credentials.anonymous.is_some());
-        let mcp_url = origin + path;
+        let mcp_url = match pin {
+            Some(pin) => format!("{origin}{path}#{pin}"),
+            None => origin + path,
+        };
         let new_sign_in_link = {
             let console = console.clone();
             let path = path.to_owned();

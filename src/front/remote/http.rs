@@ -21,6 +21,7 @@ use url::Url;
 use super::{McpSession, Remote, RemoteError, RemoteReply, VERSION_KEY, back_off};
 use crate::{
     config::{FrontConfig, http::EndpointPath},
+    front::certificate::Fingerprint,
     front::{
         console,
         http::{CLIENT_HEADER, SESSION_HEADER, TETHER_HEADER, VERSION_HEADER, crypto},
@@ -32,7 +33,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// Clients kill a server two seconds after they close its input.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(1300);
-const TRUST_ADVICE: &str = "if it is your own, put the path of its PEM file, or of its issuer's, in BMAHS_GATEWAY_CA";
+const TRUST_ADVICE: &str = "if it is your own, use the whole URL that `token add` showed, with its `#sha256=`, \
+                            or put the path of its PEM file, or of its issuer's, in BMAHS_GATEWAY_CA";
 const CONSOLE_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct HttpRemote {
@@ -46,7 +48,7 @@ pub struct GatewayUrl(Url);
 
 impl HttpRemote {
     /// Prepares a client, without connecting. `owner` names the holder of our leases, within our token.
-    pub fn new(GatewayUrl(url): GatewayUrl, config: &FrontConfig, owner: &str) -> Result<Self, Box<dyn Error>> {
+    pub fn new(GatewayUrl(mut url): GatewayUrl, config: &FrontConfig, owner: &str) -> Result<Self, Box<dyn Error>> {
         let mut headers = HeaderMap::new();
         headers.insert(header::ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
         headers.insert(CLIENT_HEADER, owner.parse()?);
@@ -64,7 +66,10 @@ impl HttpRemote {
             .retry(reqwest::retry::never())
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT);
-        if let Some(file) = &config.gateway_ca {
+        if let Some(fragment) = url.fragment() {
+            client = client.tls_backend_preconfigured(Fingerprint::from_fragment(fragment)?.client_config()?);
+            url.set_fragment(None);
+        } else if let Some(file) = &config.gateway_ca {
             let pem = std::fs::read(file).map_err(|error| format!("{}: {error}", file.display()))?;
             let roots = Certificate::from_pem_bundle(&pem).unwrap_or_default();
             if roots.is_empty() {
@@ -187,6 +192,12 @@ impl Setting for GatewayUrl {
         if !url.username().is_empty() || url.password().is_some() {
             return Err("a token goes in BMAHS_GATEWAY_TOKEN, not in the URL".into());
         }
+        if let Some(fragment) = url.fragment() {
+            Fingerprint::from_fragment(fragment)?;
+            if url.scheme() != "https" {
+                return Err("a fingerprint goes with https://".into());
+            }
+        }
         if url.path() == "/" {
             url.set_path(EndpointPath::default().as_str());
         }
@@ -261,6 +272,11 @@ fn describe_certificate_error(fault: &CertificateError) -> String {
         | CertificateError::NotValidYet
         | CertificateError::NotValidYetContext { .. } => {
             "its certificate has expired or is not valid yet; check it, and this machine's clock".into()
+        }
+        CertificateError::ApplicationVerificationFailure => {
+            "its certificate is not the one that the URL pins. Another machine may have that address. If the gateway \
+             has lost its state, run `token add` there again"
+                .into()
         }
         // These have a short name, such as `CaUsedAsEndEntity`, which is worth searching for.
         CertificateError::Other(other) => format!("its certificate is not trusted ({other}); {TRUST_ADVICE}"),

@@ -3,6 +3,7 @@
 mod abandoned;
 mod access;
 mod connect;
+mod lan;
 mod lenient;
 mod oauth;
 mod owners;

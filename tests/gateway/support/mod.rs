@@ -80,7 +80,11 @@ impl Product {
         command.args(args).env("BMAHS_DISCOVERY", "off").env("BMAHS_BLE", "off").env("XDG_CONFIG_HOME", self.home());
         command.env("BMAHS_STATE_DIR", self.state()).env("BMAHS_CONFIG", self.home().join("config.toml"));
         // `setup --apply` must never find a real client's file.
-        command.env("HOME", self.home()).env_remove("CODEX_HOME").env_remove("CLAUDE_CONFIG_DIR");
+        command
+            .env("HOME", self.home())
+            .env_remove("XDG_DATA_HOME")
+            .env_remove("CODEX_HOME")
+            .env_remove("CLAUDE_CONFIG_DIR");
         // No test may reach a gateway that happens to run on the usual port.
         command.env("BMAHS_HTTP_PORT", "0");
         command.envs(self.env.iter().cloned()).stdin(Stdio::null());

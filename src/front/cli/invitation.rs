@@ -1,0 +1,85 @@
+//! The `setup` command by which another machine reaches the gateway that runs here.
+
+use std::{net::Ipv4Addr, path::Path, time::Duration};
+
+use clap::ValueEnum;
+use if_addrs::Interface;
+use tokio::{net::lookup_host, time::timeout};
+use url::{Host, Url};
+
+use super::{setup::McpClient, shell};
+use crate::{
+    config::Secret,
+    front::{certificate, socket},
+};
+
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Returns what to tell the operator, if a gateway with its own certificate runs with this state folder.
+pub async fn for_token(state_dir: &Path, name: &str, token: &Secret) -> Option<String> {
+    let gateway = socket::status(state_dir).await.ok()??;
+    let mut url = Url::parse(&gateway.mcp_url).ok()?;
+    // Only the gateway's own certificate is pinned. Any other may be renewed, and has names of its own.
+    url.fragment()?;
+    let mut other_hosts = Vec::new();
+    if url.host() == Some(Host::Ipv4(Ipv4Addr::UNSPECIFIED)) {
+        other_hosts = own_hosts().await;
+        url.set_host(Some(&other_hosts.remove(0))).ok()?;
+    }
+    let client = McpClient::from_str(name, true).ok().map(|client| client.to_string());
+    let words = ["bmahs-mcp", "setup", "--apply", "--gateway", url.as_str(), "--token", token.expose()];
+    let command = shell::join(&words.map(String::from)).ok()?;
+    let mut text = format!("On the other machine, run:\n\n{command} {}\n", client.as_deref().unwrap_or("CLIENT"));
+    if client.is_none() {
+        let clients: Vec<_> = McpClient::value_variants().iter().map(McpClient::to_string).collect();
+        text += &format!("\nFor CLIENT, put one or more of: {}.", clients.join(" "));
+    }
+    if !other_hosts.is_empty() {
+        text += &format!("\nIf it cannot reach {}, put another: {}.", url.host()?, other_hosts.join(" "));
+    }
+    Some(text.trim_end().to_owned())
+}
+
+/// Returns the names and addresses of this machine, the likeliest to work first. There is at least one.
+async fn own_hosts() -> Vec<String> {
+    let addresses = lan_addresses(if_addrs::get_if_addrs().unwrap_or_default());
+    let mut hosts: Vec<_> = addresses.iter().map(Ipv4Addr::to_string).collect();
+    // A name outlasts a new address from the router. That it leads here shows that the machine answers to it.
+    if let Some(name) = certificate::mdns_name()
+        && let Ok(Ok(mut found)) = timeout(LOOKUP_TIMEOUT, lookup_host((name.clone(), 0))).await
+        && found.any(|socket| addresses.iter().any(|address| socket.ip() == *address))
+    {
+        hosts.insert(0, name);
+    }
+    if hosts.is_empty() {
+        hosts.push(certificate::mdns_name().unwrap_or_else(|| "localhost".into()));
+    }
+    hosts
+}
+
+fn lan_addresses(mut interfaces: Vec<Interface>) -> Vec<Ipv4Addr> {
+    // A point-to-point interface is most likely a VPN.
+    interfaces.sort_by_key(Interface::is_p2p);
+    let mut addresses = Vec::new();
+    for interface in interfaces {
+        if let std::net::IpAddr::V4(address) = interface.ip()
+            && interface.is_oper_up()
+            && !address.is_loopback()
+            && !address.is_link_local()
+        {
+            addresses.push(address);
+        }
+    }
+    addresses.sort_by_key(rank);
+    addresses
+}
+
+/// Orders addresses by how likely they are to be on a home's network. Docker's bridges are in 172.16.0.0/12.
+fn rank(address: &Ipv4Addr) -> u8 {
+    match address.octets() {
+        [192, 168, ..] => 0,
+        [10, ..] => 1,
+        _ if address.is_private() => 2,
+        _ => 3,
+    }
+}

@@ -1,0 +1,159 @@
+//! The service's own folder: its copy of the program, and the record of how it was installed.
+//!
+//! The service runs a copy, because the program may lie in a cache or in a folder of one version, and those vanish.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    fs::{self, File},
+    io::{self, ErrorKind},
+    path::{Path, PathBuf},
+};
+
+use bmahs_gateway::{config::expand_home, state};
+use serde::{Deserialize, Serialize};
+use tempfile::{NamedTempFile, TempPath};
+
+use super::manager::{Job, Result, path_text, remove_if_present, write_private};
+use crate::{
+    config::{FILE_NAME, given_variables, user_dir},
+    front::cli::CommandEnv,
+};
+
+/// This is the folder's name, in the user's folder of local data.
+pub const FOLDER_NAME: &str = "bmahs-mcp-service";
+const RECORD_NAME: &str = "service.json";
+const RECORD_VERSION: u32 = 1;
+const CONFIG_VARIABLE: &str = "BMAHS_CONFIG";
+/// These hold a path, which may start from the shell's working folder.
+const PATH_VARIABLES: [&str; 4] = ["BMAHS_STATE_DIR", "BMAHS_CAPTURE_DIR", "BMAHS_HTTP_TLS_CERT", "BMAHS_HTTP_TLS_KEY"];
+const PATH_LIST_VARIABLE: &str = "BMAHS_BLE_PROFILES";
+
+pub struct Installation {
+    pub folder: PathBuf,
+}
+
+/// What the next `service install` has to know of the last.
+#[derive(Serialize, Deserialize)]
+pub struct Record {
+    version: u32,
+    pub is_on_lan: bool,
+    pub port: Option<u16>,
+    /// These are the names of the `BMAHS_` variables that the service was given.
+    pub variables: Vec<String>,
+}
+
+impl Installation {
+    pub fn of_this_user() -> Result<Self> {
+        let data = dirs::data_local_dir().ok_or("there is no home folder to keep the service in")?;
+        Ok(Self { folder: data.join(FOLDER_NAME) })
+    }
+
+    pub fn program(&self) -> PathBuf {
+        self.folder.join(format!("bmahs-mcp{}", env::consts::EXE_SUFFIX))
+    }
+
+    /// Returns `None` if the service is not installed.
+    pub fn record(&self) -> Result<Option<Record>> {
+        let path = self.folder.join(RECORD_NAME);
+        let unreadable = |why: String| format!("{}: {why}. `bmahs-mcp service uninstall` removes it", path.display());
+        let record: Record = match fs::read(&path) {
+            Ok(bytes) => serde_json::from_slice(&bytes).map_err(|error| unreadable(error.to_string()))?,
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            Err(error) => return Err(unreadable(error.to_string()).into()),
+        };
+        if record.version != RECORD_VERSION {
+            let why = format!("it has version {}, and this program reads only {RECORD_VERSION}", record.version);
+            return Err(unreadable(why).into());
+        }
+        Ok(Some(record))
+    }
+
+    pub fn exists(&self) -> bool {
+        self.folder.join(RECORD_NAME).exists()
+    }
+
+    pub fn save(&self, record: &Record) -> Result<()> {
+        write_private(&self.folder.join(RECORD_NAME), &serde_json::to_string_pretty(record)?)
+    }
+
+    /// Copies this program to a temporary file in the folder. It keeps its time, by which its age is told.
+    pub fn stage_program(&self) -> Result<TempPath> {
+        let copy = || -> io::Result<TempPath> {
+            state::create_dir(&self.folder)?;
+            let mut source = File::open(env::current_exe()?)?;
+            let mut staged = NamedTempFile::new_in(&self.folder)?;
+            io::copy(&mut source, staged.as_file_mut())?;
+            #[cfg(unix)]
+            staged.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+            staged.as_file().set_modified(source.metadata()?.modified()?)?;
+            staged.as_file().sync_all()?;
+            Ok(staged.into_temp_path())
+        };
+        copy().map_err(|error| format!("cannot copy the program to {}: {error}", self.folder.display()).into())
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        remove_if_present(&self.program())?;
+        remove_if_present(&self.folder.join(RECORD_NAME))?;
+        // A folder that holds a log, or anything of the user's, stays.
+        let _ = fs::remove_dir(&self.folder);
+        Ok(())
+    }
+}
+
+impl Record {
+    pub fn new(is_on_lan: bool, port: Option<u16>, variables: &BTreeMap<String, String>) -> Self {
+        let variables = variables.keys().filter(|name| name.starts_with("BMAHS_")).cloned().collect();
+        Self { version: RECORD_VERSION, is_on_lan, port, variables }
+    }
+
+    pub fn job(&self, program: &Path, variables: BTreeMap<String, String>) -> Result<Job> {
+        let mut args = vec!["service".to_owned(), "run".to_owned()];
+        if self.is_on_lan {
+            args.push("--lan".into());
+        }
+        if let Some(port) = self.port {
+            args.extend(["--port".into(), port.to_string()]);
+        }
+        Ok(Job { program: path_text(program)?, args, variables })
+    }
+}
+
+/// Returns the variables that give another process this command's settings and state, whatever its working folder.
+pub fn variables_of(env: &CommandEnv) -> Result<BTreeMap<String, String>> {
+    let mut variables = BTreeMap::new();
+    for (name, value) in given_variables() {
+        // Those of `BMAHS_GATEWAY_` are for the clients of another gateway.
+        if name.starts_with("BMAHS_GATEWAY_") || name == CONFIG_VARIABLE {
+            continue;
+        }
+        let mut value = value.trim().to_owned();
+        if name.contains(char::is_control) || value.contains(char::is_control) {
+            return Err(format!("{name:?} has a line break or another control character").into());
+        }
+        if PATH_VARIABLES.contains(&name.as_str()) {
+            value = whole_path(&value)?;
+        } else if name == PATH_LIST_VARIABLE {
+            let paths = value.split([',', ';']).map(str::trim).filter(|path| !path.is_empty());
+            value = paths.map(whole_path).collect::<Result<Vec<_>>>()?.join(",");
+        }
+        variables.insert(name, value);
+    }
+    let usual_file = user_dir().map(|folder| folder.join(FILE_NAME));
+    if let Some(source) = &env.config.source
+        && Some(&source.file) != usual_file.as_ref()
+    {
+        variables.insert(CONFIG_VARIABLE.into(), path_text(&source.file)?);
+    }
+    // systemd does not have the variables of a shell, and it may have others.
+    if let (Some(config), Some(state)) = (dirs::config_dir(), dirs::state_dir()) {
+        variables.insert("XDG_CONFIG_HOME".into(), path_text(config)?);
+        variables.insert("XDG_STATE_HOME".into(), path_text(state)?);
+    }
+    Ok(variables)
+}
+
+fn whole_path(text: &str) -> Result<String> {
+    path_text(std::path::absolute(expand_home(Path::new(text)))?)
+}

@@ -1,0 +1,77 @@
+"""`service`, under a real `systemd --user`."""
+
+import re
+import socket
+
+import pytest
+
+from harness import until
+from harness.login import Login
+
+pytestmark = pytest.mark.needs_root
+
+AWKWARD = '/run/it\'s "my" $HOME 5%h \\n ü'
+HTTP = "bmahs-mcp --gateway http://127.0.0.1:9530"
+
+
+def process(user):
+    """The service's process, once `status` is content."""
+    said = until(lambda: (done := user.run("bmahs-mcp service status")).returncode == 0 and done.stdout, "the service")
+    return re.search(r"as process (\d+)", said)[1]
+
+
+def refusal(user, script, **variables):
+    done = user.run(script, **variables)
+    assert done.returncode == 1, done
+    return done.stdout + done.stderr
+
+
+def test_the_service_has_the_users_settings_and_outlives_a_cache_a_crash_and_a_restart(network, binary):
+    settings = {"BMAHS_BLE": "sim", "BMAHS_STATE_DIR": "my state", "BMAHS_CONFIG": "my.toml"}
+    ann = Login(network.host(), binary, "ann", AWKWARD, **settings, BMAHS_TOOL_DENY="ble-c2de00000002")
+    ann.ok("echo 'http_path = \"/mine\"' >my.toml")
+    assert "not installed" in refusal(ann, "bmahs-mcp service status")
+    said = ann.ok("mkdir .cache; cp -p /run/bin/bmahs-mcp .cache; .cache/bmahs-mcp service install; rm -r .cache")
+    assert "at http://127.0.0.1:9530/mine." in said
+
+    # Without polkit, lingering takes a right that she lacks.
+    ann.sudo(re.search(r"It stops when you log out.*sudo (.*)", said)[1])
+    assert "goes on when you log out" in ann.ok("bmahs-mcp service status")
+
+    first = process(ann)
+    ann.ok(f"kill -KILL {first}")
+    assert process(ann) != first
+    ann.restart_systemd()
+    process(ann)
+
+    assert "needs a valid token" in refusal(ann, f"{HTTP}/mine discover")
+    token = ann.ok("bmahs-mcp token add me").strip()
+    ann.ok(f"{HTTP}/mine ctl ble-c2de00000001 read", BMAHS_GATEWAY_TOKEN=token)
+    assert '"policy"' in refusal(ann, f"{HTTP}/mine ctl ble-c2de00000002 read", BMAHS_GATEWAY_TOKEN=token)
+    assert "would lose" in refusal(ann, "bmahs-mcp service install", BMAHS_TOOL_DENY="")
+    assert "do not reach it" in refusal(ann, "bmahs-mcp service status", BMAHS_STATE_DIR="other")
+
+    ann.ok("bmahs-mcp service uninstall")
+    assert "me" in ann.ok("bmahs-mcp token list").split()
+    assert ann.ok("find .config .local/share -name 'bmahs-mcp*'") == ""
+    ann.restart_systemd()
+    assert "no gateway is running" in refusal(ann, "bmahs-mcp console")
+
+
+def test_installing_again_upgrades_and_keeps_the_flags(network, binary):
+    host = network.host()
+    ann = Login(host, binary, "ann", BMAHS_BLE="off")
+    with host.socket(socket.AF_INET, socket.SOCK_STREAM) as taken:
+        taken.bind(("127.0.0.1", 9600))
+        taken.listen()
+        assert "give another with --port" in refusal(ann, "bmahs-mcp service install --port 9600")
+    assert "cannot be reached" in refusal(ann, "bmahs-mcp service install", XDG_RUNTIME_DIR="/run/none")
+    assert "not installed" in refusal(ann, "bmahs-mcp service status")
+
+    ann.ok("bmahs-mcp service install --lan --port 9600")
+    first = process(ann)
+    ann.sudo("touch /run/bin/bmahs-mcp")
+    assert "older than this program" in refusal(ann, "bmahs-mcp service status")
+    assert "at https://0.0.0.0:9600/mcp." in ann.ok("bmahs-mcp service install")
+    assert process(ann) != first
+    assert "at http://127.0.0.1:9600/mcp." in ann.ok("bmahs-mcp service install --no-lan")
