@@ -73,7 +73,7 @@ impl Bluetooth {
         let files = Files {
             captures: config.captures().ok(),
             workflows: user_dir().map(|folder| folder.join("workflows")),
-            takes_paths: ble.fixed.takes_paths,
+            takes_paths: false,
         };
         let bridge = Bridge::new(radio, settings)?.with_adapter(Workbench { files });
         Ok(Self { bridge: Arc::new(bridge), kind, drafts })

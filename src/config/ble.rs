@@ -44,10 +44,6 @@ settings! {
             adapter: Option<Parsed<Address>> = None,
             max_devices: Option<u32> = None,
         }
-        others {
-            /// A `ble` command sets this, because its files are paths.
-            takes_paths: bool,
-        }
     }
 }
 

@@ -1,11 +1,17 @@
 //! Telling whether two processes would run the same gateway.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    env,
+    fmt::Debug,
+    path::{Path, PathBuf},
+};
 
+use bmahs_gateway::config::{Config, Field, LiveConfig};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{FullConfig, LiveConfig, ToolConfig, user_dir, variable_name};
+use super::{ToolConfig, user_dir, variable_name};
 
 const FILE_TEXT: &str = "the text of the config file";
 /// Each owner brings its own agent id. The state folder is compared once its links have been resolved.
@@ -19,31 +25,25 @@ const SKIPPED: [&str; 2] = ["agent_id", "state_dir"];
 pub struct SettingsSummary(BTreeMap<String, String>);
 
 impl SettingsSummary {
-    pub fn of(config: &mut FullConfig) -> Self {
+    pub fn new(config: &Config, live: &LiveConfig) -> Self {
         let mut summary = Self::default();
-        summary.add("the config file", &config.fixed.source.as_ref().map(|source| canonical(&source.file)));
+        summary.add("the config file", &config.source.as_ref().map(|source| &source.file));
         summary.add("the config folder", &user_dir());
-        summary.add("the state folder", &config.fixed.state().ok().as_deref().map(canonical));
-        summary.follow_reload(&config.live);
-        // A relative path in this variable depends on the working folder.
-        #[cfg(feature = "ble")]
-        if super::is_variable_set("ble_profiles") {
-            summary.add("the folders of profiles", &config.ble.live.profiles);
-        }
-
-        let mut fields = config.fixed.fields();
-        fields.extend(config.live.fields());
-        #[cfg(feature = "ble")]
-        fields.extend(super::table::Table::fields(&mut config.ble));
-        for field in fields {
-            let name = variable_name(field.key.variable);
-            if field.key.reloads {
-                summary.add(&name, &std::env::var(&name).unwrap_or_default().trim());
-            } else if !SKIPPED.contains(&field.key.variable) {
-                summary.add(&name, &field.value);
-            }
-        }
+        summary.add("the state folder", &config.state().ok().as_deref().map(resolve_links));
+        summary.follow_reload(live);
+        summary.add_fields(config.clone().fields());
+        summary.add_fields(LiveConfig::default().fields());
         summary
+    }
+
+    #[cfg(feature = "ble")]
+    pub fn with_ble(mut self, ble: &super::ble::BleConfig) -> Self {
+        self.add_fields(super::table::Table::fields(&mut ble.clone()));
+        // A relative path in this variable depends on the working folder.
+        if super::is_variable_set("ble_profiles") {
+            self.add("the folders of profiles", &ble.live.profiles);
+        }
+        self
     }
 
     /// Takes in the text of the file from which `live` was read.
@@ -57,7 +57,18 @@ impl SettingsSummary {
         names.into_iter().filter(|name| self.0.get(*name) != other.0.get(*name)).cloned().collect()
     }
 
-    fn add(&mut self, name: &str, value: &dyn std::fmt::Debug) {
+    fn add_fields(&mut self, fields: Vec<Field<'_>>) {
+        for field in fields {
+            let name = variable_name(field.key.variable);
+            if field.key.reloads {
+                self.add(&name, &env::var(&name).unwrap_or_default().trim());
+            } else if !SKIPPED.contains(&field.key.variable) {
+                self.add(&name, &field.value);
+            }
+        }
+    }
+
+    fn add(&mut self, name: &str, value: &dyn Debug) {
         self.0.insert(name.to_owned(), digest(&format!("{value:?}")));
     }
 }
@@ -86,9 +97,15 @@ pub(super) fn digest(text: &str) -> String {
     hex::encode(&Sha256::digest(text)[..16])
 }
 
-/// Resolves the links in a path, unless its file does not exist.
-fn canonical(path: &std::path::Path) -> std::path::PathBuf {
-    path.canonicalize().unwrap_or_else(|_| path.to_owned())
+/// Resolves the links in a path as far as it exists. A gateway may start before its state folder has been made.
+fn resolve_links(path: &Path) -> PathBuf {
+    if let Ok(resolved) = path.canonicalize() {
+        return resolved;
+    }
+    match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) => resolve_links(parent).join(name),
+        _ => path.to_owned(),
+    }
 }
 
 #[cfg(test)]

@@ -26,8 +26,10 @@ struct Attachment {
 }
 
 /// This stands in where the gateway has attached nothing, as to a call from the LAN.
-static NOTHING: Attachment =
-    Attachment { scope: CallScope { visibility: None, subject: None, is_operator: false }, approver: None };
+static NOTHING: Attachment = Attachment {
+    scope: CallScope { visibility: None, subject: None, is_operator: false, takes_paths: false, raw_write_grant: None },
+    approver: None,
+};
 
 impl ContextExt for Context {
     fn scope(&self) -> &CallScope {

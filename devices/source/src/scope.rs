@@ -41,6 +41,10 @@ pub struct CallScope {
     pub subject: Option<String>,
     /// The caller is the operator in person, who alone may destroy the names and history that are kept.
     pub is_operator: bool,
+    /// The caller is a command of the gateway's own user, which names files by their paths and may replace one.
+    pub takes_paths: bool,
+    /// The operator has granted this one command raw writes to the device with this id.
+    pub raw_write_grant: Option<Arc<str>>,
 }
 
 /// What a caller may know of other devices.

@@ -4,7 +4,7 @@ use std::{borrow::Cow, pin::pin, sync::Arc};
 
 use bmahs_device::Context;
 use bmahs_protocol::{Call, Failure, Fields, Hello, Operation, Outcome, Repair, common};
-use bmahs_source::{CallScope, ContextExt, Plan};
+use bmahs_source::{ContextExt, Plan};
 use serde_json::Value;
 
 use super::{CallReport, Session, checks::PauseWatch, hooks::ScreenLock, occupy_operation, send::LeaseGuards};
@@ -260,9 +260,10 @@ impl Session {
         let Some(local_device) = bound.device.entry(|entry| entry.device.clone())? else {
             return Ok(Plan::default());
         };
-        let is_operator = self.options.is_operator || context.scope().is_operator;
-        *context.scope_mut() =
-            CallScope { visibility: Some(Arc::new(self.policy.clone())), subject: None, is_operator };
+        let scope = context.scope_mut();
+        scope.visibility = Some(Arc::new(self.policy.clone()));
+        scope.subject = None;
+        scope.is_operator |= self.options.is_operator;
         let plan = match context.cancel.run_until_cancelled(local_device.plan(&bound.call, context)).await {
             Some(plan) => plan?,
             None => return Err(failures::cancelled()),

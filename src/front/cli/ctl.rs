@@ -60,6 +60,7 @@ impl Ctl {
             token,
             search_timeout: SEARCH_TIMEOUT,
             needs_own_id: env.live.devices.peripheral_ids().is_adapter(&self.device),
+            ..CallerOptions::default()
         };
         let stop = stop_signal()?;
         let caller = env.caller(options).await?;

@@ -79,7 +79,7 @@ impl Http {
         let socket = if env.demo {
             None
         } else {
-            Some(SocketConfig { state_dir: env.config.state()?, settings: env.settings.clone() })
+            Some(SocketConfig { state_dir: env.config.state()?, settings: env.summary() })
         };
         let gateway = env.start()?;
         gateway.spawn(bmahs_gateway::look::poll_configured(gateway.clone()));

@@ -52,7 +52,7 @@ use tracing::level_filters::LevelFilter;
 use self::pause::PauseChange;
 use super::{remote::GatewayUrl, stall, stdio};
 use crate::{
-    config::{ConfigError, FrontConfig, FullConfig, Secret, SettingsSummary, ToolConfig},
+    config::{ConfigError, FrontConfig, FullConfig, Secret, ToolConfig},
     reload::Reloader,
 };
 
@@ -145,8 +145,6 @@ struct CommandEnv {
     demo: bool,
     gateway: Option<GatewayUrl>,
     config_flag: Option<PathBuf>,
-    /// This sums up the settings as they were loaded, before a command has changed any.
-    settings: SettingsSummary,
     /// A command sets this if it needs what a running gateway cannot give. It ends the sentence that says so.
     own_gateway_reason: Option<&'static str>,
 }
@@ -271,8 +269,7 @@ impl Command {
 
 impl CommandEnv {
     /// Takes the settings that were loaded with this value of `--config`. No other flag is set.
-    fn new(mut config: FullConfig, config_flag: Option<PathBuf>) -> Self {
-        let settings = SettingsSummary::of(&mut config);
+    fn new(config: FullConfig, config_flag: Option<PathBuf>) -> Self {
         Self {
             config: config.fixed,
             live: config.live,
@@ -283,7 +280,6 @@ impl CommandEnv {
             demo: false,
             gateway: None,
             config_flag,
-            settings,
             own_gateway_reason: None,
         }
     }

@@ -7,7 +7,7 @@ use bmahs_gateway::text;
 
 use super::CommandEnv;
 use crate::{
-    config::FullConfig,
+    config::{FullConfig, SettingsSummary, variable_name},
     front::{
         command::CallerOptions,
         remote::{Dialler, OwnGateway, Remote, SocketRemote},
@@ -48,7 +48,7 @@ impl CommandEnv {
         agent_id: &str,
         command: Option<CallerOptions>,
     ) -> Option<Arc<dyn Remote>> {
-        if self.demo || self.config.is_off_lan {
+        if self.demo {
             return None;
         }
         let joiner = Joiner { agent_id: agent_id.to_owned(), tools: self.tools.to_texts(), command };
@@ -66,22 +66,36 @@ impl CommandEnv {
         }
     }
 
+    pub(super) fn summary(&self) -> SettingsSummary {
+        let summary = SettingsSummary::new(&self.config, &self.live);
+        #[cfg(feature = "ble")]
+        let summary = summary.with_ble(&self.ble);
+        summary
+    }
+
     /// Returns `None` if no gateway runs.
     async fn join(&self, joiner: &Joiner) -> Result<Option<Streams>, NotJoined> {
         let Ok(state_dir) = self.config.state() else { return Ok(None) };
         let Some(gateway) = RunningGateway::find(&state_dir).await? else { return Ok(None) };
-        self.check_can_join(&gateway.status)?;
+        self.check_can_join(joiner, &gateway.status)?;
         Ok(Some(gateway.join(joiner.clone()).await?))
     }
 
-    fn check_can_join(&self, status: &GatewayStatus) -> Result<(), NotJoined> {
+    fn check_can_join(&self, joiner: &Joiner, status: &GatewayStatus) -> Result<(), NotJoined> {
         if let Some(reason) = self.own_gateway_reason {
             return Err(NotJoined::OwnNeeded(reason));
+        }
+        if self.config.is_off_lan && joiner.command.is_none() {
+            return Err(NotJoined::OwnNeeded("its client is to see Bluetooth alone"));
         }
         if !status.program.is_same_build(&Program::current()) {
             return Err(NotJoined::Version(status.program.version.clone()));
         }
-        let differences = self.settings.differences(&status.settings);
+        let mut differences = self.summary().differences(&status.settings);
+        // A command that calls only the Bluetooth adapter has turned discovery off, and need not mind that it is on.
+        if self.config.is_off_lan {
+            differences.retain(|name| *name != variable_name("discovery"));
+        }
         if differences.is_empty() { Ok(()) } else { Err(NotJoined::Settings(differences)) }
     }
 }

@@ -119,7 +119,10 @@ impl CommandSession {
         let mut context = self.session.context(progress);
         context.cancel = self.interrupted.child_token();
         // This runs as the gateway's own user, who could as well delete its files.
-        context.scope_mut().is_operator = true;
+        let scope = context.scope_mut();
+        scope.is_operator = true;
+        scope.takes_paths = self.options.takes_paths;
+        scope.raw_write_grant = self.options.raw_write_grant.as_deref().map(Arc::from);
         context
     }
 

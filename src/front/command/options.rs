@@ -21,6 +21,10 @@ pub struct CallerOptions {
     pub search_timeout: Duration,
     /// The command may have links and subscriptions, which the Bluetooth adapter keeps under its agent id.
     pub needs_own_id: bool,
+    /// The command names files by their paths.
+    pub takes_paths: bool,
+    /// `--allow-write` grants raw writes to the peripheral with this id.
+    pub raw_write_grant: Option<String>,
 }
 
 /// What becomes of the lease that a command holds after its call.

@@ -1,6 +1,10 @@
 //! Many requests at once on one connection, with a line of JSON for each message.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use bmahs_device::random_hex;
 use futures_util::{
@@ -17,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::RemoteError;
 use crate::front::{
-    mcp::wire::CANCELLED,
+    mcp::wire::{self, CANCELLED},
     stdio::{Reader, Streams, Writer},
 };
 
@@ -80,20 +84,21 @@ impl Connection {
 
     /// Sends a request, and returns its progress, its notifications and its answer.
     pub fn request(self: &Arc<Self>, request: &Value) -> Result<BoxStream<'static, Value>, RemoteError> {
-        let id = &request["id"];
+        // The gateway refuses an id of the wrong type under the id null.
+        let id = wire::id_of(request);
         let mut requests = self.requests.lock();
         if !self.is_open() {
             return Err(RemoteError::Unreachable("it has stopped".into()));
         }
-        if requests.contains_key(id) {
+        if requests.contains_key(&id) {
             return Err(RemoteError::Refused("an earlier request has the same id.".into()));
         }
         let (sender, messages) = unbounded_channel();
         let progress_token = request["params"]["_meta"]["progressToken"].clone();
         requests.insert(id.clone(), OpenRequest { progress_token, messages: sender });
         self.send(request);
-        let mut receiver = RequestReceiver { connection: self.clone(), id: id.clone(), messages };
-        Ok(stream::poll_fn(move |context| receiver.poll(context)).boxed())
+        let mut receiver = RequestReceiver { connection: self.clone(), id, messages };
+        Ok(stream::poll_fn(move |context| receiver.poll_next(context)).boxed())
     }
 
     /// Returns the messages that belong to no request. Only the first caller gets any.
@@ -140,7 +145,7 @@ impl Connection {
 }
 
 impl RequestReceiver {
-    fn poll(&mut self, context: &mut std::task::Context<'_>) -> std::task::Poll<Option<Value>> {
+    fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Value>> {
         self.messages.poll_recv(context)
     }
 }

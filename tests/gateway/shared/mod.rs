@@ -10,6 +10,8 @@ mod owners;
 mod remote_cli;
 #[cfg(unix)]
 mod socket;
+#[cfg(all(unix, feature = "ble"))]
+mod socket_ble;
 mod tokens;
 
 use crate::support::Mock;

@@ -282,6 +282,30 @@ fn the_socket_is_private_and_survives_a_long_path_a_kill_and_a_second_gateway() 
 }
 
 #[test]
+fn a_state_folder_may_be_new_and_behind_a_link() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]);
+    let link = product.home().join("link");
+    std::os::unix::fs::symlink(product.home(), &link).unwrap();
+    let product = product.env("BMAHS_STATE_DIR", link.join("new/state").to_str().unwrap());
+    let _served = start(&product, 1);
+    assert!(is_joined(&product, &lamp));
+}
+
+#[test]
+fn a_malformed_request_is_answered() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]);
+    let _served = start(&product, 1);
+    let mut client = serve(&product, false, json!({}));
+    for id in [json!(true), json!(null), json!(1.5), json!([1])] {
+        client.write(&json!({ "jsonrpc": "2.0", "id": id, "method": "tools/call", "params": { "name": "lamp__on" } }));
+        assert_eq!(client.receive(|message| message.get("error").is_some())["error"]["code"], -32600, "{id}");
+    }
+    assert!(controls(&lamp).is_empty());
+}
+
+#[test]
 fn the_console_gets_a_new_link_and_shows_a_clients_lease_and_question() {
     let lock = lock();
     let product = Product::new(&[&lock]).config("approve = ['off']");
@@ -342,4 +366,23 @@ fn a_watch_begins_with_what_is_there_and_outlives_a_restart() {
     assert_eq!(watcher.receive(|event| event["event"] == "arrived")["device"], "lock");
     signal(watcher.process(), "INT");
     assert!(watcher.exit().0.success());
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_call_whose_client_died_while_the_gateway_stood_still_is_never_sent() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]);
+    let served = start(&product, 1);
+    let mut client = serve(&product, false, json!({}));
+    signal(served.process(), "STOP");
+    client.begin("lamp__on", json!({}));
+    // This waits for the gateway in vain, which also lets the client pass its call on.
+    let alone = product.run(&["ctl", "lamp", "set", "--arg", "level=1"]);
+    assert!(alone.code == 0 && alone.stderr.contains("does not answer"), "{}", alone.stderr);
+    signal(client.process(), "KILL");
+    client.exit();
+    signal(served.process(), "CONT");
+    served.bearer("sesame").ok("lamp__off", json!({}));
+    assert_eq!(controls(&lamp), ["set", "off"]);
 }

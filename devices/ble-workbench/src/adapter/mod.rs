@@ -28,7 +28,7 @@ use std::sync::Arc;
 use bmahs_ble::{ADAPTER_ID, AdapterDevice, central::Sent, fleet::Fleet};
 use bmahs_device::{Context, Device, Grants, async_trait};
 use bmahs_protocol::{Call, Code, Failure, Hello, Outcome};
-use bmahs_source::{Hosted, LocalDevice, Plan};
+use bmahs_source::{ContextExt, Hosted, LocalDevice, Plan};
 use tokio::time::{Instant, timeout_at};
 
 use crate::{
@@ -90,12 +90,16 @@ impl Adapter {
         let began = Instant::now();
         // Another process may have added or forgotten something a moment ago. A failing store is logged elsewhere.
         _ = timeout_at(context.deadline, self.fleet.load()).await;
+        let mut files = self.files.clone();
+        if context.scope().takes_paths {
+            Arc::make_mut(&mut files).takes_paths = true;
+        }
         let request = Request {
             sent: Sent::new(&context),
             call,
             context,
             fleet: self.fleet.clone(),
-            files: self.files.clone(),
+            files,
             owners: self.owners.clone(),
             began,
             find_selector: op.find_selector,

@@ -29,7 +29,7 @@ pub struct Target {
     pub(super) fleet: Arc<Fleet>,
     owners: Arc<Owners>,
     owner: Arc<str>,
-    sent: Sent,
+    pub(super) sent: Sent,
     /// The caller may be shown the data of its advertisement.
     may_read: bool,
     /// The work for the next result began at this time.

@@ -54,7 +54,7 @@ impl Target {
     /// Refuses, without connecting, a peripheral that has no grant of raw writes.
     pub(super) fn check_grant(&self) -> Result<(), Problem> {
         let address = self.sighting.address;
-        let granted = self.fleet.central.guard().check_raw_peripheral(address);
+        let granted = self.fleet.central.guard_for(&self.sent).check_raw_peripheral(address);
         granted.map_err(|error| Problem::from(error).with("expected_device", address.to_string()))
     }
 

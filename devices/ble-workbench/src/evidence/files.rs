@@ -18,7 +18,7 @@ const MAX_NAME_LENGTH: usize = 120;
 pub struct Files {
     pub captures: Option<PathBuf>,
     pub workflows: Option<PathBuf>,
-    /// The only caller is the command line of this process, which names paths and may replace a file.
+    /// The caller is a command of the gateway's own user, which names paths and may replace a file.
     pub takes_paths: bool,
 }
 

@@ -258,7 +258,7 @@ impl Connection {
 
     /// Fails unless the operator has granted what this caller needs to write to the characteristic.
     fn check_grant(&self, characteristic: &Characteristic) -> Result<(), Error> {
-        let guard = self.central.guard();
+        let guard = self.central.guard_for(&self.options.sent);
         let address = self.live.address;
         match self.options.right {
             Right::Read => Err(Error::Denied("this operation only reads, and nothing was sent".into())),

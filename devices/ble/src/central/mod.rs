@@ -36,7 +36,7 @@ pub use options::{LinkOptions, Right, Sent};
 pub use subscription::Subscription;
 
 use crate::{
-    guard::Guard,
+    guard::{Grant, Guard},
     radio::{Absent, Radio, RadioId},
     station::Station,
 };
@@ -102,6 +102,15 @@ impl Central {
 
     pub fn guard(&self) -> Arc<Guard> {
         self.guard.lock().clone()
+    }
+
+    /// Returns the guard with the call's own grant added. What the operator has set for that peripheral still holds.
+    pub fn guard_for(&self, call: &Sent) -> Arc<Guard> {
+        let mut guard = self.guard();
+        if let Some(address) = call.raw_write_grant {
+            Arc::make_mut(&mut guard).raw.peripherals.entry(address).or_insert(Grant::Whole);
+        }
+        guard
     }
 
     /// Replaces the guard. The new one holds from the next write on, even in an operation that has begun.

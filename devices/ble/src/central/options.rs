@@ -8,7 +8,9 @@ use std::{
     time::Duration,
 };
 
+use bmahs_ble_decode::Address;
 use bmahs_device::{Context, LastCheck};
+use bmahs_source::ContextExt;
 use tokio::time::{Instant, timeout_at};
 
 use crate::{radio::Error, station::REQUEST_TIMEOUT};
@@ -45,6 +47,8 @@ pub enum Right {
 pub struct Sent {
     is_set: Arc<AtomicBool>,
     last_check: LastCheck,
+    /// The operator has granted this call alone raw writes to this peripheral.
+    pub(super) raw_write_grant: Option<Address>,
 }
 
 impl LinkOptions {
@@ -66,7 +70,8 @@ impl LinkOptions {
 
 impl Sent {
     pub fn new(context: &Context) -> Self {
-        Self { is_set: Arc::default(), last_check: context.last_check.clone() }
+        let raw_write_grant = context.scope().raw_write_grant.as_ref().and_then(|id| id.parse().ok());
+        Self { is_set: Arc::default(), last_check: context.last_check.clone(), raw_write_grant }
     }
 
     /// Returns true if a write was, or may have been, carried out.

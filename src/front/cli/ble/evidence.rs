@@ -85,9 +85,8 @@ impl Command {
 impl Capture {
     async fn run(self, mut front: Front) -> Exit {
         let is_local = front.env.gateway.is_none();
-        front.env.ble.fixed.takes_paths = true;
         let args = self.peripheral.args(fields! {
-            "file": self.output,
+            "file": front.file_argument(&self.output),
             "service": self.service,
             "max_reads": self.max_reads,
             "read_offset": self.read_offset,

@@ -1,6 +1,6 @@
 //! What every `ble` subcommand does: call the adapter, here or on a shared gateway, and print what came of it.
 
-use std::process::ExitCode;
+use std::{path, process::ExitCode};
 
 use bmahs_ble::ADAPTER_ID;
 use bmahs_ble_workbench::{
@@ -27,6 +27,7 @@ use crate::{
 pub struct Front {
     pub env: CommandEnv,
     pub format: Format,
+    pub options: CallerOptions,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,6 +55,30 @@ pub struct PeripheralFlags {
 }
 
 impl Front {
+    pub fn new(env: CommandEnv, format: Format) -> Self {
+        Self { env, format, options: CallerOptions { needs_own_id: true, ..CallerOptions::default() } }
+    }
+
+    /// Returns what to call a file in a call. A shared gateway takes only the names of its own files. This user's
+    /// gateway takes any path, but may have another working folder.
+    pub fn file_argument(&mut self, given: &str) -> String {
+        if self.env.gateway.is_some() {
+            return given.to_owned();
+        }
+        self.options.takes_paths = true;
+        // A path such as `/dev/stdin` means another file in each process.
+        if let Ok(whole) = path::absolute(given)
+            && !whole.starts_with("/dev/fd")
+            && !whole.starts_with("/dev/stdin")
+            && !whole.starts_with("/proc")
+            && let Some(whole) = whole.to_str()
+        {
+            return whole.to_owned();
+        }
+        self.env.own_gateway_reason = Some("no other process can open that file");
+        given.to_owned()
+    }
+
     /// Runs one operation. `show` prints its result for a person.
     pub async fn call<T: DeserializeOwned>(self, action: &str, args: Fields, show: impl FnOnce(T)) -> Exit {
         self.work(async |adapter| adapter.call(action, args).await, show).await
@@ -65,9 +90,9 @@ impl Front {
         work: impl AsyncFnOnce(&Adapter) -> Value,
         show: impl FnOnce(T),
     ) -> Exit {
-        let Self { env, format } = self;
+        let Self { env, format, options } = self;
         let stop = stop_signal()?;
-        let caller = env.caller(CallerOptions::default()).await?;
+        let caller = env.caller(options).await?;
         let exit = caller.run_and_close(stop, async |context| {
             let progress = if format == Format::Text { context.progress.clone() } else { Progress::default() };
             let adapter = Adapter { caller: &*caller, context: Context { progress, ..context.clone() } };

@@ -71,7 +71,7 @@ impl Ble {
             Format::Text
         };
         env.leave_the_lan();
-        let front = Front { env, format };
+        let front = Front::new(env, format);
         let exit = match self.command {
             Command::Scan(command) => command.run(front).await,
             Command::Gatt(command) => command.run(front).await,

@@ -51,6 +51,7 @@ impl Command {
         }
         let confirmation = change.confirm_device.as_deref();
         let address = confirmed_address(change.allow_pairing, "--allow-pairing", confirmation, &change.device)?;
+        front.env.own_gateway_reason = Some("the right to pair and the PIN are for this command alone");
         let ble = &mut front.env.ble.live;
         ble.allow_pairing.add(address);
         if let Some(name) = pin_env {

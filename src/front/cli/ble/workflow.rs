@@ -56,13 +56,12 @@ impl Run {
                 && let Some(confirmed) = &workflow.confirm_device
                 && let Ok(PeripheralSelector::Address(address)) = confirmed.parse()
             {
-                front.env.ble.live.allow_raw_writes.add(address);
+                front.options.raw_write_grant = Some(address.device_id());
             }
-            front.env.ble.fixed.takes_paths = true;
         }
         let Overrides { device, vars } = flags.overrides();
         let args = fields! {
-            "workflow": flags.workflow,
+            "workflow": front.file_argument(&flags.workflow),
             "peripheral": device,
             "vars": vars,
             "timeout": timeout,

@@ -99,12 +99,11 @@ impl Command {
 }
 
 impl WriteFlags {
-    /// Grants the write and returns its arguments. The grant is in this process's settings, so a shared gateway goes by
-    /// its own.
+    /// Grants the write and returns its arguments. A gateway that `--gateway` names goes by its own grants.
     fn grant(self, front: &mut Front, peripheral: &PeripheralFlags) -> Result<Fields, Problem> {
         let address =
             confirmed_address(self.allow_write, "--allow-write", self.confirm_device.as_deref(), &peripheral.device)?;
-        front.env.ble.live.allow_raw_writes.add(address);
+        front.options.raw_write_grant = Some(address.device_id());
         let Payload { hex, text, base64 } = self.payload;
         Ok(fields! {
             "hex": hex,
