@@ -15,9 +15,7 @@ from harness import PATIENCE, until
 
 OTHER_USER = 65534
 
-pytestmark = pytest.mark.skipif(
-    Path("/proc/self/uid_map").read_text().split()[2] == "1", reason="this user namespace has only one user"
-)
+pytestmark = pytest.mark.needs_root
 
 
 @pytest.fixture
