@@ -3,17 +3,19 @@
 use std::{
     collections::HashMap,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Duration,
 };
 
 use bmahs_device::Context;
 use bmahs_protocol::{Code, DeviceId, Failure, Fields, Outcome, Status, common};
 use futures_util::{StreamExt, future::join_all, stream};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::{
     agent,
     directory::{DeviceHandle, Recorder},
     failures,
+    lease::CallGuard,
     session::{CallArgs, CallReport, CallTarget, Intent, PlannedCall, Session},
     text,
 };
@@ -25,6 +27,17 @@ const MAX_PARALLEL_DEVICES: usize = 128;
 const MAX_RESULT_BYTES: usize = 1 << 20;
 /// Only this many unknown devices get candidates, since those cost a look at every device.
 const MAX_EXPLAINED_MISSES: usize = 8;
+/// A batch waits this long for a device to answer its release. The release goes on after that.
+const RELEASE_WAIT: Duration = Duration::from_secs(2);
+
+/// What becomes of the leases that a batch's controls take. A lease that the owner had before, or that a step `occupy`
+/// asks for, is kept either way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TakenLeases {
+    /// Each device is given back after its last step.
+    GiveBack,
+    Keep,
+}
 
 pub struct BatchStep {
     pub device: String,
@@ -42,7 +55,12 @@ struct DeviceQueue<'a> {
 }
 
 /// Returns one report for each step, in their order. If an approval is refused, nothing is sent.
-pub async fn run(session: &Session, steps: &[BatchStep], context: &Context) -> Result<Vec<CallReport>, Failure> {
+pub async fn run(
+    session: &Session,
+    steps: &[BatchStep],
+    leases: TakenLeases,
+    context: &Context,
+) -> Result<Vec<CallReport>, Failure> {
     let devices = resolve_all(session, steps, context).await;
     let context = approve_all(session, steps, &devices, context).await?;
 
@@ -59,7 +77,8 @@ pub async fn run(session: &Session, steps: &[BatchStep], context: &Context) -> R
         }
     }
     let result_bytes = AtomicUsize::new(0);
-    let runs: Vec<_> = queues.into_values().map(|queue| run_queue(session, queue, &result_bytes, &context)).collect();
+    let runs: Vec<_> =
+        queues.into_values().map(|queue| run_queue(session, queue, leases, &result_bytes, &context)).collect();
     let mut running = stream::iter(runs).buffer_unordered(MAX_PARALLEL_DEVICES);
     while let Some(done) = running.next().await {
         reports.extend(done);
@@ -128,10 +147,17 @@ async fn approve_all(
 async fn run_queue(
     session: &Session,
     queue: DeviceQueue<'_>,
+    leases: TakenLeases,
     result_bytes: &AtomicUsize,
     context: &Context,
 ) -> Vec<(usize, CallReport)> {
     let device = queue.device;
+    let intent = match leases {
+        TakenLeases::GiveBack => Intent::AnyWithoutKeeping,
+        TakenLeases::Keep => Intent::Any,
+    };
+    // The queue counts as one long call, so that the device is not given back between two steps.
+    let guard = session.lease_on(device).begin_read();
     let mut reports = Vec::new();
     let mut has_failed = false;
     let mut has_controlled = false;
@@ -148,7 +174,7 @@ async fn run_queue(
             Some(refusal) => refuse_step(session, device, step, refusal),
             None => {
                 let args = CallArgs::Json(&step.args);
-                session.call(CallTarget::Resolved(device), &step.action, args, Intent::Any, context).await
+                session.call(CallTarget::Resolved(device), &step.action, args, intent, context).await
             }
         };
         limit_result_size(&mut report.outcome, result_bytes);
@@ -156,7 +182,16 @@ async fn run_queue(
         has_controlled |= is_last_wins_control(session, device, &step.action);
         reports.push((index, report));
     }
+    give_back_unless_kept(session, guard).await;
     reports
+}
+
+/// Ends a queue's use of its lease. A device that has fallen silent does not hold up the batch's results.
+async fn give_back_unless_kept(session: &Session, guard: CallGuard) {
+    let mut finishing = Box::pin(guard.finish(false));
+    if timeout(RELEASE_WAIT, &mut finishing).await.is_err() {
+        session.spawn(finishing);
+    }
 }
 
 /// Records and reports a step that never reached the call path.

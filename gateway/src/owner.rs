@@ -9,7 +9,7 @@ use crate::{
     gateway::Gateway,
     lease::Lease,
     screen::{ScreenTable, Screens},
-    session::{AimedTouch, MediaHooks, Session, SessionOptions},
+    session::{AimedTouch, Intent, MediaHooks, Session, SessionOptions},
     stream::{StreamTable, Streams},
 };
 
@@ -53,9 +53,10 @@ impl MediaHooks for MediaTables {
         lease: &Arc<Lease>,
         operation: &Operation,
         call: &Call,
+        intent: Intent,
         context: &Context,
     ) -> Result<AimedTouch, Failure> {
-        Screens::new(session, &self.screens).aim(lease, operation, call, context).await
+        Screens::new(session, &self.screens).aim(lease, operation, call, intent, context).await
     }
 
     async fn admit_join(&self, session: &Session, call: &Call, context: &Context) -> Result<Context, Failure> {

@@ -51,15 +51,15 @@ pub(crate) fn touch_operations() -> [Operation; 2] {
     let pixel = |name, description| Arg::int(name, description).min(0).unit("px");
     let with_point = |operation: Operation| {
         operation
-            .arg(pixel("x", "From the left edge of the picture."))
-            .arg(pixel("y", "From the top edge of the picture."))
+            .arg(pixel("x", "From the left."))
+            .arg(pixel("y", "From the top."))
             .result("The screen was touched there.")
     };
     [
         with_point(Operation::new(TAP, "Taps a point of the screen.")),
         with_point(Operation::new(SWIPE, "Drags a finger from one point of the screen to another."))
-            .arg(pixel("x2", "Where the finger lifts, from the left."))
-            .arg(pixel("y2", "Where the finger lifts, from the top."))
+            .arg(pixel("x2", "The x at the end."))
+            .arg(pixel("y2", "The y at the end."))
             .arg(Arg::int("duration", "How long it takes.").range(1..=10_000).unit("ms").optional()),
     ]
 }

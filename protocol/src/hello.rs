@@ -96,7 +96,7 @@ impl Hello {
                 scope: "lan".into(),
                 auth: "none".into(),
                 deny: forbidden.map(String::from).into(),
-                notes: "Anyone on the local network can use the listed operations, and nothing else.".into(),
+                notes: "Anyone on the LAN can use it.".into(),
                 ..Security::default()
             },
             endpoints: Vec::new(),

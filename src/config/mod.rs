@@ -52,6 +52,8 @@ settings! {
         reloads: false;
         settings {
             max_tools: u32 = 48,
+            /// This pins the Bluetooth adapter for one client.
+            workbench_tools: bool = false,
             describe_optional: bool = true,
             loop_guard: bool = true,
             loop_guard_max: u32 = 3,

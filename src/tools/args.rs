@@ -11,15 +11,12 @@ const STRING_LISTS: [&str; 3] = ["to", "devices", "kinds"];
 
 /// Returns the arguments that name one call: of `bmahs_call`, `bmahs_read`, or a step of `bmahs_batch`.
 pub(super) fn step_args() -> [Arg; 3] {
-    [
-        device_arg(),
-        Arg::string("action", "The action's exact name."),
-        Arg::new("args", Kind::Object, "The action's arguments.").optional(),
-    ]
+    [device_arg(), Arg::string("action", ""), Arg::new("args", Kind::Object, "").optional()]
 }
 
+/// The instructions say once what a `device` is, so that each tool need not.
 pub(super) fn device_arg() -> Arg {
-    Arg::string("device", "The device's exact id or name.")
+    Arg::string("device", "")
 }
 
 /// Reads a call that was bound to [`step_args`].

@@ -9,9 +9,9 @@ use bmahs_protocol::{Arg, Call, Failure, GatewayReason, Operation, fields};
 const DEFAULT_LIMIT: usize = 20;
 
 pub(super) fn operation() -> Operation {
-    Operation::new("bmahs_audit", "Lists your own recent calls and how each ended, oldest first.")
-        .arg(Arg::string("device", "Only this device id.").optional())
-        .arg(Arg::int("limit", "How many to list.").range(1..=200).defaults_to(DEFAULT_LIMIT))
+    Operation::new("bmahs_audit", "Lists your own recent calls and how each ended.")
+        .arg(Arg::string("device", "An id.").optional())
+        .arg(Arg::int("limit", "").range(1..=200).defaults_to(DEFAULT_LIMIT))
         .read_only()
 }
 

@@ -2,7 +2,7 @@
 
 use bmahs_device::Context;
 use bmahs_gateway::{
-    batch::{self, BatchStep, MAX_BATCH},
+    batch::{self, BatchStep, MAX_BATCH, TakenLeases},
     failures,
     session::{CallReport, Session},
 };
@@ -13,7 +13,9 @@ use super::args::{bind, read_step, step_args};
 pub(super) fn operation() -> Operation {
     let about = "Runs up to 1000 calls: in order on one device, where a failure skips the rest, and in parallel across \
         devices.";
-    Operation::new("bmahs_batch", about).arg(Arg::new("calls", Kind::Array, "The calls. Each gets one outcome."))
+    Operation::new("bmahs_batch", about)
+        .arg(Arg::new("calls", Kind::Array, ""))
+        .arg(Arg::bool("keep", "Keep the devices that it occupies.").optional())
 }
 
 pub(super) async fn call(
@@ -23,7 +25,8 @@ pub(super) async fn call(
     context: &Context,
 ) -> Result<CallReport, Failure> {
     let steps = read_steps(session, call, repairs)?;
-    let reports = match batch::run(session, &steps, context).await {
+    let leases = if call.optional("keep")? == Some(true) { TakenLeases::Keep } else { TakenLeases::GiveBack };
+    let reports = match batch::run(session, &steps, leases, context).await {
         Ok(reports) => reports,
         // Each step has been recorded with this refusal.
         Err(refusal) => return Ok(CallReport::new("batch", Err(refusal))),

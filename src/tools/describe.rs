@@ -15,9 +15,9 @@ use crate::config::ToolConfig;
 const PAGE_BYTES: usize = 48_000;
 
 pub(super) fn operation() -> Operation {
-    Operation::new("bmahs_describe", "Shows a device's actions, their arguments and its limits.")
+    Operation::new("bmahs_describe", "Shows all of a device's actions, endpoints and limits.")
         .arg(device_arg().optional())
-        .arg(Arg::string("action", "Only this action.").optional())
+        .arg(Arg::string("action", "").optional())
         .arg(devices::offset_arg())
         .read_only()
 }

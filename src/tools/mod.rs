@@ -4,6 +4,7 @@ mod args;
 mod audit;
 mod batch;
 mod describe;
+mod description;
 mod detail;
 mod devices;
 mod filter;
@@ -30,7 +31,6 @@ use bmahs_protocol::{Failure, Fields, GatewayReason};
 pub(crate) use detail::describe_entry;
 pub(crate) use devices::{DEFAULT_MAX_AGE, look_at_all};
 pub(crate) use filter::DeviceFilter;
-pub use fixed::INSTRUCTIONS;
 use list::ToolList;
 use loop_guard::LoopGuard;
 use parking_lot::Mutex;
@@ -58,7 +58,16 @@ pub struct Tool {
     pub name: String,
     pub description: String,
     pub schema: Arc<Fields>,
-    pub read_only: bool,
+    pub effect: Effect,
+}
+
+/// What a tool may do to a device. Clients decide by this whether to ask their user first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    ReadOnly,
+    /// It changes only who holds a device.
+    NonDestructive,
+    Destructive,
 }
 
 pub struct ToolResult {
@@ -84,7 +93,12 @@ impl Toolbox {
         &self.owner.session
     }
 
-    /// Returns the fixed tools, and then those of as many devices as the budget holds.
+    /// Returns what a model is told once about all the tools.
+    pub fn instructions(&self) -> String {
+        fixed::instructions(self.session().config().auto_occupy)
+    }
+
+    /// Returns the fixed tools, and then as many device tools as the budget holds.
     pub async fn list(&self) -> Vec<Tool> {
         self.session().settled().await;
         let mut list = self.list.lock();

@@ -1,55 +1,15 @@
-//! An operation as a tool. One schema that a client rejects disables every tool, so only a safe subset is written.
+//! Arguments as a tool's schema. One that a client rejects disables every tool, so only a safe subset is written.
 
-use std::{collections::HashSet, sync::Arc};
+use std::collections::HashSet;
 
-use bmahs_gateway::{
-    names::property_name,
-    registry::Entry,
-    session::Session,
-    text::{brief, cut, json_len},
-};
-use bmahs_protocol::{Arg, Envelope, Fields, Hello, Kind, Operation, fields};
+use bmahs_gateway::names::property_name;
+use bmahs_protocol::{Arg, Fields, Kind, fields};
 use serde_json::Value;
 
-use super::{Tool, detail::shows_conflict};
-
-/// Clients cut descriptions at 2 KB.
-const MAX_DESCRIPTION_BYTES: usize = 2000;
-const MAX_SCHEMA_BYTES: usize = 12_000;
 const MAX_CHOICES: usize = 100;
 
 /// Makes a text fit to be shown, in the given number of bytes at most.
 type CleanText<'a> = &'a dyn Fn(&str, usize) -> String;
-
-/// The lines of a tool's description.
-struct DescriptionLines<'a> {
-    lines: Vec<String>,
-    clean: CleanText<'a>,
-}
-
-pub(super) fn device_tool(session: &Session, entry: &Entry, hello: &Hello, name: &str, operation: &Operation) -> Tool {
-    let secrets = entry.secrets();
-    // Secrets are hidden before the cut, which could leave the first half of one.
-    let clean = |text: &str, bytes| {
-        let mut text = text.to_owned();
-        secrets.hide_in_text(&mut text);
-        brief(&text, bytes)
-    };
-    let is_flat = hello.dialect.envelope() == Envelope::Flat;
-    let args = operation.args.iter().filter(|arg| !(is_flat && arg.name == "action"));
-    let mut schema = object(args, &clean);
-    let has_too_many_args = json_len(&schema) > MAX_SCHEMA_BYTES;
-    if has_too_many_args {
-        schema = object(std::iter::empty(), &clean);
-    }
-    let description = describe_tool(session, entry, hello, operation, has_too_many_args, &clean);
-    Tool {
-        name: name.to_owned(),
-        description: cut(&description, MAX_DESCRIPTION_BYTES).into(),
-        schema: Arc::new(schema),
-        read_only: session.policy.is_read_only(entry.id(), operation),
-    }
-}
 
 /// Returns the schema of an object that has `args` as its properties.
 pub(super) fn object<'a>(args: impl Iterator<Item = &'a Arg>, clean: CleanText<'_>) -> Fields {
@@ -84,67 +44,6 @@ pub fn argument_notes(arg: &Arg) -> String {
     notes.join(" ")
 }
 
-fn describe_tool(
-    session: &Session,
-    entry: &Entry,
-    hello: &Hello,
-    operation: &Operation,
-    has_too_many_args: bool,
-    clean: CleanText<'_>,
-) -> String {
-    let identity = &hello.identity;
-    let mut description = DescriptionLines { lines: Vec::new(), clean };
-    description.add(&format!("{}: {}", clean(&identity.name, 100), clean(&identity.summary, 240)));
-    if let Some(table) = session.policy.settings().devices.get(entry.id()) {
-        description.add_cleaned("Also called: ", &table.alias.join(", "), 100);
-        description.add_cleaned("Room: ", table.room.as_deref().unwrap_or_default(), 60);
-    }
-    if operation.description.is_empty() {
-        description.add_cleaned("Runs ", &operation.name, 100);
-    } else {
-        description.add_cleaned("", &operation.description, 600);
-    }
-
-    if shows_conflict(session, entry) {
-        description.add("Warning: a second device claims this id. Calls go to the first.");
-    }
-    if hello.security.confirmation(&operation.name).is_some() {
-        description.add("A person must confirm at the device: tell the user first.");
-    }
-    if session.policy.needs_approval(entry.id(), &operation.name) {
-        description.add("The user will be asked to approve.");
-    }
-    if has_too_many_args {
-        description.add("Its arguments are too many to show: see bmahs_describe.");
-    }
-
-    let any_of: Vec<_> = operation.any_of.iter().map(|name| property_name(name)).collect();
-    let returns: Vec<_> = operation.returns.iter().map(name_with_unit).collect();
-    description.add_cleaned("Give at least one of: ", &any_of.join(", "), 200);
-    description.add_cleaned("Result: ", &operation.result, 240);
-    description.add_cleaned("Returns: ", &returns.join(", "), 160);
-    description.add_cleaned("Use: ", &hello.constraint, 240);
-    description.add_cleaned("Limits: ", &hello.security.notes, 240);
-    description.lines.join("\n")
-}
-
-impl DescriptionLines<'_> {
-    fn add(&mut self, line: &str) {
-        self.lines.push(line.to_owned());
-    }
-
-    /// Adds a line of the device's or the operator's words, unless there are none.
-    fn add_cleaned(&mut self, label: &str, text: &str, max_bytes: usize) {
-        if !text.is_empty() {
-            self.lines.push(format!("{label}{}", (self.clean)(text, max_bytes)));
-        }
-    }
-}
-
-fn name_with_unit(field: &Arg) -> String {
-    if field.unit.is_empty() { field.name.clone() } else { format!("{} ({})", field.name, field.unit) }
-}
-
 /// Returns the schema of one argument.
 fn property(arg: &Arg, clean: CleanText<'_>) -> Fields {
     let mut property = fields! { "type": json_type(arg.kind) };
@@ -152,9 +51,6 @@ fn property(arg: &Arg, clean: CleanText<'_>) -> Fields {
     let description = describe_argument(arg, choices.is_some(), clean);
     if !description.is_empty() {
         property.insert("description".into(), description.into());
-    }
-    if let Some(choices) = choices {
-        property.insert("enum".into(), choices.into());
     }
     match arg.kind {
         Kind::Int | Kind::Number => {
@@ -166,18 +62,26 @@ fn property(arg: &Arg, clean: CleanText<'_>) -> Fields {
             }
         }
         Kind::Array => {
-            property.insert("items".into(), item_schema(arg).into());
+            let items = match choices {
+                Some(choices) => fields! { "type": "string", "enum": choices },
+                None => item_schema(arg),
+            };
+            property.insert("items".into(), items.into());
         }
         Kind::Object => allow_any_properties(&mut property),
-        _ => {}
+        _ => {
+            if let Some(choices) = choices {
+                property.insert("enum".into(), choices.into());
+            }
+        }
     }
     property
 }
 
-/// Returns an argument's choices, each once, if they can be an `enum`. They can if they are all texts that need no
-/// cleaning, and are not too many.
+/// Returns an argument's choices, each once, if they can be the `enum` of it or of its items. They can if they are
+/// all texts that need no cleaning, and are not too many.
 fn enum_choices<'a>(arg: &'a Arg, clean: CleanText<'_>) -> Option<Vec<&'a str>> {
-    if json_type(arg.kind) != "string" || !(1..=MAX_CHOICES).contains(&arg.choices.len()) {
+    if !matches!(json_type(arg.kind), "string" | "array") || !(1..=MAX_CHOICES).contains(&arg.choices.len()) {
         return None;
     }
     let mut choices = Vec::new();

@@ -14,17 +14,16 @@ use serde_json::Value;
 const DEFAULT_CLIP_SECONDS: u32 = 5;
 
 pub(super) fn operation() -> Operation {
-    let about = "Sends audio, video or data from one device to others, or records it to a file. bmahs_describe shows \
-        a device's endpoints.";
-    let via = Arg::string("via", "By default the sink fetches by itself (join) where it can.");
+    let about = "Sends audio, video or data from one device to others, or records it to a file.";
+    let via = Arg::string("via", "Default: join if it can.");
     let seconds = Arg::number("seconds", "How long to record.");
     Operation::new("bmahs_stream", about)
-        .arg(Arg::string("action", "What to do.").choices(["connect", "stop", "list", "record"]))
-        .arg(Arg::string("from", "The source device, to connect or record.").optional())
-        .arg(Arg::new("to", Kind::Array, "The sink devices, to connect.").optional())
-        .arg(Arg::string("from_endpoint", "Needed only if the source has several.").optional())
-        .arg(Arg::string("to_endpoint", "Needed only if a sink has several.").optional())
-        .arg(Arg::string("media", "The media type, if not the best that all ends share.").optional())
+        .arg(Arg::string("action", "").choices(["connect", "stop", "list", "record"]))
+        .arg(Arg::string("from", "The source device.").optional())
+        .arg(Arg::new("to", Kind::Array, "The sink devices.").optional())
+        .arg(Arg::string("from_endpoint", "").optional())
+        .arg(Arg::string("to_endpoint", "").optional())
+        .arg(Arg::string("media", "Default: the best.").optional())
         .arg(via.choices(["join", "relay"]).optional())
         .arg(Arg::string("id", "The stream to stop. Without it, all of yours.").optional())
         .arg(seconds.range(0.1..=MAX_CLIP_SECONDS.into()).defaults_to(DEFAULT_CLIP_SECONDS))

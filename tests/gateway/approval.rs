@@ -90,5 +90,5 @@ fn promise_2_a_batch_is_approved_whole_before_any_of_it_is_sent() {
     (params["requestState"], params["inputResponses"]) =
         (question["requestState"].clone(), json!({ "approval": yes() }));
     assert_eq!(client.request("tools/call", params)["result"]["isError"], false);
-    assert_eq!(lock.actions(), ["occupy", "on", "off", "off"]);
+    assert_eq!(lock.actions(), ["occupy", "on", "off", "off", "release"]);
 }

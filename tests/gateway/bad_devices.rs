@@ -125,8 +125,8 @@ fn promise_8_no_declaration_yields_a_schema_outside_the_portable_subset() {
     }
     let mut client = Product::new(&[&lamp]).serve();
     let (tools, mut distinct) = (client.tools(), std::collections::HashSet::new());
-    assert_eq!(client.device_tools().len(), 44);
-    for tool in tools.iter().chain(&Product::new(&[]).demo().tools()[tools.len() - 44..]) {
+    assert_eq!(client.device_tools().len(), 43);
+    for tool in tools.iter().chain(&Product::new(&[]).demo().tools()[tools.len() - 43..]) {
         let name = tool["name"].as_str().unwrap();
         assert!(name.len() <= 46 && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-".contains(&b)), "{name}");
         assert!(distinct.insert(name.to_lowercase().replace('-', "_")), "{name}");

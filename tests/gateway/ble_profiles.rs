@@ -97,6 +97,18 @@ fn a_model_makes_an_unknown_peripheral_into_a_typed_device() {
 }
 
 #[test]
+fn a_saved_draft_is_listed_even_if_the_list_is_full() {
+    let lamps = [Mock::new("a"), Mock::new("b")];
+    let product = Product::new(&[&lamps[0], &lamps[1]]).env("BMAHS_BLE", "sim").env("BMAHS_MAX_TOOLS", "6");
+    let mut client = product.expecting(0).serve();
+    let full = ["a__on", "a__off", "a__set", "b__on", "b__off", "b__set"];
+    eventually("the lamps fill the list", || client.device_tools() == full);
+    let sketch = client.ok("bmahs_read", adapter("profile_new", json!({ "peripheral": "C2:DE:00:00:00:07" })));
+    client.ok("ble__profile_save", json!({ "text": sketch["text"] }));
+    assert_eq!(client.device_tools()[..2], [format!("{LIGHT}__set_brightness"), format!("{LIGHT}__read")]);
+}
+
+#[test]
 fn a_draft_writes_only_where_a_raw_write_could() {
     let refusals = [
         ("ble.allow_writes = ['all']\nble.allow_raw_writes = 'none'".to_owned(), "denied"),

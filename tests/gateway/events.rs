@@ -19,8 +19,10 @@ impl Bell {
         let wire = Arc::<Mutex<_>>::default();
         let latest = Arc::clone(&wire);
         let mock = mock.edit(|hello| hello["notifications"] = json!(["event"])).on("who", move |_, wire| {
+            // The lock is taken first, so that whoever has seen the reply also finds the wire.
+            let mut latest = latest.lock().unwrap();
             wire.ok(json!({}));
-            *latest.lock().unwrap() = Some(wire.clone());
+            *latest = Some(wire.clone());
         });
         Self { mock, wire }
     }

@@ -188,3 +188,37 @@ fn without_auto_occupy_a_control_needs_an_explicit_lease() {
     client.ok("lock__on", json!({}));
     assert_eq!(lock.actions(), ["occupy", "on"]);
 }
+
+#[test]
+fn promise_5_a_batch_gives_back_the_leases_that_it_took_and_no_others() {
+    let step = |action| json!({ "device": "lock", "action": action });
+    let lock = lock();
+    let mut client = Product::new(&[&lock]).serve();
+    client.ok("bmahs_batch", json!({ "calls": [step("on"), step("status"), step("off")] }));
+    assert_eq!(lock.actions(), ["occupy", "on", "status", "off", "release"]);
+    assert_eq!(client.call("bmahs_batch", json!({ "calls": [step("on"), step("set")] }))["failed"], 1);
+    assert!(!lock.is_held());
+
+    for keeping in [json!({ "calls": [step("on")], "keep": true }), json!({ "calls": [step("occupy"), step("on")] })] {
+        client.ok("bmahs_batch", keeping);
+        client.ok("bmahs_batch", json!({ "calls": [step("off")] }));
+        assert!(lock.is_held());
+        client.ok("bmahs_release", json!({ "device": "lock" }));
+    }
+}
+
+#[test]
+fn a_batch_does_not_wait_long_for_a_release() {
+    let lock = lock().on("release", |_, _| {});
+    let mut client = Product::new(&[&lock]).env("BMAHS_CALL_TIMEOUT", "600").serve();
+    client.ok("bmahs_batch", json!({ "calls": [{ "device": "lock", "action": "on" }] }));
+    assert_eq!(lock.actions(), ["occupy", "on", "release"]);
+}
+
+#[test]
+fn a_batch_gives_back_a_screen_that_it_tapped() {
+    let mut client = Product::new(&[]).demo();
+    let tap = json!({ "device": "demo-panel", "action": "tap", "args": { "x": 1, "y": 1 } });
+    client.ok("bmahs_batch", json!({ "calls": [tap] }));
+    client.fails("no-token", "bmahs_release", json!({ "device": "demo-panel" }));
+}

@@ -15,7 +15,7 @@ fn promise_10_a_static_device_that_starts_late_is_announced_in_both_eras() {
     let _lamp = Mock::at("lamp", port);
     for client in [&mut legacy, &mut modern] {
         client.notification("notifications/tools/list_changed");
-        assert_eq!(client.device_tools(), ["lamp__on", "lamp__off", "lamp__status", "lamp__set"]);
+        assert_eq!(client.device_tools(), ["lamp__on", "lamp__off", "lamp__set", "lamp__status"]);
         assert_eq!(client.device("lamp")["source"], "static");
     }
 }
@@ -58,7 +58,7 @@ fn whole_devices_are_listed_within_the_budget_and_the_rest_stay_callable() {
     let lamps: Vec<_> = (0..6).map(|n| Mock::new(&format!("lamp-{n}"))).collect();
     let mut client = Product::new(&lamps.iter().collect::<Vec<_>>()).env("BMAHS_MAX_TOOLS", "10").serve();
     let listed = client.device_tools();
-    assert_eq!(listed.len(), 8);
+    assert_eq!(listed.len(), 9);
     for n in 0..6 {
         client.ok(&format!("lamp-{n}__on"), json!({}));
     }

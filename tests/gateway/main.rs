@@ -39,6 +39,7 @@ mod secrets;
 mod settings;
 mod shared;
 mod streams;
-mod values;
 #[cfg(feature = "ble")]
+mod tool_list;
+mod values;
 mod workbench;

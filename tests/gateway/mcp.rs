@@ -98,7 +98,7 @@ fn a_batch_runs_in_order_on_a_device_and_in_parallel_across_them() {
     let codes: Vec<_> =
         batch["results"].as_array().unwrap().iter().map(|result| result["code"].as_str().unwrap_or("ok")).collect();
     assert_eq!(codes, ["ok", "busy", "ok", "skipped", "bad-arg", "ok"]);
-    assert_eq!([a.actions(), b.actions()], [["occupy", "on", "off"]; 2]);
+    assert_eq!([a.actions(), b.actions()], [["occupy", "on", "off", "release"]; 2]);
 }
 
 #[test]

@@ -76,11 +76,11 @@ fn a_pinned_device_is_listed_first_whenever_it_comes() {
     };
     let product = Product::new(&[]).config(&config(&[&a, &b])).expecting(2);
     let mut client = product.serve();
-    assert_eq!(client.device_tools()[4], "b__on");
+    assert_eq!(client.device_tools()[3], "b__on");
     product.rewrite_config(&config(&[&a, &b, &z]));
     client.await_devices(3);
     let listed = client.device_tools();
-    assert_eq!((listed.len(), &*listed[0]), (8, "z__on"));
+    assert_eq!((listed.len(), &*listed[0]), (7, "z__on"));
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn promise_7_what_is_denied_is_neither_listed_nor_callable() {
         let mut client = product.serve();
         assert_refused_everywhere(&product, &mut client, "lamp", "off");
         assert!(lamp.actions().is_empty());
-        assert_eq!(client.device_tools(), ["lamp__on", "lamp__status", "lamp__set"]);
+        assert_eq!(client.device_tools(), ["lamp__on", "lamp__set", "lamp__status"]);
         let told = [
             client.device("lamp"),
             client.ok("bmahs_describe", json!({})),

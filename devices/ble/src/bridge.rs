@@ -5,7 +5,7 @@ use std::{collections::HashMap, io, sync::Arc, thread};
 use bmahs_ble_decode::Address;
 use bmahs_device::async_trait;
 use bmahs_protocol::{DeviceId, Failure};
-use bmahs_source::{Hosted, Listing, Provider, Roster};
+use bmahs_source::{Hosted, Listing, Priority, Provider, Roster};
 use tokio::{runtime, sync::SetOnce, time::timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -22,7 +22,8 @@ use crate::{
 pub trait AdapterDevice: Send + Sync {
     /// Makes the device, which reaches the radio and the peripherals through `fleet`.
     fn host(&self, fleet: Arc<Fleet>) -> Hosted;
-    /// Returns the operations that are tools of their own while the radio scans.
+    /// Returns the operations that are tools of their own while the radio scans, if the adapter is pinned. The first
+    /// is one in any case.
     fn listed(&self) -> &'static [&'static str];
 }
 
@@ -151,7 +152,10 @@ async fn run(
     let list_adapter = |is_scanning| {
         if let Some((hosted, listed)) = &adapter {
             let only = if is_scanning { *listed } else { &[] };
-            roster.add(hosted.clone(), Listing { source: SOURCE, rank: 1, only: Some(only) });
+            let only_if_pinned = listed.get(1..).unwrap_or_default();
+            let listing =
+                Listing { source: SOURCE, priority: Priority::Chosen, rank: 1, only: Some(only), only_if_pinned };
+            roster.add(hosted.clone(), listing);
         }
     };
     let mut warnings = StoreWarnings::default();

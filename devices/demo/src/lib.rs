@@ -18,6 +18,18 @@ use bmahs_source::{Listing, Provider, Roster};
 pub struct House;
 
 impl House {
+    /// This has the id and the room of each device. A device does not know its room, so a gateway has to be told.
+    pub const ROOMS: [(&str, &str); 8] = [
+        ("demo-light", "living room"),
+        ("demo-lock", "hall"),
+        ("demo-panel", "hall"),
+        ("demo-switch", "kitchen"),
+        ("demo-thermostat", "hall"),
+        ("demo-doorbell", "porch"),
+        ("demo-microphone", "porch"),
+        ("demo-speaker", "kitchen"),
+    ];
+
     /// Returns a new set of the devices, each in its own dialect or all in the one given.
     pub fn hosts(dialect: Option<Dialect>) -> Vec<Arc<Host>> {
         let light = Arc::new(light::Light::default());

@@ -37,7 +37,7 @@ impl Device for Lock {
             .confirm("unlock")
             .operations([
                 operation("lock", "Locks the door."),
-                operation("unlock", "Unlocks the door. In this demo a virtual resident confirms after a second."),
+                operation("unlock", "Unlocks the door. A virtual resident confirms."),
                 operation("status", "Reads the lock's state.").read_only(),
             ])
     }

@@ -122,9 +122,7 @@ impl Device for Panel {
             Operation::new(name, description).result("The message on the screen.").returns(message.clone())
         };
         Hello::new("demo-panel", "panel", "Hall panel", "A touch screen for the light, the door and the heating.")
-            .constraint(
-                "Occupy it. Tap Light to switch it and Door to lock it; swipe up or down on Hall for the heating.",
-            )
+            .constraint("Tap Light to switch it and Door to lock it; swipe up or down on Hall for the heating.")
             .model("Demo P1")
             .screen(WIDTH, HEIGHT)
             .touch()

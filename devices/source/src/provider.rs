@@ -48,8 +48,30 @@ pub trait Roster: Send + Sync {
 pub struct Listing {
     /// The word that is shown as the device's `source`.
     pub source: &'static str,
-    /// Lower ranks are listed first. LAN devices have rank 0.
+    pub priority: Priority,
+    /// Within one priority, lower ranks are listed first. LAN devices have rank 0.
     pub rank: u8,
     /// The operations to list, if not all. With none, the device is callable but appears in no list.
     pub only: Option<&'static [&'static str]>,
+    /// These operations are listed only if the device is pinned.
+    pub only_if_pinned: &'static [&'static str],
+}
+
+/// How much a device's tools are wanted. The earlier variants get room in the list first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Priority {
+    /// Its operations are from a draft, which someone has saved in order to try them.
+    Draft,
+    /// The operator or a user has chosen it.
+    Chosen,
+    /// It has only been found, and may be a neighbour's.
+    #[default]
+    Found,
+}
+
+impl Listing {
+    /// Returns true if this action is to have a tool in the list, where there is room.
+    pub fn lists(&self, action: &str, is_pinned: bool) -> bool {
+        self.only.is_none_or(|only| only.contains(&action)) && (is_pinned || !self.only_if_pinned.contains(&action))
+    }
 }

@@ -7,7 +7,10 @@ use bmahs_protocol::{Call, Code, Failure, Fields, Operation, common, rescale};
 use serde_json::Value;
 
 use super::{PixelSize, Screens};
-use crate::{lease::Lease, session::AimedTouch};
+use crate::{
+    lease::Lease,
+    session::{AimedTouch, Intent},
+};
 
 /// The proportions of two frames may differ by this fraction through rounding alone.
 const SHAPE_TOLERANCE: f64 = 0.03;
@@ -19,6 +22,7 @@ impl Screens<'_> {
         lease: &Arc<Lease>,
         operation: &Operation,
         call: &Call,
+        intent: Intent,
         context: &Context,
     ) -> Result<AimedTouch, Failure> {
         let mut screen = self.table.lock(lease, context).await?;
@@ -33,7 +37,7 @@ impl Screens<'_> {
             }
             None => {
                 let max_width = last_picture.and_then(|picture| picture.max_width);
-                self.start_stream(lease, &mut screen, max_width, context).await?
+                self.start_stream(lease, &mut screen, max_width, intent, context).await?
             }
         };
         let current = frame.size();

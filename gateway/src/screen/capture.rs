@@ -10,7 +10,7 @@ use crate::{
     directory::DeviceHandle,
     lease::Lease,
     names,
-    session::{CallReport, approval_needed_meanwhile},
+    session::{CallReport, Intent, approval_needed_meanwhile},
 };
 
 /// The audit trail and the report have a screenshot under this action.
@@ -75,7 +75,7 @@ impl Screens<'_> {
             self.keep_lease_alive(lease, context).await?;
             frame
         } else {
-            self.start_stream(lease, &mut screen, None, context).await?
+            self.start_stream(lease, &mut screen, None, Intent::Any, context).await?
         };
         if frame.header.codec != Codec::JPEG {
             return Err(no_frame("the device does not send JPEG").retryable(false));
@@ -107,7 +107,7 @@ impl Screens<'_> {
             recorder.finish(&Ok(Fields::new()));
             return Ok(frame);
         }
-        self.start_stream(lease, screen, max_width, context).await
+        self.start_stream(lease, screen, max_width, Intent::Any, context).await
     }
 
     /// Counts a look at an open stream as a control, so that its lease neither runs out nor is given back as idle.

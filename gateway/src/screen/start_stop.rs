@@ -17,6 +17,7 @@ use super::{FrameReader, ReceivedFrame, ScreenState, Screens, frames::ReaderWatc
 use crate::{
     directory::QUICK_TIMEOUT,
     lease::{AUTOMATIC, Lease, ok_if_lease_ended},
+    session::Intent,
 };
 
 const FIRST_FRAME_TIMEOUT: Duration = Duration::from_secs(10);
@@ -42,6 +43,7 @@ impl Screens<'_> {
         lease: &Arc<Lease>,
         screen: &mut ScreenState,
         max_width: Option<u64>,
+        intent: Intent,
         context: &Context,
     ) -> Result<Arc<ReceivedFrame>, Failure> {
         let device = &lease.device;
@@ -54,7 +56,7 @@ impl Screens<'_> {
             screen.reader = None;
             stop_stream(lease, stop_call.as_ref(), "it is started anew").await;
         }
-        let started = self.session.call_with_secrets(device, common::UI_START, &args, context).await?;
+        let started = self.session.call_with_secrets(device, common::UI_START, &args, intent, context).await?;
         let connecting = context.cancel.run_until_cancelled(self.connect(lease, &started, max_width, context));
         let connected = connecting.await.unwrap_or_else(|| Err(no_frame("the call was cancelled")));
         let (reader, frame) = match connected {

@@ -43,6 +43,8 @@ pub enum CallArgs<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Intent {
     Any,
+    /// The caller allows any action, but wants no device to stay occupied because of it.
+    AnyWithoutKeeping,
     OnlyRead,
     /// The call is a read for a [`Look`](crate::look::Look). It occupies nothing, asks nobody, and is not audited.
     Look,
@@ -90,10 +92,11 @@ impl Session {
         device: &DeviceHandle,
         action: &str,
         args: &Fields,
+        intent: Intent,
         context: &Context,
     ) -> Outcome {
         let target = CallTarget::Resolved(device);
-        self.call_path(target, action, CallArgs::Json(args), Intent::Any, Recipient::Gateway, context).await.outcome
+        self.call_path(target, action, CallArgs::Json(args), intent, Recipient::Gateway, context).await.outcome
     }
 
     /// Takes a call through every step: resolve, policy, bind, approve, lease, last check, send, audit, hide secrets.
@@ -286,10 +289,21 @@ impl Session {
         let Some(operation) = touch_operation(&bound.hello, bound.call.action()) else {
             return Ok(None);
         };
-        let aimed = self.hooks.aim_touch(self, lease, operation, &bound.call, context).await?;
+        // Starting a screen's stream is a control, even if the operator has declared the touch a read.
+        let intent = if bound.intent.allows_controls() { bound.intent } else { Intent::Any };
+        let aimed = self.hooks.aim_touch(self, lease, operation, &bound.call, intent, context).await?;
         *bound = Arc::new(BoundCall { call: aimed.call, ..BoundCall::clone(bound) });
         *context = self.with_last_check(bound, context.clone());
         Ok(Some(aimed.screen_lock))
+    }
+}
+
+impl Intent {
+    pub(super) fn allows_controls(self) -> bool {
+        match self {
+            Self::Any | Self::AnyWithoutKeeping => true,
+            Self::OnlyRead | Self::Look => false,
+        }
     }
 }
 

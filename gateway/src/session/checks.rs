@@ -43,7 +43,7 @@ impl Session {
         if !is_release && !self.policy.offers(hello, action) {
             return Err(failures::forbidden(action));
         }
-        if intent != Intent::Any && !is_read {
+        if !intent.allows_controls() && !is_read {
             let message = format!("`{action}` may change the device, so it is no read. Use bmahs_call.");
             return Err(Failure::bad_arg(message));
         }

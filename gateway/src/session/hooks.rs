@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bmahs_device::{Context, async_trait};
 use bmahs_protocol::{Call, Failure, Operation};
 
-use super::Session;
+use super::{Intent, Session};
 use crate::lease::Lease;
 
 /// Any front end can make a tap or a `stream.join` as an ordinary call, so the call path itself has to ask these.
@@ -18,6 +18,7 @@ pub(crate) trait MediaHooks: Send + Sync {
         lease: &Arc<Lease>,
         operation: &Operation,
         call: &Call,
+        intent: Intent,
         context: &Context,
     ) -> Result<AimedTouch, Failure>;
 

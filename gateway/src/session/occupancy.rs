@@ -17,8 +17,8 @@ const MAX_WAIT_SECONDS: u32 = 50;
 
 /// Returns `occupy` as callers see it, whatever the device declares.
 pub fn occupy_operation() -> Operation {
-    let about_ttl = "Seconds without a control after which the device is given back. The operator sets a cap.";
-    let about_wait = "Seconds to wait if another agent holds the device.";
+    let about_ttl = "Idle seconds until it is given back.";
+    let about_wait = "Seconds to wait for its holder.";
     Operation::new(common::OCCUPY, "")
         .arg(Arg::int("ttl", about_ttl).min(ttl::MIN).optional())
         .arg(Arg::number("wait", about_wait).range(0..=MAX_WAIT_SECONDS).optional())

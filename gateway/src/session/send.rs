@@ -121,14 +121,15 @@ impl Session {
         context: &Context,
     ) -> Outcome {
         let is_control = !bound.is_read;
+        let wants_lease = bound.intent != Intent::AnyWithoutKeeping || bound.call.action() == common::OCCUPY;
+        let may_keep = wants_lease && !was_stopped(&outcome, context);
         if let Some(subject) = guards.subject {
-            Box::pin(subject.finish(!was_stopped(&outcome, context))).await;
+            Box::pin(subject.finish(may_keep)).await;
         }
         if is_control {
             *self.last_control.lock() = Instant::now();
         }
-        let keep_lease = is_control && !was_stopped(&outcome, context);
-        guards.device.finish(keep_lease).await;
+        guards.device.finish(is_control && may_keep).await;
         match outcome {
             Ok(result) if common::is_query(bound.call.action()) => Ok(self.handle_query_result(bound, result)),
             // Repeating a read does no harm.

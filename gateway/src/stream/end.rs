@@ -21,6 +21,7 @@ use crate::{
     lease::{AUTOMATIC, CallGuard, Lease, send_with_token},
     pause::{self, Pause},
     policy::Policy,
+    session::Intent,
 };
 
 /// A running stream looks at its lease and its devices this often. Nothing is sent unless there is a reason.
@@ -81,7 +82,8 @@ impl Streams<'_> {
         context: &Context,
     ) -> Result<(TcpStream, Format), Failure> {
         let args = end.open_args(&end.endpoint.open, wanted);
-        let outcome = self.session.call_with_secrets(end.device(), &end.endpoint.open, &args, context).await;
+        let outcome =
+            self.session.call_with_secrets(end.device(), &end.endpoint.open, &args, Intent::Any, context).await;
         let result = outcome.map_err(|failure| failure_at(end.device(), failure))?;
         end.stream_id = Opened::id(&result);
         let failure = match context.cancel.run_until_cancelled(end.dial(&result, context)).await {

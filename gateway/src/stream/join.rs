@@ -10,7 +10,7 @@ use serde_json::Value;
 use tokio::{sync::watch, time::sleep};
 
 use super::{EndReason, EndpointName, RunningStream, StreamEnd, Streams, Via, end::CHECK_INTERVAL, failure_at};
-use crate::session::{PlannedCall, approval_needed_meanwhile};
+use crate::session::{Intent, PlannedCall, approval_needed_meanwhile};
 
 impl Streams<'_> {
     /// Returns the `peer` argument with which `sink` can fetch from `source`, or why it cannot.
@@ -62,7 +62,8 @@ impl Streams<'_> {
         // check still heeds the caller's cancellation.
         let mut join_context = self.session.with_owner_check(context.clone());
         join_context.cancel = self.session.cancelled_on_leaving();
-        let outcome = self.session.call_with_secrets(sink.device(), STREAM_JOIN, &args, &join_context).await;
+        let outcome =
+            self.session.call_with_secrets(sink.device(), STREAM_JOIN, &args, Intent::Any, &join_context).await;
 
         let mut format = wanted.clone();
         let mut unanswered = None;

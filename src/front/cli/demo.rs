@@ -1,5 +1,15 @@
 //! `demo`: a virtual house with the console, and what to do with it.
 
+use std::io;
+
+#[cfg(feature = "ble")]
+use bmahs_ble::radio::sim::Sim;
+use bmahs_demo::House;
+use bmahs_gateway::{
+    config::stored::{Author, Label, StoredDevice, StoredDevices},
+    state::Store,
+};
+
 use super::{CommandEnv, Exit, http::Http, output};
 use crate::front::http::Ready;
 
@@ -31,4 +41,33 @@ fn welcome(Ready { mcp, console, needs_token }: Ready) {
 
 Ctrl-C stops the demo."#
     ));
+}
+
+/// Sets the demo house up in its temporary state folder, as its owner would: with rooms, and a grant for the curtain.
+pub(super) fn store_settings(env: &CommandEnv) -> io::Result<()> {
+    Store::new(&env.config.state()?).update(|stored: &mut StoredDevices| {
+        put_rooms(stored, &House::ROOMS);
+        #[cfg(feature = "ble")]
+        if has_simulated_radio(env) {
+            put_rooms(stored, &Sim::HOUSE_ROOMS);
+            stored.devices.entry(Sim::HOUSE_CURTAIN.to_owned()).or_default().allow_writes = true;
+        }
+        Ok(())
+    })
+}
+
+fn put_rooms(stored: &mut StoredDevices, rooms: &[(&str, &str)]) {
+    for (id, room) in rooms {
+        // Rules go by such a label as they do by the operator's, and yet a model may try changing it.
+        let room = Label::default().replaced(Some(room), Author::ApprovedAgent);
+        stored.put(id, StoredDevice { room, ..StoredDevice::default() });
+    }
+}
+
+#[cfg(feature = "ble")]
+fn has_simulated_radio(env: &CommandEnv) -> bool {
+    use crate::config::ble::Radio;
+
+    let source = &env.ble.fixed.radio;
+    source.replay.is_none() && matches!(source.kind, Radio::Auto | Radio::Sim)
 }

@@ -310,6 +310,9 @@ impl CommandEnv {
 
     /// Starts a gateway in this process, with its sources of devices, and has it follow the config file.
     fn start(mut self) -> Result<Arc<Gateway>, Box<dyn Error>> {
+        if self.demo {
+            demo::store_settings(&self)?;
+        }
         self.live.load_stored(&self.config)?;
         let mut providers = Vec::<Arc<dyn Provider>>::new();
         if self.demo {

@@ -32,7 +32,7 @@ use super::{
     command::{COMMAND_TOOL, CommandSession},
     stall,
 };
-use crate::tools::{INSTRUCTIONS, Tool, ToolResult, Toolbox};
+use crate::tools::{Effect, Tool, ToolResult, Toolbox};
 
 /// No MCP message over this size is read.
 pub const MAX_MESSAGE: usize = 4 << 20;
@@ -104,7 +104,7 @@ impl ServerHandler for McpServer {
     fn get_info(&self) -> ServerConfig {
         ServerConfig::new(ServerCapabilities::builder().enable_tools().enable_tool_list_changed().build())
             .with_server_info(Implementation::new("bmahs-mcp", env!("CARGO_PKG_VERSION")))
-            .with_instructions(INSTRUCTIONS)
+            .with_instructions(self.toolbox.instructions())
     }
 
     async fn list_tools(
@@ -241,7 +241,12 @@ async fn report_progress(peer: &Peer<RoleServer>, token: ProgressToken, mut mess
 }
 
 fn to_mcp_tool(tool: Tool) -> model::Tool {
-    let annotations = ToolAnnotations::new().read_only(tool.read_only).destructive(!tool.read_only);
+    // One hint is enough. `readOnlyHint` is false by default, and where it is true `destructiveHint` means nothing.
+    let annotations = match tool.effect {
+        Effect::ReadOnly => ToolAnnotations::new().read_only(true),
+        Effect::NonDestructive => ToolAnnotations::new().destructive(false),
+        Effect::Destructive => ToolAnnotations::new().destructive(true),
+    };
     model::Tool::new(tool.name, tool.description, tool.schema).with_annotations(annotations)
 }
 

@@ -40,7 +40,7 @@ use op::{Op, Reply, Request};
 use owners::Owners;
 use target::Target;
 
-/// These operations are tools of their own.
+/// These operations are tools of their own if the adapter is pinned. Otherwise only the first is.
 const LISTED: &[&str] = &["scan", "inspect", "read", "subscribe", "write", "exchange", "add", "profile_save"];
 
 const GROUPS: &[fn() -> Vec<Op>] = &[
@@ -111,12 +111,12 @@ impl Adapter {
 #[async_trait]
 impl Device for Adapter {
     fn hello(&self) -> Hello {
-        let summary = "Finds Bluetooth LE peripherals, lets you explore them, and makes them devices.";
+        let summary = "Explores Bluetooth LE peripherals, and makes them devices.";
         let mut hello = Hello::new(ADAPTER_ID, "bridge", "Bluetooth adapter", summary);
-        hello.security.notes = "Only the gateway on this machine can call it.".into();
+        hello.security.notes = "Only this gateway can call it.".into();
         hello
             .constraint("Recognised peripherals are devices by themselves; prefer their typed operations to raw ones.")
-            .constraint("Links are made as needed and kept between your calls, so there is no connect.")
+            .constraint("It connects as needed.")
             .operations(self.ops.iter().map(|op| op.operation.clone()))
     }
 

@@ -78,7 +78,7 @@ impl Op {
 
     /// Adds the argument `full`. A result in BLEA's shape is long, so a caller gets [`blea::brief`] without it.
     pub fn with_full_arg(mut self) -> Self {
-        self.operation.args.push(Arg::bool(FULL, "Give BLEA's long form of the result.").optional());
+        self.operation.args.push(Arg::bool(FULL, "Give BLEA's long form.").optional());
         self
     }
 

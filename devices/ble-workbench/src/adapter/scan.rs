@@ -17,19 +17,18 @@ const DEFAULT_LIMIT: usize = 30;
 
 pub fn ops() -> Vec<Op> {
     let seconds = |default: Duration| {
-        let seconds = Arg::number("seconds", "How long to listen, unless the adapter has already listened that long.");
+        let seconds = Arg::number("seconds", "How long to have listened.");
         seconds.unit("s").range(0..=50).defaults_to(default.as_secs())
     };
-    let scan =
-        Operation::new("scan", "Lists the Bluetooth LE peripherals heard lately, strongest first, strangers too.")
-            .arg(seconds(SCAN_DURATION))
-            .arg(Arg::string("name_contains", "Only those with this in their name.").optional())
-            .arg(Arg::string("service", "Only those that advertise this service UUID.").optional())
-            .arg(Arg::int("limit", "The most to list.").range(1..=2048).defaults_to(DEFAULT_LIMIT))
-            .arg(Arg::string("after", "With `full`, which lists by address: go on after this one.").optional())
-            .result("One that has an id is a device already. Any other can be inspected, or added.")
-            .returns(Arg::new("peripherals", Kind::Array, "Each with its address and what it advertises."))
-            .returns(Arg::int("left_out", "How many more were heard."));
+    let scan = Operation::new("scan", "Lists the peripherals heard lately, strongest first, strangers too.")
+        .arg(seconds(SCAN_DURATION))
+        .arg(Arg::string("name_contains", "Part of a name.").optional())
+        .arg(Arg::string("service", "An advertised UUID.").optional())
+        .arg(Arg::int("limit", "How many.").range(1..=2048).defaults_to(DEFAULT_LIMIT))
+        .arg(Arg::string("after", "With `full`: go on after this address.").optional())
+        .result("Those with an id are devices. Other actions of `ble` inspect or add the rest.")
+        .returns(Arg::new("peripherals", Kind::Array, "Each with its address and what it advertises."))
+        .returns(Arg::int("left_out", "How many more were heard."));
     let doctor = Operation::new("doctor", "Says whether Bluetooth works here, and if not, why.")
         .arg(seconds(DOCTOR_DURATION))
         .result("The adapter is scanning.")

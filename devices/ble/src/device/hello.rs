@@ -25,7 +25,7 @@ pub fn hello(state: &PeripheralState, guard: &Guard) -> Hello {
     let operations = operations(state, &readings);
     let constraint = constraint(state, &operations, guard);
     let mut hello = Hello::new(&state.record().address.device_id(), kind, name(state), summary);
-    hello.security.notes = "Reached over Bluetooth LE. No control is sent to it without the operator's grant.".into();
+    hello.security.notes = "Controls over Bluetooth need the operator's grant.".into();
     hello.model(model(state)).constraint(constraint).operations(operations)
 }
 
@@ -150,11 +150,11 @@ fn may_have_readings(state: &PeripheralState) -> bool {
 
 fn constraint(state: &PeripheralState, operations: &[Operation], guard: &Guard) -> &'static str {
     if operations.iter().all(|operation| operation.read_only) {
-        "It needs no occupying. Each reading says how old it is."
+        "Each reading says how old it is."
     } else if state.profile().is_some_and(|profile| profile.is_draft()) {
         "Its operations are from a draft that nobody has checked. Controls need the grant of raw writes."
     } else if guard.check_peripheral(state.record().address).is_ok() {
-        "Each control is sent once; after outcome-unknown, read or ask before repeating it."
+        "Each control is sent only once."
     } else {
         "Controls are refused until the operator grants writes to it."
     }

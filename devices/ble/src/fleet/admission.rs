@@ -3,11 +3,9 @@
 use std::{collections::hash_map::Entry, sync::Arc};
 
 use bmahs_ble_decode::{profile::Profile, recognise};
-use bmahs_source::Listing;
 
 use super::{Fleet, FleetMember, polling::PollingTask, search::has_id_or_name};
 use crate::{
-    SOURCE,
     clock::Time,
     device::{Peripheral, PeripheralState, Update, actions, standard_kind},
     radio::{Report, Sighting},
@@ -15,10 +13,6 @@ use crate::{
 };
 
 const MAX_TRANSIENT: usize = 16;
-/// Devices of a lower rank are listed first.
-const USUAL_RANK: u8 = 2;
-/// Beacons and transient devices have this rank.
-const MINOR_RANK: u8 = 3;
 
 impl Fleet {
     /// Scans, and takes in whatever is heard, until the central is closed.
@@ -117,12 +111,11 @@ impl Fleet {
             Entry::Occupied(earlier) => return earlier.get().peripheral.clone(),
             Entry::Vacant(place) => place,
         };
-        let is_transient = peripheral.read_state(|state| self.is_transient(state));
         let hosted = peripheral.host();
-        let is_minor = is_transient || hosted.host.hello().identity.kind == "beacon";
-        let rank = if is_minor { MINOR_RANK } else { USUAL_RANK };
-        self.roster.add(hosted, Listing { source: SOURCE, rank, only: None });
-        place.insert(FleetMember { peripheral: peripheral.clone(), polling: PollingTask::start(&peripheral) });
+        let listing = self.listing_of(&peripheral, &hosted);
+        self.roster.add(hosted.clone(), listing.clone());
+        let polling = PollingTask::start(&peripheral);
+        place.insert(FleetMember { peripheral: peripheral.clone(), hosted, listing, polling });
         peripheral
     }
 

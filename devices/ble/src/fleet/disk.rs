@@ -36,6 +36,7 @@ impl Fleet {
             self.membership.lock().forgotten.remove(&address);
             let member = self.admit(peripheral);
             member.with_state(|state| state.set_saved_choice(choice));
+            self.update_listings();
         }
         Ok(())
     }

@@ -7,6 +7,7 @@
 mod admission;
 mod disk;
 mod eviction;
+mod listing;
 mod polling;
 mod reload;
 mod search;
@@ -19,7 +20,7 @@ use std::{
 };
 
 use bmahs_ble_decode::Address;
-use bmahs_source::Roster;
+use bmahs_source::{Hosted, Listing, Roster};
 use parking_lot::Mutex;
 
 use self::polling::PollingTask;
@@ -66,6 +67,9 @@ struct Membership {
 
 struct FleetMember {
     peripheral: Arc<Peripheral>,
+    hosted: Hosted,
+    /// The roster was last given this.
+    listing: Listing,
     polling: Option<PollingTask>,
 }
 

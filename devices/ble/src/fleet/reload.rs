@@ -86,6 +86,7 @@ impl Fleet {
         }
         self.reconsider_nearby(&decoding_differently);
         self.evict_unrecognised();
+        self.update_listings();
     }
 
     /// Gives a member its present settings. Returns true if its packets now decode differently.

@@ -48,6 +48,7 @@ impl Fleet {
             }
             warnings.report(self.load().await);
             self.evict_absent(Time::now());
+            self.update_listings();
             warnings.report(self.save(if is_routine_save_due { Unsaved::Routine } else { Unsaved::Urgent }).await);
             if is_routine_save_due && last_history_save.elapsed() >= HISTORY_SAVE_INTERVAL {
                 last_history_save = last_routine_save;

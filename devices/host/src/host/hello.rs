@@ -65,7 +65,7 @@ fn add_security_tags(hello: &mut Hello) {
 
 fn default_constraint(occupancy: Occupancy) -> &'static str {
     match occupancy {
-        Occupancy::Exclusive => "One agent controls it at a time. A control occupies it; release it when you are done.",
-        Occupancy::LastWins => "Call any operation directly; the latest command wins.",
+        Occupancy::Exclusive => "A control occupies it for one agent; release it when done.",
+        Occupancy::LastWins => "The latest command wins.",
     }
 }

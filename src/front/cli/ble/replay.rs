@@ -137,6 +137,7 @@ impl Replay {
             Command::Mcp => {
                 front.env.ble.fixed.radio.replay = Some((self.evidence, self.speed));
                 front.env.gateway = None;
+                front.env.tools.workbench_tools = true;
                 return serve(front.env).await;
             }
         };

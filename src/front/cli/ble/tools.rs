@@ -60,7 +60,11 @@ impl Command {
             Self::Mcp if front.env.gateway.is_some() => {
                 Err("For MCP in front of a shared gateway there is `bmahs-mcp connect URL`.".into())
             }
-            Self::Mcp => serve(front.env).await,
+            Self::Mcp => {
+                let mut env = front.env;
+                env.tools.workbench_tools = true;
+                serve(env).await
+            }
             #[cfg(target_os = "macos")]
             Self::Touch => {
                 bmahs_ble::radio::System::touch().await;

@@ -16,6 +16,17 @@ const BTHOME: Uuid = uuid16(0xfcd2);
 const SWITCHBOT: Uuid = uuid16(0xfd3d);
 
 impl Sim {
+    /// This has the device id and the room of each peripheral of the house that stays in one.
+    pub const HOUSE_ROOMS: [(&str, &str); 5] = [
+        ("ble-c2de00000001", "bedroom"),
+        ("ble-c2de00000002", "kitchen"),
+        ("ble-c2de00000003", "balcony"),
+        (Self::HOUSE_CURTAIN, "study"),
+        ("ble-c2de00000006", "study"),
+    ];
+    /// This is the device id of the house's curtain.
+    pub const HOUSE_CURTAIN: &str = "ble-c2de00000005";
+
     /// Returns a radio that hears a few sensors, a curtain, a serial port, and one peripheral that nothing recognises.
     pub fn house() -> Self {
         let sim = Self::default();
