@@ -169,7 +169,7 @@ impl Service {
         if !gateway.program.is_same_build(&ours) {
             return unwell("It is another build than this program. `bmahs-mcp service install` makes it this one.");
         }
-        let differences = gateway.settings.differences(&env.settings).join(", ");
+        let differences = gateway.settings.differences(&env.summary()).join(", ");
         if !differences.is_empty() {
             return unwell(&format!(
                 "It differs from this shell in {differences}. `bmahs-mcp service install` restarts it with yours."
