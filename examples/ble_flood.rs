@@ -18,11 +18,12 @@ use bmahs_ble_workbench::Workbench;
 use bmahs_demo::House;
 use bmahs_device::{Fields, Progress, Publisher, Reach};
 use bmahs_gateway::owner::Owner;
-use bmahs_mcp::{
-    config::{Config, FullConfig, LiveConfig},
-    gateway::Gateway,
+use bmahs_gateway::{
+    Gateway,
+    config::{Config, LiveConfig},
     session::{CallArgs, CallTarget, Intent, SessionOptions},
 };
+use bmahs_mcp::config::FullConfig;
 
 const RATE: u32 = 10_000;
 const ADDRESSES: u32 = 5_000;

@@ -12,12 +12,3 @@ mod ble;
 mod ble_ids;
 mod doctor;
 mod reload;
-
-// These are re-exported only until every module imports them from `bmahs_gateway`.
-pub use bmahs_gateway::{
-    agent, audit, batch, directory, discovery, failures, journal, lease, link, names, pause, policy, registry, session,
-    state, text, wait,
-};
-pub mod gateway {
-    pub use bmahs_gateway::Gateway;
-}

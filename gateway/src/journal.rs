@@ -110,6 +110,14 @@ struct DeviceIndex {
     lost_until: [u64; Lane::ALL.len()],
 }
 
+/// The place that a caller's cursor marks.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Cursor {
+    At(u64),
+    /// The gateway has restarted since it gave the cursor.
+    OfAnotherRun,
+}
+
 impl Journal {
     pub fn push(&mut self, event: Happening, device: &DeviceId, fields: Fields) {
         self.push_for(Audience::Anyone, event, device, fields);
@@ -211,19 +219,19 @@ impl Journal {
         format!("{}-{position}", self.run)
     }
 
-    /// Returns the position of a cursor, or `Some(None)` for one of another run.
-    pub fn position(&self, cursor: &str) -> Option<Option<u64>> {
+    /// Returns the place that a cursor marks, or `None` if no gateway can have given it.
+    pub fn read_cursor(&self, cursor: &str) -> Option<Cursor> {
         if cursor == "0" {
-            return Some(Some(0));
+            return Some(Cursor::At(0));
         }
         let (run, position) = cursor.split_once('-')?;
         let position = position.parse().ok()?;
         if run.len() != self.run.len() {
             None
         } else if run != self.run {
-            Some(None)
+            Some(Cursor::OfAnotherRun)
         } else if position <= self.end() {
-            Some(Some(position))
+            Some(Cursor::At(position))
         } else {
             None
         }
@@ -384,11 +392,11 @@ mod tests {
     fn a_cursor_belongs_to_its_run() {
         let mut journal = Journal::default();
         journal.mark();
-        assert_eq!(journal.position(&journal.cursor(1)), Some(Some(1)));
-        assert_eq!(journal.position("0"), Some(Some(0)));
-        assert_eq!(journal.position("zzzzzz-7"), Some(None));
+        assert_eq!(journal.read_cursor(&journal.cursor(1)), Some(Cursor::At(1)));
+        assert_eq!(journal.read_cursor("0"), Some(Cursor::At(0)));
+        assert_eq!(journal.read_cursor("zzzzzz-7"), Some(Cursor::OfAnotherRun));
         for bad in [&journal.cursor(2), "7", "", "a-b"] {
-            assert_eq!(journal.position(bad), None, "{bad}");
+            assert_eq!(journal.read_cursor(bad), None, "{bad}");
         }
     }
 }

@@ -67,7 +67,7 @@ impl Os {
 }
 
 impl Cause {
-    #[allow(clippy::too_many_lines, clippy::enum_glob_use, reason = "it is one table, with a row for each cause")]
+    #[allow(clippy::too_many_lines, reason = "it is one table, with a row for each cause")]
     pub(super) fn remedy(self, os: Os) -> &'static str {
         use {Cause::*, Os::*};
         match (self, os) {

@@ -1,4 +1,4 @@
-//! The ways in. Each only translates to and from a [`Session`](crate::session::Session).
+//! The ways in. Each only translates to and from a [`Session`](bmahs_gateway::session::Session).
 
 mod certificate;
 pub mod cli;

@@ -10,8 +10,8 @@ use std::{
 };
 
 use bmahs_device::lan::{Interface, Lan};
+use bmahs_gateway::Gateway;
 use bmahs_gateway::client::{Socket, Writer};
-use bmahs_mcp::gateway::Gateway;
 use bmahs_protocol::{Address, Datagram};
 use serde_json::Value;
 use tokio::{

@@ -3,7 +3,8 @@
 use std::{fs, path::PathBuf, sync::Arc, time::Duration};
 
 use bmahs_device::async_trait;
-use bmahs_mcp::{config::FullConfig, gateway::Gateway};
+use bmahs_gateway::Gateway;
+use bmahs_mcp::config::FullConfig;
 use bmahs_source::{Approver, ProposedCall, Question, Verdict};
 use serde_json::Value;
 use tokio::time::sleep;

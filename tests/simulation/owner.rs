@@ -3,13 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use bmahs_device::{Code, Failure, LastCheck, Progress};
-use bmahs_mcp::{
-    config::{Glob, Setting, ToolConfig},
-    gateway::Gateway,
+use bmahs_gateway::{
+    Gateway,
+    config::{Glob, Setting},
     policy::Rights,
     session::SessionOptions,
-    tools::Toolbox,
 };
+use bmahs_mcp::{config::ToolConfig, tools::Toolbox};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};

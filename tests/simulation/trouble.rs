@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use bmahs_mcp::gateway::Gateway;
+use bmahs_gateway::Gateway;
 use bmahs_protocol::Datagram;
 use serde_json::json;
 use tokio::time::sleep;

@@ -22,7 +22,7 @@ pub struct Advertisement {
 
 /// Returns the full form of a 16-bit UUID.
 pub const fn uuid16(short: u16) -> Uuid {
-    Uuid::from_u128(BASE_UUID | (short as u128) << 96)
+    Uuid::from_u128(BASE_UUID | ((short as u128) << 96))
 }
 
 /// Returns the 16-bit form of a UUID, if it has one.
@@ -40,9 +40,9 @@ pub fn parse_uuid(text: &str) -> Option<Uuid> {
     }
     let mut short = 0;
     for byte in hex::decode(digits).ok()? {
-        short = short << 8 | u128::from(byte);
+        short = (short << 8) | u128::from(byte);
     }
-    Some(Uuid::from_u128(BASE_UUID | short << 96))
+    Some(Uuid::from_u128(BASE_UUID | (short << 96)))
 }
 
 /// Reads `0x004c`, or a decimal number.

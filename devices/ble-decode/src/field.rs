@@ -319,7 +319,7 @@ impl Field {
 
     /// Reads the bytes as one unsigned number, in the field's byte order.
     fn read_word(&self, bytes: &[u8]) -> u64 {
-        let append = |word: u64, byte: &u8| word << 8 | u64::from(*byte);
+        let append = |word: u64, byte: &u8| (word << 8) | u64::from(*byte);
         match self.endian {
             Endian::Big => bytes.iter().fold(0, append),
             Endian::Little => bytes.iter().rev().fold(0, append),

@@ -72,7 +72,7 @@ impl MedFloat {
         let exponent = exact_exponent.or_else(|| (-limit..limit).find(fits))?;
         let mantissa_mask = (1 << self.mantissa_bits) - 1;
         let mantissa = mantissa(exponent).round() as i64 as u64 & mantissa_mask;
-        Some((exponent as u64) << self.mantissa_bits | mantissa)
+        Some(((exponent as u64) << self.mantissa_bits) | mantissa)
     }
 
     fn max_mantissa(&self) -> i64 {

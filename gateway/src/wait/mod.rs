@@ -17,7 +17,9 @@ use tokio_util::{
     task::TaskTracker,
 };
 
-use crate::{directory::QUICK_TIMEOUT, failures, journal::Happening, registry::Registry, session::Session};
+use crate::{
+    directory::QUICK_TIMEOUT, failures, journal::Cursor, journal::Happening, registry::Registry, session::Session,
+};
 
 /// A wait that ends this much too late was suspended with the whole process.
 const SUSPENDED_IF_LATE_BY: Duration = Duration::from_secs(5);
@@ -96,9 +98,9 @@ pub async fn events(
 /// Returns the position in the journal that `cursor` stands for. If the cursor is of an earlier run of the gateway,
 /// this adds a notice to `events` and returns the journal's beginning.
 fn start_of(session: &Session, cursor: &str, events: &mut Vec<Fields>) -> Result<u64, Failure> {
-    match session.registry().journal.position(cursor.trim()) {
-        Some(Some(position)) => Ok(position),
-        Some(None) => {
+    match session.registry().journal.read_cursor(cursor.trim()) {
+        Some(Cursor::At(position)) => Ok(position),
+        Some(Cursor::OfAnotherRun) => {
             events.push(missed_event("the gateway has restarted since that cursor", Fields::new()));
             Ok(0)
         }

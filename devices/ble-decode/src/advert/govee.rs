@@ -219,7 +219,7 @@ fn h5191(input: &Input, packet: &mut Packet) -> Outcome {
 fn h5055(&Input { data, .. }: &Input, packet: &mut Packet) -> Outcome {
     let first = lookup(&[(0, 0), (1, 2), (2, 4)], data[3] >> 6).ok_or(UNKNOWN_PROBE)?;
     for (index, offset) in [(*first, 5), (first + 1, 12)] {
-        let is_plugged_in = data[3] >> index & 1 == 1;
+        let is_plugged_in = (data[3] >> index) & 1 == 1;
         let degrees = if is_plugged_in { Some(Field::new("", offset, I16, "").decode(data)?) } else { None };
         packet.decoded.set(format!("temperature_probe_{}", index + 1), degrees, "°C");
     }

@@ -85,8 +85,8 @@ fn air(data: &[u8], fields: &[Field], indexes_offset: usize, flags_offset: usize
     // Each index has nine bits, the lowest of which is among the flags.
     for (i, name) in ["voc_index", "nox_index"].into_iter().enumerate() {
         let high_bits = u16::from(data[indexes_offset + i]);
-        let lowest_bit = u16::from(data[flags_offset] >> (6 + i) & 1);
-        let index = high_bits << 1 | lowest_bit;
+        let lowest_bit = u16::from((data[flags_offset] >> (6 + i)) & 1);
+        let index = (high_bits << 1) | lowest_bit;
         packet.decoded.set(name, (index != 0x1ff).then_some(index), "");
     }
     packet.decoded.put_fields(fields, data)

@@ -129,7 +129,7 @@ impl Item {
 
     fn decode(&self, bytes: &[u8], flags: &mut u16, out: &mut Decoded) -> Result<(), DecodeError> {
         match self {
-            Self::Flags(_) => *flags = bytes.iter().rev().fold(0, |flags, &byte| flags << 8 | u16::from(byte)),
+            Self::Flags(_) => *flags = bytes.iter().rev().fold(0, |flags, &byte| (flags << 8) | u16::from(byte)),
             Self::Flag(name, mask) => out.set(*name, *flags & mask != 0, ""),
             Self::Plain(field) => out.put(field.reading(bytes)?),
             Self::List(field) => {
@@ -144,7 +144,7 @@ impl Item {
             }
             Self::Bits(field, words) => {
                 let bits = field.decode(bytes)?.as_u64().unwrap_or(0);
-                let set = words.iter().enumerate().filter(|(bit, word)| bits >> bit & 1 == 1 && !word.is_empty());
+                let set = words.iter().enumerate().filter(|(bit, word)| (bits >> bit) & 1 == 1 && !word.is_empty());
                 out.set(field.name.clone(), set.map(|(_, word)| *word).collect::<Value>(), "");
             }
             Self::Timestamp => out.set("timestamp", date_time(bytes).map(|time| time.to_string()), ""),

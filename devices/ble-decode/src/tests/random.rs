@@ -72,7 +72,9 @@ fn no_advertisement_panics() {
         let fresh = Sensor::default().decode(&sent, at(0));
         assert_eq!(fresh.is_some(), recognise(&sent).is_some());
         decoded_formats.extend(fresh.filter(|heard| heard.outcome.is_ok()).map(|heard| heard.identity.format));
-        sensors.iter_mut().for_each(|sensor| _ = sensor.decode(&sent, at(rng.u64(..200))));
+        for sensor in &mut sensors {
+            _ = sensor.decode(&sent, at(rng.u64(..200)));
+        }
     }
     let makers: BTreeSet<_> = decoded_formats.iter().filter_map(|format| format.split('_').next()).collect();
     assert_eq!(makers.len(), 12, "the noise must reach every decoder: {makers:?}");

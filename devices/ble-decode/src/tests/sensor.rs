@@ -77,7 +77,9 @@ fn replays_are_still_refused_after_a_restart() {
 fn a_sensor_with_a_key_refuses_plaintext_and_forgeries_and_learns_nothing_from_them() {
     let mut sensor = keyed();
     let mut forged = sealed_bthome(9000, "0150");
-    forged.service_data.values_mut().for_each(|data| data[1] ^= 1);
+    for data in forged.service_data.values_mut() {
+        data[1] ^= 1;
+    }
     let elsewhere = Advertisement { address: Some([9; 6]), ..sealed_bthome(9000, "0150") };
     for (packet, error) in [
         (service(0xfcd2, "40 0150"), DecodeError::Plaintext),

@@ -344,7 +344,7 @@ fn attributes(list: &[Attribute], level: Level) -> Fields {
         });
         match level {
             Level::Service => {
-                entry["characteristics"] = attributes(&attribute.characteristics, Level::Characteristic).into()
+                entry["characteristics"] = attributes(&attribute.characteristics, Level::Characteristic).into();
             }
             Level::Characteristic => {
                 entry["properties"] = set(&attribute.properties).into();

@@ -101,7 +101,7 @@ async fn a_link_that_falls_fails_a_step_unless_the_workflow_reconnects() {
     let restarting = || {
         plug(1).each_second(|it, second| {
             if second == 3 {
-                it.drop_link()
+                it.drop_link();
             }
         })
     };

@@ -8,7 +8,9 @@ const SECRET: Uuid = uuid16(0xcc01);
 /// Replies to each write before it confirms it.
 fn echo(number: u16) -> Peripheral {
     plug(number).on_write(|this, _, bytes| {
-        bytes.chunks(3).for_each(|chunk| this.set(SWITCH, chunk));
+        for chunk in bytes.chunks(3) {
+            this.set(SWITCH, chunk);
+        }
         Ok(())
     })
 }
@@ -175,7 +177,11 @@ async fn a_subscription_buffers_between_calls_and_counts_what_it_dropped() {
     let bench = Bench::new([station(1)], Settings::default()).await;
     let subscription = bench.listen("ann", 1).await.unwrap();
     for batch in 0..20_u16 {
-        bench.with(1, |it| (0..500).for_each(|n| it.set(TEMPERATURE, &(batch * 500 + n).to_le_bytes())));
+        bench.with(1, |it| {
+            for n in 0..500 {
+                it.set(TEMPERATURE, &(batch * 500 + n).to_le_bytes());
+            }
+        });
         pass(1).await;
     }
     let first = bench.fetch("ann", &subscription, 0).await.unwrap();

@@ -46,7 +46,9 @@ pub struct Listed(pub Mutex<BTreeMap<String, (Hosted, Listing)>>, pub Mutex<BTre
 impl Bench {
     pub async fn new(peripherals: impl IntoIterator<Item = Peripheral>, settings: Settings) -> Self {
         let sim = Sim::default();
-        peripherals.into_iter().for_each(|peripheral| sim.add(peripheral));
+        for peripheral in peripherals {
+            sim.add(peripheral);
+        }
         Self::on(sim, settings).await
     }
 
@@ -149,7 +151,9 @@ pub fn plug(number: u16) -> Peripheral {
 pub fn granting(numbers: &[u16]) -> Settings {
     let profiles = [bmahs_ble::profile::parse(Path::new("plug.md"), PLUG).unwrap()].into_iter().collect();
     let mut settings = Settings { profiles, ..Settings::default() };
-    numbers.iter().for_each(|number| settings.guard.writes.grant(address(*number), Grant::Whole));
+    for number in numbers {
+        settings.guard.writes.grant(address(*number), Grant::Whole);
+    }
     settings
 }
 

@@ -18,7 +18,9 @@ async fn a_mean_is_over_time_and_not_over_packets() {
     pass(1).await;
     bench.sim.advertise(door(0));
     pass(2700).await;
-    (0..100).for_each(|_| _ = bench.sim.advertise(door(1)));
+    for _ in 0..100 {
+        bench.sim.advertise(door(1));
+    }
     pass(900).await;
     let [min, mean, max] = figures(&history(&bench, json!({})).await["readings"]["door"]);
     assert!((min, max) == (0.0, 1.0) && (mean - 0.25).abs() < 0.011, "{mean}");

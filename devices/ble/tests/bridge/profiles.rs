@@ -16,7 +16,9 @@ fn a_folder_gives_its_profiles_and_refuses_two_of_one_name() {
     let load = || Profiles::load(ProfilePaths { named: vec![folder.path().into()], ..ProfilePaths::default() });
     write("Plug.MD", PLUG);
     write("uart.md", &PLUG.replace("name: Plug", "name: nordic uart"));
-    ["README.md", "._Plug.md", "notes.txt"].into_iter().for_each(|name| write(name, "not a profile"));
+    for name in ["README.md", "._Plug.md", "notes.txt"] {
+        write(name, "not a profile");
+    }
     let profiles = load().unwrap();
     let names: Vec<_> = profiles.iter().map(|profile| &*profile.name).collect();
     assert_eq!(names, ["Plug", "nordic uart", "SwitchBot Bot", "SwitchBot Curtain", "Mi Flora"]);
@@ -31,7 +33,9 @@ fn every_profile_in_the_manual_loads() {
     let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/ble-profiles.md")).unwrap();
     let examples: Vec<_> = manual.split("```markdown").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
     assert!(!examples.is_empty());
-    examples.into_iter().for_each(|example| _ = parse(example).unwrap());
+    for example in examples {
+        parse(example).unwrap();
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -49,7 +49,9 @@ async fn board(script: &str, grant: Option<Grant>) -> Bench {
     let mut settings = Settings { profiles, ..Settings::default() };
     let key = "000102030405060708090a0b0c0d0e0f".parse().ok();
     settings.peripherals.insert(address(1), PeripheralSettings { key, ..Default::default() });
-    grant.into_iter().for_each(|grant| settings.guard.writes.grant(address(1), grant));
+    if let Some(grant) = grant {
+        settings.guard.writes.grant(address(1), grant);
+    }
     Bench::new([board], settings).await
 }
 

@@ -221,7 +221,9 @@ async fn no_press_of_a_burst_is_lost_in_silence() {
     until("it is a device", || !bench.ids().is_empty()).await;
     let mut events = bmahs_device::follow(bench.host(&id(1)).events());
     let mut burst = async |count: u8| {
-        (0..count).for_each(|number| assert!(bench.sim.advertise(bthome(1, &[0x44, 0x3a, 1 + number % 2]))));
+        for number in 0..count {
+            assert!(bench.sim.advertise(bthome(1, &[0x44, 0x3a, 1 + number % 2])));
+        }
         events.by_ref().take_until(pass(1)).map(|event| event.name).collect::<Vec<_>>().await
     };
     assert_eq!(burst(50).await, ["button"; 50]);

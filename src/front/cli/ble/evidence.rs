@@ -11,6 +11,7 @@ use bmahs_ble_workbench::{
     evidence::{Aborted, Change, ChangeCounts, Diff, DiffOptions, Parameters, Side, Writer, diff, load_both},
     problem::{Problem, Reason},
 };
+use bmahs_gateway::text;
 use bmahs_protocol::{Fields, fields};
 use serde_json::{Value, json};
 
@@ -19,7 +20,7 @@ use super::{
     show::{self, cell},
     stdout::{self, Stdout},
 };
-use crate::{front::cli::Exit, text};
+use crate::front::cli::Exit;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

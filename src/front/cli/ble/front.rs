@@ -8,19 +8,16 @@ use bmahs_ble_workbench::{
     problem::{Problem, Reason},
 };
 use bmahs_device::{Context, Progress, stop_signal};
+use bmahs_gateway::{session::CallArgs, text};
 use bmahs_protocol::{Code, Failure, Fields, fields};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::show;
-use crate::{
-    front::cli::{
-        CommandEnv, Exit,
-        caller::{Caller, CallerOptions, is_ok},
-        output,
-    },
-    session::CallArgs,
-    text,
+use crate::front::cli::{
+    CommandEnv, Exit,
+    caller::{Caller, CallerOptions, is_ok},
+    output,
 };
 
 /// A front has what every subcommand needs: where to find the adapter, and how to print.

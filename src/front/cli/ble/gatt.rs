@@ -86,7 +86,7 @@ pub fn show_read(read: Read) {
     show::line(&read.data.hex);
     let meaning = show::meaning(Some(&read.data), read.decoded.as_ref());
     if !meaning.is_empty() {
-        output::note(crate::text::plain(&meaning));
+        output::note(bmahs_gateway::text::plain(&meaning));
     }
 }
 

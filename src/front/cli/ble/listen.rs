@@ -6,6 +6,7 @@ use bmahs_ble_workbench::blea::{
     self,
     parsed::{Listening, Notification, NotificationPage, Written},
 };
+use bmahs_gateway::text;
 use bmahs_protocol::{Fields, fields};
 use serde::Deserialize;
 use serde_json::Value;
@@ -16,10 +17,7 @@ use super::{
     front::{Adapter, Format, Front, PeripheralFlags},
     show,
 };
-use crate::{
-    front::cli::{Exit, output},
-    text,
-};
+use crate::front::cli::{Exit, output};
 
 /// One call waits this many seconds for the next notification.
 const WAIT_SECONDS: u32 = 20;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use bmahs_ble_decode::profile::Profile;
 use bmahs_ble_workbench::authoring::Finding;
+use bmahs_gateway::text;
 use bmahs_protocol::fields;
 use bmahs_source::{Question, Verdict};
 use serde::{Deserialize, de::IgnoredAny};
@@ -13,10 +14,7 @@ use super::{
     front::{Adapter, Front},
     show::{self, cell},
 };
-use crate::{
-    front::cli::{Exit, approval, output},
-    text,
-};
+use crate::front::cli::{Exit, approval, output};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -12,6 +12,7 @@ use bmahs_ble_workbench::{
     problem::Problem,
     results::ReplayedNotification,
 };
+use bmahs_gateway::text;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until};
@@ -23,10 +24,7 @@ use super::{
     stdout::{self, Stdout, print_json},
     workflow,
 };
-use crate::{
-    front::cli::{Exit, INTERRUPTED, output, serve},
-    text,
-};
+use crate::front::cli::{Exit, INTERRUPTED, output, serve};
 
 #[derive(clap::Args)]
 pub struct Replay {

@@ -2,10 +2,11 @@
 
 use bmahs_ble_decode::{brief_uuid, gatt, read_uuid};
 use bmahs_ble_workbench::blea::parsed::{Bytes, Readings, Status};
+use bmahs_gateway::text;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::{front::cli::output, text};
+use crate::front::cli::output;
 
 /// Prints a line, with whatever a peripheral said in it made harmless. Returns false if nobody reads any more.
 pub fn line(text: impl AsRef<str>) -> bool {

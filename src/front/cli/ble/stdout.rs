@@ -5,9 +5,10 @@ use std::{
     process::ExitCode,
 };
 
+use bmahs_gateway::text;
 use serde::Serialize;
 
-use crate::{front::cli::Exit, text};
+use crate::front::cli::Exit;
 
 pub type Stdout = io::BufWriter<io::StdoutLock<'static>>;
 

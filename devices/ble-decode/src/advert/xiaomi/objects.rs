@@ -25,7 +25,7 @@ pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) -> Outcome
         }
         // These two show whole percent, and the tenths that they send are noise.
         (0x1006, &[a, b]) if matches!(product, 0x055b | 0x0387) => {
-            out.set("humidity", u16::from_le_bytes([a, b]) / 10, "%")
+            out.set("humidity", u16::from_le_bytes([a, b]) / 10, "%");
         }
         (0x1007, &[a, b, c]) => light(product, u32::from_le_bytes([a, b, c, 0]), out),
         // These count the seconds since the last motion. The sensors send a small number along with the motion itself.
@@ -53,7 +53,7 @@ pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) -> Outcome
             out.put_fields(&[Field::new("illuminance", 0, F32, "lx")], value)?;
         }
         (0x4a68, &[state @ 0..=3]) if product == 0x6375 => {
-            out.set(if state < 2 { "wet" } else { "top_splash" }, state % 2 == 0, "")
+            out.set(if state < 2 { "wet" } else { "top_splash" }, state % 2 == 0, "");
         }
         (0x5413, &[state]) if product == 0x6a0f => out.set("occupancy_close_range", state != 0, ""),
         (0x4e16, &[profile, a, b, c, d, _, _, _, _]) if [a, b, c, d] != [0; 4] => {
@@ -185,7 +185,7 @@ fn lock(code: u8, key_id: u32, out: &mut Decoded) {
 /// A weighing takes two packets: mass, pulse and the impedance at a low frequency, then that at a high one alone.
 fn body_scale(profile: u8, word: u32, out: &mut Decoded) {
     let mass = word & 0x7ff;
-    let pulse = word >> 11 & 0x7f;
+    let pulse = (word >> 11) & 0x7f;
     let impedance = word >> 18;
     let has_mass = !matches!(mass, 0 | 0x7ff);
     out.set("profile_id", profile, "");
