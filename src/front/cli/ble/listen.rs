@@ -141,7 +141,7 @@ fn show_start(result: &Value) {
         show_refused(&start);
         match start.subscriptions {
             Some(attempts) if attempts.iter().all(|attempt| attempt.error.is_some()) => {
-                output::note("There is nothing to listen to.")
+                output::note("There is nothing to listen to.");
             }
             _ => output::note(format_args!("Listening for {} s", start.sample_duration_seconds)),
         }
