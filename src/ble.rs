@@ -4,6 +4,7 @@ use std::{collections::HashMap, error::Error, path::PathBuf, sync::Arc, time::Du
 
 use bmahs_ble::{
     Bridge, PeripheralSettings, Settings,
+    guard::{Grant, Guard},
     profile::{ProfilePaths, Profiles},
     radio::{Absent, Radio, System, sim::Sim},
 };
@@ -15,7 +16,7 @@ use bmahs_ble_workbench::{
 };
 use tokio::sync::watch;
 
-use bmahs_gateway::config::Config;
+use bmahs_gateway::config::{Config, LiveConfig, devices::Devices};
 
 use crate::config::{
     ble::{self, BleConfig, FixedBle, LiveBle, Parsed},
@@ -27,11 +28,12 @@ pub struct Bluetooth {
     pub bridge: Arc<Bridge>,
     kind: ble::Radio,
     drafts: Option<PathBuf>,
+    command_prefix: String,
 }
 
 impl Bluetooth {
     /// Reads the operator's profiles, so that a mistake in one stops start-up. The radio is not touched yet.
-    pub fn new(config: &Config, ble: &BleConfig, is_demo: bool) -> Result<Self, Box<dyn Error>> {
+    pub fn new(config: &Config, ble: &BleConfig, devices: &Devices, is_demo: bool) -> Result<Self, Box<dyn Error>> {
         let recording = match &ble.fixed.radio.replay {
             Some((file, speed)) => Some(Recording::load(file, *speed)?),
             None => None,
@@ -44,8 +46,10 @@ impl Bluetooth {
         let drafts = drafts_dir(config, kind);
         let mut settings = match kind {
             ble::Radio::Off => Settings::default(),
-            _ => bridge_settings(ble, kind, drafts.clone())?,
+            _ => bridge_settings(ble, devices, kind, drafts.clone())?,
         };
+        let command_prefix = command_prefix(config);
+        settings.guard = guard(&ble.live, devices, &command_prefix);
         let radio: Arc<dyn Radio> = match (recording, kind) {
             // Nothing that is replayed is stored, where it would pass for a reading.
             (Some(recording), _) => {
@@ -76,15 +80,24 @@ impl Bluetooth {
             takes_paths: false,
         };
         let bridge = Bridge::new(radio, settings)?.with_adapter(Workbench { files });
-        Ok(Self { bridge: Arc::new(bridge), kind, drafts })
+        Ok(Self { bridge: Arc::new(bridge), kind, drafts, command_prefix })
     }
 
-    /// Follows the grants, the peripherals' tables and the places of profiles as the config file changes.
-    pub async fn follow(self, mut reloads: watch::Receiver<LiveBle>) {
-        while reloads.changed().await.is_ok() {
+    /// Follows the grants, the peripherals' settings and the paths of profiles, in the config file and as stored.
+    pub async fn follow(self, mut reloads: watch::Receiver<LiveBle>, mut settings: watch::Receiver<Arc<LiveConfig>>) {
+        loop {
+            let changed = tokio::select! {
+                changed = reloads.changed() => changed,
+                changed = settings.changed() => changed,
+            };
+            if changed.is_err() {
+                return;
+            }
             let live = reloads.borrow_and_update().clone();
-            let paths = profile_paths(&live, self.kind, self.drafts.clone());
-            self.bridge.reconfigure(live.guard(), peripheral_settings(&live, self.kind), paths).await;
+            let gateway = settings.borrow_and_update().clone();
+            let guard = guard(&live, &gateway.devices, &self.command_prefix);
+            let peripherals = peripheral_settings(&live, &gateway.devices, self.kind);
+            self.bridge.reconfigure(guard, peripherals, profile_paths(&live, self.kind, self.drafts.clone())).await;
         }
     }
 }
@@ -96,8 +109,47 @@ pub fn profiles(config: &Config, ble: &BleConfig) -> Result<Profiles, ProfileErr
 }
 
 /// Returns the profiles and keys that a gateway would decode with. They apply even where the radio is turned off.
-pub fn decoding(config: &Config, ble: &BleConfig) -> Result<Settings, Box<dyn Error>> {
-    bridge_settings(ble, ble::Radio::Auto, drafts_dir(config, ble.fixed.radio.kind))
+pub fn decoding(config: &Config, ble: &BleConfig, devices: &Devices) -> Result<Settings, Box<dyn Error>> {
+    bridge_settings(ble, devices, ble::Radio::Auto, drafts_dir(config, ble.fixed.radio.kind))
+}
+
+/// Returns what a shell's command needs before it in order to reach this state folder, if that is not the usual one.
+pub fn command_prefix(config: &Config) -> String {
+    let Some(folder) = &config.state_dir else { return String::new() };
+    let folder = folder.to_string_lossy();
+    if cfg!(windows) {
+        // PowerShell ends a string at a curly quote too.
+        let mut quoted = String::new();
+        for c in folder.chars() {
+            quoted.push(c);
+            if matches!(c, '\'' | '\u{2018}'..='\u{201b}') {
+                quoted.push(c);
+            }
+        }
+        return format!("$env:BMAHS_STATE_DIR = '{quoted}'; ");
+    }
+    // Only a text with a NUL cannot be quoted, and no path has one.
+    format!("BMAHS_STATE_DIR={} ", shlex::try_quote(&folder).unwrap_or_default())
+}
+
+/// Returns the grants of the settings, and those of `device set`, which are for typed operations alone.
+fn guard(live: &LiveBle, devices: &Devices, command_prefix: &str) -> Guard {
+    let mut guard = Guard { command_prefix: command_prefix.to_owned(), ..live.guard() };
+    for (id, stored) in &devices.all_stored().devices {
+        if stored.allow_writes
+            && let Some(address) = address_of(id)
+        {
+            // What the peripheral's own table says is the last word.
+            guard.writes.peripherals.entry(address).or_insert(Grant::Whole);
+        }
+    }
+    guard
+}
+
+/// Returns the address of the peripheral with exactly this id.
+fn address_of(id: &str) -> Option<Address> {
+    let address: Address = id.parse().ok()?;
+    if address.device_id() == id { Some(address) } else { None }
 }
 
 fn drafts_dir(config: &Config, kind: ble::Radio) -> Option<PathBuf> {
@@ -123,7 +175,12 @@ fn system_radio(fixed: &FixedBle) -> std::io::Result<System> {
 }
 
 /// Returns the settings that do not depend on how the radio is made. It fails if a profile is unsound or missing.
-fn bridge_settings(ble: &BleConfig, kind: ble::Radio, drafts: Option<PathBuf>) -> Result<Settings, Box<dyn Error>> {
+fn bridge_settings(
+    ble: &BleConfig,
+    devices: &Devices,
+    kind: ble::Radio,
+    drafts: Option<PathBuf>,
+) -> Result<Settings, Box<dyn Error>> {
     let profiles = Profiles::load(profile_paths(&ble.live, kind, drafts))?;
     for peripheral in ble.live.peripherals.values() {
         if let Some(name) = &peripheral.profile
@@ -133,8 +190,8 @@ fn bridge_settings(ble: &BleConfig, kind: ble::Radio, drafts: Option<PathBuf>) -
             return Err(without_secrets(&message).into());
         }
     }
-    let peripherals = peripheral_settings(&ble.live, kind);
-    let mut settings = Settings { guard: ble.live.guard(), profiles, peripherals, ..Settings::default() };
+    let peripherals = peripheral_settings(&ble.live, devices, kind);
+    let mut settings = Settings { profiles, peripherals, ..Settings::default() };
     if let Some(max_devices) = ble.fixed.max_devices {
         settings.max_devices = max_devices as usize;
     }
@@ -149,20 +206,30 @@ fn profile_paths(live: &LiveBle, kind: ble::Radio, drafts: Option<PathBuf>) -> P
 }
 
 /// Returns the operator's settings for each peripheral that this kind of radio could reach.
-fn peripheral_settings(live: &LiveBle, kind: ble::Radio) -> HashMap<Address, PeripheralSettings> {
+fn peripheral_settings(live: &LiveBle, devices: &Devices, kind: ble::Radio) -> HashMap<Address, PeripheralSettings> {
     let mut all = HashMap::new();
     for (address, table) in &live.peripherals {
-        if can_reach(kind, *address) {
-            let settings = PeripheralSettings {
-                name: table.name.clone(),
-                key: table.key.clone().map(|Parsed(key)| key),
-                address: table.address.and_then(|Parsed(address)| address.mac()),
-                profile: table.profile.clone(),
-                read_every: table.read_every.map(|interval| interval.0),
-            };
-            all.insert(*address, settings);
+        let settings = PeripheralSettings {
+            key: table.key.clone().map(|Parsed(key)| key),
+            is_key_in_file: table.key.is_some(),
+            address: table.address.and_then(|Parsed(address)| address.mac()),
+            profile: table.profile.clone(),
+            read_every: None,
+        };
+        all.insert(*address, settings);
+    }
+    for id in devices.ids() {
+        let Some(address) = address_of(&id) else { continue };
+        if let Some(interval) = devices.read_every(&id) {
+            all.entry(address).or_default().read_every = Some(interval);
+        }
+        match devices.stored(&id).and_then(|stored| stored.key.as_ref()).map(|key| key.expose().parse()) {
+            Some(Ok(key)) => _ = all.entry(address).or_default().key.get_or_insert(key),
+            Some(Err(error)) => tracing::error!("the stored key of {id} is not used: {error}"),
+            None => {}
         }
     }
+    all.retain(|address, _| can_reach(kind, *address));
     all
 }
 

@@ -26,6 +26,12 @@ pub fn cancelled() -> Failure {
     Failure::gateway(GatewayReason::Cancelled, "The call was cancelled before anything was sent.").retryable(true)
 }
 
+/// Returns the failure of a change that could not be stored. Only the log names the file.
+pub fn unsaved(error: std::io::Error) -> Failure {
+    tracing::error!("{}", crate::text::plain(&error.to_string()));
+    own("state", "That could not be saved, so nothing has changed. The gateway's log says why.")
+}
+
 pub fn revoked() -> Failure {
     Failure::gateway(
         GatewayReason::Revoked,

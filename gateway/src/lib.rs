@@ -7,6 +7,7 @@
 pub mod agent;
 pub mod audit;
 pub mod batch;
+pub mod change;
 pub mod client;
 pub mod config;
 pub mod directory;
@@ -16,6 +17,7 @@ pub mod journal;
 pub mod lease;
 pub mod link;
 pub mod look;
+pub mod manage;
 pub mod names;
 pub mod owner;
 pub mod pause;
@@ -32,5 +34,5 @@ pub mod wait;
 mod gateway;
 mod peripheral_ids;
 
-pub use gateway::{Gateway, STORED_POLL_INTERVAL};
+pub use gateway::Gateway;
 pub use peripheral_ids::PeripheralIds;

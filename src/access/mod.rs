@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
-pub use tokens::{Named, Tokens};
+pub use tokens::{Named, Tokens, token_rights};
 
 use crate::config::Secret;
 

@@ -1,7 +1,13 @@
 //! Named tokens, as `tokens.json` keeps them. That the file exists means that a token is required.
 
+use std::{io, path::Path};
+
 use bmahs_device::unix_time;
-use bmahs_gateway::{config::Setting, policy::Rights, state::FileContent};
+use bmahs_gateway::{
+    config::Setting,
+    policy::Rights,
+    state::{FileContent, Store},
+};
 use serde::{Deserialize, Serialize};
 
 use super::{Sha256Hash, generate_token};
@@ -95,6 +101,17 @@ impl Tokens {
         }
         Ok(())
     }
+}
+
+/// Reads the name and the rights of each agent's token in the state folder `dir`.
+pub fn token_rights(dir: &Path) -> io::Result<Vec<(String, Rights)>> {
+    let store = Store::<Tokens>::new(dir);
+    let mut all = Vec::new();
+    for token in store.read()?.unwrap_or_default().tokens {
+        let rights = token.rights().map_err(|problem| store.damaged(problem))?;
+        all.push((token.name, rights));
+    }
+    Ok(all)
 }
 
 impl Named {

@@ -25,7 +25,7 @@ use serde::{
     de::{Error, MapAccess},
 };
 
-use super::table::Table;
+use super::{is_variable_set, table::Table, variable_name};
 
 /// The table `[ble]`.
 #[derive(Clone, Debug, Default)]
@@ -157,6 +157,7 @@ impl LiveBle {
             pairing: self.grants(&self.allow_pairing, |peripheral| peripheral.allow_pairing.map(whole_or_none)),
             passkeys: passkeys.into_iter().collect(),
             file: self.file.clone(),
+            command_prefix: String::new(),
         }
     }
 
@@ -193,7 +194,13 @@ impl LiveBle {
         }
         if let Whom(Some(grants)) = &self.allow_writes {
             let ids = grants.peripherals.keys().map(|address| address.device_id()).collect();
-            gateway.devices.write_list = WriteList { has_all: grants.everywhere, ids };
+            let place = match &self.file {
+                Some(file) if !is_variable_set("ble_allow_writes") => {
+                    format!("`allow_writes` under [ble] in {}", file.display())
+                }
+                _ => variable_name("ble_allow_writes"),
+            };
+            gateway.devices.write_list = WriteList { has_all: grants.everywhere, ids, place };
         }
         for (key, id) in self.granted_ids() {
             gateway.named_ids.push(NamedId { list: format!("{key} under [ble]"), id });

@@ -119,7 +119,9 @@ fn check_usable(session: &Session, entry: &Entry) -> Option<Finding> {
         TroubleKind::WrongKey => Cause::WrongKey,
         TroubleKind::NeverHeard => Cause::NeverHeard,
     };
-    let message = format_args!("{:?} ({:?}): {}", entry.id(), entry.identity().name, trouble.advice);
+    let settings = session.policy.settings();
+    let name = settings.devices.shown_name(entry.identity());
+    let message = format_args!("{:?} ({name:?}): {}", entry.id(), trouble.advice);
     Some(Topic::Devices.problem(cause, message))
 }
 
@@ -173,6 +175,6 @@ mod tests {
             [keyless, miskeyed, mistyped, plain].map(|it| shown(it)["online"] == true),
             [false, false, false, true]
         );
-        assert!(shown(keyless)["fault"].as_str().unwrap().contains("[ble.peripherals.ble-a40000000001]"));
+        assert!(shown(keyless)["fault"].as_str().unwrap().contains("`bmahs-mcp device set ble-a40000000001 --key`"));
     }
 }

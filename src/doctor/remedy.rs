@@ -85,7 +85,7 @@ impl Cause {
             (NeedsKey, _) => {
                 "BTHome's key is the one that you set in the sensor's app or firmware. Xiaomi's is the bind key, \
                  which Xiaomi's cloud keeps for the account that paired the sensor. If the sensor is a neighbour's, \
-                 `bmahs-mcp ble forget ID` drops it."
+                 `bmahs-mcp device forget ID` drops it."
             }
             (WrongKey, _) => "Check that it is this sensor's key. Pairing a sensor with its app again changes the key.",
             (NeverHeard, _) => {

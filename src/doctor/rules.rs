@@ -6,7 +6,7 @@ use bmahs_gateway::{
 };
 
 use super::{Cause, Finding, Severity, Topic};
-use crate::access::{Store, Tokens};
+use crate::access::token_rights;
 
 /// Names each rule and table that matches nothing. The caller lowers `severity` if some devices were not looked for.
 pub fn check(gateway: &Gateway, severity: Severity) -> Vec<Finding> {
@@ -15,14 +15,8 @@ pub fn check(gateway: &Gateway, severity: Severity) -> Vec<Finding> {
     let known = Known::new(&settings, &own_names, &hellos);
     let mut unmatched = known.in_settings();
     // Tokens that cannot be read are reported with the state.
-    if let Ok(folder) = gateway.config.state()
-        && let Ok(Some(tokens)) = Store::<Tokens>::new(&folder).read()
-    {
-        for token in &tokens.tokens {
-            if let Ok(rights) = token.rights() {
-                unmatched.extend(known.in_token(&token.name, &rights));
-            }
-        }
+    for (name, rights) in gateway.config.state().and_then(|folder| token_rights(&folder)).unwrap_or_default() {
+        unmatched.extend(known.in_token(&name, &rights));
     }
     let finding = |rule: &Unmatched| match rule {
         Unmatched::Pattern { is_general: true, .. } => Topic::Rules.note(Cause::UnmatchedRule, rule),

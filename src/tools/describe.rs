@@ -50,6 +50,11 @@ pub(super) async fn call(
     let mut report = session.call(target, common::DESCRIBE, CallArgs::Json(&no_args), Intent::OnlyRead, context).await;
     if let Ok(result) = &mut report.outcome {
         select_operations(result, action.as_deref(), offset)?;
+        if let Some(id) = &report.device
+            && let Some(name) = session.policy.settings().devices.name(id)
+        {
+            result.insert("name".into(), name.into());
+        }
     }
     Ok(report)
 }

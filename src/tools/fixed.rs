@@ -14,14 +14,14 @@ use serde_json::Value;
 use super::{
     Effect, Tool, ToolResult,
     args::{bind, device_arg, read_step, step_args},
-    audit, batch, describe, devices, schema, stream, wait,
+    audit, batch, describe, devices, label, schema, stream, wait,
 };
 use crate::config::ToolConfig;
 
 /// The name of every fixed tool begins with this.
 const PREFIX: &str = "bmahs_";
 
-static TOOLS: LazyLock<[FixedTool; 12]> =
+static TOOLS: LazyLock<[FixedTool; 13]> =
     LazyLock::new(|| FixedKind::ALL.map(|kind| FixedTool { kind, operation: kind.operation() }));
 
 /// A fixed tool is declared as a device's operation is, and so gets the same schema and the same checks.
@@ -44,6 +44,7 @@ pub(super) enum FixedKind {
     Wait,
     Stream,
     Audit,
+    Label,
 }
 
 /// Returns the instructions, which steer a model to answer a household's question in two calls at most.
@@ -81,7 +82,7 @@ pub(super) fn tools(config: &ToolConfig) -> impl Iterator<Item = Tool> {
 
 impl FixedKind {
     /// The tools are listed in this order.
-    const ALL: [Self; 12] = [
+    const ALL: [Self; 13] = [
         Self::Devices,
         Self::Refresh,
         Self::Describe,
@@ -94,6 +95,7 @@ impl FixedKind {
         Self::Wait,
         Self::Stream,
         Self::Audit,
+        Self::Label,
     ];
 
     fn operation(self) -> Operation {
@@ -130,6 +132,7 @@ impl FixedKind {
             Self::Wait => wait::operation(),
             Self::Stream => stream::operation(),
             Self::Audit => audit::operation(),
+            Self::Label => label::operation(),
         }
     }
 }
@@ -194,6 +197,7 @@ impl FixedTool {
             FixedKind::Wait => wait::call(session, &call, context).await?,
             FixedKind::Stream => Box::pin(stream::call(owner, &call, context)).await?,
             FixedKind::Audit => audit::call(session, &call).await?,
+            FixedKind::Label => label::call(session, &call, context).await?,
             FixedKind::Screenshot => {
                 let device = session.resolve(&call.get::<String>("device")?, context).await?;
                 return Ok(owner.screens().screenshot(&device, call.optional("max_width")?, context).await);

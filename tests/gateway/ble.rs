@@ -270,7 +270,7 @@ fn only_the_operator_can_undo_the_operators_name() {
     ];
     for (action, args) in attempts {
         let refusal = client.fails("denied", "bmahs_call", json!({ "device": "ble", "action": action, "args": args }));
-        assert!(refusal["error"].as_str().unwrap().contains("operator named"), "{refusal}");
+        assert!(refusal["error"].as_str().unwrap().contains("only the operator"), "{refusal}");
     }
     assert_eq!(rename("Attic")["name"], "Attic");
     assert_eq!(result(&product, &["ble", "forget", THERMOMETER, "--json"], &[])["ok"], true);

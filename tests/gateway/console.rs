@@ -4,7 +4,7 @@ use std::thread;
 
 use crate::support::*;
 
-const ROUTES: [(&str, &str); 8] = [
+const ROUTES: [(&str, &str); 9] = [
     ("view", "{}"),
     ("operations", r#"{"device":"lock"}"#),
     ("call", r#"{"device":"lock","action":"on","once":"1"}"#),
@@ -13,6 +13,7 @@ const ROUTES: [(&str, &str); 8] = [
     ("answer", r#"{"id":1,"approve":true}"#),
     ("release", r#"{"device":"lock"}"#),
     ("pause", r#"{"paused":false}"#),
+    ("device", r#"{"action":"list"}"#),
 ];
 
 struct Person(Caller);
@@ -67,11 +68,11 @@ fn promise_7_no_agent_gets_into_the_console() {
     let product = Product::new(&[&lock]);
     product.run(&["pause"]);
     let open = product.http(&[]);
-    assert_eq!(statuses(&open.anonymous()), [401; 8]);
+    assert_eq!(statuses(&open.anonymous()), [401; 9]);
 
     let (named, served) = (product.token(&["agent"]), product.http(&["--token", "shared-secret"]));
     for secret in [&named, "shared-secret", "", &open.code] {
-        assert_eq!(statuses(&served.bearer(secret)), [401; 8]);
+        assert_eq!(statuses(&served.bearer(secret)), [401; 9]);
         assert!(Person::sign_in(&served, secret).is_none());
     }
     assert_eq!(served.bearer(&named).seeing(1).call("lock__on", json!({}))["reason"], "paused");
@@ -100,7 +101,7 @@ fn a_link_works_once_and_a_key_until_signing_out() {
     let person = Person::of(&served, 0);
     assert!(Person::sign_in(&served, &served.code).is_none());
     person.post("sign-out", json!({}));
-    assert_eq!(statuses(&person.0), [401; 8]);
+    assert_eq!(statuses(&person.0), [401; 9]);
 }
 
 #[test]
@@ -108,8 +109,8 @@ fn another_sites_page_gets_nowhere_even_with_a_key() {
     let product = Product::new(&[]);
     let served = product.http(&[]);
     let person = Person::of(&served, 0);
-    assert_eq!(statuses(&person.0.with("origin", "https://evil.example")), [403; 8]);
-    assert_eq!(statuses(&person.0.with("host", "rebound.example")), [403; 8]);
+    assert_eq!(statuses(&person.0.with("origin", "https://evil.example")), [403; 9]);
+    assert_eq!(statuses(&person.0.with("host", "rebound.example")), [403; 9]);
     let page = served.anonymous().bare("GET", "/");
     assert!(page.header("content-security-policy").contains("frame-ancestors 'none'"));
 }
@@ -124,7 +125,7 @@ fn promise_5_revoking_an_operator_gives_their_devices_back() {
     assert_eq!(person.call("lock", "on")["ok"], true);
     assert!(lock.seen()[0].params["agent"].as_str().unwrap().ends_with("-console-ann"));
     product.run(&["token", "revoke", "ann"]);
-    assert_eq!(statuses(&person.0), [401; 8]);
+    assert_eq!(statuses(&person.0), [401; 9]);
     eventually("the lock is released", || !lock.is_held());
 }
 

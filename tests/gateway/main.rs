@@ -20,6 +20,7 @@ mod check;
 mod cli;
 mod clients;
 mod console;
+mod device;
 #[cfg(feature = "ble")]
 mod docs;
 mod doctor;

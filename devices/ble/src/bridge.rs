@@ -2,10 +2,10 @@
 
 use std::{collections::HashMap, io, sync::Arc, thread};
 
-use bmahs_ble_decode::Address;
+use bmahs_ble_decode::{Address, Key};
 use bmahs_device::async_trait;
-use bmahs_protocol::{DeviceId, Failure};
-use bmahs_source::{Hosted, Listing, Priority, Provider, Roster};
+use bmahs_protocol::{Code, DeviceId, Failure};
+use bmahs_source::{Hosted, KeptName, KeyTrial, Listing, Priority, Provider, Roster};
 use tokio::{runtime, sync::SetOnce, time::timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -16,6 +16,7 @@ use crate::{
     guard::Guard,
     profile::ProfilePaths,
     radio::Radio,
+    record::Choice,
 };
 
 /// This is the device that stands for the adapter itself, beside the peripherals.
@@ -129,6 +130,39 @@ impl Provider for Bridge {
         self.central.namesakes_heard(self.settings.search).await;
     }
 
+    async fn try_key(&self, id: &str, key: &str) -> Result<Option<KeyTrial>, Failure> {
+        let Some(address) = address_of(id) else { return Ok(None) };
+        let key = key.parse::<Key>().map_err(|error| Failure::bad_arg(format!("That is no key: {error}.")))?;
+        self.fleet.wait().await.try_key(address, key).await.map(Some)
+    }
+
+    async fn forget(&self, id: &str) -> Result<bool, Failure> {
+        let Some(address) = address_of(id) else { return Ok(false) };
+        match self.fleet.wait().await.erase(address).await {
+            Ok(()) => Ok(true),
+            Err(error) => Err(Failure::new(Code::BadState, format!("Its readings could not be erased: {error}"))),
+        }
+    }
+
+    async fn kept_names(&self) -> Vec<KeptName> {
+        let mut names = Vec::new();
+        for member in self.fleet.wait().await.members() {
+            let choice = member.read_state(|state| state.record().choice.clone());
+            if let Choice::Added { name: Some(name), is_named_by_agent } = choice {
+                names.push(KeptName { id: member.address().device_id(), name, is_by_agent: is_named_by_agent });
+            }
+        }
+        names
+    }
+
+    async fn drop_kept_name(&self, id: &str) {
+        let fleet = self.fleet.wait().await;
+        if let Some(member) = address_of(id).and_then(|address| fleet.member(address)) {
+            let unnamed = Choice::Added { name: None, is_named_by_agent: false };
+            StoreWarnings::default().report(fleet.choose(member, unnamed).await);
+        }
+    }
+
     async fn stop(&self) {
         let save = async {
             if let Some(fleet) = self.fleet.get() {
@@ -137,6 +171,12 @@ impl Provider for Bridge {
         };
         tokio::join!(self.central.close(), save);
     }
+}
+
+/// Returns the address of the peripheral with exactly this id. A device on the LAN may have bare digits as its id.
+fn address_of(id: &str) -> Option<Address> {
+    let address: Address = id.parse().ok()?;
+    if address.device_id() == id { Some(address) } else { None }
 }
 
 /// Loads the known devices, then scans and keeps the roster up to date until the central is closed.

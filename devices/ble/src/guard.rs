@@ -24,6 +24,8 @@ pub struct Guard {
     pub passkeys: HashMap<Address, Passkey>,
     /// A refusal names this config file as the place for a grant.
     pub file: Option<PathBuf>,
+    /// A command that is to reach this gateway's state folder has to begin with this, which is ready for a shell.
+    pub command_prefix: String,
 }
 
 /// These say for which peripherals one kind of right is given.
@@ -45,7 +47,14 @@ pub enum Grant {
 impl Guard {
     /// Refuses, before any connection is made, a peripheral on which nothing may be written.
     pub fn check_peripheral(&self, address: Address) -> Result<(), Error> {
-        if self.writes.has_any(address) { Ok(()) } else { Err(self.denied("to this peripheral", address, WRITES_KEY)) }
+        if self.writes.has_any(address) {
+            return Ok(());
+        }
+        // A ban in the config file would override the command.
+        if self.writes.peripherals.contains_key(&address) {
+            return Err(self.denied("to this peripheral", address, WRITES_KEY));
+        }
+        Err(refusal("to this peripheral", &format!("with {}", self.set_command(address, "--allow-writes"))))
     }
 
     /// Refuses a typed write to a characteristic for which it is not granted.
@@ -98,6 +107,11 @@ impl Guard {
             "pairing and unpairing are not granted. Only the operator can grant them, with `{PAIRING_KEY} = true` {}",
             self.place_of(address)
         )))
+    }
+
+    /// Returns the command that gives a peripheral the setting of this `flag`, between backticks.
+    pub fn set_command(&self, address: Address, flag: &str) -> String {
+        format!("`{}bmahs-mcp device set {} {flag}`", self.command_prefix, address.device_id())
     }
 
     /// Says where in the config file a peripheral's settings go.

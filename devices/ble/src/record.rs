@@ -34,6 +34,7 @@ pub enum Choice {
     #[default]
     None,
     Added {
+        /// Only earlier versions stored a name here. The gateway takes it over when it starts.
         name: Option<String>,
         /// An agent gave the name, so an agent may change it.
         is_named_by_agent: bool,
@@ -120,14 +121,6 @@ impl PeripheralRecord {
 
     pub fn is_added(&self) -> bool {
         matches!(self.choice, Choice::Added { .. })
-    }
-
-    /// Returns the name that the operator gave with `add`.
-    pub fn operators_name(&self) -> Option<&str> {
-        match &self.choice {
-            Choice::Added { name, is_named_by_agent: false } => name.as_deref(),
-            _ => None,
-        }
     }
 }
 

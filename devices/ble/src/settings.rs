@@ -26,8 +26,9 @@ pub struct Settings {
 /// The operator can say these things of a single peripheral.
 #[derive(Clone, Debug, Default)]
 pub struct PeripheralSettings {
-    pub name: Option<String>,
     pub key: Option<Key>,
+    /// This is true if the key is from the config file, where a wrong one then has to be mended.
+    pub is_key_in_file: bool,
     /// Decrypting needs its Bluetooth address, which the operator gives here on a system that hides addresses.
     pub address: Option<[u8; 6]>,
     /// The profile with this name is used, whatever the match rules say.

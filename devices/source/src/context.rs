@@ -27,7 +27,14 @@ struct Attachment {
 
 /// This stands in where the gateway has attached nothing, as to a call from the LAN.
 static NOTHING: Attachment = Attachment {
-    scope: CallScope { visibility: None, subject: None, is_operator: false, takes_paths: false, raw_write_grant: None },
+    scope: CallScope {
+        visibility: None,
+        labels: None,
+        subject: None,
+        is_operator: false,
+        takes_paths: false,
+        raw_write_grant: None,
+    },
     approver: None,
 };
 

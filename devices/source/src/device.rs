@@ -30,6 +30,11 @@ pub trait LocalDevice: Device {
     /// the replies and events of such a device, since only the device knows when each was measured.
     fn report_values_to(&self, _sink: Arc<dyn ValueSink>) {}
 
+    /// Returns the strength in dBm with which a radio last heard it.
+    fn signal(&self) -> Option<i16> {
+        None
+    }
+
     /// Returns what the operator has to mend before the device can work.
     fn trouble(&self) -> Option<Trouble> {
         None

@@ -16,6 +16,6 @@ mod values;
 pub use approval::{Approver, ProposedCall, Question, SharedApprover, Verdict};
 pub use context::ContextExt;
 pub use device::{Hosted, LocalDevice, Trouble, TroubleKind};
-pub use provider::{Listing, Priority, Provider, Roster};
-pub use scope::{Access, CallScope, Plan, Subject, Visibility};
+pub use provider::{KeptName, KeyTrial, Listing, Priority, Provider, Roster};
+pub use scope::{Access, CallScope, Labels, Plan, Subject, Visibility};
 pub use values::{ReportedValue, ValueReport, ValueSink};

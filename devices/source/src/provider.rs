@@ -31,8 +31,42 @@ pub trait Provider: Send + Sync + 'static {
     /// Finishes when the provider has searched for so long that two devices with one name would both be on the roster.
     async fn namesakes_heard(&self) {}
 
+    /// Tries a key against what the device `id` sends, and fails if the key is of no use. Returns `None` if no device
+    /// of this source could have that id.
+    async fn try_key(&self, _id: &str, _key: &str) -> Result<Option<KeyTrial>, Failure> {
+        Ok(None)
+    }
+
+    /// Erases all that the source keeps of a device, for the operator. Returns true if the device will stay away.
+    async fn forget(&self, _id: &str) -> Result<bool, Failure> {
+        Ok(false)
+    }
+
+    /// Returns the names that users gave its devices when the source, and not the gateway, kept those.
+    async fn kept_names(&self) -> Vec<KeptName> {
+        Vec::new()
+    }
+
+    /// Drops such a name, which the gateway keeps from now on.
+    async fn drop_kept_name(&self, _id: &str) {}
+
     /// Lets go of the devices. The process is about to exit, and waits only briefly for this.
     async fn stop(&self) {}
+}
+
+/// A name that a source of devices has kept since an earlier version.
+pub struct KeptName {
+    pub id: String,
+    pub name: String,
+    pub is_by_agent: bool,
+}
+
+/// What a source has learnt of a key that it has no reason to refuse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyTrial {
+    Fits,
+    /// The device has sent nothing to try it on.
+    Untried,
 }
 
 /// The gateway's list of devices. It may be called from any thread.

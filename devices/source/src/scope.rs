@@ -1,6 +1,13 @@
 //! Some devices reach other devices, as a radio adapter does. These types make the others' policy hold through them.
 
-use std::{fmt::Debug, sync::Arc, time::Duration};
+use std::{
+    fmt::Debug,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use bmahs_device::Context;
+use bmahs_protocol::Failure;
 
 /// What a call would do, which a gateway asks before it makes the call.
 #[derive(Clone, Debug, Default)]
@@ -37,6 +44,7 @@ pub enum Access {
 #[derive(Clone, Debug, Default)]
 pub struct CallScope {
     pub visibility: Option<Arc<dyn Visibility>>,
+    pub labels: Option<Weak<dyn Labels>>,
     /// The id of the plan's subject, once it has passed the gateway's policy.
     pub subject: Option<String>,
     /// The caller is the operator in person, who alone may destroy the names and history that are kept.
@@ -45,6 +53,15 @@ pub struct CallScope {
     pub takes_paths: bool,
     /// The operator has granted this one command raw writes to the device with this id.
     pub raw_write_grant: Option<Arc<str>>,
+}
+
+/// Changes the names that the gateway keeps, with the rights of the caller.
+#[async_trait::async_trait]
+pub trait Labels: Send + Sync {
+    async fn give_name(&self, id: &str, name: &str, context: &Context) -> Result<(), Failure>;
+
+    /// Prepares for a device to be forgotten. It fails if the caller may not forget that device.
+    async fn forget(&self, id: &str, context: &Context) -> Result<(), Failure>;
 }
 
 /// What a caller may know of other devices.
@@ -58,11 +75,11 @@ pub trait Visibility: Debug + Send + Sync {
     /// Returns true if no approval would let the caller learn them.
     fn denies_reading(&self, id: &str, name: &str) -> bool;
 
-    /// Returns true if a device that has these `actions` would escape a rule by ceasing to be called `name`.
-    fn restricts_by_name(&self, name: &str, actions: &[String]) -> bool;
+    /// Returns the name that the operator or an agent has given the device.
+    fn given_name(&self, id: &str) -> Option<String>;
 
-    /// Returns true if `name` already selects a device other than `id`.
-    fn selects_another(&self, name: &str, id: &str) -> bool;
+    /// Returns the ids of the devices that were given this name.
+    fn named(&self, name: &str) -> Vec<String>;
 
     /// Returns the id of the device to which the operator has given this alias.
     fn aliased(&self, name: &str) -> Option<String>;

@@ -82,6 +82,8 @@ pub struct RadioTable {
 pub struct WriteList {
     pub has_all: bool,
     pub ids: Vec<String>,
+    /// This says where the operator gave the list, for a message.
+    pub place: String,
 }
 
 impl Device {
@@ -294,6 +296,13 @@ impl Devices {
     /// Returns true if the config file or the stored settings say anything of the device.
     pub fn has_settings(&self, id: &str) -> bool {
         self.stored(id).is_some() || self.radio_table(id).is_some() || self.get(id).is_some()
+    }
+
+    /// Returns true if this is sure to be a device's id. The key of a table that only restricts may be a name.
+    pub fn is_known_id(&self, id: &str) -> bool {
+        self.stored(id).is_some()
+            || self.radio_table(id).is_some()
+            || self.get(id).is_some_and(Device::does_more_than_restrict)
     }
 
     /// Returns the id of each device that has settings. A table that goes by a name gives that name.

@@ -3,14 +3,19 @@
 mod review;
 mod stored;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use bmahs_device::lan::Lan;
 use bmahs_protocol::Datagram;
 use bmahs_source::Provider;
 use futures_util::future::join_all;
 use parking_lot::{Mutex, MutexGuard};
-pub use stored::STORED_POLL_INTERVAL;
+pub(crate) use stored::STORED_POLL_INTERVAL;
 use tokio::{sync::watch, time::timeout};
 
 use crate::{
@@ -21,6 +26,7 @@ use crate::{
     discovery::{self, Discovery},
     lease::LeaseTable,
     pause::Pause,
+    policy::Rights,
     registry::Registry,
     state::FileStamp,
 };
@@ -31,11 +37,17 @@ const PROVIDER_STOP_TIMEOUT: Duration = Duration::from_millis(700);
 /// The trail may take longer. The leases are back by then, so a client that kills the process loses only the wait.
 const AUDIT_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Reads the name and the rights of each token that the operator has made.
+type TokenReader = Box<dyn Fn() -> io::Result<Vec<(String, Rights)>> + Send + Sync>;
+
 pub struct Gateway {
     pub config: Arc<Config>,
     settings: watch::Sender<Arc<LiveConfig>>,
     /// `devices.json` had this stamp, or was absent, when this gateway last read it.
     stored_stamp: Mutex<Option<Option<FileStamp>>>,
+    /// This is set once the names that the sources of devices kept have been moved there.
+    imported: tokio::sync::OnceCell<()>,
+    token_reader: OnceLock<TokenReader>,
     pub directory: Arc<Directory>,
     pub discovery: Arc<Discovery>,
     pub leases: Arc<LeaseTable>,
@@ -63,13 +75,24 @@ impl Gateway {
         let leases = Arc::new(LeaseTable::default());
         let discovery = Discovery::start(&directory, settings.subscribe(), leases.clone());
         let pause = Arc::new(Pause::new(&config));
-        let gateway =
-            Arc::new(Self { config, settings, stored_stamp: Mutex::default(), directory, discovery, leases, pause });
+        let gateway = Arc::new(Self {
+            config,
+            settings,
+            stored_stamp: Mutex::default(),
+            imported: Default::default(),
+            token_reader: OnceLock::new(),
+            directory,
+            discovery,
+            leases,
+            pause,
+        });
         if gateway.config.source.is_some() {
             gateway.spawn(gateway.clone().review_settings());
         }
         gateway.spawn(gateway.pause.clone().watch());
         gateway.spawn(gateway.clone().follow_stored());
+        let importer = gateway.clone();
+        gateway.spawn(async move { importer.import_names().await });
         if let Some(audit) = &gateway.directory.audit {
             gateway.spawn(audit.clone().keep_writing());
         }
@@ -100,6 +123,19 @@ impl Gateway {
             *in_force = Arc::new(settings);
         });
         self.directory.wake();
+    }
+
+    /// Tells the gateway how to learn the rights of all tokens, on which a label must have no effect. That includes
+    /// the tokens of another gateway of this state folder.
+    pub fn read_tokens_with(&self, reader: TokenReader) {
+        self.token_reader.get_or_init(|| reader);
+    }
+
+    pub(crate) fn token_rights(&self) -> io::Result<Vec<(String, Rights)>> {
+        match self.token_reader.get() {
+            Some(read) => read(),
+            None => Ok(Vec::new()),
+        }
     }
 
     /// Takes in a datagram that was sent to the group, on a machine whose networks are `lan`.

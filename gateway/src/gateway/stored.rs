@@ -1,25 +1,37 @@
 //! Keeping the settings in step with `devices.json`, which every process of this state folder may change.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{convert::Infallible, fs, io, sync::Arc, time::Duration};
 
-use tokio::{task::spawn_blocking, time::sleep};
+use bmahs_source::{KeptName, Provider};
+use tokio::{
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
 
 use super::Gateway;
 use crate::{
-    config::{Config, LiveConfig, stored::StoredDevices},
+    config::{
+        Config, LiveConfig,
+        stored::{Author, StoredDevices},
+    },
     state::Store,
     text,
 };
 
 /// A gateway follows another process's change within this time.
-pub const STORED_POLL_INTERVAL: Duration = Duration::from_millis(250);
+pub(crate) const STORED_POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// A change waits no longer than this for a source of devices to start, and hand over the names that it has kept.
+const IMPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl LiveConfig {
     /// Takes in what is stored of single devices. It fails on a damaged file, in which a device may have been hidden.
     pub fn load_stored(&mut self, config: &Config) -> io::Result<()> {
-        if let Ok(folder) = config.state()
-            && let Some(stored) = Store::<StoredDevices>::new(&folder).read()?
-        {
+        let Ok(folder) = config.state() else { return Ok(()) };
+        // Nothing can be stored where a file is in the folder's way.
+        if fs::metadata(folder.join(".")).is_err_and(|error| error.kind() == io::ErrorKind::NotADirectory) {
+            return Ok(());
+        }
+        if let Some(stored) = Store::<StoredDevices>::new(&folder).read()? {
             self.devices.set_stored(Arc::new(stored));
         }
         Ok(())
@@ -28,7 +40,7 @@ impl LiveConfig {
 
 impl Gateway {
     /// Changes the file under its lock, and puts the result in force. It writes nothing if `change` fails.
-    pub async fn update_stored<T: Send + 'static, E: Send + 'static>(
+    pub(crate) async fn update_stored<T: Send + 'static, E: Send + 'static>(
         self: &Arc<Self>,
         change: impl FnOnce(&mut StoredDevices) -> Result<T, E> + Send + 'static,
     ) -> io::Result<Result<T, E>> {
@@ -42,7 +54,7 @@ impl Gateway {
     }
 
     /// Reads the file again if it has changed. If it cannot be read, the earlier settings stay in force.
-    pub fn reload_stored(&self) {
+    pub(crate) fn reload_stored(&self) {
         let Ok(folder) = self.config.state() else { return };
         let store = Store::<StoredDevices>::new(&folder);
         // The lock is held to the end, so that an earlier reading cannot replace a later one.
@@ -55,6 +67,46 @@ impl Gateway {
             Ok(stored) => self.apply_stored(stored.unwrap_or_default()),
             Err(error) => tracing::error!("{}; the earlier settings stay in force", text::plain(&error.to_string())),
         }
+    }
+
+    /// Brings the settings up to date, before a change that is decided by them.
+    pub(crate) async fn update_from_stored(self: &Arc<Self>) {
+        let _ = timeout(IMPORT_TIMEOUT, self.import_names()).await;
+        self.reload_stored();
+    }
+
+    /// Moves the names that the sources of devices kept in earlier versions into the file. It does that only once.
+    pub(super) async fn import_names(self: &Arc<Self>) {
+        let importing = async || {
+            for provider in &self.directory.providers {
+                if let Err(error) = self.import_from(&**provider).await {
+                    tracing::warn!("the names of devices stay where they are: {}", text::plain(&error.to_string()));
+                }
+            }
+        };
+        self.imported.get_or_init(importing).await;
+    }
+
+    async fn import_from(self: &Arc<Self>, provider: &dyn Provider) -> io::Result<()> {
+        let names = provider.kept_names().await;
+        if names.is_empty() {
+            return Ok(());
+        }
+        let ids: Vec<_> = names.iter().map(|kept| kept.id.clone()).collect();
+        let import = move |stored: &mut StoredDevices| {
+            for KeptName { id, name, is_by_agent } in names {
+                let label = &mut stored.devices.entry(id).or_default().name;
+                if !label.is_operators() {
+                    *label = label.replaced(Some(&name), if is_by_agent { Author::Agent } else { Author::Imported });
+                }
+            }
+            Ok::<_, Infallible>(())
+        };
+        let Ok(()) = self.update_stored(import).await?;
+        for id in ids {
+            provider.drop_kept_name(&id).await;
+        }
+        Ok(())
     }
 
     /// Follows the changes that other processes make. It never finishes.

@@ -27,6 +27,8 @@ pub enum AffectedRule {
     },
     /// The config file has a table under one of the names.
     Table,
+    /// The rules cannot all be checked, for this reason.
+    Unknown(&'static str),
 }
 
 impl<'a> Relabelling<'a> {
@@ -90,11 +92,20 @@ impl<'a> Relabelling<'a> {
     }
 }
 
+impl AffectedRule {
+    /// Puts the rules into words, with semicolons between them.
+    pub fn list(rules: &[Self]) -> String {
+        let texts: Vec<_> = rules.iter().map(Self::to_string).collect();
+        texts.join("; ")
+    }
+}
+
 impl fmt::Display for AffectedRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Pattern { list, pattern } => write!(f, "{pattern:?} in {list}"),
             Self::Table => f.write_str("a table of the config file that goes by the name"),
+            Self::Unknown(why) => write!(f, "perhaps any rule, since {why}"),
         }
     }
 }

@@ -17,7 +17,7 @@ use tokio::sync::watch;
 
 use crate::{
     PeripheralIds,
-    config::{Glob, LiveConfig},
+    config::{Glob, LiveConfig, devices::Devices},
     values::READ_ACTIONS,
 };
 
@@ -117,7 +117,7 @@ impl Policy {
         if action == common::OCCUPY && self.withholds_all_own_operations(hello) {
             return false;
         }
-        if self.tells_readings(hello, action) && self.denies_read(hello.id()) {
+        if self.tells_readings(hello, action) && self.is_denied(hello.id(), READ) {
             return false;
         }
         if !self.permits(hello.id(), action) || hello.security.denies(action) {
@@ -197,31 +197,29 @@ impl Policy {
         reads.all(|read| self.permits_unasked(id, read))
     }
 
-    /// Returns true if some rule restricts a device that has these `actions` only because it is called `name`.
-    pub fn restricts_by_name(&self, name: &str, actions: &[String]) -> bool {
-        let settings = self.settings.borrow();
-        let named = NamedDevice::new(&settings.devices, &self.own_names, "", Some(name));
-        let nameless = NamedDevice::new(&settings.devices, &self.own_names, "", None);
-        if !named.tables().is_empty() {
+    /// Returns true if, with these `devices`, `name` selects some device other than `id`, for this owner or any other.
+    pub fn selects_another(&self, devices: &Devices, name: &str, id: &str) -> bool {
+        let is_another = |other: &str| !other.eq_ignore_ascii_case(id);
+        if devices.aliased(name).is_some_and(is_another) || devices.named(name).iter().any(|other| is_another(other)) {
             return true;
         }
-        let fits_only_by_name = |glob: &Glob, action: &str| {
-            named.action(action).fits(glob, Restricts) && !nameless.action(action).fits(glob, Restricts)
-        };
-        self.restricting_patterns(&settings).any(|glob| {
-            glob.device_part().is_some_and(|whole_device| fits_only_by_name(&whole_device, common::DESCRIBE))
-                || actions.iter().any(|action| fits_only_by_name(glob, action))
-        })
+        // A device that is away, or has never been heard, keeps its id and its address.
+        let is_id = devices.ids().iter().any(|other| other.eq_ignore_ascii_case(name) && devices.is_known_id(other));
+        if (is_id && is_another(name)) || self.peripheral_ids.id_for(name).is_some_and(|other| is_another(&other)) {
+            return true;
+        }
+        let is_hidden = |other: &str| NamedDevice::new(devices, &self.own_names, other, None).is_hidden();
+        self.own_names.ids_called(name).iter().any(|other| **other != *id && !is_hidden(other))
     }
 
-    /// Returns true if `name` selects some device other than `id`, for this owner or for any other.
-    pub fn selects_another(&self, name: &str, id: &str) -> bool {
-        let namesakes = self.own_names.ids_called(name);
-        let settings = self.settings();
-        if settings.devices.aliased(name).is_some_and(|aliased| !aliased.eq_ignore_ascii_case(id)) {
-            return true;
-        }
-        namesakes.iter().any(|other| **other != *id && !self.named_device(&settings, other).is_hidden())
+    pub fn is_hidden(&self, id: &str) -> bool {
+        self.named_device(&self.settings.borrow(), id).is_hidden()
+    }
+
+    /// Returns true if a rule denies `action`. An allow list that only lacks it does not count.
+    pub fn is_denied(&self, id: &str, action: &str) -> bool {
+        let settings = self.settings.borrow();
+        self.denies(&settings, &self.named_device(&settings, id), action)
     }
 
     /// Returns true if `action` tells what a peripheral's `read` does, and that needs approval.
@@ -247,11 +245,6 @@ impl Policy {
     /// Returns the patterns that deny or ask for approval, apart from those in the tables of single devices.
     fn restricting_patterns<'a>(&'a self, settings: &'a LiveConfig) -> impl Iterator<Item = &'a Glob> {
         settings.tool_deny.iter().chain(&settings.approve).chain(&self.rights.deny)
-    }
-
-    fn denies_read(&self, id: &str) -> bool {
-        let settings = self.settings.borrow();
-        self.denies(&settings, &self.named_device(&settings, id), READ)
     }
 
     fn denies(&self, settings: &LiveConfig, device: &NamedDevice, action: &str) -> bool {

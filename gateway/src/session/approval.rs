@@ -7,7 +7,7 @@ use bmahs_protocol::{DeviceId, Failure, Fields, GatewayReason};
 use bmahs_source::{Approver, ContextExt, ProposedCall, Question, Subject, Verdict};
 
 use super::{Session, call::BoundCall, checks::PauseWatch};
-use crate::{directory::DeviceHandle, failures, text};
+use crate::{config::stored::Author, directory::DeviceHandle, failures, text};
 
 /// Nobody can approve what they cannot read through.
 const MAX_QUESTION_BYTES: usize = 4000;
@@ -141,14 +141,25 @@ impl Session {
             args: args.clone(),
             subject: Some(subject.id.clone()),
         };
-        let name = text::cut(&subject.name, 80);
+        let known_name = self.name_for_question(&subject.id);
+        let name = text::cut(if known_name.is_empty() { &subject.name } else { &known_name }, 80);
         let shown_args = text::json(&call.args_without_secrets(), false);
         let line = format!("{action:?} on {} ({name:?}), through {}, with {shown_args}", subject.id, device.id);
         self.question(vec![proposed], &text::plain(&line))
     }
 
+    /// Returns what a question calls a device. An agent's label is left out, since it could pass a lock off as a lamp.
+    pub(super) fn name_for_question(&self, id: &str) -> String {
+        let settings = self.policy.settings();
+        let stored = settings.devices.stored(id).filter(|stored| stored.name.author != Author::Agent);
+        if let Some(name) = settings.devices.name_in_file(id).or_else(|| stored?.name.text.as_deref()) {
+            return name.to_owned();
+        }
+        self.registry().get(id).map(|entry| entry.identity().name.clone()).unwrap_or_default()
+    }
+
     /// Returns this owner's question about `calls`, which `description` puts into words.
-    fn question(&self, calls: Vec<ProposedCall>, description: &str) -> Question {
+    pub(super) fn question(&self, calls: Vec<ProposedCall>, description: &str) -> Question {
         let text = format!("{} asks to run:\n{description}", text::plain(&self.owner));
         Question { text, asker: Some(self.owner.clone()), description: description.to_owned(), calls }
     }
@@ -157,10 +168,11 @@ impl Session {
     /// model can reword the question.
     fn describe_call(&self, call: &PlannedCall<'_>) -> String {
         let device = call.device;
-        let alias = self.policy.settings().devices.get(&device.id).and_then(|table| table.alias.first().cloned());
+        let settings = self.policy.settings();
+        let alias = settings.devices.get(&device.id).and_then(|table| table.alias.first().cloned());
         let name = match alias {
-            Some(alias) => alias,
-            None => device.entry(|entry| entry.identity().name.clone()).unwrap_or_default(),
+            Some(alias) if settings.devices.name_in_file(&device.id).is_none() => alias,
+            _ => self.name_for_question(&device.id),
         };
         let mut line = format!("{:?} on {} ({:?})", call.action, device.id, text::cut(&name, 80));
         let args = call.args_without_secrets();

@@ -265,6 +265,7 @@ impl Session {
         };
         let scope = context.scope_mut();
         scope.visibility = Some(Arc::new(self.policy.clone()));
+        scope.labels = Some(self.this.clone());
         scope.subject = None;
         scope.is_operator |= self.options.is_operator;
         let plan = match context.cancel.run_until_cancelled(local_device.plan(&bound.call, context)).await {
@@ -351,7 +352,7 @@ fn keep_values(bound: &BoundCall, request: Request, report: &CallReport, recipie
 }
 
 /// Tells the front end that the call can no longer be put off and repeated.
-fn commit(context: &Context) {
+pub(super) fn commit(context: &Context) {
     if let Some(approver) = context.approver() {
         approver.commit();
     }

@@ -4,6 +4,7 @@ mod approval;
 mod call;
 mod checks;
 mod hooks;
+mod label;
 mod occupancy;
 mod report;
 mod resolve;
@@ -217,6 +218,14 @@ impl Session {
             Some(hello) => self.policy.sees(entry.id(), hello.operations.iter().map(|operation| &*operation.name)),
             None => self.policy.sees(entry.id(), entry.identity().capabilities.iter().map(String::as_str)),
         }
+    }
+
+    /// Returns the name that the device was given, or else its own. It is empty for a nameless device that is away.
+    pub fn shown_name(&self, id: &str) -> String {
+        if let Some(name) = self.policy.settings().devices.name(id) {
+            return name.to_owned();
+        }
+        self.registry().get(id).map(|entry| entry.identity().name.clone()).unwrap_or_default()
     }
 
     /// Returns the devices that this owner may know of, in no order.

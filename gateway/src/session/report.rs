@@ -82,9 +82,13 @@ impl CallReport {
 impl Session {
     /// Records and reports a call that was refused before it entered the path, or because it selected no device.
     pub fn record_refusal(&self, device: &str, action: &str, args: CallArgs<'_>, failure: Failure) -> CallReport {
-        let outcome = Err(self.blame_revocation(failure));
+        self.record(device, action, args.to_fields(), Err(failure))
+    }
+
+    /// Records and reports something that this owner did, or tried to do, without calling the device.
+    pub(crate) fn record(&self, device: &str, action: &str, args: Fields, outcome: Outcome) -> CallReport {
+        let outcome = outcome.map_err(|failure| self.blame_revocation(failure));
         if let Some(audit) = &self.gateway.directory.audit {
-            let args = args.to_fields();
             let call = audit::Call { owner: &self.owner, device, action, args, secrets: Secrets::default() };
             audit.record(call, &outcome, Duration::ZERO);
         }

@@ -5,6 +5,7 @@ use bmahs_protocol::Failure;
 
 use super::Session;
 use crate::{
+    config::devices::Devices,
     directory::{DeviceHandle, QUICK_TIMEOUT},
     discovery::{ANSWERS_IN, FIRST_ROUND},
     failures,
@@ -57,6 +58,8 @@ impl Session {
     /// Returns the refusal for a name that selects no device, or several.
     pub(crate) fn not_found(&self, name: &str) -> Failure {
         let registry = self.registry();
+        let settings = self.policy.settings();
+        let devices = &settings.devices;
         let shown = text::cut(name, 80);
         let total = self.visible(&registry).count();
         let mut candidates = Vec::new();
@@ -66,11 +69,13 @@ impl Session {
         } else if total == 0 {
             format!("No device has the id or name {shown:?}: none has been found on this network.")
         } else {
-            let all = self.visible(&registry).map(|entry| ([&**entry.id(), &*entry.identity().name], entry));
+            let all =
+                self.visible(&registry).map(|entry| ([&**entry.id(), devices.shown_name(entry.identity())], entry));
             candidates = text::nearest(name, all, MAX_CANDIDATES);
             format!("No device has the id or name {shown:?}. Use a candidate only if it is the device you mean.")
         };
-        let labels: Vec<_> = candidates.into_iter().take(MAX_CANDIDATES).map(candidate_label).collect();
+        let labels: Vec<_> =
+            candidates.into_iter().take(MAX_CANDIDATES).map(|entry| candidate_label(devices, entry)).collect();
         Failure::bad_arg(message).with("candidates", labels).with("total", total)
     }
 
@@ -85,13 +90,36 @@ impl Session {
             // The id of a device that is out of sight must not select another by its name.
             return if self.sees(entry) { Found::ById(entry) } else { Found::Nothing };
         }
-        let mut entries = entries_of(found);
-        entries.retain(|entry| self.sees(entry));
+        let entries = self.find_named(registry, &settings.devices, name, entries_of(found));
         match entries[..] {
             [] => Found::Nothing,
             [entry] => Found::ByName(entry),
             _ => Found::Several(entries),
         }
+    }
+
+    /// Returns the devices that a list shows under `name`. If there is none, a device that was given another name still
+    /// answers to its own. The devices in `by_own_text` call themselves `name`.
+    fn find_named<'a>(
+        &self,
+        registry: &'a Registry,
+        devices: &Devices,
+        name: &str,
+        mut by_own_text: Vec<&'a Entry>,
+    ) -> Vec<&'a Entry> {
+        let mut listed = Vec::new();
+        for id in devices.named(name) {
+            match entries_of(registry.find(id)).into_iter().find(|entry| fold(entry.id()) == fold(id)) {
+                Some(entry) => listed.push(entry),
+                // While the device is away, its name must not fall to one that only calls itself that.
+                None if self.policy.sees(id, []) => by_own_text.clear(),
+                None => {}
+            }
+        }
+        listed.retain(|entry| self.sees(entry));
+        by_own_text.retain(|entry| self.sees(entry));
+        listed.extend(by_own_text.iter().filter(|entry| devices.name(entry.id()).is_none()));
+        if listed.is_empty() { by_own_text } else { listed }
     }
 
     /// Looks up an alias of the device `id`. The alias's own text selects `by_own_text`.
@@ -154,8 +182,11 @@ impl Session {
         }
         let is_known = || !matches!(self.find(&self.registry(), name), Found::Nothing);
         if !is_known() {
+            // Another process may have given the name a moment ago.
+            self.gateway.reload_stored();
             let settings = self.policy.settings();
-            let sought = settings.devices.aliased(name).unwrap_or(name.trim());
+            let named = settings.devices.named(name).first().map(String::as_str);
+            let sought = settings.devices.aliased(name).or(named).unwrap_or(name.trim());
             tokio::select! {
                 () = self.until(|| is_known().then_some(())) => {}
                 () = discovery.look_for(sought, self.options.search) => {}
@@ -199,8 +230,8 @@ fn entries_of(found: Found<'_>) -> Vec<&Entry> {
     }
 }
 
-fn candidate_label(entry: &Entry) -> String {
-    let mut label = format!("{} ({})", entry.id(), entry.identity().name);
+fn candidate_label(devices: &Devices, entry: &Entry) -> String {
+    let mut label = format!("{} ({})", entry.id(), devices.shown_name(entry.identity()));
     entry.secrets().hide_in_text(&mut label);
     text::brief(&label, 400)
 }

@@ -93,12 +93,12 @@ impl Visibility for Policy {
         !self.for_device_named(name).permits(id, READ)
     }
 
-    fn restricts_by_name(&self, name: &str, actions: &[String]) -> bool {
-        Policy::restricts_by_name(self, name, actions)
+    fn given_name(&self, id: &str) -> Option<String> {
+        self.settings().devices.name(id).map(str::to_owned)
     }
 
-    fn selects_another(&self, name: &str, id: &str) -> bool {
-        Policy::selects_another(self, name, id)
+    fn named(&self, name: &str) -> Vec<String> {
+        self.settings().devices.named(name).to_vec()
     }
 
     fn aliased(&self, name: &str) -> Option<String> {

@@ -57,7 +57,12 @@ impl<'a> JournalReader<'a> {
             if is_skipped || !self.admits(&registry, record) {
                 continue;
             }
-            let event = to_fields(&registry, record);
+            let mut event = to_fields(&registry, record);
+            if matches!(record.event, Happening::Arrived | Happening::Changed)
+                && let Some(name) = self.session.policy.settings().devices.name(&record.device)
+            {
+                event.insert("name".into(), name.into());
+            }
             bytes += text::json_len(&event);
             if events.len() >= MAX_EVENTS || (bytes > PAGE_BYTES && !events.is_empty()) {
                 self.position = position;

@@ -15,6 +15,7 @@ mod connect;
 mod console;
 mod ctl;
 mod demo;
+mod device;
 mod discover;
 mod doctor;
 mod http;
@@ -75,7 +76,7 @@ struct Cli {
     /// The TOML file of settings [default: $BMAHS_CONFIG, else bmahs-mcp/config.toml in your config directory]
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Use this shared gateway, with `discover`, `ctl`, `ble`, `pause`, `resume`, `doctor` or `setup`
+    /// Use this shared gateway, with `discover`, `ctl`, `device`, `ble`, `pause`, `resume`, `doctor` or `setup`
     #[arg(long, global = true, value_name = "URL", value_parser = GatewayUrl::from_text)]
     gateway: Option<GatewayUrl>,
     /// The bearer token that `http` asks for, or to give a gateway [default: $BMAHS_HTTP_TOKEN, $BMAHS_GATEWAY_TOKEN]
@@ -111,6 +112,9 @@ enum Command {
     Discover(discover::Discover),
     /// Run one action on one device, or list its actions
     Ctl(ctl::Ctl),
+    /// Name devices, give them rooms, keys and grants, and tell like ones apart
+    #[command(subcommand)]
+    Device(device::DeviceCommand),
     /// Stop every agent of this user from controlling devices, in every gateway
     Pause {
         // This says why the state folder may be the wrong one, if the settings are bad.
@@ -207,7 +211,7 @@ fn check_flags(command: &Command, is_demo: bool, has_gateway: bool) -> Result<()
         Cli::command().error(ErrorKind::ArgumentConflict, message).exit();
     }
     if has_gateway && !command.can_be_remote() {
-        return Err("--gateway goes with `discover`, `ctl`, `ble`, `pause`, `resume`, `doctor` or `setup`; \
+        return Err("--gateway goes with `discover`, `ctl`, `device`, `ble`, `pause`, `resume`, `doctor` or `setup`; \
                     for an MCP client there is `connect URL`");
     }
     Ok(())
@@ -242,6 +246,7 @@ impl Command {
             Self::Doctor(doctor) => doctor.run(env).await,
             Self::Discover(discover) => discover.run(env).await,
             Self::Ctl(ctl) => ctl.run(env).await,
+            Self::Device(device) => device.run(env).await,
             Self::Pause { state_doubt } => pause::run(&env, PauseChange::Pause, state_doubt).await,
             Self::Resume => pause::run(&env, PauseChange::Resume, None).await,
             Self::Audit(audit) => audit.run(env).await,
@@ -257,9 +262,13 @@ impl Command {
     /// Returns true if the command can work through a shared gateway.
     fn can_be_remote(&self) -> bool {
         match self {
-            Self::Discover(_) | Self::Ctl(_) | Self::Doctor(_) | Self::Setup(_) | Self::Pause { .. } | Self::Resume => {
-                true
-            }
+            Self::Discover(_)
+            | Self::Ctl(_)
+            | Self::Device(_)
+            | Self::Doctor(_)
+            | Self::Setup(_)
+            | Self::Pause { .. }
+            | Self::Resume => true,
             #[cfg(feature = "ble")]
             Self::Ble(_) => true,
             _ => false,
@@ -319,17 +328,21 @@ impl CommandEnv {
             providers.push(Arc::new(bmahs_demo::House));
         }
         #[cfg(feature = "ble")]
-        let bluetooth = crate::ble::Bluetooth::new(&self.config, &self.ble, self.demo)?;
+        let bluetooth = crate::ble::Bluetooth::new(&self.config, &self.ble, &self.live.devices, self.demo)?;
         #[cfg(feature = "ble")]
         providers.push(bluetooth.bridge.clone());
+        let tokens_dir = self.real_state_dir();
         let gateway = Gateway::start(self.config, self.live, providers);
+        if let Ok(tokens_dir) = tokens_dir {
+            gateway.read_tokens_with(Box::new(move || crate::access::token_rights(&tokens_dir)));
+        }
         let reloader = Reloader {
             gateway: gateway.clone(),
             #[cfg(feature = "ble")]
             ble: tokio::sync::watch::Sender::new(self.ble.live),
         };
         #[cfg(feature = "ble")]
-        gateway.spawn(bluetooth.follow(reloader.ble.subscribe()));
+        gateway.spawn(bluetooth.follow(reloader.ble.subscribe(), gateway.settings()));
         gateway.spawn(reloader.run());
         Ok(gateway)
     }

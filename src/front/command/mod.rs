@@ -9,6 +9,7 @@ use bmahs_device::{Context, Progress, unix_time};
 use bmahs_gateway::{
     Gateway,
     journal::Happening,
+    manage::{self, DeviceRequest},
     owner::Owner,
     registry::TypeFilter,
     session::{CallArgs, CallReport, CallTarget, Intent, Session, SessionOptions},
@@ -64,6 +65,9 @@ pub enum CommandRequest {
     Tool {
         name: String,
         args: Fields,
+    },
+    Manage {
+        body: DeviceRequest,
     },
 }
 
@@ -137,6 +141,7 @@ impl CommandSession {
                 Some(result) => return result.fields,
                 None => ("tool", Err(Failure::bad_arg(format!("There is no tool {name:?}.")))),
             },
+            CommandRequest::Manage { body } => return manage::serve(&self.session, body, context).await.into_fields(),
             CommandRequest::Describe { device } => (common::DESCRIBE, self.describe(&device, context).await),
             CommandRequest::WaitForDiscovery => {
                 let time_left = self.options.search_timeout.saturating_sub(self.uptime);
@@ -201,7 +206,8 @@ impl CommandSession {
             operations.push(Operation { read_only: policy.is_read_only(&handle.id, operation), ..operation.clone() });
         }
         // The newest dialect can say all that a hello holds.
-        let offered = Hello { operations: operations.into(), dialect: Default::default(), ..(*hello).clone() };
+        let mut offered = Hello { operations: operations.into(), dialect: Default::default(), ..(*hello).clone() };
+        offered.identity.name = self.session.shown_name(&handle.id);
         Ok(fields! { "hello": offered.to_line(Fields::new()) })
     }
 
@@ -253,7 +259,8 @@ impl CommandSession {
             if entry.hello.is_some() && is_named && filter.types.admits(&identity.kind) {
                 let mut event =
                     fields! { "event": Happening::Arrived.name(), "device": entry.id(), "time": unix_time() };
-                let mut introduction = fields! { "name": identity.name, "type": identity.kind };
+                let settings = self.session.policy.settings();
+                let mut introduction = fields! { "name": settings.devices.shown_name(identity), "type": identity.kind };
                 entry.secrets().hide(&mut introduction);
                 event.extend(introduction);
                 events.push(event);

@@ -81,6 +81,7 @@ impl Console {
             .route(&path("sign-out"), post(logins::sign_out))
             .route(&path("view"), post(view::view))
             .route(&path("answer"), post(operator_actions::answer))
+            .route(&path("device"), post(operator_actions::device))
             .route(&path("pause"), post(operator_actions::pause))
             .layer(DefaultBodyLimit::max(MAX_MESSAGE))
             .layer(middleware::map_response(assets::add_security_headers))

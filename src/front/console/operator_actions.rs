@@ -1,7 +1,8 @@
-//! What only an operator may do: answer a question, take a device back, pause. Each goes into the audit trail.
+//! What only an operator may do: answer a question, take a device back, set one up, pause. Each goes into the audit trail.
 
 use axum::{Json, response::Response};
-use bmahs_gateway::{failures, session::CallReport};
+use bmahs_device::Progress;
+use bmahs_gateway::{failures, manage, session::CallReport};
 use bmahs_protocol::{Failure, Fields, Outcome, fields};
 use bmahs_source::Verdict;
 use serde::Deserialize;
@@ -39,6 +40,15 @@ pub(super) async fn release(console: ConsoleState, operator: Operator, Json(requ
     run_to_completion(async move {
         let outcome = console.release(&request.device).await;
         console.audit_and_respond(&operator, "release", outcome)
+    })
+    .await
+}
+
+pub(super) async fn device(operator: Operator, Json(request): Json<manage::DeviceRequest>) -> Response {
+    run_to_completion(async move {
+        let session = &operator.owner.session;
+        let context = session.context(Progress::default());
+        respond(manage::serve(session, request, &context).await)
     })
     .await
 }

@@ -178,6 +178,6 @@ fn sort_for_display(session: &Session, entries: &mut [&Entry]) {
     let settings = session.policy.settings();
     entries.sort_by_cached_key(|&entry| {
         let is_pinned = settings.devices.get(entry.id()).is_some_and(|table| table.pinned);
-        (entry.hello.is_none(), !is_pinned, entry.listing.rank, entry.identity().name.as_str())
+        (entry.hello.is_none(), !is_pinned, entry.listing.rank, settings.devices.shown_name(entry.identity()))
     });
 }

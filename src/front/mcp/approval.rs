@@ -15,7 +15,7 @@ use rmcp::{
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use crate::tools::Toolbox;
+use crate::tools::{LABEL_TOOL, Toolbox};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
 /// A question and its answer go by this key among a call's input requests and responses.
@@ -50,7 +50,7 @@ impl Elicitor {
         call: &CallToolRequestParams,
         request: &RequestContext<RoleServer>,
     ) -> Option<Arc<Self>> {
-        if !toolbox.session().policy.may_ask() {
+        if !toolbox.session().policy.may_ask() && call.name != LABEL_TOOL {
             return None;
         }
         let modes = request.client_capabilities()?.elicitation?;

@@ -5,6 +5,7 @@ use std::{error::Error, time::Duration};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bmahs_device::async_trait;
 use bmahs_gateway::{config::Setting, text};
+use bmahs_protocol::Fields;
 use futures_util::{
     StreamExt,
     stream::{self, BoxStream},
@@ -14,6 +15,7 @@ use reqwest::{
     header::{self, HeaderMap, HeaderValue},
 };
 use rustls::CertificateError;
+use serde::Serialize;
 use serde_json::Value;
 use sse_stream::SseStream;
 use url::Url;
@@ -37,6 +39,7 @@ const TRUST_ADVICE: &str = "if it is your own, use the whole URL that `token add
                             or put the path of its PEM file, or of its issuer's, in BMAHS_GATEWAY_CA";
 const CONSOLE_TIMEOUT: Duration = Duration::from_secs(15);
 
+#[derive(Clone)]
 pub struct HttpRemote {
     client: Client,
     url: Url,
@@ -85,6 +88,15 @@ impl HttpRemote {
 
     /// Posts to one of the console's routes, and returns the reply if it is `ok`. That takes an operator's token.
     pub async fn post_to_console(&self, route: &str, body: &Value) -> Result<Value, RemoteError> {
+        let result = self.ask_console(route, body).await?;
+        match result.get("error").and_then(Value::as_str) {
+            Some(reason) => Err(RemoteError::Refused(text::brief(reason, 300))),
+            None => Ok(result.into()),
+        }
+    }
+
+    /// Does what [`post_to_console`](Self::post_to_console) does, but returns a refusal as the result that it is.
+    pub async fn ask_console(&self, route: &str, body: &impl Serialize) -> Result<Fields, RemoteError> {
         let mut url = self.url.clone();
         url.set_path(&format!("{}{route}", console::ROOT));
         let request = self.client.post(url).json(body).timeout(CONSOLE_TIMEOUT);
@@ -95,11 +107,11 @@ impl HttpRemote {
                            `bmahs-mcp token add NAME --operator` makes one there.";
             return Err(RemoteError::Refused(message.into()));
         }
-        let body: Value = response.json().await.unwrap_or_default();
-        match body["error"].as_str() {
-            None if body["ok"] == true => Ok(body),
-            None => Err(RemoteError::Unanswered(format!("HTTP {status}. Check the URL."))),
-            Some(reason) => Err(RemoteError::Refused(text::brief(reason, 300))),
+        let result: Fields = response.json().await.unwrap_or_default();
+        if result.contains_key("error") || result.get("ok") == Some(&Value::Bool(true)) {
+            Ok(result)
+        } else {
+            Err(RemoteError::Unanswered(format!("HTTP {status}. Check the URL.")))
         }
     }
 

@@ -71,19 +71,6 @@ fn a_peripheral_is_denied_by_its_address_or_the_operators_name() {
 }
 
 #[test]
-fn a_refused_write_names_the_file_and_the_lines_that_grant_it() {
-    let product = simulated();
-    let refusal = product.run(&["ctl", CURTAIN, "stop"]).json();
-    let message = refusal["error"].as_str().unwrap();
-    assert!(message.contains(product.home().join("config.toml").to_str().unwrap()), "{message}");
-    let quoted: Vec<_> = message.split('`').collect();
-    product.rewrite_config(&format!("{}\n{}", quoted[3], quoted[1]));
-    let mut client = product.serve();
-    client.ok("bmahs_read", json!({ "device": CURTAIN, "action": "read" }));
-    client.ok("bmahs_call", json!({ "device": CURTAIN, "action": "stop" }));
-}
-
-#[test]
 fn a_bridge_follows_the_policy_in_its_events_and_its_hello() {
     const STRAP: &str = "ble-c2de00000004";
     const WEATHER: &str = "ble-c2de00000003";
@@ -127,7 +114,7 @@ fn a_bridge_audits_each_caller_as_itself_and_shows_it_no_path() {
     let (mut neighbour, _) = Neighbour::connect(&lines.next().unwrap()).unwrap();
     for agent in ["attic", "bmahs-mcp-cli"] {
         let (reply, _) = neighbour.ask("stop", json!({ "agent": agent }));
-        assert!(reply["error"]["message"].as_str().unwrap().contains("the bridge's config file"), "{reply}");
+        assert!(reply["error"]["message"].as_str().unwrap().contains("`bmahs-mcp device set "), "{reply}");
     }
     let owners = || {
         let trail = product.run(&["audit", "--json"]).stdout;
@@ -220,8 +207,10 @@ fn promise_7_an_agent_cannot_take_away_the_name_that_a_rule_goes_by() {
         product.rewrite_config(rule);
         let mut client = product.serve();
         client.ok("bmahs_read", json!({ "device": CURTAIN, "action": "read" }));
-        client.fails("denied", "bmahs_call", name("Something else"));
-        client.fails("denied", "bmahs_call", adapter("forget", json!({ "peripheral": CURTAIN })));
+        let refusal = client.fails("denied", "bmahs_call", name("Something else"));
+        assert!(refusal["error"].as_str().unwrap().contains("has not approved"), "{rule}: {refusal}");
+        client.ok("bmahs_call", adapter("forget", json!({ "peripheral": CURTAIN })));
+        assert_eq!(client.ok("bmahs_call", adapter("add", json!({ "peripheral": CURTAIN })))["name"], "Garage door");
     }
     product.rewrite_config("approve = ['*__move']");
     product.serve().ok("bmahs_call", name("Something else"));

@@ -56,7 +56,8 @@ async fn run_scan(request: &Request) -> Reply {
     let fragment = name.as_deref().unwrap_or_default().to_lowercase();
     listen(request, SCAN_DURATION).await?;
     let mut found = request.heard_lately(|sighting| {
-        sighting.name().to_lowercase().contains(&fragment)
+        let has_fragment = |name: &str| name.to_lowercase().contains(&fragment);
+        (has_fragment(sighting.name()) || request.given_name(sighting.address).is_some_and(|name| has_fragment(&name)))
             && after.as_ref().is_none_or(|after| sighting.address.to_string() > after.to_uppercase())
             && service.is_none_or(|it| sighting.advertises(it))
     });
@@ -102,6 +103,7 @@ fn known_facts(request: &Request, sighting: &Sighting) -> Fields {
     let fleet = &request.fleet;
     let mut known = fields! {
         "id": fleet.member(sighting.address).map(|_| sighting.address.device_id()),
+        "given_name": request.given_name(sighting.address),
         "recognised": fleet.recognise(sighting),
         "forgotten": fleet.is_forgotten(sighting.address),
         "rotating_address": sighting.rotating,

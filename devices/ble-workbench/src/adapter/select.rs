@@ -134,6 +134,21 @@ impl Request {
         selector
     }
 
+    /// Returns the name that the operator or an agent has given the peripheral.
+    pub(super) fn given_name(&self, address: Address) -> Option<String> {
+        self.context.scope().visibility.as_ref()?.given_name(&address.device_id())
+    }
+
+    /// Returns the peripherals that were given the selector's name, whether or not they are here.
+    pub(super) fn named(&self, selector: &PeripheralSelector) -> Vec<Address> {
+        match (selector, &self.context.scope().visibility) {
+            (PeripheralSelector::Name(name), Some(visibility)) => {
+                visibility.named(name).iter().filter_map(|id| id.parse().ok()).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
     async fn select(&self, selector: &PeripheralSelector) -> Result<Address, Problem> {
         match self.resolve_alias(selector.clone()) {
             PeripheralSelector::Address(address) if self.sees(address) => Ok(address),
@@ -164,7 +179,8 @@ impl Request {
 
     /// Returns the devices and the strangers that the selector matches, if there are any.
     fn candidates(&self, selector: &PeripheralSelector) -> Option<Vec<Address>> {
-        let mut found = Vec::new();
+        let mut found = self.named(selector);
+        found.retain(|address| self.sees(*address));
         for member in self.fleet.members() {
             if selector.matches(member.address(), &member.name()) && self.sees(member.address()) {
                 found.push(member.address());

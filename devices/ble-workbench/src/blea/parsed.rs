@@ -49,6 +49,7 @@ pub struct Device {
     pub service_uuids: Vec<String>,
     /// Only `scan` gives this key and those below it.
     pub id: Option<String>,
+    pub given_name: Option<String>,
     pub recognised: Option<Value>,
     pub encrypted: Option<String>,
     pub decoded: Option<Readings>,

@@ -39,7 +39,7 @@ async fn an_added_peripheral_gets_operations_from_its_table_but_no_grant() {
     assert_eq!(add(json!({"peripheral": id(9)})).await.unwrap_err().code.name(), "offline");
     assert!(bench.ids().is_empty());
 
-    assert_eq!(add(json!({"peripheral": "c2:00:00:00:00:01", "name": "Heater"})).await.unwrap()["name"], "Heater");
+    assert_eq!(add(json!({"peripheral": "c2:00:00:00:00:01"})).await.unwrap()["name"], "Gadget");
     assert_eq!(bench.actions(1), ["read", "watch", "write_set_point", "write_value_bb02", "write_value_bb02_1"]);
     bench.call(&id(1), "write_set_point", json!({"value": 21.5})).await.unwrap();
     let write_hex = async || bench.call(&id(1), "write_value_bb02_1", json!({"hex": "02"})).await;
@@ -78,14 +78,13 @@ async fn adding_and_forgetting_last_and_reach_other_processes() {
         Bench::new([gadget(1), thermometer(2)], settings).await
     };
     let (running, command) = (start().await, start().await);
-    command.call("ble", "add", json!({"peripheral": "Gadget", "name": "Heater"})).await.unwrap();
+    command.call("ble", "add", json!({"peripheral": "Gadget"})).await.unwrap();
     command.call("ble", "forget", json!({"peripheral": "thermometer 2"})).await.unwrap();
     until("the other has followed", || running.ids() == [id(1)]).await;
     running.bridge.stop().await;
 
     let later = start().await;
     assert_eq!(later.ids(), [id(1)], "the thermometer is still advertising");
-    assert_eq!(later.host(&id(1)).hello().identity.name, "Heater");
     assert!(later.actions(1).contains(&"write_set_point".into()));
     later.call("ble", "add", json!({"peripheral": id(2)})).await.unwrap();
     assert_eq!(later.read(2).await.unwrap()["readings"]["temperature"]["value"], 25.06);

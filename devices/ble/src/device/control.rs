@@ -168,7 +168,14 @@ impl Peripheral {
     /// Refuses early what the guard would refuse anyway, but only after a connection had been made for nothing.
     fn check_grant(&self, context: &Context) -> Result<(), Error> {
         match context.grants {
-            Grants::Operator => self.central.guard().check_peripheral(self.address),
+            Grants::Operator => {
+                let granted = self.central.guard().check_peripheral(self.address);
+                // The operator may not see what a model is told, so the log has the remedy too.
+                if let Err(refusal) = &granted {
+                    tracing::info!("{}: {refusal}", self.address.device_id());
+                }
+                granted
+            }
             Grants::Network => Err(Error::Denied("callers on the network may only read".into())),
         }
     }

@@ -36,9 +36,9 @@ pub fn actions(state: &PeripheralState, guard: &Guard) -> Vec<String> {
     names.filter(|name| !common::contains(name)).collect()
 }
 
-/// Returns the name from the configuration, or else the one given with `add`, or else its own.
+/// Returns its own name, unless it has one from an earlier version's `add` that the gateway has not taken over yet.
 pub fn name(state: &PeripheralState) -> String {
-    match state.settings().name.as_deref().or(state.given_name()) {
+    match state.given_name() {
         Some(name) => name.to_owned(),
         None => own_name(state),
     }

@@ -258,6 +258,10 @@ impl LocalDevice for Peripheral {
         *self.value_sink.lock() = Some(sink);
     }
 
+    fn signal(&self) -> Option<i16> {
+        self.central.nearby().get(self.address)?.sighting.rssi
+    }
+
     fn trouble(&self) -> Option<Trouble> {
         self.find_trouble()
     }

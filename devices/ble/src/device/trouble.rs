@@ -12,24 +12,29 @@ impl Peripheral {
         let kind = match state.problem() {
             Some(DecodeError::NeedsKey) => TroubleKind::NeedsKey,
             Some(DecodeError::WrongKey) => TroubleKind::WrongKey,
-            // Only the config file makes a device of a peripheral that nothing has been learnt from.
+            // Only the operator's settings make a device of a peripheral that nothing has been learnt from.
             None if record.last_heard.is_none() && record.description.is_blank() => TroubleKind::NeverHeard,
             _ => return None,
         };
+        let is_key_in_file = state.settings().is_key_in_file;
         drop(state);
         let guard = self.central.guard();
-        let place = guard.place_of(self.address);
+        let command = guard.set_command(self.address, "--key");
         let advice = match kind {
             TroubleKind::NeedsKey => {
-                format!(
-                    "This sensor encrypts its readings. The operator must put `key = \"ITS 32 HEX DIGITS\"` {place}."
-                )
+                format!("This sensor encrypts its readings. The operator must give its key, with {command}.")
             }
-            TroubleKind::WrongKey => {
+            TroubleKind::WrongKey if is_key_in_file => {
+                let place = guard.place_of(self.address);
                 format!("The key does not fit this sensor's packets. The operator must correct `key` {place}.")
             }
+            TroubleKind::WrongKey => {
+                format!(
+                    "The key does not fit this sensor's packets. The operator must give the right one, with {command}."
+                )
+            }
             TroubleKind::NeverHeard => format!(
-                "Nothing has ever been heard from the address {}, which {} names.",
+                "Nothing has ever been heard from the address {}, which was given in {} or to `bmahs-mcp device set`.",
                 self.address,
                 guard.file_name()
             ),

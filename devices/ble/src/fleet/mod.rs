@@ -7,6 +7,7 @@
 mod admission;
 mod disk;
 mod eviction;
+mod key;
 mod listing;
 mod polling;
 mod reload;

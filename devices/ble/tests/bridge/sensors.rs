@@ -119,9 +119,8 @@ async fn a_store_that_cannot_be_used_does_not_stop_readings() {
 
 #[tokio::test(start_paused = true)]
 async fn a_sensor_not_heard_yet_says_so_after_a_short_wait() {
-    let settings = configured(1, PeripheralSettings { name: Some("Cellar".into()), ..Default::default() });
+    let settings = configured(1, PeripheralSettings::default());
     let bench = Bench::new([], settings).await;
-    assert_eq!(bench.host(&id(1)).hello().identity.name, "Cellar");
     let failure = bench.read(1).await.unwrap_err();
     assert!(failure.retryable && failure.message.contains("not been heard yet"), "{failure}");
 
@@ -130,7 +129,6 @@ async fn a_sensor_not_heard_yet_says_so_after_a_short_wait() {
         bench.sim.add(thermometer(1));
     });
     assert_eq!(read.unwrap()["readings"]["temperature"]["value"], 25.06);
-    assert_eq!(bench.host(&id(1)).hello().identity.name, "Cellar");
 }
 
 #[tokio::test(start_paused = true)]
@@ -250,10 +248,16 @@ async fn a_scan_says_what_an_encrypted_sensor_lacks() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_nameless_sensor_that_is_given_a_name_is_still_known_by_the_one_it_had() {
-    let nameless = Peripheral::new(address(1), "").service_data(BTHOME, &[0x40, 0x01, 93]);
-    let bench = Bench::new([nameless], Settings::default()).await;
-    let before = bench.host(&id(1)).hello().identity.name;
-    bench.call("ble", "add", json!({ "peripheral": id(1), "name": "Harmless" })).await.unwrap();
-    assert_eq!(bench.hosted(&id(1)).device.unwrap().other_names(), [before, "Harmless".to_owned()]);
+async fn a_key_is_tried_on_the_sensors_packets_without_changing_the_sensor() {
+    let packet = hex::decode("414abdf4010000e8e61443").unwrap();
+    let sealed = Peripheral::new(address(1), "").service_data(BTHOME, &packet);
+    let bench = Bench::new([sealed, thermometer(2)], Settings::default()).await;
+    let trial = async |number, byte: &str| bench.bridge.try_key(&id(number), &byte.repeat(16)).await;
+    assert_eq!(trial(1, "11").await.unwrap(), Some(bmahs_source::KeyTrial::Fits));
+    assert!(trial(1, "22").await.unwrap_err().message.contains("does not fit"));
+    assert!(trial(2, "11").await.unwrap_err().message.contains("not encrypted"));
+    assert_eq!(trial(3, "11").await.unwrap(), Some(bmahs_source::KeyTrial::Untried));
+
+    let failure = bench.read(1).await.unwrap_err();
+    assert!(failure.message.contains(&format!("`bmahs-mcp device set {} --key`", id(1))), "{failure}");
 }

@@ -69,52 +69,34 @@ async fn by_agent(bench: &Bench, action: &str, args: Value) -> Result<Value, Fai
 }
 
 #[tokio::test]
-async fn an_agent_can_neither_replace_nor_forget_the_operators_name() {
+async fn an_agent_cannot_forget_a_name_that_no_gateway_has_taken_over() {
     let (_folder, file) = stored(FORMAT_1);
     let bench = house(&file).await;
     by_agent(&bench, "add", json!({"peripheral": NURSERY})).await.unwrap();
-    by_agent(&bench, "add", json!({"peripheral": NURSERY, "name": "Nursery"})).await.unwrap();
-    for (action, args) in
-        [("add", json!({"peripheral": NURSERY, "name": "Attic"})), ("forget", json!({"peripheral": NURSERY}))]
-    {
-        let failure = by_agent(&bench, action, args).await.unwrap_err();
-        assert!(failure.code.name() == "denied" && failure.message.contains("operator named"), "{failure}");
-    }
+    let failure = by_agent(&bench, "forget", json!({"peripheral": NURSERY})).await.unwrap_err();
+    assert!(failure.code.name() == "denied" && failure.message.contains("operator named"), "{failure}");
     assert_eq!(house(&file).await.host(NURSERY).hello().identity.name, "Nursery");
 
-    assert_eq!(
-        bench.call("ble", "add", json!({"peripheral": NURSERY, "name": "Attic"})).await.unwrap()["name"],
-        "Attic"
-    );
+    bench.bridge.drop_kept_name(NURSERY).await;
+    assert!(house(&file).await.bridge.kept_names().await.is_empty());
+    assert_eq!(periods(&file), 9);
     bench.call("ble", "forget", json!({"peripheral": NURSERY})).await.unwrap();
     assert_eq!(periods(&file), 0);
 }
 
 #[tokio::test]
-async fn an_agent_can_change_its_own_names_and_its_forgetting_keeps_the_history() {
+async fn an_agents_forgetting_keeps_the_history() {
     let folder = tempfile::tempdir().unwrap();
     let settings = || Settings { store: Some(folder.path().join("ble.sqlite")), ..Settings::default() };
     let first = Bench::new([thermometer(1)], settings()).await;
     first.read(1).await.unwrap();
-    by_agent(&first, "add", json!({"peripheral": id(1), "name": "Hall"})).await.unwrap();
+    by_agent(&first, "add", json!({"peripheral": id(1)})).await.unwrap();
     by_agent(&first, "forget", json!({"peripheral": id(1)})).await.unwrap();
     assert!(first.ids().is_empty());
 
     let second = Bench::new([thermometer(1).service_data(BTHOME, &[0x40, 0x02, 0xe8, 0x03])], settings()).await;
-    for name in ["Porch", "Cellar"] {
-        assert_eq!(by_agent(&second, "add", json!({"peripheral": id(1), "name": name})).await.unwrap()["name"], name);
-    }
+    by_agent(&second, "add", json!({"peripheral": id(1)})).await.unwrap();
     assert_eq!(second.call(&id(1), "history", json!({})).await.unwrap()["readings"]["temperature"]["max"], 25.06);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_name_from_the_configuration_is_not_overruled_in_silence() {
-    let mut settings = Settings::default();
-    settings.peripherals.entry(address(1)).or_default().name = Some("Bedroom".into());
-    let bench = Bench::new([thermometer(1)], settings).await;
-    let failure = bench.call("ble", "add", json!({"peripheral": id(1), "name": "Nursery"})).await.unwrap_err();
-    assert!(failure.message.contains("configuration file names this peripheral \"Bedroom\""), "{failure}");
-    bench.call("ble", "add", json!({"peripheral": id(1), "name": "Bedroom"})).await.unwrap();
 }
 
 #[tokio::test]

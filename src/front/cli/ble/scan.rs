@@ -130,7 +130,7 @@ fn scan_row(device: Device) -> [String; 7] {
     [
         device.identifier,
         show::or_dash(device.rssi),
-        show::or_dash(device.name),
+        show::or_dash(device.given_name.or(device.name)),
         cell(&device.recognised.unwrap_or_default()),
         show::or_dash(device.id),
         services.join(", "),

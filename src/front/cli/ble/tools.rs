@@ -54,7 +54,9 @@ impl Command {
                 front.call("forget", fields! { "peripheral": peripheral }, show_forgotten).await
             }
             Self::Decode => {
-                let settings = crate::ble::decoding(&front.env.config, &front.env.ble)?;
+                let mut env = front.env;
+                env.live.load_stored(&env.config)?;
+                let settings = crate::ble::decoding(&env.config, &env.ble, &env.live.devices)?;
                 stdout::exit(decode_lines(io::stdin().lock(), io::stdout().lock(), &settings), 0)
             }
             Self::Mcp if front.env.gateway.is_some() => {

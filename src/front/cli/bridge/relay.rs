@@ -40,12 +40,14 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// Takes the config file's path out of a refusal, since the LAN has no business with this machine's paths.
+    /// Takes the config file and the state folder out of a refusal, since the LAN has no business with this machine's paths.
     fn hide_config_path(&self, mut failure: Failure) -> Failure {
         if let Some(source) = &self.bridge.gateway.config.source {
             let file = source.file.display().to_string();
             failure.message = failure.message.replace(&file, "the bridge's config file");
         }
+        let prefix = crate::ble::command_prefix(&self.bridge.gateway.config);
+        failure.message = failure.message.replace(&format!("`{prefix}bmahs-mcp"), "`bmahs-mcp");
         failure
     }
 }
@@ -59,6 +61,7 @@ impl Device for Relay {
             (operation.read_only || *allow_control) && session.policy.offers(&own, &operation.name)
         });
         let mut hello = Hello { operations: offered.cloned().collect(), status: Default::default(), ..own.clone() };
+        hello.identity.name = session.policy.settings().devices.shown_name(&own.identity).to_owned();
         hello.identity.id = published_id(own.id(), via);
         if hello.identity.model.is_empty() {
             hello.identity.model = "Bluetooth LE peripheral".into();

@@ -5,6 +5,7 @@ use std::{error::Error, sync::Arc, time::Duration};
 use bmahs_device::{Context, Progress, async_trait};
 use bmahs_gateway::{
     Gateway, failures,
+    manage::DeviceRequest,
     session::{CallArgs, CallReport},
 };
 use bmahs_protocol::{Failure, Fields, GatewayReason, Hello};
@@ -82,6 +83,10 @@ impl Caller for LocalCaller {
 
     async fn tool(&self, name: &str, args: Fields, context: &Context) -> Fields {
         self.perform(name, CommandRequest::Tool { name: name.into(), args }, context).await
+    }
+
+    async fn manage(&self, request: DeviceRequest, context: &Context) -> Fields {
+        self.perform("device", CommandRequest::Manage { body: request }, context).await
     }
 
     async fn describe(&self, device: &str, context: &Context) -> Result<Hello, Failure> {

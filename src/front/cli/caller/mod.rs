@@ -7,7 +7,7 @@ mod tool_client;
 use std::{error::Error, process::ExitCode};
 
 use bmahs_device::{Context, Progress, async_trait};
-use bmahs_gateway::session::CallArgs;
+use bmahs_gateway::{manage::DeviceRequest, session::CallArgs};
 use bmahs_protocol::{Failure, Fields, Hello};
 use serde_json::Value;
 
@@ -26,6 +26,9 @@ pub trait Caller {
     /// Calls one of the tools that a model has. Only a gateway that `--gateway` names cuts the result.
     #[allow(dead_code, reason = "the commands that need it follow")]
     async fn tool(&self, name: &str, args: Fields, context: &Context) -> Fields;
+
+    /// Makes a request that only the operator may make. With `--gateway` that takes an operator's token.
+    async fn manage(&self, request: DeviceRequest, context: &Context) -> Fields;
 
     /// Returns the device's hello. It has only the operations that we may call, and marks those that only read.
     async fn describe(&self, device: &str, context: &Context) -> Result<Hello, Failure>;

@@ -12,6 +12,7 @@ use std::{
 use bmahs_device::{Context, Progress, async_trait, random_hex};
 use bmahs_gateway::{
     failures,
+    manage::DeviceRequest,
     session::{CallArgs, CallReport, occupy_operation},
 };
 use bmahs_protocol::{Failure, Fields, Hello, Operation, common, fields};
@@ -36,6 +37,9 @@ const DEVICES_PER_PAGE: u32 = 1000;
 
 pub(super) struct RemoteCaller {
     tools: ToolClient,
+    console: HttpRemote,
+    /// The token is an operator's, which makes no owner that would have to leave.
+    is_operator: Cell<bool>,
     owner: String,
     options: CallerOptions,
     /// The owner outlives this run, since the user has its name.
@@ -51,9 +55,18 @@ impl RemoteCaller {
             Some(_) => return Err("that token was not printed by a `ctl` with --gateway".into()),
             None => format!("{OWNER_PREFIX}{}", random_hex::<8>()),
         };
-        let tools = ToolClient::shared(HttpRemote::new(url, config, &owner)?);
+        let console = HttpRemote::new(url, config, &owner)?;
+        let tools = ToolClient::shared(console.clone());
         let is_owner_kept = Cell::new(options.token.is_some());
-        Ok(Self { tools, owner, options, is_owner_kept, tether: OnceCell::new() })
+        Ok(Self {
+            tools,
+            console,
+            is_operator: Cell::new(false),
+            owner,
+            options,
+            is_owner_kept,
+            tether: OnceCell::new(),
+        })
     }
 
     /// Sends an action. If the options say how to occupy the device, it does that first.
@@ -171,6 +184,14 @@ impl Caller for RemoteCaller {
         }
     }
 
+    async fn manage(&self, request: DeviceRequest, _: &Context) -> Fields {
+        self.is_operator.set(true);
+        match self.console.ask_console("device", &request).await {
+            Ok(result) => result,
+            Err(error) => CallReport::new("device", Err(error.into())).into_fields(),
+        }
+    }
+
     async fn describe(&self, device: &str, context: &Context) -> Result<Hello, Failure> {
         let args = fields! { "device": device };
         let mut described = self.tools.read_all_pages("bmahs_describe", args, &["operations", "ops"], context).await?;
@@ -197,7 +218,7 @@ impl Caller for RemoteCaller {
     }
 
     async fn close(&self) {
-        if !self.is_owner_kept.get() {
+        if !self.is_owner_kept.get() && !self.is_operator.get() {
             self.tools.remote.leave().await;
         }
     }

@@ -210,7 +210,7 @@ impl PeripheralState {
         self.has_private_address && !has_lasted && !self.is_sleepy()
     }
 
-    /// Returns the name that a user gave with `add`.
+    /// Returns the name that an earlier version stored with `add`, until the gateway has taken it over.
     pub fn given_name(&self) -> Option<&str> {
         match &self.record.choice {
             Choice::Added { name, .. } => name.as_deref(),
