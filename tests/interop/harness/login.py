@@ -25,6 +25,7 @@ set -e
 exec 3<"$PROGRAM"
 mount -t tmpfs -o mode=755 none /run
 mount -t tmpfs -o mode=755 none /var/lib/systemd
+mount -t tmpfs -o mode=755 none /usr/local/bin
 mount -t cgroup2 none /sys/fs/cgroup
 [ ! -e /dev/tty0 ] || mount --bind /dev/null /dev/tty0
 mkdir -p /run/bin /run/dbus /run/systemd/system /sys/fs/cgroup/user "$XDG_RUNTIME_DIR" "$HOME"
@@ -54,12 +55,12 @@ class Login:
     """`bmahs-mcp` is on the user's PATH, and `settings` are variables of the user's shell."""
 
     def __init__(self, host: Host, binary: Path, user: str, home: str = "/run/home", **settings: str) -> None:
-        self._host = host
+        self.host = host
         self._id = str(USERS[user])
         session = {
             "USER": user,
             "HOME": home,
-            "PATH": "/run/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+            "PATH": "/run/bin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
             "XDG_RUNTIME_DIR": f"/run/user/{self._id}",
         }
         self._shell = session | settings
@@ -71,14 +72,19 @@ class Login:
         outer = host.start(*join_group, *unshare, *_only(variables), "sh", "-c", INIT)
         assert outer.stdout
         assert outer.stdout.readline() == b"ready\n"
-        self._init = Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text().strip()
-        self.home = Path(f"/proc/{self._init}/root{home}")
+        init = Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text().strip()
+        self._enter = ["nsenter", "--target", init, "--mount", "--pid"]
+        self.home = Path(f"/proc/{init}/root{home}")
         self._await_systemd()
+
+    def command(self, *words: str, **variables: str) -> list[str]:
+        """The command by which the host runs a program as the user."""
+        become = ["setpriv", "--reuid", self._id, "--regid", self._id, "--clear-groups"]
+        return [*self._enter, *become, *_only(self._shell | variables), *words]
 
     def run(self, script: str, **variables: str) -> subprocess.CompletedProcess[str]:
         """Runs shell commands as the user, in the home folder."""
-        become = ["setpriv", "--reuid", self._id, "--regid", self._id, "--clear-groups"]
-        return self._enter(*become, *_only(self._shell | variables), "sh", "-ec", f"cd\n{script}")
+        return self.host.run(*self.command("sh", "-ec", f"cd\n{script}", **variables))
 
     def ok(self, script: str, **variables: str) -> str:
         done = self.run(script, **variables)
@@ -86,7 +92,7 @@ class Login:
         return done.stdout
 
     def sudo(self, script: str) -> None:
-        done = self._enter("sh", "-ec", script)
+        done = self.host.run(*self._enter, "sh", "-ec", script)
         assert done.returncode == 0, done
 
     def restart_systemd(self) -> None:
@@ -100,9 +106,6 @@ class Login:
 
     def _await_systemd(self) -> None:
         until(lambda: self.run("systemctl --user is-active default.target").returncode == 0, "the user's systemd")
-
-    def _enter(self, *command: str) -> subprocess.CompletedProcess[str]:
-        return self._host.run("nsenter", "--target", self._init, "--mount", "--pid", *command)
 
 
 def _only(variables: dict[str, str]) -> list[str]:
