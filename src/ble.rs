@@ -67,7 +67,7 @@ impl Bluetooth {
                 // All of the simulated house is heard at once, so there is never more to wait for.
                 settings.search = Duration::ZERO;
                 if is_demo {
-                    settings.past = Some(Sim::past_of_house);
+                    settings.past = Some(Sim::past_of_house());
                 } else {
                     settings.store = store_file(config, "ble-sim.sqlite");
                 }
@@ -81,6 +81,11 @@ impl Bluetooth {
         };
         let bridge = Bridge::new(radio, settings)?.with_adapter(Workbench { files });
         Ok(Self { bridge: Arc::new(bridge), kind, drafts, command_prefix })
+    }
+
+    /// Returns true if the radio is simulated or replays a capture.
+    pub fn is_simulation(&self) -> bool {
+        matches!(self.kind, ble::Radio::Sim | ble::Radio::Replay(_))
     }
 
     /// Follows the grants, the peripherals' settings and the paths of profiles, in the config file and as stored.

@@ -13,6 +13,7 @@ pub mod config;
 pub mod directory;
 pub mod discovery;
 pub mod failures;
+pub mod history;
 pub mod journal;
 pub mod lease;
 pub mod link;
@@ -28,6 +29,7 @@ pub mod session;
 pub mod state;
 pub mod stream;
 pub mod text;
+pub mod time;
 pub mod values;
 pub mod wait;
 

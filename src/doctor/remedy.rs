@@ -79,8 +79,8 @@ impl Cause {
             (UnknownVariable, _) => "Check its spelling, or unset it.",
             (FileNotRead, _) => "If it is meant to be read, take the .txt off its name. Notepad adds that by itself.",
             (StoreSetAside, _) => {
-                "A new one was begun, without the history and without what `ble add` and `ble forget` had chosen. \
-                 Repeat those commands, check the disk, and delete the damaged file when you no longer want it."
+                "A new one was begun with what could be read. Repeat any `ble add` or `ble forget` that is missing, \
+                 check the disk, and delete the damaged file when you no longer want it."
             }
             (NeedsKey, _) => {
                 "BTHome's key is the one that you set in the sensor's app or firmware. Xiaomi's is the bind key, \

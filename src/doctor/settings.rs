@@ -68,20 +68,20 @@ pub fn check_state(config: &Config) -> Finding {
     }
 }
 
-/// Names each store of Bluetooth readings that was found damaged, and was moved out of the way.
+/// Names each SQLite file that was found damaged, and was moved out of the way.
 pub fn damaged_stores(config: &Config) -> Vec<Finding> {
     let Ok(files) = config.state().and_then(std::fs::read_dir) else { return Vec::new() };
     let mut damaged = Vec::new();
     for file in files.flatten() {
         let name = file.file_name().to_string_lossy().into_owned();
         let is_journal = ["-wal", "-shm", "-journal"].iter().any(|end| name.ends_with(end));
-        if name.starts_with("ble.sqlite.damaged") && !is_journal {
+        if ["ble.sqlite.damaged", "history.sqlite.damaged"].iter().any(|start| name.starts_with(start)) && !is_journal {
             damaged.push(file.path());
         }
     }
     damaged.sort();
     let finding = |file: &PathBuf| {
-        let message = format_args!("ble.sqlite was damaged, and was set aside as {}", file.display());
+        let message = format_args!("A file was damaged, and was set aside as {}", file.display());
         Topic::State.problem(Cause::StoreSetAside, message)
     };
     damaged.iter().map(finding).collect()

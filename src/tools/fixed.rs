@@ -14,14 +14,14 @@ use serde_json::Value;
 use super::{
     Effect, Tool, ToolResult,
     args::{bind, device_arg, read_step, step_args},
-    audit, batch, describe, devices, label, schema, stream, wait,
+    audit, batch, describe, devices, history, label, schema, stream, wait,
 };
 use crate::config::ToolConfig;
 
 /// The name of every fixed tool begins with this.
 const PREFIX: &str = "bmahs_";
 
-static TOOLS: LazyLock<[FixedTool; 13]> =
+static TOOLS: LazyLock<[FixedTool; 15]> =
     LazyLock::new(|| FixedKind::ALL.map(|kind| FixedTool { kind, operation: kind.operation() }));
 
 /// A fixed tool is declared as a device's operation is, and so gets the same schema and the same checks.
@@ -45,6 +45,8 @@ pub(super) enum FixedKind {
     Stream,
     Audit,
     Label,
+    History,
+    HistoryExport,
 }
 
 /// Returns the instructions, which steer a model to answer a household's question in two calls at most.
@@ -72,7 +74,7 @@ pub(super) fn find(name: &str) -> Option<&'static FixedTool> {
 }
 
 pub(super) fn tools(config: &ToolConfig) -> impl Iterator<Item = Tool> {
-    TOOLS.iter().map(|tool| Tool {
+    TOOLS.iter().filter(|tool| tool.kind != FixedKind::HistoryExport).map(|tool| Tool {
         name: tool.operation.name.clone(),
         description: tool.operation.description.clone(),
         schema: Arc::new(tool.schema(config)),
@@ -82,7 +84,7 @@ pub(super) fn tools(config: &ToolConfig) -> impl Iterator<Item = Tool> {
 
 impl FixedKind {
     /// The tools are listed in this order.
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 15] = [
         Self::Devices,
         Self::Refresh,
         Self::Describe,
@@ -96,6 +98,8 @@ impl FixedKind {
         Self::Stream,
         Self::Audit,
         Self::Label,
+        Self::History,
+        Self::HistoryExport,
     ];
 
     fn operation(self) -> Operation {
@@ -133,6 +137,8 @@ impl FixedKind {
             Self::Stream => stream::operation(),
             Self::Audit => audit::operation(),
             Self::Label => label::operation(),
+            Self::History => history::operation(),
+            Self::HistoryExport => history::export_operation(),
         }
     }
 }
@@ -198,6 +204,8 @@ impl FixedTool {
             FixedKind::Stream => Box::pin(stream::call(owner, &call, context)).await?,
             FixedKind::Audit => audit::call(session, &call).await?,
             FixedKind::Label => label::call(session, &call, context).await?,
+            FixedKind::History => Box::pin(history::call(session, &call, context)).await?,
+            FixedKind::HistoryExport => Box::pin(history::export(session, &call, context)).await?,
             FixedKind::Screenshot => {
                 let device = session.resolve(&call.get::<String>("device")?, context).await?;
                 return Ok(owner.screens().screenshot(&device, call.optional("max_width")?, context).await);
@@ -224,7 +232,9 @@ impl FixedTool {
                 schema["properties"]["calls"]["items"] = schema::object(step_args().iter(), &unchanged).into();
             }
             FixedKind::Stream => schema["properties"]["to"]["items"] = fields! { "type": "string" }.into(),
-            FixedKind::Wait => schema["properties"]["devices"]["items"] = fields! { "type": "string" }.into(),
+            FixedKind::Wait | FixedKind::History => {
+                schema["properties"]["devices"]["items"] = fields! { "type": "string" }.into();
+            }
             FixedKind::Describe if !config.describe_optional => {
                 schema.insert("required".into(), ["device"].into());
             }

@@ -25,6 +25,7 @@ mod device;
 mod docs;
 mod doctor;
 mod events;
+mod history;
 mod last_check;
 mod leases;
 mod listing;

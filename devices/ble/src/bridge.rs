@@ -5,7 +5,7 @@ use std::{collections::HashMap, io, sync::Arc, thread};
 use bmahs_ble_decode::{Address, Key};
 use bmahs_device::async_trait;
 use bmahs_protocol::{Code, DeviceId, Failure};
-use bmahs_source::{Hosted, KeptName, KeyTrial, Listing, Priority, Provider, Roster};
+use bmahs_source::{Hosted, KeptName, KeyTrial, Listing, Priority, Provider, Roster, history::Archive};
 use tokio::{runtime, sync::SetOnce, time::timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -17,6 +17,7 @@ use crate::{
     profile::ProfilePaths,
     radio::Radio,
     record::Choice,
+    store::StoreArchive,
 };
 
 /// This is the device that stands for the adapter itself, beside the peripherals.
@@ -161,6 +162,13 @@ impl Provider for Bridge {
             let unnamed = Choice::Added { name: None, is_named_by_agent: false };
             StoreWarnings::default().report(fleet.choose(member, unnamed).await);
         }
+    }
+
+    fn archive(&self) -> Option<Arc<dyn Archive>> {
+        if let Some(past) = &self.settings.past {
+            return Some(Arc::new(past.clone()));
+        }
+        Some(Arc::new(StoreArchive(self.settings.store.clone()?)))
     }
 
     async fn stop(&self) {

@@ -9,7 +9,7 @@
 //! The modules `central`, `fleet` and `device` are public so that an [`AdapterDevice`] can work through them.
 
 mod bridge;
-mod history;
+mod past;
 mod settings;
 mod station;
 
@@ -28,6 +28,7 @@ pub mod text;
 use bmahs_source::clock;
 pub use bridge::{AdapterDevice, Bridge};
 pub use clock::Time;
+pub use past::SimulatedPast;
 pub use settings::{PeripheralSettings, Settings};
 
 /// The id of the device that stands for the adapter.

@@ -18,7 +18,7 @@ pub(crate) const SETTLED_EXPIRY: Duration = Duration::from_secs(30 * 24 * 3600);
 /// A real sensor has a few dozen values at most. One that makes up names gets no more room than this.
 const MAX_VALUES: usize = 128;
 
-/// Everything that the store keeps of a peripheral, except its history.
+/// Everything that the store keeps of a peripheral.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PeripheralRecord {
     pub address: Address,

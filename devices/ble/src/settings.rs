@@ -4,12 +4,12 @@ use std::{collections::HashMap, path::PathBuf, time::Duration};
 
 use bmahs_ble_decode::{Address, Key};
 
-use crate::{central::SEARCH_TIMEOUT, guard::Guard, history::Past, profile::Profiles};
+use crate::{SimulatedPast, central::SEARCH_TIMEOUT, guard::Guard, profile::Profiles};
 
 /// A bridge starts with these. The default keeps nothing on disk and writes to no peripheral.
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// This SQLite file keeps peripherals, their last readings and their history.
+    /// This SQLite file keeps peripherals and their last readings. Without one, their history stays in memory too.
     pub store: Option<PathBuf>,
     pub profiles: Profiles,
     pub guard: Guard,
@@ -20,7 +20,7 @@ pub struct Settings {
     /// A call for an unknown id or name listens for it this long.
     pub search: Duration,
     /// Simulated sensors start with this history.
-    pub past: Option<Past>,
+    pub past: Option<SimulatedPast>,
 }
 
 /// The operator can say these things of a single peripheral.

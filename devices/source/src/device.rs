@@ -35,6 +35,11 @@ pub trait LocalDevice: Device {
         None
     }
 
+    /// Returns true if its history should stay off the disk, as that of a passer-by should.
+    fn is_transient(&self) -> bool {
+        false
+    }
+
     /// Returns what the operator has to mend before the device can work.
     fn trouble(&self) -> Option<Trouble> {
         None

@@ -5,6 +5,7 @@
 //! in each call's context, through [`ContextExt`].
 
 pub mod clock;
+pub mod history;
 
 mod approval;
 mod context;

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use bmahs_protocol::{DeviceId, Failure};
 
-use crate::Hosted;
+use crate::{
+    Hosted,
+    history::{Archive, HistoryAccess},
+};
 
 /// A source of in-process devices, such as a radio.
 #[async_trait::async_trait]
@@ -50,6 +53,11 @@ pub trait Provider: Send + Sync + 'static {
     /// Drops such a name, which the gateway keeps from now on.
     async fn drop_kept_name(&self, _id: &str) {}
 
+    /// Returns history that the gateway should move into its own. It must return at once, without reading any.
+    fn archive(&self) -> Option<Arc<dyn Archive>> {
+        None
+    }
+
     /// Lets go of the devices. The process is about to exit, and waits only briefly for this.
     async fn stop(&self) {}
 }
@@ -75,6 +83,11 @@ pub trait Roster: Send + Sync {
     fn add(&self, device: Hosted, listing: Listing);
 
     fn remove(&self, id: &DeviceId);
+
+    /// Returns the history that the gateway keeps of its devices.
+    fn history(&self) -> Option<Arc<dyn HistoryAccess>> {
+        None
+    }
 }
 
 /// How a device appears among the tools.

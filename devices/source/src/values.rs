@@ -20,6 +20,8 @@ pub struct ValueReport<'a> {
     pub values: Vec<ReportedValue<'a>>,
     /// If the device reports by itself, a value holds for this long. After that the device counts as silent.
     pub lifetime: Option<Duration>,
+    /// The device reports each change as it happens.
+    pub announces_changes: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

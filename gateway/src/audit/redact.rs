@@ -50,7 +50,7 @@ pub(super) fn recorded_code(failure: &Failure, secrets: &Secrets) -> String {
 
 /// Hides more than is hidden in a result, where `code` is a status. A caller who sends a code is opening something,
 /// and the arguments of a refused call may have any shape.
-fn hide_pins(name: &str, value: &mut Value) {
+pub(crate) fn hide_pins(name: &str, value: &mut Value) {
     let name = name.to_ascii_lowercase();
     let is_for_pin = name.ends_with("code") || (name.ends_with("pin") && !name.ends_with("spin"));
     if is_for_pin && may_hold_pin(value) {

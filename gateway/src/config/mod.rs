@@ -44,6 +44,8 @@ settings! {
             audit: bool = true,
             audit_payloads: bool = false,
             audit_max_mb: u32 = 64,
+            /// This is false if history is kept only in memory.
+            history: bool = true,
             /// This is true if each device's own `describe` is offered, wherever its operations are listed.
             device_tools: bool = false,
             arg_coerce: bool = true,
@@ -57,6 +59,8 @@ settings! {
             real_state: Option<PathBuf>,
             /// This is true if the gateway is cut off from the LAN, whatever the file says.
             is_off_lan: bool,
+            /// This is true if some devices are simulated, so that history is kept apart from that of the real house.
+            is_simulation: bool,
         }
     }
 }

@@ -7,6 +7,7 @@ use bmahs_source::clock::Time;
 
 use super::{DeviceHandle, Directory};
 use crate::{
+    history::{Cause, Entry, Kind, redact},
     journal::{Audience, Happening, Lane},
     text,
     values::READ_ACTIONS,
@@ -33,7 +34,10 @@ impl Directory {
     /// Journals an event from `device`. It changes no tool, so only those who wait for events are woken.
     pub fn record(&self, device: &DeviceHandle, event: Event) {
         let Event { mut name, mut fields } = event;
-        let Ok(Some(hello)) = device.entry(|entry| entry.hello.clone()) else { return };
+        let Ok((Some(hello), is_on_lan)) = device.entry(|entry| (entry.hello.clone(), entry.address().is_some()))
+        else {
+            return;
+        };
         let has = |key| fields.contains_key(key);
         // These are journalled as changes of holder.
         if matches!(&*name, common::OCCUPY | common::RELEASE) && (has("holder") || has("state") || has("busy")) {
@@ -43,6 +47,9 @@ impl Directory {
             device.link.streams_changed.send_replace(());
         }
         if name == Event::MISSED {
+            if is_on_lan {
+                self.history.unsaved.note_outage(&device.id);
+            }
             if has("gap") {
                 device.note_gap();
             } else {
@@ -55,7 +62,14 @@ impl Directory {
         let mut secrets = device.secrets();
         secrets.hide(&mut fields);
         secrets.hide_in_text(&mut name);
-        self.values.record_event(&hello, &name, &fields, Time::now());
+        let now = Time::now();
+        if name != Event::READINGS {
+            let entry = Entry::new(now, redact::event_data(&fields), Cause::Device);
+            self.history.unsaved.record(&device.id, Kind::Event, &name, entry);
+        } else if is_on_lan {
+            self.history.unsaved.note_listening(&device.id, device.link.listening_since());
+        }
+        self.values.record_event(&hello, &name, &fields, now);
         let (happening, fields) = journal_entry(&text::cut(&name, MAX_EVENT_NAME), fields);
         self.registry().journal.push_for(audience(&hello), happening, &device.id, fields);
     }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use bmahs_device::follow;
 use bmahs_protocol::{DeviceId, Failure};
-use bmahs_source::{Hosted, Listing, Roster, ValueReport, ValueSink};
+use bmahs_source::{Hosted, Listing, Roster, ValueReport, ValueSink, history::HistoryAccess};
 use futures_util::{StreamExt, future::join_all};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -72,6 +72,10 @@ impl Roster for DirectoryRoster {
                 registry.remove(id, "removed");
             }
         });
+    }
+
+    fn history(&self) -> Option<Arc<dyn HistoryAccess>> {
+        Some(self.0.upgrade()?.history.access_for_sources())
     }
 }
 

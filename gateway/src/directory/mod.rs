@@ -13,7 +13,10 @@ mod recorder;
 mod replies;
 mod sockets;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use bmahs_source::Provider;
 pub use dial::{Dialler, tcp};
@@ -27,6 +30,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     audit::Audit,
     config::Config,
+    history::History,
     registry::Registry,
     values::{RunningReads, Values},
 };
@@ -37,6 +41,7 @@ pub struct Directory {
     /// These are the sources of the devices in this process.
     pub providers: Vec<Arc<dyn Provider>>,
     pub values: Arc<Values>,
+    pub history: Arc<History>,
     pub running_reads: RunningReads,
     registry: Mutex<Registry>,
     changed: watch::Sender<()>,
@@ -55,7 +60,9 @@ impl Directory {
         dialler: Dialler,
     ) -> Arc<Self> {
         let registry = Registry::new(config.expire_sec);
-        let directory = Arc::new(Self {
+        registry.values.observe(registry.history.clone());
+        let directory = Arc::new_cyclic(|this| Self {
+            history: new_history(&config, &registry, &providers, this.clone()),
             values: registry.values.clone(),
             running_reads: RunningReads::default(),
             registry: Mutex::new(registry),
@@ -147,4 +154,15 @@ impl Directory {
             tracing::debug!("{tasks} tasks, {connections} control connections");
         }
     }
+}
+
+fn new_history(
+    config: &Config,
+    registry: &Registry,
+    providers: &[Arc<dyn Provider>],
+    directory: Weak<Directory>,
+) -> Arc<History> {
+    let archives = providers.iter().filter_map(|provider| provider.archive()).collect();
+    let describe = Box::new(move |id: &str| directory.upgrade()?.registry().get(id)?.history_description());
+    Arc::new(History::new(config, registry.history.clone(), archives, describe))
 }

@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use bmahs_protocol::{Call, Code, Failure, Fields, Hello, common};
+use bmahs_protocol::{Call, Code, DeviceId, Failure, Fields, Hello, common};
 use bmahs_source::clock::Time;
 
 use super::DeviceHandle;
-use crate::values::{Control, MAX_AGE, Request, read_operation};
+use crate::{
+    history::{Cause, Description, Entry, Kind, redact},
+    values::{Control, MAX_AGE, Request, read_operation},
+};
 
 /// A call that was handed to its device's link.
 pub struct SentCall<'a> {
@@ -41,6 +44,24 @@ impl DeviceHandle {
             Ok(result) => values.record_control(hello, request, &Control { owner, call, result }, Time::now()),
             Err(failure) if may_have_acted(failure) => values.record_unknown_outcome(hello),
             Err(_) => {}
+        }
+    }
+
+    /// Puts a control on the timeline if it was, or may have been, carried out.
+    pub fn record_control(&self, sent: &SentCall<'_>, outcome: Result<&Fields, &Failure>, target: &DeviceId) {
+        let outcome = match outcome {
+            Ok(_) => None,
+            Err(failure) if failure.code == Code::OutcomeUnknown => Some(failure.code.name().into()),
+            Err(failure) if may_have_acted(failure) => Some("failed".into()),
+            Err(_) => return,
+        };
+        let arguments = redact::arguments(sent.hello, sent.call);
+        let entry = Entry { outcome, ..Entry::new(sent.request.sent(), arguments, Cause::of_owner(sent.owner)) };
+        let history = &self.directory.history.unsaved;
+        history.record(target, Kind::Control, sent.call.action(), entry);
+        if self.link.gone.is_cancelled() && *target == self.id {
+            // The registry can no longer describe it.
+            history.describe(target, || Some(Description::new(sent.hello, &self.secrets(), None)));
         }
     }
 }

@@ -34,8 +34,9 @@ use crate::{
 /// A provider's links may outlive the process unless it ends them. With the closing of the sessions, this stays under
 /// the two seconds after which clients kill a server.
 const PROVIDER_STOP_TIMEOUT: Duration = Duration::from_millis(700);
-/// The trail may take longer. The leases are back by then, so a client that kills the process loses only the wait.
-const AUDIT_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// The trail and the history may take longer. The leases are back by then, so a client that kills the process
+/// loses only the wait.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Reads the name and the rights of each token that the operator has made.
 type TokenReader = Box<dyn Fn() -> io::Result<Vec<(String, Rights)>> + Send + Sync>;
@@ -93,6 +94,7 @@ impl Gateway {
         gateway.spawn(gateway.clone().follow_stored());
         let importer = gateway.clone();
         gateway.spawn(async move { importer.import_names().await });
+        gateway.spawn(gateway.directory.history.clone().keep_saving());
         if let Some(audit) = &gateway.directory.audit {
             gateway.spawn(audit.clone().keep_writing());
         }
@@ -108,7 +110,12 @@ impl Gateway {
                 audit.close().await;
             }
         };
-        let _ = tokio::join!(timeout(PROVIDER_STOP_TIMEOUT, stopping), timeout(AUDIT_CLOSE_TIMEOUT, closing_audit));
+        // History goes after the providers, which say as they stop which of their devices live here.
+        let closing_history = async {
+            _ = timeout(PROVIDER_STOP_TIMEOUT, stopping).await;
+            self.directory.history.close().await;
+        };
+        _ = timeout(CLOSE_TIMEOUT, async { tokio::join!(closing_history, closing_audit) }).await;
     }
 
     /// Returns the settings that reload, as they were last read.

@@ -167,6 +167,9 @@ async fn forget(session: &Session, id: &str, context: &Context) -> Outcome {
     for provider in &session.gateway.directory.providers {
         is_gone |= provider.forget(id).await?;
     }
+    if let Err(error) = session.gateway.directory.history.erase(id).await {
+        return Err(Failure::new(Code::BadState, format!("Its history could not be erased: {error}")));
+    }
     let mut notes = Vec::new();
     if devices.get(id).is_some() {
         notes.push(format!("Its table in {} still holds.", overrides::file_name(session)));

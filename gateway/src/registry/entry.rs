@@ -12,6 +12,7 @@ use bmahs_source::{Listing, LocalDevice, Trouble};
 use tokio::time::Instant;
 
 use super::memory::outline;
+use crate::history::Description;
 use crate::link::Link;
 
 pub struct Entry {
@@ -188,6 +189,11 @@ impl Entry {
     pub fn secrets(&self) -> Secrets {
         let claimed = self.hello.as_ref().and_then(|hello| hello.control.as_ref());
         self.link.secrets().except(self.address().into_iter().chain(claimed).cloned())
+    }
+
+    /// Returns what history keeps of the device, once its hello has been read.
+    pub fn history_description(&self) -> Option<Description> {
+        Some(Description::new(self.hello.as_ref()?, &self.secrets(), self.device.as_ref()))
     }
 
     pub fn is_hosted_by(&self, host: &Arc<Host>) -> bool {

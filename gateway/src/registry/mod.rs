@@ -29,6 +29,7 @@ use tokio::time::Instant;
 pub use types::TypeFilter;
 
 use crate::{
+    history::UnsavedHistory,
     journal::{self, Happening, Journal},
     policy::OwnNames,
     values::Values,
@@ -58,6 +59,8 @@ pub struct Registry {
     pub journal: Journal,
     /// The registry drops the values of a device that leaves, and doubts those of one that may have restarted.
     pub values: Arc<Values>,
+    /// The registry tells history what a device was as it leaves.
+    pub history: Arc<UnsavedHistory>,
     /// A device's name outlasts it for as long as the journal does, since a rule by that name covers its events too.
     pub own_names: OwnNames,
     /// The names are pruned when there are this many.
@@ -164,6 +167,7 @@ impl Registry {
         }
         entry.link.end();
         self.values.forget(id);
+        self.history.describe(id, || entry.history_description());
     }
 
     /// Records what an announce, a hello or a common method said. An empty `state` leaves that as it was.

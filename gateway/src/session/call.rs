@@ -3,8 +3,8 @@
 use std::{borrow::Cow, pin::pin, sync::Arc};
 
 use bmahs_device::Context;
-use bmahs_protocol::{Call, Failure, Fields, Hello, Operation, Outcome, Repair, common};
-use bmahs_source::{ContextExt, Plan};
+use bmahs_protocol::{Call, DeviceId, Failure, Fields, Hello, Operation, Outcome, Repair, common};
+use bmahs_source::{Access, ContextExt, Plan};
 use serde_json::Value;
 
 use super::{CallReport, Session, checks::PauseWatch, hooks::ScreenLock, occupy_operation, send::LeaseGuards};
@@ -344,10 +344,25 @@ fn keep_values(bound: &BoundCall, request: Request, report: &CallReport, recipie
     let subject = bound.plan.subject.as_ref().map(|subject| subject.id.as_str());
     let BoundCall { device, hello, call, is_read, .. } = bound;
     let sent = SentCall { hello, call, owner: &context.owner, is_read: *is_read, subject, request };
+    if let Some(target) = controlled_device(bound) {
+        device.record_control(&sent, report.outcome.as_ref(), &target);
+    }
     match (&report.outcome, recipient) {
         // This result still has its secrets.
         (Ok(_), Recipient::Gateway) => device.record_reply(&sent, Ok(&Fields::new())),
         (outcome, _) => device.record_reply(&sent, outcome.as_ref()),
+    }
+}
+
+/// Returns the device in whose history a call belongs. A call that only keeps or forgets another device is in none.
+fn controlled_device(bound: &BoundCall) -> Option<Cow<'_, DeviceId>> {
+    if bound.is_read || common::contains(bound.call.action()) {
+        return None;
+    }
+    match &bound.plan.subject {
+        None => Some(Cow::Borrowed(&bound.device.id)),
+        Some(subject) if subject.access == Access::RawWrites => DeviceId::parse(&subject.id).ok().map(Cow::Owned),
+        Some(_) => None,
     }
 }
 

@@ -143,6 +143,12 @@ impl Session {
         }
     }
 
+    /// Returns the device that has this id or name now, without searching for one. Fails if several have the name.
+    pub fn find_now(&self, name: &str) -> Result<Option<DeviceHandle>, Failure> {
+        let is_ambiguous = matches!(self.find(&self.registry(), name), Found::Several(_));
+        if is_ambiguous { Err(self.not_found(name)) } else { Ok(self.find_by_id_or_name(name)) }
+    }
+
     fn find_by_id(&self, name: &str) -> Option<DeviceHandle> {
         match self.find(&self.registry(), name) {
             Found::ById(entry) => Some(self.handle_of(entry)),

@@ -53,6 +53,8 @@ pub(super) struct Editor<'a> {
     pub id: &'a DeviceId,
     pub device: &'a mut DeviceValues,
     pub shared: &'a mut Shared,
+    /// This is passed on with each measurement.
+    pub is_announced: bool,
 }
 
 impl DeviceValues {
@@ -111,7 +113,14 @@ impl Editor<'_> {
             None => self.push(value.clone()),
         }
         let is_change = previous.as_ref().is_some_and(|previous| !previous.value.equals(new.value));
-        let measurement = Measurement { value, previous, is_change, cause, lifetime: self.device.lifetime };
+        let measurement = Measurement {
+            value,
+            previous,
+            is_change,
+            cause,
+            is_announced: self.is_announced,
+            lifetime: self.device.lifetime,
+        };
         self.shared.listeners.notify(self.id, Update::Measured(measurement));
     }
 

@@ -73,7 +73,14 @@ impl Values {
             for value in &device.values {
                 let value = value.clone();
                 let lifetime = device.lifetime;
-                let first = Measurement { value, previous: None, is_change: false, cause: Cause::Device, lifetime };
+                let first = Measurement {
+                    value,
+                    previous: None,
+                    is_change: false,
+                    cause: Cause::Device,
+                    is_announced: false,
+                    lifetime,
+                };
                 observer.update(id, &Update::Measured(first));
             }
         }
@@ -115,15 +122,21 @@ impl Values {
     fn edit(&self, id: &DeviceId, change: impl FnOnce(&mut Editor<'_>, Ticket)) {
         let Inner { devices, shared, last_ticket } = &mut *self.inner.lock();
         let device = devices.entry(id.clone()).or_default();
-        change(&mut Editor { id, device, shared }, last_ticket.advance());
+        change(&mut Editor { id, device, shared, is_announced: false }, last_ticket.advance());
     }
 
     /// Does what [`edit`](Self::edit) does, but only for a device that has an entry.
     fn edit_existing(&self, id: &DeviceId, change: impl FnOnce(&mut Editor<'_>, Ticket)) {
         let Inner { devices, shared, last_ticket } = &mut *self.inner.lock();
         if let Some(device) = devices.get_mut(id) {
-            change(&mut Editor { id, device, shared }, last_ticket.advance());
+            change(&mut Editor { id, device, shared, is_announced: false }, last_ticket.advance());
         }
+    }
+}
+
+impl Request {
+    pub fn sent(self) -> Time {
+        self.sent
     }
 }
 

@@ -97,6 +97,7 @@ impl Values {
             if editor.device.uses_sink {
                 return;
             }
+            editor.is_announced = true;
             for new in values_in(fields, read_operation(hello), now) {
                 editor.set(new, ticket, Cause::Device);
             }
@@ -108,6 +109,7 @@ impl Values {
         self.edit(id, |editor, ticket| {
             editor.device.uses_sink = true;
             editor.device.lifetime = report.lifetime;
+            editor.is_announced = report.announces_changes;
             editor.retain(|known| report.values.iter().any(|new| new.name == known.name()));
             for new in &report.values {
                 set_unless_repeated(editor, *new, ticket);

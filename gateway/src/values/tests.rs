@@ -42,7 +42,10 @@ impl Lamp {
 
     fn report(&self, name: &str, value: Value, measured: Time) {
         let value = ReportedValue { name, unit: "", value: &value, measured, is_doubtful: false };
-        self.store.record_report(self.hello.id(), &ValueReport { values: vec![value], lifetime: Some(5 * MINUTE) });
+        self.store.record_report(
+            self.hello.id(),
+            &ValueReport { values: vec![value], lifetime: Some(5 * MINUTE), announces_changes: false },
+        );
     }
 
     /// Returns each value with its unit, and a question mark if it is doubtful.

@@ -29,6 +29,8 @@ pub struct Measurement {
     /// This is true if there is a previous measurement, and it differs.
     pub is_change: bool,
     pub cause: Cause,
+    /// The device sent it unasked, and does so whenever the value changes.
+    pub is_announced: bool,
     /// If the device reports by itself, the value holds for this long.
     pub lifetime: Option<Duration>,
 }

@@ -18,6 +18,7 @@ mod demo;
 mod device;
 mod discover;
 mod doctor;
+mod history;
 mod http;
 mod invitation;
 mod logging;
@@ -123,6 +124,8 @@ enum Command {
     },
     /// Let agents control devices again
     Resume,
+    /// Show the past of devices: their numbers, and each change with its time and who caused it
+    History(history::History),
     /// Show who did what
     Audit(audit::Audit),
     /// Test a device against the protocol. It operates nothing unless a flag allows it
@@ -249,6 +252,7 @@ impl Command {
             Self::Device(device) => device.run(env).await,
             Self::Pause { state_doubt } => pause::run(&env, PauseChange::Pause, state_doubt).await,
             Self::Resume => pause::run(&env, PauseChange::Resume, None).await,
+            Self::History(history) => history.run(env).await,
             Self::Audit(audit) => audit.run(env).await,
             Self::Check(check) => check.run(env).await,
             Self::Simulate(simulate) => simulate.run(env).await,
@@ -330,7 +334,10 @@ impl CommandEnv {
         #[cfg(feature = "ble")]
         let bluetooth = crate::ble::Bluetooth::new(&self.config, &self.ble, &self.live.devices, self.demo)?;
         #[cfg(feature = "ble")]
-        providers.push(bluetooth.bridge.clone());
+        {
+            providers.push(bluetooth.bridge.clone());
+            self.config.is_simulation = bluetooth.is_simulation();
+        }
         let tokens_dir = self.real_state_dir();
         let gateway = Gateway::start(self.config, self.live, providers);
         if let Ok(tokens_dir) = tokens_dir {

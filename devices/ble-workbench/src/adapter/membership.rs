@@ -5,7 +5,6 @@ use std::sync::Arc;
 use bmahs_ble::{
     device::{Peripheral, Route, tidy_name},
     record::Choice,
-    store::StoreError,
 };
 use bmahs_protocol::{Arg, Kind, fields};
 use bmahs_source::{Access, ContextExt, Labels};
@@ -115,7 +114,7 @@ fn no_member() -> Problem {
     Problem::config("No Bluetooth device has that address, id or name.")
 }
 
-fn not_saved(error: StoreError) -> Problem {
+fn not_saved(error: impl std::fmt::Display) -> Problem {
     tracing::warn!("{error}");
     let message = "That could not be saved, so nothing has changed. The gateway's log says why.";
     Problem::new(Reason::UnexpectedError, message)

@@ -23,7 +23,7 @@ use std::{
 use bmahs_ble_decode::{Address, Decoded, Selector};
 use bmahs_device::{Context, Device, Events, Host, Notifier, async_trait};
 use bmahs_protocol::{Call, Failure, Hello, Outcome, fields};
-use bmahs_source::{Hosted, LocalDevice, Plan, Trouble, ValueSink};
+use bmahs_source::{Hosted, LocalDevice, Plan, Trouble, ValueSink, history::HistoryAccess};
 use parking_lot::Mutex;
 use tokio::{sync::broadcast, time::Instant};
 
@@ -36,7 +36,6 @@ pub(crate) use update::Update;
 use crate::{
     central::{Central, Sent},
     clock::Time,
-    history::Past,
     profile::Profiles,
     radio::Sighting,
     record::ValueKind,
@@ -70,8 +69,8 @@ pub struct Peripheral {
 pub(crate) struct FleetResources {
     pub profiles: Mutex<Arc<Profiles>>,
     pub store: SharedStore,
-    /// This gives simulated sensors a history from before the simulation began.
-    pub simulated_past: Option<Past>,
+    pub has_store: bool,
+    pub history: Option<Arc<dyn HistoryAccess>>,
 }
 
 impl FleetResources {
@@ -260,6 +259,10 @@ impl LocalDevice for Peripheral {
 
     fn signal(&self) -> Option<i16> {
         self.central.nearby().get(self.address)?.sighting.rssi
+    }
+
+    fn is_transient(&self) -> bool {
+        !self.resources.has_store || !self.state.lock().is_worth_a_history()
     }
 
     fn trouble(&self) -> Option<Trouble> {

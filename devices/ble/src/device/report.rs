@@ -21,7 +21,11 @@ pub(super) fn value_report(state: &PeripheralState) -> ValueReport<'_> {
         });
     }
     let reports_unasked = state.route() == Route::Advertisements || state.polled_reading_lifetime().is_some();
-    ValueReport { values, lifetime: reports_unasked.then(|| state.reading_lifetime()) }
+    ValueReport {
+        values,
+        lifetime: reports_unasked.then(|| state.reading_lifetime()),
+        announces_changes: state.is_sleepy(),
+    }
 }
 
 #[cfg(test)]

@@ -1,12 +1,12 @@
 //! Keeps the fleet and the store in step.
 
-use std::{cmp::Reverse, sync::Arc};
+use std::{cmp::Reverse, io, sync::Arc};
 
 use bmahs_ble_decode::Address;
 
 use super::Fleet;
 use crate::{
-    clock::{self, Time},
+    clock::Time,
     device::{Peripheral, PeripheralState, Unsaved},
     record::{Choice, PeripheralRecord},
     store::{Store, StoreError},
@@ -43,19 +43,28 @@ impl Fleet {
 
     /// Forgets a member once that is safe on disk, and keeps its history for the day when it is added again.
     pub async fn forget_keeping_history(&self, member: Arc<Peripheral>) -> Result<(), StoreError> {
-        // Its history must be on disk before it leaves memory, even if it is still taken for a passer-by.
+        // The gateway would drop the history of a passer-by.
         member.with_state(PeripheralState::settle);
-        self.save(Unsaved::Urgent).await?;
-        self.save_history().await?;
         self.choose(member, Choice::Forgotten).await
     }
 
     /// Forgets a peripheral and erases its history, once that is safe on disk.
-    pub async fn erase(&self, address: Address) -> Result<(), StoreError> {
-        let (_lock, erased) = self.resources.store.run_and_keep_lock(move |store| store.erase(address)).await;
-        erased?;
+    pub async fn erase(&self, address: Address) -> io::Result<()> {
+        // This goes first, since a peripheral that is forgotten cannot be named for another try.
+        self.erase_history(address).await?;
+        let (lock, erased) = self.resources.store.run_and_keep_lock(move |store| store.erase(address)).await;
+        erased.map_err(io::Error::other)?;
         self.forget(address);
-        Ok(())
+        drop(lock);
+        // It may have been heard meanwhile.
+        self.erase_history(address).await
+    }
+
+    async fn erase_history(&self, address: Address) -> io::Result<()> {
+        match &self.resources.history {
+            Some(history) => history.erase(&address.device_id()).await,
+            None => Ok(()),
+        }
     }
 
     /// Takes in what is on disk, or what other processes have put there since the last call.
@@ -104,28 +113,12 @@ impl Fleet {
         saved
     }
 
-    /// Saves the history of every member that is no passer-by. It stays in memory if that fails.
-    pub(super) async fn save_history(&self) -> Result<(), StoreError> {
-        let mut members = self.members();
-        members.retain(|member| member.read_state(|state| self.has_history_to_save(state)));
-        // What is heard before the machine knows the date stays in memory, where it can still be given the right one.
-        if members.is_empty() || !clock::is_set() {
-            return Ok(());
-        }
-        self.resources.store.run(move |store| move_history_to_store(&members, store)).await
-    }
-
     fn record_to_save(&self, state: &mut PeripheralState, at_least: Unsaved) -> Option<PeripheralRecord> {
         if state.unsaved() < at_least || self.is_transient(state) {
             return None;
         }
         let is_configured = self.is_configured(state.record().address);
         Some(state.begin_save(is_configured))
-    }
-
-    fn has_history_to_save(&self, state: &PeripheralState) -> bool {
-        let is_kept = state.is_resident() || self.is_chosen(state);
-        is_kept && !self.is_transient(state) && !state.unsaved_history().is_empty()
     }
 }
 
@@ -139,16 +132,4 @@ fn read_changes(store: &mut Store, configured: &[Address]) -> Result<StoreChange
         store.undo_forget(configured)?;
     }
     Ok(StoreChanges { records, was_replaced: store.take_replaced() })
-}
-
-fn move_history_to_store(members: &[Arc<Peripheral>], store: &mut Store) -> Result<(), StoreError> {
-    let histories: Vec<_> =
-        members.iter().map(|member| (member.address(), member.with_state(PeripheralState::take_history))).collect();
-    let saved = store.append_history(&histories);
-    if saved.is_err() {
-        for (member, (_, tracks)) in members.iter().zip(histories) {
-            member.with_state(|state| state.restore_history(tracks));
-        }
-    }
-    saved
 }

@@ -79,8 +79,9 @@ impl Fleet {
         let store = settings.store.map(|path| Store::new(path, settings.max_devices));
         let resources = FleetResources {
             profiles: Mutex::new(Arc::new(settings.profiles)),
+            has_store: store.is_some(),
             store: SharedStore::new(store),
-            simulated_past: settings.past,
+            history: roster.history(),
         };
         Self {
             central,

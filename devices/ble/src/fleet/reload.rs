@@ -30,7 +30,8 @@ impl Fleet {
         *self.configured.lock() = peripherals;
         let undo_forget =
             move |store: &mut Store| if forgotten.is_empty() { Ok(()) } else { store.undo_forget(&forgotten) };
-        let outcome = self.resources.store.run(undo_forget).await;
+        let (lock, outcome) = self.resources.store.run_and_keep_lock(undo_forget).await;
+        drop(lock);
         self.admit_configured();
 
         let _lock = self.profiles_lock.lock().await;

@@ -1,14 +1,17 @@
-//! What the fleet does at intervals: counting time for history, evicting, and following the store and the profiles.
+//! What the fleet does at intervals: noticing outages, evicting, and following the store and the profiles.
 
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
 use super::Fleet;
-use crate::{clock::Time, device::Unsaved, store::StoreError};
+use crate::{
+    clock::Time,
+    device::{PeripheralState, Unsaved},
+    store::StoreError,
+};
 
 const ROUTINE_SAVE_INTERVAL: Duration = Duration::from_secs(60);
-const HISTORY_SAVE_INTERVAL: Duration = Duration::from_secs(300);
 const PROFILE_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// A longer wait between two rounds means that the machine slept.
 const MAX_ROUND_LENGTH: Duration = Duration::from_secs(60);
@@ -27,19 +30,18 @@ impl Fleet {
     /// Does a round of upkeep at each [`Self::SYNC_INTERVAL`], for ever.
     pub(crate) async fn run_upkeep(&self, mut warnings: StoreWarnings) {
         let mut last_routine_save = Instant::now();
-        let mut last_history_save = Instant::now();
         let mut last_round = Time::now();
-        let mut listening_since = Time::now();
         loop {
             sleep(Self::SYNC_INTERVAL).await;
             let now = Time::now();
             let round_length = last_round.age(now);
             last_round = now;
-            if round_length > MAX_ROUND_LENGTH || self.central.fault().is_some() {
-                listening_since = now;
-            }
+            let had_outage = round_length > MAX_ROUND_LENGTH || self.central.fault().is_some();
             for member in self.members() {
-                member.with_state(|state| state.extend_history(round_length, listening_since, now));
+                member.with_state(PeripheralState::follow_clock);
+                if had_outage && let Some(history) = &self.resources.history {
+                    history.note_outage(&member.address().device_id());
+                }
             }
 
             let is_routine_save_due = last_routine_save.elapsed() >= ROUTINE_SAVE_INTERVAL;
@@ -50,10 +52,6 @@ impl Fleet {
             self.evict_absent(Time::now());
             self.update_listings();
             warnings.report(self.save(if is_routine_save_due { Unsaved::Routine } else { Unsaved::Urgent }).await);
-            if is_routine_save_due && last_history_save.elapsed() >= HISTORY_SAVE_INTERVAL {
-                last_history_save = last_routine_save;
-                warnings.report(self.save_history().await);
-            }
         }
     }
 
@@ -67,9 +65,7 @@ impl Fleet {
 
     /// Saves all that is unsaved, as the process ends.
     pub(crate) async fn save_everything(&self) {
-        let records_saved = self.save(Unsaved::Routine).await;
-        let history_saved = self.save_history().await;
-        StoreWarnings::default().report(records_saved.and(history_saved));
+        StoreWarnings::default().report(self.save(Unsaved::Routine).await);
     }
 }
 

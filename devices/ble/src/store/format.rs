@@ -1,18 +1,19 @@
 //! The format of the store's file, and what is saved from a damaged one.
 
 use bmahs_ble_decode::Address;
+use bmahs_source::history::TIERS;
 use bmahs_sqlite::{DamagedFile, Error, Format, as_text, insert_if_sound, is_json};
 use rusqlite::{Connection, types::Value};
 
-use super::{history, records};
-use crate::{history::TIERS, record::Description};
+use super::{archive, records};
+use crate::record::Description;
 
 pub static FORMAT: Format = Format {
     version: 1,
-    schema: &[records::SCHEMA, history::SCHEMA],
+    schema: &[records::SCHEMA, archive::SCHEMA],
     check,
     salvage,
-    contents: "names, added or forgotten peripherals and history",
+    contents: "names, added or forgotten peripherals and last readings",
 };
 
 /// In a row of `peripherals` and in one of `facts`, these columns hold the address and the JSON.

@@ -1,14 +1,14 @@
 //! Records on disk, in an SQLite file that several processes may share. Every call to a [`Store`] blocks.
 
+mod archive;
 mod format;
-mod history;
 mod records;
 #[cfg(test)]
 mod test_damage;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc, time::SystemTime};
+use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
 use bmahs_ble_decode::Address;
 pub use bmahs_sqlite::FileError as StoreError;
@@ -16,7 +16,7 @@ use bmahs_sqlite::{Database, Error, Mode};
 use rusqlite::Connection;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-pub(crate) use self::history::MAX_SERIES;
+pub(crate) use self::archive::StoreArchive;
 use crate::record::{Choice, PeripheralRecord};
 
 /// The store of this process, if it has one.
@@ -41,17 +41,8 @@ impl SharedStore {
         Self(Arc::new(store.into()))
     }
 
-    /// Does blocking work on another thread. If there is no store, the result is the default.
-    pub async fn run<T: Default + Send + 'static>(
-        &self,
-        work: impl FnOnce(&mut Store) -> Result<T, StoreError> + Send + 'static,
-    ) -> Result<T, StoreError> {
-        let (_lock, result) = self.run_and_keep_lock(work).await;
-        result
-    }
-
-    /// Does as [`Self::run`], and hands back the lock still held, so that the caller can make the same change in memory
-    /// before anyone looks.
+    /// Does blocking work on another thread. If there is no store, the result is the default. The lock is handed back
+    /// still held, so that the caller can make the same change in memory before anyone looks.
     pub async fn run_and_keep_lock<T: Default + Send + 'static>(
         &self,
         work: impl FnOnce(&mut Store) -> Result<T, StoreError> + Send + 'static,
@@ -103,11 +94,6 @@ impl Store {
         std::mem::take(&mut self.was_replaced)
     }
 
-    /// Returns when the file was last found damaged, for as long as the operator keeps the damaged copy.
-    pub fn last_damage(&self) -> Option<SystemTime> {
-        self.database.last_damage()
-    }
-
     /// Saves what was learnt. Whatever another process learnt later, and every user's choice, stays as it is.
     pub fn save(&mut self, records: &[PeripheralRecord]) -> Result<(), StoreError> {
         let max_unchosen = self.max_unchosen;
@@ -131,17 +117,17 @@ impl Store {
         Ok(())
     }
 
-    /// Saves a record with the user's choice. Of a forgotten peripheral the address and the history are kept.
+    /// Saves a record with the user's choice. Of a forgotten peripheral only the address is kept.
     pub fn choose(&mut self, record: &PeripheralRecord) -> Result<(), StoreError> {
         self.transact(Mode::Write, |db| records::replace(db, record))?;
         self.choices.insert(record.address, record.choice.clone());
         Ok(())
     }
 
-    /// Forgets a peripheral, and erases its history too.
+    /// Forgets a peripheral, and erases any history that an earlier version left here.
     pub fn erase(&mut self, address: Address) -> Result<(), StoreError> {
         self.transact(Mode::Write, |db| {
-            history::erase(db, &address.to_string())?;
+            archive::erase(db, &address.to_string())?;
             records::replace(db, &PeripheralRecord::forgotten(address))
         })?;
         self.choices.insert(address, Choice::Forgotten);

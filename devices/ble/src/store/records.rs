@@ -29,7 +29,7 @@ pub const SCHEMA: &str = "
         at INTEGER NOT NULL,
         UNIQUE (address, sort, name)
     ) STRICT;";
-/// This spares whatever lives here, since another process may have a higher limit, and a history goes with its record.
+/// This spares whatever lives here, since another process may have a higher limit.
 const PRUNE: &str = "
     DELETE FROM peripherals WHERE address IN (
         SELECT address FROM peripherals WHERE choice = 'none' AND description ->> 'configured' IS NOT 1
@@ -89,7 +89,7 @@ pub fn save(db: &Connection, record: &PeripheralRecord) -> Result<(), Error> {
     Ok(())
 }
 
-/// Saves a record with its choice, in place of all that was stored of the peripheral except its history.
+/// Saves a record with its choice, in place of all that was stored of the peripheral.
 pub fn replace(db: &Connection, record: &PeripheralRecord) -> Result<(), Error> {
     db.execute("DELETE FROM peripherals WHERE address = ?", [record.address.to_string()])?;
     put_choice(db, record.address, &record.choice)?;
@@ -112,7 +112,6 @@ pub fn put_choice(db: &Connection, address: Address, choice: &Choice) -> Result<
 
 /// Takes back the choice to forget a peripheral that the configuration names.
 pub fn undo_forget(db: &Connection, address: Address) -> Result<(), Error> {
-    // The row stays, and is marked so that it is not pruned, since a history may depend on it.
     let update = "UPDATE peripherals SET choice = 'none', description = json_object('configured', json('true'))
         WHERE address = ? AND choice = 'forgotten'";
     db.execute(update, [address.to_string()])?;
@@ -122,11 +121,7 @@ pub fn undo_forget(db: &Connection, address: Address) -> Result<(), Error> {
 /// Deletes passers-by and those long gone, where more than `max_unchosen` peripherals were chosen by nobody.
 pub fn prune(db: &Connection, max_unchosen: usize) -> Result<(), Error> {
     let long_ago = Time::now().millis() - SETTLED_EXPIRY.as_millis() as i64;
-    let deleted = db.execute(PRUNE, [max_unchosen as i64, long_ago])?;
-    if deleted > 0 {
-        // Their rows of history expire in time.
-        db.execute("DELETE FROM series WHERE address NOT IN (SELECT address FROM peripherals)", [])?;
-    }
+    db.execute(PRUNE, [max_unchosen as i64, long_ago])?;
     Ok(())
 }
 

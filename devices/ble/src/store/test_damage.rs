@@ -1,6 +1,6 @@
 //! The store on a damaged file.
 
-use std::{fs, path::Path, thread, time::Duration};
+use std::{fs, path::Path, thread};
 
 use bmahs_sqlite::{damaged_copies, repair};
 
@@ -8,10 +8,7 @@ use super::{
     tests::{record, two_stores},
     *,
 };
-use crate::{
-    folder::create_private_dir,
-    history::{DAY, Summary, Track},
-};
+use crate::folder::create_private_dir;
 
 const PAGE_SIZE: usize = 4096;
 
@@ -28,19 +25,18 @@ fn neighbour() -> PeripheralRecord {
     PeripheralRecord::forgotten(record(2, 0.0, 0).address)
 }
 
-/// Stores two choices and three days of history, and returns the file's bytes.
+/// Stores two choices and three days of history as an earlier version kept it, and returns the file's bytes.
 fn populate(store: &mut Store) -> Vec<u8> {
     store.choose(&lamp()).unwrap();
     store.choose(&neighbour()).unwrap();
-    let mut track = Track::new("level", None);
-    for start in (20_000 * DAY..20_003 * DAY).step_by(300) {
-        track.add(start, Summary::of(0.1 + start as f64, Duration::from_secs(300)));
-    }
-    store.append_history(&[(lamp().address, vec![track])]).unwrap();
+    let history = "INSERT INTO series VALUES (1, '02:00:00:00:00:01', 'level', '');
+        WITH RECURSIVE starts (start) AS (SELECT 1728000000 UNION ALL SELECT start + 300 FROM starts LIMIT 948)
+        INSERT INTO history SELECT 300, start, 1, start + 0.1, start + 0.1, start + 0.1, 300000 FROM starts";
+    store.transact(Mode::Write, |db| Ok(db.execute_batch(history)?)).unwrap();
     fs::read(store.database.path()).unwrap()
 }
 
-/// Reads every period, as `history` would in time.
+/// Reads every period, as the move to the gateway would.
 fn count_periods(store: &mut Store) -> i64 {
     let count = |db: &Connection| Ok(db.query_row("SELECT count(mean) FROM history", [], |row| row.get(0))?);
     store.transact(Mode::Read, count).unwrap()
@@ -60,7 +56,7 @@ fn a_file_with_nothing_to_save_is_set_aside_and_the_store_works_again() {
         store.choose(&lamp()).unwrap();
         assert_eq!(other.changes().unwrap(), [lamp()]);
         assert_eq!(copies(store.database.path()), [bytes]);
-        assert!(other.last_damage().is_some());
+        assert!(other.database.last_damage().is_some());
     }
 }
 
@@ -121,7 +117,7 @@ fn a_file_that_is_deleted_under_a_running_process_is_made_again() {
     fs::remove_file(running.database.path()).unwrap();
     running.save(&[record(1, 22.0, 2000)]).unwrap();
     assert_eq!(command.changes().unwrap()[0].choice, lamp().choice);
-    assert_eq!(command.last_damage(), None);
+    assert_eq!(command.database.last_damage(), None);
 }
 
 #[test]

@@ -93,5 +93,5 @@ fn a_file_from_a_newer_program_is_named_and_left_alone() {
     let before = std::fs::read(first.database.path()).unwrap();
     assert!(second.save(&[]).unwrap_err().to_string().contains("ble.sqlite: a newer version"));
     assert_eq!(std::fs::read(first.database.path()).unwrap(), before);
-    assert_eq!(second.last_damage(), None);
+    assert_eq!(second.database.last_damage(), None);
 }

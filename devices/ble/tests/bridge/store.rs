@@ -43,9 +43,6 @@ async fn a_file_of_the_first_release_opens_whole_even_without_its_first_page() {
 
         let names = fs::read_dir(folder.path()).unwrap().map(|file| file.unwrap().file_name().into_string().unwrap());
         assert_eq!(names.filter(|name| name.starts_with("ble.sqlite.damaged")).count(), usize::from(is_damaged));
-        let history = bench.call(NURSERY, "history", json!({})).await.unwrap();
-        assert_eq!(history["note"].as_str().is_some_and(|note| note.contains("damaged")), is_damaged, "{history}");
-        assert_eq!(history["columns"], json!(["start", "min", "mean", "max"]));
     }
 }
 
@@ -82,21 +79,6 @@ async fn an_agent_cannot_forget_a_name_that_no_gateway_has_taken_over() {
     assert_eq!(periods(&file), 9);
     bench.call("ble", "forget", json!({"peripheral": NURSERY})).await.unwrap();
     assert_eq!(periods(&file), 0);
-}
-
-#[tokio::test]
-async fn an_agents_forgetting_keeps_the_history() {
-    let folder = tempfile::tempdir().unwrap();
-    let settings = || Settings { store: Some(folder.path().join("ble.sqlite")), ..Settings::default() };
-    let first = Bench::new([thermometer(1)], settings()).await;
-    first.read(1).await.unwrap();
-    by_agent(&first, "add", json!({"peripheral": id(1)})).await.unwrap();
-    by_agent(&first, "forget", json!({"peripheral": id(1)})).await.unwrap();
-    assert!(first.ids().is_empty());
-
-    let second = Bench::new([thermometer(1).service_data(BTHOME, &[0x40, 0x02, 0xe8, 0x03])], settings()).await;
-    by_agent(&second, "add", json!({"peripheral": id(1)})).await.unwrap();
-    assert_eq!(second.call(&id(1), "history", json!({})).await.unwrap()["readings"]["temperature"]["max"], 25.06);
 }
 
 #[tokio::test]

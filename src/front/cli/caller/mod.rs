@@ -24,7 +24,6 @@ pub trait Caller {
     async fn call(&self, device: &str, action: &str, args: CallArgs<'_>, context: &Context) -> Fields;
 
     /// Calls one of the tools that a model has. Only a gateway that `--gateway` names cuts the result.
-    #[allow(dead_code, reason = "the commands that need it follow")]
     async fn tool(&self, name: &str, args: Fields, context: &Context) -> Fields;
 
     /// Makes a request that only the operator may make. With `--gateway` that takes an operator's token.
@@ -97,7 +96,7 @@ pub fn is_ok(result: &Fields) -> bool {
     result.get("ok") == Some(&Value::Bool(true))
 }
 
-fn take_objects(result: &mut Fields, key: &str) -> Vec<Fields> {
+pub fn take_objects(result: &mut Fields, key: &str) -> Vec<Fields> {
     let list = result.shift_remove(key).unwrap_or_default();
     serde_json::from_value(list).unwrap_or_default()
 }

@@ -17,7 +17,6 @@ use crate::{
     PeripheralSettings,
     characteristic::NamedCharacteristic,
     clock::{self, Time},
-    history::UnsavedHistory,
     profile::Profiles,
     record::{Choice, LatestValues, PeripheralRecord},
 };
@@ -35,8 +34,7 @@ pub struct PeripheralState {
     /// This says why the last advertisement gave no readings.
     problem: Option<DecodeError>,
     sensor: Sensor,
-    history: UnsavedHistory,
-    /// The unsaved history is dated by this start of the process, which moves when the clock is set.
+    /// The saved readings are dated by this start of the process, which moves when the clock is set.
     start_date_millis: i64,
 
     /// Its address is of the private kind, which an owner replaces every few minutes.
@@ -76,7 +74,6 @@ impl PeripheralState {
             profile: None,
             spec: None,
             problem: None,
-            history: UnsavedHistory::default(),
             start_date_millis: clock::start_date_millis(),
             has_private_address: false,
             has_advertised_readings: false,
@@ -123,10 +120,6 @@ impl PeripheralState {
 
     pub(crate) fn values(&self) -> &LatestValues {
         &self.record.values
-    }
-
-    pub(crate) fn unsaved_history(&self) -> &UnsavedHistory {
-        &self.history
     }
 
     /// Returns true if an advertisement has given readings since this process started.
@@ -193,6 +186,12 @@ impl PeripheralState {
     /// Returns true if it lives here, or is so quiet that we cannot tell. Any other is taken for a passer-by.
     pub(crate) fn is_resident(&self) -> bool {
         self.record.description.is_settled || self.is_sleepy()
+    }
+
+    /// Returns true if a user chose it, or if it lives here under an address that lasts.
+    pub(crate) fn is_worth_a_history(&self) -> bool {
+        let is_chosen = self.record.is_added() || self.record.description.is_configured;
+        is_chosen || (self.is_resident() && !self.seems_to_rotate())
     }
 
     /// Returns true if a profile, a decoder or a standard service tells what it is. That is false for one that was

@@ -3,7 +3,6 @@
 use super::PeripheralState;
 use crate::{
     clock::{self, Time},
-    history::Track,
     profile::Profiles,
     record::{Choice, PeripheralRecord, ValueKind},
 };
@@ -46,16 +45,6 @@ impl PeripheralState {
         self.is_hello_outdated = true;
     }
 
-    /// Removes the unsaved history, for the caller to save.
-    pub(crate) fn take_history(&mut self) -> Vec<Track> {
-        self.history.take()
-    }
-
-    /// Takes back a history that could not be saved.
-    pub(crate) fn restore_history(&mut self, tracks: Vec<Track>) {
-        self.history.restore(tracks);
-    }
-
     /// Takes in what another process saved.
     pub(crate) fn merge(&mut self, stored: PeripheralRecord, profiles: &Profiles, now: Time) {
         let invalid_until = self.record.description.readings_invalid_until;
@@ -84,11 +73,10 @@ impl PeripheralState {
         self.is_hello_outdated = true;
     }
 
-    /// If the clock has been set, dates the unsaved history anew, and has the readings saved with their new dates.
-    pub(super) fn follow_clock(&mut self) {
+    /// If the clock has been set, has the readings saved with their new dates.
+    pub(crate) fn follow_clock(&mut self) {
         let start_date = clock::start_date_millis();
         if start_date != self.start_date_millis {
-            self.history.shift(start_date - self.start_date_millis);
             self.start_date_millis = start_date;
             self.unsaved = Unsaved::Urgent;
         }

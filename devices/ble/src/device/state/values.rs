@@ -102,19 +102,6 @@ impl PeripheralState {
         }
     }
 
-    /// Counts the last `interval` towards the mean of each reading that still holds, so that means are over time and
-    /// not over packets. Nothing is known of what happened to a reading before `listening_since`.
-    pub(crate) fn extend_history(&mut self, interval: Duration, listening_since: Time, now: Time) {
-        self.follow_clock();
-        let lifetime = self.reading_lifetime();
-        for (name, reading) in self.record.values.of_kind(ValueKind::Reading) {
-            let age = reading.at.age(now);
-            if (listening_since..now).contains(&reading.at) && age <= lifetime {
-                self.history.add(name, reading.unit.as_deref(), &reading.value, interval.min(age), now);
-            }
-        }
-    }
-
     /// Returns how long a reading holds, unless the next comes sooner.
     pub(crate) fn reading_lifetime(&self) -> Duration {
         if self.is_sleepy() {
@@ -133,7 +120,6 @@ impl PeripheralState {
     fn learn_reading(&mut self, kind: ValueKind, reading: &Reading, at: Time, now: Time) -> ChangeLevel {
         if kind == ValueKind::Reading {
             self.are_readings_touched = true;
-            self.history.add(&reading.name, reading.unit.as_deref(), &reading.value, Duration::ZERO, at);
         }
         let is_change = self.record.values.merge(kind, &reading.name, TimedValue::from_reading(reading, at), now);
         if !is_change {

@@ -7,6 +7,7 @@ use jiff::{Timestamp, tz::TimeZone};
 use uuid::{Uuid, uuid};
 
 use super::{Peripheral, Sim};
+use crate::SimulatedPast;
 use crate::radio::Properties;
 
 const READ: u8 = Properties::READ;
@@ -38,9 +39,16 @@ impl Sim {
         sim
     }
 
+    /// Returns a month's past for the sensors of the house.
+    pub fn past_of_house() -> SimulatedPast {
+        let sensors = [thermometer(), door(), weather_station()]
+            .map(|sensor| (sensor.sighting.address, sensor.sighting.advertisement.local_name.unwrap_or_default()));
+        SimulatedPast::new(sensors.into(), Self::readings_of_house)
+    }
+
     /// Returns what a sensor of the house read at an earlier time, in seconds since 1970. Every night the back door
     /// stands open from two until half past three, and the bedroom cools.
-    pub fn past_of_house(address: Address, time: i64) -> Vec<Reading> {
+    fn readings_of_house(address: Address, time: i64) -> Vec<Reading> {
         let local = Timestamp::from_second(time).unwrap_or_default().to_zoned_datetime(TimeZone::system());
         let hour = f64::from(local.hour()) + f64::from(local.minute()) / 60.0;
         // This is 1 at three in the afternoon, and -1 at three at night.
@@ -50,7 +58,7 @@ impl Sim {
         let reading = |name: &'static str, value: f64, unit: &'static str| Reading {
             name: name.into(),
             value: ((value * 10.0).round() / 10.0).into(),
-            unit: (!unit.is_empty()).then_some(unit.into()),
+            unit: Some(unit.into()),
         };
         match address {
             Address::Mac([.., 1]) => vec![
@@ -59,7 +67,8 @@ impl Sim {
                 reading("battery", 93.0, "%"),
             ],
             Address::Mac([.., 2]) => {
-                vec![reading("door", (2.0..3.5).contains(&hour).into(), ""), reading("battery", 71.0, "%")]
+                let door = Reading { name: "door".into(), value: (2.0..3.5).contains(&hour).into(), unit: None };
+                vec![door, reading("battery", 71.0, "%")]
             }
             Address::Mac([.., 3]) => {
                 vec![reading("temperature", 9.0 + 5.0 * warmth, "°C"), reading("humidity", 74.0 - 10.0 * warmth, "%")]

@@ -1,0 +1,235 @@
+//! The timeline on disk. What several processes have seen is stored once.
+
+use std::ops::Range;
+
+use bmahs_source::{clock::Time, history::DAY};
+use bmahs_sqlite::Error;
+use rusqlite::{Connection, OptionalExtension, Row, params};
+
+use crate::history::{Cause, Entry, Kind, Timing, Topic};
+
+pub const MAX_ENTRIES_PER_TOPIC: i64 = 10_000;
+const MAX_ENTRIES: i64 = 200_000;
+const MAX_AGE_MS: i64 = 400 * DAY * 1000;
+/// Two processes date the same thing at most this far apart.
+const TOLERANCE_MS: i64 = 1500;
+/// The column `earliest` has this for a value that was seen for the first time.
+const FIRST_SEEN: i64 = 0;
+
+pub struct StoredTopic {
+    pub id: i64,
+    pub topic: Topic,
+    pub first: Time,
+}
+
+/// Adds the entries that are not stored yet, and returns how many those were.
+pub fn append<'a>(
+    db: &Connection,
+    topic: i64,
+    kind: Kind,
+    entries: impl IntoIterator<Item = &'a Entry>,
+    writer: i32,
+) -> Result<usize, Error> {
+    let mut added = 0;
+    let mut matched_events = Vec::new();
+    for entry in entries {
+        let timing = match kind {
+            Kind::State => place_state(db, topic, entry)?,
+            Kind::Event if match_event(db, topic, entry, writer, &mut matched_events)? => None,
+            _ => Some(entry.timing),
+        };
+        if let Some(timing) = timing {
+            insert(db, topic, entry, timing, writer)?;
+            added += 1;
+        }
+        let update = "UPDATE topics SET first = min(first, ?2), last = max(last, ?2) WHERE id = ?1";
+        db.prepare_cached(update)?.execute([topic, entry.at.millis()])?;
+    }
+    let count: i64 =
+        db.prepare_cached("SELECT count FROM topics WHERE id = ?")?.query_row([topic], |row| row.get(0))?;
+    delete_oldest(db, topic, count - MAX_ENTRIES_PER_TOPIC)?;
+    Ok(added)
+}
+
+/// Deletes entries that are too old or too many, after `added` have come. Returns true if a topic has gone with them.
+pub fn trim(db: &Connection, added: usize, now: i64) -> Result<bool, Error> {
+    // Each new entry pushes out two expired ones and no more, so a clock that leaps ahead wipes nothing.
+    let expire = "DELETE FROM entries WHERE id IN (SELECT id FROM entries WHERE at < ? ORDER BY at LIMIT ?)";
+    let expired = db.prepare_cached(expire)?.execute([now - MAX_AGE_MS, 2 * added as i64])?;
+    trim_to(db, MAX_ENTRIES)?;
+    Ok(expired > 0 && db.execute("DELETE FROM topics WHERE count <= 0", [])? > 0)
+}
+
+/// Takes entries from the largest topics until no more than `limit` are left, so that a flood costs only its own.
+pub fn trim_to(db: &Connection, limit: i64) -> Result<(), Error> {
+    let total: i64 = db.prepare_cached("SELECT ifnull(sum(count), 0) FROM topics")?.query_row([], |row| row.get(0))?;
+    let mut surplus = total - limit;
+    while surplus > 0 {
+        let mut select = db.prepare_cached("SELECT id, count FROM topics ORDER BY count DESC LIMIT 1")?;
+        let (topic, count): (i64, i64) = select.query_row([], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        let deleted = delete_oldest(db, topic, surplus.min(count / 4 + 1))?;
+        if deleted == 0 {
+            // The count was damaged.
+            db.execute("UPDATE topics SET count = 0 WHERE id = ?", [topic])?;
+            break;
+        }
+        surplus -= deleted as i64;
+    }
+    Ok(())
+}
+
+/// Returns a device's topics. Those of a kind that a later version has added are left out.
+pub fn topics(db: &Connection, device: &str) -> Result<Vec<StoredTopic>, Error> {
+    let mut topics = Vec::new();
+    let mut select = db.prepare_cached("SELECT id, kind, name, first FROM topics WHERE device = ? ORDER BY id")?;
+    let mut rows = select.query([device])?;
+    while let Some(row) = rows.next()? {
+        if let Some(kind) = Kind::from_name(&row.get::<_, String>("kind")?) {
+            let topic = Topic { kind, name: row.get("name")? };
+            topics.push(StoredTopic { id: row.get("id")?, topic, first: row.get::<_, i64>("first")?.into() });
+        }
+    }
+    Ok(topics)
+}
+
+/// Returns how many entries a topic has in a span of milliseconds, and the time of the latest.
+pub fn count(db: &Connection, topic: i64, span: &Range<i64>) -> Result<(usize, i64), Error> {
+    let select = "SELECT count(*), ifnull(max(at), 0) FROM entries WHERE topic = ? AND at >= ? AND at < ?";
+    let read = |row: &Row| Ok((row.get::<_, i64>(0)? as usize, row.get(1)?));
+    Ok(db.prepare_cached(select)?.query_row([topic, span.start, span.end], read)?)
+}
+
+/// Returns the last `limit` entries of a topic in a span of milliseconds, oldest first.
+pub fn last(db: &Connection, topic: i64, span: &Range<i64>, limit: usize) -> Result<Vec<Entry>, Error> {
+    let select = "SELECT * FROM entries WHERE topic = ? AND at >= ? AND at < ? ORDER BY at DESC, id DESC LIMIT ?";
+    let limit = i64::try_from(limit).unwrap_or(i64::MAX);
+    let mut select = db.prepare_cached(select)?;
+    let mut entries =
+        select.query_map([topic, span.start, span.end, limit], read_entry)?.collect::<Result<Vec<_>, _>>()?;
+    entries.reverse();
+    Ok(entries)
+}
+
+/// Compares a state with those that are stored around its time. Returns its timing, or `None` if it is no change.
+fn place_state(db: &Connection, topic: i64, entry: &Entry) -> Result<Option<Timing>, Error> {
+    let at = entry.at.millis();
+    let select_before = "SELECT * FROM entries WHERE topic = ? AND at <= ? ORDER BY at DESC, id DESC LIMIT 1";
+    let select_after = "SELECT * FROM entries WHERE topic = ? AND at > ? ORDER BY at, id LIMIT 1";
+    let before = neighbour(db, select_before, topic, at)?;
+    if let Some((id, stored)) = &before
+        && stored.value == entry.value
+        && entry.skipped == 0
+    {
+        if at - stored.at.millis() <= TOLERANCE_MS {
+            add_cause(db, *id, &entry.cause)?;
+        }
+        return Ok(None);
+    }
+
+    // Another process has seen this change too, at about the same time or only later.
+    if let Some((id, stored)) = neighbour(db, select_after, topic, at)?
+        && stored.value == entry.value
+    {
+        if stored.timing != Timing::Exact {
+            db.prepare_cached("DELETE FROM entries WHERE id = ?")?.execute([id])?;
+        } else if stored.at.millis() - at <= TOLERANCE_MS {
+            add_cause(db, id, &entry.cause)?;
+            return Ok(None);
+        }
+    }
+
+    let Some((_, before)) = before else { return Ok(Some(entry.timing)) };
+    let mut old_value_seen = match entry.timing {
+        Timing::Exact => return Ok(Some(Timing::Exact)),
+        Timing::After(seen) => seen.millis().max(before.at.millis()),
+        Timing::FirstSeen => before.at.millis(),
+    };
+    let last_heard: i64 =
+        db.prepare_cached("SELECT last FROM topics WHERE id = ?")?.query_row([topic], |row| row.get(0))?;
+    if last_heard < at {
+        old_value_seen = old_value_seen.max(last_heard);
+    }
+    Ok(Some(Timing::After(old_value_seen.into())))
+}
+
+fn neighbour(db: &Connection, select: &str, topic: i64, at: i64) -> Result<Option<(i64, Entry)>, Error> {
+    let read = |row: &Row| Ok((row.get("id")?, read_entry(row)?));
+    Ok(db.prepare_cached(select)?.query_row([topic, at], read).optional()?)
+}
+
+/// Names the cause of a change that is stored as merely reported.
+fn add_cause(db: &Connection, id: i64, cause: &Cause) -> Result<(), Error> {
+    let (client, rule) = cause_columns(cause);
+    if client.is_some() {
+        let update = "UPDATE entries SET client = ?, rule = ?, earliest = NULL WHERE id = ? AND client IS NULL";
+        db.prepare_cached(update)?.execute(params![client, rule, id])?;
+    }
+    Ok(())
+}
+
+/// Returns true if another process has stored this event. Each stored event stands for only one of ours.
+fn match_event(db: &Connection, topic: i64, entry: &Entry, writer: i32, matched: &mut Vec<i64>) -> Result<bool, Error> {
+    let select = "SELECT id FROM entries WHERE topic = ?1 AND at BETWEEN ?2 - ?3 AND ?2 + ?3
+        AND value = ?4 AND writer != ?5 ORDER BY at";
+    let mut select = db.prepare_cached(select)?;
+    let mut rows = select.query(params![topic, entry.at.millis(), TOLERANCE_MS, entry.value, writer])?;
+    while let Some(row) = rows.next()? {
+        let id = row.get(0)?;
+        if !matched.contains(&id) {
+            matched.push(id);
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn insert(db: &Connection, topic: i64, entry: &Entry, timing: Timing, writer: i32) -> Result<(), Error> {
+    let earliest = match timing {
+        Timing::Exact => None,
+        Timing::After(time) => Some(time.millis()),
+        Timing::FirstSeen => Some(FIRST_SEEN),
+    };
+    let (client, rule) = cause_columns(&entry.cause);
+    let Entry { at, value, outcome, skipped, .. } = entry;
+    let mut insert = db.prepare_cached("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
+    insert.execute(params![topic, at.millis(), earliest, value, client, rule, outcome.as_deref(), skipped, writer])?;
+    Ok(())
+}
+
+fn delete_oldest(db: &Connection, topic: i64, count: i64) -> Result<usize, Error> {
+    if count <= 0 {
+        return Ok(0);
+    }
+    let delete = "DELETE FROM entries WHERE id IN (SELECT id FROM entries WHERE topic = ? ORDER BY at LIMIT ?)";
+    Ok(db.prepare_cached(delete)?.execute([topic, count])?)
+}
+
+/// Returns the columns `client` and `rule`.
+fn cause_columns(cause: &Cause) -> (Option<&str>, Option<&str>) {
+    match cause {
+        Cause::Device => (None, None),
+        Cause::Client(client) => (Some(client), None),
+        Cause::Rule { maker, name } => (Some(maker), Some(name)),
+    }
+}
+
+fn read_entry(row: &Row) -> rusqlite::Result<Entry> {
+    let timing = match row.get::<_, Option<i64>>("earliest")? {
+        None => Timing::Exact,
+        Some(FIRST_SEEN) => Timing::FirstSeen,
+        Some(millis) => Timing::After(millis.into()),
+    };
+    let cause = match (row.get::<_, Option<String>>("client")?, row.get::<_, Option<String>>("rule")?) {
+        (None, _) => Cause::Device,
+        (Some(client), None) => Cause::Client(client.into()),
+        (Some(maker), Some(name)) => Cause::Rule { maker: maker.into(), name: name.into() },
+    };
+    Ok(Entry {
+        at: row.get::<_, i64>("at")?.into(),
+        timing,
+        value: row.get("value")?,
+        cause,
+        outcome: row.get::<_, Option<String>>("outcome")?.map(Into::into),
+        skipped: u32::try_from(row.get::<_, i64>("skipped")?).unwrap_or_default(),
+    })
+}

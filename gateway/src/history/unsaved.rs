@@ -1,0 +1,378 @@
+//! What has happened since history was last saved. It is bounded, and it uses no disk.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    mem,
+    time::Duration,
+};
+
+use bmahs_protocol::DeviceId;
+use bmahs_source::clock::Time;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{
+    Description, Entry, Kind, MAX_NAMES_PER_DEVICE, Periods, SeriesName, Topic,
+    reading::{Calendar, FollowedReading},
+};
+use crate::{
+    text,
+    values::{Measurement, Observer, Update},
+};
+
+/// No more devices and readings than these are followed at a time.
+const MAX_DEVICES: usize = 2048;
+const MAX_READINGS: usize = 2048;
+/// Between two saves a topic keeps its latest entries up to this number, and counts the others.
+const MAX_ENTRIES_PER_TOPIC: usize = 100;
+/// Past this many entries in all, a topic can only replace its own, and a device that has none gets one.
+const MAX_ENTRIES: usize = 8192;
+const MAX_TOPIC_BYTES: usize = 100;
+/// An entry that is never saved is kept for this long.
+const MAX_UNSAVED_AGE: Duration = Duration::from_secs(24 * 3600);
+
+/// This takes in what happens. It may be used from any thread, and also while the registry is locked.
+pub struct UnsavedHistory {
+    inner: Mutex<Inner>,
+    pub(super) new_entries: Notify,
+}
+
+struct Inner {
+    devices: HashMap<DeviceId, Box<UnsavedDevice>>,
+    calendar: Calendar,
+    reading_count: usize,
+    entry_count: usize,
+    /// The task that saves has been woken, and has not taken the entries yet.
+    is_save_due: bool,
+}
+
+struct UnsavedDevice {
+    description: Option<Description>,
+    has_left: bool,
+    /// Nothing that it holds is from before this.
+    since: Time,
+    /// This tells one time of listening to its events from the next.
+    listening: Option<u64>,
+    readings: Vec<FollowedReading>,
+    topics: Vec<(Topic, VecDeque<Entry>)>,
+}
+
+/// What is unsaved of one device.
+#[derive(Clone, Debug)]
+pub(super) struct DeviceBatch {
+    pub id: DeviceId,
+    pub description: Description,
+    /// Nothing in the batch is from before this.
+    pub since: Time,
+    pub series: Vec<(SeriesName, Periods)>,
+    pub topics: Vec<(Topic, VecDeque<Entry>)>,
+}
+
+/// How much a save takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scope {
+    Timeline,
+    Everything,
+}
+
+impl UnsavedHistory {
+    /// Adds an entry to a device's timeline.
+    pub fn record(&self, id: &DeviceId, kind: Kind, name: &str, entry: Entry) {
+        let mut inner = self.inner.lock();
+        inner.push(id, kind, name, entry);
+        self.request_save(&mut inner);
+    }
+
+    /// Says what a device is, if anything of it is unsaved. A device that the registry lacks needs this after each entry.
+    pub fn describe(&self, id: &str, describe: impl FnOnce() -> Option<Description>) {
+        if !self.inner.lock().devices.contains_key(id) {
+            return;
+        }
+        // Describing takes locks under which a device may report its values.
+        let description = describe();
+        if let Some(device) = self.inner.lock().devices.get_mut(id) {
+            device.has_left = description.is_none();
+            device.description = description.or(device.description.take());
+        }
+    }
+
+    /// Notes that a device's values may have changed unseen.
+    pub fn note_outage(&self, id: &str) {
+        if let Some(device) = self.inner.lock().devices.get_mut(id) {
+            device.interrupt();
+        }
+    }
+
+    /// Notes in which time of listening an event has come, if in any. Between two such times, changes went unheard.
+    pub(crate) fn note_listening(&self, id: &DeviceId, listening: Option<u64>) {
+        let mut inner = self.inner.lock();
+        let Some(device) = inner.device(id) else { return };
+        if listening.is_none() || device.listening != listening {
+            device.listening = listening;
+            device.interrupt();
+        }
+    }
+
+    pub(super) fn ids(&self) -> Vec<DeviceId> {
+        self.inner.lock().devices.keys().cloned().collect()
+    }
+
+    pub(super) fn descriptions(&self) -> Vec<(DeviceId, Description)> {
+        let inner = self.inner.lock();
+        inner.devices.iter().filter_map(|(id, device)| Some((id.clone(), device.description.clone()?))).collect()
+    }
+
+    /// Returns a copy of all that is unsaved of these devices.
+    pub(super) fn copy(&self, ids: &[DeviceId], now: Time) -> Vec<DeviceBatch> {
+        let mut inner = self.inner.lock();
+        inner.count_until(now);
+        ids.iter().filter_map(|id| inner.devices.get(id)?.batch(id, Scope::Everything)).collect()
+    }
+
+    /// Counts the time for which values have held, and lets the next entry wake the task that saves.
+    pub(super) fn prepare_save(&self, now: Time) {
+        let mut inner = self.inner.lock();
+        inner.is_save_due = false;
+        inner.count_until(now);
+    }
+
+    /// Removes what is to be saved. That of a transient device stays, since it may yet turn out to live here.
+    pub(super) fn take(&self, scope: Scope, now: Time) -> Vec<DeviceBatch> {
+        let mut inner = self.inner.lock();
+        let mut batches = Vec::new();
+        for (id, device) in &mut inner.devices {
+            if let Some(batch) = device.batch(id, scope)
+                && !batch.description.is_transient
+            {
+                device.clear(scope, now);
+                batches.push(batch);
+            }
+        }
+        inner.recount();
+        batches
+    }
+
+    /// Takes back what could not be saved.
+    pub(super) fn restore(&self, batches: Vec<DeviceBatch>) {
+        let mut inner = self.inner.lock();
+        for batch in batches {
+            let Some(device) = inner.devices.get_mut(&batch.id) else { continue };
+            device.since = batch.since;
+            for (name, periods) in batch.series {
+                let Some(reading) = device.readings.iter_mut().find(|it| it.series_name() == name) else { continue };
+                for (start, summary) in periods.0 {
+                    reading.periods.add(start, summary);
+                }
+            }
+            let newer = mem::replace(&mut device.topics, batch.topics);
+            for (topic, entries) in newer {
+                for entry in entries {
+                    device.push(topic.kind, &topic.name, entry, true);
+                }
+            }
+        }
+        inner.recount();
+    }
+
+    /// Drops what is too old to keep unsaved, and stops following what has left. If room is short, it also stops
+    /// following whatever has nothing more to add.
+    pub(super) fn prune(&self, is_saving: bool, now: Time) {
+        let mut inner = self.inner.lock();
+        let is_crowded = inner.devices.len() > MAX_DEVICES / 2 || inner.reading_count > MAX_READINGS / 2;
+        inner.devices.retain(|_, device| {
+            for (_, entries) in &mut device.topics {
+                entries.retain(|entry| entry.at.age(now) < MAX_UNSAVED_AGE);
+            }
+            device.topics.retain(|(_, entries)| !entries.is_empty());
+            let will_be_saved = is_saving && device.description.as_ref().is_some_and(|it| !it.is_transient);
+            if device.has_left && !will_be_saved {
+                return false;
+            }
+            if is_crowded || device.has_left || device.readings.len() >= MAX_NAMES_PER_DEVICE {
+                device.readings.retain(|it| !it.has_expired(now) || (will_be_saved && !it.periods.0.is_empty()));
+            }
+            !device.readings.is_empty() || !device.topics.is_empty()
+        });
+        inner.recount();
+    }
+
+    pub(super) fn erase(&self, id: &str) {
+        let mut inner = self.inner.lock();
+        inner.devices.remove(id);
+        inner.recount();
+    }
+
+    fn request_save(&self, inner: &mut Inner) {
+        if !inner.is_save_due {
+            inner.is_save_due = true;
+            self.new_entries.notify_one();
+        }
+    }
+}
+
+impl Default for UnsavedHistory {
+    fn default() -> Self {
+        let inner = Inner {
+            devices: HashMap::new(),
+            calendar: Calendar::new(Time::now()),
+            reading_count: 0,
+            entry_count: 0,
+            is_save_due: false,
+        };
+        Self { inner: Mutex::new(inner), new_entries: Notify::new() }
+    }
+}
+
+impl Observer for UnsavedHistory {
+    fn update(&self, id: &DeviceId, update: &Update) {
+        let mut inner = self.inner.lock();
+        match update {
+            // Whichever process heard a value that comes from a file has recorded it.
+            Update::Measured(measurement) if measurement.value.measured.is_restored() => {}
+            Update::Measured(measurement) => {
+                if let Some(entry) = inner.measure(id, measurement) {
+                    inner.push(id, Kind::State, measurement.value.name(), entry);
+                    self.request_save(&mut inner);
+                }
+            }
+            Update::Doubted(value) | Update::Gone(value) => inner.end_reading(id, value.name()),
+        }
+    }
+}
+
+impl Inner {
+    /// Returns what is unsaved of a device, unless it is new and there is no room for it.
+    fn device(&mut self, id: &DeviceId) -> Option<&mut UnsavedDevice> {
+        if self.devices.len() >= MAX_DEVICES {
+            return self.devices.get_mut(id).map(|device| &mut **device);
+        }
+        Some(self.devices.entry(id.clone()).or_insert_with(|| Box::new(UnsavedDevice::new(Time::now()))))
+    }
+
+    /// Takes in a measurement. Returns an entry if a state has changed, or is seen for the first time.
+    fn measure(&mut self, id: &DeviceId, measurement: &Measurement) -> Option<Entry> {
+        let calendar = self.calendar;
+        let has_room = self.reading_count < MAX_READINGS;
+        let device = self.device(id)?;
+        if let Some(reading) = device.readings.iter_mut().find(|it| it.is_continued_by(&measurement.value)) {
+            return reading.measure(measurement, calendar);
+        }
+        let (reading, entry) = FollowedReading::begin(measurement, calendar);
+        // Any namesake had another unit, and its value no longer holds.
+        for namesake in device.readings.iter_mut().filter(|known| known.name() == reading.name()) {
+            namesake.interrupt();
+        }
+        if has_room && device.readings.len() < MAX_NAMES_PER_DEVICE {
+            device.readings.reserve_exact(1);
+            device.readings.push(reading);
+            self.reading_count += 1;
+        } else if measurement.previous.is_some() && !measurement.is_change {
+            return None;
+        }
+        entry
+    }
+
+    fn end_reading(&mut self, id: &DeviceId, name: &str) {
+        let Some(device) = self.devices.get_mut(id) else { return };
+        for reading in &mut device.readings {
+            if !reading.is_interrupted() && reading.name() == name {
+                reading.count_until(Time::now(), self.calendar);
+                reading.interrupt();
+            }
+        }
+    }
+
+    fn push(&mut self, id: &DeviceId, kind: Kind, name: &str, entry: Entry) {
+        let has_room = self.entry_count < MAX_ENTRIES;
+        let Some(device) = self.device(id) else { return };
+        if device.push(kind, &text::cut(name, MAX_TOPIC_BYTES), entry, has_room) {
+            self.entry_count += 1;
+        }
+    }
+
+    /// Counts the time for which each value has held, after dating all periods anew if the clock has been set.
+    fn count_until(&mut self, now: Time) {
+        let shift = self.calendar.follow_clock();
+        for reading in self.devices.values_mut().flat_map(|device| &mut device.readings) {
+            if shift != 0 {
+                reading.shift(shift);
+            }
+            reading.count_until(now, self.calendar);
+        }
+    }
+
+    fn recount(&mut self) {
+        self.reading_count = self.devices.values().map(|device| device.readings.len()).sum();
+        let topics = self.devices.values().flat_map(|device| &device.topics);
+        self.entry_count = topics.map(|(_, entries)| entries.len()).sum();
+    }
+}
+
+impl UnsavedDevice {
+    fn new(since: Time) -> Self {
+        Self { description: None, has_left: false, since, listening: None, readings: Vec::new(), topics: Vec::new() }
+    }
+
+    /// Adds an entry, or puts it in place of the oldest of its topic. Returns true if the device now has one more.
+    fn push(&mut self, kind: Kind, name: &str, entry: Entry, has_room: bool) -> bool {
+        let known = self.topics.iter_mut().find(|(topic, _)| topic.kind == kind && topic.name == name);
+        let Some((_, entries)) = known else {
+            let is_admitted = self.topics.is_empty() || (has_room && self.topics.len() < 2 * MAX_NAMES_PER_DEVICE);
+            if is_admitted {
+                self.topics.reserve_exact(1);
+                self.topics.push((Topic { kind, name: name.to_owned() }, VecDeque::from([entry])));
+            }
+            return is_admitted;
+        };
+        if has_room && entries.len() < MAX_ENTRIES_PER_TOPIC {
+            entries.push_back(entry);
+            return true;
+        }
+        let skipped = entries.pop_front().map_or(0, |oldest| oldest.skipped.saturating_add(1));
+        entries.push_back(entry);
+        entries[0].skipped = entries[0].skipped.saturating_add(skipped);
+        false
+    }
+
+    fn interrupt(&mut self) {
+        for reading in &mut self.readings {
+            reading.interrupt();
+        }
+    }
+
+    /// Returns a copy of what is unsaved, unless that is nothing or the device was never described.
+    fn batch(&self, id: &DeviceId, scope: Scope) -> Option<DeviceBatch> {
+        let mut series = Vec::new();
+        let mut topics = self.topics.clone();
+        if scope == Scope::Everything {
+            for reading in &self.readings {
+                if !reading.periods.0.is_empty() {
+                    series.push((reading.series_name(), reading.periods.clone()));
+                }
+                if let Some(entry) = reading.confirmation() {
+                    let name = text::cut(reading.name(), MAX_TOPIC_BYTES).into_owned();
+                    let topic = Topic { kind: Kind::State, name };
+                    match topics.iter_mut().find(|(known, _)| *known == topic) {
+                        Some((_, entries)) => entries.push_back(entry),
+                        None => topics.push((topic, VecDeque::from([entry]))),
+                    }
+                }
+            }
+        }
+        if series.is_empty() && topics.is_empty() {
+            return None;
+        }
+        Some(DeviceBatch { id: id.clone(), description: self.description.clone()?, since: self.since, series, topics })
+    }
+
+    fn clear(&mut self, scope: Scope, now: Time) {
+        self.topics = Vec::new();
+        if scope == Scope::Everything {
+            self.since = now;
+            for reading in &mut self.readings {
+                reading.periods = Periods::default();
+                reading.is_confirmed = false;
+            }
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! Times as people say them, such as `22:00`, `12h`, `yesterday` or a date.
+//!
+//! The same words can mean a past time or a future one, so reading them and placing them are two steps.
+
+use jiff::{
+    Span, Timestamp, ToSpan, ZonedDateTime,
+    civil::{self, Date, Weekday},
+};
+
+/// An error message can give this as advice.
+pub const EXAMPLES: &str = "such as 12h, 22:00, yesterday, monday 7am or 2026-01-31T22:00";
+
+const WEEKDAYS: [(&str, Weekday); 7] = [
+    ("monday", Weekday::Monday),
+    ("tuesday", Weekday::Tuesday),
+    ("wednesday", Weekday::Wednesday),
+    ("thursday", Weekday::Thursday),
+    ("friday", Weekday::Friday),
+    ("saturday", Weekday::Saturday),
+    ("sunday", Weekday::Sunday),
+];
+
+/// A time as it was said. It is local unless it has an offset.
+#[derive(Clone, Copy, Debug)]
+pub enum SpokenTime {
+    Exact(Timestamp),
+    /// It is this far from now, in the direction that the caller looks. The word `now` is a distance of zero.
+    Distance(Span),
+    /// It is this time of day, on the nearest day that fits.
+    Clock(civil::Time),
+    /// It is on this day, and at its start if there is no time of day.
+    OnDay(Day, Option<civil::Time>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Day {
+    Date(Date),
+    /// It is this many days after today.
+    FromToday(i8),
+    Weekday(Weekday),
+}
+
+/// The side of now on which an incomplete time is looked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Past,
+    Future,
+}
+
+impl SpokenTime {
+    /// Returns `None` for words that are no time, or that could mean several, such as `12` or `07/09/2026`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let text = text.trim();
+        if let Ok(exact) = text.parse() {
+            return Some(Self::Exact(exact));
+        }
+        let text = text.to_lowercase();
+        if text == "now" {
+            return Some(Self::Distance(Span::new()));
+        }
+        if let Some(clock) = parse_clock(&text) {
+            return Some(Self::Clock(clock));
+        }
+        if let Some(on_day) = parse_on_day(&text) {
+            return Some(on_day);
+        }
+        if let Ok(local) = text.parse::<civil::DateTime>() {
+            return Some(Self::OnDay(Day::Date(local.date()), Some(local.time())));
+        }
+        // The parser of spans would take a time of day that does not exist, such as 25:00:00, for a distance.
+        if text.contains(':') {
+            return None;
+        }
+        Some(Self::Distance(text.parse::<Span>().ok()?.abs()))
+    }
+
+    /// Returns the moment that is meant, or `None` if the calendar does not reach that far.
+    pub fn resolve(self, now: &ZonedDateTime, direction: Direction) -> Option<ZonedDateTime> {
+        let sign = if direction == Direction::Past { -1 } else { 1 };
+        let at = |date: Date, clock| now.time_zone().to_zoned_datetime(date.to_datetime(clock)).ok();
+        let is_on_right_side = |time: &ZonedDateTime| (time > now) == (direction == Direction::Future);
+        // This moves a time that is on the wrong side of now by so many days.
+        let nearest = |date: Date, clock, days: i64| match at(date, clock)? {
+            time if is_on_right_side(&time) => Some(time),
+            _ => at(date.checked_add((sign * days).days()).ok()?, clock),
+        };
+        match self {
+            Self::Exact(exact) => Some(exact.to_zoned_datetime(now.time_zone().clone())),
+            Self::Distance(span) if direction == Direction::Past => now.checked_sub(span).ok(),
+            Self::Distance(span) => now.checked_add(span).ok(),
+            Self::Clock(clock) => nearest(now.date(), clock, 1),
+            Self::OnDay(Day::Date(date), clock) => at(date, clock.unwrap_or_default()),
+            Self::OnDay(Day::FromToday(days), clock) => {
+                at(now.date().checked_add(days.days()).ok()?, clock.unwrap_or_default())
+            }
+            Self::OnDay(Day::Weekday(weekday), clock) => {
+                let days = match direction {
+                    Direction::Past => -now.weekday().since(weekday),
+                    Direction::Future => now.weekday().until(weekday),
+                };
+                nearest(now.date().checked_add(days.days()).ok()?, clock.unwrap_or_default(), 7)
+            }
+        }
+    }
+}
+
+/// Returns the start and the end of a span in the past. With no `since` it is a day long, and with no `until` it ends
+/// now. An `until` that is only a day takes in the whole of that day.
+pub fn past_span(
+    since: Option<SpokenTime>,
+    until: Option<SpokenTime>,
+    now: &ZonedDateTime,
+) -> Option<(ZonedDateTime, ZonedDateTime)> {
+    let end = match (since, until) {
+        (_, None) => now.clone(),
+        // From Monday 22:00 until 06:00 ends on Tuesday.
+        (Some(since @ (SpokenTime::OnDay(..) | SpokenTime::Exact(_))), Some(until @ SpokenTime::Clock(_))) => {
+            until.resolve(&since.resolve(now, Direction::Past)?, Direction::Future)?
+        }
+        (_, Some(until @ SpokenTime::OnDay(_, None))) => until.resolve(now, Direction::Past)?.tomorrow().ok()?,
+        (_, Some(until)) => until.resolve(now, Direction::Past)?,
+    };
+    let end = end.min(now.clone());
+    let start = match since {
+        None => end.checked_sub(24.hours()).ok()?,
+        // From 22:00 until 06:00 is one night, whenever it is asked for.
+        Some(since @ SpokenTime::Clock(_)) => since.resolve(&end, Direction::Past)?,
+        Some(since) => since.resolve(now, Direction::Past)?,
+    };
+    Some((start, end))
+}
+
+/// Reads a day, and after it perhaps a time of day.
+fn parse_on_day(text: &str) -> Option<SpokenTime> {
+    let Some((day, rest)) = text.split_once(' ') else { return Some(SpokenTime::OnDay(parse_day(text)?, None)) };
+    let rest = rest.trim_start();
+    let clock = parse_clock(rest.strip_prefix("at ").unwrap_or(rest))?;
+    Some(SpokenTime::OnDay(parse_day(day)?, Some(clock)))
+}
+
+fn parse_day(word: &str) -> Option<Day> {
+    match word {
+        "yesterday" => Some(Day::FromToday(-1)),
+        "today" => Some(Day::FromToday(0)),
+        "tomorrow" => Some(Day::FromToday(1)),
+        _ => match WEEKDAYS.into_iter().find(|(name, _)| word == *name || word == &name[..3]) {
+            Some((_, weekday)) => Some(Day::Weekday(weekday)),
+            None => Date::strptime("%Y-%m-%d", word).ok().map(Day::Date),
+        },
+    }
+}
+
+fn parse_clock(text: &str) -> Option<civil::Time> {
+    match text.trim() {
+        "midnight" => Some(civil::Time::midnight()),
+        "noon" => Some(civil::time(12, 0, 0, 0)),
+        text => {
+            let text = text.replace(" am", "am").replace(" pm", "pm");
+            let formats = ["%H:%M", "%H:%M:%S", "%I%P", "%I:%M%P"];
+            formats.into_iter().find_map(|format| civil::Time::strptime(format, &text).ok())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::tz::TimeZone;
+
+    use super::*;
+
+    fn in_berlin(utc: &str) -> ZonedDateTime {
+        let zone = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
+        format!("2026-{utc}Z").parse::<Timestamp>().unwrap().to_zoned_datetime(zone)
+    }
+
+    /// It is two in the afternoon on a Friday.
+    fn now() -> ZonedDateTime {
+        in_berlin("07-10T12:00")
+    }
+
+    fn resolve(text: &str, direction: Direction) -> Option<ZonedDateTime> {
+        SpokenTime::parse(text)?.resolve(&now(), direction)
+    }
+
+    #[test]
+    fn a_time_is_local_unless_it_has_an_offset() {
+        // Each has the words, and what they mean in the past and in the future.
+        let cases = [
+            ("2026-07-09T22:00", "07-09T20:00", "07-09T20:00"),
+            (" 2026-01-09 22:00 ", "01-09T21:00", "01-09T21:00"),
+            ("2026-07-09", "07-08T22:00", "07-08T22:00"),
+            ("2026-07-09T22:00-05:00", "07-10T03:00", "07-10T03:00"),
+            ("90m", "07-10T10:30", "07-10T13:30"),
+            ("2 days", "07-08T12:00", "07-12T12:00"),
+            ("1 month", "06-10T12:00", "08-10T12:00"),
+            ("Now", "07-10T12:00", "07-10T12:00"),
+            ("22:00", "07-09T20:00", "07-10T20:00"),
+            ("7:30", "07-10T05:30", "07-11T05:30"),
+            ("14:00:00", "07-10T12:00", "07-11T12:00"),
+            ("10 PM", "07-09T20:00", "07-10T20:00"),
+            ("12:15am", "07-09T22:15", "07-10T22:15"),
+            ("noon", "07-10T10:00", "07-11T10:00"),
+            ("Yesterday", "07-08T22:00", "07-08T22:00"),
+            ("yesterday at 22:00", "07-09T20:00", "07-09T20:00"),
+            ("tomorrow 7am", "07-11T05:00", "07-11T05:00"),
+            ("monday", "07-05T22:00", "07-12T22:00"),
+            ("fri 18:00", "07-03T16:00", "07-10T16:00"),
+        ];
+        for (text, past, future) in cases {
+            assert_eq!(resolve(text, Direction::Past), Some(in_berlin(past)), "{text}");
+            assert_eq!(resolve(text, Direction::Future), Some(in_berlin(future)), "{text}");
+        }
+        assert_eq!(resolve("2 days ago", Direction::Past), Some(in_berlin("07-08T12:00")));
+    }
+
+    #[test]
+    fn words_that_are_unclear_are_no_time() {
+        for text in ["", "12", "2200", "last night", "07/09/2026", "99999 years", "25:00:00", "13pm", "2026-02-30", "é"]
+        {
+            assert_eq!(resolve(text, Direction::Past), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_time_of_day_keeps_its_place_on_the_clock_across_a_change_of_the_clocks() {
+        let after_the_change = in_berlin("03-29T08:00");
+        let evening = SpokenTime::parse("22:00").unwrap().resolve(&after_the_change, Direction::Past);
+        assert_eq!(evening, Some(in_berlin("03-28T21:00")));
+    }
+
+    #[test]
+    fn the_ends_of_a_span_are_read_together() {
+        let cases = [
+            ("", "", "07-09T12:00", "07-10T12:00"),
+            ("22:00", "06:00", "07-09T20:00", "07-10T04:00"),
+            ("13:00", "06:00", "07-09T11:00", "07-10T04:00"),
+            ("monday 22:00", "06:00", "07-06T20:00", "07-07T04:00"),
+            ("yesterday", "yesterday", "07-08T22:00", "07-09T22:00"),
+            ("today", "today", "07-09T22:00", "07-10T12:00"),
+            ("", "2026-07-01", "06-30T22:00", "07-01T22:00"),
+            ("3h", "1h", "07-10T09:00", "07-10T11:00"),
+        ];
+        for (since, until, start, end) in cases {
+            let span = past_span(SpokenTime::parse(since), SpokenTime::parse(until), &now());
+            assert_eq!(span, Some((in_berlin(start), in_berlin(end))), "{since} to {until}");
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! `history`: what happened, as a table or for another program.
+
+use std::{borrow::Cow, process::ExitCode};
+
+use bmahs_device::{Context, stop_signal};
+use bmahs_gateway::text;
+use bmahs_protocol::{Fields, fields};
+use serde_json::Value;
+
+use super::{
+    CommandEnv, Exit,
+    caller::{Caller, CallerOptions, is_ok, take_objects},
+    output::{self, cell},
+};
+use crate::tools::{COLUMNS, EXPORT_TOOL};
+
+/// A spreadsheet takes a cell that begins with one of these for a formula. Some accept the wide forms too.
+const FORMULA_STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
+
+#[derive(clap::Args)]
+pub struct History {
+    /// Ids, names or rooms, also of devices that have left [default: the whole house]
+    #[arg(value_name = "DEVICE")]
+    devices: Vec<String>,
+    /// The start, such as 12h, 22:00, yesterday or 2027-01-31 [default: 24h; with --csv or --json, the beginning]
+    #[arg(long, value_name = "WHEN")]
+    since: Option<String>,
+    /// The end [default: now]
+    #[arg(long, value_name = "WHEN")]
+    until: Option<String>,
+    /// Only the reading or event of this name
+    #[arg(long, value_name = "NAME")]
+    reading: Option<String>,
+    /// Print all that is stored, for a spreadsheet
+    #[arg(long, conflicts_with = "json")]
+    csv: bool,
+    /// Print all that is stored, one JSON object for each line
+    #[arg(long)]
+    json: bool,
+}
+
+impl History {
+    pub async fn run(self, env: CommandEnv) -> Exit {
+        let stop = stop_signal()?;
+        let caller = env.caller(CallerOptions::default()).await?;
+        let work = async |context: &Context| {
+            let printed = if self.csv || self.json {
+                self.export(&*caller, context).await
+            } else {
+                self.show(&*caller, context).await
+            };
+            let Err(failure) = printed else { return ExitCode::SUCCESS };
+            print_failure(&failure);
+            ExitCode::FAILURE
+        };
+        Ok(caller.run_and_close(stop, work).await)
+    }
+
+    fn args(&self) -> Fields {
+        let mut args = fields! { "devices": self.devices };
+        for (name, value) in [("since", &self.since), ("until", &self.until), ("reading", &self.reading)] {
+            if let Some(value) = value {
+                args.insert(name.into(), value.clone().into());
+            }
+        }
+        args
+    }
+
+    async fn show(&self, caller: &dyn Caller, context: &Context) -> Result<(), Fields> {
+        let mut result = call(caller, "bmahs_history", self.args(), context).await?;
+        let names = result.shift_remove("devices").and_then(|names| names.as_object().cloned()).unwrap_or_default();
+        let numbers = take_objects(&mut result, "numbers");
+        let mut entries = take_objects(&mut result, "before");
+        entries.extend(take_objects(&mut result, "timeline"));
+
+        if !numbers.is_empty() {
+            let header = ["DEVICE", "READING", "MIN", "MEAN", "MAX", "UNIT", "LOWEST AT", "HIGHEST AT"];
+            output::table(header, numbers.iter().map(|curve| number_row(curve, &names)));
+        }
+        if !numbers.is_empty() && !entries.is_empty() {
+            output::line("");
+        }
+        if !entries.is_empty() {
+            output::table(["TIME", "DEVICE", "WHAT", "BY"], entries.iter().map(|entry| entry_row(entry, &names)));
+        }
+        if let Some(Value::String(note)) = result.get("note") {
+            output::note(text::plain(note));
+        }
+        Ok(())
+    }
+
+    async fn export(&self, caller: &dyn Caller, context: &Context) -> Result<(), Fields> {
+        let mut args = self.args();
+        let mut page = call(caller, EXPORT_TOOL, args.clone(), context).await?;
+        if self.csv {
+            output::line(COLUMNS.join(","));
+        }
+        let mut notes = Vec::new();
+        while let Some(cursor) = page.shift_remove("cursor") {
+            for row in take_objects(&mut page, "rows") {
+                let line = if self.csv { csv_line(&row) } else { text::json(&row, false) };
+                if !output::line(line) {
+                    return Ok(());
+                }
+            }
+            for note in page.get("notes").and_then(Value::as_array).into_iter().flatten() {
+                if !notes.contains(note) {
+                    output::note(note.as_str().unwrap_or_default());
+                    notes.push(note.clone());
+                }
+            }
+            args.insert("after".into(), cursor);
+            page = call(caller, EXPORT_TOOL, args.clone(), context).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn call(caller: &dyn Caller, tool: &str, args: Fields, context: &Context) -> Result<Fields, Fields> {
+    let result = caller.tool(tool, args, context).await;
+    if is_ok(&result) { Ok(result) } else { Err(result) }
+}
+
+fn print_failure(failure: &Fields) {
+    output::note(format_args!("bmahs-mcp: {}", text::plain(&cell(failure, "error"))));
+    for candidate in failure.get("candidates").and_then(Value::as_array).into_iter().flatten() {
+        output::note(format_args!("  {}", text::plain(candidate.as_str().unwrap_or_default())));
+    }
+}
+
+/// Returns the name of the device that a row is about. A result about a single device does not repeat its id.
+fn device_name(row: &Fields, names: &Fields) -> String {
+    let id = row.get("device").and_then(Value::as_str).or(names.keys().next().map(String::as_str));
+    cell(names, id.unwrap_or_default())
+}
+
+fn number_row(curve: &Fields, names: &Fields) -> [String; 8] {
+    let figure = |key| cell(curve, if curve.contains_key("value") { "value" } else { key });
+    let [reading, unit, min_at, max_at] = ["reading", "unit", "min_at", "max_at"].map(|key| cell(curve, key));
+    [device_name(curve, names), reading, figure("min"), figure("mean"), figure("max"), unit, min_at, max_at]
+}
+
+fn entry_row(entry: &Fields, names: &Fields) -> [String; 4] {
+    let mut words = Vec::new();
+    if entry.contains_key("reading") {
+        words.push(format!("{}: {}", cell(entry, "reading"), cell(entry, "value")));
+    }
+    for (key, before, after) in [
+        ("control", "control ", ""),
+        ("event", "event ", ""),
+        ("run", "run ", ""),
+        ("args", "", ""),
+        ("data", "", ""),
+        ("outcome", "(", ")"),
+        ("changed_sometime_after", "(changed sometime after ", ")"),
+        ("earlier_not_kept", "(", " earlier ones were not kept)"),
+    ] {
+        if entry.contains_key(key) {
+            words.push(format!("{before}{}{after}", cell(entry, key)));
+        }
+    }
+    if entry.contains_key("first_seen") {
+        words.push("(first seen)".into());
+    }
+    let by = match (entry.contains_key("by"), entry.contains_key("rule")) {
+        (false, _) => "reported by the device".to_owned(),
+        (true, false) => cell(entry, "by"),
+        (true, true) => format!("rule {} of {}", cell(entry, "rule"), cell(entry, "by")),
+    };
+    [cell(entry, "time"), device_name(entry, names), words.join(" "), by]
+}
+
+fn csv_line(row: &Fields) -> String {
+    COLUMNS.map(|column| row.get(column).map(csv_cell).unwrap_or_default()).join(",")
+}
+
+fn csv_cell(value: &Value) -> String {
+    let text = match value {
+        Value::Null => return String::new(),
+        Value::Bool(_) | Value::Number(_) => return value.to_string(),
+        Value::String(text) => Cow::Borrowed(text.as_str()),
+        Value::Array(_) | Value::Object(_) => Cow::Owned(value.to_string()),
+    };
+    // A spreadsheet may be set to split at semicolons, and would then find the start of a cell after each.
+    let mut safe = String::new();
+    for part in text::plain(&text).split_inclusive(';') {
+        if part.trim_start_matches(|c: char| c.is_whitespace() || c == '"').starts_with(FORMULA_STARTS) {
+            safe.push('\'');
+        }
+        safe.push_str(part);
+    }
+    if safe.contains([',', '"', ';']) { format!("\"{}\"", safe.replace('"', "\"\"")) } else { safe }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn promise_9_a_devices_text_is_no_formula_and_stays_in_its_cell() {
+        let cases = [
+            (json!(-4.5), "-4.5"),
+            (json!("open"), "open"),
+            (json!("=1+1"), "'=1+1"),
+            (json!("  @SUM(A1)"), "'  @SUM(A1)"),
+            (json!("-2"), "'-2"),
+            (json!("a;=1"), "\"a;'=1\""),
+            (json!("a,\"b\""), "\"a,\"\"b\"\"\""),
+            (json!({"level": 1}), "\"{\"\"level\"\":1}\""),
+        ];
+        for (value, expected) in cases {
+            assert_eq!(csv_cell(&value), expected);
+        }
+        assert!(!csv_cell(&json!("a\r\n=1\t=2\u{1b}[2J")).contains(char::is_control));
+    }
+}

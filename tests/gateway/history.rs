@@ -1,0 +1,254 @@
+//! `bmahs_history` and the command `history`.
+
+use std::sync::{Arc, Mutex};
+
+use crate::support::*;
+
+/// Returns a lamp that reports its state, and that state, which a test may change as a wall switch would.
+fn lamp(id: &str) -> (Mock, Arc<Mutex<Value>>) {
+    let state = Arc::new(Mutex::new(json!({ "on": false, "level": 10 })));
+    let shared = state.clone();
+    let mock = Mock::new(id).script(move |request, wire| {
+        let mut state = shared.lock().unwrap();
+        match &*request.action {
+            "on" | "off" => state["on"] = (request.action == "on").into(),
+            "set" => state["level"] = request.params["level"].clone(),
+            "status" => {}
+            _ => return false,
+        }
+        wire.ok(state.clone());
+        true
+    });
+    (mock, state)
+}
+
+/// Returns the entries of a result without their times.
+fn timeline(result: &Value) -> Value {
+    let mut entries = result["timeline"].as_array().cloned().unwrap_or_default();
+    for entry in &mut entries {
+        let time = entry.as_object_mut().unwrap().shift_remove("time").unwrap();
+        assert_eq!(time.as_str().unwrap().len(), "2027-01-31T22:00:00+01:00".len(), "{time}");
+    }
+    entries.into()
+}
+
+fn stop(mut client: Client) {
+    client.close_input();
+    assert!(client.exit().0.success());
+}
+
+#[test]
+fn a_change_names_its_client_or_says_that_the_device_reported_it_and_outlasts_a_restart() {
+    let (mock, state) = lamp("lamp");
+    let product = Product::new(&[&mock]).env("BMAHS_AGENT_ID", "ann");
+    let mut ann = product.serve();
+    ann.ok("lamp__status", json!({}));
+    ann.ok("lamp__on", json!({}));
+    state.lock().unwrap()["on"] = false.into();
+    ann.ok("lamp__set", json!({ "level": 30 }));
+    let expected = json!([
+        { "reading": "on", "value": false, "reported_by": "device", "first_seen": true },
+        { "control": "on", "by": "ann" },
+        { "reading": "on", "value": true, "by": "ann" },
+        { "control": "set", "args": { "level": 30 }, "by": "ann" },
+        { "reading": "on", "value": false, "reported_by": "device" },
+    ]);
+    let sorted = |entries: &Value| {
+        // Entries within one millisecond have no fixed order.
+        let mut texts: Vec<_> = entries.as_array().unwrap().iter().map(Value::to_string).collect();
+        texts.sort();
+        texts
+    };
+    let unsaved = ann.ok("bmahs_history", json!({ "device": "The lamp" }));
+    assert_eq!(sorted(&timeline(&unsaved)), sorted(&expected));
+    assert_eq!(unsaved["you"], "ann");
+    let level = &unsaved["numbers"][0];
+    assert_eq!([&level["reading"], &level["min"], &level["max"]], [&json!("level"), &json!(10), &json!(30)]);
+    stop(ann);
+
+    // The lamp has left, and is still found by its name.
+    let product = product.env("BMAHS_STATIC_DEVICES", "").env("BMAHS_AGENT_ID", "bob").expecting(0);
+    let mut bob = product.serve();
+    let saved = bob.ok("bmahs_history", json!({ "devices": ["the lamp"], "since": "yesterday" }));
+    assert_eq!(saved["timeline"], unsaved["timeline"]);
+    assert_eq!((&saved["absent"], saved.get("you")), (&json!(["lamp"]), None));
+}
+
+#[test]
+fn a_control_is_recorded_only_if_it_may_have_acted() {
+    let mock = Mock::new("lamp").script(|request, wire| {
+        match &*request.action {
+            "on" => wire.close(),
+            "off" => wire.refuse("denied", "No.", json!({})),
+            _ => return false,
+        }
+        true
+    });
+    let mut client = Product::new(&[&mock]).env("BMAHS_AGENT_ID", "ann").serve();
+    client.fails("denied", "lamp__off", json!({}));
+    client.fails("bad-arg", "lamp__set", json!({ "level": 101 }));
+    client.fails("outcome-unknown", "lamp__on", json!({}));
+    let house = client.ok("bmahs_history", json!({}));
+    assert_eq!(timeline(&house), json!([{ "control": "on", "by": "ann", "outcome": "outcome-unknown" }]));
+}
+
+#[test]
+fn promise_6_no_pin_or_free_text_enters_the_history() {
+    let args = json!([{ "name": "pin", "type": "string" }, { "name": "note", "type": "string" }]);
+    let mock = Mock::new("lock").operation("unlock", args);
+    let product = Product::new(&[&mock]);
+    let mut client = product.serve();
+    client.ok("lock__unlock", json!({ "pin": "471108", "note": "sesame" }));
+    let shown = client.ok("bmahs_history", json!({ "device": "lock" }));
+    assert_eq!(shown["timeline"][0]["args"], json!({ "pin": "[hidden]", "note": "[hidden]" }));
+    stop(client);
+    let file = String::from_utf8_lossy(&std::fs::read(product.state().join("history.sqlite")).unwrap()).into_owned();
+    assert!(file.contains("unlock") && !file.contains("471108") && !file.contains("sesame"));
+}
+
+#[test]
+fn promise_7_whoever_may_not_read_a_device_sees_none_of_its_history_even_after_it_has_left() {
+    let rules = [
+        "tool_deny = ['safe__status']",
+        "approve = ['safe__status']",
+        "tool_deny = ['The safe']",
+        "[devices.safe]\nhidden = true",
+        "tool_deny = ['room:vault']\n[devices.safe]\nroom = 'Vault'",
+    ];
+    let (safe, _) = lamp("safe");
+    let (porch, _) = lamp("porch");
+    let mut product = Product::new(&[&safe, &porch]);
+    for device in ["safe", "porch"] {
+        assert_eq!(product.run(&["ctl", device, "status"]).code, 0);
+        assert_eq!(product.run(&["ctl", device, "on"]).code, 0);
+    }
+    for addresses in [safe.address(), String::new()] {
+        product = product.env("BMAHS_STATIC_DEVICES", &addresses).expecting(0);
+        for rule in rules {
+            product.rewrite_config(rule);
+            let mut client = Client::spawn(product.command(&["serve"]));
+            client.initialize("2025-11-25", json!({}));
+            for args in [json!({}), json!({ "reading": "level" })] {
+                assert_eq!(client.ok("bmahs_history", args)["devices"], json!({ "porch": "The porch" }), "{rule}");
+            }
+            for name in ["safe", "The safe", "Vault"] {
+                assert_eq!(client.call("bmahs_history", json!({ "device": name }))["ok"], false, "{rule}: {name}");
+            }
+            assert_eq!(client.call("bmahs_history_export", json!({ "device": "porch" }))["ok"], false);
+        }
+    }
+}
+
+#[test]
+fn promise_8_a_flood_of_controls_is_counted_and_not_kept() {
+    let mock = Mock::new("lamp");
+    let product = Product::new(&[&mock]);
+    let mut client = product.serve();
+    let calls = vec![json!({ "device": "lamp", "action": "on" }); 300];
+    client.ok("bmahs_batch", json!({ "calls": calls }));
+    let result = client.ok("bmahs_history", json!({ "device": "lamp" }));
+    assert_eq!(result["timeline"].as_array().unwrap().len(), 50);
+    assert!(result["note"].as_str().unwrap().contains("older entries are left out"), "{result}");
+    stop(client);
+    let stored = product.run(&["history", "--json"]).stdout;
+    let rows: Vec<Value> = stored.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let not_kept: u64 = rows.iter().filter_map(|row| row["earlier_not_kept"].as_u64()).sum();
+    assert!(not_kept > 0 && rows.len() as u64 + not_kept == 300, "{not_kept} and {}", rows.len());
+}
+
+#[test]
+fn a_question_that_cannot_be_answered_says_why() {
+    let (mock, _) = lamp("lamp");
+    let mut client = Product::new(&[&mock]).serve();
+    client.ok("lamp__status", json!({}));
+    for (args, words) in [
+        (json!({ "since": "a while ago" }), "such as 12h"),
+        (json!({ "since": "tomorrow" }), "in the past"),
+        (json!({ "device": "lamb" }), "lamp (The lamp)"),
+        (json!({ "device": "lamp", "reading": "levl" }), r#"["level","on"]"#),
+    ] {
+        let failure = client.fails("bad-arg", "bmahs_history", args).to_string();
+        assert!(failure.contains(words), "{failure}");
+    }
+    let tool = client.tools().into_iter().find(|tool| tool["name"] == "bmahs_history").unwrap();
+    assert!(tool["annotations"]["readOnlyHint"] == true && tool.to_string().len() <= 800, "{}", tool.to_string().len());
+}
+
+#[test]
+fn no_file_is_made_without_need_by_a_demo_or_against_the_setting() {
+    let mock = Mock::new("lamp");
+    let product = Product::new(&[&mock]);
+    assert_eq!(product.run(&["history"]).code, 0);
+    assert_eq!(product.run(&["--demo", "ctl", "demo-light", "status"]).code, 0);
+    product.rewrite_config("history = false");
+    let mut client = product.serve();
+    client.ok("lamp__on", json!({}));
+    assert_eq!(client.ok("bmahs_history", json!({}))["timeline"][0]["control"], "on");
+    stop(client);
+    assert!(!product.state().join("history.sqlite").exists());
+}
+
+#[test]
+fn the_operators_forget_erases_a_devices_history() {
+    let mock = Mock::new("lamp");
+    let product = Product::new(&[&mock]);
+    assert_eq!(product.run(&["ctl", "lamp", "on"]).code, 0);
+    assert_eq!(product.run(&["history", "--json"]).stdout.lines().count(), 1);
+    assert_eq!(product.run(&["device", "forget", "lamp"]).code, 0);
+    assert_eq!(product.run(&["history", "--json"]).stdout, "");
+}
+
+#[test]
+fn a_damaged_file_stops_nothing_and_is_mentioned() {
+    let mock = Mock::new("lamp");
+    let product = Product::new(&[&mock]);
+    std::fs::create_dir_all(product.state()).unwrap();
+    std::fs::write(product.state().join("history.sqlite"), "not a database").unwrap();
+    assert_eq!(product.run(&["ctl", "lamp", "on"]).code, 0);
+    let ran = product.run(&["history", "lamp"]);
+    assert!(ran.stdout.contains("control on") && ran.stderr.contains("found damaged"), "{}{}", ran.stdout, ran.stderr);
+}
+
+#[test]
+fn promise_9_the_command_prints_a_devices_text_as_text() {
+    let (mock, state) = lamp("lamp");
+    state.lock().unwrap()["mode"] = "=cmd|' /C calc'!A0\u{1b}[2J".into();
+    let product = Product::new(&[&mock]);
+    for action in ["status", "on"] {
+        assert_eq!(product.run(&["ctl", "lamp", action]).code, 0);
+    }
+    let [table, csv, json] = [&[][..], &["--csv"], &["--json"]].map(|flags| {
+        let ran = product.run(&[&["history", "lamp"], flags].concat());
+        assert!(ran.code == 0 && !ran.stdout.contains('\u{1b}'), "{}{}", ran.stdout, ran.stderr);
+        ran.stdout
+    });
+    assert!(table.lines().any(|line| line.contains("control on") && line.ends_with("bmahs-mcp-cli")), "{table}");
+    assert!(csv.starts_with("time,device,device_name,kind,name,value,") && csv.contains(",state,mode,'=cmd"), "{csv}");
+
+    let rows: Vec<Value> = json.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert_eq!(rows.len() + 1, csv.lines().count());
+    assert!(rows.iter().any(|row| row["value"] == state.lock().unwrap()["mode"]), "{json}");
+    for seconds in [300, 3600, 21600] {
+        assert!(rows.iter().any(|row| row["name"] == "level" && row["value"] == 10 && row["seconds"] == seconds));
+    }
+    let unknown = product.run(&["history", "lamb", "--csv"]);
+    assert_eq!((unknown.code, &*unknown.stdout), (1, ""));
+}
+
+#[cfg(feature = "ble")]
+#[test]
+fn one_call_says_why_the_demos_bedroom_was_cold() {
+    let product = Product::new(&[]).env("BMAHS_BLE", "sim").env("TZ", "UTC0");
+    let mut client = product.demo();
+    let house = client.ok("bmahs_history", json!({ "since": "yesterday", "until": "yesterday" }));
+    let id_of =
+        |name: &str| house["devices"].as_object().unwrap().iter().find(|(_, it)| *it == name).unwrap().0.clone();
+    let is_bedroom = |it: &&Value| it["device"] == id_of("Bedroom thermometer") && it["reading"] == "temperature";
+    let bedroom = house["numbers"].as_array().unwrap().iter().find(is_bedroom).unwrap();
+    assert!(bedroom["min"].as_f64().unwrap() < 16.0 && bedroom["min_at"].as_str().unwrap().contains("T03:"), "{house}");
+    let door: Vec<_> =
+        house["timeline"].as_array().unwrap().iter().map(|it| &it["time"].as_str().unwrap()[11..]).collect();
+    assert_eq!(door, ["02:00:00+00:00", "03:30:00+00:00"]);
+    assert_eq!(house["timeline"][0]["value"], "open");
+    assert!(house.to_string().len() < 2000, "{house}");
+}
