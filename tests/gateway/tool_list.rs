@@ -47,6 +47,34 @@ fn the_demo_house_costs_16_kb_at_most_with_every_control_listed() {
 }
 
 #[test]
+fn the_list_and_the_values_of_the_simulated_devices_cost_16_2_kb_at_most() {
+    let house = House::new("1.1");
+    let product = house.product();
+    let mut client = product.serve();
+    let list = client.request("tools/list", json!({}))["result"].to_string();
+    let devices = client.ok("bmahs_devices", json!({})).to_string();
+    assert!(list.contains("demo-thermostat__set") && devices.contains("20.5"), "{devices}");
+    let bytes = list.len() + devices.len();
+    assert!(bytes <= 16_200, "{bytes} bytes");
+}
+
+#[cfg(feature = "ble")]
+#[test]
+fn the_demo_house_has_rooms_and_a_curtain_that_moves() {
+    let product = Product::new(&[]).env("BMAHS_BLE", "sim");
+    let mut client = product.demo();
+    client.ok("ble-c2de00000005__move", json!({ "position": 30 }));
+    eventually("the curtain has moved", || {
+        let study = client.ok("bmahs_devices", json!({ "room": "study", "type": "curtain" }));
+        study["devices"][0]["values"]["position"] == "30 %"
+    });
+    assert_eq!(client.ok("bmahs_devices", json!({ "room": "kitchen", "type": "switch" }))["total"], 1);
+    // Only the curtain has a grant, and the user's own state is not touched.
+    client.fails("denied", "ble-c2de00000006__send", json!({ "text": "hello" }));
+    assert!(!product.state().join("devices.json").exists());
+}
+
+#[test]
 fn controls_come_before_reads_and_the_operators_devices_before_others() {
     let lamps = lamps(3);
     let listed = |budget: &str| {

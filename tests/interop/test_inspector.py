@@ -18,7 +18,7 @@ def argument(name, kind="string", **rest):
 
 
 AWKWARD = {
-    "names": [operation(name) for name in ("ui.start", "ui_start", "ui-start", "开灯", "关灯", "a b/c", "x" * 90)],
+    "names": [operation(name) for name in ("go.home", "go_home", "go-home", "开灯", "关灯", "a b/c", "x" * 90)],
     "L" * 63: [operation("on"), operation("off")],
     "argument-names": [
         operation("odd", *map(argument, ("亮度", "a b", "$ref", "k" * 80, "properties", "action"))),
