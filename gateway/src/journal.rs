@@ -8,8 +8,9 @@ use std::{
     sync::Arc,
 };
 
-use bmahs_device::{random_hex, unix_time};
+use bmahs_device::random_hex;
 use bmahs_protocol::{DeviceId, Fields, common};
+use bmahs_source::clock::Time;
 use serde_json::Value;
 use tokio::sync::watch;
 
@@ -43,7 +44,7 @@ pub struct Record {
     pub device: DeviceId,
     /// This is the device's type, which a filter needs even after it has left.
     pub kind: Arc<str>,
-    pub time: u64,
+    pub time: Time,
     pub fields: Fields,
     pub audience: Audience,
 }
@@ -137,7 +138,7 @@ impl Journal {
         index.positions[lane as usize].push_back(position);
         let kind = index.kind.clone();
 
-        let record = Record { event, device: device.clone(), kind, time: unix_time(), fields, audience };
+        let record = Record { event, device: device.clone(), kind, time: Time::now(), fields, audience };
         self.records.insert(position, record);
         self.lanes[lane as usize].positions.insert(position);
         if let Some(surplus) = self.surplus(lane, device) {

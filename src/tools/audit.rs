@@ -5,6 +5,9 @@ use bmahs_gateway::{
     session::{CallReport, Session},
 };
 use bmahs_protocol::{Arg, Call, Failure, GatewayReason, Operation, fields};
+use bmahs_source::clock::Time;
+use jiff::Timestamp;
+use serde_json::Value;
 
 const DEFAULT_LIMIT: usize = 20;
 
@@ -25,6 +28,12 @@ pub(super) async fn call(session: &Session, call: &Call) -> Result<CallReport, F
     };
     for record in &mut records {
         record.retain(|key, _| !matches!(key.as_str(), "v" | "owner" | "call"));
+        // The trail keeps UTC, and results show local time.
+        if let Some(Value::String(time)) = record.get_mut("time")
+            && let Ok(timestamp) = time.parse::<Timestamp>()
+        {
+            *time = Time::from(timestamp.as_millisecond()).to_local_string();
+        }
     }
     let mut result = fields! { "count": records.len(), "calls": records };
     if damaged_lines > 0 {

@@ -1,7 +1,7 @@
 //! Reading the journal for one wait: the events that its owner wants and may see, and notices of those it missed.
 
-use bmahs_device::unix_time;
 use bmahs_protocol::{DeviceId, Fields, fields, secrets::Secrets};
+use bmahs_source::clock::Time;
 use serde_json::Value;
 
 use super::EventFilter;
@@ -190,7 +190,7 @@ pub(super) fn could_see(session: &Session, registry: &Registry, id: &str) -> boo
 
 /// Returns the event that tells a caller that it has missed others.
 pub(super) fn missed_event(why: &str, details: Fields) -> Fields {
-    let mut event = fields! { "event": "missed", "time": unix_time(), "reason": why };
+    let mut event = fields! { "event": "missed", "time": Time::now().to_local_string(), "reason": why };
     event.extend(details);
     event
 }
@@ -212,7 +212,8 @@ fn to_fields(registry: &Registry, record: &Record) -> Fields {
             *text = text::cut(text, 600).into_owned();
         }
     }
-    let mut event = fields! { "event": record.event.name(), "device": record.device, "time": record.time };
+    let mut event =
+        fields! { "event": record.event.name(), "device": record.device, "time": record.time.to_local_string() };
     event.extend(details);
     event
 }

@@ -3,7 +3,6 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use bmahs_device::unix_time;
 use bmahs_protocol::{DeviceId, Failure, Fields, Hello, Kind, fields};
 use bmahs_source::clock::Time;
 use serde_json::Value;
@@ -57,7 +56,8 @@ fn event_if_met(session: &Session, entry: &Entry, threshold: &Threshold) -> Opti
     let mut readings = Fields::from_iter([(stored.name().to_owned(), reading.into())]);
     entry.secrets().hide(&mut readings);
     let event = Happening::Readings.name();
-    Some(fields! { "event": event, "device": entry.id(), "time": unix_time(), "readings": readings, "already": true })
+    let time = Time::now().to_local_string();
+    Some(fields! { "event": event, "device": entry.id(), "time": time, "readings": readings, "already": true })
 }
 
 /// Fails if the wanted reading is known to be one that none of `devices` reports. In doubt it lets the wait begin.

@@ -5,7 +5,7 @@ mod options;
 
 use std::{sync::Arc, time::Duration};
 
-use bmahs_device::{Context, Progress, unix_time};
+use bmahs_device::{Context, Progress};
 use bmahs_gateway::{
     Gateway,
     journal::Happening,
@@ -16,7 +16,7 @@ use bmahs_gateway::{
     wait::{self, EventFilter},
 };
 use bmahs_protocol::{Failure, Fields, Hello, Operation, Outcome, Token, common, fields};
-use bmahs_source::{ContextExt, SharedApprover};
+use bmahs_source::{ContextExt, SharedApprover, clock::Time};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -252,13 +252,13 @@ impl CommandSession {
             }
         }
         let registry = self.session.registry();
+        let now = Time::now().to_local_string();
         let mut events = Vec::new();
         for entry in DeviceFilter::default().apply(&self.session, &registry) {
             let identity = entry.identity();
             let is_named = filter.devices.is_empty() || named.contains(entry.id());
             if entry.hello.is_some() && is_named && filter.types.admits(&identity.kind) {
-                let mut event =
-                    fields! { "event": Happening::Arrived.name(), "device": entry.id(), "time": unix_time() };
+                let mut event = fields! { "event": Happening::Arrived.name(), "device": entry.id(), "time": now };
                 let settings = self.session.policy.settings();
                 let mut introduction = fields! { "name": settings.devices.shown_name(identity), "type": identity.kind };
                 entry.secrets().hide(&mut introduction);

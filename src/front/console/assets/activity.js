@@ -62,7 +62,7 @@ function outcomeClass(outcome) {
 
 /** @param {DeviceEvent} event */
 function eventRow({ time, device, name = "", data }) {
-  return row(time * 1000, "the device", device, name, data, h("span", "chip", "event"));
+  return row(Date.parse(time), "the device", device, name, data, h("span", "chip", "event"));
 }
 
 /** @param {string} text */
