@@ -64,6 +64,7 @@ fn a_change_names_its_client_or_says_that_the_device_reported_it_and_outlasts_a_
     assert_eq!(unsaved["you"], "ann");
     let level = &unsaved["numbers"][0];
     assert_eq!([&level["reading"], &level["min"], &level["max"]], [&json!("level"), &json!(10), &json!(30)]);
+    assert!(level["recorded_only"][0].as_str() > unsaved["since"].as_str(), "{level}");
     stop(ann);
 
     // The lamp has left, and is still found by its name.
@@ -196,6 +197,17 @@ fn the_operators_forget_erases_a_devices_history() {
     assert_eq!(product.run(&["history", "--json"]).stdout.lines().count(), 1);
     assert_eq!(product.run(&["device", "forget", "lamp"]).code, 0);
     assert_eq!(product.run(&["history", "--json"]).stdout, "");
+}
+
+#[cfg(unix)]
+#[test]
+fn the_command_sees_what_a_running_gateway_has_not_saved_yet() {
+    let (mock, _) = lamp("lamp");
+    let product = Product::new(&[&mock]);
+    let _served = product.http(&[]);
+    assert_eq!(product.run(&["ctl", "lamp", "status"]).code, 0);
+    let csv = product.run(&["history", "lamp", "--csv", "--reading", "level"]).stdout;
+    assert!(csv.contains(",lamp,The lamp,number,level,10,,10,10,300,"), "{csv}");
 }
 
 #[test]

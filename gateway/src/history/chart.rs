@@ -1,6 +1,6 @@
 //! From a span of time to a bounded number of points.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use bmahs_source::history::{DAY, DEFAULT_POINTS, HOUR, Summary, TIERS, floor};
 use jiff::{Timestamp, tz::TimeZone};
@@ -32,6 +32,8 @@ pub struct Curve {
     /// The first stored period that has the minimum starts here.
     pub min_at: i64,
     pub max_at: i64,
+    /// This is the part of the span from the first stored period to the end of the last, if that is much less than all.
+    pub recorded: Option<Range<i64>>,
     /// A step in which nothing was heard has no point.
     pub points: Periods,
 }
@@ -76,8 +78,12 @@ impl Chart {
     /// Returns the curve of a reading, unless it has nothing in the span.
     pub fn draw(&self, periods: &Periods) -> Option<Curve> {
         let mut in_span = periods.0.range(self.from..self.to);
+        let end = in_span.clone().next_back()?.0 + self.width;
         let (&first_start, &first) = in_span.next()?;
-        let mut curve = Curve { whole: first, min_at: first_start, max_at: first_start, points: Periods::default() };
+        let is_partial = first_start - self.from > self.step || self.to - end > self.step;
+        let recorded = is_partial.then_some(first_start..end);
+        let mut curve =
+            Curve { whole: first, min_at: first_start, max_at: first_start, recorded, points: Periods::default() };
         curve.points.add(self.step_start(first_start), first);
         for (&start, &summary) in in_span {
             if summary.min < curve.whole.min {
@@ -138,6 +144,7 @@ mod tests {
         assert_eq!(points, [(since, [17.0, 19.25, 20.0]), (at("10T02:00"), [15.5; 3])]);
         assert_eq!(figures(&curve.whole), [15.5, 17.64, 20.0]);
         assert_eq!([curve.min_at, curve.max_at], [at("10T02:00"), since]);
+        assert_eq!(curve.recorded, Some(since..at("10T02:05")));
     }
 
     #[test]

@@ -74,7 +74,7 @@ impl History {
         entries.extend(take_objects(&mut result, "timeline"));
 
         if !numbers.is_empty() {
-            let header = ["DEVICE", "READING", "MIN", "MEAN", "MAX", "UNIT", "LOWEST AT", "HIGHEST AT"];
+            let header = ["DEVICE", "READING", "MIN", "MEAN", "MAX", "UNIT", "LOWEST AT", "HIGHEST AT", "RECORDED"];
             output::table(header, numbers.iter().map(|curve| number_row(curve, &names)));
         }
         if !numbers.is_empty() && !entries.is_empty() {
@@ -134,10 +134,14 @@ fn device_name(row: &Fields, names: &Fields) -> String {
     cell(names, id.unwrap_or_default())
 }
 
-fn number_row(curve: &Fields, names: &Fields) -> [String; 8] {
+fn number_row(curve: &Fields, names: &Fields) -> [String; 9] {
     let figure = |key| cell(curve, if curve.contains_key("value") { "value" } else { key });
     let [reading, unit, min_at, max_at] = ["reading", "unit", "min_at", "max_at"].map(|key| cell(curve, key));
-    [device_name(curve, names), reading, figure("min"), figure("mean"), figure("max"), unit, min_at, max_at]
+    let recorded = match curve.get("recorded_only").map(|span| [0, 1].map(|end| span[end].as_str())) {
+        Some([Some(from), Some(to)]) => format!("{from} to {to}"),
+        _ => "start to end".to_owned(),
+    };
+    [device_name(curve, names), reading, figure("min"), figure("mean"), figure("max"), unit, min_at, max_at, recorded]
 }
 
 fn entry_row(entry: &Fields, names: &Fields) -> [String; 4] {

@@ -71,6 +71,11 @@ fn curve(session: &Session, mut fields: Fields, shown: &DeviceCurve, has_points:
     } else if !name.unit.is_empty() {
         fields.insert("unit".into(), name.unit.clone().into());
     }
+    // Without this, a value that was read once would pass for that of the whole span.
+    if let Some(recorded) = &curve.recorded {
+        let end = Time::from(recorded.end.saturating_mul(1000)).min(Time::now());
+        fields.insert("recorded_only".into(), json!([period_time(recorded.start), end.to_local_string()]));
+    }
     let [min, mean, max] = figures(&curve.whole);
     if !varies(shown) {
         fields.insert("value".into(), number(min));
