@@ -9,6 +9,7 @@ from dbus_fast import Message, MessageType, Variant
 from dbus_fast.aio import MessageBus
 
 from harness.client import Gateway, Lines
+from harness.network import Host
 from measure import Run, cpu_seconds, resident_mb
 from report import figure, table
 
@@ -28,8 +29,8 @@ def properties(**typed: tuple[str, Any]) -> dict[str, Variant]:
 class Bluez:
     """One adapter, and thermometers that it already knows."""
 
-    def __init__(self, bus: MessageBus) -> None:
-        self.bus = bus
+    def __init__(self, host: Host, address: str, bus: MessageBus) -> None:
+        self.host, self.address, self.bus = host, address, bus
         self.calls = 0
         self.sent = 0
         off = {"Discoverable", "Pairable", "Discovering", "Paired", "Bonded", "Connected", "Trusted", "Blocked"}
@@ -43,6 +44,16 @@ class Bluez:
             device = properties(Address=("s", f"A4:00:00:00:00:{number:02X}"), **common)
             self.objects[f"{ADAPTER}/dev_A4_00_00_00_00_{number:02X}"] = {"org.bluez.Device1": device}
         bus.add_message_handler(self.answer)
+
+    @classmethod
+    async def start(cls, run: Run) -> "Bluez":
+        host = run.network.host()
+        config = run.folder / "bus.conf"
+        config.write_text(BUS_CONFIG.format(socket=run.folder / "bus"))
+        address = Lines(host.start("dbus-daemon", "--config-file", config, "--print-address").stdout).next()
+        bluez = cls(host, address, await MessageBus(address).connect())
+        await bluez.bus.request_name("org.bluez")
+        return bluez
 
     def answer(self, call: Message) -> Message | None:
         if call.message_type != MessageType.METHOD_CALL:
@@ -58,15 +69,18 @@ class Bluez:
             case _:
                 return Message.new_method_return(call)
 
+    async def send(self, sensor: int, hundredths_of_a_degree: int) -> None:
+        packet = Variant("ay", struct.pack("<BBh", 0x40, 0x02, hundredths_of_a_degree))
+        changed = properties(RSSI=("n", -60 - self.sent % 7), ServiceData=("a{sv}", {BTHOME: packet}))
+        path = f"{ADAPTER}/dev_A4_00_00_00_00_{sensor:02X}"
+        body = ["org.bluez.Device1", changed, []]
+        await self.bus.send(Message.new_signal(path, PROPERTIES, "PropertiesChanged", "sa{sv}as", body))
+
     async def advertise(self, count: int, pause: float) -> None:
         """Each sensor in turn sends a new temperature."""
         for _ in range(count):
             self.sent += 1
-            packet = Variant("ay", struct.pack("<BBh", 0x40, 0x02, self.sent % 3000))
-            changed = properties(RSSI=("n", -60 - self.sent % 7), ServiceData=("a{sv}", {BTHOME: packet}))
-            path = f"{ADAPTER}/dev_A4_00_00_00_00_{self.sent % SENSORS:02X}"
-            body = ["org.bluez.Device1", changed, []]
-            await self.bus.send(Message.new_signal(path, PROPERTIES, "PropertiesChanged", "sa{sv}as", body))
+            await self.send(self.sent % SENSORS, self.sent % 3000)
             await asyncio.sleep(pause)
             if self.sent % SENSORS == 0:
                 # dbus-fast fails if its socket fills up, so the daemon gets time to empty it.
@@ -84,23 +98,23 @@ class Bluez:
                 await self.advertise(SENSORS, 1 / PER_SECOND)
 
 
+async def listening(run: Run, bluez: Bluez, settings: dict[str, str]) -> Gateway:
+    """A gateway that has heard every sensor."""
+    env = {"DBUS_SYSTEM_BUS_ADDRESS": bluez.address, "BMAHS_DISCOVERY": "off"} | settings
+    gateway = await asyncio.to_thread(Gateway, bluez.host, run.binary, env)
+    await asyncio.to_thread(gateway.ok, "ble__doctor")
+    await bluez.advertise(10 * SENSORS, 1 / PER_SECOND)
+    await bluez.await_reading(gateway)
+    return gateway
+
+
 def run(run: Run) -> None:
     table([f"{SENSORS} sensors over D-Bus", "bmahs-mcp"], asyncio.run(_measure(run)))
 
 
 async def _measure(run: Run) -> list[list[str]]:
-    host = run.network.host()
-    config = run.folder / "bus.conf"
-    config.write_text(BUS_CONFIG.format(socket=run.folder / "bus"))
-    address = Lines(host.start("dbus-daemon", "--config-file", config, "--print-address").stdout).next()
-    bluez = Bluez(await MessageBus(address).connect())
-    await bluez.bus.request_name("org.bluez")
-    settings = {"DBUS_SYSTEM_BUS_ADDRESS": address, "BMAHS_DISCOVERY": "off"}
-    gateway = await asyncio.to_thread(Gateway, host, run.binary, settings)
-    await asyncio.to_thread(gateway.ok, "ble__doctor")
-    await bluez.advertise(10 * SENSORS, 1 / PER_SECOND)
-    await bluez.await_reading(gateway)
-
+    bluez = await Bluez.start(run)
+    gateway = await listening(run, bluez, {})
     pid = gateway.process.pid
     count = 5 * run.calls
     cpu_before, calls_before = cpu_seconds(pid), bluez.calls

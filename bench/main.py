@@ -14,6 +14,7 @@ import evidence
 import growth
 import house
 import media
+import rules
 import scale
 import sharing
 from harness.network import Network
@@ -28,6 +29,7 @@ PARTS: dict[str, Callable[[Run], None]] = {
     "media": media.run,
     "evidence": evidence.run,
     "advertisements": advertisements.run,
+    "rules": rules.run,
 }
 
 

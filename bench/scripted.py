@@ -25,13 +25,18 @@ class Device:
         assert self._connection
         self._connection.sendall(json.dumps({"jsonrpc": "2.0"} | message).encode() + b"\n")
 
+    def received(self, request: Json) -> None:
+        """Is told of each request before it is answered."""
+
     def _serve(self) -> None:
         for connection in connections(self._control):
             self._connection = connection
             with suppress(ConnectionError), connection, connection.makefile("rb") as lines:
                 self.send(method="hello", params=self._hello)
                 for line in lines:
-                    self.send(id=json.loads(line)["id"], result=self._result)
+                    request = json.loads(line)
+                    self.received(request)
+                    self.send(id=request["id"], result=self._result)
 
 
 def connections(listener: socket.socket) -> Iterator[socket.socket]:

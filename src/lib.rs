@@ -11,4 +11,6 @@ pub mod tools;
 mod ble;
 mod ble_ids;
 mod doctor;
+mod notify;
 mod reload;
+mod rules;

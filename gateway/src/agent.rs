@@ -4,6 +4,8 @@
 const VIEWER_SUFFIX: &str = ".view";
 /// This comes before each part of an id that a client or the name of a credential supplies. No such name holds it.
 const SEPARATOR: &str = "--";
+/// This stands between the agent id of a rule's maker and the rule's name. No client's name holds a colon.
+const RULE_SEPARATOR: &str = "--rule:";
 
 /// An owner within a gateway. No two share an agent id, since a device may take that for one holder.
 pub enum OwnerKind<'a> {
@@ -13,10 +15,12 @@ pub enum OwnerKind<'a> {
     HttpClient { credential: Option<&'a str>, client: Option<&'a str> },
     /// The owner only reads: the console for a person who is looking, or the gateway at the operator's interval.
     Viewer,
+    /// The owner is one run of the rule with this name.
+    Rule(&'a str),
 }
 
 impl OwnerKind<'_> {
-    /// Returns its agent id, which extends `base`: the gateway's id, or for a viewer that of the person.
+    /// Returns its agent id, which extends `base`: the gateway's id, or that of a viewer's person or a rule's maker.
     pub fn agent_id(&self, base: &str) -> String {
         match self {
             Self::HttpSession(serial) => format!("{base}-s{serial}"),
@@ -31,6 +35,7 @@ impl OwnerKind<'_> {
                 }
             }
             Self::Viewer => format!("{base}{VIEWER_SUFFIX}"),
+            Self::Rule(name) => format!("{base}{RULE_SEPARATOR}{name}"),
         }
     }
 }
@@ -38,6 +43,11 @@ impl OwnerKind<'_> {
 /// Returns true if the holder that a device reports is a console's viewer. A client cannot pass for one by its name.
 pub fn is_viewer(agent_id: &str) -> bool {
     agent_id.ends_with(VIEWER_SUFFIX) && !agent_id.contains(SEPARATOR)
+}
+
+/// Returns the maker's agent id and the rule's name, if this is the agent id of a rule.
+pub fn rule_of(agent_id: &str) -> Option<(&str, &str)> {
+    agent_id.split_once(RULE_SEPARATOR)
 }
 
 #[cfg(test)]

@@ -62,7 +62,18 @@ pub async fn run(
     context: &Context,
 ) -> Result<Vec<CallReport>, Failure> {
     let devices = resolve_all(session, steps, context).await;
-    let context = approve_all(session, steps, &devices, context).await?;
+    run_resolved(session, steps, &devices, leases, context).await
+}
+
+/// Does what [`run`] does, for a caller who has found the device of each step itself.
+pub(crate) async fn run_resolved(
+    session: &Session,
+    steps: &[BatchStep],
+    devices: &ResolvedNames<'_>,
+    leases: TakenLeases,
+    context: &Context,
+) -> Result<Vec<CallReport>, Failure> {
+    let context = approve_all(session, steps, devices, context).await?;
 
     // The queues go by device and not by spelling: one step may give the id, and the next the name.
     let mut queues = HashMap::<&DeviceId, DeviceQueue>::new();

@@ -12,7 +12,7 @@ use bmahs_device::random_hex;
 use bmahs_protocol::{DeviceId, Fields, common};
 use bmahs_source::clock::Time;
 use serde_json::Value;
-use tokio::sync::watch;
+use tokio::sync::{broadcast, watch};
 
 use crate::text::cut;
 
@@ -23,6 +23,8 @@ const SPARE_DEVICES: usize = 1024;
 /// The names of the actions of a device that has left are cut to this many bytes.
 const MAX_ACTIONS_BYTES: usize = 512;
 const MAX_TYPE_BYTES: usize = 100;
+/// A subscriber may fall behind by this many events.
+const SUBSCRIPTION_LENGTH: usize = 64;
 
 pub struct Journal {
     /// This tells the cursors of this run of the gateway from those of an earlier one.
@@ -36,6 +38,7 @@ pub struct Journal {
     latest_gap: Option<u64>,
     /// The next record gets this position.
     end: watch::Sender<u64>,
+    subscriptions: HashMap<DeviceId, broadcast::Sender<Record>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -139,6 +142,12 @@ impl Journal {
         let kind = index.kind.clone();
 
         let record = Record { event, device: device.clone(), kind, time: Time::now(), fields, audience };
+        if event == Happening::Reported
+            && let Some(subscribers) = self.subscriptions.get(device)
+        {
+            // An error only means that the last subscriber has gone.
+            _ = subscribers.send(record.clone());
+        }
         self.records.insert(position, record);
         self.lanes[lane as usize].positions.insert(position);
         if let Some(surplus) = self.surplus(lane, device) {
@@ -176,6 +185,13 @@ impl Journal {
 
     pub fn changes(&self) -> watch::Receiver<u64> {
         self.end.subscribe()
+    }
+
+    /// Returns the events that one device reports from now on. Unlike [`changes`](Self::changes), nothing else wakes it.
+    pub(crate) fn subscribe(&mut self, device: &DeviceId) -> broadcast::Receiver<Record> {
+        self.subscriptions.retain(|_, sender| sender.receiver_count() > 0);
+        let sender = self.subscriptions.entry(device.clone());
+        sender.or_insert_with(|| broadcast::Sender::new(SUBSCRIPTION_LENGTH)).subscribe()
     }
 
     /// Returns the records that are still kept, from `position` on.
@@ -296,6 +312,7 @@ impl Default for Journal {
             forget_at: SPARE_DEVICES,
             latest_gap: None,
             end: watch::Sender::new(0),
+            subscriptions: HashMap::new(),
         }
     }
 }

@@ -24,6 +24,7 @@ pub mod owner;
 pub mod pause;
 pub mod policy;
 pub mod registry;
+pub mod rules;
 pub mod screen;
 pub mod session;
 pub mod state;

@@ -56,7 +56,7 @@ struct PauseFiles {
 #[derive(Default)]
 struct LastLook {
     is_on: bool,
-    /// The latest of the lifted pauses was made at this time, according to its file.
+    /// The latest pause was lifted at this time, according to its file.
     lifted: Option<SystemTime>,
     /// This process last noticed at this time that a pause had ended.
     ended: Option<Instant>,
@@ -131,6 +131,11 @@ impl Pause {
         Ok(())
     }
 
+    /// Returns the time at which the latest pause was lifted, by whichever process.
+    pub(crate) fn last_lifted(&self) -> Option<SystemTime> {
+        self.last_look.lock().lifted
+    }
+
     /// Keeps looking, so that a pause is noticed while no call runs. It never finishes.
     pub(crate) async fn watch(self: Arc<Self>) {
         // The file may have changed since the settings were read from it, and before its first stamp was taken.
@@ -150,7 +155,7 @@ impl Pause {
         self.files(&self.moved_files.lock()).any(|files| files.paused.exists())
     }
 
-    /// Returns the time at which the latest of the lifted pauses was made.
+    /// Returns the time at which the latest pause was lifted, according to the files.
     fn latest_lifted(&self) -> Option<SystemTime> {
         let made_at = |files: &PauseFiles| fs::metadata(&files.lifted).ok()?.modified().ok();
         self.files(&self.moved_files.lock()).filter_map(made_at).max()
@@ -226,6 +231,10 @@ impl PauseFiles {
     /// Renames the file of a pause, or else removes it. A full disk may have no room even for a new name, and must not
     /// keep agents paused.
     fn mark_lifted(&self) -> io::Result<()> {
+        // A rule that is late goes by this time, to tell whether it was due during the pause.
+        if let Ok(file) = File::options().write(true).open(&self.paused) {
+            let _ = file.set_modified(SystemTime::now());
+        }
         fs::rename(&self.paused, &self.lifted).or_else(|_| fs::remove_file(&self.paused))
     }
 }

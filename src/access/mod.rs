@@ -70,6 +70,14 @@ pub struct Credential {
     pub is_grant: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CredentialKind {
+    Shared,
+    Named,
+    Grant,
+}
+
 /// A SHA-256 hash is all that is kept of a token. Ours hold 256 random bits, so a slow hash would add nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Sha256Hash(#[serde(with = "hex")] [u8; 32]);
@@ -177,6 +185,26 @@ impl Credentials {
         for (token, expires_at) in tokens {
             self.by_token.insert(token, (credential.clone(), expires_at));
         }
+    }
+}
+
+impl Credential {
+    /// Returns the text by which a rule remembers this credential. A request without a token has nothing to revoke.
+    pub fn stored_id(&self) -> Option<String> {
+        let kind = match self.name {
+            None if self.id == Sha256Hash::of("") => return None,
+            None => CredentialKind::Shared,
+            Some(_) if self.is_grant => CredentialKind::Grant,
+            Some(_) => CredentialKind::Named,
+        };
+        Some(serde_json::json!([kind, self.id]).to_string())
+    }
+}
+
+impl CredentialKind {
+    /// Reads what [`Credential::stored_id`] has returned.
+    pub fn parse_stored_id(text: &str) -> Option<(Self, Sha256Hash)> {
+        serde_json::from_str(text).ok()
     }
 }
 

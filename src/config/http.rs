@@ -1,4 +1,4 @@
-//! The values of the `http_` settings.
+//! The values of the settings that are URLs, or parts of one.
 
 use url::{Host, Url};
 
@@ -19,6 +19,10 @@ pub struct PublicUrl(Url);
 #[derive(Clone, Debug, PartialEq)]
 pub struct EndpointPath(String);
 
+/// The address to which the device `notify` posts. Whoever knows it can usually read the messages, so it is a secret.
+#[derive(Clone, PartialEq)]
+pub struct NotifyUrl(Url);
+
 impl HostName {
     pub fn as_str(&self) -> &str {
         &self.0
@@ -38,6 +42,11 @@ impl PublicUrl {
     /// Returns the origin, with no slash at its end.
     pub fn origin(&self) -> String {
         self.0.origin().ascii_serialization()
+    }
+
+    /// Returns the URL of the MCP endpoint, for which OAuth grants are made.
+    pub fn resource(&self, path: &EndpointPath) -> String {
+        self.origin() + path.as_str().trim_end_matches('/')
     }
 
     /// Returns the host's name, unless the host is given as an address.
@@ -97,4 +106,27 @@ pub fn is_loopback(url: &Url) -> bool {
 /// Returns the form in which hosts are compared: in lower case, without brackets or a final dot.
 pub fn normalize_host(host: &str) -> String {
     host.trim_matches(['[', ']']).trim_end_matches('.').to_ascii_lowercase()
+}
+
+impl NotifyUrl {
+    pub fn expose(&self) -> &Url {
+        &self.0
+    }
+}
+
+impl Setting for NotifyUrl {
+    const IS_SECRET: bool = true;
+
+    fn from_text(text: &str) -> Result<Self, String> {
+        match Url::parse(text.trim()) {
+            Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(Self(url)),
+            _ => Err("expected an http or https URL, such as https://ntfy.sh/TOPIC".into()),
+        }
+    }
+}
+
+impl std::fmt::Debug for NotifyUrl {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("NotifyUrl")
+    }
 }

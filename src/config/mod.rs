@@ -26,7 +26,7 @@ use bmahs_gateway::{
 // These are re-exported only until every module imports them from `bmahs_gateway`.
 pub use bmahs_gateway::config::{Config, ConflictPolicy, Glob, Key, LiveConfig, Setting, host_name};
 pub use error::{ConfigError, without_secrets};
-use http::{EndpointPath, HostName, PublicUrl};
+use http::{EndpointPath, HostName, NotifyUrl, PublicUrl};
 pub use rules::check_pattern;
 pub use salvage::Salvaged;
 pub use secret::Secret;
@@ -83,6 +83,7 @@ settings! {
             gateway_token: Option<Secret> = None,
             /// `connect` and `--gateway` trust the certificates in this file in place of the system's.
             gateway_ca: Option<PathBuf> = None,
+            notify_url: Option<NotifyUrl> = None,
             log_level: LevelFilter = LevelFilter::INFO,
         }
     }

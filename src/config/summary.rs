@@ -30,6 +30,9 @@ impl SettingsSummary {
         summary.add("the config file", &config.source.as_ref().map(|source| &source.file));
         summary.add("the config folder", &user_dir());
         summary.add("the state folder", &config.state().ok().as_deref().map(resolve_links));
+        // In the file it is part of the text.
+        let notify_url = variable_name("notify_url");
+        summary.add(&notify_url, &std::env::var(&notify_url).unwrap_or_default().trim());
         summary.follow_reload(live);
         summary.add_fields(config.clone().fields());
         summary.add_fields(LiveConfig::default().fields());

@@ -26,12 +26,15 @@ pub(super) async fn call(
 ) -> Result<CallReport, Failure> {
     let steps = read_steps(session, call, repairs)?;
     let leases = if call.optional("keep")? == Some(true) { TakenLeases::Keep } else { TakenLeases::GiveBack };
-    let reports = match batch::run(session, &steps, leases, context).await {
-        Ok(reports) => reports,
+    Ok(match batch::run(session, &steps, leases, context).await {
+        Ok(reports) => summarise("batch", reports),
         // Each step has been recorded with this refusal.
-        Err(refusal) => return Ok(CallReport::new("batch", Err(refusal))),
-    };
+        Err(refusal) => CallReport::new("batch", Err(refusal)),
+    })
+}
 
+/// Returns the one report of a tool's `action` that has made all these calls.
+pub(super) fn summarise(action: &str, reports: Vec<CallReport>) -> CallReport {
     let failed = reports.iter().filter(|report| report.outcome.is_err()).count();
     let message = failure_summary(&reports, failed);
     let results: Vec<_> = reports.into_iter().map(CallReport::into_fields).collect();
@@ -41,11 +44,11 @@ pub(super) async fn call(
     } else {
         Err(Failure { extra: Box::new(result), ..failures::own("batch", message) })
     };
-    Ok(CallReport::new("batch", outcome))
+    CallReport::new(action, outcome)
 }
 
 /// Reads all the steps before any is sent, so that a malformed batch does nothing.
-fn read_steps(session: &Session, call: &Call, repairs: &mut Vec<Repair>) -> Result<Vec<BatchStep>, Failure> {
+pub(super) fn read_steps(session: &Session, call: &Call, repairs: &mut Vec<Repair>) -> Result<Vec<BatchStep>, Failure> {
     let items = call.args()["calls"].as_array().map(Vec::as_slice).unwrap_or_default();
     if !(1..=MAX_BATCH).contains(&items.len()) {
         return Err(Failure::bad_arg(format!("A batch holds from 1 to {MAX_BATCH} calls, not {}.", items.len())));

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use bmahs_gateway::{
     look::{self, Look},
     registry::{Entry, Registry},
+    rules::Rules,
     session::{CallReport, Session},
     text::{cut, json_len},
 };
@@ -159,6 +160,10 @@ async fn look_at_page(
         unread = ids_of(&request.filter.unread(session, &session.registry()));
     }
 
+    let problems = match Rules::of(&session.gateway) {
+        Ok(rules) => rules.problems(session).await,
+        Err(_) => Vec::new(),
+    };
     let registry = session.registry();
     // A device may have left, or been hidden, while the others were read.
     let entries: Vec<_> = ids.iter().filter_map(|id| registry.get(id)).filter(|entry| session.sees(entry)).collect();
@@ -167,6 +172,9 @@ async fn look_at_page(
     let rooms = rooms(session, &registry);
     if !rooms.is_empty() {
         result.insert("rooms".into(), rooms.into());
+    }
+    if !problems.is_empty() {
+        result.extend(fields! { "problems": problems, "to_clear": "Tell the user, then list with bmahs_rules." });
     }
     if !unread.is_empty() {
         let ids = &unread[..unread.len().min(10)];

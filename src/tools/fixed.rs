@@ -14,14 +14,14 @@ use serde_json::Value;
 use super::{
     Effect, Tool, ToolResult,
     args::{bind, device_arg, read_step, step_args},
-    audit, batch, describe, devices, history, label, schema, stream, wait,
+    audit, batch, describe, devices, history, label, rules, schema, stream, wait,
 };
 use crate::config::ToolConfig;
 
 /// The name of every fixed tool begins with this.
 const PREFIX: &str = "bmahs_";
 
-static TOOLS: LazyLock<[FixedTool; 15]> =
+static TOOLS: LazyLock<[FixedTool; 16]> =
     LazyLock::new(|| FixedKind::ALL.map(|kind| FixedTool { kind, operation: kind.operation() }));
 
 /// A fixed tool is declared as a device's operation is, and so gets the same schema and the same checks.
@@ -41,6 +41,7 @@ pub(super) enum FixedKind {
     Screenshot,
     Read,
     Batch,
+    Rules,
     Wait,
     Stream,
     Audit,
@@ -84,7 +85,7 @@ pub(super) fn tools(config: &ToolConfig) -> impl Iterator<Item = Tool> {
 
 impl FixedKind {
     /// The tools are listed in this order.
-    const ALL: [Self; 15] = [
+    const ALL: [Self; 16] = [
         Self::Devices,
         Self::Refresh,
         Self::Describe,
@@ -94,6 +95,7 @@ impl FixedKind {
         Self::Screenshot,
         Self::Read,
         Self::Batch,
+        Self::Rules,
         Self::Wait,
         Self::Stream,
         Self::Audit,
@@ -133,6 +135,7 @@ impl FixedKind {
                 Operation { args: step_args().into(), ..Operation::new("bmahs_read", about) }.read_only()
             }
             Self::Batch => batch::operation(),
+            Self::Rules => rules::operation(),
             Self::Wait => wait::operation(),
             Self::Stream => stream::operation(),
             Self::Audit => audit::operation(),
@@ -200,6 +203,7 @@ impl FixedTool {
             FixedKind::Call => call_step(session, &call, Intent::Any, context).await?,
             FixedKind::Read => call_step(session, &call, Intent::OnlyRead, context).await?,
             FixedKind::Batch => batch::call(session, &call, repairs, context).await?,
+            FixedKind::Rules => Box::pin(rules::call(session, &call, repairs, context)).await?,
             FixedKind::Wait => wait::call(session, &call, context).await?,
             FixedKind::Stream => Box::pin(stream::call(owner, &call, context)).await?,
             FixedKind::Audit => audit::call(session, &call).await?,
@@ -228,7 +232,7 @@ impl FixedTool {
         let unchanged = |text: &str, _| text.to_owned();
         let mut schema = schema::object(self.operation.args.iter(), &unchanged);
         match self.kind {
-            FixedKind::Batch => {
+            FixedKind::Batch | FixedKind::Rules => {
                 schema["properties"]["calls"]["items"] = schema::object(step_args().iter(), &unchanged).into();
             }
             FixedKind::Stream => schema["properties"]["to"]["items"] = fields! { "type": "string" }.into(),

@@ -15,6 +15,7 @@ mod label;
 mod list;
 mod loop_guard;
 mod questions;
+mod rules;
 mod schema;
 mod stream;
 mod unserved;

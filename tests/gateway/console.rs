@@ -197,7 +197,7 @@ fn a_pause_that_cannot_be_stored_still_holds_here_and_says_so() {
 fn a_demos_pause_is_its_own() {
     let product = Product::new(&[]);
     let served = product.http(&["--demo"]);
-    let person = Person::of(&served, 8);
+    let person = Person::of(&served, 9);
     person.post("pause", json!({ "paused": true }));
     assert_eq!(served.anonymous().call("demo-light__on", json!({}))["reason"], "paused");
     assert!(!product.state().exists());

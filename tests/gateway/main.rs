@@ -36,6 +36,7 @@ mod pause;
 mod pipes;
 mod policy;
 mod right_device;
+mod rules;
 mod screens;
 mod secrets;
 mod settings;

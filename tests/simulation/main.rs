@@ -13,6 +13,7 @@ mod judge;
 mod network;
 mod operator;
 mod owner;
+mod rules;
 mod story;
 mod trouble;
 

@@ -14,7 +14,7 @@ pub use latest::{Latest, Place};
 pub use lost::unrecorded;
 use parking_lot::Mutex;
 pub use query::{Query, Tail};
-pub(crate) use redact::hide_pins;
+pub(crate) use redact::{hide_pins, without_secrets};
 use serde::Serialize;
 use serde_json::Value;
 use tokio::{sync::Notify, task::spawn_blocking, time::sleep};

@@ -29,10 +29,7 @@ pub(super) fn recorded_args(mut args: Fields, secrets: &mut Secrets) -> Value {
     if args.is_empty() {
         return args.into();
     }
-    secrets.hide(&mut args);
-    for (name, value) in &mut args {
-        hide_pins(name, value);
-    }
+    hide_secrets_and_pins(&mut args, secrets);
     let args = Value::from(args);
     let json = args.to_string();
     if json.len() > MAX_ARGS_BYTES { cut(&json, MAX_ARGS_BYTES).into() } else { args }
@@ -46,6 +43,25 @@ pub(super) fn recorded_code(failure: &Failure, secrets: &Secrets) -> String {
     };
     secrets.hide_in_text(&mut code);
     code
+}
+
+/// Returns a call's arguments without anything that the trail would leave out.
+pub(crate) fn without_secrets(
+    peripheral_ids: &dyn PeripheralIds,
+    device: &str,
+    mut args: Fields,
+    mut secrets: Secrets,
+) -> Fields {
+    hide_payloads(peripheral_ids, device, &mut args);
+    hide_secrets_and_pins(&mut args, &mut secrets);
+    args
+}
+
+fn hide_secrets_and_pins(args: &mut Fields, secrets: &mut Secrets) {
+    secrets.hide(args);
+    for (name, value) in args {
+        hide_pins(name, value);
+    }
 }
 
 /// Hides more than is hidden in a result, where `code` is a status. A caller who sends a code is opening something,

@@ -4,13 +4,14 @@ mod review;
 mod stored;
 
 use std::{
+    any::Any,
     io,
     net::SocketAddr,
     sync::{Arc, OnceLock},
     time::Duration,
 };
 
-use bmahs_device::lan::Lan;
+use bmahs_device::{async_trait, lan::Lan};
 use bmahs_protocol::Datagram;
 use bmahs_source::Provider;
 use futures_util::future::join_all;
@@ -53,6 +54,14 @@ pub struct Gateway {
     pub discovery: Arc<Discovery>,
     pub leases: Arc<LeaseTable>,
     pub pause: Arc<Pause>,
+    /// Rules use sessions, which use the gateway, so their type cannot be named here.
+    pub(crate) rules: OnceLock<Arc<dyn Service>>,
+}
+
+/// Something that makes calls by itself, and has to end them before the gateway stops.
+#[async_trait]
+pub(crate) trait Service: Any + Send + Sync {
+    async fn stop(&self);
 }
 
 impl Gateway {
@@ -86,6 +95,7 @@ impl Gateway {
             discovery,
             leases,
             pause,
+            rules: OnceLock::new(),
         });
         if gateway.config.source.is_some() {
             gateway.spawn(gateway.clone().review_settings());
@@ -103,6 +113,9 @@ impl Gateway {
 
     /// Ends the background work. Close the sessions first, so that their leases are given back.
     pub async fn stop(&self) {
+        if let Some(rules) = self.rules.get() {
+            rules.stop().await;
+        }
         self.directory.stop_tasks();
         let stopping = join_all(self.directory.providers.iter().map(|provider| provider.stop()));
         let closing_audit = async {

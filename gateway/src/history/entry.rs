@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bmahs_protocol::{Hello, common, secrets::Secrets};
 use bmahs_source::{LocalDevice, clock::Time};
 
-use crate::text;
+use crate::{agent, text};
 
 const MAX_NAME_BYTES: usize = 256;
 /// The names of a device's actions are kept up to this length in all.
@@ -87,7 +87,10 @@ impl Entry {
 impl Cause {
     /// Returns the cause of what the owner with this agent id did.
     pub fn of_owner(owner: &Arc<str>) -> Self {
-        Self::Client(owner.clone())
+        match agent::rule_of(owner) {
+            Some((maker, name)) => Self::Rule { maker: maker.into(), name: name.into() },
+            None => Self::Client(owner.clone()),
+        }
     }
 }
 

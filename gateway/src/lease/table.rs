@@ -53,6 +53,20 @@ impl LeaseTable {
         join_all(leases.iter().map(|lease| lease.give_back("the operator asked for it", RELEASE_TIMEOUT))).await;
     }
 
+    /// Gives back the lease that `owner` has on a device, unless a call is using it.
+    pub(crate) async fn release_if_unused(&self, owner: &str, id: &str) {
+        for leases in self.owners() {
+            if *leases.owner == *owner
+                && let Some(lease) = leases.get(id)
+                && lease.is_held()
+            {
+                lease
+                    .give_back_if("a rule of its owner needed it", RELEASE_TIMEOUT, |state| state.running_calls == 0)
+                    .await;
+            }
+        }
+    }
+
     /// Returns the leases of a new owner. They stay in the table until they are dropped.
     pub(crate) fn add_owner(&self, owner: Arc<str>, call_timeout: Duration) -> Arc<OwnerLeases> {
         let leases = Arc::new(OwnerLeases { owner, call_timeout, by_device: Mutex::default() });

@@ -65,6 +65,16 @@ pub(super) struct BoundCall {
     pub is_approved: bool,
 }
 
+/// A call that the path would let through as far as its approval.
+pub(crate) struct CheckedCall {
+    /// These have been given their declared types.
+    pub args: Fields,
+    pub repairs: Vec<Repair>,
+    /// The call would reach the device with this id through its own.
+    pub subject: Option<String>,
+    pub needs_approval: bool,
+}
+
 /// Who gets the report of a call.
 #[derive(Clone, Copy)]
 enum Recipient {
@@ -189,6 +199,28 @@ impl Session {
             keep_values(&bound, request, &report, recipient, context);
         }
         report
+    }
+
+    /// Takes a call through the steps policy and bind, and sends nothing. A rule's calls are checked so when it is added.
+    pub(crate) async fn check_call(
+        &self,
+        device: &DeviceHandle,
+        action: &str,
+        args: &Fields,
+        context: &Context,
+    ) -> Result<CheckedCall, Failure> {
+        self.check_permitted(&device.id, action)?;
+        let hello = self.hello_for(device, action, context).await?;
+        let mut repairs = Vec::new();
+        let mut bound = self.bind(device, hello, action, CallArgs::Json(args), Intent::Any, &mut repairs)?;
+        bound.plan = self.plan(&bound, &mut context.clone()).await?;
+        self.check_plan(&bound.plan, action, bound.is_read)?;
+        Ok(CheckedCall {
+            args: bound.call.args().clone(),
+            repairs: CallReport::without_secrets(device, action, Ok(Fields::new()), repairs).repairs,
+            needs_approval: self.needs_approval(&bound),
+            subject: bound.plan.subject.map(|subject| subject.id),
+        })
     }
 
     /// Returns the current hello. If that lacks `action` it is read again, since the firmware may be newer.

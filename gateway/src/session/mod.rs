@@ -80,6 +80,8 @@ pub struct SessionOptions {
     pub rights: Rights,
     /// This fails once the token that the owner came with has been revoked.
     pub credential: LastCheck,
+    /// A rule that this owner makes looks that token up by this, at each run.
+    pub credential_id: Option<String>,
     /// A front end sets this if it asks for approval in the same way for all its calls.
     pub approver: SharedApprover,
 }
@@ -205,6 +207,10 @@ impl Session {
     /// Returns the settings that were fixed at the start. Those that reload come from [`Policy::settings`].
     pub fn config(&self) -> &Config {
         self.options.config.as_ref().unwrap_or(&self.gateway.config)
+    }
+
+    pub(crate) fn options(&self) -> &SessionOptions {
+        &self.options
     }
 
     /// Locks the registry for reading. It also has the devices that this owner must not be shown.

@@ -9,6 +9,7 @@ use std::{
 };
 
 pub use store::{FileContent, FileStamp, Store};
+pub(crate) use store::{ParseError, parse_versioned, write_versioned};
 
 /// Makes `dir` and its parents, readable by this user alone.
 pub fn create_dir(dir: &Path) -> io::Result<()> {

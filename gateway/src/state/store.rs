@@ -34,6 +34,15 @@ pub struct FileStamp {
     inode: u64,
 }
 
+/// Why the text of a file cannot be used.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ParseError {
+    #[error("it is damaged: {0}")]
+    Damaged(#[from] serde_json::Error),
+    #[error("it has version {0}, and this program reads only {VERSION}")]
+    Version(u32),
+}
+
 #[derive(Serialize, Deserialize)]
 struct Versioned<T> {
     version: u32,
@@ -49,13 +58,7 @@ impl<T: FileContent> Store<T> {
     /// Returns `None` if the file has never been written.
     pub fn read(&self) -> io::Result<Option<T>> {
         let Some(text) = self.if_present(fs::read_to_string(&self.path))? else { return Ok(None) };
-        // An editor may have added a byte order mark.
-        let text = text.trim_start_matches('\u{feff}');
-        let Versioned { version, content: () } = serde_json::from_str(text).map_err(|error| self.damaged(error))?;
-        if version != VERSION {
-            return Err(self.error(format!("it has version {version}, and this program reads only {VERSION}")));
-        }
-        serde_json::from_str(text).map(Some).map_err(|error| self.damaged(error))
+        parse_versioned(&text).map(Some).map_err(|error| self.error(error))
     }
 
     /// Reads, changes and writes the file under its lock. It writes nothing if `change` fails.
@@ -69,7 +72,7 @@ impl<T: FileContent> Store<T> {
         let mut content = self.read()?.unwrap_or_default();
         let outcome = change(&mut content);
         if outcome.is_ok() {
-            self.write(content).map_err(|error| self.error(error))?;
+            write_versioned(&self.path, &content).map_err(|error| self.error(error))?;
         }
         Ok(outcome)
     }
@@ -77,11 +80,7 @@ impl<T: FileContent> Store<T> {
     /// Returns `None` if there is no file.
     pub fn stamp(&self) -> io::Result<Option<FileStamp>> {
         let Some(file) = self.if_present(fs::metadata(&self.path))? else { return Ok(None) };
-        #[cfg(unix)]
-        let inode = std::os::unix::fs::MetadataExt::ino(&file);
-        #[cfg(not(unix))]
-        let inode = 0;
-        Ok(Some(FileStamp { modified: file.modified()?, length: file.len(), inode }))
+        FileStamp::of(&file).map(Some)
     }
 
     /// Returns the error for a file whose content makes no sense.
@@ -96,18 +95,6 @@ impl<T: FileContent> Store<T> {
         Ok(lock)
     }
 
-    /// Writes a temporary file, and renames it. That has a fixed name, which the lock makes safe, so one that a killed
-    /// process left is simply replaced.
-    fn write(&self, content: T) -> io::Result<()> {
-        let temporary = self.path.with_added_extension("new");
-        let bytes = serde_json::to_vec_pretty(&Versioned { version: VERSION, content })?;
-        if let Err(error) = write_private(&temporary, &bytes).and_then(|()| replace(&temporary, &self.path)) {
-            let _ = fs::remove_file(&temporary);
-            return Err(error);
-        }
-        super::sync_dir(&self.dir)
-    }
-
     fn if_present<R>(&self, result: io::Result<R>) -> io::Result<Option<R>> {
         match result {
             Ok(found) => Ok(Some(found)),
@@ -119,6 +106,38 @@ impl<T: FileContent> Store<T> {
     fn error(&self, problem: impl Display) -> io::Error {
         io::Error::other(format!("{}: {problem}", self.path.display()))
     }
+}
+
+impl FileStamp {
+    pub(crate) fn of(file: &fs::Metadata) -> io::Result<Self> {
+        #[cfg(unix)]
+        let inode = std::os::unix::fs::MetadataExt::ino(file);
+        #[cfg(not(unix))]
+        let inode = 0;
+        Ok(Self { modified: file.modified()?, length: file.len(), inode })
+    }
+}
+
+pub(crate) fn parse_versioned<T: DeserializeOwned>(text: &str) -> Result<T, ParseError> {
+    // An editor may have added a byte order mark.
+    let text = text.trim_start_matches('\u{feff}');
+    let Versioned { version, content: () } = serde_json::from_str(text)?;
+    if version != VERSION {
+        return Err(ParseError::Version(version));
+    }
+    Ok(serde_json::from_str(text)?)
+}
+
+/// Writes a temporary file, and renames it. That has a fixed name, which the caller's lock makes safe, so one that a
+/// killed process left is simply replaced.
+pub(crate) fn write_versioned(path: &Path, content: &impl Serialize) -> io::Result<()> {
+    let temporary = path.with_added_extension("new");
+    let bytes = serde_json::to_vec_pretty(&Versioned { version: VERSION, content })?;
+    if let Err(error) = write_private(&temporary, &bytes).and_then(|()| replace(&temporary, path)) {
+        let _ = fs::remove_file(&temporary);
+        return Err(error);
+    }
+    path.parent().map_or(Ok(()), super::sync_dir)
 }
 
 fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {

@@ -6,6 +6,7 @@ use bmahs_device::lan::Lan;
 use bmahs_gateway::{
     config::{Config, Setting},
     owner::Owner,
+    rules::Role,
     session::SessionOptions,
     text,
 };
@@ -79,7 +80,7 @@ impl Doctor {
         #[cfg(feature = "ble")]
         let ble = env.ble.clone();
         // The rest uses a real gateway, so that what is found is what a model would be shown.
-        let gateway = match env.start() {
+        let gateway = match env.start(Role::Command) {
             Ok(gateway) => gateway,
             Err(error) => {
                 findings.push(Topic::Settings.problem(Cause::BadSettings, error));

@@ -8,7 +8,7 @@ use std::{
 };
 
 use bmahs_device::stop_signal;
-use bmahs_gateway::config::Setting;
+use bmahs_gateway::{config::Setting, rules::Role};
 
 use super::{CommandEnv, Exit, logging::LogWriter};
 use crate::{
@@ -81,7 +81,7 @@ impl Http {
         } else {
             Some(SocketConfig { state_dir: env.config.state()?, settings: env.summary() })
         };
-        let gateway = env.start()?;
+        let gateway = env.start(Role::Lasting)?;
         gateway.spawn(bmahs_gateway::look::poll_configured(gateway.clone()));
         front.serve(&gateway, tools, socket, on_ready, stop).await;
         gateway.stop().await;

@@ -24,6 +24,7 @@ mod invitation;
 mod logging;
 mod output;
 mod pause;
+mod rules;
 mod running;
 mod service;
 mod setup;
@@ -44,6 +45,7 @@ use bmahs_device::stop_signal;
 use bmahs_gateway::{
     Gateway,
     config::{Config, LiveConfig, Setting},
+    rules::{Role, Rules},
     text,
 };
 use bmahs_source::Provider;
@@ -55,6 +57,7 @@ use self::pause::PauseChange;
 use super::{remote::GatewayUrl, stall, stdio};
 use crate::{
     config::{ConfigError, FrontConfig, FullConfig, Secret, ToolConfig},
+    notify::NotifyProvider,
     reload::Reloader,
 };
 
@@ -77,7 +80,7 @@ struct Cli {
     /// The TOML file of settings [default: $BMAHS_CONFIG, else bmahs-mcp/config.toml in your config directory]
     #[arg(long, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Use this shared gateway, with `discover`, `ctl`, `device`, `ble`, `pause`, `resume`, `doctor` or `setup`
+    /// Use this shared gateway, with `discover`, `ctl`, `device`, `rules`, `ble`, `pause`, `resume`, `doctor` or `setup`
     #[arg(long, global = true, value_name = "URL", value_parser = GatewayUrl::from_text)]
     gateway: Option<GatewayUrl>,
     /// The bearer token that `http` asks for, or to give a gateway [default: $BMAHS_HTTP_TOKEN, $BMAHS_GATEWAY_TOKEN]
@@ -116,6 +119,8 @@ enum Command {
     /// Name devices, give them rooms, keys and grants, and tell like ones apart
     #[command(subcommand)]
     Device(device::DeviceCommand),
+    /// List, add, cancel and run timers, schedules, triggers and scenes
+    Rules(rules::Rules),
     /// Stop every agent of this user from controlling devices, in every gateway
     Pause {
         // This says why the state folder may be the wrong one, if the settings are bad.
@@ -214,8 +219,8 @@ fn check_flags(command: &Command, is_demo: bool, has_gateway: bool) -> Result<()
         Cli::command().error(ErrorKind::ArgumentConflict, message).exit();
     }
     if has_gateway && !command.can_be_remote() {
-        return Err("--gateway goes with `discover`, `ctl`, `device`, `ble`, `pause`, `resume`, `doctor` or `setup`; \
-                    for an MCP client there is `connect URL`");
+        return Err("--gateway goes with `discover`, `ctl`, `device`, `rules`, `ble`, `pause`, `resume`, `doctor` \
+                    or `setup`; for an MCP client there is `connect URL`");
     }
     Ok(())
 }
@@ -227,7 +232,7 @@ async fn serve(env: CommandEnv) -> Exit {
         return Ok(ExitCode::SUCCESS);
     }
     let tools = env.tools.clone();
-    let gateway = env.start()?;
+    let gateway = env.start(Role::WithClient)?;
     gateway.spawn(bmahs_gateway::look::poll_configured(gateway.clone()));
     let served = stdio::serve(&gateway, tools, stdio::standard(), stop).await;
     gateway.stop().await;
@@ -250,6 +255,7 @@ impl Command {
             Self::Discover(discover) => discover.run(env).await,
             Self::Ctl(ctl) => ctl.run(env).await,
             Self::Device(device) => device.run(env).await,
+            Self::Rules(rules) => rules.run(env).await,
             Self::Pause { state_doubt } => pause::run(&env, PauseChange::Pause, state_doubt).await,
             Self::Resume => pause::run(&env, PauseChange::Resume, None).await,
             Self::History(history) => history.run(env).await,
@@ -269,6 +275,7 @@ impl Command {
             Self::Discover(_)
             | Self::Ctl(_)
             | Self::Device(_)
+            | Self::Rules(_)
             | Self::Doctor(_)
             | Self::Setup(_)
             | Self::Pause { .. }
@@ -322,12 +329,16 @@ impl CommandEnv {
     }
 
     /// Starts a gateway in this process, with its sources of devices, and has it follow the config file.
-    fn start(mut self) -> Result<Arc<Gateway>, Box<dyn Error>> {
+    fn start(mut self, role: Role) -> Result<Arc<Gateway>, Box<dyn Error>> {
         if self.demo {
             demo::store_settings(&self)?;
         }
         self.live.load_stored(&self.config)?;
-        let mut providers = Vec::<Arc<dyn Provider>>::new();
+        // A user without a state folder has a gateway all the same, but no rules.
+        let rules = self.real_state_dir().and_then(|dir| crate::rules::options(&self.config, &self.front, &dir, role));
+        // A demo sends nothing to the operator's phone.
+        let url = if self.demo { None } else { self.front.notify_url.take() };
+        let mut providers: Vec<Arc<dyn Provider>> = vec![Arc::new(NotifyProvider { url, is_demo: self.demo })];
         if self.demo {
             providers.push(Arc::new(bmahs_demo::House));
         }
@@ -342,6 +353,9 @@ impl CommandEnv {
         let gateway = Gateway::start(self.config, self.live, providers);
         if let Ok(tokens_dir) = tokens_dir {
             gateway.read_tokens_with(Box::new(move || crate::access::token_rights(&tokens_dir)));
+        }
+        if let Ok(options) = rules {
+            Rules::start(&gateway, options)?;
         }
         let reloader = Reloader {
             gateway: gateway.clone(),

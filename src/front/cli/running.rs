@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use bmahs_device::async_trait;
-use bmahs_gateway::text;
+use bmahs_gateway::{rules::Role, text};
 
 use super::CommandEnv;
 use crate::{
@@ -122,7 +122,7 @@ impl Dialler for Redialler {
         if self.is_off_lan {
             env.leave_the_lan();
         }
-        let gateway = env.start().map_err(|error| error.to_string())?;
+        let gateway = env.start(Role::WithClient).map_err(|error| error.to_string())?;
         let joiner = self.joiner.clone();
         let (our_reader, its_writer) = tokio::io::duplex(PIPE_CAPACITY);
         let (its_reader, our_writer) = tokio::io::duplex(PIPE_CAPACITY);

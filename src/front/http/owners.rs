@@ -301,6 +301,7 @@ impl HttpOwner {
         let options = SessionOptions {
             rights: credential.rights.clone(),
             credential: auth.last_check(move |credentials| credentials.contains(&held)),
+            credential_id: credential.stored_id(),
             approver: console.approver(),
             ..SessionOptions::default()
         };

@@ -11,6 +11,7 @@ use bmahs_gateway::{
     directory::DeviceHandle,
     owner::Owner,
     registry::{Found, Route},
+    rules::Role,
     session::SessionOptions,
     text,
 };
@@ -61,7 +62,7 @@ impl Bridge {
         let reach = env.config.reach();
         // The gateway would find the bridge's own announces, under the very names that it was given.
         env.leave_the_lan();
-        let gateway = env.start()?;
+        let gateway = env.start(Role::Command)?;
         let bridge = Arc::new(RelayContext {
             gateway: gateway.clone(),
             session: Owner::new(&gateway, AGENT, SessionOptions::default()).session,

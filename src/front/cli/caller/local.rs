@@ -6,6 +6,7 @@ use bmahs_device::{Context, Progress, async_trait};
 use bmahs_gateway::{
     Gateway, failures,
     manage::DeviceRequest,
+    rules::Role,
     session::{CallArgs, CallReport},
 };
 use bmahs_protocol::{Failure, Fields, GatewayReason, Hello};
@@ -36,7 +37,7 @@ impl LocalCaller {
         }
         options.apply_to(&mut env.config);
         let tools = env.tools.clone();
-        let gateway = env.start()?;
+        let gateway = env.start(Role::Command)?;
         let command = CommandSession::new(&gateway, AGENT, options, tools, approval::at_terminal(), Duration::ZERO);
         Ok(Self::InProcess { gateway, command: Box::new(command) })
     }

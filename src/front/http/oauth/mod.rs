@@ -86,8 +86,9 @@ type OAuthState = State<Arc<AuthorizationServer>>;
 impl OAuthUrls {
     pub fn new(url: &PublicUrl, path: &EndpointPath) -> Self {
         let issuer = url.origin();
+        let resource = url.resource(path);
         let path = path.as_str().trim_end_matches('/');
-        Self { resource: format!("{issuer}{path}"), issuer, metadata_path: format!("{RESOURCE_METADATA}{path}") }
+        Self { resource, issuer, metadata_path: format!("{RESOURCE_METADATA}{path}") }
     }
 
     pub fn challenge(&self) -> String {

@@ -1,0 +1,230 @@
+//! What is true, and the judging of each call by it. All times are milliseconds.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    sync::Arc,
+};
+
+use bmahs_gateway::{
+    config::{Glob, Setting},
+    failures,
+    policy::Rights,
+    rules::{Clock, Credentials, Moment},
+};
+use bmahs_protocol::Failure;
+use jiff::tz::TimeZone;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::time::Instant;
+
+pub const MINUTE: i64 = 60_000;
+/// The runs of a schedule are further apart than a run may be late, so each call belongs to one of them.
+pub const SCHEDULE: &str = "*/6 * * * *";
+const PERIOD: i64 = 6 * MINUTE;
+const MAX_LATENESS: i64 = 5 * MINUTE;
+const FIRST_DATE: i64 = 1_800_000_000_000;
+
+#[derive(Clone)]
+pub struct SharedTruth(Arc<Mutex<Truth>>);
+
+pub struct Truth {
+    began: Instant,
+    /// The machine was asleep or off for this long, which no timer of a process has noticed.
+    pub skipped: i64,
+    pub booted: i64,
+    /// Each is the time at which the clock was set, and by how much it was wrong from then on.
+    pub settings: Vec<(i64, i64)>,
+    pub knows_date: bool,
+    pub pauses: Vec<Range<i64>>,
+    pub tokens: BTreeMap<String, Token>,
+    /// The operator's settings deny the lamp.
+    pub is_lamp_denied: bool,
+    /// A rule's place here is the argument `n` of its calls.
+    pub rules: Vec<PlannedRule>,
+    /// The bell rang at these times.
+    pub rings: Vec<i64>,
+    /// The tank became full at these times.
+    pub fillings: Vec<i64>,
+    pub is_tank_full: bool,
+    /// Each is a rule, and the date, ring or filling for which it ran.
+    pub runs: BTreeSet<(usize, i64)>,
+    pub story: Vec<String>,
+    pub faults: Vec<String>,
+    pub tally: BTreeMap<String, usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Token {
+    Full,
+    WithoutLamp,
+    Revoked,
+}
+
+#[derive(Clone, Debug)]
+pub struct PlannedRule {
+    pub kind: RuleKind,
+    pub token: String,
+    pub added: i64,
+    pub is_cancelled: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum RuleKind {
+    Timer(i64),
+    Date(i64),
+    Schedule,
+    Event,
+    Reading,
+}
+
+impl SharedTruth {
+    pub fn new() -> Self {
+        Self(Arc::new(Mutex::new(Truth {
+            began: Instant::now(),
+            skipped: 0,
+            booted: 0,
+            settings: vec![(0, 0)],
+            knows_date: true,
+            pauses: Vec::new(),
+            tokens: BTreeMap::new(),
+            is_lamp_denied: false,
+            rules: Vec::new(),
+            rings: Vec::new(),
+            fillings: Vec::new(),
+            is_tank_full: false,
+            runs: BTreeSet::new(),
+            story: Vec::new(),
+            faults: Vec::new(),
+            tally: BTreeMap::new(),
+        })))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Truth> {
+        self.0.lock()
+    }
+}
+
+impl Truth {
+    /// Returns the true time since the story began.
+    pub fn now(&self) -> i64 {
+        self.began.elapsed().as_millis() as i64 + self.skipped
+    }
+
+    pub fn clock_error(&self) -> i64 {
+        self.settings.last().unwrap().1
+    }
+
+    /// Returns the date that the machine's clock shows.
+    pub fn date(&self) -> i64 {
+        FIRST_DATE + self.now() + self.clock_error()
+    }
+
+    pub fn set_clock(&mut self, error: i64) {
+        self.tell(format!("the clock is now wrong by {error}"));
+        let now = self.now();
+        self.settings.push((now, error));
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.pauses.last().is_some_and(|pause| pause.end == i64::MAX)
+    }
+
+    pub fn tell(&mut self, what: impl AsRef<str>) {
+        self.story.push(format!("{:9} {}", self.now(), what.as_ref()));
+    }
+
+    pub fn count(&mut self, what: &str) {
+        *self.tally.entry(what.to_owned()).or_default() += 1;
+    }
+
+    pub fn require(&mut self, holds: bool, n: usize, fault: &str) {
+        if !holds {
+            self.faults.push(format!("at {}, rule {n} {fault}: {:?}", self.now(), self.rules[n]));
+        }
+    }
+
+    /// Judges any call of rule `n` at the moment at which the lamp acts.
+    pub fn judge_call(&mut self, n: usize, owner: &str) {
+        let rule = self.rules[n].clone();
+        self.require(!self.is_paused(), n, "called in a pause");
+        self.require(self.tokens[&rule.token] == Token::Full && !self.is_lamp_denied, n, "went beyond its rights");
+        self.require(!rule.is_cancelled, n, "called after it was cancelled");
+        self.require(owner == format!("{}--rule:{n}", rule.token), n, "called under another name");
+    }
+
+    /// Judges the first call of a run.
+    pub fn judge_run(&mut self, n: usize) {
+        let rule = self.rules[n].clone();
+        let (what, occasion) = match rule.kind {
+            RuleKind::Timer(delay) => ("timer", self.timer_is_due(rule.added, delay).then_some(0)),
+            RuleKind::Date(date) => ("date", self.due_date(|_| date)),
+            RuleKind::Schedule => ("schedule", self.due_date(|shown| shown - shown % PERIOD)),
+            RuleKind::Event => ("event", self.rings.last().copied().filter(|rung| *rung >= rule.added)),
+            RuleKind::Reading => ("reading", self.fillings.last().copied().filter(|filled| *filled >= rule.added)),
+        };
+        self.count(what);
+        self.require(occasion.is_some(), n, "ran early, too late, or for what was due in a pause");
+        if let Some(occasion) = occasion {
+            let is_first = self.runs.insert((n, occasion));
+            self.require(is_first, n, "ran twice");
+        }
+    }
+
+    fn timer_is_due(&self, added: i64, delay: i64) -> bool {
+        let due = added + delay;
+        if added >= self.booted {
+            return (0..=MAX_LATENESS).contains(&(self.now() - due)) && !self.was_plainly_paused(due);
+        }
+        // After a reboot it can only go by a date, which the clock gave it at some time since it was added.
+        let is_due_by = |error: i64| (0..=MAX_LATENESS + 2000).contains(&(self.date() - FIRST_DATE - due - error));
+        self.knows_date && self.settings.iter().any(|(_, error)| is_due_by(*error))
+    }
+
+    /// Returns the date for which a run may begin now. `latest` gives a rule's latest date by what the clock shows.
+    fn due_date(&self, latest: impl Fn(i64) -> i64) -> Option<i64> {
+        let now = self.now();
+        // If the clock has been set in this very instant, the run may have begun just before that.
+        let earlier = self.settings.iter().rposition(|(at, _)| *at < now).unwrap_or(0);
+        let mut errors = self.settings[earlier..].iter().map(|(_, error)| *error);
+        errors.find_map(|error| {
+            let shown = FIRST_DATE + now + error;
+            let lateness = shown - latest(shown);
+            let is_due = (0..=MAX_LATENESS).contains(&lateness) && !self.was_plainly_paused(now - lateness);
+            (is_due && self.knows_date).then_some(latest(shown))
+        })
+    }
+
+    /// Returns true if a pause was on at `time`, and the clock has not been set since, which would blur that.
+    fn was_plainly_paused(&self, time: i64) -> bool {
+        self.pauses.iter().any(|pause| pause.contains(&time)) && self.settings.last().unwrap().0 < time
+    }
+}
+
+impl Clock for SharedTruth {
+    fn now(&self) -> Moment {
+        let truth = self.lock();
+        Moment { date: truth.date(), boot: truth.booted.to_string(), uptime: truth.now() - truth.booted }
+    }
+
+    fn zone(&self) -> TimeZone {
+        TimeZone::UTC
+    }
+
+    fn knows_date(&self) -> bool {
+        self.lock().knows_date
+    }
+}
+
+impl Credentials for SharedTruth {
+    fn rights(&self, credential_id: &str) -> Result<Rights, Failure> {
+        match self.lock().tokens[credential_id] {
+            Token::Full => Ok(Rights::default()),
+            Token::WithoutLamp => Ok(Rights { deny: lamp_patterns(), ..Rights::default() }),
+            Token::Revoked => Err(failures::revoked()),
+        }
+    }
+}
+
+pub fn lamp_patterns() -> Vec<Glob> {
+    vec![Glob::from_text("lamp__*").unwrap()]
+}
