@@ -20,7 +20,7 @@ use bmahs_gateway::config::{Config, LiveConfig, devices::Devices};
 
 use crate::config::{
     ble::{self, BleConfig, FixedBle, LiveBle, Parsed},
-    user_dir, without_secrets,
+    command_prefix, user_dir, without_secrets,
 };
 
 /// The bridge, and the radio that was chosen for it at the start.
@@ -116,25 +116,6 @@ pub fn profiles(config: &Config, ble: &BleConfig) -> Result<Profiles, ProfileErr
 /// Returns the profiles and keys that a gateway would decode with. They apply even where the radio is turned off.
 pub fn decoding(config: &Config, ble: &BleConfig, devices: &Devices) -> Result<Settings, Box<dyn Error>> {
     bridge_settings(ble, devices, ble::Radio::Auto, drafts_dir(config, ble.fixed.radio.kind))
-}
-
-/// Returns what a shell's command needs before it in order to reach this state folder, if that is not the usual one.
-pub fn command_prefix(config: &Config) -> String {
-    let Some(folder) = &config.state_dir else { return String::new() };
-    let folder = folder.to_string_lossy();
-    if cfg!(windows) {
-        // PowerShell ends a string at a curly quote too.
-        let mut quoted = String::new();
-        for c in folder.chars() {
-            quoted.push(c);
-            if matches!(c, '\'' | '\u{2018}'..='\u{201b}') {
-                quoted.push(c);
-            }
-        }
-        return format!("$env:BMAHS_STATE_DIR = '{quoted}'; ");
-    }
-    // Only a text with a NUL cannot be quoted, and no path has one.
-    format!("BMAHS_STATE_DIR={} ", shlex::try_quote(&folder).unwrap_or_default())
 }
 
 /// Returns the grants of the settings, and those of `device set`, which are for typed operations alone.

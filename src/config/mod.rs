@@ -38,7 +38,7 @@ pub use summary::SettingsSummary;
 use table::{Table, TableReader};
 use tracing::level_filters::LevelFilter;
 use variables::apply_variable;
-pub use variables::{given_variables, is_variable_set, variable_name};
+pub use variables::{command_prefix, given_variables, is_variable_set, variable_name};
 
 use crate::ble_ids::BleIds;
 

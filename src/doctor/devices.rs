@@ -4,12 +4,13 @@ use std::{collections::BTreeMap, io::ErrorKind};
 
 use bmahs_gateway::client::{Connection, DialError};
 use bmahs_gateway::{Gateway, directory::HELLO_TIMEOUT, registry::Entry, session::Session};
-use bmahs_protocol::Address;
+use bmahs_protocol::{Address, Operation, common};
 use bmahs_source::TroubleKind;
 use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 
 use super::{Cause, Finding, Severity, Topic};
+use crate::config::command_prefix;
 
 const MAX_CONCURRENT_DIALS: usize = 64;
 /// The report shows at most this many devices with each kind of trouble, since anyone can make devices up.
@@ -37,7 +38,7 @@ pub async fn check_found(gateway: &Gateway, session: &Session, if_none: Severity
     entries.sort_by_key(|entry| entry.id());
 
     let mut findings = Vec::new();
-    for check in [check_hello, check_conflict, check_usable, check_visible] {
+    for check in [check_hello, check_conflict, check_usable, check_granted, check_visible] {
         let mut troubles = entries.iter().filter_map(|entry| check(session, entry));
         findings.extend(troubles.by_ref().take(MAX_SHOWN));
         let more = troubles.count();
@@ -123,6 +124,27 @@ fn check_usable(session: &Session, entry: &Entry) -> Option<Finding> {
     let name = settings.devices.shown_name(entry.identity());
     let message = format_args!("{:?} ({name:?}): {}", entry.id(), trouble.advice);
     Some(Topic::Devices.problem(cause, message))
+}
+
+/// Notes a peripheral whose controls would be refused, unless the config file says that they are to be.
+fn check_granted(session: &Session, entry: &Entry) -> Option<Finding> {
+    let settings = session.policy.settings();
+    let devices = &settings.devices;
+    let id = entry.id();
+    let hello = entry.hello.as_ref()?;
+    let is_control = |operation: &Operation| {
+        !operation.read_only && !common::contains(&operation.name) && session.policy.offers(hello, &operation.name)
+    };
+    let is_in_range = entry.address().is_none() && devices.peripheral_ids().is_peripheral(id);
+    let is_settled =
+        devices.allows_writes(id) || devices.radio_table(id).is_some_and(|table| table.allow_writes.is_some());
+    if !is_in_range || is_settled || !hello.operations.iter().any(is_control) {
+        return None;
+    }
+    let name = devices.shown_name(entry.identity());
+    let command = format!("{}bmahs-mcp device set {id} --allow-writes", command_prefix(session.config()));
+    let message = format_args!("{id:?} ({name:?}) can only be read. To control it, run `{command}`");
+    Some(Topic::Devices.note(Cause::NoGrant, message))
 }
 
 fn check_visible(session: &Session, entry: &Entry) -> Option<Finding> {

@@ -46,6 +46,7 @@ pub enum Cause {
     NeedsKey,
     WrongKey,
     NeverHeard,
+    NoGrant,
     UnmatchedRule,
 }
 
@@ -88,6 +89,7 @@ impl Cause {
                  `bmahs-mcp device forget ID` drops it."
             }
             (WrongKey, _) => "Check that it is this sensor's key. Pairing a sensor with its app again changes the key.",
+            (NoGrant, _) => "If it is a neighbour's, or only to be read, nothing is wrong.",
             (NeverHeard, _) => {
                 "Compare the address with those in `bmahs-mcp ble scan`. Some sensors speak only when something \
                  happens, so press its button during `bmahs-mcp doctor --seconds 30`."

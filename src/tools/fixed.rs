@@ -159,7 +159,7 @@ impl FixedTool {
 
     fn effect(&self) -> Effect {
         match self.kind {
-            FixedKind::Occupy | FixedKind::Release | FixedKind::Screenshot => Effect::NonDestructive,
+            FixedKind::Occupy | FixedKind::Release | FixedKind::Screenshot | FixedKind::Label => Effect::NonDestructive,
             _ if self.operation.read_only => Effect::ReadOnly,
             _ => Effect::Destructive,
         }

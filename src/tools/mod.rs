@@ -70,7 +70,7 @@ pub struct Tool {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     ReadOnly,
-    /// It changes only who holds a device.
+    /// It changes only who holds a device, or its labels.
     NonDestructive,
     Destructive,
 }

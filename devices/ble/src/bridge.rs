@@ -140,7 +140,8 @@ impl Provider for Bridge {
     async fn forget(&self, id: &str) -> Result<bool, Failure> {
         let Some(address) = address_of(id) else { return Ok(false) };
         match self.fleet.wait().await.erase(address).await {
-            Ok(()) => Ok(true),
+            // With no store, as when the radio is off, nothing has been erased and nothing will be remembered.
+            Ok(()) => Ok(self.settings.store.is_some()),
             Err(error) => Err(Failure::new(Code::BadState, format!("Its readings could not be erased: {error}"))),
         }
     }

@@ -15,7 +15,7 @@ use serde::{
 use super::{
     Glob, Interval,
     setting::{from_toml, from_value},
-    stored::{StoredDevice, StoredDevices},
+    stored::{Author, StoredDevice, StoredDevices},
 };
 use crate::{PeripheralIds, peripheral_ids::NoPeripherals, text::fold};
 
@@ -181,7 +181,6 @@ impl Devices {
     /// Returns true if `pattern` holds one of the operator's names or rooms that has a comma or a semicolon.
     pub fn has_name_with_comma_in(&self, pattern: &str) -> bool {
         let mut names: Vec<&str> = self.names.keys().map(String::as_str).collect();
-        names.extend(self.stored.devices.values().filter_map(|device| device.room.text.as_deref()));
         for (key, table) in self.tables() {
             names.push(key);
             names.extend(table.alias.iter().chain(&table.room).map(String::as_str));
@@ -244,6 +243,12 @@ impl Devices {
     /// Returns the name that the device was given, or else the one that it gives itself.
     pub fn shown_name<'a>(&'a self, identity: &'a Identity) -> &'a str {
         self.name(&identity.id).unwrap_or(&identity.name)
+    }
+
+    /// Returns the name that the operator gave or approved, for where an agent's word must not count.
+    pub fn operators_name(&self, id: &str) -> Option<&str> {
+        let stored = self.stored(id).filter(|stored| stored.name.author != Author::Agent);
+        self.name_in_file(id).or_else(|| stored?.name.text.as_deref())
     }
 
     pub fn name_in_file(&self, id: &str) -> Option<&str> {

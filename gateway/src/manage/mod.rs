@@ -159,6 +159,7 @@ async fn forget(session: &Session, id: &str, context: &Context) -> Outcome {
         return Err(Failure::new(Code::Denied, message));
     }
     let name = session.shown_name(id);
+    let is_known = devices.stored(id).is_some() || session.registry().get(id).is_some();
     session.drop_stored(id, context).await?;
     // A gateway that still had a key for a peripheral would bring it back.
     sleep(FOLLOW_TIME).await;
@@ -173,6 +174,14 @@ async fn forget(session: &Session, id: &str, context: &Context) -> Outcome {
     let mut notes = Vec::new();
     if devices.get(id).is_some() {
         notes.push(format!("Its table in {} still holds.", overrides::file_name(session)));
+    }
+    if !is_gone && devices.peripheral_ids().id_for(id).as_deref() == Some(id) {
+        let message = "Its settings are dropped, but this gateway has no Bluetooth radio. Its readings are not erased, and \
+                       it will be a device again when it is heard.";
+        return Err(Failure::new(Code::BadState, message));
+    }
+    if !is_known {
+        notes.push("No device with this id was here or had settings. Check the address.".to_owned());
     }
     if !is_gone {
         notes.push("It is listed whenever it is found. `bmahs-mcp device set` with --hidden prevents that.".to_owned());

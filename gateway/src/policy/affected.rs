@@ -109,3 +109,96 @@ impl fmt::Display for AffectedRule {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use tokio::sync::watch;
+
+    use super::*;
+    use crate::{
+        change::{DeviceChange, Edit},
+        config::{
+            Setting,
+            stored::{Author, StoredDevices},
+        },
+        policy::Policy,
+    };
+
+    const ID: &str = "lock";
+    const ACTIONS: [&str; 2] = ["on", "off"];
+    const TEXTS: [&str; 5] = ["Hall", "hall door", "on", "Toy__off", "[x]"];
+    const PATTERNS: [&str; 11] = [
+        "Hall",
+        "hall*",
+        "* door",
+        "on",
+        "Toy__off",
+        "[x]__on",
+        "room:hall",
+        "room:*__off",
+        "room:[x]",
+        "*__off",
+        "h*n",
+    ];
+
+    fn random_patterns(random: &mut fastrand::Rng) -> Vec<Glob> {
+        (0..random.usize(..3)).map(|_| Glob::from_text(random.choice(PATTERNS).unwrap()).unwrap()).collect()
+    }
+
+    fn random_edit(random: &mut fastrand::Rng) -> Edit<String> {
+        match random.u8(..4) {
+            0 => Edit::Keep,
+            1 => Edit::Remove,
+            _ => Edit::Set(random.choice(TEXTS).unwrap().to_owned()),
+        }
+    }
+
+    fn changed(settings: &LiveConfig, change: &DeviceChange, author: Author) -> LiveConfig {
+        let mut stored = StoredDevices::clone(settings.devices.all_stored());
+        stored.put(ID, change.applied_to(stored.devices.get(ID), author));
+        let mut changed = settings.clone();
+        changed.devices.set_stored(Arc::new(stored));
+        changed
+    }
+
+    /// Returns whether the device is seen, and for each action whether it is permitted and whether it runs unasked.
+    fn rights_under(settings: &LiveConfig, token: &Rights) -> Vec<bool> {
+        let policy = Policy::new(watch::channel(Arc::new(settings.clone())).1, OwnNames::default(), token.clone());
+        let mut rights = vec![policy.sees(ID, ACTIONS)];
+        for action in ACTIONS {
+            rights.extend([policy.permits(ID, action), !policy.needs_approval(ID, action)]);
+        }
+        rights
+    }
+
+    #[test]
+    fn promise_7_an_agents_label_widens_no_right_and_one_that_affects_no_rule_changes_none() {
+        let actions = ACTIONS.map(String::from);
+        let own_names = OwnNames::default();
+        let mut unaffected = 0;
+        for seed in 0..300 {
+            let random = &mut fastrand::Rng::with_seed(seed);
+            let token = Rights { read_only: false, allow: random_patterns(random), deny: random_patterns(random) };
+            let mut settings = LiveConfig { approve: random_patterns(random), ..LiveConfig::default() };
+            for _ in 0..6 {
+                let change =
+                    DeviceChange { name: random_edit(random), room: random_edit(random), ..Default::default() };
+                let by_agent = changed(&settings, &change, Author::Agent);
+                let approved = changed(&settings, &change, Author::ApprovedAgent);
+                let before = rights_under(&settings, &token);
+                let after = rights_under(&by_agent, &token);
+                assert!(before.iter().zip(&after).all(|(had, has)| *had || !has), "seed {seed}: {change:?}");
+
+                let relabelling = Relabelling::new(&settings, &approved.devices, &own_names, ID, &actions);
+                if relabelling.in_settings().is_empty() && relabelling.in_token("kids", &token).is_empty() {
+                    assert_eq!(rights_under(&approved, &token), before, "seed {seed}: {change:?}");
+                    unaffected += 1;
+                }
+                settings = if random.bool() { by_agent } else { approved };
+            }
+        }
+        assert!((300..1500).contains(&unaffected), "{unaffected} of 1800 changes affected no rule");
+    }
+}

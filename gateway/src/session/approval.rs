@@ -7,7 +7,7 @@ use bmahs_protocol::{DeviceId, Failure, Fields, GatewayReason};
 use bmahs_source::{Approver, ContextExt, ProposedCall, Question, Subject, Verdict};
 
 use super::{Session, call::BoundCall, checks::PauseWatch};
-use crate::{config::stored::Author, directory::DeviceHandle, failures, text};
+use crate::{directory::DeviceHandle, failures, text};
 
 /// Nobody can approve what they cannot read through.
 const MAX_QUESTION_BYTES: usize = 4000;
@@ -150,9 +150,7 @@ impl Session {
 
     /// Returns what a question calls a device. An agent's label is left out, since it could pass a lock off as a lamp.
     pub(super) fn name_for_question(&self, id: &str) -> String {
-        let settings = self.policy.settings();
-        let stored = settings.devices.stored(id).filter(|stored| stored.name.author != Author::Agent);
-        if let Some(name) = settings.devices.name_in_file(id).or_else(|| stored?.name.text.as_deref()) {
+        if let Some(name) = self.policy.settings().devices.operators_name(id) {
             return name.to_owned();
         }
         self.registry().get(id).map(|entry| entry.identity().name.clone()).unwrap_or_default()

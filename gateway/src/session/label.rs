@@ -239,8 +239,14 @@ impl Labels for Session {
             return Err(Failure::new(Code::Denied, message));
         }
         let change = DeviceChange { name: Edit::Set(name.to_owned()), ..DeviceChange::default() };
-        self.change_device(id, change, context).await?;
-        Ok(())
+        match self.change_device(id, change, context).await {
+            Ok(_) => Ok(()),
+            // The failure goes back through a device, whose own reasons replace the gateway's.
+            Err(failure) if failure.gateway_reason() == Some(GatewayReason::Approval) => {
+                Err(Failure::new(Code::Denied, failure.message))
+            }
+            Err(failure) => Err(failure),
+        }
     }
 
     async fn forget(&self, id: &str, context: &Context) -> Result<(), Failure> {

@@ -34,6 +34,8 @@ fn a_refused_write_gives_the_command_that_grants_it_and_that_grants_no_raw_write
     let message = client.fails("denied", "bmahs_call", stop.clone())["error"].as_str().unwrap().to_owned();
     let command = message.split('`').nth(1).unwrap();
     client.await_log(command, 1);
+    let findings = product.run(&["doctor", "--seconds", "1", "--json"]).stdout;
+    assert!(findings.contains(json!(command).to_string().trim_matches('"')), "{findings}");
 
     // This is the operator's own shell, which knows nothing of the gateway's state folder.
     let program = std::path::Path::new(env!("CARGO_BIN_EXE_bmahs-mcp"));
@@ -118,6 +120,9 @@ fn a_forgotten_peripheral_loses_its_settings_and_stays_away() {
     assert_eq!(product.run(&["device", "forget", "Nursery"]).stdout, format!("Forgot {THERMOMETER} (Nursery).\n"));
     eventually("the running gateway drops it", || client.device(THERMOMETER).is_null());
     assert!(listed(&product, THERMOMETER).is_null());
+
+    let without_radio = product.env("BMAHS_BLE", "off").run(&["device", "forget", CURTAIN]);
+    assert!(without_radio.code == 1 && without_radio.stderr.contains("not erased"), "{}", without_radio.stderr);
 }
 
 #[test]

@@ -92,6 +92,7 @@ fn bad_input_changes_nothing() {
         (["lamp", "--name", "the FAN"], "selects another device"),
         (["lamp", "--hidden", "--allow-writes"], "Only a Bluetooth peripheral"),
         (["lamp", "--key", "00112233445566778899aabbccddeeff"], "takes no value"),
+        (["Big", "lamp", "--hidden"], "put quotes"),
         (["lmap", "--name", "Big lamp"], "lamp (The lamp)"),
     ];
     for (args, expected) in mistakes {
@@ -185,4 +186,15 @@ fn identify_names_the_one_whose_value_moves() {
     assert!(ran.stdout.starts_with("b (Sensor): level went from 0 to 10\n"), "{}{}", ran.stdout, ran.stderr);
     assert!(ran.stdout.ends_with("Of 3 watched, b (Sensor) changed most.\n"), "{}", ran.stdout);
     assert!(mocks[3].actions().is_empty());
+}
+
+#[test]
+fn identify_names_the_one_that_is_pressed() {
+    let press = |_: &_, wire: &Wire| {
+        wire.send(&json!({ "jsonrpc": "2.0", "method": "event", "params": { "event": "ring" } }));
+        wire.ok(json!({ "level": 1 }));
+    };
+    let mocks = [Mock::new("a"), Mock::new("b").on("status", press)];
+    let ran = Product::new(&mocks.each_ref()).run(&["device", "identify", "--seconds", "6"]);
+    assert!(ran.stdout.starts_with("b (The b): sent ring\n") && ran.code == 0, "{}{}", ran.stdout, ran.stderr);
 }

@@ -27,7 +27,7 @@ async fn only_the_granted_peripheral_is_written_to_and_only_once() {
 
     let failure = switch_on(&bench, 2).await.unwrap_err();
     assert_eq!(failure.code.name(), "denied");
-    assert!(failure.message.contains(&format!("`allow_writes = true` under the line `[ble.peripherals.{}]`", id(2))));
+    assert!(failure.message.contains(&format!("`bmahs-mcp device set {} --allow-writes`", id(2))));
     assert_eq!(bench.with(2, |it| it.links), 0);
     assert!(!bench.host(&id(2)).hello().operation("switch").unwrap().read_only);
 }

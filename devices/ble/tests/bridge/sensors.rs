@@ -139,7 +139,7 @@ async fn a_sensor_with_a_key_takes_no_plaintext_and_one_without_asks_for_it() {
         Bench::new([thermometer(1), encrypted], configured(1, PeripheralSettings { key, ..Default::default() })).await;
     assert!(bench.read(1).await.unwrap_err().message.contains("unencrypted"));
     let asked = bench.read(2).await.unwrap_err().message;
-    assert!(asked.contains("`key = ") && asked.contains(&format!("[ble.peripherals.{}]", id(2))), "{asked}");
+    assert!(asked.contains(&format!("`bmahs-mcp device set {} --key`", id(2))), "{asked}");
 }
 
 #[tokio::test(start_paused = true)]

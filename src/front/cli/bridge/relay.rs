@@ -15,7 +15,7 @@ use bmahs_protocol::{Call, Failure, Hello, Outcome};
 use futures_util::StreamExt;
 use tokio_util::task::TaskTracker;
 
-use crate::front::stall;
+use crate::{config::command_prefix, front::stall};
 
 /// The name that a caller gives itself is cut to this many bytes.
 const MAX_AGENT_LEN: usize = 100;
@@ -46,7 +46,7 @@ impl Relay {
             let file = source.file.display().to_string();
             failure.message = failure.message.replace(&file, "the bridge's config file");
         }
-        let prefix = crate::ble::command_prefix(&self.bridge.gateway.config);
+        let prefix = command_prefix(&self.bridge.gateway.config);
         failure.message = failure.message.replace(&format!("`{prefix}bmahs-mcp"), "`bmahs-mcp");
         failure
     }
@@ -61,7 +61,10 @@ impl Device for Relay {
             (operation.read_only || *allow_control) && session.policy.offers(&own, &operation.name)
         });
         let mut hello = Hello { operations: offered.cloned().collect(), status: Default::default(), ..own.clone() };
-        hello.identity.name = session.policy.settings().devices.shown_name(&own.identity).to_owned();
+        // Other gateways' rules may go by this name, so an agent must not be able to change it.
+        if let Some(name) = session.policy.settings().devices.operators_name(own.id()) {
+            name.clone_into(&mut hello.identity.name);
+        }
         hello.identity.id = published_id(own.id(), via);
         if hello.identity.model.is_empty() {
             hello.identity.model = "Bluetooth LE peripheral".into();

@@ -26,6 +26,7 @@ pub enum DeviceCommand {
     Set(set::Set),
     /// Show every device with its settings, hidden and absent ones too
     List {
+        /// Print the result as JSON
         #[arg(long)]
         json: bool,
     },
@@ -33,6 +34,7 @@ pub enum DeviceCommand {
     Forget {
         /// Its id, address or exact name
         device: String,
+        /// Print the result as JSON
         #[arg(long)]
         json: bool,
     },

@@ -20,13 +20,18 @@ use super::list;
 const MAX_KEY_INPUT: u64 = 1024;
 
 #[derive(clap::Args)]
+#[command(override_usage = "bmahs-mcp device set <DEVICE> <SETTING>...")]
 pub struct Set {
     /// Its id, address or exact name
     device: String,
-    #[command(flatten)]
-    flags: Flags,
+    /// These are taken only to be refused. clap would quote them, and one may be a key.
+    #[arg(hide = true)]
+    stray_words: Vec<String>,
+    /// Print the result as JSON
     #[arg(long)]
     pub json: bool,
+    #[command(flatten, next_help_heading = "Settings")]
+    flags: Flags,
 }
 
 #[derive(clap::Args)]
@@ -42,9 +47,8 @@ struct Flags {
     #[arg(long)]
     note: Option<String>,
     /// Ask for the key of a Bluetooth sensor that encrypts, or read it from standard input
-    // A value is taken only so that it can be refused without being shown, or taken for the device.
-    #[arg(long, value_name = "")]
-    key: Option<Option<String>>,
+    #[arg(long)]
+    key: bool,
     /// Let a Bluetooth device's own operations control it. This grants no raw writes and no pairing
     #[arg(long)]
     allow_writes: bool,
@@ -82,15 +86,15 @@ impl Set {
     /// Returns the request that the flags stand for. It asks for the key, if one is to be set.
     pub(super) fn into_request(self) -> Result<DeviceRequest, Box<dyn Error>> {
         let flags = self.flags;
-        let key = match flags.key {
-            Some(None) => Some(read_key()?),
-            Some(Some(_)) => {
-                let message = "--key takes no value, since other users can see a command line and the shell keeps it. \
-                               Run `bmahs-mcp device set DEVICE --key`, which asks for the key or reads it from a pipe";
-                return Err(message.into());
-            }
-            None => None,
-        };
+        if !self.stray_words.is_empty() && flags.key {
+            let message = "--key takes no value, since other users can see a command line and the shell keeps it. \
+                           Run `bmahs-mcp device set DEVICE --key`, which asks for the key or reads it from a pipe";
+            return Err(message.into());
+        }
+        if !self.stray_words.is_empty() {
+            return Err("give one device, and put quotes around a text that has spaces".into());
+        }
+        let key = if flags.key { Some(read_key()?) } else { None };
         let change = DeviceChange {
             name: edit(flags.name, flags.no_name),
             room: edit(flags.room, flags.no_room),
