@@ -54,6 +54,10 @@ impl SpokenTime {
         if let Ok(exact) = text.parse() {
             return Some(Self::Exact(exact));
         }
+        // Some programs take a capital M for months, and others for minutes.
+        if text.strip_suffix('M').is_some_and(|number| number.trim_end().parse::<f64>().is_ok()) {
+            return None;
+        }
         let text = text.to_lowercase();
         if text == "now" {
             return Some(Self::Distance(Span::new()));
@@ -215,7 +219,8 @@ mod tests {
 
     #[test]
     fn words_that_are_unclear_are_no_time() {
-        for text in ["", "12", "2200", "last night", "07/09/2026", "99999 years", "25:00:00", "13pm", "2026-02-30", "é"]
+        for text in
+            ["", "1M", "12", "2200", "last night", "07/09/2026", "99999 years", "25:00:00", "13pm", "2026-02-30", "é"]
         {
             assert_eq!(resolve(text, Direction::Past), None, "{text}");
         }

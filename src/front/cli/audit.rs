@@ -7,9 +7,10 @@ use bmahs_gateway::{
     audit::{self, Query, Tail},
     config::{Glob, Setting},
     text,
+    time::{self, Direction, SpokenTime},
 };
 use bmahs_protocol::Fields;
-use jiff::{Span, Timestamp, civil::DateTime, tz::TimeZone};
+use jiff::{Timestamp, tz::TimeZone};
 use serde_json::Value;
 
 use super::{CommandEnv, Exit, output};
@@ -118,16 +119,13 @@ fn note_damage(tail: &mut Tail) {
     }
 }
 
-/// Reads a span of time before now, a time in UTC, or a date.
+/// Reads a time as `history` does, but in UTC, which the trail shows.
 fn parse_since(text: &str) -> Result<Timestamp, String> {
-    let since = if let Ok(ago) = text.parse::<Span>() {
-        Timestamp::now().to_zoned_datetime(TimeZone::UTC).checked_sub(ago.abs()).map(|since| since.timestamp())
-    } else if let Ok(time) = text.parse::<Timestamp>() {
-        Ok(time)
-    } else {
-        text.parse::<DateTime>().and_then(|time| TimeZone::UTC.to_timestamp(time))
-    };
-    since.map_err(|_| "expected a span such as 90m, or a time such as 2027-01-31T08:00:00Z".into())
+    let now = Timestamp::now().to_zoned_datetime(TimeZone::UTC);
+    match SpokenTime::parse(text).and_then(|time| time.resolve(&now, Direction::Past)) {
+        Some(since) => Ok(since.timestamp()),
+        None => Err(format!("expected a span or a time in UTC, {}", time::EXAMPLES)),
+    }
 }
 
 /// Returns a record as a line for a person. A stored record may lack any field, so each is read on its own.
