@@ -62,7 +62,11 @@ impl Device for Notify {
     fn hello(&self) -> Hello {
         let summary = if self.url.is_some() { WITH_URL } else { WITHOUT_URL };
         let send = Operation::new("send", "Sends the user a message.").arg(Arg::string("text", ""));
-        Hello::new(ID, "notifier", "Notify", summary).operations([send])
+        let limit = format!("{MAX_MESSAGES} messages a minute at most.");
+        let mut hello = Hello::new(ID, "notifier", "Notify", summary).operations([send]).constraint(limit);
+        // The usual note says that anyone on the LAN can use a device, and this one is not on the LAN.
+        hello.security.notes.clear();
+        hello
     }
 
     async fn call(&self, call: Call, context: Context) -> Outcome {

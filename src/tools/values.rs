@@ -7,7 +7,7 @@ use bmahs_gateway::{
     registry::Entry,
     session::Session,
     text,
-    values::{CompactValue, DeviceValues, StoredValue},
+    values::{CompactValue, DeviceValues, StoredValue, meaning},
 };
 use bmahs_protocol::{Fields, fields};
 use bmahs_source::clock::Time;
@@ -120,20 +120,6 @@ impl ShownValues {
             _ => None,
         }
     }
-}
-
-/// Returns the word for a peripheral's boolean, if its name alone leaves open what true means.
-pub(crate) fn meaning(name: &str, state: bool) -> Option<&'static str> {
-    let unnumbered = name.trim_end_matches(|c: char| c.is_ascii_digit()).trim_end_matches('_');
-    let [when_true, when_false] = match unnumbered {
-        "door" | "window" | "garage_door" | "opening" => ["open", "closed"],
-        "safety" => ["safe", "unsafe"],
-        "light" => ["light", "dark"],
-        "plug" => ["plugged in", "unplugged"],
-        "connectivity" => ["connected", "disconnected"],
-        _ => return None,
-    };
-    Some(if state { when_true } else { when_false })
 }
 
 /// Returns true if a caller who asks for the reading `wanted`, which is in lower case, means the one called `name`.

@@ -18,7 +18,7 @@ use crate::{
     look::{self, Look},
     session::Session,
     text::{self, fold},
-    values::{CompactValue, read_operation},
+    values::{CompactValue, meaning, read_operation},
 };
 
 const MAX_CANDIDATES: usize = 24;
@@ -90,6 +90,17 @@ fn check_reading(
         return Err(
             Failure::bad_arg(message).with("candidates", text::nearest(&trigger.reading, named, MAX_CANDIDATES))
         );
+    }
+
+    // The list of devices shows a peripheral's door as open or closed, and a caller will say the same.
+    if let Condition::Equals(wanted) = &mut trigger.condition
+        && session.policy.settings().devices.peripheral_ids().is_peripheral(&device.id)
+    {
+        let word = wanted.as_str().map(fold);
+        let is_meant = |state: &bool| word.is_some() && meaning(&trigger.reading, *state).map(fold) == word;
+        if let Some(state) = [true, false].into_iter().find(is_meant) {
+            *wanted = state.into();
+        }
     }
 
     let kind = match values.get(&trigger.reading).map(|stored| &stored.value) {

@@ -24,7 +24,7 @@ pub use reply::{MAX_AGE, READ_ACTIONS, read_operation};
 pub use running::{ReadGuard, RunningRead, RunningReads};
 use tokio::sync::broadcast;
 pub use update::{Cause, Measurement, Observer, Update};
-pub use value::{CompactValue, StoredValue};
+pub use value::{CompactValue, StoredValue, meaning};
 
 /// The values of all devices. It may be used from any thread, and also while the registry is locked.
 #[derive(Default)]

@@ -155,6 +155,20 @@ pub(super) fn is_same_number(a: &Number, b: &Number) -> bool {
     if a.is_f64() || b.is_f64() { a.as_f64() == b.as_f64() } else { a == b }
 }
 
+/// Returns the word for a peripheral's boolean, if its name alone leaves open what true means.
+pub fn meaning(name: &str, state: bool) -> Option<&'static str> {
+    let unnumbered = name.trim_end_matches(|c: char| c.is_ascii_digit()).trim_end_matches('_');
+    let [when_true, when_false] = match unnumbered {
+        "door" | "window" | "garage_door" | "opening" => ["open", "closed"],
+        "safety" => ["safe", "unsafe"],
+        "light" => ["light", "dark"],
+        "plug" => ["plugged in", "unplugged"],
+        "connectivity" => ["connected", "disconnected"],
+        _ => return None,
+    };
+    Some(if state { when_true } else { when_false })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use bmahs_gateway::{
     history::{Answer, Cause, DeviceCurve, DeviceEntry, Entry, Kind, Timing, figures},
     session::Session,
+    values::meaning,
 };
 use bmahs_protocol::{DeviceId, Fields, fields};
 use bmahs_source::{clock::Time, history::Summary};
 use serde_json::{Value, json};
 
 use super::select::Selection;
-use crate::tools::values::meaning;
 
 /// Only this many curves come with their points. The others have their extremes and their mean.
 const MAX_CURVES_WITH_POINTS: usize = 6;

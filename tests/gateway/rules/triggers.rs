@@ -110,3 +110,15 @@ fn two_rules_that_trigger_each_other_are_stopped() {
     eventually("it is reported", || client.ok("bmahs_devices", json!({}))["problems"].to_string().contains("20 times"));
     assert_eq!(list(&mut client).iter().find(|rule| rule["name"] == "off").unwrap()["off"], true);
 }
+
+#[cfg(feature = "ble")]
+#[test]
+fn a_door_can_be_watched_in_the_words_in_which_the_list_shows_it() {
+    let mut client = Product::new(&[]).env("BMAHS_BLE", "sim").demo();
+    eventually("the door is heard", || client.ok("bmahs_devices", json!({ "reading": "door" }))["count"] == 1);
+    for (word, meant) in [("Open", "becomes true"), ("closed", "becomes false")] {
+        let when = json!({ "device": "Back door", "reading": "door", "equals": word });
+        let added = client.ok(TOOL, adding(word, when, &[call("demo-light", "on")]));
+        assert!(added["when"].as_str().unwrap().ends_with(meant), "{added}");
+    }
+}
