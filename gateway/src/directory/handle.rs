@@ -192,8 +192,11 @@ impl DeviceHandle {
                 sent => break sent.map_err(failures::from_call)?,
             }
         };
-        if let Some(token) = &reply.token {
-            self.link.remember(token);
+        // A device may echo whatever it was sent, and a person may have typed any word for a token.
+        if let Some(issued) = &reply.token
+            && token != Some(issued)
+        {
+            self.link.remember(issued);
         }
         self.directory.registry().heard(&self.id, Instant::now());
         Ok(reply)

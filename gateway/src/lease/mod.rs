@@ -106,7 +106,6 @@ impl Lease {
 
     /// Takes on a token that we did not ask for.
     pub fn adopt(self: &Arc<Self>, token: Token, ttl: u32) {
-        self.device.link.remember(&token);
         let earlier = self.state.lock().hold.clone();
         let hold = match earlier {
             Some(earlier) => LeaseHold { token: Some(token), ..earlier },
@@ -151,6 +150,12 @@ impl Lease {
             changed: Notify::new(),
             owner_leases,
         })
+    }
+
+    /// Returns true if the owner holds the device, or its `occupy` or `release` is under way.
+    fn is_claimed(&self) -> bool {
+        let is_running = self.state.lock().hold.as_ref().is_some_and(|hold| hold.expires > Instant::now());
+        !self.has_device_left() && (is_running || self.turn.try_lock().is_err())
     }
 
     async fn give_back_if_unneeded(&self) {
@@ -221,6 +226,12 @@ impl Lease {
     ) -> Outcome {
         if context.cancel.is_cancelled() {
             return Err(failures::cancelled());
+        }
+        // The device knows owners only by their agent ids, and might give this one the lease of its namesake.
+        if !self.is_held() && self.owner_leases.upgrade().is_some_and(|leases| leases.has_namesake_on(&self.device.id))
+        {
+            let refusal = Failure::new(Code::Occupied, "Another owner with your agent id holds the device.");
+            return Err(refusal.with("holder", &*self.owner).retryable(true));
         }
         let config = &self.device.directory().config;
         let asked_seconds = ttl.max(valid_for.as_secs() as u32 + 1).min(config.max_lease);

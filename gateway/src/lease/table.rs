@@ -19,8 +19,10 @@ const RELEASE_TIMEOUT: Duration = Duration::from_millis(1100);
 
 #[derive(Default)]
 pub struct LeaseTable {
-    owners: Mutex<Vec<Weak<OwnerLeases>>>,
+    owners: AllOwners,
 }
+
+type AllOwners = Arc<Mutex<Vec<Weak<OwnerLeases>>>>;
 
 /// One owner's leases. There is one for each device that the owner has called, held or not.
 pub(crate) struct OwnerLeases {
@@ -28,6 +30,7 @@ pub(crate) struct OwnerLeases {
     /// The owner waits this long for the reply to an `occupy`.
     pub(super) call_timeout: Duration,
     by_device: Mutex<HashMap<DeviceId, Arc<Lease>>>,
+    all_owners: AllOwners,
 }
 
 impl LeaseTable {
@@ -69,7 +72,8 @@ impl LeaseTable {
 
     /// Returns the leases of a new owner. They stay in the table until they are dropped.
     pub(crate) fn add_owner(&self, owner: Arc<str>, call_timeout: Duration) -> Arc<OwnerLeases> {
-        let leases = Arc::new(OwnerLeases { owner, call_timeout, by_device: Mutex::default() });
+        let leases =
+            Arc::new(OwnerLeases { owner, call_timeout, by_device: Mutex::default(), all_owners: self.owners.clone() });
         let mut owners = self.owners.lock();
         owners.retain(|leases| leases.strong_count() > 0);
         owners.push(Arc::downgrade(&leases));
@@ -112,6 +116,13 @@ impl OwnerLeases {
 
     pub fn all(&self) -> Vec<Arc<Lease>> {
         self.by_device.lock().values().cloned().collect()
+    }
+
+    /// Returns true if another owner with the same agent id has claimed the device. All runs of `ctl` have one id.
+    pub(super) fn has_namesake_on(self: &Arc<Self>, id: &str) -> bool {
+        let owners: Vec<_> = self.all_owners.lock().iter().filter_map(Weak::upgrade).collect();
+        let mut namesakes = owners.iter().filter(|other| other.owner == self.owner && !Arc::ptr_eq(other, self));
+        namesakes.any(|other| other.get(id).is_some_and(|lease| lease.is_claimed()))
     }
 
     pub fn any_is_held(&self) -> bool {

@@ -195,7 +195,10 @@ impl Session {
             Recipient::FrontEnd => CallReport::without_secrets(&device, action, outcome, repairs),
             Recipient::Gateway => CallReport::new(action, outcome),
         };
-        if let Some((bound, request)) = sent {
+        // The reply to a read may repeat a token that a person gave, which is not known to be a secret.
+        if let Some((bound, request)) = sent
+            && !(bound.is_read && self.options.is_given_tokens)
+        {
             keep_values(&bound, request, &report, recipient, context);
         }
         report

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bmahs_device::Context;
-use bmahs_protocol::{Code, Failure, Fields, Outcome, Status, Token, common};
+use bmahs_protocol::{Code, Failure, Fields, Outcome, Reply, Status, Token, common};
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
@@ -16,6 +16,8 @@ use crate::{
 
 /// A call that waits for a device that someone else holds tries again this often.
 const OCCUPY_RETRY_INTERVAL: Duration = Duration::from_millis(250);
+/// A shorter token that a person gives may be a word, which a device that checks nothing would accept too.
+const MIN_GIVEN_TOKEN: usize = 12;
 
 /// Keeps the leases of one call from being given back while it runs.
 pub(super) struct LeaseGuards {
@@ -100,6 +102,12 @@ impl Session {
             } else {
                 device.control(call, token.as_ref(), timeout, recorder, context).await?
             };
+            if self.options.is_given_tokens
+                && let Some(token) = &token
+                && has_accepted(bound, token, &reply)
+            {
+                device.link.remember(token);
+            }
             if let Some(issued) = reply.token.take()
                 && token.as_ref() != Some(&issued)
             {
@@ -202,6 +210,14 @@ where
 /// Counts `unauthorized` too. A device answers that if its holder has our agent id, as another `ctl` does.
 pub(super) fn is_held_by_another(refusal: &Failure) -> bool {
     matches!(refusal.code, Code::Occupied | Code::Unauthorized)
+}
+
+/// Returns true if the reply shows that the device once issued this token, which a person gave us. Only then does it
+/// become a secret, since a secret is hidden in everyone's results.
+fn has_accepted(bound: &BoundCall, token: &Token, reply: &Reply) -> bool {
+    let needs_token = bound.hello.is_exclusive() && !bound.is_read;
+    let is_replaced = reply.token.as_ref().is_some_and(|issued| issued != token);
+    needs_token && reply.outcome.is_ok() && !is_replaced && token.expose().len() >= MIN_GIVEN_TOKEN
 }
 
 /// Returns how much longer than a usual call this one may take, for a person at the device or by its plan.
