@@ -141,10 +141,11 @@ fn a_joined_stream_that_is_preempted_ends_a_wait() {
     let house = House::new("1.2");
     let (ours, theirs) = (house.product(), house.product());
     let (mut owner, mut other) = (ours.serve(), theirs.serve());
-    owner.ok("bmahs_stream", connect(MIC, &[SPEAKER]));
+    let first = owner.ok("bmahs_stream", connect(MIC, &[SPEAKER]))["streams"][0]["id"].take();
     let waiting = owner.begin("bmahs_wait", json!({ "device": SPEAKER, "kinds": ["stream-ended"], "cursor": "0" }));
-    other.ok("bmahs_stream", connect(MIC, &[SPEAKER]));
-    assert_eq!(owner.finish(waiting)["events"][0]["id"], "stream-1");
+    let second = other.ok("bmahs_stream", connect(MIC, &[SPEAKER]))["streams"][0]["id"].take();
+    assert_eq!(owner.finish(waiting)["events"][0]["id"], first);
+    assert_ne!(first, second, "an id that a client kept across a restart would name another stream");
     assert_eq!((list(&mut owner).len(), list(&mut other).len()), (0, 1));
 }
 
@@ -218,12 +219,12 @@ fn a_late_sink_shares_the_source_and_starts_with_a_whole_sample() {
     let ((mic, amp), late) = (pair(), End::new("late", "input", pcm(8000)));
     let product = Product::new(&[&mic.mock, &amp.mock, &late.mock]);
     let mut client = product.serve();
-    client.ok("bmahs_stream", connect("mic", &["amp"]));
+    let first = client.ok("bmahs_stream", connect("mic", &["amp"]))["streams"][0]["id"].take();
     let (mut source, mut early) = (mic.socket(), amp.socket());
     source.write_all(b"aaaab").unwrap();
     early.read_exact(&mut [0; 5]).unwrap();
     client.ok("bmahs_stream", connect("mic", &["late"]));
-    client.ok("bmahs_stream", json!({ "action": "stop", "id": "stream-1" }));
+    client.ok("bmahs_stream", json!({ "action": "stop", "id": first }));
     source.write_all(b"bbbcccc").unwrap();
     drop(source);
     assert_eq!((rest(early), rest(late.socket())), (Vec::new(), b"cccc".to_vec()));

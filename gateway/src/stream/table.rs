@@ -33,10 +33,21 @@ pub(crate) struct StreamTable {
     running: Mutex<BTreeMap<u64, Arc<RunningStream>>>,
     /// The gateway is reading these sources, each once however many sinks it has.
     pub(super) relay_sources: Mutex<Vec<Arc<RelaySource>>>,
-    last_number: AtomicU64,
+    numbers: StreamNumbers,
     /// Streams are opened one at a time, since two opens of one endpoint at once would preempt each other.
     opening: tokio::sync::Mutex<()>,
     pub(super) tasks: TaskTracker,
+}
+
+/// Counts from a random number. A client outlives its owner when the gateway restarts, and the id that it kept must not
+/// come to mean another stream.
+#[derive(Default)]
+struct StreamNumbers(OnceLock<AtomicU64>);
+
+impl StreamNumbers {
+    fn next(&self) -> u64 {
+        self.0.get_or_init(|| AtomicU64::new(fastrand::u64(1..1_000_000_000))).fetch_add(1, Relaxed)
+    }
 }
 
 /// A stream from one source to one sink.
@@ -70,7 +81,7 @@ impl Streams<'_> {
         carry: impl FnOnce(Arc<RunningStream>) -> F,
     ) -> Arc<RunningStream> {
         let stream = Arc::new(RunningStream {
-            number: self.table.last_number.fetch_add(1, Relaxed) + 1,
+            number: self.table.numbers.next(),
             source,
             sink,
             via,

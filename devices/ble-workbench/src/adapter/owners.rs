@@ -28,12 +28,18 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub struct Owners(Mutex<State>);
 
-#[derive(Default)]
 struct State {
     by_owner: HashMap<Arc<str>, BTreeMap<Address, KeptLink>>,
     last_feed_id: u64,
     /// The task that closes idle links is running.
     is_sweeping: bool,
+}
+
+impl Default for State {
+    fn default() -> Self {
+        // A client outlives a restart, and the id that it kept must not come to mean another subscription.
+        Self { by_owner: HashMap::new(), last_feed_id: fastrand::u64(..1_000_000_000), is_sweeping: false }
+    }
 }
 
 /// This is what one owner keeps of one peripheral.
