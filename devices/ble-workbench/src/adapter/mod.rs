@@ -95,6 +95,7 @@ impl Adapter {
             Arc::make_mut(&mut files).takes_paths = true;
         }
         let request = Request {
+            workflow: workflow::read(&call, files.clone()).await,
             sent: Sent::new(&context),
             call,
             context,

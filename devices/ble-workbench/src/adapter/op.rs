@@ -36,6 +36,8 @@ pub struct Request {
     pub context: Context,
     pub(super) fleet: Arc<Fleet>,
     pub(super) files: Arc<Files>,
+    /// This is the file of the workflow that the call names.
+    pub(super) workflow: Option<Result<crate::workflow::WorkflowText, Problem>>,
     pub(super) owners: Arc<Owners>,
     pub(super) began: Instant,
     pub(super) sent: Sent,

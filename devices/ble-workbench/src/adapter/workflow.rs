@@ -2,19 +2,19 @@
 //!
 //! They are two so that the gateway knows, before a file is opened, whether raw bytes may be written.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use bmahs_protocol::{Arg, Fields, Kind, Operation};
+use bmahs_protocol::{Arg, Call, Fields, Kind, Operation};
 use bmahs_source::Access;
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::{Op, Reply, Request, live::LiveBackend};
+use super::{Op, Reply, Request, blocking, live::LiveBackend};
 use crate::{
     blea,
-    evidence::Folder,
+    evidence::{Files, Folder},
     problem::Problem,
-    workflow::{self, Overrides, Workflow},
+    workflow::{self, Overrides, Workflow, WorkflowText},
 };
 
 const RUN: &str = "run";
@@ -59,9 +59,17 @@ pub(super) fn load(request: &Request) -> Result<Workflow, Problem> {
         };
         vars.insert(name, text);
     }
-    let name = call.optional::<String>("workflow")?.ok_or_else(|| Problem::config("Say which workflow."))?;
-    let path = request.files.existing(Folder::Workflows, &name)?;
-    Workflow::load(&path, &Overrides { device: call.optional("peripheral")?, vars })
+    match &request.workflow {
+        Some(Ok(text)) => text.parse(&Overrides { device: call.optional("peripheral")?, vars }),
+        Some(Err(problem)) => Err(problem.clone()),
+        None => Err(Problem::config("Say which workflow.")),
+    }
+}
+
+/// Reads the file of the workflow that the call names, if it names one. A file that stalls holds up only this call.
+pub(super) async fn read(call: &Call, files: Arc<Files>) -> Option<Result<WorkflowText, Problem>> {
+    let name = call.args().get("workflow")?.as_str()?.to_owned();
+    Some(blocking(move || WorkflowText::read(&files.existing(Folder::Workflows, &name)?)).await)
 }
 
 async fn run_workflow(request: &Request) -> Reply {

@@ -10,7 +10,14 @@ mod run;
 mod tests;
 mod vars;
 
-use std::{collections::BTreeMap, fs::File, io::Read, num::NonZeroU32, path::Path, time::Duration};
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::Read,
+    num::NonZeroU32,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 pub(crate) use run::{Backend, Condition, run};
 
@@ -80,16 +87,33 @@ enum Source {
     Advertisements,
 }
 
+/// This is a workflow's file as it was read. A pipe can be read only once.
+pub struct WorkflowText {
+    path: PathBuf,
+    pub text: String,
+}
+
+impl WorkflowText {
+    /// Reads a file, which may block for any time.
+    pub fn read(path: &Path) -> Result<Self, Problem> {
+        let mut text = String::new();
+        let why = match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text)) {
+            Ok(length) if length as u64 > MAX_BYTES => "it is larger than 1 MiB".into(),
+            Ok(_) => return Ok(Self { path: path.to_owned(), text }),
+            Err(error) => bmahs_ble::text::unreadable(&error),
+        };
+        Err(unusable_file("workflow", path, (None, why)))
+    }
+
+    pub fn parse(&self, overrides: &Overrides) -> Result<Workflow, Problem> {
+        file::parse(&self.text, overrides).map_err(|flaw| unusable_file("workflow", &self.path, flaw))
+    }
+}
+
 impl Workflow {
     /// Reads and checks a workflow's file.
     pub fn load(path: &Path, overrides: &Overrides) -> Result<Self, Problem> {
-        let mut text = String::new();
-        let parsed = match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text)) {
-            Ok(length) if length as u64 > MAX_BYTES => Err((None, "it is larger than 1 MiB".into())),
-            Ok(_) => file::parse(&text, overrides),
-            Err(error) => Err((None, bmahs_ble::text::unreadable(&error))),
-        };
-        parsed.map_err(|flaw| unusable_file("workflow", path, flaw))
+        WorkflowText::read(path)?.parse(overrides)
     }
 
     /// Returns a time that no run exceeds.

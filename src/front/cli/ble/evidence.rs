@@ -87,7 +87,7 @@ impl Capture {
     async fn run(self, mut front: Front) -> Exit {
         let is_local = front.env.gateway.is_none();
         let args = self.peripheral.args(fields! {
-            "file": front.file_argument(&self.output),
+            "file": front.output_argument(&self.output),
             "service": self.service,
             "max_reads": self.max_reads,
             "read_offset": self.read_offset,

@@ -1,6 +1,6 @@
 //! What every `ble` subcommand does: call the adapter, here or on a shared gateway, and print what came of it.
 
-use std::{path, process::ExitCode};
+use std::process::ExitCode;
 
 use bmahs_ble::ADAPTER_ID;
 use bmahs_ble_workbench::{
@@ -12,6 +12,7 @@ use bmahs_gateway::{session::CallArgs, text};
 use bmahs_protocol::{Code, Failure, Fields, fields};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tempfile::TempPath;
 
 use super::show;
 use crate::front::cli::{
@@ -25,6 +26,8 @@ pub struct Front {
     pub env: CommandEnv,
     pub format: Format,
     pub options: CallerOptions,
+    /// These copies of pipes are deleted when the command ends.
+    pub copies: Vec<TempPath>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,27 +56,12 @@ pub struct PeripheralFlags {
 
 impl Front {
     pub fn new(env: CommandEnv, format: Format) -> Self {
-        Self { env, format, options: CallerOptions { needs_own_id: true, ..CallerOptions::default() } }
-    }
-
-    /// Returns what to call a file in a call. A shared gateway takes only the names of its own files. This user's
-    /// gateway takes any path, but may have another working folder.
-    pub fn file_argument(&mut self, given: &str) -> String {
-        if self.env.gateway.is_some() {
-            return given.to_owned();
+        Self {
+            env,
+            format,
+            options: CallerOptions { needs_own_id: true, ..CallerOptions::default() },
+            copies: Vec::new(),
         }
-        self.options.takes_paths = true;
-        // A path such as `/dev/stdin` means another file in each process.
-        if let Ok(whole) = path::absolute(given)
-            && !whole.starts_with("/dev/fd")
-            && !whole.starts_with("/dev/stdin")
-            && !whole.starts_with("/proc")
-            && let Some(whole) = whole.to_str()
-        {
-            return whole.to_owned();
-        }
-        self.env.own_gateway_reason = Some("no other process can open that file");
-        given.to_owned()
     }
 
     /// Runs one operation. `show` prints its result for a person.
@@ -87,7 +75,7 @@ impl Front {
         work: impl AsyncFnOnce(&Adapter) -> Value,
         show: impl FnOnce(T),
     ) -> Exit {
-        let Self { env, format, options } = self;
+        let Self { env, format, options, copies: _copies } = self;
         let stop = stop_signal()?;
         let caller = env.caller(options).await?;
         let exit = caller.run_and_close(stop, async |context| {

@@ -3,6 +3,7 @@
 //! A subcommand, or a group of them, is one module, one variant of [`Command`] and one arm in [`Ble::run`].
 
 mod evidence;
+mod files;
 mod flags;
 mod front;
 mod gatt;

@@ -118,13 +118,13 @@ impl Command {
                 front.call("profile_search", args, show_hits).await
             }
             Self::New { device, capture, name } => {
-                let capture = capture.map(|file| front.file_argument(&file));
+                let capture = capture.map(|file| front.capture_argument(&file)).transpose()?;
                 let args = fields! { "peripheral": device, "capture": capture, "name": name };
                 front.call("profile_new", args, show_text).await
             }
             Self::Check { file, name, capture } => {
                 let profile = file.as_deref().map(bmahs_ble::profile::load).transpose()?;
-                let capture = capture.map(|file| front.file_argument(&file));
+                let capture = capture.map(|file| front.capture_argument(&file)).transpose()?;
                 let args = fields! { "text": profile.as_ref().map(Profile::text), "name": name, "capture": capture };
                 front.call("profile_check", args, show_findings).await
             }

@@ -9,7 +9,7 @@ use bmahs_ble_workbench::{
     },
     problem::{Problem, Reason},
     selector::PeripheralSelector,
-    workflow::{Overrides, Workflow, junit},
+    workflow::{Overrides, Workflow, WorkflowText, junit},
 };
 use bmahs_protocol::{Fields, fields};
 
@@ -49,8 +49,11 @@ impl Run {
         flags.report_start()?;
         // A shared gateway has the file itself, and goes by its own grants.
         let mut timeout = None;
+        let mut file = flags.workflow.clone();
         if front.env.gateway.is_none() {
-            let workflow = flags.report_if_failed(flags.load())?;
+            let source = flags.report_if_failed(WorkflowText::read(file.as_ref()))?;
+            let workflow = flags.report_if_failed(source.parse(&flags.overrides()))?;
+            file = front.input_argument(&file, || Ok(source.text.as_bytes()))?;
             timeout = Some(workflow.timeout.as_secs_f64());
             if self.allow_write
                 && let Some(confirmed) = &workflow.confirm_device
@@ -61,7 +64,7 @@ impl Run {
         }
         let Overrides { device, vars } = flags.overrides();
         let args = fields! {
-            "workflow": front.file_argument(&flags.workflow),
+            "workflow": file,
             "peripheral": device,
             "vars": vars,
             "timeout": timeout,
