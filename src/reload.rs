@@ -1,12 +1,19 @@
 //! Following the config file while the gateway runs, and logging each change in it that has no effect.
 
-use std::{collections::BTreeSet, fs, path::Path, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use bmahs_gateway::{
     Gateway,
     config::{ConfigSource, Glob, LiveConfig},
     text,
 };
+use parking_lot::Mutex;
 use tokio::{
     task::spawn_blocking,
     time::{Instant, sleep},
@@ -30,56 +37,90 @@ pub struct Reloader {
 /// The file's text, or why it could not be read.
 type FileContent = Result<String, String>;
 
+/// Takes the changes of the file that are to come into force.
+trait Follower {
+    fn apply(&self, config: FullConfig);
+
+    /// Adds the patterns that deny or ask for approval to those in force. They can do no harm, so they need not wait.
+    fn add_restrictions(&self, from: &LiveConfig);
+}
+
+/// Follows the file for a process that goes through another's gateway. If that process needs a gateway of its own, it
+/// then has the settings that it would have had alone.
+pub struct KeptSettings {
+    file: PathBuf,
+    in_force: Mutex<String>,
+    /// This has the restrictions of later texts, which have not come into force as a whole.
+    restrictions: Mutex<LiveConfig>,
+}
+
 impl Reloader {
     /// Follows the file that the gateway's settings came from. It never finishes, unless there is no such file.
     pub async fn run(self) {
-        let Some(ConfigSource { file, text, .. }) = &self.gateway.config.source else { return };
-        let mut in_force = text.clone();
-        // This is the last text that was loaded, or that was refused for a mistake in it.
-        let mut last_tried = text.clone();
-        let mut last_read = Some(Ok(text.clone()));
-        loop {
-            let content = next_change(file, last_read.as_ref()).await;
-            last_read = Some(content.clone());
-            let text = match content {
-                Ok(text) => text,
-                // Most users have no file, and an empty one that goes changes nothing.
-                Err(_) if last_tried.is_empty() && !file.exists() => continue,
-                Err(error) => {
-                    log_not_reloaded(&error);
-                    continue;
-                }
-            };
-            // A save in place begins by emptying the file, and may take any time to go on.
-            if is_blank(&text) && !is_blank(&in_force) {
-                let file = file.display();
-                log_not_reloaded(&format!(
-                    "{file} is empty (to drop every setting, leave a comment in it, such as `# none`)"
-                ));
-                continue;
-            }
-            last_tried.clone_from(&text);
-            let config = match FullConfig::from_text(file, &text) {
-                Ok(config) => config,
-                Err(error) => {
-                    log_not_reloaded(&error.to_string());
-                    continue;
-                }
-            };
-            if lacks_a_key(&parse_table(&in_force), &parse_table(&text)) {
-                self.add_restrictions(&config.live);
-                if !stays_the_same(file, &text).await {
-                    // Whatever the file holds next is a change, even if it is this text again.
-                    last_read = None;
-                    continue;
-                }
-            }
-            self.apply(config);
-            log_reload(file, &in_force, &text);
-            in_force = text;
+        if let Some(ConfigSource { file, text, .. }) = &self.gateway.config.source {
+            follow(file, text.clone(), &self).await;
+        }
+    }
+}
+
+impl KeptSettings {
+    pub fn new(source: &ConfigSource) -> Self {
+        Self { file: source.file.clone(), in_force: Mutex::new(source.text.clone()), restrictions: Mutex::default() }
+    }
+
+    /// Follows the file. It never finishes.
+    pub async fn run(&self) {
+        let text = self.in_force.lock().clone();
+        follow(&self.file, text, self).await;
+    }
+
+    /// Returns the settings that a running gateway must have. They are the file's, unless that is gone, empty or wrong.
+    pub fn for_joining(&self) -> Result<FullConfig, ConfigError> {
+        match self.read_if_sound() {
+            Some((_, config)) => Ok(config),
+            None => FullConfig::from_text(&self.file, &self.in_force.lock()),
         }
     }
 
+    /// Returns the settings to start a gateway with. A file that has only just lost a key may be half saved, so it
+    /// gives only its restrictions. That gateway takes up the rest once the file has settled.
+    pub fn for_starting(&self) -> Result<FullConfig, ConfigError> {
+        let in_force = self.in_force.lock().clone();
+        let mut config = FullConfig::from_text(&self.file, &in_force)?;
+        if let Some((text, newer)) = self.read_if_sound() {
+            if !lacks_a_key(&parse_table(&in_force), &parse_table(&text)) {
+                return Ok(newer);
+            }
+            self.add_restrictions(&newer.live);
+        }
+        add_restrictions(&mut config.live, &self.restrictions.lock());
+        Ok(config)
+    }
+
+    fn read_if_sound(&self) -> Option<(String, FullConfig)> {
+        let text = fs::read_to_string(&self.file).ok()?;
+        if is_blank(&text) && !is_blank(&self.in_force.lock()) {
+            return None;
+        }
+        let config = FullConfig::from_text(&self.file, &text).ok()?;
+        Some((text, config))
+    }
+}
+
+impl Follower for KeptSettings {
+    fn apply(&self, config: FullConfig) {
+        if let Some(source) = config.fixed.source {
+            *self.in_force.lock() = source.text;
+            *self.restrictions.lock() = LiveConfig::default();
+        }
+    }
+
+    fn add_restrictions(&self, from: &LiveConfig) {
+        add_restrictions(&mut self.restrictions.lock(), from);
+    }
+}
+
+impl Follower for Reloader {
     fn apply(&self, mut config: FullConfig) {
         if self.gateway.config.is_off_lan {
             config.live.static_devices.clear();
@@ -89,15 +130,67 @@ impl Reloader {
         self.ble.send_replace(config.ble.live);
     }
 
-    /// Adds the patterns that deny or ask for approval to those in force. They can do no harm, so they need not wait.
     fn add_restrictions(&self, from: &LiveConfig) {
         let mut settings = LiveConfig::clone(&self.gateway.settings().borrow());
-        let has_new_denial = add_missing(&mut settings.tool_deny, &from.tool_deny);
-        let has_new_approval = add_missing(&mut settings.approve, &from.approve);
-        if has_new_denial || has_new_approval {
+        if add_restrictions(&mut settings, from) {
             self.gateway.apply_settings(settings);
         }
     }
+}
+
+/// Gives `follower` each change of the file, which held `text` at first. It never finishes.
+async fn follow(file: &Path, text: String, follower: &impl Follower) {
+    let mut in_force = text.clone();
+    // This is the last text that was loaded, or that was refused for a mistake in it.
+    let mut last_tried = text.clone();
+    let mut last_read = Some(Ok(text));
+    loop {
+        let content = next_change(file, last_read.as_ref()).await;
+        last_read = Some(content.clone());
+        let text = match content {
+            Ok(text) => text,
+            // Most users have no file, and an empty one that goes changes nothing.
+            Err(_) if last_tried.is_empty() && !file.exists() => continue,
+            Err(error) => {
+                log_not_reloaded(&error);
+                continue;
+            }
+        };
+        // A save in place begins by emptying the file, and may take any time to go on.
+        if is_blank(&text) && !is_blank(&in_force) {
+            let file = file.display();
+            log_not_reloaded(&format!(
+                "{file} is empty (to drop every setting, leave a comment in it, such as `# none`)"
+            ));
+            continue;
+        }
+        last_tried.clone_from(&text);
+        let config = match FullConfig::from_text(file, &text) {
+            Ok(config) => config,
+            Err(error) => {
+                log_not_reloaded(&error.to_string());
+                continue;
+            }
+        };
+        if lacks_a_key(&parse_table(&in_force), &parse_table(&text)) {
+            follower.add_restrictions(&config.live);
+            if !stays_the_same(file, &text).await {
+                // Whatever the file holds next is a change, even if it is this text again.
+                last_read = None;
+                continue;
+            }
+        }
+        follower.apply(config);
+        log_reload(file, &in_force, &text);
+        in_force = text;
+    }
+}
+
+/// Adds to `settings` the patterns of `from` that deny or ask for approval, and returns true if it lacked any.
+fn add_restrictions(settings: &mut LiveConfig, from: &LiveConfig) -> bool {
+    let has_new_denial = add_missing(&mut settings.tool_deny, &from.tool_deny);
+    let has_new_approval = add_missing(&mut settings.approve, &from.approve);
+    has_new_denial || has_new_approval
 }
 
 /// Adds to `list` each of the `patterns` that it lacks, and returns true if there was any.

@@ -10,6 +10,7 @@ use md5::{Digest, Md5};
 
 /// With a client's prefix, this stays within the 64 characters that model APIs accept.
 const MAX_LEN: usize = 46;
+const HASH_LEN: usize = 10;
 
 /// Returns a tool's name for each of a device's `actions`. `is_taken` is asked about [`canonical`] forms.
 pub(crate) fn assign(id: &str, actions: &[&str], is_taken: impl Fn(&str) -> bool) -> Vec<String> {
@@ -31,6 +32,15 @@ pub(crate) fn assign(id: &str, actions: &[&str], is_taken: impl Fn(&str) -> bool
         }
     }
     names
+}
+
+/// Returns the device's id and the action that a tool's name shows. A name that ends in a hash may show neither whole.
+pub fn split_plain(name: &str) -> Option<(&str, &str)> {
+    let is_hash = |end: &str| end.len() == HASH_LEN && end.bytes().all(|byte| byte.is_ascii_hexdigit());
+    if name.rsplit_once('-').is_some_and(|(_, end)| is_hash(end)) {
+        return None;
+    }
+    name.split_once("__")
 }
 
 /// Returns the form in which names must differ. Some clients read `-` as `_`, or ignore case.
@@ -90,7 +100,7 @@ fn plain_name(id: &str, action: &str) -> String {
 }
 
 fn hashed_name(id: &str, action: &str) -> String {
-    let hash = &md5_hex(&format!("{id}\n{action}"))[..10];
+    let hash = &md5_hex(&format!("{id}\n{action}"))[..HASH_LEN];
     let mut id = portable(id);
     let mut action = portable(action);
     // The id and the action each get half of the room, and whatever the other does not need.

@@ -168,6 +168,41 @@ fn touches_land_where_the_model_saw_them_when_the_frame_changes_size() {
     assert_eq!(last(&["x", "y"]), json!([10, 100]));
 }
 
+#[cfg(unix)]
+#[test]
+fn a_touch_in_a_picture_from_before_a_restart_is_refused() {
+    for (command, is_restarted) in [("serve", true), ("serve", false), ("connect", true)] {
+        let (panel, _) = turning_panel();
+        let product = Product::new(&[&panel]);
+        let served = product.http(&[]);
+        let url = served.url();
+        let port = served.port.to_string();
+        let args = if command == "connect" { vec![command, &url] } else { vec![command] };
+        let mut client = Client::spawn(product.command(&args));
+        client.initialize("2025-11-25", json!({}));
+        client.await_devices(1);
+        let small = json!({ "device": "panel", "max_width": 64 });
+        screenshot(&mut client, small.clone());
+        served.stop("TERM");
+        let _restarted = is_restarted.then(|| product.http(&["--port", &port]));
+        eventually("it has a gateway", || client.call("bmahs_devices", json!({}))["total"] == 1);
+
+        let last_x =
+            || panel.seen().into_iter().rfind(|seen| seen.action == "tap").map(|mut seen| seen.params["x"].take());
+        client.fails("bad-state", "panel__tap", json!({ "x": 10, "y": 31 }));
+        assert_eq!(last_x(), None);
+        screenshot(&mut client, small);
+        client.ok("panel__tap", json!({ "x": 10, "y": 31 }));
+        assert_eq!(last_x(), Some(json!(42)));
+        client.close_input();
+        client.exit();
+
+        // A client that has had no picture goes by the device's own pixels.
+        product.serve().ok("panel__tap", json!({ "x": 10, "y": 31 }));
+        assert_eq!(last_x(), Some(json!(10)));
+    }
+}
+
 #[test]
 fn a_repeated_screenshot_reuses_the_stream_which_stops_when_unused() {
     let (panel, _) = turning_panel();

@@ -101,6 +101,16 @@ impl Provider for Bridge {
         self.fleet.wait().await;
     }
 
+    async fn catch_up(&self) -> bool {
+        // A radio may be slow to start, and is waited for only if there is something to take up.
+        if self.fleet.get().is_none() && !self.settings.profiles.is_stale() {
+            return true;
+        }
+        let fleet = self.fleet.wait().await;
+        fleet.follow_profiles().await;
+        fleet.has_sound_profiles()
+    }
+
     async fn look_for(&self, wanted: &str) {
         let search = async {
             let fleet = self.fleet.wait().await;

@@ -18,6 +18,11 @@ pub trait Provider: Send + Sync + 'static {
     /// Finishes when the devices known from the start are on the roster. The gateway waits only briefly for it.
     async fn ready(&self) {}
 
+    /// Takes up now what has changed in the files that it follows. Returns false if it could not start with them.
+    async fn catch_up(&self) -> bool {
+        true
+    }
+
     /// Looks for an id or a name that a caller wants and no device has yet. Finishes when that device is on the roster,
     /// or will not be soon.
     async fn look_for(&self, _wanted: &str) {}

@@ -145,6 +145,14 @@ impl Gateway {
         self.directory.wake();
     }
 
+    /// Takes up now what has changed in the stored settings and in the files of the providers. Returns false if a
+    /// provider goes on with an earlier version of a file.
+    pub async fn catch_up(&self) -> bool {
+        self.reload_stored();
+        let outcomes = join_all(self.directory.providers.iter().map(|provider| provider.catch_up())).await;
+        !outcomes.contains(&false)
+    }
+
     /// Tells the gateway how to learn the rights of all tokens, on which a label must have no effect. That includes
     /// the tokens of another gateway of this state folder.
     pub fn read_tokens_with(&self, reader: TokenReader) {

@@ -6,7 +6,7 @@ use bmahs_device::Context;
 use bmahs_protocol::{Call, Code, Failure, Fields, Operation, common, rescale};
 use serde_json::Value;
 
-use super::{PixelSize, Screens};
+use super::{PixelSize, Screens, seen::SeenMark};
 use crate::{
     lease::Lease,
     session::{AimedTouch, Intent},
@@ -27,6 +27,11 @@ impl Screens<'_> {
     ) -> Result<AimedTouch, Failure> {
         let mut screen = self.table.lock(lease, context).await?;
         let last_picture = screen.last_picture;
+        if last_picture.is_none() && SeenMark::of(self.session, &lease.device.id).is_some_and(|mark| mark.is_set()) {
+            let message =
+                "The gateway no longer knows your last screenshot, so the screen was not touched. Take another.";
+            return Err(Failure::new(Code::BadState, message));
+        }
         // A stream ends with its lease, although its closing may not have reached us yet.
         let latest = if lease.is_held() { screen.latest_frame() } else { None };
         let frame = match latest {

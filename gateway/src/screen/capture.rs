@@ -5,7 +5,7 @@ use std::{io, path::PathBuf, sync::Arc, time::Duration};
 use bmahs_device::Context;
 use bmahs_protocol::{Codec, Failure, Fields, common, fields};
 
-use super::{LastPicture, Picture, ReceivedFrame, ScreenState, Screens, no_frame, picture, saved};
+use super::{LastPicture, Picture, ReceivedFrame, ScreenState, Screens, no_frame, picture, saved, seen::SeenMark};
 use crate::{
     directory::DeviceHandle,
     lease::Lease,
@@ -63,9 +63,19 @@ impl Screens<'_> {
         let saving = tokio::task::spawn_blocking(move || save_and_scale(&frame, max_width, captures, &stem));
         let (result, picture) = saving.await.map_err(|_| no_frame("it cannot be decoded"))?;
         if let Some(picture) = &picture {
+            if screen.last_picture.is_none() {
+                self.mark_as_seen(lease).await;
+            }
             screen.last_picture = Some(LastPicture { size: picture.size, max_width });
         }
         Ok((result, picture))
+    }
+
+    async fn mark_as_seen(&self, lease: &Lease) {
+        let Some(mark) = SeenMark::of(self.session, &lease.device.id) else { return };
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(move || mark.set()).await {
+            tracing::warn!("a touch after a restart cannot be checked against this screenshot: {error}");
+        }
     }
 
     async fn take_live_frame(&self, lease: &Arc<Lease>, context: &Context) -> Result<Vec<u8>, Failure> {

@@ -8,6 +8,7 @@ mod capture;
 mod frames;
 mod picture;
 mod saved;
+mod seen;
 mod start_stop;
 
 use std::{

@@ -82,6 +82,9 @@ pub struct SessionOptions {
     pub credential: LastCheck,
     /// A rule that this owner makes looks that token up by this, at each run.
     pub credential_id: Option<String>,
+    /// This names the MCP client behind the owner. It stays the same when that client gets a new owner, as after a
+    /// restart of the gateway. Clients that cannot be told apart share one.
+    pub client: Option<String>,
     /// A front end sets this if it asks for approval in the same way for all its calls.
     pub approver: SharedApprover,
 }

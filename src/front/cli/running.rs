@@ -4,16 +4,18 @@ use std::{path::PathBuf, sync::Arc};
 
 use bmahs_device::async_trait;
 use bmahs_gateway::{rules::Role, text};
+use tokio_util::sync::CancellationToken;
 
 use super::CommandEnv;
 use crate::{
-    config::{FullConfig, SettingsSummary, variable_name},
+    config::{ConfigError, FullConfig, SettingsSummary, variable_name},
     front::{
         command::CallerOptions,
         remote::{Dialler, OwnGateway, Remote, SocketRemote},
         socket::{Clients, GatewayStatus, Joiner, Program, RunningGateway, SocketError},
         stdio::Streams,
     },
+    reload::KeptSettings,
 };
 
 /// This many bytes may be on their way to a gateway in this process, or from it.
@@ -26,15 +28,20 @@ enum NotJoined {
     Version(String),
     #[error("the running gateway has other settings ({})", .0.join(", "))]
     Settings(Vec<String>),
+    #[error("the running gateway has not taken up a file as it is now")]
+    OutOfDate,
     #[error("{0}")]
     OwnNeeded(&'static str),
     #[error(transparent)]
     Socket(#[from] SocketError),
 }
 
-/// Finds a gateway for a client whose connection has ended. It reads the settings anew each time, since the client has
-/// not been following the file, and a denial that was added meanwhile must hold.
+/// Finds a gateway for a client whose connection has ended.
 struct Redialler {
+    /// A user without a home folder has no config file to follow.
+    settings: Option<Arc<KeptSettings>>,
+    /// This stops the following of the file. A gateway in this process does that itself.
+    stop_following: CancellationToken,
     config_flag: Option<PathBuf>,
     is_off_lan: bool,
     joiner: Joiner,
@@ -55,8 +62,7 @@ impl CommandEnv {
         match self.join(&joiner).await {
             Ok(streams) => {
                 let streams = streams?;
-                let is_off_lan = self.config.is_off_lan;
-                let redialler = Redialler { config_flag: self.config_flag.clone(), is_off_lan, joiner };
+                let redialler = Redialler::new(self, joiner);
                 Some(Arc::new(SocketRemote::new(streams, Box::new(redialler))))
             }
             Err(why) => {
@@ -91,6 +97,9 @@ impl CommandEnv {
         if !status.program.is_same_build(&Program::current()) {
             return Err(NotJoined::Version(status.program.version.clone()));
         }
+        if status.is_out_of_date {
+            return Err(NotJoined::OutOfDate);
+        }
         let mut differences = self.summary().differences(&status.settings);
         // A command that calls only the Bluetooth adapter has turned discovery off, and need not mind that it is on.
         if self.config.is_off_lan {
@@ -101,8 +110,22 @@ impl CommandEnv {
 }
 
 impl Redialler {
-    fn load(&self) -> Result<CommandEnv, String> {
-        let config = FullConfig::load(self.config_flag.as_deref()).map_err(|error| error.to_string())?;
+    fn new(env: &CommandEnv, joiner: Joiner) -> Self {
+        let settings = env.config.source.as_ref().map(|source| Arc::new(KeptSettings::new(source)));
+        let stop_following = CancellationToken::new();
+        if let Some(settings) = settings.clone() {
+            tokio::spawn(stop_following.clone().run_until_cancelled_owned(async move { settings.run().await }));
+        }
+        let config_flag = env.config_flag.clone();
+        Self { settings, stop_following, config_flag, is_off_lan: env.config.is_off_lan, joiner }
+    }
+
+    fn load(&self, choose: fn(&KeptSettings) -> Result<FullConfig, ConfigError>) -> Result<CommandEnv, String> {
+        let loaded = match &self.settings {
+            Some(settings) => choose(settings),
+            None => FullConfig::load(None),
+        };
+        let config = loaded.map_err(|error| error.to_string())?;
         Ok(CommandEnv::new(config, self.config_flag.clone()))
     }
 }
@@ -110,7 +133,7 @@ impl Redialler {
 #[async_trait]
 impl Dialler for Redialler {
     async fn join(&self) -> Result<Streams, String> {
-        match self.load()?.join(&self.joiner).await {
+        match self.load(KeptSettings::for_joining)?.join(&self.joiner).await {
             Ok(Some(streams)) => Ok(streams),
             Ok(None) => Err("it has stopped".into()),
             Err(why) => Err(why.to_string()),
@@ -118,11 +141,12 @@ impl Dialler for Redialler {
     }
 
     fn start_own(&self) -> Result<OwnGateway, String> {
-        let mut env = self.load()?;
+        let mut env = self.load(KeptSettings::for_starting)?;
         if self.is_off_lan {
             env.leave_the_lan();
         }
         let gateway = env.start(Role::WithClient).map_err(|error| error.to_string())?;
+        self.stop_following.cancel();
         let joiner = self.joiner.clone();
         let (our_reader, its_writer) = tokio::io::duplex(PIPE_CAPACITY);
         let (its_reader, our_writer) = tokio::io::duplex(PIPE_CAPACITY);

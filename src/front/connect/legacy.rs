@@ -74,6 +74,7 @@ impl Relay {
             && let Some(id) = message.pointer_mut(id_pointer)
         {
             *id = json!([session.id, id]).to_string().into();
+            self.questions.observe(&message);
         }
         self.send_to_client(message).await;
     }

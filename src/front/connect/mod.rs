@@ -4,6 +4,7 @@
 //! when it is certain that the gateway did not serve it.
 
 mod legacy;
+mod questions;
 mod relay;
 
 use std::sync::Arc;

@@ -6,7 +6,8 @@ use std::{
     time::Duration,
 };
 
-use bmahs_gateway::session::CallReport;
+use bmahs_gateway::{names, session::CallReport};
+use bmahs_protocol::DeviceId;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
 use rmcp::model::ErrorCode;
@@ -14,7 +15,10 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::legacy::{LegacyState, OpenSession};
+use super::{
+    legacy::{LegacyState, OpenSession},
+    questions::OpenQuestions,
+};
 use crate::front::{
     mcp::wire::{self, CANCELLED, LISTEN},
     remote::{McpSession, RETRY_PERIOD, Remote, RemoteError, RemoteReply, VERSION_KEY, back_off},
@@ -30,6 +34,7 @@ pub(super) const LIST_CHANGED: &str = "notifications/tools/list_changed";
 pub(super) struct Relay {
     pub remote: Arc<dyn Remote>,
     pub legacy: LegacyState,
+    pub questions: OpenQuestions,
     pub closing: CancellationToken,
     /// This cancels each unanswered request. The key is its id as JSON.
     unanswered: Mutex<HashMap<String, Arc<CancellationToken>>>,
@@ -47,6 +52,7 @@ impl Relay {
         Arc::new(Self {
             remote,
             legacy: LegacyState::default(),
+            questions: OpenQuestions::default(),
             closing: CancellationToken::new(),
             unanswered: Mutex::default(),
             start_tether: Once::new(),
@@ -78,6 +84,13 @@ impl Relay {
             if request["method"] == LISTEN {
                 cancel.run_until_cancelled(relay.subscribe(&request)).await;
             } else if let Err(error) = stall::guard(relay.relay_request(&request, &cancel)).await {
+                let is_unsent = relay.withdraw_questions(&request).await;
+                let error = match error {
+                    RemoteError::Unanswered(_) if is_unsent => {
+                        RemoteError::Unreachable("the connection ended while it waited for approval".into())
+                    }
+                    error => error,
+                };
                 relay.report_failure(&request, error).await;
             }
             // Once it has been answered, its id may be another request's.
@@ -95,7 +108,7 @@ impl Relay {
             if let Some(cancel) = self.unanswered.lock().get(&id.to_string()) {
                 cancel.cancel();
             }
-        } else if message.get("method").is_none() {
+        } else if message.get("method").is_none() && self.questions.close(&message["id"]) {
             let relay = self.clone();
             tokio::spawn(async move { relay.forward_answer(message).await });
         }
@@ -150,15 +163,26 @@ impl Relay {
             if message["id"] == request["id"] {
                 // Its buffers need not wait for a client that is slow to read.
                 drop(reply);
+                self.withdraw_questions(request).await;
                 self.send_to_client(message).await;
                 return Ok(());
             }
         }
         drop(reply);
+        self.withdraw_questions(request).await;
         if let Some(session) = &session {
             self.send_cancellation(request, session).await;
         }
         Ok(())
+    }
+
+    /// Withdraws the questions of a request that has ended. Returns true if one of them shows that it sent nothing.
+    async fn withdraw_questions(&self, request: &Value) -> bool {
+        let left_open = self.questions.close_all_of(&request["id"]);
+        for id in left_open.ids {
+            self.send_to_client(json!({ "jsonrpc": "2.0", "method": CANCELLED, "params": { "requestId": id } })).await;
+        }
+        left_open.is_unsent
     }
 
     /// Cancels a request by a notification too, since a proxy may not pass a hang-up on.
@@ -239,13 +263,28 @@ impl Relay {
                 .send_to_client(wire::error(&request["id"], ErrorCode::INTERNAL_ERROR, &error.to_string()))
                 .await;
         }
-        let report = CallReport::new(request["params"]["name"].as_str().unwrap_or_default(), Err(error.into()));
+        let params = &request["params"];
+        let (device, action) = called_by(params["name"].as_str().unwrap_or_default(), &params["arguments"]);
+        let device = device.and_then(|device| DeviceId::parse(device).ok());
+        let report = CallReport { device, ..CallReport::new(action, Err(error.into())) };
         let text = Value::from(report.into_fields()).to_string();
         let mut result = json!({ "content": [{ "type": "text", "text": text }], "isError": true });
         if is_modern(request) {
             result["resultType"] = "complete".into();
         }
         self.send_to_client(json!({ "jsonrpc": "2.0", "id": request["id"], "result": result })).await;
+    }
+}
+
+/// Returns the device and the action that a call of a tool is for, as far as that can be told without the gateway.
+fn called_by<'a>(tool: &'a str, args: &'a Value) -> (Option<&'a str>, &'a str) {
+    if let Some((device, action)) = names::split_plain(tool) {
+        return (Some(device), action);
+    }
+    match tool.strip_prefix("bmahs_") {
+        Some("call") => (args["device"].as_str(), args["action"].as_str().unwrap_or("call")),
+        Some(action) => (args["device"].as_str(), action),
+        None => (None, tool),
     }
 }
 

@@ -297,11 +297,14 @@ impl HttpOwner {
     fn new(owners: &Owners, credential: Arc<Credential>, scope: OwnerScope) -> Self {
         let Owners { gateway, auth, console, tools, .. } = owners;
         let agent = agent_id(&gateway.config.agent_id, credential.name.as_deref(), &scope);
+        // The gateway's own id and the serial of a session are left out, since a restart changes them.
+        let client = OwnerKind::HttpClient { credential: credential.name.as_deref(), client: scope.client_name() };
         let held = credential.clone();
         let options = SessionOptions {
             rights: credential.rights.clone(),
             credential: auth.last_check(move |credentials| credentials.contains(&held)),
             credential_id: credential.stored_id(),
+            client: Some(client.agent_id("")),
             approver: console.approver(),
             ..SessionOptions::default()
         };

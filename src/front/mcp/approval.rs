@@ -2,30 +2,48 @@
 //!
 //! MCP's revisions up to 2025 ask in the middle of a call. Later ones end the call, and have the client repeat it.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bmahs_device::async_trait;
+use bmahs_protocol::fields;
 use bmahs_source::{Approver, Question, Verdict};
 use parking_lot::Mutex;
 use rmcp::{
     Peer, RoleServer,
-    model::{CallToolRequestParams, ElicitRequest, ElicitRequestParams, InputRequest, InputRequiredResult},
+    model::{
+        CallToolRequestParams, ElicitRequest, ElicitRequestParams, InputRequest, InputRequiredResult, MetaObject,
+        RequestId, RequestMetaObject,
+    },
     service::RequestContext,
 };
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::wire::ASKER_KEY;
 use crate::tools::{LABEL_TOOL, Toolbox};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
 /// A question and its answer go by this key among a call's input requests and responses.
 const INPUT_KEY: &str = "approval";
+/// These tools make several calls at once, so one may go on while another asks.
+const CONCURRENT_TOOLS: [&str; 3] = ["bmahs_batch", "bmahs_rules", "bmahs_stream"];
 
 /// Puts the questions of one call to the client's user.
 #[derive(Debug)]
 pub(super) enum Elicitor {
     /// The question is a request to the client, for whose answer the call waits.
-    MidCall(Peer<RoleServer>),
+    MidCall {
+        peer: Peer<RoleServer>,
+        request: RequestId,
+        /// This is true once the call has acted. It is true from the start if it may act while a question is open.
+        may_have_acted: AtomicBool,
+    },
     /// The question is the call's result, and the client repeats the call with the answer.
     Repeating(Mutex<Round>),
 }
@@ -60,7 +78,12 @@ impl Elicitor {
             return None;
         }
         if request.protocol_version().is_none_or(|version| version.has_initialize()) {
-            return Some(Arc::new(Self::MidCall(request.peer.clone())));
+            let may_have_acted = AtomicBool::new(CONCURRENT_TOOLS.contains(&&*call.name));
+            return Some(Arc::new(Self::MidCall {
+                peer: request.peer.clone(),
+                request: request.id.clone(),
+                may_have_acted,
+            }));
         }
 
         let mut round = Round::default();
@@ -78,7 +101,7 @@ impl Elicitor {
     /// Returns when the question was put, if this call is the repeat that brings its answer.
     pub fn asked_at(&self) -> Option<Instant> {
         match self {
-            Self::MidCall(_) => None,
+            Self::MidCall { .. } => None,
             Self::Repeating(round) => round.lock().asked_at,
         }
     }
@@ -91,7 +114,7 @@ impl Elicitor {
             return None;
         }
         let question = round.unanswered?;
-        let requests = [(INPUT_KEY.to_owned(), InputRequest::Elicitation(ElicitRequest::new(form(&question))))];
+        let requests = [(INPUT_KEY.to_owned(), InputRequest::Elicitation(ElicitRequest::new(form(&question, None))))];
         let ticket = toolbox.questions.lock().issue(question);
         Some(InputRequiredResult::new(Some(requests.into()), Some(ticket)))
     }
@@ -101,8 +124,11 @@ impl Elicitor {
 impl Approver for Elicitor {
     async fn ask(&self, question: &Question) -> Verdict {
         match self {
-            Self::MidCall(peer) => {
-                match peer.create_elicitation_with_timeout(form(question), Some(ANSWER_TIMEOUT)).await {
+            Self::MidCall { peer, request, may_have_acted } => {
+                let meta =
+                    fields! { ASKER_KEY: json!({ "request": request, "unsent": !may_have_acted.load(Relaxed) }) };
+                let form = form(question, Some(RequestMetaObject(MetaObject(meta))));
+                match peer.create_elicitation_with_timeout(form, Some(ANSWER_TIMEOUT)).await {
                     Ok(answer) => verdict(&json!(answer)),
                     Err(_) => Verdict::Unanswered,
                 }
@@ -120,22 +146,23 @@ impl Approver for Elicitor {
     }
 
     fn commit(&self) {
-        if let Self::Repeating(round) = self {
-            round.lock().is_committed = true;
+        match self {
+            Self::MidCall { may_have_acted, .. } => may_have_acted.store(true, Relaxed),
+            Self::Repeating(round) => round.lock().is_committed = true,
         }
     }
 }
 
 /// Returns the form for a question. It has a field to tick, so that a client which accepts empty forms by itself
 /// approves nothing.
-fn form(question: &Question) -> ElicitRequestParams {
+fn form(question: &Question, meta: Option<RequestMetaObject>) -> ElicitRequestParams {
     let schema = json!({
         "type": "object",
         "properties": { "approve": { "type": "boolean", "title": "Approve", "description": "Run this now." } },
         "required": ["approve"],
     });
     let requested_schema = serde_json::from_value(schema).expect("the schema is valid");
-    ElicitRequestParams::FormElicitationParams { meta: None, message: question.text.clone(), requested_schema }
+    ElicitRequestParams::FormElicitationParams { meta, message: question.text.clone(), requested_schema }
 }
 
 fn verdict(answer: &Value) -> Verdict {

@@ -8,6 +8,9 @@ pub const CANCELLED: &str = "notifications/cancelled";
 /// A client of the local socket ends its input with this notification, since a named pipe cannot be half closed.
 pub const LEAVE: &str = "bmahs/leave";
 pub const LISTEN: &str = "subscriptions/listen";
+/// A question that is put in the middle of a call has this key in its `_meta`. Under it `request` is the call's id, and
+/// `unsent` is true if the call has done nothing, and will do nothing until the question is answered.
+pub const ASKER_KEY: &str = "bmahs/asker";
 /// These members of `params` have to be objects.
 const OBJECT_PARAMS: [&str; 3] = ["arguments", "capabilities", "_meta"];
 

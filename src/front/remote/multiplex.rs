@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::RemoteError;
 use crate::front::{
-    mcp::wire::{self, CANCELLED},
+    mcp::wire::{self, ASKER_KEY, CANCELLED},
     stdio::{Reader, Streams, Writer},
 };
 
@@ -135,6 +135,8 @@ impl Connection {
             request.map(|request| &request.messages)
         } else if let Some(id) = params["_meta"].get(SUBSCRIPTION_KEY) {
             requests.get(id).map(|request| &request.messages)
+        } else if let Some(asker) = params["_meta"].get(ASKER_KEY) {
+            requests.get(&asker["request"]).map(|request| &request.messages)
         } else {
             Some(unrelated)
         };

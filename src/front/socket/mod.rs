@@ -38,6 +38,9 @@ pub struct GatewayStatus {
     pub pid: u32,
     pub mcp_url: String,
     pub settings: SettingsSummary,
+    /// A gateway that started now would not have this one's files, as when a profile has a mistake.
+    #[serde(default)]
+    pub is_out_of_date: bool,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -12,7 +12,7 @@ use std::{
 use bmahs_gateway::{Gateway, owner::Owner, session::SessionOptions, state};
 use bmahs_source::SharedApprover;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
@@ -35,6 +35,8 @@ const LOCK_FILE: &str = "gateway.lock";
 const LOCK_RETRY_DELAY: Duration = Duration::from_millis(250);
 /// Accepting fails while the process has no descriptor to spare.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+/// This is less than a client waits for the status.
+const CATCH_UP_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Says where a gateway's socket is, and which clients may go through it.
 pub struct SocketConfig {
@@ -93,7 +95,13 @@ impl SocketServer {
             tracing::warn!("this user's commands go through another gateway with this state folder, until that stops");
         }
         let responder = Arc::new(Responder {
-            status: GatewayStatus { program: Program::current(), pid: std::process::id(), mcp_url, settings },
+            status: GatewayStatus {
+                program: Program::current(),
+                pid: std::process::id(),
+                mcp_url,
+                settings,
+                is_out_of_date: false,
+            },
             clients: Clients::new(gateway),
             console,
             new_sign_in_link: Box::new(new_sign_in_link),
@@ -169,6 +177,9 @@ impl Responder {
     async fn answer(&self, connection: Unverified) -> Result<Option<(Joiner, Streams)>, SocketError> {
         let mut lines = JsonLines::new(connection.verify().await?);
         let mut status = self.status.clone();
+        // A command that follows an edit must see that edit, as it would alone.
+        let is_up_to_date = timeout(CATCH_UP_TIMEOUT, self.clients.gateway.catch_up()).await.unwrap_or(false);
+        status.is_out_of_date = !is_up_to_date;
         status.settings.follow_reload(&self.clients.gateway.settings().borrow());
         lines.send(&status).await?;
         match lines.receive().await? {
@@ -196,7 +207,7 @@ impl Clients {
         stop: impl Future<Output = ()>,
     ) {
         let shares_id = joiner.command.as_ref().is_some_and(|options| !options.needs_own_id);
-        let agent_id = if shares_id { joiner.agent_id } else { self.reserve_id(&joiner.agent_id) };
+        let agent_id = if shares_id { joiner.agent_id.clone() } else { self.reserve_id(&joiner.agent_id) };
         let tools = ToolConfig::from_texts(&joiner.tools);
         let server = match joiner.command {
             Some(options) => {
@@ -204,7 +215,7 @@ impl Clients {
                 McpServer::for_command(CommandSession::new(&self.gateway, &agent_id, options, tools, approver, uptime))
             }
             None => {
-                let options = SessionOptions { approver, ..SessionOptions::default() };
+                let options = SessionOptions { approver, client: Some(joiner.agent_id), ..SessionOptions::default() };
                 McpServer::new(Toolbox::new(Owner::new(&self.gateway, &agent_id, options), tools))
             }
         };

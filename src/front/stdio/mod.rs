@@ -56,7 +56,9 @@ pub async fn serve(
     streams: Streams,
     stop: impl Future<Output = ()>,
 ) -> io::Result<()> {
-    let owner = Owner::new(gateway, &gateway.config.agent_id, SessionOptions::default());
+    let agent_id = &gateway.config.agent_id;
+    let options = SessionOptions { client: Some(agent_id.clone()), ..SessionOptions::default() };
+    let owner = Owner::new(gateway, agent_id, options);
     serve_owner(McpServer::new(Toolbox::new(owner, tools)), streams, AfterInput::Drain, stop).await
 }
 

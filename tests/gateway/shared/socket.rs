@@ -118,6 +118,8 @@ fn promise_5_a_killed_client_loses_its_lease_and_its_waiting_call() {
         command.kill().unwrap();
         command.wait().unwrap();
         assert!(lock.is_held() && last_agent(&lock) != holders_agent);
+        // This is checked now, since a release that meets another's `occupy` opens a second connection on purpose.
+        assert!(!lock.had_two_connections());
 
         // Idleness would end the lease only after two minutes, which is longer than any test waits.
         signal(holder.process(), "KILL");
@@ -125,7 +127,7 @@ fn promise_5_a_killed_client_loses_its_lease_and_its_waiting_call() {
         waiter.ok("lock__set", json!({ "level": 1 }));
         waiter.close_input();
         assert!(waiter.exit().0.success() && !lock.is_held());
-        assert!(!controls(&lock).contains(&"off".to_owned()) && !lock.had_two_connections());
+        assert!(!controls(&lock).contains(&"off".to_owned()));
     }
 }
 
@@ -161,7 +163,7 @@ fn promise_2_a_client_outlives_a_restart_and_never_sends_a_call_again() {
         drop(served);
         assert_eq!(client.finish(call)["code"], "outcome-unknown");
         let printed: Value = serde_json::from_slice(&command.wait_with_output().unwrap().stdout).unwrap();
-        assert_eq!(printed["code"], "outcome-unknown");
+        assert_eq!([&printed["code"], &printed["device"], &printed["action"]], ["outcome-unknown", "lamp", "off"]);
 
         client.inbox.clear();
         let _served = start(&product, 1);
@@ -188,6 +190,105 @@ fn promise_7_a_client_whose_gateway_stays_away_runs_its_own_with_the_newest_deni
     assert!(client.exit().1.contains(OWN_GATEWAY));
     assert_eq!(controls(&lock), ["occupy", "on", "release"]);
     assert!(product.run(&["audit"]).stdout.contains("release"));
+}
+
+#[test]
+fn promise_7_a_client_keeps_its_last_good_settings_when_the_file_is_lost() {
+    for (text, is_restarted) in [(Some(""), true), (None, false), (Some("tool_deny = ["), false)] {
+        let lamp = Mock::new("lamp");
+        let product = Product::new(&[&lamp]).config("tool_deny = ['on']");
+        let served = start(&product, 1);
+        let mut client = serve(&product, false, json!({}));
+        product.rewrite_config("tool_deny = ['on', 'off']");
+        client.await_log("reloaded the policy", 1);
+        match text {
+            Some(text) => product.rewrite_config(text),
+            None => fs::remove_file(product.home().join("config.toml")).unwrap(),
+        }
+        served.stop("TERM");
+        let _restarted = is_restarted.then(|| start(&product, 1));
+        eventually("it has a gateway", || client.call("bmahs_devices", json!({}))["total"] == 1);
+        for action in ["on", "off"] {
+            let refusal = client.call("bmahs_call", json!({ "device": "lamp", "action": action }));
+            assert_eq!(refusal["reason"], "policy", "{text:?}");
+        }
+        client.ok("lamp__set", json!({ "level": 1 }));
+        assert_eq!(controls(&lamp), ["set"]);
+    }
+}
+
+#[test]
+fn a_typed_token_is_a_secret_only_if_the_device_gave_it() {
+    let echo = |seen: &Seen, wire: &Wire| wire.ok(json!({ "token": seen.params["token"] }));
+    let lamp = Mock::new("lamp").on("off", echo);
+    let lock = lock();
+    let product = Product::new(&[&lamp, &lock]);
+    let real = product.run(&["ctl", "lock", "on", "--no-release"]).json()["token"].as_str().unwrap().to_owned();
+    let text = format!("living-room-door is open, {real}");
+    let say = move |_: &Seen, wire: &Wire| wire.ok(json!({ "text": text }));
+    let _lamp = lamp.on("set", say.clone());
+    let _lock = lock.on("status", say);
+    let _served = start(&product, 2);
+    for word in ["open", "lamp", "living-room-door"] {
+        let token = format!("token={word}");
+        for [device, action] in [["lamp", "on"], ["lamp", "off"], ["lock", "release"], ["lock", "status"]] {
+            product.run(&["ctl", device, action, "--arg", &token]);
+        }
+    }
+    assert_eq!(product.run(&["ctl", "lock", "off", "--arg", &format!("token={real}")]).code, 0);
+
+    let mut client = product.serve();
+    assert_eq!(client.ok("lamp__set", json!({ "level": 1 }))["text"], format!("living-room-door is open, {real}"));
+    assert_eq!(client.ok("lock__status", json!({}))["text"], "living-room-door is open, [hidden]");
+    assert_eq!(client.device("lamp")["id"], "lamp");
+}
+
+#[test]
+fn promise_5_one_command_never_takes_the_lease_of_another() {
+    // This device gives a new token to whoever has its holder's agent id.
+    let lock = lock().on("on", |_, _| {});
+    let product = Product::new(&[&lock]);
+    let _served = start(&product, 1);
+    let mut first = product.command(&["ctl", "lock", "on"]).stdout(Stdio::null()).spawn().unwrap();
+    lock.await_action("on");
+    assert_eq!(product.run(&["ctl", "lock", "off"]).json()["code"], "occupied");
+    assert_eq!(controls(&lock), ["occupy", "on"]);
+
+    let mut second = product.command(&["ctl", "lock", "off", "--wait", "30"]).stdout(Stdio::null()).spawn().unwrap();
+    first.kill().unwrap();
+    first.wait().unwrap();
+    assert!(second.wait().unwrap().success());
+    assert_eq!(controls(&lock), ["occupy", "on", "release", "occupy", "off", "release"]);
+}
+
+#[test]
+fn a_gateway_that_dies_leaves_no_question_open_and_only_an_answered_call_in_doubt() {
+    for is_over_http in [false, true] {
+        let lamp = Mock::new("lamp").on("on", |_, _| {});
+        let product = Product::new(&[&lamp]).config("approve = ['on', 'off']");
+        let served = product.http(&[]);
+        let url = served.url();
+        let args = if is_over_http { vec!["connect", &url] } else { vec!["serve"] };
+        let mut client = Client::spawn(product.command(&args));
+        client.initialize("2025-11-25", json!({ "elicitation": {} }));
+        client.await_devices(1);
+        let is_question = |message: &Value| message["method"] == "elicitation/create";
+
+        let answered = client.begin("bmahs_call", json!({ "device": "lamp", "action": "on" }));
+        let question = client.receive(is_question)["id"].take();
+        let yes = json!({ "action": "accept", "content": { "approve": true } });
+        client.write(&json!({ "jsonrpc": "2.0", "id": question, "result": yes }));
+        lamp.await_action("on");
+        let unanswered = client.begin("lamp__off", json!({}));
+        let question = client.receive(is_question)["id"].take();
+        drop(served);
+
+        let summary = |result: Value| json!([result["device"], result["action"], result["code"], result["reason"]]);
+        assert_eq!(summary(client.finish(answered)), json!(["lamp", "on", "outcome-unknown", null]));
+        assert_eq!(summary(client.finish(unanswered)), json!(["lamp", "off", "gateway", "unreachable"]));
+        assert_eq!(client.notification("notifications/cancelled")["requestId"], question);
+        assert_eq!(controls(&lamp), ["on"]);
+    }
 }
 
 #[test]
@@ -245,6 +346,24 @@ fn another_build_runs_its_own_gateway_and_still_gets_a_link() {
     let output = shell.envs(ours.get_envs().filter_map(|(name, value)| Some((name, value?)))).output().unwrap();
     assert!(String::from_utf8_lossy(&output.stderr).contains("another build"), "{output:?}");
     assert!(String::from_utf8_lossy(&output.stdout).contains("#code="), "{output:?}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_build_of_the_same_size_is_told_from_a_copy() {
+    let product = Product::new(&[]);
+    let _served = start(&product, 0);
+    let ours = product.command(&[]);
+    // The tenth byte of an ELF file is padding, and stands here for the id of the build that follows it.
+    let script = r#"cp "$0" "$1" && "$1" discover --seconds 1 2>&1; echo changed;
+        printf x | dd of="$1" bs=1 seek=9 conv=notrunc && "$1" discover --seconds 1 2>&1"#;
+    let mut shell = std::process::Command::new("sh");
+    shell.args(["-c", script]).arg(ours.get_program()).arg(product.home().join("copy"));
+    shell.env_clear().env("PATH", "/usr/bin:/bin");
+    let output = shell.envs(ours.get_envs().filter_map(|(name, value)| Some((name, value?)))).output().unwrap();
+    let printed = String::from_utf8_lossy(&output.stdout);
+    let (by_copy, by_other) = printed.split_once("changed").unwrap();
+    assert!(!by_copy.is_empty() && !by_copy.contains(OWN_GATEWAY) && by_other.contains("another build"), "{output:?}");
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! `ble` through the local socket. Each gateway simulates a house of its own, so a value shows whose radio was used.
 
-use std::fs;
+use std::{fs, process::Command};
 
 use crate::support::*;
 
@@ -69,6 +69,74 @@ fn files_are_where_the_command_was_run() {
     fs::write(product.home().join("dim.yaml"), workflow).unwrap();
     assert_eq!(ble(&product, "run dim.yaml --allow-write")["ok"], true);
     assert_eq!(level(&product), "09");
+}
+
+#[test]
+fn a_pipe_is_read_once_and_by_the_command() {
+    let product = simulated("");
+    let served = product.http(&[]);
+    let workflow = format!("name: Look\ndevice: {LIGHT}\nsteps:\n- {{ id: look, action: inspect }}");
+    fs::write(product.home().join("look.yaml"), workflow).unwrap();
+    ble(&product, &format!("capture --device {LIGHT} --observe-duration 0 --output light.blea.jsonl"));
+    let ours = product.command(&[]);
+    for script in [
+        r#"mkfifo pipe; cat look.yaml >pipe & "$0" ble run pipe"#,
+        r#"cat look.yaml | "$0" ble run /dev/stdin"#,
+        r#"ln -s /dev/stdin in.yaml; "$0" ble run in.yaml <look.yaml"#,
+        r#"cat look.yaml | "$0" ble run in.yaml"#,
+        r#"cat light.blea.jsonl >pipe & "$0" ble profile new --capture pipe"#,
+        r#""$0" ble profile new --capture in.yaml <light.blea.jsonl"#,
+    ] {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", script]).arg(ours.get_program()).current_dir(product.home());
+        shell.env_clear().env("PATH", "/usr/bin:/bin");
+        let output = shell.envs(ours.get_envs().filter_map(|(name, value)| Some((name, value?)))).output().unwrap();
+        let has_joined = !String::from_utf8_lossy(&output.stderr).contains("gateway of its own");
+        assert!(output.status.success() && has_joined, "{script}: {output:?}");
+    }
+    assert!(served.stop("TERM").success());
+}
+
+#[test]
+fn a_command_has_the_profiles_as_they_are_now() {
+    let product = simulated("[ble]\nallow_writes = ['all']");
+    let profile = |operation: &str| {
+        let head = "kind: ble-protocol\nname: Lamp\nmatch: [{ name: Night* }]\noperations:";
+        format!("---\n{head}\n- name: dim\n  description: Dims.\n  {operation}\n---\n")
+    };
+    let writing = |hex: &str| profile(&format!("steps: [{{ write: {LEVEL}, value: '{hex}' }}]"));
+    let _served = product.http(&[]);
+    let draft = profile(&format!("read_only: true\n  script: return {{ level = hex(read('{LEVEL}')) }}"));
+    fs::write(product.home().join("draft.md"), draft).unwrap();
+    assert_eq!(ble(&product, "profile save draft.md")["ok"], true);
+    assert_eq!(product.run(&["ctl", LIGHT, "dim"]).code, 1);
+    let installed = ble(&product, "profile install Lamp");
+    let file = installed["file"].as_str().unwrap();
+    assert_eq!(product.run(&["ctl", LIGHT, "dim"]).json()["ok"], true);
+
+    for hex in ["0a", "14", "1e"] {
+        fs::write(file, writing(hex)).unwrap();
+        assert_eq!(product.run(&["ctl", LIGHT, "dim"]).json()["ok"], true);
+        assert_eq!(level(&product), hex);
+    }
+    fs::write(file, writing("28").replace("steps", "stepz")).unwrap();
+    let refused = product.run(&["ctl", LIGHT, "dim"]);
+    assert!(refused.code == 1 && refused.stderr.contains("stepz"), "{}", refused.stderr);
+}
+
+#[test]
+fn a_subscription_from_before_a_restart_is_no_other() {
+    let product = simulated("");
+    let served = product.http(&[]);
+    let mut client = product.serve();
+    let args = json!({ "peripheral": LIGHT, "characteristic": LEVEL, "background": true });
+    let old = client.ok("ble__subscribe", args.clone())["subscription"].take();
+    served.stop("TERM");
+    let _served = product.http(&[]);
+    let new = client.ok("ble__subscribe", args)["subscription"].take();
+    client.ok("ble__notifications", json!({ "subscription": new, "cursor": 0 }));
+    let refusal = client.call("ble__notifications", json!({ "subscription": old, "cursor": 0 }));
+    assert!(refusal["error"].as_str().unwrap().contains("no subscription"), "{refusal}");
 }
 
 #[test]

@@ -53,6 +53,14 @@ impl Fleet {
         }
     }
 
+    /// Returns true if the operator's files have no mistake, and hold every profile that the settings name.
+    pub(crate) fn has_sound_profiles(&self) -> bool {
+        let profiles = self.profiles();
+        let configured = self.configured.lock();
+        let mut named = configured.values().filter_map(|settings| settings.profile.as_ref());
+        profiles.operators_fault().is_none() && named.all(|name| profiles.installed(name).is_some())
+    }
+
     /// Lets `work` change the profile files, and puts them in force.
     pub async fn change_profiles<T: Send + 'static>(&self, work: impl FnOnce(&Profiles) -> T + Send + 'static) -> T {
         let _lock = self.profiles_lock.lock().await;

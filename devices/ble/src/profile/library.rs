@@ -53,13 +53,16 @@ impl Profiles {
     /// Reads the profiles, and fails at the first mistake in one of the operator's files. A bad draft is only left out.
     pub fn load(paths: ProfilePaths) -> Result<Self, ProfileError> {
         let loaded = Self::default().reread(paths);
-        for fault in &loaded.faults {
-            let is_in_draft = loaded.paths.drafts.as_ref().is_some_and(|drafts| fault.file.starts_with(drafts));
-            if !is_in_draft {
-                return Err(fault.clone());
-            }
+        match loaded.operators_fault() {
+            Some(fault) => Err(fault.clone()),
+            None => Ok(loaded),
         }
-        Ok(loaded)
+    }
+
+    /// Returns the first mistake that is not in a draft.
+    pub(crate) fn operators_fault(&self) -> Option<&ProfileError> {
+        let drafts = self.paths.drafts.as_ref();
+        self.faults.iter().find(|fault| !drafts.is_some_and(|drafts| fault.file.starts_with(drafts)))
     }
 
     /// Returns true if a file has come, gone or changed. It reads none of them.

@@ -9,7 +9,7 @@ use bmahs_gateway::{
     rules::Role,
     session::{CallArgs, CallReport},
 };
-use bmahs_protocol::{Failure, Fields, GatewayReason, Hello};
+use bmahs_protocol::{DeviceId, Failure, Fields, GatewayReason, Hello};
 use serde_json::Value;
 
 use super::{
@@ -44,11 +44,15 @@ impl LocalCaller {
 
     /// Makes a request that may change something. `action` names it in the result, if the gateway gives none.
     async fn perform(&self, action: &str, request: CommandRequest, context: &Context) -> Fields {
+        let device = match &request {
+            CommandRequest::Call { device, .. } => DeviceId::parse(device).ok(),
+            _ => None,
+        };
         match self {
             Self::InProcess { command, .. } => command.serve(request, context).await,
             Self::Joined(tools) => match tools.call(COMMAND_TOOL, to_fields(&request), context).await {
                 Ok(result) => result,
-                Err(failure) => CallReport::new(action, Err(failure)).into_fields(),
+                Err(failure) => CallReport { device, ..CallReport::new(action, Err(failure)) }.into_fields(),
             },
         }
     }
