@@ -140,8 +140,9 @@ fn several_processes_share_a_trail_that_rotates_stays_bounded_and_can_be_followe
     for from in [600, 800, 1000] {
         say(from);
     }
-    let bytes: u64 =
-        std::fs::read_dir(product.state()).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
+    let files = std::fs::read_dir(product.state()).unwrap().map(Result::unwrap);
+    let trail_files = files.filter(|file| file.file_name().to_string_lossy().starts_with("audit-"));
+    let bytes: u64 = trail_files.map(|file| file.metadata().unwrap().len()).sum();
     assert!((700_000..=1 << 20).contains(&bytes), "{bytes}");
     assert!(trail(&product, &["-n", "600", "--action", "say"]).into_iter().map(number).eq(600..1200));
 }

@@ -14,7 +14,9 @@ use std::{
 pub use client::Client;
 pub use house::House;
 pub use http::{Caller, Reply, Served};
-pub use mock::{Mock, Seen, Wire};
+#[cfg(unix)]
+pub use mock::Seen;
+pub use mock::{Mock, Wire};
 pub use serde_json::{Value, json};
 use tempfile::TempDir;
 
