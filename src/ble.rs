@@ -123,19 +123,13 @@ fn guard(live: &LiveBle, devices: &Devices, command_prefix: &str) -> Guard {
     let mut guard = Guard { command_prefix: command_prefix.to_owned(), ..live.guard() };
     for (id, stored) in &devices.all_stored().devices {
         if stored.allow_writes
-            && let Some(address) = address_of(id)
+            && let Some(address) = Address::from_device_id(id)
         {
             // What the peripheral's own table says is the last word.
             guard.writes.peripherals.entry(address).or_insert(Grant::Whole);
         }
     }
     guard
-}
-
-/// Returns the address of the peripheral with exactly this id.
-fn address_of(id: &str) -> Option<Address> {
-    let address: Address = id.parse().ok()?;
-    if address.device_id() == id { Some(address) } else { None }
 }
 
 fn drafts_dir(config: &Config, kind: ble::Radio) -> Option<PathBuf> {
@@ -205,14 +199,17 @@ fn peripheral_settings(live: &LiveBle, devices: &Devices, kind: ble::Radio) -> H
         all.insert(*address, settings);
     }
     for id in devices.ids() {
-        let Some(address) = address_of(&id) else { continue };
+        let Some(address) = Address::from_device_id(&id) else { continue };
         if let Some(interval) = devices.read_every(&id) {
             all.entry(address).or_default().read_every = Some(interval);
         }
-        match devices.stored(&id).and_then(|stored| stored.key.as_ref()).map(|key| key.expose().parse()) {
-            Some(Ok(key)) => _ = all.entry(address).or_default().key.get_or_insert(key),
-            Some(Err(error)) => tracing::error!("the stored key of {id} is not used: {error}"),
-            None => {}
+        let Some(stored_key) = devices.stored(&id).and_then(|stored| stored.key.as_ref()) else { continue };
+        match stored_key.expose().parse() {
+            Ok(key) => {
+                // A key in the config file comes first.
+                all.entry(address).or_default().key.get_or_insert(key);
+            }
+            Err(error) => tracing::error!("the stored key of {id} is not used: {error}"),
         }
     }
     all.retain(|address, _| can_reach(kind, *address));

@@ -14,3 +14,4 @@ mod doctor;
 mod notify;
 mod reload;
 mod rules;
+mod shell;

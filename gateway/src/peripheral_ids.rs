@@ -16,6 +16,11 @@ pub trait PeripheralIds: fmt::Debug + Send + Sync {
     /// Returns the id of the peripheral whose address, or whose id, this could be.
     fn id_for(&self, text: &str) -> Option<String>;
 
+    /// Returns true for the id by which a radio of this gateway would know a peripheral. One from a bridge has another.
+    fn is_local_peripheral(&self, id: &str) -> bool {
+        self.id_for(id).as_deref() == Some(id)
+    }
+
     /// Returns true if an address that is written in this way cannot as well be the id of a device on the LAN.
     fn is_unmistakable(&self, address: &str) -> bool;
 

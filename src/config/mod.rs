@@ -6,6 +6,7 @@
 pub mod ble;
 mod error;
 pub mod http;
+pub mod location;
 mod rules;
 mod salvage;
 mod secret;
@@ -14,19 +15,19 @@ mod table;
 mod variables;
 
 use std::{
-    fs, io,
+    fs,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use bmahs_gateway::{
-    config::{ConfigSource, Field, devices::Devices, expand_home},
+    config::{Config, ConfigSource, Field, Key, LiveConfig, devices::Devices},
     settings,
 };
-// These are re-exported only until every module imports them from `bmahs_gateway`.
-pub use bmahs_gateway::config::{Config, ConflictPolicy, Glob, Key, LiveConfig, Setting, host_name};
 pub use error::{ConfigError, without_secrets};
 use http::{EndpointPath, HostName, NotifyUrl, PublicUrl};
+use location::locate;
+pub use location::{FILE_NAME, user_dir};
 pub use rules::check_pattern;
 pub use salvage::Salvaged;
 pub use secret::Secret;
@@ -41,9 +42,6 @@ use variables::apply_variable;
 pub use variables::{command_prefix, given_variables, is_variable_set, variable_name};
 
 use crate::ble_ids::BleIds;
-
-/// This is the name of the file in [`user_dir`].
-pub const FILE_NAME: &str = "config.toml";
 
 settings! {
     /// The settings of the MCP tools.
@@ -227,39 +225,5 @@ impl<'de> Deserialize<'de> for FullConfig {
         let mut config = Self::default();
         TableReader(&mut config).deserialize(deserializer)?;
         Ok(config)
-    }
-}
-
-/// Returns the user's folder of configuration.
-pub fn user_dir() -> Option<PathBuf> {
-    Some(dirs::config_dir()?.join("bmahs-mcp"))
-}
-
-/// Where the config file is to be read from.
-struct Location {
-    file: PathBuf,
-    /// This is true if a flag or a variable named the file.
-    is_named: bool,
-}
-
-impl Location {
-    /// Returns true if the error only says that the user has no file in the usual place.
-    fn may_lack(&self, error: &io::Error) -> bool {
-        !self.is_named && error.kind() == io::ErrorKind::NotFound
-    }
-}
-
-/// Finds the file that `flag` or `BMAHS_CONFIG` names, or else the usual one. A user with no home folder has none.
-fn locate(flag: Option<&Path>) -> Result<Option<Location>, ConfigError> {
-    let mut named = flag.map(expand_home);
-    if named.is_none() {
-        apply_variable("config", &mut named)?;
-    }
-    match named {
-        Some(file) => {
-            let file = std::path::absolute(&file).map_err(|error| ConfigError::unreadable(&file, &error))?;
-            Ok(Some(Location { file, is_named: true }))
-        }
-        None => Ok(user_dir().map(|folder| Location { file: folder.join(FILE_NAME), is_named: false })),
     }
 }

@@ -6,7 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{FullConfig, Location, is_variable_set, locate};
+use super::{
+    FullConfig, is_variable_set,
+    location::{Location, locate},
+};
 
 const STATE_DIR: &str = "state_dir";
 const NEEDED_KEYS: [&str; 7] =

@@ -7,6 +7,7 @@ use std::env;
 use bmahs_gateway::config::{AnySetting, Config};
 
 use super::{ConfigError, without_secrets};
+use crate::shell;
 
 const PREFIX: &str = "BMAHS_";
 
@@ -29,20 +30,7 @@ pub fn given_variables() -> impl Iterator<Item = (String, String)> {
 /// Returns what a shell's command needs before it in order to reach this state folder, if that is not the usual one.
 pub fn command_prefix(config: &Config) -> String {
     let Some(folder) = &config.state_dir else { return String::new() };
-    let folder = folder.to_string_lossy();
-    if cfg!(windows) {
-        // PowerShell ends a string at a curly quote too.
-        let mut quoted = String::new();
-        for c in folder.chars() {
-            quoted.push(c);
-            if matches!(c, '\'' | '\u{2018}'..='\u{201b}') {
-                quoted.push(c);
-            }
-        }
-        return format!("$env:BMAHS_STATE_DIR = '{quoted}'; ");
-    }
-    // Only a text with a NUL cannot be quoted, and no path has one.
-    format!("BMAHS_STATE_DIR={} ", shlex::try_quote(&folder).unwrap_or_default())
+    shell::assignment("BMAHS_STATE_DIR", &folder.to_string_lossy())
 }
 
 /// Gives `setting` the value of the variable for `key`, if that is set. Its paths start from the working folder.

@@ -5,7 +5,7 @@
 use std::{
     error::Error,
     fmt,
-    io::{ErrorKind, Write},
+    io::ErrorKind,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -54,10 +54,7 @@ pub fn ensure_own(state_dir: &Path) -> Result<PathBuf, Box<dyn Error>> {
     if path.try_exists()? {
         return Ok(path);
     }
-    state::create_dir(state_dir)?;
-    let mut file = tempfile::NamedTempFile::new_in(state_dir)?;
-    file.write_all(generate()?.as_bytes())?;
-    file.as_file().sync_all()?;
+    let file = state::stage(&path, generate()?.as_bytes())?;
     match file.persist_noclobber(&path) {
         Ok(_) => state::sync_dir(state_dir)?,
         Err(taken) if taken.error.kind() == ErrorKind::AlreadyExists => {}

@@ -68,8 +68,18 @@ def test_installing_again_upgrades_and_keeps_the_flags(network, binary):
     assert "cannot be reached" in refusal(ann, "bmahs-mcp service install", XDG_RUNTIME_DIR="/run/none")
     assert "not installed" in refusal(ann, "bmahs-mcp service status")
 
+    # An upgrade from a shell that lacks these would lose the policy, or the tokens.
+    moved = {"XDG_CONFIG_HOME": "/run/home/config", "XDG_STATE_HOME": "/run/home/state"}
+    ann.ok("bmahs-mcp service install --port 9600", **moved)
+    assert "XDG_CONFIG_HOME, XDG_STATE_HOME, which it would lose" in refusal(ann, "bmahs-mcp service install")
+    ann.ok("bmahs-mcp service uninstall")
+
     ann.ok("bmahs-mcp service install --lan --port 9600")
     first = process(ann)
+    for file in [".local/state/bmahs-mcp/devices.json", ".local/state/bmahs-mcp/tokens.json"]:
+        assert f"{file}: it is damaged" in refusal(ann, f"echo '{{' >{file}; bmahs-mcp service install")
+        ann.ok(f"rm {file}")
+    assert process(ann) == first
     ann.sudo("touch /run/bin/bmahs-mcp")
     assert "older than this program" in refusal(ann, "bmahs-mcp service status")
     assert "at https://0.0.0.0:9600/mcp." in ann.ok("bmahs-mcp service install")

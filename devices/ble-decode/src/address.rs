@@ -26,6 +26,12 @@ impl Address {
         }
     }
 
+    /// Returns the address of the peripheral with exactly this id. A device on the LAN may have bare digits as its id.
+    pub fn from_device_id(id: &str) -> Option<Self> {
+        let address: Self = id.parse().ok()?;
+        if address.device_id() == id { Some(address) } else { None }
+    }
+
     /// Returns true if, as a random address, this would be replaced every few minutes. Only the static kind, which has
     /// both top bits set, is not.
     pub fn is_private_if_random(&self) -> bool {

@@ -142,13 +142,13 @@ impl Provider for Bridge {
     }
 
     async fn try_key(&self, id: &str, key: &str) -> Result<Option<KeyTrial>, Failure> {
-        let Some(address) = address_of(id) else { return Ok(None) };
+        let Some(address) = Address::from_device_id(id) else { return Ok(None) };
         let key = key.parse::<Key>().map_err(|error| Failure::bad_arg(format!("That is no key: {error}.")))?;
         self.fleet.wait().await.try_key(address, key).await.map(Some)
     }
 
     async fn forget(&self, id: &str) -> Result<bool, Failure> {
-        let Some(address) = address_of(id) else { return Ok(false) };
+        let Some(address) = Address::from_device_id(id) else { return Ok(false) };
         match self.fleet.wait().await.erase(address).await {
             // With no store, as when the radio is off, nothing has been erased and nothing will be remembered.
             Ok(()) => Ok(self.settings.store.is_some()),
@@ -169,7 +169,7 @@ impl Provider for Bridge {
 
     async fn drop_kept_name(&self, id: &str) {
         let fleet = self.fleet.wait().await;
-        if let Some(member) = address_of(id).and_then(|address| fleet.member(address)) {
+        if let Some(member) = Address::from_device_id(id).and_then(|address| fleet.member(address)) {
             let unnamed = Choice::Added { name: None, is_named_by_agent: false };
             StoreWarnings::default().report(fleet.choose(member, unnamed).await);
         }
@@ -190,12 +190,6 @@ impl Provider for Bridge {
         };
         tokio::join!(self.central.close(), save);
     }
-}
-
-/// Returns the address of the peripheral with exactly this id. A device on the LAN may have bare digits as its id.
-fn address_of(id: &str) -> Option<Address> {
-    let address: Address = id.parse().ok()?;
-    if address.device_id() == id { Some(address) } else { None }
 }
 
 /// Loads the known devices, then scans and keeps the roster up to date until the central is closed.

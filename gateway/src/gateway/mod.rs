@@ -29,7 +29,6 @@ use crate::{
     pause::Pause,
     policy::Rights,
     registry::Registry,
-    state::FileStamp,
 };
 
 /// A provider's links may outlive the process unless it ends them. With the closing of the sessions, this stays under
@@ -45,8 +44,8 @@ type TokenReader = Box<dyn Fn() -> io::Result<Vec<(String, Rights)>> + Send + Sy
 pub struct Gateway {
     pub config: Arc<Config>,
     settings: watch::Sender<Arc<LiveConfig>>,
-    /// `devices.json` had this stamp, or was absent, when this gateway last read it.
-    stored_stamp: Mutex<Option<Option<FileStamp>>>,
+    /// This is `None` until the gateway has read `devices.json` for the first time.
+    stored_reading: Mutex<Option<stored::StoredReading>>,
     /// This is set once the names that the sources of devices kept have been moved there.
     imported: tokio::sync::OnceCell<()>,
     token_reader: OnceLock<TokenReader>,
@@ -88,7 +87,7 @@ impl Gateway {
         let gateway = Arc::new(Self {
             config,
             settings,
-            stored_stamp: Mutex::default(),
+            stored_reading: Mutex::default(),
             imported: Default::default(),
             token_reader: OnceLock::new(),
             directory,

@@ -14,7 +14,7 @@ use crate::{
         Config, LiveConfig,
         stored::{Author, StoredDevices},
     },
-    state::Store,
+    state::{FileStamp, Store},
     text,
 };
 
@@ -22,6 +22,14 @@ use crate::{
 pub(crate) const STORED_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// A change waits no longer than this for a source of devices to start, and hand over the names that it has kept.
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// What came of the last reading of the file, which then had this stamp or did not exist.
+#[derive(PartialEq)]
+pub(super) enum StoredReading {
+    InForce(Option<FileStamp>),
+    /// The file is tried again, since a lack of descriptors or of a permission passes without a change to its stamp.
+    Failed(Option<FileStamp>),
+}
 
 impl LiveConfig {
     /// Takes in what is stored of single devices. It fails on a damaged file, in which a device may have been hidden.
@@ -53,19 +61,27 @@ impl Gateway {
         updating.await?
     }
 
-    /// Reads the file again if it has changed. If it cannot be read, the earlier settings stay in force.
+    /// Reads the file again if it has changed. While it cannot be read, the earlier settings stay in force.
     pub(crate) fn reload_stored(&self) {
         let Ok(folder) = self.config.state() else { return };
         let store = Store::<StoredDevices>::new(&folder);
         // The lock is held to the end, so that an earlier reading cannot replace a later one.
-        let mut last_stamp = self.stored_stamp.lock();
+        let mut last_reading = self.stored_reading.lock();
         let Ok(stamp) = store.stamp() else { return };
-        if last_stamp.replace(stamp) == Some(stamp) {
+        if *last_reading == Some(StoredReading::InForce(stamp)) {
             return;
         }
         match store.read() {
-            Ok(stored) => self.apply_stored(stored.unwrap_or_default()),
-            Err(error) => tracing::error!("{}; the earlier settings stay in force", text::plain(&error.to_string())),
+            Ok(stored) => {
+                self.apply_stored(stored.unwrap_or_default());
+                *last_reading = Some(StoredReading::InForce(stamp));
+            }
+            Err(error) => {
+                if *last_reading != Some(StoredReading::Failed(stamp)) {
+                    tracing::error!("{}; the earlier settings stay in force", text::plain(&error.to_string()));
+                }
+                *last_reading = Some(StoredReading::Failed(stamp));
+            }
         }
     }
 

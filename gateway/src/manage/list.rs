@@ -20,7 +20,8 @@ pub(super) fn all(session: &Session) -> Fields {
     // A table that only restricts may go by a name, and so stand for no further device.
     ids.retain(|id| devices.is_known_id(id));
     ids.extend(registry.visible().map(|entry| entry.id().to_string()));
-    ids.retain(|id| !devices.peripheral_ids().is_adapter(id));
+    // The adapter is nothing to set up, but the operator must see what was said of it all the same.
+    ids.retain(|id| !devices.peripheral_ids().is_adapter(id) || devices.stored(id).is_some());
     let listed: Vec<_> = ids.iter().map(|id| describe(session, devices, id, registry.get(id))).collect();
     fields! { "devices": listed }
 }
@@ -44,7 +45,7 @@ fn describe(session: &Session, devices: &Devices, id: &str, entry: Option<&Entry
         "room": devices.room(id),
         "note": devices.note(id),
         "has_key": stored.key.is_some() || devices.radio_table(id).is_some_and(|table| table.has_key),
-        "allow_writes": devices.peripheral_ids().id_for(id).as_deref() == Some(id) && devices.allows_writes(id),
+        "allow_writes": devices.peripheral_ids().is_local_peripheral(id) && devices.allows_writes(id),
         "read_every": devices.read_every(id).map(|interval| interval.as_secs()),
         "hidden": session.policy.is_hidden(id),
         "absent": entry.is_none(),

@@ -106,7 +106,7 @@ fn out_of_sight(session: &Session, devices: &Devices, wanted: &str) -> Option<St
 
 async fn set(session: &Session, id: &str, change: DeviceChange, context: &Context) -> Outcome {
     let change = change.checked()?;
-    let is_peripheral = session.policy.settings().devices.peripheral_ids().id_for(id).as_deref() == Some(id);
+    let is_peripheral = session.policy.settings().devices.peripheral_ids().is_local_peripheral(id);
     if !is_peripheral && (change.key.value().is_some() || change.allow_writes == Some(true)) {
         let message = "Only a Bluetooth peripheral in range of this gateway takes a key, or needs a grant of writes.";
         return Err(Failure::bad_arg(message));
@@ -116,9 +116,7 @@ async fn set(session: &Session, id: &str, change: DeviceChange, context: &Contex
         notes.push(try_key(session, id, key, context).await?.to_owned());
     }
     let affected_rules = session.change_device(id, change.clone(), context).await?;
-    if !affected_rules.is_empty() {
-        notes.push(format!("This can change who may do what: {}.", AffectedRule::list(&affected_rules)));
-    }
+    notes.extend(note_on_rules(&affected_rules));
     sleep(FOLLOW_TIME).await;
 
     let overrides = overrides::find(session, id, &change);
@@ -132,6 +130,13 @@ async fn set(session: &Session, id: &str, change: DeviceChange, context: &Contex
     let mut result = list::one(session, id);
     result.insert("notes".into(), notes.into());
     Ok(result)
+}
+
+fn note_on_rules(affected: &[AffectedRule]) -> Option<String> {
+    if affected.is_empty() {
+        return None;
+    }
+    Some(format!("This can change who may do what: {}.", AffectedRule::list(affected)))
 }
 
 /// Refuses a key that is seen not to fit. For any other it returns what to tell the operator.
@@ -160,7 +165,8 @@ async fn forget(session: &Session, id: &str, context: &Context) -> Outcome {
     }
     let name = session.shown_name(id);
     let is_known = devices.stored(id).is_some() || session.registry().get(id).is_some();
-    session.drop_stored(id, context).await?;
+    let was_hidden = session.policy.is_hidden(id);
+    let affected_rules = session.drop_stored(id, context).await?;
     // A gateway that still had a key for a peripheral would bring it back.
     sleep(FOLLOW_TIME).await;
 
@@ -171,17 +177,20 @@ async fn forget(session: &Session, id: &str, context: &Context) -> Outcome {
     if let Err(error) = session.gateway.directory.history.erase(id).await {
         return Err(Failure::new(Code::BadState, format!("Its history could not be erased: {error}")));
     }
-    let mut notes = Vec::new();
+    let mut notes = Vec::from_iter(note_on_rules(&affected_rules));
     if devices.get(id).is_some() {
         notes.push(format!("Its table in {} still holds.", overrides::file_name(session)));
     }
-    if !is_gone && devices.peripheral_ids().id_for(id).as_deref() == Some(id) {
+    if !is_gone && devices.peripheral_ids().is_local_peripheral(id) {
         let message = "Its settings are dropped, but this gateway has no Bluetooth radio. Its readings are not erased, and \
                        it will be a device again when it is heard.";
         return Err(Failure::new(Code::BadState, message));
     }
     if !is_known {
         notes.push("No device with this id was here or had settings. Check the address.".to_owned());
+    }
+    if was_hidden && !is_gone && !session.policy.is_hidden(id) {
+        notes.push("It is no longer hidden.".to_owned());
     }
     if !is_gone {
         notes.push("It is listed whenever it is found. `bmahs-mcp device set` with --hidden prevents that.".to_owned());

@@ -197,19 +197,24 @@ impl Policy {
         reads.all(|read| self.permits_unasked(id, read))
     }
 
-    /// Returns true if, with these `devices`, `name` selects some device other than `id`, for this owner or any other.
-    pub fn selects_another(&self, devices: &Devices, name: &str, id: &str) -> bool {
-        let is_another = |other: &str| !other.eq_ignore_ascii_case(id);
-        if devices.aliased(name).is_some_and(is_another) || devices.named(name).iter().any(|other| is_another(other)) {
-            return true;
-        }
+    /// Returns a device other than `id` that `name` selects with these `devices`, for this owner or any other.
+    pub fn other_device_called(&self, devices: &Devices, name: &str, id: &str) -> Option<String> {
+        let mut others = devices.named(name).to_vec();
+        others.extend(devices.aliased(name).map(str::to_owned));
         // A device that is away, or has never been heard, keeps its id and its address.
-        let is_id = devices.ids().iter().any(|other| other.eq_ignore_ascii_case(name) && devices.is_known_id(other));
-        if (is_id && is_another(name)) || self.peripheral_ids.id_for(name).is_some_and(|other| is_another(&other)) {
-            return true;
-        }
+        others.extend(
+            devices.ids().into_iter().find(|other| other.eq_ignore_ascii_case(name) && devices.is_known_id(other)),
+        );
+        others.extend(self.peripheral_ids.id_for(name));
+        others.retain(|other| !other.eq_ignore_ascii_case(id));
+
         let is_hidden = |other: &str| NamedDevice::new(devices, &self.own_names, other, None).is_hidden();
-        self.own_names.ids_called(name).iter().any(|other| **other != *id && !is_hidden(other))
+        for other in self.own_names.ids_called(name) {
+            if *other != *id && !is_hidden(&other) {
+                others.push(other.to_string());
+            }
+        }
+        others.into_iter().next()
     }
 
     pub fn is_hidden(&self, id: &str) -> bool {

@@ -101,18 +101,21 @@ impl Session {
         saving.await.map_err(failures::unsaved)?
     }
 
-    /// Drops all that is stored of a device. Only the operator may ask for this.
-    pub(crate) async fn drop_stored(&self, id: &str, context: &Context) -> Result<(), Failure> {
+    /// Drops all that is stored of a device. Only the operator may ask for this. Returns the rules that cease to cover it.
+    pub(crate) async fn drop_stored(&self, id: &str, context: &Context) -> Result<Vec<AffectedRule>, Failure> {
         self.gateway.update_from_stored().await;
-        if self.policy.settings().devices.stored(id).is_none() {
-            return Ok(());
+        let settings = self.policy.settings();
+        if settings.devices.stored(id).is_none() {
+            return Ok(Vec::new());
         }
+        let unlabelled = DeviceChange { name: Edit::Remove, room: Edit::Remove, ..DeviceChange::default() };
+        let affected_rules = self.affected_rules(id, &unlabelled, &settings);
         let last_check = self.with_owner_check(context.clone()).last_check;
         let id = id.to_owned();
         let dropping = self.gateway.update_stored(move |stored| {
             last_check.check()?;
             stored.devices.remove(&id);
-            Ok(())
+            Ok(affected_rules)
         });
         dropping.await.map_err(failures::unsaved)?
     }
@@ -141,9 +144,11 @@ impl Session {
         settings.devices.set_stored(Arc::new(stored.clone()));
         let change = if is_operator { change.clone() } else { agents_change(id, change, &settings)? };
         if let Some(name) = change.name.text()
-            && self.policy.selects_another(&settings.devices, name, id)
+            && let Some(other) = self.policy.other_device_called(&settings.devices, name, id)
         {
-            let message = format!("{name:?} already selects another device. Choose another name.");
+            // An agent may have no right to know of that device.
+            let which = if is_operator { format!(", {other}") } else { String::new() };
+            let message = format!("{name:?} already selects another device{which}. Choose another name.");
             return Err(Failure::new(Code::Denied, message));
         }
 
@@ -251,7 +256,8 @@ impl Labels for Session {
 
     async fn forget(&self, id: &str, context: &Context) -> Result<(), Failure> {
         if self.is_operator(context) {
-            return self.drop_stored(id, context).await;
+            self.drop_stored(id, context).await?;
+            return Ok(());
         }
         self.gateway.update_from_stored().await;
         let settings = self.policy.settings();

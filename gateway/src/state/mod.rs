@@ -8,6 +8,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use tempfile::NamedTempFile;
+
 pub use store::{FileContent, FileStamp, Store};
 pub(crate) use store::{ParseError, parse_versioned, write_versioned};
 
@@ -27,10 +29,29 @@ pub fn sync_dir(dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
+/// Writes a private temporary file, which is safe on disk and can be renamed to `path`. It makes the folder if need be.
+pub fn stage(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+    let dir = path.parent().ok_or(io::ErrorKind::IsADirectory)?;
+    create_dir(dir)?;
+    let mut file = NamedTempFile::new_in(dir)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_all()?;
+    Ok(file)
+}
+
+/// Makes or replaces a private file in one step, which outlasts a power cut. The error names the file.
+pub fn save(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let write = || {
+        stage(path, bytes)?.persist(path)?;
+        sync_dir(&path.with_file_name(""))
+    };
+    write().map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))
+}
+
 /// Writes `<stem>.<extension>` in `dir`, or `<stem>-2.<extension>` and so on if that is taken.
 pub fn save_new(dir: &Path, stem: &str, extension: &str, bytes: &[u8]) -> io::Result<PathBuf> {
     create_dir(dir)?;
-    let mut file = tempfile::NamedTempFile::new_in(dir)?;
+    let mut file = NamedTempFile::new_in(dir)?;
     file.write_all(bytes)?;
     let mut path = dir.join(format!("{stem}.{extension}"));
     for copy in 2.. {

@@ -1,4 +1,4 @@
-//! The `setup` command by which another machine reaches the gateway that runs here.
+//! How another machine reaches the gateway that runs here.
 
 use std::{net::Ipv4Addr, path::Path, time::Duration};
 
@@ -7,37 +7,68 @@ use if_addrs::Interface;
 use tokio::{net::lookup_host, time::timeout};
 use url::{Host, Url};
 
-use super::{setup::McpClient, shell};
+use super::setup::McpClient;
 use crate::{
     config::Secret,
     front::{certificate, socket},
+    shell,
 };
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Returns what to tell the operator, if a gateway with its own certificate runs with this state folder.
-pub async fn for_token(state_dir: &Path, name: &str, token: &Secret) -> Option<String> {
-    let gateway = socket::status(state_dir).await.ok()??;
-    let mut url = Url::parse(&gateway.mcp_url).ok()?;
-    // Only the gateway's own certificate is pinned. Any other may be renewed, and has names of its own.
-    url.fragment()?;
-    let mut other_hosts = Vec::new();
-    if url.host() == Some(Host::Ipv4(Ipv4Addr::UNSPECIFIED)) {
-        other_hosts = own_hosts().await;
-        url.set_host(Some(&other_hosts.remove(0))).ok()?;
+/// Where other machines find a gateway that serves its own certificate.
+pub struct Invitation {
+    /// This pins the certificate.
+    url: Url,
+    /// The URL may work with one of these hosts instead.
+    other_hosts: Vec<String>,
+}
+
+impl Invitation {
+    /// Returns `None` unless a gateway with its own certificate runs with this state folder.
+    pub async fn of_running_gateway(state_dir: &Path) -> Option<Self> {
+        let gateway = socket::status(state_dir).await.ok()??;
+        let mut url = Url::parse(&gateway.mcp_url).ok()?;
+        // Only the gateway's own certificate is pinned. Any other may be renewed, and has names of its own.
+        url.fragment()?;
+        let mut other_hosts = Vec::new();
+        if url.host() == Some(Host::Ipv4(Ipv4Addr::UNSPECIFIED)) {
+            other_hosts = own_hosts().await;
+            url.set_host(Some(&other_hosts.remove(0))).ok()?;
+        }
+        Some(Self { url, other_hosts })
     }
-    let client = McpClient::from_str(name, true).ok().map(|client| client.to_string());
-    let words = ["bmahs-mcp", "setup", "--apply", "--gateway", url.as_str(), "--token", token.expose()];
-    let command = shell::join(&words.map(String::from)).ok()?;
-    let mut text = format!("On the other machine, run:\n\n{command} {}\n", client.as_deref().unwrap_or("CLIENT"));
-    if client.is_none() {
-        let clients: Vec<_> = McpClient::value_variants().iter().map(McpClient::to_string).collect();
-        text += &format!("\nFor CLIENT, put one or more of: {}.", clients.join(" "));
+
+    /// Returns the `setup` command for the token called `name`, with how to use it.
+    pub fn for_client(&self, name: &str, token: &Secret) -> String {
+        let command =
+            shell::join(&["bmahs-mcp", "setup", "--apply", "--gateway", self.url.as_str(), "--token", token.expose()]);
+        let text = match McpClient::from_str(name, true) {
+            Ok(client) => format!("On the other machine, run:\n\n{command} {client}"),
+            Err(_) => {
+                let clients: Vec<_> = McpClient::value_variants().iter().map(McpClient::to_string).collect();
+                let clients = clients.join(" ");
+                format!("On the other machine, run:\n\n{command} CLIENT\n\nFor CLIENT, put one or more of: {clients}.")
+            }
+        };
+        self.with_other_hosts(text)
     }
-    if !other_hosts.is_empty() {
-        text += &format!("\nIf it cannot reach {}, put another: {}.", url.host()?, other_hosts.join(" "));
+
+    /// Returns a command that an operator's token can run on another machine, with how to use it.
+    pub fn for_operator(&self) -> String {
+        let command = shell::join(&["bmahs-mcp", "--gateway", self.url.as_str(), "device", "list"]);
+        self.with_other_hosts(format!(
+            "On another machine, put it in BMAHS_GATEWAY_TOKEN and run, for example:\n\n{command}"
+        ))
     }
-    Some(text.trim_end().to_owned())
+
+    fn with_other_hosts(&self, text: String) -> String {
+        if self.other_hosts.is_empty() {
+            return text;
+        }
+        let host = self.url.host_str().unwrap_or_default();
+        format!("{text}\n\nIf it cannot reach {host}, put another: {}.", self.other_hosts.join(" "))
+    }
 }
 
 /// Returns the names and addresses of this machine, the likeliest to work first. There is at least one.

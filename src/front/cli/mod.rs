@@ -28,7 +28,6 @@ mod rules;
 mod running;
 mod service;
 mod setup;
-mod shell;
 mod simulate;
 mod token;
 mod watch;

@@ -11,7 +11,7 @@ use bmahs_protocol::fields;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::{CommandEnv, Exit, invitation, output};
+use super::{CommandEnv, Exit, invitation::Invitation, output};
 use crate::{
     access::{Grants, Named, Store, Tokens},
     config::check_pattern,
@@ -75,6 +75,9 @@ impl TokenCommand {
                     "It is not shown again. Sign in to the console with it, and give it to no agent.\n\
                      From now on each MCP client needs a token too: `bmahs-mcp token add NAME`.",
                 );
+                if let Some(invitation) = Invitation::of_running_gateway(&dir).await {
+                    output::note(invitation.for_operator());
+                }
             }
             Self::Add { name, read_only, allow, deny, operator: false } => {
                 let allow = checked_patterns("--allow", &allow, env)?;
@@ -82,8 +85,8 @@ impl TokenCommand {
                 let secret = tokens.update(|tokens| tokens.add(&name, read_only, allow, deny))?;
                 print_secret(&name, secret.expose())?;
                 output::note("It is not shown again. Clients send it as `Authorization: Bearer TOKEN`.");
-                if let Some(invitation) = invitation::for_token(&dir, &name, &secret).await {
-                    output::note(invitation);
+                if let Some(invitation) = Invitation::of_running_gateway(&dir).await {
+                    output::note(invitation.for_client(&name, &secret));
                 }
             }
             Self::List { json } => {

@@ -87,6 +87,7 @@ fn the_rest_of_a_file_stays_as_it_was_saved() {
             fs::set_permissions(&target, fs::Permissions::from_mode(0o640)).unwrap();
             symlink(&target, &link).unwrap();
 
+            let backups = product.state().join("client-backups").join(client);
             let said = apply(&product, &[client, "--demo"]);
             let after = fs::read_to_string(&target).unwrap();
             let mut lines = after.split_inclusive('\n');
@@ -95,18 +96,20 @@ fn the_rest_of_a_file_stays_as_it_was_saved() {
             }
             assert_eq!(after.matches("\r\n").count() == after.matches('\n').count(), before.contains('\r'));
             assert!(link.is_symlink() && mode(&target) == 0o640);
-            let backup = link.with_added_extension("bak");
+            let backup = backups.join(link.file_name().unwrap()).with_added_extension("bak");
+            assert_eq!(mode(&backup), 0o600);
             assert!(said.contains(backup.to_str().unwrap()), "{said}");
             assert_eq!(fs::read_to_string(backup).unwrap(), before);
             start(&product, &serde_json::from_value(entry_of(&product, client)).unwrap())
                 .ok("demo-light__on", json!({}));
 
             // A run that changes nothing leaves no backup, and a later backup does not replace the first.
-            let files = || fs::read_dir(link.parent().unwrap()).unwrap().count();
+            let files = || fs::read_dir(&backups).unwrap().count();
             assert!(apply(&product, &[client, "--demo"]).contains("has the entry already"));
-            assert_eq!(files(), 2);
+            assert_eq!(files(), 1);
             apply(&product, &[client]);
-            assert_eq!(files(), 3);
+            assert_eq!(files(), 2);
+            assert_eq!(fs::read_dir(link.parent().unwrap()).unwrap().count(), 1, "no copy is left in a repository");
         }
     }
 }
@@ -164,6 +167,7 @@ fn a_file_that_would_lose_something_is_left_alone_and_the_other_clients_are_set_
         ("cursor", b"{\"\xe9\": 1}".to_vec(), "not in UTF-8"),
         ("cursor", with_entry(json!({ "args": ["--config", "strict.toml"] })), "--config strict.toml"),
         ("cursor", with_entry(json!({ "env": { "BMAHS_TOOL_DENY": "unlock" } })), "BMAHS_TOOL_DENY"),
+        ("cursor", with_entry(json!({ "env": { "BMAHS_BLE": "off" } })), "BMAHS_BLE"),
         ("codex", b"a = 1\nkey = hush\n".to_vec(), "on line 2"),
     ] {
         let product = Product::new(&[]).env("BMAHS_CONFIG", "");
@@ -176,4 +180,44 @@ fn a_file_that_would_lose_something_is_left_alone_and_the_other_clients_are_set_
         assert_eq!(fs::read_dir(file.parent().unwrap()).unwrap().count(), 1);
         assert!(entry_of(&product, "vscode").is_object());
     }
+}
+
+#[test]
+fn an_entry_keeps_its_token_until_it_gets_another_and_is_never_given_every_right_instead() {
+    const URL: &str = "http://hub.example";
+    let with_tokens = [
+        json!({ "args": ["connect", URL, "--token-file", "/mine"] }),
+        json!({ "args": ["connect", "--client", "me", URL, "--token=hush"] }),
+        json!({ "args": ["connect", URL], "env": { "BMAHS_GATEWAY_TOKEN": "hush" } }),
+        json!({ "url": URL, "headers": { "Authorization": "Bearer hush" } }),
+    ];
+    for old in with_tokens {
+        let product = Product::new(&[]);
+        fs::write(file_of(&product, "cursor"), json!({ "mcpServers": { "bmahs": old } }).to_string()).unwrap();
+        let has_old_token = || {
+            let entry = entry_of(&product, "cursor").to_string();
+            entry.contains("hush") || entry.contains("/mine")
+        };
+        let ran = product.run(&["setup", "cursor", "--apply"]);
+        assert!(ran.code == 1 && ran.stderr.contains("whose limits would be lost"), "{}", ran.stderr);
+        assert!(!ran.stderr.contains("hush"));
+        assert_eq!(entry_of(&product, "cursor"), old);
+
+        apply(&product, &["cursor", "--gateway", URL]);
+        assert_eq!(has_old_token(), old["args"].is_array(), "{old}");
+        apply(&product, &["cursor", "--gateway", URL, "--token", "new"]);
+        assert!(!has_old_token(), "{old}");
+    }
+}
+
+#[test]
+fn an_entry_that_names_the_usual_config_file_can_be_set_up_again() {
+    let product = Product::new(&[]);
+    let usual = product.home().join("bmahs-mcp/config.toml");
+    fs::create_dir(usual.parent().unwrap()).unwrap();
+    fs::write(&usual, "").unwrap();
+    let old = json!({ "mcpServers": { "bmahs": { "args": ["--config", usual] } } });
+    fs::write(file_of(&product, "cursor"), old.to_string()).unwrap();
+    apply(&product, &["cursor", "--config", usual.to_str().unwrap()]);
+    assert_eq!(entry_of(&product, "cursor")["args"], json!(["--config", usual]));
 }

@@ -140,3 +140,11 @@ fn a_name_that_the_first_release_stored_is_taken_over_and_grants_no_more_than_it
     set(&product, &[THERMOMETER, "--no-name"]);
     assert_eq!(listed(&product, THERMOMETER)["name"], "Bedroom thermometer");
 }
+
+#[test]
+fn the_adapter_is_listed_once_it_has_settings() {
+    let product = simulated();
+    assert!(listed(&product, "ble").is_null());
+    product.serve().ok("bmahs_label", json!({ "device": "ble", "note": "Every model reads this." }));
+    assert_eq!(listed(&product, "ble")["by_agent"], json!(["note"]));
+}

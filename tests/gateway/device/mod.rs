@@ -6,6 +6,7 @@ mod labels;
 
 use std::{
     fs,
+    io::Write,
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering::Relaxed},
@@ -89,7 +90,7 @@ fn bad_input_changes_nothing() {
         (["lamp", "--name", " "], "1 to 64 characters"),
         (["lamp", "--room", &long], "1 to 64 characters"),
         (["lamp", "--note", "a\u{1b}[2Jb"], "control characters"),
-        (["lamp", "--name", "the FAN"], "selects another device"),
+        (["lamp", "--name", "the FAN"], "selects another device, fan."),
         (["lamp", "--hidden", "--allow-writes"], "Only a Bluetooth peripheral"),
         (["lamp", "--key", "00112233445566778899aabbccddeeff"], "takes no value"),
         (["Big", "lamp", "--hidden"], "put quotes"),
@@ -153,6 +154,37 @@ fn a_damaged_file_shows_no_hidden_device_and_is_not_overwritten() {
     assert!(product.run(&["ctl", "lamp", "on"]).stderr.contains("devices.json: it is damaged"));
     assert_eq!(fs::read_to_string(&file).unwrap(), "{\"version\": 1, \"devi");
     assert!(!lamp.actions().contains(&"on".into()));
+}
+
+#[test]
+fn a_change_that_could_not_be_read_at_first_takes_effect_later() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]);
+    set(&product, &["lamp", "--room", "Hall"]);
+    let mut client = product.serve();
+
+    // The file keeps its time and its length, as it does when only the reading of it has failed.
+    let file = product.state().join("devices.json");
+    let hiding = r#"{"version": 1, "devices": {"lamp": {"hidden": true}}}"#;
+    let draft = product.state().join("draft");
+    fs::write(&draft, " ".repeat(hiding.len())).unwrap();
+    fs::rename(draft, &file).unwrap();
+    client.await_log("the earlier settings stay in force", 1);
+    let modified = fs::metadata(&file).unwrap().modified().unwrap();
+    let mut open = fs::File::options().write(true).open(&file).unwrap();
+    open.write_all(hiding.as_bytes()).unwrap();
+    open.set_modified(modified).unwrap();
+    eventually("it is hidden", || client.device("lamp").is_null());
+}
+
+#[test]
+fn forgetting_says_which_rules_no_longer_hold() {
+    let lock = Mock::new("lock");
+    let product = Product::new(&[&lock]).config("tool_deny = ['Front door__off', 'room:hall__on', 'room:attic']");
+    set(&product, &["lock", "--name", "Front door", "--room", "Hall", "--hidden"]);
+    let said = product.run(&["device", "forget", "lock"]).stderr;
+    assert!(said.contains(r#": "Front door__off" in tool_deny; "room:hall__on" in tool_deny."#), "{said}");
+    assert!(said.contains("no longer hidden"), "{said}");
 }
 
 #[test]

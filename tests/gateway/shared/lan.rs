@@ -77,3 +77,16 @@ fn a_token_can_be_required_before_there_is_one() {
     assert!(!added.stderr.contains("setup"), "other machines cannot reach this gateway");
     assert_eq!(served.bearer(added.stdout.trim()).status(), 200);
 }
+
+#[test]
+fn an_operators_token_comes_with_a_command_that_works_on_another_machine() {
+    let lamp = Mock::new("lamp");
+    let hub = Product::new(&[&lamp]);
+    let _served = hub.http(&ON_LOOPBACK);
+    let added = hub.run(&["token", "add", "ann", "--operator"]);
+    let line = added.stderr.lines().find_map(|line| line.strip_prefix("bmahs-mcp ")).expect(&added.stderr);
+    let words = shlex::split(line).unwrap();
+    let words: Vec<_> = words.iter().map(String::as_str).collect();
+    let laptop = Product::new(&[]).env("BMAHS_GATEWAY_TOKEN", added.stdout.trim());
+    eventually("the lamp is listed", || laptop.run(&words).stdout.contains("The lamp"));
+}

@@ -13,10 +13,13 @@ use serde_json::Value;
 use tokio::time::{sleep, timeout};
 
 use super::caller_options;
-use crate::front::cli::{
-    CommandEnv, Exit,
-    caller::{Caller, is_ok},
-    output::{self, cell},
+use crate::{
+    front::cli::{
+        CommandEnv, Exit,
+        caller::{Caller, is_ok},
+        output::{self, cell},
+    },
+    shell,
 };
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
@@ -99,7 +102,7 @@ impl Identify {
         }
         let (id, name) = changes.conclusion()?;
         output::line(text::plain(&format!("Of {} watched, {id} ({name}) changed most.", changes.0.len())));
-        let quoted = shlex::try_quote(id).unwrap_or_default();
+        let quoted = shell::quote(id);
         output::note(text::plain(&format!("To name it: bmahs-mcp device set {quoted} --name NAME --room ROOM")));
         Ok(ExitCode::SUCCESS)
     }

@@ -14,9 +14,12 @@ use bmahs_gateway::{config::expand_home, state};
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempPath};
 
-use super::manager::{Job, Result, path_text, remove_if_present, write_private};
+use super::manager::{Job, Result, path_text, remove_if_present};
 use crate::{
-    config::{FILE_NAME, given_variables, user_dir},
+    config::{
+        given_variables,
+        location::{self, CONFIG_HOME_VARIABLE, STATE_HOME_VARIABLE},
+    },
     front::cli::CommandEnv,
 };
 
@@ -39,7 +42,7 @@ pub struct Record {
     version: u32,
     pub is_on_lan: bool,
     pub port: Option<u16>,
-    /// These are the names of the `BMAHS_` variables that the service was given.
+    /// These are the names of the variables without which the service would have other settings or another state.
     pub variables: Vec<String>,
 }
 
@@ -74,7 +77,7 @@ impl Installation {
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {
-        write_private(&self.folder.join(RECORD_NAME), &serde_json::to_string_pretty(record)?)
+        Ok(state::save(&self.folder.join(RECORD_NAME), &serde_json::to_vec_pretty(record)?)?)
     }
 
     /// Copies this program to a temporary file in the folder. It keeps its time, by which its age is told.
@@ -104,7 +107,12 @@ impl Installation {
 
 impl Record {
     pub fn new(is_on_lan: bool, port: Option<u16>, variables: &BTreeMap<String, String>) -> Self {
-        let variables = variables.keys().filter(|name| name.starts_with("BMAHS_")).cloned().collect();
+        let is_needed = |name: &&String| match name.as_str() {
+            CONFIG_HOME_VARIABLE => location::moved_config_home().is_some(),
+            STATE_HOME_VARIABLE => location::moved_state_home().is_some(),
+            _ => true,
+        };
+        let variables = variables.keys().filter(is_needed).cloned().collect();
         Self { version: RECORD_VERSION, is_on_lan, port, variables }
     }
 
@@ -140,16 +148,13 @@ pub fn variables_of(env: &CommandEnv) -> Result<BTreeMap<String, String>> {
         }
         variables.insert(name, value);
     }
-    let usual_file = user_dir().map(|folder| folder.join(FILE_NAME));
-    if let Some(source) = &env.config.source
-        && Some(&source.file) != usual_file.as_ref()
-    {
-        variables.insert(CONFIG_VARIABLE.into(), path_text(&source.file)?);
+    if let Some(file) = location::unusual_file(&env.config) {
+        variables.insert(CONFIG_VARIABLE.into(), path_text(file)?);
     }
     // systemd does not have the variables of a shell, and it may have others.
     if let (Some(config), Some(state)) = (dirs::config_dir(), dirs::state_dir()) {
-        variables.insert("XDG_CONFIG_HOME".into(), path_text(config)?);
-        variables.insert("XDG_STATE_HOME".into(), path_text(state)?);
+        variables.insert(CONFIG_HOME_VARIABLE.into(), path_text(config)?);
+        variables.insert(STATE_HOME_VARIABLE.into(), path_text(state)?);
     }
     Ok(variables)
 }

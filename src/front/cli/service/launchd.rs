@@ -6,9 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bmahs_gateway::state;
 use html_escape::encode_text;
 
-use super::manager::{Job, Manager, Result, path_text, remove_if_present, run, write_private};
+use super::manager::{Job, Manager, Result, path_text, remove_if_present, run};
 
 /// This is also the identifier in `Info.plist`, to which macOS ties its permissions.
 const LABEL: &str = "local.bmahs-mcp";
@@ -47,7 +48,7 @@ impl Manager for Launchd {
     }
 
     fn start(&self, job: &Job) -> Result<()> {
-        write_private(&self.property_list, &property_list(job, &self.log_file))?;
+        state::save(&self.property_list, property_list(job, &self.log_file).as_bytes())?;
         run("launchctl", &["enable", &self.target])?;
         run("launchctl", &["bootstrap", &self.domain, &path_text(&self.property_list)?])?;
         Ok(())

@@ -4,16 +4,18 @@ use std::{
     collections::BTreeMap,
     error::Error,
     fs,
-    io::{self, ErrorKind, Write},
+    io::ErrorKind,
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
-use bmahs_gateway::{state, text};
+use bmahs_gateway::text;
 
 pub type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 /// The command that a manager keeps running. No part of it has a control character.
+///
+/// A variable may hold a secret, so the file that has the job must be private.
 pub struct Job {
     pub program: String,
     pub args: Vec<String>,
@@ -55,20 +57,6 @@ pub fn run(program: &str, args: &[&str]) -> Result<String> {
         return Err(format!("{program} failed: {}", text::brief(said.trim(), 600)).into());
     }
     Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
-}
-
-/// Replaces a file in one step. Only the user can read it, since a variable may hold a secret.
-pub fn write_private(path: &Path, text: &str) -> Result<()> {
-    let write = || -> io::Result<()> {
-        let folder = path.with_file_name("");
-        state::create_dir(&folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(&folder)?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        state::sync_dir(&folder)
-    };
-    write().map_err(|error| format!("{}: {error}", path.display()).into())
 }
 
 pub fn remove_if_present(path: &Path) -> Result<()> {

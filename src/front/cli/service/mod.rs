@@ -16,9 +16,13 @@ use self::{
     manager::{Manager, Result},
 };
 use super::{CommandEnv, Exit, http::Http, logging::LogWriter, output};
-use crate::front::{
-    http::Ready,
-    socket::{self, GatewayStatus, Program},
+use crate::{
+    access::{Store, Tokens},
+    config::Secret,
+    front::{
+        http::Ready,
+        socket::{self, GatewayStatus, Program},
+    },
 };
 
 const START_TIMEOUT: Duration = Duration::from_secs(20);
@@ -49,7 +53,7 @@ pub struct Install {
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     port: Option<u16>,
     #[arg(from_global)]
-    token: Option<crate::config::Secret>,
+    token: Option<Secret>,
 }
 
 /// This user's service, whether it is installed or not.
@@ -107,6 +111,7 @@ impl Service {
         if flags.token.is_some() {
             return Err("leave out --token, and give each client a token with `bmahs-mcp token add NAME`".into());
         }
+        check_files_are_sound(env)?;
         let program = self.installation.program();
         let job = record.job(&program, variables)?;
         self.check_nothing_is_in_the_way(record.port.unwrap_or(env.front.http_port)).await?;
@@ -219,7 +224,16 @@ impl Service {
     }
 }
 
-/// Refuses to drop a variable unasked. It may be a deny list, and an upgrade may be made from another shell.
+/// Refuses while a file keeps a gateway from starting. One that runs has read it earlier, and is better than none.
+fn check_files_are_sound(env: &CommandEnv) -> Result<()> {
+    env.live.clone().load_stored(&env.config)?;
+    Store::<Tokens>::new(&env.config.state()?).read()?;
+    #[cfg(feature = "ble")]
+    crate::ble::profiles(&env.config, &env.ble)?;
+    Ok(())
+}
+
+/// Refuses to drop a variable unasked. It may be a deny list or lead to one, and an upgrade may be made from another shell.
 fn check_no_variable_is_lost(earlier: &Record, next: &Record) -> Result<()> {
     let lost: Vec<_> = earlier.variables.iter().filter(|name| !next.variables.contains(name)).cloned().collect();
     if lost.is_empty() {

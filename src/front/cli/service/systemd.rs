@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::manager::{Job, Manager, Result, path_text, remove_if_present, run, write_private};
+use bmahs_gateway::state;
+
+use super::manager::{Job, Manager, Result, path_text, remove_if_present, run};
 
 const UNIT: &str = "bmahs-mcp.service";
 
@@ -29,7 +31,7 @@ impl Manager for Systemd {
     }
 
     fn start(&self, job: &Job) -> Result<()> {
-        write_private(&self.unit_file, &unit(job))?;
+        state::save(&self.unit_file, unit(job).as_bytes())?;
         systemctl(&["enable", &path_text(&self.unit_file)?])?;
         systemctl(&["restart", UNIT])?;
         Ok(())

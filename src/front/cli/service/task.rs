@@ -5,11 +5,13 @@
 
 use std::path::{Path, PathBuf};
 
+use bmahs_gateway::state;
+
 use super::{
     installation::FOLDER_NAME,
-    manager::{Job, Manager, Result, path_text, remove_if_present, run, write_private},
+    manager::{Job, Manager, Result, path_text, remove_if_present, run},
 };
-use crate::front::cli::shell::powershell_string;
+use crate::shell::powershell_string;
 
 const SCRIPT_NAME: &str = "run.ps1";
 /// The tasks of all users share one list.
@@ -41,7 +43,7 @@ impl Manager for ScheduledTask {
     }
 
     fn start(&self, job: &Job) -> Result<()> {
-        write_private(&self.script, &script(job, &self.log_file))?;
+        state::save(&self.script, script(job, &self.log_file).as_bytes())?;
         // By default a task has a low priority, and is ended after three days or when a laptop is unplugged.
         powershell(&format!(
             "$user = [Security.Principal.WindowsIdentity]::GetCurrent().Name; \

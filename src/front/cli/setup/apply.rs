@@ -2,8 +2,8 @@
 
 use std::{
     error::Error,
-    fs,
-    io::{self, ErrorKind, Write},
+    fs::{self, File},
+    io::{self, ErrorKind},
     path::{Path, PathBuf},
 };
 
@@ -11,17 +11,19 @@ use bmahs_gateway::state;
 use bmahs_protocol::Fields;
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use tempfile::NamedTempFile;
 
 use super::{
     McpClient, SERVER_NAME,
-    entry::Entry,
+    entry::{Entry, TOKEN_FILE_FLAG},
     launch::{Launch, path_for_client},
 };
 use crate::front::cli::CommandEnv;
 
 /// This folder of the state folder has a file for each entry that has a token.
 const TOKEN_FOLDER: &str = "client-tokens";
+/// This folder of the state folder has the backups. A client's file often holds secrets, and beside it a copy could
+/// slip into a repository that ignores only the file itself.
+const BACKUP_FOLDER: &str = "client-backups";
 const MAX_LINKS: usize = 40;
 
 /// A client's file, as it was when we read it.
@@ -50,25 +52,23 @@ pub fn run(
 
     // Others can often read a client's file, and it may be in a repository. So a token has a private file.
     let mut entry = launch.entry(client);
+    let state_dir = env.real_state_dir()?;
     let mut new_token = None;
-    if let Some(url) = &launch.gateway {
-        let token_file = token_file(&env.real_state_dir()?, client, &file.path, &url.to_string());
-        if launch.token.is_some() || token_file.exists() {
-            entry.args.extend(["--token-file".into(), path_for_client(&token_file)?]);
-        }
-        new_token = launch.token.as_ref().map(|token| (token_file, token));
+    if let (Some(url), Some(token)) = (&launch.gateway, &launch.token) {
+        let token_file = token_file(&state_dir, client, &file.path, &url.to_string());
+        entry.args.extend([TOKEN_FILE_FLAG.into(), path_for_client(&token_file)?]);
+        new_token = Some((token_file, token));
     }
     let edited = edit(client, file.text.as_deref().unwrap_or_default(), &entry).map_err(left_alone)?;
     if let Some((token_file, token)) = &new_token {
-        let staged = stage(token_file, token.expose());
-        let saved = staged.and_then(|staged| Ok(staged.persist(token_file)?));
-        saved.map_err(|error| left_alone(format!("{}: {error}", token_file.display())))?;
+        state::save(token_file, token.expose().as_bytes()).map_err(|error| left_alone(error.to_string()))?;
     }
     let Some(edited) = edited else {
         let rest = if new_token.is_some() { " The token is saved; restart the client." } else { "" };
         return Ok(format!("{shown} has the entry already.{rest}"));
     };
-    Ok(match file.replace(&edited).map_err(|error| left_alone(error.to_string()))? {
+    let backup = file.replace(&edited, &state_dir.join(BACKUP_FOLDER).join(client.to_string()));
+    Ok(match backup.map_err(|error| left_alone(error.to_string()))? {
         Some(backup) => format!("changed {shown}, and kept the old file as {}. Restart the client.", backup.display()),
         None => format!("made {shown}. Restart the client."),
     })
@@ -97,16 +97,6 @@ fn token_file(state_dir: &Path, client: McpClient, client_file: &Path, url: &str
     state_dir.join(TOKEN_FOLDER).join(format!("{client}-{}", hex::encode(&hash[..16])))
 }
 
-/// Writes a private temporary file that can be renamed to `path`.
-fn stage(path: &Path, text: &str) -> io::Result<NamedTempFile> {
-    let folder = path.parent().ok_or(ErrorKind::IsADirectory)?;
-    state::create_dir(folder)?;
-    let mut staged = NamedTempFile::new_in(folder)?;
-    staged.write_all(text.as_bytes())?;
-    staged.as_file().sync_all()?;
-    Ok(staged)
-}
-
 impl ClientFile {
     fn read(path: PathBuf) -> Result<Self, String> {
         let text = match read_if_present(&path).map_err(|error| error.to_string())? {
@@ -126,8 +116,8 @@ impl ClientFile {
     }
 
     /// Replaces the file in one step, and returns the path of the backup if there was a file.
-    fn replace(&self, text: &str) -> io::Result<Option<PathBuf>> {
-        let staged = stage(&self.target, text)?;
+    fn replace(&self, text: &str, backup_folder: &Path) -> io::Result<Option<PathBuf>> {
+        let staged = state::stage(&self.target, text.as_bytes())?;
         let Some(old_text) = &self.text else {
             staged.persist_noclobber(&self.target)?;
             return Ok(None);
@@ -143,7 +133,9 @@ impl ClientFile {
         }
         staged.as_file().set_permissions(old.permissions())?;
         let name = self.path.file_name().unwrap_or_default().to_string_lossy();
-        let backup = state::save_new(&self.path.with_file_name(""), &name, "bak", old_text.as_bytes())?;
+        let backup = state::save_new(backup_folder, &name, "bak", old_text.as_bytes())?;
+        File::options().write(true).open(&backup)?.sync_all()?;
+        state::sync_dir(backup_folder)?;
         // A client that is running may write its file at any time.
         if read_if_present(&self.target)?.as_deref() != Some(old_text.as_bytes()) {
             return Err(io::Error::other("another program changed it meanwhile; try again"));

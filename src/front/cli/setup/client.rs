@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use serde_json::json;
 
 use super::{SERVER_NAME, entry::Entry, merge::Syntax};
-use crate::front::cli::shell;
+use crate::shell;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum McpClient {
@@ -73,7 +73,7 @@ impl McpClient {
     pub(super) fn render(self, entry: &Entry) -> Result<String, Box<dyn Error>> {
         let file = json!({ self.servers_key(): { SERVER_NAME: entry.to_fields(self.has_typed_entries()) } });
         Ok(match self {
-            Self::ClaudeCode => shell::join(&claude_code_command(entry))?,
+            Self::ClaudeCode => shell::join(&claude_code_command(entry)),
             Self::ClaudeDesktop | Self::Cursor | Self::Vscode => text::json(&file, true),
             Self::Codex => toml::to_string(&file)?,
         })

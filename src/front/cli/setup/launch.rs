@@ -1,18 +1,18 @@
 //! How a client is to start this program, so that it has the settings of the shell that ran `setup`.
 
-use std::{
-    error::Error,
-    path::{Path, PathBuf},
-};
+use std::{error::Error, path::Path};
 
-use bmahs_gateway::text;
+use bmahs_gateway::{config::expand_home, text};
 
 use super::{
     McpClient,
     entry::{CA_VARIABLE, CONFIG_FLAG, CONNECT, Entry, TOKEN_VARIABLE},
 };
 use crate::{
-    config::{FILE_NAME, Secret, is_variable_set, user_dir},
+    config::{
+        Secret, is_variable_set,
+        location::{self, CONFIG_HOME_VARIABLE, STATE_HOME_VARIABLE},
+    },
     front::{cli::CommandEnv, remote::GatewayUrl},
 };
 
@@ -26,14 +26,14 @@ pub struct Launch {
 impl Launch {
     pub fn new(env: &CommandEnv, token: Option<Secret>) -> Result<Self, Box<dyn Error>> {
         let mut common = Entry::new(path_for_client(&std::env::current_exe()?)?);
-        let usual_file = user_dir().map(|dir| dir.join(FILE_NAME));
-        if let Some(source) = &env.config.source
-            && Some(&source.file) != usual_file.as_ref()
-        {
-            common.args.extend([CONFIG_FLAG.into(), path_for_client(&source.file)?]);
+        // A flag is passed on even if it names the usual file, since an entry that had one is not replaced without.
+        let file = env.config_flag.as_deref().map(expand_home);
+        if let Some(file) = file.as_deref().or(location::unusual_file(&env.config)) {
+            common.args.extend([CONFIG_FLAG.into(), path_for_client(file)?]);
         }
-        if let Some(folder) = moved_folder(dirs::config_dir(), ".config") {
-            common.variables.push(("XDG_CONFIG_HOME", path_for_client(&folder)?));
+        // Many clients start a server without the `XDG_` variables, and it would find neither the policy nor the pause.
+        if let Some(folder) = location::moved_config_home() {
+            common.variables.push((CONFIG_HOME_VARIABLE, path_for_client(&folder)?));
         }
         if env.demo {
             common.args.push("--demo".into());
@@ -47,8 +47,8 @@ impl Launch {
         } else if is_variable_set("state_dir") {
             // The client's gateway has to find this shell's state folder, and so its pause.
             common.variables.push(("BMAHS_STATE_DIR", path_for_client(&env.real_state_dir()?)?));
-        } else if let Some(folder) = moved_folder(dirs::state_dir(), ".local/state") {
-            common.variables.push(("XDG_STATE_HOME", path_for_client(&folder)?));
+        } else if let Some(folder) = location::moved_state_home() {
+            common.variables.push((STATE_HOME_VARIABLE, path_for_client(&folder)?));
         }
         Ok(Self { common, gateway: env.gateway.clone(), token })
     }
@@ -88,11 +88,4 @@ pub fn path_for_client(path: &Path) -> Result<String, Box<dyn Error>> {
         Ok(text) => Ok(text),
         Err(_) => Err(unfit("is not Unicode").into()),
     }
-}
-
-/// Returns `folder` if an `XDG_` variable has moved it from its place in the home folder. Many clients start a server
-/// without those variables, and it would then find neither the policy nor the pause.
-fn moved_folder(folder: Option<PathBuf>, in_home: &str) -> Option<PathBuf> {
-    let usual = dirs::home_dir().map(|home| home.join(in_home));
-    if cfg!(any(windows, target_os = "macos")) || folder == usual { None } else { folder }
 }
