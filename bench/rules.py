@@ -27,7 +27,7 @@ class Socket(Device):
 
     def __init__(self, bluez: Bluez, name: str) -> None:
         self.switched: queue.Queue[float] = queue.Queue()
-        operations = [{"name": action, "description": action, "args": []} for action in ("on", "status")]
+        operations: list[Json] = [{"name": action, "description": action, "args": []} for action in ("on", "status")]
         hello = {"id": name, "type": "switch", "name": name, "operations": operations, "notifications": ["event"]}
         super().__init__(bluez.host, hello, lambda _: {"level": 1})
 
