@@ -13,6 +13,7 @@ import advertisements
 import evidence
 import growth
 import house
+import listing
 import media
 import rules
 import scale
@@ -24,6 +25,7 @@ PARTS: dict[str, Callable[[Run], None]] = {
     "house": house.run,
     "hundreds": scale.hundreds,
     "thousands": scale.thousands,
+    "listing": listing.run,
     "growth": growth.run,
     "sharing": sharing.run,
     "media": media.run,

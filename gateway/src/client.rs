@@ -28,6 +28,8 @@ pub const IDLE: Duration = Duration::from_secs(10);
 const MAX_PIPELINED: usize = 32;
 /// The device gets this long to close its end, so that it never sees our next connection beside this one.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
+/// A device that closes this soon after a reply does so after each, and has not stopped.
+const CLOSE_AFTER_REPLY: Duration = Duration::from_millis(100);
 
 /// A connection whose hello has been read. It closes when idle, broken or told to.
 #[derive(Clone)]
@@ -48,6 +50,13 @@ pub struct Socket {
 pub trait Writer: AsyncWrite + Send + Unpin {
     /// Makes the closing of the socket throw away whatever the device has not received by then.
     fn discard_on_close(&self);
+}
+
+/// What a connection learns unasked.
+pub enum Notice {
+    Event(Event),
+    /// The device has closed or broken the connection.
+    HungUp,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -147,16 +156,16 @@ impl Connection {
     pub async fn dial(
         address: &Address,
         hello_timeout: Duration,
-        on_event: impl Fn(&DeviceId, Event) + Send + 'static,
+        on_notice: impl Fn(&DeviceId, Notice) + Send + 'static,
     ) -> Result<(Self, Hello), DialError> {
-        Self::over(Socket::connect(address), hello_timeout, on_event).await
+        Self::over(Socket::connect(address), hello_timeout, on_notice).await
     }
 
     /// Does what [`dial`](Self::dial) does, over whatever `connecting` yields.
     pub async fn over(
         connecting: impl Future<Output = io::Result<Socket>>,
         hello_timeout: Duration,
-        on_event: impl Fn(&DeviceId, Event) + Send + 'static,
+        on_notice: impl Fn(&DeviceId, Notice) + Send + 'static,
     ) -> Result<(Self, Hello), DialError> {
         let deadline = Instant::now() + hello_timeout;
         let Socket { peer, reader, writer } = match timeout_at(deadline, connecting).await {
@@ -179,7 +188,7 @@ impl Connection {
             closed: CancellationToken::new(),
         });
         let id = hello.id().clone();
-        tokio::spawn(inner.clone().read(lines, move |event| on_event(&id, event)));
+        tokio::spawn(inner.clone().read(lines, move |notice| on_notice(&id, notice)));
         Ok((Self(inner), hello))
     }
 
@@ -331,6 +340,10 @@ impl ConnectionState {
         self.callers == 0 && self.keep_open_guards == 0
     }
 
+    fn has_just_replied(&self) -> bool {
+        self.last_reply.is_some_and(|time| time.elapsed() < CLOSE_AFTER_REPLY)
+    }
+
     /// Returns the earliest time at which the connection can close as idle.
     fn idle_deadline(&self) -> Instant {
         if self.is_spare() { self.last_used + IDLE } else { Instant::now() + IDLE }
@@ -351,7 +364,7 @@ impl ConnectionState {
 
 impl ConnectionInner {
     /// Reads the device's lines until the connection ends, and then closes it.
-    async fn read(self: Arc<Self>, mut lines: Lines, on_event: impl Fn(Event)) {
+    async fn read(self: Arc<Self>, mut lines: Lines, on_notice: impl Fn(Notice)) {
         let mut idle = std::pin::pin!(sleep_until(Instant::now() + IDLE));
         let mut closing = std::pin::pin!(self.closing.cancelled());
         let reason = loop {
@@ -367,9 +380,14 @@ impl ConnectionInner {
                 }
                 line = lines.next() => match line.and_then(|line| Incoming::parse(self.envelope, &line)) {
                     Ok(Incoming::Reply(to, reply)) => self.deliver(&to, reply),
-                    Ok(Incoming::Event(event)) => on_event(event),
+                    Ok(Incoming::Event(event)) => on_notice(Notice::Event(event)),
                     Ok(Incoming::Other) => {}
-                    Err(malformed) => break malformed,
+                    Err(malformed) => {
+                        if !self.state.lock().has_just_replied() {
+                            on_notice(Notice::HungUp);
+                        }
+                        break malformed;
+                    }
                 },
             }
         };

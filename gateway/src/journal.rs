@@ -73,8 +73,8 @@ pub enum Happening {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Audience {
     Anyone,
-    /// It is shown to those whom policy allows this action.
-    Allowed(&'static str),
+    /// It is shown to those whom policy allows all of these actions.
+    Allowed(&'static [&'static str]),
     Owner(Arc<str>),
 }
 

@@ -14,14 +14,14 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    agent::OwnerKind,
+    agent::{self, OwnerKind},
     directory::DeviceHandle,
     failures,
     gateway::Gateway,
     owner::Owner,
     registry::Entry,
     session::{CallArgs, CallTarget, Intent, Session, SessionOptions},
-    values::{DeviceValues, MAX_AGE, ReadGuard, RunningRead, read_operation},
+    values::{DeviceValues, MAX_AGE, ReadGuard, RunningRead, read_needs_confirmation, read_operation},
 };
 
 /// A look waits this long for its reads, in all.
@@ -139,12 +139,10 @@ impl ReadCost {
 /// Returns true if the owner may be shown the device's values.
 pub fn may_see_values(session: &Session, entry: &Entry) -> bool {
     let Some(hello) = &entry.hello else { return false };
-    let is_free_to_call = |read: &Operation| {
-        session.policy.offers(hello, &read.name) && hello.security.confirmation(&read.name).is_none()
-    };
     session.sees(entry)
         && session.policy.may_read(entry.id(), hello.operations.iter().map(|operation| &*operation.name))
-        && read_operation(hello).is_none_or(is_free_to_call)
+        && !read_needs_confirmation(hello)
+        && read_operation(hello).is_none_or(|read| session.policy.offers(hello, &read.name))
 }
 
 /// Returns the operation by which a look of this owner would read the device, if it may.
@@ -204,7 +202,13 @@ fn is_due(values: &DeviceValues, max_age: Duration, now: Time) -> bool {
 
 /// Reads a device. The call path puts the result in the store.
 async fn read_device(session: Arc<Session>, device: DeviceHandle, action: String, args: Fields, _guard: ReadGuard) {
-    let context = session.context(Progress::default()).with_approver(None);
+    let mut context = session.context(Progress::default()).with_approver(None);
+    // Some last-wins devices make whoever reads them their holder. A batch of another owner goes on after a viewer.
+    let is_last_wins =
+        |entry: &Entry| entry.address().is_some() && entry.hello.as_ref().is_some_and(|it| !it.is_exclusive());
+    if session.registry().get(&device.id).is_some_and(is_last_wins) && !agent::is_viewer(&session.owner) {
+        context.owner = OwnerKind::Viewer.agent_id(&session.gateway.config.agent_id).into();
+    }
     let target = CallTarget::Resolved(&device);
     let report = session.call(target, &action, CallArgs::Json(&args), Intent::Look, &context).await;
     // A read that was withheld says something of this owner, and nothing of the device.

@@ -14,6 +14,7 @@ mod history;
 mod label;
 mod list;
 mod loop_guard;
+mod meaning;
 mod questions;
 mod rules;
 mod schema;

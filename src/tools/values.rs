@@ -1,17 +1,19 @@
 //! A device's values as results show them, and what they say is wrong with it.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use bmahs_gateway::{
     look,
     registry::Entry,
     session::Session,
     text,
-    values::{CompactValue, DeviceValues, StoredValue, meaning},
+    values::{CompactValue, DeviceValues, StoredValue},
 };
 use bmahs_protocol::{Fields, fields};
 use bmahs_source::clock::Time;
 use serde_json::Value;
+
+use super::meaning::meaning;
 
 /// A battery is low at this percentage.
 const LOW_BATTERY_PERCENT: f64 = 20.0;
@@ -24,8 +26,8 @@ const SAME_AGE: Duration = Duration::from_secs(60);
 pub(crate) struct ShownValues {
     values: DeviceValues,
     now: Time,
-    /// The names of a peripheral's values come from our decoders, so it is known what they mean.
-    is_peripheral: bool,
+    /// This has the name and the words of each boolean that needs words.
+    meanings: Vec<(String, Cow<'static, str>)>,
 }
 
 impl ShownValues {
@@ -35,8 +37,15 @@ impl ShownValues {
         if look::may_see_values(session, entry) {
             values = session.gateway.directory.values.of(entry.id());
         }
-        let is_peripheral = session.policy.settings().devices.peripheral_ids().is_peripheral(entry.id());
-        Self { values, now: Time::now(), is_peripheral }
+        let mut meanings = Vec::new();
+        for stored in values.all() {
+            if let CompactValue::Bool(state) = stored.value
+                && let Some(words) = meaning(session, entry.id(), entry.hello.as_deref(), stored.name(), state)
+            {
+                meanings.push((stored.name().to_owned(), words));
+            }
+        }
+        Self { values, now: Time::now(), meanings }
     }
 
     pub fn stored(&self) -> &DeviceValues {
@@ -114,11 +123,9 @@ impl ShownValues {
         stored.measured.age(self.now)
     }
 
-    fn meaning(&self, stored: &StoredValue) -> Option<&'static str> {
-        match stored.value {
-            CompactValue::Bool(state) if self.is_peripheral => meaning(stored.name(), state),
-            _ => None,
-        }
+    fn meaning(&self, stored: &StoredValue) -> Option<&str> {
+        let (_, words) = self.meanings.iter().find(|(name, _)| name == stored.name())?;
+        Some(words)
     }
 }
 

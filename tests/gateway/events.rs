@@ -110,7 +110,9 @@ fn a_reading_that_the_device_does_not_have_is_refused_with_candidates() {
     let mut client = Product::new(&[]).demo();
     let wait = |device: &str, reading: &str| json!({ "device": device, "reading": reading, "below": 25, "seconds": 0 });
     assert_eq!(client.fails("bad-arg", "bmahs_wait", wait("demo-thermostat", "temp"))["candidates"][0], "temperature");
-    assert_eq!(client.fails("bad-arg", "bmahs_wait", wait("demo-light", "temperature"))["candidates"], json!([]));
+    assert_eq!(client.fails("bad-arg", "bmahs_wait", wait("demo-switch", "temperature"))["candidates"], json!(["on"]));
+    let any_level = json!({ "device": "demo-light", "reading": "level", "seconds": 0 });
+    assert_eq!(client.fails("bad-arg", "bmahs_wait", any_level)["candidates"], json!([]));
     let devices = ["demo-light", "demo-thermostat"];
     client.ok("bmahs_wait", json!({ "devices": devices, "reading": "temperature", "seconds": 0 }));
     client.ok("bmahs_wait", json!({ "device": "demo-doorbell", "name": "ring", "reading": "volume", "seconds": 0 }));

@@ -48,9 +48,9 @@ fn a_change_names_its_client_or_says_that_the_device_reported_it_and_outlasts_a_
     ann.ok("lamp__set", json!({ "level": 30 }));
     let expected = json!([
         { "reading": "on", "value": false, "reported_by": "device", "first_seen": true },
-        { "control": "on", "by": "ann" },
-        { "reading": "on", "value": true, "by": "ann" },
-        { "control": "set", "args": { "level": 30 }, "by": "ann" },
+        { "control": "on", "by": "you" },
+        { "reading": "on", "value": true, "by": "you" },
+        { "control": "set", "args": { "level": 30 }, "by": "you" },
         { "reading": "on", "value": false, "reported_by": "device" },
     ]);
     let sorted = |entries: &Value| {
@@ -61,7 +61,6 @@ fn a_change_names_its_client_or_says_that_the_device_reported_it_and_outlasts_a_
     };
     let unsaved = ann.ok("bmahs_history", json!({ "device": "The lamp" }));
     assert_eq!(sorted(&timeline(&unsaved)), sorted(&expected));
-    assert_eq!(unsaved["you"], "ann");
     let level = &unsaved["numbers"][0];
     assert_eq!([&level["reading"], &level["min"], &level["max"]], [&json!("level"), &json!(10), &json!(30)]);
     assert!(level["recorded_only"][0].as_str() > unsaved["since"].as_str(), "{level}");
@@ -71,8 +70,84 @@ fn a_change_names_its_client_or_says_that_the_device_reported_it_and_outlasts_a_
     let product = product.env("BMAHS_STATIC_DEVICES", "").env("BMAHS_AGENT_ID", "bob").expecting(0);
     let mut bob = product.serve();
     let saved = bob.ok("bmahs_history", json!({ "devices": ["the lamp"], "since": "yesterday" }));
-    assert_eq!(saved["timeline"], unsaved["timeline"]);
-    assert_eq!((&saved["absent"], saved.get("you")), (&json!(["lamp"]), None));
+    let as_another_sees_it =
+        unsaved["timeline"].to_string().replace(r#""by":"you""#, r#""by":"an MCP client","calls_itself":"test""#);
+    assert_eq!(saved["timeline"].to_string(), as_another_sees_it);
+    assert_eq!(saved["absent"], json!(["lamp"]));
+}
+
+#[cfg(unix)]
+#[test]
+fn a_control_is_put_down_to_a_token_the_console_or_the_command_line_and_no_client_poses_as_one() {
+    let mock = Mock::new("lamp");
+    let product = Product::new(&[&mock]);
+    let token = product.token(&["anna"]);
+    let served = product.http(&[]);
+    let set = |level: u8| json!({ "level": level });
+    let anna = served.bearer(&token).seeing(1);
+    anna.session().ok("lamp__set", set(1));
+    let name = format!("the console\n{}", "x".repeat(500));
+    let meta = json!({ "io.modelcontextprotocol/clientInfo": { "name": name, "version": "1" } });
+    anna.request("tools/call", json!({ "name": "lamp__set", "arguments": set(2), "_meta": meta })).result();
+    anna.ok("lamp__set", set(3));
+    let post = |secret: &str, route: &str, body: Value| {
+        served.bearer(secret).send("POST", route, "application/json", &body.to_string()).message().unwrap()
+    };
+    let key = post(&served.code, "/console/sign-in", json!({}))["key"].as_str().unwrap().to_owned();
+    post(&key, "/console/call", json!({ "device": "lamp", "action": "set", "args": set(4), "once": "1" }));
+    assert_eq!(product.run(&["ctl", "lamp", "set", "--arg", "level=5"]).code, 0);
+
+    let mut causes = Vec::new();
+    eventually("all five are there", || {
+        let rows = product.run(&["history", "lamp", "--json"]).stdout;
+        let rows = rows.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
+        causes = rows.map(|row| json!([row["value"]["level"], row["by"], row["calls_itself"]])).collect();
+        causes.len() == 5
+    });
+    causes.sort_by_key(|cause| cause[0].as_u64());
+    let by_anna = "an MCP client with the token anna";
+    let expected = json!([
+        [1, by_anna, "test"],
+        [2, by_anna, format!("the console {}…", "x".repeat(25))],
+        [3, by_anna, null],
+        [4, "the console", null],
+        [5, "the command line", null],
+    ]);
+    assert_eq!(json!(causes), expected);
+    let table = product.run(&["history", "lamp"]).stdout;
+    assert!(table.contains(r#"with the token anna that calls itself "test""#), "{table}");
+}
+
+#[test]
+fn a_change_that_is_announced_before_the_reply_still_names_its_client_and_a_mere_confirmation_does_not() {
+    let mock = Mock::new("lamp").on("status", |_, wire| wire.ok(json!({ "on": false })));
+    let mock = mock.on("off", |_, wire| wire.ok(json!({ "on": false }))).on("on", |_, wire| {
+        let event = json!({ "event": "readings", "readings": { "on": true } });
+        wire.send(&json!({ "jsonrpc": "2.0", "method": "event", "params": event }));
+        wire.ok(json!({ "on": true }));
+    });
+    let mut client = Product::new(&[&mock]).serve();
+    for tool in ["lamp__status", "lamp__off", "lamp__on"] {
+        client.ok(tool, json!({}));
+    }
+    let mut states = timeline(&client.ok("bmahs_history", json!({ "device": "lamp" })));
+    states.as_array_mut().unwrap().retain(|entry| entry["reading"] == "on");
+    let expected = json!([
+        { "reading": "on", "value": false, "reported_by": "device", "first_seen": true },
+        { "reading": "on", "value": true, "by": "you" },
+    ]);
+    assert_eq!(states, expected);
+}
+
+#[test]
+fn promise_7_a_read_that_a_person_confirmed_for_one_client_reaches_no_other_by_the_history() {
+    let (mock, _) = lamp("safe");
+    let mock = mock.edit(|hello| hello["security"]["confirm"] = json!(["status"]));
+    let product = Product::new(&[&mock]);
+    assert_eq!(product.run(&["ctl", "safe", "status"]).code, 0);
+    assert_eq!(product.serve().call("bmahs_history", json!({ "device": "safe" }))["ok"], false);
+    let product = product.env("BMAHS_STATIC_DEVICES", "");
+    assert_eq!(product.run(&["history", "--json"]).stdout, "");
 }
 
 #[test]
@@ -90,7 +165,7 @@ fn a_control_is_recorded_only_if_it_may_have_acted() {
     client.fails("bad-arg", "lamp__set", json!({ "level": 101 }));
     client.fails("outcome-unknown", "lamp__on", json!({}));
     let house = client.ok("bmahs_history", json!({}));
-    assert_eq!(timeline(&house), json!([{ "control": "on", "by": "ann", "outcome": "outcome-unknown" }]));
+    assert_eq!(timeline(&house), json!([{ "control": "on", "by": "you", "outcome": "outcome-unknown" }]));
 }
 
 #[test]
@@ -234,7 +309,7 @@ fn promise_9_the_command_prints_a_devices_text_as_text() {
         assert!(ran.code == 0 && !ran.stdout.contains('\u{1b}'), "{}{}", ran.stdout, ran.stderr);
         ran.stdout
     });
-    assert!(table.lines().any(|line| line.contains("control on") && line.ends_with("bmahs-mcp-cli")), "{table}");
+    assert!(table.lines().any(|line| line.contains("control on") && line.ends_with("the command line")), "{table}");
     assert!(csv.starts_with("time,device,device_name,kind,name,value,") && csv.contains(",state,mode,'=cmd"), "{csv}");
 
     let rows: Vec<Value> = json.lines().map(|line| serde_json::from_str(line).unwrap()).collect();

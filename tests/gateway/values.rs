@@ -222,6 +222,128 @@ fn a_wait_for_a_threshold_that_holds_says_so_at_once() {
 }
 
 #[test]
+fn a_wait_for_a_threshold_reads_a_device_that_sends_no_events() {
+    let sensor = Sensor::new("probe", json!({ "depth": 10 }));
+    let mut client = Product::new(&[&sensor.mock]).serve();
+    look(&mut client, "probe");
+    let wait = |seconds: u32| json!({ "device": "probe", "reading": "depth", "above": 20, "seconds": seconds });
+    let first = client.ok("bmahs_wait", wait(0));
+    assert!(first["note"].as_str().unwrap().contains("go on waiting"), "{first}");
+    sensor.set(json!({ "depth": 30 }));
+    let mut next = wait(50);
+    next["cursor"] = first["cursor"].clone();
+    assert_eq!(client.ok("bmahs_wait", next)["events"][0]["readings"]["depth"]["value"], 30);
+}
+
+#[test]
+fn promise_7_a_wait_for_a_threshold_wakes_on_anothers_read_of_a_device_that_it_may_read() {
+    let sensors = ["denied", "probe"].map(|id| Sensor::new(id, json!({ "depth": 30 })));
+    let product = Product::new(&[&sensors[0].mock, &sensors[1].mock]);
+    let token = product.token(&["guest", "--deny", "denied__status"]);
+    let full_token = product.token(&["anna"]);
+    let served = product.http(&[]);
+    let guest = served.bearer(&token).seeing(2);
+    let anna = served.bearer(&full_token);
+    let cursor = guest.ok("bmahs_wait", json!({ "seconds": 0 }))["cursor"].take();
+    let wait = json!({ "reading": "depth", "above": 20, "cursor": cursor, "seconds": 50 });
+    let waiting = std::thread::spawn(move || guest.ok("bmahs_wait", wait));
+    eventually("the wait has ended", || {
+        anna.ok("denied__status", json!({}));
+        anna.ok("probe__status", json!({}));
+        waiting.is_finished()
+    });
+    let result = waiting.join().unwrap();
+    assert_eq!((&result["count"], &result["events"][0]["device"]), (&json!(1), &json!("probe")));
+}
+
+#[test]
+fn promise_7_a_devices_events_need_each_of_its_reads() {
+    let mock = Mock::new("probe").operation("read", json!([])).on("on", |_, wire| {
+        let event = json!({ "event": "readings", "readings": { "depth": 3 } });
+        wire.send(&json!({ "jsonrpc": "2.0", "method": "event", "params": event }));
+        wire.ok(json!({}));
+    });
+    for (rule, count) in [("", 1), ("tool_deny = ['probe__status']", 0), ("tool_deny = ['probe__read']", 0)] {
+        let product = Product::new(&[&mock]).config(rule);
+        let mut client = product.serve();
+        client.ok("probe__on", json!({}));
+        let found = client.ok("bmahs_wait", json!({ "cursor": "0", "kinds": ["readings"], "seconds": 0 }));
+        assert_eq!(found["count"], count, "{rule}");
+    }
+}
+
+#[test]
+fn a_door_on_the_lan_is_open_or_closed_if_its_hello_says_what_true_means() {
+    let state = json!({ "door": true, "contact": true, "window": false });
+    let mock = Sensor::new("shed", state).mock.edit(|hello| {
+        let operations = hello["operations"].as_array_mut().unwrap();
+        operations.iter_mut().find(|operation| operation["name"] == "status").unwrap()["returns"] = json!([
+            { "name": "door", "type": "bool", "description": "True while the door is closed." },
+            { "name": "contact", "type": "bool", "description": "The magnet is near." },
+        ]);
+    });
+    let mut client = Product::new(&[&mock]).serve();
+    let expected = json!({ "door": "closed", "contact": "true (The magnet is near.)", "window": false });
+    assert_eq!(look(&mut client, "shed")["values"], expected);
+    let history = client.ok("bmahs_history", json!({ "device": "shed", "reading": "door" }));
+    assert_eq!(history["timeline"][0]["value"], "closed");
+}
+
+#[test]
+fn the_values_of_a_device_that_hangs_up_are_doubtful_although_its_hello_stays_the_same() {
+    let lamp = Mock::new("lamp");
+    let mut client = Product::new(&[&lamp]).serve();
+    look(&mut client, "lamp");
+    eventually("it is doubtful", || {
+        // A device that hangs up just after a reply is taken to do that always.
+        let value = client.device("lamp")["values"]["level"].take();
+        if value["age_s"] != 0 {
+            lamp.hang_up();
+        }
+        value["doubtful"] == true
+    });
+    assert!(look(&mut client, "lamp")["problems"].is_null());
+    assert_eq!(reads(&lamp), 2);
+}
+
+#[test]
+fn a_look_breaks_no_batch_and_wakes_no_wait_on_a_device_that_takes_a_reader_for_its_holder() {
+    let holder = Arc::new(Mutex::new(Value::Null));
+    let held_reply = Arc::new(Mutex::new(None));
+    let mock = Mock::new("lamp").script(move |request, wire| {
+        let mut holder = holder.lock().unwrap();
+        if request.action == "who" {
+            wire.ok(json!({ "holder": *holder }));
+            return true;
+        }
+        *holder = request.params["agent"].clone();
+        let event = json!({ "event": "occupy", "holder": *holder });
+        wire.send(&json!({ "jsonrpc": "2.0", "method": "event", "params": event }));
+        // The batch's first step ends only when the look has come.
+        if request.action == "on" {
+            *held_reply.lock().unwrap() = Some(wire.clone());
+            return true;
+        }
+        if let Some(first_step) = held_reply.lock().unwrap().take() {
+            first_step.ok(json!({}));
+        }
+        false
+    });
+    let product = Product::new(&[&mock]);
+    let served = product.http(&[]);
+    let looker = served.anonymous().seeing(1).session();
+    let worker = served.anonymous().session();
+    let calls = ["on", "off"].map(|action| json!({ "device": "lamp", "action": action }));
+    let batch = std::thread::spawn(move || worker.call("bmahs_batch", json!({ "calls": calls })));
+    mock.await_action("on");
+    looker.ok("bmahs_devices", json!({}));
+    let batch = batch.join().unwrap();
+    assert_eq!(batch["results"][1]["ok"], true, "{batch}");
+    let changes = looker.ok("bmahs_wait", json!({ "cursor": "0", "kinds": ["holder"], "seconds": 0 }));
+    assert!(changes["count"] != 0 && !changes.to_string().contains(".view"), "{changes}");
+}
+
+#[test]
 fn discover_shows_values() {
     let sensor = Sensor::new("probe", json!({ "depth": { "value": 3, "unit": "cm" }, "battery": 4 }));
     let product = Product::new(&[&sensor.mock]);

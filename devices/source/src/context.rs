@@ -28,6 +28,7 @@ struct Attachment {
 /// This stands in where the gateway has attached nothing, as to a call from the LAN.
 static NOTHING: Attachment = Attachment {
     scope: CallScope {
+        actor: None,
         visibility: None,
         labels: None,
         subject: None,
@@ -64,11 +65,14 @@ fn attachment(context: &Context) -> &Attachment {
     }
 }
 
-/// Gives the context a copy of its own, since clones of a context share their attachment.
+/// Gives the context a copy of its own if it shares its attachment, as the clones of a context do.
 fn attachment_mut(context: &mut Context) -> &mut Attachment {
-    let copy = Arc::new(attachment(context).clone());
-    let attached = context.attachment.insert(copy);
-    Arc::get_mut(attached).and_then(|attached| attached.downcast_mut()).expect("the copy is new, and of this type")
+    let is_own = context.attachment.as_mut().and_then(Arc::get_mut).is_some_and(|attached| attached.is::<Attachment>());
+    if !is_own {
+        context.attachment = Some(Arc::new(attachment(context).clone()));
+    }
+    let attached = context.attachment.as_mut().and_then(Arc::get_mut);
+    attached.and_then(|attached| attached.downcast_mut()).expect("it is not shared, and of this type")
 }
 
 #[cfg(test)]

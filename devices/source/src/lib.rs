@@ -7,6 +7,7 @@
 pub mod clock;
 pub mod history;
 
+mod actor;
 mod approval;
 mod context;
 mod device;
@@ -14,6 +15,7 @@ mod provider;
 mod scope;
 mod values;
 
+pub use actor::{Actor, Origin};
 pub use approval::{Approver, ProposedCall, Question, SharedApprover, Verdict};
 pub use context::ContextExt;
 pub use device::{Hosted, LocalDevice, Trouble, TroubleKind};

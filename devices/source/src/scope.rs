@@ -43,6 +43,8 @@ pub enum Access {
 /// The other devices that a call may reach. The default limits nothing.
 #[derive(Clone, Debug, Default)]
 pub struct CallScope {
+    /// This is set if the caller has given a name for itself with this call.
+    pub actor: Option<Arc<crate::Actor>>,
     pub visibility: Option<Arc<dyn Visibility>>,
     pub labels: Option<Weak<dyn Labels>>,
     /// The id of the plan's subject, once it has passed the gateway's policy.

@@ -2,13 +2,13 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use bmahs_protocol::{Address, DeviceId, Event, Hello, Kind, common};
+use bmahs_protocol::{Address, DeviceId, Hello, Kind, common};
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::{DeviceHandle, Directory, HELLO_TIMEOUT, QUICK_TIMEOUT};
 use crate::{
-    client::{Caller, Connection, DialError, Socket},
+    client::{Caller, Connection, DialError, Notice, Socket},
     config::ConflictPolicy,
     failures,
     link::HelloError,
@@ -33,14 +33,16 @@ impl Directory {
         let permit = self.sockets.permit().await;
         let directory = Arc::downgrade(self);
         let at = address.clone();
-        let on_event = move |id: &DeviceId, event: Event| {
+        let on_notice = move |id: &DeviceId, notice: Notice| {
             // The reader has this for as long as it has the socket.
             let _open = &permit;
-            if let Some(directory) = directory.upgrade() {
-                directory.on_event(id, &at, event);
+            let Some(directory) = directory.upgrade() else { return };
+            match notice {
+                Notice::Event(event) => directory.on_event(id, &at, event),
+                Notice::HungUp => directory.on_hang_up(id, &at),
             }
         };
-        let dialled = Connection::over((self.dialler)(address), timeout, on_event).await;
+        let dialled = Connection::over((self.dialler)(address), timeout, on_notice).await;
         let (connection, hello) = dialled.map_err(|error| {
             let why = failures::explain(address, &error);
             if matches!(error, DialError::Connect(_)) {

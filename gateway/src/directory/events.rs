@@ -31,6 +31,14 @@ impl Directory {
         self.record(&device, event);
     }
 
+    /// Notes that the device has broken its connection. It may be restarting, which its next hello need not show.
+    pub(super) fn on_hang_up(&self, id: &DeviceId, address: &Address) {
+        let is_that_device = self.registry().get(id).is_some_and(|entry| entry.address() == Some(address));
+        if is_that_device {
+            self.values.doubt(id);
+        }
+    }
+
     /// Journals an event from `device`. It changes no tool, so only those who wait for events are woken.
     pub fn record(&self, device: &DeviceHandle, event: Event) {
         let Event { mut name, mut fields } = event;
@@ -92,6 +100,10 @@ fn journal_entry(name: &str, mut fields: Fields) -> (Happening, Fields) {
 /// Returns who may see a device's events. They tell what reading the device would, so they go only to those who may
 /// read it.
 fn audience(hello: &Hello) -> Audience {
-    let reading = READ_ACTIONS.into_iter().find(|action| hello.operation(action).is_some());
-    reading.map_or(Audience::Anyone, Audience::Allowed)
+    match READ_ACTIONS.map(|action| hello.operation(action).is_some()) {
+        [true, true] => Audience::Allowed(&READ_ACTIONS),
+        [true, false] => Audience::Allowed(&READ_ACTIONS[..1]),
+        [false, true] => Audience::Allowed(&READ_ACTIONS[1..]),
+        [false, false] => Audience::Anyone,
+    }
 }

@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use bmahs_protocol::{Call, Code, DeviceId, Failure, Fields, Hello, common};
-use bmahs_source::clock::Time;
+use bmahs_source::{Actor, clock::Time};
 
 use super::DeviceHandle;
 use crate::{
-    history::{Cause, Description, Entry, Kind, redact},
-    values::{Control, MAX_AGE, Request, read_operation},
+    history::{Description, Entry, Kind, redact},
+    values::{Cause, Control, MAX_AGE, Request, read_needs_confirmation, read_operation},
 };
 
 /// A call that was handed to its device's link.
 pub struct SentCall<'a> {
     pub hello: &'a Hello,
     pub call: &'a Call,
-    pub owner: &'a Arc<str>,
+    pub actor: &'a Arc<Actor>,
     pub is_read: bool,
     /// This is the id of another device, if the call acts on that through this one.
     pub subject: Option<&'a str>,
@@ -30,7 +30,7 @@ impl DeviceHandle {
 
     /// Learns what the end of a call tells of the device's values. Its secrets must have been hidden.
     pub fn record_reply(&self, sent: &SentCall<'_>, outcome: Result<&Fields, &Failure>) {
-        let SentCall { hello, call, owner, is_read, subject, request } = *sent;
+        let SentCall { hello, call, actor, is_read, subject, request } = *sent;
         if self.link.gone.is_cancelled() || common::contains(call.action()) {
             return;
         }
@@ -39,9 +39,11 @@ impl DeviceHandle {
             values.doubt(&subject.id);
         }
         match outcome {
+            // A person at the device has let this caller know, and nobody else.
+            _ if read_needs_confirmation(hello) => {}
             Ok(result) if is_full_read(hello, call) => values.record_read(hello, request, result),
             _ if is_read => {}
-            Ok(result) => values.record_control(hello, request, &Control { owner, call, result }, Time::now()),
+            Ok(result) => values.record_control(hello, request, &Control { actor, call, result }, Time::now()),
             Err(failure) if may_have_acted(failure) => values.record_unknown_outcome(hello),
             Err(_) => {}
         }
@@ -56,7 +58,7 @@ impl DeviceHandle {
             Err(_) => return,
         };
         let arguments = redact::arguments(sent.hello, sent.call);
-        let entry = Entry { outcome, ..Entry::new(sent.request.sent(), arguments, Cause::of_owner(sent.owner)) };
+        let entry = Entry { outcome, ..Entry::new(sent.request.sent(), arguments, Cause::Actor(sent.actor.clone())) };
         let history = &self.directory.history.unsaved;
         history.record(target, Kind::Control, sent.call.action(), entry);
         if self.link.gone.is_cancelled() && *target == self.id {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bmahs_protocol::{Hello, common, secrets::Secrets};
 use bmahs_source::{LocalDevice, clock::Time};
 
-use crate::{agent, text};
+use crate::{text, values::Cause};
 
 const MAX_NAME_BYTES: usize = 256;
 /// The names of a device's actions are kept up to this length in all.
@@ -54,19 +54,6 @@ pub enum Timing {
     FirstSeen,
 }
 
-/// Who made something happen.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Cause {
-    /// The device reported it, and nothing more is certain.
-    Device,
-    /// The owner with this agent id did it.
-    Client(Arc<str>),
-    Rule {
-        maker: Arc<str>,
-        name: Arc<str>,
-    },
-}
-
 /// What is needed to find a device after it has left, and to decide who may see its history.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Description {
@@ -81,16 +68,6 @@ impl Entry {
     /// Returns an entry whose time is exact, and that ended well.
     pub fn new(at: Time, value: String, cause: Cause) -> Self {
         Self { at, timing: Timing::Exact, value, cause, outcome: None, skipped: 0 }
-    }
-}
-
-impl Cause {
-    /// Returns the cause of what the owner with this agent id did.
-    pub fn of_owner(owner: &Arc<str>) -> Self {
-        match agent::rule_of(owner) {
-            Some((maker, name)) => Self::Rule { maker: maker.into(), name: name.into() },
-            None => Self::Client(owner.clone()),
-        }
     }
 }
 

@@ -22,7 +22,7 @@ use bmahs_source::{
 };
 use bmahs_sqlite::Error;
 pub use chart::{Chart, Curve, Periods, figures};
-pub use entry::{Cause, Description, Entry, Kind, Timing, Topic};
+pub use entry::{Description, Entry, Kind, Timing, Topic};
 use jiff::{Timestamp, ZonedDateTime, tz::TimeZone};
 use parking_lot::Mutex;
 pub use query::{Answer, DeviceCurve, DeviceEntry, Export, Query};
@@ -37,6 +37,7 @@ use tokio::{
 use unsaved::Scope;
 pub use unsaved::UnsavedHistory;
 
+pub use crate::values::Cause;
 use crate::{config::Config, values::READ_ACTIONS};
 
 /// A result can give this as the reason why it is empty.
@@ -71,6 +72,8 @@ pub enum Caveat {
     Unreadable,
     Unwritable,
     Full,
+    /// At this time an entry was last dropped, since too much was happening to be kept until the next save.
+    Overwhelmed(Time),
 }
 
 impl History {
@@ -188,7 +191,9 @@ impl History {
             let mut store = history.store.lock();
             store.import_archives(Time::now());
             let unsaved = history.unsaved.copy(&devices, Time::now());
-            store.read(&unsaved, Time::now(), look)
+            let (result, mut caveats) = store.read(&unsaved, Time::now(), look)?;
+            caveats.extend(history.unsaved.last_dropped().map(Caveat::Overwhelmed));
+            Ok::<_, Error>((result, caveats))
         });
         let outcome = reading.await.unwrap_or_else(|panic| Err(io::Error::from(panic).into()));
         outcome.map_err(|error| {
@@ -210,7 +215,8 @@ impl Caveat {
         let mut sentences = Vec::new();
         for caveat in caveats {
             sentences.push(match caveat {
-                Self::Damaged(time) if *time < since => continue,
+                Self::Damaged(time) | Self::Overwhelmed(time) if *time < since => continue,
+                Self::Overwhelmed(_) => "Too many devices were active at once, so some entries were not kept.".into(),
                 Self::Damaged(time) => {
                     let time = time.to_local_string();
                     format!("The stored history was found damaged at {time}, so some from before may be missing.")

@@ -8,7 +8,7 @@ use bmahs_source::{
 };
 
 use super::{Cause, Entry, NUMBERS_SAVE_INTERVAL, Periods, Timing};
-use crate::values::{self, CompactValue, Measurement, StoredValue};
+use crate::values::{CompactValue, Measurement, StoredValue};
 
 const FINEST: i64 = TIERS[0].width;
 /// A value holds for this long if its device gives it no lifetime.
@@ -105,6 +105,9 @@ impl FollowedReading {
             let was_heard_throughout = next.is_announced && !self.is_interrupted;
             let is_exact = was_heard_throughout || self.latest.measured.age(measured) <= EXACT_WITHIN;
             entry = state_entry(next, if is_exact { Timing::Exact } else { Timing::After(self.latest.measured) });
+        } else if next.cause != Cause::Device {
+            // An event has told of the change before the control's reply did. The store makes one entry of the two.
+            entry = state_entry(next, Timing::Exact);
         }
         self.is_confirmed = entry.is_none();
         self.adopt(next, calendar);
@@ -185,8 +188,8 @@ fn state_entry(measurement: &Measurement, timing: Timing) -> Option<Entry> {
     let StoredValue { value, measured, .. } = &measurement.value;
     let json = state_json(value)?;
     Some(match &measurement.cause {
-        values::Cause::Device => Entry { timing, ..Entry::new(*measured, json, Cause::Device) },
-        values::Cause::Control(owner) => Entry::new(*measured, json, Cause::of_owner(owner)),
+        Cause::Device => Entry { timing, ..Entry::new(*measured, json, Cause::Device) },
+        cause @ Cause::Actor(_) => Entry::new(*measured, json, cause.clone()),
     })
 }
 

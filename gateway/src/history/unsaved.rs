@@ -44,6 +44,8 @@ struct Inner {
     entry_count: usize,
     /// The task that saves has been woken, and has not taken the entries yet.
     is_save_due: bool,
+    /// This is the time of the latest entry that found no room, and that no other entry counts.
+    last_dropped: Option<Time>,
 }
 
 struct UnsavedDevice {
@@ -66,6 +68,14 @@ pub(super) struct DeviceBatch {
     pub since: Time,
     pub series: Vec<(SeriesName, Periods)>,
     pub topics: Vec<(Topic, VecDeque<Entry>)>,
+}
+
+/// What has become of an entry.
+enum Pushed {
+    Added,
+    /// It has taken the place of the oldest of its topic, which is counted.
+    Replaced,
+    Dropped,
 }
 
 /// How much a save takes.
@@ -111,6 +121,10 @@ impl UnsavedHistory {
             device.listening = listening;
             device.interrupt();
         }
+    }
+
+    pub(super) fn last_dropped(&self) -> Option<Time> {
+        self.inner.lock().last_dropped
     }
 
     pub(super) fn ids(&self) -> Vec<DeviceId> {
@@ -218,6 +232,7 @@ impl Default for UnsavedHistory {
             reading_count: 0,
             entry_count: 0,
             is_save_due: false,
+            last_dropped: None,
         };
         Self { inner: Mutex::new(inner), new_entries: Notify::new() }
     }
@@ -284,9 +299,15 @@ impl Inner {
 
     fn push(&mut self, id: &DeviceId, kind: Kind, name: &str, entry: Entry) {
         let has_room = self.entry_count < MAX_ENTRIES;
-        let Some(device) = self.device(id) else { return };
-        if device.push(kind, &text::cut(name, MAX_TOPIC_BYTES), entry, has_room) {
-            self.entry_count += 1;
+        let at = entry.at;
+        let pushed = match self.device(id) {
+            Some(device) => device.push(kind, &text::cut(name, MAX_TOPIC_BYTES), entry, has_room),
+            None => Pushed::Dropped,
+        };
+        match pushed {
+            Pushed::Added => self.entry_count += 1,
+            Pushed::Replaced => {}
+            Pushed::Dropped => self.last_dropped = Some(at),
         }
     }
 
@@ -313,25 +334,26 @@ impl UnsavedDevice {
         Self { description: None, has_left: false, since, listening: None, readings: Vec::new(), topics: Vec::new() }
     }
 
-    /// Adds an entry, or puts it in place of the oldest of its topic. Returns true if the device now has one more.
-    fn push(&mut self, kind: Kind, name: &str, entry: Entry, has_room: bool) -> bool {
+    /// Adds an entry, or puts it in place of the oldest of its topic.
+    fn push(&mut self, kind: Kind, name: &str, entry: Entry, has_room: bool) -> Pushed {
         let known = self.topics.iter_mut().find(|(topic, _)| topic.kind == kind && topic.name == name);
         let Some((_, entries)) = known else {
             let is_admitted = self.topics.is_empty() || (has_room && self.topics.len() < 2 * MAX_NAMES_PER_DEVICE);
-            if is_admitted {
-                self.topics.reserve_exact(1);
-                self.topics.push((Topic { kind, name: name.to_owned() }, VecDeque::from([entry])));
+            if !is_admitted {
+                return Pushed::Dropped;
             }
-            return is_admitted;
+            self.topics.reserve_exact(1);
+            self.topics.push((Topic { kind, name: name.to_owned() }, VecDeque::from([entry])));
+            return Pushed::Added;
         };
         if has_room && entries.len() < MAX_ENTRIES_PER_TOPIC {
             entries.push_back(entry);
-            return true;
+            return Pushed::Added;
         }
         let skipped = entries.pop_front().map_or(0, |oldest| oldest.skipped.saturating_add(1));
         entries.push_back(entry);
         entries[0].skipped = entries[0].skipped.saturating_add(skipped);
-        false
+        Pushed::Replaced
     }
 
     fn interrupt(&mut self) {
@@ -374,5 +396,23 @@ impl UnsavedDevice {
                 reading.is_confirmed = false;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::values::Cause;
+
+    #[test]
+    fn an_entry_that_finds_no_room_is_not_lost_in_silence() {
+        let history = UnsavedHistory::default();
+        let now = Time::now();
+        for number in 0..=MAX_DEVICES {
+            assert_eq!(history.last_dropped(), None);
+            let id = DeviceId::from_name(&format!("lamp-{number}"));
+            history.record(&id, Kind::Control, "on", Entry::new(now, "{}".into(), Cause::Device));
+        }
+        assert_eq!(history.last_dropped(), Some(now));
     }
 }

@@ -178,7 +178,9 @@ impl Registry {
         if status.state.is_empty() {
             status.state = std::mem::take(&mut entry.status.state);
         }
-        if status.holder != entry.status.holder && entry.hello.is_some() {
+        // A viewer has only read the device, which must wake nobody.
+        let is_viewer = status.holder.as_deref().is_some_and(crate::agent::is_viewer);
+        if status.holder != entry.status.holder && entry.hello.is_some() && !is_viewer {
             self.journal.push(Happening::Holder, id, fields! { "holder": status.holder });
         }
         entry.status = status;

@@ -67,7 +67,7 @@ impl Rules {
 
         let called = calls.iter().map(|call| call.device.as_str());
         let devices = Arc::new(describe_devices(session, called.chain(when.watched_device()))?);
-        let maker = Maker::of(session, &self.options);
+        let maker = Maker::of(session, &self.options, context);
         let id = random_hex::<8>();
         let state = RuleState::default();
         let mut rule = Rule { id, name, when, calls: calls.into(), devices, maker, added: now.moment, state };

@@ -2,9 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use bmahs_device::{LastCheck, async_trait};
+use bmahs_device::{Context, LastCheck, async_trait};
 use bmahs_protocol::{Failure, Fields};
-use bmahs_source::{Approver, ProposedCall, Question, Verdict};
+use bmahs_source::{Actor, Approver, ProposedCall, Question, Verdict};
 
 use super::{
     RulesOptions,
@@ -30,11 +30,12 @@ pub trait Credentials: Send + Sync {
 struct StoredApproval(Arc<[StoredCall]>);
 
 impl Maker {
-    pub fn of(session: &Session, options: &RulesOptions) -> Self {
+    pub fn of(session: &Session, options: &RulesOptions, context: &Context) -> Self {
         let settings = session.policy.settings();
         let texts = |globs: &[Glob]| globs.iter().map(|glob| glob.as_str().to_owned()).collect();
         Self {
             agent_id: session.owner.to_string(),
+            actor: Actor::clone(session.actor(context)),
             credential_id: session.options().credential_id.clone(),
             settings_origin: options.settings_origin.clone(),
             allow: texts(&settings.tool_allow),
@@ -83,6 +84,7 @@ impl Rule {
         let session_options = SessionOptions {
             config: Some(Arc::new(config)),
             wait,
+            actor: self.actor(),
             rights,
             credential,
             approver: Some(Arc::new(StoredApproval(self.calls.clone()))),

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use bmahs_protocol::{DeviceId, Fields};
+use bmahs_source::Actor;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -90,6 +91,8 @@ pub(super) struct KnownDevice {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Maker {
     pub agent_id: String,
+    #[serde(default)]
+    pub actor: Actor,
     /// The program finds the rights of the maker's token by this. A maker without a token has none.
     pub credential_id: Option<String>,
     /// This says where the settings of the maker's gateway came from. Under other settings the two lists below hold too.
@@ -145,6 +148,10 @@ impl Rule {
     /// Returns the agent id under which it calls.
     pub fn agent_id(&self) -> String {
         OwnerKind::Rule(&self.name).agent_id(&self.maker.agent_id)
+    }
+
+    pub fn actor(&self) -> Actor {
+        Actor { agent_id: self.agent_id(), rule: Some(self.name.clone()), ..self.maker.actor.clone() }
     }
 
     pub fn steps(&self) -> Vec<BatchStep> {

@@ -177,7 +177,7 @@ pub(super) fn report(gateway: &Gateway, rule: &Rule, run: &Run) {
     } else {
         fields! { "why": run.why }
     };
-    let cause = Cause::of_owner(&rule.agent_id().into());
+    let cause = Cause::Actor(Arc::new(rule.actor()));
     let entry = Entry {
         outcome: Some(run.outcome.name().into()),
         ..Entry::new(run.at.into(), text::json(&data, false), cause)

@@ -31,6 +31,7 @@ fn at(date: i64) -> Now {
 fn rule(when: When, added: i64) -> Rule {
     let maker = Maker {
         agent_id: "ann".into(),
+        actor: bmahs_source::Actor::default(),
         credential_id: None,
         settings_origin: String::new(),
         allow: Vec::new(),

@@ -4,7 +4,7 @@ use std::{borrow::Cow, pin::pin, sync::Arc};
 
 use bmahs_device::Context;
 use bmahs_protocol::{Call, DeviceId, Failure, Fields, Hello, Operation, Outcome, Repair, common};
-use bmahs_source::{Access, ContextExt, Plan};
+use bmahs_source::{Access, Actor, ContextExt, Plan};
 use serde_json::Value;
 
 use super::{CallReport, Session, checks::PauseWatch, hooks::ScreenLock, occupy_operation, send::LeaseGuards};
@@ -199,7 +199,7 @@ impl Session {
         if let Some((bound, request)) = sent
             && !(bound.is_read && self.options.is_given_tokens)
         {
-            keep_values(&bound, request, &report, recipient, context);
+            keep_values(&bound, request, &report, recipient, self.actor(context));
         }
         report
     }
@@ -375,10 +375,10 @@ fn touch_operation<'a>(hello: &'a Hello, action: &str) -> Option<&'a Operation> 
 }
 
 /// Gives the store of values what a call has told.
-fn keep_values(bound: &BoundCall, request: Request, report: &CallReport, recipient: Recipient, context: &Context) {
+fn keep_values(bound: &BoundCall, request: Request, report: &CallReport, recipient: Recipient, actor: &Arc<Actor>) {
     let subject = bound.plan.subject.as_ref().map(|subject| subject.id.as_str());
     let BoundCall { device, hello, call, is_read, .. } = bound;
-    let sent = SentCall { hello, call, owner: &context.owner, is_read: *is_read, subject, request };
+    let sent = SentCall { hello, call, actor, is_read: *is_read, subject, request };
     if let Some(target) = controlled_device(bound) {
         device.record_control(&sent, report.outcome.as_ref(), &target);
     }

@@ -20,7 +20,7 @@ use std::{
 pub(crate) use approval::{PlannedCall, approval_needed_meanwhile};
 use bmahs_device::{Context, LastCheck, Progress};
 use bmahs_protocol::{DeviceId, Fields, Token};
-use bmahs_source::{ContextExt, SharedApprover};
+use bmahs_source::{Actor, ContextExt, SharedApprover};
 pub use call::{CallArgs, CallTarget, Intent};
 use futures_util::future::join_all;
 pub(crate) use hooks::{AimedTouch, MediaHooks};
@@ -43,10 +43,12 @@ use crate::{
     pause::Pause,
     policy::{Policy, Rights},
     registry::{Entry, Registry},
+    text,
 };
 
 /// Closing a session takes this long at most. Clients kill a server two seconds after they close its input.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(1100);
+const MAX_CLIENT_NAME_BYTES: usize = 40;
 
 /// One owner's way to the devices. [`Owner::new`](crate::owner::Owner::new) opens one.
 pub struct Session {
@@ -55,6 +57,9 @@ pub struct Session {
     pub policy: Policy,
     pub gateway: Arc<Gateway>,
     options: SessionOptions,
+    actor: Arc<Actor>,
+    /// This is the owner under the name that it gave itself last, so that a call with the same name allocates nothing.
+    named_actor: Mutex<Arc<Actor>>,
     leases: Arc<OwnerLeases>,
     hooks: Arc<dyn MediaHooks>,
     running_calls: TaskTracker,
@@ -77,6 +82,8 @@ pub struct SessionOptions {
     pub is_given_tokens: bool,
     /// This is true for a person at the console, whom the pause does not stop.
     pub is_operator: bool,
+    /// History says that this is who acted.
+    pub actor: Actor,
     pub rights: Rights,
     /// This fails once the token that the owner came with has been revoked.
     pub credential: LastCheck,
@@ -99,11 +106,14 @@ impl Session {
         let own_names = gateway.registry().own_names.clone();
         let policy = Policy::new(gateway.settings(), own_names, options.rights.clone());
         let call_timeout = options.config.as_ref().unwrap_or(&gateway.config).call_timeout;
+        let actor = Arc::new(Actor { agent_id: owner.to_owned(), ..options.actor.clone() });
         Arc::new_cyclic(|this| Self {
             owner: owner.into(),
             policy,
             gateway: gateway.clone(),
             options,
+            named_actor: Mutex::new(actor.clone()),
+            actor,
             leases: gateway.leases.add_owner(owner.into(), call_timeout),
             hooks,
             running_calls: TaskTracker::new(),
@@ -120,6 +130,25 @@ impl Session {
         context.cancel = self.cancelled_on_leaving();
         context.progress = progress;
         context.with_approver(self.options.approver.clone())
+    }
+
+    /// Notes in `context` what the caller calls itself. One owner may stand for several clients that share a token.
+    pub fn name_client(&self, context: &mut Context, name: &str) {
+        let name = text::cut(name.trim(), MAX_CLIENT_NAME_BYTES);
+        let name = text::plain(&name);
+        if name.is_empty() {
+            return;
+        }
+        let mut named = self.named_actor.lock();
+        if named.client_name.as_deref() != Some(&name) {
+            *named = Arc::new(Actor { client_name: Some(name.into_owned()), ..Actor::clone(&self.actor) });
+        }
+        context.scope_mut().actor = Some(named.clone());
+    }
+
+    /// Returns who makes the call that has this context.
+    pub fn actor<'a>(&'a self, context: &'a Context) -> &'a Arc<Actor> {
+        context.scope().actor.as_ref().unwrap_or(&self.actor)
     }
 
     /// Finishes when the owner leaves.

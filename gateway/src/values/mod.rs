@@ -20,7 +20,7 @@ pub use device::{DeviceValues, ReadFailure};
 use device::{Editor, Shared};
 use parking_lot::Mutex;
 pub(crate) use record::Control;
-pub use reply::{MAX_AGE, READ_ACTIONS, read_operation};
+pub use reply::{MAX_AGE, READ_ACTIONS, read_needs_confirmation, read_operation};
 pub use running::{ReadGuard, RunningRead, RunningReads};
 use tokio::sync::broadcast;
 pub use update::{Cause, Measurement, Observer, Update};
@@ -85,6 +85,15 @@ impl Values {
             }
         }
         inner.shared.listeners.observers.push(observer);
+    }
+
+    /// Has `observer` told of every update from now on, until [`stop_observing`](Self::stop_observing).
+    pub(crate) fn observe_from_now(&self, observer: Arc<dyn Observer>) {
+        self.inner.lock().shared.listeners.observers.push(observer);
+    }
+
+    pub(crate) fn stop_observing(&self, observer: &dyn Observer) {
+        self.inner.lock().shared.listeners.observers.retain(|known| !std::ptr::addr_eq(&**known, observer));
     }
 
     /// Returns the updates of one device from now on. The subscription outlasts the device's leaving and coming back.

@@ -5,7 +5,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bmahs_protocol::{Call, DeviceId, Event, Failure, Fields, Hello};
-use bmahs_source::{ReportedValue, ValueReport, clock::Time};
+use bmahs_source::{Actor, ReportedValue, ValueReport, clock::Time};
 
 use super::{
     Cause, ReadFailure, Request, StoredValue, Ticket, Values,
@@ -71,6 +71,9 @@ impl Values {
                     Some(known) if known.ticket > request.ticket && !known.value.equals(new.value) => {}
                     Some(known) if !known.value.is_same_type(new.value) => {}
                     None if !is_declared(new.name) => {}
+                    Some(known) if was_so_already(known, new, request) => {
+                        editor.set(new, request.ticket, Cause::Device);
+                    }
                     _ => editor.set(new, request.ticket, control.cause_of(new)),
                 }
             }
@@ -121,15 +124,21 @@ impl Values {
 
 /// A control that a device has carried out.
 pub(crate) struct Control<'a> {
-    pub owner: &'a Arc<str>,
+    pub actor: &'a Arc<Actor>,
     pub call: &'a Call,
     pub result: &'a Fields,
 }
 
 impl Control<'_> {
     fn cause_of(&self, new: ReportedValue<'_>) -> Cause {
-        if asks_for(self.call, new.name, new.value) { Cause::Control(self.owner.clone()) } else { Cause::Device }
+        if asks_for(self.call, new.name, new.value) { Cause::Actor(self.actor.clone()) } else { Cause::Device }
     }
+}
+
+/// Returns true if a control has only confirmed a value. One that changed in an event just before the reply is its work.
+fn was_so_already(known: &StoredValue, new: ReportedValue<'_>, request: Request) -> bool {
+    let has_just_changed = known.ticket > request.ticket && known.changed.is_some_and(|time| time >= request.sent);
+    known.value.equals(new.value) && !has_just_changed
 }
 
 /// Returns true if a value that came with its age is the measurement that is known already.

@@ -25,6 +25,11 @@ pub fn read_operation(hello: &Hello) -> Option<&Operation> {
     operations.find(|operation| operation.any_of.is_empty() && operation.args.iter().all(|arg| !arg.required))
 }
 
+/// Returns true if a person at the device has to confirm each read. Nobody is shown the values of such a device.
+pub fn read_needs_confirmation(hello: &Hello) -> bool {
+    READ_ACTIONS.iter().any(|read| hello.security.confirmation(read).is_some())
+}
+
 /// Returns the values in a result or an event that came `at` this time. They are its fields, or those of its
 /// `readings`. Each is bare, or is an object with its `value` and perhaps its `unit` and `age_s`.
 pub(super) fn values_in<'a>(

@@ -32,7 +32,7 @@ impl Lamp {
     }
 
     fn reply_to_control(&self, request: Request, action: &str, result: Fields) {
-        let control = Control { owner: &"ann".into(), call: &call(action, Fields::new()), result: &result };
+        let control = Control { actor: &Arc::default(), call: &call(action, Fields::new()), result: &result };
         self.store.record_control(&self.hello, request, &control, at(0));
     }
 
@@ -182,7 +182,7 @@ fn only_what_a_control_asked_for_is_put_down_to_its_owner() {
     let mut updates = lamp.store.subscribe(lamp.hello.id());
     lamp.reply_to_control(lamp.send(), "on", fields! { "on": true, "level": 70 });
     let causes: Vec<_> = measurements(&mut updates).into_iter().map(|new| (new.is_change, new.cause)).collect();
-    assert_eq!(causes, [(true, Cause::Control("ann".into())), (true, Cause::Device)]);
+    assert_eq!(causes, [(true, Cause::Actor(Arc::default())), (true, Cause::Device)]);
 
     for (action, args, name, value, is_asked_for) in [
         ("off", fields! {}, "on", json!(false), true),

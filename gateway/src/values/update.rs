@@ -3,6 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bmahs_protocol::DeviceId;
+use bmahs_source::Actor;
 use tokio::sync::broadcast;
 
 use super::StoredValue;
@@ -35,13 +36,13 @@ pub struct Measurement {
     pub lifetime: Option<Duration>,
 }
 
-/// Why a value is what it is.
+/// Who made something happen.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Cause {
     /// The device reported it, and nothing more is certain.
     Device,
-    /// A control of this owner asked for the value, and its reply confirmed it.
-    Control(Arc<str>),
+    /// A client or a rule did it. For a value, its control asked for that, and it changed before the reply confirmed it.
+    Actor(Arc<Actor>),
 }
 
 /// Follows the values of all devices.

@@ -25,6 +25,7 @@ pub struct EventFilter {
 
 /// A condition on one reading. With both bounds the value must be between them, or outside them if `above` is the
 /// greater.
+#[derive(Clone)]
 pub struct Threshold {
     pub reading: String,
     pub above: Option<f64>,
@@ -32,6 +33,13 @@ pub struct Threshold {
 }
 
 impl EventFilter {
+    /// Returns the threshold, if a value that came in no event can meet it too.
+    pub(super) fn threshold_for_values(&self) -> Option<&Threshold> {
+        let threshold = self.threshold.as_ref()?;
+        let has_bound = threshold.above.is_some() || threshold.below.is_some();
+        if has_bound && self.admits_kind(Happening::Readings) { Some(threshold) } else { None }
+    }
+
     /// Returns true if an event of this kind could pass.
     pub(super) fn admits_kind(&self, kind: Happening) -> bool {
         (self.kinds.is_empty() || self.kinds.contains(&kind))

@@ -3,19 +3,22 @@
 mod filter;
 mod reader;
 mod readings;
+mod watch;
 
-use std::{pin::pin, time::Duration};
+use std::{future, pin::pin, time::Duration};
 
 use bmahs_device::Context;
 use bmahs_protocol::{DeviceId, Failure, Fields};
 pub use filter::{EventFilter, Threshold};
 use reader::{JournalReader, could_see, missed_event};
-use readings::{already_met, check_reading};
+use readings::{already_met, check_reading, is_polled};
 use tokio::time::{self, Instant, sleep};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
 };
+
+use watch::ValueWatch;
 
 use crate::{
     directory::QUICK_TIMEOUT, failures, journal::Cursor, journal::Happening, registry::Registry, session::Session,
@@ -64,6 +67,7 @@ pub async fn events(
     if events.is_empty() || cursor.is_some() {
         check_reading(session, filter, &devices)?;
     }
+    let values = ValueWatch::start(session, filter, &devices);
     let mut reader = JournalReader::new(session, filter, &devices, start);
     if cursor.is_none() && !filter.kinds.contains(&Happening::Arrived) {
         // The arrivals so far are only the gateway's first look around.
@@ -74,14 +78,18 @@ pub async fn events(
     let deadline = timer.deadline().max(Instant::now());
     let mut more = reader.read_page(&mut events);
     let mut has_timed_out = false;
+    let mut polling = pin!(or_never(values.as_ref().map(ValueWatch::poll)));
     while events.is_empty() && !has_timed_out {
         context.progress.report("Waiting for an event.");
         tokio::select! {
             _ = journal_end.changed() => {}
+            () = or_never(values.as_ref().map(ValueWatch::changed)) => {}
+            () = &mut polling => {}
             () = &mut timer => has_timed_out = true,
             () = context.cancel.cancelled() => return Err(failures::cancelled()),
         }
         more = reader.read_page(&mut events);
+        events.extend(values.iter().flat_map(ValueWatch::take_events));
     }
 
     let registry = session.registry();
@@ -92,7 +100,15 @@ pub async fn events(
         events.insert(0, notice);
     }
     let cursor = registry.journal.cursor(reader.position());
-    Ok(EventPage { events, cursor, more, mute: without_events(&registry, &devices) })
+    Ok(EventPage { events, cursor, more, mute: without_events(session, &registry, filter, &devices) })
+}
+
+/// Awaits `work` if there is any, and otherwise never finishes.
+async fn or_never(work: Option<impl Future<Output = ()>>) {
+    match work {
+        Some(work) => work.await,
+        None => future::pending().await,
+    }
 }
 
 /// Returns the position in the journal that `cursor` stands for. If the cursor is of an earlier run of the gateway,
@@ -150,13 +166,14 @@ async fn listen(session: &Session, devices: &[DeviceId], context: &Context) -> D
     guard
 }
 
-/// Returns those of `devices` that are on the LAN and declare no events.
-fn without_events(registry: &Registry, devices: &[DeviceId]) -> Vec<DeviceId> {
+/// Returns those of `devices` that are on the LAN, declare no events, and are not read in their place.
+fn without_events(session: &Session, registry: &Registry, filter: &EventFilter, devices: &[DeviceId]) -> Vec<DeviceId> {
     let mut mute = Vec::new();
     for id in devices {
         if let Some(entry) = registry.get(id)
             && entry.address().is_some()
             && entry.hello.as_ref().is_some_and(|hello| !hello.notifies)
+            && !is_polled(session, filter, entry)
         {
             mute.push(entry.id().clone());
         }

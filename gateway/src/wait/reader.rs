@@ -177,7 +177,7 @@ impl<'a> JournalReader<'a> {
     fn is_in_audience(&self, record: &Record) -> bool {
         match &record.audience {
             Audience::Anyone => true,
-            Audience::Allowed(action) => self.session.policy.permits_unasked(&record.device, action),
+            Audience::Allowed(actions) => self.session.policy.may_read(&record.device, actions.iter().copied()),
             Audience::Owner(owner) => *owner == self.session.owner,
         }
     }

@@ -10,26 +10,22 @@ use serde_json::Value;
 use super::{EventFilter, Threshold};
 use crate::{
     journal::Happening,
-    look::{self, Look},
+    look::{self, Look, ReadCost},
     registry::{Entry, Registry},
     session::Session,
     text,
-    values::READ_ACTIONS,
+    values::{READ_ACTIONS, StoredValue},
 };
 
 const MAX_CANDIDATES: usize = 24;
 /// A wait that names no device tells of this many at most whose readings are past its threshold.
-const MAX_ALREADY_MET: usize = 50;
+pub(super) const MAX_FROM_STORE: usize = 50;
 /// A value that has to be read is current for this long.
-const MAX_AGE: Duration = Duration::from_secs(5);
+pub(super) const MAX_AGE: Duration = Duration::from_secs(5);
 
 /// Returns an event for each device whose current value is past the threshold. Devices that were named are read first.
 pub(super) async fn already_met(session: &Session, filter: &EventFilter, devices: &[DeviceId]) -> Vec<Fields> {
-    let Some(threshold) = &filter.threshold else { return Vec::new() };
-    let has_bound = threshold.above.is_some() || threshold.below.is_some();
-    if !has_bound || !filter.admits_kind(Happening::Readings) {
-        return Vec::new();
-    }
+    let Some(threshold) = filter.threshold_for_values() else { return Vec::new() };
     Look::new(session, MAX_AGE).refresh(devices).await;
 
     let registry = session.registry();
@@ -39,16 +35,27 @@ pub(super) async fn already_met(session: &Session, filter: &EventFilter, devices
     };
     entries.retain(|entry| filter.types.admits(&entry.identity().kind));
     let events = entries.into_iter().filter_map(|entry| event_if_met(session, entry, threshold));
-    events.take(MAX_ALREADY_MET).collect()
+    events.take(MAX_FROM_STORE).collect()
 }
 
 fn event_if_met(session: &Session, entry: &Entry, threshold: &Threshold) -> Option<Fields> {
     let now = Time::now();
     let store = &session.gateway.directory.values;
     let stored = store.with(entry.id(), |values| values.fresh(&threshold.reading, MAX_AGE, now).cloned())?;
-    if !threshold.admits(stored.value.as_number()) || !look::may_see_values(session, entry) {
+    if !threshold.admits(stored.value.as_number()) {
         return None;
     }
+    let mut event = reading_event(session, entry, &stored)?;
+    event.insert("already".into(), true.into());
+    Some(event)
+}
+
+/// Returns a stored value as the event that its device might have sent, unless the owner may not see it.
+pub(super) fn reading_event(session: &Session, entry: &Entry, stored: &StoredValue) -> Option<Fields> {
+    if !look::may_see_values(session, entry) {
+        return None;
+    }
+    let now = Time::now();
     let mut reading = fields! { "value": stored.value.to_json(), "age_s": stored.measured.age(now).as_secs() };
     if !stored.unit().is_empty() {
         reading.insert("unit".into(), stored.unit().into());
@@ -56,8 +63,7 @@ fn event_if_met(session: &Session, entry: &Entry, threshold: &Threshold) -> Opti
     let mut readings = Fields::from_iter([(stored.name().to_owned(), reading.into())]);
     entry.secrets().hide(&mut readings);
     let event = Happening::Readings.name();
-    let time = Time::now().to_local_string();
-    Some(fields! { "event": event, "device": entry.id(), "time": time, "readings": readings, "already": true })
+    Some(fields! { "event": event, "device": entry.id(), "time": now.to_local_string(), "readings": readings })
 }
 
 /// Fails if the wanted reading is known to be one that none of `devices` reports. In doubt it lets the wait begin.
@@ -73,24 +79,23 @@ pub(super) fn check_reading(session: &Session, filter: &EventFilter, devices: &[
         let Some(entry) = registry.get(id) else { return Ok(()) };
         let Some(hello) = &entry.hello else { return Ok(()) };
         // An owner who may not read the device must not learn here what it measures.
-        if READ_ACTIONS.iter().any(|read| hello.operation(read).is_some() && !session.policy.permits(id, read)) {
+        if !look::may_see_values(session, entry) {
             return Ok(());
         }
         let mut names = BTreeSet::new();
-        if hello.notifies {
+        let is_heard = hello.notifies || is_polled(session, filter, entry);
+        if is_heard {
             names = declared_readings(entry, hello);
-            if look::may_see_values(session, entry) {
-                let values = session.gateway.directory.values.of(id);
-                let comparable = values.all().iter().filter(|stored| stored.value.as_number().is_some());
-                names.extend(comparable.map(|stored| stored.name().to_owned()));
-            }
+            let values = session.gateway.directory.values.of(id);
+            let comparable = values.all().iter().filter(|stored| stored.value.as_number().is_some());
+            names.extend(comparable.map(|stored| stored.name().to_owned()));
             // No hello declares the data of a named event.
             if names.contains(reading) || filter.name.is_some() {
                 return Ok(());
             }
         }
         names.extend(event_fields(&registry, id));
-        if names.contains(reading) || (hello.notifies && names.is_empty()) {
+        if names.contains(reading) || (is_heard && names.is_empty()) {
             return Ok(());
         }
         let secrets = entry.secrets();
@@ -100,6 +105,12 @@ pub(super) fn check_reading(session: &Session, filter: &EventFilter, devices: &[
         }
     }
     Err(refusal(reading, &candidates))
+}
+
+/// Returns true if a wait that names the device reads it again and again.
+pub(super) fn is_polled(session: &Session, filter: &EventFilter, entry: &Entry) -> bool {
+    let is_cheap = |read| ReadCost::of(entry, read) == ReadCost::Cheap;
+    filter.threshold_for_values().is_some() && look::permitted_read(session, entry).is_some_and(is_cheap)
 }
 
 /// Returns the readings that a device says it has.

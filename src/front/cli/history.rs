@@ -166,12 +166,22 @@ fn entry_row(entry: &Fields, names: &Fields) -> [String; 4] {
     if entry.contains_key("first_seen") {
         words.push("(first seen)".into());
     }
-    let by = match (entry.contains_key("by"), entry.contains_key("rule")) {
-        (false, _) => "reported by the device".to_owned(),
-        (true, false) => cell(entry, "by"),
-        (true, true) => format!("rule {} of {}", cell(entry, "rule"), cell(entry, "by")),
-    };
-    [cell(entry, "time"), device_name(entry, names), words.join(" "), by]
+    [cell(entry, "time"), device_name(entry, names), words.join(" "), cause(entry)]
+}
+
+fn cause(entry: &Fields) -> String {
+    if !entry.contains_key("by") {
+        return "reported by the device".to_owned();
+    }
+    let mut cause = cell(entry, "by");
+    // These two are quoted, since a client chose them.
+    if let Some(name) = entry.get("calls_itself") {
+        cause = format!("{cause} that calls itself {name}");
+    }
+    if let Some(rule) = entry.get("rule") {
+        cause = format!("the rule {rule} of {cause}");
+    }
+    cause
 }
 
 fn csv_line(row: &Fields) -> String {

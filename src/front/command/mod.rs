@@ -16,7 +16,7 @@ use bmahs_gateway::{
     wait::{self, EventFilter},
 };
 use bmahs_protocol::{Failure, Fields, Hello, Operation, Outcome, Token, common, fields};
-use bmahs_source::{ContextExt, SharedApprover, clock::Time};
+use bmahs_source::{Actor, ContextExt, Origin, SharedApprover, clock::Time};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -106,6 +106,7 @@ impl CommandSession {
             wait: options.wait,
             is_given_tokens: options.token.is_some(),
             approver,
+            actor: Actor::from_origin(Origin::CommandLine),
             ..SessionOptions::default()
         };
         let owner = Owner::new(gateway, agent_id, session_options);

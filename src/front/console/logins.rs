@@ -15,6 +15,7 @@ use bmahs_gateway::{
     session::{Session, SessionOptions},
 };
 use bmahs_protocol::{Fields, fields};
+use bmahs_source::{Actor, Origin};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
@@ -163,20 +164,22 @@ impl FromRequestParts<Arc<Console>> for Operator {
         };
         // No owner over MCP can have this id: theirs go on with `--`, `-http` or `-s` and a number.
         let mut agent = format!("{}-console", console.gateway.config.agent_id);
+        let mut actor = Actor::from_origin(Origin::Console);
         if let LoginMethod::Token(token) = method {
             let credentials = console.auth.credentials()?;
             let Some(name) = credentials.operator_name(&token) else {
                 return Err(unauthorized("Sign in to the console first."));
             };
             agent = format!("{agent}-{name}");
+            actor.token_name = Some(name.to_owned());
         }
-        let operator = table.operators.entry(method).or_insert_with(|| Self::new(console, &agent, method));
+        let operator = table.operators.entry(method).or_insert_with(|| Self::new(console, &agent, actor, method));
         Ok(operator.clone())
     }
 }
 
 impl Operator {
-    fn new(console: &Console, agent: &str, method: LoginMethod) -> Self {
+    fn new(console: &Console, agent: &str, actor: Actor, method: LoginMethod) -> Self {
         let credential = match method {
             LoginMethod::Token(token) => {
                 console.auth.last_check(move |credentials| credentials.operator_name(&token).is_some())
@@ -185,8 +188,13 @@ impl Operator {
         };
         let rights = Rights { read_only: true, ..Rights::default() };
         let viewer_options = SessionOptions { rights, credential: credential.clone(), ..SessionOptions::default() };
-        let options =
-            SessionOptions { is_operator: true, credential, approver: console.approver(), ..SessionOptions::default() };
+        let options = SessionOptions {
+            is_operator: true,
+            actor,
+            credential,
+            approver: console.approver(),
+            ..SessionOptions::default()
+        };
         Self {
             owner: Owner::new(&console.gateway, agent, options),
             viewer: Owner::new(&console.gateway, &OwnerKind::Viewer.agent_id(agent), viewer_options).session,

@@ -13,6 +13,7 @@ use bmahs_gateway::{
     owner::Owner,
     session::{Session, SessionOptions},
 };
+use bmahs_source::Actor;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use rmcp::transport::streamable_http_server::{
@@ -301,6 +302,7 @@ impl HttpOwner {
         let client = OwnerKind::HttpClient { credential: credential.name.as_deref(), client: scope.client_name() };
         let held = credential.clone();
         let options = SessionOptions {
+            actor: Actor { token_name: credential.name.clone(), ..Actor::default() },
             rights: credential.rights.clone(),
             credential: auth.last_check(move |credentials| credentials.contains(&held)),
             credential_id: credential.stored_id(),

@@ -39,6 +39,9 @@ pub const MAX_MESSAGE: usize = 4 << 20;
 /// This key of a call's `_meta` gives the milliseconds for which the call was queued on its way here. A pause in that
 /// time stops it too.
 pub(super) const WAITED_KEY: &str = "bmahs/waitedMs";
+/// A request of the 2026 revision has no handshake. It has the second of these keys in its `_meta`, and may have the first.
+const CLIENT_INFO_KEY: &str = "io.modelcontextprotocol/clientInfo";
+const PROTOCOL_VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 /// A quicker call reports no progress, and no call reports it more often.
 const PROGRESS_DELAY: Duration = Duration::from_millis(500);
 const CLOSED_POLL_INTERVAL: Duration = Duration::from_secs(10);
@@ -84,6 +87,21 @@ impl McpServer {
         match &self.command {
             Some(command) => command.context(progress),
             None => self.toolbox.session().context(progress),
+        }
+    }
+
+    /// Notes what the client calls itself. rmcp's `client_info` would copy all that it has said, on every call.
+    fn name_client(&self, context: &mut Context, request: &RequestContext<RoleServer>) {
+        if self.command.is_some() {
+            return;
+        }
+        let session = self.toolbox.session();
+        if let Some(name) = request.meta.get(CLIENT_INFO_KEY).and_then(|info| info["name"].as_str()) {
+            session.name_client(context, name);
+        } else if !request.meta.contains_key(PROTOCOL_VERSION_KEY)
+            && let Some(handshake) = request.peer.peer_info()
+        {
+            session.name_client(context, &handshake.client_info.name);
         }
     }
 
@@ -136,6 +154,7 @@ impl ServerHandler for McpServer {
             _ => approval::Elicitor::new(&self.toolbox, &call, &request),
         };
         let mut context = self.context(progress);
+        self.name_client(&mut context, &request);
         if let Some(waited) = request.meta.get(WAITED_KEY).and_then(Value::as_u64) {
             context.asked = context.asked.checked_sub(Duration::from_millis(waited)).unwrap_or(context.asked);
         }

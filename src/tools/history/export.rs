@@ -14,12 +14,12 @@ use serde_json::Value;
 
 use super::{
     requested_span, select,
-    show::{number, period_time, qualifiers},
+    show::{actor_fields, number, period_time, qualifiers},
 };
 
 pub const EXPORT_TOOL: &str = "bmahs_history_export";
 /// A row has some of these keys.
-pub const COLUMNS: [&str; 16] = [
+pub const COLUMNS: [&str; 18] = [
     "time",
     "device",
     "device_name",
@@ -31,7 +31,9 @@ pub const COLUMNS: [&str; 16] = [
     "max",
     "seconds",
     "by",
+    "calls_itself",
     "rule",
+    "agent_id",
     "outcome",
     "changed_sometime_after",
     "first_seen",
@@ -100,11 +102,10 @@ fn entry_fields(stored: &DeviceEntry) -> Fields {
     let DeviceEntry { topic, entry, .. } = stored;
     let value: Value = serde_json::from_str(&entry.value).unwrap_or_default();
     let mut fields = fields! { "kind": topic.kind.name(), "name": topic.name, "value": value };
-    fields.extend(match &entry.cause {
-        Cause::Device => Fields::new(),
-        Cause::Client(client) => fields! { "by": client },
-        Cause::Rule { maker, name } => fields! { "by": maker, "rule": name },
-    });
+    if let Cause::Actor(actor) = &entry.cause {
+        fields.extend(actor_fields(actor));
+        fields.insert("agent_id".into(), actor.agent_id.clone().into());
+    }
     fields.extend(qualifiers(entry));
     fields
 }

@@ -56,7 +56,7 @@ pub(super) async fn call(session: &Session, call: &Call, context: &Context) -> R
     if call.args().contains_key("until") {
         result.insert("until".into(), Time::from(span.end).to_local_string().into());
     }
-    result.extend(show::answer(session, &selection, &answer, is_overview));
+    result.extend(show::answer(session, session.actor(context), &selection, &answer, is_overview));
     let notes = notes(&answer, &caveats, span.start);
     if !notes.is_empty() {
         result.insert("note".into(), notes.join(" ").into());

@@ -6,6 +6,7 @@ use bmahs_device::Context;
 use bmahs_gateway::{
     failures,
     history::Description,
+    look,
     registry::Entry,
     session::Session,
     text::{self, fold},
@@ -113,6 +114,11 @@ fn describe_present(session: &Session, id: &str) -> Option<Description> {
 
 /// Returns true if the owner may read the device under each of its names.
 fn may_see(session: &Session, id: &str, description: &Description) -> bool {
+    // The hello of a device that is present may withhold more than the names of its actions show.
+    let is_withheld = |entry: &Entry| entry.hello.is_some() && !look::may_see_values(session, entry);
+    if session.registry().get(id).is_some_and(is_withheld) {
+        return false;
+    }
     let actions = || description.actions.iter().map(String::as_str);
     // Denying a device's own `history` must not leave this way to the same.
     let has_own_history = actions().any(|action| action == ACTION);

@@ -5,18 +5,24 @@ use std::collections::BTreeSet;
 use bmahs_gateway::{
     history::{Answer, Cause, DeviceCurve, DeviceEntry, Entry, Kind, Timing, figures},
     session::Session,
-    values::meaning,
 };
 use bmahs_protocol::{DeviceId, Fields, fields};
-use bmahs_source::{clock::Time, history::Summary};
+use bmahs_source::{Actor, Origin, clock::Time, history::Summary};
 use serde_json::{Value, json};
 
 use super::select::Selection;
+use crate::tools::meaning::meaning;
 
 /// Only this many curves come with their points. The others have their extremes and their mean.
 const MAX_CURVES_WITH_POINTS: usize = 6;
 
-pub(super) fn answer(session: &Session, selection: &Selection, answer: &Answer, is_overview: bool) -> Fields {
+pub(super) fn answer(
+    session: &Session,
+    caller: &Actor,
+    selection: &Selection,
+    answer: &Answer,
+    is_overview: bool,
+) -> Fields {
     let mut curves: Vec<_> = answer.curves.iter().collect();
     if is_overview {
         curves.retain(|shown| varies(shown));
@@ -44,16 +50,14 @@ pub(super) fn answer(session: &Session, selection: &Selection, answer: &Answer, 
     };
     let has_points = !is_overview && curves.iter().filter(|shown| varies(shown)).count() <= MAX_CURVES_WITH_POINTS;
     let numbers: Vec<_> = curves.iter().map(|it| curve(session, about(&it.device), it, has_points)).collect();
-    let timeline = |entries: &[DeviceEntry]| entries.iter().map(|it| entry(session, about(&it.device), it)).collect();
+    let timeline =
+        |entries: &[DeviceEntry]| entries.iter().map(|it| entry(session, caller, about(&it.device), it)).collect();
     for (key, list) in
         [("numbers", numbers), ("before", timeline(&answer.earlier_entries)), ("timeline", timeline(&answer.entries))]
     {
         if !list.is_empty() {
             result.insert(key.into(), list.into());
         }
-    }
-    if entries().any(|shown| matches!(&shown.entry.cause, Cause::Client(client) if *client == session.owner)) {
-        result.insert("you".into(), (*session.owner).into());
     }
     result
 }
@@ -99,7 +103,7 @@ fn curve(session: &Session, mut fields: Fields, shown: &DeviceCurve, has_points:
     fields
 }
 
-fn entry(session: &Session, device: Fields, shown: &DeviceEntry) -> Fields {
+fn entry(session: &Session, caller: &Actor, device: Fields, shown: &DeviceEntry) -> Fields {
     let DeviceEntry { topic, entry, .. } = shown;
     let mut fields = fields! { "time": entry.at.to_local_string() };
     fields.extend(device);
@@ -117,10 +121,22 @@ fn entry(session: &Session, device: Fields, shown: &DeviceEntry) -> Fields {
     }
     fields.extend(match &entry.cause {
         Cause::Device => fields! { "reported_by": "device" },
-        Cause::Client(client) => fields! { "by": client },
-        Cause::Rule { maker, name } => fields! { "by": maker, "rule": name },
+        // Every command has the same agent id, so an earlier one is not the caller.
+        Cause::Actor(actor) if **actor == *caller && caller.origin == Origin::Mcp => fields! { "by": "you" },
+        Cause::Actor(actor) => actor_fields(actor),
     });
     fields.extend(qualifiers(entry));
+    fields
+}
+
+/// Returns who acted. A client's own word has a key to itself, so that it cannot pass for a token, a rule or the operator.
+pub(super) fn actor_fields(actor: &Actor) -> Fields {
+    let mut fields = fields! { "by": actor.describe() };
+    for (key, text) in [("calls_itself", &actor.client_name), ("rule", &actor.rule)] {
+        if let Some(text) = text {
+            fields.insert(key.into(), text.clone().into());
+        }
+    }
     fields
 }
 
@@ -140,13 +156,18 @@ pub(super) fn qualifiers(entry: &Entry) -> Fields {
     fields
 }
 
-/// Returns a state as the list of devices shows it, where a peripheral's door is open or closed.
+/// Returns a state as the list of devices shows it, where a door is open or closed.
 fn state_value(session: &Session, device: &str, name: &str, value: Value) -> Value {
-    let is_peripheral = session.policy.settings().devices.peripheral_ids().is_peripheral(device);
-    match value {
-        Value::Bool(state) if is_peripheral => meaning(name, state).map_or(value, Value::from),
-        _ => value,
+    let Value::Bool(state) = value else { return value };
+    let registry = session.registry();
+    let entry = registry.get(device);
+    let hello = entry.and_then(|entry| entry.hello.as_deref());
+    let Some(words) = meaning(session, device, hello, name, state) else { return value };
+    let mut words = words.into_owned();
+    if let Some(entry) = entry {
+        entry.secrets().hide_in_text(&mut words);
     }
+    words.into()
 }
 
 /// Returns a number without the `.0` of a whole one.

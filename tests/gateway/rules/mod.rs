@@ -81,7 +81,7 @@ fn a_timer_runs_under_its_makers_name_and_gives_the_device_back() {
     let off = socket.seen().into_iter().find(|seen| seen.action == "off").unwrap();
     assert_eq!(off.params["agent"], "ann--rule:socket off");
     let timeline = client.ok("bmahs_history", json!({ "device": "socket" }))["timeline"].to_string();
-    assert!(timeline.contains(r#""by":"ann","rule":"socket off""#), "{timeline}");
+    assert!(timeline.contains(r#""by":"an MCP client","calls_itself":"test","rule":"socket off""#), "{timeline}");
     eventually("it is audited", || product.run(&["audit"]).stdout.contains("ann--rule:socket off"));
 }
 

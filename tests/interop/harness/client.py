@@ -71,7 +71,7 @@ class Gateway:
             assert self.process.stdin
             self._input, self._output = self.process.stdin, Lines(self.process.stdout)
         client = {"name": "interop", "version": "1"}
-        self.request("initialize", protocolVersion="2025-11-25", capabilities={}, clientInfo=client)
+        self.greeting = self.request("initialize", protocolVersion="2025-11-25", capabilities={}, clientInfo=client)
         self._send(method="notifications/initialized")
 
     def request(self, method: str, **params: Any) -> Json:

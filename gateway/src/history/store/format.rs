@@ -10,7 +10,8 @@ pub static FORMAT: Format = Format { version: 1, schema: &[SCHEMA], check, salva
 ///
 /// Periods are in order of time, so a save for every sensor touches only the last few pages. In a series and a topic,
 /// `first` and `last` say when it was heard of. An entry's `earliest` is null if its time is exact, and 0 if the value
-/// was seen for the first time. Its `writer` is a random number that tells processes apart.
+/// was seen for the first time. Its `writer` is a random number that tells processes apart. Its last five
+/// columns say who acted, and are null if the device reported it.
 const SCHEMA: &str = "
 CREATE TABLE devices (id TEXT PRIMARY KEY, names TEXT NOT NULL, actions TEXT NOT NULL) STRICT;
 CREATE TABLE erasures (device TEXT PRIMARY KEY, at INTEGER NOT NULL) STRICT;
@@ -29,7 +30,8 @@ CREATE TABLE topics (
 ) STRICT;
 CREATE TABLE entries (
  id INTEGER PRIMARY KEY, topic INTEGER NOT NULL, at INTEGER NOT NULL, earliest INTEGER, value TEXT NOT NULL,
- client TEXT, rule TEXT, outcome TEXT, skipped INTEGER NOT NULL, writer INTEGER NOT NULL
+ outcome TEXT, skipped INTEGER NOT NULL, writer INTEGER NOT NULL,
+ origin TEXT, agent TEXT, token TEXT, client TEXT, rule TEXT
 ) STRICT;
 CREATE INDEX entries_by_topic ON entries (topic, at);
 CREATE INDEX entries_by_time ON entries (at);
@@ -37,7 +39,7 @@ CREATE TRIGGER entry_added AFTER INSERT ON entries BEGIN UPDATE topics SET count
 CREATE TRIGGER entry_deleted AFTER DELETE ON entries BEGIN UPDATE topics SET count = count - 1 WHERE id = old.topic; END;
 CREATE TRIGGER topic_deleted AFTER DELETE ON topics BEGIN DELETE FROM entries WHERE topic = old.id; END;";
 
-const ENTRY_COLUMNS: &str = "topic, at, earliest, value, client, rule, outcome, skipped, writer";
+const ENTRY_COLUMNS: &str = "topic, at, earliest, value, outcome, skipped, writer, origin, agent, token, client, rule";
 /// This is the place of `value` among the [`ENTRY_COLUMNS`].
 const VALUE_COLUMN: usize = 3;
 
@@ -89,7 +91,7 @@ fn salvage(damaged: &DamagedFile, new: &Connection) -> Result<String, Error> {
         periods += damaged.copy_rows("start", &rows, new, insert_period)?;
     }
     let insert_entry = format!(
-        "INSERT INTO entries ({ENTRY_COLUMNS}) SELECT id, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9 FROM topics WHERE id = ?1"
+        "INSERT INTO entries ({ENTRY_COLUMNS}) SELECT id, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12 FROM topics WHERE id = ?1"
     );
     let mut entries = 0;
     damaged.scan("rowid", &format!("{ENTRY_COLUMNS} FROM entries WHERE"), |row| {

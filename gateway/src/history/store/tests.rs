@@ -131,7 +131,8 @@ fn a_clock_that_leaps_ahead_costs_one_period_and_two_entries() {
 
 #[test]
 fn what_two_processes_both_saw_is_stored_once_whichever_saves_first() {
-    let by_ann = Entry { cause: Cause::Client("ann".into()), ..reported(60_020, true) };
+    let ann = Cause::Actor(Arc::new(bmahs_source::Actor { agent_id: "ann".into(), ..Default::default() }));
+    let by_ann = Entry { cause: ann.clone(), ..reported(60_020, true) };
     let ours = [
         entries(Kind::State, "on", [seen(0, false), by_ann, reported(60_500, false)]),
         entries(Kind::Event, "press", [reported(90_000, "{}"), reported(90_400, "{}")]),
@@ -146,7 +147,7 @@ fn what_two_processes_both_saw_is_stored_once_whichever_saves_first() {
         let stored = stored_entries(&mut first);
         let values: Vec<_> = stored.iter().map(|entry| &*entry.value).collect();
         assert_eq!(values, ["false", "true", "false", "{}", "{}", "{}"]);
-        assert_eq!((stored[0].at, &stored[1].cause), (time(0), &Cause::Client("ann".into())));
+        assert_eq!((stored[0].at, &stored[1].cause), (time(0), &ann));
     }
 }
 
@@ -212,6 +213,9 @@ fn erasing_also_drops_what_another_process_had_not_saved_yet() {
     second.erase("hall", time(500)).unwrap();
     save(&mut first, numbers("hall", [(300, 2.0)]));
     assert_eq!(["periods", "entries", "devices"].map(|table| count(&mut first, table)), [0; 3]);
+
+    save(&mut first, entries(Kind::Event, "press", [reported(400, "1"), reported(550, "2")]));
+    assert_eq!(stored_entries(&mut first), [reported(550, "2")]);
 
     save(&mut first, DeviceBatch { since: time(600), ..numbers("hall", [(600, 3.0)]) });
     assert_eq!(level(&mut first, &[], HOUR), Some([3.0; 3]));

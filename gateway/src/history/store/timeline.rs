@@ -1,8 +1,8 @@
 //! The timeline on disk. What several processes have seen is stored once.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
-use bmahs_source::{clock::Time, history::DAY};
+use bmahs_source::{Actor, Origin, clock::Time, history::DAY};
 use bmahs_sqlite::Error;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
@@ -159,10 +159,11 @@ fn neighbour(db: &Connection, select: &str, topic: i64, at: i64) -> Result<Optio
 
 /// Names the cause of a change that is stored as merely reported.
 fn add_cause(db: &Connection, id: i64, cause: &Cause) -> Result<(), Error> {
-    let (client, rule) = cause_columns(cause);
-    if client.is_some() {
-        let update = "UPDATE entries SET client = ?, rule = ?, earliest = NULL WHERE id = ? AND client IS NULL";
-        db.prepare_cached(update)?.execute(params![client, rule, id])?;
+    if *cause != Cause::Device {
+        let [origin, agent, token, client, rule] = cause_columns(cause);
+        let update = "UPDATE entries SET origin = ?, agent = ?, token = ?, client = ?, rule = ?, earliest = NULL
+            WHERE id = ? AND origin IS NULL";
+        db.prepare_cached(update)?.execute(params![origin, agent, token, client, rule, id])?;
     }
     Ok(())
 }
@@ -189,10 +190,13 @@ fn insert(db: &Connection, topic: i64, entry: &Entry, timing: Timing, writer: i3
         Timing::After(time) => Some(time.millis()),
         Timing::FirstSeen => Some(FIRST_SEEN),
     };
-    let (client, rule) = cause_columns(&entry.cause);
-    let Entry { at, value, outcome, skipped, .. } = entry;
-    let mut insert = db.prepare_cached("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
-    insert.execute(params![topic, at.millis(), earliest, value, client, rule, outcome.as_deref(), skipped, writer])?;
+    let [origin, agent, token, client, rule] = cause_columns(&entry.cause);
+    let at = entry.at.millis();
+    let outcome = entry.outcome.as_deref();
+    let Entry { value, skipped, .. } = entry;
+    let mut insert = db.prepare_cached("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
+    insert
+        .execute(params![topic, at, earliest, value, outcome, skipped, writer, origin, agent, token, client, rule])?;
     Ok(())
 }
 
@@ -204,13 +208,23 @@ fn delete_oldest(db: &Connection, topic: i64, count: i64) -> Result<usize, Error
     Ok(db.prepare_cached(delete)?.execute([topic, count])?)
 }
 
-/// Returns the columns `client` and `rule`.
-fn cause_columns(cause: &Cause) -> (Option<&str>, Option<&str>) {
-    match cause {
-        Cause::Device => (None, None),
-        Cause::Client(client) => (Some(client), None),
-        Cause::Rule { maker, name } => (Some(maker), Some(name)),
-    }
+/// Returns the columns `origin`, `agent`, `token`, `client` and `rule`.
+fn cause_columns(cause: &Cause) -> [Option<&str>; 5] {
+    let Cause::Actor(actor) = cause else { return [None; 5] };
+    let Actor { agent_id, origin, token_name, client_name, rule } = &**actor;
+    [Some(origin.name()), Some(agent_id), token_name.as_deref(), client_name.as_deref(), rule.as_deref()]
+}
+
+fn read_cause(row: &Row) -> rusqlite::Result<Cause> {
+    let origin: Option<String> = row.get("origin")?;
+    let Some(origin) = origin.as_deref().and_then(Origin::from_name) else { return Ok(Cause::Device) };
+    Ok(Cause::Actor(Arc::new(Actor {
+        agent_id: row.get::<_, Option<String>>("agent")?.unwrap_or_default(),
+        origin,
+        token_name: row.get("token")?,
+        client_name: row.get("client")?,
+        rule: row.get("rule")?,
+    })))
 }
 
 fn read_entry(row: &Row) -> rusqlite::Result<Entry> {
@@ -219,16 +233,11 @@ fn read_entry(row: &Row) -> rusqlite::Result<Entry> {
         Some(FIRST_SEEN) => Timing::FirstSeen,
         Some(millis) => Timing::After(millis.into()),
     };
-    let cause = match (row.get::<_, Option<String>>("client")?, row.get::<_, Option<String>>("rule")?) {
-        (None, _) => Cause::Device,
-        (Some(client), None) => Cause::Client(client.into()),
-        (Some(maker), Some(name)) => Cause::Rule { maker: maker.into(), name: name.into() },
-    };
     Ok(Entry {
         at: row.get::<_, i64>("at")?.into(),
         timing,
         value: row.get("value")?,
-        cause,
+        cause: read_cause(row)?,
         outcome: row.get::<_, Option<String>>("outcome")?.map(Into::into),
         skipped: u32::try_from(row.get::<_, i64>("skipped")?).unwrap_or_default(),
     })

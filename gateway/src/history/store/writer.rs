@@ -50,11 +50,11 @@ impl<'a> Writer<'a> {
     pub fn write(&mut self, batches: &[DeviceBatch]) -> Result<(), Error> {
         let mut periods = Vec::new();
         for batch in batches {
-            if self.was_erased_since(&batch.id, batch.since.millis())? {
-                continue;
-            }
+            let erased_at = self.erasure_since(&batch.id, batch.since.millis())?;
             let mut is_stored = false;
-            for (name, unsaved) in &batch.series {
+            // A period cannot be split into what came before an erasure and what came after it.
+            let kept_series = if erased_at.is_some() { &[] } else { &batch.series[..] };
+            for (name, unsaved) in kept_series {
                 let Some(series) = self.open_series(&batch.id, name)? else { continue };
                 is_stored = true;
                 periods.extend(unsaved.0.iter().map(|(start, summary)| (*start, series, *summary)));
@@ -63,6 +63,10 @@ impl<'a> Writer<'a> {
                 }
             }
             for (topic, entries) in &batch.topics {
+                let entries: Vec<_> = entries.iter().filter(|entry| Some(entry.at.millis()) > erased_at).collect();
+                if entries.is_empty() {
+                    continue;
+                }
                 let Some(topic_id) = self.open_topic(&batch.id, topic)? else { continue };
                 is_stored = true;
                 self.added_entries += timeline::append(self.db, topic_id, topic.kind, entries, self.id)?;
@@ -119,11 +123,11 @@ impl<'a> Writer<'a> {
         Ok(Some(self.db.prepare_cached(insert)?.insert(params![key[0], key[1], key[2], self.now])?))
     }
 
-    /// Returns true if another process has erased the device since then. A time that is still to come was stamped
+    /// Returns when another process has erased the device since then, if one has. A time that is still to come was stamped
     /// before the clock was set back, and does not count.
-    fn was_erased_since(&self, device: &str, since: i64) -> Result<bool, Error> {
-        let mut select = self.db.prepare_cached("SELECT 1 FROM erasures WHERE device = ? AND at > ? AND at <= ?")?;
-        Ok(select.exists(params![device, since, self.now])?)
+    fn erasure_since(&self, device: &str, since: i64) -> Result<Option<i64>, Error> {
+        let mut select = self.db.prepare_cached("SELECT at FROM erasures WHERE device = ? AND at > ? AND at <= ?")?;
+        Ok(select.query_row(params![device, since, self.now], |row| row.get(0)).optional()?)
     }
 
     /// Returns true if the table can take another row of this device, perhaps after one has been evicted.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bmahs_device::{Context, Device, Events, Grants, Host, async_trait, follow};
 use bmahs_gateway::{
     Gateway,
+    agent::OwnerKind,
     directory::DeviceHandle,
     owner::Owner,
     policy::{READ, published_id},
@@ -12,6 +13,7 @@ use bmahs_gateway::{
     text,
 };
 use bmahs_protocol::{Call, Failure, Hello, Outcome};
+use bmahs_source::{Actor, Origin};
 use futures_util::StreamExt;
 use tokio_util::task::TaskTracker;
 
@@ -81,9 +83,12 @@ impl Device for Relay {
         let grants = if *allow_control { Grants::Operator } else { Grants::Network };
         let intent = if *allow_control { Intent::Any } else { Intent::OnlyRead };
         // A caller names itself, so the prefix keeps it from passing for the operator in the audit trail.
-        let owner = format!("lan:{}", text::brief(&context.owner, MAX_AGENT_LEN));
-        let session = Owner::new(gateway, &owner, SessionOptions::default()).session;
-        let context = Context { owner: session.owner.clone(), grants, asked: gateway.pause.now(), ..context };
+        let own_id = text::brief(&context.owner, MAX_AGENT_LEN);
+        let owner = OwnerKind::Relayed(&own_id).agent_id(&gateway.config.agent_id);
+        let options = SessionOptions { actor: Actor::from_origin(Origin::Lan), ..SessionOptions::default() };
+        let session = Owner::new(gateway, &owner, options).session;
+        let mut context = Context { owner: session.owner.clone(), grants, asked: gateway.pause.now(), ..context };
+        session.name_client(&mut context, &own_id);
         let _running = calls.token();
         let calling = session.call(
             CallTarget::Resolved(&self.handle),
