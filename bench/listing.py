@@ -48,7 +48,7 @@ def _demo(run: Run) -> Iterator[list[str]]:
     until(lambda: _value_names(gateway.ok("bmahs_devices")) >= LATE_VALUES, "the demo's values")
     house = gateway.ok("bmahs_devices")
     assert house["count"] == house["total"], house
-    size = _kilobytes(house)
+    size = _state_kilobytes(gateway)
     goal = verdict(f"{STATE_GOAL_KB} kB", size <= STATE_GOAL_KB)
     yield ["every device's state, in one call", f"{figure(size)} kB", goal]
     assert gateway.close() == 0
@@ -58,7 +58,7 @@ def _simulated(near: Host, binary: Path, *, is_ours: bool) -> Samples:
     time.sleep(REST_SECONDS)
     gateway = Gateway(near, binary, stderr=subprocess.DEVNULL)
     until(lambda: _is_whole(gateway, is_ours=is_ours), "the simulated devices")
-    size = _kilobytes(gateway.request("tools/list")) + _kilobytes(gateway.ok("bmahs_devices"))
+    size = _kilobytes(gateway.request("tools/list")) + _state_kilobytes(gateway)
     yield Row("`simulate`: `tools/list` and `bmahs_devices`, of which only ours has values", "kB", 2), size
     assert gateway.close() == 0
 
@@ -96,6 +96,12 @@ def _search(gateway: Gateway, reading: str, total: int) -> None:
 
 def _value_names(house: Json) -> set[str]:
     return {name for device in house["devices"] for name in device.get("values", {})}
+
+
+def _state_kilobytes(gateway: Gateway) -> float:
+    """Counts the text as the model gets it."""
+    result = gateway.request("tools/call", name="bmahs_devices", arguments={})
+    return len(result["content"][0]["text"].encode()) / 1e3
 
 
 def _kilobytes(result: Json) -> float:

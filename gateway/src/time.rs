@@ -20,6 +20,22 @@ const WEEKDAYS: [(&str, Weekday); 7] = [
     ("sunday", Weekday::Sunday),
 ];
 
+/// Each part of a day has its words, its start and its end.
+const PARTS_OF_DAYS: [(&str, &str, &str); 5] = [
+    ("last night", "yesterday 18:00", "today 08:00"),
+    ("this morning", "today 05:00", "today 12:00"),
+    ("this afternoon", "today 12:00", "today 18:00"),
+    ("this evening", "today 17:00", "tomorrow 00:00"),
+    ("tonight", "today 17:00", "tomorrow 00:00"),
+];
+
+/// One end of a span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Edge {
+    Start,
+    End,
+}
+
 /// A time as it was said. It is local unless it has an offset.
 #[derive(Clone, Copy, Debug)]
 pub enum SpokenTime {
@@ -78,6 +94,22 @@ impl SpokenTime {
         Some(Self::Distance(text.parse::<Span>().ok()?.abs()))
     }
 
+    /// Reads one end of a span in the past. That may also be said as `last night` or `last monday`.
+    pub fn parse_past(text: &str, edge: Edge, now: &ZonedDateTime) -> Option<Self> {
+        let words = text.trim().to_lowercase();
+        if let Some((_, start, end)) = PARTS_OF_DAYS.into_iter().find(|(name, ..)| *name == words) {
+            return Self::parse(if edge == Edge::Start { start } else { end });
+        }
+        let Some(day) = words.strip_prefix("last ") else { return Self::parse(text) };
+        match parse_on_day(day)? {
+            Self::OnDay(Day::Weekday(day), clock) if day == now.weekday() => {
+                Some(Self::OnDay(Day::FromToday(-7), clock))
+            }
+            on_day @ Self::OnDay(Day::Weekday(_), _) => Some(on_day),
+            _ => None,
+        }
+    }
+
     /// Returns the moment that is meant, or `None` if the calendar does not reach that far.
     pub fn resolve(self, now: &ZonedDateTime, direction: Direction) -> Option<ZonedDateTime> {
         let sign = if direction == Direction::Past { -1 } else { 1 };
@@ -119,6 +151,10 @@ pub fn past_span(
         (_, None) => now.clone(),
         // From Monday 22:00 until 06:00 ends on Tuesday.
         (Some(since @ (SpokenTime::OnDay(..) | SpokenTime::Exact(_))), Some(until @ SpokenTime::Clock(_))) => {
+            until.resolve(&since.resolve(now, Direction::Past)?, Direction::Future)?
+        }
+        // From 14:00 until 23:00 is today if that has begun, although it has not ended.
+        (Some(since @ SpokenTime::Clock(from)), Some(until @ SpokenTime::Clock(to))) if from < to => {
             until.resolve(&since.resolve(now, Direction::Past)?, Direction::Future)?
         }
         (_, Some(until @ SpokenTime::OnDay(_, None))) => until.resolve(now, Direction::Past)?.tomorrow().ok()?,
@@ -243,10 +279,16 @@ mod tests {
             ("yesterday", "yesterday", "07-08T22:00", "07-09T22:00"),
             ("today", "today", "07-09T22:00", "07-10T12:00"),
             ("", "2026-07-01", "06-30T22:00", "07-01T22:00"),
+            ("13:00", "23:00", "07-10T11:00", "07-10T12:00"),
+            ("15:00", "23:00", "07-09T13:00", "07-09T21:00"),
+            ("Last night", "last night", "07-09T16:00", "07-10T06:00"),
+            ("this morning", "", "07-10T03:00", "07-10T12:00"),
+            ("last friday", "last monday", "07-02T22:00", "07-06T22:00"),
             ("3h", "1h", "07-10T09:00", "07-10T11:00"),
         ];
+        let parse = |text, edge| SpokenTime::parse_past(text, edge, &now());
         for (since, until, start, end) in cases {
-            let span = past_span(SpokenTime::parse(since), SpokenTime::parse(until), &now());
+            let span = past_span(parse(since, Edge::Start), parse(until, Edge::End), &now());
             assert_eq!(span, Some((in_berlin(start), in_berlin(end))), "{since} to {until}");
         }
     }

@@ -73,10 +73,12 @@ pub(super) async fn list(session: &Session, call: &Call) -> Result<CallReport, F
         call.optional("max_age")?.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
     let is_detailed = call.optional("detail")?.unwrap_or(false);
     session.settled().await;
+    // A control may change other devices than its own, as a tap on a panel does.
+    let default_max_age = DEFAULT_MAX_AGE.min(session.last_control().elapsed());
     let page = match max_age {
         // A program that follows the list of devices does not ask for their values by that.
         None if is_detailed => detailed_page(session, &request),
-        _ => look_at_page(session, &request, &query, max_age.unwrap_or(DEFAULT_MAX_AGE), is_detailed).await,
+        _ => look_at_page(session, &request, &query, max_age.unwrap_or(default_max_age), is_detailed).await,
     };
     Ok(CallReport::new("devices", Ok(page)))
 }
@@ -266,6 +268,9 @@ fn note_on_no_match(session: &Session, filter: &DeviceFilter, registry: &Registr
             .to_owned();
     }
     let mut note = format!("None of the {known} known devices matches.");
+    if filter.has_several_words() {
+        note.push_str(" One device must have every word of `query`, and values are not searched. Try without it.");
+    }
     match rooms(session, registry) {
         rooms if rooms.is_empty() => note.push_str(" No rooms are set, so look for a place with `query`."),
         rooms => note.push_str(&format!(" The rooms are: {}.", rooms.join(", "))),

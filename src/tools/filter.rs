@@ -50,19 +50,26 @@ impl DeviceFilter {
     }
 
     pub(super) fn asks_for_reading(&self) -> bool {
-        self.reading.is_some()
+        self.reading.is_some() || self.words.iter().any(|word| word == "battery")
+    }
+
+    pub(super) fn has_several_words(&self) -> bool {
+        self.words.len() > 1
     }
 
     /// Returns the devices that pass all of the filter but its reading, and that might have that without our knowing.
     pub(super) fn unread<'a>(&self, session: &Session, registry: &'a Registry) -> Vec<&'a Entry> {
         let settings = session.policy.settings();
         let store = &session.gateway.directory.values;
+        // A search for "low battery" cannot match a device whose battery is unknown.
+        let words = self.words.iter().filter(|word| !matches!(word.as_str(), "low" | "battery")).cloned().collect();
+        let rest = Self { types: self.types.clone(), room: self.room.clone(), reading: None, words };
         let mut unread = Vec::new();
         for entry in registry.visible() {
             let read = entry.hello.as_deref().and_then(read_operation);
             if read.is_some_and(|read| !declares_values(read))
                 && !store.with(entry.id(), |values| values.is_complete())
-                && self.admits(session, &settings, entry)
+                && rest.admits(session, &settings, entry)
                 && look::permitted_read(session, entry).is_some()
             {
                 unread.push(entry);

@@ -34,6 +34,8 @@ pub(super) fn glance(session: &Session, entry: &Entry) -> Fields {
     }
     if !values.stored().all().is_empty() {
         fields.insert("values".into(), values.brief().into());
+    } else if let Some(why) = why_no_values(session, entry) {
+        fields.insert("no_values".into(), why.into());
     }
     if let Some(ages) = values.ages() {
         fields.insert("age_s".into(), ages);
@@ -49,6 +51,15 @@ pub(super) fn glance(session: &Session, entry: &Entry) -> Fields {
     }
     hide_secrets_and_shorten(entry, &mut fields);
     fields
+}
+
+/// Returns why a device has no values, where the list does not read it.
+fn why_no_values(session: &Session, entry: &Entry) -> Option<&'static str> {
+    match ReadCost::of(entry, look::permitted_read(session, entry)?) {
+        ReadCost::Wakes => Some("`query` its id to wake it"),
+        ReadCost::Pointless => Some("none heard yet"),
+        ReadCost::Cheap => None,
+    }
 }
 
 /// Returns the device's own actions, each with the arguments that it needs. Its read is among them only if the list does

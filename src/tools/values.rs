@@ -152,10 +152,15 @@ fn says_battery_is_low(stored: &StoredValue) -> Option<bool> {
     if !name.contains("battery") && name != "charge_level" {
         return None;
     }
-    let is_bare_level = matches!(&*name, "battery" | "battery_level" | "battery_percent") && stored.unit().is_empty();
+    let is_bare_level =
+        matches!(&*name, "battery" | "battery_level" | "batterylevel" | "battery_percent" | "batterypercent")
+            && stored.unit().is_empty();
     match &stored.value {
         CompactValue::Bool(is_low) if name.contains("low") => Some(*is_low),
         CompactValue::Bool(is_ok) if name.ends_with("ok") => Some(!is_ok),
+        CompactValue::Text(level) if level.ends_with('%') => {
+            Some(level.trim_end_matches('%').trim().parse::<f64>().ok()? <= LOW_BATTERY_PERCENT)
+        }
         CompactValue::Text(level) => Some(matches!(&*text::fold(level), "low" | "critical" | "empty")),
         CompactValue::Number(percent) if stored.unit() == "%" || is_bare_level => {
             Some(percent.as_f64()? <= LOW_BATTERY_PERCENT)

@@ -61,6 +61,7 @@ fn a_change_names_its_client_or_says_that_the_device_reported_it_and_outlasts_a_
     };
     let unsaved = ann.ok("bmahs_history", json!({ "device": "The lamp" }));
     assert_eq!(sorted(&timeline(&unsaved)), sorted(&expected));
+    assert!(unsaved["nothing_recorded_before"].as_str() > unsaved["since"].as_str(), "{unsaved}");
     let level = &unsaved["numbers"][0];
     assert_eq!([&level["reading"], &level["min"], &level["max"]], [&json!("level"), &json!(10), &json!(30)]);
     assert!(level["recorded_only"][0].as_str() > unsaved["since"].as_str(), "{level}");
@@ -94,7 +95,7 @@ fn a_control_is_put_down_to_a_token_the_console_or_the_command_line_and_no_clien
         served.bearer(secret).send("POST", route, "application/json", &body.to_string()).message().unwrap()
     };
     let key = post(&served.code, "/console/sign-in", json!({}))["key"].as_str().unwrap().to_owned();
-    post(&key, "/console/call", json!({ "device": "lamp", "action": "set", "args": set(4), "once": "1" }));
+    post(&key, "/console/call", json!({ "device": "lamp", "action": "set", "args": { "level": "4" }, "once": "1" }));
     assert_eq!(product.run(&["ctl", "lamp", "set", "--arg", "level=5"]).code, 0);
 
     let mut causes = Vec::new();
@@ -151,6 +152,32 @@ fn promise_7_a_read_that_a_person_confirmed_for_one_client_reaches_no_other_by_t
 }
 
 #[test]
+fn a_control_is_not_credited_for_certain_with_a_value_that_was_not_known_just_before() {
+    let (mock, _) = lamp("lamp");
+    let product = Product::new(&[&mock]);
+    let mut client = product.serve();
+    client.ok("lamp__on", json!({}));
+    client.ok("lamp__status", json!({}));
+    eventually("the value is old", || client.device("lamp")["values"]["on"]["age_s"].as_u64() > Some(3));
+    client.ok("lamp__off", json!({}));
+    let entries = timeline(&client.ok("bmahs_history", json!({ "device": "lamp", "reading": "on" })));
+    let off = entries.as_array().unwrap().iter().find(|entry| entry["value"] == false).unwrap();
+    assert_eq!((&off["by"], &off["may_have_been_so_already"]), (&json!("you"), &json!(true)));
+    assert!(off["changed_sometime_after"].is_string(), "{off}");
+}
+
+#[test]
+fn promise_6_free_text_that_a_device_repeats_as_a_state_is_not_kept_and_one_word_finds_the_device() {
+    let mock = Mock::new("hall-panel").edit(|hello| hello["name"] = "Hall screen".into());
+    let mock = mock.operation("show", json!([{ "name": "message", "type": "string" }]));
+    let mock = mock.on("status", |_, wire| wire.ok(json!({ "message": "alarm code 4711", "mode": "day" })));
+    let mut client = Product::new(&[&mock]).serve();
+    client.ok("hall-panel__status", json!({}));
+    let shown = client.ok("bmahs_history", json!({ "device": "screen" })).to_string();
+    assert!(shown.contains("[hidden]") && shown.contains("day") && !shown.contains("alarm"), "{shown}");
+}
+
+#[test]
 fn a_control_is_recorded_only_if_it_may_have_acted() {
     let mock = Mock::new("lamp").script(|request, wire| {
         match &*request.action {
@@ -187,6 +214,8 @@ fn promise_7_whoever_may_not_read_a_device_sees_none_of_its_history_even_after_i
     let rules = [
         "tool_deny = ['safe__status']",
         "approve = ['safe__status']",
+        "tool_deny = ['safe__history']",
+        "tool_deny = ['safe__bmahs_history']",
         "tool_deny = ['The safe']",
         "[devices.safe]\nhidden = true",
         "tool_deny = ['room:vault']\n[devices.safe]\nroom = 'Vault'",

@@ -170,6 +170,8 @@ fn every_kind_of_report_shows_a_low_battery() {
         ("c-word", json!({ "battery_state": "low" }), true),
         ("d-level", json!({ "charge_level": "critical" }), true),
         ("e-volts", json!({ "voltage": volts(2.2) }), true),
+        ("e-text", json!({ "battery": "12%" }), true),
+        ("e-camel", json!({ "batteryLevel": 4 }), true),
         ("f-full", json!({ "battery": 90, "battery_low": false, "voltage": volts(2.2) }), false),
         ("g-mains", json!({ "voltage": volts(230.0) }), false),
     ];
@@ -189,7 +191,7 @@ fn every_kind_of_report_shows_a_low_battery() {
     for (id, _, is_low) in states {
         assert_eq!(item(&list, id)["problems"] == json!(["low battery"]), is_low, "{id}");
     }
-    assert_eq!(client.ok("bmahs_devices", json!({ "query": "low battery" }))["total"], 5);
+    assert_eq!(client.ok("bmahs_devices", json!({ "query": "low battery" }))["total"], 7);
     let note = client.ok("bmahs_devices", json!({ "reading": "smoke" }))["note"].to_string();
     assert!(note.contains("The types are: light.") && note.contains("charge_level, level, voltage."), "{note}");
 }
@@ -344,6 +346,29 @@ fn a_look_breaks_no_batch_and_wakes_no_wait_on_a_device_that_takes_a_reader_for_
 }
 
 #[test]
+fn a_list_after_a_control_of_one_device_reads_the_others_anew() {
+    let lamp = Sensor::new("lamp", json!({ "on": false }));
+    let panel = Mock::new("panel");
+    let mut client = Product::new(&[&lamp.mock, &panel]).serve();
+    look(&mut client, "lamp");
+    lamp.set(json!({ "on": true }));
+    client.ok("panel__on", json!({}));
+    client.ok("bmahs_devices", json!({}));
+    assert_eq!(look(&mut client, "lamp")["values"]["on"], true);
+}
+
+#[test]
+fn a_reply_whose_state_is_on_gives_the_value_on() {
+    let lamp = Sensor::new("lamp", json!({ "on": false }));
+    let mock = lamp.mock.clone().on("on", |_, wire| wire.ok(json!({ "state": "on" })));
+    let mut client = Product::new(&[&mock]).serve();
+    look(&mut client, "lamp");
+    client.ok("lamp__on", json!({}));
+    assert_eq!(look(&mut client, "lamp")["values"], json!({ "on": true }));
+    assert_eq!(reads(&mock), 1);
+}
+
+#[test]
 fn discover_shows_values() {
     let sensor = Sensor::new("probe", json!({ "depth": { "value": 3, "unit": "cm" }, "battery": 4 }));
     let product = Product::new(&[&sensor.mock]);
@@ -372,6 +397,9 @@ fn one_call_of_4_kb_shows_the_demo_house_and_only_a_name_wakes_a_link() {
 
     let strap = item(&house, HEART_RATE_STRAP);
     assert_eq!((&strap["values"], &strap["actions"][0]), (&Value::Null, &json!("read")));
+    assert!(strap["no_values"].as_str().unwrap().contains("query"), "{strap}");
+    let low = client.ok("bmahs_devices", json!({ "query": "low battery" }));
+    assert!(low["never_read"].to_string().contains(HEART_RATE_STRAP), "{low}");
     let named = client.ok("bmahs_devices", json!({ "query": HEART_RATE_STRAP }));
     assert!(item(&named, HEART_RATE_STRAP)["values"]["heart_rate"].as_str().unwrap().ends_with(" bpm"), "{named}");
 }

@@ -62,6 +62,8 @@ pub struct Description {
     pub actions: Vec<String>,
     /// It is a passer-by or a replay, whose history stays in memory.
     pub is_transient: bool,
+    /// A state of one of these names may repeat free text that a control was given. They are not stored.
+    pub free_texts: Vec<String>,
 }
 
 impl Entry {
@@ -109,7 +111,8 @@ impl Description {
                 actions.push(operation.name.clone());
             }
         }
-        Self { names, actions, is_transient: local_device.is_some_and(|device| device.is_transient()) }
+        let is_transient = local_device.is_some_and(|device| device.is_transient());
+        Self { names, actions, is_transient, free_texts: super::redact::free_text_names(hello) }
     }
 
     pub fn name(&self) -> &str {

@@ -72,7 +72,7 @@ pub enum Caveat {
     Unreadable,
     Unwritable,
     Full,
-    /// At this time an entry was last dropped, since too much was happening to be kept until the next save.
+    /// At this time an entry was last dropped, since memory or the file had no room for it.
     Overwhelmed(Time),
 }
 
@@ -192,7 +192,7 @@ impl History {
             store.import_archives(Time::now());
             let unsaved = history.unsaved.copy(&devices, Time::now());
             let (result, mut caveats) = store.read(&unsaved, Time::now(), look)?;
-            caveats.extend(history.unsaved.last_dropped().map(Caveat::Overwhelmed));
+            caveats.extend(history.unsaved.last_dropped().max(store.last_refusal).map(Caveat::Overwhelmed));
             Ok::<_, Error>((result, caveats))
         });
         let outcome = reading.await.unwrap_or_else(|panic| Err(io::Error::from(panic).into()));
@@ -216,7 +216,9 @@ impl Caveat {
         for caveat in caveats {
             sentences.push(match caveat {
                 Self::Damaged(time) | Self::Overwhelmed(time) if *time < since => continue,
-                Self::Overwhelmed(_) => "Too many devices were active at once, so some entries were not kept.".into(),
+                Self::Overwhelmed(_) => {
+                    "Too many devices or kinds of event were active, so some entries were not kept.".into()
+                }
                 Self::Damaged(time) => {
                     let time = time.to_local_string();
                     format!("The stored history was found damaged at {time}, so some from before may be missing.")

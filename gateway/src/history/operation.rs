@@ -10,7 +10,7 @@ use bmahs_source::{
 use serde_json::{Value, json};
 
 use super::{Caveat, Chart, Curve, History, NOTHING_RECORDED, SeriesName, figures, local_now, store::series};
-use crate::time::{Direction, EXAMPLES, SpokenTime};
+use crate::time::{Direction, EXAMPLES, Edge, SpokenTime};
 
 /// This says what each place in a point holds.
 const COLUMNS: [&str; 4] = ["start", "min", "mean", "max"];
@@ -68,14 +68,15 @@ impl HistoryAccess for SourceAccess {
 
 fn requested_chart(call: &Call) -> Result<Chart, Failure> {
     let now = local_now();
-    let parse =
-        |argument: &str, text: &str| match SpokenTime::parse(text).and_then(|it| it.resolve(&now, Direction::Past)) {
-            Some(time) => Ok(time.timestamp().as_second()),
-            None => Err(Failure::bad_arg(format!("`{argument}`: give a time {EXAMPLES}."))),
-        };
-    let since = parse("since", call.optional::<String>("since")?.as_deref().unwrap_or(DEFAULT_SINCE))?;
+    let parse = |argument: &str, edge, text: &str| match SpokenTime::parse_past(text, edge, &now)
+        .and_then(|it| it.resolve(&now, Direction::Past))
+    {
+        Some(time) => Ok(time.timestamp().as_second()),
+        None => Err(Failure::bad_arg(format!("`{argument}`: give a time {EXAMPLES}."))),
+    };
+    let since = parse("since", Edge::Start, call.optional::<String>("since")?.as_deref().unwrap_or(DEFAULT_SINCE))?;
     let until = match call.optional::<String>("until")? {
-        Some(text) => parse("until", &text)?,
+        Some(text) => parse("until", Edge::End, &text)?,
         None => i64::MAX,
     };
     let points = call.optional("points")?.unwrap_or(DEFAULT_POINTS);

@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeSet, ops::Range};
 
 use bmahs_protocol::DeviceId;
+use bmahs_source::clock::Time;
 use bmahs_sqlite::Error;
 use rusqlite::Connection;
 
@@ -40,6 +41,8 @@ pub struct Answer {
     pub entries: Vec<DeviceEntry>,
     /// These are the last entries before the span, oldest first.
     pub earlier_entries: Vec<DeviceEntry>,
+    /// Nothing is stored of any of the devices from before this.
+    pub begins: Option<Time>,
     pub entries_left_out: usize,
     pub series_left_out: usize,
     /// These are the names of all readings and events that the devices have a history of.
@@ -84,6 +87,8 @@ impl Query {
         for device in &self.devices {
             let all_series = series::of_device(db, device)?;
             let all_topics = timeline::topics(db, device)?;
+            let firsts = all_series.iter().map(|series| series.first).chain(all_topics.iter().map(|topic| topic.first));
+            answer.begins = firsts.chain(answer.begins).min();
             answer.names.extend(all_series.iter().map(|series| series.name.name.clone()));
             let uncontrolled = all_topics.iter().filter(|stored| stored.topic.kind != Kind::Control);
             answer.names.extend(uncontrolled.map(|stored| stored.topic.name.clone()));

@@ -8,7 +8,7 @@ use bmahs_source::{
 };
 
 use super::{Cause, Entry, NUMBERS_SAVE_INTERVAL, Periods, Timing};
-use crate::values::{CompactValue, Measurement, StoredValue};
+use crate::values::{CERTAIN_FOR, CompactValue, Measurement, StoredValue};
 
 const FINEST: i64 = TIERS[0].width;
 /// A value holds for this long if its device gives it no lifetime.
@@ -101,13 +101,15 @@ impl FollowedReading {
         let measured = next.value.measured;
         self.count_until(measured, calendar);
         let mut entry = None;
-        if self.latest.value != next.value.value {
-            let was_heard_throughout = next.is_announced && !self.is_interrupted;
-            let is_exact = was_heard_throughout || self.latest.measured.age(measured) <= EXACT_WITHIN;
+        // A control may have changed a value that looks the same, if an event told of that first or another process saw
+        // the opposite meanwhile. The store drops an entry that turns out to be no change.
+        if self.latest.value != next.value.value || next.cause != Cause::Device {
+            let gap = self.latest.measured.age(measured);
+            let is_exact = match next.cause {
+                Cause::Device => (next.is_announced && !self.is_interrupted) || gap <= EXACT_WITHIN,
+                Cause::Actor(_) => !self.is_interrupted && gap <= CERTAIN_FOR,
+            };
             entry = state_entry(next, if is_exact { Timing::Exact } else { Timing::After(self.latest.measured) });
-        } else if next.cause != Cause::Device {
-            // An event has told of the change before the control's reply did. The store makes one entry of the two.
-            entry = state_entry(next, Timing::Exact);
         }
         self.is_confirmed = entry.is_none();
         self.adopt(next, calendar);
@@ -186,11 +188,7 @@ impl FollowedReading {
 /// Returns the entry for a measurement, if it is of a state.
 fn state_entry(measurement: &Measurement, timing: Timing) -> Option<Entry> {
     let StoredValue { value, measured, .. } = &measurement.value;
-    let json = state_json(value)?;
-    Some(match &measurement.cause {
-        Cause::Device => Entry { timing, ..Entry::new(*measured, json, Cause::Device) },
-        cause @ Cause::Actor(_) => Entry::new(*measured, json, cause.clone()),
-    })
+    Some(Entry { timing, ..Entry::new(*measured, state_json(value)?, measurement.cause.clone()) })
 }
 
 fn state_json(value: &CompactValue) -> Option<String> {

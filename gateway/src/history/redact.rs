@@ -3,7 +3,7 @@
 //! Whoever may read a device sees the controls of every client, so far less is kept here than in the audit trail.
 
 use bmahs_protocol::{
-    Arg, Call, Fields, Hello,
+    Arg, Call, Fields, Hello, Kind, common,
     secrets::{HIDDEN, is_pin, is_secret},
 };
 use serde::{Serialize, Serializer};
@@ -27,6 +27,22 @@ struct KeptArguments<'a> {
 pub fn arguments(hello: &Hello, call: &Call) -> String {
     let declared = hello.operation(call.action()).map_or(&[][..], |operation| &operation.args);
     bounded_json(&KeptArguments { call, declared })
+}
+
+/// Returns the names under which a device may report free text that it was given: those of the arguments that take it,
+/// and of their actions.
+pub fn free_text_names(hello: &Hello) -> Vec<String> {
+    let mut names = Vec::new();
+    for operation in hello.operations.iter().filter(|operation| !common::contains(&operation.name)) {
+        for arg in &operation.args {
+            if matches!(arg.kind, Kind::String | Kind::Untyped) && arg.choices.is_empty() {
+                names.extend([arg.name.clone(), operation.name.trim_start_matches("set_").to_owned()]);
+            }
+        }
+    }
+    names.sort_unstable();
+    names.dedup();
+    names
 }
 
 /// Returns an event's data as JSON. The device's own secrets must have been hidden already.

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use bmahs_protocol::DeviceId;
+use bmahs_protocol::{DeviceId, secrets::HIDDEN};
 use bmahs_source::clock::Time;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -384,7 +384,15 @@ impl UnsavedDevice {
         if series.is_empty() && topics.is_empty() {
             return None;
         }
-        Some(DeviceBatch { id: id.clone(), description: self.description.clone()?, since: self.since, series, topics })
+        let description = self.description.clone()?;
+        for (topic, entries) in &mut topics {
+            if topic.kind == Kind::State && description.free_texts.contains(&topic.name) {
+                for entry in entries.iter_mut().filter(|entry| entry.value.starts_with('"')) {
+                    entry.value = format!("\"{HIDDEN}\"");
+                }
+            }
+        }
+        Some(DeviceBatch { id: id.clone(), description, since: self.since, series, topics })
     }
 
     fn clear(&mut self, scope: Scope, now: Time) {

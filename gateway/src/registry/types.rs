@@ -1,7 +1,7 @@
 //! A filter chooses devices by their type.
 
 /// These are the types of device that a caller asks for. The default is all of them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct TypeFilter {
     /// These are in lower case. An empty list admits every type.
     types: Vec<String>,

@@ -188,7 +188,7 @@ pub(super) fn report(gateway: &Gateway, rule: &Rule, run: &Run) {
         let is_away = gateway.registry().get(&id).is_none_or(|listed| listed.hello.is_none());
         if is_away && let Some(KnownDevice { names, actions }) = rule.devices.get(&*id) {
             history.describe(&id, || {
-                Some(Description { names: names.clone(), actions: actions.clone(), is_transient: false })
+                Some(Description { names: names.clone(), actions: actions.clone(), ..Description::default() })
             });
         }
     }

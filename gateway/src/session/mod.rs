@@ -191,7 +191,7 @@ impl Session {
     }
 
     /// Returns the time at which the owner's latest control ended.
-    pub(crate) fn last_control(&self) -> Instant {
+    pub fn last_control(&self) -> Instant {
         *self.last_control.lock()
     }
 }

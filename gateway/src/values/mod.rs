@@ -19,7 +19,7 @@ use bmahs_source::clock::Time;
 pub use device::{DeviceValues, ReadFailure};
 use device::{Editor, Shared};
 use parking_lot::Mutex;
-pub(crate) use record::Control;
+pub(crate) use record::{CERTAIN_FOR, Control};
 pub use reply::{MAX_AGE, READ_ACTIONS, read_needs_confirmation, read_operation};
 pub use running::{ReadGuard, RunningRead, RunningReads};
 use tokio::sync::broadcast;

@@ -11,12 +11,14 @@ use super::{
     Cause, ReadFailure, Request, StoredValue, Ticket, Values,
     device::Editor,
     read_operation,
-    reply::{asks_for, values_in},
+    reply::{asks_for, switch_state_in, values_in},
 };
 use crate::text;
 
 /// A device gives the age of a value to a tenth of a second, so two reads place one measurement this far apart at most.
 const AGE_TOLERANCE: Duration = Duration::from_secs(1);
+/// A control is taken to have met a value that was measured this recently. Someone else may have changed an older one.
+pub(crate) const CERTAIN_FOR: Duration = Duration::from_secs(3);
 const MAX_FAILURE_BYTES: usize = 300;
 
 impl Values {
@@ -65,7 +67,7 @@ impl Values {
                 return;
             }
             let is_declared = |name: &str| read.is_some_and(|read| read.returns.iter().any(|field| field.name == name));
-            for new in values_in(control.result, read, now) {
+            for new in values_in(control.result, read, now).chain(switch_state_in(control.result, now)) {
                 match editor.device.get(new.name) {
                     // A later request or an event has overtaken this reply, and it is unknown which is right.
                     Some(known) if known.ticket > request.ticket && !known.value.equals(new.value) => {}
@@ -138,7 +140,8 @@ impl Control<'_> {
 /// Returns true if a control has only confirmed a value. One that changed in an event just before the reply is its work.
 fn was_so_already(known: &StoredValue, new: ReportedValue<'_>, request: Request) -> bool {
     let has_just_changed = known.ticket > request.ticket && known.changed.is_some_and(|time| time >= request.sent);
-    known.value.equals(new.value) && !has_just_changed
+    let is_certain = !known.is_doubtful && known.measured.age(new.measured) <= CERTAIN_FOR;
+    is_certain && known.value.equals(new.value) && !has_just_changed
 }
 
 /// Returns true if a value that came with its age is the measurement that is known already.

@@ -50,6 +50,19 @@ pub(super) fn values_in<'a>(
     })
 }
 
+/// Returns the value `on`, if a control's reply gives it only as a `state` of "on" or "off", as Python's lights do.
+pub(super) fn switch_state_in(result: &Fields, at: Time) -> Option<ReportedValue<'static>> {
+    static ON: Value = Value::Bool(true);
+    static OFF: Value = Value::Bool(false);
+    let value = match result.get("state")?.as_str()? {
+        _ if result.contains_key("on") => return None,
+        "on" => &ON,
+        "off" => &OFF,
+        _ => return None,
+    };
+    Some(ReportedValue { name: "on", unit: "", value, measured: at, is_doubtful: false })
+}
+
 /// Returns true if a field may be kept as a value.
 pub(super) fn is_value(name: &str, value: &Value) -> bool {
     let is_protocol_state =

@@ -41,7 +41,7 @@ pub struct Measurement {
 pub enum Cause {
     /// The device reported it, and nothing more is certain.
     Device,
-    /// A client or a rule did it. For a value, its control asked for that, and it changed before the reply confirmed it.
+    /// A client or a rule did it. For a value, its control asked for that, and the reply confirmed it.
     Actor(Arc<Actor>),
 }
 

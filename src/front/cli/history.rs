@@ -181,6 +181,9 @@ fn cause(entry: &Fields) -> String {
     if let Some(rule) = entry.get("rule") {
         cause = format!("the rule {rule} of {cause}");
     }
+    if entry.contains_key("may_have_been_so_already") {
+        cause.push_str(", unless it was so already");
+    }
     cause
 }
 

@@ -19,7 +19,7 @@ use super::{
 
 pub const EXPORT_TOOL: &str = "bmahs_history_export";
 /// A row has some of these keys.
-pub const COLUMNS: [&str; 18] = [
+pub const COLUMNS: [&str; 19] = [
     "time",
     "device",
     "device_name",
@@ -37,6 +37,7 @@ pub const COLUMNS: [&str; 18] = [
     "outcome",
     "changed_sometime_after",
     "first_seen",
+    "may_have_been_so_already",
     "earlier_not_kept",
 ];
 

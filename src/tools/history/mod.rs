@@ -11,20 +11,21 @@ use bmahs_gateway::{
     history::{Answer, Caveat, Chart, NOTHING_RECORDED, Query, local_now},
     session::{CallReport, Session},
     text,
-    time::{EXAMPLES, SpokenTime, past_span},
+    time::{EXAMPLES, Edge, SpokenTime, past_span},
 };
 use bmahs_protocol::{Arg, Call, Failure, Kind, Operation, fields};
 use bmahs_source::clock::Time;
 pub(crate) use export::{COLUMNS, EXPORT_TOOL};
 pub(super) use export::{call as export, operation as export_operation};
 
+const TOOL: &str = "bmahs_history";
 /// A curve has this many points at most.
 const POINTS: i64 = 25;
 const MAX_CANDIDATES: usize = 24;
 
 pub(super) fn operation() -> Operation {
     Operation::new(
-        "bmahs_history",
+        TOOL,
         "Shows the past: numbers over time, and each change, press and control with its time and who caused it. \
          With no device, the whole house.",
     )
@@ -56,6 +57,11 @@ pub(super) async fn call(session: &Session, call: &Call, context: &Context) -> R
     if call.args().contains_key("until") {
         result.insert("until".into(), Time::from(span.end).to_local_string().into());
     }
+    if let Some(begins) = answer.begins
+        && begins.millis() > span.start
+    {
+        result.insert("nothing_recorded_before".into(), begins.to_local_string().into());
+    }
     result.extend(show::answer(session, session.actor(context), &selection, &answer, is_overview));
     let notes = notes(&answer, &caveats, span.start);
     if !notes.is_empty() {
@@ -66,15 +72,16 @@ pub(super) async fn call(session: &Session, call: &Call, context: &Context) -> R
 
 /// Returns the span in milliseconds since 1970.
 fn requested_span(call: &Call) -> Result<Range<i64>, Failure> {
-    let parse = |argument: &str| match call.optional::<String>(argument)? {
-        Some(text) => match SpokenTime::parse(&text) {
+    let now = local_now();
+    let parse = |argument: &str, edge| match call.optional::<String>(argument)? {
+        Some(text) => match SpokenTime::parse_past(&text, edge, &now) {
             Some(time) => Ok(Some(time)),
             None => Err(Failure::bad_arg(format!("`{argument}`: give a time {EXAMPLES}."))),
         },
         None => Ok(None),
     };
-    let now = local_now();
-    let Some((start, end)) = past_span(parse("since")?, parse("until")?, &now).filter(|(start, end)| start < end)
+    let Some((start, end)) =
+        past_span(parse("since", Edge::Start)?, parse("until", Edge::End)?, &now).filter(|(start, end)| start < end)
     else {
         let now = Time::now().to_local_string();
         return Err(Failure::bad_arg(format!("`since` must be in the past and before `until`. It is now {now}.")));

@@ -87,11 +87,18 @@ async fn find(session: &Session, known: &Described, name: &str, context: &Contex
     if found.is_empty() {
         found = matching(&|id, _| settings.devices.room(id).is_some_and(is_called));
     }
-    if found.is_empty() {
-        let device = session.resolve(name, context).await?;
-        return readable(session, known, &device.id).await;
+    if !found.is_empty() {
+        return Ok(found);
     }
-    Ok(found)
+    let not_found = match session.resolve(name, context).await {
+        Ok(device) => return readable(session, known, &device.id).await,
+        Err(failure) => failure,
+    };
+    // A question moves nothing and its answer names its devices, so one word such as "door" will do.
+    found = matching(&|id, description| {
+        settings.devices.name(id).unwrap_or(description.name()).split_whitespace().any(is_called)
+    });
+    if found.is_empty() { Err(not_found) } else { Ok(found) }
 }
 
 /// Returns a device that is present, unless its history is not for this owner. It may have none yet.
@@ -120,12 +127,13 @@ fn may_see(session: &Session, id: &str, description: &Description) -> bool {
         return false;
     }
     let actions = || description.actions.iter().map(String::as_str);
-    // Denying a device's own `history` must not leave this way to the same.
+    // An allow list has to name `history` only for a device that has such an action.
     let has_own_history = actions().any(|action| action == ACTION);
     description.names.iter().map(String::as_str).chain([""]).all(|name| {
         let policy = session.policy.for_device_named(name);
         policy.sees(id, actions())
             && policy.may_read(id, actions())
+            && [ACTION, super::TOOL].iter().all(|name| !policy.is_denied(id, name) && !policy.needs_approval(id, name))
             && (!has_own_history || policy.permits_unasked(id, ACTION))
     })
 }

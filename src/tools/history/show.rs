@@ -147,6 +147,9 @@ pub(super) fn qualifiers(entry: &Entry) -> Fields {
         Timing::After(time) => fields! { "changed_sometime_after": time.to_local_string() },
         Timing::FirstSeen => fields! { "first_seen": true },
     };
+    if entry.timing != Timing::Exact && entry.cause != Cause::Device {
+        fields.insert("may_have_been_so_already".into(), true.into());
+    }
     if let Some(outcome) = &entry.outcome {
         fields.insert("outcome".into(), (**outcome).into());
     }

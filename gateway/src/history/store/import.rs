@@ -78,7 +78,7 @@ fn import_item(item: Archived, writer: &mut Writer, imported: &mut HashMap<i64, 
             let Some(id) = writer.open_series(&device, &series_name)? else { return Ok(()) };
             // A description that is stored already is the later one.
             if !writer.db.prepare_cached("SELECT 1 FROM devices WHERE id = ?")?.exists([&device])? {
-                writer.put_device(&device, &Description { names: device_names, actions, is_transient: false })?;
+                writer.put_device(&device, &Description { names: device_names, actions, ..Description::default() })?;
             }
             imported.insert(key, ImportedSeries { id, device, name, span: None });
         }

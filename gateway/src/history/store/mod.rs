@@ -27,12 +27,14 @@ pub struct Store {
     /// This tells the entries of this process from those of others.
     writer_id: i32,
     last_warning: Option<String>,
+    /// At this time a save last found no room for a reading or an event.
+    pub last_refusal: Option<Time>,
 }
 
 impl Store {
     pub fn new(path: Option<PathBuf>) -> Self {
         let database = path.map(|path| Database::new(path, &FORMAT));
-        Self { database, archives: Vec::new(), writer_id: fastrand::i32(..), last_warning: None }
+        Self { database, archives: Vec::new(), writer_id: fastrand::i32(..), last_warning: None, last_refusal: None }
     }
 
     pub fn has_file(&self) -> bool {
@@ -45,9 +47,14 @@ impl Store {
         let saved = database.transact(Mode::Write, |db| {
             let mut writer = Writer::new(db, self.writer_id, now);
             writer.write(batches)?;
-            writer.trim()
+            writer.trim()?;
+            Ok(writer.has_refused)
         });
-        self.report(saved).is_some()
+        let Some(has_refused) = self.report(saved) else { return false };
+        if has_refused {
+            self.last_refusal = Some(now);
+        }
+        true
     }
 
     /// Lets `look` see the history as it would be with `unsaved` added, and says what it could not see.
@@ -135,7 +142,7 @@ pub fn devices(db: &Connection) -> Result<Vec<(DeviceId, Description)>, Error> {
             && let Ok(names) = serde_json::from_str(&row.get::<_, String>("names")?)
             && let Ok(actions) = serde_json::from_str(&row.get::<_, String>("actions")?)
         {
-            devices.push((id, Description { names, actions, is_transient: false }));
+            devices.push((id, Description { names, actions, ..Description::default() }));
         }
     }
     Ok(devices)

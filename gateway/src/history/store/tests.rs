@@ -152,6 +152,16 @@ fn what_two_processes_both_saw_is_stored_once_whichever_saves_first() {
 }
 
 #[test]
+fn a_change_back_is_kept_although_it_was_saved_before_the_change() {
+    let (_folder, mut first, mut second) = two_stores();
+    save(&mut first, entries(Kind::State, "on", [seen(0, false)]));
+    save(&mut second, entries(Kind::State, "on", [seen(20_000, false)]));
+    save(&mut first, entries(Kind::State, "on", [reported(10_000, true)]));
+    let change_back = Entry { timing: Timing::After(time(10_000)), ..reported(20_000, false) };
+    assert_eq!(stored_entries(&mut first)[1..], [reported(10_000, true), change_back]);
+}
+
+#[test]
 fn a_change_while_no_gateway_ran_is_placed_between_the_two_sightings() {
     let (_folder, mut before, mut after) = two_stores();
     save(&mut before, entries(Kind::State, "door", [seen(0, false), seen(50_000, false)]));

@@ -13,6 +13,8 @@ const MAX_ENTRIES: i64 = 200_000;
 const MAX_AGE_MS: i64 = 400 * DAY * 1000;
 /// Two processes date the same thing at most this far apart.
 const TOLERANCE_MS: i64 = 1500;
+/// A process saves a state within this time. A sighting that seems later still is from before the clock was set back.
+const MAX_SAVE_LAG_MS: i64 = 360_000;
 /// The column `earliest` has this for a value that was seen for the first time.
 const FIRST_SEEN: i64 = 0;
 
@@ -34,7 +36,7 @@ pub fn append<'a>(
     let mut matched_events = Vec::new();
     for entry in entries {
         let timing = match kind {
-            Kind::State => place_state(db, topic, entry)?,
+            Kind::State => place_state(db, topic, entry, writer)?,
             Kind::Event if match_event(db, topic, entry, writer, &mut matched_events)? => None,
             _ => Some(entry.timing),
         };
@@ -111,7 +113,7 @@ pub fn last(db: &Connection, topic: i64, span: &Range<i64>, limit: usize) -> Res
 }
 
 /// Compares a state with those that are stored around its time. Returns its timing, or `None` if it is no change.
-fn place_state(db: &Connection, topic: i64, entry: &Entry) -> Result<Option<Timing>, Error> {
+fn place_state(db: &Connection, topic: i64, entry: &Entry, writer: i32) -> Result<Option<Timing>, Error> {
     let at = entry.at.millis();
     let select_before = "SELECT * FROM entries WHERE topic = ? AND at <= ? ORDER BY at DESC, id DESC LIMIT 1";
     let select_after = "SELECT * FROM entries WHERE topic = ? AND at > ? ORDER BY at, id LIMIT 1";
@@ -121,31 +123,38 @@ fn place_state(db: &Connection, topic: i64, entry: &Entry) -> Result<Option<Timi
         && entry.skipped == 0
     {
         if at - stored.at.millis() <= TOLERANCE_MS {
-            add_cause(db, *id, &entry.cause)?;
+            add_cause(db, *id, entry)?;
         }
         return Ok(None);
     }
 
     // Another process has seen this change too, at about the same time or only later.
-    if let Some((id, stored)) = neighbour(db, select_after, topic, at)?
+    let after = neighbour(db, select_after, topic, at)?;
+    let is_latest = after.is_none();
+    if let Some((id, stored)) = after
         && stored.value == entry.value
     {
         if stored.timing != Timing::Exact {
             db.prepare_cached("DELETE FROM entries WHERE id = ?")?.execute([id])?;
         } else if stored.at.millis() - at <= TOLERANCE_MS {
-            add_cause(db, id, &entry.cause)?;
+            add_cause(db, id, entry)?;
             return Ok(None);
         }
     }
 
     let Some((_, before)) = before else { return Ok(Some(entry.timing)) };
+    let last_heard: i64 =
+        db.prepare_cached("SELECT last FROM topics WHERE id = ?")?.query_row([topic], |row| row.get(0))?;
+    // Another process saw the old value later, and took that for no change because this one was not saved yet.
+    if is_latest && before.value != entry.value && (TOLERANCE_MS..MAX_SAVE_LAG_MS).contains(&(last_heard - at)) {
+        let change_back = Entry::new(last_heard.into(), before.value, Cause::Device);
+        insert(db, topic, &change_back, Timing::After(entry.at), writer)?;
+    }
     let mut old_value_seen = match entry.timing {
         Timing::Exact => return Ok(Some(Timing::Exact)),
         Timing::After(seen) => seen.millis().max(before.at.millis()),
         Timing::FirstSeen => before.at.millis(),
     };
-    let last_heard: i64 =
-        db.prepare_cached("SELECT last FROM topics WHERE id = ?")?.query_row([topic], |row| row.get(0))?;
     if last_heard < at {
         old_value_seen = old_value_seen.max(last_heard);
     }
@@ -157,10 +166,10 @@ fn neighbour(db: &Connection, select: &str, topic: i64, at: i64) -> Result<Optio
     Ok(db.prepare_cached(select)?.query_row([topic, at], read).optional()?)
 }
 
-/// Names the cause of a change that is stored as merely reported.
-fn add_cause(db: &Connection, id: i64, cause: &Cause) -> Result<(), Error> {
-    if *cause != Cause::Device {
-        let [origin, agent, token, client, rule] = cause_columns(cause);
+/// Names the cause of a change that is stored as merely reported, unless `entry` may only have confirmed it.
+fn add_cause(db: &Connection, id: i64, entry: &Entry) -> Result<(), Error> {
+    if entry.cause != Cause::Device && entry.timing == Timing::Exact {
+        let [origin, agent, token, client, rule] = cause_columns(&entry.cause);
         let update = "UPDATE entries SET origin = ?, agent = ?, token = ?, client = ?, rule = ?, earliest = NULL
             WHERE id = ? AND origin IS NULL";
         db.prepare_cached(update)?.execute(params![origin, agent, token, client, rule, id])?;
