@@ -50,6 +50,10 @@ pub trait Radio: Send + Sync + 'static {
     fn parameters(&self) -> RadioParameters {
         RadioParameters::LOCAL_ADAPTER
     }
+    /// Returns how many links the radio can hold and has room for, if it tells.
+    fn slots(&self) -> Option<Slots> {
+        None
+    }
     /// Starts scanning, unless the adapter is switched off. The channel closes when the scan has failed.
     async fn start_scan(&self) -> Result<mpsc::Receiver<Report>, Error>;
     async fn stop_scan(&self) -> Result<(), Error>;
@@ -79,6 +83,12 @@ pub trait Radio: Send + Sync + 'static {
         self.can_pair()?;
         Ok(false)
     }
+    /// Encrypts a new link to a peripheral that this radio has paired with. A system does that without being asked.
+    async fn resume_bond(&self, _address: Address) -> Result<(), Error> {
+        Ok(())
+    }
+    /// Leaves the radio as it was found. It is not used afterwards.
+    async fn close(&self) {}
 }
 
 /// A link is a connection to one peripheral. A handle names a characteristic or a descriptor of its table.
@@ -107,6 +117,13 @@ pub enum Report {
     Sighting(Sighting),
     /// The radio could not hear just now, so advertisements may have been lost.
     Gap,
+}
+
+/// Each link takes one of a radio's slots. A radio that only listens has none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Slots {
+    pub free: usize,
+    pub limit: usize,
 }
 
 /// This is a radio's position in the list that the bridge was given.
