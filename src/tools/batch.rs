@@ -34,7 +34,7 @@ pub(super) async fn call(
 }
 
 /// Returns the one report of a tool's `action` that has made all these calls.
-pub(super) fn summarise(action: &str, reports: Vec<CallReport>) -> CallReport {
+pub(crate) fn summarise(action: &str, reports: Vec<CallReport>) -> CallReport {
     let failed = reports.iter().filter(|report| report.outcome.is_err()).count();
     let message = failure_summary(&reports, failed);
     let results: Vec<_> = reports.into_iter().map(CallReport::into_fields).collect();

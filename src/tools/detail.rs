@@ -50,7 +50,7 @@ pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
 }
 
 /// Returns true if a second device claims this one's id, and the operator has not turned that warning off.
-pub(super) fn shows_conflict(session: &Session, entry: &Entry) -> bool {
+pub(crate) fn shows_conflict(session: &Session, entry: &Entry) -> bool {
     entry.has_twin() && session.config().id_conflict_policy != ConflictPolicy::Off
 }
 

@@ -10,7 +10,7 @@ mod devices;
 mod filter;
 mod fixed;
 mod glance;
-mod history;
+pub(crate) mod history;
 mod label;
 mod list;
 mod loop_guard;
@@ -25,6 +25,7 @@ mod wait;
 
 use std::{sync::Arc, time::Duration};
 
+pub(crate) use batch::summarise as summarise_batch;
 use bmahs_device::Context;
 use bmahs_gateway::{
     owner::Owner,
@@ -32,17 +33,17 @@ use bmahs_gateway::{
     session::{CallArgs, CallReport, CallTarget, Intent, Session},
 };
 use bmahs_protocol::{Failure, Fields, GatewayReason};
-pub(crate) use detail::describe_entry;
+pub(crate) use detail::{describe_entry, shows_conflict};
 pub(crate) use devices::{DEFAULT_MAX_AGE, look_at_all};
 pub(crate) use filter::DeviceFilter;
-pub(crate) use history::{COLUMNS, EXPORT_TOOL};
+pub(crate) use history::EXPORT_TOOL;
 pub(crate) use label::LABEL_TOOL;
 use list::ToolList;
 use loop_guard::LoopGuard;
 use parking_lot::Mutex;
 use questions::QuestionTickets;
 pub(crate) use schema::argument_notes;
-pub(crate) use values::ShownValues;
+pub(crate) use values::{ShownValues, has_low_battery};
 
 use crate::config::ToolConfig;
 

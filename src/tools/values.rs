@@ -137,7 +137,7 @@ pub(super) fn is_reading_meant(name: &str, wanted: &str) -> bool {
 }
 
 /// Returns true if any kind of report says that the battery is low. A voltage counts only where there is no other.
-pub(super) fn has_low_battery(values: &DeviceValues) -> bool {
+pub(crate) fn has_low_battery(values: &DeviceValues) -> bool {
     let mut verdicts = values.all().iter().filter_map(says_battery_is_low).peekable();
     if verdicts.peek().is_some() {
         return verdicts.any(|is_low| is_low);

@@ -4,7 +4,7 @@ use std::thread;
 
 use crate::support::*;
 
-const ROUTES: [(&str, &str); 9] = [
+const ROUTES: [(&str, &str); 13] = [
     ("view", "{}"),
     ("operations", r#"{"device":"lock"}"#),
     ("call", r#"{"device":"lock","action":"on","once":"1"}"#),
@@ -14,6 +14,10 @@ const ROUTES: [(&str, &str); 9] = [
     ("release", r#"{"device":"lock"}"#),
     ("pause", r#"{"paused":false}"#),
     ("device", r#"{"action":"list"}"#),
+    ("rules", r#"{"action":"list"}"#),
+    ("feed", "{}"),
+    ("plots", r#"{"device":"lock","seconds":3600,"points":10}"#),
+    ("export", r#"{"device":"lock"}"#),
 ];
 
 struct Person(Caller);
@@ -68,11 +72,11 @@ fn promise_7_no_agent_gets_into_the_console() {
     let product = Product::new(&[&lock]);
     product.run(&["pause"]);
     let open = product.http(&[]);
-    assert_eq!(statuses(&open.anonymous()), [401; 9]);
+    assert_eq!(statuses(&open.anonymous()), [401; ROUTES.len()]);
 
     let (named, served) = (product.token(&["agent"]), product.http(&["--token", "shared-secret"]));
     for secret in [&named, "shared-secret", "", &open.code] {
-        assert_eq!(statuses(&served.bearer(secret)), [401; 9]);
+        assert_eq!(statuses(&served.bearer(secret)), [401; ROUTES.len()]);
         assert!(Person::sign_in(&served, secret).is_none());
     }
     assert_eq!(served.bearer(&named).seeing(1).call("lock__on", json!({}))["reason"], "paused");
@@ -101,7 +105,7 @@ fn a_link_works_once_and_a_key_until_signing_out() {
     let person = Person::of(&served, 0);
     assert!(Person::sign_in(&served, &served.code).is_none());
     person.post("sign-out", json!({}));
-    assert_eq!(statuses(&person.0), [401; 9]);
+    assert_eq!(statuses(&person.0), [401; ROUTES.len()]);
 }
 
 #[test]
@@ -109,8 +113,8 @@ fn another_sites_page_gets_nowhere_even_with_a_key() {
     let product = Product::new(&[]);
     let served = product.http(&[]);
     let person = Person::of(&served, 0);
-    assert_eq!(statuses(&person.0.with("origin", "https://evil.example")), [403; 9]);
-    assert_eq!(statuses(&person.0.with("host", "rebound.example")), [403; 9]);
+    assert_eq!(statuses(&person.0.with("origin", "https://evil.example")), [403; ROUTES.len()]);
+    assert_eq!(statuses(&person.0.with("host", "rebound.example")), [403; ROUTES.len()]);
     let page = served.anonymous().bare("GET", "/");
     assert!(page.header("content-security-policy").contains("frame-ancestors 'none'"));
 }
@@ -122,10 +126,11 @@ fn promise_5_revoking_an_operator_gives_their_devices_back() {
     let (token, served) = (product.token(&["ann", "--operator"]), product.http(&[]));
     let person = Person::sign_in(&served, &token).unwrap();
     person.sees(|view| view["known"] == 1);
-    assert_eq!(person.call("lock", "on")["ok"], true);
+    assert_eq!(person.call("lock", "occupy")["ok"], true);
+    assert!(lock.is_held());
     assert!(lock.seen()[0].params["agent"].as_str().unwrap().ends_with("-console-ann"));
     product.run(&["token", "revoke", "ann"]);
-    assert_eq!(statuses(&person.0), [401; 9]);
+    assert_eq!(statuses(&person.0), [401; ROUTES.len()]);
     eventually("the lock is released", || !lock.is_held());
 }
 
@@ -155,7 +160,11 @@ fn a_client_that_cannot_ask_waits_for_the_console() {
     assert_eq!(lock.actions(), ["occupy", "set"]);
     let activity = person.post("view", json!({}))["activity"].clone();
     let actions: Vec<_> = activity.as_array().unwrap().iter().map(|record| record["action"].clone()).collect();
-    assert_eq!(actions, ["set", "refuse", "set", "approve", "occupy", "set"]);
+    assert_eq!(actions, ["set", "refuse", "set", "approve"]);
+    assert_eq!((&activity[1]["args"]["device"], &activity[1]["args"]["action"]), (&json!("lock"), &json!("set")));
+
+    person.post("sign-out", json!({}));
+    assert_eq!(agent.call("lock__set", json!({ "level": 4 }))["reason"], "approval", "no console is open");
 }
 
 #[test]
@@ -173,9 +182,8 @@ fn the_pause_stops_agents_and_their_questions_but_not_the_operator() {
     person.sees(|view| view["paused"] == true && view["approvals"] == json!([]));
     assert_eq!(piped.call("lock__on", json!({}))["reason"], "paused");
     assert_eq!(person.call("lock", "on")["ok"], true);
-    assert_eq!(lock.actions(), ["occupy", "on"]);
+    assert_eq!(lock.actions(), ["occupy", "on", "release"], "a person keeps no lease");
 
-    person.post("release", json!({ "device": "lock" }));
     person.post("pause", json!({ "paused": false }));
     piped.ok("lock__on", json!({}));
 }
@@ -188,7 +196,9 @@ fn a_pause_that_cannot_be_stored_still_holds_here_and_says_so() {
     #[cfg(unix)]
     std::os::unix::fs::symlink("no/such/folder", product.state().join("paused")).unwrap();
     let served = product.http(&[]);
-    let reply = Person::of(&served, 1).post("pause", json!({ "paused": true }));
+    let person = Person::of(&served, 1);
+    let reply = person.post("pause", json!({ "paused": true }));
+    assert_eq!(person.post("view", json!({}))["activity"][0]["action"], "pause");
     assert_eq!(reply["ok"], !cfg!(unix), "{reply}");
     assert_eq!(served.anonymous().call("lamp__on", json!({}))["reason"], "paused");
 }
@@ -197,7 +207,7 @@ fn a_pause_that_cannot_be_stored_still_holds_here_and_says_so() {
 fn a_demos_pause_is_its_own() {
     let product = Product::new(&[]);
     let served = product.http(&["--demo"]);
-    let person = Person::of(&served, 9);
+    let person = Person::of(&served, 8);
     person.post("pause", json!({ "paused": true }));
     assert_eq!(served.anonymous().call("demo-light__on", json!({}))["reason"], "paused");
     assert!(!product.state().exists());
@@ -215,7 +225,7 @@ fn promise_3_a_release_is_reported_as_it_went() {
     agent.ok("bmahs_occupy", json!({ "device": "lock", "ttl": 600 }));
     agent.ok("mute__on", json!({}));
 
-    let view = person.post("view", json!({ "query": "lock" }));
+    let view = person.post("view", json!({ "list": { "query": "lock" } }));
     let card = &view["devices"][0];
     assert!(card["held_by"].as_str().unwrap().ends_with("-s1") && card["time_left"].as_u64().unwrap() > 120, "{card}");
     assert!(lock.tokens().iter().all(|token| !view.to_string().contains(token)));
@@ -245,7 +255,7 @@ fn promise_7_policy_holds_for_the_console_and_its_own_reads_control_nothing() {
     let person = Person::of(&served, 1);
     assert_eq!(person.call("lock", "off")["reason"], "policy");
     assert_eq!(person.call("hidden", "on")["code"], "bad-arg");
-    assert_eq!(person.post("view", json!({ "open": "hidden", "shown": ["hidden"] }))["open"], Value::Null);
+    assert_eq!(person.post("view", json!({ "open": "hidden", "list": { "shown": ["hidden"] } }))["open"], Value::Null);
     let listed = person.post("operations", json!({ "device": "lock" }));
     let names: Vec<_> = listed["operations"].as_array().unwrap().iter().map(|it| it["name"].clone()).collect();
     assert_eq!(names, ["on", "status", "set"]);
@@ -262,8 +272,8 @@ fn cards_keep_their_places_and_come_a_page_at_a_time() {
     let product = Product::new(&Vec::from_iter(&lamps));
     let served = product.http(&[]);
     let person = Person::of(&served, 70);
-    let ids = |body| {
-        let view = person.post("view", body);
+    let ids = |list: Value| {
+        let view = person.post("view", json!({ "list": list }));
         Vec::from_iter(view["devices"].as_array().unwrap().iter().map(|card| card["id"].as_str().unwrap().to_owned()))
     };
     assert_eq!((ids(json!({})).len(), ids(json!({ "offset": 60 })).len()), (60, 10));
@@ -272,7 +282,7 @@ fn cards_keep_their_places_and_come_a_page_at_a_time() {
 }
 
 #[test]
-fn the_page_is_told_which_holders_and_callers_are_only_viewers() {
+fn the_page_is_told_which_holders_are_only_viewers() {
     let holders = [("watched", "hub-console-ann.view"), ("used", "hub-http--sly.view")];
     let lamps = holders.map(|(id, holder)| Mock::new(id).edit(move |hello| hello["holder"] = holder.into()));
     let product = Product::new(&[&lamps[0], &lamps[1]]);
@@ -285,12 +295,44 @@ fn the_page_is_told_which_holders_and_callers_are_only_viewers() {
         let card = view["devices"].as_array().unwrap().iter().find(|card| card["id"] == id).unwrap();
         assert_eq!(card["holder_is_viewer"], is_viewer, "{card}");
     }
+}
 
-    person.post("call", json!({ "device": "used", "action": "status" }));
-    person.call("used", "status");
-    let view = person.post("view", json!({}));
-    let marks: Vec<_> = view["activity"].as_array().unwrap().iter().map(|it| it["owner_is_viewer"] == true).collect();
-    assert_eq!(marks, [true, false]);
+#[test]
+fn many_reads_push_nothing_out_of_the_feed() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]).config("tool_deny = ['off']");
+    let served = product.http(&[]);
+    let person = Person::of(&served, 1);
+    person.call("lamp", "on");
+    person.call("lamp", "off");
+    let agent = served.anonymous().session();
+    let reads = vec![json!({ "device": "lamp", "action": "status" }); 50];
+    for _ in 0..20 {
+        agent.ok("bmahs_batch", json!({ "calls": reads }));
+    }
+    let activity = person.post("view", json!({}))["activity"].clone();
+    assert_eq!((activity.as_array().unwrap().len(), &activity[0]["reason"]), (1, &json!("policy")));
+    assert_eq!(person.post("feed", json!({ "only": "controls" }))["entries"][0]["name"], "on");
+    assert_eq!(person.post("feed", json!({ "words": "nothing like it" }))["entries"], json!([]));
+}
+
+#[test]
+fn promise_7_no_route_shows_the_past_of_a_device_that_may_not_be_read() {
+    let lamps = [Mock::new("open"), Mock::new("private")];
+    let product = Product::new(&[&lamps[0], &lamps[1]]).config("tool_deny = ['private__status']");
+    let served = product.http(&[]);
+    let person = Person::of(&served, 2);
+    for id in ["open", "private"] {
+        assert_eq!(person.call(id, "on")["ok"], true);
+        person.call(id, "status");
+    }
+    let feed = person.post("feed", json!({})).to_string();
+    assert!(feed.contains(r#""open""#) && !feed.contains("private"), "{feed}");
+    let curves = |id| person.post("plots", json!({ "device": id, "seconds": 3600, "points": 10 }))["curves"].clone();
+    assert_eq!((&curves("open")[0]["name"], curves("private")), (&json!("level"), json!([])));
+    let export = |id| person.post("export", json!({ "device": id }));
+    assert!(export("open")["csv"].as_str().unwrap().contains(",control,on,"));
+    assert_eq!(export("private")["reason"], "policy");
 }
 
 #[test]

@@ -19,7 +19,7 @@ HOSTILE = "<img src=x onerror=alert(1)>"
 
 @pytest.fixture
 def browse(binary, near):
-    def run(scenario, command, meanwhile=lambda: None, **settings):
+    def run(scenario, command, meanwhile=lambda: None, orders=None, firefox=False, **settings):
         def start():
             gateway = near.start(binary, command, env=settings, stderr=subprocess.STDOUT)
             links = (re.search(r"http\S+#code=\w+", line.decode()) for line in gateway.stdout)
@@ -28,6 +28,8 @@ def browse(binary, near):
         gateway, link = start()
         meanwhile()
         tools = {"INTEROP_TOOLS": os.environ["INTEROP_TOOLS"], "CHROMIUM": shutil.which("chromium")}
+        if firefox:
+            tools["FIREFOX"] = shutil.which("firefox-esr")
         script = Path(__file__).with_name("console") / "main.mjs"
         url = "http://127.0.0.1:9530/mcp"
         browser = near.start("node", script, scenario, link, url, env=tools, stdin=subprocess.PIPE)
@@ -41,6 +43,10 @@ def browse(binary, near):
                 gateway, link = start()
                 browser.stdin.write(f"{link}\n".encode())
                 browser.stdin.flush()
+            elif order := (orders or {}).get(line.decode().strip()):
+                order()
+                browser.stdin.write(b"done\n")
+                browser.stdin.flush()
             else:
                 print(line.decode(), end="")
         assert browser.wait() == 0
@@ -48,8 +54,62 @@ def browse(binary, near):
     return run
 
 
-def test_a_person_dims_watches_approves_and_pauses(browse):
-    browse("oversight", "demo", BMAHS_APPROVE="unlock")
+@pytest.mark.parametrize("browser", ["chromium", "firefox"])
+def test_a_person_dims_watches_approves_and_pauses(browse, browser):
+    browse("oversight", "demo", firefox=browser == "firefox", BMAHS_APPROVE="unlock")
+
+
+@pytest.mark.parametrize("browser", ["chromium", "firefox"])
+def test_a_person_names_a_device_runs_a_rule_and_filters_the_feed(browse, browser):
+    browse("setup", "demo", firefox=browser == "firefox")
+
+
+def test_a_person_keeps_no_lease_and_a_screen_is_given_back_when_its_tab_closes(browse):
+    browse("leases", "demo")
+
+
+def test_on_a_phone_a_tap_reads_a_plot_and_the_paused_header_fits(browse):
+    browse("phone", "demo", BMAHS_BLE="sim")
+
+
+def test_cards_follow_devices_that_lag_leave_and_change_by_themselves(browse, lan):
+    def with_status(name, status, operations=()):
+        device = lan.device(name, operations=[*operations, operation("status")])
+        usual = device._answer
+
+        def answer(method, params):
+            if method == "status":
+                return status
+            if method == "on":
+                status["on"] = True
+            return usual(method, params)
+
+        device._answer = answer
+        return device.arrive()
+
+    def plug_in():
+        lamp_status["on"] = False
+        lamp.listen(lan.host.address, lamp.port)
+        lamp.arrive()
+
+    def clear_alarm():
+        del alarm_status["alarm"]
+        alarm_status["temperature"] = None
+
+    lamp_status = {"on": False, "bri": 80}
+    alarm_status = {"temperature": 21.5, "alarm": "smoke"}
+    lamp = with_status("lamp", lamp_status, LAMP)
+    with_status("alarm", alarm_status)
+    for name in ("slow", "slower"):
+        with_status(name, {}).unanswered = {"status"}
+    orders = {
+        "clear the alarm": clear_alarm,
+        "unplug the lamp": lamp.stop,
+        "plug the lamp in": plug_in,
+        "take the lamp away": lamp.leave,
+    }
+    browse("changing", "http", orders=orders)
+    assert lamp.controls == ["on"]
 
 
 def test_screens_forms_plots_and_bluetooth_on_a_desk_and_a_phone(browse):

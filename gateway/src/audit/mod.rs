@@ -13,7 +13,7 @@ use jiff::Timestamp;
 pub use latest::{Latest, Place};
 pub use lost::unrecorded;
 use parking_lot::Mutex;
-pub use query::{Query, Tail};
+pub use query::{Query, Tail, is_notable};
 pub(crate) use redact::{hide_pins, without_secrets};
 use serde::Serialize;
 use serde_json::Value;
@@ -184,8 +184,9 @@ impl Audit {
         .await?
     }
 
-    /// Returns the newest of the records after `place`, by any process.
-    pub async fn latest(self: &Arc<Self>, place: Place) -> io::Result<Latest> {
+    /// Returns the newest of the records after `place`, by any process. Without a place it looks further back, and
+    /// returns only the notable ones.
+    pub async fn latest(self: &Arc<Self>, place: Option<Place>) -> io::Result<Latest> {
         self.flush().await;
         let dir = self.dir.clone();
         spawn_blocking(move || Latest::read(&dir, place)).await?

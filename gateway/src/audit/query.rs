@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use serde::Deserialize;
 
 use super::{OK, SENT, files};
-use crate::config::Glob;
+use crate::{agent, config::Glob};
 
 /// This is the start of 2025, counted from 1970. An earlier time comes from a clock that had not been set.
 const EARLIEST: Timestamp = Timestamp::constant(1_735_689_600, 0);
@@ -26,6 +26,8 @@ pub struct Query {
     pub device: Option<Glob>,
     pub action: Option<Glob>,
     pub only_failed: bool,
+    /// Only the records are wanted for which [`is_notable`] holds.
+    pub only_notable: bool,
     pub since: Option<Timestamp>,
 }
 
@@ -177,11 +179,21 @@ impl Query {
         if self.only_failed && header.outcome == OK {
             return false;
         }
+        if self.only_notable && !is_notable(&header.owner, &header.device, &header.action, &header.outcome) {
+            return false;
+        }
         self.exact_owner.as_ref().is_none_or(|owner| *owner == header.owner)
             && self.owner.as_ref().is_none_or(|glob| matches_owner(glob, &header.owner))
             && self.device.as_ref().is_none_or(|glob| glob.matches(&header.device))
             && self.action.as_ref().is_none_or(|glob| glob.matches(&header.action))
     }
+}
+
+/// Returns true if a record tells what the history of devices does not: a call that was refused, a change of settings,
+/// or something that was done to the gateway itself.
+pub fn is_notable(owner: &str, device: &str, action: &str, outcome: &str) -> bool {
+    let was_refused = !matches!(outcome, OK | SENT | "outcome-unknown");
+    !agent::is_viewer(owner) && (was_refused || device == "*" || matches!(action, "configure" | "forget" | "label"))
 }
 
 /// Returns true if the pattern fits an owner's whole id, or is the name of the token or the client that it ends in.

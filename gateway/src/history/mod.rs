@@ -114,6 +114,16 @@ impl History {
         self.read(query.devices.clone(), move |db| query.export(db)).await
     }
 
+    /// Returns the latest `limit` entries of the query's devices and span that `is_wanted` accepts, newest first.
+    pub async fn latest(
+        self: &Arc<Self>,
+        query: Query,
+        limit: usize,
+        is_wanted: impl Fn(&DeviceEntry) -> bool + Send + 'static,
+    ) -> Result<(Vec<DeviceEntry>, Vec<Caveat>), Failure> {
+        self.read(query.devices.clone(), move |db| query.latest(db, limit, &is_wanted)).await
+    }
+
     /// Erases all that is kept of a device, in every process.
     pub async fn erase(self: &Arc<Self>, device: &str) -> io::Result<()> {
         let history = self.clone();

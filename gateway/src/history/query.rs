@@ -1,6 +1,10 @@
 //! Questions about the past, and answers of a bounded size.
 
-use std::{cmp::Reverse, collections::BTreeSet, ops::Range};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeSet, HashMap},
+    ops::{ControlFlow, Range},
+};
 
 use bmahs_protocol::DeviceId;
 use bmahs_source::clock::Time;
@@ -139,6 +143,34 @@ impl Query {
         }
         sort_by_time(&mut export.entries);
         Ok(export)
+    }
+
+    pub(super) fn latest(
+        &self,
+        db: &Connection,
+        limit: usize,
+        is_wanted: &dyn Fn(&DeviceEntry) -> bool,
+    ) -> Result<Vec<DeviceEntry>, Error> {
+        let mut topics = HashMap::new();
+        for device in &self.devices {
+            for stored in timeline::topics(db, device)? {
+                topics.insert(stored.id, (device, stored.topic));
+            }
+        }
+        let mut entries = Vec::new();
+        timeline::visit_newest_first(
+            db,
+            &self.span,
+            |topic| topics.get(&topic),
+            |(device, topic), entry| {
+                let found = DeviceEntry { device: DeviceId::clone(device), topic: topic.clone(), entry };
+                if is_wanted(&found) {
+                    entries.push(found);
+                }
+                if entries.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            },
+        )?;
+        Ok(entries)
     }
 
     pub fn wants(&self, name: &str) -> bool {

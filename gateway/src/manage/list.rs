@@ -26,7 +26,8 @@ pub(super) fn all(session: &Session) -> Fields {
     fields! { "devices": listed }
 }
 
-pub(super) fn one(session: &Session, id: &str) -> Fields {
+/// Returns one device with its settings. Only the operator may be shown them.
+pub fn one(session: &Session, id: &str) -> Fields {
     describe(session, &session.policy.settings().devices, id, session.registry().get(id))
 }
 

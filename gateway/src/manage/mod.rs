@@ -9,6 +9,7 @@ use std::time::Duration;
 use bmahs_device::Context;
 use bmahs_protocol::{Code, Failure, Outcome, fields};
 use bmahs_source::KeyTrial;
+pub use list::one as describe;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 

@@ -50,7 +50,7 @@ pub struct Audit {
 impl Audit {
     pub async fn run(self, env: CommandEnv) -> Exit {
         let Self { owner, device, action, failed, since, last, follow, json } = self;
-        let query = Query { exact_owner: None, owner, device, action, only_failed: failed, since };
+        let query = Query { owner, device, action, only_failed: failed, since, ..Query::default() };
         let last = if follow { Some(last.unwrap_or(DEFAULT_FOLLOW_BACKLOG)) } else { last };
         let dir = env.config.state()?;
         let unreadable = |error| format!("cannot read the audit trail in {}: {error}", dir.display());

@@ -14,7 +14,7 @@ use tokio::{
 /// Clients give up after a minute, not always saying so, and try again. Approving both would repeat the command.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(50);
 /// A console that has not asked for the list for this long is closed, and then nobody is kept waiting.
-const CONSOLE_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const CONSOLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_PER_OWNER: usize = 8;
 const MAX_PENDING: usize = 64;
 
@@ -72,6 +72,11 @@ impl PendingApprovals {
             });
         }
         questions
+    }
+
+    /// Notes that the last console has signed out, so that no further call waits for one.
+    pub fn note_console_closed(&self) {
+        self.0.lock().listed_at = None;
     }
 
     /// Answers a question and returns it, unless its call has stopped waiting.

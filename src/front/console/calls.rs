@@ -7,7 +7,7 @@ use std::{
 
 use axum::{
     Json,
-    http::{StatusCode, header},
+    http::StatusCode,
     response::{IntoResponse, Response},
 };
 use bmahs_device::{Context, Progress};
@@ -49,37 +49,19 @@ pub(super) struct DeviceRequest {
 
 pub(super) async fn call(operator: Operator, Json(request): Json<CallRequest>) -> Response {
     let CallRequest { device, action, args, once } = request;
-    // A browser sends a request again by itself if its connection breaks before the reply.
-    if let Some(once) = &once {
-        let is_new = operator.recent_calls.lock().insert(once);
-        if !is_new {
-            let message = "This request came twice, and was sent only the first time. Read the device's state.";
-            return respond(CallReport::new(&action, Err(Failure::new(Code::OutcomeUnknown, message))));
-        }
+    if let Some(once) = &once
+        && let Err(failure) = operator.recent_calls.lock().admit(once)
+    {
+        return respond(CallReport::new(&action, Err(failure)));
     }
+    // A person does one thing at a time. A lease that outlasted it would only lock agents and other people out.
     let (session, intent) = match once {
-        Some(_) => (operator.owner.session, Intent::Any),
+        Some(_) => (operator.owner.session, Intent::AnyWithoutKeeping),
         None => (operator.viewer, Intent::OnlyRead),
     };
     let args = Vec::from_iter(args);
     cancel_on_hang_up(session.context(Progress::default()), |context| async move {
         respond(session.call(CallTarget::Named(&device), &action, CallArgs::Text(&args), intent, &context).await)
-    })
-    .await
-}
-
-/// Returns the current frame as a JPEG, or a failure as JSON.
-pub(super) async fn screen(operator: Operator, Json(request): Json<DeviceRequest>) -> Response {
-    let owner = operator.owner;
-    cancel_on_hang_up(owner.session.context(Progress::default()), |context| async move {
-        let device = match owner.session.resolve(&request.device, &context).await {
-            Ok(device) => device,
-            Err(failure) => return respond(CallReport::new("screen", Err(failure))),
-        };
-        match owner.screens().glance(&device, &context).await {
-            Ok(jpeg) => ([(header::CONTENT_TYPE, "image/jpeg")], jpeg).into_response(),
-            Err(report) => respond(report),
-        }
     })
     .await
 }
@@ -93,13 +75,17 @@ pub(super) async fn events(operator: Operator, Json(request): Json<DeviceRequest
 }
 
 impl RecentCalls {
-    /// Remembers a call. Returns true if it is new.
-    fn insert(&mut self, once: &str) -> bool {
+    /// Remembers a call, and refuses one that has come before. A browser sends a request again by itself if its
+    /// connection breaks before the reply.
+    pub fn admit(&mut self, once: &str) -> Result<(), Failure> {
         let once = Sha256Hash::of(once);
-        let is_new = !self.0.contains(&once);
+        if self.0.contains(&once) {
+            let message = "This request came twice, and was sent only the first time. Read the device's state.";
+            return Err(Failure::new(Code::OutcomeUnknown, message));
+        }
         self.0.push_front(once);
         self.0.truncate(MAX_RECENT_CALLS);
-        is_new
+        Ok(())
     }
 }
 
@@ -108,7 +94,7 @@ pub(super) fn respond(report: CallReport) -> Response {
 }
 
 /// Runs a call, and cancels it if its page goes away first.
-async fn cancel_on_hang_up<F>(context: Context, call: impl FnOnce(Context) -> F) -> Response
+pub(super) async fn cancel_on_hang_up<F>(context: Context, call: impl FnOnce(Context) -> F) -> Response
 where
     F: Future<Output = Response> + Send + 'static,
 {

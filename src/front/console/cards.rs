@@ -5,19 +5,20 @@ use std::{sync::Arc, time::Duration};
 use axum::{Json, response::Response};
 use bmahs_device::{Progress, unix_time};
 use bmahs_gateway::{
-    agent,
+    agent, look,
     registry::Entry,
     session::{CallReport, Session},
     text,
 };
 use bmahs_protocol::{Arg, Dialect, Fields, Hello, Kind, Operation, Outcome, common, fields};
+use bmahs_source::{TroubleKind, clock::Time};
 use serde_json::Value;
 
 use super::{
     calls::{DeviceRequest, respond},
     logins::Operator,
 };
-use crate::tools::{ShownValues, describe_entry};
+use crate::tools::{ShownValues, describe_entry, has_low_battery, shows_conflict};
 
 /// A card has at most this many quick actions. The other operations are on the device's own page.
 const MAX_QUICK_ACTIONS: usize = 4;
@@ -46,6 +47,7 @@ pub(super) fn card(session: &Session, entry: &Entry, lease: Option<&(Arc<str>, D
     };
     card.extend(fields! {
         "serial": entry.serial,
+        "need": need(session, entry),
         "holder_is_viewer": entry.status.holder.as_deref().is_some_and(agent::is_viewer),
         "held_by": lease.map(|(owner, _)| owner),
         "time_left": time_left,
@@ -57,6 +59,33 @@ pub(super) fn card(session: &Session, entry: &Entry, lease: Option<&(Arc<str>, D
         card.extend(abilities);
     }
     card
+}
+
+/// Returns in a few words what a person should see to, if anything.
+pub(super) fn need(session: &Session, entry: &Entry) -> Option<&'static str> {
+    if shows_conflict(session, entry) {
+        return Some("Two devices claim this id");
+    }
+    if let Some(trouble) = entry.trouble() {
+        return Some(match trouble.kind {
+            TroubleKind::NeedsKey => "Needs its key",
+            TroubleKind::WrongKey => "Its key does not fit",
+            TroubleKind::NeverHeard => "Never heard",
+        });
+    }
+    if entry.fault.is_some() || !entry.status.is_online() {
+        return Some("Not answering");
+    }
+    let need = session.gateway.directory.values.with(entry.id(), |values| {
+        if values.is_silent(Time::now()) {
+            Some("Silent")
+        } else if has_low_battery(values) {
+            Some("Low battery")
+        } else {
+            None
+        }
+    });
+    if need.is_some() && look::may_see_values(session, entry) { need } else { None }
 }
 
 /// Returns the part of a card that has the device's values, and says how reading them goes.
@@ -71,6 +100,7 @@ fn values(session: &Session, entry: &Entry) -> Fields {
     let mut fields = fields! {
         "values": values,
         "read_error": shown.stored().failure().map(|failure| &failure.message),
+        "is_peripheral": session.policy.settings().devices.peripheral_ids().is_peripheral(entry.id()),
         "is_being_read": session.gateway.directory.running_reads.contains(entry.id()),
     };
     entry.secrets().hide(&mut fields);
@@ -104,17 +134,12 @@ async fn list_operations(session: &Session, wanted: &str) -> Outcome {
 /// Returns the part of a card that says what the page can do with the device.
 fn abilities(session: &Session, hello: &Hello) -> Fields {
     let is_read = |operation: &Operation| session.policy.is_read_only(hello.id(), operation);
-    let has_plain_read = |name: &str| {
-        offered(session, hello)
-            .any(|operation| operation.name == name && needs_no_arguments(operation) && is_read(operation))
-    };
     let quick_actions: Vec<_> = offered(session, hello)
         .filter(|operation| is_quick_action(operation) && !is_read(operation))
         .take(MAX_QUICK_ACTIONS)
         .map(describe_quick_action)
         .collect();
     fields! {
-        "has_history": has_plain_read("history"),
         "has_screen": hello.operation(common::UI_START).is_some() && session.policy.offers(hello, common::UI_START),
         "quick": quick_actions,
     }
@@ -128,10 +153,6 @@ fn offered<'a>(session: &'a Session, hello: &'a Hello) -> impl Iterator<Item = &
             && !matches!(name.as_str(), common::UI_START | common::UI_STOP)
             && session.policy.offers(hello, name)
     })
-}
-
-fn needs_no_arguments(operation: &Operation) -> bool {
-    operation.any_of.is_empty() && operation.args.iter().all(|arg| !arg.required)
 }
 
 /// Returns true if an operation belongs on the card, as a button or a slider.

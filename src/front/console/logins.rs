@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-use super::{Console, ConsoleState, calls::RecentCalls};
+use super::{Console, ConsoleState, approvals::CONSOLE_TIMEOUT, calls::RecentCalls, screens::ScreenViews};
 use crate::{
     access::{Credentials, Sha256Hash},
     front::http::{HttpError, bearer_token},
@@ -71,6 +71,7 @@ pub(super) struct Operator {
     /// The page makes its own reads in this session. It occupies nothing, so looking never locks an agent out.
     pub viewer: Arc<Session>,
     pub recent_calls: Arc<Mutex<RecentCalls>>,
+    pub screen_views: Arc<ScreenViews>,
 }
 
 /// Trades the link's code, or an operator's token, for a key that lasts no longer than this process.
@@ -90,7 +91,12 @@ pub(super) async fn sign_in(console: ConsoleState, headers: HeaderMap) -> Result
 }
 
 pub(super) async fn sign_out(console: ConsoleState, headers: HeaderMap) -> Json<Fields> {
-    console.logins.table.lock().browsers.remove(&Sha256Hash::of(bearer_token(&headers)));
+    let mut table = console.logins.table.lock();
+    let was_signed_in = table.browsers.remove(&Sha256Hash::of(bearer_token(&headers))).is_some();
+    let is_another_open = table.browsers.values().any(|browser| browser.last_used.elapsed() < CONSOLE_TIMEOUT);
+    if was_signed_in && !is_another_open {
+        console.approvals.note_console_closed();
+    }
     Json(fields! { "ok": true })
 }
 
@@ -109,6 +115,12 @@ impl Logins {
             LoginMethod::Token(token) => credentials.operator_name(token).is_none(),
             LoginMethod::Link => false,
         });
+    }
+
+    pub fn sweep_screen_views(&self) {
+        for operator in self.table.lock().operators.values() {
+            operator.screen_views.sweep(&operator.owner.session);
+        }
     }
 
     pub async fn close(&self) {
@@ -199,6 +211,7 @@ impl Operator {
             owner: Owner::new(&console.gateway, agent, options),
             viewer: Owner::new(&console.gateway, &OwnerKind::Viewer.agent_id(agent), viewer_options).session,
             recent_calls: Arc::default(),
+            screen_views: Arc::default(),
         }
     }
 }

@@ -8,8 +8,12 @@ mod assets;
 mod calls;
 mod cards;
 mod deferred;
+mod history;
+mod list;
 mod logins;
 mod operator_actions;
+mod rules;
+mod screens;
 mod view;
 
 use std::sync::Arc;
@@ -68,10 +72,15 @@ impl Console {
         Router::new()
             .route(&path("operations"), post(cards::operations))
             .route(&path("call"), post(calls::call))
-            .route(&path("screen"), post(calls::screen))
+            .route(&path("screen"), post(screens::frame))
             .route(&path("events"), post(calls::events))
             .route(&path("release"), post(operator_actions::release))
-            // The routes above wait for devices.
+            .route(&path("device"), post(operator_actions::device))
+            .route(&path("rules"), post(rules::serve))
+            .route(&path("feed"), post(history::feed))
+            .route(&path("plots"), post(history::plots))
+            .route(&path("export"), post(history::export))
+            // The routes above wait for devices or for the disk.
             .route_layer(middleware::from_fn_with_state(self.clone(), deferred::defer))
             .route(&path("result"), post(deferred::poll_result))
             .route("/", get(assets::page))
@@ -81,16 +90,16 @@ impl Console {
             .route(&path("sign-out"), post(logins::sign_out))
             .route(&path("view"), post(view::view))
             .route(&path("answer"), post(operator_actions::answer))
-            .route(&path("device"), post(operator_actions::device))
             .route(&path("pause"), post(operator_actions::pause))
             .layer(DefaultBodyLimit::max(MAX_MESSAGE))
             .layer(middleware::map_response(assets::add_security_headers))
             .with_state(self.clone())
     }
 
-    /// Cancels the calls of pages that have gone, and ends the operators whose tokens have been revoked.
+    /// Ends the calls and screen views of pages that have gone, and the operators whose tokens have been revoked.
     pub fn sweep(&self, credentials: Option<&Credentials>) {
         self.deferred.sweep();
+        self.logins.sweep_screen_views();
         if let Some(credentials) = credentials {
             self.logins.sweep(credentials);
         }

@@ -4,7 +4,7 @@ use axum::{Json, response::Response};
 use bmahs_device::Progress;
 use bmahs_gateway::{failures, manage, session::CallReport};
 use bmahs_protocol::{Failure, Fields, Outcome, fields};
-use bmahs_source::Verdict;
+use bmahs_source::{Question, Verdict};
 use serde::Deserialize;
 
 use super::{
@@ -29,8 +29,7 @@ pub(super) struct PauseRequest {
 pub(super) async fn answer(console: ConsoleState, operator: Operator, Json(request): Json<AnswerRequest>) -> Response {
     let (action, verdict) = if request.approve { ("approve", Verdict::Approved) } else { ("refuse", Verdict::Refused) };
     let outcome = match console.approvals.answer(request.id, verdict) {
-        // Only the asker is recorded. The call has a record of its own, from which more is hidden than from a question.
-        Some(question) => Ok(fields! { "agent": question.asker }),
+        Some(question) => Ok(describe_answered(&question)),
         None => Err(Failure::bad_arg("That call is no longer waiting.")),
     };
     console.audit_and_respond(&operator, action, outcome)
@@ -60,11 +59,25 @@ pub(super) async fn pause(console: ConsoleState, operator: Operator, Json(reques
     } else {
         ("resume", pause.lift(), "Agents are still paused")
     };
+    // A pause holds in this gateway even if it cannot be stored, so the trail must have it.
+    if request.paused && stored.is_err() {
+        console.audit(&operator, action, fields! { "only_this_gateway": true });
+    }
     let outcome = match stored {
         Ok(()) => Ok(Fields::new()),
         Err(error) => Err(failures::own("state", format!("{effect_of_failure}: {error}."))),
     };
     console.audit_and_respond(&operator, action, outcome)
+}
+
+/// Returns what the audit trail keeps of a question. It has no arguments, since each call has a record of its own, from
+/// which more is hidden than from a question.
+fn describe_answered(question: &Question) -> Fields {
+    let mut fields = fields! { "agent": question.asker };
+    if let Some(first) = question.calls.first() {
+        fields.extend(fields! { "device": first.device, "action": first.action, "calls": question.calls.len() });
+    }
+    fields
 }
 
 impl Console {
@@ -84,11 +97,15 @@ impl Console {
 
     /// Records an action that succeeded, with the fields of its outcome as the arguments. The page gets none of them.
     fn audit_and_respond(&self, operator: &Operator, action: &str, outcome: Outcome) -> Response {
-        if let Some(audit) = &self.gateway.directory.audit
-            && let Ok(args) = &outcome
-        {
-            audit.deed(&operator.owner.session.owner, action, args.clone());
+        if let Ok(args) = &outcome {
+            self.audit(operator, action, args.clone());
         }
         respond(CallReport::new(action, outcome.map(|_| Fields::new())))
+    }
+
+    fn audit(&self, operator: &Operator, action: &str, args: Fields) {
+        if let Some(audit) = &self.gateway.directory.audit {
+            audit.deed(&operator.owner.session.owner, action, args);
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! `bmahs_history`: what happened, when, and who caused it.
 
+mod csv;
 mod export;
 mod select;
 mod show;
@@ -15,8 +16,10 @@ use bmahs_gateway::{
 };
 use bmahs_protocol::{Arg, Call, Failure, Kind, Operation, fields};
 use bmahs_source::clock::Time;
-pub(crate) use export::{COLUMNS, EXPORT_TOOL};
-pub(super) use export::{call as export, operation as export_operation};
+pub(crate) use csv::csv_line;
+pub(crate) use export::{COLUMNS, EXPORT_TOOL, call as export, operation as export_operation};
+pub(crate) use select::readable_names;
+pub(crate) use show::state_meaning;
 
 const TOOL: &str = "bmahs_history";
 /// A curve has this many points at most.

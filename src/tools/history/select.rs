@@ -35,6 +35,21 @@ pub(super) async fn devices(session: &Session, call: &Call, context: &Context) -
     }
 
     session.settled().await;
+    let known = readable_devices(session).await?;
+    let mut selected = Described::new();
+    for name in &wanted {
+        selected.extend(find(session, &known, name, context).await?);
+    }
+    let is_named = !wanted.is_empty();
+    Ok(Selection { names: shown_names(session, if is_named { selected } else { known }), is_named })
+}
+
+/// Returns the name of each device whose history the owner may see.
+pub(crate) async fn readable_names(session: &Session) -> Result<BTreeMap<DeviceId, String>, Failure> {
+    Ok(shown_names(session, readable_devices(session).await?))
+}
+
+async fn readable_devices(session: &Session) -> Result<Described, Failure> {
     let mut known = session.gateway.directory.history.devices().await?;
     known.retain(|id, description| may_see(session, id, description));
     for (id, description) in &mut known {
@@ -44,19 +59,17 @@ pub(super) async fn devices(session: &Session, call: &Call, context: &Context) -
         }
     }
     known.retain(|id, description| may_see(session, id, description));
+    Ok(known)
+}
 
-    let mut selected = Described::new();
-    for name in &wanted {
-        selected.extend(find(session, &known, name, context).await?);
-    }
-    let is_named = !wanted.is_empty();
+fn shown_names(session: &Session, devices: Described) -> BTreeMap<DeviceId, String> {
     let settings = session.policy.settings();
     let mut names = BTreeMap::new();
-    for (id, description) in if is_named { selected } else { known } {
+    for (id, description) in devices {
         let name = settings.devices.name(&id).unwrap_or(description.name());
         names.insert(id.clone(), text::brief(name, MAX_SHOWN_NAME_BYTES));
     }
-    Ok(Selection { names, is_named })
+    names
 }
 
 /// Returns the device with this id or name, or else those in the room of this name. One that is present comes before

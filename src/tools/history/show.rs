@@ -161,16 +161,20 @@ pub(super) fn qualifiers(entry: &Entry) -> Fields {
 
 /// Returns a state as the list of devices shows it, where a door is open or closed.
 fn state_value(session: &Session, device: &str, name: &str, value: Value) -> Value {
-    let Value::Bool(state) = value else { return value };
+    state_meaning(session, device, name, &value).map_or(value, Value::from)
+}
+
+/// Returns the words for a state, if its name alone leaves open what true means.
+pub(crate) fn state_meaning(session: &Session, device: &str, name: &str, value: &Value) -> Option<String> {
+    let state = value.as_bool()?;
     let registry = session.registry();
     let entry = registry.get(device);
     let hello = entry.and_then(|entry| entry.hello.as_deref());
-    let Some(words) = meaning(session, device, hello, name, state) else { return value };
-    let mut words = words.into_owned();
+    let mut words = meaning(session, device, hello, name, state)?.into_owned();
     if let Some(entry) = entry {
         entry.secrets().hide_in_text(&mut words);
     }
-    words.into()
+    Some(words)
 }
 
 /// Returns a number without the `.0` of a whole one.

@@ -5,14 +5,17 @@ import { createRequire } from "node:module";
 import { createInterface } from "node:readline";
 
 const require = createRequire(`${process.env.INTEROP_TOOLS}/`);
-const { chromium } = require("playwright-core");
+const { chromium, firefox } = require("playwright-core");
 const { Client } = require("@modelcontextprotocol/sdk/client/index.js");
 const { StreamableHTTPClientTransport } = require("@modelcontextprotocol/sdk/client/streamableHttp.js");
 
 export const [link, url] = process.argv.slice(3);
 export const mishaps = [];
 
-const browser = await chromium.launch({ executablePath: process.env.CHROMIUM, args: ["--disable-gpu"] });
+// This channel drives a stock Firefox, where the default needs Playwright's own build.
+const browser = process.env.FIREFOX
+  ? await firefox.launch({ executablePath: process.env.FIREFOX, channel: "moz-firefox" })
+  : await chromium.launch({ executablePath: process.env.CHROMIUM, args: ["--disable-gpu"] });
 const profile = await browser.newContext({ viewport: { width: 1440, height: 1200 } });
 profile.setDefaultTimeout(40_000);
 let client = await connect();
@@ -50,12 +53,24 @@ export async function eventually(check) {
   }
 }
 
-/** Has the test that runs us kill the gateway and start another. Returns the new one's sign-in link. */
-export async function crashGateway() {
+/** Presses a button that asks for a second press, and then gives that. */
+export async function pressAndConfirm(name) {
+  await press(name);
+  await page.locator("button.asking[aria-busy=false]").press("Enter");
+}
+
+/** Has the test that runs us do something. Returns its answer. */
+export async function tell(order) {
   const input = createInterface({ input: process.stdin });
-  console.log("crash the gateway");
-  const [newLink] = await once(input, "line");
+  console.log(order);
+  const [answer] = await once(input, "line");
   input.close();
+  return answer;
+}
+
+/** Has the gateway killed and another started. Returns the new one's sign-in link. */
+export async function crashGateway() {
+  const newLink = await tell("crash the gateway");
   await client.close();
   client = await connect();
   return newLink;

@@ -1,7 +1,7 @@
 // What a person does with the console.
 import assert from "node:assert/strict";
 
-import { card, eventually, link, open, page, press, shows, tool } from "./browser.mjs";
+import { card, eventually, link, open, page, press, pressAndConfirm, shows, tool } from "./browser.mjs";
 
 const HOSTILE = "<img src=x onerror=alert(1)>";
 
@@ -16,8 +16,8 @@ export const scenarios = {
     assert.equal((await tool("demo-light__status")).level, 35);
 
     await tool("demo-switch__on");
-    await shows(page.locator("#feed li"), /^on ok\s*Kitchen socket · by session 1/);
-    await shows(card("demo-switch"), /On.*Held by session 1 · \d:\d\d left/);
+    await shows(page.locator("#feed li"), "Agent 1 switched Kitchen socket on.");
+    await shows(card("demo-switch"), /On.*Held by agent 1 · \d:\d\d left/);
     await press("Release", card("demo-switch"));
     await shows(card("demo-switch"), "Free");
 
@@ -30,11 +30,12 @@ export const scenarios = {
       await page.locator(".question").waitFor({ state: "detached" });
     }
     await shows(card("demo-lock"), "Unlocked");
+    await shows(page.locator("#feed li"), /You refused “unlock” on Front door.* for agent 1/);
 
     await page.getByRole("button", { name: "Pause agents" }).dblclick();
     await shows(page.locator("#standing"), "Agents are paused");
     assert.equal((await tool("demo-light__off")).reason, "paused");
-    await shows(page.locator("#feed li"), /^off paused/);
+    await shows(page.locator("#feed li"), /asked for “off” on .* Agents were paused, so nothing was sent/);
     await press("Resume agents");
     await shows(page.locator("#standing"), "Agents can control devices");
     assert.equal((await tool("demo-light__off")).ok, true);
@@ -59,15 +60,21 @@ export const scenarios = {
 
     await open("ble-c2de00000001");
     await shows(page.locator(".plot"), /temperature[\d.]+ to [\d.]+ °C/);
-    await page.getByRole("link", { name: "Nearby" }).click();
+    await page.locator("#to-setup").click();
     await press("Add Night light");
-    await page.getByRole("link", { name: "Open Night light" }).click();
-    await page.getByRole("heading", { name: "Night light", level: 1 }).waitFor();
+    await page.keyboard.type("Cot light");
+    await press("Add device");
+    await page.getByRole("link", { name: "Set up Cot light" }).click();
+    await page.getByRole("heading", { name: "Cot light", level: 1 }).waitFor();
+    await pressAndConfirm("Allow control");
+    await shows(page.locator("details"), "You and agents can control it");
+    await pressAndConfirm("Forget");
+    await page.locator("#devices").waitFor();
 
     await page.setViewportSize({ width: 360, height: 700 });
-    for (const section of ["Activity", "Nearby", "Devices"]) {
-      await page.getByRole("link", { name: section, exact: true }).click();
-      await page.locator(`body[data-section=${section.toLowerCase()}]`).waitFor();
+    for (const section of ["activity", "setup", "rules", "devices"]) {
+      await page.locator(`#to-${section}`).click();
+      await page.locator(`body[data-section=${section}]`).waitFor();
       assert.ok(
         await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth),
         `${section} fits a phone`,
@@ -97,6 +104,7 @@ export const scenarios = {
 
   async sensor() {
     await open("probe");
+    await press("Live");
     await shows(page.locator(".plot"), /depth1 to \d+ cm/);
   },
 
@@ -112,7 +120,7 @@ export const scenarios = {
     await timed("next page", () => press("Next").then(() => card("lamp-060").waitFor()));
     await timed("search", () =>
       page
-        .getByRole("searchbox")
+        .getByRole("searchbox", { name: "Search devices" })
         .fill("lamp-999")
         .then(() => card("lamp-999").waitFor()),
     );

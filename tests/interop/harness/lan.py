@@ -115,6 +115,7 @@ class Mock:
         self.says_hello = True
         self.connections = 0
         self.controls: list[str] = []
+        self.unanswered: set[str] = set()
         self._lan = lan
         self._clients: dict[asyncio.Task[Any], asyncio.StreamWriter] = {}
         self.hello: Json = {
@@ -179,7 +180,8 @@ class Mock:
         with suppress(ConnectionError):
             while line := await reader.readline():
                 request = json.loads(line)
-                write(id=request["id"], result=self._answer(request["method"], request["params"]))
+                if request["method"] not in self.unanswered:
+                    write(id=request["id"], result=self._answer(request["method"], request["params"]))
         writer.close()
         del self._clients[task]
 

@@ -1,6 +1,9 @@
 //! The timeline on disk. What several processes have seen is stored once.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::{ControlFlow, Range},
+    sync::Arc,
+};
 
 use bmahs_source::{Actor, Origin, clock::Time, history::DAY};
 use bmahs_sqlite::Error;
@@ -110,6 +113,25 @@ pub fn last(db: &Connection, topic: i64, span: &Range<i64>, limit: usize) -> Res
         select.query_map([topic, span.start, span.end, limit], read_entry)?.collect::<Result<Vec<_>, _>>()?;
     entries.reverse();
     Ok(entries)
+}
+
+/// Shows `visit` each entry in a span of milliseconds whose topic `find_topic` knows, until it has seen enough.
+pub fn visit_newest_first<T>(
+    db: &Connection,
+    span: &Range<i64>,
+    find_topic: impl Fn(i64) -> Option<T>,
+    mut visit: impl FnMut(T, Entry) -> ControlFlow<()>,
+) -> Result<(), Error> {
+    let mut select = db.prepare_cached("SELECT * FROM entries WHERE at >= ? AND at < ? ORDER BY at DESC, id DESC")?;
+    let mut rows = select.query([span.start, span.end])?;
+    while let Some(row) = rows.next()? {
+        if let Some(topic) = find_topic(row.get("topic")?)
+            && visit(topic, read_entry(row)?).is_break()
+        {
+            break;
+        }
+    }
+    Ok(())
 }
 
 /// Compares a state with those that are stored around its time. Returns its timing, or `None` if it is no change.

@@ -1,106 +1,112 @@
-// The activity feed, which shows every process's calls from the audit trail, and devices' own events.
+// The activity feed. The history says what devices did and were told. The audit trail adds what never reached one.
 
-import { byId, h, setText } from "./dom.js";
-import { agentLabel, plainText, timeFormat } from "./format.js";
-import { deviceNames } from "./state.js";
+import { post } from "./api.js";
+import { byId, setText } from "./dom.js";
+import { drawFeed } from "./feed.js";
+import { plainText } from "./format.js";
+import { describeEntry, describeRecord } from "./sentences.js";
 
 /**
- * @import { DeviceEvent } from "./state.js"
- * @typedef {{ time: string, owner?: string, owner_is_viewer?: boolean, device: string, action: string, args: unknown,
- *   outcome: string, reason?: string, lost?: number, damaged?: number }} AuditRecord
+ * @import { AuditRecord } from "./sentences.js"
+ * @import { HistoryEntry } from "./state.js"
  */
 
 const MAX_ROWS = 200;
-/** One update adds at most this many events, so that a talkative device does not push the calls out. */
-const MAX_NEW_EVENTS = 10;
-/** The audit trail gives this as the device when the operator acted on the gateway itself. */
-const GATEWAY = "*";
+/** The history is fetched this often in any case, since a change of state comes unannounced. */
+const FETCH_INTERVAL_MS = 4000;
+const MIN_FETCH_INTERVAL_MS = 500;
 
-const feed = byId("feed");
+const kindMenu = /** @type {HTMLSelectElement} */ (byId("feed-kind"));
+const searchBox = /** @type {HTMLInputElement} */ (byId("feed-query"));
 
-/** @param {import("./api.js").Reply} view */
-export function update(view) {
-  /** @type {AuditRecord[]} */
-  const allRecords = view.activity;
-  /** @type {DeviceEvent[]} */
-  const allEvents = view.events;
-  const records = allRecords.filter((record) => !record.owner_is_viewer);
-  const events = allEvents.filter(({ event }) => event === "reported");
+/** @type {(AuditRecord & { millis: number })[]} */
+let records = [];
+/** @type {HistoryEntry[]} */
+let entries = [];
+/** This is true if the history has older entries than these. */
+let isCut = false;
+let historyProblem = "";
+let auditProblem = "";
+let fetchedAt = 0;
+let isFetching = false;
+let isOutdated = true;
 
-  if (view.has_gap && feed.childElementCount > 0) {
-    feed.prepend(noticeRow("Too many to show here. “bmahs-mcp audit” has them all."));
+export function start() {
+  const refilter = () => {
+    isOutdated = true;
+    fetchedAt = 0;
+    fetchIfDue();
+  };
+  kindMenu.onchange = refilter;
+  searchBox.oninput = refilter;
+}
+
+/**
+ * @param {import("./api.js").Reply} view
+ * @param {boolean} isFirst true if the view's records begin anew, and do not follow those of the last
+ */
+export function update(view, isFirst) {
+  if (isFirst) records = [];
+  for (const record of view.activity) {
+    const millis = Date.parse(record.time);
+    records.push({ ...record, millis: Number.isFinite(millis) ? millis : (records.at(-1)?.millis ?? Date.now()) });
   }
-  const callRows = records.slice(-MAX_ROWS).map(callRow);
-  const eventRows = events.slice(-MAX_NEW_EVENTS).map(eventRow);
-  feed.prepend(...[...callRows, ...eventRows].reverse());
-  while (feed.childElementCount > MAX_ROWS) {
-    feed.lastElementChild?.remove();
-  }
-
-  const hint = feed.childElementCount > 0 ? "" : "Calls appear here as they are made.";
-  setText(byId("activity-note"), view.no_activity ?? hint);
+  records = records.slice(-MAX_ROWS);
+  auditProblem = view.no_activity ?? "";
+  if (view.has_gap && !isFirst) auditProblem = "Some refusals may be missing. “bmahs-mcp audit” has them all.";
+  if (view.has_new_calls || view.has_new_events) isOutdated = true;
+  if (view.activity.length > 0) draw();
+  fetchIfDue();
 }
 
 export function clear() {
-  feed.replaceChildren();
+  records = [];
+  entries = [];
+  isOutdated = true;
+  draw();
 }
 
-/** @param {AuditRecord} record */
-function callRow({ time, owner = "", device, action, args, outcome, reason, lost, damaged }) {
-  if (lost) return noticeRow(`${lost} records were lost while the disk refused them.`);
-  if (damaged) return noticeRow(`${damaged} damaged lines of the audit trail could not be read.`);
-  const chip = h("span", `chip ${outcomeClass(outcome)}`, plainText(reason ?? outcome, 40));
-  return row(Date.parse(time), agentLabel(owner), device, action, args, chip);
-}
+async function fetchIfDue() {
+  const interval = isOutdated ? MIN_FETCH_INTERVAL_MS : FETCH_INTERVAL_MS;
+  const isShown = !document.hidden && byId("activity").offsetParent !== null;
+  if (!isShown || isFetching || Date.now() - fetchedAt < interval) return;
 
-/** @param {string} outcome */
-function outcomeClass(outcome) {
-  if (outcome === "ok") return "good";
-  if (outcome === "sent" || outcome === "outcome-unknown") return "unsure";
-  return "bad";
-}
-
-/** @param {DeviceEvent} event */
-function eventRow({ time, device, name = "", data }) {
-  return row(Date.parse(time), "the device", device, name, data, h("span", "chip", "event"));
-}
-
-/** @param {string} text */
-function noticeRow(text) {
-  return h("li", "quiet", text);
-}
-
-/**
- * @param {number} time
- * @param {string} who
- * @param {string} device
- * @param {string} action
- * @param {unknown} args
- * @param {HTMLElement} chip
- */
-function row(time, who, device, action, args, chip) {
-  const what = h("p", {}, h("strong", {}, plainText(action, 80)), " ", plainText(formatArgs(device, args), 160));
-  const where = device === GATEWAY ? "" : `${plainText(deviceNames.get(device) || device, 80)} · `;
-  const origin = h("p", { className: "quiet", title: plainText(device) }, `${where}by ${who}`);
-  const timeText = Number.isFinite(time) ? timeFormat.format(time) : "";
-  const when = h("time", { className: "quiet", title: new Date(time).toString() }, timeText);
-  return h("li", "call", what, chip, origin, when);
-}
-
-/**
- * @param {string} device
- * @param {unknown} args
- */
-function formatArgs(device, args) {
-  if (typeof args === "string") return args;
-  if (!args || typeof args !== "object") return "";
-  const parts = [];
-  for (const [name, value] of Object.entries(args)) {
-    if (device === GATEWAY && name === "agent") {
-      parts.push(`for ${agentLabel(String(value))}`);
-    } else {
-      parts.push(`${name} ${plainText(value)}`);
-    }
+  isFetching = true;
+  isOutdated = false;
+  const reply = await post("feed", { only: kindMenu.value, words: searchBox.value });
+  isFetching = false;
+  fetchedAt = Date.now();
+  historyProblem = reply.ok ? "" : `The history could not be fetched. ${plainText(reply.error)}`;
+  if (reply.ok) {
+    entries = reply.entries;
+    isCut = reply.is_cut;
   }
-  return parts.join(", ");
+  draw();
+}
+
+function draw() {
+  const items = entries.map((entry) => ({ time: entry.time, ...describeEntry(entry) }));
+  // A refusal from before the oldest entry would stand in a stretch of the feed that lacks all else.
+  const oldest = isCut ? (entries.at(-1)?.time ?? 0) : 0;
+  for (const record of records.toReversed()) {
+    const item = { time: record.millis, ...describeRecord(record) };
+    if (item.time >= oldest && passesFilter(record, item.text)) items.push(item);
+  }
+  items.sort((a, b) => b.time - a.time);
+  drawFeed(byId("feed"), items.slice(0, MAX_ROWS));
+
+  const isFiltered = kindMenu.value !== "everything" || searchBox.value !== "";
+  const whyEmpty = isFiltered ? "Nothing matches." : "Nothing has happened yet.";
+  setText(byId("activity-note"), historyProblem || auditProblem || (items.length > 0 ? "" : whyEmpty));
+}
+
+/**
+ * @param {AuditRecord} record
+ * @param {string} sentence
+ */
+function passesFilter({ outcome, device }, sentence) {
+  const isWantedKind = kindMenu.value === "everything" || (kindMenu.value === "problems" && outcome !== "ok");
+  const text = `${sentence} ${device}`.toLowerCase();
+  const words = searchBox.value.toLowerCase().split(/\s+/);
+  return isWantedKind && words.every((word) => text.includes(word));
 }

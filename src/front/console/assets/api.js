@@ -28,8 +28,13 @@ export async function signIn(secret) {
 }
 
 export async function signOut() {
-  await post("sign-out", {});
-  forgetKey();
+  const reply = await post("sign-out", {});
+  // The key stays valid until the gateway has heard this, so the page must not look signed out before.
+  if (reply.ok) {
+    forgetKey();
+  } else {
+    toast("You are still signed in, because the gateway did not answer.", false);
+  }
 }
 
 /**
@@ -75,8 +80,12 @@ export function read(device, action, args = {}) {
  * @param {Record<string, string>} [args]
  */
 export function call(device, action, args = {}) {
-  const once = crypto.getRandomValues(new Uint32Array(4)).join("-");
-  return post("call", { device, action, args, once });
+  return post("call", { device, action, args, once: onceValue() });
+}
+
+/** Returns a random text that marks one request. */
+export function onceValue() {
+  return crypto.getRandomValues(new Uint32Array(4)).join("-");
 }
 
 /**

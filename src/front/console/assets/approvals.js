@@ -1,8 +1,9 @@
 // Calls that wait for the person's yes or no.
 
+import { agentLabel } from "./agents.js";
 import { post, showOutcome } from "./api.js";
 import { button, byId, h, setText } from "./dom.js";
-import { agentLabel, formatCountdown } from "./format.js";
+import { formatCountdown } from "./format.js";
 
 /** @typedef {{ id: number, asker: string | null, text: string, time_left: number }} Question */
 
@@ -12,6 +13,10 @@ const APPROVE_DELAY_MS = 800;
 /** @type {Map<number, { element: HTMLElement, timeLeft: HTMLElement, approveButton: HTMLButtonElement }>} */
 const panels = new Map();
 let enableTimer = 0;
+
+export function start() {
+  byId("to-approvals").onclick = () => byId("approvals").focus();
+}
 
 /** @param {Question[]} questions */
 export function update(questions) {
@@ -33,6 +38,9 @@ export function update(questions) {
     }
     setText(panel.timeLeft, `${formatCountdown(question.time_left)} left`);
   }
+  byId("approvals-count").hidden = questions.length < 2;
+  setText(byId("approvals-count"), `${questions.length} calls are waiting for your approval`);
+  byId("to-approvals").hidden = questions.length === 0;
   if (isChanged) {
     setApproveEnabled(false);
     clearTimeout(enableTimer);

@@ -1,13 +1,13 @@
 // One device at a glance. A card's elements last as long as it does, so that focus and a dragged slider survive.
 
 import { call, showOutcome } from "./api.js";
-import { button, h, redraw, setText } from "./dom.js";
+import { button, cutInMiddle, h, redraw, setText } from "./dom.js";
 import { formatAmount, formatReadings, humanize, plainText } from "./format.js";
 import { HolderLine } from "./holder.js";
 import { deviceIcon, signalBars } from "./icons.js";
 import { sparkline } from "./plot.js";
 import { slider } from "./slider.js";
-import { notifyOutdated, seriesOf, signalStrengths } from "./state.js";
+import { loadDaySeries, notifyOutdated, seriesOf, signalStrengths } from "./state.js";
 
 /**
  * @import { FormattedReading } from "./format.js"
@@ -66,9 +66,9 @@ export class Card {
     const { id, name, type, room } = this.device;
     redraw(this.#head, [name, type, room], () => {
       const href = `#device=${encodeURIComponent(id)}`;
-      const link = h("a", { href, title: `${name} (${plainText(id)})` }, name || plainText(id));
-      const subtitle = h("p", "quiet", `${room ?? humanize(type)} · ${plainText(id)}`);
-      return [deviceIcon(type), h("div", {}, h("h2", {}, link), subtitle)];
+      const link = h("a", { href, title: `${name} (${plainText(id)})` }, cutInMiddle(name || plainText(id)));
+      const subtitle = h("p", "quiet", cutInMiddle(`${room ?? humanize(type)} · ${plainText(id)}`));
+      return [deviceIcon(type), h("div", {}, h("h3", {}, link), subtitle)];
     });
     const rssi = signalStrengths.get(id);
     redraw(this.#signal, [rssi], () => (rssi === undefined ? [] : [signalBars(rssi)]));
@@ -100,9 +100,14 @@ export class Card {
 
   /** @param {FormattedReading | undefined} reading */
   #drawSparkline(reading) {
-    const { day, live } = seriesOf(this.device.id);
-    const series = reading && (day?.get(reading.name) ?? live.get(reading.name));
-    if (series && series.points.length > 2) {
+    const { id, values, quick } = this.device;
+    const isNumber = values.some(({ name, value }) => name === reading?.name && typeof value === "number");
+    // A card with controls has no room for it.
+    if (isNumber && this.isVisible && !quick?.length) loadDaySeries(id);
+    const { day, live } = seriesOf(id);
+    const candidates = reading ? [day?.get(reading.name), live.get(reading.name)] : [];
+    const series = candidates.find((candidate) => candidate && candidate.points.length > 2);
+    if (series) {
       redraw(this.#spark, [series.points.length, series.points.at(-1)], () => [sparkline(series)]);
     } else {
       redraw(this.#spark, [], () => []);
@@ -137,11 +142,17 @@ export class Card {
     let isSending = false;
     let hasUnsentValue = false;
 
+    // A step from a place that the device never had would send anything but a step.
+    input.onkeydown = (event) => {
+      const isStep = /^(Arrow|Page)/.test(event.key);
+      if (isStep && input.classList.contains("unknown")) event.preventDefault();
+    };
     input.onpointerdown = () => {
       labelBeforeTouch = label.textContent ?? "";
     };
     input.oninput = () => {
       isDragging = true;
+      input.classList.remove("unknown");
       setText(label, formatAmount(input.valueAsNumber, arg.unit));
     };
     const endDrag = () => {
@@ -174,10 +185,12 @@ export class Card {
       const reading = named(arg.name) ?? named(name.replace(/^set_/, ""));
       const isAboutToChange = this.device === this.#outdatedDevice || (reading?.doubtful && is_being_read);
       if (isDragging || isSending || isAboutToChange) return;
+      input.classList.toggle("unknown", typeof reading?.value !== "number");
       if (typeof reading?.value === "number") {
         input.valueAsNumber = reading.value;
         setText(label, formatAmount(reading.value, arg.unit));
       } else {
+        input.value = input.min;
         setText(label, humanize(name));
       }
     };

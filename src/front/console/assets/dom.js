@@ -4,6 +4,10 @@
 
 /** This is the usual limit between the two clicks of a double click. A device on the LAN answers much sooner. */
 const DOUBLE_CLICK_MS = 500;
+/** A button that asks for a second press waits this long for it. */
+const CONFIRM_TIMEOUT_MS = 6000;
+/** A text that is too long for its line keeps this many of its last characters. */
+const KEPT_ENDING = 10;
 
 /** @type {WeakMap<Element, string>} */
 const lastInputs = new WeakMap();
@@ -86,6 +90,44 @@ export function button(label, work, properties = {}) {
   element.onclick = () => runUnlessBusy(element, work);
   ignoreRepeats(element);
   return element;
+}
+
+/**
+ * Creates a button that shows `question` when it is pressed, and does its work only on a second press.
+ * @param {string} label
+ * @param {string} question
+ * @param {() => Promise<unknown>} work
+ */
+export function confirmButton(label, question, work) {
+  let timer = 0;
+  const reset = () => {
+    clearTimeout(timer);
+    setText(element, label);
+    element.classList.remove("asking");
+  };
+  const element = button(label, async () => {
+    if (element.classList.contains("asking")) {
+      reset();
+      await work();
+    } else {
+      setText(element, question);
+      element.classList.add("asking");
+      timer = setTimeout(reset, CONFIRM_TIMEOUT_MS);
+    }
+  });
+  return element;
+}
+
+/**
+ * Creates a line of text that is cut in the middle if need be, since like names often differ only at the end.
+ * @param {string} text
+ */
+export function cutInMiddle(text) {
+  const characters = [...text];
+  if (characters.length <= 2 * KEPT_ENDING) return h("span", "cut", h("span", {}, text));
+  const start = characters.slice(0, -KEPT_ENDING).join("");
+  const end = characters.slice(-KEPT_ENDING).join("");
+  return h("span", "cut", h("span", {}, start), h("span", "ending", end));
 }
 
 /**

@@ -1,6 +1,4 @@
-// Values, times and agents as a person reads them.
-
-import { gateway } from "./state.js";
+// Values and times as a person reads them.
 
 /** @import { Reading } from "./state.js" */
 
@@ -30,6 +28,14 @@ const FRESH_SECONDS = 60;
 
 const numberFormat = new Intl.NumberFormat("en", { maximumSignificantDigits: 7, useGrouping: false });
 export const timeFormat = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
+export const clockFormat = new Intl.DateTimeFormat(undefined, { timeStyle: "short", hourCycle: "h23" });
+export const dayFormat = new Intl.DateTimeFormat(undefined, { month: "short", day: "numeric" });
+const fullDayFormat = new Intl.DateTimeFormat(undefined, { dateStyle: "medium" });
+const NEAR_DAYS = new Map([
+  [-1, "yesterday"],
+  [0, "today"],
+  [1, "tomorrow"],
+]);
 
 /**
  * Returns a value as one line of text, without the invisible characters that could reorder or hide what is around them.
@@ -66,7 +72,7 @@ export function formatAmount(value, unit = "") {
  */
 export function formatReadings(readings) {
   const sorted = [...readings].sort((a, b) => sortRank(a.name) - sortRank(b.name));
-  return sorted.map((reading) => ({ name: reading.name, caveat: caveatOf(reading), ...formatReading(reading) }));
+  return sorted.map((reading) => ({ name: reading.name, caveat: caveatOf(reading), ...formatState(reading) }));
 }
 
 /** @param {string} name */
@@ -76,13 +82,16 @@ function sortRank(name) {
   return SHOWN_FIRST.length;
 }
 
-/** @param {Reading} reading */
-function formatReading({ name, value, unit, means }) {
+/**
+ * Returns a value as text, and a label unless the text speaks for itself.
+ * @param {{ name: string, value: unknown, unit?: string, means?: string | null }} reading
+ */
+export function formatState({ name, value, unit, means }) {
   const label = humanize(name);
   if (value === null) return { label, text: "Not available" };
   if (typeof value === "number") return { label, text: formatAmount(value, unit) };
   if (typeof value !== "boolean") return { label, text: plainText(value, 80) };
-  if (means) return { label: OPENINGS.includes(name) ? "" : label, text: means[0].toUpperCase() + means.slice(1) };
+  if (means) return { label: OPENINGS.includes(name) ? "" : label, text: capitalize(means) };
   const words = STATE_WORDS.get(name);
   if (!words) return { label, text: value ? "yes" : "no" };
   const [whenTrue, whenFalse] = words;
@@ -110,17 +119,31 @@ export function formatDuration(seconds) {
 }
 
 /**
- * Shortens an agent id for display. Nothing is decided by the result.
- * @param {string} id
+ * Returns a day as a heading, such as "Today".
+ * @param {number} time
  */
-export function agentLabel(id) {
-  if (id === gateway.operatorId) return "you";
-  if (id === "bmahs-mcp-cli") return "command line";
-  if (!id.startsWith(`${gateway.id}-`)) return `“${plainText(id, 80)}”`;
-  return plainText(id.slice(gateway.id.length), 140)
-    .replace(/^-s(\d+)$/, "session $1")
-    .replace(/^-http--/, "client ")
-    .replace(/^-http$/, "HTTP client")
-    .replace(/^--?/, "")
-    .replace("--", " / ");
+export function formatDay(time) {
+  return capitalize(nearDay(time) ?? fullDayFormat.format(time));
+}
+
+/**
+ * Returns a day with a time, such as "yesterday 22:10".
+ * @param {number} time
+ */
+export function formatMoment(time) {
+  const isThisYear = new Date(time).getFullYear() === new Date().getFullYear();
+  const day = nearDay(time) ?? (isThisYear ? dayFormat : fullDayFormat).format(time);
+  return `${day} ${clockFormat.format(time)}`;
+}
+
+/** @param {number} time */
+function nearDay(time) {
+  const days = (new Date(time).setHours(0, 0, 0, 0) - new Date().setHours(0, 0, 0, 0)) / 86_400_000;
+  // A day on which the clocks change is an hour shorter or longer.
+  return NEAR_DAYS.get(Math.round(days));
+}
+
+/** @param {string} text */
+export function capitalize(text) {
+  return text.charAt(0).toUpperCase() + text.slice(1);
 }

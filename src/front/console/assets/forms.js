@@ -9,12 +9,13 @@ import { notifyOutdated } from "./state.js";
 /**
  * @import { Arg } from "./state.js"
  * @typedef {{ name: string, description: string, args: Arg[], read_only: boolean, needs_approval: boolean,
- *   needs_confirmation: boolean }} Operation
+ *   needs_confirmation: boolean, any_of?: string[] }} Operation
  * @typedef {HTMLInputElement | HTMLSelectElement | HTMLTextAreaElement} Input
  * @typedef {{ arg: Arg, input: Input }} Field
  */
 
-const SECRET_NAME = /(^|_)(pin|password|passcode|secret|key|code)$/i;
+const SECRET_NAME =
+  /(^|_)(pin|password|passcode|secret)$|(^|_)(api|access|bind|door|lock|pin|user)_(key|code)$|^code$/i;
 /** The gateway adds these keys to a device's reply. */
 const GATEWAY_KEYS = new Set(["ok", "action", "device", "coerced", "code", "error", "retryable"]);
 const MAX_REPLY_FIELDS = 100;
@@ -36,7 +37,7 @@ export function operationForm(device, operation) {
     output,
   );
   const run = async () => {
-    const filled = fields.filter(({ input }) => input.value !== "");
+    const filled = fields.filter(({ arg, input }) => input.value !== "" || (arg.required && input.type === "text"));
     const args = Object.fromEntries(filled.map(({ arg, input }) => [arg.name, argumentText(input)]));
     setChildren(output);
     const reply = await call(device, operation.name, args);
@@ -47,6 +48,8 @@ export function operationForm(device, operation) {
     event.preventDefault();
     runUnlessBusy(submit, run);
   };
+  // An outcome would be taken for that of the new values.
+  form.oninput = () => setChildren(output);
   ignoreRepeats(form);
   return form;
 }
@@ -57,7 +60,9 @@ function heading(operation) {
   if (operation.read_only) title.append(h("span", "chip", "read-only"));
   if (operation.needs_approval) title.append(h("span", "chip", "needs approval"));
   if (operation.needs_confirmation) title.append(h("span", "chip", "confirmed at the device"));
-  return h("div", {}, title, h("p", "quiet", plainText(operation.description, 600)));
+  const choices = operation.any_of ?? [];
+  const choice = choices.length > 0 && h("p", {}, `Give at least one of: ${choices.map(humanize).join(", ")}.`);
+  return h("div", {}, title, h("p", "quiet", plainText(operation.description, 600)), choice);
 }
 
 /**
@@ -88,7 +93,9 @@ function createInput(arg) {
     });
   }
   const isSecret = SECRET_NAME.test(arg.name);
-  return h("input", { type: isSecret ? "password" : "text", required, placeholder, autocomplete: "off" });
+  if (isSecret) return h("input", { type: "password", required, placeholder, autocomplete: "off" });
+  // A text that must be given may still be empty, as to clear a display.
+  return h("input", { type: "text", placeholder, autocomplete: "off" });
 }
 
 /** @param {Arg} arg */
@@ -147,7 +154,7 @@ function linkedSlider(arg, input, label) {
  */
 function argumentText({ value, type }) {
   const isText = type === "text" || type === "password";
-  return isText && value.includes('"') ? JSON.stringify(value) : value;
+  return isText && (value === "" || value.includes('"')) ? JSON.stringify(value) : value;
 }
 
 /** @param {import("./api.js").Reply} reply */

@@ -1,8 +1,9 @@
 // The line that says whether a device answers, who holds it and for how long.
 
+import { agentLabel } from "./agents.js";
 import { post, showOutcome } from "./api.js";
 import { button, h, redraw, setText } from "./dom.js";
-import { agentLabel, formatCountdown, formatDuration } from "./format.js";
+import { formatCountdown, formatDuration } from "./format.js";
 
 /** @import { Device } from "./state.js" */
 
@@ -35,10 +36,10 @@ export class HolderLine {
 /** @param {Device} device */
 function statusOf(device) {
   if (device.is_gone) return { className: "off", text: "Has left" };
-  if (device.id_conflict) return { className: "bad", text: "Two devices claim this id" };
-  if (!device.online) {
+  if (device.need === "Not answering") {
     return { className: "bad", text: `Not answering, last heard ${formatDuration(device.last_seen_age_sec)} ago` };
   }
+  if (device.need && !device.held_by) return { className: "bad", text: device.need };
 
   const reportedHolder = device.holder_is_viewer ? null : device.holder;
   const holder = device.held_by ?? reportedHolder;

@@ -6,9 +6,12 @@ import * as approvals from "./approvals.js";
 import { DetailPage } from "./detail.js";
 import * as devices from "./devices.js";
 import { byId, setText, sleep } from "./dom.js";
+import * as identify from "./identify.js";
 import * as nearby from "./nearby.js";
 import * as pause from "./pause.js";
-import { deviceNames, gateway, stateChanges } from "./state.js";
+import * as rules from "./rules.js";
+import { gateway, stateChanges } from "./state.js";
+import * as unlisted from "./unlisted.js";
 
 // The gateway does the waiting between two polls, since a browser slows the timers of a hidden page.
 const WAIT_MS = 400;
@@ -19,11 +22,15 @@ const RETRY_DELAY_MS = 1000;
 const POLL_TIMEOUT_MS = 10_000;
 /** When the person comes back to the cards, values that are older than this are read again. */
 const MAX_VALUE_AGE_MS = 5000;
+/** Each of these has a link in the header. */
+const SECTIONS = ["devices", "rules", "setup", "activity"];
 
 /** @type {DetailPage | undefined} */
 let detailPage;
 let currentPoll = new AbortController();
 let isPolling = false;
+/** The list of devices was scrolled this far when the person left it. */
+let listScroll = 0;
 /**
  * The next view has the devices in sight read if their values are older than this.
  * @type {number | undefined}
@@ -34,6 +41,7 @@ let maxAgeMs;
 async function poll() {
   if (isPolling) return;
   isPolling = true;
+  /** @type {{ cursor?: string, activity_cursor?: unknown }} */
   let cursors = {};
   let waitMs = 0;
   while (isSignedIn()) {
@@ -47,13 +55,16 @@ async function poll() {
     maxAgeMs = undefined;
     document.body.classList.toggle("lost", !view.ok);
     if (!view.ok) {
-      setText(byId("standing"), "No contact with the gateway");
+      const hasAnswered = view.code !== "outcome-unknown";
+      setText(byId("standing"), hasAnswered ? "The gateway has a problem" : "No contact with the gateway");
+      setText(byId("gateway-problem"), hasAnswered ? (view.error ?? "") : "");
       approvals.clear();
       await sleep(RETRY_DELAY_MS);
       continue;
     }
-    cursors = { cursor: view.cursor, activity_cursor: view.activity_cursor };
     update(view);
+    activity.update(view, cursors.activity_cursor === undefined);
+    cursors = { cursor: view.cursor, activity_cursor: view.activity_cursor };
     if (!document.hidden) await sleep(POLL_GAP_MS);
     if (!currentPoll.signal.aborted) waitMs = document.hidden ? HIDDEN_WAIT_MS : WAIT_MS;
   }
@@ -76,6 +87,8 @@ function update(view) {
   gateway.operatorId = view.you;
   gateway.hasBluetooth = view.has_bluetooth;
   setText(byId("host"), view.is_demo ? "demo house" : view.host);
+  setText(byId("gateway-problem"), "");
+  byId("to-rules").classList.toggle("has-problem", Boolean(view.has_rule_problems));
   pause.update(view.paused);
 
   const waiting = view.approvals.length > 0 ? `(${view.approvals.length}) ` : "";
@@ -83,11 +96,10 @@ function update(view) {
   document.title = `${waiting}${paused}bmahs-mcp`;
 
   devices.update(view);
-  if (view.open) deviceNames.set(view.open.id, view.open.name);
-  detailPage?.update(view.open);
+  detailPage?.update(view.open, view.settings);
   approvals.update(view.approvals);
-  activity.update(view);
   nearby.scanIfDue();
+  rules.fetchIfDue();
   draw();
 }
 
@@ -108,43 +120,52 @@ async function route() {
   byId("app").hidden = !isSignedIn();
   detailPage?.close();
   detailPage = undefined;
+  identify.stop();
   if (!isSignedIn()) {
     pollNow();
     byId("token").focus();
     return;
   }
 
-  showSection(["device", "nearby", "activity"].includes(name) ? name : "devices", value);
+  if (document.body.dataset.section === "devices") listScroll = scrollY;
+  if (name === "device" || name === "settings") {
+    showSection("detail");
+    detailPage = new DetailPage(value, byId("detail"), name === "settings");
+  } else {
+    showSection(SECTIONS.includes(name) ? name : "devices");
+  }
   maxAgeMs = MAX_VALUE_AGE_MS;
   pollNow();
   poll();
 }
 
-/** Returns the first parameter of the address's fragment, such as `#device=lamp` or `#nearby`. */
+/** Returns the first parameter of the address's fragment, such as `#device=lamp` or `#rules`. */
 function parseFragment() {
   const [first] = new URLSearchParams(location.hash.slice(1));
   return first ? { name: first[0], value: first[1] } : { name: "", value: "" };
 }
 
-/**
- * @param {string} section
- * @param {string} deviceId which device, if the section is "device"
- */
-function showSection(section, deviceId) {
+/** @param {string} section */
+function showSection(section) {
   document.body.dataset.section = section;
-  byId("devices").hidden = section === "device" || section === "nearby";
-  byId("detail").hidden = section !== "device";
-  byId("nearby").hidden = section !== "nearby";
-  const currentLink = section === "device" ? "devices" : section;
-  for (const link of ["devices", "nearby", "activity"]) {
+  // On a wide screen the activity stands beside the cards.
+  const mainSection = section === "activity" ? "devices" : section;
+  for (const id of ["devices", "detail", "rules", "setup"]) {
+    byId(id).hidden = id !== mainSection;
+  }
+  const currentLink = section === "detail" ? "devices" : section;
+  for (const link of SECTIONS) {
     byId(`to-${link}`).ariaCurrent = link === currentLink ? "page" : null;
   }
-  if (section === "device") {
-    detailPage = new DetailPage(deviceId, byId("detail"));
-  } else {
-    byId(`${section}-title`).focus({ preventScroll: true });
+  if (section !== "detail") byId(`${section}-title`).focus({ preventScroll: true });
+  scrollTo(0, section === "devices" ? listScroll : 0);
+
+  if (section === "devices") devices.resetLayout();
+  if (section === "rules") rules.resetLayout();
+  if (section === "setup") {
+    nearby.resetLayout();
+    unlisted.load();
   }
-  if (section === "nearby") nearby.resetLayout();
 }
 
 /** @param {string} secret */
@@ -174,10 +195,14 @@ document.addEventListener("visibilitychange", () => {
     pollNow();
   }
 });
+history.scrollRestoration = "manual";
 addEventListener("hashchange", route);
 keyChanges.addEventListener("change", route);
 stateChanges.addEventListener("change", draw);
 stateChanges.addEventListener("outdated", pollNow);
+activity.start();
+approvals.start();
 devices.start(pollNow);
+identify.start();
 pause.start(pollNow);
 route();

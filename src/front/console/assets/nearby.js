@@ -1,15 +1,16 @@
 // The list of Bluetooth peripherals in range. Its scans also give each card its signal strength.
 
 import { call, read, showOutcome } from "./api.js";
-import { button, byId, h, redraw, setText } from "./dom.js";
+import { button, byId, h, ignoreRepeats, redraw, runUnlessBusy, setChildren, setText } from "./dom.js";
 import { formatDuration, plainText } from "./format.js";
 import { deviceIcon, signalBars } from "./icons.js";
 import { gateway, notifyChange, signalStrengths } from "./state.js";
 
 /**
- * @typedef {{ address: string, id?: string, name?: string, rssi?: number, age_s: number,
+ * @typedef {{ address: string, id?: string, name?: string, given_name?: string, rssi?: number, age_s: number,
  *   recognised?: string }} Peripheral
- * @typedef {{ element: HTMLElement, head: HTMLElement, signal: HTMLElement, action: HTMLElement }} Row
+ * @typedef {{ element: HTMLElement, head: HTMLElement, signal: HTMLElement, action: HTMLElement,
+ *   form: HTMLElement }} Row
  */
 
 // The adapter listens anyway, so a scan costs only its line in the audit trail.
@@ -42,7 +43,7 @@ export async function scanIfDue() {
     setText(byId("nearby-note"), remedy);
     return;
   }
-  const isListShown = !byId("nearby").hidden;
+  const isListShown = !byId("setup").hidden;
   const interval = isListShown ? SCAN_INTERVAL_MS : BACKGROUND_SCAN_INTERVAL_MS;
   if (document.hidden || isScanning || Date.now() - scannedAt < interval) return;
 
@@ -93,7 +94,8 @@ function addRow(address) {
   const head = h("div", "head");
   const signal = h("span", "signal quiet");
   const action = h("span");
-  const row = { element: h("li", "peripheral", head, signal, action), head, signal, action };
+  const form = h("div", "naming");
+  const row = { element: h("li", "peripheral", head, signal, action, form), head, signal, action, form };
   rows.set(address, row);
   byId("peripherals").append(row.element);
   return row;
@@ -103,24 +105,49 @@ function addRow(address) {
  * @param {Row} row
  * @param {Peripheral} peripheral
  */
-function drawRow(row, { address, id, name, rssi, age_s, recognised }) {
-  const label = plainText(name || "Unnamed", 80);
-  const subtitle = [recognised, address].filter(Boolean).join(" · ");
-  redraw(row.head, [label, subtitle], () => [
+function drawRow(row, { address, id, name, given_name, rssi, age_s, recognised }) {
+  const label = plainText(given_name || name || "Unnamed", 80);
+  const kind = recognised ? `${plainText(recognised)} · ` : "";
+  redraw(row.head, [label, kind], () => [
     deviceIcon(recognised ?? ""),
-    h("div", {}, h("h2", {}, label), h("p", "quiet", plainText(subtitle))),
+    h("div", {}, h("h3", {}, label), h("p", "quiet", kind, h("span", "address", plainText(address)))),
   ]);
 
   const hasRssi = typeof rssi === "number";
   const signalText = age_s > FRESH_SECONDS || !hasRssi ? `${formatDuration(age_s)} ago` : `${rssi} dBm`;
-  redraw(row.signal, [signalText], () => (hasRssi ? [signalText, signalBars(rssi)] : [signalText]));
+  redraw(row.signal, [signalText], () => (hasRssi ? [h("span", "wide", signalText), signalBars(rssi)] : [signalText]));
 
+  const askForName = async () => showNamingForm(row, address, label);
+  redraw(row.action, [id, label], () => {
+    if (!id) return [button("Add", askForName, { ariaLabel: `Add ${label}` })];
+    return [h("a", { href: `#settings=${encodeURIComponent(id)}`, ariaLabel: `Set up ${label}` }, "Set up")];
+  });
+}
+
+/**
+ * @param {Row} row
+ * @param {string} address
+ * @param {string} label
+ */
+function showNamingForm(row, address, label) {
+  const input = h("input", { type: "text", maxLength: 64, ariaLabel: "Name", placeholder: "A name (optional)" });
+  const submit = h("button", "primary", "Add device");
+  const dismiss = button("Not now", async () => setChildren(row.form));
+  const form = h("form", { className: "entry", ariaLabel: `Add ${label}` }, input, submit, dismiss);
   const add = async () => {
-    await showOutcome(`${label}, add`, call("ble", "add", { peripheral: address }));
+    /** @type {Record<string, string>} */
+    const args = { peripheral: address };
+    // The gateway takes the quotes off.
+    if (input.value.trim()) args.name = JSON.stringify(input.value.trim());
+    const reply = await showOutcome(`${label}, add`, call("ble", "add", args));
+    if (reply.ok) setChildren(row.form);
     scannedAt = 0;
   };
-  redraw(row.action, [id], () => {
-    if (!id) return [button("Add", add, { ariaLabel: `Add ${label}` })];
-    return [h("a", { href: `#device=${encodeURIComponent(id)}`, ariaLabel: `Open ${label}` }, "Open")];
-  });
+  form.onsubmit = (event) => {
+    event.preventDefault();
+    runUnlessBusy(submit, add);
+  };
+  ignoreRepeats(form);
+  setChildren(row.form, form);
+  input.focus();
 }

@@ -1,7 +1,7 @@
 // The button that pauses agents and resumes them.
 
 import { post } from "./api.js";
-import { byId, setText, toast } from "./dom.js";
+import { byId, h, redraw, setText, toast } from "./dom.js";
 
 /** A press that comes this soon after the pause, or after another such press, was still meant to pause. */
 const RESUME_DELAY_MS = 2000;
@@ -47,11 +47,11 @@ export function update(paused) {
 }
 
 function draw() {
-  if (isPaused) {
-    setText(button, "Resume agents");
-  } else {
-    setText(button, isPausing ? "Pausing…" : "Pause agents");
-  }
+  redraw(button, [isPaused, isPausing], () => {
+    if (isPausing && !isPaused) return ["Pausing…"];
+    return [isPaused ? "Resume" : "Pause", h("span", "wide", " agents")];
+  });
+  button.ariaLabel = isPaused ? "Resume agents" : "Pause agents";
 }
 
 /** Keeps Resume from acting for a while. The button is not disabled, which would cost it the focus. */

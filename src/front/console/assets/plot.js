@@ -1,39 +1,32 @@
-// Readings over time.
+// Numbers over time.
 
-import { h, setText, svg } from "./dom.js";
-import { formatAmount, humanize, timeFormat } from "./format.js";
+import { enablePointing, percentOf, ticks } from "./axis.js";
+import { h, svg } from "./dom.js";
+import { formatAmount, formatDuration, formatMoment, humanize, timeFormat } from "./format.js";
 
-/** @import { Point, Series } from "./state.js" */
-
-const DAY_MS = 86_400_000;
-const weekdayFormat = new Intl.DateTimeFormat(undefined, {
-  weekday: "short",
-  hour: "2-digit",
-  minute: "2-digit",
-  hourCycle: "h23",
-});
-const dateFormat = new Intl.DateTimeFormat(undefined, {
-  month: "short",
-  day: "numeric",
-  hour: "2-digit",
-  minute: "2-digit",
-  hourCycle: "h23",
-});
+/**
+ * @import { Span } from "./axis.js"
+ * @import { Point, Series } from "./state.js"
+ */
 
 /**
  * Draws a series without labels, in whatever room it is given. A band shows the lowest and highest values.
  * @param {Series} series
+ * @param {Span} [span]
  */
-export function sparkline(series) {
-  const { x, y } = scalesOf(series.points);
+export function sparkline(series, span = spanOf(series)) {
+  const { low, high } = extremesOf(series.points);
+  const x = (/** @type {number} */ time) => percentOf(span, time).toFixed(2);
+  // A margin of 6 above and below keeps the line from being clipped.
+  const y = (/** @type {number} */ value) => (high > low ? 94 - (88 * (value - low)) / (high - low) : 50).toFixed(2);
   let meanPath = "";
   let bandPath = "";
   for (const segment of splitAtGaps(series)) {
     const means = segment.map(({ time, value }) => `${x(time)} ${y(value)}`);
-    const highs = segment.map(({ time, high }) => `${x(time)} ${y(high)}`);
-    const lows = segment.map(({ time, low }) => `${x(time)} ${y(low)}`);
+    const highs = segment.map((point) => `${x(point.time)} ${y(point.high)}`);
+    const lows = segment.map((point) => `${x(point.time)} ${y(point.low)}`);
     // The tiny last step makes a segment of one point visible.
-    meanPath += `M${means.join("L")}h0.01`;
+    meanPath += `M${means.join("L")}h0.3`;
     bandPath += `M${[...highs, ...lows.reverse()].join("L")}z`;
   }
   const frame = { viewBox: "0 0 100 100", preserveAspectRatio: "none", class: "line", "aria-hidden": "true" };
@@ -41,40 +34,41 @@ export function sparkline(series) {
 }
 
 /**
- * Draws a series with its name and axes. Pointing at it shows a value.
+ * Draws a series with its name, its extremes and an axis. Pointing at it shows a value.
  * @param {string} name
  * @param {Series} series
+ * @param {Span} [span]
  */
-export function plot(name, series) {
+export function plot(name, series, span = spanOf(series)) {
   const { points, unit } = series;
-  const { x, from, to, low, high } = scalesOf(points);
-  const axisFormat = formatForSpan(to - from);
+  const { low, high } = extremesOf(points);
   const range = low === high ? formatAmount(low, unit) : `${formatAmount(low)} to ${formatAmount(high, unit)}`;
-  const readout = h("span", "quiet", range);
-  const cursor = h("span", { className: "cursor", hidden: true });
-  const area = h("div", "area", sparkline(series), cursor);
-  area.onpointermove = (event) => {
-    const box = area.getBoundingClientRect();
-    const fraction = (event.clientX - box.left) / box.width;
-    const nearest = nearestPoint(points, from + fraction * (to - from));
-    setText(readout, `${formatAmount(nearest.value, unit)} at ${axisFormat.format(nearest.time)}`);
-    cursor.style.left = `${x(nearest.time)}%`;
-    cursor.hidden = false;
-  };
-  area.onpointerleave = () => {
-    setText(readout, range);
-    cursor.hidden = true;
-  };
-  const caption = h("figcaption", {}, h("strong", "word", humanize(name)), readout);
-  const axis = h("div", "ends quiet", h("span", {}, axisFormat.format(from)), h("span", {}, axisFormat.format(to)));
-  return h("figure", "plot", caption, area, axis);
+  const readout = h("p", "readout quiet", describeExtremes(series));
+  const area = h("div", "area", sparkline(series, span));
+  enablePointing(area, readout, span, (time) => {
+    const nearest = nearestPoint(points, time);
+    return { time: nearest.time, text: describePoint(series, nearest) };
+  });
+  const caption = h("figcaption", {}, h("strong", "word", humanize(name)), h("span", "quiet", range));
+  return h("figure", "plot", caption, readout, area, ticks(span));
 }
 
-/** @param {number} spanMs */
-function formatForSpan(spanMs) {
-  if (spanMs > 3 * DAY_MS) return dateFormat;
-  if (spanMs > DAY_MS / 4) return weekdayFormat;
-  return timeFormat;
+/** @param {Series} series */
+function describeExtremes({ points, low_at, high_at }) {
+  const { low, high } = extremesOf(points);
+  if (low === high || low_at === undefined || high_at === undefined) return "";
+  return `Lowest about ${formatMoment(low_at)}, highest about ${formatMoment(high_at)}`;
+}
+
+/**
+ * @param {Series} series
+ * @param {Point} point
+ */
+function describePoint({ unit, step }, { time, low, value, high }) {
+  if (step === undefined) return `${formatAmount(value, unit)} at ${timeFormat.format(time)}`;
+  const period = `${formatDuration(step / 1000)} from ${formatMoment(time)}`;
+  if (low === high) return `${formatAmount(value, unit)} in the ${period}`;
+  return `Mean ${formatAmount(value, unit)} (${formatAmount(low)} to ${formatAmount(high)}) in the ${period}`;
 }
 
 /**
@@ -89,19 +83,14 @@ function nearestPoint(points, time) {
   return nearest;
 }
 
-/**
- * Returns the extent of the points, and the functions `x` and `y` that place a time and a value in a box of 100 by 100.
- * @param {Point[]} points
- */
-function scalesOf(points) {
-  const from = points[0].time;
-  const to = points[points.length - 1].time;
-  const low = Math.min(...points.map((point) => point.low));
-  const high = Math.max(...points.map((point) => point.high));
-  const x = (/** @type {number} */ time) => (to > from ? (100 * (time - from)) / (to - from) : 50).toFixed(2);
-  // A margin of 6 above and below keeps the line from being clipped.
-  const y = (/** @type {number} */ value) => (high > low ? 94 - (88 * (value - low)) / (high - low) : 50).toFixed(2);
-  return { x, y, from, to, low, high };
+/** @param {Series} series */
+function spanOf({ points }) {
+  return { from: points[0].time, to: points[points.length - 1].time };
+}
+
+/** @param {Point[]} points */
+function extremesOf(points) {
+  return { low: Math.min(...points.map((point) => point.low)), high: Math.max(...points.map((point) => point.high)) };
 }
 
 /**

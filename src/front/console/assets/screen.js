@@ -11,7 +11,7 @@ const MAX_TAP_DISTANCE = 12;
 export class Screen {
   // An `img` would have no size between two frames, and a click could then not be placed.
   #canvas = h("canvas", { role: "img", ariaLabel: "The device's screen", hidden: true });
-  #note = h("p", "quiet", "Viewing the screen holds the device, so agents cannot use it meanwhile.");
+  #note = h("p", "quiet", "Viewing the screen holds the device, so agents cannot use it until you stop.");
   #toggle = button("View screen", () => (this.#frameLoop ? this.close() : this.#open()), { className: "primary" });
   /** @type {Promise<void> | undefined} */
   #frameLoop;

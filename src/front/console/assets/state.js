@@ -1,6 +1,6 @@
 // What the page's modules share. The values of devices are the gateway's, and come anew with each view.
 
-import { read } from "./api.js";
+import { post } from "./api.js";
 
 /**
  * @typedef {{ name: string, type: string, required?: boolean, description?: string, min?: number, max?: number,
@@ -10,30 +10,31 @@ import { read } from "./api.js";
  *   control: string, protocol: string | null, occupancy: string, state: string, online: boolean, fault?: string,
  *   id_conflict: boolean, holder: string | null, holder_is_viewer: boolean, held_by: string | null,
  *   time_left: number | null, last_seen_age_sec: number, serial: number, values: Reading[],
- *   read_error: string | null, is_being_read: boolean, has_history?: boolean, has_screen?: boolean,
- *   quick?: QuickAction[], is_gone?: boolean }} Device
- * @typedef {{ event: string, device: string, time: number, name?: string, readings?: object,
- *   data?: object }} DeviceEvent
+ *   read_error: string | null, is_being_read: boolean, is_peripheral: boolean, need: string | null,
+ *   ops_ready: boolean, note?: string, has_screen?: boolean, quick?: QuickAction[], is_gone?: boolean }} Device
+ * @typedef {{ time: number, kind: string, name: string, value: any, means: string | null, outcome: string | null,
+ *   by?: string, rule?: string, after?: number, device?: string, device_name?: string }} HistoryEntry
  * @typedef {{ name: string, value: unknown, unit?: string, means?: string, age_s: number, measured: number,
  *   doubtful?: boolean }} Reading
  * @typedef {{ time: number, low: number, value: number, high: number }} Point
- * @typedef {{ unit: string, points: Point[], step?: number }} Series
+ * @typedef {{ unit: string, points: Point[], step?: number, low_at?: number, high_at?: number }} Series
+ * @typedef {{ from: number, to: number, curves: Map<string, Series>, states: HistoryEntry[], notes: string[] }} Past
  */
 
 /**
  * @typedef {object} DeviceSeries
  * @property {Map<string, Series>} live the numbers that this page has seen
- * @property {Map<string, Series>} [day] the last day, for a device that has a history
+ * @property {Map<string, Series>} [day] the last day
+ * @property {number} dayFetchedAt
  */
 
-const MAX_READINGS = 32;
 const MAX_POINTS = 600;
 const MAX_DEVICES = 2000;
 const DAY_POINTS = 48;
+const DAY_SECONDS = 86_400;
+const DAY_MAX_AGE_MS = 600_000;
 
 export const gateway = { id: "", operatorId: "", hasBluetooth: false };
-/** @type {Map<string, string>} */
-export const deviceNames = new Map();
 /** @type {Map<string, number>} */
 export const signalStrengths = new Map();
 /** Fires `change` when this module's state has changed between two views, and `outdated` when a new view is needed. */
@@ -50,7 +51,7 @@ let isLoadingDay = false;
 export function seriesOf(id) {
   let series = seriesByDevice.get(id);
   if (!series) {
-    series = { live: new Map() };
+    series = { live: new Map(), dayFetchedAt: 0 };
     if (seriesByDevice.size >= MAX_DEVICES) {
       const [oldest] = seriesByDevice.keys();
       seriesByDevice.delete(oldest);
@@ -87,44 +88,32 @@ export function extendLiveSeries({ id, values }) {
 }
 
 /**
- * Fetches the last day of a device that has a history, unless that has been done. One device is fetched at a time.
- * @param {Device} device
+ * Fetches the last day of a device, unless that has been done lately. One device is fetched at a time.
+ * @param {string} id
  */
-export async function loadDaySeries({ id, has_history }) {
+export async function loadDaySeries(id) {
   const series = seriesOf(id);
-  if (!has_history || series.day || isLoadingDay) return;
+  if (isLoadingDay || Date.now() - series.dayFetchedAt < DAY_MAX_AGE_MS) return;
   isLoadingDay = true;
-  series.day = await fetchHistory(id, "24h", DAY_POINTS);
+  const { past } = await fetchPast(id, DAY_SECONDS, DAY_POINTS);
+  series.day = past?.curves;
+  series.dayFetchedAt = Date.now();
   isLoadingDay = false;
   notifyChange();
 }
 
 /**
- * @param {string} id
- * @param {string} since
- * @param {number} maxPoints the limit for each reading
- * @returns {Promise<Map<string, Series>>}
+ * @param {string} device
+ * @param {number} seconds how far back to go
+ * @param {number} points the limit for each curve
+ * @returns {Promise<{ past?: Past, error?: string }>}
  */
-export async function fetchHistory(id, since, maxPoints) {
-  const reply = await read(id, "history", { since, points: String(maxPoints) });
-  const series = new Map();
-  for (const [name, reading] of Object.entries(reply.readings ?? {}).slice(0, MAX_READINGS)) {
-    const points = parsePoints(reading?.points);
-    if (points.length > 0) series.set(name, { unit: String(reading.unit ?? ""), points, step: reply.step_s * 1000 });
-  }
-  return series;
-}
-
-/**
- * Returns the valid points among `rows`. Any device may have an operation named `history`, and answer with anything.
- * @param {unknown} rows
- * @returns {Point[]}
- */
-function parsePoints(rows) {
-  if (!Array.isArray(rows)) return [];
-  return rows
-    .slice(-MAX_POINTS)
-    .filter(Array.isArray)
-    .map(([start, low, value, high]) => ({ time: Date.parse(start), low, value, high }))
-    .filter((point) => Object.values(point).every(Number.isFinite));
+export async function fetchPast(device, seconds, points) {
+  const reply = await post("plots", { device, seconds, points });
+  if (!reply.ok) return { error: reply.error };
+  const { from, to, step, states, notes } = reply;
+  const curves = new Map();
+  for (const curve of reply.curves) curves.set(curve.name, { ...curve, step });
+  if (reply.is_cut) notes.push("Only the latest changes of state are shown.");
+  return { past: { from, to, curves, states, notes } };
 }

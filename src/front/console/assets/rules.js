@@ -1,0 +1,131 @@
+// The page of rules, and the messages that rules and agents have sent.
+
+import { agentLabel } from "./agents.js";
+import { onceValue, post, showOutcome } from "./api.js";
+import { button, byId, confirmButton, h, redraw, setText } from "./dom.js";
+import { drawFeed } from "./feed.js";
+import { capitalize, formatMoment, plainText } from "./format.js";
+import { describeEntry, formatAction } from "./sentences.js";
+
+/**
+ * @import { HistoryEntry } from "./state.js"
+ * @typedef {{ at: string, outcome: string, why?: string }} Run
+ * @typedef {{ name: string, when: string, calls: string[], maker: string, next?: string, last?: Run, problem?: Run,
+ *   off?: boolean }} Rule
+ */
+
+const FETCH_INTERVAL_MS = 2000;
+const DATE_AND_TIME = /\d{4}-\d\d-\d\dT[\d:]{8}[+-]\d\d:\d\d/g;
+const OUTCOMES = new Map([
+  ["running", "is running since"],
+  ["ok", "went well,"],
+  ["failed", "failed,"],
+  ["missed", "was missed,"],
+  ["switched-off", "switched it off,"],
+]);
+
+/**
+ * A rule keeps its place while the page is open, even once it is gone, so that no button moves under a finger.
+ * @type {Map<string, HTMLElement>}
+ */
+const rows = new Map();
+/** @type {Map<string, string>} */
+let deviceNames = new Map();
+let fetchedAt = 0;
+let isFetching = false;
+
+export function resetLayout() {
+  rows.clear();
+  byId("rule-list").replaceChildren();
+  fetchedAt = 0;
+}
+
+export async function fetchIfDue() {
+  if (byId("rules").hidden || document.hidden || isFetching || Date.now() - fetchedAt < FETCH_INTERVAL_MS) return;
+  isFetching = true;
+  const [list, messages] = await Promise.all([post("rules", { action: "list" }), post("feed", { only: "messages" })]);
+  isFetching = false;
+  fetchedAt = Date.now();
+
+  setText(byId("rules-note"), plainText(list.ok ? list.damaged.join(" ") : list.error, 2000));
+  if (list.ok) {
+    deviceNames = new Map(Object.entries(list.names));
+    drawRules(list.rules);
+  }
+  if (messages.ok) drawMessages(messages.entries);
+}
+
+/** @param {Rule[]} rules */
+function drawRules(rules) {
+  for (const [name, row] of rows) {
+    const isGone = !rules.some((rule) => rule.name === name);
+    row.classList.toggle("away", isGone);
+    row.inert = isGone;
+  }
+  for (const rule of rules) {
+    const row = rows.get(rule.name) ?? byId("rule-list").appendChild(h("li", "item rule"));
+    rows.set(rule.name, row);
+    redraw(row, [rule, [...deviceNames]], () => [describeRule(rule), buttonsOf(rule)]);
+  }
+  byId("no-rules").hidden = rows.size > 0;
+}
+
+/** @param {HistoryEntry[]} entries */
+function drawMessages(entries) {
+  const items = entries.map((entry) => ({ time: entry.time, ...describeEntry(entry) }));
+  drawFeed(byId("messages"), items);
+  byId("no-messages").hidden = items.length > 0;
+}
+
+/** @param {Rule} rule */
+function describeRule({ name, when, calls, maker, next, last, problem, off }) {
+  const title = h("h3", {}, plainText(name, 80), off && h("span", "chip bad", "switched off"));
+  const whenInWords = when
+    .replace(DATE_AND_TIME, (time) => formatMoment(Date.parse(time)))
+    .replace(/\S+/g, (word) => deviceNames.get(word) ?? word);
+  const facts = [`Made by ${agentLabel(maker)}.`];
+  if (next) facts.push(`Next run: ${formatMoment(Date.parse(next))}.`);
+  facts.push(last ? `The last run ${describeRun(last)}` : "It has not run yet.");
+  const earlierProblem = problem && problem.at !== last?.at ? `An earlier run ${describeRun(problem)}` : "";
+  const wentWrong = last && !["ok", "running"].includes(last.outcome);
+  return h(
+    "div",
+    {},
+    title,
+    h("p", {}, plainText(`${capitalize(whenInWords)}: ${calls.map(describeCall).join(", then ")}.`, 4000)),
+    h("p", wentWrong ? "bad" : "quiet", facts.join(" ")),
+    earlierProblem && h("p", "bad", earlierProblem),
+  );
+}
+
+/** @param {Run} run */
+function describeRun({ at, outcome, why = "" }) {
+  return `${OUTCOMES.get(outcome) ?? outcome} ${formatMoment(Date.parse(at))}. ${plainText(why, 600)}`.trim();
+}
+
+/** @param {string} line a device's id, an action, and perhaps its arguments as JSON, which may have been cut */
+function describeCall(line) {
+  const [, id, action, json = "{}"] = /^(\S+) (\S+)(?: (\{.*))?$/.exec(line) ?? [];
+  if (!id) return line;
+  try {
+    return `send ${formatAction(action, JSON.parse(json))} to ${deviceNames.get(id) ?? id}`;
+  } catch {
+    return line;
+  }
+}
+
+/** @param {Rule} rule */
+function buttonsOf({ name, problem }) {
+  /** @param {{ action: string, once?: string }} request */
+  const send = async (request) => {
+    await showOutcome(`${plainText(name, 80)}, ${request.action}`, post("rules", { ...request, name }));
+    fetchedAt = 0;
+  };
+  return h(
+    "div",
+    "controls",
+    problem && button("Dismiss problem", () => send({ action: "dismiss" })),
+    button("Run now", () => send({ action: "run", once: onceValue() })),
+    confirmButton("Cancel", "Remove it?", () => send({ action: "cancel" })),
+  );
+}

@@ -1,0 +1,186 @@
+// What happened, in sentences.
+
+import { agentLabel } from "./agents.js";
+import { capitalize, formatMoment, formatState, humanize, plainText } from "./format.js";
+
+/**
+ * @import { HistoryEntry } from "./state.js"
+ * @typedef {{ time?: string, owner?: string, device: string, device_name: string, action: string, args: any,
+ *   outcome: string, reason?: string, duration_ms?: number, lost?: number, damaged?: number }} AuditRecord
+ * @typedef {{ text: string, tone: "" | "bad" | "unsure" | "message" }} Sentence
+ */
+
+/** The audit trail gives this as the device when something was done to the gateway itself. */
+const GATEWAY = "*";
+const NOTIFIER = "notify";
+/** A call that was refused for want of approval after this long had waited in vain for an answer. */
+const UNANSWERED_MS = 45_000;
+
+/** These are the words before and after the device's name, by action. */
+const DEEDS = new Map([
+  ["on", ["switched", " on"]],
+  ["off", ["switched", " off"]],
+  ["toggle", ["toggled", ""]],
+  ["lock", ["locked", ""]],
+  ["unlock", ["unlocked", ""]],
+  ["open", ["opened", ""]],
+  ["close", ["closed", ""]],
+  ["stop", ["stopped", ""]],
+  ["press", ["pressed", ""]],
+  ["tap", ["tapped the screen of", ""]],
+  ["ui.start", ["began to view the screen of", ""]],
+  ["ui.stop", ["stopped viewing the screen of", ""]],
+]);
+/** These say why the gateway sent nothing, by its reason. */
+const REASONS = new Map([
+  ["policy", "Policy forbids it"],
+  ["approval", "It was not approved"],
+  ["paused", "Agents were paused"],
+  ["revoked", "The token had been revoked"],
+  ["cancelled", "The call was cancelled"],
+  ["conflict", "Two devices claim that id"],
+  ["unreachable", "The device could not be reached"],
+]);
+/** These say what went wrong, by the code of the failure. */
+const FAILURES = new Map([
+  ["occupied", "Someone else held the device."],
+  ["bad-arg", "The request was not valid."],
+  ["denied", "It was denied."],
+  ["busy", "The device was busy."],
+]);
+const RULE_DEEDS = new Map([
+  ["add", "added"],
+  ["cancel", "cancelled"],
+  ["run", "ran"],
+]);
+
+/**
+ * @param {HistoryEntry} entry
+ * @returns {Sentence}
+ */
+export function describeEntry(entry) {
+  const { kind, name, value, outcome } = entry;
+  const device = plainText(entry.device_name || entry.device, 80);
+  if (kind === "control") return describeControl(entry, device);
+  if (kind === "state") return describeChange(entry, device);
+  if (kind === "run") {
+    const rule = `Rule “${plainText(entry.rule ?? name, 80)}”`;
+    if (!outcome) return { text: `${rule} ran for ${device}.`, tone: "" };
+    const why = typeof value?.why === "string" ? plainText(value.why) : "";
+    return { text: `${rule} for ${device}: ${humanize(outcome)}. ${why}`.trim(), tone: "bad" };
+  }
+  if (entry.device === NOTIFIER && name === "message") {
+    const sender = typeof value?.from === "string" ? ` from ${agentLabel(value.from)}` : "";
+    return { text: `Message${sender}: ${plainText(value?.text ?? value, 2000)}`, tone: "message" };
+  }
+  return { text: `${device} reported ${formatAction(name, value)}.`, tone: "" };
+}
+
+/**
+ * @param {AuditRecord} record
+ * @returns {Sentence}
+ */
+export function describeRecord(record) {
+  const { owner = "", action, args, outcome, lost, damaged } = record;
+  if (lost) return { text: `${lost} records were lost while the disk refused them.`, tone: "bad" };
+  if (damaged) return { text: `${damaged} damaged lines of the audit trail could not be read.`, tone: "bad" };
+  const who = capitalize(agentLabel(owner));
+  const id = record.device === GATEWAY ? args?.device : record.device;
+  const device = plainText(record.device_name || id || "the gateway", 80);
+  if (outcome !== "ok") {
+    const request = args?.automatic
+      ? `The gateway tried ${formatAction(action)}`
+      : `${who} asked for ${formatAction(action, args)}`;
+    return { text: `${request} on ${device}. ${describeFailure(record)}`, tone: "bad" };
+  }
+  if (record.device === GATEWAY) {
+    return { text: `${who} ${describeOperatorAction(action, args ?? {}, device)}.`, tone: "" };
+  }
+  if (action === "forget") return { text: `${who} forgot ${device}.`, tone: "" };
+  return { text: `${who} changed the settings of ${device}${formatArgs(args)}.`, tone: "" };
+}
+
+/**
+ * Returns an action or an event with its arguments, such as `“brightness” (level 35)`.
+ * @param {string} name
+ * @param {unknown} [args]
+ */
+export function formatAction(name, args) {
+  return `“${humanize(name)}”${formatArgs(args)}`;
+}
+
+/**
+ * @param {HistoryEntry} entry
+ * @param {string} device
+ * @returns {Sentence}
+ */
+function describeControl({ name, value, by = "", rule, outcome }, device) {
+  const who = rule ? `Rule “${plainText(rule, 80)}”` : capitalize(agentLabel(by));
+  const sending = `${who} sent ${formatAction(name, value)} to ${device}.`;
+  if (outcome) return { text: `${sending} It is not known whether it was carried out.`, tone: "unsure" };
+  const deed = DEEDS.get(name);
+  if (!deed) return { text: sending, tone: "" };
+  const [before, after] = deed;
+  return { text: `${who} ${before} ${device}${after}${formatArgs(value)}.`, tone: "" };
+}
+
+/**
+ * @param {HistoryEntry} entry
+ * @param {string} device
+ * @returns {Sentence}
+ */
+function describeChange(entry, device) {
+  const { label, text } = formatState(entry);
+  const state = label ? `${label} became ${text}` : text.toLowerCase();
+  const when = entry.after === undefined ? "" : ` It changed at some time after ${formatMoment(entry.after)}.`;
+  return { text: `${device} reported: ${state}.${when}`, tone: "" };
+}
+
+/** @param {AuditRecord} record */
+function describeFailure({ outcome, reason = "", duration_ms = 0 }) {
+  if (reason === "approval" && duration_ms > UNANSWERED_MS) return "Nobody approved it in time, so nothing was sent.";
+  if (outcome === "outcome-unknown" || outcome === "sent") return "It is not known whether it was carried out.";
+  if (REASONS.has(reason)) return `${REASONS.get(reason)}, so nothing was sent.`;
+  return FAILURES.get(outcome) ?? `It failed with “${plainText(outcome, 64)}”.`;
+}
+
+/**
+ * @param {string} action
+ * @param {Record<string, any>} args
+ * @param {string} device
+ */
+function describeOperatorAction(action, args, device) {
+  const agent = agentLabel(String(args.agent));
+  switch (action) {
+    case "pause":
+      return args.only_this_gateway ? "paused the agents of this gateway only" : "paused the agents";
+    case "resume":
+      return "let the agents resume";
+    case "release":
+      return `took ${device} back from ${agent}`;
+    case "approve":
+    case "refuse": {
+      const call = args.action ? `${formatAction(String(args.action))} on ${device}` : "a call";
+      const others = args.calls > 1 ? ` and ${args.calls - 1} more` : "";
+      return `${action}d ${call}${others} for ${agent}`;
+    }
+    case "rules":
+      return `${RULE_DEEDS.get(args.action) ?? "changed"} the rule “${plainText(args.name, 80)}”`;
+    default:
+      return `did ${formatAction(action, args)}`;
+  }
+}
+
+/**
+ * Returns arguments in brackets after a space, or nothing if there are none to show.
+ * @param {unknown} args
+ */
+function formatArgs(args) {
+  if (!args || typeof args !== "object") return "";
+  const parts = [];
+  for (const [name, value] of Object.entries(args)) {
+    if (value === "[hidden]") continue;
+    parts.push(`${humanize(name)} ${value === null ? "none" : plainText(value)}`);
+  }
+  return parts.length > 0 ? ` (${plainText(parts.join(", "), 200)})` : "";
+}

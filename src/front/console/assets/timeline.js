@@ -1,0 +1,81 @@
+// A state over time, such as whether a door was open.
+
+import { enablePointing, percentOf, ticks } from "./axis.js";
+import { h } from "./dom.js";
+import { formatMoment, formatState, humanize } from "./format.js";
+
+/**
+ * @import { Span } from "./axis.js"
+ * @import { HistoryEntry } from "./state.js"
+ * @typedef {Span & { entry: HistoryEntry }} Stretch
+ */
+
+/** The style sheet has this many colours for values other than true and false. */
+const COLOURS = 4;
+const MAX_LEGEND = 6;
+
+/**
+ * Draws the changes of one state as a band, which is empty wherever the state is not known.
+ * @param {string} name
+ * @param {HistoryEntry[]} changes oldest first
+ * @param {Span} span
+ */
+export function timeline(name, changes, span) {
+  const stretches = stretchesOf(changes, span);
+  /** @type {Map<string, string>} */
+  const classByText = new Map();
+  const area = h("div", "area states");
+  for (const { from, to, entry } of stretches) {
+    const { text } = formatState(entry);
+    const usualClass = typeof entry.value === "boolean" ? `is-${entry.value}` : `is-${classByText.size % COLOURS}`;
+    const className = classByText.get(text) ?? usualClass;
+    classByText.set(text, className);
+    const bar = h("span", `stretch ${className}`);
+    bar.style.left = `${percentOf(span, from)}%`;
+    bar.style.width = `${percentOf(span, to) - percentOf(span, from)}%`;
+    area.append(bar);
+  }
+
+  const readout = h("p", "readout quiet", describeChange(changes[changes.length - 1]));
+  enablePointing(area, readout, span, (time) => {
+    const stretch = stretches.find(({ from, to }) => from <= time && time <= to);
+    return { time, text: stretch ? describeStretch(stretch, span) : `Not known at ${formatMoment(time)}` };
+  });
+  const legend = h("span", "legend quiet");
+  for (const [text, className] of [...classByText].slice(0, MAX_LEGEND)) {
+    legend.append(h("span", `swatch ${className}`), text);
+  }
+  const caption = h("figcaption", {}, h("strong", "word", humanize(name)), legend);
+  return h("figure", "plot", caption, readout, area, ticks(span));
+}
+
+/**
+ * Returns the times for which each value is known to have held.
+ * @param {HistoryEntry[]} changes
+ * @param {Span} span
+ * @returns {Stretch[]}
+ */
+function stretchesOf(changes, span) {
+  const stretches = [];
+  for (const [index, entry] of changes.entries()) {
+    const next = changes.at(index + 1);
+    // Where a change was only noticed later, the old value is known just up to when it was last seen.
+    const to = next ? (next.after ?? next.time) : span.to;
+    if (to >= span.from) stretches.push({ from: entry.time, to, entry });
+  }
+  return stretches;
+}
+
+/** @param {HistoryEntry} entry */
+function describeChange(entry) {
+  return `Last reported as ${formatState(entry).text.toLowerCase()}, ${formatMoment(entry.time)}`;
+}
+
+/**
+ * @param {Stretch} stretch
+ * @param {Span} span
+ */
+function describeStretch({ from, to, entry }, span) {
+  const end = to < span.to ? ` to ${formatMoment(to)}` : "";
+  return `${formatState(entry).text} from ${formatMoment(from)}${end}`;
+}

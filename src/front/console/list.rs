@@ -1,0 +1,117 @@
+//! Which devices get a card, and in what order.
+
+use std::collections::{BTreeMap, HashSet};
+
+use bmahs_gateway::{registry::Entry, session::Session, text::fold};
+use bmahs_protocol::{Fields, fields};
+use serde::Deserialize;
+
+use super::cards::{card, need};
+use crate::{ble_ids::ADAPTER, notify, tools::DeviceFilter};
+
+pub(super) const PAGE_SIZE: usize = 60;
+const MAX_TYPES: usize = 100;
+const MAX_TYPE_NAME: usize = 80;
+/// A number in a name is compared as if it had this many digits.
+const SORTED_DIGITS: usize = 12;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct ListRequest {
+    query: String,
+    #[serde(rename = "type")]
+    kind: String,
+    offset: usize,
+    /// These devices are on the page now. They keep their places, so that no card moves under a finger.
+    shown: Vec<String>,
+}
+
+/// Returns one page of cards, and the card of the device whose details are `open`.
+pub(super) fn devices(session: &Session, request: &ListRequest, open: Option<&str>) -> Fields {
+    let leases = session.gateway.leases.holders();
+    let registry = session.registry();
+    let find = |id: &str| registry.get(id).filter(|entry| entry.is_visible() && session.sees(entry));
+    let card_of = |entry: &Entry| card(session, entry, leases.get(entry.id()));
+
+    let mut matching = DeviceFilter::new(&request.kind, &request.query).apply(session, &registry);
+    matching.retain(|entry| has_card(entry));
+    let total = matching.len();
+
+    // The cards that are shown come first, and the next matches fill what is left of the page.
+    let shown = &request.shown[..request.shown.len().min(PAGE_SIZE)];
+    let mut page: Vec<_> = shown.iter().filter_map(|id| find(id)).collect();
+    let shown_ids: HashSet<_> = shown.iter().map(String::as_str).collect();
+    if shown_ids.len() < PAGE_SIZE {
+        sort_for_display(session, &mut matching, &fold(&request.query));
+        let others = matching.into_iter().skip(request.offset).filter(|entry| !shown_ids.contains(&**entry.id()));
+        page.extend(others.take(PAGE_SIZE - shown_ids.len()));
+    }
+
+    let mut type_counts = BTreeMap::<_, usize>::new();
+    for entry in session.visible(&registry) {
+        if has_card(entry) {
+            *type_counts.entry(&entry.identity().kind).or_default() += 1;
+        }
+    }
+    let known: usize = type_counts.values().sum();
+    let types: Vec<_> =
+        type_counts.into_iter().filter(|(kind, _)| kind.len() <= MAX_TYPE_NAME).take(MAX_TYPES).collect();
+    fields! {
+        "devices": page.into_iter().map(card_of).collect::<Vec<_>>(),
+        "open": open.and_then(find).map(card_of),
+        "total": total,
+        "known": known,
+        "page": PAGE_SIZE,
+        "types": types,
+        "has_bluetooth": find(ADAPTER).is_some(),
+    }
+}
+
+/// Returns false for the gateway's own devices. The page shows the Bluetooth adapter as its list of what is nearby, and
+/// the notifier as messages in the feed.
+fn has_card(entry: &Entry) -> bool {
+    &**entry.id() != ADAPTER && &**entry.id() != notify::ID
+}
+
+/// Puts first a device whose name is the whole `query`, and then those that need something. The others go by room.
+fn sort_for_display(session: &Session, entries: &mut [&Entry], query: &str) {
+    let settings = session.policy.settings();
+    let devices = &settings.devices;
+    entries.sort_by_cached_key(|&entry| {
+        let name = fold(devices.shown_name(entry.identity()));
+        let is_sought = !query.is_empty() && (name == query || fold(entry.id()) == query);
+        // Anyone can make up a device that never gives a hello, so those must not push the others off the page.
+        let is_identified = entry.hello.is_some();
+        let needs_something = is_identified && need(session, entry).is_some();
+        let room = devices.room(entry.id()).map(|room| natural_key(&fold(room)));
+        let is_pinned = devices.get(entry.id()).is_some_and(|table| table.pinned);
+        let group = (!is_sought, !needs_something, room.is_none(), room);
+        (group, !is_identified, !is_pinned, entry.listing.rank, natural_key(&name))
+    });
+}
+
+/// Returns a text that sorts as `name` should, with "lamp 2" before "lamp 10".
+fn natural_key(name: &str) -> String {
+    let mut key = String::new();
+    let mut rest = name;
+    while let Some(start) = rest.find(|c: char| c.is_ascii_digit()) {
+        key.push_str(&rest[..start]);
+        rest = &rest[start..];
+        let end = rest.find(|c: char| !c.is_ascii_digit()).unwrap_or(rest.len());
+        key.push_str(&format!("{:0>SORTED_DIGITS$}", &rest[..end]));
+        rest = &rest[end..];
+    }
+    key + rest
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_in_names_sort_by_their_value() {
+        let mut names = ["lamp 198", "lamp 20", "lämp", "lamp 2b", "lamp 2", "lamp"];
+        names.sort_by_key(|name| natural_key(name));
+        assert_eq!(names, ["lamp", "lamp 2", "lamp 2b", "lamp 20", "lamp 198", "lämp"]);
+    }
+}

@@ -1,0 +1,89 @@
+//! The rules, as the page lists, runs and cancels them.
+
+use axum::{Json, response::Response};
+use bmahs_device::{Context, Progress};
+use bmahs_gateway::{
+    rules::{RuleInfo, Rules},
+    session::{CallReport, Session},
+};
+use bmahs_protocol::{Failure, Fields, fields};
+use serde::Deserialize;
+
+use super::{
+    calls::{cancel_on_hang_up, respond},
+    logins::Operator,
+};
+use crate::tools::summarise_batch;
+
+#[derive(Deserialize)]
+#[serde(tag = "action", rename_all = "snake_case", deny_unknown_fields)]
+pub(super) enum RulesRequest {
+    List,
+    /// `once` marks the request, as it does a call.
+    Run {
+        name: String,
+        once: String,
+    },
+    Cancel {
+        name: String,
+    },
+    /// The person has seen this rule's problem.
+    Dismiss {
+        name: String,
+    },
+}
+
+pub(super) async fn serve(operator: Operator, Json(request): Json<RulesRequest>) -> Response {
+    cancel_on_hang_up(operator.owner.session.context(Progress::default()), |context| async move {
+        let report = carry_out(&operator, request, &context).await;
+        respond(report.unwrap_or_else(|failure| CallReport::new("rules", Err(failure))))
+    })
+    .await
+}
+
+/// Returns true if a rule has gone wrong, and nobody has seen that yet.
+pub(super) async fn has_problems(session: &Session) -> bool {
+    match Rules::of(&session.gateway) {
+        Ok(rules) => !rules.problems(session).await.is_empty(),
+        Err(_) => false,
+    }
+}
+
+async fn carry_out(operator: &Operator, request: RulesRequest, context: &Context) -> Result<CallReport, Failure> {
+    let session = &operator.owner.session;
+    let rules = Rules::of(&session.gateway)?;
+    let mut result = Fields::new();
+    match request {
+        RulesRequest::List => {
+            let list = rules.list(session, context).await?;
+            result =
+                fields! { "names": device_names(session, &list.rules), "rules": list.rules, "damaged": list.damaged };
+        }
+        RulesRequest::Run { name, once } => {
+            operator.recent_calls.lock().admit(&once)?;
+            return Ok(summarise_batch("rules", rules.run(session, &name, context).await?));
+        }
+        RulesRequest::Cancel { name } => rules.cancel(session, &name, context).await?,
+        RulesRequest::Dismiss { name } => {
+            let mut seen = rules.list(session, context).await?.rules;
+            seen.retain(|rule| rule.name == name);
+            rules.mark_seen(&seen).await?;
+        }
+    }
+    Ok(CallReport::new("rules", Ok(result)))
+}
+
+/// Returns the name of each device whose id is a word in the rules' descriptions.
+fn device_names(session: &Session, rules: &[RuleInfo]) -> Fields {
+    let lines = rules.iter().flat_map(|rule| rule.calls.iter().chain([&rule.when]));
+    let mut names = Fields::new();
+    for word in lines.flat_map(|line| line.split(' ')) {
+        let Some(device) = session.gateway.directory.handle(word) else { continue };
+        let mut name = session.shown_name(word);
+        device.secrets().hide_in_text(&mut name);
+        if !name.is_empty() {
+            names.insert(word.into(), name.into());
+        }
+    }
+    names
+}
