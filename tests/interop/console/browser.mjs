@@ -12,7 +12,8 @@ const { StreamableHTTPClientTransport } = require("@modelcontextprotocol/sdk/cli
 export const [link, url] = process.argv.slice(3);
 export const mishaps = [];
 
-// This channel drives a stock Firefox, where the default needs Playwright's own build.
+// This channel drives a stock Firefox, where the default needs Playwright's own build. Playwright 1.66 sends
+// a command that Firefox ESR 153 lacks, which is why package.json has an earlier one.
 const browser = process.env.FIREFOX
   ? await firefox.launch({ executablePath: process.env.FIREFOX, channel: "moz-firefox" })
   : await chromium.launch({ executablePath: process.env.CHROMIUM, args: ["--disable-gpu"] });

@@ -97,7 +97,8 @@ export class DetailPage {
       h("div", {}, h("h1", {}, name || plainText(id)), h("p", "quiet", summary), note && h("p", {}, note)),
     ]);
     this.#holderLine.draw(device);
-    this.#screen.element.hidden = !device.has_screen;
+    // A tap would be refused until the operations are known.
+    this.#screen.element.hidden = !device.has_screen || !this.#screen.actions;
 
     this.#drawTiles(formatReadings(device.values), device);
     this.#history.element.hidden = false;

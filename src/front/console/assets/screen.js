@@ -17,10 +17,10 @@ export class Screen {
   #frameLoop;
   #wantsFrames = false;
   /**
-   * These are the names of the operations that the device offers.
-   * @type {string[]}
+   * These are the names of the operations that the device offers, once they are known.
+   * @type {string[] | undefined}
    */
-  actions = [];
+  actions;
   element = h(
     "section",
     "panel screen",
@@ -93,7 +93,7 @@ export class Screen {
   async #sendTouch(down, up) {
     const isSwipe = Math.hypot(up.clientX - down.clientX, up.clientY - down.clientY) > MAX_TAP_DISTANCE;
     const action = isSwipe ? "swipe" : "tap";
-    if (!this.actions.includes(action)) {
+    if (!this.actions?.includes(action)) {
       toast(`This screen takes no ${action}.`, false);
       return;
     }

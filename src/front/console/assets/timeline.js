@@ -31,7 +31,8 @@ export function timeline(name, changes, span) {
     const className = classByText.get(text) ?? usualClass;
     classByText.set(text, className);
     const bar = h("span", `stretch ${className}`);
-    bar.style.left = `${percentOf(span, from)}%`;
+    // A state that has only just begun would lie outside.
+    bar.style.left = `min(${percentOf(span, from)}%, 100% - 2px)`;
     bar.style.width = `${percentOf(span, to) - percentOf(span, from)}%`;
     area.append(bar);
   }
