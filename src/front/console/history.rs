@@ -193,7 +193,9 @@ fn describe_entry(session: &Session, DeviceEntry { device, topic, entry }: &Devi
         "outcome": entry.outcome,
     };
     if let Cause::Actor(actor) = &entry.cause {
-        fields.insert("by".into(), json!(**actor));
+        let mut by = json!(**actor);
+        by["agent_id"] = actor.agent_id.clone().into();
+        fields.insert("by".into(), by);
     }
     if let Timing::After(time) = entry.timing {
         fields.insert("after".into(), time.millis().into());

@@ -16,7 +16,7 @@ export const scenarios = {
     assert.equal((await tool("demo-light__status")).level, 35);
 
     await tool("demo-switch__on");
-    await shows(page.locator("#feed li"), "Agent 1 switched Kitchen socket on.");
+    await shows(page.locator("#feed li"), "Agent 1 (calls itself “interop”) switched Kitchen socket on.");
     await shows(card("demo-switch"), /On.*Held by agent 1 · \d:\d\d left/);
     await press("Release", card("demo-switch"));
     await shows(card("demo-switch"), "Free");

@@ -82,7 +82,7 @@ export const scenarios = {
     await shows(feed(), "You cancelled the rule “tea”.");
     await page.getByLabel("Kind of activity").selectOption("controls");
     await eventually(async () => (await feed().count()) === 2);
-    assert.match((await feed().allTextContents()).join("|"), /^Today\|Agent 1 switched Kettle on\./);
+    assert.match((await feed().allTextContents()).join("|"), /^Today\|Agent 1 .* switched Kettle on\./);
   },
 
   async phone() {

@@ -1,4 +1,4 @@
-// Agent ids in words.
+// Who acted, in words.
 
 import { plainText } from "./format.js";
 import { gateway } from "./state.js";
@@ -6,6 +6,24 @@ import { gateway } from "./state.js";
 /** A gateway's id is this by default. Its last part changes with each start. */
 const DEFAULT_GATEWAY_ID = /^bmahs-mcp-(?:(?!--).)*?-[0-9a-f]{6}(?=-|$)/;
 const RULE_SEPARATOR = "--rule:";
+
+/**
+ * Says who made a call that the history holds. Only the part in brackets is the caller's own word.
+ * @param {import("./state.js").Actor} actor
+ */
+export function actorLabel({ agent_id, origin, token_name, client_name, rule }) {
+  if (rule) return `rule ${quote(rule)}`;
+  if (origin === "command_line") return "the command line";
+  if (origin === "console") {
+    if (agent_id === gateway.operatorId) return "you";
+    return token_name ? `operator ${quote(token_name)}` : "the operator";
+  }
+  const ownWord = client_name ? ` (calls itself ${quote(client_name)})` : "";
+  if (origin === "lan") return `an agent on the LAN${ownWord}`;
+  // A card and the audit trail know an agent without a token by its id alone, so the feed calls it the same.
+  const agent = token_name ? `agent ${quote(token_name)}` : agentLabel(agent_id);
+  return `${agent}${ownWord}`;
+}
 
 /**
  * Says who an agent id stands for. Nothing is decided by the result. A name that an agent or its token supplies is
@@ -32,5 +50,6 @@ export function agentLabel(id) {
 
 /** @param {string} name */
 function quote(name) {
-  return `“${plainText(name, 140)}”`;
+  // A name must not close the quotation and go on in the page's own voice.
+  return `“${plainText(name, 140).replace(/[“”]/g, '"')}”`;
 }

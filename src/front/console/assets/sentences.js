@@ -1,6 +1,6 @@
 // What happened, in sentences.
 
-import { agentLabel } from "./agents.js";
+import { actorLabel, agentLabel } from "./agents.js";
 import { capitalize, formatMoment, formatState, humanize, plainText } from "./format.js";
 
 /**
@@ -64,7 +64,7 @@ export function describeEntry(entry) {
   if (kind === "control") return describeControl(entry, device);
   if (kind === "state") return describeChange(entry, device);
   if (kind === "run") {
-    const rule = `Rule “${plainText(entry.rule ?? name, 80)}”`;
+    const rule = `Rule “${plainText(entry.by?.rule ?? name, 80)}”`;
     if (!outcome) return { text: `${rule} ran for ${device}.`, tone: "" };
     const why = typeof value?.why === "string" ? plainText(value.why) : "";
     return { text: `${rule} for ${device}: ${humanize(outcome)}. ${why}`.trim(), tone: "bad" };
@@ -114,8 +114,8 @@ export function formatAction(name, args) {
  * @param {string} device
  * @returns {Sentence}
  */
-function describeControl({ name, value, by = "", rule, outcome }, device) {
-  const who = rule ? `Rule “${plainText(rule, 80)}”` : capitalize(agentLabel(by));
+function describeControl({ name, value, by, outcome }, device) {
+  const who = by ? capitalize(actorLabel(by)) : "Someone";
   const sending = `${who} sent ${formatAction(name, value)} to ${device}.`;
   if (outcome) return { text: `${sending} It is not known whether it was carried out.`, tone: "unsure" };
   const deed = DEEDS.get(name);

@@ -12,8 +12,10 @@ import { post } from "./api.js";
  *   time_left: number | null, last_seen_age_sec: number, serial: number, values: Reading[],
  *   read_error: string | null, is_being_read: boolean, is_peripheral: boolean, need: string | null,
  *   ops_ready: boolean, note?: string, has_screen?: boolean, quick?: QuickAction[], is_gone?: boolean }} Device
+ * @typedef {{ agent_id: string, origin: "mcp" | "command_line" | "console" | "lan", token_name: string | null,
+ *   client_name: string | null, rule: string | null }} Actor
  * @typedef {{ time: number, kind: string, name: string, value: any, means: string | null, outcome: string | null,
- *   by?: string, rule?: string, after?: number, device?: string, device_name?: string }} HistoryEntry
+ *   by?: Actor, after?: number, device?: string, device_name?: string }} HistoryEntry
  * @typedef {{ name: string, value: unknown, unit?: string, means?: string, age_s: number, measured: number,
  *   doubtful?: boolean }} Reading
  * @typedef {{ time: number, low: number, value: number, high: number }} Point
