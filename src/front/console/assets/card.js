@@ -92,8 +92,9 @@ export class Card {
       notes.push(`${label} ${text} ${ownCaveat}`.trim());
     }
     const details = notes.filter(Boolean).join(" · ");
-    redraw(this.#values, [first, details], () => [
-      h("p", "big", first.text, h("span", "quiet", first.label)),
+    const age = first.caveat || is_gone ? "" : first.age;
+    redraw(this.#values, [first, age, details], () => [
+      h("div", "first", h("p", "big", first.text, h("span", "quiet", first.label)), h("span", "quiet age", age)),
       h("p", "quiet", details),
     ]);
   }

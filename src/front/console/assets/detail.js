@@ -9,7 +9,7 @@ import { HolderLine } from "./holder.js";
 import { deviceIcon } from "./icons.js";
 import { Screen } from "./screen.js";
 import { SettingsPanel } from "./settings.js";
-import { extendLiveSeries, signalStrengths } from "./state.js";
+import { extendLiveSeries, requestRefresh, signalStrengths } from "./state.js";
 
 /**
  * @import { FormattedReading } from "./format.js"
@@ -47,7 +47,8 @@ export class DetailPage {
     this.#settings.element.hidden = true;
     this.#history.element.hidden = true;
     const back = h("a", { href: "#devices", className: "back" }, "← All devices");
-    const top = h("div", "top", this.#head, this.#holderLine.element);
+    const refresh = h("button", { type: "button", title: "Read the device again", onclick: requestRefresh }, "Refresh");
+    const top = h("div", "top", this.#head, this.#holderLine.element, refresh);
     const panels = [this.#settings.element, this.#screen.element, this.#history.element, this.#forms, this.#facts];
     setChildren(container, back, top, this.#tiles, ...panels);
     back.focus();
@@ -112,10 +113,10 @@ export class DetailPage {
    */
   #drawTiles(readings, { read_error, is_gone }) {
     redraw(this.#tiles, [readings, read_error, is_gone], () => {
-      const tiles = readings.map(({ label, text, caveat }) => {
-        const tile = h("p", "panel tile", h("span", "quiet word", label || "state"), h("span", "big", text));
-        if (caveat || is_gone) tile.append(h("span", "quiet", is_gone ? "before it left" : caveat));
-        return tile;
+      const tiles = readings.map(({ label, text, age, caveat }) => {
+        const warning = is_gone ? "before it left" : caveat;
+        const note = warning ? h("span", "quiet", warning) : h("span", "quiet age", age);
+        return h("p", "panel tile", h("span", "quiet word", label || "state"), h("span", "big", text), note);
       });
       if (read_error) tiles.push(h("p", "panel tile bad", plainText(read_error, 600)));
       return tiles;

@@ -7,6 +7,7 @@
  * @property {string} name
  * @property {string} label empty where the text speaks for itself
  * @property {string} text
+ * @property {string} age
  * @property {string} caveat why it may be out of date; empty if it is fresh
  */
 
@@ -23,8 +24,10 @@ const STATE_WORDS = new Map([
 const OPENINGS = ["door", "window", "opening", "garage_door"];
 const SHOWN_FIRST = ["on", "locked", "open", ...OPENINGS, "motion", "power", "temperature", "heart_rate", "position"];
 const SHOWN_LAST = ["battery", "voltage", "calibrated"];
-/** A reading that is older than this says its age. */
+/** The age of a reading that is older than this is a caveat. */
 const FRESH_SECONDS = 60;
+/** A fresh reading's age moves in steps of this length, so that a page of cards does not flicker. */
+const AGE_STEP_SECONDS = 10;
 
 const numberFormat = new Intl.NumberFormat("en", { maximumSignificantDigits: 7, useGrouping: false });
 export const timeFormat = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
@@ -72,7 +75,12 @@ export function formatAmount(value, unit = "") {
  */
 export function formatReadings(readings) {
   const sorted = [...readings].sort((a, b) => sortRank(a.name) - sortRank(b.name));
-  return sorted.map((reading) => ({ name: reading.name, caveat: caveatOf(reading), ...formatState(reading) }));
+  return sorted.map((reading) => ({
+    name: reading.name,
+    age: formatAge(reading.age_s),
+    caveat: caveatOf(reading),
+    ...formatState(reading),
+  }));
 }
 
 /** @param {string} name */
@@ -100,8 +108,14 @@ export function formatState({ name, value, unit, means }) {
 
 /** @param {Reading} reading */
 function caveatOf({ age_s, doubtful }) {
-  const age = age_s > FRESH_SECONDS ? `${formatDuration(age_s)} ago` : "";
+  const age = age_s > FRESH_SECONDS ? formatAge(age_s) : "";
   return [doubtful ? "may have changed" : "", age].filter(Boolean).join(", ");
+}
+
+/** @param {number} seconds */
+function formatAge(seconds) {
+  if (seconds < AGE_STEP_SECONDS) return "just now";
+  return `${formatDuration(seconds - (seconds % AGE_STEP_SECONDS))} ago`;
 }
 
 /** @param {number} seconds */

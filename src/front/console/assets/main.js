@@ -81,6 +81,13 @@ function pollNow() {
   currentPoll.abort();
 }
 
+/** Has the devices in sight read again, and sorts the cards anew. */
+function refresh() {
+  maxAgeMs = 0;
+  devices.resetLayout();
+  pollNow();
+}
+
 /** @param {import("./api.js").Reply} view */
 function update(view) {
   gateway.id = view.gateway;
@@ -182,11 +189,7 @@ byId("sign-in").onsubmit = (event) => {
   token.value = "";
 };
 byId("sign-out").onclick = signOut;
-byId("refresh").onclick = () => {
-  maxAgeMs = 0;
-  devices.resetLayout();
-  pollNow();
-};
+byId("refresh").onclick = refresh;
 document.addEventListener("visibilitychange", () => {
   if (document.hidden) {
     detailPage?.hide();
@@ -200,6 +203,7 @@ addEventListener("hashchange", route);
 keyChanges.addEventListener("change", route);
 stateChanges.addEventListener("change", draw);
 stateChanges.addEventListener("outdated", pollNow);
+stateChanges.addEventListener("refresh", refresh);
 activity.start();
 approvals.start();
 devices.start(pollNow);

@@ -39,7 +39,10 @@ const DAY_MAX_AGE_MS = 600_000;
 export const gateway = { id: "", operatorId: "", hasBluetooth: false };
 /** @type {Map<string, number>} */
 export const signalStrengths = new Map();
-/** Fires `change` when this module's state has changed between two views, and `outdated` when a new view is needed. */
+/**
+ * Fires `change` when this module's state has changed between two views, `outdated` when a new view is needed, and
+ * `refresh` when the devices in sight are to be read for it.
+ */
 export const stateChanges = new EventTarget();
 
 /** @type {Map<string, DeviceSeries>} */
@@ -70,6 +73,10 @@ export function notifyChange() {
 /** Asks for a new view at once, because a call has just changed what the last one showed. */
 export function notifyOutdated() {
   stateChanges.dispatchEvent(new Event("outdated"));
+}
+
+export function requestRefresh() {
+  stateChanges.dispatchEvent(new Event("refresh"));
 }
 
 /**
