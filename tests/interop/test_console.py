@@ -1,6 +1,8 @@
 """The console in a real browser. The steps are in the folder `console`."""
 
+import base64
 import itertools
+import json
 import os
 import re
 import resource
@@ -11,10 +13,33 @@ import time
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESCCM
 
 from harness.lan import LAMP, LEVEL, operation
 
+BTHOME = "0000fcd2-0000-1000-8000-00805f9b34fb"
 HOSTILE = "<img src=x onerror=alert(1)>"
+
+
+def with_status(lan, name, status, operations=()):
+    """Returns a device that has arrived, and answers `status` with whatever the dictionary then holds."""
+    device = lan.device(name, operations=[*operations, operation("status")])
+    usual = device._answer
+
+    def answer(method, params):
+        if method == "status":
+            return status
+        if method == "on":
+            status["on"] = True
+        return usual(method, params)
+
+    device._answer = answer
+    return device.arrive()
+
+
+def plug_in(lan, device):
+    device.listen(lan.host.address, device.port)
+    device.arrive()
 
 
 @pytest.fixture
@@ -72,25 +97,10 @@ def test_on_a_phone_a_tap_reads_a_plot_and_the_paused_header_fits(browse):
     browse("phone", "demo", BMAHS_BLE="sim")
 
 
-def test_cards_follow_devices_that_lag_leave_and_change_by_themselves(browse, lan):
-    def with_status(name, status, operations=()):
-        device = lan.device(name, operations=[*operations, operation("status")])
-        usual = device._answer
-
-        def answer(method, params):
-            if method == "status":
-                return status
-            if method == "on":
-                status["on"] = True
-            return usual(method, params)
-
-        device._answer = answer
-        return device.arrive()
-
-    def plug_in():
+def test_cards_on_a_desk_and_a_phone_follow_devices_that_lag_leave_and_change(browse, lan):
+    def bring_back_off():
         lamp_status["on"] = False
-        lamp.listen(lan.host.address, lamp.port)
-        lamp.arrive()
+        plug_in(lan, lamp)
 
     def clear_alarm():
         del alarm_status["alarm"]
@@ -98,18 +108,62 @@ def test_cards_follow_devices_that_lag_leave_and_change_by_themselves(browse, la
 
     lamp_status = {"on": False, "bri": 80}
     alarm_status = {"temperature": 21.5, "alarm": "smoke"}
-    lamp = with_status("lamp", lamp_status, LAMP)
-    with_status("alarm", alarm_status)
+    lamp = with_status(lan, "lamp", lamp_status, LAMP)
+    with_status(lan, "alarm", alarm_status)
     for name in ("slow", "slower"):
-        with_status(name, {}).unanswered = {"status"}
+        with_status(lan, name, {}).unanswered = {"status"}
     orders = {
         "clear the alarm": clear_alarm,
         "unplug the lamp": lamp.stop,
-        "plug the lamp in": plug_in,
+        "plug the lamp in": bring_back_off,
         "take the lamp away": lamp.leave,
     }
-    browse("changing", "http", orders=orders)
+    browse("cards", "http", orders=orders)
     assert lamp.controls == ["on"]
+
+
+def test_a_devices_page_follows_it_and_its_form_says_what_it_needs(browse, lan):
+    def bring_back_locked():
+        status.update(locked=True, battery=3)
+        plug_in(lan, lock)
+
+    texts = [{"name": name, "type": "string", "required": False, "description": ""} for name in ("pin", "country_code")]
+    enrol = operation("enrol", *texts) | {"any_of": ["pin", "country_code"]}
+    status = {"locked": True, "battery": 77}
+    lock = with_status(lan, "lock", status, [enrol])
+    orders = {
+        "turn the knob": lambda: status.update(locked=False),
+        "unplug the lock": lock.stop,
+        "plug the lock in": bring_back_locked,
+    }
+    browse("devicePage", "http", orders=orders)
+    assert lock.controls == ["enrol"]
+
+
+def test_an_empty_house_says_what_to_do_and_long_names_stay_apart(browse, lan):
+    def plug_in_namesakes():
+        for side in ("left", "right"):
+            lan.device(side, name=f"The reading lamp in the guest bedroom upstairs, {side}").arrive()
+
+    browse("emptyHouse", "http", orders={"plug in two namesakes": plug_in_namesakes})
+
+
+def test_a_sensor_refuses_a_wrong_key_and_is_read_with_its_own(browse, binary, near, tmp_path):
+    # The demo has no sensor that encrypts, so a capture of another is given a BTHome packet that says 12.5 °C.
+    capture = tmp_path / "sensor.blea.jsonl"
+    record = ["capture", "--device", "Heart rate strap", "--output", capture, "--observe-duration", "0"]
+    assert near.run(binary, "--demo", "ble", *record, env={"BMAHS_BLE": "sim"}).returncode == 0
+    events = [json.loads(line) for line in capture.read_text().splitlines()]
+    device = next(event["device"] for event in events if event["kind"] == "advertisement")
+    counter = bytes([1, 0, 0, 0])
+    nonce = bytes.fromhex(device["identifier"].replace(":", "") + "d2fc41") + counter
+    sealed = AESCCM(b"\x5a" * 16, 4).encrypt(nonce, b"\x02" + (1250).to_bytes(2, "little"), None)
+    packet = b"\x41" + sealed[:-4] + counter + sealed[-4:]
+    value = {"hex": packet.hex(), "base64": base64.b64encode(packet).decode(), "length": len(packet)}
+    value["utf8"] = packet.decode(errors="replace")
+    device.update(name="Cellar sensor", local_name="Cellar sensor", service_uuids=[], service_data={BTHOME: value})
+    capture.write_text("".join(json.dumps(event) + "\n" for event in events))
+    browse("key", "http", BMAHS_BLE=f"replay:{capture}")
 
 
 def test_screens_forms_plots_and_bluetooth_on_a_desk_and_a_phone(browse):

@@ -36,7 +36,31 @@ export async function newTab() {
   return tab;
 }
 
-export const card = (id) => page.locator(`.card[data-id="${id}"]`);
+/** Makes a tab as small as a phone, and returns its touchscreen. Only Chromium can. */
+export async function asPhone(tab, viewport = { width: 360, height: 700 }) {
+  await tab.setViewportSize(viewport);
+  const touchscreen = await profile.newCDPSession(tab);
+  await touchscreen.send("Emulation.setTouchEmulationEnabled", { enabled: true });
+  return touchscreen;
+}
+
+/** Brings an element out from under the bars at the top and the bottom. */
+export function scrollToMiddle(target) {
+  return target.evaluate((element) => element.scrollIntoView({ block: "center" }));
+}
+
+export async function tap(touchscreen, target) {
+  await scrollToMiddle(target);
+  let box;
+  // A plot has no box at the moment in which it is drawn anew.
+  await eventually(async () => (box = await target.boundingBox()));
+  const touchPoints = [{ x: box.x + box.width / 2, y: box.y + box.height / 2 }];
+  await touchscreen.send("Input.dispatchTouchEvent", { type: "touchStart", touchPoints });
+  await touchscreen.send("Input.dispatchTouchEvent", { type: "touchEnd", touchPoints: [] });
+}
+
+export const card = (id, tab = page) => tab.locator(`.card[data-id="${id}"]`);
+export const feed = (tab = page) => tab.locator("#feed li");
 export const button = (name, within = page) => within.getByRole("button", { name, exact: true });
 export const press = (name, within = page) => button(name, within).click();
 export const shows = (within, text) => within.filter({ hasText: text }).first().waitFor();

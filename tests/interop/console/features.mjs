@@ -118,6 +118,9 @@ export const scenarios = {
     await timed("load", () => page.reload().then(() => shows(page.locator("#range"), "1 to 60 of 1000")));
     assert.equal(await page.locator(".card").count(), 60);
     await timed("next page", () => press("Next").then(() => card("lamp-060").waitFor()));
+    assert.equal(await page.evaluate(() => scrollY), 0);
+    await page.reload();
+    await shows(page.locator("#range"), "61 to 120 of 1000");
     await timed("search", () =>
       page
         .getByRole("searchbox", { name: "Search devices" })

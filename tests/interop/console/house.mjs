@@ -1,38 +1,55 @@
-// Setting a home up, and what the page says of devices that change by themselves.
+// Setting a home up, and living in it.
 import assert from "node:assert/strict";
 import { readFile } from "node:fs/promises";
 
-import { card, eventually, newTab, open, page, press, pressAndConfirm, shows, tell, tool } from "./browser.mjs";
+import {
+  asPhone,
+  card,
+  eventually,
+  feed,
+  newTab,
+  open,
+  page,
+  press,
+  pressAndConfirm,
+  shows,
+  tap,
+  tell,
+  tool,
+} from "./browser.mjs";
 
-const feed = (tab = page) => tab.locator("#feed li");
 const goTo = (name) => page.getByRole("navigation").getByRole("link", { name, exact: true }).click();
 
 export const scenarios = {
-  async changing() {
-    await shows(card("alarm"), /alarm smoke/);
-    await shows(card("slow"), "Reading…");
-    await press("on", card("lamp"));
-    await shows(card("lamp").locator(".big"), /^On$/);
+  async emptyHouse() {
+    await asPhone(page);
+    await page.getByRole("heading", { name: "No device has been found yet" }).waitFor();
+    await tell("plug in two namesakes");
+    for (const side of ["left", "right"]) {
+      const ending = card(side).locator("h3 .ending");
+      await shows(ending, side);
+      const [text, frame] = [await ending.boundingBox(), await card(side).boundingBox()];
+      assert.ok(text.x + text.width <= frame.x + frame.width, "the end of the name is in sight");
+    }
+    assert.ok(await page.locator("#no-devices").isHidden());
+  },
 
-    // The lamp's status has no `level`, so there is nothing to step from.
-    const slider = card("lamp").locator("input.unknown");
-    await slider.press("ArrowRight");
-    assert.equal(await slider.inputValue(), "0");
-
-    await tell("clear the alarm");
-    await press("Refresh");
-    await shows(card("alarm"), "Not available");
-    assert.doesNotMatch(await card("alarm").textContent(), /smoke/);
-
-    await tell("unplug the lamp");
-    await shows(card("lamp"), /could not be read.*Not answering/);
-    await press("1 needs attention");
-    await shows(page.locator(".cell:first-child"), /^Needs attentionMock lamp/);
-    await tell("plug the lamp in");
-    await shows(card("lamp"), /Off.*Online/);
-    await shows(feed(), "Mock lamp reported: off.");
-    await tell("take the lamp away");
-    await shows(card("lamp"), "Has left");
+  async key() {
+    await goTo("Set up");
+    await press("Add Cellar sensor");
+    await press("Add device");
+    await page.getByRole("link", { name: "Set up Cellar sensor" }).click();
+    await shows(page.locator("#detail .holder"), "Needs its key");
+    const key = page.getByLabel("Key", { exact: true });
+    await key.fill("00".repeat(16));
+    await key.press("Enter");
+    await shows(page.locator("details output"), "The key does not fit");
+    await page.locator("details button.primary[aria-busy=false]").waitFor();
+    await key.fill("5a".repeat(16));
+    await key.press("Enter");
+    await shows(page.locator("details output"), "The key fits");
+    await shows(page.locator(".tile"), "12.5 °C");
+    assert.equal(await key.inputValue(), "");
   },
 
   async leases() {
@@ -86,20 +103,14 @@ export const scenarios = {
   },
 
   async phone() {
-    await page.setViewportSize({ width: 360, height: 700 });
-    const touchscreen = await page.context().newCDPSession(page);
-    await touchscreen.send("Emulation.setTouchEmulationEnabled", { enabled: true });
+    const touchscreen = await asPhone(page);
     await press("Pause agents");
     await shows(page.locator("#standing"), "Agents are paused");
     assert.ok((await page.locator("#standing").boundingBox()).height < 40, "the notice fits the bar");
 
     await open("ble-c2de00000001");
     const plot = page.locator(".plot", { hasText: "temperature" });
-    await plot.locator(".area").scrollIntoViewIfNeeded();
-    const box = await plot.locator(".area").boundingBox();
-    const touchPoints = [{ x: box.x + box.width / 2, y: box.y + box.height / 2 }];
-    await touchscreen.send("Input.dispatchTouchEvent", { type: "touchStart", touchPoints });
-    await touchscreen.send("Input.dispatchTouchEvent", { type: "touchEnd", touchPoints: [] });
+    await tap(touchscreen, plot.locator(".area"));
     await shows(plot.locator(".readout"), /°C.* in the 10 min from \w+ \d\d:\d\d/);
 
     const [download] = await Promise.all([page.waitForEvent("download"), press("Download CSV")]);

@@ -1,7 +1,21 @@
 // The console does only what the person meant, and can always stop the agents.
 import assert from "node:assert/strict";
 
-import { button, card, crashGateway, eventually, link, newTab, open, page, press, shows, tool } from "./browser.mjs";
+import {
+  asPhone,
+  button,
+  card,
+  crashGateway,
+  eventually,
+  link,
+  newTab,
+  open,
+  page,
+  press,
+  scrollToMiddle,
+  shows,
+  tool,
+} from "./browser.mjs";
 
 const origin = new URL(link).origin;
 
@@ -14,11 +28,6 @@ function sentTo(route) {
     if (route !== "call" || body.once) sent.push(body);
   });
   return sent;
-}
-
-/** Brings an element out from under the bars at the top and the bottom. */
-function scrollToMiddle(target) {
-  return target.evaluate((element) => element.scrollIntoView({ block: "center" }));
 }
 
 /** Puts a finger on a slider's track, well away from its thumb, and moves it by so many pixels. */
@@ -88,9 +97,7 @@ export const scenarios = {
 
   async scroll() {
     const calls = sentTo("call");
-    await page.setViewportSize({ width: 390, height: 420 });
-    const touchscreen = await page.context().newCDPSession(page);
-    await touchscreen.send("Emulation.setTouchEmulationEnabled", { enabled: true });
+    const touchscreen = await asPhone(page, { width: 390, height: 420 });
     const slider = card("lamp").getByRole("slider");
     const label = card("lamp").locator(".amount");
     const before = await label.textContent();
