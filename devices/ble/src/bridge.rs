@@ -151,7 +151,8 @@ impl Provider for Bridge {
         let Some(address) = Address::from_device_id(id) else { return Ok(false) };
         match self.fleet.wait().await.erase(address).await {
             // With no store, as when the radio is off, nothing has been erased and nothing will be remembered.
-            Ok(()) => Ok(self.settings.store.is_some()),
+            // A demo has a past in place of a store, and all else that it knew was in memory.
+            Ok(()) => Ok(self.settings.store.is_some() || self.settings.past.is_some()),
             Err(error) => Err(Failure::new(Code::BadState, format!("Its readings could not be erased: {error}"))),
         }
     }

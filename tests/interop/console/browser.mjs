@@ -51,9 +51,9 @@ export function scrollToMiddle(target) {
 
 export async function tap(touchscreen, target) {
   await scrollToMiddle(target);
-  let box;
+  let box = null;
   // A plot has no box at the moment in which it is drawn anew.
-  await eventually(async () => (box = await target.boundingBox()));
+  while (!box) box = await target.boundingBox();
   const touchPoints = [{ x: box.x + box.width / 2, y: box.y + box.height / 2 }];
   await touchscreen.send("Input.dispatchTouchEvent", { type: "touchStart", touchPoints });
   await touchscreen.send("Input.dispatchTouchEvent", { type: "touchEnd", touchPoints: [] });

@@ -64,7 +64,7 @@ export const scenarios = {
     await shows(page.locator("#detail .holder"), "Not answering");
     await shows(tiles, /may have changed/);
     await tell("plug the lock in");
-    await shows(tiles, /Locked.*battery3\b/);
+    await shows(tiles, /Locked.*battery3(?!\d)/);
     assert.equal(await tiles.locator(".bad").count(), 0);
 
     const form = page.getByRole("form", { name: "enrol" });

@@ -28,18 +28,16 @@ export const scenarios = {
     for (const side of ["left", "right"]) {
       const ending = card(side).locator("h3 .ending");
       await shows(ending, side);
-      const [text, frame] = [await ending.boundingBox(), await card(side).boundingBox()];
+      const text = await ending.boundingBox();
+      const frame = await card(side).boundingBox();
       assert.ok(text.x + text.width <= frame.x + frame.width, "the end of the name is in sight");
     }
     assert.ok(await page.locator("#no-devices").isHidden());
   },
 
   async key() {
-    await goTo("Set up");
-    await press("Add Cellar sensor");
-    await press("Add device");
-    await page.getByRole("link", { name: "Set up Cellar sensor" }).click();
-    await shows(page.locator("#detail .holder"), "Needs its key");
+    await shows(card("ble-c2de00000004"), "Needs its key");
+    await open("ble-c2de00000004");
     const key = page.getByLabel("Key", { exact: true });
     await key.fill("00".repeat(16));
     await key.press("Enter");
