@@ -87,7 +87,7 @@ export const scenarios = {
     const calls = [{ device: "notify", action: "send", args: { text: "<b>Tea</b> is ready" } }];
     assert.equal((await tool("bmahs_rules", { action: "add", name: "tea", when: { in: "2h" }, calls })).ok, true);
     await goTo("Rules");
-    await shows(page.locator(".rule"), /to Notify.*Next run: to/);
+    await shows(page.locator(".rule"), /send the message “<b>Tea<.b> is ready”.*Next run: to/);
     await press("Run now");
     await shows(page.locator("#messages"), "Message from you: <b>Tea</b> is ready");
     await pressAndConfirm("Cancel");
@@ -110,6 +110,9 @@ export const scenarios = {
     const plot = page.locator(".plot", { hasText: "temperature" });
     await tap(touchscreen, plot.locator(".area"));
     await shows(plot.locator(".readout"), /°C.* in the 10 min from \w+ \d\d:\d\d/);
+
+    const isCut = (button) => button.scrollWidth > button.clientWidth;
+    assert.equal(await page.getByRole("button", { name: "Month" }).evaluate(isCut), false);
 
     const [download] = await Promise.all([page.waitForEvent("download"), press("Download CSV")]);
     assert.match(await readFile(await download.path(), "utf8"), /^\uFEFFtime,device,[^]*,number,temperature,/);

@@ -94,7 +94,7 @@ export class Card {
     const details = notes.filter(Boolean).join(" · ");
     const age = first.caveat || is_gone ? "" : first.age;
     redraw(this.#values, [first, age, details], () => [
-      h("div", "first", h("p", "big", first.text, h("span", "quiet", first.label)), h("span", "quiet age", age)),
+      h("div", "first", h("p", "big", first.text), h("p", "quiet label", first.label), h("span", "quiet age", age)),
       h("p", "quiet", details),
     ]);
   }

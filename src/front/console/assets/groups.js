@@ -20,7 +20,8 @@ export function clear() {
  */
 export function append(card, heading) {
   const key = heading.toLowerCase();
-  const label = key === lastKey ? h("div", "group-line") : h("h2", "group-line word", heading);
+  // A group may go on in the next row, under another's column, so each of its cards says where it belongs.
+  const label = key === lastKey ? h("div", "group-line quiet word", heading) : h("h2", "group-line word", heading);
   byId("cards").append(h("div", key === "" ? "cell" : "cell grouped", label, card));
   lastKey = key;
 }

@@ -5,7 +5,7 @@ import { onceValue, post, showOutcome } from "./api.js";
 import { button, byId, confirmButton, h, redraw, setText } from "./dom.js";
 import { drawFeed } from "./feed.js";
 import { capitalize, formatMoment, plainText } from "./format.js";
-import { describeEntry, formatAction } from "./sentences.js";
+import { describeEntry, describePlannedCall } from "./sentences.js";
 
 /**
  * @import { HistoryEntry } from "./state.js"
@@ -108,7 +108,7 @@ function describeCall(line) {
   const [, id, action, json = "{}"] = /^(\S+) (\S+)(?: (\{.*))?$/.exec(line) ?? [];
   if (!id) return line;
   try {
-    return `send ${formatAction(action, JSON.parse(json))} to ${deviceNames.get(id) ?? id}`;
+    return describePlannedCall({ id, name: deviceNames.get(id) ?? id }, action, JSON.parse(json));
   } catch {
     return line;
   }

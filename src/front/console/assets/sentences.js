@@ -16,20 +16,20 @@ const NOTIFIER = "notify";
 /** A call that was refused for want of approval after this long had waited in vain for an answer. */
 const UNANSWERED_MS = 45_000;
 
-/** These are the words before and after the device's name, by action. */
+/** These are the verbs of everyday actions, and the word that follows the device's name. */
 const DEEDS = new Map([
-  ["on", ["switched", " on"]],
-  ["off", ["switched", " off"]],
-  ["toggle", ["toggled", ""]],
-  ["lock", ["locked", ""]],
-  ["unlock", ["unlocked", ""]],
-  ["open", ["opened", ""]],
-  ["close", ["closed", ""]],
-  ["stop", ["stopped", ""]],
-  ["press", ["pressed", ""]],
-  ["tap", ["tapped the screen of", ""]],
-  ["ui.start", ["began to view the screen of", ""]],
-  ["ui.stop", ["stopped viewing the screen of", ""]],
+  ["on", { present: "switch", past: "switched", after: " on" }],
+  ["off", { present: "switch", past: "switched", after: " off" }],
+  ["toggle", { present: "toggle", past: "toggled", after: "" }],
+  ["lock", { present: "lock", past: "locked", after: "" }],
+  ["unlock", { present: "unlock", past: "unlocked", after: "" }],
+  ["open", { present: "open", past: "opened", after: "" }],
+  ["close", { present: "close", past: "closed", after: "" }],
+  ["stop", { present: "stop", past: "stopped", after: "" }],
+  ["press", { present: "press", past: "pressed", after: "" }],
+  ["tap", { present: "tap the screen of", past: "tapped the screen of", after: "" }],
+  ["ui.start", { present: "view the screen of", past: "began to view the screen of", after: "" }],
+  ["ui.stop", { present: "stop viewing the screen of", past: "stopped viewing the screen of", after: "" }],
 ]);
 /** These say why the gateway sent nothing, by its reason. */
 const REASONS = new Map([
@@ -101,11 +101,24 @@ export function describeRecord(record) {
 }
 
 /**
+ * Returns a call that is still to be made, such as "switch Desk lamp off".
+ * @param {{ id: string, name: string }} device
+ * @param {string} action
+ * @param {Record<string, unknown>} args
+ */
+export function describePlannedCall({ id, name }, action, args) {
+  if (id === NOTIFIER && typeof args.text === "string") return `send the message “${plainText(args.text)}”`;
+  const deed = DEEDS.get(action);
+  if (!deed) return `send ${formatAction(action, args)} to ${name}`;
+  return `${deed.present} ${name}${deed.after}${formatArgs(args)}`;
+}
+
+/**
  * Returns an action or an event with its arguments, such as `“brightness” (level 35)`.
  * @param {string} name
  * @param {unknown} [args]
  */
-export function formatAction(name, args) {
+function formatAction(name, args) {
   return `“${humanize(name)}”${formatArgs(args)}`;
 }
 
@@ -120,8 +133,7 @@ function describeControl({ name, value, by, outcome }, device) {
   if (outcome) return { text: `${sending} It is not known whether it was carried out.`, tone: "unsure" };
   const deed = DEEDS.get(name);
   if (!deed) return { text: sending, tone: "" };
-  const [before, after] = deed;
-  return { text: `${who} ${before} ${device}${after}${formatArgs(value)}.`, tone: "" };
+  return { text: `${who} ${deed.past} ${device}${deed.after}${formatArgs(value)}.`, tone: "" };
 }
 
 /**
