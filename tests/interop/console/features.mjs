@@ -21,6 +21,9 @@ export const scenarios = {
     await press("Release", card("demo-switch"));
     await shows(card("demo-switch"), "Free");
 
+    // The person's own press must not make the approved call fail.
+    await press("lock", card("demo-lock"));
+    await shows(page.locator("#feed li"), "You locked Front door");
     for (const answer of ["Refuse", "Approve"]) {
       const waiting = tool("demo-lock__unlock");
       await shows(page.locator(".question"), '"unlock" on demo-lock');

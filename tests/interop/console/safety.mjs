@@ -110,6 +110,8 @@ export const scenarios = {
     await shows(page.locator(".toast"), "done");
     assert.equal(calls.length, 1);
     assert.ok(Number(calls[0].args.level) > 0);
+    // The lamp has no `status` that could bear the new level out.
+    await card("lamp").locator("input.unknown").waitFor();
 
     await open("lamp");
     const form = page.getByRole("form", { name: "dim" });
@@ -190,6 +192,9 @@ export const scenarios = {
     const other = await newTab();
     await other.goto(origin);
     await other.locator(".card").first().waitFor();
+    await page.route("**/console/sign-out", (request) => request.abort(), { times: 1 });
+    await press("Sign out");
+    await shows(page.locator(".toast"), "You are still signed in");
     await press("Sign out");
     await other.getByRole("heading", { name: "Sign in to the console" }).waitFor();
     assert.ok(await other.locator("#app").isHidden());
