@@ -4,7 +4,7 @@
 
 use std::num::NonZeroU32;
 
-use bmahs_protocol::{Failure, Fields, secrets::HIDDEN, text::is_active};
+use bmahs_protocol::{Failure, Fields, fold, secrets::HIDDEN, text::is_active};
 use serde::{Deserialize, Serialize};
 
 use crate::config::stored::{Author, DeviceKey, Label, StoredDevice};
@@ -149,8 +149,8 @@ impl<T> From<Edit<T>> for Option<T> {
 fn check_text(what: &str, edit: &mut Edit<String>, max_chars: usize) -> Result<(), Failure> {
     let Edit::Set(text) = edit else { return Ok(()) };
     *text = text.trim().to_owned();
-    if text.is_empty() || text.chars().count() > max_chars {
-        return Err(Failure::bad_arg(format!("A {what} has 1 to {max_chars} characters.")));
+    if fold(text).is_empty() || text.chars().count() > max_chars {
+        return Err(Failure::bad_arg(format!("A {what} has 1 to {max_chars} characters, and is not blank.")));
     }
     if text.contains(is_active) {
         return Err(Failure::bad_arg(format!("A {what} is one line, without control characters.")));

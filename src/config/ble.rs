@@ -79,6 +79,9 @@ struct PeripheralTables(BTreeMap<Address, Peripheral>);
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Peripheral {
+    /// This is the table's own key, as the operator spelled it.
+    #[serde(skip)]
+    table_key: String,
     #[serde(deserialize_with = "from_toml")]
     pub name: Option<String>,
     #[serde(deserialize_with = "from_toml")]
@@ -157,6 +160,7 @@ impl LiveBle {
             pairing: self.grants(&self.allow_pairing, |peripheral| peripheral.allow_pairing.map(whole_or_none)),
             passkeys: passkeys.into_iter().collect(),
             file: self.file.clone(),
+            table_keys: self.peripherals.iter().map(|(address, table)| (*address, table.table_key.clone())).collect(),
             command_prefix: String::new(),
         }
     }
@@ -251,7 +255,7 @@ impl<'de> Deserialize<'de> for PeripheralTables {
                 }
                 _ => {}
             }
-            if peripherals.insert(address, peripheral).is_some() {
+            if peripherals.insert(address, Peripheral { table_key: key, ..peripheral }).is_some() {
                 return Err(D::Error::custom(format!("the peripheral {address} is given twice")));
             }
         }

@@ -35,7 +35,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{DeserializeSeed, MapAccess},
 };
-pub use summary::SettingsSummary;
+pub use summary::{SettingsSummary, digest};
 use table::{Table, TableReader};
 use tracing::level_filters::LevelFilter;
 use variables::apply_variable;
@@ -143,7 +143,7 @@ impl FullConfig {
         }
         let source = ConfigSource { file: file.to_owned(), text: text.to_owned(), read_state_dir: salvage::state_dir };
         config.fixed.source = Some(source);
-        config.live.file_digest = summary::digest(text);
+        config.live.file_digest = digest(text);
         Ok(config)
     }
 

@@ -96,7 +96,7 @@ impl ToolConfig {
     }
 }
 
-pub(super) fn digest(text: &str) -> String {
+pub fn digest(text: &str) -> String {
     hex::encode(&Sha256::digest(text)[..16])
 }
 

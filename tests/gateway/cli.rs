@@ -66,6 +66,25 @@ fn ctl_keeps_a_lease_when_asked_and_takes_its_token_back() {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn output_that_cannot_be_written_is_a_failure_and_loses_no_token() {
+    let lock = Mock::new("lock").exclusive();
+    let product = Product::new(&[&lock]);
+    let onto_full_disk = |args: &[&str]| {
+        let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
+        let output = product.command(args).stdout(full).output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.code() == Some(1) && said.contains("was carried out, but its output"), "{said}");
+        said
+    };
+    onto_full_disk(&["device", "list"]);
+    let said = onto_full_disk(&["ctl", "lock", "on", "--no-release"]);
+    let result: Value = serde_json::from_str(&said[said.find('{').unwrap()..=said.rfind('}').unwrap()]).unwrap();
+    let token = format!("token={}", result["token"].as_str().unwrap());
+    assert_eq!((product.run(&["ctl", "lock", "release", "--arg", &token]).code, lock.is_held()), (0, false));
+}
+
 #[cfg(unix)]
 #[test]
 fn promise_5_an_interrupted_ctl_gives_its_lease_back() {

@@ -48,7 +48,9 @@ def test_the_service_has_the_users_settings_and_outlives_a_cache_a_crash_and_a_r
     token = ann.ok("bmahs-mcp token add me").strip()
     ann.ok(f"{HTTP}/mine ctl ble-c2de00000001 read", BMAHS_GATEWAY_TOKEN=token)
     assert '"policy"' in refusal(ann, f"{HTTP}/mine ctl ble-c2de00000002 read", BMAHS_GATEWAY_TOKEN=token)
-    assert "would lose" in refusal(ann, "bmahs-mcp service install", BMAHS_TOOL_DENY="")
+    for value, change in [("", "lose"), ("other", "change")]:
+        assert f"would {change} BMAHS_TOOL_DENY." in refusal(ann, "bmahs-mcp service install", BMAHS_TOOL_DENY=value)
+    assert "would gain BMAHS_TOOL_ALLOW." in refusal(ann, "bmahs-mcp service install", BMAHS_TOOL_ALLOW="read")
     assert "do not reach it" in refusal(ann, "bmahs-mcp service status", BMAHS_STATE_DIR="other")
 
     ann.ok("bmahs-mcp service uninstall")
@@ -71,10 +73,9 @@ def test_installing_again_upgrades_and_keeps_the_flags(network, binary):
     # An upgrade from a shell that lacks these would lose the policy, or the tokens.
     moved = {"XDG_CONFIG_HOME": "/run/home/config", "XDG_STATE_HOME": "/run/home/state"}
     ann.ok("bmahs-mcp service install --port 9600", **moved)
-    assert "XDG_CONFIG_HOME, XDG_STATE_HOME, which it would lose" in refusal(ann, "bmahs-mcp service install")
-    ann.ok("bmahs-mcp service uninstall")
+    assert "would lose XDG_CONFIG_HOME, lose XDG_STATE_HOME." in refusal(ann, "bmahs-mcp service install")
 
-    ann.ok("bmahs-mcp service install --lan --port 9600")
+    ann.ok("bmahs-mcp service install --lan --new-variables")
     first = process(ann)
     for file in [".local/state/bmahs-mcp/devices.json", ".local/state/bmahs-mcp/tokens.json"]:
         assert f"{file}: it is damaged" in refusal(ann, f"echo '{{' >{file}; bmahs-mcp service install")

@@ -24,6 +24,8 @@ pub struct Guard {
     pub passkeys: HashMap<Address, Passkey>,
     /// A refusal names this config file as the place for a grant.
     pub file: Option<PathBuf>,
+    /// Each peripheral that has a table in that file is here, with the table's key as the operator spelled it.
+    pub table_keys: HashMap<Address, String>,
     /// A command that is to reach this gateway's state folder has to begin with this, which is ready for a shell.
     pub command_prefix: String,
 }
@@ -50,11 +52,14 @@ impl Guard {
         if self.writes.has_any(address) {
             return Ok(());
         }
-        // A ban in the config file would override the command.
-        if self.writes.peripherals.contains_key(&address) {
-            return Err(self.denied("to this peripheral", address, WRITES_KEY));
-        }
-        Err(refusal("to this peripheral", &format!("with {}", self.set_command(address, "--allow-writes"))))
+        let command = self.set_command(address, "--allow-writes");
+        // A ban in the config file would override the command. Turning it into `true` could grant raw writes too.
+        let remedy = if self.writes.peripherals.contains_key(&address) {
+            format!("by removing `{WRITES_KEY}` {}, and running {command}", self.place_of(address))
+        } else {
+            format!("with {command}")
+        };
+        Err(refusal("to this peripheral", &remedy))
     }
 
     /// Refuses a typed write to a characteristic for which it is not granted.
@@ -79,7 +84,10 @@ impl Guard {
         if self.writes.peripherals.contains_key(&address) {
             self.check_peripheral(address)?;
         }
-        if self.raw.has_any(address) { Ok(()) } else { Err(self.denied("raw bytes to it", address, RAW_WRITES_KEY)) }
+        if self.raw.has_any(address) {
+            return Ok(());
+        }
+        Err(refusal("raw bytes to it", &format!("with `{RAW_WRITES_KEY} = true` {}", self.place_of(address))))
     }
 
     /// Refuses a raw write that is not granted. A list of characteristics for typed writes limits raw ones too.
@@ -114,9 +122,14 @@ impl Guard {
         format!("`{}bmahs-mcp device set {} {flag}`", self.command_prefix, address.device_id())
     }
 
-    /// Says where in the config file a peripheral's settings go.
+    /// Says where in the config file a peripheral's settings go. A second table for it would make the file invalid.
     pub(crate) fn place_of(&self, address: Address) -> String {
-        format!("under the line `[ble.peripherals.{}]` in {}", address.device_id(), self.file_name())
+        let file = self.file_name();
+        match self.table_keys.get(&address) {
+            Some(key) if key.contains(':') => format!("in the table `[ble.peripherals.{key:?}]` of {file}"),
+            Some(key) => format!("in the table `[ble.peripherals.{key}]` of {file}"),
+            None => format!("under a new line `[ble.peripherals.{}]` in {file}", address.device_id()),
+        }
     }
 
     /// Returns how a message names the config file.
@@ -143,10 +156,6 @@ impl Guard {
         let what = format!("to characteristic {}", table.selector(wanted));
         let remedy = format!("by adding it to `{key}` {}", self.place_of(address));
         Err(refusal(&what, &remedy))
-    }
-
-    fn denied(&self, what: &str, address: Address, key: &str) -> Error {
-        refusal(what, &format!("with `{key} = true` {}", self.place_of(address)))
     }
 }
 

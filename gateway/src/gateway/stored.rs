@@ -24,11 +24,10 @@ pub(crate) const STORED_POLL_INTERVAL: Duration = Duration::from_millis(250);
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What came of the last reading of the file, which then had this stamp or did not exist.
-#[derive(PartialEq)]
 pub(super) enum StoredReading {
     InForce(Option<FileStamp>),
     /// The file is tried again, since a lack of descriptors or of a permission passes without a change to its stamp.
-    Failed(Option<FileStamp>),
+    Failed(Option<FileStamp>, String),
 }
 
 impl LiveConfig {
@@ -68,7 +67,7 @@ impl Gateway {
         // The lock is held to the end, so that an earlier reading cannot replace a later one.
         let mut last_reading = self.stored_reading.lock();
         let Ok(stamp) = store.stamp() else { return };
-        if *last_reading == Some(StoredReading::InForce(stamp)) {
+        if matches!(*last_reading, Some(StoredReading::InForce(known)) if known == stamp) {
             return;
         }
         match store.read() {
@@ -77,11 +76,20 @@ impl Gateway {
                 *last_reading = Some(StoredReading::InForce(stamp));
             }
             Err(error) => {
-                if *last_reading != Some(StoredReading::Failed(stamp)) {
-                    tracing::error!("{}; the earlier settings stay in force", text::plain(&error.to_string()));
+                let fault = text::plain(&error.to_string()).into_owned();
+                if !matches!(*last_reading, Some(StoredReading::Failed(known, _)) if known == stamp) {
+                    tracing::error!("{fault}; the earlier settings stay in force");
                 }
-                *last_reading = Some(StoredReading::Failed(stamp));
+                *last_reading = Some(StoredReading::Failed(stamp, fault));
             }
+        }
+    }
+
+    /// Returns why the file could not be read, if it could not the last time.
+    pub(crate) fn stored_fault(&self) -> Option<String> {
+        match &*self.stored_reading.lock() {
+            Some(StoredReading::Failed(_, fault)) => Some(fault.clone()),
+            _ => None,
         }
     }
 

@@ -23,7 +23,12 @@ pub(super) fn all(session: &Session) -> Fields {
     // The adapter is nothing to set up, but the operator must see what was said of it all the same.
     ids.retain(|id| !devices.peripheral_ids().is_adapter(id) || devices.stored(id).is_some());
     let listed: Vec<_> = ids.iter().map(|id| describe(session, devices, id, registry.get(id))).collect();
-    fields! { "devices": listed }
+    let mut result = fields! { "devices": listed };
+    if let Some(fault) = session.gateway.stored_fault() {
+        let note = format!("{fault}. These are the earlier settings, and no gateway can start until it is mended.");
+        result.insert("notes".into(), [note].into());
+    }
+    result
 }
 
 /// Returns one device with its settings. Only the operator may be shown them.
@@ -52,6 +57,7 @@ fn describe(session: &Session, devices: &Devices, id: &str, entry: Option<&Entry
         "absent": entry.is_none(),
         "fault": entry.and_then(|entry| entry.fault.clone().or_else(|| Some(entry.trouble()?.advice))),
         "by_agent": given_by_agent(devices, id, &stored),
+        "has_imported_name": stored.name.author == Author::Imported && devices.name_in_file(id).is_none(),
         "former_names": stored.name.former,
         "former_rooms": stored.room.former,
     });

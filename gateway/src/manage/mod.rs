@@ -166,7 +166,6 @@ async fn forget(session: &Session, id: &str, context: &Context) -> Outcome {
     }
     let name = session.shown_name(id);
     let is_known = devices.stored(id).is_some() || session.registry().get(id).is_some();
-    let was_hidden = session.policy.is_hidden(id);
     let affected_rules = session.drop_stored(id, context).await?;
     // A gateway that still had a key for a peripheral would bring it back.
     sleep(FOLLOW_TIME).await;
@@ -189,9 +188,6 @@ async fn forget(session: &Session, id: &str, context: &Context) -> Outcome {
     }
     if !is_known {
         notes.push("No device with this id was here or had settings. Check the address.".to_owned());
-    }
-    if was_hidden && !is_gone && !session.policy.is_hidden(id) {
-        notes.push("It is no longer hidden.".to_owned());
     }
     if !is_gone {
         notes.push("It is listed whenever it is found. `bmahs-mcp device set` with --hidden prevents that.".to_owned());

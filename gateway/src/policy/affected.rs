@@ -24,6 +24,7 @@ pub enum AffectedRule {
     Pattern {
         list: String,
         pattern: String,
+        restricts: bool,
     },
     /// The config file has a table under one of the names.
     Table,
@@ -76,7 +77,11 @@ impl<'a> Relabelling<'a> {
         let mut found = Vec::new();
         for glob in globs {
             if self.is_affected(glob, effect) {
-                found.push(AffectedRule::Pattern { list: list.into(), pattern: glob.as_str().into() });
+                found.push(AffectedRule::Pattern {
+                    list: list.into(),
+                    pattern: glob.as_str().into(),
+                    restricts: effect == Effect::Restricts,
+                });
             }
         }
         found
@@ -93,6 +98,11 @@ impl<'a> Relabelling<'a> {
 }
 
 impl AffectedRule {
+    /// Returns false for a rule that only allows.
+    pub fn may_restrict(&self) -> bool {
+        !matches!(self, Self::Pattern { restricts: false, .. })
+    }
+
     /// Puts the rules into words, with semicolons between them.
     pub fn list(rules: &[Self]) -> String {
         let texts: Vec<_> = rules.iter().map(Self::to_string).collect();
@@ -103,7 +113,7 @@ impl AffectedRule {
 impl fmt::Display for AffectedRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Pattern { list, pattern } => write!(f, "{pattern:?} in {list}"),
+            Self::Pattern { list, pattern, .. } => write!(f, "{pattern:?} in {list}"),
             Self::Table => f.write_str("a table of the config file that goes by the name"),
             Self::Unknown(why) => write!(f, "perhaps any rule, since {why}"),
         }

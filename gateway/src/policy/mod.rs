@@ -7,7 +7,7 @@ pub mod unmatched;
 
 use std::sync::Arc;
 
-use bmahs_protocol::{Hello, Operation, common};
+use bmahs_protocol::{Hello, Operation, common, fold};
 use matching::{
     Effect::{Grants, Restricts},
     NamedDevice,
@@ -197,20 +197,20 @@ impl Policy {
         reads.all(|read| self.permits_unasked(id, read))
     }
 
-    /// Returns a device other than `id` that `name` selects with these `devices`, for this owner or any other.
-    pub fn other_device_called(&self, devices: &Devices, name: &str, id: &str) -> Option<String> {
+    /// Returns a device other than `id` that `name` selects with these `devices`, for this owner or any other. One
+    /// that is hidden and only calls itself so counts if `counts_hidden` is true.
+    pub fn other_device_called(&self, devices: &Devices, name: &str, id: &str, counts_hidden: bool) -> Option<String> {
         let mut others = devices.named(name).to_vec();
         others.extend(devices.aliased(name).map(str::to_owned));
         // A device that is away, or has never been heard, keeps its id and its address.
-        others.extend(
-            devices.ids().into_iter().find(|other| other.eq_ignore_ascii_case(name) && devices.is_known_id(other)),
-        );
-        others.extend(self.peripheral_ids.id_for(name));
+        let folded = fold(name);
+        others.extend(devices.ids().into_iter().find(|other| fold(other) == folded && devices.is_known_id(other)));
+        others.extend(self.peripheral_ids.id_for(&folded));
         others.retain(|other| !other.eq_ignore_ascii_case(id));
 
         let is_hidden = |other: &str| NamedDevice::new(devices, &self.own_names, other, None).is_hidden();
         for other in self.own_names.ids_called(name) {
-            if *other != *id && !is_hidden(&other) {
+            if *other != *id && (counts_hidden || !is_hidden(&other)) {
                 others.push(other.to_string());
             }
         }

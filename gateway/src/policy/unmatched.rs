@@ -19,6 +19,12 @@ pub enum Unmatched {
         /// It is for any device, as `*__unlock` is, so it may only be a precaution.
         is_general: bool,
     },
+    /// A pattern that allows fits the device `id` only by a name or room that the operator has not given it.
+    Unvouched {
+        list: String,
+        pattern: String,
+        id: String,
+    },
     /// A setting of the program's names an id that no device has.
     Id(NamedId),
     Table {
@@ -40,6 +46,7 @@ pub enum Unmatched {
 /// Holds rules against the devices that are known.
 pub struct Known<'a> {
     config: &'a LiveConfig,
+    own_names: &'a OwnNames,
     devices: Vec<DescribedDevice<'a>>,
     /// The operations of the adapter count as those of the peripheral that they reach.
     adapter: Option<&'a Hello>,
@@ -61,7 +68,7 @@ impl<'a> Known<'a> {
                 adapter = Some(&**hello);
             }
         }
-        Self { config, devices, adapter }
+        Self { config, own_names, devices, adapter }
     }
 
     /// Returns what is unmatched in the settings.
@@ -91,12 +98,32 @@ impl<'a> Known<'a> {
     fn in_list(&self, list: &str, globs: &[Glob], effect: Effect) -> Vec<Unmatched> {
         let mut found = Vec::new();
         for glob in globs {
-            if !self.devices.iter().any(|device| self.any_action(device, |action| action.fits(glob, effect))) {
-                let is_general = glob.as_str().starts_with("*__");
-                found.push(Unmatched::Pattern { list: list.into(), pattern: glob.as_str().into(), is_general });
+            if self.devices.iter().any(|device| self.any_action(device, |action| action.fits(glob, effect))) {
+                continue;
             }
+            let list = list.to_owned();
+            let pattern = glob.as_str().to_owned();
+            // A bare wildcard allows by no name, whoever gave it.
+            let can_allow_by_name = !glob.has_wildcard() || glob.names_device() || glob.is_room();
+            found.push(match self.device_with_unvouched_label(glob) {
+                Some(id) if effect == Effect::Grants && can_allow_by_name => {
+                    Unmatched::Unvouched { list, pattern, id: id.clone() }
+                }
+                _ => Unmatched::Pattern { is_general: pattern.starts_with("*__"), list, pattern },
+            });
         }
         found
+    }
+
+    /// Returns a labelled device that the pattern names, but only by a name or room that allows nothing.
+    fn device_with_unvouched_label(&self, glob: &Glob) -> Option<&String> {
+        let whole_device = glob.device_part().unwrap_or_else(|| glob.clone());
+        let devices = &self.config.devices;
+        devices.all_stored().devices.keys().find(|id| {
+            let device = NamedDevice::new(devices, self.own_names, id, None);
+            let describe = device.action(common::DESCRIBE);
+            describe.fits(&whole_device, Effect::Restricts) && !describe.fits(&whole_device, Effect::Grants)
+        })
     }
 
     fn in_table(&self, key: &str, table: &Device) -> Vec<Unmatched> {
@@ -144,6 +171,11 @@ impl fmt::Display for Unmatched {
             Self::Pattern { list, pattern, .. } => {
                 write!(f, "{pattern:?} in {list} fits no known device or action, so it does nothing")
             }
+            Self::Unvouched { list, pattern, id } => write!(
+                f,
+                "{pattern:?} in {list} allows nothing, since only a name or room that you have given counts there. \
+                 Give it with `bmahs-mcp device set {id}` and --name or --room"
+            ),
             Self::Id(NamedId { list, id }) => write!(f, "{id} in {list} is no known device"),
             Self::Table { key } => write!(f, "[devices.{key:?}] fits no known device, so it does nothing"),
             Self::Action { key, list, pattern } => {

@@ -127,7 +127,7 @@ impl Rules {
 /// The name becomes part of an agent id, which devices, logs and spreadsheets show.
 fn check_name(name: &str) -> Result<String, Failure> {
     let name = name.split_whitespace().collect::<Vec<_>>().join(" ");
-    let is_plain = text::plain(&name) == name && !name.contains("--");
+    let is_plain = text::plain(&name) == name && !name.contains("--") && !fold(&name).is_empty();
     if is_plain && (1..=MAX_NAME_CHARS).contains(&name.chars().count()) {
         Ok(name)
     } else {

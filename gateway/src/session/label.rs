@@ -78,11 +78,18 @@ impl Session {
             let asked = context.asked;
             context = self.with_check(context, move |session| session.check_agent_may_label(&owned_id, asked));
         }
+        if change.name.text().is_some() {
+            // A gateway that has just started does not know yet what the other devices are called.
+            self.settled().await;
+        }
         self.gateway.update_from_stored().await;
         context.last_check.check()?;
 
         let stored = self.policy.settings().devices.all_stored().clone();
         let review = self.review(id, &change, &stored, is_operator)?;
+        if !is_operator && let Some(name) = review.change.name.text() {
+            self.check_no_absent_device_is_called(name, id).await?;
+        }
         let author = if is_operator { Author::Operator } else { self.approve_label(id, &review, &context).await? };
         commit(&context);
 
@@ -101,15 +108,27 @@ impl Session {
         saving.await.map_err(failures::unsaved)?
     }
 
-    /// Drops all that is stored of a device. Only the operator may ask for this. Returns the rules that cease to cover it.
+    /// Refuses the id or name of another device in the history. Whoever used it would mean that one, and move this one.
+    async fn check_no_absent_device_is_called(&self, name: &str, id: &str) -> Result<(), Failure> {
+        let wanted = text::fold(name);
+        for (other, description) in self.gateway.directory.history.devices().await? {
+            let is_called_so = text::fold(&other) == wanted || text::fold(description.name()) == wanted;
+            if is_called_so && *other != *id {
+                return Err(name_taken(name, None));
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops all that is stored of a device, unless that would give someone a right. Only the operator may ask for this.
+    /// Returns the rules that cease to allow something on it.
     pub(crate) async fn drop_stored(&self, id: &str, context: &Context) -> Result<Vec<AffectedRule>, Failure> {
         self.gateway.update_from_stored().await;
         let settings = self.policy.settings();
-        if settings.devices.stored(id).is_none() {
-            return Ok(Vec::new());
-        }
+        let Some(stored) = settings.devices.stored(id) else { return Ok(Vec::new()) };
         let unlabelled = DeviceChange { name: Edit::Remove, room: Edit::Remove, ..DeviceChange::default() };
         let affected_rules = self.affected_rules(id, &unlabelled, &settings);
+        check_no_limit_is_lifted(id, stored, &affected_rules)?;
         let last_check = self.with_owner_check(context.clone()).last_check;
         let id = id.to_owned();
         let dropping = self.gateway.update_stored(move |stored| {
@@ -143,13 +162,12 @@ impl Session {
         let mut settings = LiveConfig::clone(&self.policy.settings());
         settings.devices.set_stored(Arc::new(stored.clone()));
         let change = if is_operator { change.clone() } else { agents_change(id, change, &settings)? };
+        // The operator may hide a neighbour's device in order to use its name.
         if let Some(name) = change.name.text()
-            && let Some(other) = self.policy.other_device_called(&settings.devices, name, id)
+            && let Some(other) = self.policy.other_device_called(&settings.devices, name, id, !is_operator)
         {
             // An agent may have no right to know of that device.
-            let which = if is_operator { format!(", {other}") } else { String::new() };
-            let message = format!("{name:?} already selects another device{which}. Choose another name.");
-            return Err(Failure::new(Code::Denied, message));
+            return Err(name_taken(name, is_operator.then_some(&other)));
         }
 
         let mut affected_rules = self.affected_rules(id, &change, &settings);
@@ -269,6 +287,40 @@ impl Labels for Session {
         // Its labels stay, so that it escapes no rule by being added again.
         Ok(())
     }
+}
+
+fn name_taken(name: &str, owner: Option<&str>) -> Failure {
+    let which = owner.map(|id| format!(", {id}")).unwrap_or_default();
+    Failure::new(Code::Denied, format!("{name:?} already selects another device{which}. Choose another name."))
+}
+
+/// Refuses to forget a device that is hidden, or restricted by its labels. It would come back without those limits.
+fn check_no_limit_is_lifted(id: &str, stored: &StoredDevice, affected: &[AffectedRule]) -> Result<(), Failure> {
+    let mut reasons = Vec::new();
+    let mut flags = Vec::new();
+    if stored.hidden {
+        reasons.push("It would no longer be hidden.".to_owned());
+        flags.push("--no-hidden");
+    }
+    let lifted: Vec<_> = affected.iter().filter(|rule| rule.may_restrict()).cloned().collect();
+    if !lifted.is_empty() {
+        reasons.push(format!("These would no longer hold for it: {}.", AffectedRule::list(&lifted)));
+        for (flag, label) in [("--no-name", &stored.name), ("--no-room", &stored.room)] {
+            if *label != Label::default() {
+                flags.push(flag);
+            }
+        }
+    }
+    if flags.is_empty() {
+        return Ok(());
+    }
+    let message = format!(
+        "The device was not forgotten, because that would lift a limit on it. {} If you mean that, first run \
+         `bmahs-mcp device set {id} {}`.",
+        reasons.join(" "),
+        flags.join(" ")
+    );
+    Err(Failure::new(Code::Denied, message))
 }
 
 /// Returns an agent's change without the parts that hold already. It refuses one that would undo the operator's word.

@@ -104,7 +104,11 @@ fn print_result(result: &Fields) -> ExitCode {
         output::note("To release an exclusive device, give the token that was printed: --arg token=...");
         return ExitCode::from(USAGE);
     }
-    output::line(text::json(result, true));
+    let shown = text::json(result, true);
+    // Without its token, nobody could give the device back.
+    if !output::line(&shown) && result.contains_key("token") {
+        output::note(shown);
+    }
     if is_ok(result) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 

@@ -195,7 +195,12 @@ fn run(cli: Cli) -> Exit {
     // A thread that reads a terminal would never finish.
     runtime.shutdown_background();
     logging::flush();
-    exit
+    match output::failure() {
+        Some(error) if exit.as_ref().is_ok_and(|code| *code == ExitCode::SUCCESS) => {
+            Err(format!("the command was carried out, but its output could not be written: {error}").into())
+        }
+        _ => exit,
+    }
 }
 
 /// Loads the settings. Only `doctor` and `pause` go on if they are bad.

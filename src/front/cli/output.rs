@@ -3,6 +3,7 @@
 use std::{
     fmt::Display,
     io::{self, Write},
+    sync::OnceLock,
 };
 
 use bmahs_gateway::text;
@@ -11,9 +12,21 @@ use comfy_table::{ColumnConstraint, ContentArrangement, Table, presets};
 use serde_json::Value;
 use tokio::sync::watch;
 
-/// Prints a line on standard output, and returns false if nobody reads it any more.
+/// This is the first failure of standard output. A reader that has had enough, as `head` has, is none.
+static FAILURE: OnceLock<io::Error> = OnceLock::new();
+
+/// Prints a line on standard output, and returns false if nobody gets it.
 pub fn line(text: impl Display) -> bool {
-    writeln!(io::stdout(), "{text}").is_ok()
+    let Err(error) = writeln!(io::stdout(), "{text}") else { return true };
+    if error.kind() != io::ErrorKind::BrokenPipe {
+        FAILURE.get_or_init(|| error);
+    }
+    false
+}
+
+/// Returns why some of the output is lost, if it is.
+pub fn failure() -> Option<&'static io::Error> {
+    FAILURE.get()
 }
 
 /// Prints a line on standard error.

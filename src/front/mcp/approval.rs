@@ -31,8 +31,6 @@ use crate::tools::{LABEL_TOOL, Toolbox};
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
 /// A question and its answer go by this key among a call's input requests and responses.
 const INPUT_KEY: &str = "approval";
-/// These tools make several calls at once, so one may go on while another asks.
-const CONCURRENT_TOOLS: [&str; 3] = ["bmahs_batch", "bmahs_rules", "bmahs_stream"];
 
 /// Puts the questions of one call to the client's user.
 #[derive(Debug)]
@@ -41,7 +39,7 @@ pub(super) enum Elicitor {
     MidCall {
         peer: Peer<RoleServer>,
         request: RequestId,
-        /// This is true once the call has acted. It is true from the start if it may act while a question is open.
+        /// This is true once the call has acted. Calls that run side by side are asked about together, before the first.
         may_have_acted: AtomicBool,
     },
     /// The question is the call's result, and the client repeats the call with the answer.
@@ -78,11 +76,10 @@ impl Elicitor {
             return None;
         }
         if request.protocol_version().is_none_or(|version| version.has_initialize()) {
-            let may_have_acted = AtomicBool::new(CONCURRENT_TOOLS.contains(&&*call.name));
             return Some(Arc::new(Self::MidCall {
                 peer: request.peer.clone(),
                 request: request.id.clone(),
-                may_have_acted,
+                may_have_acted: AtomicBool::new(false),
             }));
         }
 

@@ -68,8 +68,9 @@ fn every_client_reaches_a_shared_gateway_with_a_token_that_is_not_in_its_file() 
         assert!(lamp.seen().last().unwrap().params["agent"].as_str().unwrap().contains(&format!("laptop--{name}")));
     }
 
-    apply(&laptop, &["--gateway", "http://127.0.0.1:1", "cursor"]);
-    assert!(!entry_of(&laptop, "cursor").to_string().contains("--token-file"));
+    // This may be the same gateway, which on loopback gives every right to a client without a token.
+    let respelled = laptop.run(&["setup", "--apply", "cursor", "--gateway", &url.replace("127.0.0.1", "localhost")]);
+    assert!(respelled.code == 1 && respelled.stderr.contains("Pass --token too"), "{}", respelled.stderr);
 }
 
 #[test]
@@ -122,9 +123,10 @@ fn blank_files_and_every_form_of_table_take_the_entry() {
         ("cursor", "{}"),
         ("codex", "\n"),
         ("codex", "a = 1"),
+        ("codex", "mcp_servers.bmahs = { command = 'uvx', args = ['bmahs-mcp@latest', 'serve'] }"),
         ("codex", "mcp_servers = { b = { command = 'b' } }"),
-        ("codex", "mcp_servers.bmahs.command = 'old'"),
-        ("codex", "[mcp_servers]\nbmahs = { command = 'old' }"),
+        ("codex", "mcp_servers.bmahs.command = '/old/bmahs-mcp'"),
+        ("codex", "[mcp_servers]\nbmahs = { command = '/old/bmahs-mcp' }"),
     ] {
         let product = Product::new(&[]);
         fs::write(file_of(&product, client), text).unwrap();
@@ -139,7 +141,7 @@ fn blank_files_and_every_form_of_table_take_the_entry() {
 fn what_the_user_added_to_our_entry_stays_but_no_token_goes_to_another_gateway() {
     let product = Product::new(&[]);
     let old = json!({
-        "command": "old",
+        "command": "/old/bmahs-mcp",
         "args": ["connect", "http://old.example/mcp"],
         "url": "http://old.example/mcp",
         "disabledTools": ["lock__unlock"],
@@ -148,7 +150,7 @@ fn what_the_user_added_to_our_entry_stays_but_no_token_goes_to_another_gateway()
     fs::write(file_of(&product, "cursor"), json!({ "mcpServers": { "bmahs": old } }).to_string()).unwrap();
     apply(&product, &["cursor", "--gateway", "http://old.example"]);
     assert_eq!(entry_of(&product, "cursor")["env"]["BMAHS_GATEWAY_TOKEN"], "old");
-    apply(&product, &["cursor", "--gateway", "http://new.example"]);
+    apply(&product, &["cursor", "--gateway", "http://new.example", "--token", "new"]);
     let entry = entry_of(&product, "cursor");
     assert_eq!((&entry["disabledTools"], &entry["url"]), (&old["disabledTools"], &Value::Null));
     assert_eq!(entry["env"]["BMAHS_LOG_LEVEL"], "debug");
@@ -168,6 +170,9 @@ fn a_file_that_would_lose_something_is_left_alone_and_the_other_clients_are_set_
         ("cursor", with_entry(json!({ "args": ["--config", "strict.toml"] })), "--config strict.toml"),
         ("cursor", with_entry(json!({ "env": { "BMAHS_TOOL_DENY": "unlock" } })), "BMAHS_TOOL_DENY"),
         ("cursor", with_entry(json!({ "env": { "BMAHS_BLE": "off" } })), "BMAHS_BLE"),
+        ("cursor", with_entry(json!({ "env": { "XDG_CONFIG_HOME": "/strict" } })), "XDG_CONFIG_HOME"),
+        ("cursor", with_entry(json!({ "envFile": "strict.env" })), "envFile"),
+        ("codex", b"mcp_servers.bmahs.env_vars = ['BMAHS_TOOL_DENY']".to_vec(), "env_vars"),
         ("codex", b"a = 1\nkey = hush\n".to_vec(), "on line 2"),
     ] {
         let product = Product::new(&[]).env("BMAHS_CONFIG", "");
@@ -190,6 +195,7 @@ fn an_entry_keeps_its_token_until_it_gets_another_and_is_never_given_every_right
         json!({ "args": ["connect", "--client", "me", URL, "--token=hush"] }),
         json!({ "args": ["connect", URL], "env": { "BMAHS_GATEWAY_TOKEN": "hush" } }),
         json!({ "url": URL, "headers": { "Authorization": "Bearer hush" } }),
+        json!({ "url": URL, "bearer_token_env_var": "hush" }),
     ];
     for old in with_tokens {
         let product = Product::new(&[]);
@@ -203,8 +209,9 @@ fn an_entry_keeps_its_token_until_it_gets_another_and_is_never_given_every_right
         assert!(!ran.stderr.contains("hush"));
         assert_eq!(entry_of(&product, "cursor"), old);
 
-        apply(&product, &["cursor", "--gateway", URL]);
-        assert_eq!(has_old_token(), old["args"].is_array(), "{old}");
+        let again = product.run(&["setup", "cursor", "--apply", "--gateway", URL]);
+        assert_eq!(again.code == 0, old["args"].is_array(), "{}", again.stderr);
+        assert!(has_old_token(), "{old}");
         apply(&product, &["cursor", "--gateway", URL, "--token", "new"]);
         assert!(!has_old_token(), "{old}");
     }
@@ -220,4 +227,26 @@ fn an_entry_that_names_the_usual_config_file_can_be_set_up_again() {
     fs::write(file_of(&product, "cursor"), old.to_string()).unwrap();
     apply(&product, &["cursor", "--config", usual.to_str().unwrap()]);
     assert_eq!(entry_of(&product, "cursor")["args"], json!(["--config", usual]));
+}
+
+#[test]
+fn an_entry_whose_policy_setup_cannot_see_or_would_override_is_left_alone() {
+    let cases = [
+        (json!({ "command": "env", "args": ["BMAHS_TOOL_DENY=unlock", "bmahs-mcp"] }), "a command of your own"),
+        (json!({ "command": "sh", "args": ["-c", "bmahs-mcp --token hush"] }), "a command of your own"),
+        (json!({ "command": "/home/ann/bmahs-mcp.sh" }), "a command of your own"),
+        (json!({ "command": "uvx", "args": ["--env-file", "strict", "bmahs-mcp"] }), "a command of your own"),
+        (json!({ "command": "bmahs-mcp", "args": ["ble", "mcp"] }), "a command of your own"),
+        (json!({ "args": ["--config=/strict.toml"] }), "--config /strict.toml"),
+        (json!({ "env": { "BMAHS_CONFIG": "/strict.toml" } }), "by BMAHS_CONFIG"),
+        (json!({ "envFile": "strict.env" }), "by envFile"),
+        (json!({ "env": { "BMAHS_STATE_DIR": "/kids" } }), "another BMAHS_STATE_DIR"),
+    ];
+    let product = Product::new(&[]);
+    for (old, reason) in cases {
+        fs::write(file_of(&product, "cursor"), json!({ "mcpServers": { "bmahs": old } }).to_string()).unwrap();
+        let ran = product.run(&["setup", "cursor", "--apply"]);
+        assert!(ran.code == 1 && ran.stderr.contains(reason) && !ran.stderr.contains("hush"), "{old}: {}", ran.stderr);
+        assert_eq!(entry_of(&product, "cursor"), old);
+    }
 }

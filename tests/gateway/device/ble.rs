@@ -54,10 +54,14 @@ fn a_refused_write_gives_the_command_that_grants_it_and_that_grants_no_raw_write
 
 #[test]
 fn a_grant_or_a_ban_elsewhere_is_named() {
-    let product = simulated().config(&format!("ble.peripherals.{CURTAIN}.allow_writes = false"));
+    let table = r#"[ble.peripherals."C2:DE:00:00:00:05"]"#;
+    let product = simulated().config(&format!("{table}\nallow_writes = false"));
     assert!(refusal(&product, &[CURTAIN, "--allow-writes"]).contains("`allow_writes` in"));
     let refused = product.run(&["ctl", CURTAIN, "stop"]).json();
-    assert!(refused["error"].as_str().unwrap().contains("`allow_writes = true` under"), "{refused}");
+    let advice = format!("removing `allow_writes` in the table `{table}`");
+    assert!(refused["error"].as_str().unwrap().contains(&advice), "{refused}");
+    product.rewrite_config(table);
+    assert_eq!(product.run(&["ctl", CURTAIN, "stop"]).code, 0);
 
     let product = simulated().env("BMAHS_BLE_ALLOW_WRITES", "all");
     assert!(refusal(&product, &[CURTAIN, "--no-allow-writes"]).contains("allowed by BMAHS_BLE_ALLOW_WRITES"));
@@ -137,6 +141,12 @@ fn a_name_that_the_first_release_stored_is_taken_over_and_grants_no_more_than_it
 
     let read = |variable| product.command(&["ctl", THERMOMETER, "read"]).env(variable, "Nursery").output().unwrap();
     assert!(!read("BMAHS_TOOL_DENY").status.success() && !read("BMAHS_TOOL_ALLOW").status.success());
+    let mut doctor = product.command(&["doctor", "--seconds", "1", "--json"]);
+    let findings = String::from_utf8(doctor.env("BMAHS_TOOL_ALLOW", "Nursery").output().unwrap().stdout).unwrap();
+    assert!(findings.contains(&format!("`bmahs-mcp device set {THERMOMETER}`")), "{findings}");
+    assert!(product.run(&["device", "list"]).stdout.contains("no rule allows by its old name until you set it"));
+    set(&product, &[THERMOMETER, "--name", "Nursery"]);
+    assert!(read("BMAHS_TOOL_ALLOW").status.success());
     set(&product, &[THERMOMETER, "--no-name"]);
     assert_eq!(listed(&product, THERMOMETER)["name"], "Bedroom thermometer");
 }

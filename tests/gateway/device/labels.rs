@@ -185,8 +185,31 @@ fn promise_1_no_label_takes_a_name_that_selects_another_device() {
     let product = Product::new(&[&lamp, &fan]).config("devices.absent.alias = 'Porch'");
     let mut client = product.serve();
     client.ok("bmahs_label", label("fan", "name", "Café"));
-    for taken in ["FAN", "the fan", "CAFE\u{301}", "porch", "absent", "A4:C1:38:0A:1B:2C"] {
+    let look_alikes = ["The  fan", "The\u{2003}fan", "The f\u{200b}an", "\u{feff} Café\u{fe0f}", "ab\u{ad}sent"];
+    for taken in ["FAN", "the fan", "CAFE\u{301}", "porch", "absent", "A4:C1:38:0A:1B:2C"].iter().chain(&look_alikes) {
         client.fails("denied", "bmahs_label", label("lamp", "name", taken));
+    }
+    // Persian needs this character, which does not show.
+    assert_eq!(client.ok("bmahs_label", label("lamp", "name", "چراغ\u{200c}ها"))["name"], "چراغ\u{200c}ها");
+    assert_eq!(client.ok("bmahs_call", switch_on("چراغها"))["device"], "lamp");
+}
+
+#[test]
+fn promise_1_no_label_takes_the_name_of_a_device_that_is_away_or_hidden() {
+    let [lamp, fan, heater] = ["lamp", "fan", "heater"].map(Mock::new);
+    let product = Product::new(&[&lamp, &fan, &heater]).config("devices.fan.hidden = true");
+    assert_eq!(product.run(&["ctl", "heater", "on"]).code, 0);
+
+    let product = product.env("BMAHS_STATIC_DEVICES", &[lamp.address(), fan.address()].join(",")).expecting(1);
+    let _served = product.http(&[]);
+    eventually("the fan is found", || listed(&product, "fan")["name"] == "The fan");
+    let mut client = product.serve();
+    for taken in ["The heater", "Heater", "The fan"] {
+        client.fails("denied", "bmahs_label", label("lamp", "name", taken));
+    }
+    // The operator knows that the one is gone for good, and why the other is hidden.
+    for name in ["The heater", "The fan"] {
+        set(&product, &["lamp", "--name", name]);
     }
 }
 

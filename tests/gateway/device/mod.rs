@@ -88,6 +88,8 @@ fn bad_input_changes_nothing() {
     let long = "x".repeat(65);
     let mistakes = [
         (["lamp", "--name", " "], "1 to 64 characters"),
+        (["lamp", "--name", "\u{200b}\u{3164}"], "not blank"),
+        (["lamp", "--room", "\u{2800}"], "not blank"),
         (["lamp", "--room", &long], "1 to 64 characters"),
         (["lamp", "--note", "a\u{1b}[2Jb"], "control characters"),
         (["lamp", "--name", "the FAN"], "selects another device, fan."),
@@ -157,6 +159,15 @@ fn a_damaged_file_shows_no_hidden_device_and_is_not_overwritten() {
 }
 
 #[test]
+fn the_list_of_a_running_gateway_says_that_the_file_is_damaged() {
+    let product = Product::new(&[]);
+    let _served = product.http(&[]);
+    fs::write(product.state().join("devices.json"), "{").unwrap();
+    let said = product.run(&["device", "list"]).stderr;
+    assert!(said.contains("devices.json: it is damaged") && said.contains("no gateway can start"), "{said}");
+}
+
+#[test]
 fn a_change_that_could_not_be_read_at_first_takes_effect_later() {
     let lamp = Mock::new("lamp");
     let product = Product::new(&[&lamp]);
@@ -178,13 +189,21 @@ fn a_change_that_could_not_be_read_at_first_takes_effect_later() {
 }
 
 #[test]
-fn forgetting_says_which_rules_no_longer_hold() {
+fn promise_7_forgetting_lifts_no_limit() {
     let lock = Mock::new("lock");
-    let product = Product::new(&[&lock]).config("tool_deny = ['Front door__off', 'room:hall__on', 'room:attic']");
+    let rules = "tool_deny = ['Front door__off', 'room:hall__on', 'room:attic']\ntool_allow = ['on', 'off', 'Shed']";
+    let product = Product::new(&[&lock]).config(rules);
     set(&product, &["lock", "--name", "Front door", "--room", "Hall", "--hidden"]);
-    let said = product.run(&["device", "forget", "lock"]).stderr;
+    let before = listed(&product, "lock");
+    let ran = product.run(&["device", "forget", "lock"]);
+    let said = ran.stderr;
     assert!(said.contains(r#": "Front door__off" in tool_deny; "room:hall__on" in tool_deny."#), "{said}");
-    assert!(said.contains("no longer hidden"), "{said}");
+    assert!(said.contains("`bmahs-mcp device set lock --no-hidden --no-name --no-room`"), "{said}");
+    assert_eq!((ran.code, listed(&product, "lock")), (1, before));
+
+    set(&product, &["lock", "--no-hidden", "--name", "Shed", "--no-room"]);
+    let ran = product.run(&["device", "forget", "lock"]);
+    assert!(ran.code == 0 && ran.stderr.contains(r#""Shed" in tool_allow"#), "{}", ran.stderr);
 }
 
 #[test]

@@ -281,12 +281,23 @@ fn a_gateway_that_dies_leaves_no_question_open_and_only_an_answered_call_in_doub
         lamp.await_action("on");
         let unanswered = client.begin("lamp__off", json!({}));
         let question = client.receive(is_question)["id"].take();
+        let calls = json!([{ "device": "lamp", "action": "status" }, { "device": "lamp", "action": "off" }]);
+        let rule = json!({ "action": "add", "name": "Off", "when": { "in": "1s" }, "calls": calls });
+        let of_several = [client.begin("bmahs_batch", json!({ "calls": calls })), client.begin("bmahs_rules", rule)];
+        for _ in of_several {
+            client.receive(is_question);
+        }
         drop(served);
 
         let summary = |result: Value| json!([result["device"], result["action"], result["code"], result["reason"]]);
         assert_eq!(summary(client.finish(answered)), json!(["lamp", "on", "outcome-unknown", null]));
         assert_eq!(summary(client.finish(unanswered)), json!(["lamp", "off", "gateway", "unreachable"]));
-        assert_eq!(client.notification("notifications/cancelled")["requestId"], question);
+        for call in of_several {
+            assert_eq!(client.finish(call)["reason"], "unreachable");
+        }
+        client.receive(|message| {
+            message["method"] == "notifications/cancelled" && message["params"]["requestId"] == question
+        });
         assert_eq!(controls(&lamp), ["on"]);
     }
 }

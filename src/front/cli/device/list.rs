@@ -8,8 +8,13 @@ use serde_json::Value;
 use crate::front::cli::output::{self, cell};
 
 /// These settings are either on or absent.
-const SWITCHES: [(&str, &str); 4] =
-    [("has_key", "has a key"), ("allow_writes", "writes allowed"), ("hidden", "hidden"), ("absent", "not here now")];
+const SWITCHES: [(&str, &str); 5] = [
+    ("has_key", "has a key"),
+    ("allow_writes", "writes allowed"),
+    ("hidden", "hidden"),
+    ("absent", "not here now"),
+    ("has_imported_name", "no rule allows by its old name until you set it"),
+];
 /// Each of these lists is shown after its words.
 const LISTS: [(&str, &str); 3] =
     [("by_agent", "a model gave its"), ("former_names", "was called"), ("former_rooms", "was in")];

@@ -30,7 +30,7 @@ pub enum DeviceCommand {
         #[arg(long)]
         json: bool,
     },
-    /// Drop a device's settings. A Bluetooth device loses its readings too, and stays away until it is added
+    /// Drop a device's settings, unless that would lift a limit on it. A Bluetooth device loses its readings too, and stays away until it is added
     Forget {
         /// Its id, address or exact name
         device: String,

@@ -17,7 +17,7 @@ use tempfile::{NamedTempFile, TempPath};
 use super::manager::{Job, Result, path_text, remove_if_present};
 use crate::{
     config::{
-        given_variables,
+        digest, given_variables,
         location::{self, CONFIG_HOME_VARIABLE, STATE_HOME_VARIABLE},
     },
     front::cli::CommandEnv,
@@ -42,8 +42,8 @@ pub struct Record {
     version: u32,
     pub is_on_lan: bool,
     pub port: Option<u16>,
-    /// These are the names of the variables without which the service would have other settings or another state.
-    pub variables: Vec<String>,
+    /// Without these variables the service would have other settings or another state. Each has a digest of its value.
+    variables: BTreeMap<String, String>,
 }
 
 impl Installation {
@@ -107,13 +107,34 @@ impl Installation {
 
 impl Record {
     pub fn new(is_on_lan: bool, port: Option<u16>, variables: &BTreeMap<String, String>) -> Self {
-        let is_needed = |name: &&String| match name.as_str() {
+        let is_needed = |name: &str| match name {
             CONFIG_HOME_VARIABLE => location::moved_config_home().is_some(),
             STATE_HOME_VARIABLE => location::moved_state_home().is_some(),
             _ => true,
         };
-        let variables = variables.keys().filter(is_needed).cloned().collect();
+        let needed = variables.iter().filter(|(name, _)| is_needed(name));
+        let variables = needed.map(|(name, value)| (name.clone(), digest(value))).collect();
         Self { version: RECORD_VERSION, is_on_lan, port, variables }
+    }
+
+    pub fn variable_names(&self) -> Vec<&str> {
+        self.variables.keys().map(String::as_str).collect()
+    }
+
+    /// Says of each variable that differs what the service would do with it, as in "lose BMAHS_TOOL_DENY".
+    pub fn changes_since(&self, earlier: &Self) -> Vec<String> {
+        let mut changes = Vec::new();
+        for (name, old) in &earlier.variables {
+            match self.variables.get(name) {
+                None => changes.push(format!("lose {name}")),
+                Some(new) if new != old => changes.push(format!("change {name}")),
+                Some(_) => {}
+            }
+        }
+        for name in self.variables.keys().filter(|name| !earlier.variables.contains_key(*name)) {
+            changes.push(format!("gain {name}"));
+        }
+        changes
     }
 
     pub fn job(&self, program: &Path, variables: BTreeMap<String, String>) -> Result<Job> {

@@ -52,6 +52,9 @@ pub struct Install {
     /// The port of MCP and the console [default: as last installed, else 9530]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
     port: Option<u16>,
+    /// Give the service this shell's variables, though they differ from those it was installed with
+    #[arg(long)]
+    new_variables: bool,
     #[arg(from_global)]
     token: Option<Secret>,
 }
@@ -104,7 +107,9 @@ impl Service {
         let variables = installation::variables_of(env)?;
         let mut record = Record::new(flags.lan, flags.port, &variables);
         if let Some(earlier) = self.installation.record()? {
-            check_no_variable_is_lost(&earlier, &record)?;
+            if !flags.new_variables {
+                check_variables_stay(&earlier, &record)?;
+            }
             record.is_on_lan |= earlier.is_on_lan && !flags.no_lan;
             record.port = record.port.or(earlier.port);
         }
@@ -126,8 +131,9 @@ impl Service {
         let gateway = self.await_start().await?;
 
         self.describe(&gateway);
-        if !record.variables.is_empty() {
-            output::line(format_args!("It keeps these settings: {}.", text::plain(&record.variables.join(", "))));
+        let kept = record.variable_names().join(", ");
+        if !kept.is_empty() {
+            say(&format!("It keeps these settings: {kept}."));
         }
         if record.is_on_lan {
             output::note("To let another machine in, run `bmahs-mcp token add NAME`.");
@@ -160,7 +166,7 @@ impl Service {
             Ok(_) => {
                 return unwell(&format!(
                     "The service runs, but not with the state folder {}, so `pause` and other commands do not \
-                     reach it from here. `bmahs-mcp service install` mends that. Log: {log}",
+                     reach it from here. `bmahs-mcp service install --new-variables` mends that. Log: {log}",
                     self.state_dir.display()
                 ));
             }
@@ -177,7 +183,7 @@ impl Service {
         let differences = gateway.settings.differences(&env.summary()).join(", ");
         if !differences.is_empty() {
             return unwell(&format!(
-                "It differs from this shell in {differences}. `bmahs-mcp service install` restarts it with yours."
+                "It differs from this shell in {differences}. `bmahs-mcp service install --new-variables` restarts it with yours."
             ));
         }
         Ok(ExitCode::SUCCESS)
@@ -233,16 +239,15 @@ fn check_files_are_sound(env: &CommandEnv) -> Result<()> {
     Ok(())
 }
 
-/// Refuses to drop a variable unasked. It may be a deny list or lead to one, and an upgrade may be made from another shell.
-fn check_no_variable_is_lost(earlier: &Record, next: &Record) -> Result<()> {
-    let lost: Vec<_> = earlier.variables.iter().filter(|name| !next.variables.contains(name)).cloned().collect();
-    if lost.is_empty() {
+/// Refuses to change a variable unasked. It may be a policy or lead to one, and an upgrade may be made from another shell.
+fn check_variables_stay(earlier: &Record, next: &Record) -> Result<()> {
+    let changes = next.changes_since(earlier).join(", ");
+    if changes.is_empty() {
         return Ok(());
     }
     let message = format!(
-        "the service was installed with {}, which it would lose. Set that again, or run `bmahs-mcp service uninstall` \
-         first to do without",
-        lost.join(", ")
+        "this shell's variables differ from the service's, which would {changes}. Set them as they were, or pass \
+         --new-variables if you mean that"
     );
     Err(message.into())
 }

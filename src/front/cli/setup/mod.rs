@@ -5,6 +5,7 @@ mod client;
 mod entry;
 mod launch;
 mod merge;
+mod old_entry;
 
 use std::{path::PathBuf, process::ExitCode};
 
