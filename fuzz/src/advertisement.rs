@@ -56,6 +56,7 @@ fn read_packet(input: &mut &[u8], sent: &mut Advertisement) -> Option<u8> {
     if flags & SERVICE == 0 {
         sent.manufacturer_data.insert(id, data);
     } else {
+        sent.service_uuids.push(uuid16(id));
         sent.service_data.insert(uuid16(id), data);
     }
     Some(flags)

@@ -16,7 +16,7 @@ class Packet:
     name: str = ""
     services: dict[int, bytes] = field(default_factory=dict)
     companies: dict[int, bytes] = field(default_factory=dict)
-    uuids: list[int] = field(default_factory=list)
+    uuids: list[int | str] = field(default_factory=list)
     key: bytes | None = None
 
     def line(self) -> dict[str, object]:
@@ -24,7 +24,7 @@ class Packet:
         return {
             "address": self.address.hex(":"),
             "local_name": self.name,
-            "service_uuids": [f"{uuid:04x}" for uuid in self.uuids],
+            "service_uuids": [uuid if isinstance(uuid, str) else f"{uuid:04x}" for uuid in self.uuids],
             "service_data": {f"{uuid:04x}": data.hex() for uuid, data in self.services.items()},
             "manufacturer_data": {f"{company:#06x}": data.hex() for company, data in self.companies.items()},
             "key": self.key.hex() if self.key else None,

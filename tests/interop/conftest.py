@@ -18,13 +18,19 @@ def pytest_report_header(config):
         lines.append("tests marked heavy are deselected: run them with -m heavy")
     if not os.environ.get("BMAHS_BLE_VECTORS"):
         lines.append("BMAHS_BLE_VECTORS is not set: tests marked ble_vectors are deselected")
+    if not os.environ.get("BMAHS_BLE_BREADTH"):
+        lines.append("BMAHS_BLE_BREADTH is not set: tests marked ble_breadth are deselected")
     if not IS_ROOT:
         lines.append("not run as root: tests marked needs_root are deselected")
     return lines
 
 
 def pytest_collection_modifyitems(config, items):
-    for marker, can_run in (("ble_vectors", os.environ.get("BMAHS_BLE_VECTORS")), ("needs_root", IS_ROOT)):
+    for marker, can_run in (
+        ("ble_vectors", os.environ.get("BMAHS_BLE_VECTORS")),
+        ("ble_breadth", os.environ.get("BMAHS_BLE_BREADTH")),
+        ("needs_root", IS_ROOT),
+    ):
         if not can_run:
             config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
             items[:] = [item for item in items if not item.get_closest_marker(marker)]

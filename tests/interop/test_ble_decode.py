@@ -133,7 +133,7 @@ def test_damaged_packets_get_an_answer_and_damaged_encrypted_ones_no_readings(de
 
 def info(packet):
     def full(uuid):
-        return f"0000{uuid:04x}-0000-1000-8000-00805f9b34fb"
+        return uuid if isinstance(uuid, str) else f"0000{uuid:04x}-0000-1000-8000-00805f9b34fb"
 
     return BluetoothServiceInfoBleak(
         name=packet.name,
@@ -188,4 +188,19 @@ def differences(expected, readings, tolerances=None):
         tolerance = (tolerances or {}).get(name.split("_")[0], TOLERANCE)
         return (value * FACTORS[units] if units in FACTORS else value) == pytest.approx(wanted, abs=tolerance, rel=0)
 
+    # The libraries give these states names that also name a quantity, or that hide what true means.
+    aliases = {
+        "battery_low": "battery",
+        "gas_detected": "gas",
+        "power_on": "power",
+        "unlocked": "lock",
+        "wet": "moisture",
+    }
+    readings = dict(readings)
+    for name, entry in list(readings.items()):
+        for ours, theirs in aliases.items():
+            if name.startswith(ours):
+                alias = theirs + name.removeprefix(ours)
+                if "value" not in readings.get(alias, {}):
+                    readings[alias] = entry | readings.get(alias, {})
     return [name for name, entry in expected.items() if not agree(name, entry, readings.get(name, {}))]

@@ -22,7 +22,12 @@ pub struct Sensor {
     memory: Memory,
     /// These are the fingerprints of the frames in the last advertisement.
     last_frames: HashSet<u32>,
+    /// This many more packets must make sense before a key that nothing authenticates is believed again.
+    packets_in_doubt: u8,
 }
+
+/// A wrong key gives possible values now and then, but hardly ever in this many packets in a row.
+const PACKETS_TO_END_DOUBT: u8 = 8;
 
 /// This is what a [`Sensor`] makes of one advertisement of a known format.
 #[derive(Clone, Debug, PartialEq)]
@@ -145,7 +150,13 @@ impl Sensor {
         };
         // What the packet states comes last, so that sensors that share a key cannot pass for each other.
         let address = advertisement.address.or(self.address).or(frame.address).or(self.memory.address);
-        let mut packet = frame.decode(advertisement, address, key)?;
+        let mut packet = match frame.decode(advertisement, address, key) {
+            Err(DecodeError::WrongKey) => {
+                self.packets_in_doubt = PACKETS_TO_END_DOUBT;
+                return Err(DecodeError::WrongKey);
+            }
+            outcome => outcome?,
+        };
         let freshness = match (packet.counter, &self.key) {
             (Some(counter), Some(key)) => {
                 self.memory.use_key(key.fingerprint());
@@ -153,6 +164,10 @@ impl Sensor {
             }
             _ => self.memory.judge_unauthenticated(packet.sequence, &packet.decoded.events, now),
         };
+        if packet.is_key_unproven && self.packets_in_doubt > 0 {
+            self.packets_in_doubt -= u8::from(freshness == Freshness::New);
+            return Err(DecodeError::WrongKey);
+        }
         match freshness {
             Freshness::Replayed => return Err(DecodeError::Replayed),
             Freshness::Stale => return Ok(Decoded::default()),

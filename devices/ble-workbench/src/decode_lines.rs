@@ -63,16 +63,6 @@ struct Line {
     presentation_format: Option<String>,
 }
 
-/// Home Assistant's libraries give these on/off readings names that also name a quantity, or hide their polarity.
-/// Devices use the first name; here both are given, so that the output can be compared with those libraries'.
-const ALIASES: &[(&str, &str)] = &[
-    ("battery_low", "battery"),
-    ("gas_detected", "gas"),
-    ("power_on", "power"),
-    ("unlocked", "lock"),
-    ("wet", "moisture"),
-];
-
 fn answer(text: &[u8], settings: &Settings) -> Fallible<Value> {
     let text = str::from_utf8(text).map_err(|_| "the line is not UTF-8")?;
     let line: Line = serde_json::from_str(text).map_err(|error| format!("bad JSON: {error}"))?;
@@ -156,11 +146,6 @@ fn readings(decoded: Decoded) -> Map<String, Value> {
         {
             entry["unit"] = json!(unit);
         }
-        if let Some(alias) = alias(&reading.name)
-            && decoded.reading(&alias).is_none()
-        {
-            all.insert(alias, entry.clone());
-        }
         all.insert(reading.name.to_string(), entry);
     }
     for event in decoded.events {
@@ -171,16 +156,6 @@ fn readings(decoded: Decoded) -> Map<String, Value> {
         }
     }
     all
-}
-
-/// Returns the name that Home Assistant's libraries give to a reading, if it is another.
-fn alias(name: &str) -> Option<String> {
-    for (ours, theirs) in ALIASES {
-        if let Some(suffix) = name.strip_prefix(ours) {
-            return Some(format!("{theirs}{suffix}"));
-        }
-    }
-    None
 }
 
 fn bytes(place: &str, text: &str) -> Fallible<Vec<u8>> {

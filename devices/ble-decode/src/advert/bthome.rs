@@ -1,4 +1,4 @@
-//! BTHome version 2 (<https://bthome.io/format>).
+//! BTHome versions 1 and 2 (<https://bthome.io/format>).
 
 use std::{borrow::Cow, collections::HashMap};
 
@@ -6,8 +6,8 @@ use jiff::{SignedDuration, Timestamp, tz::Offset};
 use serde_json::{Map, Value};
 
 use super::{
-    Advertisement, BUTTON, CONTACT, Counter, DecodeError, Field, Frame, Input, MOTION, Outcome, Packet, SENSOR,
-    THERMOMETER, Type::*, bytes_at, cipher, detail, flag, lookup, reversed,
+    Advertisement, BUTTON, CONTACT, Counter, DecodeError, Decoder, Field, Frame, Input, MOTION, Outcome, Packet,
+    SENSOR, THERMOMETER, Type::*, bytes_at, cipher, detail, flag, lookup, reversed,
 };
 use crate::Reading;
 
@@ -25,6 +25,25 @@ pub fn find<'a>(advertisement: &Advertisement, data: &'a [u8]) -> Option<Frame<'
         frame.address = bytes_at(data, 1).ok().map(reversed);
     }
     Some(frame)
+}
+
+/// Recognises version 1. Its UUID is a standard service's, so the data has to be a run of whole objects.
+pub fn find_v1(data: &[u8]) -> Option<Frame<'_>> {
+    let mut rest = data;
+    let mut has_object = false;
+    while !rest.is_empty() {
+        has_object |= take_v1_object(&mut rest).ok()?.is_some();
+    }
+    has_object.then(|| v1_frame(data, |input, packet| decode_v1_objects(input.data, packet)))
+}
+
+pub fn find_encrypted_v1(data: &[u8]) -> Option<Frame<'_>> {
+    // The shortest has one object of three bytes, the counter and the tag.
+    (data.len() >= 11).then(|| v1_frame(data, decode_encrypted_v1).encrypted(true))
+}
+
+fn v1_frame(data: &[u8], decoder: Decoder) -> Frame<'_> {
+    Frame::new("bthome_v1", "BTHome sensor", SENSOR, data, decoder)
 }
 
 const ENCRYPTED: u8 = 1;
@@ -58,26 +77,74 @@ fn decode(input: &Input, packet: &mut Packet) -> Outcome {
     if info & ENCRYPTED == 0 {
         return decode_objects(body, packet);
     }
-    let (rest, tag) = body.split_last_chunk::<4>().ok_or(DecodeError::Truncated)?;
-    let (ciphertext, counter) = rest.split_last_chunk::<4>().ok_or(DecodeError::Truncated)?;
-    let address = input.address.ok_or(DecodeError::NeedsAddress)?;
-    let nonce = [&address[..], &[0xd2, 0xfc, info], counter].concat();
-    let plaintext = cipher::decrypt(input.key, &nonce, &[], ciphertext, tag)?;
+    let (plaintext, counter) = decrypt(input, body, &[0xd2, 0xfc, info], &[])?;
     decode_objects(&plaintext, packet)?;
-    let counter = u32::from_le_bytes(*counter);
     packet.decoded.set("encryption_counter", counter, "");
     packet.counter = Some(Counter::Word(counter));
     Ok(())
 }
 
-/// Decodes a run of objects. If several have the same name, they are numbered from 1.
+fn decode_encrypted_v1(input: &Input, packet: &mut Packet) -> Outcome {
+    let (plaintext, counter) = decrypt(input, input.data, &[0x1e, 0x18], &[0x11])?;
+    packet.counter = Some(Counter::Word(counter));
+    decode_v1_objects(&plaintext, packet)
+}
+
+/// Returns the plaintext and the counter. The nonce has `header` between the address and the counter.
+fn decrypt(input: &Input, body: &[u8], header: &[u8], aad: &[u8]) -> Outcome<(Vec<u8>, u32)> {
+    let (rest, tag) = body.split_last_chunk::<4>().ok_or(DecodeError::Truncated)?;
+    let (ciphertext, counter) = rest.split_last_chunk::<4>().ok_or(DecodeError::Truncated)?;
+    let address = input.address.ok_or(DecodeError::NeedsAddress)?;
+    let nonce = [&address[..], header, counter].concat();
+    let plaintext = cipher::decrypt(input.key, &nonce, aad, ciphertext, tag)?;
+    Ok((plaintext, u32::from_le_bytes(*counter)))
+}
+
+fn decode_v1_objects(mut data: &[u8], packet: &mut Packet) -> Outcome {
+    let mut objects = Vec::new();
+    while !data.is_empty() {
+        objects.extend(take_v1_object(&mut data)?);
+    }
+    put_objects(objects, packet);
+    Ok(())
+}
+
+/// Takes one object of version 1, which states its own type and length. Returns `None` for one that is not read.
+fn take_v1_object(data: &mut &[u8]) -> Outcome<Option<Object>> {
+    let control = take_byte(data)?;
+    let mut object = take_bytes(data, usize::from(control & 0x1f))?;
+    let kind = match control {
+        0x02 => U8,
+        0x03 => U16,
+        0x04 => U24,
+        0x05 => U32,
+        0x22 => I8,
+        0x23 => I16,
+        0x24 => I24,
+        0x25 => I32,
+        _ => return Ok(None),
+    };
+    if matches!(object[0], 0x3a | 0x3c) {
+        return take_object(&mut object).map(Some);
+    }
+    let Some(field) = lookup(VALUES, object[0]) else { return Ok(None) };
+    let kind = if field.kind == Bool { Bool } else { kind };
+    let reading = Field { kind, ..field.clone() }.reading(&object[1..])?;
+    Ok(Some(Object::Reading(reading)))
+}
+
 fn decode_objects(mut data: &[u8], packet: &mut Packet) -> Outcome {
     let mut objects = vec![take_object(&mut data)?];
     // Objects do not state their lengths, so nothing after an unknown one can be read. What came before stands.
     while let Ok(object) = take_object(&mut data) {
         objects.push(object);
     }
+    put_objects(objects, packet);
+    Ok(())
+}
 
+/// Adds the objects. If several have the same name, they are numbered from 1.
+fn put_objects(objects: Vec<Object>, packet: &mut Packet) {
     let mut totals = HashMap::<Cow<str>, usize>::new();
     for object in &objects {
         *totals.entry(object.name()).or_default() += 1;
@@ -99,7 +166,6 @@ fn decode_objects(mut data: &[u8], packet: &mut Packet) -> Outcome {
     if let Some(packet_id) = packet.decoded.reading("packet_id") {
         packet.sequence = packet_id.value.as_u64().map(|id| id as u32);
     }
-    Ok(())
 }
 
 /// Takes one object off the front of `data`.

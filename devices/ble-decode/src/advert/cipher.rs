@@ -1,4 +1,4 @@
-//! AES-CCM as sensors use it: a 128-bit key and a four-byte tag.
+//! AES as sensors use it: a 128-bit key, and CCM with a four-byte tag or plain counter mode.
 
 use aes::Aes128;
 use ccm::{
@@ -30,6 +30,15 @@ fn decrypt_with<C: KeyInit + Aead>(key: &[u8], nonce: &[u8], payload: Payload) -
 pub fn decrypt_unchecked(key: &[u8], nonce: &[u8], ciphertext: &[u8]) -> Outcome<Vec<u8>> {
     let first_block = [&[1], nonce, &[0, 1]].concat();
     let mut cipher = ctr::Ctr32BE::<Aes128>::new_from_slices(key, &first_block).map_err(|_| DecodeError::WrongKey)?;
+    let mut plaintext = ciphertext.to_vec();
+    cipher.apply_keystream(&mut plaintext);
+    Ok(plaintext)
+}
+
+/// Decrypts plain counter mode, whose little-endian counter starts at `counter`.
+pub fn decrypt_from_counter(key: &[u8], counter: u16, ciphertext: &[u8]) -> Outcome<Vec<u8>> {
+    let first_block = u128::from(counter).to_le_bytes();
+    let mut cipher = ctr::Ctr128LE::<Aes128>::new_from_slices(key, &first_block).map_err(|_| DecodeError::WrongKey)?;
     let mut plaintext = ciphertext.to_vec();
     cipher.apply_keystream(&mut plaintext);
     Ok(plaintext)

@@ -12,7 +12,9 @@ pub fn find<'a>(advertisement: &Advertisement, company: u16, data: &'a [u8]) -> 
     let (model, kind, decoder): (_, _, Decoder) = match data.len() + 2 {
         9 if named("sps") => ("IBS-TH", THERMOMETER, |input, packet| climate(SHORT, input, packet)),
         9 if named("tps") => ("IBS-TH2", THERMOMETER, |input, packet| climate(SHORT, input, packet)),
-        12 | 14 | 18 | 22 if named("iBBQ") || named("xBBQ") => ("iBBQ", THERMOMETER, barbecue),
+        12 | 14 | 18 | 22 if named("iBBQ") || named("xBBQ") || states_address(advertisement, company, data) => {
+            ("iBBQ", THERMOMETER, barbecue)
+        }
         17 if named("Ink@IAM-T2") || (company == 0x3254 && data.starts_with(&[0x00, 0x62])) => ("IAM-T2", AIR, air),
         18 => {
             let model = ["IBS-P02B", "ITH-11-B", "ITH-13-B", "ITH-21-B"].into_iter().find(|model| named(model))?;
@@ -25,6 +27,15 @@ pub fn find<'a>(advertisement: &Advertisement, company: u16, data: &'a [u8]) -> 
         frame.role = Role::Idle;
     }
     Some(frame)
+}
+
+/// Returns true for the packet of a barbecue thermometer whose name has not been heard, which holds its own address.
+fn states_address(advertisement: &Advertisement, company: u16, data: &[u8]) -> bool {
+    let Some(address) = advertisement.address else { return false };
+    company == 0
+        && data.starts_with(&[0, 0])
+        && (data[2..8] == address || data[2..8] == super::reversed(address))
+        && advertisement.service_uuids.contains(&crate::uuid16(0xfff0))
 }
 
 /// A barbecue thermometer sends a second entry under this id. It has the same layout, but holds no measurements.

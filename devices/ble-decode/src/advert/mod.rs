@@ -1,6 +1,7 @@
 //! The advertisement formats. Each module looks at one entry of an advertisement and, if it is its own, returns a
 //! [`Frame`] that can decode it.
 
+mod aranet;
 mod atc;
 mod beacon;
 mod bthome;
@@ -8,10 +9,19 @@ mod cipher;
 mod govee;
 mod inkbird;
 mod kind;
+mod kitchen;
+mod mopeka;
+mod oralb;
+mod plants;
 mod qingping;
 mod ruuvi;
+mod scales;
+mod sensorpush;
 mod switchbot;
+mod tags;
+mod thermometers;
 mod thermopro;
+mod victron;
 mod xiaomi;
 
 use std::borrow::Cow;
@@ -25,7 +35,7 @@ pub use self::{
     kind::{SENSOR, infer_kind},
     switchbot::complete,
 };
-use crate::{Advertisement, DecodeError, Decoded, Field, Identity, Type, uuid16};
+use crate::{Advertisement, DecodeError, Decoded, Field, Identity, Type, number::hundredths, short_uuid, uuid16};
 
 /// Returns the entries of an advertisement that are of a known format, with the preferred format first.
 ///
@@ -37,31 +47,75 @@ pub fn frames(advertisement: &Advertisement) -> impl Iterator<Item = Frame<'_>> 
     };
     let services = [
         service(0xfcd2, bthome::find),
-        service(0x181a, |_, data| atc::find(data)),
+        service(0x181c, |_, data| bthome::find_v1(data)),
+        service(0x181e, |_, data| bthome::find_encrypted_v1(data)),
+        service(0x181a, |_, data| atc::find(data).or_else(|| plants::b_parasite(data))),
         service(0xfdcd, |_, data| qingping::find(data)),
         service(0xfe95, |_, data| xiaomi::find(data)),
         switchbot::service_data(advertisement).and_then(switchbot::find),
     ];
+    let other_services = advertisement.service_data.iter().filter_map(|(&uuid, data)| {
+        let id = short_uuid(uuid)?;
+        Some(Frame { id, ..find_by_service(advertisement, id, data)? })
+    });
     let companies = advertisement.manufacturer_data.iter().filter_map(|(&id, data)| {
         let frame = find_by_company(advertisement, id, data)?;
         Some(Frame { id, ..frame })
     });
-    let eddystone = service(0xfeaa, |_, data| beacon::eddystone(data));
-    services.into_iter().flatten().chain(companies).chain(eddystone)
+    let eddystone = service(0xfeaa, |_, data| {
+        ruuvi::find_url(data).or_else(|| tags::kkm(data)).or_else(|| beacon::eddystone(data))
+    });
+    services.into_iter().flatten().chain(other_services).chain(companies).chain(eddystone)
+}
+
+/// Recognises one entry of service data, in a format that no sensor sends beside another.
+fn find_by_service<'a>(advertisement: &Advertisement, service: u16, data: &'a [u8]) -> Option<Frame<'a>> {
+    match service {
+        0x1000 => thermometers::moat(advertisement, data),
+        0x181b => scales::mi_body_scale(data),
+        0x181d => scales::mi_scale(data),
+        0x2a6e => tags::ela(advertisement, data),
+        0x5242 => tags::holyiot(data),
+        0xaa20..=0xaa22 => thermometers::relsib(advertisement, data),
+        0xf51c | 0xf525 => thermometers::jaalee(data),
+        0xfd50 => plants::hhcc(data),
+        _ => None,
+    }
 }
 
 /// Recognises one entry of manufacturer data.
 fn find_by_company<'a>(advertisement: &Advertisement, company: u16, data: &'a [u8]) -> Option<Frame<'a>> {
-    // These two come first because they put readings where the company id belongs, so it can be anyone's.
-    let by_name = inkbird::find(advertisement, company, data).or_else(|| thermopro::find(advertisement, data));
+    // These come first because they put readings where the company id belongs, so it can be anyone's.
+    let by_name = inkbird::find(advertisement, company, data)
+        .or_else(|| thermopro::find(advertisement, data))
+        .or_else(|| sensorpush::find(advertisement, company, data))
+        .or_else(|| thermometers::mocreo(advertisement, company, data))
+        .or_else(|| scales::okok(advertisement, company, data));
     if by_name.is_some() {
         return by_name;
     }
-    match company {
-        0x004c => beacon::ibeacon(data),
-        0x0499 => ruuvi::find(data),
-        _ => govee::find(advertisement, company, data),
-    }
+    let by_company = match company {
+        0x004c => {
+            return kitchen::tilt(data).or_else(|| thermometers::jaalee_beacon(data)).or_else(|| beacon::ibeacon(data));
+        }
+        0x0499 => return ruuvi::find(data),
+        0x0010 | 0x0011 | 0x0014 | 0x0015 | 0x0018 | 0x001b | 0x0030 => thermometers::thermobeacon(advertisement, data),
+        0x0059 => mopeka::find(advertisement, data),
+        0x00dc => oralb::find(data),
+        0x0133 => thermometers::bluemaestro(data),
+        0x02e1 => victron::find(data),
+        0x05cd => kitchen::chef_iq(advertisement, data),
+        0x06d5 => thermometers::sensirion(data),
+        0x0702 => aranet::find(data),
+        0x089a => tags::teltonika_eye(data),
+        0x4152 => kitchen::rapt(data),
+        0xaa55 => thermometers::sensorpro(data),
+        0xacc0 => tags::acconeer(data),
+        0xffff => kitchen::kegtron(data),
+        _ => None,
+    };
+    // Govee's meat thermometers have a part of their address there.
+    by_company.or_else(|| govee::find(advertisement, company, data)).or_else(|| tags::inode(company, data))
 }
 
 /// This makes the fingerprints of frames, packets and layouts. Some are stored, so it must not change.
@@ -98,6 +152,8 @@ pub struct Packet {
     pub sequence: Option<u32>,
     /// This is set only once the key has vouched for it.
     pub counter: Option<Counter>,
+    /// It was decrypted, but a wrong key could by chance have given readings too.
+    pub is_key_unproven: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -149,6 +205,19 @@ impl<'a> Frame<'a> {
         Self { identity, role: Role::Data, address: None, id: 0, data, decoder }
     }
 
+    /// Makes the frame of a device that sends all the time, whatever others of its type do.
+    fn periodic(
+        format: &'static str,
+        model: impl Into<Cow<'static, str>>,
+        kind: &'static str,
+        data: &'a [u8],
+        decoder: Decoder,
+    ) -> Self {
+        let mut frame = Self::new(format, model, kind, data, decoder);
+        frame.identity.sleepy = false;
+        frame
+    }
+
     fn encrypted(mut self, encrypted: bool) -> Self {
         self.identity.encrypted = encrypted;
         self
@@ -178,6 +247,38 @@ const fn flag(name: &'static str, offset: usize) -> Field {
     Field::new(name, offset, Type::Bool, "")
 }
 
+const fn voltage(offset: usize, scale: f64) -> Field {
+    Field::new("voltage", offset, Type::U16, "V").scale(scale)
+}
+
+/// Makes a state that is true if any bit of `mask` is set.
+const fn bit(name: &'static str, offset: usize, mask: u64) -> Field {
+    flag(name, offset).mask(mask)
+}
+
+/// Returns the word for a code. An empty one holds the place of a code that has none.
+fn word(words: &[&'static str], code: u8) -> Option<&'static str> {
+    words.get(usize::from(code)).copied().filter(|word| !word.is_empty())
+}
+
+/// Adds a computed reading with two decimals. One that is not a number becomes null.
+fn put_rounded(name: &'static str, value: f64, unit: &'static str, packet: &mut Packet) {
+    packet.decoded.set(name, hundredths(value), unit);
+}
+
+/// Adds the battery's level for a sensor that sends only the voltage, which it has already added. `curve` has volts and
+/// percent, in rising order.
+fn estimate_battery(curve: &[(f64, f64)], packet: &mut Packet) {
+    let Some(volts) = packet.decoded.reading("voltage").and_then(|reading| reading.value.as_f64()) else { return };
+    let mut percent = 0.0;
+    for (&(low, bottom), &(high, top)) in curve.iter().zip(&curve[1..]) {
+        if volts >= low {
+            percent = bottom + (top - bottom) * ((volts - low) / (high - low)).min(1.0);
+        }
+    }
+    packet.decoded.set("battery", (percent * 10.0).round() / 10.0, "%");
+}
+
 fn bytes_at<const N: usize>(data: &[u8], offset: usize) -> Outcome<[u8; N]> {
     data.get(offset..).and_then(<[u8]>::first_chunk).copied().ok_or(DecodeError::Truncated)
 }
@@ -198,5 +299,5 @@ fn reversed(mut address: [u8; 6]) -> [u8; 6] {
 }
 
 fn celsius(fahrenheit: f64) -> f64 {
-    super::number::hundredths((fahrenheit - 32.0) / 1.8)
+    hundredths((fahrenheit - 32.0) / 1.8)
 }

@@ -104,3 +104,32 @@ const fn pressure(offset: usize) -> Field {
 const fn axis(name: &'static str, offset: usize) -> Field {
     Field::new(name, offset, I16, "mG").big_endian().unavailable(0x8000)
 }
+
+/// Recognises formats 2 and 4, which a RuuviTag sends as Base64 in an Eddystone URL.
+pub fn find_url(data: &[u8]) -> Option<Frame<'_>> {
+    const FIELDS: &[Field] = &[
+        Field::new("humidity", 1, U8, "%").scale(0.5).within(0.0, 100.0),
+        Field::new("pressure", 4, U16, "hPa").big_endian().scale(0.01).plus(500.0),
+    ];
+    let bytes = url_bytes(data)?;
+    matches!(bytes[0], 2 | 4).then(|| {
+        Frame::new("ruuvi_url", "RuuviTag", THERMOMETER, data, |input, packet| {
+            let bytes = url_bytes(input.data).ok_or(super::DecodeError::Truncated)?;
+            // The top bit is the sign.
+            let magnitude = i32::from(bytes[2] & 0x7f) * 100 + i32::from(bytes[3]);
+            let hundredths = if bytes[2] & 0x80 == 0 { magnitude } else { -magnitude };
+            packet.decoded.set("temperature", f64::from(hundredths) / 100.0, "°C");
+            packet.decoded.put_fields(FIELDS, &bytes)
+        })
+    })
+}
+
+fn url_bytes(data: &[u8]) -> Option<[u8; 6]> {
+    const DIGITS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
+    let [0x10, _, url @ ..] = data else { return None };
+    let mut number = 0;
+    for letter in url.strip_prefix(b"\x03ruu.vi/#")?.get(..8)? {
+        number = (number << 6) | DIGITS.iter().position(|digit| digit == letter)? as u64;
+    }
+    number.to_be_bytes().last_chunk().copied()
+}

@@ -13,6 +13,40 @@ use crate::{
     recognise, uuid16,
 };
 
+/// Noise would never bear the marks of these formats. Each row says whether its id is a service's, and has a name and data.
+const MARKED: &[(bool, u16, &str, &str)] = &[
+    (true, 0x181c, "", "2302ca09"),
+    (true, 0x181a, "", "2100 0aa1 0800 8000 8000 021122334455 0042"),
+    (true, 0x181b, "", "0226 ea070101010101 f401 803e"),
+    (true, 0x181d, "", "22 803e ea070101010101"),
+    (true, 0x1000, "Moat_S2", "00000000000000000000 0060 0070 b80b"),
+    (true, 0x2a6e, "P T 1", "0008"),
+    (true, 0x5242, "", "4150 021122334455 0000 011420"),
+    (true, 0xaa20, "ECo", "00000000 0008 0010 0002 000000 50 0000000000000000"),
+    (true, 0xf525, "", "50 554433221102 6000 7000"),
+    (true, 0xfeaa, "", "2101 07 0bb8 1400 3000 0000 0000 03e8"),
+    (true, 0xfeaa, "", "10 00 03 7275752e76692f23 416a41554141414141"),
+    (true, 0xfd50, "", "20 00c8 000100 50 0100"),
+    (false, 0x00dc, "", "06326b0332010501021004"),
+    (false, 0x0010, "", "0000 554433221102 b80b 5001 0003 00000000"),
+    (false, 0x0059, "", "03 60 3c 00c2 0000000000"),
+    (false, 0x0133, "", "17 50 00000000 00c8 01f4 0064 0000"),
+    (false, 0x02e1, "", "100242a001 0100 00 000000000000000000000000"),
+    (false, 0x05cd, "", "0150 c800 c800 c800 c800 c800 c800"),
+    (false, 0x06d5, "", "0008 0000 0060 0070 0002"),
+    (false, 0x0702, "", "21 00000000000000 0002 9001 1027 30 50 01 3c00 0100 01"),
+    (false, 0x089a, "", "01 b7 0800 30 0001 01 0001 64"),
+    (false, 0x4152, "", "5054 02 00 01 00000000 9400 447a0000 000000000000 5000"),
+    (false, 0xaa55, "", "0101a4c1 00000000 012c 0800 1000 50"),
+    (false, 0xacc0, "", "80 5000 1400 0100 0000000000000000"),
+    (false, 0xffff, "", "4e20 2710 0100 01 4100000000000000000000000000000000000000"),
+    (false, 0x004c, "", "0215 a495bb10c5b14b44b5121370f02d74de 0044 0410 00"),
+    (false, 0x1004, "SensorPush HT.w", "102030"),
+    (false, 0x8301, "MOCREO", "0000 50 00 0008 0010 0000000000000000"),
+    (false, 0x01c0, "", "0300 1388 0000 21 021122334455"),
+    (false, 0x9b90, "", "00a0 00000000 0018 0020 000000000000000000000000"),
+];
+
 /// Leaning towards the bytes that lengths, flags and markers are made of.
 fn noise(rng: &mut Rng, length: usize) -> Vec<u8> {
     (0..length).map(|_| [rng.u8(..), rng.u8(..), rng.u8(..6), 0xff, 0x80][rng.usize(..5)]).collect()
@@ -28,6 +62,22 @@ fn mibeacon_object(rng: &mut Rng) -> Vec<u8> {
     [vec![rng.u8(..0x20), group, length], noise(rng, length.into())].concat()
 }
 
+/// One of [`MARKED`], with a few bytes changed and sometimes another length.
+fn damaged_seed(rng: &mut Rng) -> Advertisement {
+    let (is_service, id, name, data) = pick(rng, MARKED);
+    let mut data = super::bytes(data);
+    for _ in 0..rng.u8(..3) {
+        let place = rng.usize(..data.len());
+        data[place] = rng.u8(..);
+    }
+    if rng.u8(..4) == 0 {
+        data.resize(rng.usize(..30), 0);
+    }
+    let data = hex::encode(data);
+    let sent = if is_service { super::service(id, &data) } else { super::company(name, id, &data) };
+    Advertisement { local_name: Some(name.into()), service_uuids: vec![uuid16(0xfff0), uuid16(0xfee5)], ..sent }
+}
+
 /// Noise behind the marks by which formats are recognised, since pure noise would reach no decoder.
 fn advertisement(rng: &mut Rng) -> Advertisement {
     const SERVICES: &[u16] = &[0x181a, 0xfcd2, 0xfd3d, 0xfdcd, 0xfe95, 0xfeaa];
@@ -35,7 +85,8 @@ fn advertisement(rng: &mut Rng) -> Advertisement {
     let length = rng.usize(..44);
     let mut data = noise(rng, length);
     let mut sent = Advertisement { address: rng.bool().then_some(ADDRESS), ..Default::default() };
-    match rng.u8(..7) {
+    match rng.u8(..10) {
+        7.. => return damaged_seed(rng),
         0 => return sealed_bthome(rng.u32(..), &hex::encode(data)),
         1 => return sealed_mibeacon(rng.u32(..), &hex::encode(mibeacon_object(rng))),
         2 => {
@@ -77,7 +128,7 @@ fn no_advertisement_panics() {
         }
     }
     let makers: BTreeSet<_> = decoded_formats.iter().filter_map(|format| format.split('_').next()).collect();
-    assert_eq!(makers.len(), 12, "the noise must reach every decoder: {makers:?}");
+    assert_eq!(makers.len(), 37, "the noise must reach every decoder: {makers:?}");
     assert!(sensors.iter().all(|sensor| serde_json::to_string(sensor.memory()).unwrap().len() < 1500));
 }
 

@@ -157,6 +157,26 @@ fn the_second_entry_of_a_barbecue_thermometer_is_no_temperature() {
 }
 
 #[test]
+fn a_slip_late_in_a_victron_key_gives_no_readings() {
+    use ctr::cipher::{KeyIvInit, StreamCipher};
+
+    let mut right = keyed();
+    let mut mistyped = Sensor::new(Some("000102030405060708090a0b0c0d0eff".parse().unwrap()));
+    for counter in 0..2000u16 {
+        let mut record = bytes("ffff e204 0000 0000 03 0000 0000 401f");
+        let first_block = u128::from(counter).to_le_bytes();
+        ctr::Ctr128LE::<aes::Aes128>::new_from_slices(&bytes(super::KEY), &first_block)
+            .unwrap()
+            .apply_keystream(&mut record);
+        let data = format!("100289a302 {} 00 {}", hex::encode(counter.to_le_bytes()), hex::encode(record));
+        let sent = super::company("", 0x02e1, &data);
+        let decoded = right.decode(&sent, at(counter.into())).unwrap().outcome.unwrap();
+        assert_eq!(decoded.reading("voltage").unwrap().value, 12.5);
+        assert_eq!(mistyped.decode(&sent, at(counter.into())).unwrap().outcome, Err(crate::DecodeError::WrongKey));
+    }
+}
+
+#[test]
 fn a_switchbot_meter_is_read_from_its_newer_service() {
     let mut listed = service(0xfd3d, "54 00 50 05952d");
     listed.service_data.insert(uuid16(0x0d00), bytes("54 00 64 008a10"));

@@ -132,7 +132,8 @@ impl Fleet {
         let is_searched_for =
             membership.searches.iter().any(|wanted| has_id_or_name(wanted, sighting.address, sighting.name()));
         let has_too_many_transient = sighting.rotating && membership.transient_count >= MAX_TRANSIENT;
-        if !is_searched_for && (is_full || has_too_many_transient || may_be_a_phone(sighting)) {
+        let is_crowding = membership.unchosen_count >= self.max_unchosen / 2 && is_toothbrush(sighting);
+        if !is_searched_for && (is_full || has_too_many_transient || is_crowding || may_be_a_phone(sighting)) {
             return false;
         }
         membership.unchosen_count += 1;
@@ -174,6 +175,11 @@ impl Fleet {
         let (state, _) = self.first_state(sighting);
         look(&state)
     }
+}
+
+/// Returns true for a toothbrush. A block of flats has dozens in range, so they leave half of the places to other devices.
+fn is_toothbrush(sighting: &Sighting) -> bool {
+    recognise(&sighting.advertisement).is_some_and(|identity| identity.kind == "toothbrush")
 }
 
 /// Returns true for a beacon from an address that may rotate. Phones send those, from a new address every few minutes.

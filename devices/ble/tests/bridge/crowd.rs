@@ -37,6 +37,22 @@ async fn made_up_sensors_push_out_no_working_one_and_hide_none_that_is_asked_for
 }
 
 #[tokio::test(start_paused = true)]
+async fn toothbrushes_leave_room_for_other_devices() {
+    let bench = Bench::new([], Settings { max_devices: 10, ..Settings::default() }).await;
+    for number in 100..140 {
+        let mut brush = bthome(number, &[]);
+        brush.advertisement.service_data.clear();
+        brush.advertisement.manufacturer_data.insert(0x00dc, vec![6, 50, 0, 3, 0, 0, 9, 0, 1, 0, 4]);
+        bench.sim.advertise(brush);
+    }
+    pass(5).await;
+    assert_eq!(bench.ids().len(), 5);
+    bench.sim.add(thermometer(1));
+    pass(5).await;
+    assert!(bench.ids().contains(&id(1)));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_passer_by_makes_room_for_a_newcomer_and_a_door_contact_never_does() {
     let bench = Bench::new([], Settings { max_devices: 2, ..Settings::default() }).await;
     bench.sim.advertise(bthome(1, &[0x44, 0x1a, 0x00]));

@@ -3,13 +3,14 @@
 use crate::{
     Decoded, Field,
     Type::*,
-    advert::{Outcome, battery, detail, flag, humidity, lookup, temperature},
+    advert::{Outcome, battery, detail, flag, humidity, lookup, temperature, word},
 };
 
 /// Decodes one object. One that is unknown, or not of its usual length, is passed over.
 pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) -> Outcome {
     match (id, value) {
         (0x0003, _) => out.add_event("motion", "motion_detected"),
+        (0x0006, &[k0, k1, k2, k3, result]) => fingerprint(u32::from_le_bytes([k0, k1, k2, k3]), result, out),
         (0x0007, &[state @ 0..=5, ..]) => door(state, out),
         (0x0008, &[state, ..]) => out.set("armed", state != 1, ""),
         (0x000b, &[action, k0, k1, k2, k3, _, _, _, _]) => lock(action, u32::from_le_bytes([k0, k1, k2, k3]), out),
@@ -48,6 +49,8 @@ pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) -> Outcome
             }
         }
         (0x484e, &[state]) => out.set("occupancy", state == 1 || (state > 1 && product != 0x4683), ""),
+        (0x4e16 | 0x5a16, &[1]) if product == 0x20db => out.set("occupancy", true, ""),
+        (0x4e17, &[1]) | (0x5a16, &[2]) if product == 0x20db => out.set("occupancy", false, ""),
         (0x4a08, &[_, _, _, _]) => {
             out.set("motion", true, "");
             out.put_fields(&[Field::new("illuminance", 0, F32, "lx")], value)?;
@@ -87,6 +90,14 @@ const VALUES: &[(u16, &[Field])] = &[
     (0x1014, &[flag("wet", 0)]),
     (0x1015, &[flag("smoke", 0)]),
     (0x1018, &[flag("light", 0)]),
+    (
+        0x2000,
+        &[
+            Field::new("skin_temperature_1", 0, I16, "°C").scale(0.01),
+            Field::new("skin_temperature_2", 2, I16, "°C").scale(0.01),
+            battery(4),
+        ],
+    ),
     (0x4801, &[Field::new("temperature", 0, F32, "°C")]),
     (0x4802, &[Field::new("humidity", 0, U8, "%")]),
     (0x4803, &[battery(0)]),
@@ -106,6 +117,8 @@ const VALUES: &[(u16, &[Field])] = &[
     (0x4c08, &[Field::new("humidity", 0, F32, "%")]),
     (0x4e01, &[flag("battery_low", 0)]),
     (0x5003, &[battery(0)]),
+    (0x5403, &[battery(0)]),
+    (0x6012, &[Field::new("humidity", 0, U8, "%")]),
 ];
 
 /// Returns the length of a value that holds exactly these fields.
@@ -138,6 +151,14 @@ fn door(state: u8, out: &mut Decoded) {
         3 => out.set("knock_on_the_door", true, ""),
         4 => out.set("pry_the_door", true, ""),
         _ => out.set("door_stuck", true, ""),
+    }
+}
+
+fn fingerprint(key_id: u32, result: u8, out: &mut Decoded) {
+    const RESULTS: &[&str] =
+        &["match_successful", "match_failed", "timeout", "low_quality", "insufficient_area", "too_dry", "too_wet"];
+    if let Some(event) = word(RESULTS, result) {
+        out.add_event_with("fingerprint", event, detail("key_id", key_id));
     }
 }
 
