@@ -1,6 +1,7 @@
 """Seeded advertisements of the smaller families. Bytes that no layout constrains are random."""
 
 import struct
+from base64 import urlsafe_b64encode
 from random import Random
 
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -85,6 +86,13 @@ def bluemaestro(rng: Random) -> Packet:
     model = rng.choice([8, 13, 22, 23, 27, 41, 42, 43])
     rest = _pack(rng, ">B4xhHH2x", 100, 600, 1000, 11000) if model < 40 else b""
     return _company(rng, 0x0133, bytes([model]) + (rest or _pack(rng, "<B13xhhi", 100, 6000, 10000, 110000)))
+
+
+def jaalee(rng: Random) -> Packet:
+    address, climate, battery = rng.randbytes(6), rng.randbytes(4), _pack(rng, "B", 100)
+    if rng.random() < 0.5:
+        return Packet(address, services={0xF525: battery + address[::-1] + climate})
+    return _company(rng, 0x004C, bytes.fromhex("0215ebefd08370a247c89837e7b5634df525") + climate + b"\xcc" + battery)
 
 
 def moat(rng: Random) -> Packet:
@@ -178,9 +186,12 @@ def victron(rng: Random) -> Packet:
 def tags(rng: Random) -> Packet:
     parasite = bytes([0x21, 0]) + _pack(rng, ">HhHH6xH", 3300, 6000, 65535, 65535, 65535)
     climate = struct.pack("<xB4xHH12x", rng.randint(1, 15) << 4, rng.randint(2000, 10000), rng.randint(1000, 13000))
+    ruuvi = bytes([rng.choice([2, 4])]) + _pack(rng, ">BBBH", 200, 255, 99, 65535)
     choices = [
         _service(rng, 0x181A, parasite),
         _service(rng, 0x2A6E, _pack(rng, "<h", 6000), rng.choice(["PUCK_T1", "C T 1"])),
+        Packet(rng.randbytes(6), "PUCK_TH", {0x2A6E: _pack(rng, "<h", 6000), 0x2A6F: _pack(rng, "B", 100)}),
+        _service(rng, 0xFEAA, b"\x10\0\x03ruu.vi/#" + urlsafe_b64encode(ruuvi)),
         _service(rng, 0xAA20, _pack(rng, "<4xHHH3xB8x", 6000, 10000, 5000, 100), "ECo"),
         _company(rng, 0xACC0, b"\x80" + _pack(rng, "<Hh", 100, 60) + bytes([rng.randrange(2)]) + bytes(9)),
         _company(rng, 0x9B90, climate),

@@ -13,7 +13,8 @@ NAMES = {
     "": _pairs(
         """weight=mass non_stabilized_weight=live_mass non_stabilized_mass=live_mass mass_non_stabilized=live_mass
         co2=carbon_dioxide battery_percent=battery battery_voltage=voltage water_leak=wet gravity=specific_gravity
-        bed_occupancy=occupancy magnetic_field_detected=magnet_detected movement_counter=movement_count"""
+        bed_occupancy=occupancy toothbrush=brushing
+        magnetic_field_detected=magnet_detected movement_counter=movement_count"""
     ),
     "aranet": _pairs(
         "interval=measurement_interval radon_concentration=radon radiation_rate=dose_rate radiation_total=dose"
@@ -22,7 +23,7 @@ NAMES = {
     | {f"probe_tip_{n}_temperature": f"tip_temperature_{n}" for n in range(1, 5)}
     | {f"temperature_probe_{n}": f"tip_temperature_{n}" for n in range(1, 5)},
     "mopeka": _pairs("tank_level=propane_level reading_quality_raw=echo_quality"),
-    "oralb": _pairs("time=brushing_time toothbrush_state=state number_of_sectors=sector_count toothbrush=brushing"),
+    "oralb": _pairs("time=brushing_time toothbrush_state=state number_of_sectors=sector_count"),
     "rapt": _pairs("specific_gravity_velocity=gravity_rate"),
     "switchbot": _pairs(
         """is_on=power_on motion_detected=motion is_light=light contact_open=opening contact_timeout=door_left_open
@@ -43,6 +44,11 @@ NAMES = {
 WORDS = _pairs(
     """whiten=whitening locking_stop=jammed_locking unlocking_stop=jammed_unlocking level_1=manual level_2=manual
     level_3=manual"""
+)
+# A reading of one of these names has the same unit in every family.
+UNITS = _pairs(
+    """temperature=°C dew_point=°C humidity=% moisture=% battery=% pressure=hPa carbon_dioxide=ppm pm25=µg/m³ voltage=V
+    current=A power=W energy=kWh illuminance=lx conductivity=µS/cm mass=kg live_mass=kg impedance=Ω acceleration_x=mG"""
 )
 # These go from their unit to ours.
 FACTORS = {"radiation_rate": 0.001, "radiation_total": 0.001, "yield_today": 0.001}

@@ -119,6 +119,8 @@ def _xiaomi_object(rng: Random) -> tuple[int, int, bytes]:
         ([0x1889], [0x4804, 0x4A12, 0x1019], byte(1, 2)),
         ([0x1889], [0x4A0F, 0x4A13, 0x4A1A], b"\x01"),
         ([0x069E], [0x0007], byte(0, 5) + bytes(4)),
+        ([0x09B0], [0x100F], byte(0, 1)),
+        ([0x2832], [0x5810, 0x6461], byte(0, 1)),
         ([0x4683, 0x50FB], [0x484E], byte(0, 2)),
         ([0x0489], [0x0010], byte(0, 1) + byte(0, 100)),
         ([0x0806], [0x3003], byte(0, 1) + little(10**9, 4) + byte(0, 100)),

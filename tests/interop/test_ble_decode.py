@@ -188,9 +188,10 @@ def differences(expected, readings, tolerances=None):
         tolerance = (tolerances or {}).get(name.split("_")[0], TOLERANCE)
         return (value * FACTORS[units] if units in FACTORS else value) == pytest.approx(wanted, abs=tolerance, rel=0)
 
-    # The libraries give these states names that also name a quantity, or that hide what true means.
+    # The libraries give these states names that also name a thing, or that hide what true means.
     aliases = {
         "battery_low": "battery",
+        "brushing": "toothbrush",
         "gas_detected": "gas",
         "power_on": "power",
         "unlocked": "lock",

@@ -2,7 +2,9 @@
 
 import json
 import os
+import struct
 from collections import Counter
+from dataclasses import replace
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -11,28 +13,25 @@ from types import SimpleNamespace
 
 import pytest
 from aranet4.client import Aranet4Advertisement
+from jaalee_ble.parser import SensorModel
 from mopeka_iot_ble import MediumType
 from switchbot.adv_parser import parse_advertisement_data
 from victron_ble.devices import VEBus
+from xiaomi_ble.devices import DEVICE_TYPES
 
 import ble_families
-from ble_names import agree, translate
-from test_ble_decode import decode, info  # noqa: F401
+import ble_packets
+from ble_list import check_section, code_names
+from ble_names import UNITS, agree, translate
+from test_ble_decode import PACKETS, decode, info  # noqa: F401
 
-LIST = Path(__file__).parents[2] / "docs/ble-devices.md"
-HEAD = """# Checked BLE models
-
-This list is generated. For each model here, our readings agreed with those of the library beside it on generated packets.
-None has been tried with real hardware. [BLE sensors](ble-sensors.md) has the other families, and how they were checked.
-
-| Model | `format` | Readings | Agrees with |
-|---|---|---|---|
-"""
+SEEDS = Path(__file__).parents[2] / "fuzz/seeds/advertisements.txt"
 LIBRARIES = {
     name: f"{name}-ble"
     for name in [
         "bluemaestro",
         "chefiq",
+        "jaalee",
         "kegtron",
         "leaone",
         "moat",
@@ -77,6 +76,10 @@ def ask_library(family, packet, readings):
     if family == "mopeka":
         medium = "AIR" if "distance" in readings else "FRESH_WATER" if "water_depth" in readings else "PROPANE"
         arguments = [MediumType[medium]]
+    if family == "jaalee":
+        arguments = [SensorModel.SHT31]
+        # The library looks for the short format in manufacturer data. Recorded packets have it in service data.
+        packet = replace(packet, companies=packet.companies | packet.services)
     update = library(*arguments).update(info(packet))
     values = {key.key: it.native_value for key, it in (update.entity_values | update.binary_entity_values).items()}
     if family == "mopeka":
@@ -93,53 +96,118 @@ def ask_library(family, packet, readings):
 
 
 def ask_bleparser(packet):
-    [(id, data)] = (packet.services | packet.companies).items()
-    entry = bytes([len(data) + 3, 0x16 if packet.services else 0xFF]) + id.to_bytes(2, "little") + data
-    names = {0x181A: "bparasite", 0xAA20: "relsib", 0xACC0: "acconeer", 0x2A6E: "teltonika"}
-    name = names.get(id, "inode")
+    entries = packet.services | packet.companies
+    kind = 0x16 if packet.services else 0xFF
+    sent = b"".join(struct.pack("<BBH", len(data) + 3, kind, id) + data for id, data in entries.items())
+    names = {0x181A: "bparasite", 0xAA20: "relsib", 0xACC0: "acconeer", 0x2A6E: "teltonika", 0xFEAA: "ruuvitag"}
+    name = names.get(min(entries), "inode")
     parse = getattr(import_module(f"bleparser.{name}"), f"parse_{name}")
     state = import_module("bleparser").BleParser()
     local_name = [packet.name] if name == "teltonika" else []
-    values = parse(state, entry, *local_name, packet.address, -60)
+    values = parse(state, sent, *local_name, packet.address, -60)
     assert values, packet
     return values
 
 
 def test_every_reading_agrees_and_the_list_of_devices_is_current(decode):  # noqa: F811
-    faults, rows = {}, []
+    rows = []
     for family, library in LIBRARIES.items():
-        rng = Random(1)
-        packets = [
-            getattr(ble_families, family)(rng) for _ in range({"switchbot": 8000, "oralb": 3000}.get(family, 600))
-        ]
-        given, compared = {}, set()
-        for packet, answer in zip(packets, decode(packet.line() for packet in packets), strict=True):
-            if "error" in answer:
-                # PySwitchbot knows some models that we do not.
-                assert family == "switchbot", (packet, answer)
+        for (model, format), names in compare(family, decode).items():
+            rows.append((model, f"`{format}`", code_names(names), f"{library} {version(library)}"))
+    rows += larger_families(decode)
+    rows += other_formats(decode, listed={row[1] for row in rows})
+    check_section("Read from advertisements", ["Model", "`format`", "Readings", "Checked against"], rows)
+
+
+def compare(family, decode):  # noqa: F811
+    """Compares every reading with the library's, and returns the names of the readings for each model and format."""
+    rng = Random(1)
+    count = {"switchbot": 8000, "oralb": 3000}.get(family, 600)
+    packets = [getattr(ble_families, family)(rng) for _ in range(count)]
+    given, compared, faults = {}, set(), {}
+    for packet, answer in zip(packets, decode(packet.line() for packet in packets), strict=True):
+        assert "error" not in answer, packet
+        model = answer["model"], answer["format"]
+        theirs = translate(family, answer["model"], ask_library(family, packet, answer["readings"]))
+        for name, entry in answer["readings"].items():
+            given.setdefault(model, set()).add(name)
+            if entry["value"] is None or name not in theirs:
                 continue
-            model = answer["model"], answer["format"]
-            theirs = translate(family, answer["model"], ask_library(family, packet, answer["readings"]))
-            for name, entry in answer["readings"].items():
-                given.setdefault(model, set()).add(name)
-                if entry["value"] is None or name not in theirs:
-                    continue
-                compared.add((model, name))
-                tolerance = 0.551 if name == "battery" else TOLERANCES.get(family, 0.0101)
-                if not agree(theirs[name], entry["value"], tolerance):
-                    faults[model, name] = (theirs[name], entry["value"], packet.line())
-        assert given, family
-        for model, names in sorted(given.items()):
-            unchecked = {name for name in names if (model, name) not in compared}
-            if unchecked:
-                faults[model] = unchecked
-            readings = ", ".join(f"`{name}`" for name in sorted(names))
-            rows.append(f"| {model[0]} | `{model[1]}` | {readings} | {library} {version(library)} |\n")
+            compared.add((model, name))
+            assert name not in UNITS or entry["unit"] == UNITS[name], (model, name)
+            tolerance = 0.551 if name == "battery" else TOLERANCES.get(family, 0.0101)
+            if not agree(theirs[name], entry["value"], tolerance):
+                faults[model, name] = (theirs[name], entry["value"], packet.line())
+    assert given, family
     assert not faults, "\n".join(map(str, faults.items()))
-    text = HEAD + "".join(sorted(rows, key=str.lower))
-    if os.environ.get("UPDATE_DOCS"):
-        LIST.write_text(text, encoding="utf-8")
-    assert LIST.read_text(encoding="utf-8") == text, "run this test with UPDATE_DOCS=1"
+    assert {(model, name) for model, names in given.items() for name in names} == compared
+    return given
+
+
+def larger_families(decode):  # noqa: F811
+    """Returns the rows of the families that test_ble_decode.py compares, from the packets that it uses."""
+    rows = []
+    for family in ["bthome", "xiaomi", "govee", "ruuvi", "inkbird", "thermopro", "qingping"]:
+        rng = Random(1)
+        answers = decode(getattr(ble_packets, family)(rng).line() for _ in range(PACKETS))
+        library = "ruuvitag-ble" if family == "ruuvi" else f"{family}-ble"
+        check = f"{library} {version(library)}"
+        if family in ("bthome", "xiaomi", "qingping"):
+            # These packets name their own contents, so one decoder serves all models.
+            if family == "xiaomi":
+                answers = decode(
+                    {"service_data": {"fe95": f"0050{id & 255:02x}{id >> 8:02x}00"}} for id in DEVICE_TYPES
+                )
+                check += ", on most objects but not those of locks"
+            known = [answer for answer in answers if "model" in answer]
+            models = sorted({answer["model"] for answer in known})
+            maker = models[0].split()[0]
+            names = ", ".join(model.removeprefix(f"{maker} ") for model in models)
+            rows.append((f"{maker} {names}", f"`{known[0]['format']}`", "whatever the model sends", check))
+            continue
+        given = {}
+        for answer in answers:
+            given.setdefault((answer["model"], answer["format"]), set()).update(answer["readings"])
+        rows += [(model, f"`{format}`", code_names(names), check) for (model, format), names in given.items()]
+    return rows
+
+
+RECORDED = "packets from other projects' tests only"
+# These formats have no current library on PyPI. Each has its models, and what it was checked against.
+OTHER_FORMATS = {
+    "atc1441": ("Xiaomi thermometers with ATC1441 firmware", RECORDED),
+    "eddystone": ("Eddystone beacons", "our own packets only"),
+    "holyiot": ("HolyIOT tracker", RECORDED),
+    "ibeacon": ("iBeacons", RECORDED),
+    "kkm": ("KKM K6", RECORDED),
+    "mocreo": ("MOCREO MS1, MS2, MS3, ST5, ST6, ST8, ST9, ST10, SW2", RECORDED),
+    "pvvx": ("Xiaomi thermometers with pvvx firmware", RECORDED),
+    "teltonika_eye": ("Teltonika EYE", RECORDED),
+}
+
+
+def other_formats(decode, listed):  # noqa: F811
+    """Returns a row for each format that the fuzzer has a seed for and that is not listed yet."""
+    lines = []
+    for seed in SEEDS.read_text(encoding="utf-8").splitlines():
+        line = {"service_data": {}, "manufacturer_data": {}, "service_uuids": []}
+        for packet in seed.split(";"):
+            kind, id, name, data = (part.strip() for part in packet.split("|"))
+            line["local_name"] = name
+            if kind == "service":
+                line["service_uuids"].append(id)
+                line["service_data"][id] = data.replace(" ", "")
+            else:
+                line["manufacturer_data"][f"0x{id}"] = data.replace(" ", "")
+        lines.append(line)
+    given = {}
+    for answer in decode(lines):
+        if "format" in answer and f"`{answer['format']}`" not in listed:
+            given.setdefault(answer["format"], set()).update(answer["readings"])
+    assert set(given) == set(OTHER_FORMATS)
+    return [
+        (models, f"`{format}`", code_names(given[format]), check) for format, (models, check) in OTHER_FORMATS.items()
+    ]
 
 
 # These are what a household reads. The libraries also give counters, settings and guesses, which a case need not have.

@@ -9,6 +9,7 @@ pub const BUTTON: &str = "button";
 pub const CONTACT: &str = "contact_sensor";
 pub const MOTION: &str = "motion_sensor";
 pub const THERMOMETER: &str = "thermometer";
+pub const TOOTHBRUSH: &str = "toothbrush";
 
 /// Each row has a device type, and the names of the readings and events that suggest it. The most telling come first.
 const CLUES: &[(&str, &[&str])] = &[

@@ -30,7 +30,7 @@ use crc::{CRC_32_ISCSI, Crc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use self::kind::{AIR, BUTTON, CONTACT, MOTION, THERMOMETER};
+use self::kind::{AIR, BUTTON, CONTACT, MOTION, THERMOMETER, TOOTHBRUSH};
 pub use self::{
     kind::{SENSOR, infer_kind},
     switchbot::complete,
@@ -75,9 +75,9 @@ fn find_by_service<'a>(advertisement: &Advertisement, service: u16, data: &'a [u
         0x181b => scales::mi_body_scale(data),
         0x181d => scales::mi_scale(data),
         0x2a6e => tags::ela(advertisement, data),
-        0x5242 => tags::holyiot(data),
+        0x5242 => tags::holyiot(advertisement, data),
         0xaa20..=0xaa22 => thermometers::relsib(advertisement, data),
-        0xf51c | 0xf525 => thermometers::jaalee(data),
+        0xf51c | 0xf525 => thermometers::jaalee(advertisement, data),
         0xfd50 => plants::hhcc(data),
         _ => None,
     }

@@ -1,13 +1,13 @@
 //! Oral-B toothbrushes, with the layout that oralb-ble has found.
 
-use super::{Field, Frame, Input, Outcome, Packet, Type::*, bit, bytes_at, lookup, word};
+use super::{Field, Frame, Input, Outcome, Packet, TOOTHBRUSH, Type::*, bit, bytes_at, lookup, word};
 
 pub fn find(data: &[u8]) -> Option<Frame<'_>> {
     if !matches!(data.len(), 9 | 11) {
         return None;
     }
     // A brush falls silent without saying that it has stopped, so its readings must not outlast its packets.
-    Some(Frame::periodic("oralb", describe(data[1]).0, "toothbrush", data, decode))
+    Some(Frame::periodic("oralb", describe(data[1]).0, TOOTHBRUSH, data, decode))
 }
 
 const SMART_MODES: &[&str] =

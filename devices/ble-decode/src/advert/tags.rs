@@ -77,8 +77,8 @@ pub fn kkm(data: &[u8]) -> Option<Frame<'_>> {
     is_one.then(|| Frame::new("kkm", "KKM K6", THERMOMETER, data, decoder))
 }
 
-pub fn holyiot(data: &[u8]) -> Option<Frame<'_>> {
-    let is_one = data.len() == 13 && data[0] == 0x41;
+pub fn holyiot<'a>(advertisement: &Advertisement, data: &'a [u8]) -> Option<Frame<'a>> {
+    let is_one = data.len() == 13 && data[0] == 0x41 && advertisement.address.is_none_or(|own| own == data[2..8]);
     is_one.then(|| Frame::new("holyiot", "HolyIOT tracker", SENSOR, data, decode_holyiot))
 }
 

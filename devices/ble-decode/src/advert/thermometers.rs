@@ -3,7 +3,7 @@
 
 use super::{
     AIR, Advertisement, Decoder, Field, Frame, Input, Outcome, Packet, Role, THERMOMETER, Type::*, battery, bit,
-    bytes_at, estimate_battery, humidity, put_rounded, temperature, voltage,
+    bytes_at, estimate_battery, humidity, put_rounded, reversed, temperature, voltage,
 };
 use crate::uuid16;
 
@@ -120,9 +120,10 @@ fn decode_moat(input: &Input, packet: &mut Packet) -> Outcome {
 }
 
 /// Recognises the service data of a Jaalee JHT, which has the battery and the address before the readings.
-pub fn jaalee(data: &[u8]) -> Option<Frame<'_>> {
+pub fn jaalee<'a>(advertisement: &Advertisement, data: &'a [u8]) -> Option<Frame<'a>> {
     let decoder: Decoder = |input, packet| decode_jaalee(input.data, input.data.len() - 4, 0, packet);
-    matches!(data.len(), 11 | 12).then(|| Frame::new("jaalee", "Jaalee JHT", THERMOMETER, data, decoder))
+    let is_one = matches!(data.len(), 11 | 12) && advertisement.address.is_none_or(|own| reversed(own) == data[1..7]);
+    is_one.then(|| Frame::new("jaalee", "Jaalee JHT", THERMOMETER, data, decoder))
 }
 
 /// Recognises the iBeacon of a Jaalee JHT, which has the readings in place of its two numbers.

@@ -36,12 +36,21 @@ pub fn hub(input: &Input, packet: &mut Packet) -> Outcome {
 }
 
 pub fn hub_2(input: &Input, packet: &mut Packet) -> Outcome {
+    const LUX: &[u16] =
+        &[0, 10, 20, 30, 40, 50, 60, 70, 80, 90, 105, 205, 317, 416, 510, 610, 707, 801, 897, 1023, 1091];
     put_state(&[light_level(12, 0x1f)], input, packet)?;
+    estimate_illuminance(LUX, &mut packet.decoded);
     hub(input, packet)
 }
 
 pub fn hub_3(input: &Input, packet: &mut Packet) -> Outcome {
     put_state(&[light_level(12, 0x0f), bit("motion", 16, 0x80)], input, packet)?;
+    estimate_illuminance(&[0, 50, 90, 205, 317, 510, 610, 707, 801, 1023], &mut packet.decoded);
+    hub(input, packet)
+}
+
+pub fn hub_4(input: &Input, packet: &mut Packet) -> Outcome {
+    put_state(&[light_level(12, 0x1f), bit("motion", 16, 0x80)], input, packet)?;
     hub(input, packet)
 }
 
@@ -149,6 +158,11 @@ pub fn lock_pro(input: &Input, packet: &mut Packet) -> Outcome {
     put_state(&fields, input, packet)
 }
 
+pub fn lock_nano(input: &Input, packet: &mut Packet) -> Outcome {
+    bolt(0x78, input, &mut packet.decoded);
+    put_state(&[percent("battery", 9), bit("left_unlocked", 10, 0x40)], input, packet)
+}
+
 pub fn blind_tilt(input: &Input, packet: &mut Packet) -> Outcome {
     let fields = [percent("tilt", 8), bit("moving", 8, 0x80), bit("calibrated", 7, 0x01), light_level(9, 0xf0)];
     put_state(&fields, input, packet)?;
@@ -228,6 +242,14 @@ pub fn standing_fan(input: &Input, packet: &mut Packet) -> Outcome {
     fan(FAN_MODES, input, packet)
 }
 
+pub fn circulator_fan_pro(input: &Input, packet: &mut Packet) -> Outcome {
+    const MODES: &[&str] = &["", "normal", "natural", "sleep", "hurricane"];
+    let Some(&[_, status, _]) = state(input).get(7..10) else { return Ok(()) };
+    packet.decoded.set("mode", word(MODES, (status >> 4) & 0x07), "");
+    put_state(&[bit("power_on", 8, 0x80), bit("oscillating", 8, 0x03), percent("fan_speed", 9)], input, packet)?;
+    rechargeable(input, packet)
+}
+
 fn fan(modes: &[&'static str], input: &Input, packet: &mut Packet) -> Outcome {
     let Some(&[status, ..]) = state(input).get(7..10) else { return Ok(()) };
     packet.decoded.set("mode", word(modes, (status >> 4) & 0x07), "");
@@ -281,6 +303,13 @@ fn bolt(mask: u8, input: &Input, decoded: &mut Decoded) {
     // Between its two ends, a bolt is neither.
     decoded.set("unlocked", (code <= 1).then_some(code == 1), "");
     decoded.set("calibrated", status & 0x80 != 0, "");
+}
+
+/// Adds the illuminance that SwitchBot gives for a hub's light level. `lux` starts with that of level 1.
+fn estimate_illuminance(lux: &[u16], decoded: &mut Decoded) {
+    let Some(level) = decoded.reading("light_level").and_then(|reading| reading.value.as_u64()) else { return };
+    let illuminance = (level as usize).checked_sub(1).and_then(|index| lux.get(index));
+    decoded.set("illuminance", illuminance.copied(), "lx");
 }
 
 fn climate(data: Option<&[u8]>, decoded: &mut Decoded) {

@@ -57,6 +57,7 @@ pub fn by_letter(letter: u8) -> Option<Model> {
 pub fn by_number(number: u32) -> Option<Model> {
     let model: Model = match number {
         0x10_b940 => ("Hub 3", THERMOMETER, hub_3),
+        0x12_8248 => ("Hub 4", THERMOMETER, hub_4),
         0x10_53b0 => ("Weather Station", THERMOMETER, weather_station),
         0x10_f3d8 => ("Climate Panel", THERMOMETER, climate_panel),
         0x11_3640 => ("Radiator Thermostat", "thermostat", thermostat),
@@ -64,6 +65,9 @@ pub fn by_number(number: u32) -> Option<Model> {
         0x11_0378 => ("Keypad Vision", "keypad", keypad_vision),
         0x11_5198 => ("Keypad Vision Pro", "keypad", keypad_vision),
         0x12_43c8 => ("Plug Mini (IT)", "plug", relay),
+        0x12_18d0 => ("Outdoor Plug (EU)", "plug", relay),
+        0x12_2488 => ("Lock Nano", "lock", lock_nano),
+        0x12_1100 => ("UWB Lock", "lock", lock_pro),
         0x10_a5b8 => ("Lock Ultra", "lock", lock_pro),
         0x11_9fb8 => ("Lock Ultra Max", "lock", lock_pro),
         0x10_ff90 => ("Lock Pro Wifi", "lock", lock_pro),
@@ -80,9 +84,12 @@ pub fn by_number(number: u32) -> Option<Model> {
         0x11_bb10 => ("RGBICWW Ceiling Light", "light", double_light),
         0x11_22b8 => ("Candle Warmer Lamp", "light", light),
         0x11_0760 => ("Standing Fan", "fan", standing_fan),
+        0x11_b340 => ("Circulator Fan Pro", "fan", circulator_fan_pro),
         0x10_e050 => ("S20 Vacuum", "vacuum", vacuum),
         0x10_fba8 => ("K11+ Vacuum", "vacuum", vacuum),
         0x11_3e10 => ("Art Frame", "display", rechargeable),
+        0x11_f1c0 => ("Art Frame 2", "display", rechargeable),
+        0x12_95d0 => ("E Ink Photo Magnet", "display", rechargeable),
         _ => return None,
     };
     Some(model)

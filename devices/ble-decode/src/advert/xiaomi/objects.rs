@@ -19,7 +19,7 @@ pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) -> Outcome
             light(product, u32::from_le_bytes([a, b, c, 0]), out);
         }
         (0x0010, &[state, ref rest @ ..]) => {
-            out.set("toothbrush", state == 0, "");
+            out.set("brushing", state == 0, "");
             if let Some(&number) = rest.first() {
                 out.set(if state == 0 { "counter" } else { "score" }, number, "");
             }
@@ -29,6 +29,8 @@ pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) -> Outcome
             out.set("humidity", u16::from_le_bytes([a, b]) / 10, "%");
         }
         (0x1007, &[a, b, c]) => light(product, u32::from_le_bytes([a, b, c, 0]), out),
+        (0x100e, &[state]) if product == 0x0380 => out.set("unlocked", state & 0x01 == 0, ""),
+        (0x100f, &[state]) if product == 0x09b0 => out.set("door", state == 1, ""),
         // These count the seconds since the last motion. The sensors send a small number along with the motion itself.
         (0x1017, &[a, b, c, d]) => out.set("motion", u32::from_le_bytes([a, b, c, d]) <= 30, ""),
         (0x4818, &[a, b]) => out.set("motion", u16::from_le_bytes([a, b]) <= 30, ""),
@@ -43,7 +45,7 @@ pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) -> Outcome
         (0x1019, &[2]) | (0x4a1a, &[1]) => set_all(&["opening", "door_left_open"], true, out),
         (0x4a0f, &[1]) => set_all(&["opening", "device_forcibly_removed"], true, out),
         (0x3003, &[state @ 0..=1, _, _, _, _, ref rest @ ..]) => {
-            out.set("toothbrush", state == 0, "");
+            out.set("brushing", state == 0, "");
             if let &[score] = rest {
                 out.set("score", score, "");
             }
@@ -59,6 +61,9 @@ pub fn decode(product: u16, id: u16, value: &[u8], out: &mut Decoded) -> Outcome
             out.set(if state < 2 { "wet" } else { "top_splash" }, state % 2 == 0, "");
         }
         (0x5413, &[state]) if product == 0x6a0f => out.set("occupancy_close_range", state != 0, ""),
+        (0x5422, &[state @ 0..=2]) => out.set("battery_charging", state == 0, ""),
+        (0x5810, &[state @ 0..=1]) => out.set("asleep", state == 0, ""),
+        (0x6461, &[state @ 0..=1]) => out.set("wearing", state == 0, ""),
         (0x4e16, &[profile, a, b, c, d, _, _, _, _]) if [a, b, c, d] != [0; 4] => {
             out.set("mass", f64::from(u32::from_le_bytes([a, b, c, d])) / 100.0, "kg");
             out.set("profile_id", profile, "");

@@ -1,6 +1,6 @@
 //! MiBeacon product ids, as collected by xiaomi-ble.
 
-use crate::advert::{AIR, BUTTON, CONTACT, MOTION, THERMOMETER, lookup};
+use crate::advert::{AIR, BUTTON, CONTACT, MOTION, THERMOMETER, TOOTHBRUSH, lookup};
 
 /// Returns the model and its device type. Wristbands are left out, since they belong to people who walk past.
 pub fn describe(product: u16) -> Option<(&'static str, &'static str)> {
@@ -52,14 +52,17 @@ const KINDS: &[(&str, &[(u16, &str)])] = &[
     ("lock", &[
         (0x0380, "DSL-C08"), (0x04e9, "MJZNMSQ01YD"), (0x0599, "MJZNMS03LM"), (0x069e, "ZNMS16LM"),
         (0x069f, "ZNMS17LM"), (0x0784, "XMZNMS04LM"), (0x098c, "XMZNMST02YD"), (0x0e39, "XMZNMS08LM"),
-        (0x11c2, "Lockin-SV40"),
+        (0x09b0, "Safe Box"), (0x11c2, "Lockin-SV40"),
     ]),
     ("scale", &[
         (0x30d9, "MJTZC01YM"), (0x3bd5, "MJTZC01YM"), (0x45c9, "MJTZC02YM"), (0x48cf, "MJTZC01YM"),
         (0x4b05, "MJTZC03YM"), (0x4c04, "MJTZC02YM"), (0x4dcb, "MJTZC02YM"), (0x4fc2, "MJTZC01YM"),
     ]),
+    (TOOTHBRUSH, &[
+        (0x0489, "M1S-T500"), (0x0806, "T700"), (0x1790, "T700"),
+    ]),
     ("appliance", &[
         (0x0083, "YM-K1501"), (0x0113, "YM-K1501EU"), (0x040a, "WX08ZM"), (0x045c, "V-SK152"),
-        (0x0489, "M1S-T500"), (0x0806, "T700"), (0x0de7, "SU001-T"), (0x1790, "T700"),
+        (0x0de7, "SU001-T"),
     ]),
 ];
