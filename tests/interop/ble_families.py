@@ -186,6 +186,8 @@ def victron(rng: Random) -> Packet:
 def tags(rng: Random) -> Packet:
     parasite = bytes([0x21, 0]) + _pack(rng, ">HhHH6xH", 3300, 6000, 65535, 65535, 65535)
     climate = struct.pack("<xB4xHH12x", rng.randint(1, 15) << 4, rng.randint(2000, 10000), rng.randint(1000, 13000))
+    address = rng.randbytes(6)
+    jinou = _pack(rng, "BxBBB", 9, 99, 9, 100) + address
     ruuvi = bytes([rng.choice([2, 4])]) + _pack(rng, ">BBBH", 200, 255, 99, 65535)
     choices = [
         _service(rng, 0x181A, parasite),
@@ -194,6 +196,8 @@ def tags(rng: Random) -> Packet:
         _service(rng, 0xFEAA, b"\x10\0\x03ruu.vi/#" + urlsafe_b64encode(ruuvi)),
         _service(rng, 0xAA20, _pack(rng, "<4xHHH3xB8x", 6000, 10000, 5000, 100), "ECo"),
         _company(rng, 0xACC0, b"\x80" + _pack(rng, "<Hh", 100, 60) + bytes([rng.randrange(2)]) + bytes(9)),
+        _company(rng, 0x06E8, b"\1\n\n" + _pack(rng, "<4xhHH3x", 6000, 10000, 5000)),
+        Packet(address, "", {}, {rng.randrange(2) | rng.randrange(60) << 8: jinou}, [0xAA20]),
         _company(rng, 0x9B90, climate),
         _company(rng, 0x8290, _pack(rng, "<HIHB2x", 500, 10**7, 16383, 255)),
     ]

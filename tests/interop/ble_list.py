@@ -1,4 +1,4 @@
-"""Keeps the list of supported BLE devices current. Each of its sections belongs to the test that checks those devices."""
+"""Keeps the list of supported BLE devices current. Each section belongs to the test that checks its devices."""
 
 import os
 import re

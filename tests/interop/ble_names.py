@@ -14,11 +14,12 @@ NAMES = {
         """weight=mass non_stabilized_weight=live_mass non_stabilized_mass=live_mass mass_non_stabilized=live_mass
         co2=carbon_dioxide battery_percent=battery battery_voltage=voltage water_leak=wet gravity=specific_gravity
         bed_occupancy=occupancy toothbrush=brushing
-        magnetic_field_detected=magnet_detected movement_counter=movement_count"""
+        magnetic_field_detected=magnet_detected"""
     ),
     "aranet": _pairs(
         "interval=measurement_interval radon_concentration=radon radiation_rate=dose_rate radiation_total=dose"
     ),
+    "atc": _pairs("opening=reed_switch"),
     "chefiq": _pairs("meat_temperature=food_temperature")
     | {f"probe_tip_{n}_temperature": f"tip_temperature_{n}" for n in range(1, 5)}
     | {f"temperature_probe_{n}": f"tip_temperature_{n}" for n in range(1, 5)},

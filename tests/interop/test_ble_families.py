@@ -99,8 +99,15 @@ def ask_bleparser(packet):
     entries = packet.services | packet.companies
     kind = 0x16 if packet.services else 0xFF
     sent = b"".join(struct.pack("<BBH", len(data) + 3, kind, id) + data for id, data in entries.items())
-    names = {0x181A: "bparasite", 0xAA20: "relsib", 0xACC0: "acconeer", 0x2A6E: "teltonika", 0xFEAA: "ruuvitag"}
-    name = names.get(min(entries), "inode")
+    names = {
+        0x181A: "bparasite",
+        0xAA20: "relsib",
+        0xACC0: "acconeer",
+        0x2A6E: "teltonika",
+        0xFEAA: "ruuvitag",
+        0x06E8: "almendo",
+    }
+    name = names.get(min(entries), "jinou" if packet.uuids else "inode")
     parse = getattr(import_module(f"bleparser.{name}"), f"parse_{name}")
     state = import_module("bleparser").BleParser()
     local_name = [packet.name] if name == "teltonika" else []
@@ -173,16 +180,18 @@ def larger_families(decode):  # noqa: F811
 
 
 RECORDED = "packets from other projects' tests only"
+ONCE = "ble_monitor at 5690220, once; the tests do not repeat that"
 # These formats have no current library on PyPI. Each has its models, and what it was checked against.
 OTHER_FORMATS = {
     "atc1441": ("Xiaomi thermometers with ATC1441 firmware", RECORDED),
+    "blustream": ("Blustream", ONCE),
     "eddystone": ("Eddystone beacons", "our own packets only"),
-    "holyiot": ("HolyIOT tracker", RECORDED),
+    "holyiot": ("HolyIOT tracker", ONCE),
     "ibeacon": ("iBeacons", RECORDED),
-    "kkm": ("KKM K6", RECORDED),
-    "mocreo": ("MOCREO MS1, MS2, MS3, ST5, ST6, ST8, ST9, ST10, SW2", RECORDED),
+    "kkm": ("KKM K6", ONCE),
+    "mocreo": ("MOCREO MS1, MS2, MS3, ST5, ST6, ST8, ST9, ST10, SW2", ONCE),
     "pvvx": ("Xiaomi thermometers with pvvx firmware", RECORDED),
-    "teltonika_eye": ("Teltonika EYE", RECORDED),
+    "teltonika_eye": ("Teltonika EYE", ONCE),
 }
 
 
@@ -211,49 +220,12 @@ def other_formats(decode, listed):  # noqa: F811
 
 
 # These are what a household reads. The libraries also give counters, settings and guesses, which a case need not have.
-MAIN = set(
-    [
-        "temperature",
-        "humidity",
-        "pressure",
-        "battery",
-        "voltage",
-        "current",
-        "power",
-        "energy",
-        "carbon_dioxide",
-        "pm25",
-        "pm10",
-        "illuminance",
-        "moisture",
-        "conductivity",
-        "mass",
-        "impedance",
-        "motion",
-        "occupancy",
-        "opening",
-        "door",
-        "wet",
-        "lock_state",
-        "power_on",
-        "brightness",
-        "position",
-        "tilt",
-        "brushing",
-        "brushing_time",
-        "state",
-        "specific_gravity",
-        "propane_level",
-        "state_of_charge",
-        "food_temperature",
-        "radon",
-        "dose_rate",
-        "heart_rate",
-        "volume_dispensed",
-        "button",
-        "major",
-    ]
-)
+MAIN = """
+temperature humidity pressure battery voltage current power energy carbon_dioxide pm25 pm10 illuminance moisture
+conductivity mass impedance motion occupancy opening door wet lock_state power_on brightness position tilt brushing
+brushing_time state specific_gravity propane_level state_of_charge food_temperature radon dose_rate heart_rate
+volume_dispensed button major
+""".split()  # noqa: SIM905
 
 
 @pytest.mark.ble_breadth

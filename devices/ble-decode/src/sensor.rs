@@ -10,7 +10,7 @@ use crate::{
 
 /// Returns what an advertisement says about its sender. It allocates nothing for one of an unknown format.
 pub fn recognise(advertisement: &Advertisement) -> Option<Identity> {
-    advert::frames(advertisement).min_by_key(|frame| frame.role).map(|frame| frame.identity)
+    advert::frames(advertisement).into_iter().min_by_key(|frame| frame.role).map(|frame| frame.identity)
 }
 
 /// A sensor decodes the advertisements of one peripheral.
@@ -65,7 +65,7 @@ impl Sensor {
     /// memory outlives the process.
     pub fn decode(&mut self, advertisement: &Advertisement, now: SystemTime) -> Option<SensorReport> {
         let advertisement = &*advert::complete(advertisement, &mut self.memory.model_bytes);
-        let mut frames: Vec<Frame> = advert::frames(advertisement).collect();
+        let mut frames = advert::frames(advertisement);
         let role = frames.iter().map(|frame| frame.role).min()?;
         if advertisement.address.is_none()
             && let Some(stated) = frames.iter().find_map(|frame| frame.address)

@@ -39,60 +39,64 @@ use crate::{Advertisement, DecodeError, Decoded, Field, Identity, Type, number::
 
 /// Returns the entries of an advertisement that are of a known format, with the preferred format first.
 ///
-/// Firmware that can send several formats leaves the earlier ones in the system's list, so the newer format leads.
-pub fn frames(advertisement: &Advertisement) -> impl Iterator<Item = Frame<'_>> {
-    let service = |id: u16, find: for<'a> fn(&Advertisement, &'a [u8]) -> Option<Frame<'a>>| {
-        let data = advertisement.service_data.get(&uuid16(id))?;
-        Some(Frame { id, ..find(advertisement, data)? })
-    };
-    let services = [
-        service(0xfcd2, bthome::find),
-        service(0x181c, |_, data| bthome::find_v1(data)),
-        service(0x181e, |_, data| bthome::find_encrypted_v1(data)),
-        service(0x181a, |_, data| atc::find(data).or_else(|| plants::b_parasite(data))),
-        service(0xfdcd, |_, data| qingping::find(data)),
-        service(0xfe95, |_, data| xiaomi::find(data)),
-        switchbot::service_data(advertisement).and_then(switchbot::find),
-    ];
-    let other_services = advertisement.service_data.iter().filter_map(|(&uuid, data)| {
-        let id = short_uuid(uuid)?;
-        Some(Frame { id, ..find_by_service(advertisement, id, data)? })
-    });
-    let companies = advertisement.manufacturer_data.iter().filter_map(|(&id, data)| {
-        let frame = find_by_company(advertisement, id, data)?;
-        Some(Frame { id, ..frame })
-    });
-    let eddystone = service(0xfeaa, |_, data| {
-        ruuvi::find_url(data).or_else(|| tags::kkm(data)).or_else(|| beacon::eddystone(data))
-    });
-    services.into_iter().flatten().chain(other_services).chain(companies).chain(eddystone)
+/// Each entry is looked up by its id, so a further format costs the others nothing.
+pub fn frames(advertisement: &Advertisement) -> Vec<Frame<'_>> {
+    let mut frames = Vec::new();
+    let mut eddystone = None;
+    for (&uuid, data) in &advertisement.service_data {
+        let Some(id) = short_uuid(uuid) else { continue };
+        let Some(frame) = find_by_service(advertisement, id, data) else { continue };
+        if id == EDDYSTONE {
+            eddystone = Some(Frame { id, ..frame });
+        } else {
+            frames.push(Frame { id, ..frame });
+        }
+    }
+    frames.sort_by_key(|frame| PREFERRED.iter().position(|&id| id == frame.id).unwrap_or(PREFERRED.len()));
+    for (&id, data) in &advertisement.manufacturer_data {
+        if let Some(frame) = find_by_company(advertisement, id, data) {
+            frames.push(Frame { id, ..frame });
+        }
+    }
+    // Sensors send Eddystone beside their own format, so it comes last.
+    if let Some(frame) = eddystone {
+        frames.push(frame);
+    }
+    frames
 }
 
-/// Recognises one entry of service data, in a format that no sensor sends beside another.
+/// Firmware that can send several formats leaves the earlier ones in the system's list, so the newer format leads.
+const PREFERRED: &[u16] = &[0xfcd2, 0x181c, 0x181e, 0x181a, 0xfdcd, 0xfe95];
+const EDDYSTONE: u16 = 0xfeaa;
+
+/// Recognises one entry of service data.
 fn find_by_service<'a>(advertisement: &Advertisement, service: u16, data: &'a [u8]) -> Option<Frame<'a>> {
     match service {
+        0x0d00 if !advertisement.service_data.contains_key(&uuid16(0xfd3d)) => switchbot::find(data),
         0x1000 => thermometers::moat(advertisement, data),
+        0x181a => atc::find(data).or_else(|| plants::b_parasite(data)),
         0x181b => scales::mi_body_scale(data),
+        0x181c => bthome::find_v1(data),
         0x181d => scales::mi_scale(data),
+        0x181e => bthome::find_encrypted_v1(data),
         0x2a6e => tags::ela(advertisement, data),
         0x5242 => tags::holyiot(advertisement, data),
         0xaa20..=0xaa22 => thermometers::relsib(advertisement, data),
         0xf51c | 0xf525 => thermometers::jaalee(advertisement, data),
+        0xfcd2 => bthome::find(advertisement, data),
+        0xfd3d => switchbot::find(data),
         0xfd50 => plants::hhcc(data),
+        0xfdcd => qingping::find(data),
+        0xfe95 => xiaomi::find(data),
+        EDDYSTONE => ruuvi::find_url(data).or_else(|| tags::kkm(data)).or_else(|| beacon::eddystone(data)),
         _ => None,
     }
 }
 
 /// Recognises one entry of manufacturer data.
 fn find_by_company<'a>(advertisement: &Advertisement, company: u16, data: &'a [u8]) -> Option<Frame<'a>> {
-    // These come first because they put readings where the company id belongs, so it can be anyone's.
-    let by_name = inkbird::find(advertisement, company, data)
-        .or_else(|| thermopro::find(advertisement, data))
-        .or_else(|| sensorpush::find(advertisement, company, data))
-        .or_else(|| thermometers::mocreo(advertisement, company, data))
-        .or_else(|| scales::okok(advertisement, company, data));
-    if by_name.is_some() {
-        return by_name;
+    if let Some(frame) = find_by_length(advertisement, company, data) {
+        return Some(frame);
     }
     let by_company = match company {
         0x004c => {
@@ -103,19 +107,36 @@ fn find_by_company<'a>(advertisement: &Advertisement, company: u16, data: &'a [u
         0x0059 => mopeka::find(advertisement, data),
         0x00dc => oralb::find(data),
         0x0133 => thermometers::bluemaestro(data),
+        0x0194 => thermometers::blustream(data),
         0x02e1 => victron::find(data),
         0x05cd => kitchen::chef_iq(advertisement, data),
         0x06d5 => thermometers::sensirion(data),
+        0x06e8 => thermometers::almendo(data),
         0x0702 => aranet::find(data),
         0x089a => tags::teltonika_eye(data),
         0x4152 => kitchen::rapt(data),
+        0x8290..=0x82af | 0x9b90..=0x9baf => tags::inode(company, data),
         0xaa55 => thermometers::sensorpro(data),
         0xacc0 => tags::acconeer(data),
         0xffff => kitchen::kegtron(data),
         _ => None,
     };
     // Govee's meat thermometers have a part of their address there.
-    by_company.or_else(|| govee::find(advertisement, company, data)).or_else(|| tags::inode(company, data))
+    by_company.or_else(|| govee::find(advertisement, company, data))
+}
+
+/// Recognises the formats that put readings where the company id belongs, so that it can be anyone's.
+fn find_by_length<'a>(advertisement: &Advertisement, company: u16, data: &'a [u8]) -> Option<Frame<'a>> {
+    if let Some(frame) = inkbird::find(advertisement, company, data).or_else(|| thermopro::find(advertisement, data)) {
+        return Some(frame);
+    }
+    match data.len() {
+        2..=5 => sensorpush::find(advertisement, company, data),
+        11 => thermometers::jinou(advertisement, company, data),
+        13 => scales::okok(advertisement, company, data),
+        16 => thermometers::mocreo(advertisement, company, data),
+        _ => None,
+    }
 }
 
 /// This makes the fingerprints of frames, packets and layouts. Some are stored, so it must not change.

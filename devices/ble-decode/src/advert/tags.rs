@@ -39,7 +39,7 @@ fn decode_eye(input: &Input, packet: &mut Packet) -> Outcome {
     const PARTS: &[(u8, usize, &[Field])] = &[
         (0x01, 2, &[temperature(0, 0.01).big_endian()]),
         (0x02, 1, &[PERCENT_HUMIDITY]),
-        (0x10, 2, &[bit("moving", 0, 0x80), Field::new("movement_count", 0, U16, "").big_endian().mask(0x7fff)]),
+        (0x10, 2, &[bit("moving", 0, 0x80), Field::new("movement_counter", 0, U16, "").big_endian().mask(0x7fff)]),
         (0x20, 3, &[Field::new("pitch", 0, I8, "°"), Field::new("roll", 1, I16, "°").big_endian()]),
         (0x80, 1, &[Field::new("voltage", 0, U8, "V").scale(0.01).plus(2.0)]),
     ];

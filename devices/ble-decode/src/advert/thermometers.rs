@@ -189,6 +189,39 @@ fn decode_relsib(input: &Input, packet: &mut Packet) -> Outcome {
     packet.decoded.put_fields(FIELDS, &input.data[4..])
 }
 
+/// Recognises a bluSensor Mini, which estimates its carbon dioxide from other gases.
+pub fn almendo(data: &[u8]) -> Option<Frame<'_>> {
+    const FIELDS: &[Field] =
+        &[temperature(7, 0.01), humidity(9, 0.01).within(0.0, 100.0), Field::new("carbon_dioxide", 11, U16, "ppm")];
+    let decoder: Decoder = |input, packet| packet.decoded.put_fields(FIELDS, input.data);
+    let is_one = data.len() == 16 && matches!(data, [1, _, 0x0a, ..]);
+    is_one.then(|| Frame::new("almendo", "Almendo bluSensor Mini", AIR, data, decoder))
+}
+
+/// Recognises a Jinou. It begins in the company id, and sends each reading as a whole number and its tenths.
+pub fn jinou<'a>(advertisement: &Advertisement, company: u16, data: &'a [u8]) -> Option<Frame<'a>> {
+    let is_one = data.len() == 11
+        && company & 0xff <= 1
+        && matches!(data, [0..=9, _, 0..=100, 0..=9, ..])
+        && advertisement.service_uuids.contains(&uuid16(0xaa20))
+        && advertisement.address.is_none_or(|own| own == data[5..]);
+    is_one.then(|| Frame::new("jinou", "Jinou BEC07-5", THERMOMETER, data, decode_jinou))
+}
+
+fn decode_jinou(input: &Input, packet: &mut Packet) -> Outcome {
+    let [is_negative, degrees, degree_tenths, _, percent, percent_tenths] = bytes_at(&input.with_id(), 0)?;
+    let number = |whole: u8, tenths: u8| f64::from(whole) + f64::from(tenths) / 10.0;
+    let sign = if is_negative == 1 { -1.0 } else { 1.0 };
+    put_climate(sign * number(degrees, degree_tenths), number(percent, percent_tenths), packet);
+    Ok(())
+}
+
+pub fn blustream(data: &[u8]) -> Option<Frame<'_>> {
+    const FIELDS: &[Field] = &[temperature(7, 0.01).big_endian(), humidity(5, 0.01).big_endian().within(0.0, 100.0)];
+    let decoder: Decoder = |input, packet| packet.decoded.put_fields(FIELDS, input.data);
+    (data.len() == 9).then(|| Frame::new("blustream", "Blustream", THERMOMETER, data, decoder))
+}
+
 /// Adds the readings of a Silicon Labs Si7021 or its like, from fractions of its full scale.
 pub fn put_si7021(temperature: f64, humidity: f64, packet: &mut Packet) {
     put_climate(temperature * 175.72 - 46.85, humidity * 125.0 - 6.0, packet);

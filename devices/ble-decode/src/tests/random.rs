@@ -29,6 +29,9 @@ const MARKED: &[(bool, u16, &str, &str)] = &[
     (true, 0xfd50, "", "20 00c8 000100 50 0100"),
     (false, 0x00dc, "", "06326b0332010501021004"),
     (false, 0x0010, "", "0000 554433221102 b80b 5001 0003 00000000"),
+    (false, 0x0194, "", "01 000000 00 1000 0800"),
+    (false, 0x06e8, "", "010a0a 00000000 0008 0010 0002 0001 01"),
+    (false, 0x1400, "", "05 00 30 02 50 021122334455"),
     (false, 0x0059, "", "03 60 3c 00c2 0000000000"),
     (false, 0x0133, "", "17 50 00000000 00c8 01f4 0064 0000"),
     (false, 0x02e1, "", "100242a001 0100 00 000000000000000000000000"),
@@ -75,7 +78,11 @@ fn damaged_seed(rng: &mut Rng) -> Advertisement {
     }
     let data = hex::encode(data);
     let sent = if is_service { super::service(id, &data) } else { super::company(name, id, &data) };
-    Advertisement { local_name: Some(name.into()), service_uuids: vec![uuid16(0xfff0), uuid16(0xfee5)], ..sent }
+    Advertisement {
+        local_name: Some(name.into()),
+        service_uuids: vec![uuid16(0xfff0), uuid16(0xfee5), uuid16(0xaa20)],
+        ..sent
+    }
 }
 
 /// Noise behind the marks by which formats are recognised, since pure noise would reach no decoder.
@@ -128,8 +135,25 @@ fn no_advertisement_panics() {
         }
     }
     let makers: BTreeSet<_> = decoded_formats.iter().filter_map(|format| format.split('_').next()).collect();
-    assert_eq!(makers.len(), 37, "the noise must reach every decoder: {makers:?}");
+    assert_eq!(makers.len(), 40, "the noise must reach every decoder: {makers:?}");
     assert!(sensors.iter().all(|sensor| serde_json::to_string(sensor.memory()).unwrap().len() < 1500));
+}
+
+#[test]
+fn noise_from_other_makers_passes_for_no_sensor() {
+    // These are Microsoft, Apple, Nordic, Samsung, Google, Amazon, Espressif, and the id that anyone may use.
+    const COMPANIES: &[u16] = &[0x0006, 0x004c, 0x0059, 0x0075, 0x00e0, 0x0171, 0x02e5, 0xffff];
+    // These are Tuya, Google's Fast Pair, and the one that many cheap modules have.
+    const SERVICES: &[u16] = &[0xfd50, 0xfe2c, 0xfff0];
+    let mut rng = Rng::with_seed(4);
+    for _ in 0..20_000 {
+        let data: Vec<u8> = (0..rng.usize(..30)).map(|_| rng.u8(..)).collect();
+        let service = uuid16(pick(&mut rng, SERVICES));
+        let mut sent = Advertisement { address: Some(ADDRESS), service_uuids: vec![service], ..Default::default() };
+        sent.service_data.insert(service, data.clone());
+        sent.manufacturer_data.insert(pick(&mut rng, COMPANIES), data);
+        assert_eq!(recognise(&sent), None, "{sent:?}");
+    }
 }
 
 #[test]

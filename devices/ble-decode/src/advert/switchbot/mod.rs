@@ -35,7 +35,7 @@ pub fn complete<'a>(advertisement: &'a Advertisement, model_bytes: &mut Vec<u8>)
 
 /// Returns SwitchBot's service data. Newer firmware uses the first UUID, and data under the second may then linger from
 /// before the update.
-pub fn service_data(advertisement: &Advertisement) -> Option<&[u8]> {
+fn service_data(advertisement: &Advertisement) -> Option<&[u8]> {
     SERVICES.iter().find_map(|&short| advertisement.service_data.get(&uuid16(short))).map(Vec::as_slice)
 }
 
