@@ -193,7 +193,7 @@ fn switchbot() {
         with("35 00 50", "0000 05952d 0000 0320 00"),
         "carbon_dioxide=800ppm temperature=21.5°C humidity=45% battery=80%",
     );
-    check(with("76 00", "000000000000 0a 008000"), "light_level=10 temperature=null°C humidity=null%");
+    check(with("76 00", "000000000000 0a 008000"), "light_level=10 illuminance=90lx temperature=null°C humidity=null%");
 }
 
 #[test]

@@ -135,7 +135,7 @@ fn no_advertisement_panics() {
         }
     }
     let makers: BTreeSet<_> = decoded_formats.iter().filter_map(|format| format.split('_').next()).collect();
-    assert_eq!(makers.len(), 40, "the noise must reach every decoder: {makers:?}");
+    assert_eq!(makers.len(), 41, "the noise must reach every decoder: {makers:?}");
     assert!(sensors.iter().all(|sensor| serde_json::to_string(sensor.memory()).unwrap().len() < 1500));
 }
 

@@ -75,6 +75,11 @@ fn read_item(item: &Item, bits: &mut Bits, decoded: &mut Decoded) -> Outcome {
             let raised: Vec<_> = (0..16).filter(|place| (flags >> place) & 1 != 0).map(word).collect();
             decoded.set(name, raised, "");
         }
+        Item::Zeros(width) => {
+            if bits.take(width)? != 0 {
+                return Err(DecodeError::WrongKey);
+            }
+        }
         Item::Auxiliary => {
             let raw = bits.take(16)?;
             if let Some(quantity) = records::AUXILIARY.get(bits.take(2)? as usize) {

@@ -20,6 +20,8 @@ pub enum Item {
     State,
     /// This is a value, and then which of [`AUXILIARY`] it is.
     Auxiliary,
+    /// These bits are always clear, so one that is set shows a wrong key.
+    Zeros(u32),
 }
 
 pub struct Quantity {
@@ -80,6 +82,8 @@ pub const AUXILIARY: &[Quantity] = &[
 
 const ERROR: Item = Number(quantity("error_code", 8, 1.0, ""));
 const ALARM: Item = Flags("alarms", 16, ALARMS);
+/// The later alarms are those of inverters and switches.
+const MONITOR_ALARM: Item = Flags("alarms", 8, ALARMS);
 const OFF_REASON: Item = Flags("off_reasons", 32, OFF_REASONS);
 const VOLTAGE: Item = Number(volts("voltage", 16).signed());
 const CURRENT: Item = Number(amperes("current", 16).signed());
@@ -98,9 +102,10 @@ const SOLAR_CHARGER: &[Item] = &[
     Number(Quantity { limit: 30_000.0, ..quantity("solar_power", 16, 1.0, "W") }),
     Number(amperes("load_current", 9)),
 ];
-const BATTERY_MONITOR: &[Item] = &[TIME_REMAINING, VOLTAGE, ALARM, Auxiliary, FINE_CURRENT, CONSUMED, CHARGE];
+const BATTERY_MONITOR: &[Item] =
+    &[TIME_REMAINING, VOLTAGE, MONITOR_ALARM, Zeros(8), Auxiliary, FINE_CURRENT, CONSUMED, CHARGE];
 const BATTERY_SENSE: &[Item] = &[Skip(16), VOLTAGE, Skip(16), Auxiliary];
-const ENERGY_METER: &[Item] = &[Skip(16), VOLTAGE, ALARM, Auxiliary, FINE_CURRENT];
+const ENERGY_METER: &[Item] = &[Skip(16), VOLTAGE, MONITOR_ALARM, Zeros(8), Auxiliary, FINE_CURRENT];
 const INVERTER: &[Item] = &[
     State,
     ALARM,
