@@ -6,7 +6,7 @@ from random import Random
 
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESCCM
-from switchbot.adv_parser import SUPPORTED_TYPES
+from switchbot.adv_parser import SUPPORTED_TYPES  # type: ignore[import-untyped]
 
 from ble_packets import Packet
 

@@ -24,7 +24,6 @@ fn a_characteristic_and_an_advertisement() {
         json!({"format": "bthome_v2", "model": "BTHome sensor", "type": "leak_sensor", "readings": {
             "battery": {"value": 80, "unit": "%"},
             "battery_low": {"value": true},
-            "moisture": {"value": true},
             "wet": {"value": true},
             "dimmer": {"event": "rotate_left", "steps": 3},
         }}),
