@@ -9,6 +9,7 @@ mod discovery;
 mod hello;
 mod names;
 mod profile;
+mod proxy;
 mod samples;
 mod stream;
 mod workflow;
@@ -23,7 +24,7 @@ pub struct FuzzTarget {
     seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub static TARGETS: [FuzzTarget; 12] = [
+pub static TARGETS: [FuzzTarget; 13] = [
     FuzzTarget { name: "advertisement", run: advertisement::run, seeds: advertisement::seeds },
     FuzzTarget { name: "binding", run: binding::run, seeds: binding::seeds },
     FuzzTarget { name: "capture", run: capture::run, seeds: capture::seeds },
@@ -33,6 +34,7 @@ pub static TARGETS: [FuzzTarget; 12] = [
     FuzzTarget { name: "hello", run: hello::run, seeds: hello::seeds },
     FuzzTarget { name: "names", run: names::run, seeds: names::seeds },
     FuzzTarget { name: "profile", run: profile::run, seeds: profile::seeds },
+    FuzzTarget { name: "proxy", run: proxy::run, seeds: proxy::seeds },
     FuzzTarget { name: "stream", run: stream::run, seeds: stream::seeds },
     FuzzTarget { name: "txt", run: discovery::txt, seeds: discovery::txt_seeds },
     FuzzTarget { name: "workflow", run: workflow::run, seeds: workflow::seeds },

@@ -12,6 +12,7 @@ mod bluez;
 mod btle;
 mod claim;
 mod error;
+pub mod esphome;
 mod gatt;
 mod parameters;
 mod passkey;
