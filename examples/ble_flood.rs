@@ -40,7 +40,8 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let settings = Settings { store: Some(state.path().join("ble.sqlite")), ..Settings::default() };
     let config = Config { discovery: false, ..Config::default() };
     let live = LiveConfig { static_devices: vec![address], ..FullConfig::default().live };
-    let bridge = Bridge::new(Arc::new(sim.clone()), settings)?.with_adapter(Workbench::default());
+    let bridge = Bridge::new(vec![bmahs_ble::radio::NamedRadio::adapter(Arc::new(sim.clone()))], settings)?
+        .with_adapter(Workbench::default());
     let gateway = Gateway::start(config, live, vec![Arc::new(bridge)]);
     let session = Owner::new(&gateway, "flood", SessionOptions::default()).session;
 

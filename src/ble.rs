@@ -6,7 +6,7 @@ use bmahs_ble::{
     Bridge, PeripheralSettings, Settings,
     guard::{Grant, Guard},
     profile::{ProfilePaths, Profiles},
-    radio::{Absent, Radio, System, sim::Sim},
+    radio::{Absent, NamedRadio, Radio, System, sim::Sim},
 };
 use bmahs_ble_decode::{Address, profile::ProfileError};
 use bmahs_ble_workbench::{
@@ -79,7 +79,7 @@ impl Bluetooth {
             workflows: user_dir().map(|folder| folder.join("workflows")),
             takes_paths: false,
         };
-        let bridge = Bridge::new(radio, settings)?.with_adapter(Workbench { files });
+        let bridge = Bridge::new(vec![NamedRadio::adapter(radio)], settings)?.with_adapter(Workbench { files });
         Ok(Self { bridge: Arc::new(bridge), kind, drafts, command_prefix })
     }
 

@@ -36,6 +36,9 @@ pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
     {
         fields.insert("aliases".into(), table.alias.clone().into());
     }
+    if let Some(heard_by) = entry.heard_by() {
+        fields.insert("heard_by".into(), serde_json::json!(heard_by));
+    }
     let is_conflict = shows_conflict(session, entry);
     let mut claimants = Vec::new();
     if is_conflict {

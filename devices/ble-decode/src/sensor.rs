@@ -8,6 +8,8 @@ use crate::{
     memory::Freshness,
 };
 
+const MAX_LONE_FRAMES: usize = 16;
+
 /// Returns what an advertisement says about its sender. It allocates nothing for one of an unknown format.
 pub fn recognise(advertisement: &Advertisement) -> Option<Identity> {
     advert::frames(advertisement).into_iter().min_by_key(|frame| frame.role).map(|frame| frame.identity)
@@ -20,7 +22,7 @@ pub struct Sensor {
     /// The operator has given this address, for a system that hides addresses.
     address: Option<[u8; 6]>,
     memory: Memory,
-    /// These are the fingerprints of the frames in the last advertisement.
+    /// These are the fingerprints of the frames in the last advertisement that had several, and of lone ones since.
     last_frames: HashSet<u32>,
     /// This many more packets must make sense before a key that nothing authenticates is believed again.
     packets_in_doubt: u8,
@@ -118,10 +120,18 @@ impl Sensor {
     /// Operating systems go on listing every entry that they have ever heard, and some sensors put their temperature
     /// in the company id, so there may be hundreds. Only one that has changed is known to have been sent just now.
     fn latest_frame<'f, 'a>(&mut self, frames: &'f [Frame<'a>]) -> Option<&'f Frame<'a>> {
+        // A proxy reports only what was sent. Its lone frame must not make the rest of a system's list look new.
+        if let [only] = frames {
+            if self.last_frames.len() >= MAX_LONE_FRAMES {
+                self.last_frames.clear();
+            }
+            self.last_frames.insert(only.fingerprint());
+            return Some(only);
+        }
         let before = std::mem::replace(&mut self.last_frames, frames.iter().map(Frame::fingerprint).collect());
         let first = frames.first()?;
         // A beacon never changes, and has only one entry of each kind.
-        if frames.len() == 1 || first.role == Role::Beacon {
+        if first.role == Role::Beacon {
             return Some(first);
         }
         let mut changed = frames.iter().filter(|frame| !before.contains(&frame.fingerprint()));

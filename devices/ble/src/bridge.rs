@@ -15,7 +15,7 @@ use crate::{
     fleet::{Fleet, StoreWarnings},
     guard::Guard,
     profile::ProfilePaths,
-    radio::Radio,
+    radio::{NamedRadio, Radio},
     record::Choice,
     store::StoreArchive,
 };
@@ -43,23 +43,23 @@ pub struct Bridge {
 }
 
 impl Bridge {
-    /// Gives the radio a thread of its own, so that neither a busy band nor a blocked system call holds up the caller.
-    pub fn new(radio: Arc<dyn Radio>, settings: Settings) -> io::Result<Self> {
+    /// Gives the radios a thread of their own, so that neither a busy band nor a blocked system call holds up the caller.
+    pub fn new(radios: Vec<NamedRadio>, settings: Settings) -> io::Result<Self> {
         let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-        let bridge = Self::on_runtime(radio, settings, runtime.handle().clone());
+        let bridge = Self::with_radios(radios, settings, runtime.handle().clone());
         let dropped = bridge.dropped.clone();
         thread::Builder::new().name("ble".into()).spawn(move || runtime.block_on(dropped.cancelled()))?;
         Ok(bridge)
     }
 
-    /// Runs on the given runtime, such as a test's with its clock paused.
+    /// Runs one adapter on the given runtime, such as a test's with its clock paused.
     pub fn on_runtime(radio: Arc<dyn Radio>, settings: Settings, runtime: runtime::Handle) -> Self {
-        Self::with_radios(vec![radio], settings, runtime)
+        Self::with_radios(vec![NamedRadio::adapter(radio)], settings, runtime)
     }
 
     /// Runs several radios on the given runtime.
-    pub fn with_radios(radios: Vec<Arc<dyn Radio>>, settings: Settings, runtime: runtime::Handle) -> Self {
-        let central = Central::new(radios, settings.guard.clone(), runtime.clone());
+    pub fn with_radios(radios: Vec<NamedRadio>, settings: Settings, runtime: runtime::Handle) -> Self {
+        let central = Central::new(radios, &settings, runtime.clone());
         let dropped = CancellationToken::new();
         Self {
             adapter: None,
@@ -75,6 +75,16 @@ impl Bridge {
     /// Offers the adapter as a device too. Without this, only peripherals are devices.
     pub fn with_adapter(self, adapter: impl AdapterDevice + 'static) -> Self {
         Self { adapter: Some(Arc::new(adapter)), ..self }
+    }
+
+    /// Makes these the radios. One that is left out has let go of everything when this returns.
+    pub async fn set_radios(&self, radios: Vec<NamedRadio>) {
+        self.central.set_radios(radios).await;
+    }
+
+    /// Closes the idle links of the radio with that key. Returns false if it is down, or has a link that is in use.
+    pub async fn vacate(&self, key: &str) -> bool {
+        self.central.vacate(key).await
     }
 
     /// Takes up the operator's new grants, settings for single peripherals, and paths of profiles.

@@ -8,6 +8,7 @@
 //! A [`Bridge`] ties these together, and is the [`Provider`](bmahs_source::Provider) that a gateway starts.
 //! The modules `central`, `fleet` and `device` are public so that an [`AdapterDevice`] can work through them.
 
+mod bonds;
 mod bridge;
 mod past;
 mod settings;
@@ -26,6 +27,7 @@ pub mod store;
 pub mod text;
 
 use bmahs_source::clock;
+pub use bonds::BondStore;
 pub use bridge::{AdapterDevice, Bridge};
 pub use clock::Time;
 pub use past::SimulatedPast;

@@ -1,16 +1,17 @@
 //! What the operator decides about Bluetooth.
 
-use std::{collections::HashMap, path::PathBuf, time::Duration};
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use bmahs_ble_decode::{Address, Key};
 
-use crate::{SimulatedPast, central::SEARCH_TIMEOUT, guard::Guard, profile::Profiles};
+use crate::{BondStore, SimulatedPast, bonds::BondsInMemory, central::SEARCH_TIMEOUT, guard::Guard, profile::Profiles};
 
 /// A bridge starts with these. The default keeps nothing on disk and writes to no peripheral.
 #[derive(Clone, Debug)]
 pub struct Settings {
     /// This SQLite file keeps peripherals and their last readings. Without one, their history stays in memory too.
     pub store: Option<PathBuf>,
+    pub bonds: Arc<dyn BondStore>,
     pub profiles: Profiles,
     pub guard: Guard,
     /// These are devices whether or not they have been heard.
@@ -41,6 +42,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             store: None,
+            bonds: Arc::new(BondsInMemory::default()),
             profiles: Profiles::default(),
             guard: Guard::default(),
             peripherals: HashMap::new(),

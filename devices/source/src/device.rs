@@ -35,6 +35,11 @@ pub trait LocalDevice: Device {
         None
     }
 
+    /// Returns the radio that hears it best, if that tells anything of where it is.
+    fn heard_by(&self) -> Option<HeardBy> {
+        None
+    }
+
     /// Returns true if its history should stay off the disk, as that of a passer-by should.
     fn is_transient(&self) -> bool {
         false
@@ -55,6 +60,14 @@ pub struct Hosted {
     pub host: Arc<Host>,
     /// The device inside the host, if it is a [`LocalDevice`].
     pub device: Option<Arc<dyn LocalDevice>>,
+}
+
+/// This names a radio as the operator does.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct HeardBy {
+    pub radio: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub room: Option<String>,
 }
 
 /// Why a device cannot work as it is configured.

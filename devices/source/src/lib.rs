@@ -18,7 +18,7 @@ mod values;
 pub use actor::{Actor, Origin};
 pub use approval::{Approver, ProposedCall, Question, SharedApprover, Verdict};
 pub use context::ContextExt;
-pub use device::{Hosted, LocalDevice, Trouble, TroubleKind};
+pub use device::{HeardBy, Hosted, LocalDevice, Trouble, TroubleKind};
 pub use provider::{KeptName, KeyTrial, Listing, Priority, Provider, Roster};
 pub use scope::{Access, CallScope, Labels, Plan, Subject, Visibility};
 pub use values::{ReportedValue, ValueReport, ValueSink};

@@ -145,6 +145,11 @@ impl Entry {
         self.device.as_ref()?.trouble()
     }
 
+    /// Returns the radio that hears a device in this process best.
+    pub fn heard_by(&self) -> Option<bmahs_source::HeardBy> {
+        self.device.as_ref()?.heard_by()
+    }
+
     /// Returns true if the device belongs in a list. A source can keep a device callable and yet out of every list.
     pub fn is_visible(&self) -> bool {
         self.listing.only != Some(&[])

@@ -2,7 +2,12 @@
 
 use std::{cmp::Reverse, time::Duration};
 
-use bmahs_ble::{device::tidy_name, radio::Sighting, record::seconds};
+use bmahs_ble::{
+    central::{RadioState, Status},
+    device::tidy_name,
+    radio::Sighting,
+    record::seconds,
+};
 use bmahs_ble_decode::{DecodeError, brief_uuid, recognise};
 use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
 use serde_json::Value;
@@ -66,12 +71,35 @@ async fn run_scan(request: &Request) -> Reply {
         found.sort_by_key(|neighbour| (Reverse(neighbour.sighting.rssi), neighbour.sighting.address));
         let shown: Vec<_> =
             found.iter().take(limit).map(|neighbour| brief_entry(request, &neighbour.sighting)).collect();
-        return Ok(fields! { "left_out": left_out, "peripherals": shown });
+        return Ok(with_radios(request, fields! { "left_out": left_out, "peripherals": shown }));
     }
     found.sort_by_key(|neighbour| neighbour.sighting.address);
     let devices: Vec<_> = found.iter().take(limit).map(|neighbour| full_entry(request, &neighbour.sighting)).collect();
     let service = call.optional::<String>("service")?;
-    Ok(blea::scan(name.as_deref(), service.as_deref(), &devices, Some(left_out), request.began.elapsed()))
+    let result = blea::scan(name.as_deref(), service.as_deref(), &devices, Some(left_out), request.began.elapsed());
+    Ok(with_radios(request, result))
+}
+
+/// Adds the state of each radio. A model is spared that of a machine's only adapter.
+fn with_radios(request: &Request, mut result: Fields) -> Fields {
+    let radios = request.fleet.central.radios();
+    if request.wants_full() || radios.iter().any(|radio| !radio.label.is_optional) {
+        result.insert("radios".into(), radios.into_iter().map(radio_entry).collect());
+    }
+    result
+}
+
+fn radio_entry(radio: RadioState) -> Fields {
+    let mut shown = fields! { "name": radio.label.name, "room": radio.label.room, "backend": radio.backend };
+    shown.extend(match radio.status {
+        Status::Starting => fields! { "state": "starting" },
+        Status::Scanning(_) => {
+            fields! { "state": "scanning", "free_slots": radio.slots.free, "slots": radio.slots.limit }
+        }
+        Status::Down(error) => fields! { "state": "down", "problem": error.cause() },
+    });
+    shown.retain(|_, value| !value.is_null());
+    shown
 }
 
 fn full_entry(request: &Request, sighting: &Sighting) -> Fields {
@@ -104,6 +132,7 @@ fn known_facts(request: &Request, sighting: &Sighting) -> Fields {
     let mut known = fields! {
         "id": fleet.member(sighting.address).map(|_| sighting.address.device_id()),
         "given_name": request.given_name(sighting.address),
+        "radio": fleet.central.label_of(sighting.radio).map(|label| label.name),
         "recognised": fleet.recognise(sighting),
         "forgotten": fleet.is_forgotten(sighting.address),
         "rotating_address": sighting.rotating,
@@ -137,5 +166,6 @@ fn visible_part(request: &Request, sighting: &Sighting) -> Sighting {
 async fn run_doctor(request: &Request) -> Reply {
     let problem = listen(request, DOCTOR_DURATION).await.err();
     let heard = request.heard_lately(|_| true).len();
-    Ok(blea::doctor(request.fleet.central.backend(), problem.as_ref(), heard, request.began.elapsed()))
+    let result = blea::doctor(request.fleet.central.backend(), problem.as_ref(), heard, request.began.elapsed());
+    Ok(with_radios(request, result))
 }

@@ -50,6 +50,7 @@ pub struct Device {
     /// Only `scan` gives this key and those below it.
     pub id: Option<String>,
     pub given_name: Option<String>,
+    pub radio: Option<String>,
     pub recognised: Option<Value>,
     pub encrypted: Option<String>,
     pub decoded: Option<Readings>,
@@ -58,6 +59,21 @@ pub struct Device {
 #[derive(Deserialize)]
 pub struct Scan {
     pub devices: Vec<Device>,
+    /// A scan of a capture has none.
+    #[serde(default)]
+    pub radios: Vec<Radio>,
+}
+
+#[derive(Deserialize)]
+pub struct Radio {
+    pub name: String,
+    pub room: Option<String>,
+    pub backend: String,
+    pub state: String,
+    pub problem: Option<String>,
+    /// Only a radio that is scanning has these two keys.
+    pub free_slots: Option<usize>,
+    pub slots: Option<usize>,
 }
 
 /// This is one page of a scan, whose peripherals are kept whole to be printed as JSON.
@@ -73,6 +89,8 @@ pub struct Doctor {
     pub backend: String,
     pub adapter_available: bool,
     pub devices_observed: usize,
+    #[serde(default)]
+    pub radios: Vec<Radio>,
 }
 
 #[derive(Deserialize)]
@@ -260,5 +278,17 @@ impl Step {
     /// Returns its id with its round in each `repeat` around it.
     pub fn label(&self) -> String {
         step_label(self.id.as_deref().unwrap_or("start"), &self.round)
+    }
+}
+
+impl Radio {
+    /// Returns its state in words, with its free slots or its problem.
+    pub fn condition(&self) -> String {
+        match (&self.problem, self.free_slots, self.slots) {
+            (Some(problem), ..) => format!("{}: {problem}", self.state),
+            (_, _, Some(0)) => format!("{}, and cannot connect", self.state),
+            (_, Some(free), Some(slots)) => format!("{}, {free} of {slots} slots free", self.state),
+            _ => self.state.clone(),
+        }
     }
 }

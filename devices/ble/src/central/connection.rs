@@ -137,7 +137,10 @@ impl Connection {
         self.options.sent.check_next()?;
         let passkey = guard.passkeys.get(&address).copied();
         let pairing = self.live.station.pairing(address, passkey);
-        self.request("pairing", pairing).await
+        if !self.request("pairing", pairing).await? {
+            return Ok(false);
+        }
+        self.central.note_bond(address, &self.live.station).await
     }
 
     /// Returns a subscription that has no characteristics yet.

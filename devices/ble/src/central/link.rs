@@ -169,7 +169,7 @@ impl LiveLink {
     /// Waits for a link that failed while it may have been falling, so that a second try does not join it again.
     async fn wait_for_fall(&self) {
         let settle_time = self.link.settle_time();
-        while self.made_at.elapsed() < settle_time && self.station.is_connected(self.address).await {
+        while self.made_at.elapsed() < settle_time && self.station.is_connected(self.address, REQUEST_TIMEOUT).await {
             sleep(POLL_INTERVAL).await;
         }
     }
@@ -187,13 +187,13 @@ impl Central {
         let reason = tokio::select! {
             biased;
             () = live.retired.cancelled() => CloseReason::InDoubt,
-            () = self.closing.cancelled() => CloseReason::Unneeded,
+            () = live.station.closing.cancelled() => CloseReason::Unneeded,
             reason = live.retire_when_unneeded(&queue, &*claim) => reason,
         };
         live.retire();
         live.station.disconnect(live.address).await;
         let reachable_at = if reason == CloseReason::InDoubt {
-            self.closing.run_until_cancelled(live.wait_for_fall()).await;
+            live.station.closing.run_until_cancelled(live.wait_for_fall()).await;
             None
         } else {
             Some(Time::now())

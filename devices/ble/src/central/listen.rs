@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bmahs_ble_decode::Address;
 use futures_util::future::select_ok;
 use tokio::{
     sync::watch,
@@ -21,14 +22,19 @@ const MIN_LOOK_INTERVAL: Duration = Duration::from_millis(10);
 impl Central {
     /// Returns the status of the radio that is best off, so that Bluetooth is down only if every radio is.
     pub(crate) fn overall_status(&self) -> Status {
-        let mut best = self.stations[0].status();
-        for station in &self.stations[1..] {
+        let stations = self.stations();
+        let mut best = stations[0].status();
+        for station in &stations[1..] {
             let status = station.status();
             if is_better(&status, &best) {
                 best = status;
             }
         }
-        best
+        match best {
+            // The fault of a proxy says more than that this machine has no adapter.
+            Status::Down(_) => self.expected_stations()[0].status(),
+            _ => best,
+        }
     }
 
     /// Returns a receiver that is signalled whenever the status may have changed.
@@ -44,14 +50,29 @@ impl Central {
         }
     }
 
+    /// Returns why the peripheral cannot be heard, if every radio is down or the one that hears it best is.
+    pub(crate) fn fault_for(&self, address: Address) -> Option<Error> {
+        if let Some(error) = self.fault() {
+            return Some(error);
+        }
+        let radio = self.nearby().get(address)?.sighting.radio;
+        let stations = self.stations();
+        match stations.iter().find(|station| station.id() == radio)?.status() {
+            Status::Down(error) => Some(error),
+            Status::Starting | Status::Scanning(_) => None,
+        }
+    }
+
     /// Waits for any radio to be scanning, and returns since when it has. If none is, each is tried again at once.
     pub async fn ready(&self) -> Result<Instant, Error> {
         if let Status::Scanning(since) = self.overall_status() {
             return Ok(since);
         }
-        let attempts = self.stations.iter().map(|station| Box::pin(station.ready()));
-        let (since, _) = select_ok(attempts).await?;
-        Ok(since)
+        let stations = self.stations();
+        match select_ok(stations.iter().map(|station| Box::pin(station.ready()))).await {
+            Ok((since, _)) => Ok(since),
+            Err(error) => Err(self.fault().unwrap_or(error)),
+        }
     }
 
     /// Listens until `find` returns something, and for `limit` at most.
@@ -95,7 +116,7 @@ impl Central {
 
     /// Notes that a packet has come whose very bytes may come again as news, which many controllers would hide.
     pub(crate) fn expect_repeat(&self) {
-        for station in &self.stations {
+        for station in self.stations().iter() {
             station.expect_repeat();
         }
     }
@@ -104,20 +125,24 @@ impl Central {
     /// suspended, that is the earliest at which it can have come.
     pub(crate) fn heard_at(&self) -> Time {
         let now = Time::now();
-        self.stations.iter().map(|station| station.heard_at(now)).min().unwrap_or(now)
+        self.stations().iter().map(|station| station.heard_at(now)).min().unwrap_or(now)
     }
 
-    /// Returns true if any radio may have lost advertisements since then.
-    pub(crate) fn has_gap_since(&self, since: Time) -> bool {
-        self.stations.iter().any(|station| station.has_gap_since(since))
+    /// Returns true if a radio may have lost advertisements of the peripheral since then.
+    pub(crate) fn has_gap_since(&self, address: Address, since: Time) -> bool {
+        let stations = self.expected_stations();
+        let nearby = self.nearby();
+        stations
+            .iter()
+            .any(|station| nearby.has_relied_on(address, station.id(), since) && station.has_gap_since(since))
     }
 
     /// Tells the stations that a caller is waiting. While some radio scans, one that is down keeps to its own delay
     /// between attempts, or else every packet of the others would have it opened again.
     fn request_scans(&self) {
         let is_any_scanning = self.overall_status().since().is_some();
-        for station in &self.stations {
-            if !is_any_scanning || station.status().since().is_some() {
+        for station in self.stations().iter() {
+            if !is_any_scanning || station.is_scanning() {
                 station.request_scan();
             }
         }

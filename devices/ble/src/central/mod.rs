@@ -4,6 +4,7 @@
 
 mod choice;
 mod connection;
+mod copies;
 mod hold;
 mod link;
 mod listen;
@@ -11,6 +12,8 @@ mod nearby;
 mod open;
 mod options;
 mod pairing;
+mod radios;
+mod reception;
 mod subscription;
 
 use std::{
@@ -20,24 +23,28 @@ use std::{
 };
 
 use bmahs_ble_decode::Address;
+use futures_util::future::join_all;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::{
     runtime,
     sync::watch,
     time::{Instant, timeout},
 };
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::sync::CancellationToken;
 
 pub use crate::station::Status;
 pub use connection::Connection;
 pub use hold::Hold;
+pub(crate) use nearby::Heard;
 pub use nearby::{Nearby, Neighbour};
 pub use options::{LinkOptions, Right, Sent};
+pub use radios::RadioState;
 pub use subscription::Subscription;
 
 use crate::{
+    BondStore, Settings,
     guard::{Grant, Guard},
-    radio::{Absent, Radio, RadioId},
+    radio::NamedRadio,
     station::Station,
 };
 use link::LinkQueue;
@@ -50,7 +57,10 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(1500);
 /// The central is the only way to hear peripherals and to reach them.
 pub struct Central {
     /// There is a station for each radio, and at least one.
-    stations: Vec<Arc<Station>>,
+    stations: watch::Sender<Arc<[Arc<Station>]>>,
+    /// This is held while the list of stations changes.
+    radios_lock: tokio::sync::Mutex<()>,
+    bonds: Arc<dyn BondStore>,
     /// The tasks that make, keep and close links run here.
     runtime: runtime::Handle,
     guard: Mutex<Arc<Guard>>,
@@ -64,40 +74,26 @@ pub struct Central {
     /// A queue lasts while it has a caller or a link.
     queues: Mutex<HashMap<Address, Weak<LinkQueue>>>,
     closing: CancellationToken,
-    /// Each of these tasks has a link to close, or may soon have one.
-    link_tasks: TaskTracker,
 }
 
 impl Central {
     /// Gives each radio a station. Nothing happens until [`Central::scan`] runs.
-    pub fn new(mut radios: Vec<Arc<dyn Radio>>, guard: Guard, runtime: runtime::Handle) -> Arc<Self> {
-        if radios.is_empty() {
-            radios.push(Arc::new(Absent("there is no radio")));
-        }
-        let closing = CancellationToken::new();
-        let status_updates = watch::Sender::new(());
-        let mut stations = Vec::new();
-        for (position, radio) in (0..).zip(radios) {
-            let id = RadioId(position);
-            stations.push(Arc::new(Station::new(id, radio, runtime.clone(), closing.clone(), status_updates.clone())));
-        }
-        Arc::new(Self {
-            stations,
+    pub fn new(radios: Vec<NamedRadio>, settings: &Settings, runtime: runtime::Handle) -> Arc<Self> {
+        let central = Self {
+            stations: watch::Sender::default(),
+            radios_lock: tokio::sync::Mutex::default(),
+            bonds: settings.bonds.clone(),
             runtime,
-            guard: Mutex::new(Arc::new(guard)),
+            guard: Mutex::new(Arc::new(settings.guard.clone())),
             nearby: Mutex::default(),
             sightings: watch::Sender::new(()),
-            status_updates,
+            status_updates: watch::Sender::new(()),
             last_newcomer: Mutex::new(Instant::now()),
             queues: Mutex::default(),
-            closing,
-            link_tasks: TaskTracker::new(),
-        })
-    }
-
-    /// Returns the name of what drives the first radio.
-    pub fn backend(&self) -> &'static str {
-        self.stations[0].backend()
+            closing: CancellationToken::new(),
+        };
+        central.install(radios);
+        Arc::new(central)
     }
 
     pub fn guard(&self) -> Arc<Guard> {
@@ -131,8 +127,8 @@ impl Central {
     /// Ends the scans and every link. A system may keep a link after this process has gone.
     pub(crate) async fn close(&self) {
         self.closing.cancel();
-        self.link_tasks.close();
-        _ = timeout(SHUTDOWN_TIMEOUT, self.link_tasks.wait()).await;
+        let stations = self.stations();
+        _ = timeout(SHUTDOWN_TIMEOUT, join_all(stations.iter().map(|station| station.shut_down()))).await;
     }
 
     /// Returns the peripheral's queue, which is new if nobody was using one.

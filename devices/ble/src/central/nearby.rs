@@ -1,15 +1,24 @@
 //! Takes in what all the radios hear. This is the one place where the parts of a packet are put together.
 
-use std::time::Duration;
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+    time::Duration,
+};
 
 use bmahs_ble_decode::{Address, Advertisement};
-use futures_util::future::join_all;
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use hashlink::LruCache;
 
-use super::Central;
+use super::{
+    Central,
+    copies::{Arrival, BurstLog, DelayEstimate},
+    reception::Receptions,
+};
 use crate::{
     clock::Time,
     radio::{RadioId, Report, Sighting},
+    station::Station,
 };
 
 /// This is several times the number of peripherals in a crowded place. Those heard longest ago make room for others.
@@ -18,12 +27,31 @@ const CAPACITY: usize = 2048;
 const SAME_PACKET_WITHIN: Duration = Duration::from_secs(2);
 
 /// This table holds everything heard lately, and cannot outgrow its limit.
-pub struct Nearby(LruCache<Address, Neighbour>);
+pub struct Nearby {
+    neighbours: LruCache<Address, Neighbour>,
+    /// Each radio that this process has had is here, at the position that is its id.
+    radios: Vec<KnownRadio>,
+    fingerprints: RandomState,
+}
+
+struct KnownRadio {
+    key: String,
+    is_down: bool,
+    delay: DelayEstimate,
+}
+
+/// A scan gives its listener one of these.
+pub(crate) enum Heard {
+    /// The packet has been put together from its parts.
+    Packet(Sighting),
+    Gap(RadioId),
+}
 
 /// A neighbour is what the radios have heard of one peripheral.
 #[derive(Clone, Debug)]
 pub struct Neighbour {
-    /// This is its recent sightings, put together. If it has data, its time is that of the data.
+    /// This is its recent sightings, put together. If it has data, its time is that of the data. Its radio and its
+    /// signal strength are those of the radio that hears it best.
     pub sighting: Sighting,
     /// Its last packet came at this time, with data or without.
     pub heard: Option<Time>,
@@ -31,71 +59,118 @@ pub struct Neighbour {
     pub remembered: Option<Sighting>,
     service_data_heard: Option<Time>,
     manufacturer_data_heard: Option<Time>,
-    /// There is one of these for each radio that has reported it.
-    receptions: Vec<Reception>,
-}
-
-/// A reception says how well one radio hears a peripheral.
-#[derive(Clone, Debug)]
-pub(super) struct Reception {
-    radio: RadioId,
-    pub rssi: Option<i16>,
-    /// The peripheral last showed at this time that the radio can reach it. It does so by advertising, or by having a
-    /// link, during which it does not advertise. A failure to reach it clears this.
-    pub reachable_at: Option<Time>,
+    pub(super) first_reported: Time,
+    pub(super) receptions: Receptions,
+    /// Some radios report the two kinds of data apart, so each kind has its own log.
+    service_data_bursts: BurstLog,
+    manufacturer_data_bursts: BurstLog,
 }
 
 impl Central {
-    /// Scans with every radio until [`Central::close`]. `listener` gets each packet, put together from its parts, and
-    /// each gap of any radio.
-    pub(crate) async fn scan(&self, listener: impl Fn(Report) + Sync) {
+    /// Scans with every radio, also one that is added later, until [`Central::close`].
+    pub(crate) async fn scan(&self, listener: impl Fn(Heard) + Sync) {
+        let mut list = self.stations.subscribe();
+        let mut started: Arc<[Arc<Station>]> = Arc::default();
+        let mut scans = FuturesUnordered::new();
+        loop {
+            let stations = list.borrow_and_update().clone();
+            for station in stations.iter() {
+                if !started.iter().any(|earlier| Arc::ptr_eq(earlier, station)) {
+                    scans.push(self.scan_with(station.clone(), &listener));
+                }
+            }
+            started = stations;
+            tokio::select! {
+                biased;
+                () = self.closing.cancelled() => return,
+                _ = list.changed() => {}
+                Some(()) = scans.next() => {}
+            }
+        }
+    }
+
+    /// Scans with one radio, until it is taken off the list.
+    async fn scan_with(&self, station: Arc<Station>, listener: &(impl Fn(Heard) + Sync)) {
         let receive = |report| match report {
             Report::Sighting(sighting) => {
                 let packet = self.nearby().hear(sighting, Time::now());
-                listener(Report::Sighting(packet));
+                listener(Heard::Packet(packet));
                 self.sightings.send_replace(());
             }
-            Report::Gap => listener(Report::Gap),
+            Report::Gap if self.is_expected(&station) => {
+                listener(Heard::Gap(station.id()));
+                self.nearby().radios[usize::from(station.id().0)].is_down = !station.is_scanning();
+            }
+            Report::Gap => {}
         };
-        let scans = join_all(self.stations.iter().map(|station| station.scan(&receive)));
-        tokio::select! {
-            biased;
-            () = self.closing.cancelled() => {}
-            _ = scans => {}
+        station.closing.run_until_cancelled(station.scan(&receive)).await;
+        if !self.closing.is_cancelled() {
+            receive(Report::Gap);
         }
     }
 }
 
 impl Nearby {
     pub fn get(&self, address: Address) -> Option<&Neighbour> {
-        self.0.peek(&address)
+        self.neighbours.peek(&address)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Neighbour> {
-        self.0.iter().map(|(_, neighbour)| neighbour)
+        self.neighbours.iter().map(|(_, neighbour)| neighbour)
+    }
+
+    /// Returns true if a gap of that radio, at some time after `since`, may have lost a packet of the peripheral. One
+    /// that has not been heard may be near any radio.
+    pub(crate) fn has_relied_on(&self, address: Address, radio: RadioId, since: Time) -> bool {
+        match self.get(address) {
+            Some(neighbour) if neighbour.heard.is_some() => neighbour.receptions.has_relied_on(radio, since),
+            _ => true,
+        }
+    }
+
+    /// Returns the id of the radio with that key. One that comes back gets its old id, and so its old receptions.
+    pub(super) fn id_of_radio(&mut self, key: &str) -> RadioId {
+        let index = self.radios.iter().position(|radio| radio.key == key).unwrap_or(self.radios.len());
+        if index == self.radios.len() {
+            self.radios.push(KnownRadio { key: key.to_owned(), is_down: false, delay: DelayEstimate::default() });
+        }
+        RadioId(index as u16)
     }
 
     /// Notes when the radio could last reach the peripheral, or with `None` that it has to hear it again first.
     pub(super) fn set_reachable(&mut self, address: Address, radio: RadioId, at: Option<Time>) {
-        if let Some(neighbour) = self.0.peek_mut(&address) {
-            neighbour.reception_or_insert(radio, at).reachable_at = at;
+        if let Some(neighbour) = self.neighbours.peek_mut(&address) {
+            neighbour.receptions.set_reachable(radio, at);
         }
     }
 
     /// Adds a sighting to what is known, and returns the packet that it is a part of. A packet with a time has data
     /// only if there is something new to decode.
-    fn hear(&mut self, new: Sighting, now: Time) -> Sighting {
-        let address = new.address;
-        let mut neighbour = self.0.remove(&address).unwrap_or_else(|| Neighbour::new(address));
-        let packet = neighbour.hear(new, now);
-        self.0.insert(address, neighbour);
-        packet
+    fn hear(&mut self, mut new: Sighting, now: Time) -> Sighting {
+        if !self.neighbours.contains_key(&new.address) {
+            self.neighbours.insert(new.address, Neighbour::new(new.address, now));
+        }
+        let neighbour = self.neighbours.get_mut(&new.address).expect("it was there, or has just been inserted");
+        if let Some(at) = new.at
+            && self.radios.len() > 1
+        {
+            let radio = &mut self.radios[usize::from(new.radio.0)];
+            radio.is_down = false;
+            let arrival = Arrival { radio: new.radio, at, max_delay: radio.delay.note_report(at) };
+            neighbour.remove_late_copies(&mut new.advertisement, arrival, &self.fingerprints);
+            for (id, radio) in (0..).zip(&self.radios) {
+                if radio.is_down {
+                    neighbour.receptions.replace(RadioId(id), now);
+                }
+            }
+        }
+        neighbour.hear(new, now)
     }
 }
 
 impl Default for Nearby {
     fn default() -> Self {
-        Self(LruCache::new(CAPACITY))
+        Self { neighbours: LruCache::new(CAPACITY), radios: Vec::new(), fingerprints: RandomState::new() }
     }
 }
 
@@ -104,18 +179,31 @@ impl Neighbour {
         self.heard.is_some_and(|heard| heard.elapsed() < limit)
     }
 
-    pub(super) fn reception(&self, radio: RadioId) -> Option<&Reception> {
-        self.receptions.iter().find(|reception| reception.radio == radio)
-    }
-
-    fn new(address: Address) -> Self {
+    fn new(address: Address, now: Time) -> Self {
         Self {
             sighting: Sighting::new(address, Advertisement::default()),
             heard: None,
             remembered: None,
             service_data_heard: None,
             manufacturer_data_heard: None,
-            receptions: Vec::with_capacity(1),
+            first_reported: now,
+            receptions: Receptions::default(),
+            service_data_bursts: BurstLog::default(),
+            manufacturer_data_bursts: BurstLog::default(),
+        }
+    }
+
+    /// Takes out the data that another radio brought earlier. What is left still shows that this radio hears it.
+    fn remove_late_copies(&mut self, new: &mut Advertisement, arrival: Arrival, fingerprints: &RandomState) {
+        if !new.service_data.is_empty()
+            && !self.service_data_bursts.accept(fingerprints.hash_one(&new.service_data), arrival)
+        {
+            new.service_data.clear();
+        }
+        if !new.manufacturer_data.is_empty()
+            && !self.manufacturer_data_bursts.accept(fingerprints.hash_one(&new.manufacturer_data), arrival)
+        {
+            new.manufacturer_data.clear();
         }
     }
 
@@ -144,28 +232,11 @@ impl Neighbour {
     }
 
     fn update_reception(&mut self, new: &Sighting, now: Time) {
-        // Even a peripheral that the system only remembers is worth one attempt to connect.
-        let reception = self.reception_or_insert(new.radio, Some(now));
-        if new.at.is_some() {
-            reception.reachable_at = new.at;
+        self.receptions.hear(new.radio, new.rssi, new.at, now);
+        if let Some(best) = self.receptions.best() {
+            self.sighting.rssi = best.rssi;
+            self.sighting.radio = best.radio;
         }
-        if new.rssi.is_some() {
-            reception.rssi = new.rssi;
-        }
-        self.sighting.rssi = reception.rssi;
-        self.sighting.radio = new.radio;
-    }
-
-    /// Returns the radio's reception. If it has none yet, it gets one with that `reachable_at`.
-    fn reception_or_insert(&mut self, radio: RadioId, reachable_at: Option<Time>) -> &mut Reception {
-        let index = match self.receptions.iter().position(|reception| reception.radio == radio) {
-            Some(index) => index,
-            None => {
-                self.receptions.push(Reception { radio, rssi: None, reachable_at });
-                self.receptions.len() - 1
-            }
-        };
-        &mut self.receptions[index]
     }
 
     /// Takes in who the peripheral says that it is, and returns true if its name is new.
@@ -227,7 +298,7 @@ mod tests {
     }
 
     fn reachable_at(neighbour: &Neighbour) -> Option<Time> {
-        neighbour.reception(RadioId::default()).unwrap().reachable_at
+        neighbour.receptions.get(RadioId::default()).unwrap().reachable_at
     }
 
     fn service() -> Advertisement {
@@ -270,7 +341,7 @@ mod tests {
     }
 
     #[test]
-    fn each_radio_has_its_own_signal_strength_and_a_packet_has_that_of_its_radio() {
+    fn each_radio_has_its_own_signal_strength_and_a_packet_has_that_of_the_best() {
         let mut nearby = Nearby::default();
         let mut hear_through = |radio, rssi| {
             let at = Time::from(0);
@@ -280,7 +351,7 @@ mod tests {
         };
         assert_eq!(hear_through(RadioId(0), Some(-80)), (RadioId(0), Some(-80)));
         assert_eq!(hear_through(RadioId(1), Some(-50)), (RadioId(1), Some(-50)));
-        assert_eq!(hear_through(RadioId(0), None), (RadioId(0), Some(-80)));
+        assert_eq!(hear_through(RadioId(0), Some(-79)), (RadioId(1), Some(-50)));
         assert_eq!(nearby.iter().count(), 1);
     }
 

@@ -45,6 +45,8 @@ pub(super) struct LinkedTurn {
 struct ClaimedStation {
     station: Arc<Station>,
     claim: Arc<dyn Claim>,
+    /// The station's radio is paired with the peripheral.
+    is_bonded: bool,
 }
 
 impl Central {
@@ -97,7 +99,7 @@ impl Central {
                     return Ok(claim);
                 }
                 Err(Error::InUse(_)) if Instant::now() < deadline => {
-                    was_connected = was_connected || station.is_connected(address).await;
+                    was_connected = was_connected || station.is_connected(address, REQUEST_TIMEOUT).await;
                     sleep(CLAIM_INTERVAL).await;
                 }
                 Err(error) => return Err(error),
@@ -130,17 +132,19 @@ impl Central {
         limit: Duration,
         began: Instant,
     ) -> Result<LinkedTurn, Error> {
+        let mut choice = self.begin_choice(address).await?;
+        let is_bonded = choice.bonded.is_some();
         // The claim comes before any listening, since the peripheral does not advertise while another process has it.
-        let mut claimed = self.claim_station(self.likeliest_station(address), address, limit).await?;
-        let mut station = self.find_station(address).await?;
+        let mut claimed = self.claim_station(&self.likeliest_station(&choice), address, is_bonded, limit).await?;
+        let mut station = self.find_station(&mut choice).await?;
         let mut last_error = Error::NotHeard;
         let mut failed_attempts = 0;
         let mut has_listened_again = false;
         loop {
-            if station.id() != claimed.station.id() {
+            if !Arc::ptr_eq(&station, &claimed.station) {
                 // Two adapters of one machine claim under the same name, so the first has to let go.
                 drop(claimed);
-                claimed = self.claim_station(station, address, limit).await?;
+                claimed = self.claim_station(&station, address, is_bonded, limit).await?;
             }
             let (returned_turn, outcome) = self.attempt(address, turn, claimed.clone()).await?;
             turn = returned_turn;
@@ -152,16 +156,19 @@ impl Central {
                     if has_listened_again {
                         return Err(last_error);
                     }
-                    let Ok(found) = self.find_station(address).await else { return Err(last_error) };
+                    let Ok(found) = self.find_station(&mut choice).await else { return Err(last_error) };
                     station = found;
                     has_listened_again = true;
                 }
                 Err(error) => {
                     failed_attempts += 1;
+                    choice.failed.push(station.id());
                     let next_would_end = began.elapsed() + station.parameters().accept_timeout;
                     let is_worth_repeating = match error {
                         Error::Failed(_) | Error::Lost => true,
                         Error::TimedOut(_) => next_would_end <= limit.min(RETRY_WINDOW),
+                        // The radio has gone, which says nothing of the others.
+                        Error::Unavailable(_) => self.has_untried_station(&choice),
                         _ => false,
                     };
                     if failed_attempts == MAX_ATTEMPTS || !is_worth_repeating {
@@ -170,7 +177,7 @@ impl Central {
                     last_error = error;
                     has_listened_again = false;
                     sleep(RETRY_DELAY).await;
-                    station = self.best_station(address).unwrap_or(station);
+                    station = self.best_station(&choice).unwrap_or(station);
                 }
             }
         }
@@ -180,10 +187,11 @@ impl Central {
         &self,
         station: &Arc<Station>,
         address: Address,
+        is_bonded: bool,
         limit: Duration,
     ) -> Result<ClaimedStation, Error> {
         let claim = self.claim(station, address, limit).await?;
-        Ok(ClaimedStation { station: station.clone(), claim })
+        Ok(ClaimedStation { station: station.clone(), claim, is_bonded })
     }
 
     /// Waits for a slot, and dials once. It returns the turn beside the outcome, or fails if it could not wait for one.
@@ -197,7 +205,7 @@ impl Central {
             return Err(Error::TimedOut("waiting to connect"));
         };
         // It is a task of its own, since an attempt that is merely dropped would leave a link that nobody closes.
-        let task = self.link_tasks.spawn_on(self.clone().dial(address, turn, claimed, slot), &self.runtime);
+        let task = self.runtime.spawn(self.clone().dial(address, turn, claimed, slot));
         match timeout(DIAL_TIMEOUT, task).await {
             Ok(Ok(finished)) => Ok(finished),
             Ok(Err(task_failure)) => Err(Error::Failed(task_failure.to_string())),
@@ -213,9 +221,9 @@ impl Central {
         claimed: ClaimedStation,
         slot: OwnedSemaphorePermit,
     ) -> (LinkTurn, Result<Arc<LiveLink>, Error>) {
-        let ClaimedStation { station, claim } = claimed;
+        let ClaimedStation { station, claim, is_bonded } = claimed;
         let notifications = broadcast::Sender::new(NOTIFICATION_BACKLOG);
-        let link = match station.connect(address, notifications.clone()).await {
+        let link = match station.connect(address, is_bonded, notifications.clone()).await {
             Ok(link) => link,
             Err(error) => {
                 self.nearby().set_reachable(address, station.id(), None);
@@ -225,7 +233,7 @@ impl Central {
         let live = Arc::new(LiveLink::new(address, station, link, notifications));
         *turn = Some(live.clone());
         let queue = OwnedMutexGuard::mutex(&turn).clone();
-        self.link_tasks.spawn(self.clone().supervise(live.clone(), queue, claim, slot));
+        self.runtime.spawn(self.clone().supervise(live.clone(), queue, claim, slot));
         (turn, Ok(live))
     }
 }

@@ -23,7 +23,7 @@ use std::{
 use bmahs_ble_decode::{Address, Decoded, Selector};
 use bmahs_device::{Context, Device, Events, Host, Notifier, async_trait};
 use bmahs_protocol::{Call, Failure, Hello, Outcome, fields};
-use bmahs_source::{Hosted, LocalDevice, Plan, Trouble, ValueSink, history::HistoryAccess};
+use bmahs_source::{HeardBy, Hosted, LocalDevice, Plan, Trouble, ValueSink, history::HistoryAccess};
 use parking_lot::Mutex;
 use tokio::{sync::broadcast, time::Instant};
 
@@ -259,6 +259,12 @@ impl LocalDevice for Peripheral {
 
     fn signal(&self) -> Option<i16> {
         self.central.nearby().get(self.address)?.sighting.rssi
+    }
+
+    fn heard_by(&self) -> Option<HeardBy> {
+        let radio = self.central.nearby().get(self.address)?.sighting.radio;
+        let label = self.central.label_of(radio)?;
+        Some(HeardBy { radio: label.name, room: label.room })
     }
 
     fn is_transient(&self) -> bool {

@@ -85,7 +85,7 @@ impl Peripheral {
         if let Some(problem) = self.state.lock().problem() {
             collector.notes.push(format!("A packet was not used: {problem}."));
         }
-        if self.central.has_gap_since(began) {
+        if self.central.has_gap_since(self.address, began) {
             collector.notes.push("The radio could not hear for part of the time; some updates may be missing.".into());
         }
         Ok(collector)

@@ -6,9 +6,10 @@ use bmahs_ble_decode::{profile::Profile, recognise};
 
 use super::{Fleet, FleetMember, polling::PollingTask, search::has_id_or_name};
 use crate::{
+    central::Heard,
     clock::Time,
     device::{Peripheral, PeripheralState, Update, actions, standard_kind},
-    radio::{Report, Sighting},
+    radio::{RadioId, Sighting},
     record::PeripheralRecord,
 };
 
@@ -17,16 +18,20 @@ const MAX_TRANSIENT: usize = 16;
 impl Fleet {
     /// Scans, and takes in whatever is heard, until the central is closed.
     pub(crate) async fn listen(&self) {
-        self.central.scan(|report| self.handle_report(report)).await;
+        let listener = |heard| match heard {
+            Heard::Packet(sighting) => self.hear(&sighting),
+            Heard::Gap(radio) => self.report_gap(radio),
+        };
+        self.central.scan(listener).await;
     }
 
-    fn handle_report(&self, report: Report) {
-        match report {
-            Report::Sighting(sighting) => self.hear(&sighting),
-            Report::Gap => {
-                for member in self.members() {
-                    member.report_gap_in_scan();
-                }
+    /// Tells each member whose packets the radio may have lost.
+    fn report_gap(&self, radio: RadioId) {
+        let now = Time::now();
+        for member in self.members() {
+            let is_affected = self.central.nearby().has_relied_on(member.address(), radio, now);
+            if is_affected {
+                member.report_gap_in_scan();
             }
         }
     }

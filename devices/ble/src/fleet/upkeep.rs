@@ -36,9 +36,10 @@ impl Fleet {
             let now = Time::now();
             let round_length = last_round.age(now);
             last_round = now;
-            let had_outage = round_length > MAX_ROUND_LENGTH || self.central.fault().is_some();
+            let has_slept = round_length > MAX_ROUND_LENGTH;
             for member in self.members() {
                 member.with_state(PeripheralState::follow_clock);
+                let had_outage = has_slept || self.central.fault_for(member.address()).is_some();
                 if had_outage && let Some(history) = &self.resources.history {
                     history.note_outage(&member.address().device_id());
                 }

@@ -1,4 +1,4 @@
-//! Lets one process at a time work with a peripheral.
+//! Lets one process at a time work with a peripheral, or with a proxy.
 //!
 //! A system gives all programs the same link. Two gateways on it would take each other's replies, and close it under
 //! each other. The system frees a claim when its process dies.
@@ -22,10 +22,19 @@ impl Claim for Unshared {
     }
 }
 
+/// Reserves `name` for this process. If another has it, this fails at once and asks the other to let go.
+pub async fn claim(name: &str) -> Result<Arc<dyn Claim>, Error> {
+    #[cfg(target_os = "linux")]
+    return by_socket(name).await;
+    // On macOS and Windows the folder for temporary files is the user's own.
+    #[cfg(not(target_os = "linux"))]
+    return by_file(&std::env::temp_dir().join("bmahs-mcp"), name);
+}
+
 /// Claims by listening on an abstract socket. All users of the machine share those names, and no file is needed.
 /// Whoever finds the name taken connects to it, which tells each of the two about the other.
 #[cfg(target_os = "linux")]
-pub async fn by_socket(name: &str) -> Result<Arc<dyn Claim>, Error> {
+async fn by_socket(name: &str) -> Result<Arc<dyn Claim>, Error> {
     use std::os::{
         linux::net::SocketAddrExt,
         unix::net::{SocketAddr, UnixListener},
@@ -67,7 +76,7 @@ async fn ask_holder(name: &str) -> Option<u32> {
 /// Claims by locking a file in `folder`. Windows lets nobody read a locked file, so the holder's id has a file of its
 /// own. Whoever finds the lock taken makes a third file, which asks the holder to let go.
 #[cfg(any(test, not(target_os = "linux")))]
-pub fn by_file(folder: &std::path::Path, name: &str) -> Result<Arc<dyn Claim>, Error> {
+fn by_file(folder: &std::path::Path, name: &str) -> Result<Arc<dyn Claim>, Error> {
     use std::{
         fs::{self, File, TryLockError},
         path::PathBuf,
@@ -103,7 +112,7 @@ pub fn by_file(folder: &std::path::Path, name: &str) -> Result<Arc<dyn Claim>, E
 }
 
 fn failed(error: std::io::Error) -> Error {
-    Error::Failed(format!("the peripheral could not be reserved for this process: {error}"))
+    Error::Failed(format!("it could not be reserved for this process: {error}"))
 }
 
 #[cfg(test)]

@@ -97,6 +97,21 @@ impl Error {
         })
     }
 
+    /// Returns the message as it is said of one radio among others, which may well be available.
+    pub fn cause(&self) -> String {
+        match self {
+            Self::Unavailable(cause) => cause.clone(),
+            other => other.to_string(),
+        }
+    }
+
+    /// Says that the radio which has the bond cannot reach the peripheral, and that no other is tried.
+    pub(crate) fn out_of_reach_of_bond(radio: &str, cause: &str) -> Self {
+        Self::Unavailable(format!(
+            "the peripheral is paired with the radio {radio:?}, so no other is used, and {cause}"
+        ))
+    }
+
     pub fn no_handle(handle: Handle) -> Self {
         Self::NoSuchAttribute(format!("the peripheral has no such attribute at handle {handle}"))
     }

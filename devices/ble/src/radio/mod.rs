@@ -14,6 +14,7 @@ mod claim;
 mod error;
 pub mod esphome;
 mod gatt;
+mod named;
 mod parameters;
 mod passkey;
 pub mod sim;
@@ -31,9 +32,10 @@ pub use absent::Absent;
 pub use bluez::System;
 #[cfg(not(target_os = "linux"))]
 pub use btle::System;
-pub use claim::Claim;
+pub use claim::{Claim, claim};
 pub use error::Error;
 pub use gatt::{Characteristic, Descriptor, Handle, Properties, Service, Table};
+pub use named::{NamedRadio, RadioLabel};
 pub use parameters::RadioParameters;
 pub use passkey::Passkey;
 
@@ -73,6 +75,14 @@ pub trait Radio: Send + Sync + 'static {
     /// Fails, saying what to do instead, if this radio cannot pair and unpair.
     fn can_pair(&self) -> Result<(), Error> {
         Err(Error::Denied("this radio cannot pair or unpair".into()))
+    }
+    /// Returns true if the radio can say what it is paired with. The bonds of any other are stored for it.
+    fn lists_bonds(&self) -> bool {
+        false
+    }
+    /// Returns true if the radio lists a bond with the peripheral.
+    async fn has_bond(&self, _address: Address) -> Result<bool, Error> {
+        Ok(false)
     }
     /// Pairs with a connected peripheral. Returns false if it was paired already.
     async fn pair(&self, _address: Address, _passkey: Option<Passkey>) -> Result<bool, Error> {
@@ -127,7 +137,7 @@ pub struct Slots {
     pub limit: usize,
 }
 
-/// This is a radio's position in the list that the bridge was given.
+/// A radio has this number for as long as the process runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RadioId(pub u16);
 

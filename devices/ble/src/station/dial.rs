@@ -8,25 +8,69 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{REQUEST_TIMEOUT, Station};
-use crate::radio::{Error, Link, Notification};
+use super::{REQUEST_TIMEOUT, Station, Status};
+use crate::radio::{Error, Link, Notification, Slots};
 
 /// A wait for a slot, or for a peripheral to accept, looks again after this.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const SLOT_RELEASE_DELAY: Duration = Duration::from_millis(20);
 
 impl Station {
-    pub fn has_free_slot(&self) -> bool {
-        self.link_slots.available_permits() > 0
+    /// Returns how many links the radio can hold, and how many more it can take now.
+    pub fn slots(&self) -> Slots {
+        let own_limit = self.parameters.link_slots;
+        let taken = own_limit - self.link_slots.available_permits();
+        // The radio counts the links of other programs too, but not our attempts that have yet to reach it.
+        let told = self.radio.slots().unwrap_or(Slots { free: own_limit, limit: own_limit });
+        let limit = told.limit.min(own_limit);
+        Slots { free: told.free.min(limit.saturating_sub(taken)), limit }
+    }
+
+    /// Returns false for a radio that only listens.
+    pub fn can_connect(&self) -> bool {
+        self.slots().limit > 0
     }
 
     /// Waits for a free slot, and meanwhile asks idle links to give up theirs.
     pub async fn take_slot(&self) -> OwnedSemaphorePermit {
         loop {
-            if let Ok(Ok(slot)) = timeout(POLL_INTERVAL, self.link_slots.clone().acquire_owned()).await {
+            if self.slots().free > 0
+                && let Ok(slot) = self.link_slots.clone().try_acquire_owned()
+            {
                 return slot;
             }
-            self.slot_wanted.notify_waiters();
+            sleep(POLL_INTERVAL).await;
+            if self.slots().free == 0 {
+                self.slot_wanted.notify_waiters();
+                // An idle link closes at once, and its slot should not wait a whole round.
+                sleep(SLOT_RELEASE_DELAY).await;
+            }
         }
+    }
+
+    /// Asks idle links to close, and returns true once the radio has none. Returns false after `limit`.
+    pub async fn close_idle_links(&self, limit: Duration) -> bool {
+        let closing = async {
+            while self.link_slots.available_permits() < self.parameters.link_slots {
+                self.slot_wanted.notify_waiters();
+                sleep(POLL_INTERVAL).await;
+            }
+        };
+        timeout(limit, closing).await.is_ok()
+    }
+
+    /// Ends the scan and every link, and leaves the radio as it was found.
+    pub async fn shut_down(&self) {
+        self.closing.cancel();
+        self.set_status(Status::Down(not_in_use()));
+        let all_slots = self.link_slots.acquire_many(self.parameters.link_slots as u32);
+        _ = timeout(REQUEST_TIMEOUT, all_slots).await;
+        let radio = self.radio.clone();
+        let request = async move {
+            radio.close().await;
+            Ok(())
+        };
+        _ = self.call(REQUEST_TIMEOUT, "closing the radio", request).await;
     }
 
     /// Returns when a caller is waiting for a slot.
@@ -38,13 +82,14 @@ impl Station {
     pub async fn connect(
         &self,
         address: Address,
+        is_bonded: bool,
         notifications: broadcast::Sender<Notification>,
     ) -> Result<Arc<dyn Link>, Error> {
         let mut dial_guard = Some(self.dial_lock.lock().await);
-        let attempt = self.attempt(address, notifications, &mut dial_guard);
+        let attempt = self.attempt(address, is_bonded, notifications, &mut dial_guard);
         let outcome = match self.closing.run_until_cancelled(attempt).await {
             Some(outcome) => outcome,
-            None => Err(Error::Unavailable("this program is stopping".into())),
+            None => Err(not_in_use()),
         };
         if outcome.is_err() {
             self.disconnect(address).await;
@@ -76,16 +121,23 @@ impl Station {
     async fn attempt(
         &self,
         address: Address,
+        is_bonded: bool,
         notifications: broadcast::Sender<Notification>,
         dial_guard: &mut Option<MutexGuard<'_, ()>>,
     ) -> Result<Arc<dyn Link>, Error> {
         let scan_pause = self.pause_scan().await;
         let radio = self.radio.clone();
-        let request = async move { radio.connect(address, notifications).await };
+        let request = async move {
+            let link = radio.connect(address, notifications).await?;
+            if is_bonded {
+                radio.resume_bond(address).await?;
+            }
+            Ok(link)
+        };
         let give_way = async {
             sleep(self.parameters.max_scan_pause).await;
             drop(scan_pause);
-            while !self.is_connected(address).await {
+            while !self.is_connected(address, REQUEST_TIMEOUT).await {
                 sleep(POLL_INTERVAL).await;
             }
             *dial_guard = None;
@@ -100,4 +152,8 @@ impl Station {
             () = never_accepted => Err(Error::TimedOut("connecting")),
         }
     }
+}
+
+fn not_in_use() -> Error {
+    Error::Unavailable("this program is stopping, or no longer uses that radio".into())
 }

@@ -6,7 +6,13 @@ mod dial;
 mod gaps;
 mod scan;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use bmahs_ble_decode::Address;
 use parking_lot::Mutex;
@@ -19,7 +25,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
     clock::Time,
-    radio::{Claim, Error, Passkey, Radio, RadioId, RadioParameters},
+    radio::{Claim, Error, NamedRadio, Passkey, Radio, RadioId, RadioLabel, RadioParameters},
 };
 use gaps::GapTracker;
 
@@ -30,13 +36,15 @@ pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Station {
     id: RadioId,
     radio: Arc<dyn Radio>,
+    label: Mutex<RadioLabel>,
     parameters: RadioParameters,
     /// Calls of the radio run here, while their deadlines run with the caller, so a blocked radio blocks no caller.
     runtime: runtime::Handle,
-    /// This is cancelled when the program stops.
-    closing: CancellationToken,
+    /// This is cancelled when the program stops, or the radio is taken off the list.
+    pub closing: CancellationToken,
 
     status: watch::Sender<Status>,
+    has_ever_scanned: AtomicBool,
     /// All stations signal here each time that they set their status.
     status_updates: watch::Sender<()>,
     gaps: Mutex<GapTracker>,
@@ -69,19 +77,22 @@ impl Station {
     /// Makes a station, which does nothing until [`Station::scan`] runs.
     pub fn new(
         id: RadioId,
-        radio: Arc<dyn Radio>,
+        named: NamedRadio,
         runtime: runtime::Handle,
         closing: CancellationToken,
         status_updates: watch::Sender<()>,
     ) -> Self {
+        let NamedRadio { radio, label } = named;
         let parameters = radio.parameters();
         Self {
             id,
             radio,
+            label: Mutex::new(label),
             parameters,
             runtime,
             closing,
             status: watch::Sender::new(Status::Starting),
+            has_ever_scanned: AtomicBool::new(false),
             status_updates,
             gaps: Mutex::new(GapTracker::new(Time::now())),
             scan_wanted: Notify::new(),
@@ -98,6 +109,23 @@ impl Station {
         self.id
     }
 
+    pub fn label(&self) -> RadioLabel {
+        self.label.lock().clone()
+    }
+
+    pub fn set_label(&self, label: RadioLabel) {
+        *self.label.lock() = label;
+    }
+
+    pub fn drives(&self, radio: &Arc<dyn Radio>) -> bool {
+        Arc::ptr_eq(&self.radio, radio)
+    }
+
+    /// Returns true if the operator has asked for this radio, or it has worked.
+    pub fn is_expected(&self) -> bool {
+        self.has_ever_scanned.load(Ordering::Relaxed) || !self.label.lock().is_optional
+    }
+
     pub fn backend(&self) -> &'static str {
         self.radio.backend()
     }
@@ -110,11 +138,21 @@ impl Station {
         self.status.borrow().clone()
     }
 
+    pub fn is_scanning(&self) -> bool {
+        self.status.borrow().since().is_some()
+    }
+
+    /// Fails unless the radio says within `limit` that it is there and switched on.
+    pub async fn check(&self, limit: Duration) -> Result<(), Error> {
+        let radio = self.radio.clone();
+        self.call(limit, "checking the adapter", async move { radio.check().await }).await
+    }
+
     /// Returns true if any program has a link to the peripheral through this radio.
-    pub async fn is_connected(&self, address: Address) -> bool {
+    pub async fn is_connected(&self, address: Address, limit: Duration) -> bool {
         let radio = self.radio.clone();
         let request = async move { radio.is_connected(address).await };
-        self.call(REQUEST_TIMEOUT, "checking the link", request).await == Ok(true)
+        self.call(limit, "checking the link", request).await == Ok(true)
     }
 
     /// Tries once to reserve the peripheral for this process.
@@ -125,6 +163,15 @@ impl Station {
 
     pub fn can_pair(&self) -> Result<(), Error> {
         self.radio.can_pair()
+    }
+
+    pub fn lists_bonds(&self) -> bool {
+        self.radio.lists_bonds()
+    }
+
+    pub async fn has_bond(&self, address: Address, limit: Duration) -> Result<bool, Error> {
+        let radio = self.radio.clone();
+        self.call(limit, "looking for a pairing", async move { radio.has_bond(address).await }).await
     }
 
     /// Returns the request to pair. Like any request on a link, it is to be run by [`Station::call`].

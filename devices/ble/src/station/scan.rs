@@ -1,6 +1,6 @@
 //! Keeps one radio's scan going, through whatever the adapter does.
 
-use std::{pin::pin, time::Duration};
+use std::{pin::pin, sync::atomic::Ordering, time::Duration};
 
 use tokio::{
     sync::{MutexGuard, mpsc},
@@ -142,9 +142,9 @@ impl Station {
     async fn adapter_gone(&self) {
         loop {
             sleep(ADAPTER_CHECK_INTERVAL).await;
-            let radio = self.radio.clone();
-            let checked = self.call(REQUEST_TIMEOUT, "checking the adapter", async move { radio.check().await }).await;
-            if checked.is_err() {
+            if let Err(error) = self.check(REQUEST_TIMEOUT).await {
+                // Opening a hung radio again takes long, and meanwhile calls should go through the others.
+                self.set_status(Status::Down(error));
                 return;
             }
         }
@@ -159,14 +159,21 @@ impl Station {
     }
 
     /// Wakes those who wait for the outcome of an attempt even if the status is the same, but logs only a change.
-    fn set_status(&self, status: Status) {
+    pub(super) fn set_status(&self, status: Status) {
         let previous = self.status.send_replace(status.clone());
         self.status_updates.send_replace(());
         if previous == status {
             return;
         }
+        let label = self.label();
         match status {
+            Status::Down(error) if !label.is_optional && !self.closing.is_cancelled() => {
+                tracing::warn!("the radio {:?} is down: {}", label.name, error.cause());
+            }
             Status::Down(error) => tracing::debug!("{error}"),
+            _ if !label.is_optional && previous != Status::Starting => {
+                tracing::info!("the radio {:?} is scanning", label.name);
+            }
             _ => tracing::debug!("scanning for Bluetooth LE peripherals"),
         }
     }
@@ -220,7 +227,12 @@ impl<'a> Scanner<'a> {
 
     /// Takes up a scan that has just started, and returns the moment from which it counts as running.
     fn begin_scan(&mut self, reports: mpsc::Receiver<Report>) -> Instant {
+        // A proxy reports on the old channel up to the moment at which it gives a new one.
+        while let Ok(report) = self.reports.try_recv() {
+            self.pass_on(report);
+        }
         self.reports = reports;
+        self.station.has_ever_scanned.store(true, Ordering::Relaxed);
         self.has_heard = false;
         self.station.gaps.lock().note_resume(Time::now());
         self.station.report_gap(self.listener);

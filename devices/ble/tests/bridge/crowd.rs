@@ -71,7 +71,9 @@ async fn calls_are_answered_throughout_a_flood() {
     sim.add(station(1));
     let bench = Bench::start(
         sim.clone(),
-        Bridge::new(Arc::new(sim.clone()), Settings::default()).unwrap().with_adapter(Workbench::default()),
+        Bridge::new(vec![bmahs_ble::radio::NamedRadio::adapter(Arc::new(sim.clone()))], Settings::default())
+            .unwrap()
+            .with_adapter(Workbench::default()),
     )
     .await;
     let flood = std::thread::spawn(move || {

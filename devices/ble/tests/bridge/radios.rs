@@ -1,6 +1,9 @@
-//! Two radios that hear the same peripherals.
+//! Several radios that hear the same peripherals.
 
-use bmahs_ble::radio::sim::{Adapter, Fault};
+use bmahs_ble::radio::{
+    NamedRadio,
+    sim::{Adapter, Fault},
+};
 use bmahs_device::Code;
 use futures_util::future::join_all;
 use serde_json::json;
@@ -21,9 +24,37 @@ async fn two_radios(peripherals: impl IntoIterator<Item = Peripheral>, settings:
 }
 
 async fn start(first: Sim, second: &Sim, settings: Settings) -> Bench {
-    let runtime = tokio::runtime::Handle::current();
-    let bridge = Bridge::with_radios(vec![Arc::new(first.clone()), Arc::new(second.clone())], settings, runtime);
-    Bench::start(first, bridge.with_adapter(Workbench::default())).await
+    start_with(first.clone(), vec![named("first", &first), named("second", second)], settings).await
+}
+
+async fn start_with(sim: Sim, radios: Vec<NamedRadio>, settings: Settings) -> Bench {
+    let bridge = Bridge::with_radios(radios, settings, tokio::runtime::Handle::current());
+    Bench::start(sim, bridge.with_adapter(Workbench::default())).await
+}
+
+fn named(name: &str, sim: &Sim) -> NamedRadio {
+    NamedRadio::new(name, Arc::new(sim.clone()))
+}
+
+/// Returns how many events of that name the peripheral has sent since the last call.
+fn count_events(bench: &Bench, number: u16, name: &str) -> usize {
+    let mut receivers = bench.listed.1.lock();
+    let events = receivers.get_mut(&id(number)).unwrap();
+    std::iter::from_fn(|| events.try_recv().ok()).filter(|event| event.name == name).count()
+}
+
+fn heard_by(bench: &Bench, number: u16) -> String {
+    bench.hosted(&id(number)).device.unwrap().heard_by().unwrap().radio
+}
+
+async fn radio_states(bench: &Bench) -> Value {
+    bench.call("ble", "scan", json!({"seconds": 0})).await.unwrap()["radios"].take()
+}
+
+fn may_pair() -> Settings {
+    let mut settings = Settings::default();
+    settings.guard.pairing.everywhere = true;
+    settings
 }
 
 /// Puts the peripheral near one radio and far from the other, and waits until both have heard it there.
@@ -68,9 +99,7 @@ async fn a_press_that_both_radios_hear_is_one_event() {
         }
         pass(1).await;
     }
-    let mut events = bench.listed.1.lock().remove(&id(1)).unwrap();
-    let presses = std::iter::from_fn(|| events.try_recv().ok()).filter(|event| event.name == "button");
-    assert_eq!(presses.count(), 3);
+    assert_eq!(count_events(&bench, 1, "button"), 3);
 }
 
 #[tokio::test(start_paused = true)]
@@ -170,9 +199,7 @@ async fn a_search_does_not_keep_reopening_a_radio_that_is_off_while_another_scan
 
 #[tokio::test(start_paused = true)]
 async fn a_bond_is_made_through_the_links_radio_and_is_found_there_again() {
-    let mut settings = Settings::default();
-    settings.guard.pairing.everywhere = true;
-    let (bench, second) = two_radios([station(1)], settings).await;
+    let (bench, second) = two_radios([station(1)], may_pair()).await;
     place(1, &second, &bench.sim).await;
     bench.call("ble", "pair", json!({"peripheral": id(1)})).await.unwrap();
     assert!(second.has_bond(address(1)));
@@ -183,4 +210,255 @@ async fn a_bond_is_made_through_the_links_radio_and_is_found_there_again() {
     let unpaired = bench.call("ble", "unpair", json!({"peripheral": id(1)})).await.unwrap();
     assert_eq!(unpaired["changed"], true);
     assert!(!second.has_bond(address(1)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_press_without_a_number_is_one_event_however_late_two_more_radios_bring_it() {
+    let first = Sim::default();
+    let [second, third] = [first.another_radio(), first.another_radio()];
+    let radios = vec![named("first", &first), named("second", &second), named("third", &third)];
+    let bench = start_with(first, radios, Settings::default()).await;
+    let press = || bthome(1, &[0x44, 0x3a, 1]);
+    for _ in 0..3 {
+        for (radio, pause) in [(&bench.sim, 3), (&second, 4), (&third, 3)] {
+            assert!(radio.advertise(press()));
+            pass(pause).await;
+        }
+    }
+    assert_eq!(count_events(&bench, 1, "button"), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_button_that_is_carried_to_another_radio_still_counts() {
+    let (bench, second) = two_radios([thermometer(2)], Settings::default()).await;
+    for radio in [&bench.sim, &second, &bench.sim] {
+        pass(12).await;
+        assert!(radio.advertise(bthome(1, &[0x44, 0x3a, 1])));
+    }
+    pass(1).await;
+    assert_eq!(count_events(&bench, 1, "button"), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_backlog_of_a_stalled_radio_neither_opens_a_closed_door_nor_makes_it_younger() {
+    let (bench, second) = two_radios([], Settings::default()).await;
+    let door = |is_open| bthome(1, &[0x44, 0x1a, is_open]);
+    for radio in [&bench.sim, &second] {
+        assert!(radio.advertise(door(0)));
+    }
+    for is_open in [1, 0] {
+        pass(5).await;
+        assert!(bench.sim.advertise(door(is_open)));
+    }
+    pass(30).await;
+    for is_open in [1, 0] {
+        assert!(second.advertise(door(is_open)));
+        sleep(Duration::from_millis(100)).await;
+        let reading = bench.read(1).await.unwrap()["readings"]["door"].take();
+        assert!(reading["value"] == false && reading["age_s"].as_f64() >= Some(30.0), "{reading}");
+    }
+
+    // Once it has caught up, what only it hears is news again.
+    pass(3).await;
+    assert!(second.advertise(door(1)));
+    pass(1).await;
+    assert_eq!(bench.read(1).await.unwrap()["readings"]["door"]["value"], true);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_peripheral_says_which_radio_hears_it_best_and_moves_when_that_dies() {
+    let (bench, second) = two_radios([thermometer(1)], Settings::default()).await;
+    place(1, &second, &bench.sim).await;
+    assert_eq!(heard_by(&bench, 1), "second");
+    let scan = bench.call("ble", "scan", json!({"seconds": 0})).await.unwrap();
+    assert_eq!([&scan["peripherals"][0]["radio"], &scan["peripherals"][0]["rssi"]], [&json!("second"), &json!(STRONG)]);
+
+    second.set_adapter(Adapter::Off);
+    pass(4).await;
+    assert_eq!(heard_by(&bench, 1), "first");
+    let radios = radio_states(&bench).await;
+    assert_eq!([&radios[0]["state"], &radios[1]["state"]], ["scanning", "down"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_radio_is_missed_only_by_those_that_depend_on_it() {
+    let first = Sim::default();
+    let second = first.another_radio();
+    let [only_first, only_second, both] = [1, 2, 3];
+    for number in [only_first, only_second, both] {
+        first.add(thermometer(number));
+    }
+    second.set_rssi(address(only_first), Sim::OUT_OF_RANGE);
+    first.set_rssi(address(only_second), Sim::OUT_OF_RANGE);
+    let bench = start(first, &second, Settings::default()).await;
+    pass(2).await;
+    let have_missed = || [only_first, only_second, both].map(|number| count_events(&bench, number, "missed") > 0);
+    second.set_adapter(Adapter::Off);
+    pass(4).await;
+    assert_eq!(have_missed(), [false, true, true]);
+    pass(4).await;
+    assert_eq!(have_missed(), [false, true, false]);
+    assert!(bench.read(only_second).await.unwrap()["note"].as_str().unwrap().contains("switched off"));
+    assert_eq!(bench.read(both).await.unwrap()["note"], Value::Null);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_under_way_when_its_radio_hangs_is_in_doubt_and_is_not_sent_through_the_other() {
+    let (bench, second) = two_radios([plug(1).advertising_while_connected()], granting(&[1])).await;
+    place(1, &bench.sim, &second).await;
+    switch_on(&bench, 1).await.unwrap();
+    bench.with(1, |it| it.fault = Some(Fault::Mute));
+    let (outcome, ()) = tokio::join!(switch_on(&bench, 1), async {
+        pass(1).await;
+        bench.sim.set_adapter(Adapter::Off);
+        bench.with(1, |it| it.fault = None);
+    });
+    assert_eq!(outcome.unwrap_err().code, Code::OutcomeUnknown);
+    pass(60).await;
+    assert_eq!(bench.with(1, |it| it.writes.len()), 1);
+    switch_on(&bench, 1).await.unwrap();
+    assert!(second.has_link(address(1)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_radio_that_has_just_hung_costs_a_call_no_more_than_a_question() {
+    let (bench, second) = two_radios([station(1), station(2)], Settings::default()).await;
+    place(1, &bench.sim, &second).await;
+    place(2, &second, &bench.sim).await;
+    bench.sim.set_adapter(Adapter::Hung);
+    let began = tokio::time::Instant::now();
+    for outcome in join_all([bench.read(1), bench.read(2)]).await {
+        outcome.unwrap();
+    }
+    // The clock is the test's own, so this does not depend on the machine.
+    assert!(began.elapsed() < Duration::from_secs(3));
+    assert!(second.has_link(address(1)) && second.has_link(address(2)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_newcomer_is_dialled_by_the_nearer_radio_even_if_the_other_reports_it_first() {
+    let (bench, second) = two_radios([], Settings::default()).await;
+    bench.sim.set_rssi(address(1), WEAK);
+    second.set_rssi(address(1), STRONG);
+    sleep(Duration::from_millis(500)).await;
+    bench.sim.add(station(1));
+    assert!(bench.sim.advertise(station(1).sighting));
+    until("it is a device", || bench.ids() == [id(1)]).await;
+    bench.read(1).await.unwrap();
+    assert!(second.has_link(address(1)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_proxy_takes_no_more_links_than_it_has_slots_and_one_without_any_is_never_dialled() {
+    let (bench, second) = two_radios((1..=3).map(station), Settings::default()).await;
+    bench.sim.imitate_proxy(0);
+    second.imitate_proxy(2);
+    for number in 1..=3 {
+        place(number, &bench.sim, &second).await;
+    }
+    for number in 1..=3 {
+        bench.read(number).await.unwrap();
+        assert!(second.has_link(address(number)));
+        assert!((1..=3).filter(|number| second.has_link(address(*number))).count() <= 2);
+        if number == 1 {
+            let radios = radio_states(&bench).await;
+            assert_eq!([&radios[0]["slots"], &radios[1]["free_slots"], &radios[1]["slots"]], [0, 1, 2]);
+        }
+    }
+
+    second.set_rssi(address(1), Sim::OUT_OF_RANGE);
+    pass(90).await;
+    assert!(bench.read(1).await.unwrap_err().message.contains("cannot connect"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bonded_peripheral_stays_on_its_radio_across_a_restart_until_it_is_unpaired() {
+    for is_proxy in [false, true] {
+        let settings = may_pair();
+        let (bench, second) = two_radios([station(1)], settings.clone()).await;
+        if is_proxy {
+            second.imitate_proxy(3);
+        }
+        place(1, &second, &bench.sim).await;
+        let peripheral = json!({"peripheral": id(1)});
+        bench.call("ble", "pair", peripheral.clone()).await.unwrap();
+        bench.bridge.stop().await;
+
+        let bench = start(bench.sim, &second, settings).await;
+        place(1, &bench.sim, &second).await;
+        bench.read(1).await.unwrap();
+        assert!(second.has_link(address(1)));
+        assert_eq!(second.resumed_bonds(), 1);
+
+        if is_proxy {
+            second.set_adapter(Adapter::Off);
+            pass(2).await;
+            assert!(bench.read(1).await.unwrap_err().message.contains("paired with the radio \"second\""));
+            second.set_adapter(Adapter::On);
+            pass(30).await;
+        }
+        assert_eq!(bench.call("ble", "unpair", peripheral).await.unwrap()["changed"], true);
+        pass(2).await;
+        bench.read(1).await.unwrap();
+        assert!(bench.sim.has_link(address(1)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_with_only_proxies_does_not_miss_its_adapter() {
+    let adapter = Sim::default();
+    let proxy = adapter.another_radio();
+    adapter.set_adapter(Adapter::Off);
+    adapter.add(thermometer(1));
+    let mut settings = Settings::default();
+    settings.peripherals.insert(address(2), Default::default());
+    let radios = vec![NamedRadio::adapter(Arc::new(adapter.clone())), named("hall", &proxy)];
+    let bench = start_with(adapter, radios, settings).await;
+    let watched = bench.call(&id(1), "watch", json!({"seconds": 5})).await.unwrap();
+    assert_eq!(watched["note"], Value::Null);
+    assert_eq!([1, 2].map(|number| count_events(&bench, number, "missed")), [0, 0]);
+    let radios = radio_states(&bench).await;
+    assert_eq!(radios, json!([{"name": "hall", "backend": "sim", "state": "scanning", "free_slots": 5, "slots": 5}]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn radios_come_and_go_while_the_others_keep_their_links() {
+    let first = Sim::default();
+    let second = first.another_radio();
+    first.add(station(1));
+    first.add(station(2));
+    first.set_rssi(address(2), Sim::OUT_OF_RANGE);
+    let staying = named("first", &first);
+    let bench = start_with(first, vec![staying.clone()], Settings::default()).await;
+    bench.read(1).await.unwrap();
+
+    bench.bridge.set_radios(vec![staying.clone(), named("second", &second)]).await;
+    until("the new radio has heard it", || bench.ids().contains(&id(2))).await;
+    bench.read(2).await.unwrap();
+    bench.bridge.set_radios(vec![staying]).await;
+    assert!(second.is_closed() && !second.has_link(address(2)));
+    assert!(!bench.sim.is_closed() && bench.sim.has_link(address(1)));
+    bench.bridge.stop().await;
+    assert!(bench.sim.is_closed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_copy_of_an_encrypted_packet_is_no_replay() {
+    let mut settings = Settings::default();
+    settings.peripherals.entry(address(1)).or_default().key = "000102030405060708090a0b0c0d0e0f".parse().ok();
+    let (bench, second) = two_radios([], settings).await;
+    // These have the counters 1 and 2, and a battery at 91 and 92 %.
+    let [older, newer] =
+        ["410b170100000032acff78", "41d4b0020000001b3211df"].map(|packet| bthome(1, &hex::decode(packet).unwrap()));
+    for (radio, packet) in [(&bench.sim, &older), (&bench.sim, &newer), (&second, &older)] {
+        assert!(radio.advertise(packet.clone()));
+        pass(3).await;
+    }
+    let result = bench.read(1).await.unwrap();
+    assert!(result["readings"]["battery"]["value"] == 92 && result["note"].is_null(), "{result}");
+
+    // The radio that brought it first cannot be late with it, so this one is a recording.
+    assert!(bench.sim.advertise(older));
+    pass(1).await;
+    assert!(bench.read(1).await.unwrap()["note"].as_str().unwrap().contains("was not used"));
 }

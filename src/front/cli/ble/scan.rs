@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use bmahs_ble_workbench::{
     blea::{
         self,
-        parsed::{Device, Doctor, Scan, ScanPage},
+        parsed::{Device, Doctor, Radio, Scan, ScanPage},
     },
     problem::Problem,
 };
@@ -109,16 +109,35 @@ fn show_doctor(doctor: Doctor) {
     show::line(format!("Platform: {}, through {}", doctor.platform, doctor.backend));
     show::line(format!("Adapter: {adapter}"));
     show::line(format!("Peripherals heard: {}", doctor.devices_observed));
+    show_radios(&doctor.radios);
 }
 
-pub fn show_scan(Scan { mut devices }: Scan) {
+pub fn show_scan(Scan { mut devices, radios }: Scan) {
+    devices.sort_by_key(|device| std::cmp::Reverse(device.rssi));
     if devices.is_empty() {
         output::note("No peripheral was heard.");
-        return;
+    } else if radios.len() > 1 {
+        let headings = ["ADDRESS", "RSSI", "RADIO", "NAME", "RECOGNISED AS", "DEVICE", "SERVICES", "SAYS"];
+        output::table(headings, devices.into_iter().map(scan_row_with_radio));
+    } else {
+        let headings = ["ADDRESS", "RSSI", "NAME", "RECOGNISED AS", "DEVICE", "SERVICES", "SAYS"];
+        output::table(headings, devices.into_iter().map(scan_row));
     }
-    devices.sort_by_key(|device| std::cmp::Reverse(device.rssi));
-    let headings = ["ADDRESS", "RSSI", "NAME", "RECOGNISED AS", "DEVICE", "SERVICES", "SAYS"];
-    output::table(headings, devices.into_iter().map(scan_row));
+    show_radios(&radios);
+}
+
+/// Prints on standard error, so that a program which reads the table finds nothing but peripherals in it.
+fn show_radios(radios: &[Radio]) {
+    for radio in radios {
+        let room = radio.room.as_ref().map(|room| format!(" ({room})")).unwrap_or_default();
+        output::note(bmahs_gateway::text::plain(&format!("Radio {}{room}: {}", radio.name, radio.condition())));
+    }
+}
+
+fn scan_row_with_radio(mut device: Device) -> [String; 8] {
+    let radio = show::or_dash(device.radio.take());
+    let [address, rssi, name, recognised, id, services, says] = scan_row(device);
+    [address, rssi, radio, name, recognised, id, services, says]
 }
 
 fn scan_row(device: Device) -> [String; 7] {

@@ -52,7 +52,7 @@ impl Peripheral {
 
         let newest_age = self.newest_age();
         let problem = self.state.lock().problem().cloned();
-        let radio_fault = self.central.fault();
+        let radio_fault = self.central.fault_for(self.address);
         let Some(age) = newest_age else {
             if let Some(error) = radio_fault {
                 return Err(error.into());

@@ -106,7 +106,7 @@ impl Radio for System {
     }
 
     async fn claim(&self, address: Address) -> Result<Arc<dyn Claim>, Error> {
-        claim::by_socket(&address.device_id()).await
+        claim(&address.device_id()).await
     }
 
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {
@@ -124,6 +124,15 @@ impl Radio for System {
 
     fn can_pair(&self) -> Result<(), Error> {
         Ok(())
+    }
+
+    fn lists_bonds(&self) -> bool {
+        true
+    }
+
+    async fn has_bond(&self, address: Address) -> Result<bool, Error> {
+        let adapter = self.adapter()?;
+        pairing::is_paired(&adapter.bus, &adapter.path_of(address)).await
     }
 
     async fn pair(&self, address: Address, passkey: Option<Passkey>) -> Result<bool, Error> {

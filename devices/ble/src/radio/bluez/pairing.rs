@@ -73,7 +73,7 @@ async fn register_agent(bus: &Bus, peripheral: String, passkey: Option<Passkey>)
     Ok(was_requested)
 }
 
-async fn is_paired(bus: &Bus, path: &str) -> Result<bool, Error> {
+pub async fn is_paired(bus: &Bus, path: &str) -> Result<bool, Error> {
     match bus.bool_property(path, DEVICE, "Paired").await {
         // BlueZ never forgets a peripheral that it is paired with.
         Err(error) if is_unknown_object(&error) => Ok(false),

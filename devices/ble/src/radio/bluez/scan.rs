@@ -114,7 +114,7 @@ impl Adapter {
     async fn take_turn(&self) -> Option<Arc<dyn Claim>> {
         let waiting = async {
             loop {
-                match claim::by_socket(&self.path).await {
+                match claim(&self.path).await {
                     Err(Error::InUse(_)) => sleep(TURN_POLL_INTERVAL).await,
                     outcome => return outcome.ok(),
                 }

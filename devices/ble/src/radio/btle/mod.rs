@@ -144,8 +144,7 @@ impl Radio for System {
     }
 
     async fn claim(&self, address: Address) -> Result<Arc<dyn Claim>, Error> {
-        // On both systems the folder for temporary files is the user's own.
-        claim::by_file(&std::env::temp_dir().join("bmahs-mcp"), &address.device_id())
+        claim(&address.device_id()).await
     }
 
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {

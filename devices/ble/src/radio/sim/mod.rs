@@ -19,7 +19,7 @@ use tokio::{
 pub use peripheral::{Fault, Peripheral};
 pub use world::Adapter;
 
-use super::{Claim, Error, Link, Notification, Passkey, REPORT_BACKLOG, Radio, Report, Sighting};
+use super::{Claim, Error, Link, Notification, Passkey, REPORT_BACKLOG, Radio, Report, Sighting, Slots};
 use link::SimLink;
 use world::{RadioState, SimWorld};
 
@@ -41,11 +41,28 @@ struct SimClaim {
 }
 
 impl Sim {
+    /// A radio does not hear a peripheral that has this signal strength.
+    pub const OUT_OF_RANGE: i16 = i16::MIN;
+
     /// Returns a further radio among the same peripherals.
     pub fn another_radio(&self) -> Self {
         let mut world = self.world.lock();
         world.radios.push(RadioState::default());
         Self { world: self.world.clone(), index: world.radios.len() - 1 }
+    }
+
+    /// Has this radio tell its slots, and keep no list of its bonds, as a proxy does.
+    pub fn imitate_proxy(&self, slots: usize) {
+        self.with_state(|state| state.proxy_slots = Some(slots));
+    }
+
+    /// Returns how often this radio has been asked to encrypt a link by an earlier bond.
+    pub fn resumed_bonds(&self) -> usize {
+        self.with_state(|state| state.resumed_bonds)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.with_state(|state| state.is_closed)
     }
 
     /// Brings a peripheral into range, in place of any with its address.
@@ -153,6 +170,13 @@ impl Radio for Sim {
         "sim"
     }
 
+    fn slots(&self) -> Option<Slots> {
+        let world = self.world.lock();
+        let limit = world.radios[self.index].proxy_slots?;
+        let taken = world.peripherals.values().filter(|peripheral| peripheral.is_connected_to(self.index)).count();
+        Some(Slots { free: limit.saturating_sub(taken), limit })
+    }
+
     async fn start_scan(&self) -> Result<mpsc::Receiver<Report>, Error> {
         self.with_state(|state| state.scan_attempts += 1);
         self.check_powered().await?;
@@ -216,6 +240,27 @@ impl Radio for Sim {
 
     fn can_pair(&self) -> Result<(), Error> {
         Ok(())
+    }
+
+    fn lists_bonds(&self) -> bool {
+        self.with_state(|state| state.proxy_slots.is_none())
+    }
+
+    async fn has_bond(&self, address: Address) -> Result<bool, Error> {
+        self.check_powered().await?;
+        Ok(self.lists_bonds() && Sim::has_bond(self, address))
+    }
+
+    async fn resume_bond(&self, _: Address) -> Result<(), Error> {
+        self.with_state(|state| state.resumed_bonds += 1);
+        Ok(())
+    }
+
+    async fn close(&self) {
+        self.with_state(|state| {
+            state.scan = None;
+            state.is_closed = true;
+        });
     }
 
     async fn pair(&self, address: Address, passkey: Option<Passkey>) -> Result<bool, Error> {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use bmahs_ble_decode::Address;
 use tokio::sync::mpsc;
 
-use super::Peripheral;
+use super::{Peripheral, Sim};
 use crate::{
     clock::Time,
     radio::{Error, Report, Sighting},
@@ -28,6 +28,10 @@ pub struct RadioState {
     pub reported: Option<Vec<Sighting>>,
     /// The radio hears these peripherals with a signal strength of its own.
     pub rssi: HashMap<Address, i16>,
+    /// The radio is a proxy with this many slots. A proxy keeps no list of its bonds.
+    pub proxy_slots: Option<usize>,
+    pub resumed_bonds: usize,
+    pub is_closed: bool,
 }
 
 /// A simulated adapter is in one of these conditions.
@@ -89,10 +93,10 @@ impl RadioState {
             }
             reported.push(sighting.clone());
         }
-        if self.adapter != Adapter::On {
+        let rssi = self.rssi.get(&sighting.address).copied().or(sighting.rssi);
+        if self.adapter != Adapter::On || rssi == Some(Sim::OUT_OF_RANGE) {
             return false;
         }
-        let rssi = self.rssi.get(&sighting.address).copied().or(sighting.rssi);
         self.report(Sighting { at: Some(Time::now()), rssi, ..sighting })
     }
 
