@@ -1,5 +1,9 @@
 //! Making the Bluetooth LE bridge that the settings ask for.
 
+mod radios;
+pub mod reservation;
+pub mod stored;
+
 use std::{collections::HashMap, error::Error, path::PathBuf, sync::Arc, time::Duration};
 
 use bmahs_ble::{
@@ -14,18 +18,27 @@ use bmahs_ble_workbench::{
     evidence::{Files, Recording},
     replay::Replay,
 };
+use bmahs_source::Provider;
 use tokio::sync::watch;
 
 use bmahs_gateway::config::{Config, LiveConfig, devices::Devices};
 
+use self::{
+    radios::{RadioFollower, RadioList},
+    stored::BondFile,
+};
 use crate::config::{
-    ble::{self, BleConfig, FixedBle, LiveBle, Parsed},
-    command_prefix, user_dir, without_secrets,
+    ble::{self, BleConfig, LiveBle, Parsed},
+    command_prefix,
+    proxies::Adapters,
+    user_dir, without_secrets,
 };
 
-/// The bridge, and the radio that was chosen for it at the start.
+/// The bridge, and the kind of radio that was chosen for it at the start.
 pub struct Bluetooth {
-    pub bridge: Arc<Bridge>,
+    bridge: Arc<Bridge>,
+    /// Only real radios come and go.
+    follower: Option<RadioFollower>,
     kind: ble::Radio,
     drafts: Option<PathBuf>,
     command_prefix: String,
@@ -50,18 +63,26 @@ impl Bluetooth {
         };
         let command_prefix = command_prefix(config);
         settings.guard = guard(&ble.live, devices, &command_prefix);
-        let radio: Arc<dyn Radio> = match (recording, kind) {
+        let only = |radio: Arc<dyn Radio>| vec![NamedRadio::adapter(radio)];
+        let mut list = None;
+        let radios = match (recording, kind) {
             // Nothing that is replayed is stored, where it would pass for a reading.
             (Some(recording), _) => {
                 settings.search = Duration::ZERO;
-                Arc::new(Replay::new(recording))
+                only(Arc::new(Replay::new(recording)))
             }
             (None, ble::Radio::Off | ble::Radio::Replay(_)) => {
-                Arc::new(Absent("it is turned off by BMAHS_BLE or the configuration"))
+                only(Arc::new(Absent("it is turned off by BMAHS_BLE or the configuration")))
             }
             (None, ble::Radio::Auto) => {
                 settings.store = store_file(config, "ble.sqlite");
-                Arc::new(system_radio(&ble.fixed)?)
+                let state_dir = config.state().ok();
+                if let Some(folder) = &state_dir {
+                    settings.bonds = Arc::new(BondFile(folder.clone()));
+                }
+                let adapters = adapters(&ble.fixed.adapter)?;
+                list.insert(RadioList::new(adapters, ble.live.proxies.clone(), state_dir, ble.live.borrows_proxies))
+                    .radios()
             }
             (None, ble::Radio::Sim) => {
                 // All of the simulated house is heard at once, so there is never more to wait for.
@@ -71,7 +92,7 @@ impl Bluetooth {
                 } else {
                     settings.store = store_file(config, "ble-sim.sqlite");
                 }
-                Arc::new(Sim::house())
+                only(Arc::new(Sim::house()))
             }
         };
         let files = Files {
@@ -79,8 +100,17 @@ impl Bluetooth {
             workflows: user_dir().map(|folder| folder.join("workflows")),
             takes_paths: false,
         };
-        let bridge = Bridge::new(vec![NamedRadio::adapter(radio)], settings)?.with_adapter(Workbench { files });
-        Ok(Self { bridge: Arc::new(bridge), kind, drafts, command_prefix })
+        let bridge = Arc::new(Bridge::new(radios, settings)?.with_adapter(Workbench { files }));
+        let follower = list.map(|list| RadioFollower::new(bridge.clone(), list));
+        Ok(Self { bridge, follower, kind, drafts, command_prefix })
+    }
+
+    pub fn providers(&self) -> Vec<Arc<dyn Provider>> {
+        let mut providers: Vec<Arc<dyn Provider>> = vec![self.bridge.clone()];
+        if let Some(follower) = &self.follower {
+            providers.push(Arc::new(follower.clone()));
+        }
+        providers
     }
 
     /// Returns true if the radio is simulated or replays a capture.
@@ -88,8 +118,21 @@ impl Bluetooth {
         matches!(self.kind, ble::Radio::Sim | ble::Radio::Replay(_))
     }
 
-    /// Follows the grants, the peripherals' settings and the paths of profiles, in the config file and as stored.
-    pub async fn follow(self, mut reloads: watch::Receiver<LiveBle>, mut settings: watch::Receiver<Arc<LiveConfig>>) {
+    /// Follows the proxies, the grants, the peripherals' settings and the paths of profiles.
+    pub async fn follow(self, reloads: watch::Receiver<LiveBle>, settings: watch::Receiver<Arc<LiveConfig>>) {
+        let follow_radios = async {
+            if let Some(follower) = self.follower.clone() {
+                follower.run().await;
+            }
+        };
+        tokio::join!(self.follow_settings(reloads, settings), follow_radios);
+    }
+
+    async fn follow_settings(
+        &self,
+        mut reloads: watch::Receiver<LiveBle>,
+        mut settings: watch::Receiver<Arc<LiveConfig>>,
+    ) {
         loop {
             let changed = tokio::select! {
                 changed = reloads.changed() => changed,
@@ -99,6 +142,9 @@ impl Bluetooth {
                 return;
             }
             let live = reloads.borrow_and_update().clone();
+            if let Some(follower) = &self.follower {
+                follower.set_configured(live.proxies.clone()).await;
+            }
             let gateway = settings.borrow_and_update().clone();
             let guard = guard(&live, &gateway.devices, &self.command_prefix);
             let peripherals = peripheral_settings(&live, &gateway.devices, self.kind);
@@ -147,8 +193,19 @@ fn store_file(config: &Config, name: &str) -> Option<PathBuf> {
     }
 }
 
-fn system_radio(fixed: &FixedBle) -> std::io::Result<System> {
-    let radio = System::new(fixed.adapter.map(|Parsed(address)| address));
+fn adapters(chosen: &Adapters) -> std::io::Result<Vec<NamedRadio>> {
+    let Adapters::Only(addresses) = chosen else {
+        return Ok(vec![NamedRadio::adapter(Arc::new(system_radio(None)?))]);
+    };
+    let mut adapters = Vec::new();
+    for address in addresses {
+        adapters.push(NamedRadio::new(&format!("adapter {address}"), Arc::new(system_radio(Some(*address))?)));
+    }
+    Ok(adapters)
+}
+
+fn system_radio(adapter: Option<Address>) -> std::io::Result<System> {
+    let radio = System::new(adapter);
     #[cfg(target_os = "macos")]
     let radio = radio.probing_with(vec![std::env::current_exe()?.into(), "ble".into(), "touch".into()]);
     Ok(radio)

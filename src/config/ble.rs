@@ -25,7 +25,12 @@ use serde::{
     de::{Error, MapAccess},
 };
 
-use super::{is_variable_set, table::Table, variable_name};
+use super::{
+    is_variable_set,
+    proxies::{Adapters, ConfiguredProxies},
+    table::Table,
+    variable_name,
+};
 
 /// The table `[ble]`.
 #[derive(Clone, Debug, Default)]
@@ -41,7 +46,7 @@ settings! {
         reloads: false;
         settings {
             radio as "ble": Source = Source::default(),
-            adapter: Option<Parsed<Address>> = None,
+            adapter: Adapters = Adapters::default(),
             max_devices: Option<u32> = None,
         }
     }
@@ -57,6 +62,7 @@ settings! {
             allow_raw_writes: Whom = Whom::default(),
             allow_pairing: Whom = Whom::default(),
             profiles: Vec<PathBuf> = Vec::new(),
+            proxies: ConfiguredProxies = ConfiguredProxies::default(),
         }
         others {
             peripherals: BTreeMap<Address, Peripheral>,
@@ -64,6 +70,8 @@ settings! {
             file: Option<PathBuf>,
             /// `--pin-env` gives this PIN to one command.
             pin: Option<(Address, Passkey)>,
+            /// A command sets this if it needs the proxies, and cannot go through the gateway that has them.
+            borrows_proxies: bool,
         }
     }
 }

@@ -7,6 +7,8 @@ pub mod ble;
 mod error;
 pub mod http;
 pub mod location;
+#[cfg(feature = "ble")]
+pub mod proxies;
 mod rules;
 mod salvage;
 mod secret;

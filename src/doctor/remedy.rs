@@ -43,6 +43,8 @@ pub enum Cause {
     NoBluetoothService,
     BluetoothDenied,
     NoPeripheral,
+    ProxyDown,
+    ProxyInUse,
     NeedsKey,
     WrongKey,
     NeverHeard,
@@ -220,6 +222,11 @@ impl Cause {
                  `bmahs-mcp setup CLIENT --gateway http://127.0.0.1:9530`."
             }
             (BluetoothDenied, Windows) => "Let apps use it under Privacy & security > Other devices in Settings.",
+            (ProxyDown, _) => {
+                "`bmahs-mcp ble proxy list` shows the proxies on the network. To give one a new address or key, run \
+                 `bmahs-mcp ble proxy add ADDRESS` again, or correct the settings if they name it."
+            }
+            (ProxyInUse, _) => "If that is the gateway that you use, nothing is wrong.",
             (NoPeripheral, _) => {
                 "Wake the peripheral, move it closer, and close its maker's app: most stop advertising while \
                  connected. Some advertise only once a minute, so try `bmahs-mcp ble scan --timeout 60`."

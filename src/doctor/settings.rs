@@ -96,8 +96,11 @@ fn usable_state_dir(config: &Config) -> io::Result<PathBuf> {
     Ok(dir)
 }
 
-/// Reports one entry of the file. The tables of single devices are only counted, since they hold keys and PINs.
+/// Reports one entry of the file. Proxies and the tables of single devices are not shown, since they hold keys and PINs.
 fn table_entry(key: &str, value: &toml::Value) -> Finding {
+    if key == "ble.proxies" {
+        return Topic::Settings.ok(format_args!("{key} is set (from the file)"));
+    }
     match value.as_table() {
         Some(tables) => Topic::Settings.ok(format_args!("{key}: {} described (from the file)", tables.len())),
         None => Topic::Settings.ok(format_args!("{key} = {value} (from the file)")),

@@ -1,6 +1,7 @@
 //! Bluetooth LE, with the simulated radio.
 
 mod policy;
+mod proxies;
 
 use std::{
     io::{BufRead, BufReader, Write},

@@ -33,6 +33,11 @@ pub trait Setting: Sized {
         Err("expected one value, not a list".into())
     }
 
+    /// Reads a value in the file. Only a setting that takes tables needs more than this.
+    fn from_value(value: Value) -> Result<Self, String> {
+        from_value(value)
+    }
+
     /// Makes the relative paths in the value start from `folder`.
     fn anchor(&mut self, _folder: &Path) {}
 }
@@ -58,7 +63,7 @@ impl<T: Setting + Debug> AnySetting for T {
     }
 
     fn set_from_toml(&mut self, value: Value) -> Result<(), String> {
-        *self = from_value(value)?;
+        *self = T::from_value(value)?;
         Ok(())
     }
 

@@ -1,30 +1,23 @@
 //! Asks for approval at a terminal.
 
-use std::{
-    io::{self, IsTerminal},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use bmahs_device::async_trait;
 use bmahs_source::{Approver, Question, Verdict};
 
-use super::output;
+use super::ask;
 
 #[derive(Debug)]
 struct TerminalApprover;
 
-/// Returns an approver that asks at the terminal, if there is one. Input from a pipe is a program's, not a person's.
+/// Returns an approver that asks at the terminal, if there is one.
 pub fn at_terminal() -> Option<Arc<dyn Approver>> {
-    if io::stdin().is_terminal() && io::stderr().is_terminal() { Some(Arc::new(TerminalApprover)) } else { None }
+    if ask::is_at_terminal() { Some(Arc::new(TerminalApprover)) } else { None }
 }
 
 #[async_trait]
 impl Approver for TerminalApprover {
     async fn ask(&self, question: &Question) -> Verdict {
-        output::note(format_args!("{}\nApprove? [y/N]", question.text));
-        match tokio::task::spawn_blocking(|| io::stdin().lines().next()).await {
-            Ok(Some(Ok(line))) if ["y", "yes"].contains(&&*line.trim().to_lowercase()) => Verdict::Approved,
-            _ => Verdict::Refused,
-        }
+        if ask::yes_or_no(&format!("{}\nApprove?", question.text)).await { Verdict::Approved } else { Verdict::Refused }
     }
 }

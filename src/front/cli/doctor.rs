@@ -64,6 +64,8 @@ impl Doctor {
     async fn check_this_machine(&self, mut env: CommandEnv) -> Vec<Finding> {
         let lan = Lan::watch().await;
         let mut findings = check_without_sending(&env, &lan);
+        #[cfg(feature = "ble")]
+        let running_radios = check_running_radios(&mut env, &mut findings).await;
         let may_dial = env.config.discovery || self.dial;
         let leaves_devices_out = env.demo || (!may_dial && !env.live.static_devices.is_empty());
         if may_dial {
@@ -97,7 +99,10 @@ impl Doctor {
             }
         };
         #[cfg(feature = "ble")]
-        let bluetooth = async { vec![doctor::bluetooth::check(&session, &ble, self.seconds.as_secs_f64()).await] };
+        let bluetooth = async {
+            let own = doctor::bluetooth::check(&session, &ble, self.seconds.as_secs_f64()).await;
+            running_radios.unwrap_or(own)
+        };
         #[cfg(not(feature = "ble"))]
         let bluetooth = async { Vec::new() };
         let (multicast, bluetooth) = tokio::join!(multicast, bluetooth);
@@ -134,6 +139,31 @@ fn check_without_sending(env: &CommandEnv, lan: &io::Result<watch::Receiver<Arc<
         findings.push(Topic::Multicast.note(Cause::DiscoveryOff, "It is turned off, and so is mDNS"));
     }
     findings
+}
+
+/// Asks the running gateway about its radios if there are proxies, since only it can use those. Then this process
+/// leaves them alone.
+#[cfg(feature = "ble")]
+async fn check_running_radios(env: &mut CommandEnv, findings: &mut Vec<Finding>) -> Option<Vec<Finding>> {
+    use bmahs_gateway::session::CallArgs;
+
+    match doctor::bluetooth::uses_proxies(&env.config, &env.ble) {
+        Ok(true) => {}
+        Ok(false) => return None,
+        Err(finding) => findings.push(finding),
+    }
+    let caller = env.running_caller().await?;
+    let args = bmahs_protocol::fields! { "full": true };
+    let context = caller.context(bmahs_device::Progress::default());
+    let mut report = caller.call(bmahs_ble::ADAPTER_ID, "doctor", CallArgs::Json(&args), &context).await;
+    caller.close().await;
+    // A failure has the result inside it.
+    if let Some(serde_json::Value::Object(result)) = report.shift_remove("result") {
+        report = result;
+    }
+    let radios = doctor::bluetooth::report_radios(report)?;
+    env.ble.live.proxies = crate::config::proxies::ConfiguredProxies::NONE;
+    Some(radios)
 }
 
 async fn check_shared_gateway(env: CommandEnv) -> Finding {

@@ -3,6 +3,7 @@
 #![allow(clippy::doc_paragraphs_missing_punctuation, reason = "clap shows doc comments as the text of --help")]
 
 mod approval;
+mod ask;
 mod audit;
 #[cfg(feature = "ble")]
 mod ble;
@@ -350,7 +351,7 @@ impl CommandEnv {
         let bluetooth = crate::ble::Bluetooth::new(&self.config, &self.ble, &self.live.devices, self.demo)?;
         #[cfg(feature = "ble")]
         {
-            providers.push(bluetooth.bridge.clone());
+            providers.extend(bluetooth.providers());
             self.config.is_simulation = bluetooth.is_simulation();
         }
         let tokens_dir = self.real_state_dir();

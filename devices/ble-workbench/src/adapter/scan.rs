@@ -165,6 +165,7 @@ fn visible_part(request: &Request, sighting: &Sighting) -> Sighting {
 
 async fn run_doctor(request: &Request) -> Reply {
     let problem = listen(request, DOCTOR_DURATION).await.err();
+    request.fleet.central.all_started().await;
     let heard = request.heard_lately(|_| true).len();
     let result = blea::doctor(request.fleet.central.backend(), problem.as_ref(), heard, request.began.elapsed());
     Ok(with_radios(request, result))

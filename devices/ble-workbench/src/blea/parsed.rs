@@ -2,6 +2,8 @@
 //!
 //! Each type has only the keys that the command line uses.
 
+use std::fmt;
+
 use bmahs_protocol::Fields;
 use serde::Deserialize;
 use serde_json::Value;
@@ -281,14 +283,18 @@ impl Step {
     }
 }
 
-impl Radio {
-    /// Returns its state in words, with its free slots or its problem.
-    pub fn condition(&self) -> String {
+impl fmt::Display for Radio {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Radio {}", self.name)?;
+        if let Some(room) = &self.room {
+            write!(f, " ({room})")?;
+        }
+        write!(f, " is {}", self.state)?;
         match (&self.problem, self.free_slots, self.slots) {
-            (Some(problem), ..) => format!("{}: {problem}", self.state),
-            (_, _, Some(0)) => format!("{}, and cannot connect", self.state),
-            (_, Some(free), Some(slots)) => format!("{}, {free} of {slots} slots free", self.state),
-            _ => self.state.clone(),
+            (Some(problem), ..) => write!(f, ": {problem}"),
+            (_, _, Some(0)) => write!(f, ", and cannot connect"),
+            (_, Some(free), Some(slots)) => write!(f, ", with {free} of {slots} slots free"),
+            _ => Ok(()),
         }
     }
 }

@@ -37,6 +37,14 @@ impl Central {
         states
     }
 
+    /// Waits until the first attempt to open each radio has ended.
+    pub async fn all_started(&self) {
+        let mut updates = self.status_updates();
+        while self.expected_stations().iter().any(|station| station.status() == Status::Starting) {
+            _ = updates.changed().await;
+        }
+    }
+
     /// Returns what the operator calls a radio, unless it is the only one and has no name of its own.
     pub fn label_of(&self, radio: RadioId) -> Option<RadioLabel> {
         let stations = self.stations();
@@ -70,7 +78,7 @@ impl Central {
     /// Replaces the list of stations, and gives each new radio a station.
     pub(super) fn install(&self, mut radios: Vec<NamedRadio>) {
         if radios.is_empty() {
-            radios.push(NamedRadio::adapter(Arc::new(Absent("there is neither an adapter to use nor a proxy"))));
+            radios.push(NamedRadio::adapter(Arc::new(Absent("there is no adapter to use, and no proxy"))));
         }
         let earlier = self.stations();
         let mut stations = Vec::new();

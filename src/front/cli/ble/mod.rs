@@ -10,6 +10,7 @@ mod gatt;
 mod listen;
 mod pair;
 mod profile;
+mod proxy;
 mod replay;
 mod scan;
 mod show;
@@ -58,6 +59,9 @@ enum Command {
     /// Make, check, list and search the profiles that turn peripherals into typed devices
     #[command(subcommand)]
     Profile(profile::Command),
+    /// List, add and remove the ESPHome Bluetooth proxies that serve as radios
+    #[command(subcommand)]
+    Proxy(proxy::Command),
     #[command(flatten)]
     Tools(tools::Command),
 }
@@ -71,7 +75,10 @@ impl Ble {
         } else {
             Format::Text
         };
-        env.leave_the_lan();
+        // Only proxies are looked for on the network.
+        if !matches!(self.command, Command::Proxy(_)) {
+            env.leave_the_lan();
+        }
         let front = Front::new(env, format);
         let exit = match self.command {
             Command::Scan(command) => command.run(front).await,
@@ -83,6 +90,7 @@ impl Ble {
             Command::Replay(command) => command.run(front).await,
             Command::Run(command) => command.run(front).await,
             Command::Profile(command) => command.run(front).await,
+            Command::Proxy(command) => command.run(&front.env, format).await,
             Command::Tools(command) => command.run(front).await,
         };
         let Err(error) = exit else { return exit };

@@ -8,7 +8,7 @@ use crate::front::cli::Exit;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Pair this machine with a peripheral (Linux)
+    /// Pair with a peripheral (on Linux, or through a proxy)
     Pair {
         #[command(flatten)]
         change: Change,
@@ -16,7 +16,7 @@ pub enum Command {
         #[arg(long, value_name = "NAME")]
         pin_env: Option<String>,
     },
-    /// Remove this machine's pairing with a peripheral (Linux)
+    /// Remove the pairing with a peripheral (on Linux, or through a proxy)
     Unpair(Change),
 }
 
@@ -54,6 +54,7 @@ impl Command {
         front.env.own_gateway_reason = Some("the right to pair and the PIN are for this command alone");
         let ble = &mut front.env.ble.live;
         ble.allow_pairing.add(address);
+        ble.borrows_proxies = true;
         if let Some(name) = pin_env {
             if front.env.gateway.is_some() {
                 return Err(

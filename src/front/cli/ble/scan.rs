@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use bmahs_ble_workbench::{
     blea::{
         self,
-        parsed::{Device, Doctor, Radio, Scan, ScanPage},
+        parsed::{Device, Doctor, Scan, ScanPage},
     },
     problem::Problem,
 };
@@ -109,7 +109,9 @@ fn show_doctor(doctor: Doctor) {
     show::line(format!("Platform: {}, through {}", doctor.platform, doctor.backend));
     show::line(format!("Adapter: {adapter}"));
     show::line(format!("Peripherals heard: {}", doctor.devices_observed));
-    show_radios(&doctor.radios);
+    for radio in doctor.radios {
+        show::line(radio.to_string());
+    }
 }
 
 pub fn show_scan(Scan { mut devices, radios }: Scan) {
@@ -123,14 +125,9 @@ pub fn show_scan(Scan { mut devices, radios }: Scan) {
         let headings = ["ADDRESS", "RSSI", "NAME", "RECOGNISED AS", "DEVICE", "SERVICES", "SAYS"];
         output::table(headings, devices.into_iter().map(scan_row));
     }
-    show_radios(&radios);
-}
-
-/// Prints on standard error, so that a program which reads the table finds nothing but peripherals in it.
-fn show_radios(radios: &[Radio]) {
+    // This goes to standard error, so that a program which reads the table finds nothing but peripherals in it.
     for radio in radios {
-        let room = radio.room.as_ref().map(|room| format!(" ({room})")).unwrap_or_default();
-        output::note(bmahs_gateway::text::plain(&format!("Radio {}{room}: {}", radio.name, radio.condition())));
+        output::note(bmahs_gateway::text::plain(&radio.to_string()));
     }
 }
 

@@ -65,6 +65,13 @@ impl CommandEnv {
             None => Box::new(LocalCaller::new(self, options).await?),
         })
     }
+
+    /// Joins the running gateway, if there is one with these settings. It starts none.
+    #[cfg(feature = "ble")]
+    pub(super) async fn running_caller(&self) -> Option<Box<dyn Caller>> {
+        let remote = self.join_running_gateway(super::AGENT, Some(CallerOptions::default())).await?;
+        Some(Box::new(LocalCaller::Joined(tool_client::ToolClient::local(remote))))
+    }
 }
 
 impl dyn Caller {

@@ -1,10 +1,6 @@
 //! `device set`: its flags, and asking for a key.
 
-use std::{
-    error::Error,
-    io::{self, IsTerminal, Read},
-    num::NonZeroU32,
-};
+use std::{error::Error, num::NonZeroU32};
 
 use bmahs_gateway::{
     change::{DeviceChange, Edit},
@@ -15,9 +11,7 @@ use bmahs_protocol::Fields;
 use jiff::SignedDuration;
 
 use super::list;
-
-/// No more than this is read from a pipe, which is ample for a key in any encoding.
-const MAX_KEY_INPUT: u64 = 1024;
+use crate::front::cli::ask;
 
 #[derive(clap::Args)]
 #[command(override_usage = "bmahs-mcp device set <DEVICE> <SETTING>...")]
@@ -94,7 +88,7 @@ impl Set {
         if !self.stray_words.is_empty() {
             return Err("give one device, and put quotes around a text that has spaces".into());
         }
-        let key = if flags.key { Some(read_key()?) } else { None };
+        let key = if flags.key { Some(DeviceKey::new(&ask::key("sensor")?)) } else { None };
         let change = DeviceChange {
             name: edit(flags.name, flags.no_name),
             room: edit(flags.room, flags.no_room),
@@ -122,22 +116,6 @@ fn edit<T>(value: Option<T>, is_removed: bool) -> Edit<T> {
 
 fn switch(is_on: bool, is_off: bool) -> Option<bool> {
     if is_on || is_off { Some(is_on) } else { None }
-}
-
-fn read_key() -> Result<DeviceKey, Box<dyn Error>> {
-    let text = if io::stdin().is_terminal() {
-        rpassword::prompt_password("The sensor's key (it is not shown): ")?
-    } else {
-        let mut bytes = Vec::new();
-        io::stdin().take(MAX_KEY_INPUT).read_to_end(&mut bytes)?;
-        // This follows a byte order mark, as PowerShell writes one.
-        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-        text.into_owned()
-    };
-    if text.trim().is_empty() {
-        return Err("no key was given, so nothing has changed".into());
-    }
-    Ok(DeviceKey::new(&text))
 }
 
 fn parse_interval(text: &str) -> Result<NonZeroU32, String> {
