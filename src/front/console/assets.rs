@@ -38,6 +38,7 @@ const FILES: &[(&str, &str)] = files![
     "nearby.js",
     "pause.js",
     "plot.js",
+    "radios.js",
     "rules.js",
     "screen.js",
     "sentences.js",

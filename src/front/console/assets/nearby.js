@@ -4,11 +4,12 @@ import { call, read, showOutcome } from "./api.js";
 import { button, byId, h, ignoreRepeats, redraw, runUnlessBusy, setChildren, setText } from "./dom.js";
 import { formatDuration, plainText } from "./format.js";
 import { deviceIcon, signalBars } from "./icons.js";
+import { drawRadios } from "./radios.js";
 import { gateway, notifyChange, signalStrengths } from "./state.js";
 
 /**
  * @typedef {{ address: string, id?: string, name?: string, given_name?: string, rssi?: number, age_s: number,
- *   recognised?: string }} Peripheral
+ *   recognised?: string, radio?: string }} Peripheral
  * @typedef {{ element: HTMLElement, head: HTMLElement, signal: HTMLElement, action: HTMLElement,
  *   form: HTMLElement }} Row
  */
@@ -39,7 +40,8 @@ export function resetLayout() {
 
 export async function scanIfDue() {
   if (!gateway.hasBluetooth) {
-    const remedy = "There is no Bluetooth adapter. Run “bmahs-mcp doctor” on the gateway's machine to see why.";
+    drawRadios([]);
+    const remedy = "No Bluetooth radio is working. Run “bmahs-mcp doctor” on the gateway's machine to see why.";
     setText(byId("nearby-note"), remedy);
     return;
   }
@@ -60,6 +62,7 @@ export async function scanIfDue() {
   }
   notifyChange();
   if (isListShown) {
+    drawRadios(reply.radios ?? []);
     updateRows(peripherals);
     setText(byId("nearby-note"), noteFor(reply));
   }
@@ -105,12 +108,13 @@ function addRow(address) {
  * @param {Row} row
  * @param {Peripheral} peripheral
  */
-function drawRow(row, { address, id, name, given_name, rssi, age_s, recognised }) {
+function drawRow(row, { address, id, name, given_name, rssi, age_s, recognised, radio }) {
   const label = plainText(given_name || name || "Unnamed", 80);
   const kind = recognised ? `${plainText(recognised)} · ` : "";
-  redraw(row.head, [label, kind], () => [
+  const where = radio ? ` · near ${plainText(radio)}` : "";
+  redraw(row.head, [label, kind, where], () => [
     deviceIcon(recognised ?? ""),
-    h("div", {}, h("h3", {}, label), h("p", "quiet", kind, h("span", "address", plainText(address)))),
+    h("div", {}, h("h3", {}, label), h("p", "quiet", kind, h("span", "address", plainText(address)), where)),
   ]);
 
   const hasRssi = typeof rssi === "number";
