@@ -59,7 +59,7 @@ impl Bridge {
 
     /// Runs several radios on the given runtime.
     pub fn with_radios(radios: Vec<NamedRadio>, settings: Settings, runtime: runtime::Handle) -> Self {
-        let central = Central::new(radios, &settings, runtime.clone());
+        let central = Central::new(radios, settings.guard.clone(), settings.bonds.clone(), runtime.clone());
         let dropped = CancellationToken::new();
         Self {
             adapter: None,

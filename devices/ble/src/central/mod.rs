@@ -42,7 +42,7 @@ pub use radios::RadioState;
 pub use subscription::Subscription;
 
 use crate::{
-    BondStore, Settings,
+    BondStore,
     guard::{Grant, Guard},
     radio::NamedRadio,
     station::Station,
@@ -78,13 +78,18 @@ pub struct Central {
 
 impl Central {
     /// Gives each radio a station. Nothing happens until [`Central::scan`] runs.
-    pub fn new(radios: Vec<NamedRadio>, settings: &Settings, runtime: runtime::Handle) -> Arc<Self> {
+    pub fn new(
+        radios: Vec<NamedRadio>,
+        guard: Guard,
+        bonds: Arc<dyn BondStore>,
+        runtime: runtime::Handle,
+    ) -> Arc<Self> {
         let central = Self {
             stations: watch::Sender::default(),
             radios_lock: tokio::sync::Mutex::default(),
-            bonds: settings.bonds.clone(),
+            bonds,
             runtime,
-            guard: Mutex::new(Arc::new(settings.guard.clone())),
+            guard: Mutex::new(Arc::new(guard)),
             nearby: Mutex::default(),
             sightings: watch::Sender::new(()),
             status_updates: watch::Sender::new(()),
