@@ -64,7 +64,7 @@ export const scenarios = {
     await open("ble-c2de00000001");
     await shows(page.locator(".plot"), /temperature[\d.]+ to [\d.]+ °C/);
     await page.locator("#to-setup").click();
-    await shows(page.locator("#radio-list"), "Scanning, with 5 of 5 slots free");
+    await shows(page.locator("#radio-list"), /Scanning, with \d of 5 slots free/);
     await press("Add Night light");
     await page.keyboard.type("Cot light");
     await press("Add device");

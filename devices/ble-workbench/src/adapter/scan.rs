@@ -10,7 +10,6 @@ use bmahs_ble::{
 };
 use bmahs_ble_decode::{DecodeError, brief_uuid, recognise};
 use bmahs_protocol::{Arg, Fields, Kind, Operation, fields};
-use bmahs_source::ContextExt;
 use serde_json::Value;
 use tokio::time::sleep_until;
 
@@ -81,13 +80,8 @@ async fn run_scan(request: &Request) -> Reply {
     Ok(with_radios(request, result))
 }
 
-/// Adds the state of each radio. A model is spared that of a machine's only adapter.
 fn with_radios(request: &Request, mut result: Fields) -> Fields {
-    let radios = request.fleet.central.radios();
-    let is_for_a_person = request.wants_full() || request.context.scope().is_operator;
-    if is_for_a_person || radios.iter().any(|radio| !radio.label.is_optional) {
-        result.insert("radios".into(), radios.into_iter().map(radio_entry).collect());
-    }
+    result.insert("radios".into(), request.fleet.central.radios().into_iter().map(radio_entry).collect());
     result
 }
 
