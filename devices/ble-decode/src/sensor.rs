@@ -8,6 +8,7 @@ use crate::{
     memory::Freshness,
 };
 
+/// This many frames that came alone are remembered.
 const MAX_LONE_FRAMES: usize = 16;
 
 /// Returns what an advertisement says about its sender. It allocates nothing for one of an unknown format.

@@ -462,3 +462,19 @@ async fn a_late_copy_of_an_encrypted_packet_is_no_replay() {
     pass(1).await;
     assert!(bench.read(1).await.unwrap()["note"].as_str().unwrap().contains("was not used"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn what_a_system_goes_on_listing_does_not_look_new_after_a_proxys_packet() {
+    // This thermometer puts hundredths of a degree in the company id.
+    let listing = |ids: &[u16]| {
+        let manufacturer_data = ids.iter().map(|id| (*id, vec![0x94, 0x11, 0, 0, 0, 0x50, 8])).collect();
+        let local_name = Some("sps".into());
+        Sighting::new(address(1), Advertisement { local_name, manufacturer_data, ..Default::default() })
+    };
+    let (bench, proxy) = two_radios([], Settings::default()).await;
+    for (radio, ids) in [(&bench.sim, &[2000][..]), (&proxy, &[2100]), (&bench.sim, &[2000, 2100])] {
+        assert!(radio.advertise(listing(ids)));
+        pass(3).await;
+    }
+    assert_eq!(bench.read(1).await.unwrap()["readings"]["temperature"]["value"], 21.0);
+}
