@@ -10,27 +10,25 @@ from harness.network import Network
 
 # Whoever is not root runs these tests in a user namespace, which has one user.
 IS_ROOT = Path("/proc/self/uid_map").read_text().split()[2] != "1"
+# The tests with each of these markers need something from outside the repository, which the variable names.
+NEEDS_VARIABLE = {"ble_vectors": "BMAHS_BLE_VECTORS", "ble_breadth": "BMAHS_BLE_BREADTH", "esphome": "BMAHS_ESPHOME_RIG"}
 
 
 def pytest_report_header(config):
     lines = [f"binary: {os.environ.get('BMAHS_MCP')}"]
     if config.option.markexpr == "not heavy":
         lines.append("tests marked heavy are deselected: run them with -m heavy")
-    if not os.environ.get("BMAHS_BLE_VECTORS"):
-        lines.append("BMAHS_BLE_VECTORS is not set: tests marked ble_vectors are deselected")
-    if not os.environ.get("BMAHS_BLE_BREADTH"):
-        lines.append("BMAHS_BLE_BREADTH is not set: tests marked ble_breadth are deselected")
+    for marker, variable in NEEDS_VARIABLE.items():
+        if not os.environ.get(variable):
+            lines.append(f"{variable} is not set: tests marked {marker} are deselected")
     if not IS_ROOT:
         lines.append("not run as root: tests marked needs_root are deselected")
     return lines
 
 
 def pytest_collection_modifyitems(config, items):
-    for marker, can_run in (
-        ("ble_vectors", os.environ.get("BMAHS_BLE_VECTORS")),
-        ("ble_breadth", os.environ.get("BMAHS_BLE_BREADTH")),
-        ("needs_root", IS_ROOT),
-    ):
+    is_given = {marker: os.environ.get(variable) for marker, variable in NEEDS_VARIABLE.items()}
+    for marker, can_run in (is_given | {"needs_root": IS_ROOT}).items():
         if not can_run:
             config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(marker)])
             items[:] = [item for item in items if not item.get_closest_marker(marker)]

@@ -79,6 +79,10 @@ exec_with_namespaces() {
 PATH=$PATH:/usr/sbin:/sbin
 need iproute2 ip -Version
 need python3-venv python3 -c 'import ensurepip'
+if [ -n "${BMAHS_ESPHOME_RIG:-}" ]; then
+    need build-essential g++ --version
+    need libsodium-dev test -f /usr/include/sodium.h
+fi
 once install_python tests/interop/requirements*.txt
 once install_devices tests/interop/sdist.txt
 once install_blea tests/interop/blea.txt

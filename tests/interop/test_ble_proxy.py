@@ -1,0 +1,217 @@
+"""ESPHome proxies as radios: ESPHome's own code, and a scripted proxy for what that no longer does."""
+
+import asyncio
+import base64
+import contextlib
+import json
+
+import pytest
+from aioesphomeapi import APIClient
+
+from harness import PATIENCE, until
+from harness.client import Gateway
+from harness.esphome import BATTERY, DEVICE, ECHO, KEY, NEEDS_PAIRING, Rig, through
+from harness.proxy import BATTERY_HANDLE, ECHO_HANDLE, FIRMWARES, PERIPHERAL, SLOTS, ScriptedProxy
+
+OTHER_KEY = base64.b64encode(bytes(range(32))).decode()
+
+
+def listening(host, binary, *proxies):
+    gateway = Gateway(host, binary, through(*proxies))
+    assert temperature(gateway) == 21.5
+    return gateway
+
+
+def temperature(gateway):
+    def reading():
+        return gateway.call("bmahs_read", device=DEVICE, action="read").get("readings", {}).get("temperature")
+
+    return until(reading, "a reading")["value"]
+
+
+def radios(gateway):
+    return {radio["name"]: radio for radio in gateway.call("ble__scan", seconds=0.2).get("radios", [])}
+
+
+def read(gateway, characteristic):
+    return gateway.call("ble__read", peripheral=DEVICE, characteristic=characteristic)
+
+
+def write(gateway, value, **more):
+    return gateway.call("ble__write", peripheral=DEVICE, characteristic=ECHO, hex=value, **more)
+
+
+def check_gatt(gateway):
+    assert read(gateway, BATTERY)["data"]["hex"] == "57"
+    ends = {"write_characteristic": ECHO, "notify_characteristic": ECHO}
+    echoed = gateway.ok("ble__exchange", peripheral=DEVICE, hex="c0ffee", count=1, seconds=20, **ends)
+    assert [notification["data"]["hex"] for notification in echoed["notifications"]] == ["c0ffee"]
+
+
+@contextlib.asynccontextmanager
+async def home_assistant(address, key=None):
+    """Home Assistant's own client, once it has subscribed. It gives the client and a queue of what that hears."""
+    host, port = address.split(":")
+    client = APIClient(host, int(port), None, noise_psk=key)
+    heard = asyncio.Queue()
+    async with asyncio.timeout(2 * PATIENCE):
+        await client.connect(login=True)
+        if (await client.device_info()).bluetooth_proxy_feature_flags:
+            client.subscribe_bluetooth_le_raw_advertisements(lambda batch: heard.put_nowait(batch.advertisements[0]))
+        else:
+            client.subscribe_bluetooth_le_advertisements(heard.put_nowait)
+        assert (await heard.get()).address == PERIPHERAL
+        yield client, heard
+        await client.disconnect()
+
+
+@pytest.mark.esphome
+@pytest.mark.parametrize("kind", ["plain", "noise"])
+def test_a_reading_a_read_an_exchange_and_a_pairing(binary, near, far, tmp_path, kind):
+    rig = Rig(far, tmp_path, kind)
+    gateway = listening(near, binary, rig.setting)
+    check_gatt(gateway)
+    assert rig.writes() == ["c0ffee"]
+    assert read(gateway, NEEDS_PAIRING)["code"] == "needs-pairing"
+    gateway.ok("ble__pair", peripheral=DEVICE)
+    assert read(gateway, NEEDS_PAIRING)["data"]["hex"] == "57"
+
+
+@pytest.mark.esphome
+@pytest.mark.parametrize("kinds", [("plain", "noise"), ("noise", "plain")], ids="-".join)
+def test_a_write_goes_once_through_the_nearer_proxy_and_the_other_takes_over(binary, near, far, tmp_path, kinds):
+    nearer = Rig(far, tmp_path, kinds[0], number=1, rssi=-50)
+    farther = Rig(far, tmp_path, kinds[1], number=2, rssi=-85)
+    gateway = listening(near, binary, farther.setting, nearer.setting)
+
+    def best_radio():
+        return [found.get("radio") for found in gateway.ok("ble__scan", seconds=0.5)["devices"]]
+
+    until(lambda: best_radio() == [nearer.address], "both proxies to hear it")
+    assert write(gateway, "01")["ok"]
+    assert (nearer.writes(), farther.writes()) == (["01"], [])
+
+    nearer.kill()
+    until(lambda: radios(gateway)[nearer.address]["state"] == "down", "the loss to be noticed")
+    assert write(gateway, "02")["ok"]
+    assert (nearer.writes(), farther.writes()) == (["01"], ["02"])
+
+    nearer.start()
+    until(lambda: radios(gateway)[nearer.address]["state"] == "scanning", "the gateway to reconnect")
+
+
+@pytest.mark.esphome
+@pytest.mark.parametrize(
+    ("kind", "key", "words"),
+    [("noise", OTHER_KEY, "wrong key"), ("noise", None, "needs its key"), ("plain", KEY, "no encryption")],
+    ids=["wrong", "missing", "needless"],
+)
+def test_a_fault_of_the_key_is_named_and_the_key_is_not_shown(binary, near, far, tmp_path, kind, key, words):
+    rig = Rig(far, tmp_path, kind)
+    env = through(f"{key}@{rig.address}" if key else rig.address) | {"BMAHS_LOG": "trace"}
+    doctor = near.run(binary, "ble", "doctor", "--json", env=env)
+    assert doctor.returncode != 0
+    assert words in json.loads(doctor.stdout)["radios"][0]["problem"]
+    assert not key or key.rstrip("=") not in doctor.stdout + doctor.stderr
+
+
+@pytest.mark.esphome
+def test_a_proxy_that_is_taken_is_reported_as_missed_and_left_to_the_taker(binary, near, far, tmp_path):
+    rig = Rig(far, tmp_path, "noise")
+    gateway = listening(near, binary, rig.setting)
+    cursor = gateway.ok("bmahs_wait", device=DEVICE, seconds=0)["cursor"]
+
+    def is_given_up():
+        return "taken it over" in json.dumps(gateway.call("ble__doctor"))
+
+    async def take():
+        async with home_assistant(rig.address, rig.key) as (_, heard):
+            await asyncio.to_thread(until, is_given_up, "the gateway to notice", 60)
+            # Each of these calls has the gateway try its radio again.
+            assert not (await asyncio.to_thread(read, gateway, BATTERY))["ok"]
+            while not heard.empty():
+                heard.get_nowait()
+            for _ in range(5):
+                await heard.get()
+
+    near.inside(lambda: asyncio.run(take()))
+    events = gateway.ok("bmahs_wait", device=DEVICE, seconds=0, cursor=cursor)["events"]
+    assert "missed" in [event["event"] for event in events]
+
+
+@pytest.mark.parametrize("version", FIRMWARES)
+def test_home_assistants_client_accepts_the_scripted_proxy(near, version):
+    proxy = ScriptedProxy(near, version)
+
+    async def use():
+        async with home_assistant(proxy.address) as (client, _):
+            info = await client.device_info()
+            features = info.bluetooth_proxy_feature_flags_compat(client.api_version)
+            await client.bluetooth_device_connect(PERIPHERAL, lambda *_: None, feature_flags=features, address_type=1)
+            table = await client.bluetooth_gatt_get_services(PERIPHERAL)
+            assert table.services[1].characteristics[0].uuid == ECHO
+            assert await client.bluetooth_gatt_read(PERIPHERAL, BATTERY_HANDLE) == bytes([87])
+            await client.bluetooth_gatt_write(PERIPHERAL, ECHO_HANDLE, b"\1", True)
+            await client.bluetooth_device_disconnect(PERIPHERAL)
+
+    near.inside(lambda: asyncio.run(use()))
+    assert (proxy.writes, proxy.links) == (["01"], set())
+
+
+@pytest.mark.parametrize("version", FIRMWARES)
+def test_older_firmware_works_and_is_left_as_it_was_found(binary, near, version):
+    proxy = ScriptedProxy(near, version)
+    gateway = listening(near, binary, proxy.address)
+    check_gatt(gateway)
+    assert proxy.is_active == bool(proxy.firmware.features)
+    assert gateway.close() == 0
+    until(lambda: not proxy.subscriber, "the gateway to leave")
+    assert (proxy.is_active, proxy.subscriptions) == (False, 1)
+
+
+def test_older_firmware_that_has_a_client_is_used_once_that_has_left(binary, near):
+    proxy = ScriptedProxy(near, "2025.5")
+
+    async def hold():
+        async with home_assistant(proxy.address):
+            yield
+
+    with asyncio.Runner() as runner:
+        holding = hold()
+        near.inside(lambda: runner.get_loop().run_until_complete(anext(holding)))
+        gateway = Gateway(near, binary, through(proxy.address))
+        until(lambda: "is using it" in json.dumps(gateway.call("ble__doctor")), "the refusal")
+        assert not proxy.is_active
+        near.inside(lambda: runner.get_loop().run_until_complete(anext(holding, None)))
+    assert temperature(gateway) == 21.5
+
+
+def test_with_no_free_slot_nothing_is_written(binary, near):
+    proxy = ScriptedProxy(near, "2025.5")
+    proxy.stuck_slots = SLOTS
+    gateway = listening(near, binary, proxy.address)
+    assert radios(gateway)[proxy.address]["free_slots"] == 0
+    refused = write(gateway, "01", timeout=3)
+    assert not refused["ok"] and refused["code"] != "outcome-unknown"
+    assert proxy.writes == []
+
+
+def test_a_write_whose_reply_is_lost_is_not_repeated_and_frees_its_slot(binary, near):
+    proxy = ScriptedProxy(near, "2025.5")
+    gateway = listening(near, binary, proxy.address)
+    proxy.lost = {"BluetoothGATTWriteResponse"}
+    assert write(gateway, "01", timeout=3)["code"] == "outcome-unknown"
+    until(lambda: not proxy.links, "the slot to be freed")
+    proxy.lost = set()
+    assert write(gateway, "02")["ok"]
+    assert proxy.writes == ["01", "02"]
+
+
+def test_a_link_whose_table_never_ends_is_not_used_and_frees_its_slot(binary, near):
+    proxy = ScriptedProxy(near, "2025.5")
+    gateway = listening(near, binary, proxy.address)
+    proxy.lost = {"BluetoothGATTGetServicesDoneResponse"}
+    assert not write(gateway, "01", timeout=2)["ok"]
+    assert proxy.links == {PERIPHERAL}
+    until(lambda: not proxy.links, "the slot to be freed")
+    assert proxy.writes == []
