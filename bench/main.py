@@ -15,6 +15,7 @@ import growth
 import house
 import listing
 import media
+import proxies
 import rules
 import scale
 import sharing
@@ -31,6 +32,7 @@ PARTS: dict[str, Callable[[Run], None]] = {
     "media": media.run,
     "evidence": evidence.run,
     "advertisements": advertisements.run,
+    "proxies": proxies.run,
     "rules": rules.run,
 }
 

@@ -30,7 +30,7 @@ def temperature(gateway):
 
 
 def radios(gateway):
-    return {radio["name"]: radio for radio in gateway.call("ble__scan", seconds=0.2).get("radios", [])}
+    return {radio["name"]: radio for radio in gateway.call("ble__doctor")["radios"]}
 
 
 def read(gateway, characteristic):
@@ -85,7 +85,7 @@ def test_a_write_goes_once_through_the_nearer_proxy_and_the_other_takes_over(bin
     gateway = listening(near, binary, farther.setting, nearer.setting)
 
     def best_radio():
-        return [found.get("radio") for found in gateway.ok("ble__scan", seconds=0.5)["devices"]]
+        return [found.get("radio") for found in gateway.ok("ble__scan", seconds=0.5)["peripherals"]]
 
     until(lambda: best_radio() == [nearer.address], "both proxies to hear it")
     assert write(gateway, "01")["ok"]
@@ -108,7 +108,7 @@ def test_a_write_goes_once_through_the_nearer_proxy_and_the_other_takes_over(bin
 )
 def test_a_fault_of_the_key_is_named_and_the_key_is_not_shown(binary, near, far, tmp_path, kind, key, words):
     rig = Rig(far, tmp_path, kind)
-    env = through(f"{key}@{rig.address}" if key else rig.address) | {"BMAHS_LOG": "trace"}
+    env = through(f"{key}@{rig.address}" if key else rig.address) | {"BMAHS_LOG_LEVEL": "debug"}
     doctor = near.run(binary, "ble", "doctor", "--json", env=env)
     assert doctor.returncode != 0
     assert words in json.loads(doctor.stdout)["radios"][0]["problem"]
@@ -135,7 +135,7 @@ def test_a_proxy_that_is_taken_is_reported_as_missed_and_left_to_the_taker(binar
                 await heard.get()
 
     near.inside(lambda: asyncio.run(take()))
-    events = gateway.ok("bmahs_wait", device=DEVICE, seconds=0, cursor=cursor)["events"]
+    events = gateway.ok("bmahs_wait", device=DEVICE, seconds=20, cursor=cursor, kinds=["missed"])["events"]
     assert "missed" in [event["event"] for event in events]
 
 
