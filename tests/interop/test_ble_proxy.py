@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import json
+import subprocess
 
 import pytest
 from aioesphomeapi import APIClient
@@ -113,6 +114,28 @@ def test_a_fault_of_the_key_is_named_and_the_key_is_not_shown(binary, near, far,
     assert doctor.returncode != 0
     assert words in json.loads(doctor.stdout)["radios"][0]["problem"]
     assert not key or key.rstrip("=") not in doctor.stdout + doctor.stderr
+
+
+@pytest.mark.esphome
+def test_a_proxy_is_added_with_its_key_and_a_running_gateway_takes_it_up(binary, near, far, tmp_path):
+    rig = Rig(far, tmp_path, "noise")
+    env = through() | {"BMAHS_STATE_DIR": str(tmp_path / "state")}
+    del env["BMAHS_BLE_PROXIES"]
+
+    def add(key):
+        command = [binary, "ble", "proxy", "add", rig.address, "--name", "Shed"]
+        process = near.start(*command, env=env, stdin=subprocess.PIPE, stderr=subprocess.STDOUT)
+        output = process.communicate(f"{key}\n".encode(), PATIENCE)[0].decode()
+        assert key not in output
+        return process.returncode, output
+
+    gateway = Gateway(near, binary, env)
+    status, output = add(OTHER_KEY)
+    assert status != 0 and "wrong key" in output
+    status, output = add(KEY)
+    assert status == 0 and "Home Assistant" in output
+    assert temperature(gateway) == 21.5
+    assert radios(gateway)["Shed"]["free_slots"] == 3
 
 
 @pytest.mark.esphome
