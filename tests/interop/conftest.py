@@ -11,7 +11,11 @@ from harness.network import Network
 # Whoever is not root runs these tests in a user namespace, which has one user.
 IS_ROOT = Path("/proc/self/uid_map").read_text().split()[2] != "1"
 # The tests with each of these markers need something from outside the repository, which the variable names.
-NEEDS_VARIABLE = {"ble_vectors": "BMAHS_BLE_VECTORS", "ble_breadth": "BMAHS_BLE_BREADTH", "esphome": "BMAHS_ESPHOME_RIG"}
+NEEDS_VARIABLE = {
+    "ble_vectors": "BMAHS_BLE_VECTORS",
+    "ble_breadth": "BMAHS_BLE_BREADTH",
+    "esphome": "BMAHS_ESPHOME_RIG",
+}
 
 
 def pytest_report_header(config):

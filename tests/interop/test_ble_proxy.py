@@ -158,7 +158,7 @@ def test_a_proxy_that_is_taken_is_reported_as_missed_and_left_to_the_taker(binar
                 await heard.get()
 
     near.inside(lambda: asyncio.run(take()))
-    events = gateway.ok("bmahs_wait", device=DEVICE, seconds=20, cursor=cursor, kinds=["missed"])["events"]
+    events = gateway.ok("bmahs_wait", device=DEVICE, seconds=2, cursor=cursor, kinds=["reported"])["events"]
     assert "missed" in [event["event"] for event in events]
 
 
