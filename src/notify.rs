@@ -6,10 +6,10 @@ use std::{
     time::Duration,
 };
 
-use bmahs_device::{Context, Device, Events, Host, Notifier, async_trait};
+use bmahs_device::{Context, Device, Events, Notifier, async_trait};
 use bmahs_gateway::{failures, text};
 use bmahs_protocol::{Arg, Call, Code, Event, Failure, Hello, Operation, Outcome, fields};
-use bmahs_source::{Listing, Priority, Provider, Roster};
+use bmahs_source::{Hosted, Listing, LocalDevice, Plan, Priority, Provider, Roster};
 use parking_lot::Mutex;
 use reqwest::{Client, header::CONTENT_TYPE};
 use tokio::time::Instant;
@@ -17,12 +17,15 @@ use tokio::time::Instant;
 use crate::config::http::NotifyUrl;
 
 pub const ID: &str = "notify";
+const SEND: &str = "send";
 /// This is the device's summary while it has no URL.
 pub const WITHOUT_URL: &str = "A message reaches only the console and the history, since no notify_url is set.";
 const WITH_URL: &str = "Reaches the user wherever they are.";
 /// ntfy turns a longer text than 4,096 bytes into an attachment.
 const MAX_TEXT_BYTES: usize = 2000;
-const MAX_MESSAGES: usize = 10;
+/// Each client and each rule has a limit of its own, so that a chatty one does not silence an alarm.
+const MAX_MESSAGES_OF_A_SENDER: usize = 10;
+const MAX_MESSAGES: usize = 60;
 const RATE_WINDOW: Duration = Duration::from_secs(60);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const POST_TIMEOUT: Duration = Duration::from_secs(20);
@@ -38,14 +41,15 @@ struct Notify {
     url: Option<NotifyUrl>,
     /// This is made for the first message, because the system's root certificates are slow to load.
     client: OnceLock<Client>,
-    sent: Mutex<VecDeque<Instant>>,
+    /// This has the time and the sender of each recent message.
+    sent: Mutex<VecDeque<(Instant, String)>>,
     notifier: Notifier,
 }
 
 impl Provider for NotifyProvider {
     fn start(&self, roster: Arc<dyn Roster>) {
         let is_listed = self.url.is_some() || self.is_demo;
-        let only: &[&str] = if is_listed { &["send"] } else { &[] };
+        let only: &[&str] = if is_listed { &[SEND] } else { &[] };
         let listing = Listing { source: "gateway", priority: Priority::Chosen, only: Some(only), ..Listing::default() };
         let device = Notify {
             url: self.url.clone(),
@@ -53,7 +57,7 @@ impl Provider for NotifyProvider {
             sent: Mutex::default(),
             notifier: Notifier::default(),
         };
-        roster.add(Host::new(device).into(), listing);
+        roster.add(Hosted::new(Arc::new(device)), listing);
     }
 }
 
@@ -61,8 +65,8 @@ impl Provider for NotifyProvider {
 impl Device for Notify {
     fn hello(&self) -> Hello {
         let summary = if self.url.is_some() { WITH_URL } else { WITHOUT_URL };
-        let send = Operation::new("send", "Sends the user a message.").arg(Arg::string("text", ""));
-        let limit = format!("{MAX_MESSAGES} messages a minute at most.");
+        let send = Operation::new(SEND, "Sends the user a message.").arg(Arg::string("text", ""));
+        let limit = format!("{MAX_MESSAGES_OF_A_SENDER} messages a minute at most.");
         let mut hello = Hello::new(ID, "notifier", "Notify", summary).operations([send]).constraint(limit);
         // The usual note says that anyone on the LAN can use a device, and this one is not on the LAN.
         hello.security.notes.clear();
@@ -71,8 +75,8 @@ impl Device for Notify {
 
     async fn call(&self, call: Call, context: Context) -> Outcome {
         let text = clean(&call.get::<String>("text")?)?;
-        self.count_message()?;
         context.may_send()?;
+        self.count_message(&context.owner)?;
         self.notifier.send(Event::new("message", fields! { "text": text, "from": context.owner }));
         let Some(url) = &self.url else { return Ok(fields! { "posted": false, "note": WITHOUT_URL }) };
         match context.cancel.run_until_cancelled(self.post(url, text)).await {
@@ -86,15 +90,29 @@ impl Device for Notify {
     }
 }
 
+#[async_trait]
+impl LocalDevice for Notify {
+    /// Refuses a text that could never be sent, so that no rule is added with it.
+    async fn plan(&self, call: &Call, _: &Context) -> Result<Plan, Failure> {
+        if call.action() == SEND {
+            clean(&call.get::<String>("text")?)?;
+        }
+        Ok(Plan::default())
+    }
+}
+
 impl Notify {
-    fn count_message(&self) -> Result<(), Failure> {
+    fn count_message(&self, sender: &str) -> Result<(), Failure> {
         let mut sent = self.sent.lock();
-        sent.retain(|time| time.elapsed() < RATE_WINDOW);
-        if sent.len() >= MAX_MESSAGES {
-            let message = format!("Not sent: {MAX_MESSAGES} messages a minute is the limit.");
+        sent.retain(|(time, _)| time.elapsed() < RATE_WINDOW);
+        let of_sender = sent.iter().filter(|(_, earlier)| earlier == sender).count();
+        if of_sender >= MAX_MESSAGES_OF_A_SENDER || sent.len() >= MAX_MESSAGES {
+            let message = format!(
+                "Not sent: the limit is {MAX_MESSAGES_OF_A_SENDER} messages a minute from one sender, and {MAX_MESSAGES} from all."
+            );
             return Err(failures::own("rate-limit", message).retryable(true));
         }
-        sent.push_back(Instant::now());
+        sent.push_back((Instant::now(), sender.to_owned()));
         Ok(())
     }
 

@@ -24,6 +24,9 @@ struct StoredCredentials {
 
 /// `tokens_dir` is the folder of the named tokens.
 pub fn options(config: &Config, front: &FrontConfig, tokens_dir: &Path, role: Role) -> io::Result<RulesOptions> {
+    // A gateway that has Bluetooth alone would take the turn of a rule for the LAN, and fail it.
+    let is_partial = config.is_off_lan && config.real_state.is_none();
+    let role = if is_partial { Role::Command } else { role };
     let grants = match &front.http_oauth {
         Some(url) => Some(GrantSource { file: Store::new(&config.state()?), audience: url.resource(&front.http_path) }),
         None => None,
@@ -36,6 +39,7 @@ pub fn options(config: &Config, front: &FrontConfig, tokens_dir: &Path, role: Ro
         clock: Arc::new(SystemClock::default()),
         credentials: Arc::new(StoredCredentials { store, role }),
         settings_origin: format!("{file:?} {lists:?}"),
+        blocks_on_files: false,
     })
 }
 

@@ -22,7 +22,7 @@ use crate::{
 
 pub const MAX_BATCH: usize = 1000;
 /// Each device that is being called takes a descriptor.
-const MAX_PARALLEL_DEVICES: usize = 128;
+pub(crate) const MAX_PARALLEL_DEVICES: usize = 128;
 /// Results beyond this are dropped. A model is shown only the outcomes even of a batch that has far fewer bytes.
 const MAX_RESULT_BYTES: usize = 1 << 20;
 /// Only this many unknown devices get candidates, since those cost a look at every device.

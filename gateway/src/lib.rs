@@ -19,6 +19,7 @@ pub mod lease;
 pub mod link;
 pub mod look;
 pub mod manage;
+pub mod meaning;
 pub mod names;
 pub mod owner;
 pub mod pause;

@@ -14,7 +14,6 @@ pub(crate) mod history;
 mod label;
 mod list;
 mod loop_guard;
-mod meaning;
 mod questions;
 mod rules;
 mod schema;

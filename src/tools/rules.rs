@@ -98,7 +98,7 @@ async fn list(rules: &Rules, session: &Session, query: &str, context: &Context) 
             bytes <= LIST_BYTES
         });
     }
-    if let Err(failure) = rules.mark_seen(&list.rules).await {
+    if let Err(failure) = rules.mark_seen(session, &list.rules).await {
         tracing::warn!("{}", failure.message);
     }
     let mut result = fields! { "rules": list.rules };

@@ -4,6 +4,7 @@ use std::{borrow::Cow, time::Duration};
 
 use bmahs_gateway::{
     look,
+    meaning::meaning,
     registry::Entry,
     session::Session,
     text,
@@ -12,8 +13,6 @@ use bmahs_gateway::{
 use bmahs_protocol::{Fields, fields};
 use bmahs_source::clock::Time;
 use serde_json::Value;
-
-use super::meaning::meaning;
 
 /// A battery is low at this percentage.
 const LOW_BATTERY_PERCENT: f64 = 20.0;

@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, io, sync::Arc};
 
 use bmahs_device::{Context, random_hex};
 use bmahs_protocol::{Failure, Fields, GatewayReason, Repair};
-use bmahs_source::ContextExt;
 use tokio::time::sleep;
 
 use super::{
@@ -22,7 +21,7 @@ use crate::{
     failures,
     gateway::STORED_POLL_INTERVAL,
     history::Description,
-    session::{PlannedCall, Session},
+    session::{PlannedCall, Session, commit},
     text::{self, fold},
 };
 
@@ -74,9 +73,7 @@ impl Rules {
         rule.state.next = first_run(&rule, &now.zone)?;
         session.with_owner_check(context.clone()).last_check.check()?;
         session.check_pause(context.asked)?;
-        if let Some(approver) = context.approver() {
-            approver.commit();
-        }
+        commit(context);
         let saved = rule.clone();
         self.store.write(move |writer| insert(writer, saved, replaced)).await.map_err(storage_failure)??;
 

@@ -42,6 +42,9 @@ enum State {
     Spent { near_since: Option<Instant> },
 }
 
+const ARMED: State = State::Armed { holds_since: None };
+const SPENT: State = State::Spent { near_since: None };
+
 impl Crossing {
     pub fn new(trigger: &ReadingTrigger) -> Self {
         Self { hold: Duration::from_millis(trigger.hold), state: State::Unknown }
@@ -49,25 +52,40 @@ impl Crossing {
 
     /// Takes the side on which the value is now. Returns true if the rule is to run.
     pub fn observe(&mut self, side: Side, now: Instant) -> bool {
-        let armed = State::Armed { holds_since: None };
-        let spent = State::Spent { near_since: None };
+        // A device that speaks only of changes says nothing more while its value settles.
+        if let State::Spent { near_since: Some(since) } = self.state
+            && now - since >= SETTLING_TIME
+        {
+            self.state = ARMED;
+        }
         self.state = match (self.state, side) {
             (State::Armed { holds_since }, Side::Holds) => {
                 let since = holds_since.unwrap_or(now);
                 if now - since >= self.hold {
-                    self.state = spent;
+                    self.state = SPENT;
                     return true;
                 }
                 State::Armed { holds_since: Some(since) }
             }
-            (State::Unknown | State::Spent { .. }, Side::Holds) => spent,
-            (State::Spent { near_since }, Side::Near) => {
-                let since = near_since.unwrap_or(now);
-                if now - since >= SETTLING_TIME { armed } else { State::Spent { near_since: Some(since) } }
-            }
-            (_, Side::Near | Side::Clear) => armed,
+            (State::Unknown | State::Spent { .. }, Side::Holds) => SPENT,
+            (State::Spent { near_since }, Side::Near) => State::Spent { near_since: near_since.or(Some(now)) },
+            (_, Side::Near | Side::Clear) => ARMED,
         };
         false
+    }
+
+    /// Returns whether the rule would run if the condition came to hold. That is unknown before the first value.
+    pub fn is_armed(&self) -> Option<bool> {
+        match self.state {
+            State::Unknown => None,
+            State::Armed { .. } => Some(true),
+            State::Spent { .. } => Some(false),
+        }
+    }
+
+    /// Goes on from what [`is_armed`](Self::is_armed) said in an earlier gateway.
+    pub fn resume(&mut self, is_armed: bool) {
+        self.state = if is_armed { ARMED } else { SPENT };
     }
 
     /// Notes that the value has been unknown for a while, which does not count as time in which the condition held.

@@ -7,6 +7,8 @@ mod add;
 mod clock;
 mod crossing;
 mod info;
+mod launch;
+mod queue;
 mod rights;
 mod rule;
 mod run;
@@ -32,12 +34,12 @@ use std::{
 pub use add::{AddedRule, NewRule};
 use bmahs_device::{Context, async_trait};
 use bmahs_protocol::{Failure, Fields, GatewayReason, fields, secrets::Secrets};
-use bmahs_source::ContextExt;
 pub use clock::{Clock, Moment, SystemClock};
 pub use info::{RuleInfo, RuleList, RunInfo};
+use queue::DeviceQueues;
 pub use rights::Credentials;
 pub use rule::RunOutcome;
-use rule::{Rule, Run};
+use rule::{Rule, RuleState, Run};
 use runner::Runner;
 use schedule::Now;
 use store::{RuleStore, Snapshot, Writer};
@@ -50,6 +52,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use crate::{
     audit, failures,
     gateway::{Gateway, Service},
+    policy::Rights,
     session::{CallReport, Session},
     text::{self, fold},
 };
@@ -68,6 +71,7 @@ pub struct Rules {
     /// This is true while the runner cannot read or write the folder.
     is_blocked: AtomicBool,
     runs: TaskTracker,
+    queues: DeviceQueues,
     stopping: CancellationToken,
 }
 
@@ -78,6 +82,8 @@ pub struct RulesOptions {
     pub credentials: Arc<dyn Credentials>,
     /// This is the same for two gateways only if their policies come from the same file and variables.
     pub settings_origin: String,
+    /// Files are read and written on the gateway's own thread. A simulation needs that in order to repeat exactly.
+    pub blocks_on_files: bool,
 }
 
 /// How long a gateway is expected to run.
@@ -86,7 +92,7 @@ pub enum Role {
     Lasting,
     /// It ends with its client, and runs the rules only while no lasting gateway does.
     WithClient,
-    /// It serves one command, and runs no rules.
+    /// It runs no rules, since it serves one command or reaches only some of the devices.
     Command,
 }
 
@@ -95,11 +101,12 @@ impl Rules {
     pub fn start(gateway: &Arc<Gateway>, options: RulesOptions) -> io::Result<()> {
         let (runner_requests, requests) = mpsc::unbounded_channel();
         let rules = Arc::new(Self {
-            store: RuleStore::new(&gateway.config.state()?),
+            store: RuleStore::new(&gateway.config.state()?, options.blocks_on_files),
             options: Arc::new(options),
             runner_requests,
             is_blocked: AtomicBool::new(false),
             runs: TaskTracker::new(),
+            queues: DeviceQueues::default(),
             stopping: CancellationToken::new(),
         });
         if gateway.rules.set(rules.clone()).is_ok() && rules.options.role != Role::Command {
@@ -123,12 +130,17 @@ impl Rules {
         Ok(RuleList { rules, damaged: describe_damage(&snapshot).collect() })
     }
 
-    /// Notes that someone has been shown the problems of these rules. One that has come up since stays unseen.
-    pub async fn mark_seen(&self, shown: &[RuleInfo]) -> Result<(), Failure> {
+    /// Notes that the owner has been shown the problems of these rules. One that has come up since stays unseen, and so
+    /// does one that only a guest has seen: a limited token that is not the maker's.
+    pub async fn mark_seen(&self, session: &Session, shown: &[RuleInfo]) -> Result<(), Failure> {
+        let is_limited = session.policy.rights != Rights::default();
         let snapshot = self.snapshot().await?;
         for info in shown {
             let Some(problem) = info.problem.clone() else { continue };
             let Some(rule) = snapshot.rules.values().find(|rule| rule.name == info.name) else { continue };
+            if is_limited && rule.maker.credential_id != session.options().credential_id {
+                continue;
+            }
             let zone = self.options.clock.zone();
             let clearing = move |rule: &mut Rule| rule.state.unseen.take_if(|run| RunInfo::new(run, &zone) == problem);
             self.store.update(&rule.id, clearing).await.map_err(storage_failure)?;
@@ -167,7 +179,7 @@ impl Rules {
     /// Removes a rule. A run of it that is waiting sends nothing more. The operator can also name a damaged one.
     pub async fn cancel(&self, session: &Session, name: &str, context: &Context) -> Result<(), Failure> {
         let is_damaged = self.snapshot().await?.damaged.contains_key(name);
-        let rule = if is_damaged && is_operator(session, context) {
+        let rule = if is_damaged && session.is_operator(context) {
             None
         } else {
             Some(self.find(session, name, context).await?)
@@ -197,19 +209,17 @@ impl Rules {
         }
         let began = self.options.clock.now().date;
         // A refusal here may be a question that the client will answer, so it is no outcome of the rule.
-        let reports = Ok(run::call_by_id(session, &rule.steps(), context).await?);
+        let reports = run::call_by_id(session, &rule.steps(), context).await?;
         self.audit(session, "run", &RuleInfo::new(&rule, &self.now()));
-        let (outcome, why) = run::judge(&rule, &reports);
+        let (outcome, why) = run::judge(&rule, &run::failures_among(0.., &reports));
         // The caller sees how it went, so it is no problem to be shown later.
-        let noting = move |rule: &mut Rule| {
-            if !rule.state.is_running() && !rule.state.is_off {
-                rule.state.last = Some(Run::new(began, outcome, why));
+        let noting = move |state: &mut RuleState| {
+            if !state.is_running() && !state.is_off {
+                state.last = Some(Run::new(began, outcome, why));
             }
         };
-        if let Err(error) = self.store.update(&rule.id, noting).await {
-            tracing::error!("the outcome of the rule {:?} cannot be saved: {error}", rule.name);
-        }
-        reports
+        self.save_state(&rule, noting).await;
+        Ok(reports)
     }
 
     async fn find(&self, session: &Session, name: &str, context: &Context) -> Result<Arc<Rule>, Failure> {
@@ -226,7 +236,7 @@ impl Rules {
     }
 
     fn may_see(session: &Session, rule: &Rule, context: &Context) -> bool {
-        is_operator(session, context) || rule.is_within_rights_of(session)
+        session.is_operator(context) || rule.is_within_rights_of(session)
     }
 
     async fn snapshot(&self) -> Result<Arc<Snapshot>, Failure> {
@@ -262,10 +272,6 @@ impl Service for Rules {
         self.runs.close();
         let _ = timeout(STOP_TIMEOUT, self.runs.wait()).await;
     }
-}
-
-fn is_operator(session: &Session, context: &Context) -> bool {
-    session.options().is_operator || context.scope().is_operator
 }
 
 fn describe_damage(snapshot: &Snapshot) -> impl Iterator<Item = String> {

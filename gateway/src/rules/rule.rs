@@ -110,6 +110,9 @@ pub(super) struct RuleState {
     /// This is the latest run that went wrong, until someone has seen it.
     pub unseen: Option<Run>,
     pub is_off: bool,
+    /// A reading's trigger would run if its condition came to hold. This is unknown until it has seen a value.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub is_armed: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -155,12 +158,7 @@ impl Rule {
     }
 
     pub fn steps(&self) -> Vec<BatchStep> {
-        let step = |call: &StoredCall| BatchStep {
-            device: call.device.clone(),
-            action: call.action.clone(),
-            args: call.args.clone(),
-        };
-        self.calls.iter().map(step).collect()
+        self.calls.iter().map(StoredCall::step).collect()
     }
 
     /// Returns the id of each device that it calls, once.
@@ -188,6 +186,10 @@ impl When {
 }
 
 impl StoredCall {
+    pub fn step(&self) -> BatchStep {
+        BatchStep { device: self.device.clone(), action: self.action.clone(), args: self.args.clone() }
+    }
+
     pub fn shown_args(&self) -> &Fields {
         self.redacted_args.as_ref().unwrap_or(&self.args)
     }

@@ -7,21 +7,22 @@ use std::{
 
 use bmahs_device::{Context, Progress};
 use bmahs_protocol::{DeviceId, Failure, Fields, GatewayReason, fields, secrets::Secrets};
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all, stream};
 use tokio::time::timeout;
 
 use super::{
     Rules,
-    rule::{KnownDevice, Rule, Run, RunOutcome},
+    queue::Place,
+    rule::{KnownDevice, Rule, RuleState, Run, RunOutcome},
     schedule::MAX_LATENESS_MS,
 };
 use crate::{
-    batch::{self, BatchStep, TakenLeases},
+    batch::{self, BatchStep, MAX_PARALLEL_DEVICES, TakenLeases},
     directory::DeviceHandle,
     failures,
     gateway::Gateway,
     history::{Cause, Description, Entry, Kind},
-    session::{CallReport, Session},
+    session::{CallReport, Session, approval_needed_meanwhile},
     text,
 };
 
@@ -35,34 +36,50 @@ const MAX_WHY_BYTES: usize = 400;
 pub(super) const TOO_LATE: &str =
     "It was not run in time. No gateway was running, the machine was asleep, or its clock was set.";
 
+pub(super) struct FailedCall {
+    /// This is its place among the rule's calls.
+    index: usize,
+    failure: Failure,
+}
+
 impl Rules {
     /// Runs a rule that was due `lateness` milliseconds ago. The caller has made sure that nobody else does.
-    pub(super) async fn run_due(&self, gateway: &Arc<Gateway>, rule: &Rule, lateness: i64) {
+    pub(super) async fn run_due(&self, gateway: &Arc<Gateway>, rule: &Rule, lateness: i64, places: Vec<Place>) -> Run {
         let due = self.options.clock.now().date - lateness;
         let (outcome, why) = if lateness > MAX_LATENESS_MS {
             (RunOutcome::Missed, TOO_LATE.to_owned())
         } else if was_paused_since(gateway, due, due + lateness) {
             (RunOutcome::Missed, "The operator had paused all control.".to_owned())
         } else {
-            judge(rule, &self.call_as_maker(gateway, rule, lateness).await)
+            match self.call_as_maker(gateway, rule, lateness, places).await {
+                Ok(failed) => judge(rule, &failed),
+                Err(refusal) => judge_refusal(&refusal),
+            }
         };
-        self.record(gateway, rule, Run::new(due, outcome, why)).await;
+        Run::new(due, outcome, why)
     }
 
     /// Keeps a run's outcome with the rule, and tells the history and the log of one that went wrong.
     pub(super) async fn record(&self, gateway: &Gateway, rule: &Rule, run: Run) {
         report(gateway, rule, &run);
-        if let Err(error) = self.store.update(&rule.id, |rule| rule.state.note(run)).await {
-            tracing::error!("the outcome of the rule {:?} cannot be saved: {error}", rule.name);
+        self.save_state(rule, |state| state.note(run)).await;
+    }
+
+    /// Changes a rule's stored state. A failure only goes to the log, so that a full disk stops no trigger.
+    pub(super) async fn save_state(&self, rule: &Rule, change: impl FnOnce(&mut RuleState) + Send + 'static) {
+        if let Err(error) = self.store.update(&rule.id, |rule| change(&mut rule.state)).await {
+            tracing::error!("the state of the rule {:?} cannot be saved: {error}", rule.name);
         }
     }
 
+    /// Returns the calls that failed, in their order.
     async fn call_as_maker(
         &self,
         gateway: &Arc<Gateway>,
         rule: &Rule,
         lateness: i64,
-    ) -> Result<Vec<CallReport>, Failure> {
+        places: Vec<Place>,
+    ) -> Result<Vec<FailedCall>, Failure> {
         let watched = rule.when.watched_device();
         let wait = if watched.is_some() { TRIGGERED_WAIT } else { TIMED_WAIT };
         let session = rule.open_session(gateway, &self.options, wait)?;
@@ -71,13 +88,20 @@ impl Rules {
         {
             return Err(Failure::gateway(GatewayReason::Policy, format!("Its maker may no longer read {id}.")));
         }
+        if rule.calls.iter().any(|call| !call.is_approved && session.policy.needs_approval(&call.device, &call.action))
+        {
+            return Err(approval_needed_meanwhile());
+        }
         let context = self.context_of_run(&session, rule, lateness);
-        // "On now, and off in a minute" must not find the device held by the maker's own first call.
-        let devices = rule.called_devices();
-        join_all(devices.iter().map(|id| gateway.leases.release_if_unused(&rule.maker.agent_id, id))).await;
-        let reports = call_by_id(&session, &rule.steps(), &context).await;
+        let calls: Vec<_> = places.into_iter().map(|place| call_in_turn(&session, rule, place, &context)).collect();
+        let outcomes: Vec<_> = stream::iter(calls).buffer_unordered(MAX_PARALLEL_DEVICES).collect().await;
         session.close().await;
-        reports
+        let mut failed = Vec::new();
+        for outcome in outcomes {
+            failed.extend(outcome?);
+        }
+        failed.sort_by_key(|call| call.index);
+        Ok(failed)
     }
 
     /// Returns a context in which nothing is sent once the rule has been cancelled, or the run has become too late.
@@ -101,6 +125,37 @@ impl Rules {
     }
 }
 
+/// Makes a rule's calls to one device, as a batch of their own, so that no other device holds them up.
+async fn call_in_turn(
+    session: &Session,
+    rule: &Rule,
+    mut place: Place,
+    context: &Context,
+) -> Result<Vec<FailedCall>, Failure> {
+    place.reached().await;
+    // "On now, and off in a minute" must not find the device held by the maker's own first call.
+    session.gateway.leases.release_if_unused(&rule.maker.agent_id, &place.device).await;
+    let mut indices = Vec::new();
+    let mut steps = Vec::new();
+    for (index, call) in rule.calls.iter().enumerate().filter(|(_, call)| call.device == place.device) {
+        indices.push(index);
+        steps.push(call.step());
+    }
+    let reports = call_by_id(session, &steps, context).await?;
+    Ok(failures_among(indices, &reports))
+}
+
+/// Returns the calls that failed. `indices` says which of the rule's calls each report is for.
+pub(super) fn failures_among(indices: impl IntoIterator<Item = usize>, reports: &[CallReport]) -> Vec<FailedCall> {
+    let mut failed = Vec::new();
+    for (index, report) in indices.into_iter().zip(reports) {
+        if let Err(failure) = &report.outcome {
+            failed.push(FailedCall { index, failure: failure.clone() });
+        }
+    }
+    failed
+}
+
 /// Runs a batch in which each device is given by its exact id. No name or alias can stand in for one that is away.
 pub(super) async fn call_by_id(
     session: &Session,
@@ -111,7 +166,8 @@ pub(super) async fn call_by_id(
     ids.sort_unstable();
     ids.dedup();
     let found = join_all(ids.iter().map(|id| find(session, id, context))).await;
-    batch::run_resolved(session, steps, &ids.into_iter().zip(found).collect(), TakenLeases::GiveBack, context).await
+    let devices = ids.into_iter().zip(found).collect();
+    batch::run_resolved(session, steps, &devices, TakenLeases::GiveBack, context).await
 }
 
 async fn find(session: &Session, id: &str, context: &Context) -> Result<DeviceHandle, Failure> {
@@ -131,30 +187,23 @@ async fn find(session: &Session, id: &str, context: &Context) -> Result<DeviceHa
 }
 
 /// Returns the outcome of a run, and why it went wrong if it did.
-pub(super) fn judge(rule: &Rule, reports: &Result<Vec<CallReport>, Failure>) -> (RunOutcome, String) {
-    let reports = match reports {
-        Ok(reports) => reports,
-        Err(refusal) => return judge_refusal(refusal),
-    };
-    let mut failed = Vec::new();
-    for (call, report) in rule.calls.iter().zip(reports) {
-        if let Err(failure) = &report.outcome {
-            failed.push((call, failure));
-        }
-    }
-    let Some((call, failure)) = failed.first() else { return (RunOutcome::Ok, String::new()) };
+pub(super) fn judge(rule: &Rule, failed: &[FailedCall]) -> (RunOutcome, String) {
+    let Some(FailedCall { index, failure }) = failed.first() else { return (RunOutcome::Ok, String::new()) };
+    let call = &rule.calls[*index];
     let mut why = format!("{:?} on {} ended `{}`: {}", call.action, call.device, failure.code.name(), failure.message);
-    if reports.len() > 1 {
-        why = format!("{} of {} calls failed. {why}", failed.len(), reports.len());
+    if rule.calls.len() > 1 {
+        why = format!("{} of {} calls failed. {why}", failed.len(), rule.calls.len());
     }
     // A device may quote the argument that it refuses.
     let mut secrets = Secrets::default();
     secrets.hide(&mut call.args.clone());
     secrets.hide_in_text(&mut why);
-    let is_all_paused = failed.len() == reports.len() && failure.gateway_reason() == Some(GatewayReason::Paused);
-    (if is_all_paused { RunOutcome::Missed } else { RunOutcome::Failed }, text::brief(&why, MAX_WHY_BYTES))
+    let is_all_paused = failed.len() == rule.calls.len() && failure.gateway_reason() == Some(GatewayReason::Paused);
+    let outcome = if is_all_paused { RunOutcome::Missed } else { RunOutcome::Failed };
+    (outcome, text::brief(&why, MAX_WHY_BYTES))
 }
 
+/// Does what [`judge`] does, for a run that was refused as a whole.
 pub(super) fn judge_refusal(refusal: &Failure) -> (RunOutcome, String) {
     match refusal.gateway_reason() {
         Some(GatewayReason::Revoked) => (RunOutcome::SwitchedOff, "Its maker's token has been revoked.".to_owned()),

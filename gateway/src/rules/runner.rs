@@ -117,25 +117,18 @@ impl Runner {
         }
         // The last holder of the lock may have written since the snapshot was made.
         let snapshot = if has_taken_over { self.rules.store.current().await? } else { snapshot };
-        self.follow_triggers(&snapshot, has_taken_over);
+        self.follow_triggers(&snapshot);
         if has_taken_over {
             self.close_interrupted_runs(&snapshot).await;
         }
 
         let now = self.rules.now();
-        let mut delay = STORED_POLL_INTERVAL;
-        for rule in snapshot.rules.values() {
-            let Some(next) = rule.next_run(&now.moment) else { continue };
-            if rule.is_due(&now) {
-                self.start_due(rule).await?;
-            } else if next > now.moment.date {
-                delay = delay.min(Duration::from_millis(next.abs_diff(now.moment.date)));
-            }
-        }
+        self.start_all_due(&snapshot, &now).await?;
         if self.is_upkeep_due(&now) {
             self.keep_up(&snapshot).await?;
         }
-        Ok(delay)
+        let waits = snapshot.rules.values().filter_map(|rule| rule.time_left(&now.moment));
+        Ok(waits.fold(STORED_POLL_INTERVAL, Duration::min))
     }
 
     /// Returns true if this gateway has just become the one that runs the rules.
@@ -160,7 +153,7 @@ impl Runner {
         true
     }
 
-    fn follow_triggers(&mut self, snapshot: &Arc<Snapshot>, has_taken_over: bool) {
+    fn follow_triggers(&mut self, snapshot: &Arc<Snapshot>) {
         let Some(duty) = &mut self.duty else { return };
         if Arc::ptr_eq(&duty.followed, snapshot) {
             return;
@@ -168,14 +161,8 @@ impl Runner {
         duty.followed = snapshot.clone();
         duty.watches.retain(|id, _| snapshot.rules.get(id).is_some_and(|rule| rule.is_active()));
         for rule in snapshot.rules.values() {
-            let Some(device) = rule.when.watched_id() else { continue };
-            if !rule.is_active() || duty.watches.contains_key(&rule.id) {
+            if rule.when.watched_device().is_none() || !rule.is_active() || duty.watches.contains_key(&rule.id) {
                 continue;
-            }
-            // Our last read may be from before a crossing on which another gateway has acted.
-            let reports_by_itself = self.gateway.registry().get(&device).is_some_and(|entry| entry.device.is_some());
-            if has_taken_over && !reports_by_itself {
-                self.gateway.directory.values.doubt(&device);
             }
             let stop = self.rules.stopping.child_token();
             watch::start(&self.rules, &duty.viewer, rule, &stop);
@@ -192,6 +179,16 @@ impl Runner {
                 self.rules.record(&self.gateway, rule, Run::new(run.at, RunOutcome::Failed, why)).await;
             }
         }
+    }
+
+    /// Starts the runs that are due in the order of their dates, since a restart can make several due together.
+    async fn start_all_due(&self, snapshot: &Snapshot, now: &Now) -> io::Result<()> {
+        let mut due: Vec<_> = snapshot.rules.values().filter(|rule| rule.is_due(now)).collect();
+        due.sort_by_cached_key(|rule| (Rule::clone(rule).take_due(now).run, rule.added.date));
+        for rule in due {
+            self.start_due(rule).await?;
+        }
+        Ok(())
     }
 
     /// Writes down that a rule's date has come, and only then starts its run.
@@ -218,11 +215,13 @@ impl Runner {
             run::report(&self.gateway, rule, &missed);
         }
         let Some(due) = due else { return Ok(()) };
+        let places = rules.queues.enter(rule);
         let gateway = self.gateway.clone();
         let rule = rule.clone();
         self.gateway.spawn(self.rules.runs.track_future(async move {
             let lateness = moment.date - due + rules.options.clock.now().uptime - moment.uptime;
-            rules.run_due(&gateway, &rule, lateness).await;
+            let run = rules.run_due(&gateway, &rule, lateness, places).await;
+            rules.record(&gateway, &rule, run).await;
         }));
         Ok(())
     }

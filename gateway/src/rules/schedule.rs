@@ -1,5 +1,7 @@
 //! When timers and schedules are due. It reads no clock, and touches no file.
 
+use std::time::Duration;
+
 use croner::{
     Cron,
     errors::CronError,
@@ -51,6 +53,12 @@ impl Rule {
             When::Timer(delay) if self.goes_by_uptime(now) => Some(now.date + self.added.uptime + delay - now.uptime),
             _ => Some(stored),
         }
+    }
+
+    /// Returns the time until its next run, if that is still to come.
+    pub fn time_left(&self, now: &Moment) -> Option<Duration> {
+        let next = self.next_run(now)?;
+        (next > now.date).then(|| Duration::from_millis(next.abs_diff(now.date)))
     }
 
     pub fn is_due(&self, now: &Now) -> bool {

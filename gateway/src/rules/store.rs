@@ -14,7 +14,7 @@ use std::{
 
 use bmahs_device::random_hex;
 use parking_lot::Mutex;
-use tokio::task::spawn_blocking;
+use tokio::task::{spawn_blocking, yield_now};
 
 use super::rule::Rule;
 use crate::state::{self, FileStamp};
@@ -29,6 +29,7 @@ pub(super) struct RuleStore {
     stamps: Mutex<HashMap<String, FileStamp>>,
     /// This is `None` until the folder has been looked at.
     latest: Mutex<Option<Arc<Snapshot>>>,
+    blocks: bool,
 }
 
 /// What the folder held at one time.
@@ -56,8 +57,9 @@ pub(super) struct Writer<'a> {
 }
 
 impl RuleStore {
-    pub fn new(state_dir: &Path) -> Arc<Self> {
-        Arc::new(Self { dir: state_dir.join(FOLDER), stamps: Mutex::default(), latest: Mutex::default() })
+    /// Makes a store that touches no file yet. If it `blocks`, it uses no other thread.
+    pub fn new(state_dir: &Path, blocks: bool) -> Arc<Self> {
+        Arc::new(Self { dir: state_dir.join(FOLDER), stamps: Mutex::default(), latest: Mutex::default(), blocks })
     }
 
     /// Returns what was last read, without a look at the disk.
@@ -65,11 +67,11 @@ impl RuleStore {
         self.latest.lock().clone()
     }
 
-    /// Returns what the folder holds now. While there is none, this costs one system call.
+    /// Returns what the folder holds now. While there is no folder, this costs one system call.
     pub async fn current(self: &Arc<Self>) -> io::Result<Arc<Snapshot>> {
         let revision = revision_of(&self.dir).map_err(|error| self.error(&error))?;
         let latest = self.latest.lock().get_or_insert_default().clone();
-        if latest.revision == revision {
+        if latest.revision == revision && !self.is_any_readable_again(&latest) {
             return Ok(latest);
         }
         if revision.is_none() {
@@ -91,7 +93,13 @@ impl RuleStore {
         change: impl FnOnce(&mut Writer<'_>) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let store = self.clone();
-        spawn_blocking(move || store.write_blocking(change).map_err(|error| store.error(&error))).await?
+        let writing = move || store.write_blocking(change).map_err(|error| store.error(&error));
+        if !self.blocks {
+            return spawn_blocking(writing).await?;
+        }
+        let result = writing();
+        yield_now().await;
+        result
     }
 
     /// Changes one rule, and saves it if its state then differs. Returns `None` if the rule is gone.
@@ -133,7 +141,7 @@ impl RuleStore {
         lock.lock()?;
         let snapshot = Snapshot::clone(&self.latest().unwrap_or_default());
         let mut writer = Writer { dir: &self.dir, stamps: &mut stamps, snapshot };
-        if writer.snapshot.revision != revision_of(&self.dir)? {
+        if writer.snapshot.revision != revision_of(&self.dir)? || !writer.snapshot.damaged.is_empty() {
             writer.read_changed_files()?;
         }
         let result = change(&mut writer);
@@ -141,6 +149,12 @@ impl RuleStore {
         writer.snapshot.revision = if result.is_ok() { revision_of(&self.dir)? } else { None };
         *self.latest.lock() = Some(Arc::new(writer.snapshot));
         result
+    }
+
+    /// Returns true if a file that could not be read now can. The folder shows no sign of one that has been mended in
+    /// place, or for which a descriptor or a permission was lacking.
+    fn is_any_readable_again(&self, snapshot: &Snapshot) -> bool {
+        snapshot.damaged.keys().any(|id| read_rule(&file_of(&self.dir, id), id).is_ok())
     }
 
     fn error(&self, error: &io::Error) -> io::Error {
@@ -180,6 +194,7 @@ impl Writer<'_> {
         fs::write(self.dir.join(REVISION_FILE), random_hex::<8>())
     }
 
+    /// Reads the files that have changed, and those that could not be read before.
     fn read_changed_files(&mut self) -> io::Result<()> {
         let earlier = std::mem::take(&mut self.snapshot);
         let earlier_stamps = std::mem::take(self.stamps);
@@ -198,8 +213,12 @@ impl Writer<'_> {
                 _ => read_rule(&entry.path(), id),
             };
             match rule {
-                Ok(rule) => drop(self.snapshot.rules.insert(id.to_owned(), rule)),
-                Err(why) => drop(self.snapshot.damaged.insert(id.to_owned(), why)),
+                Ok(rule) => {
+                    self.snapshot.rules.insert(id.to_owned(), rule);
+                }
+                Err(why) => {
+                    self.snapshot.damaged.insert(id.to_owned(), why);
+                }
             }
         }
         Ok(())

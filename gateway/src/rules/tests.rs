@@ -167,7 +167,7 @@ fn a_when_that_is_unclear_is_refused() {
     }
 }
 
-/// Gives a trigger one value a minute, and returns the minutes in which it fires.
+/// Gives a trigger one value a minute, and returns the minutes in which it fires. NaN is a minute of silence.
 fn firings(condition: Condition, hold_minutes: u64, is_temperature: bool, values: &[f64]) -> Vec<u64> {
     let hold = hold_minutes * 60_000;
     let trigger = ReadingTrigger { device: String::new(), reading: String::new(), condition, hold };
@@ -175,7 +175,7 @@ fn firings(condition: Condition, hold_minutes: u64, is_temperature: bool, values
     let start = Instant::now();
     let mut firings = Vec::new();
     for (minute, value) in (0..).zip(values) {
-        let value = CompactValue::Number(serde_json::Number::from_f64(*value).unwrap());
+        let Some(value) = serde_json::Number::from_f64(*value).map(CompactValue::Number) else { continue };
         let side = trigger.condition.side_of_value(&value, is_temperature).unwrap();
         if crossing.observe(side, start + Duration::from_secs(60 * minute)) {
             firings.push(minute);
@@ -196,6 +196,8 @@ fn a_value_that_wavers_round_its_threshold_fires_once() {
 fn a_value_that_cannot_leave_the_margin_fires_again_after_an_hour_there() {
     let values = [&[100.0, 99.0][..], &[100.0; 61], &[99.0]].concat();
     assert_eq!(firings(Condition::Below(100.0), 0, false, &values), [1, 63]);
+    let told_once = [&[100.0, 99.0, 100.0][..], &[f64::NAN; 60], &[99.0]].concat();
+    assert_eq!(firings(Condition::Below(100.0), 0, false, &told_once), [1, 63]);
 }
 
 #[test]

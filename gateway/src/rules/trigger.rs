@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use bmahs_device::Context;
-use bmahs_protocol::{DeviceId, Event, Failure, GatewayReason, Hello, Kind};
+use bmahs_protocol::{Event, Failure, GatewayReason, Hello, Kind};
 use jiff::SignedDuration;
 use serde_json::Value;
 
@@ -15,10 +15,12 @@ use super::{
 use crate::{
     directory::DeviceHandle,
     journal::Happening,
-    look::{self, Look},
+    look,
+    meaning::meaning,
+    registry::Entry,
     session::Session,
     text::{self, fold},
-    values::{CompactValue, meaning, read_operation},
+    values::{CompactValue, read_operation},
 };
 
 const MAX_CANDIDATES: usize = 24;
@@ -36,8 +38,13 @@ pub(super) async fn check(session: &Session, when: &mut When, context: &Context)
     }
     match when {
         When::Reading(trigger) => {
+            let is_readable = |entry: &Entry| entry.device.is_some() || look::permitted_read(session, entry).is_some();
+            if !hello.notifies && !device.entry(is_readable)? {
+                let message = "The device has no events and no read-only `status`, so no rule can follow its readings.";
+                return Err(Failure::bad_arg(message));
+            }
             trigger.device = device.id.to_string();
-            refresh(session, &device.id).await;
+            watch::refresh(session, &device.id, MAX_AGE).await;
             check_reading(session, &device, &hello, trigger)
         }
         When::Event(trigger) if !hello.notifies || trigger.event == Event::READINGS => {
@@ -56,7 +63,7 @@ pub(super) async fn notes(session: &Session, when: &When) -> Vec<String> {
     let Some(id) = when.watched_id() else { return Vec::new() };
     match when {
         When::Reading(trigger) => {
-            refresh(session, &id).await;
+            watch::refresh(session, &id, MAX_AGE).await;
             reading_notes(session, trigger)
         }
         When::Event(trigger) => event_note(session, trigger).into_iter().collect(),
@@ -64,10 +71,7 @@ pub(super) async fn notes(session: &Session, when: &When) -> Vec<String> {
     }
 }
 
-async fn refresh(session: &Session, id: &DeviceId) {
-    Look::new(session, MAX_AGE).naming(id.clone()).refresh(std::slice::from_ref(id)).await;
-}
-
+/// Refuses a reading that the device lacks, or a condition that it could never meet. It gives `equals` the reading's type.
 fn check_reading(
     session: &Session,
     device: &DeviceHandle,
@@ -92,14 +96,16 @@ fn check_reading(
         );
     }
 
-    // The list of devices shows a peripheral's door as open or closed, and a caller will say the same.
+    // The list of devices shows a door as open or closed, and a caller will say the same.
     if let Condition::Equals(wanted) = &mut trigger.condition
-        && session.policy.settings().devices.peripheral_ids().is_peripheral(&device.id)
+        && let Some(word) = wanted.as_str().map(fold)
     {
-        let word = wanted.as_str().map(fold);
-        let is_meant = |state: &bool| word.is_some() && meaning(&trigger.reading, *state).map(fold) == word;
-        if let Some(state) = [true, false].into_iter().find(is_meant) {
-            *wanted = state.into();
+        for state in [true, false] {
+            if meaning(session, &device.id, Some(hello), &trigger.reading, state)
+                .is_some_and(|shown| fold(&shown) == word)
+            {
+                *wanted = state.into();
+            }
         }
     }
 
@@ -148,9 +154,11 @@ fn reading_notes(session: &Session, trigger: &ReadingTrigger) -> Vec<String> {
             text::json(&value, false)
         ),
         Some((_, value)) => format!("The value is now {}.", text::json(&value, false)),
-        None => "The value is not known now. The first that comes only shows where it starts.".to_owned(),
+        None => "The value is not known now. The rule runs when it is seen to change.".to_owned(),
     }];
-    if let Some(interval) = session.registry().get(&trigger.device).and_then(watch::read_interval) {
+    let registry = session.registry();
+    let readable = registry.get(&trigger.device).filter(|entry| look::permitted_read(session, entry).is_some());
+    if let Some(interval) = readable.and_then(watch::read_interval) {
         notes.push(format!("The device is read every {:#}.", SignedDuration::from_secs(interval.as_secs() as i64)));
     }
     notes

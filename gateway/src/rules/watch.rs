@@ -1,20 +1,25 @@
 //! Watching the device of a trigger. Each rule follows one device, so other devices' calls and packets cost it nothing.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bmahs_protocol::{DeviceId, Fields};
 use bmahs_source::clock::Time;
 use serde_json::Value;
 use tokio::{
-    sync::broadcast::{self, error::RecvError},
-    time::{Instant, sleep, sleep_until},
+    sync::{
+        Notify,
+        broadcast::{self, error::RecvError},
+    },
+    task::yield_now,
+    time::{Instant, sleep_until, timeout_at},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     Rules,
-    crossing::Crossing,
-    rule::{EventTrigger, ReadingTrigger, Rule, Run, RunOutcome, When},
+    crossing::{Crossing, Side},
+    launch::Launcher,
+    rule::{EventTrigger, ReadingTrigger, Rule, RunOutcome, When},
 };
 use crate::{
     journal::Record,
@@ -22,12 +27,9 @@ use crate::{
     registry::Entry,
     session::Session,
     text::fold,
-    values::{StoredValue, Update, read_operation},
+    values::{Measurement, StoredValue, Update, read_operation},
 };
 
-/// A rule that fires more often than this within [`RUNAWAY_WINDOW`] is switched off.
-const MAX_FIRINGS: usize = 20;
-const RUNAWAY_WINDOW: Duration = Duration::from_secs(60);
 /// A device without events is read this often.
 const READ_INTERVAL: Duration = Duration::from_secs(5);
 /// A device with events is read this often all the same, since its events may not tell every value.
@@ -35,49 +37,42 @@ const READ_INTERVAL_WITH_EVENTS: Duration = Duration::from_secs(30);
 /// A device that has to be woken is read this seldom, for the sake of its battery.
 const WAKING_READ_INTERVAL: Duration = Duration::from_secs(900);
 
-/// Starts the runs of one rule, one after another, and switches it off if it runs away.
-struct Launcher {
-    rules: Arc<Rules>,
-    /// This session reads and listens for all rules. Each run checks that its maker may know what it has learnt.
-    viewer: Arc<Session>,
-    rule: Arc<Rule>,
-    firings: VecDeque<Instant>,
-    turn: Arc<tokio::sync::Mutex<()>>,
-    /// This ends the watch.
-    stop: CancellationToken,
-}
-
 /// Follows one reading for one rule.
 struct ReadingWatch {
     launcher: Launcher,
+    /// This session reads and listens for all rules. Each run checks that its maker may know what it has learnt.
+    viewer: Arc<Session>,
     id: DeviceId,
     trigger: ReadingTrigger,
     crossing: Crossing,
+    /// This is what the rule's file says of the crossing, or soon will.
+    saved_as_armed: Option<bool>,
     /// This is when the latest value was measured that could be acted on.
     last_measured: Option<Time>,
+    /// This has the device read before its interval is over.
+    read_request: Arc<Notify>,
 }
 
 /// Watches a rule's device until `stop` is cancelled. It misses nothing that happens after it has returned.
 pub(super) fn start(rules: &Arc<Rules>, viewer: &Arc<Session>, rule: &Arc<Rule>, stop: &CancellationToken) {
     let Some(id) = rule.when.watched_id() else { return };
     viewer.listen(id.clone(), TaskTracker::new().token(), stop.clone());
-    let launcher = Launcher {
-        rules: rules.clone(),
-        viewer: viewer.clone(),
-        rule: rule.clone(),
-        firings: VecDeque::new(),
-        turn: Arc::default(),
-        stop: stop.clone(),
-    };
+    let launcher = Launcher::new(rules, &viewer.gateway, rule, stop);
     match &rule.when {
         When::Reading(trigger) => {
-            let updates = viewer.gateway.directory.values.subscribe(&id);
-            let crossing = Crossing::new(trigger);
-            let mut watch =
-                ReadingWatch { launcher, id: id.clone(), trigger: trigger.clone(), crossing, last_measured: None };
-            watch.take_stored();
+            let mut watch = ReadingWatch {
+                launcher,
+                viewer: viewer.clone(),
+                id: id.clone(),
+                trigger: trigger.clone(),
+                crossing: Crossing::new(trigger),
+                saved_as_armed: rule.state.is_armed,
+                last_measured: None,
+                read_request: Arc::default(),
+            };
+            let updates = watch.subscribe();
+            spawn_until(viewer, stop, keep_reading(viewer.clone(), id, watch.read_request.clone()));
             spawn_until(viewer, stop, watch.follow(updates));
-            spawn_until(viewer, stop, keep_reading(viewer.clone(), id));
         }
         When::Event(trigger) => {
             let events = viewer.registry().journal.subscribe(&id);
@@ -107,6 +102,11 @@ pub(super) fn usable_value(session: &Session, id: &str, reading: &str) -> Option
     (!value.measured.is_restored()).then_some(value)
 }
 
+/// Has a device read if its values are doubtful or older than `max_age`, even if that means waking it.
+pub(super) async fn refresh(session: &Session, id: &DeviceId, max_age: Duration) {
+    Look::new(session, max_age).naming(id.clone()).refresh(std::slice::from_ref(id)).await;
+}
+
 /// Returns the names by which an event can be asked for. A Bluetooth button also says `what` was done to it.
 pub(super) fn event_names(event: &Fields) -> impl Iterator<Item = &str> {
     let what = event.get("data").and_then(|data| data.get("what"));
@@ -126,7 +126,7 @@ fn spawn_until(viewer: &Session, stop: &CancellationToken, task: impl Future<Out
     });
 }
 
-async fn keep_reading(viewer: Arc<Session>, id: DeviceId) {
+async fn keep_reading(viewer: Arc<Session>, id: DeviceId, read_request: Arc<Notify>) {
     let interval_once_described = || {
         let registry = viewer.registry();
         let entry = registry.get(&id).filter(|entry| entry.hello.is_some())?;
@@ -134,11 +134,12 @@ async fn keep_reading(viewer: Arc<Session>, id: DeviceId) {
     };
     loop {
         let interval = viewer.until(interval_once_described).await;
+        let next_read = Instant::now() + interval.unwrap_or(READ_INTERVAL_WITH_EVENTS);
         if let Some(interval) = interval {
             // A read that someone else has just made will do.
-            Look::new(&viewer, interval / 2).naming(id.clone()).refresh_in_background(&id);
+            refresh(&viewer, &id, interval / 2).await;
         }
-        sleep(interval.unwrap_or(READ_INTERVAL_WITH_EVENTS)).await;
+        let _ = timeout_at(next_read, read_request.notified()).await;
     }
 }
 
@@ -150,17 +151,40 @@ async fn follow_events(mut launcher: Launcher, trigger: EventTrigger, mut events
             Ok(_) | Err(RecvError::Lagged(_)) => {}
             Err(RecvError::Closed) => return,
         }
+        keep_in_step().await;
     }
 }
 
+/// Lets the other rules of a device take the same report before this one takes the next. In a burst of reports, the
+/// rules then fire in the order of those.
+async fn keep_in_step() {
+    yield_now().await;
+}
+
 impl ReadingWatch {
+    /// Takes the value that is known, if it is sure to be the present one, and returns the updates that follow.
+    fn subscribe(&mut self) -> broadcast::Receiver<Update> {
+        let values = &self.viewer.gateway.directory.values;
+        // The last read may be from before a crossing that is older than the rule, or on which another gateway has acted.
+        let is_polled = self.viewer.registry().get(&self.id).and_then(read_interval).is_some();
+        if is_polled {
+            values.doubt(&self.id);
+        }
+        let updates = values.subscribe(&self.id);
+        self.take_stored();
+        updates
+    }
+
     async fn follow(mut self, mut updates: broadcast::Receiver<Update>) {
         loop {
             let deadline = self.crossing.deadline();
             tokio::select! {
                 biased;
                 update = updates.recv() => match update {
-                    Ok(update) => self.take_update(update),
+                    Ok(update) => {
+                        self.take_update(update);
+                        keep_in_step().await;
+                    }
                     Err(RecvError::Lagged(_)) => {
                         // The updates that are left are older than what the store has.
                         updates = updates.resubscribe();
@@ -170,7 +194,7 @@ impl ReadingWatch {
                     Err(RecvError::Closed) => return,
                 },
                 () = sleep_until(deadline.unwrap_or_else(Instant::now)), if deadline.is_some() => {
-                    self.look().refresh(std::slice::from_ref(&self.id)).await;
+                    refresh(&self.viewer, &self.id, READ_INTERVAL).await;
                     // An update that has come meanwhile may show that the condition did not hold throughout.
                     if updates.is_empty() {
                         self.take_stored();
@@ -183,27 +207,34 @@ impl ReadingWatch {
     fn take_update(&mut self, update: Update) {
         let reading = &self.trigger.reading;
         match update {
-            Update::Measured(measurement) if measurement.value.name() == reading => {
-                let value = measurement.value;
-                let max_age =
-                    measurement.lifetime.unwrap_or_else(|| max_age(&self.launcher.viewer, &self.trigger.device));
-                if self.last_measured.is_some_and(|last| last.age(value.measured) > max_age) {
-                    self.crossing.interrupt();
-                }
-                if !value.is_doubtful && !value.measured.is_restored() && value.measured.elapsed() <= max_age {
-                    self.take_value(&value, value.measured);
-                }
-            }
-            Update::Doubted(value) if value.name() == reading => {
-                self.look().refresh_in_background(&self.trigger.device);
-            }
+            Update::Measured(measurement) if measurement.value.name() == reading => self.take_measurement(&measurement),
+            Update::Doubted(value) if value.name() == reading => self.read_request.notify_one(),
             Update::Gone(value) if value.name() == reading => self.crossing.interrupt(),
             _ => {}
         }
     }
 
+    fn take_measurement(&mut self, measurement: &Measurement) {
+        let value = &measurement.value;
+        let max_age = measurement.lifetime.unwrap_or_else(|| max_age(&self.viewer, &self.id));
+        if self.last_measured.is_some_and(|last| last.age(value.measured) > max_age) {
+            self.crossing.interrupt();
+        }
+        if value.is_doubtful || value.measured.is_restored() || value.measured.elapsed() > max_age {
+            return;
+        }
+        if measurement.is_announced && self.crossing.is_armed().is_none() {
+            // Such a device speaks when it changes, so it has come from where it last was, however long ago that was.
+            let side_before = measurement.previous.as_ref().and_then(|value| self.trigger.condition.side_of(value));
+            if let Some(was_armed) = self.saved_as_armed.or(side_before.map(|side| side != Side::Holds)) {
+                self.crossing.resume(was_armed);
+            }
+        }
+        self.take_value(value, value.measured);
+    }
+
     fn take_stored(&mut self) {
-        match usable_value(&self.launcher.viewer, &self.trigger.device, &self.trigger.reading) {
+        match usable_value(&self.viewer, &self.id, &self.trigger.reading) {
             Some(value) => self.take_value(&value, Time::now()),
             None => self.crossing.interrupt(),
         }
@@ -216,43 +247,28 @@ impl ReadingWatch {
             self.crossing.interrupt();
             return;
         };
-        if self.crossing.observe(side, Instant::now()) {
+        if self.crossing.is_armed().is_none() {
+            self.resume(side);
+        }
+        let has_crossed = self.crossing.observe(side, Instant::now());
+        let is_armed = self.crossing.is_armed();
+        if has_crossed {
             self.launcher.fire(due);
+        } else if is_armed != self.saved_as_armed {
+            self.launcher.save_side(is_armed == Some(true));
         }
+        self.saved_as_armed = is_armed;
     }
 
-    fn look(&self) -> Look<'_> {
-        Look::new(&self.launcher.viewer, READ_INTERVAL)
-    }
-}
-
-impl Launcher {
-    fn fire(&mut self, due: Time) {
-        if self.stop.is_cancelled() {
-            return;
+    /// Goes on where an earlier gateway left off, now that the first value is on this `side`.
+    fn resume(&mut self, side: Side) {
+        let Some(was_armed) = self.saved_as_armed else { return };
+        // Nobody knows how long ago it crossed. With `for` that does not matter, since the wait begins anew.
+        let is_missed = was_armed && side == Side::Holds && self.trigger.hold == 0;
+        if is_missed {
+            self.launcher.report(RunOutcome::Missed, "Its condition came to hold while no gateway was watching.");
+            self.saved_as_armed = Some(false);
         }
-        let now = Instant::now();
-        self.firings.retain(|firing| now - *firing < RUNAWAY_WINDOW);
-        self.firings.push_back(now);
-        let has_run_away = self.firings.len() > MAX_FIRINGS;
-        if has_run_away {
-            self.stop.cancel();
-        }
-
-        let rules = self.rules.clone();
-        let gateway = self.viewer.gateway.clone();
-        let rule = self.rule.clone();
-        let turn = self.turn.clone();
-        self.viewer.spawn(self.rules.runs.track_future(async move {
-            let _turn = turn.lock().await;
-            if has_run_away {
-                let why =
-                    format!("It fired more than {MAX_FIRINGS} times in a minute, as rules do that trigger each other.");
-                let run = Run::new(rules.options.clock.now().date, RunOutcome::SwitchedOff, why);
-                rules.record(&gateway, &rule, run).await;
-            } else {
-                rules.run_due(&gateway, &rule, due.elapsed().as_millis() as i64).await;
-            }
-        }));
+        self.crossing.resume(was_armed && !is_missed);
     }
 }

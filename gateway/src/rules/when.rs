@@ -86,7 +86,10 @@ fn parse_reading(fields: &Fields, now: &ZonedDateTime) -> Result<ReadingTrigger,
             "device" | "reading" => {}
             "above" => conditions.push(Condition::Above(number_of(key, value)?)),
             "below" => conditions.push(Condition::Below(number_of(key, value)?)),
-            "equals" if text::json_len(value) <= MAX_TEXT_BYTES => conditions.push(Condition::Equals(value.clone())),
+            "equals" if text::json_len(value) > MAX_TEXT_BYTES => {
+                return Err(Failure::bad_arg(format!("`equals` may have {MAX_TEXT_BYTES} bytes at most.")));
+            }
+            "equals" => conditions.push(Condition::Equals(value.clone())),
             "for" => hold = parse_duration(fields, key, now)?.unsigned_abs(),
             _ => return Err(Failure::bad_arg(FORMS)),
         }

@@ -402,7 +402,7 @@ fn controlled_device(bound: &BoundCall) -> Option<Cow<'_, DeviceId>> {
 }
 
 /// Tells the front end that the call can no longer be put off and repeated.
-pub(super) fn commit(context: &Context) {
+pub(crate) fn commit(context: &Context) {
     if let Some(approver) = context.approver() {
         approver.commit();
     }

@@ -10,7 +10,7 @@ use bmahs_device::{Context, async_trait};
 use bmahs_protocol::{Code, Failure, GatewayReason, Outcome, fields};
 use bmahs_source::{ContextExt, Labels, ProposedCall};
 
-use super::{CallReport, Session, approval_needed_meanwhile, call::commit};
+use super::{CallReport, Session, approval_needed_meanwhile, commit};
 use crate::{
     change::{DeviceChange, Edit, LabelChange},
     config::{

@@ -21,6 +21,7 @@ pub(crate) use approval::{PlannedCall, approval_needed_meanwhile};
 use bmahs_device::{Context, LastCheck, Progress};
 use bmahs_protocol::{DeviceId, Fields, Token};
 use bmahs_source::{Actor, ContextExt, SharedApprover};
+pub(crate) use call::commit;
 pub use call::{CallArgs, CallTarget, Intent};
 use futures_util::future::join_all;
 pub(crate) use hooks::{AimedTouch, MediaHooks};

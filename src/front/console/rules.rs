@@ -67,7 +67,7 @@ async fn carry_out(operator: &Operator, request: RulesRequest, context: &Context
         RulesRequest::Dismiss { name } => {
             let mut seen = rules.list(session, context).await?.rules;
             seen.retain(|rule| rule.name == name);
-            rules.mark_seen(&seen).await?;
+            rules.mark_seen(session, &seen).await?;
         }
     }
     Ok(CallReport::new("rules", Ok(result)))

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use bmahs_gateway::{
     history::{Answer, Cause, DeviceCurve, DeviceEntry, Entry, Kind, Timing, figures},
+    meaning::meaning,
     session::Session,
 };
 use bmahs_protocol::{DeviceId, Fields, fields};
@@ -11,7 +12,6 @@ use bmahs_source::{Actor, Origin, clock::Time, history::Summary};
 use serde_json::{Value, json};
 
 use super::select::Selection;
-use crate::tools::meaning::meaning;
 
 /// Only this many curves come with their points. The others have their extremes and their mean.
 const MAX_CURVES_WITH_POINTS: usize = 6;

@@ -47,6 +47,10 @@ fn count(device: &Mock, action: &str) -> usize {
 /// Changes the file of the only rule, while no gateway runs.
 fn edit_stored_rule(product: &Product, edit: impl FnOnce(&mut Value)) {
     let [file] = &rule_files(product)[..] else { panic!("there is not exactly one rule") };
+    edit_file(file, edit);
+}
+
+fn edit_file(file: &std::path::Path, edit: impl FnOnce(&mut Value)) {
     let mut rule = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
     edit(&mut rule);
     std::fs::write(file, rule.to_string()).unwrap();
@@ -55,10 +59,12 @@ fn edit_stored_rule(product: &Product, edit: impl FnOnce(&mut Value)) {
 /// Makes the only rule a timer that was due this many seconds ago.
 fn make_due(product: &Product, seconds_ago: u64) {
     let due = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64 - seconds_ago * 1000;
-    edit_stored_rule(product, |rule| {
-        rule["when"] = json!({ "at": due });
-        rule["state"]["next"] = due.into();
-    });
+    edit_stored_rule(product, |rule| set_date(rule, due));
+}
+
+fn set_date(rule: &mut Value, due: u64) {
+    rule["when"] = json!({ "at": due });
+    rule["state"]["next"] = due.into();
 }
 
 fn rule_files(product: &Product) -> Vec<std::path::PathBuf> {

@@ -47,6 +47,13 @@ fn promise_9_a_message_is_the_body_of_one_post_and_their_rate_is_limited() {
     }
     client.fails("rate-limit", "notify__send", json!({ "text": "One more." }));
     assert_eq!(requests.try_iter().count(), 9);
+
+    let alert = |text: &str| [json!({ "device": "notify", "action": "send", "args": { "text": text } })];
+    for unfit in [" ", &"x".repeat(2001)] {
+        client.fails("bad-arg", TOOL, adding("leak", soon(), &alert(unfit)));
+    }
+    client.ok(TOOL, adding("leak", soon(), &alert("Water!")));
+    assert_eq!(last_run(&mut client, "leak")["outcome"], "ok");
 }
 
 #[test]

@@ -109,3 +109,18 @@ fn promise_7_a_call_that_has_come_to_need_approval_is_not_made() {
     assert!(last_run(&mut product.serve(), "open")["why"].as_str().unwrap().contains("approval"));
     assert!(lock.actions().is_empty());
 }
+
+#[test]
+fn a_guest_who_lists_the_rules_hides_no_problem_from_the_operator() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]);
+    product.run(&["rules", "add", "dawn", "--in", "1h", "--call", "lamp on"]);
+    make_due(&product, 3600);
+    let token = product.token(&["guest", "--allow", "lamp"]);
+    let served = product.http(&[]);
+    let guest = served.bearer(&token).seeing(1);
+    let has_problem = |list: Value| list["rules"][0]["problem"].is_object();
+    eventually("the guest sees it", || has_problem(guest.ok(TOOL, json!({ "action": "list" }))));
+    let operator_sees = || has_problem(product.run(&["rules", "list", "--json"]).json());
+    assert!(operator_sees() && !operator_sees());
+}

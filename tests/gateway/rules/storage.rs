@@ -170,3 +170,53 @@ fn promise_6_a_pin_reaches_its_device_and_a_private_file_and_nothing_else() {
         assert_eq!(fs::metadata(&rule_files(&product)[0]).unwrap().permissions().mode() & 0o777, 0o600);
     }
 }
+
+#[test]
+fn runs_that_a_restart_has_made_due_together_keep_their_order() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]);
+    for level in 1..=5 {
+        let name = level.to_string();
+        assert_eq!(
+            product.run(&["rules", "add", &name, "--in", "1h", "--call", &format!("lamp set level={level}")]).code,
+            0
+        );
+    }
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+    for file in rule_files(&product) {
+        edit_file(&file, |rule| set_date(rule, now - 1000 * rule["calls"][0]["args"]["level"].as_u64().unwrap()));
+    }
+    last_run(&mut product.serve(), "1");
+    let levels: Vec<_> = lamp.seen().iter().map(|seen| seen.params["level"].clone()).collect();
+    assert_eq!(levels, [5, 4, 3, 2, 1]);
+}
+
+#[test]
+fn a_file_that_is_mended_in_place_runs_again() {
+    let lamp = Mock::new("lamp");
+    let product = product_with_timer(&lamp);
+    make_due(&product, 0);
+    let file = &rule_files(&product)[0];
+    let sound = std::fs::read(file).unwrap();
+    std::fs::write(file, "{").unwrap();
+    let mut client = product.serve();
+    assert!(client.ok(TOOL, json!({ "action": "list" }))["damaged"].is_array());
+    std::fs::write(file, sound).unwrap();
+    lamp.await_action("on");
+}
+
+#[cfg(feature = "ble")]
+#[test]
+fn a_gateway_with_bluetooth_alone_leaves_the_rules_to_another() {
+    let lamp = Mock::new("lamp");
+    let product = product_with_timer(&lamp).env("BMAHS_BLE", "sim");
+    make_due(&product, 0);
+    let mut partial = Client::spawn(product.command(&["ble", "mcp"])).modern(json!({}));
+    // A change has a gateway that runs rules look at all of them before it answers.
+    partial.ok(
+        TOOL,
+        adding("scene", json!({}), &[json!({ "device": "notify", "action": "send", "args": { "text": "a" } })]),
+    );
+    let _served = product.http(&[]);
+    lamp.await_action("on");
+}

@@ -44,7 +44,7 @@ fn a_device_without_events_is_read_at_the_interval_that_the_result_states() {
 }
 
 #[test]
-fn neither_a_condition_that_already_holds_nor_a_restart_is_a_crossing() {
+fn a_condition_that_already_holds_runs_nothing_and_a_crossing_during_a_restart_is_missed() {
     let (tank, level) = tank(10);
     let pump = Mock::new("pump");
     let product = Product::new(&[&tank, &pump]);
@@ -67,8 +67,40 @@ fn neither_a_condition_that_already_holds_nor_a_restart_is_a_crossing() {
     show(&mut client, 95);
     last_run(&mut client, "full");
     assert_eq!(pump.actions(), ["off"]);
+    assert_eq!(last_run(&mut client, "refill")["outcome"], "missed");
     show(&mut client, 10);
     pump.await_action("on");
+}
+
+#[test]
+fn a_crossing_from_just_before_the_rule_was_added_runs_nothing() {
+    let (tank, level) = tank(50);
+    let pump = Mock::new("pump");
+    let product = Product::new(&[&tank, &pump]);
+    let mut client = product.serve();
+    client.ok(TOOL, adding("full", on_level("above", 90), &[call("pump", "off")]));
+    level.store(10, Relaxed);
+    let added = client.ok(TOOL, adding("refill", on_level("below", 20), &[call("pump", "on")]));
+    assert!(added["note"].as_str().unwrap().contains("already holds"), "{added}");
+    level.store(95, Relaxed);
+    client.ok("tank__status", json!({}));
+    last_run(&mut client, "full");
+    assert_eq!(pump.actions(), ["off"]);
+}
+
+#[test]
+fn a_triggered_run_whose_gateway_is_killed_is_reported() {
+    let (tank, level) = tank(50);
+    let pump = Mock::new("pump").on("on", |_, _| {});
+    let product = Product::new(&[&tank, &pump]);
+    let mut client = product.serve();
+    client.ok(TOOL, adding("refill", on_level("below", 20), &[call("pump", "on")]));
+    level.store(10, Relaxed);
+    client.ok("tank__status", json!({}));
+    eventually("it is running", || list(&mut client)[0]["last"]["outcome"] == "running");
+    signal(client.process(), "KILL");
+    let run = last_run(&mut product.serve(), "refill");
+    assert!(run["why"].as_str().unwrap().contains("may or may not"), "{run}");
 }
 
 #[test]
@@ -97,6 +129,51 @@ fn for_runs_without_a_further_report() {
     client.ok("demo-switch__on", json!({}));
     assert_eq!(last_run(&mut client, "left on")["outcome"], "ok");
     assert_eq!(client.ok("demo-switch__status", json!({}))["on"], false);
+}
+
+#[test]
+fn the_wait_of_for_begins_anew_after_a_restart() {
+    let (tank, level) = tank(50);
+    let pump = Mock::new("pump");
+    let product = Product::new(&[&tank, &pump]);
+    let mut client = product.serve();
+    let when = json!({ "device": "tank", "reading": "level", "below": 20, "for": "100ms" });
+    client.ok(TOOL, adding("refill", when, &[call("pump", "on")]));
+    client.close_input();
+    client.exit();
+    level.store(10, Relaxed);
+    assert_eq!(last_run(&mut product.serve(), "refill")["outcome"], "ok");
+}
+
+#[test]
+fn a_door_on_the_lan_can_be_watched_as_open() {
+    let door = Mock::new("hall").on("status", |_, wire| wire.ok(json!({ "door": false }))).edit(|hello| {
+        let status = hello["operations"].as_array_mut().unwrap().iter_mut().find(|it| it["name"] == "status").unwrap();
+        status["returns"] = json!([{ "name": "door", "type": "bool", "description": "True while the door is open." }]);
+    });
+    let when = json!({ "device": "hall", "reading": "door", "equals": "open" });
+    let added = Product::new(&[&door]).serve().ok(TOOL, adding("visitor", when, &[call("hall", "on")]));
+    assert!(added["when"].as_str().unwrap().ends_with("becomes true"), "{added}");
+}
+
+#[test]
+fn rules_reach_a_device_in_the_order_of_their_triggers_whatever_else_they_call() {
+    let burst = |_: &_, wire: &Wire| {
+        for level in [9, 1, 9, 1, 9] {
+            let params = json!({ "event": "readings", "readings": { "level": level } });
+            wire.send(&json!({ "jsonrpc": "2.0", "method": "event", "params": params }));
+        }
+        wire.ok(json!({}));
+    };
+    let tank = Mock::new("tank").on("status", |_, wire| wire.ok(json!({ "level": 1 }))).on("on", burst);
+    let valve = Mock::new("valve");
+    let mute = Mock::new("mute").on("on", |_, _| {});
+    let mut client = Product::new(&[&tank, &valve, &mute]).serve();
+    client.ok(TOOL, adding("open", on_level("above", 5), &[call("valve", "on"), call("mute", "on")]));
+    client.ok(TOOL, adding("shut", on_level("below", 5), &[call("valve", "off")]));
+    client.ok("tank__on", json!({}));
+    eventually("the valve has had them all", || valve.actions().len() >= 5);
+    assert_eq!(valve.actions()[..5], ["on", "off", "on", "off", "on"]);
 }
 
 #[test]

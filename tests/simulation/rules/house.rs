@@ -7,7 +7,7 @@ use bmahs_gateway::{
     Gateway,
     config::{Config, LiveConfig},
     failures,
-    rules::{Role, Rules, RulesOptions},
+    rules::{Role, Rules},
 };
 use bmahs_protocol::{Arg, Call, Event, Hello, Operation, Outcome, fields};
 use bmahs_source::{Listing, Provider, Roster};
@@ -41,9 +41,7 @@ impl Process {
         let house = House { truth: truth.clone(), killed: CancellationToken::new(), bell: Notifier::default() };
         let config = Config { audit: false, ..Config::confined(state_dir) };
         let gateway = Gateway::start(config, LiveConfig::default(), vec![Arc::new(house.clone())]);
-        let truth = Arc::new(truth.clone());
-        let options = RulesOptions { role, clock: truth.clone(), credentials: truth, settings_origin: String::new() };
-        Rules::start(&gateway, options).unwrap();
+        Rules::start(&gateway, truth.rules_options(role)).unwrap();
         let process = Self { gateway, house };
         process.load_settings();
         process
@@ -86,8 +84,10 @@ impl Device for Lamp {
             return Err(failures::cancelled());
         }
         let n = call.get("n")?;
+        let duration = millis(0..8000);
         {
             let mut truth = self.0.truth.lock();
+            truth.occupy_lamp(duration);
             truth.tell(format!("rule {n} calls {}", call.action()));
             truth.judge_call(n, &context.owner);
             if call.action() == "first" {
@@ -95,7 +95,7 @@ impl Device for Lamp {
             }
         }
         // Meanwhile the gateway may be killed, or the rule's second call lose its rights.
-        sleep(millis(0..8000)).await;
+        sleep(duration).await;
         Ok(fields! {})
     }
 }

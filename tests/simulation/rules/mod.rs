@@ -1,49 +1,20 @@
 //! Rules in several gateways on one state folder, through restarts, kills, reboots and jumps of the clock.
 //!
-//! `BMAHS_SEEDS=0..1000 cargo test --workspace --test simulation rules` runs those seeds. With `--nocapture` it prints
-//! the story of each that fails.
+//! `BMAHS_SEEDS=0..1000 cargo test --workspace --test simulation rules` runs those seeds, and
+//! `BMAHS_SEEDS=7 cargo test --workspace --test simulation rules::tell -- --ignored --nocapture` tells the story of one.
 
+mod door;
 mod house;
 mod story;
 mod truth;
 
-use std::{collections::BTreeMap, thread};
+use crate::{QUICK_SET, play_all, play_here, seeds, story::END};
 
-use parking_lot::Mutex;
-
-use crate::{QUICK_SET, seeds};
+const TELL: &str = "rules::tell";
 
 #[test]
 fn no_rule_runs_twice_early_in_a_pause_or_beyond_its_rights() {
-    let waiting = Mutex::new(seeds());
-    let faults = Mutex::new(Vec::new());
-    let tally = Mutex::new(BTreeMap::<_, usize>::new());
-    let next_seed = || waiting.lock().next();
-    let work = || {
-        while let Some(seed) = next_seed() {
-            fastrand::seed(seed);
-            let runtime =
-                tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-            let truth = runtime.block_on(story::play());
-            let truth = truth.lock();
-            if !truth.faults.is_empty() {
-                println!("seed {seed}:\n{}", truth.story.join("\n"));
-                faults.lock().push(format!("seed {seed}: {}", truth.faults.join("; ")));
-            }
-            for (what, count) in &truth.tally {
-                *tally.lock().entry(what.clone()).or_default() += count;
-            }
-        }
-    };
-    thread::scope(|scope| {
-        for _ in 0..thread::available_parallelism().unwrap().get() {
-            scope.spawn(work);
-        }
-    });
-    let faults = faults.into_inner();
-    let tally = tally.into_inner();
-    println!("{tally:#?}");
-    assert!(faults.is_empty(), "{} of {} seeds failed:\n{}", faults.len(), seeds().count(), faults.join("\n"));
+    let tally = play_all(TELL);
     // Rules that never ran would keep every promise.
     if seeds().count() >= QUICK_SET.count() {
         let runs = ["timer", "date", "schedule", "event", "reading"];
@@ -51,4 +22,25 @@ fn no_rule_runs_twice_early_in_a_pause_or_beyond_its_rights() {
             assert!(tally.contains_key(what), "no seed came to {what:?}");
         }
     }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_seed_repeats_exactly() {
+    crate::assert_repeats(TELL);
+}
+
+#[test]
+#[ignore = "the other tests run it, in a process for each seed"]
+fn tell() {
+    play_here(async || {
+        let truth = story::play().await;
+        let truth = truth.lock();
+        println!("{}", truth.story.join("\n"));
+        assert!(truth.faults.is_empty(), "{}", truth.faults.join("; "));
+        for (what, count) in &truth.tally {
+            println!("tally {what} {count}");
+        }
+        println!("{END}");
+    });
 }

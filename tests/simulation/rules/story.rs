@@ -25,7 +25,7 @@ use super::{
 use crate::world::{chance, millis, pick};
 
 const STORM: Duration = Duration::from_secs(15 * 60);
-/// This is time enough for a run to end, and for a watched device to be read.
+/// This is time enough for a watched device to be read, and for the wait of `for`.
 const SETTLING: Duration = Duration::from_secs(20);
 const TOKENS: [&str; 3] = ["ann", "bob", "cleo"];
 
@@ -33,7 +33,7 @@ struct Story {
     truth: SharedTruth,
     state_dir: PathBuf,
     processes: [Option<Process>; 2],
-    /// The bell and the tank wait until then, so that each run can be traced to one ring or filling.
+    /// The bell and the tank wait until then and for the lamp, so that each run can be traced to one ring or filling.
     next_stimulus: Instant,
 }
 
@@ -215,7 +215,7 @@ impl Story {
     }
 
     fn stimulate(&mut self) {
-        if Instant::now() < self.next_stimulus {
+        if Instant::now() < self.next_stimulus || !self.truth.lock().is_lamp_idle() {
             return;
         }
         self.next_stimulus = Instant::now() + SETTLING;
@@ -241,7 +241,7 @@ impl Story {
         let rules = Rules::of(&process.gateway).unwrap();
         let list = rules.list(&session, &session.context(Progress::default())).await.unwrap();
         assert!(list.damaged.is_empty(), "{:?}", list.damaged);
-        rules.mark_seen(&list.rules).await.unwrap();
+        rules.mark_seen(&session, &list.rules).await.unwrap();
         list.rules
     }
 
@@ -259,6 +259,14 @@ impl Story {
         for problem in self.list().await.into_iter().filter_map(|rule| rule.problem) {
             let cause = causes.iter().find(|(words, _)| problem.why.contains(words));
             self.truth.lock().count(cause.map_or("other problem", |(_, cause)| cause));
+        }
+    }
+
+    /// Waits until the watched devices have been read, and no run is left.
+    async fn settle(&self) {
+        sleep(SETTLING).await;
+        while !self.truth.lock().is_lamp_idle() {
+            sleep(Duration::from_secs(1)).await;
         }
     }
 
@@ -282,9 +290,9 @@ impl Story {
         for kind in [RuleKind::Timer(1000), RuleKind::Event, RuleKind::Reading] {
             added.push(self.add(kind).await.expect("a rule can be added in the calm"));
         }
-        sleep(SETTLING).await;
+        self.settle().await;
         self.stimulate();
-        sleep(SETTLING).await;
+        self.settle().await;
 
         let listed = self.list().await;
         self.stop(0).await;
@@ -312,6 +320,7 @@ fn when(kind: RuleKind) -> Fields {
         RuleKind::Date(date) => fields! { "at": Timestamp::from_millisecond(date).unwrap().to_string() },
         RuleKind::Schedule => fields! { "cron": SCHEDULE },
         RuleKind::Event => fields! { "device": "bell", "event": "ring" },
+        RuleKind::Reading if chance(50) => fields! { "device": "tank", "reading": "level", "above": 50, "for": "3s" },
         RuleKind::Reading => fields! { "device": "tank", "reading": "level", "above": 50 },
     }
 }

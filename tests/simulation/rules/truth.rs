@@ -4,13 +4,14 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     ops::Range,
     sync::Arc,
+    time::Duration,
 };
 
 use bmahs_gateway::{
     config::{Glob, Setting},
     failures,
     policy::Rights,
-    rules::{Clock, Credentials, Moment},
+    rules::{Clock, Credentials, Moment, Role, RulesOptions},
 };
 use bmahs_protocol::Failure;
 use jiff::tz::TimeZone;
@@ -32,8 +33,7 @@ pub struct Truth {
     /// The machine was asleep or off for this long, which no timer of a process has noticed.
     pub skipped: i64,
     pub booted: i64,
-    /// Each is the time at which the clock was set, and by how much it was wrong from then on.
-    pub settings: Vec<(i64, i64)>,
+    settings: Vec<ClockSetting>,
     pub knows_date: bool,
     pub pauses: Vec<Range<i64>>,
     pub tokens: BTreeMap<String, Token>,
@@ -46,11 +46,20 @@ pub struct Truth {
     /// The tank became full at these times.
     pub fillings: Vec<i64>,
     pub is_tank_full: bool,
+    /// The lamp has had one call after another for this time, in which further runs may have waited for their turn.
+    lamp_busy: Range<Instant>,
     /// Each is a rule, and the date, ring or filling for which it ran.
     pub runs: BTreeSet<(usize, i64)>,
     pub story: Vec<String>,
     pub faults: Vec<String>,
     pub tally: BTreeMap<String, usize>,
+}
+
+struct ClockSetting {
+    at: i64,
+    instant: Instant,
+    /// The clock was wrong by this much from then on.
+    error: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +92,7 @@ impl SharedTruth {
             began: Instant::now(),
             skipped: 0,
             booted: 0,
-            settings: vec![(0, 0)],
+            settings: vec![ClockSetting { at: 0, instant: Instant::now(), error: 0 }],
             knows_date: true,
             pauses: Vec::new(),
             tokens: BTreeMap::new(),
@@ -92,11 +101,23 @@ impl SharedTruth {
             rings: Vec::new(),
             fillings: Vec::new(),
             is_tank_full: false,
+            lamp_busy: Instant::now()..Instant::now(),
             runs: BTreeSet::new(),
             story: Vec::new(),
             faults: Vec::new(),
             tally: BTreeMap::new(),
         })))
+    }
+
+    pub fn rules_options(&self, role: Role) -> RulesOptions {
+        let truth = Arc::new(self.clone());
+        RulesOptions {
+            role,
+            clock: truth.clone(),
+            credentials: truth,
+            settings_origin: String::new(),
+            blocks_on_files: true,
+        }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Truth> {
@@ -111,7 +132,7 @@ impl Truth {
     }
 
     pub fn clock_error(&self) -> i64 {
-        self.settings.last().unwrap().1
+        self.settings.last().unwrap().error
     }
 
     /// Returns the date that the machine's clock shows.
@@ -122,7 +143,7 @@ impl Truth {
     pub fn set_clock(&mut self, error: i64) {
         self.tell(format!("the clock is now wrong by {error}"));
         let now = self.now();
-        self.settings.push((now, error));
+        self.settings.push(ClockSetting { at: now, instant: Instant::now(), error });
     }
 
     pub fn is_paused(&self) -> bool {
@@ -143,6 +164,20 @@ impl Truth {
         }
     }
 
+    /// Notes that the lamp has been given a call that takes this long.
+    pub fn occupy_lamp(&mut self, duration: Duration) {
+        let now = Instant::now();
+        if self.is_lamp_idle() {
+            self.lamp_busy.start = now;
+        }
+        self.lamp_busy.end = self.lamp_busy.end.max(now + duration);
+    }
+
+    /// Returns true if no run can be waiting for the lamp.
+    pub fn is_lamp_idle(&self) -> bool {
+        Instant::now() > self.lamp_busy.end + Duration::from_millis(10)
+    }
+
     /// Judges any call of rule `n` at the moment at which the lamp acts.
     pub fn judge_call(&mut self, n: usize, owner: &str) {
         let rule = self.rules[n].clone();
@@ -157,8 +192,8 @@ impl Truth {
         let rule = self.rules[n].clone();
         let (what, occasion) = match rule.kind {
             RuleKind::Timer(delay) => ("timer", self.timer_is_due(rule.added, delay).then_some(0)),
-            RuleKind::Date(date) => ("date", self.due_date(|_| date)),
-            RuleKind::Schedule => ("schedule", self.due_date(|shown| shown - shown % PERIOD)),
+            RuleKind::Date(date) => ("date", self.due_date(n, |_| date)),
+            RuleKind::Schedule => ("schedule", self.due_date(n, |shown| shown - shown % PERIOD)),
             RuleKind::Event => ("event", self.rings.last().copied().filter(|rung| *rung >= rule.added)),
             RuleKind::Reading => ("reading", self.fillings.last().copied().filter(|filled| *filled >= rule.added)),
         };
@@ -176,27 +211,36 @@ impl Truth {
             return (0..=MAX_LATENESS).contains(&(self.now() - due)) && !self.was_plainly_paused(due);
         }
         // After a reboot it can only go by a date, which the clock gave it at some time since it was added.
-        let is_due_by = |error: i64| (0..=MAX_LATENESS + 2000).contains(&(self.date() - FIRST_DATE - due - error));
-        self.knows_date && self.settings.iter().any(|(_, error)| is_due_by(*error))
+        let is_due_by = |shown_error: i64, stored_error: i64| {
+            (0..=MAX_LATENESS + 2000).contains(&(self.now() + shown_error - due - stored_error))
+        };
+        self.knows_date
+            && self.recent_errors().any(|shown| self.settings.iter().any(|stored| is_due_by(shown, stored.error)))
     }
 
-    /// Returns the date for which a run may begin now. `latest` gives a rule's latest date by what the clock shows.
-    fn due_date(&self, latest: impl Fn(i64) -> i64) -> Option<i64> {
+    /// Returns the date for which rule `n` may call now. `latest` gives its latest date by what the clock shows.
+    fn due_date(&self, n: usize, latest: impl Fn(i64) -> i64) -> Option<i64> {
         let now = self.now();
-        // If the clock has been set in this very instant, the run may have begun just before that.
-        let earlier = self.settings.iter().rposition(|(at, _)| *at < now).unwrap_or(0);
-        let mut errors = self.settings[earlier..].iter().map(|(_, error)| *error);
-        errors.find_map(|error| {
+        let mut dates = Vec::new();
+        for error in self.recent_errors() {
             let shown = FIRST_DATE + now + error;
             let lateness = shown - latest(shown);
-            let is_due = (0..=MAX_LATENESS).contains(&lateness) && !self.was_plainly_paused(now - lateness);
-            (is_due && self.knows_date).then_some(latest(shown))
-        })
+            if self.knows_date && (0..=MAX_LATENESS).contains(&lateness) && !self.was_plainly_paused(now - lateness) {
+                dates.push(latest(shown));
+            }
+        }
+        dates.into_iter().min_by_key(|date| self.runs.contains(&(n, *date)))
+    }
+
+    /// Returns each error that the clock may have had when a run began that calls only now.
+    fn recent_errors(&self) -> impl Iterator<Item = i64> {
+        let first = self.settings.iter().rposition(|setting| setting.instant < self.lamp_busy.start).unwrap_or(0);
+        self.settings[first..].iter().map(|setting| setting.error)
     }
 
     /// Returns true if a pause was on at `time`, and the clock has not been set since, which would blur that.
     fn was_plainly_paused(&self, time: i64) -> bool {
-        self.pauses.iter().any(|pause| pause.contains(&time)) && self.settings.last().unwrap().0 < time
+        self.pauses.iter().any(|pause| pause.contains(&time)) && self.settings.last().unwrap().at < time
     }
 }
 

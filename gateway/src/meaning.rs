@@ -2,12 +2,13 @@
 
 use std::borrow::Cow;
 
-use bmahs_gateway::{
+use bmahs_protocol::Hello;
+
+use crate::{
     session::Session,
     text,
     values::{self, read_operation},
 };
-use bmahs_protocol::Hello;
 
 /// Makers disagree on what true means for a value whose name ends in one of these.
 const OPENINGS: [&str; 6] = ["door", "window", "gate", "lid", "opening", "contact"];
@@ -17,7 +18,7 @@ const MAX_DESCRIPTION_BYTES: usize = 100;
 
 /// Returns the words for a boolean of the device `id`, such as "open". There are none if its name says enough, or if
 /// nothing more is known.
-pub(super) fn meaning(
+pub fn meaning(
     session: &Session,
     id: &str,
     hello: Option<&Hello>,
