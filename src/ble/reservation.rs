@@ -18,7 +18,7 @@ const BORROW_TIMEOUT: Duration = Duration::from_secs(5);
 const BORROW_INTERVAL: Duration = Duration::from_millis(100);
 /// A borrower has this long to take a proxy that has been let go for it.
 const HANDOVER_DELAY: Duration = Duration::from_secs(2);
-/// Doctor tells this from a fault by these words.
+/// `doctor` tells this from a fault by these words.
 pub const IN_USE: &str = "another bmahs-mcp on this machine";
 
 /// This is one process's right to one proxy.
@@ -73,7 +73,7 @@ impl Reserve for Reservation {
                     _ = claim(&loan_name).await;
                     sleep(BORROW_INTERVAL).await;
                 }
-                Err(Error::InUse(holder)) => return Err(in_use(holder)),
+                Err(Error::InUse(holder)) => return Err(in_use(holder, self.is_borrower)),
                 Err(error) => return Err(error),
             }
         };
@@ -83,13 +83,15 @@ impl Reserve for Reservation {
     }
 }
 
-fn in_use(holder: Option<u32>) -> Error {
+fn in_use(holder: Option<u32>, is_borrower: bool) -> Error {
     if holder == Some(std::process::id()) {
         return Error::Unavailable("the proxy is in use already, under another address".into());
     }
     let process = holder.map(|id| format!(" (process {id})")).unwrap_or_default();
-    Error::Unavailable(format!(
-        "{IN_USE}{process} is using the proxy, which serves only one: \
-         to share one gateway among your clients, run `bmahs-mcp service install`"
-    ))
+    let advice = if is_borrower {
+        "try again when it has no link there"
+    } else {
+        "to share one gateway among your clients, run `bmahs-mcp service install`"
+    };
+    Error::Unavailable(format!("{IN_USE}{process} is using the proxy, which serves only one: {advice}"))
 }
