@@ -11,7 +11,7 @@ use sha2::{Digest, Sha256};
 pub struct Key(Vec<u8>);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("a key is 32 hex digits, or 24 for older Xiaomi devices")]
+#[error("a key is 32 hex digits, or 24 for older Xiaomi devices, or 16 for a Snooz or an LD2410")]
 pub struct KeyError;
 
 impl Key {
@@ -32,7 +32,7 @@ impl FromStr for Key {
 
     fn from_str(text: &str) -> Result<Self, KeyError> {
         match hex::decode(text.trim()) {
-            Ok(bytes) if matches!(bytes.len(), 12 | 16) => Ok(Self(bytes)),
+            Ok(bytes) if matches!(bytes.len(), 8 | 12 | 16) => Ok(Self(bytes)),
             _ => Err(KeyError),
         }
     }

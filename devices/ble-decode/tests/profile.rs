@@ -2,7 +2,11 @@
 
 use std::path::Path;
 
-use bmahs_ble_decode::profile::Profile;
+use bmahs_ble_decode::{
+    Address, Advertisement,
+    profile::{Profile, RuleIndex},
+    uuid16,
+};
 use bmahs_protocol::fields;
 use serde_json::json;
 
@@ -39,6 +43,10 @@ fn a_mistake_is_reported_with_its_file_and_line() {
         ("value: '01'", "value: '1'", 17, "two digits"),
         ("{ write: aa01, value: '01' }", "{ wait: 15 }, { wait: 15 }", 17, "20 s in all"),
         ("{ write: aa01, value: '01' }", "{ wait: -1 }", 17, "above 0"),
+        ("- name: switch", "- name: switch\n    needs_grant: true", 10, "belongs to a `read_only`"),
+        ("- name: switch", "- name: switch\n    on_abort: [{ write: aa01, value: '00' }]", 10, "belongs to a `script`"),
+        ("operations:", "writes: [aa01 or aa]\noperations:", 9, "not a UUID"),
+        ("operations:", "keeps: [{ name: Level }]\noperations:", 9, "not a usable name"),
         ("operations:", "operations:\n\tbad", 10, ""),
         ("'{hours}' }]\n---", "'{hours}' }]", 1, "closing"),
     ];
@@ -91,4 +99,23 @@ operations:
     let encode = |args| command.encode(&command.operation.bind(&args).unwrap()).unwrap();
     assert_eq!(encode(fields! {"tilt": -1, "limit": 21.5}), [[0xa5, 0x1f, 0x02, 0x67, 0x00, 0xff]]);
     assert_eq!(encode(fields! {"mode": "turbo", "tilt": 2, "limit": -40}), [[0xa5, 0x92, 0, 0, 0x00, 0xff]]);
+}
+
+#[test]
+fn the_index_offers_every_profile_that_matches_and_few_others() {
+    let rules = ["service: aa00", "service_data: aa01 or aa02", "manufacturer: 7", "name: ' Äpfel*'", "name: '*fel'"];
+    let profiles = rules.map(|rule| parse(&PLUG.replace("service: aa00", rule)).unwrap());
+    let index = RuleIndex::new(profiles.iter());
+    let advertisements = [
+        Advertisement { service_uuids: vec![uuid16(0xaa00)], ..Default::default() },
+        Advertisement { service_data: [(uuid16(0xaa02), vec![1])].into(), ..Default::default() },
+        Advertisement { manufacturer_data: [(7, vec![1])].into(), ..Default::default() },
+        Advertisement { local_name: Some(" äPFEL".into()), ..Default::default() },
+    ];
+    // A pattern that starts with a wildcard has to be tried on everything.
+    assert_eq!(index.candidates(&Advertisement::default()), [4]);
+    for (position, advertisement) in advertisements.iter().enumerate() {
+        assert!(profiles[position].matches(Address::Mac([1; 6]), advertisement));
+        assert_eq!(index.candidates(advertisement), [4, position]);
+    }
 }

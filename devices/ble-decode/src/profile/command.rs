@@ -18,6 +18,8 @@ pub struct Command {
     pub operation: Operation,
     /// Its profile declares that it changes nothing, whatever it writes.
     pub is_query: bool,
+    /// It is a query with a side effect, such as setting a clock, which only a peripheral's owner would accept.
+    pub needs_grant: bool,
     /// The peripheral advertises the effect only this long after its link is closed.
     pub advertised_after: Option<Duration>,
     /// A command has either this or steps.
@@ -144,6 +146,11 @@ impl Command {
     /// Returns true if it may write to the peripheral.
     pub fn writes(&self) -> bool {
         self.script.is_some() || self.steps.iter().any(|step| matches!(step, Step::Write { .. }))
+    }
+
+    /// Returns true if it has something to send when it is ended early.
+    pub fn acts_on_abort(&self) -> bool {
+        self.script.as_ref().is_some_and(|script| !script.on_abort.is_empty())
     }
 
     /// Returns true if the device's `read` runs it: it is a query that needs no arguments and keeps readings.

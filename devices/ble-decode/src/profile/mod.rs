@@ -3,6 +3,7 @@
 mod bytes;
 mod command;
 mod file;
+mod index;
 mod rule;
 mod script;
 mod spec;
@@ -17,8 +18,9 @@ use serde::Serialize;
 pub use bytes::{Hex, Template};
 pub use command::{Command, Parameter, ReceiveOptions, Reply, ReplyError, Step, argument_for, encode_argument};
 pub use file::check_name;
+pub use index::RuleIndex;
 pub use rule::{Payload, Rule};
-pub use script::{Code, Compile, Script};
+pub use script::{AbortWrite, Alternatives, Code, Compile, Script};
 
 use crate::{Address, Advertisement, Field, Reading, Selector, advert::CHECKSUM};
 
@@ -35,7 +37,11 @@ pub struct Profile {
     pub manual: String,
     /// `read` and `watch` connect for these.
     pub sources: Vec<Source>,
+    /// These are the readings that its scripts keep. Only their names and units mean anything.
+    pub keeps: Vec<Field>,
     pub commands: Vec<Command>,
+    /// It describes a service that many products offer beside their real work.
+    pub is_generic: bool,
     pub origin: Origin,
     pub file: PathBuf,
     /// For a spec, these are its keys that mean nothing here. Any other profile has `None`.
@@ -89,6 +95,21 @@ impl Profile {
         })
     }
 
+    /// Reads only the keys up to the end of `match`, which is far quicker than reading all. The result serves to choose
+    /// the profile, if those keys include `name` and any `generic`.
+    pub fn parse_outline(file: &Path, text: &str) -> Result<Self, ProfileError> {
+        let mut head = String::new();
+        let mut is_in_rules = false;
+        for line in text.lines() {
+            if is_in_rules && !line.starts_with(' ') {
+                break;
+            }
+            is_in_rules |= line.starts_with("match:");
+            head.extend([line, "\n"]);
+        }
+        Self::parse(file, &(head + "---"), |_| Ok(()))
+    }
+
     pub fn text(&self) -> &str {
         &self.text.0
     }
@@ -123,7 +144,7 @@ impl Profile {
     /// Returns the fields that `read` gives.
     pub fn reading_fields(&self) -> impl Iterator<Item = &Field> {
         let linked = self.sources.iter().flat_map(|source| &source.fields);
-        linked.chain(self.queries().flat_map(Command::kept_fields)).chain(self.advertised_fields())
+        linked.chain(self.queries().flat_map(Command::kept_fields)).chain(&self.keeps).chain(self.advertised_fields())
     }
 
     /// Returns a fingerprint of the fields that `read` gives, if there are any.
@@ -168,12 +189,13 @@ impl Profile {
 
     /// Returns true if its rules do not apply to a peripheral that sends a known sensor's advertisement.
     ///
-    /// A draft must not change what such a sensor reports. Nor may a shipped profile that goes by a service alone,
-    /// since sensors such as the RuuviTag offer a serial port beside their real work.
+    /// A draft must not change what such a sensor reports. Nor may a generic profile, since sensors such as the
+    /// RuuviTag offer a serial port beside their real work. A shipped one must know the maker's data to apply to one.
     pub fn yields_to_sensors(&self) -> bool {
         match self.origin {
+            _ if self.is_generic => true,
             Origin::Installed => false,
-            Origin::Shipped => self.rules.iter().all(Rule::is_by_service_alone),
+            Origin::Shipped => !self.rules.iter().any(Rule::is_by_payload),
             Origin::Draft => !self.is_spec(),
         }
     }

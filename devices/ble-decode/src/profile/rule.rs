@@ -6,7 +6,10 @@ use serde::Deserialize;
 use uuid::Uuid;
 use wildmatch::WildMatch;
 
-use super::Hex;
+use super::{
+    Hex,
+    index::{IndexKey, initial},
+};
 use crate::{Address, Advertisement, brief_uuid, read_uuid};
 
 /// A peripheral matches a rule if it meets every condition that the rule gives.
@@ -60,8 +63,21 @@ impl Rule {
         Self { service: Some(service), ..Self::EMPTY }
     }
 
-    pub(super) fn is_by_service_alone(&self) -> bool {
-        self.address.is_none() && self.name.is_none() && self.payload.is_none()
+    pub(super) fn is_by_payload(&self) -> bool {
+        self.payload.is_some()
+    }
+
+    /// Returns keys of which an advertisement must have one for this rule to hold.
+    pub(super) fn index_keys(&self) -> Vec<IndexKey> {
+        match (&self.payload, self.service) {
+            (Some(Payload::Service(uuids)), _) => uuids.iter().copied().map(IndexKey::ServiceData).collect(),
+            (Some(Payload::Manufacturer(company)), _) => vec![IndexKey::Company(*company)],
+            (None, Some(service)) => vec![IndexKey::Service(service)],
+            (None, None) => match self.name.as_ref().and_then(|pattern| initial(&pattern.to_string())) {
+                Some('*' | '?') | None => vec![IndexKey::Any],
+                Some(letter) => vec![IndexKey::Initial(letter)],
+            },
+        }
     }
 
     pub(super) fn matches(&self, address: Address, advertisement: &Advertisement) -> bool {

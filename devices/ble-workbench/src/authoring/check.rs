@@ -94,14 +94,18 @@ fn check_source(source: &Source, recording: &Recording) -> Judgement {
 }
 
 fn check_command(command: &Command, recording: &Recording) -> Judgement {
-    let writable = |selector| find(recording, selector, Properties::writable, "be written");
-    let notifying = |selector| find(recording, selector, Properties::subscribable, "notify");
+    let writable = |selector: &Selector| find(recording, selector, Properties::writable, "be written");
+    let notifying = |selector: &Selector| find(recording, selector, Properties::subscribable, "notify");
     if let Some(script) = &command.script {
-        for selector in &script.writes {
-            writable(selector)?;
+        let is_present = |selector: &Selector| find(recording, selector, |_| true, "be found").is_ok();
+        for alternatives in &script.writes {
+            writable(&alternatives.choose(is_present))?;
         }
-        for selector in &script.receives {
-            notifying(selector)?;
+        for alternatives in &script.receives {
+            notifying(&alternatives.choose(is_present))?;
+        }
+        for abort in &script.on_abort {
+            writable(&abort.write)?;
         }
     }
     // Only reads before the first write can be tried, since a capture writes nothing.

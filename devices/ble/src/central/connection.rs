@@ -79,6 +79,11 @@ impl Connection {
         self.options.sent.is_set()
     }
 
+    /// Lets the rest of this turn's writes pass a pause or a cancellation. They still need the grant.
+    pub(crate) fn waive_last_check(&mut self) {
+        self.options.sent.last_check = Default::default();
+    }
+
     /// Reads a characteristic or a descriptor.
     pub async fn read(&mut self, handle: Handle) -> Result<Vec<u8>, Error> {
         let link = self.live.link.clone();

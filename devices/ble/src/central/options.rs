@@ -46,7 +46,7 @@ pub enum Right {
 #[derive(Clone, Default)]
 pub struct Sent {
     is_set: Arc<AtomicBool>,
-    last_check: LastCheck,
+    pub(super) last_check: LastCheck,
     /// The operator has granted this call alone raw writes to this peripheral.
     pub(super) raw_write_grant: Option<Address>,
 }

@@ -6,26 +6,31 @@ use bmahs_ble_decode::{
     Decoded, Reading, Type,
     profile::{Command, encode_argument},
 };
-use bmahs_device::{Context, Grants, Progress};
+use bmahs_device::{Context, Grants};
 use bmahs_protocol::{Call, Failure, Fields, Outcome, fields};
 use bmahs_source::{Access, ContextExt, Plan, Subject};
 
-use super::{Peripheral, Update, hello, read};
+use super::{DEADLINE_MARGIN, Peripheral, Update, hello, read};
 use crate::{
     ADAPTER_ID,
     central::{Connection, LinkOptions, Right, Sent},
     characteristic::NamedCharacteristic,
     clock::Time,
-    profile::{CommandOutput, PreparedCommand},
+    profile::{CommandOutput, PreparedCommand, ScriptInputs},
     radio::Error,
     record::ValueKind,
 };
+
+/// An operation that has an `on_abort` gets this long to finish its request and to stop the peripheral.
+pub(super) const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// However a control ends, even by being cancelled, this notes that it may have changed the peripheral's state.
 struct ControlGuard<'a> {
     peripheral: &'a Peripheral,
     /// For this long afterwards the peripheral may still advertise its earlier state.
     delay: Duration,
+    /// The control ended well, and gave readings from after it.
+    has_shown_effect: bool,
     sent: &'a Sent,
 }
 
@@ -39,11 +44,18 @@ impl Peripheral {
         context: &Context,
         sent: &Sent,
     ) -> Outcome {
-        let key = self.state.lock().settings().key.clone();
-        let prepared = PreparedCommand::new(command, call, key, &context.progress)?;
+        let prepared = PreparedCommand::new(command, call, || {
+            let mut inputs = ScriptInputs { progress: context.progress.clone(), ..self.script_inputs() };
+            if command.acts_on_abort() {
+                inputs.cancel = context.cancel.clone();
+                inputs.deadline = Some(context.deadline - DEADLINE_MARGIN - ABORT_TIMEOUT);
+            }
+            inputs
+        })?;
         let right = self.right_for_command(command, is_draft, context)?;
 
-        let _guard = ControlGuard { peripheral: self, delay: command.advertised_after.unwrap_or_default(), sent };
+        let delay = command.advertised_after.unwrap_or_default();
+        let mut guard = ControlGuard { peripheral: self, delay, has_shown_effect: false, sent };
         let mut connection = self.central.open(self.address, LinkOptions::new(right, sent)).await?;
         let CommandOutput { mut results, readings, confirmed } = match prepared.run(&mut connection).await {
             Ok(output) => output,
@@ -52,6 +64,7 @@ impl Peripheral {
                 prepared.run(&mut connection).await?
             }
         };
+        guard.has_shown_effect = !readings.is_empty();
         results.extend(self.learn_command_readings(readings).to_json());
         if let Some(confirmed) = confirmed
             && !command.is_query
@@ -64,10 +77,9 @@ impl Peripheral {
     /// Runs a query for `read`, and returns how many readings it gave.
     pub(super) async fn run_query(&self, query: &Command, connection: &mut Connection) -> Result<usize, Error> {
         let unfit = |failure: Failure| Error::Unfit(failure.message);
-        let key = self.state.lock().settings().key.clone();
-        let progress = Progress::default();
+        self.check_query_grant(query)?;
         let call = query.operation.bind(&Fields::new()).map_err(unfit)?;
-        let prepared = PreparedCommand::new(query, &call, key, &progress).map_err(unfit)?;
+        let prepared = PreparedCommand::new(query, &call, || self.script_inputs()).map_err(unfit)?;
         let readings = prepared.run(connection).await?.readings;
         let count = readings.len();
         self.learn_command_readings(readings);
@@ -98,7 +110,7 @@ impl Peripheral {
             let characteristic = connection.table().find(&target.selector)?.clone();
             connection.write(&characteristic, value.clone(), None).await
         };
-        let _guard = ControlGuard { peripheral: self, delay: Duration::ZERO, sent };
+        let _guard = ControlGuard { peripheral: self, delay: Duration::ZERO, has_shown_effect: false, sent };
         let mut connection = self.central.open(self.address, LinkOptions::new(right, sent)).await?;
         let confirmed = match attempt(&mut connection).await {
             Ok(confirmed) => confirmed,
@@ -138,6 +150,7 @@ impl Peripheral {
         if !command.writes() {
             Ok(Right::Read)
         } else if command.is_query {
+            self.check_query_grant(command)?;
             Ok(Right::Query)
         } else if is_draft {
             self.check_draft(command, context)?;
@@ -146,6 +159,26 @@ impl Peripheral {
             self.check_grant(context)?;
             Ok(Right::Write)
         }
+    }
+
+    fn check_query_grant(&self, query: &Command) -> Result<(), Error> {
+        if query.needs_grant { self.central.guard().check_peripheral(self.address) } else { Ok(()) }
+    }
+
+    fn script_inputs(&self) -> ScriptInputs {
+        let state = self.state.lock();
+        let readings = state.values().of_kind(ValueKind::Reading);
+        ScriptInputs {
+            key: state.settings().key.clone(),
+            readings: readings.map(|(name, reading)| (name.to_owned(), reading.value.clone())).collect(),
+            ..ScriptInputs::default()
+        }
+    }
+
+    /// Returns true if the operation has something to send when it is ended early.
+    pub(super) fn acts_on_abort(&self, action: &str) -> bool {
+        let state = self.state.lock();
+        state.profile().and_then(|profile| profile.command(action)).is_some_and(Command::acts_on_abort)
     }
 
     fn check_draft(&self, command: &Command, context: &Context) -> Result<(), Error> {
@@ -194,7 +227,7 @@ impl Peripheral {
 impl Drop for ControlGuard<'_> {
     fn drop(&mut self) {
         if self.sent.is_set() {
-            self.peripheral.with_state(|state| state.note_control(self.delay));
+            self.peripheral.with_state(|state| state.note_control(self.delay, self.has_shown_effect));
         }
     }
 }

@@ -16,6 +16,7 @@ mod watch;
 
 use std::{
     collections::HashMap,
+    pin::pin,
     sync::{Arc, OnceLock, Weak},
     time::Duration,
 };
@@ -25,8 +26,12 @@ use bmahs_device::{Context, Device, Events, Host, Notifier, async_trait};
 use bmahs_protocol::{Call, Failure, Hello, Outcome, fields};
 use bmahs_source::{HeardBy, Hosted, LocalDevice, Plan, Trouble, ValueSink, history::HistoryAccess};
 use parking_lot::Mutex;
-use tokio::{sync::broadcast, time::Instant};
+use tokio::{
+    sync::broadcast,
+    time::{Instant, timeout_at},
+};
 
+use control::ABORT_TIMEOUT;
 pub(crate) use hello::actions;
 pub use state::{PeripheralState, Route, tidy_name};
 pub(crate) use state::{Unsaved, standard_kind};
@@ -210,7 +215,16 @@ impl Device for Peripheral {
     async fn call(&self, call: Call, context: Context) -> Outcome {
         self.state.lock().settle();
         let sent = Sent::new(&context);
-        sent.within(context.deadline - DEADLINE_MARGIN, &context, self.perform(&call, &context, &sent)).await?
+        let deadline = context.deadline - DEADLINE_MARGIN;
+        let mut work = pin!(self.perform(&call, &context, &sent));
+        match sent.within(deadline, &context, &mut work).await {
+            Ok(outcome) => outcome,
+            // Such an operation has seen the cancellation too, and is stopping the peripheral.
+            Err(error) if sent.is_set() && self.acts_on_abort(call.action()) => {
+                timeout_at(deadline.min(Instant::now() + ABORT_TIMEOUT), work).await.map_err(|_| error)?
+            }
+            Err(error) => Err(error.into()),
+        }
     }
 
     async fn listen(&self) {

@@ -1,10 +1,13 @@
 //! One call of a profile's operation, whether that is steps or a script.
 
-use bmahs_ble_decode::{Key, profile::Command};
-use bmahs_device::Progress;
+use bmahs_ble_decode::profile::Command;
 use bmahs_protocol::{Call, Failure};
 
-use super::{CommandOutput, script::ScriptCall, steps::run_steps};
+use super::{
+    CommandOutput,
+    script::{ScriptCall, ScriptInputs},
+    steps::run_steps,
+};
 use crate::{central::Connection, radio::Error};
 
 /// A command with the arguments of one call, which are known to fit it.
@@ -19,10 +22,10 @@ enum CommandBody<'a> {
 }
 
 impl<'a> PreparedCommand<'a> {
-    /// Checks the arguments, before any link is made. `key` is the one that the operator gave the peripheral.
-    pub fn new(command: &'a Command, call: &Call, key: Option<Key>, progress: &'a Progress) -> Result<Self, Failure> {
+    /// Checks the arguments, before any link is made.
+    pub fn new(command: &'a Command, call: &Call, inputs: impl FnOnce() -> ScriptInputs) -> Result<Self, Failure> {
         let body = match &command.script {
-            Some(script) => CommandBody::Script(ScriptCall::new(script, &command.parameters, call, key, progress)?),
+            Some(script) => CommandBody::Script(ScriptCall::new(script, &command.parameters, call, inputs())?),
             None => CommandBody::Steps { writes: command.encode(call)? },
         };
         Ok(Self { command, body })

@@ -1,34 +1,20 @@
 //! Every profile in force, and the files that they come from. Whatever reads a file blocks.
 
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use bmahs_ble_decode::{
     Address, Advertisement,
-    profile::{Origin, Profile, ProfileError},
+    profile::{Origin, Profile, ProfileError, RuleIndex},
     recognise,
 };
 
 use super::{
-    load, parse,
+    load,
     paths::{ListedFile, ProfilePaths},
+    shipped::{SHIPPED, ShippedProfile},
 };
 
-/// The shipped profiles are parsed when first needed, which on a machine without Bluetooth is never.
-static SHIPPED: LazyLock<[Arc<Profile>; 4]> = LazyLock::new(|| {
-    let files = [
-        ("switchbot-bot.md", include_str!("../../profiles/switchbot-bot.md")),
-        ("switchbot-curtain.md", include_str!("../../profiles/switchbot-curtain.md")),
-        ("mi-flora.md", include_str!("../../profiles/mi-flora.md")),
-        // This is last, because many products offer its service beside their own.
-        ("nordic-uart.md", include_str!("../../profiles/nordic-uart.md")),
-    ];
-    files.map(|(file, text)| {
-        let profile = parse(file.as_ref(), text).expect("a test parses every shipped profile");
-        Arc::new(profile.with_origin(Origin::Shipped))
-    })
-});
-
-/// Profiles in order of precedence: the operator's, the shipped ones, and last the drafts.
+/// Profiles in order of precedence: the operator's, the shipped ones, the generic ones of both, and last the drafts.
 #[derive(Clone, Debug, Default)]
 pub struct Profiles {
     pub paths: ProfilePaths,
@@ -39,7 +25,19 @@ pub struct Profiles {
     /// These have no file, and so are never read again.
     in_memory: Vec<Arc<Profile>>,
     files: Vec<ProfileFile>,
-    in_force: OnceLock<Vec<Arc<Profile>>>,
+    in_force: OnceLock<InForce>,
+}
+
+#[derive(Clone, Debug)]
+struct InForce {
+    entries: Vec<Entry>,
+    index: RuleIndex,
+}
+
+#[derive(Clone, Debug)]
+enum Entry {
+    Loaded(Arc<Profile>),
+    Shipped(&'static ShippedProfile),
 }
 
 #[derive(Clone, Debug)]
@@ -85,13 +83,13 @@ impl Profiles {
         new
     }
 
-    /// Returns those in force. Of several with one name, that is the first.
+    /// Returns those in force, which compiles them all. Of several with one name, that is the first.
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Profile>> {
-        self.in_force.get_or_init(|| self.first_of_each_name()).iter()
+        self.in_force().entries.iter().map(Entry::profile)
     }
 
     pub fn named(&self, name: &str) -> Option<&Arc<Profile>> {
-        self.iter().find(|profile| profile.is_called(name))
+        self.in_force().entries.iter().find(|entry| entry.outline().is_called(name)).map(Entry::profile)
     }
 
     /// Returns the one that the operator means by a name, which is never a draft.
@@ -106,15 +104,22 @@ impl Profiles {
         advertisement: &'a Advertisement,
         current: &'a [&'a Option<Arc<Profile>>],
     ) -> impl Iterator<Item = &'a Arc<Profile>> {
-        self.iter().filter(move |profile| {
-            let is_current = current.iter().copied().flatten().any(|current| Arc::ptr_eq(current, profile));
-            if !is_current && !profile.matches(address, advertisement) {
-                return false;
+        let InForce { entries, index } = self.in_force();
+        let mut positions = index.candidates(advertisement);
+        positions.retain(|position| entries[*position].outline().matches(address, advertisement));
+        for profile in current.iter().copied().flatten() {
+            if !positions.iter().any(|position| entries[*position].is(profile)) {
+                positions.extend(entries.iter().position(|entry| entry.is(profile)));
             }
-            let gives_way =
-                profile.yields_to_sensors() && recognise(advertisement).is_some_and(|identity| identity.is_sensor());
+        }
+        positions.sort_unstable();
+        positions.dedup();
+        positions.retain(|position| {
+            let gives_way = entries[*position].outline().yields_to_sensors()
+                && recognise(advertisement).is_some_and(|identity| identity.is_sensor());
             !gives_way
-        })
+        });
+        positions.into_iter().map(|position| entries[position].profile())
     }
 
     /// Returns the profile of every readable file of that origin, in force or not.
@@ -122,15 +127,24 @@ impl Profiles {
         self.files.iter().filter(move |file| file.listed.origin == origin).filter_map(|file| file.profile.as_ref())
     }
 
-    fn first_of_each_name(&self) -> Vec<Arc<Profile>> {
-        let operators = self.in_memory.iter().chain(self.with_origin(Origin::Installed));
-        let mut in_force: Vec<Arc<Profile>> = Vec::new();
-        for profile in operators.chain(&*SHIPPED).chain(self.with_origin(Origin::Draft)) {
-            if !in_force.iter().any(|earlier| earlier.is_called(&profile.name)) {
-                in_force.push(profile.clone());
+    fn in_force(&self) -> &InForce {
+        self.in_force.get_or_init(|| {
+            let mut entries = self.first_of_each_name();
+            entries.sort_by_key(|entry| (entry.outline().is_draft(), entry.outline().is_generic));
+            InForce { index: RuleIndex::new(entries.iter().map(Entry::outline)), entries }
+        })
+    }
+
+    fn first_of_each_name(&self) -> Vec<Entry> {
+        let operators = self.in_memory.iter().chain(self.with_origin(Origin::Installed)).cloned().map(Entry::Loaded);
+        let drafts = self.with_origin(Origin::Draft).cloned().map(Entry::Loaded);
+        let mut entries: Vec<Entry> = Vec::new();
+        for entry in operators.chain(SHIPPED.iter().map(Entry::Shipped)).chain(drafts) {
+            if !entries.iter().any(|earlier| earlier.outline().is_called(&entry.outline().name)) {
+                entries.push(entry);
             }
         }
-        in_force
+        entries
     }
 
     /// Returns the profile that was last read from that file.
@@ -171,6 +185,30 @@ impl Profiles {
     fn name_clash(&self, profile: &Profile) -> Option<String> {
         let first = self.with_origin(Origin::Installed).find(|other| other.is_called(&profile.name))?;
         Some(format!("{} already has the name {:?}", first.file.display(), first.name))
+    }
+}
+
+impl Entry {
+    /// Returns enough of the profile to choose it by, without compiling it.
+    fn outline(&self) -> &Profile {
+        match self {
+            Self::Loaded(profile) => profile,
+            Self::Shipped(shipped) => &shipped.outline,
+        }
+    }
+
+    fn profile(&self) -> &Arc<Profile> {
+        match self {
+            Self::Loaded(profile) => profile,
+            Self::Shipped(shipped) => shipped.compile(),
+        }
+    }
+
+    fn is(&self, profile: &Arc<Profile>) -> bool {
+        match self {
+            Self::Loaded(own) => Arc::ptr_eq(own, profile),
+            Self::Shipped(shipped) => shipped.compiled().is_some_and(|own| Arc::ptr_eq(own, profile)),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ mod library;
 mod load;
 mod paths;
 mod script;
+mod shipped;
 mod steps;
 
 use bmahs_ble_decode::Reading;
@@ -19,6 +20,7 @@ pub use drafts::DraftError;
 pub use library::Profiles;
 pub use load::{load, parse};
 pub use paths::ProfilePaths;
+pub(crate) use script::ScriptInputs;
 
 /// What an operation of a profile gave.
 #[derive(Debug, Default, PartialEq)]

@@ -1,8 +1,11 @@
 //! The bridge against the simulated radio. The clock is paused wherever no file or thread is involved.
 
 mod bench;
+mod catalogue;
 mod control;
+mod conversations;
 mod crowd;
+mod desk;
 mod hearing;
 mod history;
 mod links;

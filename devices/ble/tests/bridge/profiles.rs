@@ -21,7 +21,8 @@ fn a_folder_gives_its_profiles_and_refuses_two_of_one_name() {
     }
     let profiles = load().unwrap();
     let names: Vec<_> = profiles.iter().map(|profile| &*profile.name).collect();
-    assert_eq!(names, ["Plug", "nordic uart", "SwitchBot Bot", "SwitchBot Curtain", "Mi Flora"]);
+    assert_eq!(names[..2], ["Plug", "nordic uart"]);
+    assert!(names.contains(&"SwitchBot Bot") && !names.contains(&"Nordic UART"));
 
     write("copy.md", PLUG);
     let error = load().unwrap_err().to_string();

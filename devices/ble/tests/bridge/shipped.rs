@@ -5,9 +5,12 @@ use bmahs_device::protocol::Code;
 use serde_json::json;
 use uuid::uuid;
 
-use super::*;
+use super::{
+    conversations::{Case, virtual_peripheral},
+    *,
+};
 
-const UART: Uuid = uuid!("6e400001-b5a3-f393-e0a9-e50e24dcca9e");
+pub const UART: Uuid = uuid!("6e400001-b5a3-f393-e0a9-e50e24dcca9e");
 const UART_IN: Uuid = uuid!("6e400002-b5a3-f393-e0a9-e50e24dcca9e");
 const UART_OUT: Uuid = uuid!("6e400003-b5a3-f393-e0a9-e50e24dcca9e");
 
@@ -173,4 +176,99 @@ async fn the_next_process_does_not_believe_a_bot_that_has_just_been_switched() {
     });
     let second = Bench::new([lagging], settings()).await;
     assert_eq!(second.read(1).await.unwrap()["readings"]["switched_off"]["value"], false);
+}
+
+/// Starts a bench with one of the virtual peripherals, as it is before any of its cases.
+async fn bench_with(profile: &str, adjust: impl FnOnce(&mut Settings)) -> Bench {
+    let description = virtual_peripheral(profile);
+    let mut settings = description.settings();
+    adjust(&mut settings);
+    let bench = Bench::new([description.build(&Case::default())], settings).await;
+    pass(1).await;
+    bench
+}
+
+#[tokio::test(start_paused = true)]
+async fn readings_of_a_built_in_decoder_are_in_doubt_until_they_are_advertised_after_a_control() {
+    let bench = bench_with("SwitchBot Roller Shade", |_| {}).await;
+    bench.call(&id(1), "move", json!({"position": 30})).await.unwrap();
+    // It does not advertise while it is connected.
+    let result = bench.read(1).await.unwrap();
+    assert!(result["note"].as_str().unwrap().contains("before the last control"), "{result}");
+    pass(15).await;
+    assert_eq!(bench.read(1).await.unwrap().get("note"), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_that_shows_the_effect_leaves_no_doubt() {
+    let bench = bench_with("SwitchBot Color Bulb", |_| {}).await;
+    bench.call(&id(1), "off", json!({})).await.unwrap();
+    let result = bench.read(1).await.unwrap();
+    assert_eq!((&result["readings"]["power_on"]["value"], result.get("note")), (&json!(false), None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_read_never_takes_readings_from_before_a_control_for_fresh() {
+    let bench = bench_with("Philips Hue", |_| {}).await;
+    bench.read(1).await.unwrap();
+    pass(1).await;
+    bench.with(1, |it| it.fault = Some(Fault::DropAfterWrite));
+    assert_eq!(bench.call(&id(1), "off", json!({})).await.unwrap_err().code, Code::OutcomeUnknown);
+    bench.with(1, |it| it.set(virtual_peripheral("Philips Hue").uuid("power"), &[0]));
+    let result = bench.call(&id(1), "read", json!({"max_age": 600})).await.unwrap();
+    assert_eq!(result["readings"]["power_on"]["value"], false);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_device_that_ignores_a_command_gives_no_success() {
+    for (profile, action) in [("LED controller", "off"), ("Snooz", "on")] {
+        let bench = bench_with(profile, |_| {}).await;
+        assert_eq!(bench.call(&id(1), action, json!({})).await.unwrap_err().code, Code::OutcomeUnknown, "{profile}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_white_hue_bulb_is_read_and_refuses_a_colour() {
+    let hue = virtual_peripheral("Philips Hue");
+    let bulb = Peripheral::new(address(1), "Hue white lamp")
+        .advertised_service(uuid16(0xfe0f))
+        .characteristic(hue.uuid("power"), READ | WRITE, &[0])
+        .characteristic(hue.uuid("level"), READ | WRITE, &[1]);
+    let bench = Bench::new([bulb], granting(&[1])).await;
+    assert_eq!(bench.read(1).await.unwrap()["readings"]["brightness"]["value"], 1);
+    bench.call(&id(1), "color", json!({"red": 255, "green": 0, "blue": 0})).await.unwrap_err();
+    assert_eq!(bench.with(1, |it| it.writes.len()), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_clock_of_a_valve_is_set_only_with_the_grant() {
+    let neighbours = bench_with("eQ-3 radiator valve", |settings| settings.guard = Default::default()).await;
+    for action in ["read", "status"] {
+        assert_eq!(neighbours.call(&id(1), action, json!({})).await.unwrap_err().code, Code::Denied);
+    }
+    assert_eq!(neighbours.with(1, |it| it.writes.len()), 0);
+
+    let own = bench_with("eQ-3 radiator valve", |_| {}).await;
+    own.read(1).await.unwrap();
+    let sent: Vec<i8> = own.with(1, |it| it.writes[0].1.iter().map(|byte| byte.cast_signed()).collect());
+    let time = jiff::civil::date(2000 + i16::from(sent[1]), sent[2], sent[3]).at(sent[4], sent[5], sent[6], 0);
+    let now = jiff::tz::TimeZone::system().to_datetime(jiff::Timestamp::now());
+    assert!(time.duration_since(now).as_mins().abs() < 30, "{time}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_snooz_without_its_token_says_so_and_is_sent_nothing() {
+    let bench = bench_with("Snooz", |settings| settings.peripherals.clear()).await;
+    let failure = bench.call(&id(1), "on", json!({})).await.unwrap_err();
+    assert!(failure.message.contains("token") && failure.code != Code::OutcomeUnknown, "{failure}");
+    assert_eq!(bench.with(1, |it| it.writes.len()), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_radar_is_sent_the_password_in_its_key() {
+    let key = Some("5365637265740000".parse().unwrap());
+    let bench =
+        bench_with("HLK-LD2410", |settings| settings.peripherals.entry(address(1)).or_default().key = key).await;
+    bench.read(1).await.unwrap();
+    assert_eq!(bench.with(1, |it| it.writes[0].1[8..].to_vec()), b"Secret\x04\x03\x02\x01");
 }

@@ -17,13 +17,13 @@ use serde_json::Value;
 use serde_saphyr::Spanned;
 
 use super::{
-    Code, Command, Compile, Origin, Profile, Source, Text,
+    Alternatives, Code, Command, Compile, Origin, Profile, Source, Text,
     rule::{Payload, Rule, RuleKeys, Services},
     spec::{Hints, SPEC_KEYS, TYPED_KEYS},
 };
-use crate::{Field, Selector};
+use crate::{Field, Selector, Type};
 use error::{FileError, check_each, check_item, require};
-use operation::OperationKeys;
+use operation::{OperationKeys, SharedByScripts};
 
 const VERSION: u32 = 1;
 /// Every peripheral has or may have these operations.
@@ -95,6 +95,8 @@ struct ProfileKeys {
     #[serde(rename = "type")]
     device_type: Option<Spanned<String>>,
     summary: Option<String>,
+    #[serde(default)]
+    generic: bool,
     #[serde(default, rename = "match")]
     rules: List<RuleKeys>,
     #[serde(default)]
@@ -104,6 +106,12 @@ struct ProfileKeys {
     #[serde(default)]
     operations: List<OperationKeys>,
     library: Option<Spanned<String>>,
+    #[serde(default)]
+    writes: Vec<Alternatives>,
+    #[serde(default)]
+    receives: Vec<Alternatives>,
+    #[serde(default)]
+    keeps: List<KeptKeys>,
     #[serde(default, rename = "device_name_contains")]
     _name_hint: IgnoredAny,
     #[serde(default, rename = "service_uuids")]
@@ -125,6 +133,13 @@ struct SourceKeys {
     fields: List<Field>,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct KeptKeys {
+    name: String,
+    unit: Option<String>,
+}
+
 impl From<SpecKeys> for ProfileKeys {
     fn from(SpecKeys { kind, name, summary }: SpecKeys) -> Self {
         Self {
@@ -137,7 +152,11 @@ impl From<SpecKeys> for ProfileKeys {
             advertisement: Vec::new(),
             readings: Vec::new(),
             operations: Vec::new(),
+            generic: false,
             library: None,
+            writes: Vec::new(),
+            receives: Vec::new(),
+            keeps: Vec::new(),
             _name_hint: IgnoredAny,
             _service_hint: IgnoredAny,
         }
@@ -153,7 +172,12 @@ impl ProfileKeys {
         let name = self.name.value.trim().to_owned();
         require(&self.name, !name.is_empty(), "`name` must not be empty")?;
         require(&self.name, self.operations.len() <= MAX_OPERATIONS, "a profile may have 128 operations at most")?;
-        let library = self.library.map(|text| check_code(text, compile)).transpose()?;
+        let shared = SharedByScripts {
+            library: self.library.map(|text| check_code(text, compile)).transpose()?,
+            writes: self.writes,
+            receives: self.receives,
+            keeps: check_each(self.keeps, KeptKeys::check)?,
+        };
         let kind = match self.device_type {
             Some(kind) => check_item(kind, |kind| Ok(check_name(kind)?))?,
             None => "peripheral".into(),
@@ -174,7 +198,9 @@ impl ProfileKeys {
             rules: check_each(self.rules, |keys| Ok(Rule::try_from(keys)?))?,
             broadcasts: check_each(self.advertisement, BroadcastKeys::check)?,
             sources: check_each(self.readings, SourceKeys::check)?,
-            commands: check_operations(self.operations, library.as_ref(), compile)?,
+            commands: check_operations(self.operations, &shared, compile)?,
+            keeps: shared.keeps,
+            is_generic: self.generic,
         })
     }
 }
@@ -194,9 +220,16 @@ impl SourceKeys {
     }
 }
 
+impl KeptKeys {
+    fn check(self) -> Result<Field, FileError> {
+        let name = check_name(self.name)?.into();
+        Ok(Field { name, unit: self.unit.map(Into::into), ..Field::new("", 0, Type::F64, "") })
+    }
+}
+
 fn check_operations(
     list: List<OperationKeys>,
-    library: Option<&Code>,
+    shared: &SharedByScripts,
     compile: Compile,
 ) -> Result<Vec<Command>, FileError> {
     let mut names = HashSet::new();
@@ -205,7 +238,7 @@ fn check_operations(
         if is_reserved || !names.insert(keys.name.clone()) {
             return Err(format!("there is already an operation called `{}`", keys.name).into());
         }
-        keys.check(library, compile)
+        keys.check(shared, compile)
     })
 }
 

@@ -13,8 +13,8 @@ use super::{
     step::{MAX_WAIT_SECONDS, StepKeys, check_duration},
 };
 use crate::{
-    Selector, Type,
-    profile::{Code, Command, Compile, Parameter, Reply, Script, Step, argument_for},
+    Field, Type,
+    profile::{AbortWrite, Alternatives, Code, Command, Compile, Parameter, Reply, Script, Step, argument_for},
 };
 
 /// Results already use these keys.
@@ -30,14 +30,24 @@ pub struct OperationKeys {
     result: Option<String>,
     #[serde(default)]
     read_only: bool,
+    #[serde(default)]
+    needs_grant: bool,
     advertised_after: Option<f64>,
     #[serde(default)]
     steps: List<StepKeys>,
     script: Option<Spanned<String>>,
+    writes: Option<Vec<Alternatives>>,
+    receives: Option<Vec<Alternatives>>,
     #[serde(default)]
-    writes: Vec<Selector>,
-    #[serde(default)]
-    receives: Vec<Selector>,
+    on_abort: Vec<AbortWrite>,
+}
+
+/// A profile gives these to all of its scripts. An operation may have `writes` and `receives` of its own instead.
+pub struct SharedByScripts {
+    pub library: Option<Code>,
+    pub writes: Vec<Alternatives>,
+    pub receives: Vec<Alternatives>,
+    pub keeps: Vec<Field>,
 }
 
 /// This adds up what the steps of an operation use and give, one step after another.
@@ -52,7 +62,7 @@ struct StepTotals {
 }
 
 impl OperationKeys {
-    pub(super) fn check(self, library: Option<&Code>, compile: Compile) -> Result<Command, FileError> {
+    pub(super) fn check(self, shared: &SharedByScripts, compile: Compile) -> Result<Command, FileError> {
         let mut operation = Operation::new(check_name(self.name)?, self.description.trim());
         let declared_arguments: Vec<_> = self.args.iter().map(|arg| arg.value.name.clone()).collect();
         let mut totals = StepTotals::default();
@@ -69,10 +79,20 @@ impl OperationKeys {
             }
             // Nothing shows which arguments a script uses.
             totals.used_arguments.extend(declared_arguments);
-            let code = check_code(text, compile)?;
-            script = Some(Script { library: library.cloned(), code, writes: self.writes, receives: self.receives });
-        } else if !self.writes.is_empty() || !self.receives.is_empty() {
+            totals.keeps_readings = !shared.keeps.is_empty();
+            script = Some(Script {
+                library: shared.library.clone(),
+                code: check_code(text, compile)?,
+                writes: self.writes.unwrap_or_else(|| shared.writes.clone()),
+                receives: self.receives.unwrap_or_else(|| shared.receives.clone()),
+                on_abort: self.on_abort,
+                keeps: shared.keeps.clone(),
+            });
+        } else if self.writes.is_some_and(|list| !list.is_empty()) || self.receives.is_some_and(|list| !list.is_empty())
+        {
             return Err("`writes` and `receives` belong to a `script`".into());
+        } else if !self.on_abort.is_empty() {
+            return Err("`on_abort` belongs to a `script`".into());
         }
 
         let parameters = check_each(self.args, |keys| {
@@ -87,8 +107,15 @@ impl OperationKeys {
             return Err("an operation needs at least one step, or a `script`".into());
         }
 
-        let mut command =
-            Command { operation, is_query: self.read_only, advertised_after: None, parameters, steps, script };
+        let mut command = Command {
+            operation,
+            is_query: self.read_only,
+            needs_grant: self.needs_grant,
+            advertised_after: None,
+            parameters,
+            steps,
+            script,
+        };
         command.operation.read_only = command.is_query || !command.writes();
         check_read_only(&command)?;
         if let Some(seconds) = self.advertised_after {
@@ -147,6 +174,12 @@ fn check_read_only(command: &Command) -> Result<(), FileError> {
         let message = "gateways take `status` for read-only; if this operation changes nothing, say `read_only: true`, \
                        and otherwise give it another name";
         return Err(message.into());
+    }
+    if command.needs_grant && !command.is_query {
+        return Err("`needs_grant` belongs to a `read_only` operation; any other that writes needs it anyway".into());
+    }
+    if command.is_query && command.acts_on_abort() {
+        return Err("`on_abort` belongs to an operation that changes something".into());
     }
     // No operator could vouch for bytes that the caller makes up.
     if command.is_query && command.parameters.iter().any(takes_any_bytes) {

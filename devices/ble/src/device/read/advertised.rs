@@ -37,7 +37,7 @@ impl Peripheral {
     /// Waits briefly if it may be a sensor that so far has shown only the serial port that it also offers.
     pub(in crate::device) async fn await_sensor_data(&self) {
         let is_certain = |state: &PeripheralState| {
-            let may_yield = state.profile().is_some_and(|profile| !profile.is_draft() && profile.yields_to_sensors());
+            let may_yield = state.profile().is_some_and(|profile| !profile.is_draft() && profile.is_generic);
             // One that has been linked to before had its time then.
             !may_yield || state.has_been_linked()
         };

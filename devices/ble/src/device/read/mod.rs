@@ -74,19 +74,14 @@ impl Peripheral {
 
     /// Returns true if what is in memory will do in place of a read over a link.
     fn is_fresh(&self, max_age: Option<Duration>) -> bool {
-        let Some(limit) = max_age.or_else(|| self.polled_max_age()) else { return false };
-        self.stalest_age().is_some_and(|age| age < limit)
-    }
-
-    /// Returns how old a reading may be if the caller does not say, for a peripheral that is polled.
-    fn polled_max_age(&self) -> Option<Duration> {
         let state = self.state.lock();
-        let lifetime = state.polled_reading_lifetime()?;
-        match state.last_controlled() {
-            // What was polled before a control does not show its effect.
-            Some(controlled) => Some(lifetime.min(controlled.elapsed())),
-            None => Some(lifetime),
+        let Some(mut limit) = max_age.or_else(|| state.polled_reading_lifetime()) else { return false };
+        // What was read before a control does not show its effect.
+        if let Some(controlled) = state.last_controlled() {
+            limit = limit.min(controlled.elapsed());
         }
+        drop(state);
+        self.stalest_age().is_some_and(|age| age < limit)
     }
 
     /// Returns the age of the oldest value that a read would fetch, since notifications keep only some of them new.
@@ -145,6 +140,7 @@ fn fetched_reading_names(state: &PeripheralState) -> HashSet<String> {
                 names.extend(source.fields.iter().map(|field| field.name.to_string()));
             }
         }
+        names.extend(profile.keeps.iter().map(|field| field.name.to_string()));
         for query in profile.queries() {
             names.extend(query.kept_fields().map(|field| field.name.to_string()));
         }

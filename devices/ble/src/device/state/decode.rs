@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use bmahs_ble_decode::{Advertisement, DecodeError, Decoded, Reading};
+use bmahs_ble_decode::{Advertisement, DecodeError, Decoded, Identity};
 
-use super::{PeripheralState, Unsaved};
+use super::{PeripheralState, Route, Unsaved};
 use crate::{clock::Time, record::SentControl};
 
 impl PeripheralState {
@@ -19,7 +19,7 @@ impl PeripheralState {
                 Err(error) => self.problem = Some(error),
             }
         }
-        let by_profile = self.decode_by_profile(advertisement, at);
+        let by_profile = self.profile.as_ref().map(|profile| profile.decode(advertisement)).unwrap_or_default();
         // A profile reads plain bytes, which anyone could send in the name of a sensor that has a key.
         if self.settings.key.is_none() {
             for reading in by_profile {
@@ -28,6 +28,14 @@ impl PeripheralState {
         } else if !by_profile.is_empty() && self.identity().is_none() {
             self.problem = Some(DecodeError::Plaintext);
         }
+        if let Some(control) = self.unseen_control() {
+            if !control.shows_at(at) {
+                decoded.readings.clear();
+            } else if !decoded.readings.is_empty() {
+                self.record.description.unseen_control = None;
+                self.unsaved = Unsaved::Urgent;
+            }
+        }
         if !decoded.is_empty() {
             self.has_advertised_readings = true;
             self.problem = None;
@@ -35,10 +43,12 @@ impl PeripheralState {
         decoded
     }
 
-    /// Notes that a control has just ended, which leaves the readings out of date.
-    pub(crate) fn note_control(&mut self, delay: Duration) {
+    /// Notes that a control has just ended. That leaves the readings out of date, unless it has shown its effect and
+    /// nothing older is still to be advertised.
+    pub(crate) fn note_control(&mut self, delay: Duration, has_shown_effect: bool) {
         self.last_controlled = Some(Time::now());
-        if self.advertises_by_profile() {
+        let is_up_to_date = has_shown_effect && delay.is_zero();
+        if self.advertises_state() && !is_up_to_date {
             self.record.description.unseen_control = Some(SentControl { ended: Time::now(), delay });
             self.are_readings_touched = true;
             self.unsaved = Unsaved::Urgent;
@@ -47,7 +57,7 @@ impl PeripheralState {
 
     /// Returns the last control, if the advertised readings date from before it.
     pub(crate) fn unseen_control(&self) -> Option<SentControl> {
-        if self.advertises_by_profile() { self.record.description.unseen_control } else { None }
+        self.record.description.unseen_control.filter(|_| self.advertises_state())
     }
 
     /// Returns true if it advertises its state from before the last control for as long as it has a link. That link
@@ -56,22 +66,12 @@ impl PeripheralState {
         self.unseen_control().is_some_and(|control| !control.delay.is_zero())
     }
 
-    fn advertises_by_profile(&self) -> bool {
-        let has_fields = self.profile.as_ref().is_some_and(|profile| profile.advertised_fields().next().is_some());
-        has_fields && self.settings.key.is_none()
-    }
-
-    fn decode_by_profile(&mut self, advertisement: &Advertisement, at: Time) -> Vec<Reading> {
-        let Some(profile) = &self.profile else { return Vec::new() };
-        let unseen_control = self.record.description.unseen_control;
-        if unseen_control.is_some_and(|control| !control.shows_at(at)) {
-            return Vec::new();
+    /// Returns true if it has a profile, and that or a built-in decoder takes readings from its advertisements.
+    fn advertises_state(&self) -> bool {
+        let Some(profile) = &self.profile else { return false };
+        if profile.advertised_fields().next().is_some() {
+            return self.settings.key.is_none();
         }
-        let readings = profile.decode(advertisement);
-        if unseen_control.is_some() && !readings.is_empty() {
-            self.record.description.unseen_control = None;
-            self.unsaved = Unsaved::Urgent;
-        }
-        readings
+        self.route() == Route::Advertisements && self.identity().is_some_and(Identity::is_sensor)
     }
 }

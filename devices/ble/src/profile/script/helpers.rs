@@ -7,6 +7,7 @@ use aes::{
 use bmahs_ble_decode::profile::Hex;
 use crc::Crc;
 use hmac::{Hmac, Mac};
+use jiff::{Timestamp, tz::TimeZone};
 use mlua::{BString, Error, Lua, LuaString, Result, Table};
 use sha2::{Digest, Sha256};
 
@@ -25,6 +26,7 @@ pub fn add(lua: &Lua, environment: &Table) -> Result<()> {
     environment.set("aes_encrypt", lua.create_function(aes_encrypt)?)?;
     environment.set("aes_decrypt", lua.create_function(aes_decrypt)?)?;
     environment.set("random", lua.create_function(random)?)?;
+    environment.set("local_time", lua.create_function(local_time)?)?;
     environment.set("now", lua.create_function(|_, ()| Ok(Time::now().millis() / 1000))?)
 }
 
@@ -93,6 +95,13 @@ fn random(_: &Lua, count: u8) -> Result<BString> {
     let mut bytes = vec![0; count.into()];
     getrandom::fill(&mut bytes).map_err(Error::runtime)?;
     Ok(bytes.into())
+}
+
+/// Returns the year, month, day, hour, minute and second in this machine's time zone.
+fn local_time(_: &Lua, (): ()) -> Result<(i16, i8, i8, i8, i8, i8)> {
+    let now = Timestamp::from_millisecond(Time::now().millis()).map_err(Error::runtime)?;
+    let time = TimeZone::system().to_datetime(now);
+    Ok((time.year(), time.month(), time.day(), time.hour(), time.minute(), time.second()))
 }
 
 fn aes_inputs(key: &LuaString, block: &LuaString) -> Result<(Aes128, aes::Block)> {

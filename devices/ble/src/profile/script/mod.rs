@@ -9,14 +9,14 @@ use std::{sync::Arc, time::Duration};
 
 use bmahs_ble_decode::{
     Key, MAX_VALUE, Reading, Selector, Type,
-    profile::{Hex, Parameter, Script},
+    profile::{Alternatives, Hex, Parameter, Script},
 };
 use bmahs_device::Progress;
-use bmahs_protocol::{Call, Failure};
+use bmahs_protocol::{Call, Failure, Fields};
 use serde_json::Value;
 use tokio::{
     task::spawn_blocking,
-    time::{Instant, sleep},
+    time::{Instant, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -28,7 +28,7 @@ use self::{
 use super::{CommandOutput, dialogue::Dialogue};
 use crate::{
     central::Connection,
-    radio::{Error, Handle},
+    radio::{Characteristic, Error, Handle},
 };
 
 const MAX_KEPT_READINGS: usize = 128;
@@ -37,50 +37,77 @@ const MAX_KEPT_READINGS: usize = 128;
 pub struct ScriptCall<'a> {
     script: &'a Script,
     args: Vec<(String, ScriptArgument)>,
-    key: Option<Key>,
-    progress: &'a Progress,
+    inputs: ScriptInputs,
+}
+
+/// What a script gets from its peripheral and its caller, beside the arguments.
+#[derive(Default)]
+pub struct ScriptInputs {
+    /// The operator gave the peripheral this key.
+    pub key: Option<Key>,
+    /// These are the peripheral's latest readings.
+    pub readings: Vec<(String, Value)>,
+    pub progress: Progress,
+    /// A script that has an `on_abort` is ended between two requests once this is cancelled, or the deadline has come.
+    /// Dropping it in the middle of one would cost the link, which is needed for stopping.
+    pub cancel: CancellationToken,
+    pub deadline: Option<Instant>,
 }
 
 /// Carries out a script's requests on a link.
 struct ScriptRunner<'a> {
+    script: &'a Script,
+    inputs: &'a ScriptInputs,
     dialogue: Dialogue<'a>,
     writable: Vec<Handle>,
     subscribed: Vec<Handle>,
-    progress: &'a Progress,
     output: CommandOutput,
 }
 
 impl<'a> ScriptCall<'a> {
-    /// Checks the arguments for a script. `key` is the one that the operator gave the peripheral.
+    /// Checks the arguments for a script.
     pub fn new(
         script: &'a Script,
         parameters: &[Parameter],
         call: &Call,
-        key: Option<Key>,
-        progress: &'a Progress,
+        inputs: ScriptInputs,
     ) -> Result<Self, Failure> {
         let mut args = Vec::new();
         for parameter in parameters {
             let name = &*parameter.field.name;
             args.push((name.to_owned(), check_argument(parameter, call.args().get(name))?));
         }
-        Ok(Self { script, args, key, progress })
+        Ok(Self { script, args, inputs })
     }
 
     /// Runs the script in one turn. Dropping the future stops it.
     pub async fn run(&self, connection: &mut Connection) -> Result<CommandOutput, Error> {
-        let mut runner = ScriptRunner::open(self.script, connection, self.progress).await?;
+        let mut runner = ScriptRunner::open(self.script, &self.inputs, connection).await?;
+        match self.run_to_end(&mut runner).await {
+            Ok(results) => Ok(CommandOutput { results, ..runner.output }),
+            Err(error) => Err(runner.abort(error).await),
+        }
+    }
+
+    async fn run_to_end(&self, runner: &mut ScriptRunner<'_>) -> Result<Fields, Error> {
         let stop = CancellationToken::new();
         let _stops_on_drop = stop.clone().drop_guard();
-        let sandbox = Sandbox::new(self.script, &self.args, self.key.as_ref().map(Key::expose), stop);
+        let key = self.inputs.key.as_ref().map(Key::expose);
+        let sandbox = Sandbox::new(self.script, &self.args, &self.inputs.readings, key, stop);
         let sandbox = Arc::new(sandbox.map_err(lua_failure)?);
 
         let mut answer = None;
         loop {
             let has_written = runner.dialogue.connection.wrote();
             let outcome = match resume(sandbox.clone(), answer).await {
-                Ok(ScriptState::Done(results)) => return Ok(CommandOutput { results, ..runner.output }),
+                Ok(ScriptState::Done(results)) => return Ok(results),
                 Ok(ScriptState::Refused(reason)) => return Err(Error::Refused(reason)),
+                Ok(ScriptState::Asking(_)) if has_written && self.inputs.cancel.is_cancelled() => {
+                    Err(Error::Interrupted)
+                }
+                Ok(ScriptState::Asking(_)) if self.inputs.is_interrupted() => {
+                    Err(Error::TimedOut("finishing the operation"))
+                }
                 Ok(ScriptState::Asking(request)) => runner.serve(request).await,
                 Err(error) => Err(lua_failure(error)),
             };
@@ -94,21 +121,69 @@ impl<'a> ScriptCall<'a> {
     }
 }
 
+impl ScriptInputs {
+    fn is_interrupted(&self) -> bool {
+        self.cancel.is_cancelled() || self.deadline.is_some_and(|deadline| deadline <= Instant::now())
+    }
+
+    /// Sleeps for that long, or until the script is interrupted.
+    async fn sleep(&self, duration: Duration) {
+        let end = Instant::now() + duration;
+        _ = timeout_at(self.deadline.map_or(end, |deadline| deadline.min(end)), self.cancel.cancelled()).await;
+    }
+}
+
 impl<'a> ScriptRunner<'a> {
     /// Checks that every write which the script declares is allowed, and subscribes to what it receives from.
-    async fn open(script: &Script, connection: &'a mut Connection, progress: &'a Progress) -> Result<Self, Error> {
+    async fn open(script: &'a Script, inputs: &'a ScriptInputs, connection: &'a mut Connection) -> Result<Self, Error> {
         let mut writable = Vec::new();
-        for selector in &script.writes {
-            let target = connection.table().find(selector)?;
+        for alternatives in &script.writes {
+            let target = find_one_of(alternatives, connection)?;
             connection.may_write(target)?;
             writable.push(target.handle);
         }
+        // What could not be stopped must not be started.
+        for abort in &script.on_abort {
+            connection.check_write(connection.table().find(&abort.write)?, &abort.value.0, None)?;
+        }
         let mut subscribed = Vec::new();
-        for selector in &script.receives {
-            subscribed.push(connection.table().find(selector)?.handle);
+        for alternatives in &script.receives {
+            subscribed.push(find_one_of(alternatives, connection)?.handle);
         }
         let dialogue = Dialogue::open(connection, &subscribed).await?;
-        Ok(Self { dialogue, writable, subscribed, progress, output: CommandOutput::default() })
+        Ok(Self { script, inputs, dialogue, writable, subscribed, output: CommandOutput::default() })
+    }
+
+    /// Sends the script's `on_abort` if anything was written, and returns the error with what became of that.
+    async fn abort(&mut self, error: Error) -> Error {
+        if self.script.on_abort.is_empty() || !self.dialogue.connection.wrote() {
+            return error;
+        }
+        let stopping = match self.send_abort_writes().await {
+            Ok(()) => "It was told to stop".to_owned(),
+            Err(error) => format!("It could not be told to stop: {}", cause_of(error)),
+        };
+        Error::OutcomeUnknown(Box::new(Error::Unexpected(format!("{}. {stopping}", cause_of(error)))))
+    }
+
+    async fn send_abort_writes(&mut self) -> Result<(), Error> {
+        let connection = &mut *self.dialogue.connection;
+        // A pause or a cancellation is the very reason for these writes, so it must not hold them back.
+        connection.waive_last_check();
+        for abort in &self.script.on_abort {
+            let target = connection.table().find(&abort.write)?.clone();
+            connection.write(&target, abort.value.0.clone(), None).await?;
+        }
+        Ok(())
+    }
+
+    /// Finds the characteristic that the script means, which may be an alternative to the one that it names.
+    fn find(&self, selector: Selector) -> Result<&Characteristic, Error> {
+        let mut declared = self.script.writes.iter().chain(&self.script.receives);
+        match declared.find(|alternatives| alternatives.name() == selector) {
+            Some(alternatives) => find_one_of(alternatives, self.dialogue.connection),
+            None => self.dialogue.connection.table().find(&selector),
+        }
     }
 
     /// Carries out a request, and returns the peripheral's answer if there is one.
@@ -117,15 +192,17 @@ impl<'a> ScriptRunner<'a> {
         match request {
             ScriptRequest::Write { to, value, response } => self.write(to, value, response).await?,
             ScriptRequest::Read(from) => {
-                let handle = self.dialogue.connection.table().find(&from)?.handle;
+                let handle = self.find(from)?.handle;
                 answer = Some(self.dialogue.connection.read(handle).await?);
             }
             ScriptRequest::Receive { from, timeout, is_optional } => {
                 answer = self.receive(from, timeout, is_optional).await?;
             }
+            // The table is no answer from the peripheral, so it confirms nothing.
+            ScriptRequest::Has(selector) => return Ok(self.find(selector).is_ok().then(Vec::new)),
             ScriptRequest::Discard => self.dialogue.discard(),
-            ScriptRequest::Sleep(duration) => sleep(duration).await,
-            ScriptRequest::Progress(message) => self.progress.report(message),
+            ScriptRequest::Sleep(duration) => self.inputs.sleep(duration).await,
+            ScriptRequest::Progress(message) => self.inputs.progress.report(message),
             ScriptRequest::Keep(reading) => self.keep(reading)?,
         }
         if answer.is_some() {
@@ -135,15 +212,14 @@ impl<'a> ScriptRunner<'a> {
     }
 
     async fn write(&mut self, to: Selector, value: Vec<u8>, response: Option<bool>) -> Result<(), Error> {
-        let connection = &mut *self.dialogue.connection;
-        let target = connection.table().find(&to)?.clone();
+        let target = self.find(to)?.clone();
         if !self.writable.contains(&target.handle) {
             return Err(script_failure(format!("{to} is not among the operation's `writes`")));
         }
         if !(1..=MAX_VALUE).contains(&value.len()) {
             return Err(script_failure(format!("a write takes 1 to {MAX_VALUE} bytes, not {}", value.len())));
         }
-        self.output.confirmed = Some(connection.write(&target, value, response).await?);
+        self.output.confirmed = Some(self.dialogue.connection.write(&target, value, response).await?);
         Ok(())
     }
 
@@ -153,7 +229,7 @@ impl<'a> ScriptRunner<'a> {
         timeout: Duration,
         is_optional: bool,
     ) -> Result<Option<Vec<u8>>, Error> {
-        let handle = self.dialogue.connection.table().find(&from)?.handle;
+        let handle = self.find(from)?.handle;
         if !self.subscribed.contains(&handle) {
             return Err(script_failure(format!("{from} is not among the operation's `receives`")));
         }
@@ -164,13 +240,28 @@ impl<'a> ScriptRunner<'a> {
         Ok(answer)
     }
 
-    fn keep(&mut self, reading: Reading) -> Result<(), Error> {
+    fn keep(&mut self, mut reading: Reading) -> Result<(), Error> {
+        if let Some(declared) = self.script.keeps.iter().find(|field| field.name == reading.name) {
+            reading.unit.clone_from(&declared.unit);
+        }
         self.output.readings.retain(|earlier| earlier.name != reading.name);
         if self.output.readings.len() >= MAX_KEPT_READINGS {
             return Err(script_failure(format!("it may keep {MAX_KEPT_READINGS} readings at most")));
         }
         self.output.readings.push(reading);
         Ok(())
+    }
+}
+
+fn find_one_of<'a>(alternatives: &Alternatives, connection: &'a Connection) -> Result<&'a Characteristic, Error> {
+    let table = connection.table();
+    table.find(&alternatives.choose(|selector| table.find(selector).is_ok()))
+}
+
+fn cause_of(error: Error) -> Error {
+    match error {
+        Error::OutcomeUnknown(cause) => *cause,
+        error => error,
     }
 }
 

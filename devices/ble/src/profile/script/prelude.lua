@@ -2,7 +2,7 @@
 --
 -- A limit or a cancellation reaches a script only between Lua's instructions. So it gets nothing that can catch an
 -- error (pcall, coroutines, metatables), and no library function that can loop for long by itself (patterns, sort, move).
-local env, library, script = ...
+local env, library, script, compile_module = ...
 local yield = coroutine.yield
 local rep = string.rep
 
@@ -43,6 +43,14 @@ for _, request in ipairs { "write", "read", "receive", "try_receive", "discard",
   env[request] = function(...)
     return yield(request, ...)
   end
+end
+
+function env.has(characteristic)
+  return yield("has", characteristic) ~= nil
+end
+
+function env.require(name)
+  return compile_module(name, env)()
 end
 
 local discard = env.discard

@@ -21,6 +21,7 @@ use super::{
     mask::KeyMask,
     values::{ScriptArgument, to_json},
 };
+use crate::profile::shipped::FILES;
 
 const MAX_MEMORY: usize = 16 << 20;
 /// Work is counted and not timed, so that a script which runs on one machine runs on a slower one.
@@ -58,6 +59,7 @@ pub enum ScriptState {
 pub enum ScriptRequest {
     Write { to: Selector, value: Vec<u8>, response: Option<bool> },
     Read(Selector),
+    Has(Selector),
     Receive { from: Selector, timeout: Duration, is_optional: bool },
     Discard,
     Sleep(Duration),
@@ -95,6 +97,7 @@ impl Sandbox {
     pub fn new(
         script: &Script,
         args: &[(String, ScriptArgument)],
+        readings: &[(String, Value)],
         key: Option<&[u8]>,
         stop: CancellationToken,
     ) -> mlua::Result<Self> {
@@ -102,11 +105,14 @@ impl Sandbox {
         let environment = lua.create_table()?;
         helpers::add(&lua, &environment)?;
         environment.set("args", lua.create_table_from(args.iter().cloned())?)?;
+        let readings = readings.iter().map(|(name, value)| (name.as_str(), ScriptArgument::Json(value.clone())));
+        environment.set("readings", lua.create_table_from(readings)?)?;
         environment.set("key", key.map(BString::from))?;
         let library = script.library.as_ref().map(|library| compile(library, &lua, &environment)).transpose()?;
         let main = compile(&script.code, &lua, &environment)?;
+        let compile_module = lua.create_function(compile_module)?;
         let prelude = lua.load(include_str!("prelude.lua")).set_name("=built-in");
-        let thread = lua.create_thread(prelude.call((environment, library, main))?)?;
+        let thread = lua.create_thread(prelude.call((environment, library, main, compile_module))?)?;
 
         let instructions = AtomicU32::new(0);
         thread.set_hook(HookTriggers::new().every_nth_instruction(INSTRUCTIONS_BETWEEN_CHECKS), move |_, _| {
@@ -156,6 +162,7 @@ impl Sandbox {
                 ScriptRequest::Write { to: self.selector(to)?, value: value.as_bytes().to_vec(), response }
             }
             "read" => ScriptRequest::Read(self.selector(lua.unpack_multi(args)?)?),
+            "has" => ScriptRequest::Has(self.selector(lua.unpack_multi(args)?)?),
             "receive" | "try_receive" => {
                 let (from, seconds): (String, Option<f64>) = lua.unpack_multi(args)?;
                 let timeout = duration(seconds.unwrap_or(DEFAULT_RECEIVE_SECONDS))?;
@@ -214,6 +221,14 @@ fn compile(code: &Code, lua: &Lua, environment: &Table) -> mlua::Result<Function
     let text = "\n".repeat(code.line.saturating_sub(1) as usize) + &code.text;
     let chunk = lua.load(text).set_name(format!("={CHUNK_NAME}")).set_mode(ChunkMode::Text);
     chunk.set_environment(environment.clone()).into_function()
+}
+
+/// Compiles one of the modules that are shipped beside the profiles, for `require`.
+fn compile_module(lua: &Lua, (name, environment): (String, Table)) -> mlua::Result<Function> {
+    let Some((file, text)) = FILES.iter().find(|(file, _)| file.strip_suffix(".lua") == Some(&name)) else {
+        return Err(mlua::Error::runtime("require: no shipped module has that name"));
+    };
+    lua.load(*text).set_name(format!("={file}")).set_environment(environment).into_function()
 }
 
 /// Turns a script's seconds into a duration. Too many are cut down, and a negative number stays one and is refused.

@@ -1,0 +1,128 @@
+//! The Idasen desk, which must stop whenever its call ends early.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bmahs_device::{LastCheck, protocol::Code};
+use serde_json::json;
+
+use super::{
+    conversations::{Case, virtual_peripheral},
+    *,
+};
+
+/// Starts a bench with a desk at 72 cm. Each target that it is sent moves it by what `step` says for its position.
+async fn bench_with_desk(step: impl Fn(u16) -> i16 + Send + Sync + 'static) -> Bench {
+    let description = virtual_peripheral("IKEA Idasen");
+    let target_uuid = description.uuid("target");
+    let position_uuid = description.uuid("position");
+    let position = Mutex::new(1000u16);
+    let desk = description.build(&Case::default()).on_write(move |desk, uuid, value| {
+        if uuid == target_uuid {
+            let mut position = position.lock();
+            let speed = if position.to_le_bytes() == value { 0 } else { step(*position) };
+            *position = position.wrapping_add_signed(speed);
+            desk.set(position_uuid, &[position.to_le_bytes(), speed.to_le_bytes()].concat());
+        }
+        Ok(())
+    });
+    let bench = Bench::new([desk], description.settings()).await;
+    pass(1).await;
+    bench
+}
+
+async fn raise(bench: &Bench, context: Context) -> Result<Value, Failure> {
+    let args = json!({"height": 100});
+    bench.host(&id(1)).call("move", args.as_object().unwrap(), None, context).await.outcome.map(Value::Object)
+}
+
+fn context() -> Context {
+    Context::new("test", Duration::from_secs(30))
+}
+
+fn writes(bench: &Bench) -> Vec<String> {
+    bench.with(1, |it| it.writes.iter().map(|(_, value)| hex::encode(value)).collect())
+}
+
+async fn until_moving(bench: &Bench) {
+    until("it moves", || writes(bench).len() > 10).await;
+}
+
+/// Checks that the last thing which the desk ever gets is the command to stop.
+async fn assert_stopped(bench: &Bench, result: Result<Value, Failure>, reason: &str) {
+    let failure = result.unwrap_err();
+    assert_eq!(failure.code, Code::OutcomeUnknown);
+    assert!(failure.message.contains(reason) && failure.message.contains("It was told to stop"), "{failure}");
+    let at_the_end = writes(bench);
+    assert_eq!(at_the_end[at_the_end.len() - 3..], ["d80e", "ff00", "0180"]);
+    pass(30).await;
+    assert_eq!(writes(bench), at_the_end);
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_is_driven_until_it_has_arrived() {
+    let bench = bench_with_desk(|_| 40).await;
+    let result = raise(&bench, context()).await.unwrap();
+    assert_eq!(result["readings"]["height"], json!({"value": 100.0, "unit": "cm"}));
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_stops_on_a_cancel() {
+    let bench = bench_with_desk(|_| 40).await;
+    let context = context();
+    let cancel = context.cancel.clone();
+    let (result, ()) = tokio::join!(raise(&bench, context), async {
+        until_moving(&bench).await;
+        cancel.cancel();
+    });
+    assert_stopped(&bench, result, "the call was stopped").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_stops_on_a_pause() {
+    let bench = bench_with_desk(|_| 40).await;
+    let is_paused = Arc::new(AtomicBool::new(false));
+    let pause = is_paused.clone();
+    let last_check = LastCheck::new(move || {
+        if is_paused.load(Ordering::Relaxed) { Err(Failure::new(Code::Denied, "Paused.")) } else { Ok(()) }
+    });
+    let (result, ()) = tokio::join!(raise(&bench, Context { last_check, ..context() }), async {
+        until_moving(&bench).await;
+        pause.store(true, Ordering::Relaxed);
+    });
+    assert_stopped(&bench, result, "the call was stopped").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_stops_before_the_call_runs_out_of_time() {
+    let bench = bench_with_desk(|_| 1).await;
+    assert_stopped(&bench, raise(&bench, context()).await, "finishing the operation").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_is_not_driven_into_an_obstacle() {
+    let stuck = bench_with_desk(|position| if position < 2000 { 40 } else { 0 }).await;
+    assert_stopped(&stuck, raise(&stuck, context()).await, "stood still at 82.0 cm").await;
+    let backing_away = bench_with_desk(|position| if position < 2000 { 40 } else { -100 }).await;
+    assert_stopped(&backing_away, raise(&backing_away, context()).await, "turned back at 81.0 cm").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_is_not_driven_again_after_a_lost_link() {
+    let bench = bench_with_desk(|_| 40).await;
+    let (result, before) = tokio::join!(raise(&bench, context()), async {
+        until_moving(&bench).await;
+        bench.with(1, Peripheral::drop_link);
+        writes(&bench)
+    });
+    assert_eq!(result.unwrap_err().code, Code::OutcomeUnknown);
+    pass(30).await;
+    assert_eq!((writes(&bench), bench.with(1, |it| it.links)), (before, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_sent_to_a_desk_that_was_never_started() {
+    let bench = bench_with_desk(|_| 40).await;
+    let last_check = LastCheck::new(|| Err(Failure::new(Code::Denied, "Paused.")));
+    assert_eq!(raise(&bench, Context { last_check, ..context() }).await.unwrap_err().code, Code::Denied);
+    assert_eq!(writes(&bench), [""; 0]);
+}
