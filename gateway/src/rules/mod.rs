@@ -6,6 +6,7 @@
 mod add;
 mod clock;
 mod crossing;
+mod heartbeat;
 mod info;
 mod launch;
 mod queue;
@@ -35,7 +36,9 @@ pub use add::{AddedRule, NewRule};
 use bmahs_device::{Context, async_trait};
 use bmahs_protocol::{Failure, Fields, GatewayReason, fields, secrets::Secrets};
 pub use clock::{Clock, Moment, SystemClock};
+use heartbeat::Heartbeat;
 pub use info::{RuleInfo, RuleList, RunInfo};
+use parking_lot::Mutex;
 use queue::DeviceQueues;
 pub use rights::Credentials;
 pub use rule::RunOutcome;
@@ -72,6 +75,7 @@ pub struct Rules {
     is_blocked: AtomicBool,
     runs: TaskTracker,
     queues: DeviceQueues,
+    heartbeat: Mutex<Heartbeat>,
     stopping: CancellationToken,
 }
 
@@ -107,6 +111,7 @@ impl Rules {
             is_blocked: AtomicBool::new(false),
             runs: TaskTracker::new(),
             queues: DeviceQueues::default(),
+            heartbeat: Mutex::default(),
             stopping: CancellationToken::new(),
         });
         if gateway.rules.set(rules.clone()).is_ok() && rules.options.role != Role::Command {
@@ -246,6 +251,11 @@ impl Rules {
     fn now(&self) -> Now {
         let clock = &self.options.clock;
         Now { moment: clock.now(), zone: clock.zone(), knows_date: clock.knows_date() }
+    }
+
+    /// Does what [`Heartbeat::beat`] does, by this gateway's clock.
+    fn beat(&self) -> i64 {
+        self.heartbeat.lock().beat(self.options.clock.now().uptime)
     }
 
     /// Has this gateway's runner take in a change, and waits for that.

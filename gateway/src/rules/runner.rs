@@ -60,6 +60,8 @@ struct Duty {
     /// The watches were last brought in step with this.
     followed: Arc<Snapshot>,
     last_upkeep: Option<Upkeep>,
+    /// This counts for how many upkeeps in a row each trigger has been unable to watch its device.
+    blind_upkeeps: HashMap<String, u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -80,6 +82,7 @@ impl Runner {
         let stopping = self.rules.stopping.clone();
         let mut request = None;
         while !stopping.is_cancelled() {
+            self.rules.beat();
             let stepped = self.step().await;
             let was_blocked = self.rules.is_blocked.swap(stepped.is_err(), Relaxed);
             if !was_blocked && let Err(error) = &stepped {
@@ -125,6 +128,7 @@ impl Runner {
         let now = self.rules.now();
         self.start_all_due(&snapshot, &now).await?;
         if self.is_upkeep_due(&now) {
+            self.report_blind_triggers(&snapshot, &now).await;
             self.keep_up(&snapshot).await?;
         }
         let waits = snapshot.rules.values().filter_map(|rule| rule.time_left(&now.moment));
@@ -148,8 +152,14 @@ impl Runner {
         let Some(lock) = store.try_lock(RUNNER_LOCK) else { return false };
         let agent_id = OwnerKind::Viewer.agent_id(&self.gateway.config.agent_id);
         let viewer = Owner::new(&self.gateway, &agent_id, SessionOptions::default()).session;
-        self.duty =
-            Some(Duty { watches: HashMap::new(), _lock: lock, viewer, followed: Arc::default(), last_upkeep: None });
+        self.duty = Some(Duty {
+            watches: HashMap::new(),
+            _lock: lock,
+            viewer,
+            followed: Arc::default(),
+            last_upkeep: None,
+            blind_upkeeps: HashMap::new(),
+        });
         true
     }
 
@@ -240,6 +250,24 @@ impl Runner {
             duty.last_upkeep = Some(this);
         }
         is_due
+    }
+
+    /// Makes a problem of each trigger that has been unable to watch its device since the last upkeep, once for each gap.
+    async fn report_blind_triggers(&mut self, snapshot: &Snapshot, now: &Now) {
+        let Some(duty) = &mut self.duty else { return };
+        let earlier = std::mem::take(&mut duty.blind_upkeeps);
+        for rule in snapshot.rules.values().filter(|rule| rule.is_active()) {
+            let Some(device) = rule.when.watched_device() else { continue };
+            let Some(obstacle) = watch::obstacle(&duty.viewer, device) else { continue };
+            let count = earlier.get(&rule.id).map_or(1, |count| count.saturating_add(1));
+            duty.blind_upkeeps.insert(rule.id.clone(), count);
+            if count == 2 {
+                let why = format!("It could not watch {device}, which {obstacle}. It goes on when it can.");
+                tracing::warn!("rule {:?}: {why}", rule.name);
+                let problem = Run::new(now.moment.date, RunOutcome::Failed, why);
+                self.rules.save_state(rule, |state| state.unseen = Some(problem)).await;
+            }
+        }
     }
 
     /// Switches off the rules of revoked tokens, follows the clock and the time zone, and drops what is long finished.

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     journal::Record,
-    look::{Look, ReadCost},
+    look::{Look, ReadCost, may_see_values},
     registry::Entry,
     session::Session,
     text::fold,
@@ -90,6 +90,17 @@ pub(super) fn read_interval(entry: &Entry) -> Option<Duration> {
         ReadCost::Cheap => Some(READ_INTERVAL),
         ReadCost::Wakes => Some(WAKING_READ_INTERVAL),
         ReadCost::Pointless => None,
+    }
+}
+
+/// Returns what keeps a device from being watched, in words that can follow its id.
+pub(super) fn obstacle(viewer: &Session, id: &str) -> Option<&'static str> {
+    let has_failed = viewer.gateway.directory.values.with(id, |values| values.failure().is_some());
+    match viewer.registry().get(id).filter(|entry| entry.hello.is_some()) {
+        None => Some("the gateway that runs the rules had not found"),
+        Some(entry) if !may_see_values(viewer, entry) => Some("the gateway that runs the rules may not read"),
+        Some(_) if has_failed => Some("did not answer"),
+        Some(_) => None,
     }
 }
 

@@ -155,7 +155,7 @@ impl Approver for Elicitor {
 fn form(question: &Question, meta: Option<RequestMetaObject>) -> ElicitRequestParams {
     let schema = json!({
         "type": "object",
-        "properties": { "approve": { "type": "boolean", "title": "Approve", "description": "Run this now." } },
+        "properties": { "approve": { "type": "boolean", "title": "Approve", "description": "Allow this." } },
         "required": ["approve"],
     });
     let requested_schema = serde_json::from_value(schema).expect("the schema is valid");

@@ -1,4 +1,4 @@
-//! A door sensor that speaks only of changes, across restarts of the gateway.
+//! A door sensor that speaks only of changes, across restarts and stalls of the gateway.
 
 use std::{
     path::Path,
@@ -24,7 +24,7 @@ use bmahs_source::{
 };
 use tokio::time::sleep;
 
-use super::truth::SharedTruth;
+use super::truth::{MINUTE, SharedTruth};
 
 #[derive(Default)]
 struct Door {
@@ -56,6 +56,48 @@ async fn its_first_opening_after_a_restart_runs_the_rule_and_a_repeat_of_the_las
         gateway.stop().await;
         assert_eq!(door.chimes.load(Relaxed), runs, "gateway {number}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_report_that_has_waited_out_a_long_stall_is_missed() {
+    let state = tempfile::tempdir().unwrap();
+    let truth = SharedTruth::new();
+    let door = Arc::new(Door::default());
+    let gateway = start_gateway(state.path(), &truth, &door);
+    door.report(false, Time::now());
+    add_rule(&gateway).await;
+    for (stall, runs) in [(6 * MINUTE, 0), (0, 1), (MINUTE, 2)] {
+        truth.lock().skipped += stall;
+        door.report(true, Time::now());
+        sleep(Duration::from_secs(3)).await;
+        door.report(false, Time::now());
+        assert_eq!(door.chimes.load(Relaxed), runs, "after {stall} ms");
+    }
+    assert!(problems(&gateway).await[0].contains("missed"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_trigger_whose_device_is_not_found_becomes_a_problem() {
+    let state = tempfile::tempdir().unwrap();
+    let truth = SharedTruth::new();
+    let door = Arc::new(Door::default());
+    let gateway = start_gateway(state.path(), &truth, &door);
+    door.report(false, Time::now());
+    add_rule(&gateway).await;
+    sleep(Duration::from_secs(130)).await;
+    assert!(problems(&gateway).await.is_empty());
+    gateway.stop().await;
+
+    let config = Config { audit: false, ..Config::confined(state.path()) };
+    let without_door = Gateway::start(config, LiveConfig::default(), Vec::new());
+    Rules::start(&without_door, truth.rules_options(Role::Lasting)).unwrap();
+    sleep(Duration::from_secs(130)).await;
+    assert!(problems(&without_door).await[0].contains("could not watch door"));
+}
+
+async fn problems(gateway: &Arc<Gateway>) -> Vec<String> {
+    let session = Owner::new(gateway, "ann", SessionOptions::default()).session;
+    Rules::of(gateway).unwrap().problems(&session).await
 }
 
 fn start_gateway(state_dir: &Path, truth: &SharedTruth, door: &Arc<Door>) -> Arc<Gateway> {
