@@ -31,7 +31,8 @@ pub struct Journal {
     run: String,
     records: BTreeMap<u64, Record>,
     lanes: [LaneIndex; Lane::ALL.len()],
-    devices: HashMap<DeviceId, DeviceIndex>,
+    /// An index is large, and up to half of a table's places are empty, so each is boxed.
+    devices: HashMap<DeviceId, Box<DeviceIndex>>,
     /// When `devices` has this many entries, those with no record left are forgotten.
     forget_at: usize,
     /// This is the position of the latest time in which some device could not be heard.

@@ -2,6 +2,8 @@
 //! in its events. The registry holds a link for each device, and a [`DeviceHandle`](crate::directory::DeviceHandle)
 //! makes calls over it.
 
+use std::sync::OnceLock;
+
 use bmahs_protocol::{Address, Hello, Token, secrets::Secrets};
 use parking_lot::Mutex;
 use tokio::{
@@ -21,8 +23,8 @@ pub struct Link {
     pub gone: CancellationToken,
     /// This is notified when the device is reached at another address.
     pub moved: Notify,
-    /// This changes when the device's streams may not be what they were.
-    pub streams_changed: watch::Sender<()>,
+    /// This is made when it is first watched, since it is large and few devices have streams.
+    streams_changed: OnceLock<watch::Sender<()>>,
     secrets: Mutex<Secrets>,
     listening: Mutex<Listening>,
 }
@@ -60,6 +62,17 @@ impl Link {
             && let Some((_, connection)) = &cache.open
         {
             connection.retire();
+        }
+    }
+
+    /// Returns a receiver that changes when the device's streams may not be what they were.
+    pub fn watch_streams(&self) -> watch::Receiver<()> {
+        self.streams_changed.get_or_init(watch::Sender::default).subscribe()
+    }
+
+    pub fn note_streams_changed(&self) {
+        if let Some(streams_changed) = self.streams_changed.get() {
+            streams_changed.send_replace(());
         }
     }
 

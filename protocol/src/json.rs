@@ -37,7 +37,11 @@ pub(crate) trait Lenient {
     }
 
     fn strings(&self, keys: &[&str]) -> Vec<String> {
-        self.array(keys).iter().filter_map(Value::as_str).map(str::to_owned).collect()
+        // Each hello keeps several such lists, so they get no spare room.
+        let items = self.array(keys);
+        let mut strings = Vec::with_capacity(items.len());
+        strings.extend(items.iter().filter_map(Value::as_str).map(str::to_owned));
+        strings
     }
 
     fn number(&self, keys: &[&str]) -> Option<f64> {

@@ -52,7 +52,7 @@ impl Directory {
             return;
         }
         if name.contains("stream") {
-            device.link.streams_changed.send_replace(());
+            device.link.note_streams_changed();
         }
         if name == Event::MISSED {
             if is_on_lan {

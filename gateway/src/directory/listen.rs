@@ -77,7 +77,7 @@ impl DeviceHandle {
         let since = self.directory.registry().journal.mark();
         self.link.start_listening(connection, since);
         // Streams may have ended unheard.
-        self.link.streams_changed.send_replace(());
+        self.link.note_streams_changed();
         // A careful device sends no event before its first reply.
         if hello.notifies
             && let Ok(who) = self.call(&common::who(), None, QUICK_TIMEOUT, context).await?.outcome

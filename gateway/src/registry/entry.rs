@@ -116,7 +116,7 @@ impl Entry {
             overdue: None,
             in_mdns: false,
             is_static: false,
-            senders: Vec::new(),
+            senders: Vec::with_capacity(1),
             rivals: Vec::new(),
             hello_state: HelloState::Current,
         }

@@ -177,7 +177,7 @@ async fn supervise(stream: Arc<RunningStream>) -> EndReason {
 
 /// Finishes when the sink no longer lists the stream. It is asked again only when something suggests that.
 async fn until_gone_from_sink(source: &StreamEnd, sink: &StreamEnd) {
-    let mut streams_changed = sink.device().link.streams_changed.subscribe();
+    let mut streams_changed = sink.device().link.watch_streams();
     while sink.is_listed().await != Some(false) {
         until_sign_of_end(source, sink, &mut streams_changed).await;
     }
