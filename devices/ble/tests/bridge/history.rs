@@ -175,7 +175,7 @@ async fn a_question_that_cannot_be_answered_says_why() {
     let state = tempdir().unwrap();
     let home = Home::start(&state, [thermometer(1)]).await;
     let questions = [
-        (json!({"since": "last night"}), "such as 12h"),
+        (json!({"since": "a while ago"}), "such as 12h"),
         (json!({"since": "1h", "until": "2h"}), "before `until`"),
         (json!({"since": "3000-01-01"}), "in the past"),
         (json!({"reading": "warmth"}), "No reading of that name"),
