@@ -70,9 +70,20 @@ impl Launcher {
         });
     }
 
+    /// Keeps the next gateway from acting on the same crossing, even if this one is killed as its first call goes out.
+    pub fn mark_spent(&self) {
+        let Shared { rules, rule, .. } = &*self.shared;
+        if let Err(error) = rules.store.mark_spent(&rule.id) {
+            tracing::error!("the firing of the rule {:?} cannot be noted: {error}", rule.name);
+        }
+    }
+
     /// Stores which side of its condition the reading is on, for the gateway that watches it next.
     pub fn save_side(&self, is_armed: bool) {
         let shared = self.shared.clone();
+        if is_armed {
+            shared.rules.store.unmark_spent(&shared.rule.id);
+        }
         self.spawn(async move {
             let _turn = shared.saving.lock().await;
             shared.rules.save_state(&shared.rule, move |state| state.is_armed = Some(is_armed)).await;

@@ -22,6 +22,8 @@ use crate::state::{self, FileStamp};
 const FOLDER: &str = "rules";
 const REVISION_FILE: &str = "revision";
 const WRITER_LOCK: &str = "writer.lock";
+/// This holds an empty file for each trigger that has fired and has not been armed again.
+const SPENT_FOLDER: &str = "spent";
 
 pub(super) struct RuleStore {
     dir: PathBuf,
@@ -85,6 +87,23 @@ impl RuleStore {
     /// Returns true unless the rule has been cancelled, by whichever process.
     pub fn contains(&self, id: &str) -> bool {
         file_of(&self.dir, id).exists()
+    }
+
+    /// Notes that a trigger has fired. Unlike a change to the rule's file this waits for no lock and no flush, so it can
+    /// come before the calls. It outlasts a killed process, though perhaps not a power cut.
+    pub fn mark_spent(&self, id: &str) -> io::Result<()> {
+        state::create_dir(&self.dir.join(SPENT_FOLDER))?;
+        fs::write(spent_file_of(&self.dir, id), "")
+    }
+
+    pub fn unmark_spent(&self, id: &str) {
+        // Most triggers have no such file. One that stays can only keep a later gateway from running the rule.
+        let _ = fs::remove_file(spent_file_of(&self.dir, id));
+    }
+
+    /// Returns whether a trigger would run if its condition came to hold, as the last gateway left it.
+    pub fn was_armed(&self, rule: &Rule) -> Option<bool> {
+        if spent_file_of(&self.dir, &rule.id).exists() { Some(false) } else { rule.state.is_armed }
     }
 
     /// Runs `change` on the rules as they are, while no other process can change them.
@@ -183,6 +202,7 @@ impl Writer<'_> {
         // A full disk must not keep a rule from being cancelled. The folder's time then tells the others.
         let _ = self.announce();
         fs::remove_file(file_of(self.dir, id))?;
+        let _ = fs::remove_file(spent_file_of(self.dir, id));
         self.stamps.remove(id);
         self.snapshot.rules.remove(id);
         self.snapshot.damaged.remove(id);
@@ -246,6 +266,10 @@ fn revision_of(dir: &Path) -> io::Result<Option<Revision>> {
 
 fn file_of(dir: &Path, id: &str) -> PathBuf {
     dir.join(format!("{id}.json"))
+}
+
+fn spent_file_of(dir: &Path, id: &str) -> PathBuf {
+    dir.join(SPENT_FOLDER).join(id)
 }
 
 fn open_lock(dir: &Path, name: &str) -> io::Result<File> {

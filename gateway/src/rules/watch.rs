@@ -66,7 +66,7 @@ pub(super) fn start(rules: &Arc<Rules>, viewer: &Arc<Session>, rule: &Arc<Rule>,
                 id: id.clone(),
                 trigger: trigger.clone(),
                 crossing: Crossing::new(trigger),
-                saved_as_armed: rule.state.is_armed,
+                saved_as_armed: rules.store.was_armed(rule),
                 last_measured: None,
                 read_request: Arc::default(),
             };
@@ -264,6 +264,7 @@ impl ReadingWatch {
         let has_crossed = self.crossing.observe(side, Instant::now());
         let is_armed = self.crossing.is_armed();
         if has_crossed {
+            self.launcher.mark_spent();
             self.launcher.fire(due);
         } else if is_armed != self.saved_as_armed {
             self.launcher.save_side(is_armed == Some(true));

@@ -1,6 +1,7 @@
 //! A door sensor that speaks only of changes, across restarts and stalls of the gateway.
 
 use std::{
+    fs,
     path::Path,
     sync::{
         Arc, OnceLock,
@@ -55,6 +56,34 @@ async fn its_first_opening_after_a_restart_runs_the_rule_and_a_repeat_of_the_las
         sleep(Duration::from_secs(1)).await;
         gateway.stop().await;
         assert_eq!(door.chimes.load(Relaxed), runs, "gateway {number}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_opening_is_not_acted_on_again_after_a_kill_before_the_rule_was_saved() {
+    let state = tempfile::tempdir().unwrap();
+    let truth = SharedTruth::new();
+    let door = Arc::new(Door::default());
+    let gateway = start_gateway(state.path(), &truth, &door);
+    door.report(false, Time::now());
+    add_rule(&gateway).await;
+    sleep(Duration::from_secs(1)).await;
+    let mut files = fs::read_dir(state.path().join("rules")).unwrap().map(|entry| entry.unwrap().path());
+    let file = files.find(|file| file.extension() == Some("json".as_ref())).unwrap();
+    let before_the_run = fs::read(&file).unwrap();
+    door.report(true, Time::now());
+    sleep(Duration::from_secs(1)).await;
+    gateway.stop().await;
+    assert_eq!(door.chimes.load(Relaxed), 1);
+    fs::write(&file, before_the_run).unwrap();
+
+    let door = Arc::new(Door::default());
+    let _gateway = start_gateway(state.path(), &truth, &door);
+    sleep(Duration::from_secs(1)).await;
+    for (is_open, runs) in [(true, 0), (false, 0), (true, 1)] {
+        door.report(is_open, Time::now());
+        sleep(Duration::from_secs(1)).await;
+        assert_eq!(door.chimes.load(Relaxed), runs);
     }
 }
 
