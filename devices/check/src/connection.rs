@@ -126,9 +126,13 @@ impl RawConnection {
         let dialect = self.dialect();
         for other_lines in 0.. {
             let message = self.next_message().await?;
+            let is_event = message.fields.as_ref().is_some_and(|fields| fields.text("method") == "event");
             let reply = message.fields.filter(|fields| is_reply(fields, dialect.envelope()));
             if let Some(pending) = &mut self.pending {
                 pending.flaw = pending.flaw.or(message.flaw);
+                if is_event {
+                    pending.event = Some(message.line.clone());
+                }
                 if reply.is_some() || other_lines < MAX_OTHER_LINES {
                     pending.transcript.push(message.line);
                 }
@@ -202,6 +206,5 @@ fn is_reply(message: &Fields, envelope: Envelope) -> bool {
 }
 
 fn not_a_hello(why: &str) -> NotPassed {
-    let example = r#"{"jsonrpc":"2.0","method":"hello","params":{"protocol":"bmahs/1.2","id":"my-lamp",...}}"#;
-    NotPassed::Fault(format!("Its first line is not a hello: {why}. A hello begins like {example}."))
+    NotPassed::Fault(format!("Its first line is not a hello: {why}."))
 }

@@ -33,6 +33,8 @@ pub struct Exchange {
     pub reply: CheckResult<Fields>,
     /// This says what was wrong with the bytes of a line that came while the reply was awaited.
     pub flaw: Option<&'static str>,
+    /// This is an `event` notification that came before the reply.
+    pub event: Option<TranscriptLine>,
     pub envelope: Envelope,
     pub took: Duration,
 }
@@ -87,6 +89,7 @@ impl Exchange {
             transcript: Vec::new(),
             reply: Err(why),
             flaw: None,
+            event: None,
             envelope,
             took: Duration::ZERO,
         }

@@ -6,6 +6,7 @@
 mod config;
 mod connection;
 mod endpoint;
+mod examples;
 mod exchange;
 mod json;
 mod junit;
@@ -19,6 +20,7 @@ mod redact;
 mod report;
 mod rules;
 
+use bmahs_protocol::common;
 pub use config::{CheckConfig, FinishedCall, Network, Oversight};
 pub use plan::{AllowedCall, CheckPlan, ManualStep};
 pub use report::CheckReport;
@@ -85,6 +87,8 @@ async fn examine(probe: &Probe) {
         }
     };
     tokio::join!(waiting, discovery::examine_period(probe));
+    // An event that came during the waits is read with the next reply.
+    probe.query(common::WHO).await;
     lifecycle::follow_move(probe).await;
     lifecycle::follow_restart(probe).await;
 }
@@ -93,6 +97,7 @@ async fn examine(probe: &Probe) {
 fn review(probe: &Probe) {
     announces::review(probe);
     confirmation::review(probe);
+    description::review(probe);
     envelope::review(probe);
     errors::review(probe);
     methods::review(probe);

@@ -2,10 +2,11 @@
 
 use std::fmt::{self, Write};
 
-use bmahs_protocol::{Address, text};
+use bmahs_protocol::{Address, Dialect, text};
 use serde::Serialize;
 
 use crate::{
+    examples,
     json::ReadFields,
     point::{Level, Observations, Point, PointObservations},
     probe::Probe,
@@ -70,6 +71,9 @@ pub(crate) struct PointReport {
     /// These say what was wrong, or why the point was not tested or does not apply.
     pub reasons: Vec<String>,
     pub exchange: Vec<RedactedLine>,
+    /// This is a message that is right, if the point is broken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    example: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -84,8 +88,14 @@ impl CheckReport {
     pub(crate) fn of(probe: &Probe) -> Self {
         let secrets = probe.history.lock().secrets.clone();
         let mut redactor = Redactor::new(secrets, control_addresses(probe));
-        let rules = rule_reports(probe, "The check ended before this.", &mut redactor);
+        let mut rules = rule_reports(probe, "The check ended before this.", &mut redactor);
         let hello = &probe.hello;
+        if hello.dialect != Dialect::V1_2 {
+            // The examples would be wrong in an older dialect.
+            for point in rules.iter_mut().flat_map(|rule| &mut rule.points) {
+                point.example = None;
+            }
+        }
         let device = DeviceReport {
             id: text::brief(hello.id(), MAX_PROSE_LEN),
             name: Some(redactor.prose(&hello.identity.name)),
@@ -232,7 +242,8 @@ impl PointReport {
         }
         let reasons = reasons.iter().map(|reason| redactor.prose(reason)).collect();
         let name = point.name.to_lowercase().replace('_', "-");
-        Self { name, level: point.level, verdict, demand: point.demand, reasons, exchange }
+        let example = if verdict.is_broken() { examples::for_point(point) } else { None };
+        Self { name, level: point.level, verdict, demand: point.demand, reasons, exchange, example }
     }
 
     fn write(&self, out: &mut String) -> fmt::Result {
@@ -246,7 +257,11 @@ impl PointReport {
         for line in &self.exchange {
             row(line.label(), &text::cut(line.text(), MAX_LINE_LEN_IN_TEXT))?;
         }
-        row(if is_broken { "fix" } else { "demand" }, self.demand)
+        row(if is_broken { "fix" } else { "demand" }, self.demand)?;
+        match &self.example {
+            Some(example) => row("example", example),
+            None => Ok(()),
+        }
     }
 }
 

@@ -144,6 +144,9 @@ impl Device {
             if let Some(control) = request.ok().filter(|request| request["method"] == "set") {
                 last_agent = control["params"]["agent"].as_str().map(String::from);
             }
+            if self.has("undeclared events") {
+                write(json!({ "method": "event", "params": { "event": "ring" } }));
+            }
             write(
                 self.reply(if self.has("string ids are lost") && id.is_string() { Value::Null } else { id }, outcome),
             );

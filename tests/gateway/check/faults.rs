@@ -28,6 +28,7 @@ const FAULTS: &[(&str, bool, &[&str], &[&str])] = &[
     ("no hello", LAST_WINS, NONE, &["D8 first-line"]),
     ("hello has an id", LAST_WINS, NONE, &["D8 first-line"]),
     ("hello lacks control", LAST_WINS, NONE, &["D8 hello-fields"]),
+    ("undeclared events", LAST_WINS, NONE, &["D8 declares-events?"]),
     ("no result text", LAST_WINS, NONE, &["D8 operations"]),
     ("float argument", LAST_WINS, NONE, &["D8 arguments"]),
     ("garbage is invalid-request", LAST_WINS, NONE, &["D9 not-json"]),

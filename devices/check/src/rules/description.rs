@@ -25,6 +25,8 @@ points! {
     8 Must HELLO_FIELDS "Put `protocol`, `id`, `type`, `service`, `name`, `summary`, `capabilities`, `operations`, \
         `security`, `state`, `busy` and `control` in the hello. 1.0 needs `event`, and may leave out `control`."
     8 Should HELLO_EVENT "Put the latest transition in the hello as `event`."
+    8 Should DECLARES_EVENTS "If the device sends events, put `notifications`: [\"event\"] in the hello. Without that, \
+        the gateway does not listen."
     10 Must COMMON_LISTED "List `describe`, `info` and `who` in `operations`; in 1.0 also `register`."
     10 Must COMMON_ANSWERED "Answer the common methods without a token, and from 1.1 on without an `agent`."
     10 Must COMMON_FIELDS "Return `id`, `type`, `service`, `name` and `state` from all three, `summary` from `info` \
@@ -82,6 +84,16 @@ pub async fn examine(probe: &Probe) {
     endpoints::judge(probe);
     examine_common_methods(probe).await;
     examine_holder_after_queries(probe).await;
+}
+
+pub fn review(probe: &Probe) {
+    if probe.hello.notifies {
+        return probe.pass(DECLARES_EVENTS, &probe.raw_hello.transcript);
+    }
+    match probe.history.lock().exchanges.iter().find_map(|exchange| exchange.event.clone()) {
+        Some(event) => probe.fault(DECLARES_EVENTS, &[event], "It sent an event, but its hello declares none."),
+        None => probe.skip(&[DECLARES_EVENTS], NotPassed::not_applicable("It declares no events, and sent none.")),
+    }
 }
 
 async fn examine_common_methods(probe: &Probe) {
