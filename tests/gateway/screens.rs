@@ -54,6 +54,14 @@ fn the_demo_panel_shows_what_has_changed() {
 }
 
 #[test]
+fn the_demo_panel_refuses_what_it_cannot_draw() {
+    let mut client = Product::new(&[]).demo();
+    assert_eq!(client.ok("demo-panel__show", json!({ "message": "Café, 20 °C" }))["message"], "Café, 20 °C");
+    client.fails("bad-arg", "demo-panel__show", json!({ "message": "晚饭好了" }));
+    assert_eq!(client.ok("demo-panel__status", json!({}))["message"], "Café, 20 °C");
+}
+
+#[test]
 fn promise_11_a_stream_must_be_on_its_devices_host() {
     let panel = panel("panel", "127.0.0.2", 1, vec![0]);
     let refusal = Product::new(&[&panel]).serve().fails("ui-stream", "bmahs_screenshot", json!({ "device": "panel" }));

@@ -1,6 +1,6 @@
 use std::{convert::Infallible, sync::Arc};
 
-use bmahs_device::{Arg, Call, Context, Device, Frame, Hello, Operation, Outcome, async_trait, fields};
+use bmahs_device::{Arg, Call, Context, Device, Failure, Frame, Hello, Operation, Outcome, async_trait, fields};
 use embedded_graphics::{
     mono_font::{MonoTextStyle, iso_8859_1::FONT_10X20},
     pixelcolor::Rgb888,
@@ -17,6 +17,8 @@ use crate::{
     thermostat::{Thermostat, ThermostatState},
 };
 
+/// The font would draw a question mark for any later character.
+const LAST_IN_FONT: char = 'ÿ';
 const WIDTH: u16 = 480;
 const HEIGHT: u16 = 240;
 const LIGHT_AREA: Rectangle = tile_area(15);
@@ -138,7 +140,11 @@ impl Device for Panel {
         }
         let mut message = self.message.lock();
         if call.action() == "show" {
-            *message = call.get::<String>("message")?.chars().filter(|c| !c.is_control()).take(46).collect();
+            let wanted: String = call.get::<String>("message")?.chars().filter(|c| !c.is_control()).take(46).collect();
+            if let Some(missing) = wanted.chars().find(|c| *c > LAST_IN_FONT) {
+                return Err(Failure::bad_arg(format!("The panel cannot draw {missing:?}. It has only Latin-1.")));
+            }
+            *message = wanted;
         }
         Ok(fields! { "message": *message })
     }
