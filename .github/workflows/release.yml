@@ -39,10 +39,19 @@ jobs:
         with:
           persist-credentials: false
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update
-      - run: cargo build --release --locked --target "$TRIPLE"
+      - uses: astral-sh/setup-uv@v7
+      - name: Build the program and its wheel
+        run: |
+          uv run --no-project --python 3.12 python -X utf8 packaging/notices.py >LICENSE-THIRD-PARTY.txt
+          uvx "maturin>=1.9,<2" build --release --target "$TRIPLE" --out "target/$TRIPLE/release"
       - name: Sign, so that macOS ties the Bluetooth permission to the embedded Info.plist
         if: runner.os == 'macOS'
-        run: codesign --force --sign - "target/$TRIPLE/release/bmahs-mcp"
+        run: |
+          cd "target/$TRIPLE/release"
+          codesign --force --sign - bmahs-mcp
+          uvx wheel unpack --dest unpacked ./*.whl
+          cp bmahs-mcp unpacked/*/*.data/scripts
+          uvx wheel pack unpacked/*
       - name: Operate the demo
         run: |
           program=target/$TRIPLE/release/bmahs-mcp
@@ -55,6 +64,7 @@ jobs:
           path: |
             target/${{ matrix.target }}/release/bmahs-mcp
             target/${{ matrix.target }}/release/bmahs-mcp.exe
+            target/${{ matrix.target }}/release/*.whl
           if-no-files-found: error
 
   assemble:

@@ -1,8 +1,10 @@
 """The files of a release. `.ci/packages` installs the crates."""
 
 import json
+import platform
 import plistlib
 import re
+import shutil
 import subprocess
 import tarfile
 import zipfile
@@ -12,6 +14,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKAGING = ROOT / "packaging"
+THIS_SYSTEM = {"x86_64": "linux-x64", "aarch64": "linux-arm64"}[platform.machine()]
 
 
 def run(*command, **options):
@@ -19,12 +22,15 @@ def run(*command, **options):
 
 
 @pytest.fixture(scope="module")
-def out(tmp_path_factory):
-    """What the workflow assembles, with a line of text for each binary."""
+def out(tmp_path_factory, binary):
+    """What the workflow assembles. A script that runs the binary stands in for Linux's, and a text for the others."""
     built = tmp_path_factory.mktemp("built")
-    for file in ("aarch64-unknown-linux-gnu/bmahs-mcp", "x86_64-pc-windows-msvc/bmahs-mcp.exe"):
+    for file in ("aarch64-unknown-linux-gnu/bmahs-mcp", "x86_64-unknown-linux-gnu/bmahs-mcp"):
         (built / file).parent.mkdir()
-        (built / file).write_text(file)
+        (built / file).write_text(f'#!/bin/sh\n# {file}\nexec "{binary}" "$@"\n')
+    (built / "x86_64-unknown-linux-gnu/bmahs_mcp.whl").write_text("A wheel.")
+    (built / "x86_64-pc-windows-msvc").mkdir()
+    (built / "x86_64-pc-windows-msvc/bmahs-mcp.exe").write_text("A program.")
     out = tmp_path_factory.mktemp("dist") / "out"
     run(PACKAGING / "assemble", built, out, "Some-Owner/Some-Name")
     return out
@@ -32,15 +38,63 @@ def out(tmp_path_factory):
 
 def test_each_archive_has_the_program_its_papers_and_a_checksum(out):
     release = out / "release"
-    assert run("sha256sum", "--check", "SHA256SUMS", cwd=release).count(": OK") == 3
-    (tarred,), (zipped,) = release.glob("*-linux-gnu.tar.gz"), release.glob("*-msvc.zip")
+    assert run("sha256sum", "--check", "SHA256SUMS", cwd=release).count(": OK") == 12
+    (tarred,), (zipped,) = release.glob("*-aarch64-*.tar.gz"), release.glob("*-msvc.zip")
     with tarfile.open(tarred) as archive:
         modes = {member.name.partition("/")[2]: member.mode for member in archive}
     assert modes["bmahs-mcp"] == 0o755
     assert {"LICENSE", "THIRD-PARTY-NOTICES.txt", "man/bmahs-mcp.1", "packaging/bmahs-mcp.service"} <= modes.keys()
     with zipfile.ZipFile(zipped) as archive:
         assert {"bmahs-mcp.exe", "completions/_bmahs-mcp.ps1"} <= {n.partition("/")[2] for n in archive.namelist()}
-    assert (out / "image/out/arm64/bmahs-mcp").read_text().startswith("aarch64")
+    assert (out / "image/out/arm64/bmahs-mcp").read_text().splitlines()[1].startswith("# aarch64")
+
+
+def test_the_npm_package_operates_the_demo_and_passes_on_how_it_ended(out, env, tmp_path):
+    (launcher,), (program,) = out.glob("release/bmahs-mcp-[0-9]*.tgz"), out.glob(f"release/*-{THIS_SYSTEM}-*.tgz")
+    run("npm", "install", "--offline", "--no-audit", "--prefix", tmp_path, program, launcher)
+    command = [tmp_path / "node_modules/.bin/bmahs-mcp", "--demo"]
+    env = env | {"PATH": str(Path(shutil.which("node")).parent)}
+    assert '"level": 80' in run(*command, "ctl", "demo-light", "brightness", "--arg", "level=80", env=env)
+    assert subprocess.run([*command, "--no-such-flag"], env=env, capture_output=True).returncode == 2
+
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        server.stdin.write(b'{"jsonrpc":"2.0","id":1,"method":"ping"}\n')
+        server.stdin.flush()
+        assert json.loads(server.stdout.readline())["id"] == 1
+        server.terminate()
+        # The program holds the pipe too, so its end shows that both have gone.
+        assert server.stdout.read() == b""
+
+
+def test_the_bundle_for_claude_desktop_starts_what_its_manifest_names(out, env, tmp_path):
+    (bundle,) = out.glob(f"release/*-{THIS_SYSTEM}.mcpb")
+    with zipfile.ZipFile(bundle) as archive:
+        archive.extractall(tmp_path)
+        server = json.loads(archive.read("manifest.json"))["server"]
+        (tmp_path / server["entry_point"]).chmod(archive.getinfo(server["entry_point"]).external_attr >> 16)
+    command = [server["mcp_config"]["command"].replace("${__dirname}", str(tmp_path)), *server["mcp_config"]["args"]]
+    assert '"on": true' in run(*command, "--demo", "ctl", "demo-light", "on", env=env)
+
+
+@pytest.mark.parametrize(
+    ("folder", "tagged", "is_copied"),
+    [
+        (".npm/_npx/1f/node_modules/bmahs-mcp-linux-x64", None, True),
+        (".cache/uv/archive-v0/1f/bin", ".cache/uv", True),
+        ("uv/tools/bmahs-mcp/bin", "uv/tools/bmahs-mcp", False),
+    ],
+)
+def test_setup_records_no_path_in_a_cache(binary, env, tmp_path, folder, tagged, is_copied):
+    installed = tmp_path / "installed"
+    (installed / folder).mkdir(parents=True)
+    program = shutil.copy(binary, installed / folder)
+    if tagged:
+        (installed / tagged / "CACHEDIR.TAG").touch()
+    command = json.loads(run(program, "setup", "cursor", env=env))["mcpServers"]["bmahs"]["command"]
+    assert (command != program) == is_copied
+    if is_copied:
+        shutil.rmtree(installed)
+    assert '"on": true' in run(command, "--demo", "ctl", "demo-light", "on", env=env)
 
 
 def test_the_notices_cover_crates_of_every_system_and_what_they_bundle(out):

@@ -25,6 +25,7 @@ mod invitation;
 mod logging;
 mod output;
 mod pause;
+mod program_copy;
 mod rules;
 mod running;
 mod service;

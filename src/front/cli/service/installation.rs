@@ -4,15 +4,13 @@
 
 use std::{
     collections::BTreeMap,
-    env,
-    fs::{self, File},
-    io::{self, ErrorKind},
+    fs,
+    io::ErrorKind,
     path::{Path, PathBuf},
 };
 
 use bmahs_gateway::{config::expand_home, state};
 use serde::{Deserialize, Serialize};
-use tempfile::{NamedTempFile, TempPath};
 
 use super::manager::{Job, Result, path_text, remove_if_present};
 use crate::{
@@ -20,7 +18,7 @@ use crate::{
         digest, given_variables,
         location::{self, CONFIG_HOME_VARIABLE, STATE_HOME_VARIABLE},
     },
-    front::cli::CommandEnv,
+    front::cli::{CommandEnv, program_copy},
 };
 
 /// This is the folder's name, in the user's folder of local data.
@@ -53,7 +51,7 @@ impl Installation {
     }
 
     pub fn program(&self) -> PathBuf {
-        self.folder.join(format!("bmahs-mcp{}", env::consts::EXE_SUFFIX))
+        program_copy::path_in(&self.folder)
     }
 
     /// Returns `None` if the service is not installed.
@@ -78,22 +76,6 @@ impl Installation {
 
     pub fn save(&self, record: &Record) -> Result<()> {
         Ok(state::save(&self.folder.join(RECORD_NAME), &serde_json::to_vec_pretty(record)?)?)
-    }
-
-    /// Copies this program to a temporary file in the folder. It keeps its time, by which its age is told.
-    pub fn stage_program(&self) -> Result<TempPath> {
-        let copy = || -> io::Result<TempPath> {
-            state::create_dir(&self.folder)?;
-            let mut source = File::open(env::current_exe()?)?;
-            let mut staged = NamedTempFile::new_in(&self.folder)?;
-            io::copy(&mut source, staged.as_file_mut())?;
-            #[cfg(unix)]
-            staged.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-            staged.as_file().set_modified(source.metadata()?.modified()?)?;
-            staged.as_file().sync_all()?;
-            Ok(staged.into_temp_path())
-        };
-        copy().map_err(|error| format!("cannot copy the program to {}: {error}", self.folder.display()).into())
     }
 
     pub fn remove(&self) -> Result<()> {

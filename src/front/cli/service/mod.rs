@@ -15,7 +15,7 @@ use self::{
     installation::{Installation, Record},
     manager::{Manager, Result},
 };
-use super::{CommandEnv, Exit, http::Http, logging::LogWriter, output};
+use super::{CommandEnv, Exit, http::Http, logging::LogWriter, output, program_copy};
 use crate::{
     access::{Store, Tokens},
     config::Secret,
@@ -122,7 +122,7 @@ impl Service {
         self.check_nothing_is_in_the_way(record.port.unwrap_or(env.front.http_port)).await?;
 
         // The slow steps come first, so that clients miss the gateway for only a moment.
-        let staged = self.installation.stage_program()?;
+        let staged = program_copy::stage(&self.installation.folder)?;
         self.manager.outlive_log_out();
         self.installation.save(&record)?;
         self.manager.stop()?;

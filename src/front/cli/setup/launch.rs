@@ -13,7 +13,10 @@ use crate::{
         Secret, is_variable_set,
         location::{self, CONFIG_HOME_VARIABLE, STATE_HOME_VARIABLE},
     },
-    front::{cli::CommandEnv, remote::GatewayUrl},
+    front::{
+        cli::{CommandEnv, program_copy},
+        remote::GatewayUrl,
+    },
 };
 
 pub struct Launch {
@@ -25,7 +28,7 @@ pub struct Launch {
 
 impl Launch {
     pub fn new(env: &CommandEnv, token: Option<Secret>) -> Result<Self, Box<dyn Error>> {
-        let mut common = Entry::new(path_for_client(&std::env::current_exe()?)?);
+        let mut common = Entry::new(path_for_client(&program_copy::lasting_path()?)?);
         // A flag is passed on even if it names the usual file, since an entry that had one is not replaced without.
         let file = env.config_flag.as_deref().map(expand_home);
         if let Some(file) = file.as_deref().or(location::unusual_file(&env.config)) {
