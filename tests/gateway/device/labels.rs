@@ -152,7 +152,7 @@ fn promise_7_a_shared_gateway_asks_its_console_and_never_the_client() {
         scope.spawn(|| kids.ok("bmahs_label", label("lock", "room", "Playroom")));
         let mut question = Value::Null;
         eventually("the console shows the question", || {
-            question = console("view", json!({}))["approvals"][0].take();
+            question = console("view", json!({}))["approvals"][0].clone();
             question.is_object()
         });
         assert!(question.to_string().contains("--allow of the token kids"), "{question}");

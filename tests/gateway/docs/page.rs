@@ -58,9 +58,8 @@ impl Page {
         self.blocks.iter().filter(move |block| block.0 == language).map(|block| &*block.1)
     }
 
-    /// The reference leaves the settings of a shared gateway to that page.
     pub fn is_reference(&self) -> bool {
-        ["docs/reference.md", "docs/sharing.md"].iter().any(|name| self.path.ends_with(name))
+        self.path.ends_with("docs/reference.md")
     }
 }
 
