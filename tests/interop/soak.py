@@ -1,8 +1,8 @@
-"""A shared gateway under churn: its memory, tasks and descriptors must stay flat.
+"""A shared gateway under churn, with rules and a Bluetooth proxy: its memory, tasks and descriptors must stay flat.
 
     tests/interop/run soak.py -n0 -s
 
-It takes 20 minutes, or SOAK_MINUTES, so it is no part of the suite.
+It takes 20 minutes, or SOAK_MINUTES, so it is no part of the suite. It needs BMAHS_ESPHOME_RIG.
 """
 
 import itertools
@@ -20,6 +20,7 @@ import pytest
 
 from harness import until
 from harness.client import Lines
+from harness.esphome import DEVICE, ECHO, Rig, through
 from harness.lan import Lan, Mock
 from harness.network import Host
 from harness.shared import HttpSession, start_http
@@ -31,6 +32,12 @@ SHARED_TOKEN = "the-token-of-the-soak-0123456789"
 SETTLING = 150
 # The journal keeps 20,000 records, which is four for each of half of these.
 FILLERS = 10_000
+# These stay for the whole soak. Each names what it runs on.
+STANDING_RULES = {
+    "each minute": {"cron": "* * * * *"},
+    "light on": {"device": "demo-light", "reading": "on", "equals": "true"},
+    "frost": {"device": DEVICE, "reading": "temperature", "below": 0},
+}
 
 
 class Load(NamedTuple):
@@ -67,8 +74,9 @@ class Gauge:
 class Churn:
     """In each round a device comes, one moves and one goes, and a client does a bit of everything."""
 
-    def __init__(self, binary: Path, near: Host, lan: Lan, named_token: str) -> None:
+    def __init__(self, binary: Path, near: Host, lan: Lan, named_token: str, proxy: Rig) -> None:
         self.outcomes: Counter[tuple[str, bool]] = Counter()
+        self._proxy = proxy
         self._binary, self._near, self._lan, self._named_token = binary, near, lan, named_token
         self._dice = random.Random(1)
         self._visitors: deque[Mock] = deque()
@@ -81,6 +89,7 @@ class Churn:
         )
         session = HttpSession(self._near, token, client)
         self._use(session, number)
+        self._use_rules_and_proxy(session, number)
         ending = self._dice.random()
         if ending < 0.7:
             self._call(session, "stop", "bmahs_stream", action="stop")
@@ -130,6 +139,21 @@ class Churn:
             self._call(session, "screenshot", "bmahs_screenshot", device="demo-panel")
             self._call(session, "refresh", "bmahs_refresh")
 
+    def _use_rules_and_proxy(self, session: HttpSession, number: int) -> None:
+        self._call(session, "sensor", "bmahs_read", device=DEVICE, action="read")
+        if number % 5 == 0:
+            # Each timer writes its own number, so the peripheral shows any that ran twice.
+            args = {"peripheral": DEVICE, "characteristic": ECHO, "hex": f"{number:04x}"}
+            rule = {"name": f"timer {number}", "when": {"in": "2s"}}
+            calls = [{"device": "ble", "action": "write", "args": args}]
+            self._call(session, "timer", "bmahs_rules", action="add", calls=calls, **rule)
+        if number % 10 == 3:
+            self._call(session, "switch", "bmahs_call", device="demo-light", action="on" if number % 20 == 3 else "off")
+            self._call(session, "history", "bmahs_history", since="1h")
+        if number % 100 == 99:
+            self._proxy.kill()
+            self._proxy.start()
+
     def _call(self, session: HttpSession, what: str, tool: str, /, **arguments: Any) -> None:
         self.outcomes[what, session.call(tool, **arguments)["ok"]] += 1
 
@@ -156,16 +180,29 @@ def fill_the_journal(session: HttpSession, lan: Lan) -> None:
     assert first["event"] == "missed"
 
 
+def add_standing_rules(session: HttpSession) -> None:
+    for name, when in STANDING_RULES.items():
+        calls = [{"device": "notify", "action": "send", "args": {"text": name}}]
+
+        def is_added(name: str = name, when: Any = when, calls: Any = calls) -> bool:
+            return bool(session.call("bmahs_rules", action="add", name=name, when=when, calls=calls)["ok"])
+
+        until(is_added, f"the devices of the rule {name}")
+
+
 def median(loads: list[Load]) -> Load:
     return Load(*(statistics.median(column) for column in zip(*loads, strict=True)))
 
 
+@pytest.mark.esphome
 @pytest.mark.timeout(SECONDS + 900)
 def test_memory_tasks_and_descriptors_stay_flat(binary: Path, near: Host, lan: Lan, tmp_path: Path) -> None:
     lan.host.ip("address add 10.77.0.3/24 dev eth0")
     state = {"BMAHS_STATE_DIR": str(tmp_path / "state")}
     named_token = near.run(binary, "token", "add", "ada", env=state).stdout.strip()
     settings = {"BMAHS_HTTP_IDLE": "10", "BMAHS_AUTO_OCCUPY_TTL": "10", "BMAHS_LOG_LEVEL": "debug"}
+    proxy = Rig(lan.host, tmp_path, "noise", crowd=20)
+    settings |= through(proxy.setting) | {"BMAHS_DISCOVERY": "on"}
     with (tmp_path / "log").open("wb") as log:
         server = start_http(near, binary, "--token", SHARED_TOKEN, env=state | settings, stderr=log)
     gauge = Gauge(server.pid, tmp_path / "log")
@@ -178,7 +215,9 @@ def test_memory_tasks_and_descriptors_stay_flat(binary: Path, near: Host, lan: L
     print(f"\nThe journal is full: {gauge.read()}", flush=True)
     session.end()
 
-    churn, began = Churn(binary, near, lan, named_token), time.monotonic()
+    churn = Churn(binary, near, lan, named_token, proxy)
+    add_standing_rules(HttpSession(near, named_token))
+    began = time.monotonic()
     quarters: list[list[Load]] = [[], [], [], []]
     for number in itertools.count():
         if (elapsed := time.monotonic() - began) >= SECONDS:
@@ -187,12 +226,17 @@ def test_memory_tasks_and_descriptors_stay_flat(binary: Path, near: Host, lan: L
         time.sleep(max(0.0, began + elapsed + ROUND - time.monotonic()))
         quarters[int(4 * elapsed / SECONDS)].append(gauge.read())
     churn.stop()
+    for name in STANDING_RULES:
+        HttpSession(near, named_token).ok("bmahs_rules", action="cancel", name=name)
 
     print(f"\n{number} rounds. At rest: {at_rest}")
     for place, loads in enumerate(quarters, 1):
         print(f"Median of quarter {place}: {median(loads)}")
     kinds = sorted({what for what, _ in churn.outcomes})
     print("Worked, and failed:", {what: (churn.outcomes[what, True], churn.outcomes[what, False]) for what in kinds})
+    writes = proxy.writes()
+    print(f"The timers' writes that arrived: {len(writes)}")
+    assert len(set(writes)) == len(writes) >= churn.outcomes["timer", True] / 2
     try:
         until(lambda: gauge.read().is_as_idle_as(at_rest), "tasks and descriptors to be as few as at rest", SETTLING)
     finally:
