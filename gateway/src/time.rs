@@ -20,14 +20,13 @@ const WEEKDAYS: [(&str, Weekday); 7] = [
     ("sunday", Weekday::Sunday),
 ];
 
-/// Each part of a day has its words, its start and its end.
-const PARTS_OF_DAYS: [(&str, &str, &str); 5] = [
-    ("last night", "yesterday 18:00", "today 08:00"),
-    ("this morning", "today 05:00", "today 12:00"),
-    ("this afternoon", "today 12:00", "today 18:00"),
-    ("this evening", "today 17:00", "tomorrow 00:00"),
-    ("tonight", "today 17:00", "tomorrow 00:00"),
-];
+/// Each part of a day has its word, and the hours at which it starts and ends. A night ends on the next day.
+const PARTS_OF_DAYS: [(&str, i8, i8); 4] =
+    [("morning", 5, 12), ("afternoon", 12, 18), ("evening", 17, 24), ("night", 18, 32)];
+
+/// The place of each word is its number.
+const NUMBER_WORDS: [&str; 13] =
+    ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"];
 
 /// One end of a span.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,20 +93,15 @@ impl SpokenTime {
         Some(Self::Distance(text.parse::<Span>().ok()?.abs()))
     }
 
-    /// Reads one end of a span in the past. That may also be said as `last night` or `last monday`.
+    /// Reads one end of a span in the past. That may also be said as `last week`, `yesterday evening` or `an hour ago`.
     pub fn parse_past(text: &str, edge: Edge, now: &ZonedDateTime) -> Option<Self> {
-        let words = text.trim().to_lowercase();
-        if let Some((_, start, end)) = PARTS_OF_DAYS.into_iter().find(|(name, ..)| *name == words) {
-            return Self::parse(if edge == Edge::Start { start } else { end });
-        }
-        let Some(day) = words.strip_prefix("last ") else { return Self::parse(text) };
-        match parse_on_day(day)? {
-            Self::OnDay(Day::Weekday(day), clock) if day == now.weekday() => {
-                Some(Self::OnDay(Day::FromToday(-7), clock))
-            }
-            on_day @ Self::OnDay(Day::Weekday(_), _) => Some(on_day),
-            _ => None,
-        }
+        let lowercase = text.trim().to_lowercase();
+        let words = lowercase.strip_prefix("the ").unwrap_or(&lowercase);
+        parse_part_of_day(words, edge, now)
+            .or_else(|| parse_calendar_period(words, edge, now))
+            .or_else(|| parse_past_day(words, now))
+            .or_else(|| Self::parse(text))
+            .or_else(|| parse_worded_distance(words))
     }
 
     /// Returns the moment that is meant, or `None` if the calendar does not reach that far.
@@ -168,6 +162,77 @@ pub fn past_span(
         Some(since) => since.resolve(now, Direction::Past)?,
     };
     Some((start, end))
+}
+
+/// Reads words such as `this morning`, `last night` or `monday evening`.
+fn parse_part_of_day(words: &str, edge: Edge, now: &ZonedDateTime) -> Option<SpokenTime> {
+    let (day, part) = match words {
+        "tonight" => ("today", "evening"),
+        _ => words.rsplit_once(' ')?,
+    };
+    let (_, start_hour, end_hour) = PARTS_OF_DAYS.into_iter().find(|(name, ..)| *name == part)?;
+    let day = match day {
+        "this" => "today",
+        "last" => "yesterday",
+        day => day,
+    };
+    let date = parse_past_day(day, now)?.resolve(now, Direction::Past)?.date();
+    let hour = if edge == Edge::Start { start_hour } else { end_hour };
+    let date = date.checked_add((hour / 24).days()).ok()?;
+    Some(SpokenTime::OnDay(Day::Date(date), Some(civil::time(hour % 24, 0, 0, 0))))
+}
+
+/// Reads `this` or `last` with `week`, `weekend`, `month` or `year`. A week begins on Monday.
+fn parse_calendar_period(words: &str, edge: Edge, now: &ZonedDateTime) -> Option<SpokenTime> {
+    let (which, period) = words.split_once(' ')?;
+    let today = now.date();
+    let monday = today.checked_sub(today.weekday().since(Weekday::Monday).days()).ok()?;
+    let (this_start, length, interval) = match period {
+        "week" => (monday, 1.week(), 1.week()),
+        "weekend" => (monday.checked_add(5.days()).ok()?, 2.days(), 1.week()),
+        "month" => (today.first_of_month(), 1.month(), 1.month()),
+        "year" => (today.first_of_year(), 1.year(), 1.year()),
+        _ => return None,
+    };
+    let start = match which {
+        "this" if this_start <= today => this_start,
+        "this" | "last" => this_start.checked_sub(interval).ok()?,
+        _ => return None,
+    };
+    let date = if edge == Edge::Start { start } else { start.checked_add(length).ok()? };
+    Some(SpokenTime::OnDay(Day::Date(date), Some(civil::Time::midnight())))
+}
+
+/// Does what [`parse_on_day`] does, and also reads a weekday after `last`, which is never today.
+fn parse_past_day(words: &str, now: &ZonedDateTime) -> Option<SpokenTime> {
+    let Some(day) = words.strip_prefix("last ") else { return parse_on_day(words) };
+    match parse_on_day(day)? {
+        SpokenTime::OnDay(Day::Weekday(day), clock) if day == now.weekday() => {
+            Some(SpokenTime::OnDay(Day::FromToday(-7), clock))
+        }
+        on_day @ SpokenTime::OnDay(Day::Weekday(_), _) => Some(on_day),
+        _ => None,
+    }
+}
+
+/// Reads words such as `an hour ago`, `two days ago`, `past week` or `last 24 hours`.
+fn parse_worded_distance(words: &str) -> Option<SpokenTime> {
+    let words = words.trim_start_matches("last ").trim_start_matches("past ").trim_end_matches(" ago");
+    // In lower case, a capital M for months would pass for minutes.
+    if words.ends_with('m') {
+        return None;
+    }
+    let in_digits = match words.split_once(' ') {
+        Some(("half", "an hour" | "hour")) => "30 minutes".to_owned(),
+        Some(("a" | "an", unit)) => format!("1 {unit}"),
+        Some((count, unit)) => match NUMBER_WORDS.iter().position(|word| *word == count) {
+            Some(number) => format!("{number} {unit}"),
+            None => words.to_owned(),
+        },
+        None if matches!(words, "minute" | "hour" | "day" | "week" | "month" | "year") => format!("1 {words}"),
+        None => words.to_owned(),
+    };
+    SpokenTime::parse(&in_digits).filter(|time| matches!(time, SpokenTime::Distance(_)))
 }
 
 /// Reads a day, and after it perhaps a time of day.
@@ -260,6 +325,9 @@ mod tests {
         {
             assert_eq!(resolve(text, Direction::Past), None, "{text}");
         }
+        for text in ["1M", "1 M", "a while ago", "last", "last 12", "some evening", "next week"] {
+            assert!(SpokenTime::parse_past(text, Edge::Start, &now()).is_none(), "{text}");
+        }
     }
 
     #[test]
@@ -285,6 +353,15 @@ mod tests {
             ("this morning", "", "07-10T03:00", "07-10T12:00"),
             ("last friday", "last monday", "07-02T22:00", "07-06T22:00"),
             ("3h", "1h", "07-10T09:00", "07-10T11:00"),
+            ("an hour ago", "half an hour ago", "07-10T11:00", "07-10T11:30"),
+            ("two days ago", "the last hour", "07-08T12:00", "07-10T11:00"),
+            ("past week", "last 24 hours", "07-03T12:00", "07-09T12:00"),
+            ("yesterday evening", "yesterday evening", "07-09T15:00", "07-09T22:00"),
+            ("last friday morning", "monday night", "07-03T03:00", "07-07T06:00"),
+            ("last week", "last week", "06-28T22:00", "07-05T22:00"),
+            ("this week", "this week", "07-05T22:00", "07-10T12:00"),
+            ("last weekend", "last weekend", "07-03T22:00", "07-05T22:00"),
+            ("last month", "last month", "05-31T22:00", "06-30T22:00"),
         ];
         let parse = |text, edge| SpokenTime::parse_past(text, edge, &now());
         for (since, until, start, end) in cases {
