@@ -25,6 +25,8 @@ use crate::{
 pub const READ: &str = "read";
 /// To a rule, giving a device a name, a room or a note is this action of the device.
 pub const LABEL: &str = "label";
+/// A rule that restricts either of these withholds a device's history, although the device may have no such action.
+pub const HISTORY_ACTIONS: [&str; 2] = [bmahs_source::history::ACTION, "bmahs_history"];
 /// Every sensor has these too, and they tell the same.
 const LIKE_READ: [&str; 2] = ["watch", "history"];
 /// This is the one read-only operation of a peripheral that tells none of them.

@@ -5,7 +5,7 @@ use std::{collections::HashSet, fmt, ptr, slice, sync::Arc};
 use bmahs_protocol::{Hello, common};
 
 use super::{
-    LABEL, OwnNames, Rights,
+    HISTORY_ACTIONS, LABEL, OwnNames, Rights,
     matching::{Action, Effect, NamedDevice},
 };
 use crate::config::{Glob, LiveConfig, NamedId, devices::Device};
@@ -98,7 +98,7 @@ impl<'a> Known<'a> {
     fn in_list(&self, list: &str, globs: &[Glob], effect: Effect) -> Vec<Unmatched> {
         let mut found = Vec::new();
         for glob in globs {
-            if self.devices.iter().any(|device| self.any_action(device, |action| action.fits(glob, effect))) {
+            if self.devices.iter().any(|device| self.any_action(device, effect, |action| action.fits(glob, effect))) {
                 continue;
             }
             let list = list.to_owned();
@@ -144,7 +144,7 @@ impl<'a> Known<'a> {
         for (list, globs) in table.lists() {
             for glob in globs {
                 let fits = |action: Action| action.is_in_table_list(slice::from_ref(glob), Effect::Restricts);
-                if !devices.iter().any(|device| self.any_action(device, fits)) {
+                if !devices.iter().any(|device| self.any_action(device, Effect::Restricts, fits)) {
                     found.push(Unmatched::Action { key: key.into(), list, pattern: glob.as_str().into() });
                 }
             }
@@ -152,10 +152,13 @@ impl<'a> Known<'a> {
         found
     }
 
-    /// Returns true if `fits` holds for some action that a call could run on the device.
-    fn any_action(&self, device: &DescribedDevice, fits: impl Fn(Action) -> bool) -> bool {
+    /// Returns true if `fits` holds for some action that a call could run on the device, or that a rule can withhold.
+    fn any_action(&self, device: &DescribedDevice, effect: Effect, fits: impl Fn(Action) -> bool) -> bool {
         let mut names: HashSet<&str> = device.hello.operations.iter().map(|operation| &*operation.name).collect();
         names.extend([common::DESCRIBE, LABEL]);
+        if effect == Effect::Restricts {
+            names.extend(HISTORY_ACTIONS);
+        }
         if let Some(adapter) = self.adapter
             && self.config.devices.peripheral_ids().is_peripheral(device.hello.id())
         {

@@ -7,6 +7,7 @@ use bmahs_gateway::{
     failures,
     history::Description,
     look,
+    policy::HISTORY_ACTIONS,
     registry::Entry,
     session::Session,
     text::{self, fold},
@@ -146,7 +147,7 @@ fn may_see(session: &Session, id: &str, description: &Description) -> bool {
         let policy = session.policy.for_device_named(name);
         policy.sees(id, actions())
             && policy.may_read(id, actions())
-            && [ACTION, super::TOOL].iter().all(|name| !policy.is_denied(id, name) && !policy.needs_approval(id, name))
+            && HISTORY_ACTIONS.iter().all(|name| !policy.is_denied(id, name) && !policy.needs_approval(id, name))
             && (!has_own_history || policy.permits_unasked(id, ACTION))
     })
 }
