@@ -303,6 +303,34 @@ fn the_operators_forget_erases_a_devices_history() {
     assert_eq!(product.run(&["history", "--json"]).stdout, "");
 }
 
+#[test]
+fn the_operator_can_erase_the_history_of_a_device_that_has_left() {
+    let mocks = ["lamp", "porch"].map(Mock::new);
+    let product = Product::new(&mocks.each_ref());
+    for id in ["lamp", "porch"] {
+        assert_eq!(product.run(&["ctl", id, "on"]).code, 0);
+    }
+    let product = product.env("BMAHS_STATIC_DEVICES", "");
+    for (name, rows_left) in [("lamp", 1), ("the porch", 0)] {
+        let ran = product.run(&["device", "forget", name]);
+        assert!(ran.code == 0 && !ran.stderr.contains("Check the address"), "{}{}", ran.stdout, ran.stderr);
+        assert_eq!(product.run(&["history", "--json"]).stdout.lines().count(), rows_left);
+    }
+    let file = std::fs::read(product.state().join("history.sqlite")).unwrap();
+    assert!(!String::from_utf8_lossy(&file).contains("The porch"));
+}
+
+#[test]
+fn a_rule_that_withholds_only_the_history_is_not_said_to_do_nothing() {
+    let rules =
+        "tool_deny = ['safe__history', 'safe__bmahs_history', 'safe__typo']\n[devices.safe]\ndeny = ['history']";
+    let mut client = Product::new(&[&Mock::new("safe")]).config(rules).serve();
+    client.await_log("safe__typo", 1);
+    client.close_input();
+    let (_, log) = client.exit();
+    assert_eq!(log.matches("does nothing").count(), 1, "{log}");
+}
+
 #[cfg(unix)]
 #[test]
 fn the_command_sees_what_a_running_gateway_has_not_saved_yet() {

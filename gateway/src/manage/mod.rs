@@ -7,7 +7,7 @@ mod overrides;
 use std::time::Duration;
 
 use bmahs_device::Context;
-use bmahs_protocol::{Code, Failure, Outcome, fields};
+use bmahs_protocol::{Code, Failure, Outcome, fields, fold};
 use bmahs_source::KeyTrial;
 pub use list::one as describe;
 use serde::{Deserialize, Serialize};
@@ -54,7 +54,11 @@ pub async fn serve(session: &Session, request: DeviceRequest, context: &Context)
         DeviceRequest::Forget { device } => (device, "forget", None),
     };
     let args = change.as_ref().map(DeviceChange::to_fields).unwrap_or_default();
-    let id = match select(session, &device, context).await {
+    let selected = match change {
+        Some(_) => select(session, &device, context).await,
+        None => select_to_forget(session, &device, context).await,
+    };
+    let id = match selected {
         Ok(id) => id,
         Err(failure) => return session.record(&device, action, args, Err(failure)),
     };
@@ -86,6 +90,36 @@ async fn select(session: &Session, wanted: &str, context: &Context) -> Result<St
         Ok(device) => Ok(device.id.to_string()),
         // The search may have found a hidden device.
         Err(failure) => out_of_sight(session, devices, wanted).ok_or(failure),
+    }
+}
+
+/// Does what [`select`] does, and also finds a device of which nothing is left but its history.
+async fn select_to_forget(session: &Session, wanted: &str, context: &Context) -> Result<String, Failure> {
+    let past = session.gateway.directory.history.devices().await?;
+    if past.contains_key(wanted.trim()) {
+        return Ok(wanted.trim().to_owned());
+    }
+    let not_found = match select(session, wanted, context).await {
+        Ok(id) => return Ok(id),
+        Err(failure) => failure,
+    };
+    let is_wanted = |name: &str| fold(name) == fold(wanted);
+    let mut ids = Vec::new();
+    for (id, description) in &past {
+        if is_wanted(id) || description.names.iter().any(|name| is_wanted(name)) {
+            ids.push(&**id);
+        }
+    }
+    // Namesakes that are here may have no history, and then one that has would pass for the only one.
+    let has_namesakes = matches!(session.registry().find(wanted), Found::Several(_));
+    match ids[..] {
+        _ if has_namesakes => Err(not_found),
+        [] => Err(not_found),
+        [id] => Ok(id.to_owned()),
+        _ => {
+            let message = format!("{} devices had that name. Give the id of the one you mean.", ids.len());
+            Err(Failure::bad_arg(message).with("candidates", ids))
+        }
     }
 }
 
@@ -165,7 +199,8 @@ async fn forget(session: &Session, id: &str, context: &Context) -> Outcome {
         return Err(Failure::new(Code::Denied, message));
     }
     let name = session.shown_name(id);
-    let is_known = devices.stored(id).is_some() || session.registry().get(id).is_some();
+    let has_history = session.gateway.directory.history.devices().await?.contains_key(id);
+    let is_known = has_history || devices.stored(id).is_some() || session.registry().get(id).is_some();
     let affected_rules = session.drop_stored(id, context).await?;
     // A gateway that still had a key for a peripheral would bring it back.
     sleep(FOLLOW_TIME).await;

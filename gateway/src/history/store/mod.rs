@@ -98,6 +98,8 @@ impl Store {
     pub fn erase(&mut self, id: &str, now: Time) -> Result<(), FileError> {
         let Some(database) = &mut self.database else { return Ok(()) };
         database.transact(Mode::Write, |db| {
+            // SQLite would otherwise leave the rows readable in its free pages.
+            db.pragma_update(None, "secure_delete", true)?;
             db.execute("DELETE FROM periods WHERE series IN (SELECT id FROM series WHERE device = ?)", [id])?;
             db.execute("DELETE FROM series WHERE device = ?", [id])?;
             db.execute("DELETE FROM topics WHERE device = ?", [id])?;
