@@ -28,7 +28,7 @@ pub const IDLE: Duration = Duration::from_secs(10);
 const MAX_PIPELINED: usize = 32;
 /// The device gets this long to close its end, so that it never sees our next connection beside this one.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
-/// A device that closes this soon after a reply does so after each, and has not stopped.
+/// A device that closes this soon after its first reply may be one that takes a single request on each connection.
 const CLOSE_AFTER_REPLY: Duration = Duration::from_millis(100);
 
 /// A connection whose hello has been read. It closes when idle, broken or told to.
@@ -56,7 +56,10 @@ pub trait Writer: AsyncWrite + Send + Unpin {
 pub enum Notice {
     Event(Event),
     /// The device has closed or broken the connection.
-    HungUp,
+    HungUp {
+        /// It did so just after its first reply on this connection.
+        follows_first_reply: bool,
+    },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -120,6 +123,7 @@ struct ConnectionState {
     keep_open_guards: usize,
     last_used: Instant,
     last_reply: Option<Instant>,
+    replies: u64,
     /// When the connection was made, by the wall clock.
     opened_wall: SystemTime,
     /// When the connection was made, by a clock that stops while this machine sleeps.
@@ -329,6 +333,7 @@ impl ConnectionState {
             keep_open_guards: 0,
             last_used: Instant::now(),
             last_reply: None,
+            replies: 0,
             opened_wall: SystemTime::now(),
             opened_monotonic: std::time::Instant::now(),
             has_abandoned_request: false,
@@ -340,8 +345,8 @@ impl ConnectionState {
         self.callers == 0 && self.keep_open_guards == 0
     }
 
-    fn has_just_replied(&self) -> bool {
-        self.last_reply.is_some_and(|time| time.elapsed() < CLOSE_AFTER_REPLY)
+    fn has_just_sent_first_reply(&self) -> bool {
+        self.replies == 1 && self.last_reply.is_some_and(|time| time.elapsed() < CLOSE_AFTER_REPLY)
     }
 
     /// Returns the earliest time at which the connection can close as idle.
@@ -383,9 +388,8 @@ impl ConnectionInner {
                     Ok(Incoming::Event(event)) => on_notice(Notice::Event(event)),
                     Ok(Incoming::Other) => {}
                     Err(malformed) => {
-                        if !self.state.lock().has_just_replied() {
-                            on_notice(Notice::HungUp);
-                        }
+                        let follows_first_reply = self.state.lock().has_just_sent_first_reply();
+                        on_notice(Notice::HungUp { follows_first_reply });
                         break malformed;
                     }
                 },
@@ -418,6 +422,7 @@ impl ConnectionInner {
         match state.pending.iter().position(|request| to.answers(request.id, &request.action)) {
             Some(index) => {
                 state.last_reply = Some(Instant::now());
+                state.replies += 1;
                 let _ = state.pending.swap_remove(index).reply.send(reply);
             }
             // The device is out of step. The next such line could be taken for the answer to a request of ours.

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use bmahs_protocol::{Address, Code, Failure, GatewayReason};
+use bmahs_protocol::{Address, Code, Failure, Fields, GatewayReason};
 
 use crate::client::{CallError, DialError, Interruption};
 
@@ -62,6 +62,16 @@ pub fn from_call(error: CallError) -> Failure {
             ),
         ),
     }
+}
+
+/// Returns the failure of a control whose reply has, in the field `name`, the opposite of what was asked for.
+pub fn contradicted(name: &str, result: Fields) -> Failure {
+    let message = format!(
+        "The device accepted the action, but answered that `{name}` is {}. It may be slow, or may not have obeyed: \
+         read its state before you repeat the action.",
+        result[name]
+    );
+    Failure::new(Code::OutcomeUnknown, message).with("answer", result)
 }
 
 /// Says why `address` gave no hello, with the likely cause.

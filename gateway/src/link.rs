@@ -2,7 +2,7 @@
 //! in its events. The registry holds a link for each device, and a [`DeviceHandle`](crate::directory::DeviceHandle)
 //! makes calls over it.
 
-use std::sync::OnceLock;
+use std::sync::{OnceLock, atomic::AtomicBool};
 
 use bmahs_protocol::{Address, Hello, Token, secrets::Secrets};
 use parking_lot::Mutex;
@@ -23,6 +23,8 @@ pub struct Link {
     pub gone: CancellationToken,
     /// This is notified when the device is reached at another address.
     pub moved: Notify,
+    /// The device ended its last connection just after the first reply, and has not been seen to fail or restart since.
+    pub closed_after_first_reply: AtomicBool,
     /// This is made when it is first watched, since it is large and few devices have streams.
     streams_changed: OnceLock<watch::Sender<()>>,
     secrets: Mutex<Secrets>,

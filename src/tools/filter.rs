@@ -31,7 +31,7 @@ pub struct DeviceFilter {
 impl DeviceFilter {
     /// Makes a filter of a list of `types` with commas, in which `*` and `bmahs` mean all, and the words of `query`.
     pub fn new(types: &str, query: &str) -> Self {
-        let words = query.split_whitespace().take(MAX_WORDS).map(str::to_lowercase).collect();
+        let words = query.split_whitespace().take(MAX_WORDS).map(search_stem).collect();
         Self { types: TypeFilter::new(types), room: None, reading: None, words }
     }
 
@@ -135,6 +135,25 @@ impl DeviceFilter {
             text.contains(word) || has_action_with(session, entry, word) || has_value_for(session, entry, word)
         })
     }
+}
+
+/// Returns a word in lower case and without the ending of a plural. Words match as parts of others, so both forms do.
+fn search_stem(word: &str) -> String {
+    let word = word.to_lowercase();
+    let ends_in = |endings: &[&str]| endings.iter().any(|ending| word.ends_with(ending));
+    let ending = if word == "batteries" {
+        // The singular has a meaning of its own in a search.
+        return "battery".to_owned();
+    } else if word.len() <= 3 || ends_in(&["ss", "us", "is"]) {
+        ""
+    } else if word.len() > 6 && ends_in(&["ies"]) {
+        "ies"
+    } else if ends_in(&["ches", "shes", "sses", "xes"]) {
+        "es"
+    } else {
+        "s"
+    };
+    word.strip_suffix(ending).unwrap_or(&word).to_owned()
 }
 
 /// Returns true if the owner may see a value of the device that `wanted` means, or the device declares one.

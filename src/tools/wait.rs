@@ -45,7 +45,11 @@ pub(super) async fn call(session: &Session, call: &Call, context: &Context) -> R
     if page.more {
         result.extend(fields! { "more": true, "note": "More are waiting. Call again with this `cursor`." });
     } else if page.events.is_empty() && !page.mute.is_empty() {
-        let note = format!("Nothing happened. {:?} declares no events of its own, so read it instead.", page.mute);
+        let note =
+            format!("No event came. {:?} declares none of its own, so read it, or wait for a `reading`.", page.mute);
+        result.insert("note".into(), note.into());
+    } else if page.events.is_empty() && filter.threshold.is_some() && filter.devices.is_empty() {
+        let note = "No event came. A LAN device is followed only if it is named. To go on waiting, pass this `cursor`.";
         result.insert("note".into(), note.into());
     } else if page.events.is_empty() {
         result.insert("note".into(), "Nothing happened. To go on waiting, call again with this `cursor`.".into());

@@ -112,7 +112,7 @@ fn a_reading_that_the_device_does_not_have_is_refused_with_candidates() {
     assert_eq!(client.fails("bad-arg", "bmahs_wait", wait("demo-thermostat", "temp"))["candidates"][0], "temperature");
     assert_eq!(client.fails("bad-arg", "bmahs_wait", wait("demo-switch", "temperature"))["candidates"], json!(["on"]));
     let any_level = json!({ "device": "demo-light", "reading": "level", "seconds": 0 });
-    assert_eq!(client.fails("bad-arg", "bmahs_wait", any_level)["candidates"], json!([]));
+    client.ok("bmahs_wait", any_level);
     let devices = ["demo-light", "demo-thermostat"];
     client.ok("bmahs_wait", json!({ "devices": devices, "reading": "temperature", "seconds": 0 }));
     client.ok("bmahs_wait", json!({ "device": "demo-doorbell", "name": "ring", "reading": "volume", "seconds": 0 }));
@@ -131,7 +131,7 @@ fn a_bluetooth_sensor_has_the_readings_that_it_advertises() {
 
 #[test]
 fn a_device_that_declares_no_readings_has_those_that_it_has_reported() {
-    let sensor = Bell::new(Mock::new("sensor"));
+    let sensor = Bell::new(Mock::new("sensor").on("status", |_, wire| wire.ok(json!({}))));
     let product = Product::new(&[&sensor.mock]);
     let mut client = product.serve();
     let wait = |reading: &str| json!({ "device": "sensor", "reading": reading, "seconds": 0 });

@@ -296,16 +296,94 @@ fn the_values_of_a_device_that_hangs_up_are_doubtful_although_its_hello_stays_th
     let lamp = Mock::new("lamp");
     let mut client = Product::new(&[&lamp]).serve();
     look(&mut client, "lamp");
-    eventually("it is doubtful", || {
-        // A device that hangs up just after a reply is taken to do that always.
-        let value = client.device("lamp")["values"]["level"].take();
-        if value["age_s"] != 0 {
-            lamp.hang_up();
-        }
-        value["doubtful"] == true
-    });
+    lamp.hang_up();
+    assert_eq!(client.device("lamp")["values"]["level"]["doubtful"], true);
     assert!(look(&mut client, "lamp")["problems"].is_null());
     assert_eq!(reads(&lamp), 2);
+}
+
+#[test]
+fn a_device_that_dies_just_after_a_reply_or_falls_silent_has_doubtful_values() {
+    let lamp = Sensor::new("lamp", json!({ "on": false })).mock.on("on", |_, wire| {
+        wire.ok(json!({ "on": true }));
+        wire.close();
+    });
+    let mut client = Product::new(&[&lamp]).env("BMAHS_CALL_TIMEOUT", "2").serve();
+    client.ok("lamp__status", json!({}));
+    client.ok("lamp__on", json!({}));
+    eventually("it is doubtful", || client.device("lamp")["values"]["on"]["doubtful"] == true);
+
+    client.ok("lamp__status", json!({}));
+    assert!(client.device("lamp")["values"]["on"]["doubtful"].is_null());
+    lamp.on("status", |_, _| {});
+    client.fails("outcome-unknown", "lamp__status", json!({}));
+    assert_eq!(client.device("lamp")["values"]["on"]["doubtful"], true);
+}
+
+#[test]
+fn a_device_that_closes_after_every_reply_comes_to_have_sure_values() {
+    let lamp = Mock::new("lamp").on("status", |_, wire| {
+        wire.ok(json!({ "on": true }));
+        wire.close();
+    });
+    let mut client = Product::new(&[&lamp]).serve();
+    eventually("its value is sure although it has closed", || {
+        client.call("lamp__status", json!({}));
+        eventually("it has closed", || lamp.connections().1 == 0);
+        let value = client.device("lamp")["values"]["on"].take();
+        value["value"] == true && value["doubtful"].is_null()
+    });
+}
+
+#[test]
+fn a_wait_for_a_reading_without_bounds_ends_on_a_change_whoever_finds_it() {
+    let sensor = Sensor::new("probe", json!({ "mode": "day" }));
+    let mut client = Product::new(&[&sensor.mock]).serve();
+    look(&mut client, "probe");
+    let wait = |cursor: &Value, seconds: u32| json!({ "device": "probe", "reading": "mode", "cursor": cursor, "seconds": seconds });
+    let first = client.ok("bmahs_wait", json!({ "device": "probe", "reading": "mode", "seconds": 0 }));
+    assert_eq!(first["count"], 0, "{first}");
+
+    // This wait is shorter than the time between two reads.
+    sensor.set(json!({ "mode": "night" }));
+    let second = client.ok("bmahs_wait", wait(&first["cursor"], 2));
+    assert_eq!(second["events"][0]["readings"]["mode"]["value"], "night", "{second}");
+
+    sensor.set(json!({ "mode": "away" }));
+    client.ok("probe__status", json!({}));
+    let third = client.ok("bmahs_wait", wait(&second["cursor"], 0));
+    assert_eq!(third["events"][0]["readings"]["mode"]["value"], "away", "{third}");
+    assert_eq!(client.ok("bmahs_wait", wait(&third["cursor"], 0))["count"], 0);
+}
+
+#[test]
+fn a_wait_whose_reads_fail_says_that_it_may_have_missed_a_change() {
+    let probe = Mock::new("probe");
+    let mut client = Product::new(&[&probe]).serve();
+    look(&mut client, "probe");
+    probe.on("status", |_, wire| wire.refuse("internal-error", "The sensor is broken.", json!({})));
+    let result = client.ok("bmahs_wait", json!({ "device": "probe", "reading": "level", "above": 5, "seconds": 1 }));
+    let event = &result["events"][0];
+    assert_eq!((&event["event"], &event["devices"]), (&json!("missed"), &json!(["probe"])), "{result}");
+}
+
+#[test]
+fn a_control_whose_reply_shows_the_opposite_is_no_success() {
+    let lamp = Mock::new("lamp").on("off", |_, wire| wire.ok(json!({ "on": true })));
+    let mut client = Product::new(&[&lamp]).serve();
+    assert_eq!(client.fails("outcome-unknown", "lamp__off", json!({}))["answer"], json!({ "on": true }));
+    assert_eq!(client.ok("bmahs_history", json!({}))["timeline"][0]["outcome"], "outcome-unknown");
+}
+
+#[test]
+fn a_query_in_the_plural_finds_the_singular() {
+    let switch = Mock::new("wall").edit(|hello| hello["type"] = "switch".into());
+    let sensor = Sensor::new("probe", json!({ "battery": 4 }));
+    let mut client = Product::new(&[&switch, &sensor.mock]).serve();
+    look(&mut client, "probe");
+    for (query, id) in [("Lights", "probe"), ("switches", "wall"), ("low batteries", "probe")] {
+        assert_eq!(ids(&client.ok("bmahs_devices", json!({ "query": query }))), [id], "{query}");
+    }
 }
 
 #[test]

@@ -39,7 +39,7 @@ impl Directory {
             let Some(directory) = directory.upgrade() else { return };
             match notice {
                 Notice::Event(event) => directory.on_event(id, &at, event),
-                Notice::HungUp => directory.on_hang_up(id, &at),
+                Notice::HungUp { follows_first_reply } => directory.on_hang_up(id, &at, follows_first_reply),
             }
         };
         let dialled = Connection::over((self.dialler)(address), timeout, on_notice).await;

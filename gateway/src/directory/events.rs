@@ -1,6 +1,6 @@
 //! This takes in what devices report unasked.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use bmahs_protocol::{Address, DeviceId, Event, Fields, Hello, Status, common, fields};
 use bmahs_source::clock::Time;
@@ -32,10 +32,13 @@ impl Directory {
     }
 
     /// Notes that the device has broken its connection. It may be restarting, which its next hello need not show.
-    pub(super) fn on_hang_up(&self, id: &DeviceId, address: &Address) {
-        let is_that_device = self.registry().get(id).is_some_and(|entry| entry.address() == Some(address));
-        if is_that_device {
-            self.values.doubt(id);
+    pub(super) fn on_hang_up(&self, id: &DeviceId, address: &Address, follows_first_reply: bool) {
+        let registry = self.registry();
+        let Some(entry) = registry.get(id).filter(|entry| entry.address() == Some(address)) else { return };
+        // Some devices close after every reply. Only a second time in a row tells one of those from a device that died.
+        let did_so_before = entry.link.closed_after_first_reply.swap(follows_first_reply, Ordering::Relaxed);
+        if !(follows_first_reply && did_so_before) {
+            self.values.record_lost_contact(id);
         }
     }
 

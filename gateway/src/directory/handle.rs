@@ -184,6 +184,10 @@ impl DeviceHandle {
                     if connection.is_spare() && self.directory.sockets.are_short() {
                         connection.close();
                     }
+                    // A device that loses its power closes nothing, so an unanswered request is the only sign of that.
+                    if let Err(CallError::Unanswered(Interruption::Timeout | Interruption::Broken(_))) = sent {
+                        self.directory.values.record_lost_contact(&self.id);
+                    }
                     sent
                 }
             };

@@ -1,6 +1,10 @@
 //! The registry learns here what dialling has found. A hello proves a claim, and settles moves and twins.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use bmahs_protocol::{Address, DeviceId, Hello, fields};
 use tokio::time::Instant;
@@ -129,6 +133,7 @@ impl Registry {
             return;
         }
         entry.fault = Some(error.explain(address));
+        entry.link.closed_after_first_reply.store(false, Ordering::Relaxed);
         self.values.doubt(id);
         if entry.hello_state == HelloState::Current {
             // Its next announce then has the hello read, which shows whether it is back.
@@ -207,6 +212,7 @@ impl Registry {
         }
         self.memory.replace(entry.hello.as_deref(), Some(&hello));
         if entry.address().is_some() && entry.hello.as_deref().is_some_and(|old| *old != hello) {
+            entry.link.closed_after_first_reply.store(false, Ordering::Relaxed);
             self.values.doubt(&id);
         }
         let event = match &mut entry.hello {

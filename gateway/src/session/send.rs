@@ -12,6 +12,7 @@ use crate::{
     directory::Recorder,
     failures,
     lease::{CallGuard, Lease, RefusedToken, send_with_token},
+    values::contradicted_state,
 };
 
 /// A call that waits for a device that someone else holds tries again this often.
@@ -117,7 +118,11 @@ impl Session {
         };
         let occupy_anew = |refused| async move { self.ensure_token(guard, extra_time, Some(&refused), context).await };
         let (reply, _) = send_with_token(leased.token, leased.may_occupy, send_once, occupy_anew).await?;
-        reply.outcome
+        let result = reply.outcome?;
+        match contradicted_state(call, &result) {
+            Some(name) => Err(failures::contradicted(name, result)),
+            None => Ok(result),
+        }
     }
 
     /// Ends the call's use of its leases, and returns the outcome that its caller gets.

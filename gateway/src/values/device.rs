@@ -27,6 +27,10 @@ pub struct DeviceValues {
     pub(super) needs_read: bool,
     /// A read that was sent before this may show the state from before a control or a restart.
     pub(super) oldest_valid_read: Ticket,
+    /// The reply to a request that was sent before this may be the last word of a device that has stopped since.
+    pub(super) contact_lost: Ticket,
+    /// This is when a read last failed, even if a later one has succeeded.
+    pub(super) last_failure: Ticket,
     /// The device reports to a sink, so its replies and events add nothing.
     pub(super) uses_sink: bool,
     pub(super) lifetime: Option<Duration>,
@@ -53,6 +57,8 @@ pub(super) struct Editor<'a> {
     pub id: &'a DeviceId,
     pub device: &'a mut DeviceValues,
     pub shared: &'a mut Shared,
+    /// This is the ticket of this moment.
+    pub now: Ticket,
     /// This is passed on with each measurement.
     pub is_announced: bool,
 }
@@ -96,6 +102,11 @@ impl DeviceValues {
     pub fn failure(&self) -> Option<&ReadFailure> {
         self.failure.as_deref()
     }
+
+    /// Returns true if any read has failed since then.
+    pub(crate) fn has_failed_since(&self, since: Ticket) -> bool {
+        self.last_failure > since
+    }
 }
 
 impl Editor<'_> {
@@ -135,6 +146,14 @@ impl Editor<'_> {
         }
     }
 
+    /// Makes doubtful what the reply to a request has told, if contact with the device was lost after it was sent.
+    pub fn doubt_if_contact_lost(&mut self, request: Ticket) {
+        let contact_lost = self.device.contact_lost;
+        if request < contact_lost {
+            self.doubt(|known| known.ticket < contact_lost);
+        }
+    }
+
     /// Removes the values that `is_kept` does not pick.
     pub fn retain(&mut self, is_kept: impl Fn(&StoredValue) -> bool) {
         let extra_before = self.extra_values();
@@ -152,18 +171,21 @@ impl Editor<'_> {
         ticket: Ticket,
     ) -> Option<StoredValue> {
         let ReportedValue { name, unit, measured, is_doubtful, .. } = new;
-        let (value, changed) = match previous {
-            Some(previous) if previous.value.equals(new.value) => (previous.value.clone(), previous.changed),
+        let (value, changed, unannounced_change) = match previous {
+            Some(previous) if previous.value.equals(new.value) => {
+                (previous.value.clone(), previous.changed, previous.unannounced_change)
+            }
             _ if !is_value(name, new.value) => return None,
-            Some(_) => (CompactValue::new(new.value)?, Some(measured)),
-            None if self.has_room() => (CompactValue::new(new.value)?, None),
+            Some(_) if self.is_announced => (CompactValue::new(new.value)?, Some(measured), Ticket::default()),
+            Some(_) => (CompactValue::new(new.value)?, Some(measured), self.now),
+            None if self.has_room() => (CompactValue::new(new.value)?, None, Ticket::default()),
             None => return None,
         };
         let label = match previous {
             Some(previous) if previous.label.fits_unit(unit) => previous.label.clone(),
             _ => self.shared.labels.get(name, unit),
         };
-        Some(StoredValue { label, value, measured, changed, is_doubtful, ticket })
+        Some(StoredValue { label, value, measured, changed, is_doubtful, ticket, unannounced_change })
     }
 
     fn push(&mut self, value: StoredValue) {

@@ -20,6 +20,7 @@ pub use device::{DeviceValues, ReadFailure};
 use device::{Editor, Shared};
 use parking_lot::Mutex;
 pub(crate) use record::{CERTAIN_FOR, Control};
+pub(crate) use reply::contradicted_state;
 pub use reply::{MAX_AGE, READ_ACTIONS, read_needs_confirmation, read_operation};
 pub use running::{ReadGuard, RunningRead, RunningReads};
 use tokio::sync::broadcast;
@@ -43,7 +44,7 @@ struct Inner {
 /// A place in the order in which requests were sent and events came. Times cannot give that order, since many of them
 /// fall into one millisecond.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Ticket(u64);
+pub(crate) struct Ticket(pub u64);
 
 /// The moment at which a request was sent, by which its reply is ranked against others.
 #[derive(Clone, Copy, Debug)]
@@ -106,6 +107,21 @@ impl Values {
         Request { ticket: self.inner.lock().last_ticket.advance(), sent: now }
     }
 
+    /// Returns the latest ticket. Whatever happens from now on has a greater one.
+    pub(crate) fn last_ticket(&self) -> Ticket {
+        self.inner.lock().last_ticket
+    }
+
+    /// Notes that a device has hung up or fallen silent. Its values become doubtful, and so do those of a reply that it
+    /// has sent just before, and that has yet to be taken.
+    pub(crate) fn record_lost_contact(&self, id: &DeviceId) {
+        self.edit(id, |editor, now| {
+            editor.device.contact_lost = now;
+            editor.device.needs_read = true;
+            editor.doubt(|_| true);
+        });
+    }
+
     /// Makes all the values of a device doubtful until each is measured again.
     pub(crate) fn doubt(&self, id: &DeviceId) {
         self.edit_existing(id, doubt_all);
@@ -131,14 +147,16 @@ impl Values {
     fn edit(&self, id: &DeviceId, change: impl FnOnce(&mut Editor<'_>, Ticket)) {
         let Inner { devices, shared, last_ticket } = &mut *self.inner.lock();
         let device = devices.entry(id.clone()).or_default();
-        change(&mut Editor { id, device, shared, is_announced: false }, last_ticket.advance());
+        let now = last_ticket.advance();
+        change(&mut Editor { id, device, shared, now, is_announced: false }, now);
     }
 
     /// Does what [`edit`](Self::edit) does, but only for a device that has an entry.
     fn edit_existing(&self, id: &DeviceId, change: impl FnOnce(&mut Editor<'_>, Ticket)) {
         let Inner { devices, shared, last_ticket } = &mut *self.inner.lock();
         if let Some(device) = devices.get_mut(id) {
-            change(&mut Editor { id, device, shared, is_announced: false }, last_ticket.advance());
+            let now = last_ticket.advance();
+            change(&mut Editor { id, device, shared, now, is_announced: false }, now);
         }
     }
 }

@@ -44,13 +44,17 @@ impl Values {
                     _ => editor.set(new, request.ticket, Cause::Device),
                 }
             }
+            editor.doubt_if_contact_lost(request.ticket);
         });
     }
 
     /// Notes that a full read has failed. The values stay, and show their age.
     pub(crate) fn record_failed_read(&self, id: &DeviceId, failure: &Failure, now: Time) {
         let message = text::cut(&failure.message, MAX_FAILURE_BYTES).into_owned();
-        self.edit(id, |editor, _| editor.device.failure = Some(Arc::new(ReadFailure { at: now, message })));
+        self.edit(id, |editor, ticket| {
+            editor.device.failure = Some(Arc::new(ReadFailure { at: now, message }));
+            editor.device.last_failure = ticket;
+        });
     }
 
     /// Takes the result of a control that was carried out. The values that it does not report become doubtful.
@@ -80,6 +84,7 @@ impl Values {
                 }
             }
             editor.doubt(|known| known.ticket != request.ticket);
+            editor.doubt_if_contact_lost(request.ticket);
             editor.device.needs_read |= editor.device.values.is_empty();
         });
     }

@@ -94,6 +94,29 @@ pub(super) fn asks_for(control: &Call, name: &str, value: &Value) -> bool {
     }
 }
 
+/// Returns the field of a control's reply that shows the opposite of what the control asked for. Only plain switching is
+/// judged: an argument may be a delay, and a cover is still open when it begins to close.
+pub(crate) fn contradicted_state(control: &Call, result: &Fields) -> Option<&'static str> {
+    let args = control.args();
+    let (names, wanted): (&[&'static str], bool) = match control.action().trim_start_matches("turn_") {
+        "on" if args.is_empty() => (&["on", "power", "state"], true),
+        "off" if args.is_empty() => (&["on", "power", "state"], false),
+        "lock" if args.is_empty() => (&["locked"], true),
+        "unlock" if args.iter().all(|(name, value)| is_secret(name, value)) => (&["locked"], false),
+        "set" if args.len() == 1 => (&["on"], args.get("on")?.as_bool()?),
+        _ => return None,
+    };
+    for name in names {
+        let state = match result.get(*name) {
+            Some(Value::Bool(state)) => *state,
+            Some(Value::String(word)) if word == "on" || word == "off" => word == "on",
+            _ => continue,
+        };
+        return (state != wanted).then_some(name);
+    }
+    None
+}
+
 /// Returns true if an action such as `off` or `unlock` puts the boolean `name` into `state`.
 fn switches_to(verb: &str, name: &str, state: bool) -> bool {
     match (verb, name) {

@@ -250,3 +250,34 @@ fn promise_8_devices_that_invent_values_take_bounded_memory_and_leave_room_for_o
     let inner = lamp.store.inner.lock();
     assert_eq!((inner.devices.len(), inner.shared.extra_values), (1, 0));
 }
+
+#[test]
+fn a_reply_that_is_taken_after_its_device_has_hung_up_is_doubtful() {
+    let lamp = Lamp::new();
+    let read = lamp.send();
+    lamp.store.record_lost_contact(lamp.hello.id());
+    lamp.store.record_read(&lamp.hello, read, &fields! { "on": false });
+    assert_eq!((&*lamp.shown(), lamp.is_stale()), ("on=false?", true));
+
+    lamp.read(fields! { "on": false });
+    assert_eq!(lamp.shown(), "on=false");
+    let control = lamp.send();
+    lamp.store.record_lost_contact(lamp.hello.id());
+    lamp.reply_to_control(control, "on", fields! { "on": true });
+    assert_eq!(lamp.shown(), "on=true?");
+}
+
+#[test]
+fn only_a_plain_switching_can_be_contradicted_by_its_reply() {
+    for (action, args, result, expected) in [
+        ("off", fields! {}, fields! { "on": true }, Some("on")),
+        ("turn_on", fields! {}, fields! { "state": "off" }, Some("state")),
+        ("lock", fields! {}, fields! { "locked": false }, Some("locked")),
+        ("off", fields! {}, fields! { "on": false, "online": true }, None),
+        ("off", fields! { "delay": 60 }, fields! { "on": true }, None),
+        ("toggle", fields! {}, fields! { "on": true }, None),
+        ("close", fields! {}, fields! { "open": true }, None),
+    ] {
+        assert_eq!(contradicted_state(&call(action, args), &result), expected, "{action}");
+    }
+}

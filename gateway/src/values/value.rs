@@ -27,6 +27,8 @@ pub struct StoredValue {
     pub is_doubtful: bool,
     /// This is the place in order of the request or event that gave the value.
     pub(super) ticket: Ticket,
+    /// This is when the store learnt of the latest change, unless the device announced that in an event.
+    pub(super) unannounced_change: Ticket,
 }
 
 /// A JSON value in a third of the memory. Its text is still the device's own, so it may hold control characters.
@@ -62,6 +64,11 @@ impl StoredValue {
     /// Returns the unit, which is empty if there is none.
     pub fn unit(&self) -> &str {
         &self.label.unit
+    }
+
+    /// Returns true if the value has been found changed since then, and no event has told of that.
+    pub(crate) fn has_changed_unannounced_since(&self, since: Ticket) -> bool {
+        self.unannounced_change > since
     }
 }
 

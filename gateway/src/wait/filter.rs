@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// An event has its values under one of these keys: as our readings, or as the data of any device's event.
-const VALUE_KEYS: [&str; 2] = [Event::READINGS, "data"];
+pub(super) const VALUE_KEYS: [&str; 2] = [Event::READINGS, "data"];
 
 /// An event must pass every part of this. An empty part lets everything through.
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub struct EventFilter {
 }
 
 /// A condition on one reading. With both bounds the value must be between them, or outside them if `above` is the
-/// greater.
+/// greater. With neither, any event that has the reading meets it, and so does any change that a read finds.
 #[derive(Clone)]
 pub struct Threshold {
     pub reading: String,
@@ -35,9 +35,7 @@ pub struct Threshold {
 impl EventFilter {
     /// Returns the threshold, if a value that came in no event can meet it too.
     pub(super) fn threshold_for_values(&self) -> Option<&Threshold> {
-        let threshold = self.threshold.as_ref()?;
-        let has_bound = threshold.above.is_some() || threshold.below.is_some();
-        if has_bound && self.admits_kind(Happening::Readings) { Some(threshold) } else { None }
+        self.threshold.as_ref().filter(|_| self.admits_kind(Happening::Readings))
     }
 
     /// Returns true if an event of this kind could pass.
@@ -57,6 +55,10 @@ impl EventFilter {
 }
 
 impl Threshold {
+    pub(super) fn has_bound(&self) -> bool {
+        self.above.is_some() || self.below.is_some()
+    }
+
     fn is_met(&self, event: &Fields) -> bool {
         let Some(reading) = VALUE_KEYS.iter().find_map(|key| event.get(*key)?.get(&self.reading)) else {
             return false;

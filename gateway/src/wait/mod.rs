@@ -22,10 +22,14 @@ use watch::ValueWatch;
 
 use crate::{
     directory::QUICK_TIMEOUT, failures, journal::Cursor, journal::Happening, registry::Registry, session::Session,
+    values::Ticket,
 };
 
 /// A wait that ends this much too late was suspended with the whole process.
 const SUSPENDED_IF_LATE_BY: Duration = Duration::from_secs(5);
+
+/// In the cursor of a wait for a reading, this comes between its place in the journal and that in the store of values.
+const TICKET_SEPARATOR: char = '.';
 
 pub struct EventPage {
     /// The oldest event comes first, after any that say what was missed.
@@ -49,9 +53,9 @@ pub async fn events(
     let mut journal_end = session.registry().journal.changes();
     let mut timer = pin!(sleep(timeout));
     let mut events = Vec::new();
-    let start = match cursor {
+    let (start, start_ticket) = match cursor {
         Some(cursor) => start_of(session, cursor, &mut events)?,
-        None => *journal_end.borrow(),
+        None => (*journal_end.borrow(), None),
     };
     if cursor.is_none() {
         session.settled().await;
@@ -67,7 +71,7 @@ pub async fn events(
     if events.is_empty() || cursor.is_some() {
         check_reading(session, filter, &devices)?;
     }
-    let values = ValueWatch::start(session, filter, &devices);
+    let values = ValueWatch::start(session, filter, &devices, start_ticket);
     let mut reader = JournalReader::new(session, filter, &devices, start);
     if cursor.is_none() && !filter.kinds.contains(&Happening::Arrived) {
         // The arrivals so far are only the gateway's first look around.
@@ -79,6 +83,8 @@ pub async fn events(
     let mut more = reader.read_page(&mut events);
     let mut has_timed_out = false;
     let mut polling = pin!(or_never(values.as_ref().map(ValueWatch::poll)));
+    // A change that comes after this is either among the events, or is left for the next wait.
+    let mut end_ticket = start_ticket.unwrap_or_else(|| session.gateway.directory.values.last_ticket());
     while events.is_empty() && !has_timed_out {
         context.progress.report("Waiting for an event.");
         tokio::select! {
@@ -88,8 +94,15 @@ pub async fn events(
             () = &mut timer => has_timed_out = true,
             () = context.cancel.cancelled() => return Err(failures::cancelled()),
         }
+        if has_timed_out && let Some(values) = &values {
+            context.cancel.run_until_cancelled(values.read_at_end()).await.ok_or_else(failures::cancelled)?;
+        }
         more = reader.read_page(&mut events);
+        end_ticket = session.gateway.directory.values.last_ticket();
         events.extend(values.iter().flat_map(ValueWatch::take_events));
+    }
+    if events.is_empty() {
+        events.extend(values.as_ref().and_then(ValueWatch::blind_notice));
     }
 
     let registry = session.registry();
@@ -99,7 +112,10 @@ pub async fn events(
     if let Some(notice) = reader.gap_notice(&registry, continues_earlier_wait, was_suspended) {
         events.insert(0, notice);
     }
-    let cursor = registry.journal.cursor(reader.position());
+    let mut cursor = registry.journal.cursor(reader.position());
+    if values.is_some() {
+        cursor = format!("{cursor}{TICKET_SEPARATOR}{}", end_ticket.0);
+    }
     Ok(EventPage { events, cursor, more, mute: without_events(session, &registry, filter, &devices) })
 }
 
@@ -111,16 +127,20 @@ async fn or_never(work: Option<impl Future<Output = ()>>) {
     }
 }
 
-/// Returns the position in the journal that `cursor` stands for. If the cursor is of an earlier run of the gateway,
-/// this adds a notice to `events` and returns the journal's beginning.
-fn start_of(session: &Session, cursor: &str, events: &mut Vec<Fields>) -> Result<u64, Failure> {
-    match session.registry().journal.read_cursor(cursor.trim()) {
-        Some(Cursor::At(position)) => Ok(position),
-        Some(Cursor::OfAnotherRun) => {
+/// Returns the position in the journal that `cursor` stands for, and its ticket if it has one. If the cursor is of an
+/// earlier run of the gateway, this adds a notice to `events` and returns the journal's beginning.
+fn start_of(session: &Session, cursor: &str, events: &mut Vec<Fields>) -> Result<(u64, Option<Ticket>), Failure> {
+    let refusal = || Failure::bad_arg("`cursor` must be one that a wait returned, or \"0\".");
+    let (place, ticket) = match cursor.trim().split_once(TICKET_SEPARATOR) {
+        Some((place, ticket)) => (place, Some(Ticket(ticket.parse().map_err(|_| refusal())?))),
+        None => (cursor.trim(), None),
+    };
+    match session.registry().journal.read_cursor(place).ok_or_else(refusal)? {
+        Cursor::At(position) => Ok((position, ticket)),
+        Cursor::OfAnotherRun => {
             events.push(missed_event("the gateway has restarted since that cursor", Fields::new()));
-            Ok(0)
+            Ok((0, None))
         }
-        None => Err(Failure::bad_arg("`cursor` must be one that a wait returned, or \"0\".")),
     }
 }
 

@@ -218,7 +218,7 @@ fn to_fields(registry: &Registry, record: &Record) -> Fields {
     event
 }
 
-fn name_devices(devices: &[&DeviceId]) -> Fields {
+pub(super) fn name_devices(devices: &[&DeviceId]) -> Fields {
     let named = &devices[..devices.len().min(MAX_NAMED_DEVICES)];
     fields! { "devices": named, "device_count": devices.len() }
 }

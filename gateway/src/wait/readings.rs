@@ -7,7 +7,7 @@ use bmahs_protocol::{DeviceId, Failure, Fields, Hello, Kind, fields};
 use bmahs_source::clock::Time;
 use serde_json::Value;
 
-use super::{EventFilter, Threshold};
+use super::{EventFilter, Threshold, filter::VALUE_KEYS};
 use crate::{
     journal::Happening,
     look::{self, Look, ReadCost},
@@ -27,6 +27,9 @@ pub(super) const MAX_AGE: Duration = Duration::from_secs(5);
 pub(super) async fn already_met(session: &Session, filter: &EventFilter, devices: &[DeviceId]) -> Vec<Fields> {
     let Some(threshold) = filter.threshold_for_values() else { return Vec::new() };
     Look::new(session, MAX_AGE).refresh(devices).await;
+    if !threshold.has_bound() {
+        return Vec::new();
+    }
 
     let registry = session.registry();
     let mut entries: Vec<_> = match devices {
@@ -87,7 +90,8 @@ pub(super) fn check_reading(session: &Session, filter: &EventFilter, devices: &[
         if is_heard {
             names = declared_readings(entry, hello);
             let values = session.gateway.directory.values.of(id);
-            let comparable = values.all().iter().filter(|stored| stored.value.as_number().is_some());
+            let comparable =
+                values.all().iter().filter(|stored| !threshold.has_bound() || stored.value.as_number().is_some());
             names.extend(comparable.map(|stored| stored.name().to_owned()));
             // No hello declares the data of a named event.
             if names.contains(reading) || filter.name.is_some() {
@@ -129,13 +133,13 @@ fn declared_readings(entry: &Entry, hello: &Hello) -> BTreeSet<String> {
     names
 }
 
-/// Returns the fields in those of a device's named events that the journal still has. They are no values, but a wait can
+/// Returns the fields in those of a device's events that the journal still has. They may be no values, but a wait can
 /// be for one, such as the steps of a dial.
 fn event_fields(registry: &Registry, id: &DeviceId) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     for (_, record) in registry.journal.from(0) {
         if record.device == *id
-            && let Some(Value::Object(values)) = record.fields.get("data")
+            && let Some(Value::Object(values)) = VALUE_KEYS.iter().find_map(|key| record.fields.get(*key))
         {
             names.extend(values.keys().cloned());
         }
