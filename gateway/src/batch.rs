@@ -146,7 +146,7 @@ async fn approve_all(
     if let Err(refusal) = &approved {
         for step in steps {
             match &devices[step.device.as_str()] {
-                Ok(device) => refuse_step(session, device, step, refusal.clone()),
+                Ok(device) => refuse_step(session, device, step, refusal.clone(), context),
                 Err(failure) => refuse_unresolved_step(session, step, failure.clone()),
             };
         }
@@ -182,7 +182,7 @@ async fn run_queue(
             None
         };
         let mut report = match refusal {
-            Some(refusal) => refuse_step(session, device, step, refusal),
+            Some(refusal) => refuse_step(session, device, step, refusal, context),
             None => {
                 let args = CallArgs::Json(&step.args);
                 session.call(CallTarget::Resolved(device), &step.action, args, intent, context).await
@@ -206,9 +206,16 @@ async fn give_back_unless_kept(session: &Session, guard: CallGuard) {
 }
 
 /// Records and reports a step that never reached the call path.
-fn refuse_step(session: &Session, device: &DeviceHandle, step: &BatchStep, refusal: Failure) -> CallReport {
+fn refuse_step(
+    session: &Session,
+    device: &DeviceHandle,
+    step: &BatchStep,
+    refusal: Failure,
+    context: &Context,
+) -> CallReport {
     let outcome = Err(refusal);
-    Recorder::new(device, &session.owner, &step.action, step.args.clone()).finish(&outcome);
+    let actor = session.actor(context).clone();
+    Recorder::new(device, &session.owner, Some(actor), &step.action, step.args.clone()).finish(&outcome);
     CallReport::without_secrets(device, &step.action, outcome, Vec::new())
 }
 

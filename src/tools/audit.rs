@@ -27,7 +27,7 @@ pub(super) async fn call(session: &Session, call: &Call) -> Result<CallReport, F
         None => return Err(Failure::gateway(GatewayReason::Policy, "The operator keeps no audit trail.")),
     };
     for record in &mut records {
-        record.retain(|key, _| !matches!(key.as_str(), "v" | "owner" | "call"));
+        record.retain(|key, _| !matches!(key.as_str(), "v" | "owner" | "token_name" | "client_name" | "call"));
         // The trail keeps UTC, and results show local time.
         if let Some(Value::String(time)) = record.get_mut("time")
             && let Ok(timestamp) = time.parse::<Timestamp>()

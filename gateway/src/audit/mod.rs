@@ -9,6 +9,7 @@ mod redact;
 use std::{io, mem, path::PathBuf, sync::Arc, time::Duration};
 
 use bmahs_protocol::{Fields, GatewayReason, Outcome, secrets::Secrets};
+use bmahs_source::{Actor, Origin};
 use jiff::Timestamp;
 pub use latest::{Latest, Place};
 pub use lost::unrecorded;
@@ -54,6 +55,8 @@ struct Unwritten {
 /// A call as its owner asked for it.
 pub struct Call<'a> {
     pub owner: &'a str,
+    /// This has the names by which a person knows the owner.
+    pub actor: Option<&'a Actor>,
     /// This is its id, or what was asked for if that selected none.
     pub device: &'a str,
     pub action: &'a str,
@@ -70,6 +73,10 @@ struct AuditRecord<'a> {
     v: u32,
     time: String,
     owner: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_name: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    client_name: Option<&'a str>,
     device: &'a str,
     action: &'a str,
     args: Value,
@@ -115,7 +122,7 @@ impl Audit {
 
     /// Records what the operator did to the gateway itself, and so to no one device.
     pub fn deed(&self, owner: &str, action: &str, args: Fields) {
-        let call = Call { owner, device: "*", action, args, secrets: Secrets::default() };
+        let call = Call { owner, actor: None, device: "*", action, args, secrets: Secrets::default() };
         self.record(call, &Ok(Fields::new()), Duration::ZERO);
     }
 
@@ -209,7 +216,9 @@ impl Audit {
 
     /// Adds a record to those that wait to be written. A control that has only been sent has no `end` yet.
     fn push(&self, call: Call<'_>, id: Option<&CallId>, end: Option<(&Outcome, Duration)>) {
-        let Call { owner, device, action, mut args, mut secrets } = call;
+        let Call { owner, actor, device, action, mut args, mut secrets } = call;
+        // The id of an operator says who that is. The id of an agent may be only a serial number.
+        let agent = actor.filter(|actor| matches!(actor.origin, Origin::Mcp | Origin::Lan));
         if !self.keeps_payloads {
             redact::hide_payloads(self.peripheral_ids, device, &mut args);
         }
@@ -223,6 +232,8 @@ impl Audit {
             v: FORMAT_VERSION,
             time: now(),
             owner,
+            token_name: agent.and_then(|agent| agent.token_name.as_deref()),
+            client_name: agent.and_then(|agent| agent.client_name.as_deref()),
             device: &cut(device, MAX_NAME_BYTES),
             action: &cut(action, MAX_NAME_BYTES),
             args,

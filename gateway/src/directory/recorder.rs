@@ -1,8 +1,9 @@
 //! A recorder writes one call's records in the audit trail.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use bmahs_protocol::{Fields, Outcome};
+use bmahs_source::Actor;
 use tokio::time::Instant;
 
 use super::DeviceHandle;
@@ -16,6 +17,7 @@ use crate::{
 pub struct Recorder<'a> {
     device: &'a DeviceHandle,
     owner: &'a str,
+    actor: Option<Arc<Actor>>,
     /// If the call reaches another device through `device`, this is its id, and the call is recorded under it.
     pub subject: Option<String>,
     action: &'a str,
@@ -26,8 +28,14 @@ pub struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    pub fn new(device: &'a DeviceHandle, owner: &'a str, action: &'a str, args: Fields) -> Self {
-        Self { device, owner, subject: None, action, args, began: Instant::now(), id: OnceLock::new() }
+    pub fn new(
+        device: &'a DeviceHandle,
+        owner: &'a str,
+        actor: Option<Arc<Actor>>,
+        action: &'a str,
+        args: Fields,
+    ) -> Self {
+        Self { device, owner, actor, subject: None, action, args, began: Instant::now(), id: OnceLock::new() }
     }
 
     pub fn finish(mut self, outcome: &Outcome) {
@@ -73,7 +81,8 @@ impl<'a> Recorder<'a> {
 
     fn call(&self, args: Fields) -> audit::Call<'_> {
         let id = self.subject.as_deref().unwrap_or(&self.device.id);
-        audit::Call { owner: self.owner, device: id, action: self.action, args, secrets: self.device.secrets() }
+        let actor = self.actor.as_deref();
+        audit::Call { owner: self.owner, actor, device: id, action: self.action, args, secrets: self.device.secrets() }
     }
 }
 

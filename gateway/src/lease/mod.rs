@@ -12,6 +12,7 @@ use std::{
 
 use bmahs_device::Context;
 use bmahs_protocol::{Code, Failure, Fields, Holding, Outcome, Reply, Status, Token, common, fields};
+use bmahs_source::Actor;
 use parking_lot::Mutex;
 pub(crate) use release::ok_if_lease_ended;
 pub use table::LeaseTable;
@@ -36,6 +37,8 @@ const MARGIN: Duration = Duration::from_secs(2);
 pub(crate) struct Lease {
     pub device: DeviceHandle,
     pub owner: Arc<str>,
+    /// This is who last used the lease. Several clients can share one owner.
+    actor: Mutex<Option<Arc<Actor>>>,
     /// This makes `occupy` and `release` take turns, since some devices issue a new token for each `occupy`.
     /// Other calls do not take it: a "stop" must not wait behind a long "move".
     turn: tokio::sync::Mutex<()>,
@@ -131,7 +134,15 @@ impl Lease {
 
     /// Returns the recorder for something that is done for the owner, but by no call of its own.
     pub fn recorder<'a>(&'a self, action: &'a str, args: Fields) -> Recorder<'a> {
-        Recorder::new(&self.device, &self.owner, action, args)
+        Recorder::new(&self.device, &self.owner, self.actor.lock().clone(), action, args)
+    }
+
+    /// Notes who makes a call. A read can take the lease too, but does not displace a client that has used it before.
+    pub fn note_caller(&self, caller: &Arc<Actor>, is_read: bool) {
+        let mut actor = self.actor.lock();
+        if !is_read || actor.is_none() {
+            *actor = Some(caller.clone());
+        }
     }
 
     fn new(device: DeviceHandle, owner: Arc<str>, owner_leases: Weak<OwnerLeases>) -> Arc<Self> {
@@ -145,6 +156,7 @@ impl Lease {
         Arc::new(Self {
             device,
             owner,
+            actor: Mutex::default(),
             turn: tokio::sync::Mutex::default(),
             state: Mutex::new(state),
             changed: Notify::new(),

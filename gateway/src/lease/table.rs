@@ -7,6 +7,7 @@ use std::{
 };
 
 use bmahs_protocol::DeviceId;
+use bmahs_source::Actor;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -48,6 +49,19 @@ impl LeaseTable {
             }
         }
         holders
+    }
+
+    /// Returns for each device who has used it, among the owners that are still here.
+    pub fn actors(&self) -> HashMap<DeviceId, Vec<Arc<Actor>>> {
+        let mut actors = HashMap::<_, Vec<_>>::new();
+        for leases in self.owners() {
+            for lease in leases.all() {
+                if let Some(actor) = &*lease.actor.lock() {
+                    actors.entry(lease.device.id.clone()).or_default().push(actor.clone());
+                }
+            }
+        }
+        actors
     }
 
     /// Gives back every owner's lease on a device, because the operator asked for it.

@@ -84,7 +84,7 @@ impl Rules {
         }
         let called_devices = rule.called_devices().into_iter().map(str::to_owned).collect();
         let rule = RuleInfo::new(&rule, &self.now());
-        self.audit(session, "add", &rule);
+        self.audit(session, "add", &rule, context);
         Ok(AddedRule { rule, notes, repairs, called_devices })
     }
 

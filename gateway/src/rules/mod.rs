@@ -198,7 +198,7 @@ impl Rules {
         self.store.write(removing).await.map_err(storage_failure)?;
         self.wake_runner().await;
         if let Some(rule) = rule {
-            self.audit(session, "cancel", &RuleInfo::new(&rule, &self.now()));
+            self.audit(session, "cancel", &RuleInfo::new(&rule, &self.now()), context);
         }
         Ok(())
     }
@@ -215,7 +215,7 @@ impl Rules {
         let began = self.options.clock.now().date;
         // A refusal here may be a question that the client will answer, so it is no outcome of the rule.
         let reports = run::call_by_id(session, &rule.steps(), context).await?;
-        self.audit(session, "run", &RuleInfo::new(&rule, &self.now()));
+        self.audit(session, "run", &RuleInfo::new(&rule, &self.now()), context);
         let (outcome, why) = run::judge(&rule, &run::failures_among(0.., &reports));
         // The caller sees how it went, so it is no problem to be shown later.
         let noting = move |state: &mut RuleState| {
@@ -266,11 +266,17 @@ impl Rules {
     }
 
     /// Records in the audit trail that an owner has done something to a rule.
-    fn audit(&self, session: &Session, verb: &str, rule: &RuleInfo) {
+    fn audit(&self, session: &Session, verb: &str, rule: &RuleInfo, context: &Context) {
         let Some(trail) = &session.gateway.directory.audit else { return };
         let args = fields! { "action": verb, "name": rule.name, "when": rule.when, "calls": rule.calls };
-        let call =
-            audit::Call { owner: &session.owner, device: "*", action: "rules", args, secrets: Secrets::default() };
+        let call = audit::Call {
+            owner: &session.owner,
+            actor: Some(session.actor(context)),
+            device: "*",
+            action: "rules",
+            args,
+            secrets: Secrets::default(),
+        };
         trail.record(call, &Ok(Fields::new()), Duration::ZERO);
     }
 }

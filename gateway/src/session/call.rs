@@ -129,7 +129,8 @@ impl Session {
         };
 
         let _running = self.running_calls.token();
-        let mut recorder = Recorder::new(&device, &context.owner, action, args.to_fields());
+        let actor = self.actor(context);
+        let mut recorder = Recorder::new(&device, &context.owner, Some(actor.clone()), action, args.to_fields());
         let mut repairs = Vec::new();
         let mut sent = None;
         let pause_watch = PauseWatch::new(self, context);
@@ -165,6 +166,7 @@ impl Session {
             let mut bound = Arc::new(bound);
             context = self.with_last_check(&bound, context);
             let lease = self.lease_on(&device);
+            lease.note_caller(actor, bound.is_read);
             let _screen_lock = self.run_media_hooks(&mut bound, &lease, &mut context).await?;
             if !bound.is_read {
                 commit(&context);
@@ -199,7 +201,7 @@ impl Session {
         if let Some((bound, request)) = sent
             && !(bound.is_read && self.options.is_given_tokens)
         {
-            keep_values(&bound, request, &report, recipient, self.actor(context));
+            keep_values(&bound, request, &report, recipient, actor);
         }
         report
     }

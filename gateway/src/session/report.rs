@@ -89,7 +89,14 @@ impl Session {
     pub(crate) fn record(&self, device: &str, action: &str, args: Fields, outcome: Outcome) -> CallReport {
         let outcome = outcome.map_err(|failure| self.blame_revocation(failure));
         if let Some(audit) = &self.gateway.directory.audit {
-            let call = audit::Call { owner: &self.owner, device, action, args, secrets: Secrets::default() };
+            let call = audit::Call {
+                owner: &self.owner,
+                actor: Some(&self.actor),
+                device,
+                action,
+                args,
+                secrets: Secrets::default(),
+            };
             audit.record(call, &outcome, Duration::ZERO);
         }
         CallReport::new(action, outcome)

@@ -90,7 +90,8 @@ impl Oversight for OperatorSettings {
     fn record(&self, call: FinishedCall<'_>) {
         let Some(audit) = &self.audit else { return };
         let FinishedCall { agent, device, action, args, outcome, took } = call;
-        let call = audit::Call { owner: agent, device, action, args: args.clone(), secrets: Secrets::default() };
+        let call =
+            audit::Call { owner: agent, actor: None, device, action, args: args.clone(), secrets: Secrets::default() };
         audit.record(call, &outcome, took);
     }
 }
