@@ -254,7 +254,7 @@ fn promise_7_policy_holds_for_the_console_and_its_own_reads_control_nothing() {
     let served = product.http(&[]);
     let person = Person::of(&served, 1);
     assert_eq!(person.call("lock", "off")["reason"], "policy");
-    assert_eq!(person.call("hidden", "on")["code"], "bad-arg");
+    assert_eq!(person.call("hidden", "on")["reason"], "unreachable");
     assert_eq!(person.post("view", json!({ "open": "hidden", "list": { "shown": ["hidden"] } }))["open"], Value::Null);
     let listed = person.post("operations", json!({ "device": "lock" }));
     let names: Vec<_> = listed["operations"].as_array().unwrap().iter().map(|it| it["name"].clone()).collect();

@@ -12,7 +12,9 @@ use axum::{
 };
 use bmahs_device::{Context, Progress};
 use bmahs_gateway::{
-    session::{CallArgs, CallReport, CallTarget, Intent},
+    directory::DeviceHandle,
+    failures,
+    session::{CallArgs, CallReport, CallTarget, Intent, Session},
     wait::{self, EventFilter},
 };
 use bmahs_protocol::{Code, Failure, Fields, fields};
@@ -60,18 +62,34 @@ pub(super) async fn call(operator: Operator, Json(request): Json<CallRequest>) -
         None => (operator.viewer, Intent::OnlyRead),
     };
     let args = Vec::from_iter(args);
+    let device = match find_device(&session, &device) {
+        Ok(device) => device,
+        Err(failure) => return respond(session.record_refusal(&device, &action, CallArgs::Text(&args), failure)),
+    };
     cancel_on_hang_up(session.context(Progress::default()), |context| async move {
-        respond(session.call(CallTarget::Named(&device), &action, CallArgs::Text(&args), intent, &context).await)
+        respond(session.call(CallTarget::Resolved(&device), &action, CallArgs::Text(&args), intent, &context).await)
     })
     .await
 }
 
 /// Waits for a device's next events, which makes a LAN device send them.
 pub(super) async fn events(operator: Operator, Json(request): Json<DeviceRequest>) -> Response {
+    if let Err(failure) = find_device(&operator.viewer, &request.device) {
+        return respond(CallReport::new("events", Err(failure)));
+    }
     let wanted = EventFilter { devices: vec![request.device], ..EventFilter::default() };
     let context = operator.viewer.context(Progress::default());
     let page = wait::events(&operator.viewer, &wanted, request.cursor.as_deref(), EVENTS_TIMEOUT, &context).await;
     respond(CallReport::new("events", page.map(|page| fields! { "events": page.events, "cursor": page.cursor })))
+}
+
+/// Returns the device with exactly this id. A page can outlast its device, whose id may be another device's name.
+pub(super) fn find_device(session: &Session, id: &str) -> Result<DeviceHandle, Failure> {
+    let is_seen = session.registry().get(id).is_some_and(|entry| session.sees(entry));
+    match session.gateway.directory.handle(id) {
+        Some(device) if is_seen => Ok(device),
+        _ => Err(failures::unreachable("the device has left")),
+    }
 }
 
 impl RecentCalls {

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    calls::{DeviceRequest, cancel_on_hang_up, respond},
+    calls::{DeviceRequest, cancel_on_hang_up, find_device, respond},
     logins::Operator,
 };
 
@@ -34,7 +34,7 @@ struct ScreenView {
 pub(super) async fn frame(operator: Operator, Json(request): Json<DeviceRequest>) -> Response {
     let Operator { owner, screen_views, .. } = operator;
     cancel_on_hang_up(owner.session.context(Progress::default()), |context| async move {
-        let device = match owner.session.resolve(&request.device, &context).await {
+        let device = match find_device(&owner.session, &request.device) {
             Ok(device) => device,
             Err(failure) => return respond(CallReport::new("screen", Err(failure))),
         };
@@ -76,6 +76,9 @@ impl ScreenViews {
 }
 
 async fn release(session: Arc<Session>, id: DeviceId) {
+    let Ok(device) = find_device(&session, &id) else { return };
     let context = session.context(Progress::default());
-    session.call(CallTarget::Named(&id), common::RELEASE, CallArgs::Json(&Fields::new()), Intent::Any, &context).await;
+    session
+        .call(CallTarget::Resolved(&device), common::RELEASE, CallArgs::Json(&Fields::new()), Intent::Any, &context)
+        .await;
 }
