@@ -222,11 +222,15 @@ fn unauthorized(message: &str) -> HttpError {
 
 #[cfg(test)]
 mod tests {
-    use axum::http::header;
+    use std::path::Path;
+
+    use axum::{extract::State, http::header};
     use bmahs_gateway::{
         Gateway,
         config::{Config, LiveConfig},
     };
+    use bmahs_source::{Question, Verdict};
+    use futures_util::FutureExt;
 
     use super::*;
     use crate::{
@@ -234,17 +238,38 @@ mod tests {
         front::http::Authenticator,
     };
 
+    fn console(state: &Path) -> Arc<Console> {
+        let auth = Authenticator::new(CredentialStore::new(None, Store::new(state), None), None);
+        let gateway = Gateway::start(Config::confined(state), LiveConfig::default(), Vec::new());
+        Console::new(&gateway, Arc::new(auth))
+    }
+
+    fn bearer(secret: &str) -> HeaderMap {
+        HeaderMap::from_iter([(header::AUTHORIZATION, format!("Bearer {secret}").parse().unwrap())])
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn no_call_waits_once_the_last_browser_has_signed_out() {
+        let scratch = tempfile::tempdir().unwrap();
+        let console = console(scratch.path());
+        let keys = [(); 2].map(|()| console.logins.table.lock().add_browser(LoginMethod::Link, Instant::now()));
+        console.approvals.list();
+        let approver = console.approvals.approver();
+        let question = Question::from_text("May I?".into());
+        for (key, verdict) in keys.iter().zip([None, Some(Verdict::Unanswered)]) {
+            let _ = sign_out(State(console.clone()), bearer(key)).await;
+            assert_eq!(approver.ask(&question).now_or_never(), verdict);
+        }
+    }
+
     #[tokio::test(start_paused = true)]
     async fn a_link_lasts_an_hour() {
         let scratch = tempfile::tempdir().unwrap();
-        let auth = Authenticator::new(CredentialStore::new(None, Store::new(scratch.path()), None), None);
-        let gateway = Gateway::start(Config::confined(scratch.path()), LiveConfig::default(), Vec::new());
-        let console = Console::new(&gateway, Arc::new(auth));
+        let console = console(scratch.path());
         for (seconds, is_valid) in [(3599, true), (3601, false)] {
-            let value = format!("Bearer {}", console.logins.new_link_code()).parse().unwrap();
+            let headers = bearer(&console.logins.new_link_code());
             tokio::time::advance(Duration::from_secs(seconds)).await;
-            let headers = HeaderMap::from_iter([(header::AUTHORIZATION, value)]);
-            assert_eq!(sign_in(axum::extract::State(console.clone()), headers).await.is_ok(), is_valid);
+            assert_eq!(sign_in(State(console.clone()), headers).await.is_ok(), is_valid);
         }
     }
 }
