@@ -8,6 +8,8 @@ const DOUBLE_CLICK_MS = 500;
 const CONFIRM_TIMEOUT_MS = 6000;
 /** A text that is too long for its line keeps this many of its last characters. */
 const KEPT_ENDING = 10;
+/** A toast of fewer characters than this is read at a glance. */
+const SHORT_TOAST = 60;
 
 /** @type {WeakMap<Element, string>} */
 const lastInputs = new WeakMap();
@@ -168,7 +170,7 @@ export function ignoreRepeats(element) {
 export function toast(text, isSuccess) {
   const note = h("p", isSuccess ? "toast" : "toast failed", text);
   byId("toasts").replaceChildren(note);
-  setTimeout(() => note.remove(), isSuccess ? 2500 : 10_000);
+  setTimeout(() => note.remove(), isSuccess && text.length < SHORT_TOAST ? 2500 : 10_000);
 }
 
 /** @param {number} milliseconds */

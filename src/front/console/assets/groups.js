@@ -1,8 +1,11 @@
 // The headings under which cards stand.
 
-import { byId, h } from "./dom.js";
+import { byId, h, setText } from "./dom.js";
 
 /** @import { Device } from "./state.js" */
+
+const NEEDS_ATTENTION = "Needs attention";
+const RECOVERED = "No longer needs attention";
 
 /** This is the last group's heading, in lower case. */
 let lastKey = "";
@@ -27,11 +30,23 @@ export function append(card, heading) {
 }
 
 /**
+ * Keeps the heading true of a card that stands among those that need attention. The card itself does not move.
+ * @param {HTMLElement} card
+ * @param {Device} device
+ */
+export function updateHeading(card, device) {
+  const label = card.previousElementSibling;
+  if (label && [NEEDS_ATTENTION, RECOVERED].includes(label.textContent ?? "")) {
+    setText(label, needsAttention(device) || device.is_gone ? NEEDS_ATTENTION : RECOVERED);
+  }
+}
+
+/**
  * Returns the heading of each device of a page, which the gateway has sorted by group.
  * @param {Device[]} devices
  */
 export function headingsOf(devices) {
-  const headings = devices.map((device) => (needsAttention(device) ? "Needs attention" : (device.room ?? "")));
+  const headings = devices.map((device) => (needsAttention(device) ? NEEDS_ATTENTION : (device.room ?? "")));
   if (headings.every((heading) => heading === "")) return headings;
   const hasRooms = devices.some((device) => device.room);
   return headings.map((heading) => heading || (hasRooms ? "No room" : "Other devices"));
