@@ -9,7 +9,7 @@ use std::{
 use bmahs_device::{Context, Device, Events, Notifier, async_trait};
 use bmahs_gateway::{failures, text};
 use bmahs_protocol::{Arg, Call, Code, Event, Failure, Hello, Operation, Outcome, fields};
-use bmahs_source::{Hosted, Listing, LocalDevice, Plan, Priority, Provider, Roster};
+use bmahs_source::{ContextExt, Hosted, Listing, LocalDevice, Plan, Priority, Provider, Roster};
 use parking_lot::Mutex;
 use reqwest::{Client, header::CONTENT_TYPE};
 use tokio::time::Instant;
@@ -77,7 +77,12 @@ impl Device for Notify {
         let text = clean(&call.get::<String>("text")?)?;
         context.may_send()?;
         self.count_message(&context.owner)?;
-        self.notifier.send(Event::new("message", fields! { "text": text, "from": context.owner }));
+        let mut message = fields! { "text": text, "from": context.owner };
+        if let Some(actor) = &context.scope().actor {
+            message.extend(fields! { "token_name": actor.token_name, "calls_itself": actor.client_name });
+            message.retain(|_, value| !value.is_null());
+        }
+        self.notifier.send(Event::new("message", message));
         let Some(url) = &self.url else { return Ok(fields! { "posted": false, "note": WITHOUT_URL }) };
         match context.cancel.run_until_cancelled(self.post(url, text)).await {
             Some(posted) => posted.map(|()| fields! { "posted": true }),

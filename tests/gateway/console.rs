@@ -149,7 +149,7 @@ fn a_client_that_cannot_ask_waits_for_the_console() {
             let question = person.question();
             assert!(question["text"].as_str().unwrap().contains(&format!(r#"{{"level":{level}}}"#)), "{question}");
             assert!(question["text"].as_str().unwrap().starts_with(r#""set" on lock"#), "{question}");
-            assert!(question["asker"].as_str().unwrap().ends_with("-s1"), "{question}");
+            assert!(question["asker"]["agent_id"].as_str().unwrap().ends_with("-s1"), "{question}");
             assert!(lock.actions().is_empty());
             let answer = || person.post("answer", json!({ "id": question["id"], "approve": approve }))["ok"].clone();
             assert_eq!([answer(), answer()], [true, false]);
@@ -162,9 +162,6 @@ fn a_client_that_cannot_ask_waits_for_the_console() {
     let actions: Vec<_> = activity.as_array().unwrap().iter().map(|record| record["action"].clone()).collect();
     assert_eq!(actions, ["set", "refuse", "set", "approve"]);
     assert_eq!((&activity[1]["args"]["device"], &activity[1]["args"]["action"]), (&json!("lock"), &json!("set")));
-
-    person.post("sign-out", json!({}));
-    assert_eq!(agent.call("lock__set", json!({ "level": 4 }))["reason"], "approval", "no console is open");
 }
 
 #[test]
@@ -227,7 +224,10 @@ fn promise_3_a_release_is_reported_as_it_went() {
 
     let view = person.post("view", json!({ "list": { "query": "lock" } }));
     let card = &view["devices"][0];
-    assert!(card["held_by"].as_str().unwrap().ends_with("-s1") && card["time_left"].as_u64().unwrap() > 120, "{card}");
+    assert!(
+        card["held_by"]["agent_id"].as_str().unwrap().ends_with("-s1") && card["time_left"].as_u64().unwrap() > 120,
+        "{card}"
+    );
     assert!(lock.tokens().iter().all(|token| !view.to_string().contains(token)));
     assert_eq!(person.post("release", json!({ "device": "lock" }))["ok"], true);
     assert!(!lock.is_held());
@@ -290,7 +290,11 @@ fn the_page_is_told_which_holders_are_only_viewers() {
     let person = Person::of(&served, 2);
     for ((id, holder), is_viewer) in holders.into_iter().zip([true, false]) {
         let view = person.sees(|view| {
-            view["devices"].as_array().unwrap().iter().any(|card| card["id"] == id && card["holder"] == holder)
+            view["devices"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .any(|card| card["id"] == id && card["holder"]["agent_id"] == holder)
         });
         let card = view["devices"].as_array().unwrap().iter().find(|card| card["id"] == id).unwrap();
         assert_eq!(card["holder_is_viewer"], is_viewer, "{card}");
@@ -313,7 +317,117 @@ fn many_reads_push_nothing_out_of_the_feed() {
     let activity = person.post("view", json!({}))["activity"].clone();
     assert_eq!((activity.as_array().unwrap().len(), &activity[0]["reason"]), (1, &json!("policy")));
     assert_eq!(person.post("feed", json!({ "only": "controls" }))["entries"][0]["name"], "on");
-    assert_eq!(person.post("feed", json!({ "words": "nothing like it" }))["entries"], json!([]));
+}
+
+#[test]
+fn a_search_of_the_feed_reaches_past_what_the_page_searches() {
+    let mut devices: Vec<_> = (0..21).map(|n| Mock::new(&format!("lamp-{n}"))).collect();
+    devices.push(Mock::new("door"));
+    let product = Product::new(&Vec::from_iter(&devices));
+    let served = product.http(&[]);
+    let (person, agent) = (Person::of(&served, 22), served.anonymous().session());
+    person.call("door", "on");
+    for n in 0..21 {
+        let controls = vec![json!({ "device": format!("lamp-{n}"), "action": "off" }); 50];
+        agent.ok("bmahs_batch", json!({ "calls": controls }));
+    }
+    let has_door = |words: &str| {
+        let feed = person.post("feed", json!({ "words": words }));
+        assert!(feed["cut_at"].is_i64());
+        feed["entries"].as_array().unwrap().iter().any(|entry| entry["device"] == "door")
+    };
+    assert_eq!(["", "The DOOR", "window"].map(has_door), [false, true, false]);
+}
+
+#[test]
+fn the_feed_gets_one_record_of_a_refusal_and_none_of_a_devices_own_forget() {
+    let (lock, remote) = (lock(), Mock::new("remote").operation("forget", json!([])));
+    let product = Product::new(&[&lock, &remote]);
+    let served = product.http(&[]);
+    let person = Person::of(&served, 2);
+    lock.set_holder(Some("another"));
+    assert_eq!(person.call("lock", "on")["code"], "occupied");
+    assert_eq!(person.call("remote", "forget")["ok"], true);
+    assert_eq!(person.post("device", json!({ "action": "forget", "device": "lock" }))["ok"], true);
+    let activity = person.post("view", json!({}))["activity"].clone();
+    let summary = |record: &Value| json!([record["device"], record["action"], record["outcome"]]);
+    let records: Value = activity.as_array().unwrap().iter().map(summary).collect();
+    assert_eq!(records, json!([["lock", "on", "occupied"], ["lock", "forget", "ok"]]));
+}
+
+#[test]
+fn an_agent_has_the_same_names_wherever_the_page_shows_it() {
+    let lock = lock();
+    let product = Product::new(&[&lock]).config("approve = ['set']\ntool_deny = ['off']");
+    let (token, served) = (product.token(&["laptop"]), product.http(&[]));
+    let (person, agent) = (Person::of(&served, 1), served.bearer(&token).session());
+    let assert_named = |who: &Value| {
+        assert_eq!((&who["token_name"], &who["client_name"]), (&json!("laptop"), &json!("test")), "{who}");
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| agent.ok("lock__set", json!({ "level": 1 })));
+        let question = person.question();
+        assert_named(&question["asker"]);
+        person.post("answer", json!({ "id": question["id"], "approve": true }));
+    });
+    let card = person.post("view", json!({}))["devices"][0].clone();
+    assert_named(&card["held_by"]);
+    assert_named(&card["holder"]);
+    assert_named(&person.post("feed", json!({ "only": "controls" }))["entries"][0]["by"]);
+
+    agent.call("bmahs_call", json!({ "device": "lock", "action": "off" }));
+    person.post("release", json!({ "device": "lock" }));
+    let calls = json!([{ "device": "lock", "action": "on" }]);
+    agent.ok("bmahs_rules", json!({ "action": "add", "name": "later", "when": { "in": "2h" }, "calls": calls }));
+    let activity = person.post("view", json!({}))["activity"].clone();
+    let [approval, refusal, release, rule] = &activity.as_array().unwrap()[..] else { panic!("{activity}") };
+    for who in [&approval["args"], refusal, &release["args"], rule] {
+        assert_named(who);
+    }
+    assert_named(&person.post("rules", json!({ "action": "list" }))["rules"][0]["maker"]);
+
+    agent.ok("bmahs_call", json!({ "device": "notify", "action": "send", "args": { "text": "Done" } }));
+    let message = &person.post("feed", json!({ "only": "messages" }))["entries"][0]["value"];
+    assert_eq!((&message["token_name"], &message["calls_itself"]), (&json!("laptop"), &json!("test")));
+}
+
+#[test]
+fn promise_1_the_id_of_a_device_that_has_left_is_not_taken_for_anothers_name() {
+    let heater = Mock::new("heater").edit(|hello| hello["name"] = "lamp".into());
+    let product = Product::new(&[&heater]);
+    let served = product.http(&[]);
+    let person = Person::of(&served, 1);
+    assert_eq!(person.call("heater", "off")["ok"], true);
+
+    assert_eq!(person.call("lamp", "on")["reason"], "unreachable");
+    for route in ["operations", "screen", "events"] {
+        assert_eq!(person.post(route, json!({ "device": "lamp" }))["reason"], "unreachable", "{route}");
+    }
+    let rename = json!({ "action": "set", "device": "lamp", "change": { "name": "Reading lamp" } });
+    for request in [rename, json!({ "action": "forget", "device": "lamp" })] {
+        assert_eq!(person.post("device", request)["code"], "bad-arg");
+    }
+    let export = |id| person.post("export", json!({ "device": id })).to_string();
+    assert!(export("heater").contains(",control,off,") && !export("lamp").contains("heater"));
+    assert_eq!(heater.actions(), ["off"]);
+}
+
+#[test]
+fn a_card_in_sight_shows_that_another_program_has_let_go() {
+    let lock = lock().edit(|hello| hello["holder"] = "another".into());
+    lock.set_holder(Some("another"));
+    let product = Product::new(&[&lock]);
+    let served = product.http(&[]);
+    let person = Person::of(&served, 1);
+    let holder = |request: Value| person.post("view", request)["devices"][0]["holder"].clone();
+    let checks = || lock.actions().iter().filter(|action| *action == "who").count();
+    eventually("the holder is known", || holder(json!({}))["agent_id"] == "another");
+    assert_eq!(checks(), 0);
+    holder(json!({ "in_sight": ["lock"] }));
+    lock.await_action("who");
+
+    lock.set_holder(None);
+    eventually("Refresh shows it free", || holder(json!({ "in_sight": ["lock"], "max_age_ms": 0 })).is_null());
 }
 
 #[test]

@@ -4,6 +4,8 @@ use std::{fmt::Debug, sync::Arc};
 
 use bmahs_protocol::Fields;
 
+use crate::Actor;
+
 /// A way to put a question to the caller's user. The front end of a call supplies it, if it has one.
 #[async_trait::async_trait]
 pub trait Approver: Debug + Send + Sync {
@@ -19,8 +21,8 @@ pub type SharedApprover = Option<Arc<dyn Approver>>;
 pub struct Question {
     /// What the person is shown. It holds no secret.
     pub text: String,
-    /// The agent id of the owner who wants the calls made, if a gateway asks for one.
-    pub asker: Option<Arc<str>>,
+    /// This is who wants the calls made. A gateway fills it in as it asks.
+    pub asker: Option<Arc<Actor>>,
     /// This is `text` without the line that names the asker, for a front end that shows the two apart.
     pub description: String,
     /// Exactly what would be approved.

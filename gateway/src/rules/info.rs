@@ -1,5 +1,6 @@
 //! A rule as it is shown. Nothing here holds a secret.
 
+use bmahs_source::Actor;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 
@@ -22,6 +23,9 @@ pub struct RuleInfo {
     /// This has a line for each call.
     pub calls: Vec<String>,
     pub maker: String,
+    /// This has the names by which a person knows the maker.
+    #[serde(skip)]
+    pub made_by: Actor,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -60,6 +64,7 @@ impl RuleInfo {
             when: rule.when.describe(&now.zone),
             calls,
             maker: rule.maker.agent_id.clone(),
+            made_by: Actor { agent_id: rule.maker.agent_id.clone(), ..rule.maker.actor.clone() },
             next: rule.next_run(&now.moment).map(|next| clock::show(next, &now.zone)),
             last: rule.state.last.as_ref().map(|run| RunInfo::new(run, &now.zone)),
             problem: rule.state.unseen.as_ref().map(|run| RunInfo::new(run, &now.zone)),

@@ -82,11 +82,12 @@ impl Session {
         let verdict = match context.approver() {
             Some(approver) => {
                 context.progress.report("Waiting for a person to approve.");
+                let question = Box::new(Question { asker: Some(self.actor(context).clone()), ..question.clone() });
                 tokio::select! {
                     biased;
                     () = context.cancel.cancelled() => return Err(self.blame_revocation(failures::cancelled())),
                     refusal = self.until_refused(context) => return Err(refusal),
-                    verdict = approver.ask(question) => verdict,
+                    verdict = approver.ask(&question) => verdict,
                 }
             }
             None => Verdict::Unanswered,
@@ -159,7 +160,7 @@ impl Session {
     /// Returns this owner's question about `calls`, which `description` puts into words.
     pub(super) fn question(&self, calls: Vec<ProposedCall>, description: &str) -> Question {
         let text = format!("{} asks to run:\n{description}", text::plain(&self.owner));
-        Question { text, asker: Some(self.owner.clone()), description: description.to_owned(), calls }
+        Question { text, asker: None, description: description.to_owned(), calls }
     }
 
     /// Puts a call into one line. The id comes before the name and the rest is quoted, so that neither a device nor a

@@ -11,6 +11,8 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
+use super::agents::describe_actor;
+
 /// Clients give up after a minute, not always saying so, and try again. Approving both would repeat the command.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(50);
 /// A console that has not asked for the list for this long is closed, and then nobody is kept waiting.
@@ -66,7 +68,7 @@ impl PendingApprovals {
         for (id, approval) in &table.pending {
             questions.push(fields! {
                 "id": id,
-                "asker": approval.question.asker,
+                "asker": approval.question.asker.as_deref().map(describe_actor),
                 "text": approval.question.description,
                 "time_left": (approval.deadline - now).as_secs(),
             });

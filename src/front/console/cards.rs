@@ -1,9 +1,7 @@
 //! One device as the page shows it.
 
-use std::{sync::Arc, time::Duration};
-
 use axum::{Json, response::Response};
-use bmahs_device::{Progress, unix_time};
+use bmahs_device::unix_time;
 use bmahs_gateway::{
     agent, look,
     registry::Entry,
@@ -12,10 +10,12 @@ use bmahs_gateway::{
 };
 use bmahs_protocol::{Arg, Dialect, Fields, Hello, Kind, Operation, Outcome, common, fields};
 use bmahs_source::{TroubleKind, clock::Time};
+use serde::Serialize;
 use serde_json::Value;
 
 use super::{
-    calls::{DeviceRequest, respond},
+    agents::DeviceUsers,
+    calls::{DeviceRequest, find_device, respond},
     logins::Operator,
 };
 use crate::tools::{ShownValues, describe_entry, has_low_battery, shows_conflict};
@@ -29,8 +29,20 @@ const BUTTON_ACTIONS: [&str; 11] =
     ["on", "off", "toggle", "lock", "unlock", "open", "close", "stop", "play", "pause", "press"];
 const SLIDER_SETTINGS: [&str; 6] = ["brightness", "level", "position", "target", "temperature", "volume"];
 
-/// Returns a device's card. `lease` is its holder and the time left, if that is one of this gateway's owners.
-pub(super) fn card(session: &Session, entry: &Entry, lease: Option<&(Arc<str>, Duration)>) -> Fields {
+/// What a person should see to.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Need {
+    Conflict,
+    Key,
+    WrongKey,
+    NeverHeard,
+    NotAnswering,
+    Silent,
+    LowBattery,
+}
+
+pub(super) fn card(session: &Session, entry: &Entry, users: &DeviceUsers) -> Fields {
     let mut card = describe_entry(session, entry);
     card.shift_remove("tool_names");
     for (key, value) in &mut card {
@@ -41,13 +53,20 @@ pub(super) fn card(session: &Session, entry: &Entry, lease: Option<&(Arc<str>, D
             *text = text::plain(text).into_owned();
         }
     }
-    let time_left = match lease {
+    let settings = session.policy.settings();
+    let peripheral_ids = settings.devices.peripheral_ids();
+    let lease = users.holder(entry.id());
+    let reported_holder = card.get("holder").and_then(Value::as_str).map(|id| users.describe(entry.id(), id));
+    let time_left = match &lease {
         Some((_, left)) => Some(left.as_secs()),
         None => entry.status.until.map(|until| until.saturating_sub(unix_time())),
     };
     card.extend(fields! {
         "serial": entry.serial,
         "need": need(session, entry),
+        "is_peripheral": peripheral_ids.is_peripheral(entry.id()),
+        "is_local_peripheral": peripheral_ids.is_local_peripheral(entry.id()),
+        "holder": reported_holder,
         "holder_is_viewer": entry.status.holder.as_deref().is_some_and(agent::is_viewer),
         "held_by": lease.map(|(owner, _)| owner),
         "time_left": time_left,
@@ -61,26 +80,25 @@ pub(super) fn card(session: &Session, entry: &Entry, lease: Option<&(Arc<str>, D
     card
 }
 
-/// Returns in a few words what a person should see to, if anything.
-pub(super) fn need(session: &Session, entry: &Entry) -> Option<&'static str> {
+pub(super) fn need(session: &Session, entry: &Entry) -> Option<Need> {
     if shows_conflict(session, entry) {
-        return Some("Two devices claim this id");
+        return Some(Need::Conflict);
     }
     if let Some(trouble) = entry.trouble() {
         return Some(match trouble.kind {
-            TroubleKind::NeedsKey => "Needs its key",
-            TroubleKind::WrongKey => "Its key does not fit",
-            TroubleKind::NeverHeard => "Never heard",
+            TroubleKind::NeedsKey => Need::Key,
+            TroubleKind::WrongKey => Need::WrongKey,
+            TroubleKind::NeverHeard => Need::NeverHeard,
         });
     }
     if entry.fault.is_some() || !entry.status.is_online() {
-        return Some("Not answering");
+        return Some(Need::NotAnswering);
     }
     let need = session.gateway.directory.values.with(entry.id(), |values| {
         if values.is_silent(Time::now()) {
-            Some("Silent")
+            Some(Need::Silent)
         } else if has_low_battery(values) {
-            Some("Low battery")
+            Some(Need::LowBattery)
         } else {
             None
         }
@@ -100,7 +118,6 @@ fn values(session: &Session, entry: &Entry) -> Fields {
     let mut fields = fields! {
         "values": values,
         "read_error": shown.stored().failure().map(|failure| &failure.message),
-        "is_peripheral": session.policy.settings().devices.peripheral_ids().is_peripheral(entry.id()),
         "is_being_read": session.gateway.directory.running_reads.contains(entry.id()),
     };
     entry.secrets().hide(&mut fields);
@@ -109,11 +126,11 @@ fn values(session: &Session, entry: &Entry) -> Fields {
 
 /// Returns all the operations that a device's forms are made from.
 pub(super) async fn operations(operator: Operator, Json(request): Json<DeviceRequest>) -> Response {
-    respond(CallReport::new("operations", list_operations(&operator.owner.session, &request.device).await))
+    respond(CallReport::new("operations", list_operations(&operator.owner.session, &request.device)))
 }
 
-async fn list_operations(session: &Session, wanted: &str) -> Outcome {
-    let device = session.resolve(wanted, &session.context(Progress::default())).await?;
+fn list_operations(session: &Session, id: &str) -> Outcome {
+    let device = find_device(session, id)?;
     let mut operations = Vec::new();
     if let Some(hello) = device.entry(|entry| entry.hello.clone())? {
         for operation in offered(session, &hello) {
@@ -141,6 +158,7 @@ fn abilities(session: &Session, hello: &Hello) -> Fields {
         .collect();
     fields! {
         "has_screen": hello.operation(common::UI_START).is_some() && session.policy.offers(hello, common::UI_START),
+        "has_controls": offered(session, hello).any(|operation| !is_read(operation)),
         "quick": quick_actions,
     }
 }

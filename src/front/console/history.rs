@@ -15,6 +15,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
+    agents::describe_actor,
     calls::{DeviceRequest, respond},
     logins::Operator,
 };
@@ -24,6 +25,8 @@ use crate::{
 };
 
 const MAX_FEED_ENTRIES: usize = 200;
+/// The page searches the sentences that it makes of the entries, so it gets this many of the latest for a search.
+const MAX_SEARCHED_ENTRIES: usize = 1000;
 const MAX_TIMELINE_ENTRIES: usize = 1000;
 const MAX_POINTS: i64 = 300;
 const MAX_SPAN: Duration = Duration::from_secs(400 * 24 * 3600);
@@ -32,7 +35,8 @@ const MAX_SPAN: Duration = Duration::from_secs(400 * 24 * 3600);
 #[serde(default, deny_unknown_fields)]
 pub(super) struct FeedRequest {
     only: FeedKind,
-    /// Each word must be in the entry's name or cause, or in the name or id of its device.
+    /// The person searches for these. An entry that is older than those which the page searches is given only if each
+    /// word is in its name, value or cause, or in the name or id of its device.
     words: String,
 }
 
@@ -73,12 +77,25 @@ pub(super) async fn export(operator: Operator, Json(request): Json<DeviceRequest
 
 async fn read_feed(session: &Session, request: FeedRequest) -> Outcome {
     let names = readable_names(session).await?;
+    let only = request.only;
     let words: Vec<_> = request.words.split_whitespace().map(fold).collect();
-    let searched_names = names.clone();
-    let is_wanted =
-        move |stored: &DeviceEntry| request.only.admits(stored) && has_words(stored, &searched_names, &words);
-    let query = Query { devices: names.keys().cloned().collect(), span: 0..i64::MAX, reading: None };
-    let (entries, _) = session.gateway.directory.history.latest(query, MAX_FEED_ENTRIES, is_wanted).await?;
+    let mut devices: Vec<_> = names.keys().cloned().collect();
+    if let FeedKind::Messages = only {
+        devices.retain(|id| &**id == notify::ID);
+    }
+    let query = Query { devices, span: 0..i64::MAX, reading: None };
+    let limit = if words.is_empty() { MAX_FEED_ENTRIES } else { MAX_SEARCHED_ENTRIES };
+    let history = &session.gateway.directory.history;
+    let (mut entries, _) = history.latest(query.clone(), limit, move |stored| only.admits(stored)).await?;
+    let cut_at = entries.get(limit - 1).map(|oldest| oldest.entry.at.millis());
+    if let Some(cut_at) = cut_at
+        && !words.is_empty()
+    {
+        let names = names.clone();
+        let is_wanted = move |stored: &DeviceEntry| only.admits(stored) && has_words(stored, &names, &words);
+        let (older, _) = history.latest(Query { span: 0..cut_at, ..query }, MAX_FEED_ENTRIES, is_wanted).await?;
+        entries.extend(older);
+    }
 
     let mut shown = Vec::new();
     for stored in &entries {
@@ -86,7 +103,7 @@ async fn read_feed(session: &Session, request: FeedRequest) -> Outcome {
         entry.extend(fields! { "device": stored.device, "device_name": names.get(&stored.device) });
         shown.push(entry);
     }
-    Ok(fields! { "entries": shown, "is_cut": entries.len() == MAX_FEED_ENTRIES })
+    Ok(fields! { "entries": shown, "cut_at": cut_at })
 }
 
 impl FeedKind {
@@ -160,7 +177,10 @@ async fn read_csv(session: &Session, device: String) -> Outcome {
     let result = history::export(session, &call, &context).await?.outcome?;
     let mut lines = vec![COLUMNS.join(",")];
     for row in result.get("rows").and_then(Value::as_array).into_iter().flatten() {
-        lines.extend(row.as_object().map(csv_line));
+        // The export takes a name too, and the id of a device that has left may be another's name.
+        if row["device"] == *device {
+            lines.extend(row.as_object().map(csv_line));
+        }
     }
     Ok(fields! { "csv": lines.join("\n") + "\n" })
 }
@@ -193,9 +213,7 @@ fn describe_entry(session: &Session, DeviceEntry { device, topic, entry }: &Devi
         "outcome": entry.outcome,
     };
     if let Cause::Actor(actor) = &entry.cause {
-        let mut by = json!(**actor);
-        by["agent_id"] = actor.agent_id.clone().into();
-        fields.insert("by".into(), by);
+        fields.insert("by".into(), describe_actor(actor));
     }
     if let Timing::After(time) = entry.timing {
         fields.insert("after".into(), time.millis().into());

@@ -6,7 +6,10 @@ use bmahs_gateway::{registry::Entry, session::Session, text::fold};
 use bmahs_protocol::{Fields, fields};
 use serde::Deserialize;
 
-use super::cards::{card, need};
+use super::{
+    agents::DeviceUsers,
+    cards::{card, need},
+};
 use crate::{ble_ids::ADAPTER, notify, tools::DeviceFilter};
 
 pub(super) const PAGE_SIZE: usize = 60;
@@ -28,10 +31,10 @@ pub(super) struct ListRequest {
 
 /// Returns one page of cards, and the card of the device whose details are `open`.
 pub(super) fn devices(session: &Session, request: &ListRequest, open: Option<&str>) -> Fields {
-    let leases = session.gateway.leases.holders();
+    let users = DeviceUsers::of(&session.gateway);
     let registry = session.registry();
     let find = |id: &str| registry.get(id).filter(|entry| entry.is_visible() && session.sees(entry));
-    let card_of = |entry: &Entry| card(session, entry, leases.get(entry.id()));
+    let card_of = |entry: &Entry| card(session, entry, &users);
 
     let mut matching = DeviceFilter::new(&request.kind, &request.query).apply(session, &registry);
     matching.retain(|entry| has_card(entry));

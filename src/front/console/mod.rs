@@ -3,12 +3,14 @@
 //! The page is public and holds no data. Everything else needs a key, which the page sends as a header. No cookie is
 //! used: a browser would send that from other sites' pages, and to every other server on the same machine.
 
+mod agents;
 mod approvals;
 mod assets;
 mod calls;
 mod cards;
 mod deferred;
 mod history;
+mod holder_checks;
 mod list;
 mod logins;
 mod operator_actions;
@@ -27,7 +29,7 @@ use axum::{
 use bmahs_gateway::Gateway;
 use bmahs_source::SharedApprover;
 
-use self::{approvals::PendingApprovals, deferred::DeferredRequests, logins::Logins};
+use self::{approvals::PendingApprovals, deferred::DeferredRequests, holder_checks::HolderChecks, logins::Logins};
 use super::{http::Authenticator, mcp::MAX_MESSAGE};
 use crate::access::Credentials;
 
@@ -40,6 +42,7 @@ pub(super) struct Console {
     logins: Logins,
     approvals: Arc<PendingApprovals>,
     deferred: DeferredRequests,
+    holder_checks: HolderChecks,
 }
 
 type ConsoleState = axum::extract::State<Arc<Console>>;
@@ -52,6 +55,7 @@ impl Console {
             logins: Logins::default(),
             approvals: Arc::default(),
             deferred: DeferredRequests::default(),
+            holder_checks: HolderChecks::default(),
         })
     }
 

@@ -8,8 +8,10 @@ use bmahs_gateway::{
 };
 use bmahs_protocol::{Failure, Fields, fields};
 use serde::Deserialize;
+use serde_json::{Value, json};
 
 use super::{
+    agents::describe_actor,
     calls::{cancel_on_hang_up, respond},
     logins::Operator,
 };
@@ -56,8 +58,9 @@ async fn carry_out(operator: &Operator, request: RulesRequest, context: &Context
     match request {
         RulesRequest::List => {
             let list = rules.list(session, context).await?;
+            let described: Vec<_> = list.rules.iter().map(describe_rule).collect();
             result =
-                fields! { "names": device_names(session, &list.rules), "rules": list.rules, "damaged": list.damaged };
+                fields! { "names": device_names(session, &list.rules), "rules": described, "damaged": list.damaged };
         }
         RulesRequest::Run { name, once } => {
             operator.recent_calls.lock().admit(&once)?;
@@ -71,6 +74,12 @@ async fn carry_out(operator: &Operator, request: RulesRequest, context: &Context
         }
     }
     Ok(CallReport::new("rules", Ok(result)))
+}
+
+fn describe_rule(rule: &RuleInfo) -> Value {
+    let mut described = json!(rule);
+    described["maker"] = describe_actor(&rule.made_by);
+    described
 }
 
 /// Returns the name of each device whose id is a word in the rules' descriptions.

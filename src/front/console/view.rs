@@ -5,12 +5,12 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use axum::Json;
 use bmahs_device::Progress;
 use bmahs_gateway::{
-    agent,
+    PeripheralIds, agent,
     audit::{self, Latest, Place},
     journal::Happening,
     look::Look,
     manage,
-    session::{CallArgs, CallTarget, Intent, Session},
+    session::Session,
     wait::{self, EventFilter},
 };
 use bmahs_protocol::{Fields, common, fields};
@@ -18,11 +18,12 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    ConsoleState,
+    Console, ConsoleState,
     list::{self, ListRequest, PAGE_SIZE},
     logins::Operator,
     rules,
 };
+use crate::ble_ids::BleIds;
 
 /// A view has this many records of the audit trail at most.
 const MAX_RECORDS: usize = 200;
@@ -71,7 +72,7 @@ pub(super) async fn view(console: ConsoleState, operator: Operator, Json(request
         Err(why) => view.extend(fields! { "activity": [], "no_activity": why }),
     }
     if !request.is_hidden {
-        look(&operator.viewer, &request, &new_calls);
+        look(&console, &operator.viewer, &request, &new_calls);
     }
     view.extend(list::devices(session, &request.list, request.open.as_deref()));
     if let Some(id) = &request.open
@@ -94,7 +95,7 @@ pub(super) async fn view(console: ConsoleState, operator: Operator, Json(request
 }
 
 /// Has the stale devices read that the person can see. A later view shows what they answer.
-fn look(viewer: &Arc<Session>, request: &ViewRequest, new_calls: &[Fields]) {
+fn look(console: &Console, viewer: &Arc<Session>, request: &ViewRequest, new_calls: &[Fields]) {
     // A call in the audit trail may be another gateway's, of which our store knows nothing.
     let called: HashSet<_> = new_calls.iter().map(|record| text_of(record, "device")).collect();
     let asked_max_age = request.max_age_ms.map(Duration::from_millis);
@@ -108,25 +109,12 @@ fn look(viewer: &Arc<Session>, request: &ViewRequest, new_calls: &[Fields]) {
         Look::new(viewer, max_age(&id, OPEN_MAX_AGE)).refresh_in_background(&id);
         Look::new(viewer, asked_max_age.unwrap_or(WAKING_MAX_AGE)).naming(id.clone()).refresh_in_background(&id);
     }
-    for record in new_calls {
-        if text_of(record, "action") == common::RELEASE {
-            check_holder(viewer, text_of(record, "device"), text_of(record, "owner"));
+    let own_holders = viewer.gateway.leases.holders();
+    for id in request.in_sight.iter().take(PAGE_SIZE).chain(&request.open) {
+        if !own_holders.contains_key(id.as_str()) {
+            console.holder_checks.check_if_due(viewer, id, max_age(id, CARD_MAX_AGE));
         }
     }
-}
-
-/// Asks a device who holds it, if we still take it for held by an owner who has released it through another gateway.
-fn check_holder(viewer: &Arc<Session>, id: &str, releaser: &str) {
-    let Some(device) = viewer.gateway.directory.handle(id) else { return };
-    if !device.entry(|entry| entry.status.holder.as_deref() == Some(releaser)).unwrap_or(false) {
-        return;
-    }
-    let viewer = viewer.clone();
-    tokio::spawn(async move {
-        let context = viewer.context(Progress::default());
-        let target = CallTarget::Resolved(&device);
-        viewer.call(target, common::WHO, CallArgs::Json(&Fields::new()), Intent::Look, &context).await;
-    });
 }
 
 /// Waits for an event, so that the view shows it at once.
@@ -153,11 +141,8 @@ async fn latest_records(session: &Session, cursor: Option<Place>) -> Result<Late
 
 /// Returns the records that the feed adds to the history, which has only what reached a device.
 fn activity(session: &Session, latest: &Latest) -> Fields {
-    let is_notable = |record: &&Fields| {
-        let text = |key| text_of(record, key);
-        audit::is_notable(text("owner"), text("device"), text("action"), text("outcome"))
-    };
-    let mut records: Vec<_> = latest.records.iter().rev().filter(is_notable).take(MAX_RECORDS).cloned().collect();
+    let mut records: Vec<_> =
+        latest.records.iter().rev().filter(|record| is_for_feed(record)).take(MAX_RECORDS).cloned().collect();
     records.reverse();
     for record in &mut records {
         // What the operator does to the gateway has its device among the arguments.
@@ -172,6 +157,25 @@ fn activity(session: &Session, latest: &Latest) -> Fields {
         record.insert("device_name".into(), name.into());
     }
     fields! { "activity": records, "activity_cursor": latest.place, "has_gap": latest.has_gap }
+}
+
+/// Returns true if a record tells something that neither the history nor another record does.
+fn is_for_feed(record: &Fields) -> bool {
+    let [owner, device, action, outcome] = ["owner", "device", "action", "outcome"].map(|key| text_of(record, key));
+    if !audit::is_notable(owner, device, action, outcome) {
+        return false;
+    }
+    match outcome {
+        // A device may have a `configure` or a `forget` of its own. Unlike a change of settings, a call takes time.
+        "ok" => {
+            let is_a_call = record.get("duration_ms").and_then(Value::as_f64).is_some_and(|millis| millis > 0.0);
+            // The adapter's `forget` is recorded under the peripheral that it removes.
+            !is_a_call || (action == "forget" && BleIds.is_peripheral(device))
+        }
+        "sent" | "outcome-unknown" => false,
+        // The call that needed a lease has a record of the same refusal.
+        _ => action != common::OCCUPY || record.get("args").is_none_or(|args| args["automatic"].is_null()),
+    }
 }
 
 fn text_of<'a>(record: &'a Fields, key: &str) -> &'a str {

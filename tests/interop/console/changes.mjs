@@ -1,7 +1,7 @@
 // What the page says of devices that lag, leave and change by themselves.
 import assert from "node:assert/strict";
 
-import { asPhone, button, card, feed, newTab, open, page, press, shows, tap, tell } from "./browser.mjs";
+import { asPhone, button, card, eventually, feed, newTab, open, page, press, shows, tap, tell } from "./browser.mjs";
 
 const DAY_MS = 86_400_000;
 
@@ -36,6 +36,7 @@ export const scenarios = {
     await shows(page.locator(".cell:first-child"), /^Needs attentionMock lamp/);
     await tell("plug the lamp in");
     await bothShow("lamp", /Off.*Online/);
+    await shows(page.locator(".cell:first-child"), /^No longer needs attentionMock lamp/);
     await shows(feed(), "Mock lamp reported: off.");
     await tell("take the lamp away");
     await bothShow("lamp", /before it left.*Has left/);
@@ -59,9 +60,20 @@ export const scenarios = {
     await shows(tiles, "Unlocked");
     await shows(page.locator(".plot .legend"), "LockedUnlocked");
 
+    // A timeline that ends hours from now shows whether a state is drawn up to its end.
+    await page.route("**/console/plots", async (request) => {
+      const past = await (await request.fetch({ headers: { ...request.request().headers(), prefer: "" } })).json();
+      await request.fulfill({ json: { ...past, to: past.to + DAY_MS / 2 } });
+    });
+    await press("Week");
+    const widthOfLastState = () => page.locator(".stretch").last().evaluate((bar) => parseFloat(bar.style.width));
+    await eventually(async () => (await widthOfLastState()) > 5);
+
     await tell("unplug the lock");
     await press("Refresh");
     await shows(page.locator("#detail .holder"), "Not answering");
+    await eventually(async () => (await widthOfLastState()) < 1);
+    await page.unrouteAll({ behavior: "wait" });
     await shows(tiles, /may have changed/);
     await tell("plug the lock in");
     await shows(tiles, /Locked.*battery3(?!\d)/);

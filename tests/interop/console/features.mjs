@@ -1,7 +1,7 @@
 // What a person does with the console.
 import assert from "node:assert/strict";
 
-import { card, eventually, link, open, page, press, pressAndConfirm, shows, tool } from "./browser.mjs";
+import { button, card, eventually, link, open, page, press, pressAndConfirm, shows, tool } from "./browser.mjs";
 
 const HOSTILE = "<img src=x onerror=alert(1)>";
 
@@ -17,7 +17,7 @@ export const scenarios = {
 
     await tool("demo-switch__on");
     await shows(page.locator("#feed li"), "Agent 1 (calls itself “interop”) switched Kitchen socket on.");
-    await shows(card("demo-switch"), /On.*Held by agent 1 · \d:\d\d left/);
+    await shows(card("demo-switch"), /On.*Held by agent “interop”\d:\d\d/);
     await press("Release", card("demo-switch"));
     await shows(card("demo-switch"), "Free");
 
@@ -26,7 +26,7 @@ export const scenarios = {
     await shows(page.locator("#feed li"), "You locked Front door");
     for (const answer of ["Refuse", "Approve"]) {
       const waiting = tool("demo-lock__unlock");
-      await shows(page.locator(".question"), '"unlock" on demo-lock');
+      await shows(page.locator(".question"), /by agent 1 \(calls itself “interop”\)"unlock" on demo-lock/);
       assert.equal((await tool("demo-lock__status")).locked, true);
       await press(answer);
       assert.equal((await waiting).ok, answer === "Approve");
@@ -37,8 +37,9 @@ export const scenarios = {
 
     await page.getByRole("button", { name: "Pause agents" }).dblclick();
     await shows(page.locator("#standing"), "Agents are paused");
-    assert.equal((await tool("demo-light__off")).reason, "paused");
-    await shows(page.locator("#feed li"), /asked for “off” on .* Agents were paused, so nothing was sent/);
+    for (let tries = 0; tries < 3; tries++) assert.equal((await tool("demo-light__off")).reason, "paused");
+    const refusal = /“interop”\) asked for “off” on .* Agents were paused, so nothing was sent. 3 times since/;
+    await shows(page.locator("#feed li"), refusal);
     await press("Resume agents");
     await shows(page.locator("#standing"), "Agents can control devices");
     assert.equal((await tool("demo-light__off")).ok, true);
@@ -63,6 +64,9 @@ export const scenarios = {
 
     await open("ble-c2de00000001");
     await shows(page.locator(".plot"), /temperature[\d.]+ to [\d.]+ °C/);
+    await page.getByText("Name, room and settings").click();
+    await page.getByLabel("Key", { exact: true }).waitFor();
+    assert.equal(await button("Allow control").count(), 0, "a thermometer has nothing to control");
     await page.locator("#to-setup").click();
     await shows(page.locator("#radio-list"), /Scanning, with \d of 5 slots free/);
     await press("Add Night light");

@@ -98,6 +98,9 @@ export const scenarios = {
     await page.getByLabel("Kind of activity").selectOption("controls");
     await eventually(async () => (await feed().count()) === 2);
     assert.match((await feed().allTextContents()).join("|"), /^Today\|Agent 1 .* switched Kettle on\./);
+    await page.getByLabel("Kind of activity").selectOption("everything");
+    await page.getByLabel("Filter the activity").fill("SWITCHED agent");
+    await shows(page.locator("#feed"), /^TodayAgent 1 [^.]* switched Kettle on\.[\d:]+$/);
   },
 
   async phone() {

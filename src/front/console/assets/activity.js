@@ -2,8 +2,8 @@
 
 import { post } from "./api.js";
 import { byId, setText } from "./dom.js";
-import { drawFeed } from "./feed.js";
-import { plainText } from "./format.js";
+import { drawFeed, foldRepeats } from "./feed.js";
+import { formatMoment, plainText } from "./format.js";
 import { describeEntry, describeRecord } from "./sentences.js";
 
 /**
@@ -23,8 +23,10 @@ const searchBox = /** @type {HTMLInputElement} */ (byId("feed-query"));
 let records = [];
 /** @type {HistoryEntry[]} */
 let entries = [];
-/** This is true if the history has older entries than these. */
-let isCut = false;
+/** The history may have entries from before this time. Of those, `entries` has only what the gateway's search found. */
+let cutAt = 0;
+/** This is true if the page has fallen behind the audit trail at some time. */
+let hasGap = false;
 let historyProblem = "";
 let auditProblem = "";
 let fetchedAt = 0;
@@ -38,7 +40,10 @@ export function start() {
     fetchIfDue();
   };
   kindMenu.onchange = refilter;
-  searchBox.oninput = refilter;
+  searchBox.oninput = () => {
+    draw();
+    refilter();
+  };
 }
 
 /**
@@ -53,7 +58,7 @@ export function update(view, isFirst) {
   }
   records = records.slice(-MAX_ROWS);
   auditProblem = view.no_activity ?? "";
-  if (view.has_gap && !isFirst) auditProblem = "Some refusals may be missing. “bmahs-mcp audit” has them all.";
+  hasGap = !isFirst && (hasGap || view.has_gap);
   if (view.has_new_calls || view.has_new_events) isOutdated = true;
   if (view.activity.length > 0) draw();
   fetchIfDue();
@@ -79,34 +84,53 @@ async function fetchIfDue() {
   historyProblem = reply.ok ? "" : `The history could not be fetched. ${plainText(reply.error)}`;
   if (reply.ok) {
     entries = reply.entries;
-    isCut = reply.is_cut;
+    cutAt = reply.cut_at ?? 0;
   }
   draw();
 }
 
 function draw() {
-  const items = entries.map((entry) => ({ time: entry.time, ...describeEntry(entry) }));
-  // A refusal from before the oldest entry would stand in a stretch of the feed that lacks all else.
-  const oldest = isCut ? (entries.at(-1)?.time ?? 0) : 0;
+  const items = entries.map((entry) => ({ time: entry.time, device: entry.device, ...describeEntry(entry) }));
   for (const record of records.toReversed()) {
-    const item = { time: record.millis, ...describeRecord(record) };
-    if (item.time >= oldest && passesFilter(record, item.text)) items.push(item);
+    // A refusal from before the cut would stand in a stretch of the feed that lacks all else.
+    if ((record.millis >= cutAt || isSearching()) && isWantedKind(record)) {
+      items.push({ time: record.millis, device: record.device, ...describeRecord(record) });
+    }
   }
-  items.sort((a, b) => b.time - a.time);
-  drawFeed(byId("feed"), items.slice(0, MAX_ROWS));
-
-  const isFiltered = kindMenu.value !== "everything" || searchBox.value !== "";
-  const whyEmpty = isFiltered ? "Nothing matches." : "Nothing has happened yet.";
-  setText(byId("activity-note"), historyProblem || auditProblem || (items.length > 0 ? "" : whyEmpty));
+  const words = foldForSearch(searchBox.value).split(/\s+/);
+  const matching = items.filter(({ text, device }) => {
+    const searched = foldForSearch(`${text} ${device}`);
+    return words.every((word) => searched.includes(word));
+  });
+  matching.sort((a, b) => b.time - a.time);
+  drawFeed(byId("feed"), foldRepeats(matching).slice(0, MAX_ROWS));
+  setText(byId("activity-note"), note(matching.length));
 }
 
 /**
- * @param {AuditRecord} record
- * @param {string} sentence
+ * Says why the feed is empty or incomplete, if it is.
+ * @param {number} count how many items it has
  */
-function passesFilter({ outcome, device }, sentence) {
-  const isWantedKind = kindMenu.value === "everything" || (kindMenu.value === "problems" && outcome !== "ok");
-  const text = `${sentence} ${device}`.toLowerCase();
-  const words = searchBox.value.toLowerCase().split(/\s+/);
-  return isWantedKind && words.every((word) => text.includes(word));
+function note(count) {
+  if (historyProblem || auditProblem) return historyProblem || auditProblem;
+  if (isSearching() && cutAt > 0 && count < MAX_ROWS) {
+    return `Before ${formatMoment(cutAt)}, only the names of devices, actions and agents are searched.`;
+  }
+  if (hasGap) return "Some refusals may be missing. “bmahs-mcp audit” has them all.";
+  if (count > 0) return "";
+  return kindMenu.value !== "everything" || isSearching() ? "Nothing matches." : "Nothing has happened yet.";
+}
+
+/** @param {string} text */
+function foldForSearch(text) {
+  return text.normalize().toLowerCase();
+}
+
+function isSearching() {
+  return searchBox.value.trim() !== "";
+}
+
+/** @param {AuditRecord} record */
+function isWantedKind({ outcome }) {
+  return kindMenu.value === "everything" || (kindMenu.value === "problems" && outcome !== "ok");
 }

@@ -1,11 +1,14 @@
 // Calls that wait for the person's yes or no.
 
-import { agentLabel } from "./agents.js";
+import { actorLabel } from "./agents.js";
 import { post, showOutcome } from "./api.js";
 import { button, byId, h, setText } from "./dom.js";
 import { formatCountdown } from "./format.js";
 
-/** @typedef {{ id: number, asker: string | null, text: string, time_left: number }} Question */
+/**
+ * @import { Actor } from "./state.js"
+ * @typedef {{ id: number, asker: Actor | null, text: string, time_left: number }} Question
+ */
 
 /** Approve is disabled for this long after the list changes. A click on its way may have been meant for another. */
 const APPROVE_DELAY_MS = 800;
@@ -69,7 +72,7 @@ function createPanel({ id, asker, text }) {
   const element = h(
     "article",
     "panel question",
-    h("h2", {}, `Approval wanted by ${agentLabel(asker ?? "")}`),
+    h("h2", {}, asker ? `Approval wanted by ${actorLabel(asker)}` : "Approval wanted"),
     h("pre", {}, text),
     h("div", "controls", approveButton, button("Refuse", refuse), timeLeft),
   );

@@ -9,7 +9,7 @@ import { HolderLine } from "./holder.js";
 import { deviceIcon } from "./icons.js";
 import { Screen } from "./screen.js";
 import { SettingsPanel } from "./settings.js";
-import { extendLiveSeries, requestRefresh, signalStrengths } from "./state.js";
+import { asDeparted, extendLiveSeries, requestRefresh, signalStrengths } from "./state.js";
 
 /**
  * @import { FormattedReading } from "./format.js"
@@ -18,6 +18,7 @@ import { extendLiveSeries, requestRefresh, signalStrengths } from "./state.js";
  */
 
 const EVENTS_INTERVAL_MS = 1000;
+const RETRY_DELAY_MS = 2000;
 
 export class DetailPage {
   #closing = new AbortController();
@@ -31,6 +32,11 @@ export class DetailPage {
   #settings;
   /** @type {Device | undefined} */
   #device;
+  /**
+   * The operations were last asked for when the device had this serial, which changes with its hello.
+   * @type {number | undefined}
+   */
+  #loadedSerial;
 
   /**
    * @param {string} id
@@ -72,7 +78,7 @@ export class DetailPage {
     const previous = this.#device;
     if (!device) {
       if (previous) {
-        this.#device = { ...previous, is_gone: true };
+        this.#device = asDeparted(previous);
       } else {
         redraw(this.#head, [], () => [h("h1", {}, "This device is not here")]);
       }
@@ -82,10 +88,10 @@ export class DetailPage {
     extendLiveSeries(device);
     this.#settings.element.hidden = false;
     this.#settings.draw(device, settings);
-    if (device.serial !== previous?.serial) this.#loadOperations(device);
+    if (device.serial !== this.#loadedSerial) this.#loadOperations(device);
     if (!previous) {
       this.#followEvents();
-      if (device.need?.includes("key")) this.#settings.element.open = true;
+      if (device.need === "key" || device.need === "wrong_key") this.#settings.element.open = true;
     }
   }
 
@@ -100,6 +106,7 @@ export class DetailPage {
     this.#holderLine.draw(device);
     // A tap would be refused until the operations are known.
     this.#screen.element.hidden = !device.has_screen || !this.#screen.actions;
+    this.#forms.hidden = Boolean(device.is_gone);
 
     this.#drawTiles(formatReadings(device.values), device);
     this.#history.element.hidden = false;
@@ -135,16 +142,17 @@ export class DetailPage {
       Address: device.control,
       Protocol: device.protocol,
       Occupancy: device.occupancy,
-      State: device.state,
+      State: device.is_gone ? "" : device.state,
       Signal: rssi === undefined ? "" : `${rssi} dBm`,
-      "Last heard": device.control ? `${formatDuration(device.last_seen_age_sec)} ago` : "",
+      "Last heard": device.control && !device.is_gone ? `${formatDuration(device.last_seen_age_sec)} ago` : "",
       Fault: device.fault,
     }).filter(([, value]) => value);
     redraw(this.#facts, facts, () => facts.flatMap(([term, value]) => [h("dt", {}, term), h("dd", {}, value)]));
   }
 
   /** @param {Device} device */
-  async #loadOperations({ is_peripheral }) {
+  async #loadOperations({ is_peripheral, serial }) {
+    this.#loadedSerial = serial;
     const reply = await post("operations", { device: this.id }, this.#closing.signal);
     /** @type {import("./forms.js").Operation[]} */
     const operations = reply.operations ?? [];
@@ -158,6 +166,10 @@ export class DetailPage {
       }
       return [...controls, ...reads].map((operation) => operationForm(this.id, operation));
     });
+    if (!reply.ok) {
+      await sleep(RETRY_DELAY_MS);
+      this.#loadedSerial = undefined;
+    }
   }
 
   /** Waits for the device's events until the page is closed, since a LAN device sends them only to a listener. */

@@ -4,7 +4,7 @@ import { Card } from "./card.js";
 import { byId, h, redraw, setText } from "./dom.js";
 import { humanize } from "./format.js";
 import * as groups from "./groups.js";
-import { extendLiveSeries } from "./state.js";
+import { asDeparted, extendLiveSeries } from "./state.js";
 
 /** @import { Device } from "./state.js" */
 
@@ -123,13 +123,14 @@ function updateCards(devices) {
   const present = new Map(devices.map((device) => [device.id, device]));
   for (const [id, card] of cards) {
     const previous = card.device;
-    const device = present.get(id) ?? { ...previous, is_gone: true };
+    const device = present.get(id) ?? asDeparted(previous);
     // Some devices report whoever last read them as their holder, which would hide who last used them.
     if (device.holder_is_viewer) {
       device.holder = previous.holder;
       device.holder_is_viewer = previous.holder_is_viewer;
     }
     card.device = device;
+    groups.updateHeading(card.element, device);
   }
   for (const device of present.values()) {
     extendLiveSeries(device);

@@ -5,8 +5,28 @@ import { formatDay, timeFormat } from "./format.js";
 
 /**
  * @import { Sentence } from "./sentences.js"
- * @typedef {Sentence & { time: number }} FeedItem
+ * @typedef {Sentence & { time: number, repeats?: { count: number, since: number } }} FeedItem
  */
+
+/**
+ * Makes one item of each run of equal sentences within a day, so that a call which is tried again and again does not
+ * push all else out of sight.
+ * @param {FeedItem[]} items newest first
+ * @returns {FeedItem[]}
+ */
+export function foldRepeats(items) {
+  /** @type {FeedItem[]} */
+  const folded = [];
+  for (const item of items) {
+    const later = folded.at(-1);
+    if (later?.text === item.text && formatDay(later.time) === formatDay(item.time)) {
+      later.repeats = { count: (later.repeats?.count ?? 1) + 1, since: item.time };
+    } else {
+      folded.push({ ...item });
+    }
+  }
+  return folded;
+}
 
 /**
  * @param {HTMLElement} list
@@ -17,11 +37,12 @@ export function drawFeed(list, items) {
   redraw(list, [items, new Date().toDateString()], () => {
     const rows = [];
     let lastDay = "";
-    for (const { time, text, tone } of items) {
+    for (const { time, text, tone, repeats } of items) {
       const day = formatDay(time);
       if (day !== lastDay) rows.push(h("li", "day quiet", day));
       lastDay = day;
-      rows.push(h("li", `call ${tone}`, h("p", {}, text), h("time", "quiet", timeFormat.format(time))));
+      const count = repeats && h("span", "quiet", ` ${repeats.count} times since ${timeFormat.format(repeats.since)}`);
+      rows.push(h("li", `call ${tone}`, h("p", {}, text, count), h("time", "quiet", timeFormat.format(time))));
     }
     return rows;
   });

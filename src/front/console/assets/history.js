@@ -63,19 +63,22 @@ export class HistoryPanel {
 
     const live = [...seriesOf(this.id).live].filter(([, { points }]) => points.length > 1);
     const liveEnds = live.map(([name, { points }]) => [name, points.at(-1)]);
-    redraw(this.#plots, [this.#seconds, this.#past?.to, this.#error, liveEnds], () => {
-      const figures = this.#seconds === 0 ? live.map(([name, series]) => plot(name, series)) : this.#pastFigures();
+    const isLive = this.#seconds === 0;
+    const inputs = isLive ? liveEnds : [this.#past?.to, this.#error, device.need, device.is_gone];
+    redraw(this.#plots, [this.#seconds, inputs], () => {
+      const figures = isLive ? live.map(([name, series]) => plot(name, series)) : this.#pastFigures(device);
       return figures.length > 0 ? figures : [h("p", "empty", this.#whyEmpty())];
     });
   }
 
-  #pastFigures() {
+  /** @param {Device} device */
+  #pastFigures(device) {
     if (!this.#past) return [];
     const { from, to, curves, states } = this.#past;
     const figures = [];
     for (const name of new Set(states.map((entry) => entry.name))) {
       const changes = states.filter((entry) => entry.name === name);
-      figures.push(timeline(name, changes, { from, to }));
+      figures.push(timeline(name, changes, { from, to }, device));
     }
     for (const [name, series] of curves) figures.push(plot(name, series, { from, to }));
     return figures;

@@ -1,16 +1,28 @@
 // The line that says whether a device answers, who holds it and for how long.
 
-import { agentLabel } from "./agents.js";
+import { actorLabel, shortActorLabel } from "./agents.js";
 import { post, showOutcome } from "./api.js";
 import { button, h, redraw, setText } from "./dom.js";
 import { formatCountdown, formatDuration } from "./format.js";
 
-/** @import { Device } from "./state.js" */
+/** @import { Device, Need } from "./state.js" */
+
+/** @type {Record<Need, string>} */
+const NEEDS = {
+  conflict: "Two devices claim this id",
+  key: "Needs its key",
+  wrong_key: "Its key does not fit",
+  never_heard: "Never heard",
+  not_answering: "Not answering",
+  silent: "Silent",
+  low_battery: "Low battery",
+};
 
 export class HolderLine {
   #text = h("span");
+  #timeLeft = h("span", "time-left");
   #action = h("span");
-  element = h("div", "holder", this.#text, this.#action);
+  element = h("div", "holder", this.#text, this.#timeLeft, this.#action);
 
   /** @param {() => void} [beforeRelease] */
   constructor(beforeRelease) {
@@ -19,10 +31,11 @@ export class HolderLine {
 
   /** @param {Device} device */
   draw(device) {
-    const { className, text } = statusOf(device);
+    const { className, text, title, timeLeft = "" } = statusOf(device);
     this.element.className = `holder ${className}`;
-    this.#text.title = device.fault ?? "";
+    this.#text.title = title ?? device.fault ?? "";
     setText(this.#text, text);
+    setText(this.#timeLeft, timeLeft);
 
     const release = () => {
       this.beforeRelease?.();
@@ -33,19 +46,24 @@ export class HolderLine {
   }
 }
 
-/** @param {Device} device */
+/**
+ * @param {Device} device
+ * @returns {{ className: string, text: string, title?: string, timeLeft?: string }}
+ */
 function statusOf(device) {
   if (device.is_gone) return { className: "off", text: "Has left" };
-  if (device.need === "Not answering") {
-    return { className: "bad", text: `Not answering, last heard ${formatDuration(device.last_seen_age_sec)} ago` };
+  if (device.need === "not_answering") {
+    const lastHeard = formatDuration(device.last_seen_age_sec);
+    return { className: "bad", text: `${NEEDS.not_answering}, last heard ${lastHeard} ago` };
   }
-  if (device.need && !device.held_by) return { className: "bad", text: device.need };
+  if (device.need && !device.held_by) return { className: "bad", text: NEEDS[device.need] };
 
   const reportedHolder = device.holder_is_viewer ? null : device.holder;
   const holder = device.held_by ?? reportedHolder;
   const isExclusive = device.occupancy === "exclusive";
   if (!holder) return { className: "free", text: isExclusive ? "Free" : "Online" };
-  if (!isExclusive) return { className: "free", text: `Last used by ${agentLabel(holder)}` };
-  const timeLeft = device.time_left ? ` · ${formatCountdown(device.time_left)} left` : "";
-  return { className: "held", text: `Held by ${agentLabel(holder)}${timeLeft}` };
+  const title = actorLabel(holder);
+  if (!isExclusive) return { className: "free", text: `Last used by ${shortActorLabel(holder)}`, title };
+  const timeLeft = device.time_left ? formatCountdown(device.time_left) : "";
+  return { className: "held", text: `Held by ${shortActorLabel(holder)}`, title, timeLeft };
 }

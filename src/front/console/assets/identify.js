@@ -9,7 +9,7 @@ import { formatAmount, formatState, humanize, plainText } from "./format.js";
  * @typedef {{ id: string, name: string, values: ObservedValue[], signal: number | null,
  *   events: string[] }} ObservedDevice
  * @typedef {{ element: HTMLElement, changes: HTMLElement, signal: HTMLElement, first: Map<string, ObservedValue>,
- *   lastEvent: string }} Row
+ *   changed: Map<string, string>, lastEvent: string }} Row
  */
 
 const LOOK_INTERVAL_MS = 1000;
@@ -78,7 +78,7 @@ function addRow({ id, name }) {
   const link = h("a", { href: `#settings=${encodeURIComponent(id)}`, ariaLabel: `Name ${plainText(id)}` }, "Name it");
   const element = h("li", "item", text, link);
   byId("observed").append(element);
-  return { element, changes, signal, first: new Map(), lastEvent: "" };
+  return { element, changes, signal, first: new Map(), changed: new Map(), lastEvent: "" };
 }
 
 /**
@@ -87,14 +87,19 @@ function addRow({ id, name }) {
  */
 function drawRow(row, { values, signal, events }) {
   row.lastEvent = events.at(-1) ?? row.lastEvent;
-  const changes = row.lastEvent ? [`sent “${humanize(row.lastEvent)}”`] : [];
   for (const now of values.filter(({ name }) => !IGNORED_VALUES.includes(name))) {
     const first = row.first.get(now.name) ?? now;
     row.first.set(now.name, first);
     const from = formatState(first).text;
     const to = formatState(now).text;
-    if (from !== to) changes.push(`${humanize(now.name)} went from ${from} to ${to}`);
+    if (from !== to) {
+      row.changed.set(now.name, `went from ${from} to ${to}`);
+    } else if (row.changed.has(now.name)) {
+      row.changed.set(now.name, `changed, and is back at ${to}`);
+    }
   }
+  const changes = row.lastEvent ? [`sent “${humanize(row.lastEvent)}”`] : [];
+  for (const [name, change] of row.changed) changes.push(`${humanize(name)} ${change}`);
   setText(row.signal, signal === null ? "" : ` · ${formatAmount(signal, "dBm")}`);
   setText(row.changes, changes.join(", ") || "No change yet");
   row.changes.className = changes.length > 0 ? "unsure" : "quiet";

@@ -1,6 +1,6 @@
 // The page of rules, and the messages that rules and agents have sent.
 
-import { agentLabel } from "./agents.js";
+import { actorLabel } from "./agents.js";
 import { onceValue, post, showOutcome } from "./api.js";
 import { button, byId, confirmButton, h, redraw, setText } from "./dom.js";
 import { drawFeed } from "./feed.js";
@@ -8,20 +8,22 @@ import { capitalize, formatMoment, plainText } from "./format.js";
 import { describeEntry, describePlannedCall } from "./sentences.js";
 
 /**
- * @import { HistoryEntry } from "./state.js"
+ * @import { Actor, HistoryEntry } from "./state.js"
  * @typedef {{ at: string, outcome: string, why?: string }} Run
- * @typedef {{ name: string, when: string, calls: string[], maker: string, next?: string, last?: Run, problem?: Run,
+ * @typedef {{ name: string, when: string, calls: string[], maker: Actor, next?: string, last?: Run, problem?: Run,
  *   off?: boolean }} Rule
  */
 
 const FETCH_INTERVAL_MS = 2000;
 const DATE_AND_TIME = /\d{4}-\d\d-\d\dT[\d:]{8}[+-]\d\d:\d\d/g;
+/** This finds the id of the device that a rule watches, in `when lamp sends "ring"` or `when "level" of lamp …`. */
+const WATCHED_ID = /(?<=^when (?:"(?:[^"\\]|\\.)*" of )?)[^\s"]+/;
 const OUTCOMES = new Map([
-  ["running", "is running since"],
-  ["ok", "went well,"],
-  ["failed", "failed,"],
-  ["missed", "was missed,"],
-  ["switched-off", "switched it off,"],
+  ["running", "is under way"],
+  ["ok", "went well"],
+  ["failed", "failed"],
+  ["missed", "was missed"],
+  ["switched-off", "switched the rule off"],
 ]);
 
 /**
@@ -82,11 +84,11 @@ function describeRule({ name, when, calls, maker, next, last, problem, off }) {
   const title = h("h3", {}, plainText(name, 80), off && h("span", "chip bad", "switched off"));
   const whenInWords = when
     .replace(DATE_AND_TIME, (time) => formatMoment(Date.parse(time)))
-    .replace(/\S+/g, (word) => deviceNames.get(word) ?? word);
-  const facts = [`Made by ${agentLabel(maker)}.`];
+    .replace(WATCHED_ID, (id) => deviceNames.get(id) ?? id);
+  const facts = [`Made by ${actorLabel(maker)}.`];
   if (next) facts.push(`Next run: ${formatMoment(Date.parse(next))}.`);
-  facts.push(last ? `The last run ${describeRun(last)}` : "It has not run yet.");
-  const earlierProblem = problem && problem.at !== last?.at ? `An earlier run ${describeRun(problem)}` : "";
+  facts.push(last ? describeRun("The last run", last) : "It has not run yet.");
+  const earlierProblem = problem && problem.at !== last?.at ? describeRun("An earlier run", problem) : "";
   const wentWrong = last && !["ok", "running"].includes(last.outcome);
   return h(
     "div",
@@ -98,9 +100,13 @@ function describeRule({ name, when, calls, maker, next, last, problem, off }) {
   );
 }
 
-/** @param {Run} run */
-function describeRun({ at, outcome, why = "" }) {
-  return `${OUTCOMES.get(outcome) ?? outcome} ${formatMoment(Date.parse(at))}. ${plainText(why, 600)}`.trim();
+/**
+ * @param {string} subject
+ * @param {Run} run
+ */
+function describeRun(subject, { at, outcome, why = "" }) {
+  const moment = formatMoment(Date.parse(at));
+  return `${subject}, ${moment}, ${OUTCOMES.get(outcome) ?? outcome}. ${plainText(why, 600)}`.trim();
 }
 
 /** @param {string} line a device's id, an action, and perhaps its arguments as JSON, which may have been cut */

@@ -1,12 +1,13 @@
 // What happened, in sentences.
 
-import { actorLabel, agentLabel } from "./agents.js";
+import { actorLabel } from "./agents.js";
 import { capitalize, formatMoment, formatState, humanize, plainText } from "./format.js";
 
 /**
  * @import { HistoryEntry } from "./state.js"
- * @typedef {{ time?: string, owner?: string, device: string, device_name: string, action: string, args: any,
- *   outcome: string, reason?: string, duration_ms?: number, lost?: number, damaged?: number }} AuditRecord
+ * @typedef {{ time?: string, owner?: string, token_name?: string, client_name?: string, device: string,
+ *   device_name: string, action: string, args: any, outcome: string, reason?: string, duration_ms?: number,
+ *   lost?: number, damaged?: number }} AuditRecord
  * @typedef {{ text: string, tone: "" | "bad" | "unsure" | "message" }} Sentence
  */
 
@@ -47,6 +48,12 @@ const FAILURES = new Map([
   ["bad-arg", "The request was not valid."],
   ["denied", "It was denied."],
   ["busy", "The device was busy."],
+  ["overridden", "It was saved, but the config file overrides it."],
+]);
+/** The history has only the runs that went wrong. */
+const RUN_PROBLEMS = new Map([
+  ["missed", "was missed"],
+  ["switched-off", "was switched off"],
 ]);
 const RULE_DEEDS = new Map([
   ["add", "added"],
@@ -65,12 +72,12 @@ export function describeEntry(entry) {
   if (kind === "state") return describeChange(entry, device);
   if (kind === "run") {
     const rule = `Rule “${plainText(entry.by?.rule ?? name, 80)}”`;
-    if (!outcome) return { text: `${rule} ran for ${device}.`, tone: "" };
     const why = typeof value?.why === "string" ? plainText(value.why) : "";
-    return { text: `${rule} for ${device}: ${humanize(outcome)}. ${why}`.trim(), tone: "bad" };
+    return { text: `${rule} for ${device} ${RUN_PROBLEMS.get(outcome ?? "") ?? "failed"}. ${why}`.trim(), tone: "bad" };
   }
   if (entry.device === NOTIFIER && name === "message") {
-    const sender = typeof value?.from === "string" ? ` from ${agentLabel(value.from)}` : "";
+    const { from, token_name, calls_itself } = value ?? {};
+    const sender = from ? ` from ${actorLabel({ agent_id: from, token_name, client_name: calls_itself })}` : "";
     return { text: `Message${sender}: ${plainText(value?.text ?? value, 2000)}`, tone: "message" };
   }
   return { text: `${device} reported ${formatAction(name, value)}.`, tone: "" };
@@ -81,17 +88,19 @@ export function describeEntry(entry) {
  * @returns {Sentence}
  */
 export function describeRecord(record) {
-  const { owner = "", action, args, outcome, lost, damaged } = record;
+  const { owner = "", token_name, client_name, action, args, outcome, lost, damaged } = record;
   if (lost) return { text: `${lost} records were lost while the disk refused them.`, tone: "bad" };
   if (damaged) return { text: `${damaged} damaged lines of the audit trail could not be read.`, tone: "bad" };
-  const who = capitalize(agentLabel(owner));
+  const actor = actorLabel({ agent_id: owner, token_name, client_name });
+  const who = capitalize(actor);
   const id = record.device === GATEWAY ? args?.device : record.device;
   const device = plainText(record.device_name || id || "the gateway", 80);
   if (outcome !== "ok") {
+    // An agent can give an argument of this name too, so the sentence names the owner in either case.
     const request = args?.automatic
-      ? `The gateway tried ${formatAction(action)}`
-      : `${who} asked for ${formatAction(action, args)}`;
-    return { text: `${request} on ${device}. ${describeFailure(record)}`, tone: "bad" };
+      ? `${formatAction(action)} was tried on ${device} for ${actor}`
+      : `${who} asked for ${formatAction(action, args)} on ${device}`;
+    return { text: `${request}. ${describeFailure(record)}`, tone: "bad" };
   }
   if (record.device === GATEWAY) {
     return { text: `${who} ${describeOperatorAction(action, args ?? {}, device)}.`, tone: "" };
@@ -151,7 +160,7 @@ function describeChange(entry, device) {
 /** @param {AuditRecord} record */
 function describeFailure({ outcome, reason = "", duration_ms = 0 }) {
   if (reason === "approval" && duration_ms > UNANSWERED_MS) return "Nobody approved it in time, so nothing was sent.";
-  if (outcome === "outcome-unknown" || outcome === "sent") return "It is not known whether it was carried out.";
+  if (outcome === "outcome-unknown") return "It is not known whether it was carried out.";
   if (REASONS.has(reason)) return `${REASONS.get(reason)}, so nothing was sent.`;
   return FAILURES.get(outcome) ?? `It failed with “${plainText(outcome, 64)}”.`;
 }
@@ -162,7 +171,7 @@ function describeFailure({ outcome, reason = "", duration_ms = 0 }) {
  * @param {string} device
  */
 function describeOperatorAction(action, args, device) {
-  const agent = agentLabel(String(args.agent));
+  const agent = actorLabel({ agent_id: String(args.agent), token_name: args.token_name, client_name: args.client_name });
   switch (action) {
     case "pause":
       return args.only_this_gateway ? "paused the agents of this gateway only" : "paused the agents";

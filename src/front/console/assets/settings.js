@@ -19,6 +19,8 @@ const LABELS = [
   { key: "note", label: "Note for agents", maxLength: 200 },
 ];
 
+export const FORGET_QUESTION = "Erase its settings and history?";
+
 export class SettingsPanel {
   #fields = LABELS.map(({ key, label, maxLength }) => {
     const input = h("input", { type: "text", maxLength, ariaLabel: label, autocomplete: "off" });
@@ -63,11 +65,12 @@ export class SettingsPanel {
       if (!isEdited && input.value !== stored) input.value = stored;
       setText(author, settings.by_agent?.includes(key) ? "An agent gave this." : "");
     }
-    this.#keyRow.hidden = !device.is_peripheral;
+    this.#keyRow.hidden = !device.is_local_peripheral;
     setText(this.#keyStatus, describeKey(device, settings));
-    this.#grant.hidden = !device.is_peripheral;
+    // A grant that stands can always be taken back.
+    this.#grant.hidden = !device.is_local_peripheral || !(device.has_controls || settings.allow_writes);
     redraw(this.#grant, [settings.allow_writes], () => this.#grantElements(Boolean(settings.allow_writes)));
-    redraw(this.#removal, [settings.has_key, device.is_peripheral], () => this.#removalButtons(device, settings));
+    redraw(this.#removal, [settings.has_key], () => this.#removalButtons(settings));
   }
 
   /** Sends only what the person has edited, so that it undoes nothing that someone else has changed meanwhile. */
@@ -81,7 +84,10 @@ export class SettingsPanel {
     const reply = await this.#change(change);
     if (!reply.ok) return;
     this.#keyInput.value = "";
-    for (const entry of this.#fields) entry.isEdited = false;
+    for (const entry of this.#fields) {
+      // What was typed while the request was under way has yet to be saved.
+      if (change[entry.key] === (entry.input.value.trim() || null)) entry.isEdited = false;
+    }
   }
 
   /** @param {Record<string, unknown>} change */
@@ -106,16 +112,12 @@ export class SettingsPanel {
     return [h("span", {}, "Control"), h("span", "entry", control), h("small", "quiet", status)];
   }
 
-  /**
-   * @param {Device} device
-   * @param {Settings} settings
-   */
-  #removalButtons({ is_peripheral }, { has_key }) {
-    const forgetQuestion = is_peripheral ? "Erase it and its history?" : "Drop its settings?";
+  /** @param {Settings} settings */
+  #removalButtons({ has_key }) {
     return [
       has_key && confirmButton("Remove key", "Press again to remove", () => this.#change({ key: null })),
       confirmButton("Hide", "Hide from everyone?", () => this.#leaveAfter(changeDevice(this.id, { hidden: true }))),
-      confirmButton("Forget", forgetQuestion, () => this.#leaveAfter(forgetDevice(this.id))),
+      confirmButton("Forget", FORGET_QUESTION, () => this.#leaveAfter(forgetDevice(this.id))),
     ];
   }
 
@@ -153,8 +155,8 @@ function notesOf(reply) {
  * @param {Settings} settings
  */
 function describeKey({ need, values }, { has_key }) {
-  if (need === "Needs its key") return "The sensor encrypts its readings, and cannot be read without its key.";
-  if (need === "Its key does not fit") return "The stored key does not fit the sensor's packets.";
+  if (need === "key") return "The sensor encrypts its readings, and cannot be read without its key.";
+  if (need === "wrong_key") return "The stored key does not fit the sensor's packets.";
   if (!has_key) return "Only a sensor that encrypts its readings needs one.";
   if (values.length === 0) return "A key is stored, but no reading has come yet to show that it works.";
   const age = Math.min(...values.map((reading) => reading.age_s));

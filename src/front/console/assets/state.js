@@ -8,12 +8,14 @@ import { post } from "./api.js";
  * @typedef {{ name: string, description: string, arg: Arg | null }} QuickAction
  * @typedef {{ id: string, name: string, summary: string, type: string, model: string, room?: string, source: string,
  *   control: string, protocol: string | null, occupancy: string, state: string, online: boolean, fault?: string,
- *   id_conflict: boolean, holder: string | null, holder_is_viewer: boolean, held_by: string | null,
+ *   id_conflict: boolean, holder: Actor | null, holder_is_viewer: boolean, held_by: Actor | null,
  *   time_left: number | null, last_seen_age_sec: number, serial: number, values: Reading[],
- *   read_error: string | null, is_being_read: boolean, is_peripheral: boolean, need: string | null,
- *   ops_ready: boolean, note?: string, has_screen?: boolean, quick?: QuickAction[], is_gone?: boolean }} Device
- * @typedef {{ agent_id: string, origin: "mcp" | "command_line" | "console" | "lan", token_name: string | null,
- *   client_name: string | null, rule: string | null }} Actor
+ *   read_error: string | null, is_being_read: boolean, is_peripheral: boolean, is_local_peripheral: boolean,
+ *   need: Need | null, ops_ready: boolean, note?: string, has_screen?: boolean, has_controls?: boolean,
+ *   quick?: QuickAction[], is_gone?: boolean }} Device
+ * @typedef {"conflict" | "key" | "wrong_key" | "never_heard" | "not_answering" | "silent" | "low_battery"} Need
+ * @typedef {{ agent_id: string, origin?: "mcp" | "command_line" | "console" | "lan", token_name?: string | null,
+ *   client_name?: string | null, rule?: string | null }} Actor
  * @typedef {{ time: number, kind: string, name: string, value: any, means: string | null, outcome: string | null,
  *   by?: Actor, after?: number, device?: string, device_name?: string }} HistoryEntry
  * @typedef {{ name: string, value: unknown, unit?: string, means?: string, age_s: number, measured: number,
@@ -64,6 +66,15 @@ export function seriesOf(id) {
     seriesByDevice.set(id, series);
   }
   return series;
+}
+
+/**
+ * Returns the last view of a device that has left. Its values lose their ages, which would stand still from now on.
+ * @param {Device} device
+ * @returns {Device}
+ */
+export function asDeparted(device) {
+  return { ...device, is_gone: true, values: device.values.map((reading) => ({ ...reading, age_s: 0 })) };
 }
 
 export function notifyChange() {

@@ -6,7 +6,7 @@ import { formatMoment, formatState, humanize } from "./format.js";
 
 /**
  * @import { Span } from "./axis.js"
- * @import { HistoryEntry } from "./state.js"
+ * @import { Device, HistoryEntry } from "./state.js"
  * @typedef {Span & { entry: HistoryEntry }} Stretch
  */
 
@@ -19,9 +19,10 @@ const MAX_LEGEND = 6;
  * @param {string} name
  * @param {HistoryEntry[]} changes oldest first
  * @param {Span} span
+ * @param {Device} device
  */
-export function timeline(name, changes, span) {
-  const stretches = stretchesOf(changes, span);
+export function timeline(name, changes, span, device) {
+  const stretches = stretchesOf(changes, span, knownUntil(changes[changes.length - 1], device, span));
   /** @type {Map<string, string>} */
   const classByText = new Map();
   const area = h("div", "area states");
@@ -51,17 +52,31 @@ export function timeline(name, changes, span) {
 }
 
 /**
+ * Returns the time up to which the last change is known to have held. The history does not say when a value ended.
+ * @param {HistoryEntry} last
+ * @param {Device} device
+ * @param {Span} span
+ */
+function knownUntil(last, { values, need, read_error, is_gone }, span) {
+  const reading = values.find(({ name }) => name === last.name);
+  if (!reading || JSON.stringify(reading.value) !== JSON.stringify(last.value)) return last.time;
+  const isOutOfTouch = is_gone || read_error || (need !== null && need !== "low_battery");
+  return isOutOfTouch || reading.doubtful ? Math.max(last.time, reading.measured) : span.to;
+}
+
+/**
  * Returns the times for which each value is known to have held.
  * @param {HistoryEntry[]} changes
  * @param {Span} span
+ * @param {number} end when the last value was last known
  * @returns {Stretch[]}
  */
-function stretchesOf(changes, span) {
+function stretchesOf(changes, span, end) {
   const stretches = [];
   for (const [index, entry] of changes.entries()) {
     const next = changes.at(index + 1);
     // Where a change was only noticed later, the old value is known just up to when it was last seen.
-    const to = next ? (next.after ?? next.time) : span.to;
+    const to = next ? (next.after ?? next.time) : end;
     if (to >= span.from) stretches.push({ from: entry.time, to, entry });
   }
   return stretches;

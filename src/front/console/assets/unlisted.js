@@ -3,7 +3,7 @@
 import { post, showOutcome } from "./api.js";
 import { button, byId, confirmButton, h, setChildren } from "./dom.js";
 import { plainText } from "./format.js";
-import { changeDevice, forgetDevice } from "./settings.js";
+import { changeDevice, FORGET_QUESTION, forgetDevice } from "./settings.js";
 
 /** @import { Settings } from "./settings.js" */
 
@@ -32,6 +32,6 @@ function row({ id, name, room, hidden }) {
   const details = [hidden ? "Hidden" : "Not here now", room, id].filter(Boolean).join(" · ");
   const action = hidden
     ? button("Show", show, { ariaLabel: `Show ${label}` })
-    : confirmButton("Forget", "Erase it?", forget);
+    : confirmButton("Forget", FORGET_QUESTION, forget);
   return h("li", "item", h("div", {}, h("h3", {}, label), h("p", "quiet", plainText(details))), action);
 }
