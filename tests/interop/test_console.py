@@ -69,8 +69,7 @@ def browse(binary, near):
                 browser.stdin.write(f"{link}\n".encode())
                 browser.stdin.flush()
             elif order := (orders or {}).get(line.decode().strip()):
-                order()
-                browser.stdin.write(b"done\n")
+                browser.stdin.write(f"{order()}\n".encode())
                 browser.stdin.flush()
             else:
                 print(line.decode(), end="")
@@ -219,6 +218,14 @@ def test_a_second_press_does_not_undo_the_pause(browse):
 
 def test_every_tab_follows_a_sign_out_and_a_sign_in(browse):
     browse("tabs", "demo")
+
+
+def test_the_header_says_why_a_gateway_that_answers_lets_nobody_in(browse, binary, near, tmp_path):
+    orders = {
+        "make a token": lambda: near.run(binary, "token", "add", "ann", "--operator").stdout.strip(),
+        "damage the tokens": lambda: next(tmp_path.rglob("tokens.json")).write_text("{"),
+    }
+    browse("damagedTokens", "http", orders=orders)
 
 
 def test_among_a_thousand_devices_the_one_that_is_clicked_acts(browse, lan):

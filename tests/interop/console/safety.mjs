@@ -14,6 +14,7 @@ import {
   press,
   scrollToMiddle,
   shows,
+  tell,
   tool,
 } from "./browser.mjs";
 
@@ -151,6 +152,10 @@ export const scenarios = {
   async slowCalls() {
     for (let number = 0; number < 8; number++) await press("on", card(`slow-${number}`));
     await eventually(async () => (await page.locator(".question").count()) === 8);
+    await shows(page.locator("#approvals-count"), "8 calls are waiting");
+    await page.locator("#devices-title").focus();
+    for (const key of ["Tab", "Enter"]) await page.keyboard.press(key);
+    assert.equal(await page.evaluate(() => document.activeElement.id), "approvals");
     await press("Pause agents");
     await shows(page.locator("#standing"), "Agents are paused");
     assert.equal((await tool("lamp__on")).reason, "paused");
@@ -186,6 +191,16 @@ export const scenarios = {
     assert.equal((await tool("demo-light__on")).reason, "paused");
     await press("Resume agents");
     await shows(other.locator("#standing"), "Agents can control devices");
+  },
+
+  async damagedTokens() {
+    await press("Sign out");
+    await page.getByLabel("Operator's token").fill(await tell("make a token"));
+    await press("Sign in");
+    await shows(page.locator("#standing"), "Agents can control devices");
+    await tell("damage the tokens");
+    await shows(page.locator("#standing"), "The gateway has a problem");
+    await shows(page.locator("#gateway-problem"), "cannot read its tokens");
   },
 
   async tabs() {
