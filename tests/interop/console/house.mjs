@@ -55,6 +55,12 @@ export const scenarios = {
     await shows(feed(), "You switched Kitchen socket on.");
     await eventually(async () => (await tool("demo-switch__off")).ok);
 
+    await page.locator("#cards [aria-busy=true]").waitFor({ state: "detached" });
+    await press("on", card("demo-switch"));
+    await shows(page.locator(".toast"), "Press Release");
+    await press("Release", card("demo-switch"));
+    await shows(page.locator("#toasts"), /Press Release.*release: done/);
+
     const other = await newTab();
     await other.goto(`${new URL(page.url()).origin}/#device=demo-panel`);
     await press("View screen", other);

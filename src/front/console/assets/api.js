@@ -1,6 +1,7 @@
 // Requests to the gateway.
 
 import { sleep, toast } from "./dom.js";
+import { plainText } from "./format.js";
 
 /** @typedef {{ ok: boolean, code?: string, error?: string } & Record<string, any>} Reply */
 
@@ -95,8 +96,18 @@ export function onceValue() {
  */
 export async function showOutcome(label, request) {
   const reply = await request;
-  toast(`${label}: ${reply.ok ? "done" : reply.error}`, reply.ok);
+  toast(`${label}: ${reply.ok ? "done" : explainFailure(reply)}`, reply.ok);
   return reply;
+}
+
+/**
+ * Returns why a request failed. Some of the gateway's messages are written for a model, and are replaced.
+ * @param {Reply} reply
+ */
+export function explainFailure({ code, reason, error }) {
+  if (reason === "approval") return "It was not approved, so nothing was sent.";
+  if (code === "occupied") return "Someone else holds the device. Press Release if it is offered, or wait.";
+  return plainText(error, 1000);
 }
 
 /**

@@ -10,6 +10,7 @@ const CONFIRM_TIMEOUT_MS = 6000;
 const KEPT_ENDING = 10;
 /** A toast of fewer characters than this is read at a glance. */
 const SHORT_TOAST = 60;
+const MAX_KEPT_FAILURES = 3;
 
 /** @type {WeakMap<Element, string>} */
 const lastInputs = new WeakMap();
@@ -169,7 +170,9 @@ export function ignoreRepeats(element) {
  */
 export function toast(text, isSuccess) {
   const note = h("p", isSuccess ? "toast" : "toast failed", text);
-  byId("toasts").replaceChildren(note);
+  // A failure stays, since the success of the next press says nothing of it.
+  const failures = [...byId("toasts").querySelectorAll(".failed")].filter(({ textContent }) => textContent !== text);
+  byId("toasts").replaceChildren(...failures.slice(-MAX_KEPT_FAILURES), note);
   setTimeout(() => note.remove(), isSuccess && text.length < SHORT_TOAST ? 2500 : 10_000);
 }
 

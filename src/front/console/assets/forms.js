@@ -1,6 +1,6 @@
 // A form for each operation, made from its declaration. The gateway checks what is typed.
 
-import { call } from "./api.js";
+import { call, explainFailure } from "./api.js";
 import { h, ignoreRepeats, runUnlessBusy, setChildren } from "./dom.js";
 import { humanize, plainText } from "./format.js";
 import { slider } from "./slider.js";
@@ -161,7 +161,7 @@ function argumentText({ value, type }) {
 function replyElements(reply) {
   const outcome = reply.ok
     ? h("p", "good", "Done")
-    : h("p", "bad", `${plainText(reply.code)}: ${plainText(reply.error, 1000)}`);
+    : h("p", "bad", `${plainText(reply.code)}: ${explainFailure(reply)}`);
   // In a reply that is no failure, `code` is the device's own.
   const deviceFields = Object.entries(reply).filter(([key]) => !GATEWAY_KEYS.has(key) || (reply.ok && key === "code"));
   if (deviceFields.length === 0) return [outcome];
