@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{
     clock,
-    rule::{Rule, Run, RunOutcome, StoredCall},
+    rule::{Rule, Run, RunOutcome, StoredCall, When},
     schedule::Now,
 };
 use crate::text;
@@ -20,6 +20,9 @@ pub struct RuleInfo {
     pub name: String,
     /// This says in words when it runs.
     pub when: String,
+    /// If a reading triggers the rule, these are the id of its device and its name.
+    #[serde(skip)]
+    pub watched: Option<(String, String)>,
     /// This has a line for each call.
     pub calls: Vec<String>,
     pub maker: String,
@@ -59,9 +62,14 @@ impl RuleInfo {
         if rule.calls.len() > MAX_SHOWN_CALLS {
             calls.push(format!("and {} more", rule.calls.len() - MAX_SHOWN_CALLS));
         }
+        let watched = match &rule.when {
+            When::Reading(trigger) => Some((trigger.device.to_string(), trigger.reading.clone())),
+            _ => None,
+        };
         Self {
             name: rule.name.clone(),
             when: rule.when.describe(&now.zone),
+            watched,
             calls,
             maker: rule.maker.agent_id.clone(),
             made_by: Actor { agent_id: rule.maker.agent_id.clone(), ..rule.maker.actor.clone() },

@@ -14,8 +14,20 @@ pub const READ_ACTIONS: [&str; 2] = ["read", "status"];
 pub const MAX_AGE: &str = "max_age";
 const MAX_NAME_BYTES: usize = 64;
 /// These fields belong to the message, or say who holds the device.
-const HOUSEKEEPING: [&str; 11] =
-    ["ok", "action", "event", "id", "agent", "protocol", "holder", "until", "busy", "lease", "packet_id"];
+const HOUSEKEEPING: [&str; 12] = [
+    "ok",
+    "action",
+    "event",
+    "id",
+    "agent",
+    "protocol",
+    "holder",
+    "until",
+    "busy",
+    "lease",
+    "packet_id",
+    "encryption_counter",
+];
 /// With one of these texts, `state` or `occupancy` is the protocol's, and says only how the device is held.
 const PROTOCOL_STATES: [&str; 5] = ["online", "registered", "managed", "exclusive", "last-wins"];
 

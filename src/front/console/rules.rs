@@ -3,6 +3,7 @@
 use axum::{Json, response::Response};
 use bmahs_device::{Context, Progress};
 use bmahs_gateway::{
+    look,
     rules::{RuleInfo, Rules},
     session::{CallReport, Session},
 };
@@ -15,7 +16,7 @@ use super::{
     calls::{cancel_on_hang_up, respond},
     logins::Operator,
 };
-use crate::tools::summarise_batch;
+use crate::tools::{history::state_meaning, summarise_batch};
 
 #[derive(Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case", deny_unknown_fields)]
@@ -58,7 +59,7 @@ async fn carry_out(operator: &Operator, request: RulesRequest, context: &Context
     match request {
         RulesRequest::List => {
             let list = rules.list(session, context).await?;
-            let described: Vec<_> = list.rules.iter().map(describe_rule).collect();
+            let described: Vec<_> = list.rules.iter().map(|rule| describe_rule(session, rule)).collect();
             result =
                 fields! { "names": device_names(session, &list.rules), "rules": described, "damaged": list.damaged };
         }
@@ -76,10 +77,23 @@ async fn carry_out(operator: &Operator, request: RulesRequest, context: &Context
     Ok(CallReport::new("rules", Ok(result)))
 }
 
-fn describe_rule(rule: &RuleInfo) -> Value {
+fn describe_rule(session: &Session, rule: &RuleInfo) -> Value {
     let mut described = json!(rule);
     described["maker"] = describe_actor(&rule.made_by);
+    if let Some((device, reading)) = &rule.watched {
+        described["reading"] = describe_reading(session, device, reading).into();
+    }
     described
+}
+
+/// Returns what the page needs to put a value of a reading into words.
+fn describe_reading(session: &Session, device: &str, name: &str) -> Fields {
+    if !session.registry().get(device).is_some_and(|entry| look::may_see_values(session, entry)) {
+        return Fields::new();
+    }
+    let unit = session.gateway.directory.values.with(device, |values| Some(values.get(name)?.unit().to_owned()));
+    let meaning = |state: bool| state_meaning(session, device, name, &state.into());
+    fields! { "unit": unit, "true_means": meaning(true), "false_means": meaning(false) }
 }
 
 /// Returns the name of each device whose id is a word in the rules' descriptions.
@@ -87,9 +101,10 @@ fn device_names(session: &Session, rules: &[RuleInfo]) -> Fields {
     let lines = rules.iter().flat_map(|rule| rule.calls.iter().chain([&rule.when]));
     let mut names = Fields::new();
     for word in lines.flat_map(|line| line.split(' ')) {
-        let Some(device) = session.gateway.directory.handle(word) else { continue };
         let mut name = session.shown_name(word);
-        device.secrets().hide_in_text(&mut name);
+        if let Some(device) = session.gateway.directory.handle(word) {
+            device.secrets().hide_in_text(&mut name);
+        }
         if !name.is_empty() {
             names.insert(word.into(), name.into());
         }

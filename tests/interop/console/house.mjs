@@ -48,6 +48,8 @@ export const scenarios = {
     await shows(page.locator("details output"), "The key fits");
     await shows(page.locator(".tile"), "12.5 °C");
     assert.equal(await key.inputValue(), "");
+    assert.doesNotMatch(await page.locator(".tiles").textContent(), /counter/);
+    await shows(page.locator("#feed"), /You changed the settings .* \(a new key\)\..*You tried to change .* was refused/);
   },
 
   async leases() {
@@ -98,6 +100,17 @@ export const scenarios = {
     await shows(page.locator("#messages"), "Message from you: <b>Tea</b> is ready");
     await pressAndConfirm("Cancel");
     await page.locator(".rule.away").waitFor();
+
+    await tool("demo-thermostat__status");
+    const triggers = [
+      [{ device: "demo-thermostat", reading: "temperature", below: 7, for: "5m" }, /falls below 7 °C and stays so/],
+      [{ device: "demo-lock", reading: "locked", equals: false }, /When Front door.* reports “unlocked”: send/],
+      [{ cron: "0 23 * * *" }, /At 23:00 \(/],
+    ];
+    for (const [index, [when]] of triggers.entries()) {
+      assert.equal((await tool("bmahs_rules", { action: "add", name: `rule ${index}`, when, calls })).ok, true);
+    }
+    for (const [, words] of triggers) await shows(page.locator(".rule"), words);
 
     await page.reload();
     await shows(feed(), "You cancelled the rule “tea”.");

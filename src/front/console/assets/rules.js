@@ -4,20 +4,22 @@ import { actorLabel } from "./agents.js";
 import { onceValue, post, showOutcome } from "./api.js";
 import { button, byId, confirmButton, h, redraw, setText } from "./dom.js";
 import { drawFeed } from "./feed.js";
-import { capitalize, formatMoment, plainText } from "./format.js";
+import { capitalize, formatMoment, formatState, humanize, plainText } from "./format.js";
 import { describeEntry, describePlannedCall } from "./sentences.js";
 
 /**
  * @import { Actor, HistoryEntry } from "./state.js"
  * @typedef {{ at: string, outcome: string, why?: string }} Run
  * @typedef {{ name: string, when: string, calls: string[], maker: Actor, next?: string, last?: Run, problem?: Run,
- *   off?: boolean }} Rule
+ *   off?: boolean, reading?: { unit?: string | null, true_means?: string, false_means?: string } }} Rule
  */
 
 const FETCH_INTERVAL_MS = 2000;
-const DATE_AND_TIME = /\d{4}-\d\d-\d\dT[\d:]{8}[+-]\d\d:\d\d/g;
-/** This finds the id of the device that a rule watches, in `when lamp sends "ring"` or `when "level" of lamp …`. */
-const WATCHED_ID = /(?<=^when (?:"(?:[^"\\]|\\.)*" of )?)[^\s"]+/;
+// These follow gateway/src/rules/when.rs.
+const READING_TRIGGER = /^when "([^"]*)" of (\S+) (rises above|falls below|becomes) (".*"|\S+)(.*)$/;
+const EVENT_TRIGGER = /^when (\S+) sends "([^"]*)"$/;
+const AT_DATE_AND_TIME = /at (\d{4}-\d\d-\d\dT[\d:]{8}[+-]\d\d:\d\d)/;
+const SCHEDULE = /^by the schedule "[^"]*" \((.+), ([^,]+)\)$/;
 const OUTCOMES = new Map([
   ["running", "is under way"],
   ["ok", "went well"],
@@ -80,11 +82,9 @@ function drawMessages(entries) {
 }
 
 /** @param {Rule} rule */
-function describeRule({ name, when, calls, maker, next, last, problem, off }) {
+function describeRule(rule) {
+  const { name, calls, maker, next, last, problem, off } = rule;
   const title = h("h3", {}, plainText(name, 80), off && h("span", "chip bad", "switched off"));
-  const whenInWords = when
-    .replace(DATE_AND_TIME, (time) => formatMoment(Date.parse(time)))
-    .replace(WATCHED_ID, (id) => deviceNames.get(id) ?? id);
   const facts = [`Made by ${actorLabel(maker)}.`];
   if (next) facts.push(`Next run: ${formatMoment(Date.parse(next))}.`);
   facts.push(last ? describeRun("The last run", last) : "It has not run yet.");
@@ -94,10 +94,44 @@ function describeRule({ name, when, calls, maker, next, last, problem, off }) {
     "div",
     {},
     title,
-    h("p", {}, plainText(`${capitalize(whenInWords)}: ${calls.map(describeCall).join(", then ")}.`, 4000)),
+    h("p", {}, plainText(`${capitalize(describeWhen(rule))}: ${calls.map(describeCall).join(", then ")}.`, 4000)),
     h("p", wentWrong ? "bad" : "quiet", facts.join(" ")),
     earlierProblem && h("p", "bad", earlierProblem),
   );
+}
+
+/**
+ * Returns when a rule runs, with the names and units that a person knows.
+ * @param {Rule} rule
+ */
+function describeWhen({ when, reading = {} }) {
+  const schedule = SCHEDULE.exec(when);
+  if (schedule) return `${schedule[1]} (${schedule[2]})`;
+  const event = EVENT_TRIGGER.exec(when);
+  if (event) return `when ${nameOf(event[1])} reports “${humanize(event[2])}”`;
+  const trigger = READING_TRIGGER.exec(when);
+  if (!trigger) return when.replace(AT_DATE_AND_TIME, (_, time) => formatMoment(Date.parse(time)));
+
+  const [, name, id, change, limit, hold] = trigger;
+  const value = parseOrKeep(limit);
+  const means = value ? reading.true_means : reading.false_means;
+  const { label, text } = formatState({ name, value, unit: reading.unit ?? "", means });
+  if (!label) return `when ${nameOf(id)} reports “${text.toLowerCase()}”${hold}`;
+  return `when ${label} of ${nameOf(id)} ${change} ${text}${hold}`;
+}
+
+/** @param {string} json */
+function parseOrKeep(json) {
+  try {
+    return JSON.parse(json);
+  } catch {
+    return json;
+  }
+}
+
+/** @param {string} id */
+function nameOf(id) {
+  return deviceNames.get(id) ?? id;
 }
 
 /**
@@ -114,7 +148,7 @@ function describeCall(line) {
   const [, id, action, json = "{}"] = /^(\S+) (\S+)(?: (\{.*))?$/.exec(line) ?? [];
   if (!id) return line;
   try {
-    return describePlannedCall({ id, name: deviceNames.get(id) ?? id }, action, JSON.parse(json));
+    return describePlannedCall({ id, name: nameOf(id) }, action, JSON.parse(json));
   } catch {
     return line;
   }

@@ -14,6 +14,8 @@ import { capitalize, formatMoment, formatState, humanize, plainText } from "./fo
 /** The audit trail gives this as the device when something was done to the gateway itself. */
 const GATEWAY = "*";
 const NOTIFIER = "notify";
+/** The audit trail has a change of settings under these actions. Unlike a call to a device, it takes no time. */
+const SETTINGS_ACTIONS = ["configure", "label"];
 /** A call that was refused for want of approval after this long had waited in vain for an answer. */
 const UNANSWERED_MS = 45_000;
 
@@ -48,7 +50,7 @@ const FAILURES = new Map([
   ["bad-arg", "The request was not valid."],
   ["denied", "It was denied."],
   ["busy", "The device was busy."],
-  ["overridden", "It was saved, but the config file overrides it."],
+  ["bad-state", "It could not be done just then."],
 ]);
 /** The history has only the runs that went wrong. */
 const RUN_PROBLEMS = new Map([
@@ -95,6 +97,7 @@ export function describeRecord(record) {
   const who = capitalize(actor);
   const id = record.device === GATEWAY ? args?.device : record.device;
   const device = plainText(record.device_name || id || "the gateway", 80);
+  if (SETTINGS_ACTIONS.includes(action) && record.duration_ms === 0) return describeSettingsChange(record, who, device);
   if (outcome !== "ok") {
     // An agent can give an argument of this name too, so the sentence names the owner in either case.
     const request = args?.automatic
@@ -103,10 +106,37 @@ export function describeRecord(record) {
     return { text: `${request}. ${describeFailure(record)}`, tone: "bad" };
   }
   if (record.device === GATEWAY) {
-    return { text: `${who} ${describeOperatorAction(action, args ?? {}, device)}.`, tone: "" };
+    return { text: `${who} ${describeOperatorAction(record, device)}.`, tone: "" };
   }
-  if (action === "forget") return { text: `${who} forgot ${device}.`, tone: "" };
-  return { text: `${who} changed the settings of ${device}${formatArgs(args)}.`, tone: "" };
+  return { text: `${who} forgot ${device}.`, tone: "" };
+}
+
+/**
+ * @param {AuditRecord} record
+ * @param {string} who
+ * @param {string} device
+ * @returns {Sentence}
+ */
+function describeSettingsChange({ args, outcome }, who, device) {
+  const changes = Object.entries(args ?? {}).map(([name, value]) => describeSetting(name, value));
+  const settings = `the settings of ${device}${changes.length > 0 ? ` (${changes.join(", ")})` : ""}`;
+  if (outcome === "ok") return { text: `${who} changed ${settings}.`, tone: "" };
+  if (outcome === "overridden") {
+    return { text: `${who} changed ${settings}, but the config file overrides that.`, tone: "bad" };
+  }
+  return { text: `${who} tried to change ${settings}, which was refused.`, tone: "bad" };
+}
+
+/**
+ * @param {string} name
+ * @param {unknown} value
+ */
+function describeSetting(name, value) {
+  if (name === "allow_writes") return value ? "control allowed" : "control no longer allowed";
+  if (name === "hidden") return value ? "hidden" : "shown";
+  if (value === null || value === "") return `no ${humanize(name)}`;
+  if (name === "key") return "a new key";
+  return `${humanize(name)} “${plainText(value, 200)}”`;
 }
 
 /**
@@ -166,11 +196,10 @@ function describeFailure({ outcome, reason = "", duration_ms = 0 }) {
 }
 
 /**
- * @param {string} action
- * @param {Record<string, any>} args
+ * @param {AuditRecord} record
  * @param {string} device
  */
-function describeOperatorAction(action, args, device) {
+function describeOperatorAction({ owner, action, args = {} }, device) {
   const agent = actorLabel({ agent_id: String(args.agent), token_name: args.token_name, client_name: args.client_name });
   switch (action) {
     case "pause":
@@ -183,7 +212,7 @@ function describeOperatorAction(action, args, device) {
     case "refuse": {
       const call = args.action ? `${formatAction(String(args.action))} on ${device}` : "a call";
       const others = args.calls > 1 ? ` and ${args.calls - 1} more` : "";
-      return `${action}d ${call}${others} for ${agent}`;
+      return `${action}d ${call}${others}${args.agent === owner ? "" : ` for ${agent}`}`;
     }
     case "rules":
       return `${RULE_DEEDS.get(args.action) ?? "changed"} the rule “${plainText(args.name, 80)}”`;

@@ -84,7 +84,7 @@ function stretchesOf(changes, span, end) {
 
 /** @param {HistoryEntry} entry */
 function describeChange(entry) {
-  return `Last reported as ${formatState(entry).text.toLowerCase()}, ${formatMoment(entry.time)}`;
+  return `Latest: ${formatState(entry).text.toLowerCase()}, from ${formatMoment(entry.time)}`;
 }
 
 /**
