@@ -282,6 +282,25 @@ fn cards_keep_their_places_and_come_a_page_at_a_time() {
 }
 
 #[test]
+fn a_device_with_a_name_that_is_not_here_has_the_first_card() {
+    let lamp = Mock::new("lamp");
+    let tables = "[devices.lock]\nname = 'Front door'\n[devices.safe]\nname = 'Safe'\nhidden = true";
+    let product = Product::new(&[&lamp]).config(tables);
+    let served = product.http(&[]);
+    let person = Person::of(&served, 2);
+    let cards = |list: Value| -> Value {
+        let view = person.post("view", json!({ "list": list }));
+        view["devices"].as_array().unwrap().iter().map(|card| json!([card["name"], card["need"]])).collect()
+    };
+    assert_eq!(cards(json!({})), json!([["Front door", "missing"], ["The lamp", null]]));
+    assert_eq!(cards(json!({ "query": "DOOR" })), json!([["Front door", "missing"]]));
+    for list in [json!({ "query": "lamp" }), json!({ "type": "light" }), json!({ "offset": 1 })] {
+        assert_eq!(cards(list), json!([["The lamp", null]]));
+    }
+    assert_eq!(person.post("view", json!({ "open": "lock" }))["settings"]["name"], "Front door");
+}
+
+#[test]
 fn the_page_is_told_which_holders_are_only_viewers() {
     let holders = [("watched", "hub-console-ann.view"), ("used", "hub-http--sly.view")];
     let lamps = holders.map(|(id, holder)| Mock::new(id).edit(move |hello| hello["holder"] = holder.into()));

@@ -134,6 +134,7 @@ def test_a_devices_page_follows_it_and_its_form_says_what_it_needs(browse, lan):
         "turn the knob": lambda: status.update(locked=False),
         "unplug the lock": lock.stop,
         "plug the lock in": bring_back_locked,
+        "take the lock away": lock.leave,
     }
     browse("devicePage", "http", orders=orders)
     assert lock.controls == ["enrol"]

@@ -37,6 +37,7 @@ pub(super) enum Need {
     Key,
     WrongKey,
     NeverHeard,
+    Missing,
     NotAnswering,
     Silent,
     LowBattery,
@@ -78,6 +79,24 @@ pub(super) fn card(session: &Session, entry: &Entry, users: &DeviceUsers) -> Fie
         card.extend(abilities);
     }
     card
+}
+
+/// Returns the card of a device of which there is nothing but its settings.
+pub(super) fn missing_card(session: &Session, id: &str) -> Fields {
+    let settings = session.policy.settings();
+    let devices = &settings.devices;
+    fields! {
+        "id": id,
+        "name": text::plain(devices.name(id).unwrap_or(id)),
+        "room": devices.room(id).map(text::plain),
+        "note": devices.note(id).map(text::plain),
+        "type": "",
+        "summary": "Check that it has power and is in reach. If it is gone for good, forget it.",
+        "need": Need::Missing,
+        "is_gone": true,
+        "is_local_peripheral": devices.peripheral_ids().is_local_peripheral(id),
+        "values": [],
+    }
 }
 
 pub(super) fn need(session: &Session, entry: &Entry) -> Option<Need> {

@@ -1,14 +1,18 @@
 //! Which devices get a card, and in what order.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use bmahs_gateway::{registry::Entry, session::Session, text::fold};
+use bmahs_gateway::{
+    registry::{Entry, Registry},
+    session::Session,
+    text::fold,
+};
 use bmahs_protocol::{Fields, fields};
 use serde::Deserialize;
 
 use super::{
     agents::DeviceUsers,
-    cards::{card, need},
+    cards::{card, missing_card, need},
 };
 use crate::{ble_ids::ADAPTER, notify, tools::DeviceFilter};
 
@@ -34,34 +38,40 @@ pub(super) fn devices(session: &Session, request: &ListRequest, open: Option<&st
     let users = DeviceUsers::of(&session.gateway);
     let registry = session.registry();
     let find = |id: &str| registry.get(id).filter(|entry| entry.is_visible() && session.sees(entry));
-    let card_of = |entry: &Entry| card(session, entry, &users);
+    let missing = missing_devices(session, &registry);
+    let card_of = |id: &str| match find(id) {
+        Some(entry) => Some(card(session, entry, &users)),
+        None => missing.contains(id).then(|| missing_card(session, id)),
+    };
 
     let mut matching = DeviceFilter::new(&request.kind, &request.query).apply(session, &registry);
-    matching.retain(|entry| has_card(entry));
-    let total = matching.len();
+    matching.retain(|entry| has_card(entry.id()));
+    let matching_missing: Vec<_> = missing.iter().filter(|id| matches_missing(session, id, request)).collect();
+    let total = matching_missing.len() + matching.len();
 
     // The cards that are shown come first, and the next matches fill what is left of the page.
     let shown = &request.shown[..request.shown.len().min(PAGE_SIZE)];
-    let mut page: Vec<_> = shown.iter().filter_map(|id| find(id)).collect();
-    let shown_ids: HashSet<_> = shown.iter().map(String::as_str).collect();
+    let mut page: Vec<_> = shown.iter().map(String::as_str).collect();
+    let shown_ids: HashSet<_> = page.iter().copied().collect();
     if shown_ids.len() < PAGE_SIZE {
         sort_for_display(session, &mut matching, &fold(&request.query));
-        let others = matching.into_iter().skip(request.offset).filter(|entry| !shown_ids.contains(&**entry.id()));
+        let ids = matching_missing.iter().map(|id| id.as_str()).chain(matching.iter().map(|entry| &**entry.id()));
+        let others = ids.skip(request.offset).filter(|id| !shown_ids.contains(id));
         page.extend(others.take(PAGE_SIZE - shown_ids.len()));
     }
 
     let mut type_counts = BTreeMap::<_, usize>::new();
     for entry in session.visible(&registry) {
-        if has_card(entry) {
+        if has_card(entry.id()) {
             *type_counts.entry(&entry.identity().kind).or_default() += 1;
         }
     }
-    let known: usize = type_counts.values().sum();
+    let known = missing.len() + type_counts.values().sum::<usize>();
     let types: Vec<_> =
         type_counts.into_iter().filter(|(kind, _)| kind.len() <= MAX_TYPE_NAME).take(MAX_TYPES).collect();
     fields! {
-        "devices": page.into_iter().map(card_of).collect::<Vec<_>>(),
-        "open": open.and_then(find).map(card_of),
+        "devices": page.into_iter().filter_map(card_of).collect::<Vec<_>>(),
+        "open": open.and_then(card_of),
         "total": total,
         "known": known,
         "page": PAGE_SIZE,
@@ -72,8 +82,28 @@ pub(super) fn devices(session: &Session, request: &ListRequest, open: Option<&st
 
 /// Returns false for the gateway's own devices. The page shows the Bluetooth adapter as its list of what is nearby, and
 /// the notifier as messages in the feed.
-fn has_card(entry: &Entry) -> bool {
-    &**entry.id() != ADAPTER && &**entry.id() != notify::ID
+fn has_card(id: &str) -> bool {
+    id != ADAPTER && id != notify::ID
+}
+
+/// Returns the devices that have been given a name or a room, and are not here. Somebody expects those to be.
+fn missing_devices(session: &Session, registry: &Registry) -> BTreeSet<String> {
+    let settings = session.policy.settings();
+    let devices = &settings.devices;
+    let mut ids = devices.ids();
+    ids.retain(|id| {
+        let is_labelled = devices.name(id).is_some() || devices.room(id).is_some();
+        is_labelled && registry.get(id).is_none() && has_card(id) && !session.policy.is_hidden(id)
+    });
+    ids
+}
+
+/// Returns true if a missing device fits the search. Its type is not known.
+fn matches_missing(session: &Session, id: &str, request: &ListRequest) -> bool {
+    let settings = session.policy.settings();
+    let devices = &settings.devices;
+    let text = fold(&[id, devices.name(id).unwrap_or_default(), devices.room(id).unwrap_or_default()].join(" "));
+    request.kind.is_empty() && request.query.split_whitespace().all(|word| text.contains(&fold(word)))
 }
 
 /// Puts first a device whose name is the whole `query`, and then those that need something. The others go by room.

@@ -14,6 +14,7 @@ use bmahs_gateway::{
     wait::{self, EventFilter},
 };
 use bmahs_protocol::{Fields, common, fields};
+use bmahs_source::clock::Time;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -86,6 +87,7 @@ pub(super) async fn view(console: ConsoleState, operator: Operator, Json(request
         "has_new_calls": !new_calls.is_empty(),
         "gateway": gateway.config.agent_id,
         "you": session.owner,
+        "now": Time::now().millis(),
         "host": bmahs_gateway::config::host_name(),
         "is_demo": gateway.config.real_state.is_some(),
         "paused": gateway.pause.is_on(),

@@ -41,6 +41,9 @@ export const scenarios = {
     await tell("take the lamp away");
     await bothShow("lamp", /before it left.*Has left/);
 
+    const age = await card("lamp").locator(".values").textContent();
+    await eventually(async () => (await card("lamp").locator(".values").textContent()) !== age);
+
     await page.clock.setSystemTime(Date.now() + 3 * DAY_MS);
     await page.reload();
     await shows(feed(), "You switched Mock lamp on.");
@@ -90,5 +93,19 @@ export const scenarios = {
     await shows(form.locator("output"), "Done");
     await country.fill("AU");
     assert.equal(await form.locator("output").textContent(), "");
+
+    await page.getByText("Name, room and settings").click();
+    await page.getByLabel("Name", { exact: true }).fill("Front door");
+    await press("Save");
+    await shows(page.locator("details output"), "Saved");
+    await tell("take the lock away");
+    await shows(page.locator("#detail"), /Missing.*Lockedbefore it left/);
+    await page.reload();
+    await shows(page.locator("#detail"), /Front door.*Missing.*Download CSV/);
+    await page.locator(".plot .legend").waitFor();
+    await page.locator("#to-devices").click();
+    await shows(page.locator(".cell"), /^Needs attentionFront door.*Missing/);
+    await tell("plug the lock in");
+    await shows(card("lock"), /Locked.*Online/);
   },
 };

@@ -67,7 +67,7 @@ export class Card {
     redraw(this.#head, [name, type, room], () => {
       const href = `#device=${encodeURIComponent(id)}`;
       const link = h("a", { href, title: `${name} (${plainText(id)})` }, cutInMiddle(name || plainText(id)));
-      const subtitle = h("p", "quiet", cutInMiddle(`${room ?? humanize(type)} · ${plainText(id)}`));
+      const subtitle = h("p", "quiet", cutInMiddle([room ?? humanize(type), plainText(id)].filter(Boolean).join(" · ")));
       return [deviceIcon(type), h("div", {}, h("h3", {}, link), subtitle)];
     });
     const rssi = signalStrengths.get(id);
@@ -92,7 +92,7 @@ export class Card {
       notes.push(`${label} ${text} ${ownCaveat}`.trim());
     }
     const details = notes.filter(Boolean).join(" · ");
-    const age = first.caveat || is_gone ? "" : first.age;
+    const age = first.caveat ? "" : first.age;
     redraw(this.#values, [first, age, details], () => [
       h("div", "first", h("p", "big", first.text), h("p", "quiet label", first.label), h("span", "quiet age", age)),
       h("p", "quiet", details),

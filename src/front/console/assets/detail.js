@@ -9,7 +9,7 @@ import { HolderLine } from "./holder.js";
 import { deviceIcon } from "./icons.js";
 import { Screen } from "./screen.js";
 import { SettingsPanel } from "./settings.js";
-import { asDeparted, extendLiveSeries, requestRefresh, signalStrengths } from "./state.js";
+import { extendLiveSeries, latestOf, requestRefresh, signalStrengths } from "./state.js";
 
 /**
  * @import { FormattedReading } from "./format.js"
@@ -76,19 +76,13 @@ export class DetailPage {
    */
   update(device, settings) {
     const previous = this.#device;
-    if (!device) {
-      if (previous) {
-        this.#device = asDeparted(previous);
-      } else {
-        redraw(this.#head, [], () => [h("h1", {}, "This device is not here")]);
-      }
-      return;
-    }
-    this.#device = device;
+    this.#device = previous ? latestOf(device, previous) : (device ?? undefined);
+    if (!this.#device) redraw(this.#head, [], () => [h("h1", {}, "This device is not here")]);
+    if (!device) return;
     extendLiveSeries(device);
     this.#settings.element.hidden = false;
     this.#settings.draw(device, settings);
-    if (device.serial !== this.#loadedSerial) this.#loadOperations(device);
+    if (!device.is_gone && device.serial !== this.#loadedSerial) this.#loadOperations(device);
     if (!previous) {
       this.#followEvents();
       if (device.need === "key" || device.need === "wrong_key") this.#settings.element.open = true;
@@ -121,7 +115,7 @@ export class DetailPage {
   #drawTiles(readings, { read_error, is_gone }) {
     redraw(this.#tiles, [readings, read_error, is_gone], () => {
       const tiles = readings.map(({ label, text, age, caveat }) => {
-        const warning = is_gone ? "before it left" : caveat;
+        const warning = is_gone ? `before it left, ${age}` : caveat;
         const note = warning ? h("span", "quiet", warning) : h("span", "quiet age", age);
         return h("p", "panel tile", h("span", "quiet word", label || "state"), h("span", "big", text), note);
       });
@@ -177,7 +171,7 @@ export class DetailPage {
     const { signal } = this.#closing;
     let cursor = "0";
     while (!signal.aborted) {
-      if (!document.hidden) {
+      if (!document.hidden && !this.#device?.is_gone) {
         const reply = await post("events", { device: this.id, cursor }, signal);
         cursor = reply.cursor ?? cursor;
       }

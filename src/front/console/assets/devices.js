@@ -4,7 +4,7 @@ import { Card } from "./card.js";
 import { byId, h, redraw, setText } from "./dom.js";
 import { humanize } from "./format.js";
 import * as groups from "./groups.js";
-import { asDeparted, extendLiveSeries } from "./state.js";
+import { extendLiveSeries, latestOf } from "./state.js";
 
 /** @import { Device } from "./state.js" */
 
@@ -123,7 +123,7 @@ function updateCards(devices) {
   const present = new Map(devices.map((device) => [device.id, device]));
   for (const [id, card] of cards) {
     const previous = card.device;
-    const device = present.get(id) ?? asDeparted(previous);
+    const device = latestOf(present.get(id), previous);
     // Some devices report whoever last read them as their holder, which would hide who last used them.
     if (device.holder_is_viewer) {
       device.holder = previous.holder;

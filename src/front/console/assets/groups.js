@@ -64,5 +64,5 @@ export function headingOfNewcomer({ room }) {
 
 /** @param {Device} device */
 export function needsAttention({ need, ops_ready }) {
-  return need !== null && ops_ready;
+  return need === "missing" || (need !== null && ops_ready);
 }

@@ -13,6 +13,7 @@ const NEEDS = {
   key: "Needs its key",
   wrong_key: "Its key does not fit",
   never_heard: "Never heard",
+  missing: "Missing",
   not_answering: "Not answering",
   silent: "Silent",
   low_battery: "Low battery",
@@ -51,6 +52,7 @@ export class HolderLine {
  * @returns {{ className: string, text: string, title?: string, timeLeft?: string }}
  */
 function statusOf(device) {
+  if (device.need === "missing") return { className: "bad", text: NEEDS.missing };
   if (device.is_gone) return { className: "off", text: "Has left" };
   if (device.need === "not_answering") {
     const lastHeard = formatDuration(device.last_seen_age_sec);

@@ -92,6 +92,7 @@ function refresh() {
 function update(view) {
   gateway.id = view.gateway;
   gateway.operatorId = view.you;
+  gateway.now = view.now;
   gateway.hasBluetooth = view.has_bluetooth;
   setText(byId("host"), view.is_demo ? "demo house" : view.host);
   setText(byId("gateway-problem"), "");

@@ -13,7 +13,8 @@ import { post } from "./api.js";
  *   read_error: string | null, is_being_read: boolean, is_peripheral: boolean, is_local_peripheral: boolean,
  *   need: Need | null, ops_ready: boolean, note?: string, has_screen?: boolean, has_controls?: boolean,
  *   quick?: QuickAction[], is_gone?: boolean }} Device
- * @typedef {"conflict" | "key" | "wrong_key" | "never_heard" | "not_answering" | "silent" | "low_battery"} Need
+ * @typedef {"conflict" | "key" | "wrong_key" | "never_heard" | "missing" | "not_answering" | "silent"
+ *   | "low_battery"} Need
  * @typedef {{ agent_id: string, origin?: "mcp" | "command_line" | "console" | "lan", token_name?: string | null,
  *   client_name?: string | null, rule?: string | null }} Actor
  * @typedef {{ time: number, kind: string, name: string, value: any, means: string | null, outcome: string | null,
@@ -38,7 +39,8 @@ const DAY_POINTS = 48;
 const DAY_SECONDS = 86_400;
 const DAY_MAX_AGE_MS = 600_000;
 
-export const gateway = { id: "", operatorId: "", hasBluetooth: false };
+/** `now` is the time of the latest view, by the gateway's clock. */
+export const gateway = { id: "", operatorId: "", hasBluetooth: false, now: 0 };
 /** @type {Map<string, number>} */
 export const signalStrengths = new Map();
 /**
@@ -69,12 +71,17 @@ export function seriesOf(id) {
 }
 
 /**
- * Returns the last view of a device that has left. Its values lose their ages, which would stand still from now on.
- * @param {Device} device
+ * Returns a device as the page shows it. The gateway keeps no values of one that has left, so the last ones grow older.
+ * @param {Device | null | undefined} device what the latest view has of it
+ * @param {Device} previous
  * @returns {Device}
  */
-export function asDeparted(device) {
-  return { ...device, is_gone: true, values: device.values.map((reading) => ({ ...reading, age_s: 0 })) };
+export function latestOf(device, previous) {
+  if (device && !device.is_gone) return device;
+  const values = previous.values.map((reading) => {
+    return { ...reading, age_s: Math.max(reading.age_s, (gateway.now - reading.measured) / 1000) };
+  });
+  return { ...previous, need: null, ...device, type: previous.type, is_gone: true, values };
 }
 
 export function notifyChange() {

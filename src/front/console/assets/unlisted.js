@@ -1,4 +1,4 @@
-// The devices that have settings but no card, because they are hidden or away.
+// The devices that have settings, but are hidden or away.
 
 import { post, showOutcome } from "./api.js";
 import { button, byId, confirmButton, h, setChildren } from "./dom.js";
