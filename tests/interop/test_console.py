@@ -213,6 +213,10 @@ def test_slow_calls_hold_up_neither_the_pause_nor_another_device(browse, lan):
     assert (lamp.controls, [control for device in slow for control in device.controls]) == (["on"], ["on"])
 
 
+def test_promise_1_a_tap_that_was_meant_for_a_question_does_not_reach_the_card_beneath(browse):
+    browse("lateTap", "demo", BMAHS_APPROVE="unlock")
+
+
 def test_a_second_press_does_not_undo_the_pause(browse):
     browse("secondPress", "demo")
 

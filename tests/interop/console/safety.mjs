@@ -172,6 +172,26 @@ export const scenarios = {
     assert.equal(await page.locator(".question").count(), 0);
   },
 
+  async lateTap() {
+    await asPhone(page);
+    const unlocking = tool("demo-lock__unlock");
+    // The page is examined as soon as the question has ended, so that a busy machine cannot make this late.
+    await button("Approve").evaluate((approve) => {
+      const observer = new MutationObserver(() => {
+        if (document.querySelector(".question")) return;
+        observer.disconnect();
+        const isCovered = document.elementFromPoint(box.x + 5, box.y + 5)?.closest("#approvals") !== null;
+        window.afterEnd = { isCovered, isDisabled: approve.matches(":disabled") };
+      });
+      const box = approve.getBoundingClientRect();
+      observer.observe(document.body, { subtree: true, childList: true, attributes: true });
+    });
+    await press("Pause agents");
+    assert.equal((await unlocking).reason, "paused");
+    await page.locator("#approvals article").waitFor({ state: "detached" });
+    assert.deepEqual(await page.evaluate(() => window.afterEnd), { isCovered: true, isDisabled: true });
+  },
+
   async secondPress() {
     const sent = sentTo("pause");
     const other = await newTab();

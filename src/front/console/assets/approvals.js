@@ -8,12 +8,16 @@ import { formatCountdown } from "./format.js";
 /**
  * @import { Actor } from "./state.js"
  * @typedef {{ id: number, asker: Actor | null, text: string, time_left: number }} Question
+ * @typedef {{ element: HTMLElement, controls: HTMLFieldSetElement, timeLeft: HTMLElement,
+ *   approveButton: HTMLButtonElement }} Panel
  */
 
 /** Approve is disabled for this long after the list changes. A click on its way may have been meant for another. */
 const APPROVE_DELAY_MS = 800;
+/** A question that has ended keeps its place for this long, so that a tap on its way does not hit the card beneath. */
+const ENDED_MS = 2000;
 
-/** @type {Map<number, { element: HTMLElement, timeLeft: HTMLElement, approveButton: HTMLButtonElement }>} */
+/** @type {Map<number, Panel>} */
 const panels = new Map();
 let enableTimer = 0;
 
@@ -23,12 +27,10 @@ export function start() {
 
 /** @param {Question[]} questions */
 export function update(questions) {
-  let isChanged = false;
   for (const [id, panel] of panels) {
     if (!questions.some((question) => question.id === id)) {
-      panel.element.remove();
       panels.delete(id);
-      isChanged = true;
+      showAsEnded(panel);
     }
   }
   for (const question of questions) {
@@ -37,23 +39,38 @@ export function update(questions) {
       panel = createPanel(question);
       panels.set(question.id, panel);
       byId("approvals").append(panel.element);
-      isChanged = true;
+      noteMove();
     }
     setText(panel.timeLeft, `${formatCountdown(question.time_left)} left`);
   }
-  byId("approvals-count").hidden = questions.length < 2;
-  setText(byId("approvals-count"), `${questions.length} calls are waiting for your approval`);
+  const waiting = questions.length === 1 ? "1 call is waiting" : `${questions.length} calls are waiting`;
+  setText(byId("approvals-count"), `${waiting} for your approval`);
   byId("to-approvals").hidden = questions.length === 0;
-  if (isChanged) {
-    setApproveEnabled(false);
-    clearTimeout(enableTimer);
-    enableTimer = setTimeout(() => setApproveEnabled(true), APPROVE_DELAY_MS);
-  }
 }
 
-/** Removes every question. One that the page can no longer follow must not be approved. */
+/** Ends every question. One that the page can no longer follow must not be approved. */
 export function clear() {
   update([]);
+}
+
+/** @param {Panel} panel */
+function showAsEnded({ element, controls, timeLeft }) {
+  controls.disabled = true;
+  element.classList.replace("question", "ended-question");
+  element.ariaHidden = "true";
+  setText(timeLeft, "Ended");
+  setTimeout(() => {
+    element.remove();
+    noteMove();
+  }, ENDED_MS);
+}
+
+/** Follows up the coming or going of a panel, by which the others have moved. */
+function noteMove() {
+  byId("approvals-count").hidden = byId("approvals").querySelectorAll("article").length < 2;
+  setApproveEnabled(false);
+  clearTimeout(enableTimer);
+  enableTimer = setTimeout(() => setApproveEnabled(true), APPROVE_DELAY_MS);
 }
 
 /** @param {boolean} isEnabled */
@@ -63,18 +80,23 @@ function setApproveEnabled(isEnabled) {
   }
 }
 
-/** @param {Question} question */
+/**
+ * @param {Question} question
+ * @returns {Panel}
+ */
 function createPanel({ id, asker, text }) {
-  const approve = () => showOutcome("Approve", post("answer", { id, approve: true }));
-  const refuse = () => showOutcome("Refuse", post("answer", { id, approve: false }));
-  const approveButton = button("Approve", approve, { className: "primary" });
+  /** @param {boolean} approve */
+  const answer = async (approve) => {
+    controls.disabled = true;
+    const reply = await showOutcome(approve ? "Approve" : "Refuse", post("answer", { id, approve }));
+    if (!reply.ok && panels.get(id) === panel) controls.disabled = false;
+  };
+  const approveButton = button("Approve", () => answer(true), { className: "primary" });
+  const refuseButton = button("Refuse", () => answer(false));
   const timeLeft = h("span", { className: "quiet", ariaLive: "off" });
-  const element = h(
-    "article",
-    "panel question",
-    h("h2", {}, asker ? `Approval wanted by ${actorLabel(asker)}` : "Approval wanted"),
-    h("pre", {}, text),
-    h("div", "controls", approveButton, button("Refuse", refuse), timeLeft),
-  );
-  return { element, timeLeft, approveButton };
+  const controls = h("fieldset", "controls", approveButton, refuseButton, timeLeft);
+  const title = h("h2", {}, asker ? `Approval wanted by ${actorLabel(asker)}` : "Approval wanted");
+  const element = h("article", "panel question", title, h("pre", {}, text), controls);
+  const panel = { element, controls, timeLeft, approveButton };
+  return panel;
 }

@@ -170,6 +170,8 @@ export function ignoreRepeats(element) {
  */
 export function toast(text, isSuccess) {
   const note = h("p", isSuccess ? "toast" : "toast failed", text);
+  // A tap that is meant for the note must not reach a button beneath it.
+  note.onclick = () => note.remove();
   // A failure stays, since the success of the next press says nothing of it.
   const failures = [...byId("toasts").querySelectorAll(".failed")].filter(({ textContent }) => textContent !== text);
   byId("toasts").replaceChildren(...failures.slice(-MAX_KEPT_FAILURES), note);
