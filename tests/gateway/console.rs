@@ -247,6 +247,29 @@ fn promise_2_a_request_that_a_browser_repeats_is_sent_once() {
 }
 
 #[test]
+fn a_press_that_has_waited_out_a_stall_does_nothing_unless_it_pauses() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]);
+    let served = product.http(&[]);
+    let person = Person::of(&served, 1);
+    let calls = json!([{ "device": "lamp", "action": "on" }]);
+    served.anonymous().ok("bmahs_rules", json!({ "action": "add", "name": "scene", "calls": calls }));
+    let now = person.post("view", json!({}))["now"].as_i64().unwrap();
+    let late = now - 90_000;
+    let press = |action, time| {
+        person.post("call", json!({ "device": "lamp", "action": action, "once": action, "view_time": time }))
+    };
+    assert_eq!(press("off", now)["ok"], true);
+    assert_eq!(press("on", late)["code"], "late");
+    let run = json!({ "action": "run", "name": "scene", "once": "run", "view_time": late });
+    assert_eq!(person.post("rules", run)["code"], "late");
+    assert_eq!(lamp.actions(), ["off"]);
+    assert_eq!(person.post("pause", json!({ "paused": true, "view_time": late }))["ok"], true);
+    assert_eq!(person.post("pause", json!({ "paused": false, "view_time": late }))["code"], "late");
+    assert_eq!(person.post("view", json!({}))["paused"], true);
+}
+
+#[test]
 fn promise_7_policy_holds_for_the_console_and_its_own_reads_control_nothing() {
     let refusing = |_: &_, wire: &Wire| wire.refuse("unauthorized", "Occupy first.", json!({}));
     let (lock, hidden) = (lock().on("status", refusing), Mock::new("hidden"));

@@ -84,6 +84,10 @@ impl PendingApprovals {
     /// Answers a question and returns it, unless its call has stopped waiting.
     pub fn answer(&self, id: u64, verdict: Verdict) -> Option<Question> {
         let approval = self.0.lock().pending.remove(&id)?;
+        // After a stall, an answer that has waited it out can get here before the call sees that its time is up.
+        if Instant::now() >= approval.deadline {
+            return None;
+        }
         approval.answer.send(verdict).ok()?;
         Some(approval.question)
     }
@@ -131,6 +135,16 @@ mod tests {
         let approvals = Arc::<PendingApprovals>::default();
         approvals.list();
         assert_eq!(approvals.approver().ask(&question()).await, Verdict::Unanswered);
+        let id = approvals.0.lock().last_id;
+        assert_eq!(approvals.answer(id, Verdict::Approved), None);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_answer_that_has_waited_out_a_stall_approves_nothing() {
+        let approvals = Arc::<PendingApprovals>::default();
+        approvals.list();
+        let _answered = approvals.add(&question(), Instant::now() + ANSWER_TIMEOUT).unwrap();
+        tokio::time::advance(ANSWER_TIMEOUT).await;
         let id = approvals.0.lock().last_id;
         assert_eq!(approvals.answer(id, Verdict::Approved), None);
     }

@@ -18,12 +18,15 @@ use bmahs_gateway::{
     wait::{self, EventFilter},
 };
 use bmahs_protocol::{Code, Failure, Fields, fields};
+use bmahs_source::clock::Time;
 use serde::Deserialize;
 
 use super::logins::Operator;
 use crate::{access::Sha256Hash, front::stall};
 
 const MAX_RECENT_CALLS: usize = 1024;
+/// A page gets two views a second. A press that comes this long after its page's last has been held up on the way.
+const MAX_VIEW_AGE: Duration = Duration::from_secs(20);
 const EVENTS_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Remembers the `once` values of the latest calls.
@@ -40,6 +43,8 @@ pub(super) struct CallRequest {
     args: BTreeMap<String, String>,
     /// This random text marks a call that a person asked for. Without it, the call is the page's own read.
     once: Option<String>,
+    /// This is the time of the view that the person saw, in milliseconds since 1970.
+    view_time: Option<i64>,
 }
 
 #[derive(Deserialize)]
@@ -50,7 +55,7 @@ pub(super) struct DeviceRequest {
 }
 
 pub(super) async fn call(operator: Operator, Json(request): Json<CallRequest>) -> Response {
-    let CallRequest { device, action, args, once } = request;
+    let CallRequest { device, action, args, once, view_time } = request;
     if let Some(once) = &once
         && let Err(failure) = operator.recent_calls.lock().admit(once)
     {
@@ -62,7 +67,7 @@ pub(super) async fn call(operator: Operator, Json(request): Json<CallRequest>) -
         None => (operator.viewer, Intent::OnlyRead),
     };
     let args = Vec::from_iter(args);
-    let device = match find_device(&session, &device) {
+    let device = match check_in_time(view_time).and_then(|()| find_device(&session, &device)) {
         Ok(device) => device,
         Err(failure) => return respond(session.record_refusal(&device, &action, CallArgs::Text(&args), failure)),
     };
@@ -90,6 +95,15 @@ pub(super) fn find_device(session: &Session, id: &str) -> Result<DeviceHandle, F
         Some(device) if is_seen => Ok(device),
         _ => Err(failures::unreachable("the device has left")),
     }
+}
+
+/// Refuses a press that has waited out a stall of the gateway or the network. The person has long given up on it.
+pub(super) fn check_in_time(view_time: Option<i64>) -> Result<(), Failure> {
+    let oldest = Time::now().millis() - MAX_VIEW_AGE.as_millis() as i64;
+    if view_time.is_some_and(|time| time < oldest) {
+        return Err(failures::own("late", "The press reached the gateway too late, so nothing was done."));
+    }
+    Ok(())
 }
 
 impl RecentCalls {

@@ -14,7 +14,7 @@ use serde_json::Value;
 use super::{
     Console, ConsoleState,
     agents::{DeviceUsers, describe_actor},
-    calls::{DeviceRequest, respond, run_to_completion},
+    calls::{DeviceRequest, check_in_time, respond, run_to_completion},
     logins::Operator,
 };
 
@@ -29,6 +29,8 @@ pub(super) struct AnswerRequest {
 #[serde(deny_unknown_fields)]
 pub(super) struct PauseRequest {
     paused: bool,
+    /// This is the time of the view that the person saw. A pause holds however late it comes.
+    view_time: Option<i64>,
 }
 
 pub(super) async fn answer(console: ConsoleState, operator: Operator, Json(request): Json<AnswerRequest>) -> Response {
@@ -63,6 +65,11 @@ pub(super) async fn device(operator: Operator, Json(request): Json<manage::Devic
 }
 
 pub(super) async fn pause(console: ConsoleState, operator: Operator, Json(request): Json<PauseRequest>) -> Response {
+    if !request.paused
+        && let Err(failure) = check_in_time(request.view_time)
+    {
+        return respond(CallReport::new("resume", Err(failure)));
+    }
     let pause = &console.gateway.pause;
     let (action, stored, effect_of_failure) = if request.paused {
         ("pause", pause.set(), "Only this gateway is paused, and only until it stops")

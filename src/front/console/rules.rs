@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::{
     agents::describe_actor,
-    calls::{cancel_on_hang_up, respond},
+    calls::{cancel_on_hang_up, check_in_time, respond},
     logins::Operator,
 };
 use crate::tools::{history::state_meaning, summarise_batch};
@@ -22,10 +22,11 @@ use crate::tools::{history::state_meaning, summarise_batch};
 #[serde(tag = "action", rename_all = "snake_case", deny_unknown_fields)]
 pub(super) enum RulesRequest {
     List,
-    /// `once` marks the request, as it does a call.
+    /// `once` and `view_time` mark the request, as they do a call.
     Run {
         name: String,
         once: String,
+        view_time: Option<i64>,
     },
     Cancel {
         name: String,
@@ -63,8 +64,9 @@ async fn carry_out(operator: &Operator, request: RulesRequest, context: &Context
             result =
                 fields! { "names": device_names(session, &list.rules), "rules": described, "damaged": list.damaged };
         }
-        RulesRequest::Run { name, once } => {
+        RulesRequest::Run { name, once, view_time } => {
             operator.recent_calls.lock().admit(&once)?;
+            check_in_time(view_time)?;
             return Ok(summarise_batch("rules", rules.run(session, &name, context).await?));
         }
         RulesRequest::Cancel { name } => rules.cancel(session, &name, context).await?,

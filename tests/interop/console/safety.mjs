@@ -111,6 +111,7 @@ export const scenarios = {
     await shows(page.locator(".toast"), "done");
     assert.equal(calls.length, 1);
     assert.ok(Number(calls[0].args.level) > 0);
+    assert.ok(calls[0].view_time > 0, "the gateway can tell if the press comes late");
     // The lamp has no `status` that could bear the new level out.
     await card("lamp").locator("input.unknown").waitFor();
 

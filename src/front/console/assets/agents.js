@@ -1,7 +1,7 @@
 // Who acted, in words.
 
+import { gateway } from "./api.js";
 import { plainText } from "./format.js";
-import { gateway } from "./state.js";
 
 /** @import { Actor } from "./state.js" */
 

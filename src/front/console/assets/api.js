@@ -11,6 +11,9 @@ const STORAGE_NAME = "bmahs-console-key";
 /** The page asks this often for the answer to a slow request. */
 const POLL_INTERVAL_MS = 250;
 
+/** The latest view has said this of the gateway. `now` is the time of that view, by the gateway's clock. */
+export const gateway = { id: "", operatorId: "", hasBluetooth: false, now: 0 };
+
 /** Fires `change` when the gateway refuses the key, or this tab signs out, or another signs in or out. */
 export const keyChanges = new EventTarget();
 addEventListener("storage", ({ key }) => {
@@ -75,18 +78,18 @@ export function read(device, action, args = {}) {
 }
 
 /**
- * Makes a call that the person asked for. By its `once` value the gateway knows it, should the browser repeat it.
+ * Makes a call that the person asked for.
  * @param {string} device
  * @param {string} action
  * @param {Record<string, string>} [args]
  */
 export function call(device, action, args = {}) {
-  return post("call", { device, action, args, once: onceValue() });
+  return post("call", { device, action, args, ...markOfPress() });
 }
 
-/** Returns a random text that marks one request. */
-export function onceValue() {
-  return crypto.getRandomValues(new Uint32Array(4)).join("-");
+/** Returns the fields by which the gateway knows a request that the browser repeats, or that comes too late. */
+export function markOfPress() {
+  return { once: crypto.getRandomValues(new Uint32Array(4)).join("-"), view_time: gateway.now };
 }
 
 /**

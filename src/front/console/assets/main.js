@@ -1,7 +1,7 @@
 // Signing in, choosing the section, and keeping the page in step with the gateway.
 
 import * as activity from "./activity.js";
-import { isSignedIn, keyChanges, post, signIn, signOut } from "./api.js";
+import { gateway, isSignedIn, keyChanges, post, signIn, signOut } from "./api.js";
 import * as approvals from "./approvals.js";
 import { DetailPage } from "./detail.js";
 import * as devices from "./devices.js";
@@ -10,7 +10,7 @@ import * as identify from "./identify.js";
 import * as nearby from "./nearby.js";
 import * as pause from "./pause.js";
 import * as rules from "./rules.js";
-import { gateway, stateChanges } from "./state.js";
+import { stateChanges } from "./state.js";
 import * as unlisted from "./unlisted.js";
 
 // The gateway does the waiting between two polls, since a browser slows the timers of a hidden page.

@@ -1,11 +1,11 @@
 // The list of Bluetooth peripherals in range. Its scans also give each card its signal strength.
 
-import { call, read, showOutcome } from "./api.js";
+import { call, gateway, read, showOutcome } from "./api.js";
 import { button, byId, h, ignoreRepeats, redraw, runUnlessBusy, setChildren, setText } from "./dom.js";
 import { formatDuration, plainText } from "./format.js";
 import { deviceIcon, signalBars } from "./icons.js";
 import { drawRadios } from "./radios.js";
-import { gateway, notifyChange, signalStrengths } from "./state.js";
+import { notifyChange, signalStrengths } from "./state.js";
 
 /**
  * @typedef {{ address: string, id?: string, name?: string, given_name?: string, rssi?: number, age_s: number,

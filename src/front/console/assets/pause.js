@@ -1,6 +1,6 @@
 // The button that pauses agents and resumes them.
 
-import { post } from "./api.js";
+import { gateway, post } from "./api.js";
 import { byId, h, redraw, setText, toast } from "./dom.js";
 
 /** A press that comes this soon after the pause, or after another such press, was still meant to pause. */
@@ -23,7 +23,7 @@ export function start(pollNow) {
     const paused = !isPaused;
     isPausing = paused;
     draw();
-    const reply = await post("pause", { paused });
+    const reply = await post("pause", { paused, view_time: gateway.now });
     isPausing = false;
     if (reply.ok) {
       update(paused);

@@ -1,7 +1,7 @@
 // The page of rules, and the messages that rules and agents have sent.
 
 import { actorLabel } from "./agents.js";
-import { onceValue, post, showOutcome } from "./api.js";
+import { markOfPress, post, showOutcome } from "./api.js";
 import { button, byId, confirmButton, h, redraw, setText } from "./dom.js";
 import { drawFeed } from "./feed.js";
 import { capitalize, formatMoment, formatState, humanize, plainText } from "./format.js";
@@ -156,7 +156,7 @@ function describeCall(line) {
 
 /** @param {Rule} rule */
 function buttonsOf({ name, problem }) {
-  /** @param {{ action: string, once?: string }} request */
+  /** @param {{ action: string }} request */
   const send = async (request) => {
     await showOutcome(`${plainText(name, 80)}, ${request.action}`, post("rules", { ...request, name }));
     fetchedAt = 0;
@@ -165,7 +165,7 @@ function buttonsOf({ name, problem }) {
     "div",
     "controls",
     problem && button("Dismiss problem", () => send({ action: "dismiss" })),
-    button("Run now", () => send({ action: "run", once: onceValue() })),
+    button("Run now", () => send({ action: "run", ...markOfPress() })),
     confirmButton("Cancel", "Remove it?", () => send({ action: "cancel" })),
   );
 }

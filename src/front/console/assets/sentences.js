@@ -50,6 +50,7 @@ const FAILURES = new Map([
   ["bad-arg", "The request was not valid."],
   ["denied", "It was denied."],
   ["busy", "The device was busy."],
+  ["late", "The press reached the gateway too late, so nothing was sent."],
   ["bad-state", "It could not be done just then."],
 ]);
 /** The history has only the runs that went wrong. */

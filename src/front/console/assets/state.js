@@ -1,6 +1,6 @@
 // What the page's modules share. The values of devices are the gateway's, and come anew with each view.
 
-import { post } from "./api.js";
+import { gateway, post } from "./api.js";
 
 /**
  * @typedef {{ name: string, type: string, required?: boolean, description?: string, min?: number, max?: number,
@@ -39,8 +39,6 @@ const DAY_POINTS = 48;
 const DAY_SECONDS = 86_400;
 const DAY_MAX_AGE_MS = 600_000;
 
-/** `now` is the time of the latest view, by the gateway's clock. */
-export const gateway = { id: "", operatorId: "", hasBluetooth: false, now: 0 };
 /** @type {Map<string, number>} */
 export const signalStrengths = new Map();
 /**
