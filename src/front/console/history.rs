@@ -97,10 +97,11 @@ async fn read_feed(session: &Session, request: FeedRequest) -> Outcome {
         entries.extend(older);
     }
 
+    let settings = session.policy.settings();
     let mut shown = Vec::new();
     for stored in &entries {
         let mut entry = describe_entry(session, stored);
-        entry.extend(fields! { "device": stored.device, "device_name": names.get(&stored.device) });
+        entry.extend(fields! { "device": stored.device, "device_name": names.get(&stored.device), "room": settings.devices.room(&stored.device) });
         shown.push(entry);
     }
     Ok(fields! { "entries": shown, "cut_at": cut_at })

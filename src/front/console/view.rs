@@ -146,6 +146,7 @@ fn activity(session: &Session, latest: &Latest) -> Fields {
     let mut records: Vec<_> =
         latest.records.iter().rev().filter(|record| is_for_feed(record)).take(MAX_RECORDS).cloned().collect();
     records.reverse();
+    let settings = session.policy.settings();
     for record in &mut records {
         // What the operator does to the gateway has its device among the arguments.
         let id = match text_of(record, "device") {
@@ -156,7 +157,8 @@ fn activity(session: &Session, latest: &Latest) -> Fields {
         if let Some(device) = session.gateway.directory.handle(id) {
             device.secrets().hide_in_text(&mut name);
         }
-        record.insert("device_name".into(), name.into());
+        let room = settings.devices.room(id);
+        record.extend(fields! { "device_name": name, "room": room });
     }
     fields! { "activity": records, "activity_cursor": latest.place, "has_gap": latest.has_gap }
 }

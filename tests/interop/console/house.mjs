@@ -118,7 +118,7 @@ export const scenarios = {
     await eventually(async () => (await feed().count()) === 2);
     assert.match((await feed().allTextContents()).join("|"), /^Today\|Agent 1 .* switched Kettle on\./);
     await page.getByLabel("Kind of activity").selectOption("everything");
-    await page.getByLabel("Filter the activity").fill("SWITCHED agent");
+    await page.getByLabel("Filter the activity").fill("SWITCHED agent attic");
     await shows(page.locator("#feed"), /^TodayAgent 1 [^.]* switched Kettle on\.[\d:]+$/);
   },
 

@@ -7,7 +7,7 @@ import { formatMoment, plainText } from "./format.js";
 import { describeEntry, describeRecord } from "./sentences.js";
 
 /**
- * @import { AuditRecord } from "./sentences.js"
+ * @import { AuditRecord, Sentence } from "./sentences.js"
  * @import { HistoryEntry } from "./state.js"
  */
 
@@ -90,18 +90,30 @@ async function fetchIfDue() {
 }
 
 function draw() {
-  const items = entries.map((entry) => ({ time: entry.time, device: entry.device, ...describeEntry(entry) }));
+  const words = foldForSearch(searchBox.value).split(/\s+/);
+  /** @type {(source: HistoryEntry | AuditRecord, sentence: Sentence) => boolean} */
+  const isMatch = ({ device, device_name, room }, { text }) => {
+    const searched = foldForSearch([text, device, device_name, room].join(" "));
+    return words.every((word) => searched.includes(word));
+  };
+  const matching = [];
+  const shownRuns = new Set();
+  for (const entry of entries) {
+    const sentence = describeEntry(entry);
+    // The history has a rule's run once for each of its devices.
+    const key = `${entry.time} ${sentence.text}`;
+    if (!isMatch(entry, sentence) || shownRuns.has(key)) continue;
+    if (entry.kind === "run") shownRuns.add(key);
+    matching.push({ time: entry.time, ...sentence });
+  }
   for (const record of records.toReversed()) {
+    const sentence = describeRecord(record);
     // A refusal from before the cut would stand in a stretch of the feed that lacks all else.
-    if ((record.millis >= cutAt || isSearching()) && isWantedKind(record)) {
-      items.push({ time: record.millis, device: record.device, ...describeRecord(record) });
+    const isInSpan = record.millis >= cutAt || isSearching();
+    if (isInSpan && isWantedKind(record) && isMatch(record, sentence)) {
+      matching.push({ time: record.millis, ...sentence });
     }
   }
-  const words = foldForSearch(searchBox.value).split(/\s+/);
-  const matching = items.filter(({ text, device }) => {
-    const searched = foldForSearch(`${text} ${device}`);
-    return words.every((word) => searched.includes(word));
-  });
   matching.sort((a, b) => b.time - a.time);
   drawFeed(byId("feed"), foldRepeats(matching).slice(0, MAX_ROWS));
   setText(byId("activity-note"), note(matching.length));

@@ -53,19 +53,21 @@ export class HolderLine {
  */
 function statusOf(device) {
   if (device.need === "missing") return { className: "bad", text: NEEDS.missing };
-  if (device.is_gone) return { className: "off", text: "Has left" };
+  if (device.is_gone) return { className: "off", text: "Has left or is hidden" };
   if (device.need === "not_answering") {
     const lastHeard = formatDuration(device.last_seen_age_sec);
     return { className: "bad", text: `${NEEDS.not_answering}, last heard ${lastHeard} ago` };
   }
-  if (device.need && !device.held_by) return { className: "bad", text: NEEDS[device.need] };
+  const isExclusive = device.occupancy === "exclusive";
+  if (device.need && !(device.held_by && isExclusive)) return { className: "bad", text: NEEDS[device.need] };
 
   const reportedHolder = device.holder_is_viewer ? null : device.holder;
   const holder = device.held_by ?? reportedHolder;
-  const isExclusive = device.occupancy === "exclusive";
   if (!holder) return { className: "free", text: isExclusive ? "Free" : "Online" };
   const title = actorLabel(holder);
   if (!isExclusive) return { className: "free", text: `Last used by ${shortActorLabel(holder)}`, title };
   const timeLeft = device.time_left ? formatCountdown(device.time_left) : "";
-  return { className: "held", text: `Held by ${shortActorLabel(holder)}`, title, timeLeft };
+  const text = `Held by ${shortActorLabel(holder)}`;
+  if (device.need) return { className: "bad", text: `${NEEDS[device.need]} · ${text}`, title, timeLeft };
+  return { className: "held", text, title, timeLeft };
 }

@@ -7,7 +7,7 @@ import { capitalize, formatMoment, formatState, humanize, plainText } from "./fo
  * @import { HistoryEntry } from "./state.js"
  * @typedef {{ time?: string, owner?: string, token_name?: string, client_name?: string, device: string,
  *   device_name: string, action: string, args: any, outcome: string, reason?: string, duration_ms?: number,
- *   lost?: number, damaged?: number }} AuditRecord
+ *   room?: string | null, lost?: number, damaged?: number }} AuditRecord
  * @typedef {{ text: string, tone: "" | "bad" | "unsure" | "message" }} Sentence
  */
 
@@ -76,7 +76,7 @@ export function describeEntry(entry) {
   if (kind === "run") {
     const rule = `Rule “${plainText(entry.by?.rule ?? name, 80)}”`;
     const why = typeof value?.why === "string" ? plainText(value.why) : "";
-    return { text: `${rule} for ${device} ${RUN_PROBLEMS.get(outcome ?? "") ?? "failed"}. ${why}`.trim(), tone: "bad" };
+    return { text: `${rule} ${RUN_PROBLEMS.get(outcome ?? "") ?? "failed"}. ${why}`.trim(), tone: "bad" };
   }
   if (entry.device === NOTIFIER && name === "message") {
     const { from, token_name, calls_itself } = value ?? {};

@@ -18,7 +18,7 @@ import { gateway, post } from "./api.js";
  * @typedef {{ agent_id: string, origin?: "mcp" | "command_line" | "console" | "lan", token_name?: string | null,
  *   client_name?: string | null, rule?: string | null }} Actor
  * @typedef {{ time: number, kind: string, name: string, value: any, means: string | null, outcome: string | null,
- *   by?: Actor, after?: number, device?: string, device_name?: string }} HistoryEntry
+ *   by?: Actor, after?: number, device?: string, device_name?: string, room?: string | null }} HistoryEntry
  * @typedef {{ name: string, value: unknown, unit?: string, means?: string, age_s: number, measured: number,
  *   doubtful?: boolean }} Reading
  * @typedef {{ time: number, low: number, value: number, high: number }} Point
