@@ -398,6 +398,33 @@ fn the_feed_gets_one_record_of_a_refusal_and_none_of_a_devices_own_forget() {
 }
 
 #[test]
+fn promise_3_a_control_that_a_killed_gateway_had_sent_is_in_the_feed() {
+    let lamp = Mock::new("lamp").on("on", |_, _| {}).on("off", |_, _| {});
+    let product = Product::new(&[&lamp]).env("BMAHS_CALL_TIMEOUT", "600");
+    let served = product.http(&[]);
+    let person = Person::of(&served, 1);
+    let send = |action| {
+        let params = json!({ "name": "bmahs_call", "arguments": { "device": "lamp", "action": action } });
+        served.anonymous().start_request(1.into(), "tools/call", params)
+    };
+    let abandoned = send("off");
+    let view = person.sees(|view| view["activity"][0]["outcome"] == "sent");
+    drop(abandoned);
+    eventually("the page learns that the call has ended", || {
+        let later = person.post("view", json!({ "activity_cursor": view["activity_cursor"] }));
+        later["ended_calls"] == json!([view["activity"][0]["call"]])
+    });
+    let _waiting = send("on");
+    person.sees(|view| view["activity"][0]["action"] == "on");
+    drop(served);
+
+    let served = product.http(&[]);
+    let activity = Person::of(&served, 1).post("view", json!({}))["activity"].clone();
+    let [record] = &activity.as_array().unwrap()[..] else { panic!("{activity}") };
+    assert_eq!((&record["action"], &record["outcome"]), (&json!("on"), &json!("sent")));
+}
+
+#[test]
 fn an_agent_has_the_same_names_wherever_the_page_shows_it() {
     let lock = lock();
     let product = Product::new(&[&lock]).config("approve = ['set']\ntool_deny = ['off']");

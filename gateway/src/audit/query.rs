@@ -189,11 +189,12 @@ impl Query {
     }
 }
 
-/// Returns true if a record tells what the history of devices does not: a call that was refused, a change of settings,
-/// or something that was done to the gateway itself.
+/// Returns true if a record tells what the history of devices does not: a call that was refused or has no end, a
+/// change of settings, or something that was done to the gateway itself.
 pub fn is_notable(owner: &str, device: &str, action: &str, outcome: &str) -> bool {
-    let was_refused = !matches!(outcome, OK | SENT | "outcome-unknown");
-    !agent::is_viewer(owner) && (was_refused || device == "*" || matches!(action, "configure" | "forget" | "label"))
+    let is_in_history = matches!(outcome, OK | "outcome-unknown");
+    let is_setup = matches!(action, "add" | "configure" | "forget" | "label");
+    !agent::is_viewer(owner) && (!is_in_history || device == "*" || is_setup)
 }
 
 /// Returns true if the pattern fits an owner's whole id, or is the name of the token or the client that it ends in.

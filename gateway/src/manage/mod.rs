@@ -53,7 +53,7 @@ pub async fn serve(session: &Session, request: DeviceRequest, context: &Context)
         DeviceRequest::Set { device, change } => (device, "configure", Some(change)),
         DeviceRequest::Forget { device } => (device, "forget", None),
     };
-    let args = change.as_ref().map(DeviceChange::to_fields).unwrap_or_default();
+    let mut args = change.as_ref().map(DeviceChange::to_fields).unwrap_or_default();
     let selected = match change {
         Some(_) => select(session, &device, context).await,
         None => select_to_forget(session, &device, context).await,
@@ -64,7 +64,13 @@ pub async fn serve(session: &Session, request: DeviceRequest, context: &Context)
     };
     let outcome = match change {
         Some(change) => set(session, &id, change, context).await,
-        None => forget(session, &id, context).await,
+        None => {
+            // Nothing else will say by which name the device was known.
+            if let Some(name) = session.policy.settings().devices.name(&id) {
+                args.insert("name".into(), name.into());
+            }
+            forget(session, &id, context).await
+        }
     };
     session.record(&id, action, args, outcome)
 }

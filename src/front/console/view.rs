@@ -160,7 +160,10 @@ fn activity(session: &Session, latest: &Latest) -> Fields {
         let room = settings.devices.room(id);
         record.extend(fields! { "device_name": name, "room": room });
     }
-    fields! { "activity": records, "activity_cursor": latest.place, "has_gap": latest.has_gap }
+    // The page takes back what an earlier view has said of these calls: that they were sent, and had no answer.
+    let ends = latest.records.iter().filter(|record| text_of(record, "outcome") != "sent");
+    let ended_calls: Vec<_> = ends.filter_map(|record| record.get("call")).collect();
+    fields! { "activity": records, "ended_calls": ended_calls, "activity_cursor": latest.place, "has_gap": latest.has_gap }
 }
 
 /// Returns true if a record tells something that neither the history nor another record does.
@@ -169,16 +172,18 @@ fn is_for_feed(record: &Fields) -> bool {
     if !audit::is_notable(owner, device, action, outcome) {
         return false;
     }
+    let is_automatic = record.get("args").is_some_and(|args| args["automatic"].is_string());
     match outcome {
         // A device may have a `configure` or a `forget` of its own. Unlike a change of settings, a call takes time.
         "ok" => {
             let is_a_call = record.get("duration_ms").and_then(Value::as_f64).is_some_and(|millis| millis > 0.0);
-            // The adapter's `forget` is recorded under the peripheral that it removes.
-            !is_a_call || (action == "forget" && BleIds.is_peripheral(device))
+            // The adapter's `add` and `forget` are recorded under their peripheral.
+            !is_a_call || (matches!(action, "add" | "forget") && BleIds.is_peripheral(device))
         }
-        "sent" | "outcome-unknown" => false,
+        "outcome-unknown" => false,
+        "sent" => !is_automatic,
         // The call that needed a lease has a record of the same refusal.
-        _ => action != common::OCCUPY || record.get("args").is_none_or(|args| args["automatic"].is_null()),
+        _ => action != common::OCCUPY || !is_automatic,
     }
 }
 

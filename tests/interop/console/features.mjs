@@ -78,6 +78,7 @@ export const scenarios = {
     await shows(page.locator("details"), "You and agents can control it");
     await pressAndConfirm("Forget");
     await page.locator("#devices").waitFor();
+    await shows(page.locator("#feed"), /You forgot Cot light\..*control allowed.*You added /);
 
     await page.setViewportSize({ width: 360, height: 700 });
     for (const section of ["activity", "setup", "rules", "devices"]) {

@@ -52,6 +52,8 @@ export function start() {
  */
 export function update(view, isFirst) {
   if (isFirst) records = [];
+  const endedCalls = view.ended_calls ?? [];
+  records = records.filter(({ call }) => !endedCalls.includes(call));
   for (const record of view.activity) {
     const millis = Date.parse(record.time);
     records.push({ ...record, millis: Number.isFinite(millis) ? millis : (records.at(-1)?.millis ?? Date.now()) });
@@ -60,7 +62,7 @@ export function update(view, isFirst) {
   auditProblem = view.no_activity ?? "";
   hasGap = !isFirst && (hasGap || view.has_gap);
   if (view.has_new_calls || view.has_new_events) isOutdated = true;
-  if (view.activity.length > 0) draw();
+  if (view.activity.length > 0 || endedCalls.length > 0) draw();
   fetchIfDue();
 }
 

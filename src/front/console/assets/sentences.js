@@ -7,7 +7,7 @@ import { capitalize, formatMoment, formatState, humanize, plainText } from "./fo
  * @import { HistoryEntry } from "./state.js"
  * @typedef {{ time?: string, owner?: string, token_name?: string, client_name?: string, device: string,
  *   device_name: string, action: string, args: any, outcome: string, reason?: string, duration_ms?: number,
- *   room?: string | null, lost?: number, damaged?: number }} AuditRecord
+ *   call?: string, room?: string | null, lost?: number, damaged?: number }} AuditRecord
  * @typedef {{ text: string, tone: "" | "bad" | "unsure" | "message" }} Sentence
  */
 
@@ -99,6 +99,10 @@ export function describeRecord(record) {
   const id = record.device === GATEWAY ? args?.device : record.device;
   const device = plainText(record.device_name || id || "the gateway", 80);
   if (SETTINGS_ACTIONS.includes(action) && record.duration_ms === 0) return describeSettingsChange(record, who, device);
+  if (outcome === "sent") {
+    const doubt = "No answer has come, so it is not known whether it was carried out.";
+    return { text: `${who} sent ${formatAction(action, args)} to ${device}. ${doubt}`, tone: "unsure" };
+  }
   if (outcome !== "ok") {
     // An agent can give an argument of this name too, so the sentence names the owner in either case.
     const request = args?.automatic
@@ -109,7 +113,8 @@ export function describeRecord(record) {
   if (record.device === GATEWAY) {
     return { text: `${who} ${describeOperatorAction(record, device)}.`, tone: "" };
   }
-  return { text: `${who} forgot ${device}.`, tone: "" };
+  if (action === "add") return { text: `${who} added ${device}.`, tone: "" };
+  return { text: `${who} forgot ${args?.name ? plainText(args.name, 80) : device}.`, tone: "" };
 }
 
 /**
