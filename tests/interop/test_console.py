@@ -113,6 +113,8 @@ def test_cards_on_a_desk_and_a_phone_follow_devices_that_lag_leave_and_change(br
         with_status(lan, name, {}).unanswered = {"status"}
     orders = {
         "clear the alarm": clear_alarm,
+        "make smoke": lambda: alarm_status.update(smoke=True),
+        "air the room": lambda: alarm_status.update(smoke=False),
         "unplug the lamp": lamp.stop,
         "plug the lamp in": bring_back_off,
         "take the lamp away": lamp.leave,

@@ -7,6 +7,7 @@ use bmahs_gateway::{
     registry::Entry,
     session::{CallReport, Session},
     text,
+    values::StoredValue,
 };
 use bmahs_protocol::{Arg, Dialect, Fields, Hello, Kind, Operation, Outcome, common, fields};
 use bmahs_source::{TroubleKind, clock::Time};
@@ -28,6 +29,9 @@ const MAX_TEXT: usize = 600;
 const BUTTON_ACTIONS: [&str; 11] =
     ["on", "off", "toggle", "lock", "unlock", "open", "close", "stop", "play", "pause", "press"];
 const SLIDER_SETTINGS: [&str; 6] = ["brightness", "level", "position", "target", "temperature", "volume"];
+/// A value with one of these names is an alarm while it is true.
+const ALARMS: [&str; 10] =
+    ["alarm", "smoke", "co", "carbon_monoxide", "gas", "gas_detected", "leak", "wet", "tamper", "problem"];
 
 /// What a person should see to.
 #[derive(Clone, Copy, Serialize)]
@@ -39,6 +43,7 @@ pub(super) enum Need {
     NeverHeard,
     Missing,
     NotAnswering,
+    Alarm,
     Silent,
     LowBattery,
 }
@@ -116,6 +121,8 @@ pub(super) fn need(session: &Session, entry: &Entry) -> Option<Need> {
     let need = session.gateway.directory.values.with(entry.id(), |values| {
         if values.is_silent(Time::now()) {
             Some(Need::Silent)
+        } else if values.all().iter().any(is_alarm) {
+            Some(Need::Alarm)
         } else if has_low_battery(values) {
             Some(Need::LowBattery)
         } else {
@@ -125,13 +132,19 @@ pub(super) fn need(session: &Session, entry: &Entry) -> Option<Need> {
     if need.is_some() && look::may_see_values(session, entry) { need } else { None }
 }
 
+fn is_alarm(stored: &StoredValue) -> bool {
+    ALARMS.contains(&stored.name()) && stored.value.as_bool() == Some(true)
+}
+
 /// Returns the part of a card that has the device's values, and says how reading them goes.
 fn values(session: &Session, entry: &Entry) -> Fields {
     let shown = ShownValues::new(session, entry);
     let mut values = Vec::new();
     for stored in shown.stored().all() {
         let mut value = shown.describe(stored);
-        value.extend(fields! { "name": stored.name(), "measured": stored.measured.millis() });
+        value.extend(
+            fields! { "name": stored.name(), "measured": stored.measured.millis(), "is_alarm": is_alarm(stored) },
+        );
         values.push(value);
     }
     let mut fields = fields! {

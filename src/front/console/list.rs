@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::{
     agents::DeviceUsers,
-    cards::{card, missing_card, need},
+    cards::{Need, card, missing_card, need},
 };
 use crate::{ble_ids::ADAPTER, notify, tools::DeviceFilter};
 
@@ -106,7 +106,8 @@ fn matches_missing(session: &Session, id: &str, request: &ListRequest) -> bool {
     request.kind.is_empty() && request.query.split_whitespace().all(|word| text.contains(&fold(word)))
 }
 
-/// Puts first a device whose name is the whole `query`, and then those that need something. The others go by room.
+/// Puts first a device whose name is the whole `query`, then alarms, and then the others that need something.
+/// The rest go by room.
 fn sort_for_display(session: &Session, entries: &mut [&Entry], query: &str) {
     let settings = session.policy.settings();
     let devices = &settings.devices;
@@ -115,10 +116,10 @@ fn sort_for_display(session: &Session, entries: &mut [&Entry], query: &str) {
         let is_sought = !query.is_empty() && (name == query || fold(entry.id()) == query);
         // Anyone can make up a device that never gives a hello, so those must not push the others off the page.
         let is_identified = entry.hello.is_some();
-        let needs_something = is_identified && need(session, entry).is_some();
+        let need = need(session, entry).filter(|_| is_identified);
         let room = devices.room(entry.id()).map(|room| natural_key(&fold(room)));
         let is_pinned = devices.get(entry.id()).is_some_and(|table| table.pinned);
-        let group = (!is_sought, !needs_something, room.is_none(), room);
+        let group = (!is_sought, !matches!(need, Some(Need::Alarm)), need.is_none(), room.is_none(), room);
         (group, !is_identified, !is_pinned, entry.listing.rank, natural_key(&name))
     });
 }

@@ -30,6 +30,16 @@ export const scenarios = {
     await bothShow("alarm", "Not available");
     assert.doesNotMatch(await card("alarm").textContent(), /smoke/);
 
+    await tell("make smoke");
+    await press("Refresh");
+    await bothShow("alarm", /Smoke(just now|\d+ s ago).*Alarm/);
+    await press("1 needs attention");
+    await shows(page.locator(".cell:first-child"), /^Needs attentionMock alarm/);
+    await tell("air the room");
+    await press("Refresh");
+    await shows(card("alarm"), /No smoke.*Online/);
+    await press("Refresh");
+
     await tell("unplug the lamp");
     await bothShow("lamp", /(may have changed|could not be read).*Not answering/);
     await press("1 needs attention");

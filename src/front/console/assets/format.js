@@ -18,6 +18,9 @@ const STATE_WORDS = new Map([
   ["locked", ["Locked", "Unlocked"]],
   ["open", ["Open", "Closed"]],
   ["motion", ["Motion", "No motion"]],
+  ["smoke", ["Smoke", "No smoke"]],
+  ["wet", ["Wet", "Dry"]],
+  ["leak", ["Leak", "No leak"]],
   ["heating", ["Heating", "Not heating"]],
   ["moving", ["Moving", "Not moving"]],
 ]);
@@ -74,7 +77,7 @@ export function formatAmount(value, unit = "") {
  * @returns {FormattedReading[]}
  */
 export function formatReadings(readings) {
-  const sorted = [...readings].sort((a, b) => sortRank(a.name) - sortRank(b.name));
+  const sorted = [...readings].sort((a, b) => sortRank(a) - sortRank(b));
   return sorted.map((reading) => ({
     name: reading.name,
     age: formatAge(reading.age_s),
@@ -83,8 +86,9 @@ export function formatReadings(readings) {
   }));
 }
 
-/** @param {string} name */
-function sortRank(name) {
+/** @param {Reading} reading */
+function sortRank({ name, is_alarm }) {
+  if (is_alarm) return -1;
   if (SHOWN_FIRST.includes(name)) return SHOWN_FIRST.indexOf(name);
   if (SHOWN_LAST.includes(name)) return SHOWN_FIRST.length + 1 + SHOWN_LAST.indexOf(name);
   return SHOWN_FIRST.length;

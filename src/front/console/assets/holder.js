@@ -15,6 +15,7 @@ const NEEDS = {
   never_heard: "Never heard",
   missing: "Missing",
   not_answering: "Not answering",
+  alarm: "Alarm",
   silent: "Silent",
   low_battery: "Low battery",
 };

@@ -14,13 +14,13 @@ import { gateway, post } from "./api.js";
  *   need: Need | null, ops_ready: boolean, note?: string, has_screen?: boolean, has_controls?: boolean,
  *   quick?: QuickAction[], is_gone?: boolean }} Device
  * @typedef {"conflict" | "key" | "wrong_key" | "never_heard" | "missing" | "not_answering" | "silent"
- *   | "low_battery"} Need
+ *   | "alarm" | "low_battery"} Need
  * @typedef {{ agent_id: string, origin?: "mcp" | "command_line" | "console" | "lan", token_name?: string | null,
  *   client_name?: string | null, rule?: string | null }} Actor
  * @typedef {{ time: number, kind: string, name: string, value: any, means: string | null, outcome: string | null,
  *   by?: Actor, after?: number, device?: string, device_name?: string, room?: string | null }} HistoryEntry
  * @typedef {{ name: string, value: unknown, unit?: string, means?: string, age_s: number, measured: number,
- *   doubtful?: boolean }} Reading
+ *   doubtful?: boolean, is_alarm?: boolean }} Reading
  * @typedef {{ time: number, low: number, value: number, high: number }} Point
  * @typedef {{ unit: string, points: Point[], step?: number, low_at?: number, high_at?: number }} Series
  * @typedef {{ from: number, to: number, curves: Map<string, Series>, states: HistoryEntry[], notes: string[] }} Past

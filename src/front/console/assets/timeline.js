@@ -60,7 +60,7 @@ export function timeline(name, changes, span, device) {
 function knownUntil(last, { values, need, read_error, is_gone }, span) {
   const reading = values.find(({ name }) => name === last.name);
   if (!reading || JSON.stringify(reading.value) !== JSON.stringify(last.value)) return last.time;
-  const isOutOfTouch = is_gone || read_error || (need !== null && need !== "low_battery");
+  const isOutOfTouch = is_gone || read_error || ![null, "alarm", "low_battery"].includes(need);
   return isOutOfTouch || reading.doubtful ? Math.max(last.time, reading.measured) : span.to;
 }
 
