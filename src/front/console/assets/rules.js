@@ -87,8 +87,8 @@ function describeRule(rule) {
   const title = h("h3", {}, plainText(name, 80), off && h("span", "chip bad", "switched off"));
   const facts = [`Made by ${actorLabel(maker)}.`];
   if (next) facts.push(`Next run: ${formatMoment(Date.parse(next))}.`);
-  facts.push(last ? describeRun("The last run", last) : "It has not run yet.");
-  const earlierProblem = problem && problem.at !== last?.at ? describeRun("An earlier run", problem) : "";
+  facts.push(last ? describeLastRun(last) : "It has not run yet.");
+  const otherProblem = problem && problem.at !== last?.at ? describeProblem(problem) : "";
   const wentWrong = last && !["ok", "running"].includes(last.outcome);
   return h(
     "div",
@@ -96,7 +96,7 @@ function describeRule(rule) {
     title,
     h("p", {}, plainText(`${capitalize(describeWhen(rule))}: ${calls.map(describeCall).join(", then ")}.`, 4000)),
     h("p", wentWrong ? "bad" : "quiet", facts.join(" ")),
-    earlierProblem && h("p", "bad", earlierProblem),
+    otherProblem && h("p", "bad", otherProblem),
   );
 }
 
@@ -135,12 +135,17 @@ function nameOf(id) {
 }
 
 /**
- * @param {string} subject
- * @param {Run} run
+ * A problem need not be a run's. A rule also has one while it cannot watch its device.
+ * @param {Run} problem
  */
-function describeRun(subject, { at, outcome, why = "" }) {
+function describeProblem({ at, outcome, why }) {
+  return `A problem, ${formatMoment(Date.parse(at))}: ${plainText(why || humanize(outcome), 600)}`;
+}
+
+/** @param {Run} run */
+function describeLastRun({ at, outcome, why = "" }) {
   const moment = formatMoment(Date.parse(at));
-  return `${subject}, ${moment}, ${OUTCOMES.get(outcome) ?? outcome}. ${plainText(why, 600)}`.trim();
+  return `The last run, ${moment}, ${OUTCOMES.get(outcome) ?? outcome}. ${plainText(why, 600)}`.trim();
 }
 
 /** @param {string} line a device's id, an action, and perhaps its arguments as JSON, which may have been cut */

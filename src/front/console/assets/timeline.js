@@ -10,9 +10,8 @@ import { formatMoment, formatState, humanize } from "./format.js";
  * @typedef {Span & { entry: HistoryEntry }} Stretch
  */
 
-/** The style sheet has this many colours for values other than true and false. */
-const COLOURS = 4;
-const MAX_LEGEND = 6;
+/** The style sheet has this many colours for values other than true and false. Further values share one look. */
+const COLOURS = 5;
 
 /**
  * Draws the changes of one state as a band, which is empty wherever the state is not known.
@@ -25,12 +24,13 @@ export function timeline(name, changes, span, device) {
   const stretches = stretchesOf(changes, span, knownUntil(changes[changes.length - 1], device, span));
   /** @type {Map<string, string>} */
   const classByText = new Map();
+  const isBoolean = stretches.every(({ entry }) => typeof entry.value === "boolean");
   const area = h("div", "area states");
   for (const { from, to, entry } of stretches) {
     const { text } = formatState(entry);
-    const usualClass = typeof entry.value === "boolean" ? `is-${entry.value}` : `is-${classByText.size % COLOURS}`;
-    const className = classByText.get(text) ?? usualClass;
-    classByText.set(text, className);
+    const label = classByText.has(text) || classByText.size < COLOURS ? text : "other";
+    const className = classByText.get(label) ?? `is-${isBoolean ? entry.value : classByText.size}`;
+    classByText.set(label, className);
     const bar = h("span", `stretch ${className}`);
     // A state that has only just begun would lie outside.
     bar.style.left = `min(${percentOf(span, from)}%, 100% - 2px)`;
@@ -44,7 +44,7 @@ export function timeline(name, changes, span, device) {
     return { time, text: stretch ? describeStretch(stretch, span) : `Not known at ${formatMoment(time)}` };
   });
   const legend = h("span", "legend quiet");
-  for (const [text, className] of [...classByText].slice(0, MAX_LEGEND)) {
+  for (const [text, className] of classByText) {
     legend.append(h("span", `swatch ${className}`), text);
   }
   const caption = h("figcaption", {}, h("strong", "word", humanize(name)), legend);
