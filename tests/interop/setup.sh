@@ -18,7 +18,7 @@ need() {
     "$@" >/dev/null 2>&1 && return
     [ "$(id -u)" = 0 ] || sudo=sudo
     $sudo apt-get update -qq
-    $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$package"
+    $sudo env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -qq -y --no-install-recommends "$package"
 }
 
 # once STEP FILE...: runs the function STEP unless it has succeeded with the same files. Overlapping runs take turns.
