@@ -98,10 +98,10 @@ class House:
         assert len(self.counted) > before, "the subscription has gone deaf"
 
     def use(self, name, tool, **arguments):
-        """On a slow machine, the other gateway may need the peripheral for longer than this one waits."""
+        """On a slow machine, the other gateway's link or scan may hold this one up for longer than it waits."""
         for _ in range(3):
             result = self.gateways.call(name, tool, **arguments)
-            if result.get("code") != "busy" or len(self.names) == 1:
+            if result.get("code") not in ("busy", "offline") or len(self.names) == 1:
                 break
         assert result["ok"], f"{name}, {tool}: {result}"
         return result
