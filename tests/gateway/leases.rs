@@ -222,3 +222,13 @@ fn a_batch_gives_back_a_screen_that_it_tapped() {
     client.ok("bmahs_batch", json!({ "calls": [tap] }));
     client.fails("no-token", "bmahs_release", json!({ "device": "demo-panel" }));
 }
+
+#[test]
+fn promise_5_a_device_that_is_hidden_is_given_back() {
+    let lock = lock();
+    let product = Product::new(&[&lock]);
+    let mut client = product.serve();
+    client.ok("bmahs_occupy", json!({ "device": "lock", "ttl": 600 }));
+    product.rewrite_config("[devices.lock]\nhidden = true");
+    eventually("the lease is given back", || lock.actions() == ["occupy", "release"]);
+}

@@ -129,6 +129,18 @@ def test_promise_5_a_lease_outlasts_our_interface_going_down_and_getting_an_addr
     assert holder(gateway) is None
 
 
+def test_promise_5_a_laptop_that_drops_off_the_network_gives_its_lease_back(binary, near, far):
+    token = "the-token-of-the-hub-0123456789"
+    start_http(near, binary, "--demo", "--host", "0.0.0.0", "--token", token)
+    laptop = Gateway(far, binary, command="connect", flags=[f"http://{near.address}:9530", "--token", token])
+    succeeds(laptop, "bmahs_occupy", device="demo-lock", ttl=900)
+    on_the_hub = HttpSession(near, token)
+    assert holder(on_the_hub)
+
+    far.ip("address flush dev eth0")
+    until(lambda: holder(on_the_hub) is None, "the lease to be given back", 120)
+
+
 def test_promise_5_the_lease_of_a_killed_gateway_runs_out_and_its_trail_goes_on(binary, near, far, tmp_path):
     start_house(far, binary)
     settings = {"BMAHS_STATE_DIR": str(tmp_path / "state"), "BMAHS_AUTO_OCCUPY_TTL": "10"}

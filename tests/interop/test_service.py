@@ -79,10 +79,15 @@ def test_installing_again_upgrades_and_keeps_the_flags(network, binary):
     first = process(ann)
     for file in [".local/state/bmahs-mcp/devices.json", ".local/state/bmahs-mcp/tokens.json"]:
         assert f"{file}: it is damaged" in refusal(ann, f"echo '{{' >{file}; bmahs-mcp service install")
+        assert "could not start again" in refusal(ann, "bmahs-mcp service status")
         ann.ok(f"rm {file}")
+    certificate = ".local/state/bmahs-mcp/lan.pem"
+    assert "lan.pem" in refusal(ann, f"echo >{certificate}; bmahs-mcp service install")
+    ann.ok(f"rm {certificate}")
     assert process(ann) == first
     ann.sudo("touch /run/bin/bmahs-mcp")
     assert "older than this program" in refusal(ann, "bmahs-mcp service status")
-    assert "at https://0.0.0.0:9600/mcp." in ann.ok("bmahs-mcp service install")
+    upgraded = ann.ok("bmahs-mcp service install 2>&1")
+    assert "at https://0.0.0.0:9600/mcp." in upgraded and "Restart this machine's MCP clients" in upgraded
     assert process(ann) != first
     assert "at http://127.0.0.1:9600/mcp." in ann.ok("bmahs-mcp service install --no-lan")

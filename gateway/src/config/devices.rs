@@ -185,6 +185,7 @@ impl Devices {
             names.push(key);
             names.extend(table.alias.iter().chain(&table.room).map(String::as_str));
         }
+        names.extend(self.stored.devices.values().flat_map(|device| device.room.restricting_texts()));
         let pattern = fold(pattern);
         names.iter().any(|name| name.contains([',', ';']) && pattern.contains(&fold(name)))
     }

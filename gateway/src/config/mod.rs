@@ -89,6 +89,17 @@ settings! {
     }
 }
 
+impl LiveConfig {
+    /// Returns true if these settings deny or hide anything, or have it wait for approval.
+    pub fn restricts_anything(&self) -> bool {
+        let has_patterns = [&self.tool_allow, &self.tool_deny, &self.approve].iter().any(|list| !list.is_empty());
+        let mut tables = self.devices.tables().map(|(_, table)| table);
+        has_patterns
+            || tables.any(|table| table.hidden || !table.deny.is_empty() || !table.approve.is_empty())
+            || self.devices.all_stored().devices.values().any(|device| device.hidden)
+    }
+}
+
 /// The config file, and the text that it held when it was read.
 #[derive(Clone)]
 pub struct ConfigSource {

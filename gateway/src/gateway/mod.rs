@@ -27,7 +27,7 @@ use crate::{
     discovery::{self, Discovery},
     lease::LeaseTable,
     pause::Pause,
-    policy::Rights,
+    policy::{Policy, Rights},
     registry::Registry,
 };
 
@@ -101,6 +101,7 @@ impl Gateway {
         }
         gateway.spawn(gateway.pause.clone().watch());
         gateway.spawn(gateway.clone().follow_stored());
+        gateway.spawn(gateway.clone().release_hidden());
         let importer = gateway.clone();
         gateway.spawn(async move { importer.import_names().await });
         gateway.spawn(gateway.directory.history.clone().keep_saving());
@@ -108,6 +109,17 @@ impl Gateway {
             gateway.spawn(audit.clone().keep_writing());
         }
         gateway
+    }
+
+    /// Gives back each device that the operator hides, since its holder can no longer name it.
+    async fn release_hidden(self: Arc<Self>) {
+        let mut settings = self.settings();
+        while settings.changed().await.is_ok() {
+            let own_names = self.registry().own_names.clone();
+            let policy = Policy::new(self.settings(), own_names, Rights::default());
+            let hidden: Vec<_> = self.leases.holders().into_keys().filter(|id| policy.is_hidden(id)).collect();
+            join_all(hidden.iter().map(|id| self.leases.release_all(id))).await;
+        }
     }
 
     /// Ends the background work. Close the sessions first, so that their leases are given back.

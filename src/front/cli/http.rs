@@ -115,7 +115,7 @@ impl Http {
 }
 
 /// Requires a token, and serves the gateway's own certificate unless the operator has given another.
-fn secure_for_lan(config: &mut FrontConfig, state_dir: &Path) -> Result<(), Box<dyn Error>> {
+pub fn secure_for_lan(config: &mut FrontConfig, state_dir: &Path) -> Result<(), Box<dyn Error>> {
     config.http_require_token = true;
     if config.http_tls_cert.is_none() && config.http_tls_key.is_none() {
         let file = certificate::ensure_own(state_dir)?;

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use bmahs_device::unix_time;
 use bmahs_gateway::{
-    config::{Glob, Setting},
+    config::{Glob, Setting, devices::Devices},
     text,
 };
 use bmahs_protocol::fields;
@@ -27,11 +27,11 @@ pub enum TokenCommand {
         #[arg(long)]
         read_only: bool,
         /// Allow only what matches: a tool name, an action, a device id or room:NAME
-        #[arg(long, value_name = "GLOB", value_parser = parse_patterns)]
-        allow: Vec<Patterns>,
+        #[arg(long, value_name = "GLOB", value_parser = not_empty)]
+        allow: Vec<String>,
         /// Refuse what matches, even if it is allowed
-        #[arg(long, value_name = "GLOB", value_parser = parse_patterns)]
-        deny: Vec<Patterns>,
+        #[arg(long, value_name = "GLOB", value_parser = not_empty)]
+        deny: Vec<String>,
         /// Make it for a person, to sign in to the console with. MCP does not accept it
         #[arg(long, conflicts_with_all = ["read_only", "allow", "deny"])]
         operator: bool,
@@ -44,9 +44,6 @@ pub enum TokenCommand {
     /// End a token or an OAuth grant, with its sessions and leases
     Revoke { name: String },
 }
-
-/// The patterns of one flag. As in `BMAHS_TOOL_DENY`, commas separate them.
-type Patterns = Vec<String>;
 
 /// A token or an OAuth grant, as `token list` shows it.
 #[derive(Serialize)]
@@ -80,8 +77,10 @@ impl TokenCommand {
                 }
             }
             Self::Add { name, read_only, allow, deny, operator: false } => {
-                let allow = checked_patterns("--allow", &allow, env)?;
-                let deny = checked_patterns("--deny", &deny, env)?;
+                let mut live = env.live.clone();
+                live.load_stored(&env.config)?;
+                let allow = checked_patterns("--allow", &allow, &live.devices)?;
+                let deny = checked_patterns("--deny", &deny, &live.devices)?;
                 let secret = tokens.update(|tokens| tokens.add(&name, read_only, allow, deny))?;
                 print_secret(&name, secret.expose())?;
                 output::note("It is not shown again. Clients send it as `Authorization: Bearer TOKEN`.");
@@ -128,11 +127,17 @@ impl ListedToken {
 }
 
 /// Returns all the patterns that were given with `flag`, if each of them is valid.
-fn checked_patterns(flag: &str, given: &[Patterns], env: &CommandEnv) -> Result<Patterns, String> {
-    let patterns = given.concat();
+fn checked_patterns(flag: &str, given: &[String], devices: &Devices) -> Result<Vec<String>, String> {
+    let mut patterns = Vec::new();
+    for text in given {
+        if devices.has_name_with_comma_in(text) {
+            return Err(format!("{flag}: {text:?} would be split inside a name or a room. Write ? for its , or ;"));
+        }
+        patterns.extend(Vec::<String>::from_text(text)?);
+    }
     for pattern in &patterns {
         let glob = Glob::from_text(pattern)?;
-        check_pattern(flag, &glob, &env.live.devices).map_err(|problem| format!("{flag}: {problem}"))?;
+        check_pattern(flag, &glob, devices).map_err(|problem| format!("{flag}: {problem}"))?;
     }
     Ok(patterns)
 }
@@ -173,8 +178,7 @@ fn print_list(listed: &[ListedToken], json: bool) {
     }
 }
 
-/// Reads the patterns of one flag. An empty `--allow "$UNSET"` must not make a token that may do everything.
-fn parse_patterns(text: &str) -> Result<Patterns, String> {
-    let patterns = Patterns::from_text(text)?;
-    if patterns.is_empty() { Err("expected a pattern".into()) } else { Ok(patterns) }
+/// Refuses a flag without a pattern. An empty `--allow "$UNSET"` must not make a token that may do everything.
+fn not_empty(text: &str) -> Result<String, String> {
+    if Vec::<String>::from_text(text)?.is_empty() { Err("expected a pattern".into()) } else { Ok(text.into()) }
 }

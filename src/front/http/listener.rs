@@ -33,6 +33,10 @@ const MAX_CONNECTIONS: usize = 4096;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// This is longer than clients keep an unused connection. Closing one just as it is used would leave a call in doubt.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+/// A laptop whose lid is shut acknowledges no keep-alive of its streams. Linux would try for 15 minutes, and its
+/// leases would last as long.
+#[cfg(target_os = "linux")]
+const UNACKNOWLEDGED_TIMEOUT_MS: u32 = 30_000;
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
 
@@ -54,11 +58,7 @@ pub(super) async fn resolve(config: &FrontConfig) -> Result<Vec<SocketAddr>, Str
 
 impl Listener {
     pub async fn bind(addresses: &[SocketAddr], config: &FrontConfig) -> Result<Self, Box<dyn Error>> {
-        let tls = match (&config.http_tls_cert, &config.http_tls_key) {
-            (Some(cert), Some(key)) => Some(tls_acceptor(cert, key)?),
-            (None, None) => None,
-            _ => return Err("TLS needs both --tls-cert and --tls-key".into()),
-        };
+        let tls = tls_of(config)?;
         let address = addresses.first().ok_or("the host to listen on has no address")?;
         let socket =
             TcpListener::bind(address).await.map_err(|error| format!("cannot listen on {address}: {error}"))?;
@@ -86,6 +86,8 @@ impl Listener {
             };
             // Without this, an event waits 40 ms for the acknowledgement of its headers.
             let _ = stream.set_nodelay(true);
+            #[cfg(target_os = "linux")]
+            let _ = rustix::net::sockopt::set_tcp_user_timeout(&stream, UNACKNOWLEDGED_TIMEOUT_MS);
             let tls = self.tls.clone();
             let routes = routes.clone();
             let closing = self.closing.clone();
@@ -142,6 +144,15 @@ async fn serve_http(
     if !has_ended {
         connection.as_mut().graceful_shutdown();
         let _ = connection.await;
+    }
+}
+
+/// Loads the certificate that the settings name, if any.
+pub fn tls_of(config: &FrontConfig) -> Result<Option<TlsAcceptor>, Box<dyn Error>> {
+    match (&config.http_tls_cert, &config.http_tls_key) {
+        (Some(cert), Some(key)) => Ok(Some(tls_acceptor(cert, key)?)),
+        (None, None) => Ok(None),
+        _ => Err("TLS needs both --tls-cert and --tls-key".into()),
     }
 }
 

@@ -26,6 +26,7 @@ use bmahs_protocol::fields;
 use tokio::time::{MissedTickBehavior, interval};
 
 pub(super) use self::auth::{Authenticator, bearer_token};
+pub use self::listener::tls_of;
 use self::{allowed_hosts::AllowedHosts, listener::Listener, owners::Owners};
 use super::{
     certificate::{self, Fingerprint},

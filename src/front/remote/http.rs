@@ -18,7 +18,7 @@ use rustls::CertificateError;
 use serde::Serialize;
 use serde_json::Value;
 use sse_stream::SseStream;
-use url::Url;
+use url::{Host, Url};
 
 use super::{McpSession, Remote, RemoteError, RemoteReply, VERSION_KEY, back_off};
 use crate::{
@@ -185,6 +185,20 @@ impl Remote for HttpRemote {
     async fn leave(&self) {
         if let Err(error) = self.send(self.client.delete(self.url.clone()).timeout(SHUTDOWN_TIMEOUT), None).await {
             tracing::debug!("leases were not given back: {error}");
+        }
+    }
+}
+
+impl GatewayUrl {
+    pub fn origin(&self) -> String {
+        self.0.origin().ascii_serialization()
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        match self.0.host() {
+            Some(Host::Ipv4(address)) => address.is_loopback(),
+            Some(Host::Ipv6(address)) => address.is_loopback(),
+            host => host == Some(Host::Domain("localhost")),
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bmahs_device::async_trait;
+use bmahs_gateway::text;
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio::{
@@ -79,9 +80,16 @@ impl SocketRemote {
         if state.own_gateway.is_some() || self.leaving.is_cancelled() {
             return false;
         }
+        let why = match self.dialler.join().await {
+            Ok(streams) => {
+                state.connection = Connection::open(streams);
+                return true;
+            }
+            Err(why) => text::plain(&why).into_owned(),
+        };
         match self.dialler.start_own() {
             Ok(OwnGateway { streams, task }) => {
-                tracing::warn!("this process now runs a gateway of its own, because the other has not come back");
+                tracing::warn!("this process now runs a gateway of its own, because it cannot use the other: {why}");
                 *state = State { connection: Connection::open(streams), own_gateway: Some(task) };
                 true
             }

@@ -250,3 +250,54 @@ fn an_entry_whose_policy_setup_cannot_see_or_would_override_is_left_alone() {
         assert_eq!(entry_of(&product, "cursor"), old);
     }
 }
+
+#[test]
+fn pause_and_device_set_are_not_called_done_where_the_clients_use_another_gateway() {
+    let lamp = Mock::new("lamp");
+    let hub = Product::new(&[&lamp]);
+    let served = hub.http(&[]);
+    let laptop = Product::new(&[&lamp]);
+    apply(&laptop, &["cursor", "--gateway", &served.url()]);
+    let ran = laptop.run(&["pause"]);
+    assert!(ran.code == 1 && ran.stdout.is_empty(), "{}", ran.stdout);
+    assert!(ran.stderr.contains(&format!("`bmahs-mcp pause --gateway {}`", served.url())), "{}", ran.stderr);
+    assert_eq!(hub.run(&["pause"]).code, 0);
+    assert_eq!(laptop.run(&["pause"]).code, 0);
+
+    apply(&laptop, &["codex", "--gateway", "http://hub.example"]);
+    let ran = laptop.run(&["device", "set", "lamp", "--hidden"]);
+    assert!(ran.code == 1 && ran.stderr.contains("--gateway http://hub.example/mcp"), "{}", ran.stderr);
+}
+
+#[test]
+fn a_client_is_not_moved_away_from_this_machines_policy() {
+    let to_hub = ["setup", "cursor", "--apply", "--gateway", "http://hub.example"];
+    for policy in ["tool_deny = ['unlock']", "[devices.lock]\nhidden = true"] {
+        let laptop = Product::new(&[]);
+        // Only the usual file is left out of the entry.
+        let usual = laptop.home().join("bmahs-mcp/config.toml");
+        fs::create_dir(usual.parent().unwrap()).unwrap();
+        fs::write(&usual, policy).unwrap();
+        let laptop = laptop.env("BMAHS_CONFIG", "");
+        apply(&laptop, &["cursor"]);
+        let before = entry_of(&laptop, "cursor");
+        let ran = laptop.run(&to_hub);
+        assert!(ran.code == 1 && ran.stderr.contains("policy does not hold"), "{}", ran.stderr);
+        assert_eq!(entry_of(&laptop, "cursor"), before);
+
+        fs::remove_file(file_of(&laptop, "cursor")).unwrap();
+        let ran = laptop.run(&to_hub);
+        assert!(ran.code == 0 && ran.stderr.contains("policy does not hold"), "{}", ran.stderr);
+    }
+}
+
+#[test]
+fn a_token_that_is_replaced_is_kept() {
+    let product = Product::new(&[]);
+    let with_token = |token| apply(&product, &["cursor", "--gateway", "http://hub.example", "--token", token]);
+    with_token("right");
+    let said = with_token("mistyped");
+    let (_, rest) = said.split_once("the old one is in ").unwrap();
+    let backup = Path::new(rest.split_once(';').unwrap().0);
+    assert_eq!((fs::read_to_string(backup).unwrap().as_str(), mode(backup)), ("right", 0o600));
+}

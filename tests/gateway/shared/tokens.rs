@@ -164,3 +164,19 @@ fn a_draft_that_a_killed_command_left_is_gone_after_the_next() {
     assert_eq!(files, ["tokens.json", "tokens.lock"]);
     assert_eq!(product.run(&["token", "list", "--json"]).json()["tokens"].as_array().unwrap().len(), 2);
 }
+
+#[test]
+fn a_pattern_is_not_split_inside_a_name_or_a_room() {
+    let lamp = Mock::new("lamp");
+    let product = Product::new(&[&lamp]);
+    assert_eq!(product.run(&["device", "set", "lamp", "--name", "Lamp, kids", "--room", "Loft; left"]).code, 0);
+    for pattern in ["Lamp, kids", "unlock,room:loft; left"] {
+        let ran = product.run(&["token", "add", "kids", "--deny", pattern]);
+        assert!(ran.code == 1 && ran.stderr.contains("Write ?"), "{}", ran.stderr);
+    }
+    let kids = product.token(&["kids", "--deny", "room:Loft? left"]);
+    let other = product.token(&["other"]);
+    let served = product.http(&[]);
+    served.bearer(&other).seeing(1);
+    assert_eq!(served.bearer(&kids).call("bmahs_call", json!({ "device": "lamp", "action": "on" }))["ok"], false);
+}

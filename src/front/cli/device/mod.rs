@@ -15,6 +15,7 @@ use super::{
     CommandEnv, Exit,
     caller::{Caller, CallerOptions, is_ok},
     output::{self, cell},
+    setup::other_gateways,
 };
 
 /// A device that is not known yet may take this long to turn up, as with `ctl`.
@@ -62,6 +63,9 @@ impl DeviceCommand {
 /// Makes one request, and has `print` show its result unless that is wanted as JSON.
 async fn request(env: CommandEnv, request: DeviceRequest, json: bool, print: fn(&Fields)) -> Exit {
     let stop = stop_signal()?;
+    let is_change_here = env.gateway.is_none() && !matches!(request, DeviceRequest::List);
+    let mut unreached = if is_change_here { other_gateways::of_clients() } else { Vec::new() };
+    unreached.retain(|url| !url.is_loopback());
     let caller = env.caller(caller_options()).await?;
     let exit = caller.run_and_close(stop, async |context| {
         let result = ask(&*caller, request, context).await;
@@ -73,7 +77,13 @@ async fn request(env: CommandEnv, request: DeviceRequest, json: bool, print: fn(
         } else {
             print_failure(&result);
         }
-        if is_ok(&result) { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+        for url in &unreached {
+            output::note(format_args!(
+                "bmahs-mcp: this does not reach the gateway that a client of yours uses. Run it there, or with \
+                 `--gateway {url}` and an operator's token."
+            ));
+        }
+        if is_ok(&result) && unreached.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
     });
     Ok(exit.await)
 }

@@ -1,4 +1,4 @@
-//! Asks the gateway on this machine's port whether it is paused. That takes no token.
+//! Asks the gateways that this user's agents may use whether they are paused. That takes no token.
 
 use std::{
     collections::BTreeSet,
@@ -16,7 +16,10 @@ use tokio::{
 
 use crate::{
     config::{FrontConfig, http::HEALTH_PATH},
-    front::http::{PAUSED_HEADER, crypto},
+    front::{
+        cli::setup::other_gateways,
+        http::{PAUSED_HEADER, crypto},
+    },
 };
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -37,6 +40,19 @@ pub async fn of_local_gateways(config: &FrontConfig) -> Vec<(String, GatewayHeal
     let asking = addresses.into_iter().map(|address| async move {
         let is_listening = matches!(timeout(TIMEOUT, TcpStream::connect(address)).await, Ok(Ok(_)));
         if is_listening { Some(ask(address).await) } else { None }
+    });
+    join_all(asking).await.into_iter().flatten().collect()
+}
+
+/// Returns the URL and the answer of each gateway to which a client of this user connects.
+pub async fn of_clients_gateways() -> Vec<(String, GatewayHealth)> {
+    let asking = other_gateways::of_clients().into_iter().map(|url| async move {
+        match ask_at(&url.origin()).await {
+            Ok(health) => Some((url.to_string(), health)),
+            // This machine's own gateway is not running. One elsewhere may only be out of our reach.
+            Err(error) if error.is_connect() && url.is_loopback() => None,
+            Err(_) => Some((url.to_string(), GatewayHealth::Unknown)),
+        }
     });
     join_all(asking).await.into_iter().flatten().collect()
 }

@@ -61,7 +61,7 @@ async fn change_local(env: &CommandEnv, change: PauseChange, state_doubt: Option
     Ok(ExitCode::SUCCESS)
 }
 
-/// Fails if a gateway may not have followed. A service that runs as another user has a state folder of its own.
+/// Fails if a gateway may not have followed. One of another user or machine has a state folder of its own.
 async fn confirm(
     config: &FrontConfig,
     change: PauseChange,
@@ -71,7 +71,8 @@ async fn confirm(
     let verb = change.verb();
     let should_be_paused = change == PauseChange::Pause;
     let reached = format!("This reached only the gateways that keep their state in {folder}.");
-    for (origin, health) in health::of_local_gateways(config).await {
+    let (local, of_clients) = tokio::join!(health::of_local_gateways(config), health::of_clients_gateways());
+    for (origin, health) in local.into_iter().chain(of_clients) {
         let state = match health {
             GatewayHealth::Answered { is_paused } if is_paused == should_be_paused => continue,
             GatewayHealth::Answered { is_paused: false } => {
@@ -108,7 +109,7 @@ impl PauseChange {
     /// Says that the change was made. `gateways_let` is the subject and verb for the gateways that it reached.
     fn print_done(self, gateways_let: &str) {
         output::line(match self {
-            Self::Pause => format!("Paused. {gateways_let} agents only read, until `bmahs-mcp resume`."),
+            Self::Pause => format!("Paused. {gateways_let} agents only read, until you resume."),
             Self::Resume => format!("Resumed. {gateways_let} agents control devices."),
         });
     }

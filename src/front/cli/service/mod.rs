@@ -15,12 +15,17 @@ use self::{
     installation::{Installation, Record},
     manager::{Manager, Result},
 };
-use super::{CommandEnv, Exit, http::Http, logging::LogWriter, output, program_copy};
+use super::{
+    CommandEnv, Exit,
+    http::{Http, secure_for_lan},
+    logging::LogWriter,
+    output, program_copy,
+};
 use crate::{
     access::{Store, Tokens},
     config::Secret,
     front::{
-        http::Ready,
+        http::{Ready, tls_of},
         socket::{self, GatewayStatus, Program},
     },
 };
@@ -116,10 +121,13 @@ impl Service {
         if flags.token.is_some() {
             return Err("leave out --token, and give each client a token with `bmahs-mcp token add NAME`".into());
         }
-        check_files_are_sound(env)?;
+        check_files_are_sound(env, record.is_on_lan)?;
         let program = self.installation.program();
         let job = record.job(&program, variables)?;
         self.check_nothing_is_in_the_way(record.port.unwrap_or(env.front.http_port)).await?;
+
+        let running = socket::status(&self.state_dir).await.unwrap_or_default();
+        let is_upgrade = running.is_some_and(|gateway| !gateway.program.is_same_build(&Program::current()));
 
         // The slow steps come first, so that clients miss the gateway for only a moment.
         let staged = program_copy::stage(&self.installation.folder)?;
@@ -134,6 +142,9 @@ impl Service {
         let kept = record.variable_names().join(", ");
         if !kept.is_empty() {
             say(&format!("It keeps these settings: {kept}."));
+        }
+        if is_upgrade {
+            output::note("Restart this machine's MCP clients. Until then each runs the old program by itself.");
         }
         if record.is_on_lan {
             output::note("To let another machine in, run `bmahs-mcp token add NAME`.");
@@ -173,6 +184,10 @@ impl Service {
             Err(error) => return unwell(&format!("The service runs, but {error}. Log: {log}")),
         };
         self.describe(&gateway);
+        let is_on_lan = self.installation.record()?.is_some_and(|record| record.is_on_lan);
+        if let Err(error) = check_files_are_sound(env, is_on_lan) {
+            return unwell(&format!("It could not start again: {error}"));
+        }
         let ours = Program::current();
         if gateway.program.is_older_than(&ours) {
             return unwell("It is older than this program. `bmahs-mcp service install` upgrades it.");
@@ -231,7 +246,12 @@ impl Service {
 }
 
 /// Refuses while a file keeps a gateway from starting. One that runs has read it earlier, and is better than none.
-fn check_files_are_sound(env: &CommandEnv) -> Result<()> {
+fn check_files_are_sound(env: &CommandEnv, is_on_lan: bool) -> Result<()> {
+    let mut front = env.front.clone();
+    if is_on_lan {
+        secure_for_lan(&mut front, &env.config.state()?)?;
+    }
+    tls_of(&front)?;
     env.live.clone().load_stored(&env.config)?;
     Store::<Tokens>::new(&env.config.state()?).read()?;
     #[cfg(feature = "ble")]

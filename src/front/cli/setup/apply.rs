@@ -13,9 +13,10 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use super::{
-    McpClient, SERVER_NAME,
+    McpClient, POLICY_DOES_NOT_TRAVEL, SERVER_NAME,
     entry::{Entry, TOKEN_FILE_FLAG},
     launch::{Launch, path_for_client},
+    old_entry::OldEntry,
 };
 use crate::front::cli::CommandEnv;
 
@@ -59,27 +60,45 @@ pub fn run(
         entry.args.extend([TOKEN_FILE_FLAG.into(), path_for_client(&token_file)?]);
         new_token = Some((token_file, token));
     }
-    let edited = edit(client, file.text.as_deref().unwrap_or_default(), &entry).map_err(left_alone)?;
+    let edited = edit(client, file.text.as_deref().unwrap_or_default(), &entry, launch).map_err(left_alone)?;
+    let backup_folder = state_dir.join(BACKUP_FOLDER).join(client.to_string());
+    let mut about_token = String::new();
     if let Some((token_file, token)) = &new_token {
-        state::save(token_file, token.expose().as_bytes()).map_err(|error| left_alone(error.to_string()))?;
+        let replaced = save_token(token_file, token.expose(), &backup_folder);
+        about_token = match replaced.map_err(|error| left_alone(error.to_string()))? {
+            Some(old) => format!(" The token is saved, and the old one is in {}; restart the client.", old.display()),
+            None => " The token is saved; restart the client.".into(),
+        };
     }
     let Some(edited) = edited else {
-        let rest = if new_token.is_some() { " The token is saved; restart the client." } else { "" };
-        return Ok(format!("{shown} has the entry already.{rest}"));
+        return Ok(format!("{shown} has the entry already.{about_token}"));
     };
-    let backup = file.replace(&edited, &state_dir.join(BACKUP_FOLDER).join(client.to_string()));
+    let backup = file.replace(&edited, &backup_folder);
     Ok(match backup.map_err(|error| left_alone(error.to_string()))? {
         Some(backup) => format!("changed {shown}, and kept the old file as {}. Restart the client.", backup.display()),
         None => format!("made {shown}. Restart the client."),
     })
 }
 
+/// Saves a token, and returns where the one that it replaces is kept. A token is shown only once, and the new may be mistyped.
+fn save_token(file: &Path, token: &str, backup_folder: &Path) -> io::Result<Option<PathBuf>> {
+    let backup = match read_if_present(file)? {
+        Some(old) if old != token.as_bytes() => Some(state::save_new(backup_folder, "token", "bak", &old)?),
+        _ => None,
+    };
+    state::save(file, token.as_bytes())?;
+    Ok(backup)
+}
+
 /// Returns the text with our entry in it, or `None` if it has that entry already.
-fn edit(client: McpClient, text: &str, entry: &Entry) -> Result<Option<String>, String> {
+fn edit(client: McpClient, text: &str, entry: &Entry, launch: &Launch) -> Result<Option<String>, String> {
     let old = client.syntax().read(text)?;
     let mut new = old.clone();
     let servers = table_at(&mut new, client.servers_key())?;
     let ours = table_at(servers, SERVER_NAME)?;
+    if launch.leaves_policy_behind && !ours.is_empty() && !OldEntry::read(ours, &entry.command)?.is_remote() {
+        return Err(format!("{POLICY_DOES_NOT_TRAVEL}, and remove the entry"));
+    }
     *ours = entry.replacing(ours, client.has_typed_entries())?;
     if new == old { Ok(None) } else { client.syntax().rewrite(text, &new).map(Some) }
 }

@@ -24,6 +24,8 @@ pub struct Launch {
     common: Entry,
     pub gateway: Option<GatewayUrl>,
     pub token: Option<Secret>,
+    /// This is true if this user has a policy, and the gateway is on another machine.
+    pub leaves_policy_behind: bool,
 }
 
 impl Launch {
@@ -53,7 +55,13 @@ impl Launch {
         } else if let Some(folder) = location::moved_state_home() {
             common.variables.push((STATE_HOME_VARIABLE, path_for_client(&folder)?));
         }
-        Ok(Self { common, gateway: env.gateway.clone(), token })
+        let mut leaves_policy_behind = false;
+        if env.gateway.as_ref().is_some_and(|url| !url.is_loopback()) {
+            let mut live = env.live.clone();
+            live.load_stored(&env.config)?;
+            leaves_policy_behind = live.restricts_anything();
+        }
+        Ok(Self { common, gateway: env.gateway.clone(), token, leaves_policy_behind })
     }
 
     /// Returns the client's entry, which does not hold the token.

@@ -6,6 +6,7 @@ mod entry;
 mod launch;
 mod merge;
 mod old_entry;
+pub mod other_gateways;
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -18,6 +19,8 @@ use crate::config::{Secret, given_variables};
 
 /// The server's name is short, because clients put it before each tool's name and limit the length of the two.
 const SERVER_NAME: &str = "bmahs";
+const POLICY_DOES_NOT_TRAVEL: &str = "this machine's policy does not hold on that gateway. Give the client's token \
+                                      those limits there, with --allow and --deny of `token add`";
 
 #[derive(clap::Args)]
 pub struct SetupClient {
@@ -44,6 +47,9 @@ impl SetupClient {
         let exit = if self.apply { self.apply_to_each(&launch, env) } else { print(self.clients[0], &launch)? };
         if env.gateway.is_some() && self.token.is_none() {
             output::note("\nIf the gateway asks for a token, add --token, with one from `bmahs-mcp token add NAME`.");
+        }
+        if launch.leaves_policy_behind {
+            output::note(format_args!("\nNote that {POLICY_DOES_NOT_TRAVEL}."));
         }
         let lost: Vec<_> = given_variables().map(|(name, _)| name).filter(|name| !launch.passes_on(name)).collect();
         if !lost.is_empty() {

@@ -56,6 +56,11 @@ impl<'a> OldEntry<'a> {
         }
     }
 
+    /// Returns true if the entry reaches a gateway by its URL.
+    pub fn is_remote(&self) -> bool {
+        self.flags.gateway.is_some() || self.fields.contains_key("url")
+    }
+
     /// Refuses a `new` entry under which the client could do more. `flags` are those of `new`.
     pub fn check_no_limit_is_lost(&self, new: &Entry, flags: &Flags) -> Result<(), String> {
         self.check_config_stays(new, flags)?;
@@ -100,7 +105,7 @@ impl<'a> OldEntry<'a> {
     }
 
     fn check_gateway_stays(&self, flags: &Flags) -> Result<(), String> {
-        let is_remote = self.flags.gateway.is_some() || self.fields.contains_key("url");
+        let is_remote = self.is_remote();
         if is_remote && flags.gateway.is_none() {
             return Err("its entry reaches a shared gateway, whose limits would be lost. \
                         Pass --gateway again, or remove the entry"
