@@ -18,6 +18,11 @@ const NAME_TAIL: usize = 16;
 /// Names that end in one of these, such as `wifi_password`, hold secrets.
 const SECRET_ENDINGS: [&str; 10] =
     ["token", "password", "passphrase", "passkey", "passcode", "secret", "apikey", "bindkey", "privatekey", "psk"];
+/// Names that end in one of these, such as `door_code`, may hold what is typed to open something.
+const CODE_ENDINGS: [&str; 8] = ["code", "pin", "combination", "digit", "digits", "pass", "passwd", "pwd"];
+/// Names with these endings only look as if they did.
+const ORDINARY_ENDINGS: [&str; 9] =
+    ["errorcode", "faultcode", "statuscode", "statecode", "weathercode", "countrycode", "spin", "bypass", "compass"];
 
 /// The secrets of one device that are known so far.
 #[derive(Clone, Default)]
@@ -54,7 +59,7 @@ impl Secrets {
             }
         }
         if text.contains("://") {
-            *text = self.without_streams(text);
+            *text = without_url_credentials(&self.without_streams(text));
         }
     }
 
@@ -145,6 +150,46 @@ impl Secrets {
     }
 }
 
+/// Hides the user and the password of each URL in `text`, and the parameters whose names mark them as secrets.
+fn without_url_credentials(text: &str) -> String {
+    let mut safe = String::new();
+    for word in text.split_inclusive(|c: char| c.is_whitespace() || c == '"') {
+        let Some((scheme, mut rest)) = word.split_once("://") else {
+            safe.push_str(word);
+            continue;
+        };
+        safe.push_str(scheme);
+        safe.push_str("://");
+        if let Some(end) = credentials_end(rest) {
+            safe.push_str(HIDDEN);
+            rest = &rest[end..];
+        }
+        for part in rest.split_inclusive(['?', '&', '#', ';']) {
+            let parameter = part.trim_end_matches(|c: char| c.is_whitespace() || "?&#;\"".contains(c));
+            match parameter.split_once('=') {
+                Some((name, value)) if is_secret_parameter(name, value) => {
+                    safe.extend([name, "=", HIDDEN, &part[parameter.len()..]]);
+                }
+                _ => safe.push_str(part),
+            }
+        }
+    }
+    safe
+}
+
+/// Returns the place of the `@` that ends the user and the password, in a URL without its scheme.
+fn credentials_end(url: &str) -> Option<usize> {
+    let authority = url.split(['/', '?', '#']).next()?;
+    // People do not escape their passwords, so one may hold a slash. What follows the colon is then no port.
+    let has_password = authority.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
+    if authority.contains('@') || (has_password && !authority.starts_with('[')) { url.rfind('@') } else { None }
+}
+
+fn is_secret_parameter(name: &str, value: &str) -> bool {
+    let is_usual_name = ["key", "auth", "sig", "signature"].iter().any(|usual| usual.eq_ignore_ascii_case(name));
+    !value.is_empty() && (is_usual_name || is_code_name(name) || is_secret(name, &value.into()))
+}
+
 /// Returns the start of `text`, up to the first space or punctuation that cannot be part of an address.
 fn first_word(text: &str) -> &str {
     let end = text.find(|c: char| !c.is_ascii_graphic() || "\"'<>(),;".contains(c)).unwrap_or(text.len());
@@ -170,6 +215,16 @@ pub fn is_secret(key: &str, value: &Value) -> bool {
         _ if ends_in("pagetoken") || is_named("nexttoken") => false,
         _ => SECRET_ENDINGS.into_iter().any(ends_in),
     }
+}
+
+/// Returns true for a name such as `pin`, `doorCode` or `code_2`. A result may show what it holds, since that can as well be
+/// a status or a contact on a board, but no record that lasts may, however short the value is.
+pub fn is_code_name(name: &str) -> bool {
+    let mut buffer = [0; 2 * NAME_TAIL];
+    let letters = last_letters(name.trim_end_matches(|c: char| !c.is_ascii_alphabetic()), &mut buffer);
+    let letters = letters.strip_suffix(b"number").unwrap_or(letters);
+    let ends_in = |ending: &str| letters.ends_with(ending.as_bytes());
+    CODE_ENDINGS.into_iter().any(ends_in) && !ORDINARY_ENDINGS.into_iter().any(ends_in)
 }
 
 /// Returns the last letters and digits of `key` in lower case, as many as `buffer` holds.
@@ -215,6 +270,33 @@ mod tests {
             fields! { "control": "tcp://10.0.0.2:9527", "at": "见TCP://10.0.0.2:9532/x。", "ui": "rtsp://a/b" };
         secrets.hide(&mut result);
         assert_eq!(result, fields! { "control": "tcp://10.0.0.2:9527", "at": "见[hidden]。", "ui": HIDDEN });
+    }
+
+    #[test]
+    fn a_url_loses_its_credentials_and_keeps_the_rest() {
+        for (text, expected) in [
+            ("play rtsp://ann:s3cr3t@cam:554/live now", "play rtsp://[hidden]@cam:554/live now"),
+            ("http://ann:a/b@c@cam/live", "http://[hidden]@cam/live"),
+            ("http://cam/a?user=ann&pwd=abc&api_key=k#top", "http://cam/a?user=ann&pwd=[hidden]&api_key=[hidden]#top"),
+            ("https://host:8080/@ann?page=2 ann@host", "https://host:8080/@ann?page=2 ann@host"),
+            ("http://[fe80::1]/@ann", "http://[fe80::1]/@ann"),
+        ] {
+            let mut text = text.to_owned();
+            for _ in 0..2 {
+                Secrets::default().hide_in_text(&mut text);
+                assert_eq!(text, expected);
+            }
+        }
+    }
+
+    #[test]
+    fn a_code_is_known_by_its_name() {
+        for name in ["pin", "door_code", "doorCode", "code_2", "PIN number", "combination"] {
+            assert!(is_code_name(name), "{name}");
+        }
+        for name in ["", "spin", "error_code", "mode", "ping", "compass", "number"] {
+            assert!(!is_code_name(name), "{name}");
+        }
     }
 
     #[test]

@@ -16,7 +16,7 @@ use super::{Error, Format};
 const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 const LOCK_RETRY_DELAY: Duration = Duration::from_millis(10);
 /// This many prepared statements are kept, which is more than any format has.
-const CACHED_STATEMENTS: usize = 48;
+const CACHED_STATEMENTS: usize = 64;
 
 /// Opens the file, and makes it first if there is none.
 pub fn open(path: &Path, format: &Format) -> Result<Connection, Error> {

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Seek, SeekFrom},
+    io::{self, Read, Seek, SeekFrom, Write},
     ops::Range,
     path::Path,
 };
@@ -19,11 +19,15 @@ use super::{Error, Format, file};
 const PAGE_COUNT_BYTES: Range<usize> = 28..32;
 /// No sound row has a key beyond this, be it a row id or seconds since 1970.
 const MAX_KEY: i64 = 1 << 40;
+/// A page that holds rows begins with one of these bytes. The second is for tables without row ids, and for indexes.
+const TABLE_LEAF: u8 = 0x0d;
+const INDEX_LEAF: u8 = 0x0a;
 
 /// A scratch copy of a damaged file, with a sound first page.
 pub struct DamagedFile {
     db: Connection,
-    _scratch: NamedTempFile,
+    scratch: NamedTempFile,
+    page_size: u32,
 }
 
 pub type RowValues = Vec<Value>;
@@ -47,9 +51,7 @@ impl DamagedFile {
         io::copy(&mut File::open(damaged)?, scratch.as_file_mut())?;
         scratch.seek(SeekFrom::Start(0))?;
         io::copy(&mut &first_page[..], scratch.as_file_mut())?;
-        let db = file::connect(scratch.path())?;
-        db.pragma_update(None, "cell_size_check", true)?;
-        Ok(Self { db, _scratch: scratch })
+        Ok(Self { db: connect(scratch.path())?, scratch, page_size })
     }
 
     /// Runs the statement `insert` on a new file for each row that [`Self::scan`] finds. Returns how many were added.
@@ -95,6 +97,70 @@ impl DamagedFile {
         }
         Ok(())
     }
+
+    /// Visits the rows of a query up to the first damage.
+    pub fn read_until_damage(
+        &self,
+        select: &str,
+        visit: impl FnMut(RowValues) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        read_until_damage(&self.db, select, visit)
+    }
+
+    /// If a table is damaged, reads each page of the file as if it were the whole of that table. This finds the rows that
+    /// only a lost page led to. It also finds those that a scan has found, and those of other tables, so `visit` must
+    /// check them. The table cannot be scanned afterwards.
+    pub fn scan_leaves_if_damaged(
+        &self,
+        table: &str,
+        columns: &str,
+        mut visit: impl FnMut(RowValues) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let count = format!("SELECT count(*) FROM {table} NOT INDEXED");
+        if self.db.query_row(&count, [], |_| Ok(())).is_ok() {
+            return Ok(());
+        }
+        let find = "SELECT rootpage, sql LIKE '%WITHOUT ROWID' FROM sqlite_schema WHERE name = ?";
+        let (root, lacks_row_ids): (u32, bool) =
+            self.db.query_row(find, [table], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        let leaf_type = if lacks_row_ids { INDEX_LEAF } else { TABLE_LEAF };
+        let select = format!("SELECT {columns} FROM {table} NOT INDEXED");
+
+        let mut pages = self.scratch.reopen()?;
+        let mut scratch = self.scratch.as_file();
+        let mut page = vec![0; self.page_size as usize];
+        while pages.read_exact(&mut page).is_ok() {
+            if page[0] == leaf_type {
+                scratch.seek(SeekFrom::Start(u64::from(root - 1) * u64::from(self.page_size)))?;
+                scratch.write_all(&page)?;
+                // An open connection would remember the page before.
+                read_until_damage(&connect(self.scratch.path())?, &select, &mut visit)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn connect(path: &Path) -> Result<Connection, Error> {
+    let db = file::connect(path)?;
+    db.pragma_update(None, "cell_size_check", true)?;
+    Ok(db)
+}
+
+fn read_until_damage(
+    db: &Connection,
+    select: &str,
+    mut visit: impl FnMut(RowValues) -> Result<(), Error>,
+) -> Result<(), Error> {
+    let mut select = db.prepare(select)?;
+    let columns = select.column_count();
+    let mut rows = select.query([])?;
+    while let Ok(Some(row)) = rows.next() {
+        if (0..columns).all(|column| is_legible(row, column)) {
+            visit((0..columns).map(|column| row.get(column)).collect::<Result<_, _>>()?)?;
+        }
+    }
+    Ok(())
 }
 
 /// Finds where a damaged stretch ends, by doubling the step until it is passed and then halving back.

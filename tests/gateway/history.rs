@@ -48,6 +48,8 @@ fn a_change_names_its_client_or_says_that_the_device_reported_it_and_outlasts_a_
     ann.ok("lamp__set", json!({ "level": 30 }));
     let expected = json!([
         { "reading": "on", "value": false, "reported_by": "device", "first_seen": true },
+        { "reading": "level", "value": 10, "reported_by": "device", "first_seen": true },
+        { "reading": "level", "value": 30, "by": "you" },
         { "control": "on", "by": "you" },
         { "reading": "on", "value": true, "by": "you" },
         { "control": "set", "args": { "level": 30 }, "by": "you" },
@@ -138,6 +140,90 @@ fn a_change_that_is_announced_before_the_reply_still_names_its_client_and_a_mere
         { "reading": "on", "value": true, "by": "you" },
     ]);
     assert_eq!(states, expected);
+}
+
+#[test]
+fn two_gateways_with_one_state_folder_and_one_agent_id_each_get_the_credit_for_their_own_changes() {
+    let (mock, _) = lamp("lamp");
+    let product = Product::new(&[&mock]).env("BMAHS_AGENT_ID", "desk");
+    let [mut ann, mut bob] = [(); 2].map(|()| product.serve());
+    bob.ok("lamp__status", json!({}));
+    for _ in 0..2 {
+        ann.ok("lamp__on", json!({}));
+        // These give each control a millisecond of its own.
+        ann.ok("bmahs_history", json!({}));
+        bob.ok("lamp__off", json!({}));
+        bob.ok("bmahs_history", json!({}));
+    }
+    ann.ok("lamp__status", json!({}));
+    stop(bob);
+    let entries = timeline(&ann.ok("bmahs_history", json!({ "device": "lamp", "reading": "on" })));
+    let states = entries.as_array().unwrap().iter().filter(|entry| entry["reading"] == "on");
+    let causes: Vec<_> = states.map(|entry| json!([entry["value"], entry["by"]])).collect();
+    let other = "an MCP client";
+    assert_eq!(json!(causes), json!([[false, null], [true, "you"], [false, other], [true, "you"], [false, other]]));
+}
+
+#[test]
+fn a_setting_that_is_changed_at_the_wall_is_on_the_timeline_and_a_measured_number_is_not() {
+    let (mock, state) = lamp("lamp");
+    let mut client = Product::new(&[&mock]).serve();
+    for (level, watts) in [(10, 1), (70, 6)] {
+        *state.lock().unwrap() = json!({ "level": level, "watts": watts });
+        client.ok("lamp__status", json!({}));
+    }
+    let expected = json!([
+        { "reading": "level", "value": 10, "reported_by": "device", "first_seen": true },
+        { "reading": "level", "value": 70, "reported_by": "device" },
+    ]);
+    assert_eq!(timeline(&client.ok("bmahs_history", json!({}))), expected);
+}
+
+#[test]
+fn the_time_since_the_last_gateway_stopped_is_said_to_be_unwatched() {
+    let (mock, _) = lamp("lamp");
+    let product = Product::new(&[&mock]).config("[devices.lamp]\nread_every = 1");
+    let mut client = product.serve();
+    let mut watching = Value::Null;
+    eventually("it has been watched for the last while", || {
+        watching = client.ok("bmahs_history", json!({ "device": "lamp", "since": "8s" }));
+        watching["before"].is_array() && watching["not_watched"].is_null()
+    });
+    stop(client);
+
+    product.rewrite_config("");
+    let mut client = product.serve();
+    let mut spell = Value::Null;
+    eventually("the gap is told", || {
+        spell = client.ok("bmahs_history", json!({ "since": watching["since"] }))["not_watched"][0].take();
+        spell.is_array()
+    });
+    assert!(spell[0].as_str() > watching["since"].as_str(), "{spell} after {watching}");
+    assert!(product.run(&["history", "lamp"]).stderr.contains("Not watched: "));
+    assert!(product.run(&["history", "lamp", "--csv"]).stdout.contains(",lamp,The lamp,watched,"));
+}
+
+#[test]
+fn promise_6_no_code_or_password_that_a_device_repeats_is_in_the_history_the_rules_or_the_audit_trail() {
+    let args = json!([{ "name": "pin", "type": "int" }, { "name": "door_code", "type": "int" }, { "name": "url", "type": "string" }]);
+    let url = "rtsp://ann:sesame@cam/live";
+    let mock = Mock::new("lock").operation("program", args);
+    let mock = mock.on("status", move |_, wire| wire.ok(json!({ "door_code": 471108, "source": url, "locked": true })));
+    let product = Product::new(&[&mock]);
+    let mut client = product.serve();
+    let args = json!({ "pin": 739, "door_code": 471108, "url": url });
+    client.ok("lock__program", args.clone());
+    client.ok("lock__status", json!({}));
+    let calls = json!([{ "device": "lock", "action": "program", "args": args }]);
+    client.ok("bmahs_rules", json!({ "action": "add", "name": "reset", "calls": calls }));
+    let rules = client.ok("bmahs_rules", json!({ "action": "list" })).to_string().replace('\\', "");
+    stop(client);
+    for shown in [rules, product.run(&["history", "--json"]).stdout, product.run(&["audit", "--json"]).stdout] {
+        assert!(
+            shown.contains(r#""pin":"[hidden]""#) && !shown.contains("471108") && !shown.contains("sesame"),
+            "{shown}"
+        );
+    }
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use bmahs_protocol::{
     Failure, Fields,
-    secrets::{HIDDEN, Secrets, is_pin},
+    secrets::{HIDDEN, Secrets, is_code_name},
 };
 use serde_json::Value;
 
@@ -67,9 +67,7 @@ fn hide_secrets_and_pins(args: &mut Fields, secrets: &mut Secrets) {
 /// Hides more than is hidden in a result, where `code` is a status. A caller who sends a code is opening something,
 /// and the arguments of a refused call may have any shape.
 pub(crate) fn hide_pins(name: &str, value: &mut Value) {
-    let name = name.to_ascii_lowercase();
-    let is_for_pin = name.ends_with("code") || (name.ends_with("pin") && !name.ends_with("spin"));
-    if is_for_pin && may_hold_pin(value) {
+    if is_code_name(name) && !value.is_boolean() && !value.is_null() {
         *value = HIDDEN.into();
         return;
     }
@@ -81,15 +79,9 @@ pub(crate) fn hide_pins(name: &str, value: &mut Value) {
         }
         Value::Array(items) => {
             for item in items {
-                hide_pins(&name, item);
+                hide_pins(name, item);
             }
         }
         _ => {}
     }
-}
-
-/// Returns true if `value` has as many digits as a PIN, however they are wrapped or spread.
-fn may_hold_pin(value: &Value) -> bool {
-    let digits: String = value.to_string().chars().filter(char::is_ascii_digit).collect();
-    is_pin(&digits.into())
 }

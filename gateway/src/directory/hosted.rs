@@ -51,6 +51,9 @@ impl Roster for DirectoryRoster {
             let sink = DeviceSink { id, gone: device.link.gone.clone(), values: directory.values.clone() };
             // This tells the store to take no values from its replies, even if it never reports any.
             sink.report(&ValueReport::default());
+            if let Ok(Some(hello)) = device.entry(|entry| entry.hello.clone()) {
+                directory.values.record_hello(&hello);
+            }
             local_device.report_values_to(Arc::new(sink));
         }
         directory.clone().spawn(async move {

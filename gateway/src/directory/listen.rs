@@ -49,6 +49,8 @@ impl Directory {
             let began = Instant::now();
             match kept {
                 Ok(Some(kept)) => {
+                    let notifies = device.entry(|entry| entry.hello.as_ref().is_some_and(|hello| hello.notifies));
+                    let _listener = notifies.unwrap_or(false).then(|| self.history.unsaved.listen(&id));
                     if over.run_until_cancelled(kept.closed()).await.is_some() {
                         device.note_gap();
                     }

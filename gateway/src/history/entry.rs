@@ -23,6 +23,8 @@ pub struct Entry {
     pub outcome: Option<Box<str>>,
     /// This many entries of its topic came just before it, too fast to be kept.
     pub skipped: u32,
+    /// This tells which process has stored a caller as its cause. Two processes may give their callers the same id.
+    pub writer: Option<i32>,
 }
 
 /// What the entries of one device are about. Each topic has its own room, so that none pushes out another.
@@ -40,7 +42,7 @@ pub enum Kind {
     Control,
     /// The device sent an event, such as a press or a message.
     Event,
-    /// A reading that is no number took a new value.
+    /// A reading took a new value. A number counts only if it is a setting.
     State,
 }
 
@@ -69,7 +71,7 @@ pub struct Description {
 impl Entry {
     /// Returns an entry whose time is exact, and that ended well.
     pub fn new(at: Time, value: String, cause: Cause) -> Self {
-        Self { at, timing: Timing::Exact, value, cause, outcome: None, skipped: 0 }
+        Self { at, timing: Timing::Exact, value, cause, outcome: None, skipped: 0, writer: None }
     }
 }
 

@@ -5,6 +5,7 @@
 //! owner may read its device.
 
 mod chart;
+mod coverage;
 mod entry;
 mod operation;
 mod query;
@@ -30,6 +31,7 @@ pub use reading::SeriesName;
 use rusqlite::Connection;
 use store::Store;
 pub use store::series::Period;
+pub use store::watches::Spell;
 use tokio::{
     task::spawn_blocking,
     time::{Instant, sleep_until, timeout_at},
@@ -47,8 +49,10 @@ pub const NOTHING_RECORDED: &str =
 const NUMBERS_SAVE_INTERVAL: Duration = Duration::from_secs(300);
 /// An entry waits this long for others to share its write.
 const TIMELINE_SAVE_DELAY: Duration = Duration::from_secs(2);
-/// However busy the house is, the file is written no more often than this, which spares a memory card.
+/// However busy the house is, the file is written no more often than this on average, which spares a memory card.
 const MIN_SAVE_INTERVAL: Duration = Duration::from_secs(30);
+/// After a quiet time this many saves may come sooner, so that other processes soon learn who has caused a change.
+const SAVE_BURST: u32 = 10;
 /// A device has a history of this many readings at most.
 const MAX_NAMES_PER_DEVICE: usize = 32;
 
@@ -59,6 +63,7 @@ pub struct History {
     pub unsaved: Arc<UnsavedHistory>,
     /// Only blocking threads take this lock. While it is held, nothing moves from memory to the file.
     store: Mutex<Store>,
+    writer_id: i32,
     describe: Describer,
     /// The state folder is deleted when the process ends.
     is_temporary: bool,
@@ -86,11 +91,22 @@ impl History {
     ) -> Self {
         let mut store = Store::new(file_path(config));
         store.archives = archives;
-        Self { unsaved, store: Mutex::new(store), describe, is_temporary: config.real_state.is_some() }
+        Self {
+            unsaved,
+            writer_id: store.writer_id,
+            store: Mutex::new(store),
+            describe,
+            is_temporary: config.real_state.is_some(),
+        }
     }
 
     pub fn access_for_sources(self: &Arc<Self>) -> Arc<dyn HistoryAccess> {
         Arc::new(operation::SourceAccess(self.clone()))
+    }
+
+    /// Returns true if the caller that an entry names was one of this process.
+    pub fn is_own(&self, entry: &Entry) -> bool {
+        entry.writer == Some(self.writer_id)
     }
 
     /// Returns every device that has a history, whether it is present or not.
@@ -140,10 +156,13 @@ impl History {
     /// Saves the timeline soon after it has grown, and the numbers at intervals. It never finishes.
     pub async fn keep_saving(self: Arc<Self>) {
         let mut numbers_due = Instant::now() + NUMBERS_SAVE_INTERVAL;
-        let mut next_allowed = Instant::now();
+        // At one save for each interval, those that have been made so far would last until this time.
+        let mut spent_until = Instant::now();
         loop {
             if timeout_at(numbers_due, self.unsaved.new_entries.notified()).await.is_ok() {
-                let timeline_due = next_allowed.max(Instant::now() + TIMELINE_SAVE_DELAY);
+                let spent = spent_until.saturating_duration_since(Instant::now());
+                let delay = spent.saturating_sub(SAVE_BURST * MIN_SAVE_INTERVAL).max(TIMELINE_SAVE_DELAY);
+                let timeline_due = Instant::now() + delay;
                 sleep_until(timeline_due.min(numbers_due)).await;
             }
             let scope = if Instant::now() >= numbers_due { Scope::Everything } else { Scope::Timeline };
@@ -151,7 +170,7 @@ impl History {
                 numbers_due = Instant::now() + NUMBERS_SAVE_INTERVAL;
             }
             self.save(scope, scope == Scope::Everything).await;
-            next_allowed = Instant::now() + MIN_SAVE_INTERVAL;
+            spent_until = spent_until.max(Instant::now()) + MIN_SAVE_INTERVAL;
         }
     }
 

@@ -16,6 +16,7 @@ use super::{
     store::{
         series,
         timeline::{self, StoredTopic},
+        watches::{self, Spell},
     },
 };
 
@@ -47,6 +48,10 @@ pub struct Answer {
     pub earlier_entries: Vec<DeviceEntry>,
     /// Nothing is stored of any of the devices from before this.
     pub begins: Option<Time>,
+    /// These devices were not watched during these spells of the span, counted from where the history begins.
+    pub blind: Vec<(DeviceId, Vec<Spell>)>,
+    /// None of the devices was watched during these, as when no gateway ran.
+    pub all_blind: Vec<Spell>,
     pub entries_left_out: usize,
     pub series_left_out: usize,
     /// These are the names of all readings and events that the devices have a history of.
@@ -58,6 +63,7 @@ pub struct Answer {
 pub struct Export {
     pub series: Vec<(DeviceId, SeriesName, Vec<Period>)>,
     pub entries: Vec<DeviceEntry>,
+    pub watched: Vec<(DeviceId, Spell)>,
 }
 
 #[derive(Debug)]
@@ -88,6 +94,7 @@ impl Query {
         let mut answer = Answer::default();
         let mut topics = Vec::new();
         let mut series_read = 0;
+        let mut concerned = Vec::new();
         for device in &self.devices {
             let all_series = series::of_device(db, device)?;
             let all_topics = timeline::topics(db, device)?;
@@ -96,6 +103,11 @@ impl Query {
             answer.names.extend(all_series.iter().map(|series| series.name.name.clone()));
             let uncontrolled = all_topics.iter().filter(|stored| stored.topic.kind != Kind::Control);
             answer.names.extend(uncontrolled.map(|stored| stored.topic.name.clone()));
+            let has_wanted = all_series.iter().any(|series| self.wants(&series.name.name))
+                || all_topics.iter().any(|stored| self.wants(&stored.topic.name));
+            if has_wanted || (!is_overview && self.reading.is_none()) {
+                concerned.push(device);
+            }
 
             for series in all_series.iter().filter(|series| self.wants(&series.name.name)) {
                 let Some(chart) = chart else { break };
@@ -119,6 +131,7 @@ impl Query {
         if !is_overview {
             answer.earlier_entries = self.earlier_entries(db, &topics)?;
         }
+        self.add_blind_spells(db, &concerned, &mut answer)?;
         Ok(answer)
     }
 
@@ -139,6 +152,11 @@ impl Query {
                 for entry in timeline::last(db, stored.id, &self.span, usize::MAX)? {
                     export.entries.push(DeviceEntry { device: device.clone(), topic: stored.topic.clone(), entry });
                 }
+            }
+        }
+        for device in self.devices.iter().filter(|_| self.reading.is_none()) {
+            for spell in watches::of_device(db, device, &self.span)? {
+                export.watched.push((device.clone(), spell));
             }
         }
         sort_by_time(&mut export.entries);
@@ -220,6 +238,22 @@ impl Query {
             }
         }
         sort_by_time(&mut answer.entries);
+        Ok(())
+    }
+
+    fn add_blind_spells(&self, db: &Connection, devices: &[&DeviceId], answer: &mut Answer) -> Result<(), Error> {
+        let Some(begins) = answer.begins.filter(|_| !devices.is_empty()) else { return Ok(()) };
+        let span = self.span.start.max(begins.millis())..self.span.end.min(Time::now().millis());
+        let mut all_watched = Vec::new();
+        for device in devices {
+            let watched = watches::of_device(db, device, &span)?;
+            all_watched.extend(watched.iter().cloned());
+            let blind = watches::blind_spells(watched, &span);
+            if !blind.is_empty() {
+                answer.blind.push((DeviceId::clone(device), blind));
+            }
+        }
+        answer.all_blind = watches::blind_spells(all_watched, &span);
         Ok(())
     }
 

@@ -14,7 +14,7 @@ const FINEST: i64 = TIERS[0].width;
 /// A value holds for this long if its device gives it no lifetime.
 const DEFAULT_LIFETIME: Duration = Duration::from_secs(300);
 /// Time is counted at each save, so a longer stretch than this means that the machine slept.
-const MAX_UNCOUNTED: Duration = NUMBERS_SAVE_INTERVAL.saturating_add(Duration::from_secs(60));
+pub(super) const MAX_UNCOUNTED: Duration = NUMBERS_SAVE_INTERVAL.saturating_add(Duration::from_secs(60));
 /// A change between two measurements that are this close counts as having an exact time.
 const EXACT_WITHIN: Duration = Duration::from_secs(10);
 /// While nothing is saved, memory keeps a day of periods.
@@ -102,12 +102,12 @@ impl FollowedReading {
         self.count_until(measured, calendar);
         let mut entry = None;
         // A control may have changed a value that looks the same, if an event told of that first or another process saw
-        // the opposite meanwhile. The store drops an entry that turns out to be no change.
+        // the opposite meanwhile. The store shows no entry that turns out to be no change.
         if self.latest.value != next.value.value || next.cause != Cause::Device {
             let gap = self.latest.measured.age(measured);
             let is_exact = match next.cause {
                 Cause::Device => (next.is_announced && !self.is_interrupted) || gap <= EXACT_WITHIN,
-                Cause::Actor(_) => !self.is_interrupted && gap <= CERTAIN_FOR,
+                Cause::Actor(_) => !next.is_confirmation && !self.is_interrupted && gap <= CERTAIN_FOR,
             };
             entry = state_entry(next, if is_exact { Timing::Exact } else { Timing::After(self.latest.measured) });
         }
@@ -122,7 +122,7 @@ impl FollowedReading {
         if !self.is_confirmed {
             return None;
         }
-        let entry = Entry::new(self.latest.measured, state_json(&self.latest.value)?, Cause::Device);
+        let entry = Entry::new(self.latest.measured, state_json(&self.latest)?, Cause::Device);
         Some(Entry { timing: Timing::FirstSeen, ..entry })
     }
 
@@ -187,12 +187,14 @@ impl FollowedReading {
 
 /// Returns the entry for a measurement, if it is of a state.
 fn state_entry(measurement: &Measurement, timing: Timing) -> Option<Entry> {
-    let StoredValue { value, measured, .. } = &measurement.value;
-    Some(Entry { timing, ..Entry::new(*measured, state_json(value)?, measurement.cause.clone()) })
+    let stored = &measurement.value;
+    Some(Entry { timing, ..Entry::new(stored.measured, state_json(stored)?, measurement.cause.clone()) })
 }
 
-fn state_json(value: &CompactValue) -> Option<String> {
-    match value {
+fn state_json(stored: &StoredValue) -> Option<String> {
+    match &stored.value {
+        // A float is written without a needless fraction, so that 20 and 20.0 are one state.
+        CompactValue::Number(number) if stored.is_setting => Some(number.as_f64()?.to_string()),
         CompactValue::Bool(true) => Some("true".to_owned()),
         CompactValue::Bool(false) => Some("false".to_owned()),
         CompactValue::Text(text) => serde_json::to_string(text).ok(),

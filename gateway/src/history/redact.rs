@@ -4,7 +4,7 @@
 
 use bmahs_protocol::{
     Arg, Call, Fields, Hello, Kind, common,
-    secrets::{HIDDEN, is_pin, is_secret},
+    secrets::{HIDDEN, is_code_name, is_pin, is_secret},
 };
 use serde::{Serialize, Serializer};
 use serde_json::Value;
@@ -80,7 +80,7 @@ fn is_harmless(arg: &Arg, value: &Value) -> bool {
     }
     // A keypad takes its code a key at a time, and a screen takes it as taps.
     let name = arg.name.to_ascii_lowercase();
-    let is_input = ["code", "key", "digit", "combination"].iter().any(|ending| name.ends_with(ending));
+    let is_input = is_code_name(&name) || name.ends_with("key");
     if is_input || matches!(&*name, "x" | "y" | "x1" | "y1" | "x2" | "y2") || is_secret(&name, value) {
         return false;
     }
@@ -117,6 +117,7 @@ mod tests {
             (Arg::string("mode", "").choices(["heat", "cool"]), json!("heat"), true),
             (Arg::string("text", ""), json!("hunter2"), false),
             (Arg::string("pin", ""), json!("0042"), false),
+            (Arg::int("pin", ""), json!(42), false),
             (Arg::int("door_code", ""), json!(42), false),
             (Arg::int("user", "").range(0..=9999), json!(4711), false),
             (Arg::string("key", "").choices(["1", "2"]), json!("1"), false),

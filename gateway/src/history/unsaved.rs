@@ -3,21 +3,26 @@
 use std::{
     collections::{HashMap, VecDeque},
     mem,
+    ops::Range,
     time::Duration,
 };
 
-use bmahs_protocol::{DeviceId, secrets::HIDDEN};
+use bmahs_protocol::{
+    DeviceId,
+    secrets::{HIDDEN, is_code_name},
+};
 use bmahs_source::clock::Time;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::{
-    Description, Entry, Kind, MAX_NAMES_PER_DEVICE, Periods, SeriesName, Topic,
+    Description, Entry, Kind, MAX_NAMES_PER_DEVICE, Periods, SeriesName, Timing, Topic,
+    coverage::Coverage,
     reading::{Calendar, FollowedReading},
 };
 use crate::{
     text,
-    values::{Measurement, Observer, Update},
+    values::{CompactValue, Measurement, Observer, Update},
 };
 
 /// No more devices and readings than these are followed at a time.
@@ -25,6 +30,8 @@ const MAX_DEVICES: usize = 2048;
 const MAX_READINGS: usize = 2048;
 /// Between two saves a topic keeps its latest entries up to this number, and counts the others.
 const MAX_ENTRIES_PER_TOPIC: usize = 100;
+/// Once a topic has this many entries, a state that is only confirmed again and again keeps its latest confirmation.
+const MAX_ENTRIES_WITH_REPEATS: usize = 20;
 /// Past this many entries in all, a topic can only replace its own, and a device that has none gets one.
 const MAX_ENTRIES: usize = 8192;
 const MAX_TOPIC_BYTES: usize = 100;
@@ -55,6 +62,7 @@ struct UnsavedDevice {
     since: Time,
     /// This tells one time of listening to its events from the next.
     listening: Option<u64>,
+    coverage: Coverage,
     readings: Vec<FollowedReading>,
     topics: Vec<(Topic, VecDeque<Entry>)>,
 }
@@ -68,12 +76,20 @@ pub(super) struct DeviceBatch {
     pub since: Time,
     pub series: Vec<(SeriesName, Periods)>,
     pub topics: Vec<(Topic, VecDeque<Entry>)>,
+    /// The device was watched during these. They alone may begin before `since`.
+    pub watched: Vec<Range<Time>>,
+}
+
+/// A device counts as watched until this is dropped.
+pub(crate) struct Listener<'a> {
+    history: &'a UnsavedHistory,
+    id: &'a DeviceId,
 }
 
 /// What has become of an entry.
 enum Pushed {
     Added,
-    /// It has taken the place of the oldest of its topic, which is counted.
+    /// It has taken the place of a repeat, or of the oldest of its topic, which is counted.
     Replaced,
     Dropped,
 }
@@ -110,7 +126,16 @@ impl UnsavedHistory {
     pub fn note_outage(&self, id: &str) {
         if let Some(device) = self.inner.lock().devices.get_mut(id) {
             device.interrupt();
+            device.coverage.note_outage(Time::now());
         }
+    }
+
+    /// Notes that a device's events are being heard.
+    pub(crate) fn listen<'a>(&'a self, id: &'a DeviceId) -> Listener<'a> {
+        if let Some(device) = self.inner.lock().device(id) {
+            device.coverage.add_listener(Time::now());
+        }
+        Listener { history: self, id }
     }
 
     /// Notes in which time of listening an event has come, if in any. Between two such times, changes went unheard.
@@ -172,6 +197,9 @@ impl UnsavedHistory {
         for batch in batches {
             let Some(device) = inner.devices.get_mut(&batch.id) else { continue };
             device.since = batch.since;
+            for spell in batch.watched {
+                device.coverage.keep(spell);
+            }
             for (name, periods) in batch.series {
                 let Some(reading) = device.readings.iter_mut().find(|it| it.series_name() == name) else { continue };
                 for (start, summary) in periods.0 {
@@ -205,7 +233,9 @@ impl UnsavedHistory {
             if is_crowded || device.has_left || device.readings.len() >= MAX_NAMES_PER_DEVICE {
                 device.readings.retain(|it| !it.has_expired(now) || (will_be_saved && !it.periods.0.is_empty()));
             }
-            !device.readings.is_empty() || !device.topics.is_empty()
+            let is_watched = device.coverage.is_heard() && !is_crowded;
+            let has_spells = will_be_saved && !device.coverage.unsaved().is_empty();
+            !device.readings.is_empty() || !device.topics.is_empty() || is_watched || has_spells
         });
         inner.recount();
     }
@@ -220,6 +250,14 @@ impl UnsavedHistory {
         if !inner.is_save_due {
             inner.is_save_due = true;
             self.new_entries.notify_one();
+        }
+    }
+}
+
+impl Drop for Listener<'_> {
+    fn drop(&mut self) {
+        if let Some(device) = self.history.inner.lock().devices.get_mut(self.id) {
+            device.coverage.remove_listener(Time::now());
         }
     }
 }
@@ -243,14 +281,28 @@ impl Observer for UnsavedHistory {
         let mut inner = self.inner.lock();
         match update {
             // Whichever process heard a value that comes from a file has recorded it.
-            Update::Measured(measurement) if measurement.value.measured.is_restored() => {}
+            Update::Measured(measurement) if measurement.value.measured.is_restored() => {
+                // A sensor that reports only changes may be silent for hours, although it would be heard.
+                if let Some(lifetime) = measurement.lifetime.filter(|_| measurement.is_announced)
+                    && let Some(device) = inner.device(id)
+                {
+                    device.coverage.note_report(measurement.value.measured, lifetime, Time::now());
+                }
+            }
             Update::Measured(measurement) => {
                 if let Some(entry) = inner.measure(id, measurement) {
                     inner.push(id, Kind::State, measurement.value.name(), entry);
                     self.request_save(&mut inner);
                 }
             }
-            Update::Doubted(value) | Update::Gone(value) => inner.end_reading(id, value.name()),
+            Update::Doubted(value) | Update::Gone(value) => {
+                inner.end_reading(id, value.name());
+                let Some(device) = inner.devices.get_mut(id) else { return };
+                match update {
+                    Update::Gone(_) => device.coverage.note_gone(Time::now()),
+                    _ => device.coverage.note_doubt(),
+                }
+            }
         }
     }
 }
@@ -269,8 +321,17 @@ impl Inner {
         let calendar = self.calendar;
         let has_room = self.reading_count < MAX_READINGS;
         let device = self.device(id)?;
-        if let Some(reading) = device.readings.iter_mut().find(|it| it.is_continued_by(&measurement.value)) {
+        let stored = &measurement.value;
+        match measurement.lifetime {
+            Some(lifetime) => device.coverage.note_report(stored.measured, lifetime, stored.measured),
+            None => device.coverage.note_read(stored.measured),
+        }
+        if let Some(reading) = device.readings.iter_mut().find(|it| it.is_continued_by(stored)) {
             return reading.measure(measurement, calendar);
+        }
+        // A lock may report the code that it was given.
+        if is_code_name(stored.name()) && !matches!(stored.value, CompactValue::Bool(_)) {
+            return None;
         }
         let (reading, entry) = FollowedReading::begin(measurement, calendar);
         // Any namesake had another unit, and its value no longer holds.
@@ -314,11 +375,14 @@ impl Inner {
     /// Counts the time for which each value has held, after dating all periods anew if the clock has been set.
     fn count_until(&mut self, now: Time) {
         let shift = self.calendar.follow_clock();
-        for reading in self.devices.values_mut().flat_map(|device| &mut device.readings) {
-            if shift != 0 {
-                reading.shift(shift);
+        for device in self.devices.values_mut() {
+            device.coverage.advance(now);
+            for reading in &mut device.readings {
+                if shift != 0 {
+                    reading.shift(shift);
+                }
+                reading.count_until(now, self.calendar);
             }
-            reading.count_until(now, self.calendar);
         }
     }
 
@@ -331,7 +395,15 @@ impl Inner {
 
 impl UnsavedDevice {
     fn new(since: Time) -> Self {
-        Self { description: None, has_left: false, since, listening: None, readings: Vec::new(), topics: Vec::new() }
+        Self {
+            description: None,
+            has_left: false,
+            since,
+            listening: None,
+            coverage: Coverage::default(),
+            readings: Vec::new(),
+            topics: Vec::new(),
+        }
     }
 
     /// Adds an entry, or puts it in place of the oldest of its topic.
@@ -346,6 +418,15 @@ impl UnsavedDevice {
             self.topics.push((Topic { kind, name: name.to_owned() }, VecDeque::from([entry])));
             return Pushed::Added;
         };
+        // A flood of controls that change nothing must not push out the change itself.
+        if kind == Kind::State && entries.len() >= MAX_ENTRIES_WITH_REPEATS {
+            let last = entries.len() - 1;
+            let is_repeat = entries[last].value == entries[last - 1].value && entries[last].timing != Timing::Exact;
+            if is_repeat && entry.value == entries[last].value {
+                entries[last] = entry;
+                return Pushed::Replaced;
+            }
+        }
         if has_room && entries.len() < MAX_ENTRIES_PER_TOPIC {
             entries.push_back(entry);
             return Pushed::Added;
@@ -381,7 +462,8 @@ impl UnsavedDevice {
                 }
             }
         }
-        if series.is_empty() && topics.is_empty() {
+        let watched = self.coverage.unsaved();
+        if series.is_empty() && topics.is_empty() && (watched.is_empty() || scope == Scope::Timeline) {
             return None;
         }
         let description = self.description.clone()?;
@@ -392,11 +474,12 @@ impl UnsavedDevice {
                 }
             }
         }
-        Some(DeviceBatch { id: id.clone(), description, since: self.since, series, topics })
+        Some(DeviceBatch { id: id.clone(), description, since: self.since, series, topics, watched })
     }
 
     fn clear(&mut self, scope: Scope, now: Time) {
         self.topics = Vec::new();
+        self.coverage.mark_saved();
         if scope == Scope::Everything {
             self.since = now;
             for reading in &mut self.readings {

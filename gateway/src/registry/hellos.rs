@@ -211,6 +211,9 @@ impl Registry {
             entry.hello_state = HelloState::Current;
         }
         self.memory.replace(entry.hello.as_deref(), Some(&hello));
+        if entry.device.is_some() {
+            self.values.record_hello(&hello);
+        }
         if entry.address().is_some() && entry.hello.as_deref().is_some_and(|old| *old != hello) {
             entry.link.closed_after_first_reply.store(false, Ordering::Relaxed);
             self.values.doubt(&id);

@@ -2,11 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use bmahs_protocol::DeviceId;
+use bmahs_protocol::{DeviceId, Hello, Operation};
 use bmahs_source::{ReportedValue, clock::Time};
 
 use super::{
-    Cause, CompactValue, Measurement, StoredValue, Ticket, Update, reply::is_value, update::Listeners, value::Labels,
+    Cause, CompactValue, Measurement, StoredValue, Ticket, Update,
+    reply::{is_setting, is_value},
+    update::Listeners,
+    value::Labels,
 };
 
 /// A real device has a few dozen values at most.
@@ -33,6 +36,8 @@ pub struct DeviceValues {
     pub(super) last_failure: Ticket,
     /// The device reports to a sink, so its replies and events add nothing.
     pub(super) uses_sink: bool,
+    /// These say which values are settings.
+    pub(super) operations: Option<Arc<[Operation]>>,
     pub(super) lifetime: Option<Duration>,
     pub(super) failure: Option<Arc<ReadFailure>>,
 }
@@ -59,8 +64,9 @@ pub(super) struct Editor<'a> {
     pub shared: &'a mut Shared,
     /// This is the ticket of this moment.
     pub now: Ticket,
-    /// This is passed on with each measurement.
+    /// This and the next are passed on with each measurement.
     pub is_announced: bool,
+    pub is_confirmation: bool,
 }
 
 impl DeviceValues {
@@ -110,6 +116,17 @@ impl DeviceValues {
 }
 
 impl Editor<'_> {
+    /// Learns from the device's hello which of its values are settings.
+    pub fn follow_hello(&mut self, hello: &Hello) {
+        if self.device.operations.as_ref().is_some_and(|known| Arc::ptr_eq(known, &hello.operations)) {
+            return;
+        }
+        self.device.operations = Some(hello.operations.clone());
+        for value in &mut self.device.values {
+            value.is_setting = is_setting(&hello.operations, value.name());
+        }
+    }
+
     /// Keeps a measurement in place of the one before.
     pub fn set(&mut self, new: ReportedValue<'_>, ticket: Ticket, cause: Cause) {
         let index = self.device.values.iter().position(|value| value.name() == new.name);
@@ -130,6 +147,7 @@ impl Editor<'_> {
             is_change,
             cause,
             is_announced: self.is_announced,
+            is_confirmation: self.is_confirmation,
             lifetime: self.device.lifetime,
         };
         self.shared.listeners.notify(self.id, Update::Measured(measurement));
@@ -185,7 +203,11 @@ impl Editor<'_> {
             Some(previous) if previous.label.fits_unit(unit) => previous.label.clone(),
             _ => self.shared.labels.get(name, unit),
         };
-        Some(StoredValue { label, value, measured, changed, is_doubtful, ticket, unannounced_change })
+        let is_setting = match previous {
+            Some(previous) => previous.is_setting,
+            None => is_setting(self.device.operations.as_deref().unwrap_or_default(), name),
+        };
+        Some(StoredValue { label, value, measured, changed, is_doubtful, is_setting, ticket, unannounced_change })
     }
 
     fn push(&mut self, value: StoredValue) {

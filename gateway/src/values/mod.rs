@@ -80,6 +80,7 @@ impl Values {
                     is_change: false,
                     cause: Cause::Device,
                     is_announced: false,
+                    is_confirmation: false,
                     lifetime,
                 };
                 observer.update(id, &Update::Measured(first));
@@ -148,7 +149,7 @@ impl Values {
         let Inner { devices, shared, last_ticket } = &mut *self.inner.lock();
         let device = devices.entry(id.clone()).or_default();
         let now = last_ticket.advance();
-        change(&mut Editor { id, device, shared, now, is_announced: false }, now);
+        change(&mut Editor { id, device, shared, now, is_announced: false, is_confirmation: false }, now);
     }
 
     /// Does what [`edit`](Self::edit) does, but only for a device that has an entry.
@@ -156,7 +157,7 @@ impl Values {
         let Inner { devices, shared, last_ticket } = &mut *self.inner.lock();
         if let Some(device) = devices.get_mut(id) {
             let now = last_ticket.advance();
-            change(&mut Editor { id, device, shared, now, is_announced: false }, now);
+            change(&mut Editor { id, device, shared, now, is_announced: false, is_confirmation: false }, now);
         }
     }
 }

@@ -35,6 +35,7 @@ impl Values {
             if editor.device.uses_sink {
                 return;
             }
+            editor.follow_hello(hello);
             let values = values_in(result, read_operation(hello), request.sent);
             editor.retain(|known| known.ticket > request.ticket || values.clone().any(|new| new.name == known.name()));
             for new in values {
@@ -70,6 +71,7 @@ impl Values {
                 editor.doubt(|known| known.ticket < request.ticket);
                 return;
             }
+            editor.follow_hello(hello);
             let is_declared = |name: &str| read.is_some_and(|read| read.returns.iter().any(|field| field.name == name));
             for new in values_in(control.result, read, now).chain(switch_state_in(control.result, now)) {
                 match editor.device.get(new.name) {
@@ -77,10 +79,10 @@ impl Values {
                     Some(known) if known.ticket > request.ticket && !known.value.equals(new.value) => {}
                     Some(known) if !known.value.is_same_type(new.value) => {}
                     None if !is_declared(new.name) => {}
-                    Some(known) if was_so_already(known, new, request) => {
-                        editor.set(new, request.ticket, Cause::Device);
+                    known => {
+                        editor.is_confirmation = known.is_some_and(|known| was_so_already(known, new, request));
+                        editor.set(new, request.ticket, control.cause_of(new));
                     }
-                    _ => editor.set(new, request.ticket, control.cause_of(new)),
                 }
             }
             editor.doubt(|known| known.ticket != request.ticket);
@@ -107,11 +109,17 @@ impl Values {
             if editor.device.uses_sink {
                 return;
             }
+            editor.follow_hello(hello);
             editor.is_announced = true;
             for new in values_in(fields, read_operation(hello), now) {
                 editor.set(new, ticket, Cause::Device);
             }
         });
+    }
+
+    /// Takes the hello of a device in this process, whose reports come without one.
+    pub(crate) fn record_hello(&self, hello: &Hello) {
+        self.edit_existing(hello.id(), |editor, _| editor.follow_hello(hello));
     }
 
     /// Takes all the values of a device in this process.

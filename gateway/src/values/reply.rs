@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bmahs_protocol::{Call, Event, Fields, Hello, Operation, secrets::is_secret};
+use bmahs_protocol::{Call, Event, Fields, Hello, Operation, common, secrets::is_secret};
 use bmahs_source::{ReportedValue, clock::Time};
 use serde_json::Value;
 
@@ -83,6 +83,17 @@ pub(super) fn is_value(name: &str, value: &Value) -> bool {
         && !HOUSEKEEPING.contains(&name)
         && !is_protocol_state
         && !is_secret(name, value)
+}
+
+/// Returns true if one of these operations can set the value of this name, such as a brightness or a target.
+pub(super) fn is_setting(operations: &[Operation], name: &str) -> bool {
+    let is_target = name.contains("target") || name.contains("setpoint");
+    operations.iter().any(|operation| {
+        let action = operation.name.as_str();
+        let is_control = !operation.read_only && !READ_ACTIONS.contains(&action) && !common::contains(action);
+        let has_argument = operation.args.iter().any(|arg| arg.name == name);
+        is_control && (is_target || has_argument || action.trim_start_matches("set_") == name)
+    })
 }
 
 /// Returns true if a control asked for this value of its reply. Any other may have changed for a reason of its own,

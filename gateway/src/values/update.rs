@@ -32,6 +32,8 @@ pub struct Measurement {
     pub cause: Cause,
     /// The device sent it unasked, and does so whenever the value changes.
     pub is_announced: bool,
+    /// The control of its cause asked for the value, but as far as this process knows it was so already.
+    pub is_confirmation: bool,
     /// If the device reports by itself, the value holds for this long.
     pub lifetime: Option<Duration>,
 }

@@ -25,6 +25,8 @@ pub struct StoredValue {
     pub changed: Option<Time>,
     /// Something may have changed the value since it was measured.
     pub is_doubtful: bool,
+    /// A control can set the value, so someone chooses it. It is not only measured.
+    pub is_setting: bool,
     /// This is the place in order of the request or event that gave the value.
     pub(super) ticket: Ticket,
     /// This is when the store learnt of the latest change, unless the device announced that in an event.

@@ -83,6 +83,7 @@ impl History {
         if !entries.is_empty() {
             output::table(["TIME", "DEVICE", "WHAT", "BY"], entries.iter().map(|entry| entry_row(entry, &names)));
         }
+        print_blind_spells(&result, &names);
         if let Some(Value::String(note)) = result.get("note") {
             output::note(text::plain(note));
         }
@@ -125,6 +126,32 @@ fn print_failure(failure: &Fields) {
     output::note(format_args!("bmahs-mcp: {}", text::plain(&cell(failure, "error"))));
     for candidate in failure.get("candidates").and_then(Value::as_array).into_iter().flatten() {
         output::note(format_args!("  {}", text::plain(candidate.as_str().unwrap_or_default())));
+    }
+}
+
+fn print_blind_spells(result: &Fields, names: &Fields) {
+    let print = |heading: &str, list: &Value| {
+        let mut items = Vec::new();
+        for item in list.as_array().into_iter().flatten() {
+            items.push(match (item[0].as_str(), item[1].as_str()) {
+                (Some(from), Some(to)) => format!("{from} to {to}"),
+                _ => item.as_str().unwrap_or_default().to_owned(),
+            });
+        }
+        output::note(text::plain(&format!("{heading}: {}", items.join(", "))));
+    };
+    if let Some(spells) = result.get("not_watched") {
+        print("Not watched", spells);
+    }
+    match result.get("not_always_watched") {
+        Some(Value::Object(devices)) => {
+            for (id, spells) in devices {
+                let name = names.get(id).and_then(Value::as_str).unwrap_or(id);
+                print(&format!("{name} was not watched"), spells);
+            }
+        }
+        Some(ids) => print("Not always watched", ids),
+        None => {}
     }
 }
 

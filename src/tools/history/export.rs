@@ -9,7 +9,7 @@ use bmahs_gateway::{
     session::{CallReport, Session},
 };
 use bmahs_protocol::{Arg, Call, Failure, Fields, Operation, fields};
-use bmahs_source::ContextExt;
+use bmahs_source::{ContextExt, clock::Time};
 use serde_json::Value;
 
 use super::{
@@ -69,6 +69,10 @@ pub async fn call(session: &Session, call: &Call, context: &Context) -> Result<C
     };
     for entry in &export.entries {
         add_row(entry.entry.at.to_local_string(), entry_fields(entry));
+    }
+    for (_, spell) in &export.watched {
+        let seconds = spell.end.saturating_sub(spell.start) / 1000;
+        add_row(Time::from(spell.start).to_local_string(), fields! { "kind": "watched", "seconds": seconds });
     }
     for (_, name, periods) in &export.series {
         for period in periods {

@@ -1,5 +1,6 @@
 //! `bmahs_history`: what happened, when, and who caused it.
 
+mod blind;
 mod csv;
 mod export;
 mod select;
@@ -66,7 +67,12 @@ pub(super) async fn call(session: &Session, call: &Call, context: &Context) -> R
         result.insert("nothing_recorded_before".into(), begins.to_local_string().into());
     }
     result.extend(show::answer(session, session.actor(context), &selection, &answer, is_overview));
-    let notes = notes(&answer, &caveats, span.start);
+    let mut notes = notes(&answer, &caveats, span.start);
+    let blind_spells = blind::describe(&answer);
+    if !blind_spells.is_empty() {
+        notes.push("Changes may be missing from times when a device was not watched.".to_owned());
+    }
+    result.extend(blind_spells);
     if !notes.is_empty() {
         result.insert("note".into(), notes.join(" ").into());
     }

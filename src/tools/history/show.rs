@@ -119,10 +119,11 @@ fn entry(session: &Session, caller: &Actor, device: Fields, shown: &DeviceEntry)
             fields.insert(key.into(), value);
         }
     }
+    let is_own = session.gateway.directory.history.is_own(entry);
     fields.extend(match &entry.cause {
         Cause::Device => fields! { "reported_by": "device" },
         // Every command has the same agent id, so an earlier one is not the caller.
-        Cause::Actor(actor) if **actor == *caller && caller.origin == Origin::Mcp => fields! { "by": "you" },
+        Cause::Actor(actor) if is_own && **actor == *caller && caller.origin == Origin::Mcp => fields! { "by": "you" },
         Cause::Actor(actor) => actor_fields(actor),
     });
     fields.extend(qualifiers(entry));

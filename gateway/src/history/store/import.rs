@@ -11,6 +11,7 @@ use bmahs_sqlite::{Database, Error, FileError, Mode};
 use super::{
     series::{self, Period},
     timeline,
+    watches::{self, Spell},
     writer::Writer,
 };
 use crate::history::{Cause, Description, Entry, Kind, SeriesName, Topic};
@@ -22,6 +23,8 @@ struct ImportedSeries {
     name: String,
     /// These are the starts of its first and last periods so far.
     span: Option<(i64, i64)>,
+    /// The device was heard throughout these.
+    watched: Vec<Spell>,
 }
 
 /// Adds an archive in one transaction, and only then discards it. If the process dies in between, adding it again
@@ -67,6 +70,9 @@ fn import(archive: &dyn Archive, writer: &mut Writer) -> Result<(), Error> {
         if let Some((first, last)) = series.span {
             series::note_span(writer.db, series.id, first, last)?;
         }
+        for spell in &series.watched {
+            watches::add(writer.db, &series.device, spell.clone())?;
+        }
     }
     Ok(())
 }
@@ -80,12 +86,20 @@ fn import_item(item: Archived, writer: &mut Writer, imported: &mut HashMap<i64, 
             if !writer.db.prepare_cached("SELECT 1 FROM devices WHERE id = ?")?.exists([&device])? {
                 writer.put_device(&device, &Description { names: device_names, actions, ..Description::default() })?;
             }
-            imported.insert(key, ImportedSeries { id, device, name, span: None });
+            imported.insert(key, ImportedSeries { id, device, name, span: None, watched: Vec::new() });
         }
         Archived::Period { series, width, start, summary } => {
             let Some(series) = imported.get_mut(&series) else { return Ok(()) };
             let (first, last) = series.span.unwrap_or((start, start));
             series.span = Some((first.min(start), last.max(start)));
+            // A period does not say which part of it was heard, so it counts only if nearly all of it was.
+            if summary.weight >= width.saturating_mul(900) {
+                let spell = start.saturating_mul(1000)..start.saturating_add(width).saturating_mul(1000);
+                match series.watched.last_mut() {
+                    Some(last) if last.end == spell.start => last.end = spell.end,
+                    _ => series.watched.push(spell),
+                }
+            }
             series::import(writer.db, series.id, Period { width, start, summary })?;
         }
         Archived::Change { series, at, value } => {

@@ -6,6 +6,7 @@ pub mod series;
 #[cfg(test)]
 mod tests;
 pub mod timeline;
+pub mod watches;
 mod writer;
 
 use std::{path::PathBuf, sync::Arc};
@@ -25,7 +26,7 @@ pub struct Store {
     /// These have yet to be moved into the file.
     pub archives: Vec<Arc<dyn Archive>>,
     /// This tells the entries of this process from those of others.
-    writer_id: i32,
+    pub writer_id: i32,
     last_warning: Option<String>,
     /// At this time a save last found no room for a reading or an event.
     pub last_refusal: Option<Time>,

@@ -31,7 +31,14 @@ fn path(store: &Store) -> &Path {
 
 fn batch(device: &str) -> DeviceBatch {
     let description = Description { names: vec![device.to_uppercase()], ..Description::default() };
-    DeviceBatch { id: DeviceId::from_name(device), description, since: time(0), series: Vec::new(), topics: Vec::new() }
+    DeviceBatch {
+        id: DeviceId::from_name(device),
+        description,
+        since: time(0),
+        series: Vec::new(),
+        topics: Vec::new(),
+        watched: Vec::new(),
+    }
 }
 
 /// Returns a batch with a value for some periods, each given by its distance from the start in seconds.
@@ -152,6 +159,50 @@ fn what_two_processes_both_saw_is_stored_once_whichever_saves_first() {
 }
 
 #[test]
+fn each_change_has_its_own_cause_in_whatever_order_two_processes_save() {
+    let by = |name: &str, millis, value: bool| {
+        let actor = bmahs_source::Actor { agent_id: name.into(), ..Default::default() };
+        Entry { cause: Cause::Actor(Arc::new(actor)), ..reported(millis, value) }
+    };
+    // Neither process sees the other's controls, so each takes some of its own for mere confirmations.
+    let confirming = |entry: Entry| Entry { timing: Timing::After(time(0)), ..entry };
+    let anns = [seen(0, false), by("ann", 1000, true), confirming(by("ann", 9000, true)), by("ann", 20_000, false)];
+    let bobs = [seen(10, false), reported(4000, true), by("bob", 5000, false), confirming(by("bob", 12_000, false))];
+    let expected = [(0, ""), (1000, "ann"), (5000, "bob"), (9000, "ann"), (12_000, "bob")];
+    for order in (0..256u32).filter(|order| order.count_ones() == 4) {
+        let (_folder, first, second) = two_stores();
+        let mut processes = [(first, anns.iter()), (second, bobs.iter())];
+        for turn in 0..8 {
+            let (store, unsaved) = &mut processes[(order >> turn & 1) as usize];
+            save(store, entries(Kind::State, "on", unsaved.next().cloned()));
+        }
+        let mut causes = Vec::new();
+        for entry in stored_entries(&mut processes[0].0) {
+            let name = if let Cause::Actor(actor) = entry.cause { actor.agent_id.clone() } else { String::new() };
+            causes.push((entry.at, name));
+        }
+        assert_eq!(causes, expected.map(|(millis, name)| (time(millis), name.to_owned())), "{order:08b}");
+    }
+}
+
+#[test]
+fn a_spell_is_blind_only_if_no_process_watched() {
+    let (_folder, mut first, mut second) = two_stores();
+    let watching = |from: i64, to: i64| DeviceBatch { watched: vec![time(from)..time(to)], ..batch("hall") };
+    save(&mut first, entries(Kind::State, "door", [seen(0, false)]));
+    save(&mut first, watching(0, 60_000));
+    save(&mut first, watching(200_000, 300_000));
+    save(&mut second, watching(30_000, 100_000));
+    let span = 0..time(400_000).millis();
+    let (answer, _) = first.read(&[], time(0), |db| query(span.clone()).answer(db, None, false)).unwrap();
+    let blind = [(100_000, 200_000), (300_000, 400_000)].map(|(from, to)| time(from).millis()..time(to).millis());
+    assert_eq!((&answer.all_blind[..], &answer.blind[0].1[..]), (&blind[..], &blind[..]));
+
+    first.erase("hall", time(500)).unwrap();
+    assert_eq!(count(&mut first, "watches"), 0);
+}
+
+#[test]
 fn a_change_back_is_kept_although_it_was_saved_before_the_change() {
     let (_folder, mut first, mut second) = two_stores();
     save(&mut first, entries(Kind::State, "on", [seen(0, false)]));
@@ -247,11 +298,8 @@ fn count_rows(store: &mut Store) -> i64 {
 fn only_what_was_on_the_damaged_pages_is_lost() {
     type Damage = fn(&mut Vec<u8>);
     // Each has a damage, and the most rows that it may cost. A page holds up to 150.
-    let damages: [(Damage, i64); 3] = [
-        (|bytes| bytes[..PAGE_SIZE].fill(0), 0),
-        (|bytes| bytes[18 * PAGE_SIZE..19 * PAGE_SIZE].fill(0), 150),
-        (|bytes| bytes.truncate(bytes.len() - 2 * PAGE_SIZE - 100), 450),
-    ];
+    let damages: [(Damage, i64); 2] =
+        [(|bytes| bytes[..PAGE_SIZE].fill(0), 0), (|bytes| bytes.truncate(bytes.len() - 2 * PAGE_SIZE - 100), 450)];
     for (damage, most_lost) in damages {
         let (_folder, mut before, mut after) = two_stores();
         let mut bytes = populate(&mut before);
@@ -263,6 +311,25 @@ fn only_what_was_on_the_damaged_pages_is_lost() {
         assert_eq!(damaged_copies(path(&after)).len(), 1);
         let (devices, caveats) = after.read(&[], time(0), devices).unwrap();
         assert!(devices.len() == 1 && matches!(caveats[..], [Caveat::Damaged(_)]), "{caveats:?}");
+    }
+}
+
+#[test]
+fn no_single_page_costs_more_than_its_own_rows() {
+    let (_folder, mut store, _) = two_stores();
+    let sound = populate(&mut store);
+    let whole = count_rows(&mut store);
+    for page in 0..sound.len() / PAGE_SIZE {
+        let (_folder, mut after, _) = two_stores();
+        let mut bytes = sound.clone();
+        bytes[page * PAGE_SIZE..][..PAGE_SIZE].fill(0);
+        fs::write(path(&after), bytes).unwrap();
+        bmahs_sqlite::repair(path(&after), &FORMAT).unwrap();
+        let kept = count_rows(&mut after);
+        assert!((whole - 200..=whole).contains(&kept), "page {page}: {kept} of {whole}");
+        let (devices, _) = after.read(&[], time(0), devices).unwrap();
+        assert_eq!(devices[0].1.names, ["HALL"], "page {page}");
+        assert_eq!(count(&mut after, &format!("topics WHERE first = {}", time(0).millis())), 1, "page {page}");
     }
 }
 

@@ -1,4 +1,7 @@
 //! The timeline on disk. What several processes have seen is stored once.
+//!
+//! Processes save in any order, so a state that looks like no change may turn out to be one when another process stores
+//! what came just before it. It therefore waits among the repeats for a while, with its cause.
 
 use std::{
     ops::{ControlFlow, Range},
@@ -16,10 +19,19 @@ const MAX_ENTRIES: i64 = 200_000;
 const MAX_AGE_MS: i64 = 400 * DAY * 1000;
 /// Two processes date the same thing at most this far apart.
 const TOLERANCE_MS: i64 = 1500;
-/// A process saves a state within this time. A sighting that seems later still is from before the clock was set back.
+/// A process saves a state within this time, so an older repeat stays one.
 const MAX_SAVE_LAG_MS: i64 = 360_000;
 /// The column `earliest` has this for a value that was seen for the first time.
 const FIRST_SEEN: i64 = 0;
+const INSERT_ENTRY: &str = "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+const INSERT_REPEAT: &str = "INSERT OR REPLACE INTO repeats VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
+
+/// An entry as it is in the file.
+struct StoredEntry {
+    id: i64,
+    writer: i32,
+    entry: Entry,
+}
 
 pub struct StoredTopic {
     pub id: i64,
@@ -44,7 +56,7 @@ pub fn append<'a>(
             _ => Some(entry.timing),
         };
         if let Some(timing) = timing {
-            insert(db, topic, entry, timing, writer)?;
+            insert(db, INSERT_ENTRY, topic, entry, timing, writer)?;
             added += 1;
         }
         let update = "UPDATE topics SET first = min(first, ?2), last = max(last, ?2) WHERE id = ?1";
@@ -62,6 +74,8 @@ pub fn trim(db: &Connection, added: usize, now: i64) -> Result<bool, Error> {
     let expire = "DELETE FROM entries WHERE id IN (SELECT id FROM entries WHERE at < ? ORDER BY at LIMIT ?)";
     let expired = db.prepare_cached(expire)?.execute([now - MAX_AGE_MS, 2 * added as i64])?;
     trim_to(db, MAX_ENTRIES)?;
+    db.prepare_cached("DELETE FROM repeats WHERE at NOT BETWEEN ?1 - ?2 AND ?1 + ?2")?
+        .execute([now, MAX_SAVE_LAG_MS])?;
     Ok(expired > 0 && db.execute("DELETE FROM topics WHERE count <= 0", [])? > 0)
 }
 
@@ -140,61 +154,80 @@ fn place_state(db: &Connection, topic: i64, entry: &Entry, writer: i32) -> Resul
     let select_before = "SELECT * FROM entries WHERE topic = ? AND at <= ? ORDER BY at DESC, id DESC LIMIT 1";
     let select_after = "SELECT * FROM entries WHERE topic = ? AND at > ? ORDER BY at, id LIMIT 1";
     let before = neighbour(db, select_before, topic, at)?;
-    if let Some((id, stored)) = &before
-        && stored.value == entry.value
+    if let Some(before) = &before
+        && before.entry.value == entry.value
         && entry.skipped == 0
     {
-        if at - stored.at.millis() <= TOLERANCE_MS {
-            add_cause(db, *id, entry)?;
+        if at - before.entry.at.millis() <= TOLERANCE_MS {
+            add_cause(db, before.id, entry, writer)?;
         }
+        insert(db, INSERT_REPEAT, topic, entry, entry.timing, writer)?;
         return Ok(None);
     }
 
-    // Another process has seen this change too, at about the same time or only later.
     let after = neighbour(db, select_after, topic, at)?;
-    let is_latest = after.is_none();
-    if let Some((id, stored)) = after
-        && stored.value == entry.value
+    let next_change = after.as_ref().map_or(i64::MAX, |after| after.entry.at.millis());
+    if !promote_repeat(db, topic, entry, next_change, writer)?
+        && let Some(after) = after
+        && after.entry.value == entry.value
+        && after.entry.skipped == 0
     {
-        if stored.timing != Timing::Exact {
-            db.prepare_cached("DELETE FROM entries WHERE id = ?")?.execute([id])?;
-        } else if stored.at.millis() - at <= TOLERANCE_MS {
-            add_cause(db, id, entry)?;
+        // Another process has seen this change too. A device may tell of it just before it answers the control.
+        if entry.cause == Cause::Device && is_certain_cause(&after.entry) && next_change - at <= TOLERANCE_MS {
             return Ok(None);
         }
+        db.prepare_cached("DELETE FROM entries WHERE id = ?")?.execute([after.id])?;
+        insert(db, INSERT_REPEAT, topic, &after.entry, after.entry.timing, after.writer)?;
     }
 
-    let Some((_, before)) = before else { return Ok(Some(entry.timing)) };
+    let Some(before) = before else { return Ok(Some(entry.timing)) };
     let last_heard: i64 =
         db.prepare_cached("SELECT last FROM topics WHERE id = ?")?.query_row([topic], |row| row.get(0))?;
-    // Another process saw the old value later, and took that for no change because this one was not saved yet.
-    if is_latest && before.value != entry.value && (TOLERANCE_MS..MAX_SAVE_LAG_MS).contains(&(last_heard - at)) {
-        let change_back = Entry::new(last_heard.into(), before.value, Cause::Device);
-        insert(db, topic, &change_back, Timing::After(entry.at), writer)?;
-    }
-    let mut old_value_seen = match entry.timing {
-        Timing::Exact => return Ok(Some(Timing::Exact)),
-        Timing::After(seen) => seen.millis().max(before.at.millis()),
-        Timing::FirstSeen => before.at.millis(),
-    };
+    let mut old_value_seen = before.entry.at;
     if last_heard < at {
-        old_value_seen = old_value_seen.max(last_heard);
+        old_value_seen = old_value_seen.max(last_heard.into());
     }
-    Ok(Some(Timing::After(old_value_seen.into())))
+    Ok(Some(timing_after(entry.timing, old_value_seen)))
 }
 
-fn neighbour(db: &Connection, select: &str, topic: i64, at: i64) -> Result<Option<(i64, Entry)>, Error> {
-    let read = |row: &Row| Ok((row.get("id")?, read_entry(row)?));
-    Ok(db.prepare_cached(select)?.query_row([topic, at], read).optional()?)
+/// Makes a change of the first repeat that follows `entry` and comes before the next change. Another process has taken
+/// that for no change, since `entry` was not saved yet. Returns true if there was such a repeat.
+fn promote_repeat(db: &Connection, topic: i64, entry: &Entry, next_change: i64, writer: i32) -> Result<bool, Error> {
+    let select = "SELECT 0 AS id, * FROM repeats
+        WHERE topic = ? AND at > ? AND at < ? AND value != ? AND writer != ? ORDER BY at LIMIT 1";
+    let params = params![topic, entry.at.millis(), next_change, entry.value, writer];
+    let Some(repeat) = db.prepare_cached(select)?.query_row(params, read_stored).optional()? else { return Ok(false) };
+    let delete = "DELETE FROM repeats WHERE topic = ? AND at = ? AND writer = ?";
+    db.prepare_cached(delete)?.execute(params![topic, repeat.entry.at.millis(), repeat.writer])?;
+    insert(db, INSERT_ENTRY, topic, &repeat.entry, timing_after(repeat.entry.timing, entry.at), repeat.writer)?;
+    Ok(true)
 }
 
-/// Names the cause of a change that is stored as merely reported, unless `entry` may only have confirmed it.
-fn add_cause(db: &Connection, id: i64, entry: &Entry) -> Result<(), Error> {
-    if entry.cause != Cause::Device && entry.timing == Timing::Exact {
+/// Returns the timing of a change, now that the old value is known to have been seen at this time.
+fn timing_after(timing: Timing, old_value_seen: Time) -> Timing {
+    match timing {
+        Timing::Exact => Timing::Exact,
+        Timing::After(seen) => Timing::After(seen.max(old_value_seen)),
+        Timing::FirstSeen => Timing::After(old_value_seen),
+    }
+}
+
+fn neighbour(db: &Connection, select: &str, topic: i64, at: i64) -> Result<Option<StoredEntry>, Error> {
+    Ok(db.prepare_cached(select)?.query_row([topic, at], read_stored).optional()?)
+}
+
+/// Returns true if a caller has made this change, and has not perhaps only confirmed it.
+fn is_certain_cause(entry: &Entry) -> bool {
+    entry.cause != Cause::Device && entry.timing == Timing::Exact
+}
+
+/// Names the cause of a change that is stored as merely reported, if `entry` is certain of it.
+fn add_cause(db: &Connection, id: i64, entry: &Entry, writer: i32) -> Result<(), Error> {
+    if is_certain_cause(entry) {
         let [origin, agent, token, client, rule] = cause_columns(&entry.cause);
-        let update = "UPDATE entries SET origin = ?, agent = ?, token = ?, client = ?, rule = ?, earliest = NULL
-            WHERE id = ? AND origin IS NULL";
-        db.prepare_cached(update)?.execute(params![origin, agent, token, client, rule, id])?;
+        let update = "UPDATE entries SET origin = ?, agent = ?, token = ?, client = ?, rule = ?, writer = ?,
+            earliest = NULL WHERE id = ? AND origin IS NULL";
+        db.prepare_cached(update)?.execute(params![origin, agent, token, client, rule, writer, id])?;
     }
     Ok(())
 }
@@ -215,7 +248,14 @@ fn match_event(db: &Connection, topic: i64, entry: &Entry, writer: i32, matched:
     Ok(false)
 }
 
-fn insert(db: &Connection, topic: i64, entry: &Entry, timing: Timing, writer: i32) -> Result<(), Error> {
+fn insert(
+    db: &Connection,
+    statement: &str,
+    topic: i64,
+    entry: &Entry,
+    timing: Timing,
+    writer: i32,
+) -> Result<(), Error> {
     let earliest = match timing {
         Timing::Exact => None,
         Timing::After(time) => Some(time.millis()),
@@ -225,7 +265,7 @@ fn insert(db: &Connection, topic: i64, entry: &Entry, timing: Timing, writer: i3
     let at = entry.at.millis();
     let outcome = entry.outcome.as_deref();
     let Entry { value, skipped, .. } = entry;
-    let mut insert = db.prepare_cached("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?;
+    let mut insert = db.prepare_cached(statement)?;
     insert
         .execute(params![topic, at, earliest, value, outcome, skipped, writer, origin, agent, token, client, rule])?;
     Ok(())
@@ -258,17 +298,24 @@ fn read_cause(row: &Row) -> rusqlite::Result<Cause> {
     })))
 }
 
+fn read_stored(row: &Row) -> rusqlite::Result<StoredEntry> {
+    Ok(StoredEntry { id: row.get("id")?, writer: row.get("writer").unwrap_or_default(), entry: read_entry(row)? })
+}
+
 fn read_entry(row: &Row) -> rusqlite::Result<Entry> {
     let timing = match row.get::<_, Option<i64>>("earliest")? {
         None => Timing::Exact,
         Some(FIRST_SEEN) => Timing::FirstSeen,
         Some(millis) => Timing::After(millis.into()),
     };
+    let cause = read_cause(row)?;
+    let writer = if cause == Cause::Device { None } else { row.get("writer").ok() };
     Ok(Entry {
         at: row.get::<_, i64>("at")?.into(),
         timing,
         value: row.get("value")?,
-        cause: read_cause(row)?,
+        cause,
+        writer,
         outcome: row.get::<_, Option<String>>("outcome")?.map(Into::into),
         skipped: u32::try_from(row.get::<_, i64>("skipped")?).unwrap_or_default(),
     })

@@ -7,7 +7,7 @@ use bmahs_source::{
 use bmahs_sqlite::Error;
 use rusqlite::{Connection, OptionalExtension, params};
 
-use super::{series, timeline};
+use super::{series, timeline, watches};
 use crate::history::{Description, MAX_NAMES_PER_DEVICE, SeriesName, Topic, unsaved::DeviceBatch};
 
 /// With the tiers, this bounds the numbers in the file.
@@ -73,6 +73,11 @@ impl<'a> Writer<'a> {
             }
             if is_stored {
                 self.put_device(&batch.id, &batch.description)?;
+            }
+            for spell in &batch.watched {
+                let start = spell.start.millis();
+                let start = self.erasure_since(&batch.id, start)?.unwrap_or(start);
+                watches::add(self.db, &batch.id, start..spell.end.millis())?;
             }
         }
         series::append(self.db, periods)
