@@ -2,6 +2,8 @@
 
 import struct
 from base64 import urlsafe_b64encode
+from functools import reduce
+from operator import xor
 from random import Random
 
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -65,12 +67,39 @@ def xiaomi(rng: Random) -> Packet:
 
 def leaone(rng: Random) -> Packet:
     address = rng.randbytes(6)
-    data = rng.randbytes(6) + bytes([rng.choice([0x20, 0x21, 0x24, 0x25, 0x30, 0x31])]) + address
+    data = _pack(rng, ">HHH", 65535, 32767, 65535) + bytes([rng.choice([0x20, 0x21, 0x24, 0x25, 0x30, 0x31])]) + address
     return Packet(address, companies={rng.randrange(256) << 8 | 0xC0: data})
 
 
+def okok(rng: Random) -> Packet:
+    """The library gives nothing for a weighing that has not settled. It leaves the last byte out of each checksum."""
+    if rng.random() < 0.5:
+        display = rng.randrange(3) << 1 | rng.randrange(4) << 3
+        data = b"\0\1" + rng.randbytes(7) + bytes([display]) + rng.randbytes(5) + b"\0"
+        return _company(rng, 0x11CA, data + bytes([reduce(xor, data, 0x11 ^ 0xCA)]) + rng.randbytes(6))
+    data = rng.randbytes(6) + bytes([rng.choice([1, 5])]) + rng.randbytes(5)
+    return _company(rng, 0x20CA, data + bytes([reduce(xor, data[:-1], 0x20)]) + rng.randbytes(6))
+
+
+def eufy(rng: Random) -> Packet:
+    model = rng.choice([9130, 9146, 9147, 9148, 9149, 9150])
+    weighing = b"\xcf" + rng.randbytes(8) + bytes([rng.randrange(3)])
+    if model in (9146, 9147):
+        data = rng.randbytes(4) + weighing + bytes([reduce(xor, weighing)]) + rng.randbytes(3)
+    elif model in (9148, 9149):
+        data = rng.randbytes(6) + weighing + rng.randbytes(3)
+    else:
+        data = rng.randbytes(10) + bytes([rng.choice([1, 5])]) + rng.randbytes(rng.randint(7, 12))
+    return _company(rng, rng.randrange(65536), data, f"eufy T{model}")
+
+
+def fjaraskupan(rng: Random) -> Packet:
+    return _company(rng, 0x4F48, b"ODFJAR" + _pack(rng, "B", 8) + rng.randbytes(6))
+
+
 def thermobeacon(rng: Random) -> Packet:
-    data = rng.randbytes(8) + struct.pack("<HhH4x", rng.randrange(3400), rng.randint(-600, 1000), rng.randrange(1600))
+    values = struct.pack("<HhH4x", rng.randrange(3400), rng.randint(-600, 1000), rng.randrange(1600))
+    data = b"\0" + rng.randbytes(7) + values
     return _company(rng, rng.choice([16, 17, 20, 21, 24, 27, 48]), data, uuids=(0xFFF0,))
 
 
@@ -166,7 +195,8 @@ def victron(rng: Random) -> Packet:
     number = position = 0
     for item in VICTRON[record].split():
         width, largest = map(int, item.split(":"))
-        number |= rng.randint(0, largest) << position
+        # Most values are small or missing, as real ones are, since a packet of none but odd ones does not prove its key.
+        number |= rng.choice([largest, *(rng.randint(0, largest) >> shift for shift in (0, 4, 8))]) << position
         position += width
     # An energy meter starts with what it measures, which is never 0.
     number |= record == 0x0D
@@ -196,7 +226,7 @@ def tags(rng: Random) -> Packet:
         _service(rng, 0xFEAA, b"\x10\0\x03ruu.vi/#" + urlsafe_b64encode(ruuvi)),
         _service(rng, 0xAA20, _pack(rng, "<4xHHH3xB8x", 6000, 10000, 5000, 100), "ECo"),
         _company(rng, 0xACC0, b"\x80" + _pack(rng, "<Hh", 100, 60) + bytes([rng.randrange(2)]) + bytes(9)),
-        _company(rng, 0x06E8, b"\1\n\n" + _pack(rng, "<4xhHH3x", 6000, 10000, 5000)),
+        _company(rng, 0x06E8, b"\1\n\n" + _pack(rng, "<4xhHHHB", 6000, 10000, 5000, 2000, 5)),
         Packet(address, "", {}, {rng.randrange(2) | rng.randrange(60) << 8: jinou}, [0xAA20]),
         _company(rng, 0x9B90, climate),
         _company(rng, 0x8290, _pack(rng, "<HIHB2x", 500, 10**7, 16383, 255)),

@@ -14,7 +14,7 @@ NAMES = {
         """weight=mass non_stabilized_weight=live_mass non_stabilized_mass=live_mass mass_non_stabilized=live_mass
         co2=carbon_dioxide battery_percent=battery battery_voltage=voltage water_leak=wet gravity=specific_gravity
         bed_occupancy=occupancy toothbrush=brushing
-        magnetic_field_detected=magnet_detected"""
+        magnetic_field_detected=magnet_detected tvoc=volatile_organic_compounds aqi=air_quality_index"""
     ),
     "aranet": _pairs(
         "interval=measurement_interval radon_concentration=radon radiation_rate=dose_rate radiation_total=dose"
@@ -23,6 +23,10 @@ NAMES = {
     "chefiq": _pairs("meat_temperature=food_temperature")
     | {f"probe_tip_{n}_temperature": f"tip_temperature_{n}" for n in range(1, 5)}
     | {f"temperature_probe_{n}": f"tip_temperature_{n}" for n in range(1, 5)},
+    "eufy": _pairs("weight_kg=live_mass final_weight_kg=mass"),
+    "fjaraskupan": _pairs(
+        "fan_speed=fan_level light_on=lamp_on dim_level=lamp_brightness after_cooking_on=after_cooking"
+    ),
     "mopeka": _pairs("tank_level=propane_level reading_quality_raw=echo_quality"),
     "oralb": _pairs("time=brushing_time toothbrush_state=state number_of_sectors=sector_count"),
     "rapt": _pairs("specific_gravity_velocity=gravity_rate"),
@@ -85,6 +89,8 @@ def _convert(family: str, model: str, name: str, value: Any) -> tuple[str, Any]:
             return name, None if value == "no_sector" else int(value.removeprefix("sector_"))
         case "switchbot", "position":
             return name, 100 - value
+        case "switchbot", "level" if "Humidifier" in model:
+            return name, {101: 33, 102: 66, 103: 100, 128: None, 228: None}.get(value, value)
         case "switchbot", "motion" if "Presence" in model:
             return "occupancy", value
         case "switchbot", "door" if "Lock" not in model:

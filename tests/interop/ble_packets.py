@@ -177,9 +177,10 @@ def govee(rng: Random) -> Packet:
 
 def _govee_triggered(rng: Random, battery: int) -> bytes:
     time = rng.randbytes(4)
-    plain = bytes([1, 0, rng.choice([2, 3, 8, 9, 10, 11, 13]), 0, battery, rng.choice([0, 1, 2, 0x10, 0x11])]) + bytes(
-        10
-    )
+    model = rng.choice([2, 3, 8, 9, 10, 11, 13])
+    # The remotes send the number of one of their buttons.
+    states = {8: range(1), 10: range(6), 11: range(2)}.get(model, [0, 1, 2, 0x10, 0x11])
+    plain = bytes([1, 0, model, 0, battery, rng.choice(states)]) + bytes(10)
     block = Cipher(algorithms.AES((time + bytes(12))[::-1]), modes.ECB()).encryptor().update(plain[::-1])[::-1]
     return rng.randbytes(2) + time + block + binascii.crc_hqx(block, 0x1D0F).to_bytes(2)
 

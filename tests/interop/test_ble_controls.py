@@ -6,15 +6,17 @@ Both are held to the same bytes and the same readings. The file of peripherals s
 import asyncio
 import logging
 import re
-from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
 import airthings_ble.parser
 import eq3btsmart.thermostat
+import fjaraskupan
 import HueBLE.light
 import ld2410_ble.ld2410_ble
 import led_ble.led_ble
+import medcom_ble.parser
+import pynecil.client
 import pytest
 import switchbot
 import yaml
@@ -27,10 +29,10 @@ from idasen import IdasenDesk
 from pysnooz.api import SnoozDeviceApi
 from switchbot.adv_parser import parse_advertisement_data
 
-from ble_list import check_section, code_names
+from ble_list import Entry, check_section
 
 BLE = Path(__file__).parents[2] / "devices/ble"
-PERIPHERALS = yaml.safe_load((BLE / "tests/data/peripherals.yaml").read_text())
+PERIPHERALS = yaml.safe_load((BLE / "tests/data/peripherals.yaml").read_text(encoding="utf-8"))
 
 
 class Client:
@@ -101,6 +103,8 @@ class Client:
 
     async def start_notify(self, char_specifier, callback):
         self.listeners[self.name(char_specifier)] = callback
+        for name, digits in map(split, self.peripheral.get("notifies", [])):
+            self.unheard.append((name, bytearray.fromhex(digits)))
         self.notify()
 
     async def stop_notify(self, characteristic):
@@ -247,6 +251,8 @@ async def operate_desk(client, call, args):
     if call == "move":
         await desk.connect()
         await desk.move_to_target(args.height / 100)
+    elif call == "stop":
+        await desk.stop()
     height, speed = await desk.get_height_and_speed()
     return {"height": height * 100, "speed": speed * 100}
 
@@ -279,6 +285,31 @@ async def operate_airthings(client, call, args):
     return {names.get(name, name): value for name, value in sensors.items()}
 
 
+async def operate_geiger_counter(client, call, args):
+    counter = await medcom_ble.MedcomBleDeviceData(logging.getLogger()).update_device(client.device)
+    return {"count_rate": int(counter.sensors["cpm"])}
+
+
+async def operate_soldering_iron(client, call, args):
+    live = await pynecil.Pynecil(client.device).get_live_data()
+    return {
+        "tip_temperature": live.live_temp,
+        "voltage": live.dc_voltage,
+        "handle_temperature": live.handle_temp,
+        "power": live.estimated_power,
+    }
+
+
+async def operate_hood(client, call, args):
+    hood = fjaraskupan.Device(client.address)
+    hood._client = client
+    await (hood.send_fan_speed(args.level) if call == "fan" else hood.send_command(fjaraskupan.COMMAND_STOP_FAN))
+    await hood.update()
+    assert hood.state.fan_speed == getattr(args, "level", 0)
+    # Its readings come from advertisements, which the tests of the decoders compare.
+    return None
+
+
 OPERATORS = {
     "PySwitchbot": operate_switchbot,
     "led-ble": operate_led_controller,
@@ -289,6 +320,9 @@ OPERATORS = {
     "idasen": operate_desk,
     "ld2410-ble": operate_ld2410,
     "airthings-ble": operate_airthings,
+    "medcom-ble": operate_geiger_counter,
+    "pynecil": operate_soldering_iron,
+    "fjaraskupan": operate_hood,
 }
 
 
@@ -305,6 +339,8 @@ def test_the_library_writes_and_reads_what_we_do(peripheral, monkeypatch):
             HueBLE.light,
             ld2410_ble.ld2410_ble,
             airthings_ble.parser,
+            medcom_ble.parser,
+            pynecil.client,
         ):
             monkeypatch.setattr(module, "establish_connection", client.connect)
         monkeypatch.setattr(eq3btsmart.thermostat, "BleakClient", lambda *_, client=client, **__: client)
@@ -320,27 +356,25 @@ def test_the_library_writes_and_reads_what_we_do(peripheral, monkeypatch):
     assert queries == {*peripheral.get("queries", []), *peripheral.get("library_queries", [])}
 
 
-def test_the_library_stops_the_desk_as_we_do():
-    peripheral = next(it for it in PERIPHERALS if it["library"] == "idasen")
-    client = Client(peripheral, {})
-    asyncio.run(IdasenDesk(client.address, client=client).stop())
-    ours = front_matter(BLE / "profiles/idasen-desk.md")["operations"][0]["on_abort"]
-    assert client.controls == [(client.name(it["write"]), it["value"].replace(" ", "")) for it in ours]
-
-
-def front_matter(path):
-    return yaml.load(path.read_text().split("\n---\n")[0], yaml.BaseLoader)
-
-
 def test_the_list_in_the_docs_is_current():
     checked = {peripheral["profile"]: peripheral for peripheral in PERIPHERALS}
-    rows = []
-    for profile in map(front_matter, BLE.glob("profiles/*.md")):
-        operations = profile.get("operations", [])
-        agreement = "not compared with a library"
+    entries = []
+    for path in BLE.glob("profiles/*.md"):
+        text = path.read_text(encoding="utf-8")
+        profile = yaml.load(text.split("\n---\n")[0], yaml.BaseLoader)
+        controls = {it["name"] for it in profile.get("operations", []) if "read_only" not in it}
+        check = "not compared"
         if peripheral := checked.get(profile["name"]):
-            agreement = f"{peripheral['library']} {version(peripheral['library'])}"
-            controls = {it["name"] for it in operations if "read_only" not in it}
+            check = peripheral["library"]
             assert controls <= {case["call"] for case in peripheral["cases"]}, "a control has no case"
-        rows.append((profile["name"], f"`{profile['type']}`", code_names(it["name"] for it in operations), agreement))
-    check_section("Operated through a profile", ["Profile", "Type", "Operations", "Checked against"], rows)
+        # A script need not declare a reading that only some models have.
+        readings = declared_readings(profile) | set(re.findall(r'(?:keep\(|take\("\w+", )"(\w+)"', text))
+        entries.append(Entry(profile["name"], readings | {f"{name}()" for name in controls}, check))
+    check_section("Operated through a profile", entries)
+
+
+def declared_readings(profile):
+    steps = [step for operation in profile.get("operations", []) for step in operation.get("steps", [])]
+    sources = profile.get("advertisement", []) + profile.get("readings", []) + [it for it in steps if "keep" in it]
+    fields = profile.get("keeps", []) + [field for source in sources for field in source.get("fields", [])]
+    return {field["name"] for field in fields}

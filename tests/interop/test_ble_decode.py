@@ -188,11 +188,12 @@ def differences(expected, readings, tolerances=None):
         tolerance = (tolerances or {}).get(name.split("_")[0], TOLERANCE)
         return (value * FACTORS[units] if units in FACTORS else value) == pytest.approx(wanted, abs=tolerance, rel=0)
 
-    # The libraries give these states names that also name a thing, or that hide what true means.
+    # The libraries have other names for these, which mostly also name a thing or hide what true means.
     aliases = {
         "battery_low": "battery",
         "brushing": "toothbrush",
         "gas_detected": "gas",
+        "mass": "weight",
         "power_on": "power",
         "unlocked": "lock",
         "wet": "moisture",

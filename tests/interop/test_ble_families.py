@@ -1,27 +1,30 @@
 """Every reading that we give for the smaller families against their libraries, and the list of devices that results."""
 
+import asyncio
 import json
 import os
 import struct
 from collections import Counter
 from dataclasses import replace
 from importlib import import_module
-from importlib.metadata import version
 from pathlib import Path
 from random import Random
 from types import SimpleNamespace
 
+import fjaraskupan
 import pytest
 from aranet4.client import Aranet4Advertisement
+from eufylife_ble_client import EufyLifeBLEDevice
 from jaalee_ble.parser import SensorModel
 from mopeka_iot_ble import MediumType
+from switchbot import SwitchbotHumidifier, SwitchbotModel
 from switchbot.adv_parser import parse_advertisement_data
 from victron_ble.devices import VEBus
 from xiaomi_ble.devices import DEVICE_TYPES
 
 import ble_families
 import ble_packets
-from ble_list import check_section, code_names
+from ble_list import Entry, check_section
 from ble_names import UNITS, agree, translate
 from test_ble_decode import PACKETS, decode, info  # noqa: F401
 
@@ -47,7 +50,10 @@ LIBRARIES = {
 } | {
     "aranet": "aranet4",
     "bthome_v1": "bthome-ble",
+    "eufy": "eufylife-ble-client",
+    "fjaraskupan": "fjaraskupan",
     "mopeka": "mopeka-iot-ble",
+    "okok": "okokscale",
     "switchbot": "PySwitchbot",
     "tags": "bleparser",
     "victron": "victron-ble-ha-parser",
@@ -63,14 +69,24 @@ def ask_library(family, packet, readings):
         values = parsed.data["data"] if parsed else {}
         if 2 in values:
             return {f"power_on_{number}": values[number]["isOn"] for number in (1, 2)}
+        if parsed and parsed.data.get("modelName") == SwitchbotModel.HUMIDIFIER:
+            humidifier = SwitchbotHumidifier(device)
+            humidifier.update_from_advertisement(parsed)
+            return values | {"mode": "auto" if humidifier.is_auto() else "manual"}
         if "status" in values:
             return values | {"unlocked": values["status"].name == "UNLOCKED"}
         return values
     if family == "aranet":
         return vars(Aranet4Advertisement(device, info(packet)).readings)
+    if family == "eufy":
+        return asyncio.run(ask_eufy(packet))
+    if family == "fjaraskupan":
+        hood = fjaraskupan.Device(device.address)
+        hood.detection_callback(device, info(packet))
+        return vars(hood.state)
     if family == "tags":
         return ask_bleparser(packet)
-    module = import_module(LIBRARIES[family].replace("-", "_"))
+    module = import_module("okokscale.parser" if family == "okok" else LIBRARIES[family].replace("-", "_"))
     library = next(getattr(module, name) for name in dir(module) if name.endswith("BluetoothDeviceData"))
     arguments = [packet.key.hex() if family == "victron" else packet.key] if packet.key else []
     if family == "mopeka":
@@ -90,9 +106,19 @@ def ask_library(family, packet, readings):
         # The wrapper leaves out two values that victron-ble has.
         record = VEBus(packet.key.hex()).parse(packet.companies[0x02E1])
         values |= {"error_code": record.get_error(), "alarm_level": record.get_alarm()}
+    if family == "okok" and any(it.native_unit_of_measurement == "lb" for it in update.entity_descriptions.values()):
+        values["mass"] *= 0.45359237
+    if family == "okok":
+        values["live_mass"] = values["mass"]
     if family == "tilt":
         values["temperature"] = (values["temperature"] - 32) / 1.8
     return values
+
+
+async def ask_eufy(packet):
+    scale = EufyLifeBLEDevice(packet.name)
+    scale.update_state_from_advertisement_data(info(packet))
+    return vars(scale.state)
 
 
 def ask_bleparser(packet):
@@ -117,22 +143,27 @@ def ask_bleparser(packet):
 
 
 def test_every_reading_agrees_and_the_list_of_devices_is_current(decode):  # noqa: F811
-    rows = []
+    entries = {}
     for family, library in LIBRARIES.items():
         for (model, format), names in compare(family, decode).items():
-            rows.append((model, f"`{format}`", code_names(names), f"{library} {version(library)}"))
-    rows += larger_families(decode)
-    rows += other_formats(decode, listed={row[1] for row in rows})
-    check_section("Read from advertisements", ["Model", "`format`", "Readings", "Checked against"], rows)
+            # Both versions of BTHome have the same name for their model.
+            entries[model, format] = Entry("BTHome 1" if format == "bthome_v1" else model, names, library)
+    entries |= larger_families(decode)
+    others = other_formats(decode, listed={format for _, format in entries})
+    check_section("Read from advertisements", [*entries.values(), *others])
 
 
 def compare(family, decode):  # noqa: F811
     """Compares every reading with the library's, and returns the names of the readings for each model and format."""
     rng = Random(1)
-    count = {"switchbot": 8000, "oralb": 3000}.get(family, 600)
+    count = {"switchbot": 8000, "oralb": 3000, "victron": 2000}.get(family, 600)
     packets = [getattr(ble_families, family)(rng) for _ in range(count)]
     given, compared, faults = {}, set(), {}
+    unproven = 0
     for packet, answer in zip(packets, decode(packet.line() for packet in packets), strict=True):
+        if family == "victron" and "another packet" in answer.get("error", ""):
+            unproven += 1
+            continue
         assert "error" not in answer, packet
         model = answer["model"], answer["format"]
         theirs = translate(family, answer["model"], ask_library(family, packet, answer["readings"]))
@@ -145,58 +176,52 @@ def compare(family, decode):  # noqa: F811
             tolerance = 0.551 if name == "battery" else TOLERANCES.get(family, 0.0101)
             if not agree(theirs[name], entry["value"], tolerance):
                 faults[model, name] = (theirs[name], entry["value"], packet.line())
-    assert given, family
+    assert given and unproven < count / 2, family
     assert not faults, "\n".join(map(str, faults.items()))
     assert {(model, name) for model, names in given.items() for name in names} == compared
     return given
 
 
 def larger_families(decode):  # noqa: F811
-    """Returns the rows of the families that test_ble_decode.py compares, from the packets that it uses."""
-    rows = []
+    """Returns an entry for each model and format that test_ble_decode.py compares, from the packets that it uses."""
+    entries = {}
     for family in ["bthome", "xiaomi", "govee", "ruuvi", "inkbird", "thermopro", "qingping"]:
         rng = Random(1)
         answers = decode(getattr(ble_packets, family)(rng).line() for _ in range(PACKETS))
-        library = "ruuvitag-ble" if family == "ruuvi" else f"{family}-ble"
-        check = f"{library} {version(library)}"
-        if family in ("bthome", "xiaomi", "qingping"):
-            # These packets name their own contents, so one decoder serves all models.
-            if family == "xiaomi":
-                answers = decode(
-                    {"service_data": {"fe95": f"0050{id & 255:02x}{id >> 8:02x}00"}} for id in DEVICE_TYPES
-                )
-                check += ", on most objects but not those of locks"
-            known = [answer for answer in answers if "model" in answer]
-            models = sorted({answer["model"] for answer in known})
-            maker = models[0].split()[0]
-            names = ", ".join(model.removeprefix(f"{maker} ") for model in models)
-            rows.append((f"{maker} {names}", f"`{known[0]['format']}`", "whatever the model sends", check))
-            continue
-        given = {}
+        check = "ruuvitag-ble" if family == "ruuvi" else f"{family}-ble"
+        # These packets name their own contents, so one decoder serves all models.
+        is_open_ended = family in ("bthome", "xiaomi", "qingping")
+        if is_open_ended:
+            check += "; whatever the model sends"
+        if family == "xiaomi":
+            answers = decode({"service_data": {"fe95": f"0050{id & 255:02x}{id >> 8:02x}00"}} for id in DEVICE_TYPES)
+            answers = [answer for answer in answers if "model" in answer]
+            check += ", but locks and some other objects are not compared"
         for answer in answers:
-            given.setdefault((answer["model"], answer["format"]), set()).update(answer["readings"])
-        rows += [(model, f"`{format}`", code_names(names), check) for (model, format), names in given.items()]
-    return rows
+            entry = entries.setdefault((answer["model"], answer["format"]), Entry(answer["model"], set(), check))
+            if not is_open_ended:
+                entry.names.update(answer["readings"])
+    return entries
 
 
-RECORDED = "packets from other projects' tests only"
-ONCE = "ble_monitor at 5690220, once; the tests do not repeat that"
+RECORDED = "recorded packets"
+ONCE = "ble_monitor, once"
 # These formats have no current library on PyPI. Each has its models, and what it was checked against.
 OTHER_FORMATS = {
-    "atc1441": ("Xiaomi thermometers with ATC1441 firmware", RECORDED),
+    "atc1441": ("Thermometers with ATC1441 firmware", RECORDED),
     "blustream": ("Blustream", ONCE),
-    "eddystone": ("Eddystone beacons", "our own packets only"),
+    "eddystone": ("Eddystone beacons", "our own packets"),
     "holyiot": ("HolyIOT tracker", ONCE),
     "ibeacon": ("iBeacons", RECORDED),
     "kkm": ("KKM K6", ONCE),
     "mocreo": ("MOCREO MS1, MS2, MS3, ST5, ST6, ST8, ST9, ST10, SW2", ONCE),
-    "pvvx": ("Xiaomi thermometers with pvvx firmware", RECORDED),
+    "pvvx": ("Thermometers with pvvx firmware", RECORDED),
     "teltonika_eye": ("Teltonika EYE", ONCE),
 }
 
 
 def other_formats(decode, listed):  # noqa: F811
-    """Returns a row for each format that the fuzzer has a seed for and that is not listed yet."""
+    """Returns an entry for each format that the fuzzer has a seed for and that is not listed yet."""
     lines = []
     for seed in SEEDS.read_text(encoding="utf-8").splitlines():
         line = {"service_data": {}, "manufacturer_data": {}, "service_uuids": []}
@@ -211,12 +236,10 @@ def other_formats(decode, listed):  # noqa: F811
         lines.append(line)
     given = {}
     for answer in decode(lines):
-        if "format" in answer and f"`{answer['format']}`" not in listed:
+        if "format" in answer and answer["format"] not in listed:
             given.setdefault(answer["format"], set()).update(answer["readings"])
     assert set(given) == set(OTHER_FORMATS)
-    return [
-        (models, f"`{format}`", code_names(given[format]), check) for format, (models, check) in OTHER_FORMATS.items()
-    ]
+    return [Entry(models, given[format], check) for format, (models, check) in OTHER_FORMATS.items()]
 
 
 # These are what a household reads. The libraries also give counters, settings and guesses, which a case need not have.
@@ -238,7 +261,10 @@ def test_other_projects_packets(decode):  # noqa: F811
         theirs = translate(case["family"], answer.get("model", ""), theirs)
         if "null is right too" in case.get("note", ""):
             theirs = {name: value for name, value in theirs.items() if value or ours.get(name) is not None}
-        shared = {name for name in theirs if ours.get(name) is not None} - set(disputed(case))
+        if case["family"] == "oralb" and (theirs["sector"] or 0) > 7:
+            # ble_monitor gives a byte that it cannot decode as it is, such as sector 55 of 4. oralb-ble decodes it.
+            theirs["sector"] = ask_oralb_for_sector(case["input"])
+        shared = {name for name in theirs if ours.get(name) is not None}
         for name in shared:
             if not agree(theirs[name], ours[name], rounding(name, theirs[name])):
                 wrong.append((case["source"], name, theirs[name], ours[name]))
@@ -249,6 +275,11 @@ def test_other_projects_packets(decode):  # noqa: F811
     print(f"of {len(cases)}: {dict(counts)}")
     assert not wrong, "\n".join(map(str, wrong))
     assert counts["main"] >= 0.9 * len(cases)
+
+
+def ask_oralb_for_sector(line):
+    packet = ble_packets.Packet(bytes(6), companies={0x00DC: bytes.fromhex(line["manufacturer_data"]["0x00dc"])})
+    return translate("oralb", "", ask_library("oralb", packet, {}))["sector"]
 
 
 def expected_value(entry):
@@ -264,10 +295,3 @@ def rounding(name, value):
     if not isinstance(value, float):
         return 0.5
     return 0.0551 if round(value, 1) == value else 0.0101
-
-
-def disputed(case):
-    """Returns the readings on which the source contradicts another library, or means something else by our name."""
-    if case["family"] == "oralb" and "ble_monitor" in case["source"]:
-        return ["sector"]
-    return []

@@ -13,6 +13,7 @@ mod field;
 pub mod gatt;
 mod identity;
 mod key;
+mod key_trust;
 mod memory;
 mod number;
 pub mod profile;

@@ -51,6 +51,8 @@ pub enum DecodeError {
     NeedsKey,
     #[error("the key does not fit this sensor's packets: check it in the configuration")]
     WrongKey,
+    #[error("it takes another packet to show whether the key is right")]
+    UnprovenKey,
     #[error(
         "decrypting needs the sensor's Bluetooth address, which this system hides: give its `address` in the configuration"
     )]

@@ -5,6 +5,7 @@ use std::{collections::HashSet, time::SystemTime};
 use crate::{
     Advertisement, DecodeError, Decoded, Identity, Key, Memory,
     advert::{self, Frame, Role},
+    key_trust::KeyTrust,
     memory::Freshness,
 };
 
@@ -25,12 +26,8 @@ pub struct Sensor {
     memory: Memory,
     /// These are the fingerprints of the frames in the last advertisement that had several, and of lone ones since.
     last_frames: HashSet<u32>,
-    /// This many more packets must make sense before a key that nothing authenticates is believed again.
-    packets_in_doubt: u8,
+    key_trust: KeyTrust,
 }
-
-/// A wrong key gives possible values now and then, but hardly ever in this many packets in a row.
-const PACKETS_TO_END_DOUBT: u8 = 8;
 
 /// This is what a [`Sensor`] makes of one advertisement of a known format.
 #[derive(Clone, Debug, PartialEq)]
@@ -163,11 +160,14 @@ impl Sensor {
         let address = advertisement.address.or(self.address).or(frame.address).or(self.memory.address);
         let mut packet = match frame.decode(advertisement, address, key) {
             Err(DecodeError::WrongKey) => {
-                self.packets_in_doubt = PACKETS_TO_END_DOUBT;
+                self.key_trust.refute();
                 return Err(DecodeError::WrongKey);
             }
             outcome => outcome?,
         };
+        if let Some(chance) = packet.chance_by_wrong_key {
+            self.key_trust.admit(packet.sequence, chance)?;
+        }
         let freshness = match (packet.counter, &self.key) {
             (Some(counter), Some(key)) => {
                 self.memory.use_key(key.fingerprint());
@@ -175,10 +175,6 @@ impl Sensor {
             }
             _ => self.memory.judge_unauthenticated(packet.sequence, &packet.decoded.events, now),
         };
-        if packet.is_key_unproven && self.packets_in_doubt > 0 {
-            self.packets_in_doubt -= u8::from(freshness == Freshness::New);
-            return Err(DecodeError::WrongKey);
-        }
         match freshness {
             Freshness::Replayed => return Err(DecodeError::Replayed),
             Freshness::Stale => return Ok(Decoded::default()),

@@ -45,41 +45,59 @@ end
 function switchbot.light(set, query)
   local light = {}
 
-  -- Returns true if the answer shows the light to be on.
+  -- Returns whether the light is on, and how bright. Some firmware does not answer with its state. Both are then nil,
+  -- and the readings stay in doubt until the next advertisement.
   local function change(command, has_acted)
     local answer = switchbot.send(set .. command, has_acted)
     local power, level = answer:byte(2, 3)
-    -- Without the state, the readings stay in doubt until the next advertisement.
     if not level then
-      return false
+      return nil, nil
     end
     keep("power_on", power & 0x80 ~= 0)
     keep("brightness", level & 0x7f)
-    return power & 0x80 ~= 0
+    return power & 0x80 ~= 0, level & 0x7f
   end
 
-  local function show(command)
-    if not change(command) then
-      change("\x01", true)
+  local function check(answered, wanted)
+    assert(answered == nil or answered == wanted, "its state does not show the change")
+  end
+
+  -- Sends a command that sets this level, and switches on if that has not.
+  local function show(command, level, color)
+    local is_on, answered_level = change(string.char(command, level) .. color)
+    if not is_on then
+      is_on, answered_level = change("\x01", true)
     end
+    check(is_on, true)
+    check(answered_level, level)
   end
 
   function light.switch(is_on)
-    change(is_on and "\x01" or "\x02")
+    check(change(is_on and "\x01" or "\x02"), is_on)
   end
 
   function light.brightness(level)
     if level == 0 then
       light.switch(false)
     else
-      show(string.char(0x14, level))
+      show(0x14, level, "")
     end
   end
 
   -- A colour can be set only together with a brightness, so this asks for the present one.
-  function light.color(command, color)
-    local level = switchbot.send(query):byte(3) & 0x7f
-    show(string.char(command, level) .. color)
+  local function show_color(command, color)
+    show(command, switchbot.send(query):byte(3) & 0x7f, color)
+  end
+
+  function light.color(red, green, blue)
+    if red + green + blue == 0 then
+      refused("black is no colour of light; use `off`")
+    end
+    show_color(0x12, string.char(red, green, blue))
+  end
+
+  function light.white(kelvin)
+    show_color(0x13, string.pack(">I2", kelvin))
   end
 
   return light

@@ -80,6 +80,8 @@ pub enum KeyTrial {
     Fits,
     /// The device has sent nothing to try it on.
     Untried,
+    /// The device is given the key when it is called, and nothing that it sends by itself needs one.
+    UsedInCalls,
 }
 
 /// The gateway's list of devices. It may be called from any thread.

@@ -191,6 +191,10 @@ async fn try_key(session: &Session, id: &str, key: &DeviceKey, context: &Context
                 return Ok("No encrypted packet came, so the key has not been tried. If it turns out to be wrong, \
                            `bmahs-mcp device list` says so.");
             }
+            Some(KeyTrial::UsedInCalls) => {
+                return Ok("The key has not been tried, because the device's profile uses it only in calls. Read the \
+                           device to try it.");
+            }
             None => {}
         }
     }

@@ -114,6 +114,7 @@ fn find_by_company<'a>(advertisement: &Advertisement, company: u16, data: &'a [u
         0x06e8 => thermometers::almendo(data),
         0x0702 => aranet::find(data),
         0x089a => tags::teltonika_eye(data),
+        0x11ca | 0x20ca => scales::okok_with_checksum(company, data),
         0x4152 => kitchen::rapt(data),
         0x8290..=0x82af | 0x9b90..=0x9baf => tags::inode(company, data),
         0xaa55 => thermometers::sensorpro(data),
@@ -135,6 +136,7 @@ fn find_by_length<'a>(advertisement: &Advertisement, company: u16, data: &'a [u8
         11 => thermometers::jinou(advertisement, company, data),
         13 => scales::okok(advertisement, company, data),
         16 => thermometers::mocreo(advertisement, company, data),
+        18.. => scales::eufy(advertisement, data),
         _ => None,
     }
 }
@@ -173,8 +175,8 @@ pub struct Packet {
     pub sequence: Option<u32>,
     /// This is set only once the key has vouched for it.
     pub counter: Option<Counter>,
-    /// It was decrypted, but a wrong key could by chance have given readings too.
-    pub is_key_unproven: bool,
+    /// If nothing authenticates the packet, this is the chance that a wrong key gives values as ordinary as these.
+    pub chance_by_wrong_key: Option<f64>,
 }
 
 #[derive(Clone, Copy)]

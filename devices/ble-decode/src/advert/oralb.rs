@@ -59,7 +59,8 @@ fn decode(input: &Input, packet: &mut Packet) -> Outcome {
     };
     decoded.set("sector", (state == RUNNING && sector != 0).then_some(sector), "");
     if input.data.len() == 11 {
-        decoded.put_fields(&[Field::new("sector_count", 10, U8, "")], input.data)?;
+        decoded
+            .put_fields(&[Field::new("sector_timer", 9, U8, ""), Field::new("sector_count", 10, U8, "")], input.data)?;
     }
     Ok(())
 }

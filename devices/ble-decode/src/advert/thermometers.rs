@@ -22,7 +22,8 @@ pub fn thermobeacon<'a>(advertisement: &Advertisement, data: &'a [u8]) -> Option
         20 => Role::Idle,
         _ => return None,
     };
-    if !advertisement.service_uuids.contains(&uuid16(0xfff0)) {
+    // The company ids are those of other makers, and the service is that of many cheap modules.
+    if data[0] != 0 || !advertisement.service_uuids.contains(&uuid16(0xfff0)) {
         return None;
     }
     let decoder: Decoder = |input, packet| {
@@ -134,6 +135,7 @@ pub fn jaalee_beacon(data: &[u8]) -> Option<Frame<'_>> {
     is_one.then(|| Frame::new("jaalee_beacon", "Jaalee JHT", THERMOMETER, data, decoder))
 }
 
+/// Converts the readings as for an SHT31, which fits the maker's own example. No packet shows that a unit has an SHT20.
 fn decode_jaalee(data: &[u8], climate_offset: usize, battery_offset: usize, packet: &mut Packet) -> Outcome {
     let fraction = |offset| Ok(f64::from(u16::from_be_bytes(bytes_at(data, offset)?)) / 65535.0);
     put_climate(fraction(climate_offset)? * 175.0 - 45.0, fraction(climate_offset + 2)? * 100.0, packet);
@@ -191,8 +193,13 @@ fn decode_relsib(input: &Input, packet: &mut Packet) -> Outcome {
 
 /// Recognises a bluSensor Mini, which estimates its carbon dioxide from other gases.
 pub fn almendo(data: &[u8]) -> Option<Frame<'_>> {
-    const FIELDS: &[Field] =
-        &[temperature(7, 0.01), humidity(9, 0.01).within(0.0, 100.0), Field::new("carbon_dioxide", 11, U16, "ppm")];
+    const FIELDS: &[Field] = &[
+        temperature(7, 0.01),
+        humidity(9, 0.01).within(0.0, 100.0),
+        Field::new("carbon_dioxide", 11, U16, "ppm"),
+        Field::new("volatile_organic_compounds", 13, U16, "ppb"),
+        Field::new("air_quality_index", 15, U8, ""),
+    ];
     let decoder: Decoder = |input, packet| packet.decoded.put_fields(FIELDS, input.data);
     let is_one = data.len() == 16 && matches!(data, [1, _, 0x0a, ..]);
     is_one.then(|| Frame::new("almendo", "Almendo bluSensor Mini", AIR, data, decoder))

@@ -76,8 +76,8 @@ const CUFF_PRESSURE: &[Part] = &[
 
 const WEIGHT: &[Part] = &[
     always(Flags(1)),
-    kilograms(0, "weight"),
-    pounds(0, "weight"),
+    kilograms(0, "mass"),
+    pounds(0, "mass"),
     when(0x02, Timestamp),
     when(0x04, USER),
     when(0x08, Plain(field("bmi", U16, "").scale(0.1))),
@@ -101,8 +101,8 @@ const BODY_COMPOSITION: &[Part] = &[
     kilograms(0x100, "body_water_mass"),
     pounds(0x100, "body_water_mass"),
     when(0x200, Plain(field("impedance", U16, "Ω").scale(0.1))),
-    kilograms(0x400, "weight"),
-    pounds(0x400, "weight"),
+    kilograms(0x400, "mass"),
+    pounds(0x400, "mass"),
     when(0x800, METRES).unless(OTHER_UNIT),
     when(0x800 | OTHER_UNIT, INCHES),
 ];

@@ -40,9 +40,9 @@ fn standard_characteristics() {
             "systolic=120.0mmHg diastolic=80.0mmHg mean_arterial_pressure=nullmmHg pulse_rate=60.0bpm user_id=null \
              measurement_status=[body_movement,irregular_pulse]",
         ),
-        (0x2a9d, "09 983a f000 bc02", "weight=150.0lb bmi=24.0 height=70.0in"),
-        (0x2a9d, "00 ffff", "weight=nullkg"),
-        (0x2a9c, "0006 c800 8813 803e", "body_fat=20.0% impedance=500.0Ω weight=80.0kg"),
+        (0x2a9d, "09 983a f000 bc02", "mass=150.0lb bmi=24.0 height=70.0in"),
+        (0x2a9d, "00 ffff", "mass=nullkg"),
+        (0x2a9c, "0006 c800 8813 803e", "body_fat=20.0% impedance=500.0Ω mass=80.0kg"),
         (0x2a5e, "19 6200 3c00 NOON 23f0", "spo2=98.0% pulse_rate=60.0bpm pulse_amplitude_index=3.5%"),
         (
             0x2a5f,

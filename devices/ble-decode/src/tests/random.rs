@@ -47,6 +47,9 @@ const MARKED: &[(bool, u16, &str, &str)] = &[
     (false, 0x1004, "SensorPush HT.w", "102030"),
     (false, 0x8301, "MOCREO", "0000 50 00 0008 0010 0000000000000000"),
     (false, 0x01c0, "", "0300 1388 0000 21 021122334455"),
+    (false, 0x1102, "eufy T9146", "22334455 cf0000581b0000000000 8c 000000"),
+    (false, 0xff64, "eufy T9149", "021122334455 cf48c0581b0000000000 000000"),
+    (false, 0xff64, "eufy T9150", "021122334455 00000000 05 00 581b 00000000"),
     (false, 0x9b90, "", "00a0 00000000 0018 0020 000000000000000000000000"),
 ];
 
@@ -135,7 +138,7 @@ fn no_advertisement_panics() {
         }
     }
     let makers: BTreeSet<_> = decoded_formats.iter().filter_map(|format| format.split('_').next()).collect();
-    assert_eq!(makers.len(), 41, "the noise must reach every decoder: {makers:?}");
+    assert_eq!(makers.len(), 42, "the noise must reach every decoder: {makers:?}");
     assert!(sensors.iter().all(|sensor| serde_json::to_string(sensor.memory()).unwrap().len() < 1500));
 }
 

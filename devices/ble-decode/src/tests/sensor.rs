@@ -156,24 +156,68 @@ fn the_second_entry_of_a_barbecue_thermometer_is_no_temperature() {
     }
 }
 
-#[test]
-fn a_slip_late_in_a_victron_key_gives_no_readings() {
+/// Returns a Victron's advertisement of that record, under the tests' key.
+fn sealed_victron(record_type: u8, counter: u16, record: &str) -> crate::Advertisement {
     use ctr::cipher::{KeyIvInit, StreamCipher};
 
-    let mut right = keyed();
-    let mut mistyped = Sensor::new(Some("000102030405060708090a0b0c0d0eff".parse().unwrap()));
-    for counter in 0..2000u16 {
-        let mut record = bytes("ffff e204 0000 0000 03 0000 0000 401f");
-        let first_block = u128::from(counter).to_le_bytes();
-        ctr::Ctr128LE::<aes::Aes128>::new_from_slices(&bytes(super::KEY), &first_block)
-            .unwrap()
-            .apply_keystream(&mut record);
-        let data = format!("100289a302 {} 00 {}", hex::encode(counter.to_le_bytes()), hex::encode(record));
-        let sent = super::company("", 0x02e1, &data);
-        let decoded = right.decode(&sent, at(counter.into())).unwrap().outcome.unwrap();
-        assert_eq!(decoded.reading("voltage").unwrap().value, 12.5);
-        assert_eq!(mistyped.decode(&sent, at(counter.into())).unwrap().outcome, Err(crate::DecodeError::WrongKey));
+    let mut record = bytes(record);
+    record.resize(16, 0);
+    let first_block = u128::from(counter).to_le_bytes();
+    let mut cipher = ctr::Ctr128LE::<aes::Aes128>::new_from_slices(&bytes(super::KEY), &first_block).unwrap();
+    cipher.apply_keystream(&mut record);
+    let data = format!("100289a3 {record_type:02x} {} 00 {}", hex::encode(counter.to_le_bytes()), hex::encode(record));
+    super::company("", 0x02e1, &data)
+}
+
+#[test]
+fn a_slip_late_in_a_victron_key_gives_no_readings_from_the_first_packet_on() {
+    let mistyped = || Sensor::new(Some("000102030405060708090a0b0c0d0eff".parse().unwrap()));
+    for record_type in [0x01, 0x02, 0x03, 0x04, 0x08, 0x09, 0x0a, 0x0c, 0x0d, 0x0f] {
+        let mut listening = mistyped();
+        for counter in 0..1000 {
+            let sent = sealed_victron(record_type, counter, "");
+            assert!(mistyped().decode(&sent, at(0)).unwrap().outcome.is_err(), "{record_type} {counter}");
+            let outcome = listening.decode(&sent, at(counter.into())).unwrap().outcome;
+            assert!(outcome.is_err());
+            assert!(counter < 10 || outcome == Err(DecodeError::WrongKey));
+        }
     }
+}
+
+#[test]
+fn a_victron_key_is_believed_after_one_ordinary_packet_or_a_few_unusual_ones() {
+    let hear = |sensor: &mut Sensor, counter, record| {
+        let outcome = sensor.decode(&sealed_victron(0x01, counter, record), at(0)).unwrap().outcome;
+        outcome.map(|decoded| decoded.reading("voltage").unwrap().value.as_f64().unwrap())
+    };
+    let ordinary = "04 00 e204 0e00 0300 1300 0000";
+    assert_eq!(hear(&mut keyed(), 1, ordinary), Ok(12.5));
+
+    let with_a_fault = "02 11 e204 0e00 0300 1300 0000";
+    let mut sensor = keyed();
+    assert_eq!(hear(&mut sensor, 1, with_a_fault), Err(DecodeError::UnprovenKey));
+    assert_eq!(hear(&mut sensor, 1, with_a_fault), Err(DecodeError::UnprovenKey), "a repeat proves nothing");
+    assert_eq!(hear(&mut sensor, 2, with_a_fault), Ok(12.5));
+
+    assert_eq!(hear(&mut sensor, 3, "77"), Err(DecodeError::WrongKey));
+    assert_eq!(hear(&mut sensor, 4, ordinary), Err(DecodeError::WrongKey));
+    assert_eq!(hear(&mut sensor, 5, ordinary), Err(DecodeError::WrongKey));
+    assert_eq!(hear(&mut sensor, 6, ordinary), Ok(12.5));
+}
+
+#[test]
+fn a_scale_gives_no_mass_from_an_unsettled_encrypted_or_overloaded_packet() {
+    let hear = |name, id, data| super::show(&super::hear(&super::company(name, id, data)).outcome.unwrap());
+    assert_eq!(hear("", 0x01c0, "0300 1388 0000 21 021122334455"), "live_mass=76.8kg mass=76.8kg impedance=500.0Ω");
+    assert_eq!(hear("", 0x01c0, "0300 9388 0000 21 021122334455"), "");
+    assert_eq!(
+        hear("", 0x11ca, "00 01 00 02bc 00000000 00 000000000000 64 021122334455"),
+        "live_mass=70.0kg mass=70.0kg"
+    );
+    assert_eq!(hear("", 0x20ca, "000000000000 00 00 02bc 1388 05 021122334455"), "live_mass=70.0kg");
+    assert_eq!(hear("eufy T9146", 0x1102, "22334455 cf0000581b0000000000 8c 000000"), "live_mass=70.0kg mass=70.0kg");
+    assert_eq!(hear("eufy T9146", 0x1102, "22334455 cf0000581b0000000002 8e 000000"), "live_mass=nullkg");
+    assert_eq!(hear("eufy T9146", 0x1102, "22334455 cf0000581b0000000000 8d 000000"), "", "its checksum is wrong");
 }
 
 #[test]

@@ -29,6 +29,7 @@ pub struct Connection {
     is_new_link: bool,
     /// The peripheral has shown, since the caller began, that it can hear us.
     has_answered: bool,
+    is_stopping: bool,
     options: LinkOptions,
 }
 
@@ -37,7 +38,7 @@ impl Connection {
         let LinkedTurn { turn, live, is_new } = linked;
         *live.last_used.lock() = Instant::now();
         let has_answered = is_new || *live.last_answered.lock() > options.began;
-        Self { central, live, turn, is_new_link: is_new, has_answered, options }
+        Self { central, live, turn, is_new_link: is_new, has_answered, is_stopping: false, options }
     }
 
     /// Keeps the link open between turns.
@@ -79,9 +80,11 @@ impl Connection {
         self.options.sent.is_set()
     }
 
-    /// Lets the rest of this turn's writes pass a pause or a cancellation. They still need the grant.
-    pub(crate) fn waive_last_check(&mut self) {
+    /// Lets the rest of this turn's writes pass a pause, a cancellation or the loss of the grant. It is only for writes
+    /// that stop what this turn has started, and that were checked before it did.
+    pub(crate) fn begin_stopping(&mut self) {
         self.options.sent.last_check = Default::default();
+        self.is_stopping = true;
     }
 
     /// Reads a characteristic or a descriptor.
@@ -256,16 +259,20 @@ impl Connection {
         outcome
     }
 
-    /// Takes a timeout on a link that was answering for a value that the peripheral withholds until it is paired.
+    /// Takes a timeout on a link that was answering for a value that the peripheral withholds until it is paired. One
+    /// that has taken a write of this turn does not lack pairing.
     fn explain(&self, error: Error) -> Error {
         match error {
-            Error::TimedOut(_) if self.has_answered => Error::Withheld,
+            Error::TimedOut(_) if self.has_answered && !self.wrote() => Error::Withheld,
             _ => error,
         }
     }
 
     /// Fails unless the operator has granted what this caller needs to write to the characteristic.
     fn check_grant(&self, characteristic: &Characteristic) -> Result<(), Error> {
+        if self.is_stopping {
+            return Ok(());
+        }
         let guard = self.central.guard_for(&self.options.sent);
         let address = self.live.address;
         match self.options.right {

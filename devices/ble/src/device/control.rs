@@ -23,6 +23,8 @@ use crate::{
 
 /// An operation that has an `on_abort` gets this long to finish its request and to stop the peripheral.
 pub(super) const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
+/// An operation of this name ends those that have an `on_abort`.
+const STOP: &str = "stop";
 
 /// However a control ends, even by being cancelled, this notes that it may have changed the peripheral's state.
 struct ControlGuard<'a> {
@@ -49,19 +51,32 @@ impl Peripheral {
             if command.acts_on_abort() {
                 inputs.cancel = context.cancel.clone();
                 inputs.deadline = Some(context.deadline - DEADLINE_MARGIN - ABORT_TIMEOUT);
+                inputs.stop = self.next_stop.lock().clone();
             }
             inputs
         })?;
         let right = self.right_for_command(command, is_draft, context)?;
+        // It would otherwise wait for its turn behind the very move that it is to end.
+        if command.operation.name == STOP && !command.acts_on_abort() {
+            self.end_motions();
+        }
+        let attempt = async |connection: &mut Connection| {
+            let outcome = prepared.run(connection).await;
+            // Whatever has cut this motion short, such as an obstacle, was unknown to the callers that wait behind it.
+            if outcome.is_err() && command.acts_on_abort() && sent.is_set() {
+                self.end_motions();
+            }
+            outcome
+        };
 
         let delay = command.advertised_after.unwrap_or_default();
         let mut guard = ControlGuard { peripheral: self, delay, has_shown_effect: false, sent };
         let mut connection = self.central.open(self.address, LinkOptions::new(right, sent)).await?;
-        let CommandOutput { mut results, readings, confirmed } = match prepared.run(&mut connection).await {
+        let CommandOutput { mut results, readings, confirmed } = match attempt(&mut connection).await {
             Ok(output) => output,
             Err(error) => {
                 let mut connection = connection.reconnect_after(error).await?;
-                prepared.run(&mut connection).await?
+                attempt(&mut connection).await?
             }
         };
         guard.has_shown_effect = !readings.is_empty();
@@ -72,6 +87,12 @@ impl Peripheral {
             results.insert("confirmed".into(), confirmed.into());
         }
         Ok(results)
+    }
+
+    /// Ends the operations that have an `on_abort`, whether they run or wait for their turn.
+    fn end_motions(&self) {
+        let stop = std::mem::take(&mut *self.next_stop.lock());
+        stop.cancel();
     }
 
     /// Runs a query for `read`, and returns how many readings it gave.

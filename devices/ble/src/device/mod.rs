@@ -30,6 +30,7 @@ use tokio::{
     sync::broadcast,
     time::{Instant, timeout_at},
 };
+use tokio_util::sync::CancellationToken;
 
 use control::ABORT_TIMEOUT;
 pub(crate) use hello::actions;
@@ -68,6 +69,8 @@ pub struct Peripheral {
     table_link: Mutex<Option<Instant>>,
     /// These characteristics stalled a link when they were asked for, as protected ones do without pairing.
     withheld_at: Mutex<HashMap<Selector, Instant>>,
+    /// This is cancelled, and replaced, when its `stop` is called or a motion is cut short.
+    next_stop: Mutex<CancellationToken>,
 }
 
 /// What all peripherals share.
@@ -98,6 +101,7 @@ impl Peripheral {
             created: Instant::now(),
             table_link: Mutex::default(),
             withheld_at: Mutex::default(),
+            next_stop: Mutex::default(),
         })
     }
 

@@ -17,7 +17,7 @@ const OPERATIONS: [(&str, &[&str]); 8] = [
     ("curtain", &["move", "stop"]),
     ("blind", &["stop"]),
     ("thermostat", &["set"]),
-    ("desk", &["move"]),
+    ("desk", &["move", "stop"]),
 ];
 
 fn matching(profiles: &Profiles, advertisement: &Advertisement) -> Vec<String> {

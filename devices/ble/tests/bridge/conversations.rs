@@ -18,6 +18,7 @@ pub struct VirtualPeripheral {
     characteristics: BTreeMap<String, String>,
     values: Vec<String>,
     answers: BTreeMap<String, Vec<String>>,
+    notifies: Vec<String>,
     queries: Vec<String>,
     repeats: bool,
     pub cases: Vec<Case>,
@@ -78,6 +79,9 @@ impl VirtualPeripheral {
         }
         self.set(&mut peripheral, &self.values, &[]);
         self.set(&mut peripheral, &case.before.values, &[]);
+        let description = self.clone();
+        peripheral =
+            peripheral.each_second(move |peripheral, _| description.set(peripheral, &description.notifies, &[]));
         let description = self.clone();
         let case = case.clone();
         peripheral.on_write(move |peripheral, uuid, value| {
@@ -175,6 +179,53 @@ async fn every_case_writes_its_bytes_and_shows_its_effect() {
                 assert!(value == expected || is_same_number, "{what}: {name} is {value}");
             }
         }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_control_that_is_acknowledged_and_ignored_is_no_success() {
+    let bulb_stays_on = "answers 01 80 32 ff 00 00 00 00 ff ff 02";
+    let bulb_stays_off = "answers 01 00 32 ff 00 00 00 00 ff ff 02";
+    let valve_stays = "answers 02 01 08 1e 04 2b";
+    let strip_stays = "answers 66 04 23 41 20 00 ff 33 00 00 06 99";
+    let blue = json!({"red": 0, "green": 0, "blue": 255});
+    // Each row has a profile, a call, and the one answer that every write then gets.
+    for (profile, call, args, answer) in [
+        ("SwitchBot Color Bulb", "off", json!({}), Some(bulb_stays_on)),
+        ("SwitchBot Color Bulb", "brightness", json!({"level": 10}), Some(bulb_stays_on)),
+        ("SwitchBot Light Strip", "on", json!({}), Some(bulb_stays_off)),
+        ("SwitchBot Light Strip", "color", blue.clone(), Some(bulb_stays_off)),
+        ("SwitchBot Plug Mini", "on", json!({}), Some("answers 01 00")),
+        ("LED controller", "off", json!({}), Some(strip_stays)),
+        ("LED controller", "brightness", json!({"level": 10}), Some(strip_stays)),
+        ("LED controller", "color", blue, Some(strip_stays)),
+        ("eQ-3 radiator valve", "set", json!({"target": 18}), Some(valve_stays)),
+        ("eQ-3 radiator valve", "mode", json!({"mode": "manual"}), Some(valve_stays)),
+        ("eQ-3 radiator valve", "mode", json!({"mode": "off"}), Some(valve_stays)),
+        ("eQ-3 radiator valve", "boost", json!({"on": true}), Some(valve_stays)),
+        ("eQ-3 radiator valve", "child_lock", json!({"on": true}), Some(valve_stays)),
+        ("Philips Hue", "off", json!({}), None),
+        ("Philips Hue", "brightness", json!({"level": 10}), None),
+        ("Snooz", "on", json!({}), None),
+    ] {
+        let mut description = virtual_peripheral(profile);
+        description.answers = answer.map(|answer| ("commands ..".into(), vec![answer.into()])).into_iter().collect();
+        let bench = Bench::new([description.build(&Case::default())], description.settings()).await;
+        pass(1).await;
+        let failure = bench.call(&id(1), call, args).await.expect_err(&format!("{profile} {call}"));
+        assert_eq!(failure.code, bmahs_device::protocol::Code::OutcomeUnknown, "{profile} {call}: {failure}");
+        assert!(failure.message.contains(" state"), "{profile} {call}: {failure}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_light_refuses_black() {
+    for description in virtual_peripherals().iter().filter(|it| it.cases.iter().any(|case| case.call == "color")) {
+        let bench = Bench::new([description.build(&Case::default())], description.settings()).await;
+        pass(1).await;
+        let failure = bench.call(&id(1), "color", json!({"red": 0, "green": 0, "blue": 0})).await.unwrap_err();
+        assert!(failure.message.contains("use `off`"), "{}: {failure}", description.profile);
+        assert_eq!(bench.with(1, |it| it.writes.len()), 0);
     }
 }
 

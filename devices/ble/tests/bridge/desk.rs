@@ -26,7 +26,8 @@ async fn bench_with_desk(step: impl Fn(u16) -> i16 + Send + Sync + 'static) -> B
         Ok(())
     });
     let bench = Bench::new([desk], description.settings()).await;
-    pass(1).await;
+    // The paused clock has to be far ahead of the real one, or a slow machine would look like a held-up move.
+    pass(120).await;
     bench
 }
 
@@ -78,6 +79,26 @@ async fn it_stops_on_a_cancel() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn stop_ends_the_move_that_runs_and_one_that_waits_but_not_a_later_one() {
+    let bench = bench_with_desk(|_| 40).await;
+    let (running, waiting, stopped) = tokio::join!(raise(&bench, context()), raise(&bench, context()), async {
+        until_moving(&bench).await;
+        bench.call(&id(1), "stop", json!({})).await
+    });
+    stopped.unwrap();
+    let (running, waiting) = (running.unwrap_err(), waiting.unwrap_err());
+    assert!(
+        running.message.contains("`stop` was called") && running.message.contains("It was told to stop"),
+        "{running}"
+    );
+    assert!(waiting.message.contains("`stop` was called") && waiting.code != Code::OutcomeUnknown, "{waiting}");
+    pass(30).await;
+    let sent = writes(&bench);
+    assert_eq!(sent[sent.len() - 5..], ["d80e", "ff00", "0180", "ff00", "0180"]);
+    raise(&bench, context()).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
 async fn it_stops_on_a_pause() {
     let bench = bench_with_desk(|_| 40).await;
     let is_paused = Arc::new(AtomicBool::new(false));
@@ -104,6 +125,44 @@ async fn it_is_not_driven_into_an_obstacle() {
     assert_stopped(&stuck, raise(&stuck, context()).await, "stood still at 82.0 cm").await;
     let backing_away = bench_with_desk(|position| if position < 2000 { 40 } else { -100 }).await;
     assert_stopped(&backing_away, raise(&backing_away, context()).await, "turned back at 81.0 cm").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_move_that_waits_does_not_push_into_the_obstacle_again() {
+    let bench = bench_with_desk(|position| if position < 2000 { 40 } else { 0 }).await;
+    let (first, second) = tokio::join!(raise(&bench, context()), raise(&bench, context()));
+    assert_stopped(&bench, first, "stood still").await;
+    assert!(second.unwrap_err().message.contains("cut short"));
+    assert_eq!(writes(&bench).iter().filter(|write| *write == "fe00").count(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_is_not_started_again_after_a_short_halt() {
+    let has_halted = AtomicBool::new(false);
+    let halts_once = move |position| if position == 2000 && !has_halted.swap(true, Ordering::Relaxed) { 0 } else { 40 };
+    let bench = bench_with_desk(halts_once).await;
+    assert_stopped(&bench, raise(&bench, context()).await, "stood still at 82.0 cm").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_is_not_started_again_after_the_gateway_was_held_up() {
+    let bench = bench_with_desk(|_| 40).await;
+    let (result, ()) = tokio::join!(raise(&bench, context()), async {
+        until_moving(&bench).await;
+        tokio::time::advance(Duration::from_secs(3)).await;
+    });
+    assert_stopped(&bench, result, "held up").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_stops_when_the_grant_is_taken_back() {
+    let bench = bench_with_desk(|_| 40).await;
+    let (result, ()) = tokio::join!(raise(&bench, context()), async {
+        until_moving(&bench).await;
+        bench.bridge.reconfigure(Default::default(), Default::default(), Default::default()).await;
+    });
+    assert_stopped(&bench, result, "the call was stopped").await;
+    assert_eq!(raise(&bench, context()).await.unwrap_err().code, Code::Denied);
 }
 
 #[tokio::test(start_paused = true)]

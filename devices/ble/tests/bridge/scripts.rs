@@ -138,7 +138,7 @@ async fn a_script_sees_nothing_of_the_machine() {
 return { names = names, methods = { ('').find, ('').gsub, ('').dump, table.move }, repeated = (''):rep(1 << 62) .. ('a'):rep(2, '-') }";
     let result = run(script, json!({})).await.0.unwrap();
     let names: Vec<_> = result["names"].as_object().unwrap().keys().map(String::as_str).collect();
-    let expected = "aes_decrypt aes_encrypt args assert crc discard error exchange framed has hex hmac_sha256 ipairs \
+    let expected = "aes_decrypt aes_encrypt args assert crc discard elapsed error exchange framed has hex hmac_sha256 ipairs \
         keep key local_time math now pairs progress random read readings receive refused require select sha256 sleep \
         string table tonumber tostring try_receive type unhex write";
     assert_eq!((&*names.join(" "), &result["methods"], &result["repeated"]), (expected, &json!([]), &json!("a-a")));

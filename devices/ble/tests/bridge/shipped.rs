@@ -2,6 +2,7 @@
 
 use bmahs_ble::radio::sim::Fault;
 use bmahs_device::protocol::Code;
+use bmahs_source::KeyTrial;
 use serde_json::json;
 use uuid::uuid;
 
@@ -220,14 +221,6 @@ async fn a_read_never_takes_readings_from_before_a_control_for_fresh() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_device_that_ignores_a_command_gives_no_success() {
-    for (profile, action) in [("LED controller", "off"), ("Snooz", "on")] {
-        let bench = bench_with(profile, |_| {}).await;
-        assert_eq!(bench.call(&id(1), action, json!({})).await.unwrap_err().code, Code::OutcomeUnknown, "{profile}");
-    }
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_white_hue_bulb_is_read_and_refuses_a_colour() {
     let hue = virtual_peripheral("Philips Hue");
     let bulb = Peripheral::new(address(1), "Hue white lamp")
@@ -262,6 +255,31 @@ async fn a_snooz_without_its_token_says_so_and_is_sent_nothing() {
     let failure = bench.call(&id(1), "on", json!({})).await.unwrap_err();
     assert!(failure.message.contains("token") && failure.code != Code::OutcomeUnknown, "{failure}");
     assert_eq!(bench.with(1, |it| it.writes.len()), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_snooz_with_a_wrong_token_gives_no_readings_and_no_success() {
+    let bench = bench_with("Snooz", |_| {}).await;
+    let trial = bench.bridge.try_key(&id(1), "0102030405060708").await.unwrap();
+    assert_eq!(trial, Some(KeyTrial::UsedInCalls));
+    bench.with(1, |it| it.set(virtual_peripheral("Snooz").uuid("state"), &[0; 20]));
+    for action in ["read", "off", "on"] {
+        let failure = bench.call(&id(1), action, json!({})).await.unwrap_err();
+        assert!(failure.message.contains("its key is wrong"), "{action}: {failure}");
+    }
+    assert!(bench.with(1, |it| it.writes.iter().all(|(_, value)| value[0] == 0x06)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_humidifier_is_not_sent_a_level_that_it_advertised_late() {
+    let description = virtual_peripheral("SwitchBot Humidifier");
+    let humidifier = description.build(&Default::default()).advertising_while_connected();
+    let bench = Bench::new([humidifier], description.settings()).await;
+    pass(1).await;
+    bench.call(&id(1), "level", json!({"level": 90})).await.unwrap();
+    pass(2).await;
+    bench.call(&id(1), "off", json!({})).await.unwrap();
+    assert_eq!(bench.with(1, |it| hex::encode(&it.writes[1].1)), "570f438101005affffffff");
 }
 
 #[tokio::test(start_paused = true)]

@@ -4,6 +4,7 @@
 # A packet is the name of a characteristic, and then hex. As a pattern it fits all that start so, and `..` fits any byte.
 #   values           what a read gives
 #   answers          the notifications that follow a write, by the longest pattern that fits; `..` repeats the write's `..`
+#   notifies         the notifications that come by themselves
 #   queries          writes that change nothing, which both send when they like; `library_queries` only the library sends
 #   before, after    a case's own `values` and `answers`: from its start, and from the last of its `writes`
 # A write that repeats the one before it counts once only if the peripheral has `repeats: true`.
@@ -107,7 +108,7 @@
     - { call: "on", writes: [commands 57 0f 43 81 01 01 42 ff ff ff ff], readings: { power_on: true, level: 66 } }
     - { call: "off", writes: [commands 57 0f 43 81 01 00 42 ff ff ff ff], readings: { power_on: false } }
     - { call: level, args: { level: 25 }, writes: [commands 57 0f 43 81 01 01 19 ff ff ff ff], readings: { level: 25 } }
-    - { call: auto, writes: [commands 57 0f 43 81 01 01 80 ff ff ff ff] }
+    - { call: auto, writes: [commands 57 0f 43 81 01 01 80 ff ff ff ff], readings: { mode: auto, level: null } }
 
 - profile: LED controller
   library: led-ble
@@ -245,6 +246,7 @@
         - target d8 0e
       after: { values: [position d8 0e 00 00] }
       readings: { height: 100, speed: 0 }
+    - { call: stop, writes: [commands ff 00, target 01 80] }
 
 - profile: HLK-LD2410
   library: ld2410-ble
@@ -339,3 +341,36 @@
           commands 03 01 .. .. 81 a1 00 6d:
             - answers 10 01 00 03 45 .. .. 81 a2 00 6d 32393939392f302f3331303132 02 bf 63523234 182d 63523159 fa42700000 ff
       readings: { radon: 45, radon_long_term: 60 }
+
+- profile: Medcom Inspector
+  library: medcom-ble
+  services: [39b31fec-b63a-4ef7-b163-a7317872007f]
+  characteristics: { model: "2a24", counts: d68236af-266f-4486-b42d-80356ed5afb7 }
+  values: [model 496e73706563746f722d424c45]
+  notifies: [counts 20 30 34 32 0d 0a]
+  cases:
+    - { call: read, readings: { count_rate: 42 } }
+
+- profile: Pinecil V2
+  library: pynecil
+  name: Pinecil-0001
+  services: [9eae1000-9d0d-48c5-aa55-33e27f9bc533]
+  characteristics: { live: 9eae1001-9d0d-48c5-aa55-33e27f9bc533 }
+  values:
+    - live 3e010000 40010000 c9000000 27010000 33000000 03000000 3e000000 d2040000 b0040000 c2010000 611e0000 00000000 01000000 7d000000
+  cases:
+    - { call: read, readings: { tip_temperature: 318, voltage: 20.1, handle_temperature: 29.5, power: 12.5 } }
+
+- profile: Fjäråskupan hood
+  library: fjaraskupan
+  manufacturer_data: { 20296: "4f 44 46 4a 41 52 02 00 01 00 00 32 00" }
+  characteristics: { commands: 23123e0a-1ad6-43a6-96ac-06f57995330d }
+  values: [commands 31323334324c5f5f5f5f3035303030]
+  cases:
+    - call: fan
+      args: { level: 8 }
+      writes: [commands 313233342d4c7566742d382d]
+      after: { values: [commands 31323334384c5f5f5f5f3035303030] }
+    - call: fan_off
+      writes: [commands 313233344c7566742d417573]
+      after: { values: [commands 31323334304c5f5f5f5f3035303030] }

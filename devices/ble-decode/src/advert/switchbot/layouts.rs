@@ -197,8 +197,19 @@ pub fn ceiling_light(input: &Input, packet: &mut Packet) -> Outcome {
 }
 
 pub fn humidifier(input: &Input, packet: &mut Packet) -> Outcome {
-    // Levels above 100 stand for its modes.
-    put_whole(&[bit("power_on", 1, 0xff), Field::new("level", 4, U8, "")], input.data, packet);
+    let &[_, power, _, _, code, ..] = input.data else { return Ok(()) };
+    let (mode, level) = match code {
+        1..=100 => (Some("manual"), Some(code)),
+        // These are the three steps of its button.
+        101 => (Some("manual"), Some(33)),
+        102 => (Some("manual"), Some(66)),
+        103 => (Some("manual"), Some(100)),
+        128 | 228 => (Some("auto"), None),
+        _ => (None, None),
+    };
+    packet.decoded.set("power_on", power != 0, "");
+    packet.decoded.set("mode", mode, "");
+    packet.decoded.set("level", level, "%");
     Ok(())
 }
 

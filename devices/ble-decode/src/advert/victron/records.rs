@@ -22,6 +22,8 @@ pub enum Item {
     Auxiliary,
     /// These bits are always clear, so one that is set shows a wrong key.
     Zeros(u32),
+    /// These bits give no reading, and are clear while all is well.
+    UsuallyZeros(u32),
 }
 
 pub struct Quantity {
@@ -33,6 +35,8 @@ pub struct Quantity {
     pub add: f64,
     /// No device measures more than this, in either direction.
     pub limit: f64,
+    /// Most devices measure at most this, most of the time.
+    pub usual: f64,
 }
 
 pub fn describe(record_type: u8, product: u16) -> Option<Record> {
@@ -77,19 +81,19 @@ pub const ABSOLUTE_ZERO: f64 = -273.15;
 pub const AUXILIARY: &[Quantity] = &[
     volts("starter_voltage", 16).signed(),
     volts("midpoint_voltage", 16),
-    Quantity { add: ABSOLUTE_ZERO, limit: 150.0, ..quantity("temperature", 16, 0.01, "°C") },
+    Quantity { add: ABSOLUTE_ZERO, limit: 150.0, ..quantity("temperature", 16, 0.01, "°C").usually(60.0) },
 ];
 
-const ERROR: Item = Number(quantity("error_code", 8, 1.0, ""));
+const ERROR: Item = Number(quantity("error_code", 8, 1.0, "").usually(0.0));
 const ALARM: Item = Flags("alarms", 16, ALARMS);
 /// The later alarms are those of inverters and switches.
 const MONITOR_ALARM: Item = Flags("alarms", 8, ALARMS);
-const OFF_REASON: Item = Flags("off_reasons", 32, OFF_REASONS);
+const OFF_REASON: Item = Flags("off_reasons", 16, OFF_REASONS);
 const VOLTAGE: Item = Number(volts("voltage", 16).signed());
 const CURRENT: Item = Number(amperes("current", 16).signed());
-const FINE_CURRENT: Item = Number(quantity("current", 22, 0.001, "A").signed());
+const FINE_CURRENT: Item = Number(quantity("current", 22, 0.001, "A").signed().usually(200.0));
 const TIME_REMAINING: Item = Number(quantity("time_remaining", 16, 1.0, "min"));
-const CONSUMED: Item = Number(quantity("consumed_charge", 20, 0.1, "Ah"));
+const CONSUMED: Item = Number(quantity("consumed_charge", 20, 0.1, "Ah").usually(1000.0));
 const CHARGE: Item = Number(Quantity { limit: 100.0, ..quantity("state_of_charge", 10, 0.1, "%") });
 const TEMPERATURE: Item = Number(Quantity { add: -40.0, ..quantity("temperature", 7, 1.0, "°C") });
 
@@ -98,24 +102,30 @@ const SOLAR_CHARGER: &[Item] = &[
     ERROR,
     VOLTAGE,
     CURRENT,
-    Number(quantity("energy_today", 16, 0.01, "kWh")),
-    Number(Quantity { limit: 30_000.0, ..quantity("solar_power", 16, 1.0, "W") }),
+    Number(quantity("energy_today", 16, 0.01, "kWh").usually(50.0)),
+    Number(Quantity { limit: 30_000.0, ..quantity("solar_power", 16, 1.0, "W").usually(6000.0) }),
     Number(amperes("load_current", 9)),
 ];
 const BATTERY_MONITOR: &[Item] =
     &[TIME_REMAINING, VOLTAGE, MONITOR_ALARM, Zeros(8), Auxiliary, FINE_CURRENT, CONSUMED, CHARGE];
-const BATTERY_SENSE: &[Item] = &[Skip(16), VOLTAGE, Skip(16), Auxiliary];
+const BATTERY_SENSE: &[Item] = &[Skip(16), VOLTAGE, UsuallyZeros(16), Auxiliary];
 const ENERGY_METER: &[Item] = &[Skip(16), VOLTAGE, MONITOR_ALARM, Zeros(8), Auxiliary, FINE_CURRENT];
 const INVERTER: &[Item] = &[
     State,
     ALARM,
     VOLTAGE,
-    Number(quantity("apparent_power", 16, 1.0, "VA")),
+    Number(quantity("apparent_power", 16, 1.0, "VA").usually(6000.0)),
     Number(quantity("ac_voltage", 15, 0.01, "V")),
     Number(amperes("ac_current", 11)),
 ];
-const CONVERTER: &[Item] =
-    &[State, ERROR, Number(volts("input_voltage", 16)), Number(volts("output_voltage", 16).signed()), OFF_REASON];
+const CONVERTER: &[Item] = &[
+    State,
+    ERROR,
+    Number(volts("input_voltage", 16)),
+    Number(volts("output_voltage", 16).signed()),
+    OFF_REASON,
+    Zeros(16),
+];
 const AC_CHARGER: &[Item] = &[
     State,
     ERROR,
@@ -137,16 +147,18 @@ const BATTERY_PROTECT: &[Item] = &[
     Number(volts("input_voltage", 16).signed()),
     Number(volts("output_voltage", 16)),
     OFF_REASON,
+    Zeros(16),
 ];
-const LYNX: &[Item] = &[Skip(8), TIME_REMAINING, VOLTAGE, CURRENT, Skip(34), CHARGE, CONSUMED, TEMPERATURE];
+const LYNX: &[Item] =
+    &[UsuallyZeros(8), TIME_REMAINING, VOLTAGE, CURRENT, Skip(16), UsuallyZeros(18), CHARGE, CONSUMED, TEMPERATURE];
 const VE_BUS: &[Item] = &[
     State,
     ERROR,
     CURRENT,
     Number(volts("voltage", 14)),
     Word("ac_input", 2, &[(0, "ac_in_1"), (1, "ac_in_2"), (2, "not_connected")]),
-    Number(quantity("ac_input_power", 19, 1.0, "W").signed()),
-    Number(quantity("ac_output_power", 19, 1.0, "W").signed()),
+    Number(quantity("ac_input_power", 19, 1.0, "W").signed().usually(15_000.0)),
+    Number(quantity("ac_output_power", 19, 1.0, "W").signed().usually(15_000.0)),
     Word("alarm_level", 2, &[(0, "no_alarm"), (1, "warning"), (2, "alarm")]),
     TEMPERATURE,
     Number(Quantity { limit: 100.0, ..quantity("state_of_charge", 7, 1.0, "%") }),
@@ -159,22 +171,27 @@ const ORION_XS: &[Item] = &[
     Number(volts("input_voltage", 16)),
     Number(amperes("input_current", 16)),
     OFF_REASON,
+    Zeros(16),
 ];
 
 const fn quantity(name: &'static str, width: u32, scale: f64, unit: &'static str) -> Quantity {
-    Quantity { name, unit, width, is_signed: false, scale, add: 0.0, limit: f64::INFINITY }
+    Quantity { name, unit, width, is_signed: false, scale, add: 0.0, limit: f64::INFINITY, usual: f64::INFINITY }
 }
 
 const fn volts(name: &'static str, width: u32) -> Quantity {
-    Quantity { limit: 100.0, ..quantity(name, width, 0.01, "V") }
+    Quantity { limit: 100.0, ..quantity(name, width, 0.01, "V").usually(65.0) }
 }
 
 const fn amperes(name: &'static str, width: u32) -> Quantity {
-    quantity(name, width, 0.1, "A")
+    quantity(name, width, 0.1, "A").usually(200.0)
 }
 
 impl Quantity {
     const fn signed(self) -> Self {
         Self { is_signed: true, ..self }
+    }
+
+    const fn usually(self, usual: f64) -> Self {
+        Self { usual, ..self }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bmahs_ble_decode::DecodeError;
 use bmahs_protocol::{Code, Failure};
 
 use super::READING_TIMEOUT;
@@ -89,7 +90,11 @@ impl Peripheral {
             // While another program scans, a packet that does not change is reported only now and then.
             None => READING_TIMEOUT.max(SEARCH_TIMEOUT.saturating_sub(known_for)),
         };
-        _ = self.listen_until(timeout, |state| state.has_advertised_readings() || state.problem().is_some()).await;
+        let is_decided = |state: &PeripheralState| {
+            let is_refused = state.problem().is_some_and(|problem| *problem != DecodeError::UnprovenKey);
+            state.has_advertised_readings() || is_refused
+        };
+        _ = self.listen_until(timeout, is_decided).await;
     }
 
     /// Waits for an advertisement that shows the effect of the last control. Returns false if none has come.

@@ -27,6 +27,8 @@ pub fn add(lua: &Lua, environment: &Table) -> Result<()> {
     environment.set("aes_decrypt", lua.create_function(aes_decrypt)?)?;
     environment.set("random", lua.create_function(random)?)?;
     environment.set("local_time", lua.create_function(local_time)?)?;
+    let began = Time::now();
+    environment.set("elapsed", lua.create_function(move |_, ()| Ok(began.elapsed().as_secs_f64()))?)?;
     environment.set("now", lua.create_function(|_, ()| Ok(Time::now().millis() / 1000))?)
 }
 

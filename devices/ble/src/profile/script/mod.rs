@@ -52,6 +52,8 @@ pub struct ScriptInputs {
     /// Dropping it in the middle of one would cost the link, which is needed for stopping.
     pub cancel: CancellationToken,
     pub deadline: Option<Instant>,
+    /// This ends it in the same way, and is cancelled when the peripheral is stopped by another call.
+    pub stop: CancellationToken,
 }
 
 /// Carries out a script's requests on a link.
@@ -102,6 +104,9 @@ impl<'a> ScriptCall<'a> {
             let outcome = match resume(sandbox.clone(), answer).await {
                 Ok(ScriptState::Done(results)) => return Ok(results),
                 Ok(ScriptState::Refused(reason)) => return Err(Error::Refused(reason)),
+                Ok(ScriptState::Asking(_)) if self.inputs.stop.is_cancelled() => {
+                    Err(Error::Unexpected("`stop` was called, or the call ahead of this one was cut short".into()))
+                }
                 Ok(ScriptState::Asking(_)) if has_written && self.inputs.cancel.is_cancelled() => {
                     Err(Error::Interrupted)
                 }
@@ -114,6 +119,10 @@ impl<'a> ScriptCall<'a> {
             answer = match outcome {
                 Ok(answer) => answer,
                 Err(error @ Error::OutcomeUnknown(_)) => return Err(error),
+                // The refusal's own words would say that nothing was sent.
+                Err(Error::Denied(_)) if has_written => {
+                    return Err(Error::OutcomeUnknown(Box::new(Error::Interrupted)));
+                }
                 Err(error) if has_written => return Err(Error::OutcomeUnknown(Box::new(error))),
                 Err(error) => return Err(error),
             };
@@ -129,7 +138,8 @@ impl ScriptInputs {
     /// Sleeps for that long, or until the script is interrupted.
     async fn sleep(&self, duration: Duration) {
         let end = Instant::now() + duration;
-        _ = timeout_at(self.deadline.map_or(end, |deadline| deadline.min(end)), self.cancel.cancelled()).await;
+        let interrupted = self.stop.run_until_cancelled(self.cancel.cancelled());
+        _ = timeout_at(self.deadline.map_or(end, |deadline| deadline.min(end)), interrupted).await;
     }
 }
 
@@ -168,8 +178,8 @@ impl<'a> ScriptRunner<'a> {
 
     async fn send_abort_writes(&mut self) -> Result<(), Error> {
         let connection = &mut *self.dialogue.connection;
-        // A pause or a cancellation is the very reason for these writes, so it must not hold them back.
-        connection.waive_last_check();
+        // A pause, a cancellation or a lost grant is the very reason for these writes, so it must not hold them back.
+        connection.begin_stopping();
         for abort in &self.script.on_abort {
             let target = connection.table().find(&abort.write)?.clone();
             connection.write(&target, abort.value.0.clone(), None).await?;
