@@ -1,5 +1,7 @@
 //! Making the Bluetooth LE bridge that the settings ask for.
 
+mod adapters;
+pub mod discovery;
 mod radios;
 pub mod reservation;
 pub mod stored;
@@ -10,7 +12,7 @@ use bmahs_ble::{
     Bridge, PeripheralSettings, Settings,
     guard::{Grant, Guard},
     profile::{ProfilePaths, Profiles},
-    radio::{Absent, NamedRadio, Radio, System, sim::Sim},
+    radio::{Absent, NamedRadio, Radio, sim::Sim},
 };
 use bmahs_ble_decode::{Address, profile::ProfileError};
 use bmahs_ble_workbench::{
@@ -24,14 +26,13 @@ use tokio::sync::watch;
 use bmahs_gateway::config::{Config, LiveConfig, devices::Devices};
 
 use self::{
+    adapters::AdapterList,
     radios::{RadioFollower, RadioList},
     stored::BondFile,
 };
 use crate::config::{
     ble::{self, BleConfig, LiveBle, Parsed},
-    command_prefix,
-    proxies::Adapters,
-    user_dir, without_secrets,
+    command_prefix, user_dir, without_secrets,
 };
 
 /// The bridge, and the kind of radio that was chosen for it at the start.
@@ -76,13 +77,10 @@ impl Bluetooth {
             }
             (None, ble::Radio::Auto) => {
                 settings.store = store_file(config, "ble.sqlite");
-                let state_dir = config.state().ok();
-                if let Some(folder) = &state_dir {
-                    settings.bonds = Arc::new(BondFile(folder.clone()));
+                if let Ok(folder) = config.state() {
+                    settings.bonds = Arc::new(BondFile(folder));
                 }
-                let adapters = adapters(&ble.fixed.adapter)?;
-                list.insert(RadioList::new(adapters, ble.live.proxies.clone(), state_dir, ble.live.borrows_proxies))
-                    .radios()
+                list.insert(RadioList::new(AdapterList::new(&ble.fixed.adapter)?, config, &ble.live)).radios()
             }
             (None, ble::Radio::Sim) => {
                 // All of the simulated house is heard at once, so there is never more to wait for.
@@ -191,24 +189,6 @@ fn store_file(config: &Config, name: &str) -> Option<PathBuf> {
             None
         }
     }
-}
-
-fn adapters(chosen: &Adapters) -> std::io::Result<Vec<NamedRadio>> {
-    let Adapters::Only(addresses) = chosen else {
-        return Ok(vec![NamedRadio::adapter(Arc::new(system_radio(None)?))]);
-    };
-    let mut adapters = Vec::new();
-    for address in addresses {
-        adapters.push(NamedRadio::new(&format!("adapter {address}"), Arc::new(system_radio(Some(*address))?)));
-    }
-    Ok(adapters)
-}
-
-fn system_radio(adapter: Option<Address>) -> std::io::Result<System> {
-    let radio = System::new(adapter);
-    #[cfg(target_os = "macos")]
-    let radio = radio.probing_with(vec![std::env::current_exe()?.into(), "ble".into(), "touch".into()]);
-    Ok(radio)
 }
 
 /// Returns the settings that do not depend on how the radio is made. It fails if a profile is unsound or missing.

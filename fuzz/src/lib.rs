@@ -8,6 +8,7 @@ mod control;
 mod discovery;
 mod hello;
 mod names;
+mod noise;
 mod profile;
 mod proxy;
 mod samples;
@@ -24,7 +25,7 @@ pub struct FuzzTarget {
     seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub static TARGETS: [FuzzTarget; 13] = [
+pub static TARGETS: [FuzzTarget; 14] = [
     FuzzTarget { name: "advertisement", run: advertisement::run, seeds: advertisement::seeds },
     FuzzTarget { name: "binding", run: binding::run, seeds: binding::seeds },
     FuzzTarget { name: "capture", run: capture::run, seeds: capture::seeds },
@@ -33,6 +34,7 @@ pub static TARGETS: [FuzzTarget; 13] = [
     FuzzTarget { name: "datagram", run: discovery::datagram, seeds: discovery::datagram_seeds },
     FuzzTarget { name: "hello", run: hello::run, seeds: hello::seeds },
     FuzzTarget { name: "names", run: names::run, seeds: names::seeds },
+    FuzzTarget { name: "noise", run: noise::run, seeds: noise::seeds },
     FuzzTarget { name: "profile", run: profile::run, seeds: profile::seeds },
     FuzzTarget { name: "proxy", run: proxy::run, seeds: proxy::seeds },
     FuzzTarget { name: "stream", run: stream::run, seeds: stream::seeds },

@@ -1,36 +1,46 @@
-//! Keeps the bridge's radios in step with the settings, with `ble proxy add` and `remove`, and with loans.
+//! Keeps the bridge's radios in step with the adapters, the settings, `ble proxy add` and `remove`, and loans.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{mem, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bmahs_ble::{
     Bridge,
-    radio::{NamedRadio, Radio, RadioLabel, esphome::Proxy},
+    radio::{
+        NamedRadio, RadioLabel,
+        esphome::{Proxy, ProxySettings},
+    },
 };
+use bmahs_gateway::config::Config;
 use bmahs_source::{Provider, Roster};
 use futures_util::future::join_all;
 use tokio::{sync::Mutex, task::spawn_blocking, time::sleep};
 
-use super::{reservation::Reservation, stored::StoredProxies};
-use crate::config::proxies::{ConfiguredProxies, NamedProxy};
+use super::{adapters::AdapterList, discovery::Locator, reservation::Reservation, stored::StoredProxies};
+use crate::config::{
+    ble::LiveBle,
+    proxies::{ConfiguredProxies, NamedProxy},
+};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// This list has the radios that the operator wants.
 pub struct RadioList {
-    adapters: Vec<NamedRadio>,
+    adapters: AdapterList,
+    config: Arc<Config>,
     configured: ConfiguredProxies,
     state_dir: Option<PathBuf>,
     stored: StoredProxies,
     /// This says why the stored proxies could not be read the last time.
     store_problem: Option<String>,
+    /// The runs of `ble proxy add` up to the one with this number have had their effect.
+    last_addition: u64,
     is_borrower: bool,
     in_use: Vec<ProxyInUse>,
 }
 
 struct ProxyInUse {
     proxy: NamedProxy,
-    radio: Arc<dyn Radio>,
+    radio: Arc<Proxy>,
     reservation: Arc<Reservation>,
 }
 
@@ -43,20 +53,18 @@ pub struct RadioFollower {
 }
 
 impl RadioList {
-    pub fn new(
-        adapters: Vec<NamedRadio>,
-        configured: ConfiguredProxies,
-        state_dir: Option<PathBuf>,
-        is_borrower: bool,
-    ) -> Self {
+    pub fn new(adapters: AdapterList, config: &Config, live: &LiveBle) -> Self {
+        let state_dir = config.state().ok();
         let stored = state_dir.as_deref().map(StoredProxies::read);
         let mut list = Self {
             adapters,
-            configured,
+            config: Arc::new(config.clone()),
+            configured: live.proxies.clone(),
             state_dir,
             stored: StoredProxies::default(),
             store_problem: None,
-            is_borrower,
+            last_addition: 0,
+            is_borrower: live.borrows_proxies,
             in_use: Vec::new(),
         };
         if let Some(outcome) = stored {
@@ -67,7 +75,7 @@ impl RadioList {
     }
 
     pub fn radios(&self) -> Vec<NamedRadio> {
-        let mut radios = self.adapters.clone();
+        let mut radios = self.adapters.radios();
         radios.extend(self.in_use.iter().map(|it| NamedRadio { radio: it.radio.clone(), label: it.label() }));
         radios
     }
@@ -91,32 +99,60 @@ impl RadioList {
         }
     }
 
-    /// Makes a radio for each new proxy, and keeps that of one which is only renamed. Returns true if anything changed.
+    /// Makes a radio for each new proxy, and for one that is down and has been added again, since that radio may have
+    /// given up. Any other keeps its radio. Returns true if anything changed.
     fn update_proxies(&mut self) -> bool {
-        let wanted = self.stored.merged_with(&self.configured);
-        if wanted.iter().eq(self.in_use.iter().map(|it| &it.proxy)) {
-            return false;
-        }
-        let mut earlier = std::mem::take(&mut self.in_use);
-        for proxy in wanted {
-            let in_use = match earlier.iter().position(|it| it.proxy.settings == proxy.settings) {
-                Some(index) => ProxyInUse { proxy, ..earlier.swap_remove(index) },
-                None => ProxyInUse::new(proxy, Reservation::new(self.is_borrower)),
+        let last_addition = mem::replace(&mut self.last_addition, self.stored.last_addition());
+        let mut earlier = mem::take(&mut self.in_use);
+        let mut has_changed = false;
+        for proxy in self.stored.merged_with(&self.configured) {
+            let is_added_again = self.stored.was_added_after(last_addition, &proxy.settings.address);
+            let can_stay = |it: &ProxyInUse| it.serves(&proxy) && (!is_added_again || it.radio.is_subscribed());
+            let in_use = match earlier.iter().position(can_stay) {
+                Some(index) => {
+                    has_changed |= earlier[index].proxy != proxy;
+                    ProxyInUse { proxy, ..earlier.remove(index) }
+                }
+                None => {
+                    has_changed = true;
+                    self.start_using(proxy, Reservation::new(self.is_borrower))
+                }
             };
             self.in_use.push(in_use);
         }
-        for dropped in earlier {
+        for dropped in &earlier {
             dropped.reservation.release();
         }
-        true
+        has_changed || !earlier.is_empty()
+    }
+
+    /// Starts afresh with each proxy that another process wants to borrow, unless a link of ours needs it. Returns true
+    /// if there was one.
+    async fn lend(&mut self, bridge: &Bridge) -> bool {
+        let loans = join_all(self.in_use.iter().map(|proxy| proxy.vacate_if_wanted(bridge))).await;
+        for (index, is_lent) in loans.iter().enumerate() {
+            if *is_lent {
+                self.in_use[index] = self.start_using(self.in_use[index].proxy.clone(), Reservation::after_loan());
+            }
+        }
+        loans.contains(&true)
+    }
+
+    fn start_using(&self, proxy: NamedProxy, reservation: Reservation) -> ProxyInUse {
+        let reservation = Arc::new(reservation);
+        let mut radio = Proxy::new(proxy.settings.clone()).reserving(reservation.clone());
+        if let Some(state_dir) = &self.state_dir {
+            radio = radio.locating(Arc::new(Locator::new(self.config.clone(), state_dir.clone())));
+        }
+        ProxyInUse { proxy, radio: Arc::new(radio), reservation }
     }
 }
 
 impl ProxyInUse {
-    fn new(proxy: NamedProxy, reservation: Reservation) -> Self {
-        let reservation = Arc::new(reservation);
-        let radio = Arc::new(Proxy::new(proxy.settings.clone()).reserving(reservation.clone()));
-        Self { proxy, radio, reservation }
+    /// Returns true if this radio is for that proxy, which may have a new name, or the address that the radio has found.
+    fn serves(&self, proxy: &NamedProxy) -> bool {
+        let moved = ProxySettings { address: self.radio.address(), ..self.proxy.settings.clone() };
+        proxy.settings == self.proxy.settings || proxy.settings == moved
     }
 
     fn label(&self) -> RadioLabel {
@@ -126,14 +162,13 @@ impl ProxyInUse {
         RadioLabel { key, name: name.clone(), room: room.clone(), is_optional: false }
     }
 
-    /// Starts afresh if another process wants to borrow the proxy and no link of ours needs it. Returns true if so.
-    async fn lend_if_wanted(&mut self, bridge: &Bridge) -> bool {
+    /// Gives up the proxy if another process wants to borrow it and no link of ours needs it. Returns true if so.
+    async fn vacate_if_wanted(&self, bridge: &Bridge) -> bool {
         if !self.reservation.is_loan_wanted() || !bridge.vacate(&self.label().key).await {
             return false;
         }
         tracing::info!("lending the radio {:?} to a command that changes a pairing", self.proxy.name);
         self.reservation.release();
-        *self = Self::new(self.proxy.clone(), Reservation::after_loan());
         true
     }
 }
@@ -143,7 +178,7 @@ impl RadioFollower {
         Self { bridge, list: Arc::new(Mutex::new(list)) }
     }
 
-    /// Follows the stored proxies, and the requests for loans. It never finishes.
+    /// Follows the adapters, the stored proxies, and the requests for loans. It never finishes.
     pub async fn run(self) {
         loop {
             sleep(POLL_INTERVAL).await;
@@ -162,8 +197,8 @@ impl RadioFollower {
         {
             list.take_stored(outcome);
         }
-        let loans = join_all(list.in_use.iter_mut().map(|proxy| proxy.lend_if_wanted(&self.bridge))).await;
-        if list.update_proxies() || loans.contains(&true) {
+        let changes = [list.lend(&self.bridge).await, list.update_proxies(), list.adapters.update()];
+        if changes.contains(&true) {
             self.bridge.set_radios(list.radios()).await;
         }
     }
@@ -172,6 +207,12 @@ impl RadioFollower {
 #[async_trait]
 impl Provider for RadioFollower {
     fn start(&self, _: Arc<dyn Roster>) {}
+
+    /// The first adapter has to be open to tell of the others, and a command may need those for its only call.
+    async fn ready(&self) {
+        self.bridge.ready().await;
+        self.catch_up().await;
+    }
 
     async fn catch_up(&self) -> bool {
         // The gateway may give up waiting, and a change of radios must not be dropped halfway.

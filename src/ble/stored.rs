@@ -14,12 +14,21 @@ use bmahs_ble_decode::Address;
 use bmahs_gateway::state::{FileContent, Store};
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::config::proxies::{ConfiguredProxies, NamedProxy};
+use crate::config::proxies::{ConfiguredProxies, MAX_PROXIES, NamedProxy};
 
 /// These are the proxies of `ble proxy add`.
 #[derive(Default, Serialize, Deserialize)]
 pub struct StoredProxies {
     pub proxies: Vec<StoredProxy>,
+    /// These are the latest runs of `add`, the oldest first. Each lets a running gateway take that proxy back, once.
+    #[serde(default)]
+    additions: Vec<Addition>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Addition {
+    number: u64,
+    address: ProxyAddress,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -57,6 +66,25 @@ impl StoredProxies {
         Ok(Store::new(state_dir).read()?.unwrap_or_default())
     }
 
+    /// Notes that the operator has asked for the proxy at that address, which the settings may name instead.
+    pub fn note_addition(&mut self, address: ProxyAddress) {
+        let number = self.last_addition().saturating_add(1);
+        if self.additions.len() >= MAX_PROXIES {
+            self.additions.remove(0);
+        }
+        self.additions.push(Addition { number, address });
+    }
+
+    /// Returns the number of the latest addition, or zero.
+    pub fn last_addition(&self) -> u64 {
+        self.additions.last().map_or(0, |addition| addition.number)
+    }
+
+    /// Returns true if the operator has asked for that proxy since the addition with the number `after`.
+    pub fn was_added_after(&self, after: u64, address: &ProxyAddress) -> bool {
+        self.additions.iter().any(|addition| addition.number > after && addition.address == *address)
+    }
+
     /// Returns the proxies to use. Where both name an address, the settings win.
     pub fn merged_with(&self, configured: &ConfiguredProxies) -> Vec<NamedProxy> {
         let mut all = configured.proxies.clone();
@@ -64,7 +92,7 @@ impl StoredProxies {
             return all;
         }
         for stored in &self.proxies {
-            if !all.iter().any(|proxy| proxy.settings.address == stored.address) {
+            if !configured.proxies.iter().any(|proxy| proxy.settings.address == stored.address) {
                 all.push(stored.clone().into());
             }
         }

@@ -14,7 +14,7 @@ const MAX_LABEL_CHARS: usize = 64;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Adapters {
     #[default]
-    FirstThatIsOn,
+    All,
     Only(Vec<Address>),
 }
 

@@ -119,6 +119,8 @@ fn check_usable(session: &Session, entry: &Entry) -> Option<Finding> {
         TroubleKind::NeedsKey => Cause::NeedsKey,
         TroubleKind::WrongKey => Cause::WrongKey,
         TroubleKind::NeverHeard => Cause::NeverHeard,
+        // The radio has a finding of its own.
+        TroubleKind::RadioDown => return None,
     };
     let settings = session.policy.settings();
     let name = settings.devices.shown_name(entry.identity());

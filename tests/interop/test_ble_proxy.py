@@ -8,12 +8,14 @@ import subprocess
 
 import pytest
 from aioesphomeapi import APIClient
+from zeroconf import ServiceInfo, Zeroconf
 
 from harness import PATIENCE, until
 from harness.client import Gateway
 from harness.esphome import BATTERY, DEVICE, ECHO, KEY, NEEDS_PAIRING, Rig, through
 from harness.proxy import BATTERY_HANDLE, ECHO_HANDLE, FIRMWARES, PERIPHERAL, SLOTS, ScriptedProxy
 
+MDNS = "_esphomelib._tcp.local."
 OTHER_KEY = base64.b64encode(bytes(range(32))).decode()
 
 
@@ -139,9 +141,11 @@ def test_a_proxy_is_added_with_its_key_and_a_running_gateway_takes_it_up(binary,
 
 
 @pytest.mark.esphome
-def test_a_proxy_that_is_taken_is_reported_as_missed_and_left_to_the_taker(binary, near, far, tmp_path):
+def test_a_proxy_that_is_taken_is_reported_as_missed_and_left_until_it_is_added_again(binary, near, far, tmp_path):
     rig = Rig(far, tmp_path, "noise")
-    gateway = listening(near, binary, rig.setting)
+    env = through(rig.setting) | {"BMAHS_STATE_DIR": str(tmp_path / "state")}
+    gateway = Gateway(near, binary, env)
+    assert temperature(gateway) == 21.5
     cursor = gateway.ok("bmahs_wait", device=DEVICE, seconds=0)["cursor"]
 
     def is_given_up():
@@ -160,6 +164,36 @@ def test_a_proxy_that_is_taken_is_reported_as_missed_and_left_to_the_taker(binar
     near.inside(lambda: asyncio.run(take()))
     events = gateway.ok("bmahs_wait", device=DEVICE, seconds=2, cursor=cursor, kinds=["reported"])["events"]
     assert "missed" in [event["event"] for event in events]
+
+    assert is_given_up()
+    added = near.run(binary, "ble", "proxy", "add", rig.address, env=env)
+    assert added.returncode == 0 and "Home Assistant" in added.stderr
+    until(lambda: read(gateway, BATTERY)["ok"], "the gateway to take it back")
+
+
+@pytest.mark.esphome
+def test_an_added_proxy_is_followed_to_a_new_address(binary, near, far, tmp_path):
+    rig = Rig(far, tmp_path, "plain")
+    env = through() | {"BMAHS_STATE_DIR": str(tmp_path / "state")}
+    del env["BMAHS_BLE_PROXIES"], env["BMAHS_DISCOVERY"]
+    assert near.run(binary, "ble", "proxy", "add", rig.address, "--name", "Shed", env=env).returncode == 0
+    file = tmp_path / "state" / "proxies.json"
+    [stored] = json.loads(file.read_text())["proxies"]
+
+    # Another node has got the address that the proxy had.
+    other = ScriptedProxy(near, "2025.5")
+    file.write_text(file.read_text().replace(rig.address, other.address))
+    zeroconf = far.cleanup.enter_context(far.inside(lambda: Zeroconf([far.address])))
+    text = {"mac": stored["mac"].replace(":", "").lower()}
+    record = ServiceInfo(MDNS, f"shed.{MDNS}", 6053, properties=text, parsed_addresses=[far.address])
+    zeroconf.register_service(record, cooperating_responders=True)
+    [listed] = json.loads(near.run(binary, "ble", "proxy", "list", "--json", env=env).stdout)["proxies"]
+    assert (listed["name"], listed["address"], listed["added"]) == ("Shed", rig.address, True)
+
+    gateway = Gateway(near, binary, env)
+    assert temperature(gateway) == 21.5
+    assert json.loads(file.read_text())["proxies"] == [stored]
+    assert other.subscriptions == 0
 
 
 @pytest.mark.parametrize("version", FIRMWARES)
@@ -228,6 +262,19 @@ def test_a_write_whose_reply_is_lost_is_not_repeated_and_frees_its_slot(binary, 
     proxy.lost = set()
     assert write(gateway, "02")["ok"]
     assert proxy.writes == ["01", "02"]
+
+
+def test_a_proxy_that_stops_answering_is_down_until_it_answers_and_gets_no_write(binary, near):
+    proxy = ScriptedProxy(near, "2025.5")
+    gateway = listening(near, binary, proxy.address)
+    assert write(gateway, "01")["ok"]
+    proxy.lost = {"PingResponse"}
+    until(lambda: "does not answer" in json.dumps(gateway.call("ble__doctor")), "the hang to be noticed")
+    refused = write(gateway, "02")
+    assert refused["code"] == "offline" and proxy.address in refused["error"]
+    proxy.lost = set()
+    until(lambda: write(gateway, "03")["ok"], "the proxy to be used again", 60)
+    assert proxy.writes == ["01", "03"]
 
 
 def test_a_link_whose_table_never_ends_is_not_used_and_frees_its_slot(binary, near):

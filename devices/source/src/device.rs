@@ -84,6 +84,8 @@ pub enum TroubleKind {
     WrongKey,
     /// The configuration names its address, and nothing has come from there.
     NeverHeard,
+    /// It speaks only of changes, and the radio that hears it is down.
+    RadioDown,
 }
 
 impl Hosted {

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bmahs_protocol::{DeviceId, Fields};
-use bmahs_source::clock::Time;
+use bmahs_source::{TroubleKind, clock::Time};
 use serde_json::Value;
 use tokio::{
     sync::{
@@ -100,6 +100,9 @@ pub(super) fn obstacle(viewer: &Session, id: &str) -> Option<&'static str> {
         None => Some("the gateway that runs the rules had not found"),
         Some(entry) if !may_see_values(viewer, entry) => Some("the gateway that runs the rules may not read"),
         Some(_) if has_failed => Some("did not answer"),
+        Some(entry) if entry.trouble().is_some_and(|trouble| trouble.kind == TroubleKind::RadioDown) => {
+            Some("could not be heard, since its radio was down")
+        }
         Some(_) => None,
     }
 }

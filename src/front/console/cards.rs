@@ -41,6 +41,7 @@ pub(super) enum Need {
     Key,
     WrongKey,
     NeverHeard,
+    RadioDown,
     Missing,
     NotAnswering,
     Alarm,
@@ -113,6 +114,7 @@ pub(super) fn need(session: &Session, entry: &Entry) -> Option<Need> {
             TroubleKind::NeedsKey => Need::Key,
             TroubleKind::WrongKey => Need::WrongKey,
             TroubleKind::NeverHeard => Need::NeverHeard,
+            TroubleKind::RadioDown => Need::RadioDown,
         });
     }
     if entry.fault.is_some() || !entry.status.is_online() {

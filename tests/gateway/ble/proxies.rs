@@ -181,6 +181,36 @@ fn a_second_gateway_leaves_the_proxy_to_the_first_and_only_a_pairing_borrows_it(
 }
 
 #[test]
+fn a_second_gateway_takes_up_the_proxy_when_the_first_has_ended() {
+    let proxy = Proxy::start();
+    let [first, second] = [(); 2].map(|()| without_adapter().env("BMAHS_BLE_PROXIES", &proxy.address));
+    let first_served = first.http(&[]);
+    eventually("the first has the proxy", || proxy.subscriptions().open == 1);
+    let _second_served = second.http(&[]);
+    assert_eq!(radios(&second)[0]["state"], "down");
+    drop(first_served);
+    eventually("the second has the proxy", || radios(&second)[0]["state"] == "scanning");
+    assert_eq!(proxy.subscriptions().ever, 2);
+}
+
+#[test]
+fn a_proxy_whose_address_another_has_got_is_kept_unless_that_takes_its_name_too() {
+    let proxy = Proxy::start();
+    let product = without_adapter();
+    let earlier = |name: &str, mac: &str| json!({ "address": proxy.address, "key": null, "mac": mac, "name": name });
+    let stored = json!({ "version": 1, "proxies": [earlier("Shed", "020000000001"), earlier("hall", "020000000002")] });
+    std::fs::create_dir_all(product.state()).unwrap();
+    std::fs::write(product.state().join("proxies.json"), stored.to_string()).unwrap();
+
+    let added = product.run(&["ble", "proxy", "add", &proxy.address]);
+    assert!(added.code == 0 && added.stderr.contains("\"Shed\" had this address"), "{}", added.stderr);
+    let listed = product.run(&["ble", "proxy", "list", "--json"]).json()["proxies"].take();
+    let names: Vec<_> = listed.as_array().unwrap().iter().map(|row| &row["name"]).collect();
+    assert_eq!(names, ["Shed", "hall"]);
+    assert_ne!(product.run(&["ble", "proxy", "remove", &proxy.address]).code, 0);
+}
+
+#[test]
 fn a_wrong_key_is_named_as_such_and_is_neither_shown_nor_stored() {
     let address = locked_node();
     let product = without_adapter();

@@ -16,7 +16,7 @@ const REACHABLE_FOR: Duration = Duration::from_secs(60);
 /// Once one radio has heard a peripheral for the first time, the others have this long to hear it too.
 const COMPARISON_DELAY: Duration = Duration::from_millis(1200);
 /// One of several radios has this long to answer a question, so that a hung one does not hold up the others.
-const QUESTION_TIMEOUT: Duration = Duration::from_secs(1);
+pub(super) const QUESTION_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// This is what one call has learnt about the ways to a peripheral.
 pub(super) struct RadioChoice {
@@ -44,12 +44,7 @@ impl Central {
 
     /// Begins the choice for a call. Fails if the peripheral is paired with a radio that is down.
     pub(super) async fn begin_choice(&self, address: Address) -> Result<RadioChoice, Error> {
-        let bonded = self.bonded_station(address).await;
-        if let Some(station) = &bonded
-            && let Err(error) = station.ready().await
-        {
-            return Err(Error::out_of_reach_of_bond(&station.label().name, &error.cause()));
-        }
+        let bonded = self.bonded_station(address).await?;
         Ok(RadioChoice { address, bonded, failed: Vec::new() })
     }
 
@@ -166,8 +161,11 @@ impl Central {
     /// Says why no radio was found for a peripheral that may well be heard.
     fn explain_search(&self, choice: &RadioChoice, error: Error) -> Error {
         let is_heard = self.nearby().get(choice.address).is_some_and(|it| it.was_heard_within(SEARCH_TIMEOUT));
-        if error != Error::NotHeard || !is_heard {
+        if error != Error::NotHeard {
             return error;
+        }
+        if !is_heard {
+            return self.fault_for(choice.address).unwrap_or(error);
         }
         if let Some(station) = &choice.bonded {
             return Error::out_of_reach_of_bond(&station.label().name, "it does not hear the peripheral");

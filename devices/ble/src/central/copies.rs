@@ -2,36 +2,47 @@
 //!
 //! A proxy does not say when it heard a packet, and a bad network can hold its reports back for many seconds. Taken at
 //! face value, such a copy would be a second press, a replayed counter, or an old reading shown as fresh. But each
-//! radio reports in order, so it is enough to know how far each has come in the peripheral's latest packets.
+//! radio reports in order, and knows how late it can be. So we note how far each has come in the peripheral's latest
+//! packets, and take for a copy only what can have been sent before the original ended.
 
 use std::{collections::VecDeque, time::Duration};
 
 use crate::{clock::Time, radio::RadioId};
 
-/// A radio that reports all the time is taken to be no further behind the others than this.
-const USUAL_MAX_DELAY: Duration = Duration::from_secs(10);
-/// A radio that has been silent may be further behind, up to this.
+/// Any radio may hold a packet back for this long without knowing it, as a proxy does to fill a batch.
+const UNKNOWN_DELAY: Duration = Duration::from_secs(1);
+/// A proxy on a good network can vouch for its reports to within a second. One that needs more than this is lagging.
+const LAG_THRESHOLD: Duration = Duration::from_millis(1500);
+/// No radio is further behind than this, since it is given up first.
 const MAX_DELAY: Duration = Duration::from_secs(60);
-/// A radio that reports nothing for this long may be held up, and it takes no longer to hand over its backlog.
-const STALL_THRESHOLD: Duration = Duration::from_secs(1);
 /// Equal packets with shorter pauses than this are one burst. The decoders tell two presses apart by the same pause.
 const BURST_PAUSE: Duration = Duration::from_secs(2);
+/// One radio may go on hearing a burst for this much longer than the others. After that its packets count again, or
+/// else a sensor that always says the same would seem silent.
+const MAX_BURST_TAIL: Duration = Duration::from_secs(10);
 const MAX_BURSTS: usize = 32;
 
-/// This works out how late the reports of one radio can be.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct DelayEstimate {
-    last_report: Option<Time>,
-    /// The radio's last silence ended at this time, and had this length.
-    silence: Option<(Time, Duration)>,
-}
-
-/// An arrival says which radio brought a packet, when, and how long before that it may have been sent.
+/// An arrival says which radio brought a packet, and when that was heard.
 #[derive(Clone, Copy)]
 pub struct Arrival {
     pub radio: RadioId,
+    /// The decoders are given this time.
     pub at: Time,
-    pub max_delay: Duration,
+    /// As far as the radio knows, it was heard between this time and `now`.
+    pub not_before: Time,
+    pub now: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Accepted,
+    /// It shows that a burst which another radio began has lasted until this time, which is all that is new in it.
+    Prolongs(Time),
+    /// Another radio has brought it already, so it must not be decoded again.
+    Copy,
+    /// Only a lagging radio has heard it, and it may be older than what the others have brought since. It cannot be
+    /// decoded without the risk of undoing that, so it is lost.
+    Overtaken,
 }
 
 /// This log has a peripheral's latest bursts of one kind of data, in the order in which they first came.
@@ -47,6 +58,10 @@ pub struct BurstLog {
 struct Burst {
     number: u64,
     fingerprint: u64,
+    /// This radio was the first to bring it.
+    radio: RadioId,
+    /// Its first packet came at this time, so the burst before it had ended by then.
+    began: Time,
     last_accepted: Time,
 }
 
@@ -58,53 +73,75 @@ struct Position {
     at: Time,
 }
 
-impl DelayEstimate {
-    /// Notes a report that came `at`, and returns how late it can be.
-    pub fn note_report(&mut self, at: Time) -> Duration {
-        // Nothing is known of a radio before its first report, and it has no backlog.
-        let silent_for = self.last_report.map_or(Duration::ZERO, |last| last.age(at));
-        self.last_report = Some(at);
-        if silent_for > STALL_THRESHOLD {
-            self.silence = Some((at, silent_for));
-        }
-        match self.silence {
-            Some((ended, length)) if ended.age(at) < STALL_THRESHOLD => MAX_DELAY.min(USUAL_MAX_DELAY + length),
-            _ => USUAL_MAX_DELAY,
-        }
+impl Arrival {
+    /// Returns the earliest time at which the packet can have been sent.
+    fn earliest(&self) -> Time {
+        self.not_before.earlier_by(UNKNOWN_DELAY)
+    }
+
+    fn is_lagging(&self) -> bool {
+        self.not_before.age(self.now) > LAG_THRESHOLD
     }
 }
 
 impl BurstLog {
-    /// Takes in a packet. Returns false if it is a late copy, which must not be decoded.
-    pub fn accept(&mut self, fingerprint: u64, arrival: Arrival) -> bool {
+    /// Takes in a packet, and says whether to decode it.
+    pub fn judge(&mut self, fingerprint: u64, arrival: Arrival) -> Verdict {
         let Some(number) = self.find_burst(fingerprint, arrival) else {
+            if self.may_be_overtaken(arrival) {
+                return Verdict::Overtaken;
+            }
             self.begin_burst(fingerprint, arrival);
-            return true;
+            return Verdict::Accepted;
         };
         self.set_position(number, arrival);
-        // A copy that comes while the burst lasts is just one more repeat, which keeps the readings fresh.
-        match self.bursts.back_mut() {
-            Some(latest) if latest.fingerprint == fingerprint && latest.last_accepted.age(arrival.at) < BURST_PAUSE => {
-                latest.last_accepted = arrival.at;
-                true
-            }
-            _ => false,
+        let Some(latest) = self.bursts.back_mut().filter(|latest| latest.fingerprint == fingerprint) else {
+            return Verdict::Copy;
+        };
+        // A repeat keeps the readings fresh. But another radio's counts only from when it can have been sent, since a
+        // late one would bridge the pause between two presses.
+        let is_own = latest.radio == arrival.radio;
+        let at = if is_own { arrival.at } else { arrival.earliest() };
+        let is_later = at > latest.last_accepted || (is_own && at == latest.last_accepted);
+        if !is_later || latest.last_accepted.age(at) >= BURST_PAUSE {
+            return Verdict::Copy;
         }
+        latest.last_accepted = at;
+        if is_own { Verdict::Accepted } else { Verdict::Prolongs(at) }
     }
 
     /// Returns the first burst that the packet can belong to: the one that its radio is in, or one that it still owes.
     fn find_burst(&self, fingerprint: u64, arrival: Arrival) -> Option<u64> {
-        let first_possible = match self.positions.iter().find(|position| position.radio == arrival.radio) {
-            Some(position) if position.at.age(arrival.at) < BURST_PAUSE => position.burst,
-            Some(position) => position.burst + 1,
-            None => 0,
-        };
-        let burst = self.bursts.iter().find(|burst| {
-            burst.number >= first_possible
-                && burst.fingerprint == fingerprint
-                && burst.last_accepted.age(arrival.at) < arrival.max_delay
-        })?;
-        Some(burst.number)
+        let position = self.position_of(arrival.radio);
+        let earliest = arrival.earliest();
+        for (index, burst) in self.bursts.iter().enumerate() {
+            let tail = match position {
+                Some(position) if position.burst == burst.number && position.at.age(arrival.at) < BURST_PAUSE => {
+                    MAX_BURST_TAIL
+                }
+                Some(position) if position.burst >= burst.number => continue,
+                _ => BURST_PAUSE,
+            };
+            let was_followed = self.bursts.get(index + 1).is_some_and(|next| next.began <= earliest);
+            let had_ended = was_followed || burst.last_accepted <= earliest.earlier_by(tail);
+            if burst.fingerprint == fingerprint && !had_ended {
+                return Some(burst.number);
+            }
+        }
+        None
+    }
+
+    /// Returns true if the radio lags, and may have heard the packet before the latest burst. One that keeps up is
+    /// believed, or else any two radios that take turns at hearing a sensor would lose half of its packets.
+    fn may_be_overtaken(&self, arrival: Arrival) -> bool {
+        let Some(latest) = self.bursts.back() else { return false };
+        let has_brought_latest =
+            self.position_of(arrival.radio).is_some_and(|position| position.burst == latest.number);
+        arrival.is_lagging() && !has_brought_latest && arrival.earliest() < latest.began
+    }
+
+    fn position_of(&self, radio: RadioId) -> Option<&Position> {
+        self.positions.iter().find(|position| position.radio == radio)
     }
 
     fn begin_burst(&mut self, fingerprint: u64, arrival: Arrival) {
@@ -115,7 +152,13 @@ impl BurstLog {
         }
         let number = self.next_number;
         self.next_number += 1;
-        self.bursts.push_back(Burst { number, fingerprint, last_accepted: arrival.at });
+        self.bursts.push_back(Burst {
+            number,
+            fingerprint,
+            radio: arrival.radio,
+            began: arrival.now,
+            last_accepted: arrival.at,
+        });
         self.set_position(number, arrival);
     }
 
@@ -130,10 +173,18 @@ impl BurstLog {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{Verdict::*, *};
 
-    fn arrival(radio: u16, millis: i64) -> Arrival {
-        Arrival { radio: RadioId(radio), at: Time::from(millis), max_delay: USUAL_MAX_DELAY }
+    /// Returns the arrival of a packet from a radio that may be `lag` milliseconds late.
+    fn arrival(radio: u16, millis: i64, lag: i64) -> Arrival {
+        let now = Time::from(millis);
+        Arrival { radio: RadioId(radio), at: now, not_before: Time::from(millis - lag), now }
+    }
+
+    /// Judges packets, each of which is given with its radio, its time and its lag.
+    fn judge<const N: usize>(packets: [(u64, u16, i64, i64); N]) -> [Verdict; N] {
+        let mut log = BurstLog::default();
+        packets.map(|(packet, radio, millis, lag)| log.judge(packet, arrival(radio, millis, lag)))
     }
 
     #[test]
@@ -143,43 +194,76 @@ mod tests {
         let mut millis = 0;
         for _ in 0..10_000 {
             millis += random.i64(0..4000);
-            assert!(log.accept(random.u64(0..3), arrival(0, millis)));
+            assert_eq!(log.judge(random.u64(0..3), arrival(0, millis, random.i64(0..10_000))), Accepted);
         }
         assert!(log.bursts.len() <= MAX_BURSTS);
     }
 
     #[test]
     fn a_radio_that_lags_by_any_time_within_the_limit_never_brings_back_an_earlier_packet() {
-        for seed in 0..200 {
+        for seed in 0..400 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let lag = random.i64(1..9000);
+            let lag = random.i64(1..15_000);
+            // If the lag is known, it does no harm either that the prompt radio misses packets.
+            let misses_packets = lag > 1500 && seed % 2 == 0;
             let mut reports = Vec::new();
             let mut millis = 0;
-            for _ in 0..50 {
+            for number in 0..50 {
                 // Few values, so that the same bytes come again as news.
-                let packet = random.u64(0..3);
-                millis += random.i64(500..5000);
-                reports.extend([(millis, 0, packet), (millis + lag, 1, packet)]);
+                let packet = if misses_packets { number } else { random.u64(0..3) };
+                millis += random.i64(600..5000);
+                reports.push((millis + lag, 1, packet));
+                if !misses_packets || random.bool() {
+                    reports.push((millis, 0, packet));
+                }
             }
             reports.sort_unstable();
             let mut log = BurstLog::default();
             let mut current = None;
             for (millis, radio, packet) in reports {
-                let is_accepted = log.accept(packet, arrival(radio, millis));
-                if radio == 0 {
+                let verdict = log.judge(packet, arrival(radio, millis, lag * i64::from(radio)));
+                assert!(radio == 1 || verdict == Accepted, "seed {seed}");
+                if matches!(verdict, Accepted | Prolongs(_)) {
+                    let is_in_order = if misses_packets { Some(packet) >= current } else { Some(packet) == current };
+                    assert!(is_in_order || (radio == 0 && !misses_packets), "seed {seed}");
                     current = Some(packet);
-                    assert!(is_accepted, "seed {seed}");
-                } else if is_accepted {
-                    assert_eq!(Some(packet), current, "seed {seed}");
                 }
             }
         }
     }
 
     #[test]
-    fn a_silence_allows_for_a_longer_delay_only_while_the_backlog_comes() {
-        let mut estimate = DelayEstimate::default();
-        let mut seconds_late = |millis| estimate.note_report(Time::from(millis)).as_secs();
-        assert_eq!([0, 500, 30_500, 31_000, 31_600, 900_000].map(&mut seconds_late), [10, 10, 40, 40, 10, 60]);
+    fn what_a_radio_that_keeps_up_alone_has_heard_is_news_even_if_its_bytes_are_not() {
+        let [closed, open] = [0, 1];
+        assert_eq!(judge([(closed, 0, 0, 1000), (open, 0, 3000, 1000), (closed, 1, 6000, 1000)]), [Accepted; 3]);
+        assert_eq!(judge([(open, 0, 0, 1000), (open, 1, 4000, 1000)]), [Accepted; 2]);
+    }
+
+    #[test]
+    fn a_copy_prolongs_a_burst_only_as_far_as_it_is_sure_to_have_lasted() {
+        let packets = [(1, 0, 0, 0), (1, 1, 1500, 1500), (1, 1, 2500, 500)];
+        assert_eq!(judge(packets), [Accepted, Copy, Prolongs(Time::from(1000))]);
+    }
+
+    #[test]
+    fn a_state_that_was_taken_for_a_copy_counts_once_its_repeats_show_that_it_is_none() {
+        let packets = [(0, 0, 0, 0), (1, 0, 500, 0), (0, 1, 1000, 0), (0, 1, 1500, 0)];
+        assert_eq!(judge(packets), [Accepted, Accepted, Copy, Accepted]);
+    }
+
+    #[test]
+    fn what_a_lagging_radio_alone_has_heard_does_not_undo_a_later_packet() {
+        let packets = [(3, 0, 1000, 0), (2, 1, 3000, 3000), (3, 1, 4000, 3000), (4, 1, 4500, 3000)];
+        assert_eq!(judge(packets), [Accepted, Overtaken, Copy, Accepted]);
+    }
+
+    #[test]
+    fn a_backlog_that_is_dated_at_the_start_of_a_long_stall_is_still_made_of_copies() {
+        let mut log = BurstLog::default();
+        for (packet, millis) in [(1, 5000), (2, 12_000), (3, 20_000)] {
+            assert_eq!(log.judge(packet, arrival(0, millis, 0)), Accepted);
+        }
+        let backdated = Arrival { at: Time::from(0), ..arrival(1, 22_000, 22_000) };
+        assert_eq!([1, 2, 3].map(|packet| log.judge(packet, backdated)), [Copy; 3]);
     }
 }

@@ -57,7 +57,10 @@ impl Central {
         }
         let radio = self.nearby().get(address)?.sighting.radio;
         let stations = self.stations();
-        match stations.iter().find(|station| station.id() == radio)?.status() {
+        let Some(station) = stations.iter().find(|station| station.id() == radio) else {
+            return Some(Error::Unavailable("the radio that heard the peripheral is no longer in use".into()));
+        };
+        match station.status() {
             Status::Down(error) => Some(error),
             Status::Starting | Status::Scanning(_) => None,
         }

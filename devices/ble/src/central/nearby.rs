@@ -1,7 +1,8 @@
 //! Takes in what all the radios hear. This is the one place where the parts of a packet are put together.
 
 use std::{
-    hash::{BuildHasher, RandomState},
+    collections::BTreeMap,
+    hash::{BuildHasher, Hash, RandomState},
     sync::Arc,
     time::Duration,
 };
@@ -12,7 +13,7 @@ use hashlink::LruCache;
 
 use super::{
     Central,
-    copies::{Arrival, BurstLog, DelayEstimate},
+    copies::{Arrival, BurstLog, Verdict},
     reception::Receptions,
 };
 use crate::{
@@ -37,7 +38,6 @@ pub struct Nearby {
 struct KnownRadio {
     key: String,
     is_down: bool,
-    delay: DelayEstimate,
 }
 
 /// A scan gives its listener one of these.
@@ -45,6 +45,8 @@ pub(crate) enum Heard {
     /// The packet has been put together from its parts.
     Packet(Sighting),
     Gap(RadioId),
+    /// A packet of this peripheral came too late to be used.
+    Overtaken(Address),
 }
 
 /// A neighbour is what the radios have heard of one peripheral.
@@ -92,10 +94,15 @@ impl Central {
     /// Scans with one radio, until it is taken off the list.
     async fn scan_with(&self, station: Arc<Station>, listener: &(impl Fn(Heard) + Sync)) {
         let receive = |report| match report {
-            Report::Sighting(sighting) => {
-                let packet = self.nearby().hear(sighting, Time::now());
+            Report::Sighting(mut sighting) => {
+                let now = Time::now();
+                if self.nearby().compare_radios(&mut sighting, now) {
+                    listener(Heard::Overtaken(sighting.address));
+                }
+                let packet = self.nearby().hear(sighting, now);
                 listener(Heard::Packet(packet));
-                self.sightings.send_replace(());
+                // Unlike `send_replace`, this costs nothing while nobody waits.
+                _ = self.sightings.send(());
             }
             Report::Gap if self.is_expected(&station) => {
                 listener(Heard::Gap(station.id()));
@@ -132,7 +139,7 @@ impl Nearby {
     pub(super) fn id_of_radio(&mut self, key: &str) -> RadioId {
         let index = self.radios.iter().position(|radio| radio.key == key).unwrap_or(self.radios.len());
         if index == self.radios.len() {
-            self.radios.push(KnownRadio { key: key.to_owned(), is_down: false, delay: DelayEstimate::default() });
+            self.radios.push(KnownRadio { key: key.to_owned(), is_down: false });
         }
         RadioId(index as u16)
     }
@@ -146,25 +153,23 @@ impl Nearby {
 
     /// Adds a sighting to what is known, and returns the packet that it is a part of. A packet with a time has data
     /// only if there is something new to decode.
-    fn hear(&mut self, mut new: Sighting, now: Time) -> Sighting {
-        if !self.neighbours.contains_key(&new.address) {
-            self.neighbours.insert(new.address, Neighbour::new(new.address, now));
-        }
-        let neighbour = self.neighbours.get_mut(&new.address).expect("it was there, or has just been inserted");
-        if let Some(at) = new.at
-            && self.radios.len() > 1
-        {
-            let radio = &mut self.radios[usize::from(new.radio.0)];
-            radio.is_down = false;
-            let arrival = Arrival { radio: new.radio, at, max_delay: radio.delay.note_report(at) };
-            neighbour.remove_late_copies(&mut new.advertisement, arrival, &self.fingerprints);
-            for (id, radio) in (0..).zip(&self.radios) {
-                if radio.is_down {
-                    neighbour.receptions.replace(RadioId(id), now);
-                }
+    fn hear(&mut self, new: Sighting, now: Time) -> Sighting {
+        find_or_add(&mut self.neighbours, new.address, now).hear(new, now)
+    }
+
+    /// Holds a sighting against what the other radios have brought, and takes out the data that must not be decoded.
+    /// Returns true if that loses a packet.
+    fn compare_radios(&mut self, new: &mut Sighting, now: Time) -> bool {
+        let (Some(at), 2..) = (new.at, self.radios.len()) else { return false };
+        self.radios[usize::from(new.radio.0)].is_down = false;
+        let neighbour = find_or_add(&mut self.neighbours, new.address, now);
+        for (id, radio) in (0..).zip(&self.radios) {
+            if radio.is_down {
+                neighbour.receptions.replace(RadioId(id), now);
             }
         }
-        neighbour.hear(new, now)
+        let arrival = Arrival { radio: new.radio, at, not_before: new.not_before.unwrap_or(at).min(at), now };
+        neighbour.remove_late_data(new, arrival, &self.fingerprints)
     }
 }
 
@@ -193,18 +198,22 @@ impl Neighbour {
         }
     }
 
-    /// Takes out the data that another radio brought earlier. What is left still shows that this radio hears it.
-    fn remove_late_copies(&mut self, new: &mut Advertisement, arrival: Arrival, fingerprints: &RandomState) {
-        if !new.service_data.is_empty()
-            && !self.service_data_bursts.accept(fingerprints.hash_one(&new.service_data), arrival)
-        {
-            new.service_data.clear();
+    /// Takes out the data that another radio has brought earlier or overtaken, and returns true if any was overtaken.
+    /// What is left still shows that this radio hears the peripheral.
+    fn remove_late_data(&mut self, new: &mut Sighting, arrival: Arrival, fingerprints: &RandomState) -> bool {
+        let Advertisement { service_data, manufacturer_data, .. } = &mut new.advertisement;
+        let verdicts = [
+            sift(service_data, &mut self.service_data_bursts, arrival, fingerprints),
+            sift(manufacturer_data, &mut self.manufacturer_data_bursts, arrival, fingerprints),
+        ];
+        if !verdicts.contains(&Some(Verdict::Accepted)) {
+            for verdict in verdicts {
+                if let Some(Verdict::Prolongs(until)) = verdict {
+                    new.at = Some(until);
+                }
+            }
         }
-        if !new.manufacturer_data.is_empty()
-            && !self.manufacturer_data_bursts.accept(fingerprints.hash_one(&new.manufacturer_data), arrival)
-        {
-            new.manufacturer_data.clear();
-        }
+        verdicts.contains(&Some(Verdict::Overtaken))
     }
 
     fn hear(&mut self, new: Sighting, now: Time) -> Sighting {
@@ -274,6 +283,30 @@ impl Neighbour {
             known.manufacturer_data.clear();
         }
     }
+}
+
+/// Judges one kind of data, if there is any, and clears it unless it is to be decoded.
+fn sift<K: Hash>(
+    data: &mut BTreeMap<K, Vec<u8>>,
+    log: &mut BurstLog,
+    arrival: Arrival,
+    fingerprints: &RandomState,
+) -> Option<Verdict> {
+    if data.is_empty() {
+        return None;
+    }
+    let verdict = log.judge(fingerprints.hash_one(&*data), arrival);
+    if matches!(verdict, Verdict::Copy | Verdict::Overtaken) {
+        data.clear();
+    }
+    Some(verdict)
+}
+
+fn find_or_add(neighbours: &mut LruCache<Address, Neighbour>, address: Address, now: Time) -> &mut Neighbour {
+    if !neighbours.contains_key(&address) {
+        neighbours.insert(address, Neighbour::new(address, now));
+    }
+    neighbours.get_mut(&address).expect("it was there, or has just been inserted")
 }
 
 /// Returns true if a part that was heard `earlier` belongs with one that is heard `at`.

@@ -202,7 +202,9 @@ impl Central {
         claimed: ClaimedStation,
     ) -> Result<(LinkTurn, Result<Arc<LiveLink>, Error>), Error> {
         let Ok(slot) = timeout(RETRY_WINDOW, claimed.station.take_slot()).await else {
-            return Err(Error::TimedOut("waiting to connect"));
+            return Err(Error::TimedOut(
+                "waiting for a free slot: other links take all of the radio's, so nothing was sent",
+            ));
         };
         // It is a task of its own, since an attempt that is merely dropped would leave a link that nobody closes.
         let task = self.runtime.spawn(self.clone().dial(address, turn, claimed, slot));

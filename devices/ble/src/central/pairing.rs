@@ -4,9 +4,9 @@
 use std::{io, sync::Arc, time::Duration};
 
 use bmahs_ble_decode::Address;
-use tokio::task::spawn_blocking;
+use tokio::{task::spawn_blocking, time::timeout};
 
-use super::{Central, Sent};
+use super::{Central, Sent, Status, choice::QUESTION_TIMEOUT};
 use crate::{BondStore, radio::Error, station::Station};
 
 impl Central {
@@ -23,7 +23,7 @@ impl Central {
     pub async fn unpair(&self, address: Address, limit: Duration, sent: &Sent) -> Result<bool, Error> {
         self.may_pair(address)?;
         let turn = self.queue(address).lock_owned().await;
-        let station = match self.bonded_station(address).await {
+        let station = match self.bonded_station(address).await? {
             Some(station) => station,
             // A lone adapter has not been asked yet.
             None => match &self.expected_stations()[..] {
@@ -51,13 +51,27 @@ impl Central {
         Ok(had_bond)
     }
 
+    /// Returns the station that is paired with the peripheral, once that is ready. Fails if it is down.
+    pub(super) async fn bonded_station(&self, address: Address) -> Result<Option<Arc<Station>>, Error> {
+        let Some(station) = self.find_bond(address).await else { return Ok(None) };
+        match station.ready().await {
+            Ok(_) => Ok(Some(station)),
+            Err(error) => Err(Error::out_of_reach_of_bond(&station.label().name, &error.cause())),
+        }
+    }
+
     /// Returns the station that is paired with the peripheral. A lone adapter is not asked, since there is no choice.
-    pub(super) async fn bonded_station(&self, address: Address) -> Option<Arc<Station>> {
+    async fn find_bond(&self, address: Address) -> Option<Arc<Station>> {
         // A bond with a proxy that has been removed binds the peripheral no longer.
         if let Some(key) = self.stored_bond(address).await
             && let Some(station) = self.station_with_key(&key)
         {
             return Some(station);
+        }
+        // An adapter can tell of its bonds only once it has been opened.
+        let is_opening = |station: &Arc<Station>| station.lists_bonds() && station.status() == Status::Starting;
+        if self.stations().len() > 1 {
+            _ = timeout(QUESTION_TIMEOUT, self.until_status(|| !self.stations().iter().any(is_opening))).await;
         }
         if self.expected_stations().len() == 1 {
             return None;

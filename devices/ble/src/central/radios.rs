@@ -39,8 +39,13 @@ impl Central {
 
     /// Waits until the first attempt to open each radio has ended.
     pub async fn all_started(&self) {
+        self.until_status(|| self.expected_stations().iter().all(|station| station.status() != Status::Starting)).await;
+    }
+
+    /// Waits until a condition on the radios' statuses holds.
+    pub(super) async fn until_status(&self, condition: impl Fn() -> bool) {
         let mut updates = self.status_updates();
-        while self.expected_stations().iter().any(|station| station.status() == Status::Starting) {
+        while !condition() {
             _ = updates.changed().await;
         }
     }

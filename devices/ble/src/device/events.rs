@@ -35,7 +35,7 @@ impl Peripheral {
             }
             return;
         }
-        if !update.decoded.is_empty() {
+        if !update.decoded.is_empty() && self.updates.receiver_count() > 0 {
             _ = self.updates.send(update.clone());
         }
         if update.is_notable {

@@ -10,14 +10,12 @@ pub(super) fn value_report(state: &PeripheralState) -> ValueReport<'_> {
     let has_unseen_control = state.unseen_control().is_some();
     let mut values = Vec::new();
     for (name, reading) in state.values().of_kind(ValueKind::Reading) {
-        // A sensor that speaks only of changes may have had one while this process was not running.
-        let may_have_missed_change = state.is_sleepy() && reading.at.is_restored();
         values.push(ReportedValue {
             name,
             unit: reading.unit.as_deref().unwrap_or_default(),
             value: &reading.value,
             measured: reading.at,
-            is_doubtful: has_unseen_control || may_have_missed_change,
+            is_doubtful: has_unseen_control || state.may_have_changed_since(reading.at),
         });
     }
     let reports_unasked = state.route() == Route::Advertisements || state.polled_reading_lifetime().is_some();
@@ -42,16 +40,32 @@ mod tests {
         record::{PeripheralRecord, TimedValue},
     };
 
-    /// Returns whether a door's state is doubtful, and how long it holds.
-    fn report_of_door(sleepy: bool, at: Time) -> (bool, Option<Duration>) {
+    fn door(sleepy: bool, at: Time) -> PeripheralState {
         let mut record = PeripheralRecord::new(Address::Mac([0xc2, 0, 0, 0, 0, 1]));
         let kind = "contact_sensor".into();
         record.description.identity =
             Some(Identity { format: "bthome_v2".into(), model: "Door".into(), kind, sleepy, encrypted: false });
         record.values.merge(ValueKind::Reading, "door", TimedValue { value: false.into(), unit: None, at }, at);
-        let state = PeripheralState::new(record, PeripheralSettings::default(), &Profiles::default());
+        PeripheralState::new(record, PeripheralSettings::default(), &Profiles::default())
+    }
+
+    /// Returns whether a door's state is doubtful, and how long it holds.
+    fn report_of_door(sleepy: bool, at: Time) -> (bool, Option<Duration>) {
+        let state = door(sleepy, at);
         let report = value_report(&state);
         (report.values[0].is_doubtful, report.lifetime)
+    }
+
+    #[test]
+    fn a_state_from_before_an_outage_is_doubtful_if_its_sensor_speaks_only_of_changes() {
+        let now = Time::now();
+        for (sleepy, seconds_ago, is_doubtful) in [(true, 1, true), (true, 3, false), (false, 1, false)] {
+            let mut state = door(sleepy, now.earlier_by(Duration::from_secs(2)));
+            state.take_readings_touched();
+            state.note_outage(now.earlier_by(Duration::from_secs(seconds_ago)));
+            assert_eq!(value_report(&state).values[0].is_doubtful, is_doubtful);
+            assert_eq!(state.take_readings_touched(), sleepy);
+        }
     }
 
     #[test]

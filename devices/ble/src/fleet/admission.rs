@@ -21,6 +21,11 @@ impl Fleet {
         let listener = |heard| match heard {
             Heard::Packet(sighting) => self.hear(&sighting),
             Heard::Gap(radio) => self.report_gap(radio),
+            Heard::Overtaken(address) => {
+                if let Some(member) = self.member(address) {
+                    member.report_gap_in_scan();
+                }
+            }
         };
         self.central.scan(listener).await;
     }

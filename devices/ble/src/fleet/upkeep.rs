@@ -40,7 +40,11 @@ impl Fleet {
             for member in self.members() {
                 member.with_state(PeripheralState::follow_clock);
                 let had_outage = has_slept || self.central.fault_for(member.address()).is_some();
-                if had_outage && let Some(history) = &self.resources.history {
+                if !had_outage {
+                    continue;
+                }
+                member.with_state(|state| state.note_outage(now));
+                if let Some(history) = &self.resources.history {
                     history.note_outage(&member.address().device_id());
                 }
             }

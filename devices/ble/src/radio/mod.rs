@@ -149,6 +149,8 @@ pub struct Sighting {
     pub radio: RadioId,
     /// It was heard at this time. What a system only remembers has no time, and shows only what the peripheral is.
     pub at: Option<Time>,
+    /// A radio that knows only when the report arrived gives the earliest time at which it can have been heard.
+    pub not_before: Option<Time>,
     /// The address is a private one, which its owner replaces every few minutes.
     pub rotating: bool,
     /// Some program on this machine has a link to it, if the system tells.
@@ -171,6 +173,7 @@ impl Sighting {
             address,
             radio: RadioId::default(),
             at: None,
+            not_before: None,
             rotating: false,
             connected: false,
             rssi: None,

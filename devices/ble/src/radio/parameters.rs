@@ -13,8 +13,9 @@ pub struct RadioParameters {
     pub connect_timeout: Duration,
     /// The scan is paused for no longer than this while a link is made.
     pub max_scan_pause: Duration,
-    /// A scan of this age may be hiding a packet, so it is restarted for a caller who waits for one.
-    pub scan_stale_after: Duration,
+    /// A scan of this age may be hiding a packet, so it is restarted for a caller who waits for one. A radio that hides
+    /// no repeats has no such age.
+    pub scan_stale_after: Option<Duration>,
     /// A scan that has reported nothing for this long may have died, so it is restarted.
     pub silence_timeout: Duration,
     /// At exit, a request to disconnect is waited for no longer than this.
@@ -35,7 +36,7 @@ impl RadioParameters {
         // which does not answer keeps us from hearing no other.
         max_scan_pause: Duration::from_secs(3),
         // A controller reports an advertisement that does not change only once in each scan.
-        scan_stale_after: Duration::from_secs(3),
+        scan_stale_after: Some(Duration::from_secs(3)),
         // Linux reports an unchanging packet every 10 s.
         silence_timeout: Duration::from_secs(15),
         // The request has only to reach the system. BlueZ takes 2 s to answer it.

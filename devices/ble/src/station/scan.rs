@@ -29,6 +29,8 @@ const MIN_RESTART_INTERVAL: Duration = Duration::from_millis(250);
 /// within the gap learns of it.
 const TICK: Duration = Duration::from_secs(1);
 const ADAPTER_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// The scanner takes up to this many waiting reports before it looks at anything else. A proxy sends as many at once.
+const MAX_BATCH: usize = 16;
 
 type ScanListener<'a> = &'a (dyn Fn(Report) + Sync);
 
@@ -101,7 +103,9 @@ impl Station {
 
     /// Restarts the scan often for a while, so that the controller does not hide a packet that repeats the last.
     pub fn expect_repeat(&self) {
-        *self.refresh_until.lock() = Instant::now() + BURST_LENGTH;
+        if self.parameters.scan_stale_after.is_some() {
+            *self.refresh_until.lock() = Instant::now() + BURST_LENGTH;
+        }
     }
 
     /// Returns the time to give something that `arrived` then, which is earlier if the process had been suspended.
@@ -254,6 +258,7 @@ impl<'a> Scanner<'a> {
         let stale_after = station.parameters.scan_stale_after;
         let began = Instant::now();
         let mut last_heard = began;
+        let mut batch = Vec::new();
         let mut adapter_gone = pin!(station.adapter_gone());
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -261,18 +266,21 @@ impl<'a> Scanner<'a> {
             if self.follows_silence && self.has_heard {
                 self.follows_silence = false;
                 // If a restart ends a silence at once, the scan had died, and packets were lost meanwhile.
-                if began.elapsed() < stale_after {
+                if stale_after.is_some_and(|age| began.elapsed() < age) {
                     self.pass_on(Report::Gap);
                 }
             }
             tokio::select! {
-                report = self.reports.recv() => {
-                    let Some(report) = report else { return StopReason::Failed };
-                    let is_packet = matches!(report, Report::Sighting(Sighting { at: Some(_), .. }));
-                    self.pass_on(report);
-                    if is_packet {
+                count = self.reports.recv_many(&mut batch, MAX_BATCH) => {
+                    if count == 0 {
+                        return StopReason::Failed;
+                    }
+                    if batch.iter().any(|report| matches!(report, Report::Sighting(Sighting { at: Some(_), .. }))) {
                         last_heard = Instant::now();
                         self.has_heard = true;
+                    }
+                    for report in batch.drain(..) {
+                        self.pass_on(report);
                     }
                 }
                 _ = ticks.tick() => {
@@ -284,7 +292,7 @@ impl<'a> Scanner<'a> {
                     }
                 }
                 () = station.scan_wanted.notified() => {
-                    if began.elapsed() >= stale_after {
+                    if stale_after.is_some_and(|age| began.elapsed() >= age) {
                         return StopReason::Stale;
                     }
                 }
@@ -297,11 +305,9 @@ impl<'a> Scanner<'a> {
     /// Notes what the end of a scan means for the next one, and for the gaps.
     fn end_scan(&mut self, reason: StopReason) {
         self.follows_silence = reason == StopReason::Silent;
-        self.silence_timeout = if self.has_heard {
-            self.station.parameters.silence_timeout
-        } else {
-            MAX_SILENCE_TIMEOUT.min(self.silence_timeout * 2)
-        };
+        let usual = self.station.parameters.silence_timeout;
+        self.silence_timeout =
+            if self.has_heard { usual } else { MAX_SILENCE_TIMEOUT.min(self.silence_timeout * 2).max(usual) };
         match reason {
             StopReason::Silent | StopReason::Stale => self.station.gaps.lock().note_restart(Time::now()),
             StopReason::Paused | StopReason::Failed => self.station.gaps.lock().note_stop(),

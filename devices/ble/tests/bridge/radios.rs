@@ -64,6 +64,11 @@ async fn place(number: u16, near: &Sim, far: &Sim) {
     pass(2).await;
 }
 
+/// Returns the sighting as a proxy gives it that may be so many seconds behind.
+fn lagging(sighting: Sighting, seconds: u64) -> Sighting {
+    Sighting { not_before: Some(bmahs_ble::Time::now().earlier_by(Duration::from_secs(seconds))), ..sighting }
+}
+
 async fn switch_on(bench: &Bench, number: u16) -> Result<Value, Failure> {
     bench.call(&id(number), "switch", json!({"on": true})).await
 }
@@ -220,8 +225,8 @@ async fn a_press_without_a_number_is_one_event_however_late_two_more_radios_brin
     let bench = start_with(first, radios, Settings::default()).await;
     let press = || bthome(1, &[0x44, 0x3a, 1]);
     for _ in 0..3 {
-        for (radio, pause) in [(&bench.sim, 3), (&second, 4), (&third, 3)] {
-            assert!(radio.advertise(press()));
+        for (radio, lag, pause) in [(&bench.sim, 0, 3), (&second, 3, 4), (&third, 7, 3)] {
+            assert!(radio.advertise(lagging(press(), lag)));
             pass(pause).await;
         }
     }
@@ -232,8 +237,8 @@ async fn a_press_without_a_number_is_one_event_however_late_two_more_radios_brin
 async fn a_button_that_is_carried_to_another_radio_still_counts() {
     let (bench, second) = two_radios([thermometer(2)], Settings::default()).await;
     for radio in [&bench.sim, &second, &bench.sim] {
-        pass(12).await;
-        assert!(radio.advertise(bthome(1, &[0x44, 0x3a, 1])));
+        pass(5).await;
+        assert!(radio.advertise(lagging(bthome(1, &[0x44, 0x3a, 1]), 1)));
     }
     pass(1).await;
     assert_eq!(count_events(&bench, 1, "button"), 3);
@@ -252,7 +257,7 @@ async fn the_backlog_of_a_stalled_radio_neither_opens_a_closed_door_nor_makes_it
     }
     pass(30).await;
     for is_open in [1, 0] {
-        assert!(second.advertise(door(is_open)));
+        assert!(second.advertise(lagging(door(is_open), 40)));
         sleep(Duration::from_millis(100)).await;
         let reading = bench.read(1).await.unwrap()["readings"]["door"].take();
         assert!(reading["value"] == false && reading["age_s"].as_f64() >= Some(30.0), "{reading}");
@@ -450,8 +455,8 @@ async fn a_late_copy_of_an_encrypted_packet_is_no_replay() {
     // These have the counters 1 and 2, and a battery at 91 and 92 %.
     let [older, newer] =
         ["410b170100000032acff78", "41d4b0020000001b3211df"].map(|packet| bthome(1, &hex::decode(packet).unwrap()));
-    for (radio, packet) in [(&bench.sim, &older), (&bench.sim, &newer), (&second, &older)] {
-        assert!(radio.advertise(packet.clone()));
+    for (radio, packet, lag) in [(&bench.sim, &older, 0), (&bench.sim, &newer, 0), (&second, &older, 6)] {
+        assert!(radio.advertise(lagging(packet.clone(), lag)));
         pass(3).await;
     }
     let result = bench.read(1).await.unwrap();
@@ -477,4 +482,72 @@ async fn what_a_system_goes_on_listing_does_not_look_new_after_a_proxys_packet()
         pass(3).await;
     }
     assert_eq!(bench.read(1).await.unwrap()["readings"]["temperature"]["value"], 21.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_packet_that_a_lagging_radio_brings_after_a_later_one_is_missed_and_undoes_nothing() {
+    let (bench, second) = two_radios([], Settings::default()).await;
+    let door = |packet_id, is_open| bthome(1, &[0x44, 0x00, packet_id, 0x1a, is_open]);
+    assert!(bench.sim.advertise(door(3, 0)));
+    pass(2).await;
+    assert_eq!(count_events(&bench, 1, "missed"), 0);
+    assert!(second.advertise(lagging(door(2, 1), 3)));
+    pass(1).await;
+    assert_eq!(count_events(&bench, 1, "missed"), 1);
+    assert_eq!(bench.read(1).await.unwrap()["readings"]["door"]["value"], false);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_names_the_fault_of_the_only_radio_that_heard_the_peripheral() {
+    let (bench, second) = two_radios([], Settings::default()).await;
+    bench.sim.set_rssi(address(1), Sim::OUT_OF_RANGE);
+    bench.sim.add(station(1));
+    pass(2).await;
+    second.set_adapter(Adapter::Off);
+    pass(90).await;
+    let failure = bench.read(1).await.unwrap_err();
+    assert!(failure.message.contains("switched off"), "{failure}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn unpairing_waits_for_the_radio_that_has_the_bond() {
+    let (bench, second) = two_radios([station(1)], may_pair()).await;
+    second.imitate_proxy(3);
+    place(1, &second, &bench.sim).await;
+    let peripheral = json!({"peripheral": id(1)});
+    bench.call("ble", "pair", peripheral.clone()).await.unwrap();
+    second.set_adapter(Adapter::Off);
+    pass(40).await;
+    let failure = bench.call("ble", "unpair", peripheral.clone()).await.unwrap_err();
+    assert!(failure.message.contains("paired with the radio \"second\""), "{failure}");
+    second.set_adapter(Adapter::On);
+    assert_eq!(bench.call("ble", "unpair", peripheral).await.unwrap()["changed"], true);
+}
+
+#[tokio::test(start_paused = true)]
+async fn late_copies_do_not_join_presses_that_the_prompt_radio_tells_apart() {
+    let (bench, second) = two_radios([], Settings::default()).await;
+    let press = || bthome(1, &[0x44, 0x3a, 1]);
+    for _ in 0..6 {
+        assert!(bench.sim.advertise(press()));
+        sleep(Duration::from_millis(1500)).await;
+        assert!(second.advertise(lagging(press(), 2)));
+        sleep(Duration::from_millis(1500)).await;
+    }
+    assert_eq!(count_events(&bench, 1, "button"), 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_door_whose_radio_is_down_says_so() {
+    let (bench, second) = two_radios([], Settings::default()).await;
+    assert!(second.advertise(bthome(1, &[0x44, 0x1a, 0])));
+    pass(1).await;
+    let trouble = || bench.hosted(&id(1)).device.unwrap().trouble();
+    assert_eq!(trouble(), None);
+    second.set_adapter(Adapter::Off);
+    pass(4).await;
+    assert!(trouble().unwrap().advice.contains("switched off"));
+    second.set_adapter(Adapter::On);
+    pass(30).await;
+    assert_eq!(trouble(), None);
 }

@@ -13,6 +13,7 @@ const NEEDS = {
   key: "Needs its key",
   wrong_key: "Its key does not fit",
   never_heard: "Never heard",
+  radio_down: "Its radio is down",
   missing: "Missing",
   not_answering: "Not answering",
   alarm: "Alarm",

@@ -13,8 +13,8 @@ import { gateway, post } from "./api.js";
  *   read_error: string | null, is_being_read: boolean, is_peripheral: boolean, is_local_peripheral: boolean,
  *   need: Need | null, ops_ready: boolean, note?: string, has_screen?: boolean, has_controls?: boolean,
  *   quick?: QuickAction[], is_gone?: boolean }} Device
- * @typedef {"conflict" | "key" | "wrong_key" | "never_heard" | "missing" | "not_answering" | "silent"
- *   | "alarm" | "low_battery"} Need
+ * @typedef {"conflict" | "key" | "wrong_key" | "never_heard" | "radio_down" | "missing" | "not_answering"
+ *   | "silent"   | "alarm" | "low_battery"} Need
  * @typedef {{ agent_id: string, origin?: "mcp" | "command_line" | "console" | "lan", token_name?: string | null,
  *   client_name?: string | null, rule?: string | null }} Actor
  * @typedef {{ time: number, kind: string, name: string, value: any, means: string | null, outcome: string | null,

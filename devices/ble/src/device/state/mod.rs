@@ -18,7 +18,7 @@ use crate::{
     characteristic::NamedCharacteristic,
     clock::{self, Time},
     profile::Profiles,
-    record::{Choice, LatestValues, PeripheralRecord},
+    record::{Choice, LatestValues, PeripheralRecord, ValueKind},
 };
 
 /// The Bluetooth specification lets a private address last this long at most.
@@ -46,6 +46,8 @@ pub struct PeripheralState {
     first_heard: Option<Time>,
     last_renamed: Option<Time>,
     last_controlled: Option<Time>,
+    /// Its radio was last found down at this time, or the machine to have slept.
+    last_outage: Option<Time>,
     /// This is when an update was last found worth an event.
     last_reported: Option<Time>,
     has_unreported_change: bool,
@@ -81,6 +83,7 @@ impl PeripheralState {
             first_heard: None,
             last_renamed: None,
             last_controlled: None,
+            last_outage: None,
             last_reported: None,
             has_unreported_change: false,
             unsaved: Unsaved::Nothing,
@@ -219,6 +222,20 @@ impl PeripheralState {
 
     pub(crate) fn note_private_address(&mut self) {
         self.has_private_address = true;
+    }
+
+    /// Notes that it could not be heard just now.
+    pub(crate) fn note_outage(&mut self, now: Time) {
+        let is_sure = |at| !self.may_have_changed_since(at);
+        if self.is_sleepy() && self.values().of_kind(ValueKind::Reading).any(|(_, reading)| is_sure(reading.at)) {
+            self.are_readings_touched = true;
+        }
+        self.last_outage = Some(now);
+    }
+
+    /// Returns true if it speaks only of changes, and may have done so unheard after `at`.
+    pub(crate) fn may_have_changed_since(&self, at: Time) -> bool {
+        self.is_sleepy() && (at.is_restored() || self.last_outage.is_some_and(|outage| outage > at))
     }
 
     /// Notes that someone uses it, so it is no passer-by.

@@ -35,6 +35,11 @@ impl System {
         Self { wanted: adapter, adapter: Mutex::default(), sessions: Mutex::default() }
     }
 
+    /// Returns the addresses of the machine's other adapters, whether on or off. None is known before the first scan.
+    pub fn other_adapters(&self) -> Vec<Address> {
+        self.adapter().map(|adapter| adapter.others()).unwrap_or_default()
+    }
+
     /// Returns the path of the adapter to use. The one in use is kept while it is on, since our links are on it.
     async fn choose_adapter(&self, bus: &Bus) -> Result<String, Error> {
         let path_in_use = self.adapter().map(|adapter| adapter.path.clone());

@@ -15,7 +15,7 @@ use tokio::{
 };
 use uuid::Uuid;
 
-use super::bus::{ADAPTER, Bus, DEVICE, Signal, is_within, property};
+use super::bus::{ADAPTER, Bus, DEVICE, Interfaces, Signal, is_within, property};
 use crate::{
     clock::Time,
     radio::{Claim, Error, REPORT_BACKLOG, Report, Sighting, claim},
@@ -37,6 +37,8 @@ pub struct Adapter {
     pub bus: Bus,
     pub path: String,
     peripherals: Mutex<KnownPeripherals>,
+    /// These are the addresses of the machine's other adapters, by their paths.
+    others: Mutex<BTreeMap<String, Address>>,
 }
 
 /// This mirrors who each of BlueZ's peripherals is, by its path, since a signal holds only what has changed. It never
@@ -46,7 +48,20 @@ struct KnownPeripherals(HashMap<String, Sighting>);
 
 impl Adapter {
     pub fn new(bus: Bus, path: String) -> Self {
-        Self { bus, path, peripherals: Mutex::default() }
+        Self { bus, path, peripherals: Mutex::default(), others: Mutex::default() }
+    }
+
+    /// Returns the machine's other adapters, as far as this scan has learnt of them.
+    pub fn others(&self) -> Vec<Address> {
+        self.others.lock().values().copied().collect()
+    }
+
+    fn note_object(&self, path: &str, interfaces: &Interfaces) {
+        if path != self.path
+            && let Some(address) = interfaces.get(ADAPTER).and_then(address)
+        {
+            self.others.lock().insert(path.to_owned(), address);
+        }
     }
 
     /// Reports what BlueZ knows now, and then what it hears.
@@ -62,6 +77,7 @@ impl Adapter {
 
         let (sender, reports) = mpsc::channel(REPORT_BACKLOG);
         for (path, interfaces) in self.bus.objects().await? {
+            self.note_object(&path, &interfaces);
             if let Some(properties) = interfaces.get(DEVICE)
                 && is_within(&path, &self.path)
             {
@@ -194,6 +210,14 @@ impl Adapter {
         match signal {
             Signal::Added { path, interfaces } if is_within(&path, &self.path) => {
                 peripherals.added(&path, interfaces.get(DEVICE)?, at).map(Report::Sighting)
+            }
+            Signal::Added { path, interfaces } => {
+                self.note_object(&path, &interfaces);
+                None
+            }
+            Signal::Removed { path, interfaces } if interfaces.iter().any(|name| name == ADAPTER) => {
+                self.others.lock().remove(&*path);
+                None
             }
             Signal::Changed { path, interface, properties } if interface == DEVICE => {
                 peripherals.changed(&path, &properties, at)

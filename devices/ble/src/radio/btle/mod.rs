@@ -39,6 +39,11 @@ impl System {
         Self { wanted: adapter, probe: None, adapter: Mutex::default(), dialled: Arc::default() }
     }
 
+    /// Returns no address, since macOS and Windows work with one adapter at a time.
+    pub fn other_adapters(&self) -> Vec<Address> {
+        Vec::new()
+    }
+
     /// Runs `command`, which should call [`System::touch`], before this process goes near Bluetooth. macOS aborts a
     /// process that does so without permission, and it is better that it aborts that one.
     pub fn probing_with(self, command: Vec<OsString>) -> Self {

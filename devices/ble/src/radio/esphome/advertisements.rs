@@ -14,7 +14,8 @@ const MAX_DATA_BYTES: usize = 255;
 /// The advertisers that were heard longest ago make room for others.
 const MAX_ADVERTISERS: usize = 2048;
 /// A sensor sends each packet many times. An adapter's controller hides such repeats, and a proxy does not, so they
-/// are passed on no more often than this.
+/// are passed on no more often than this. That loses no press, since the decoders take equal packets for one press
+/// unless they are four times as far apart.
 const REPEAT_INTERVAL: Duration = Duration::from_millis(500);
 const RANDOM_ADDRESS: u32 = 1;
 
@@ -40,10 +41,14 @@ impl Advertisers {
         if raw.data.len() > MAX_DATA_BYTES {
             return None;
         }
-        let known = self.note(raw.address, raw.address_type);
-        if known.data == raw.data && known.passed_on_at.is_some_and(|last| last.age(at) < REPEAT_INTERVAL) {
+        // Most packets are repeats, so those cost one look-up and no more.
+        if let Some(known) = self.0.peek(&raw.address)
+            && known.data == raw.data
+            && known.passed_on_at.is_some_and(|last| last.age(at) < REPEAT_INTERVAL)
+        {
             return None;
         }
+        let known = self.note(raw.address, raw.address_type);
         known.data.clear();
         known.data.extend_from_slice(&raw.data);
         known.passed_on_at = Some(at);

@@ -15,10 +15,10 @@ const MAX_FRAME_BYTES: usize = 32_768;
 const MAX_PLAINTEXT_HEADER: usize = 11;
 const PLAINTEXT_MARKER: u8 = 0;
 const NOISE_MARKER: u8 = 1;
-const NOISE_PROTOCOL: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
-const NOISE_PROLOGUE: &[u8] = b"NoiseAPIInit\0\0";
-const NOISE_TAG_BYTES: usize = 16;
-const HANDSHAKE_BYTES: usize = 48;
+pub const NOISE_PROTOCOL: &str = "Noise_NNpsk0_25519_ChaChaPoly_SHA256";
+pub const NOISE_PROLOGUE: &[u8] = b"NoiseAPIInit\0\0";
+pub const NOISE_TAG_BYTES: usize = 16;
+pub const HANDSHAKE_BYTES: usize = 48;
 
 /// A codec serves one direction of a connection, since each direction counts its own nonces.
 #[derive(Clone)]
@@ -141,7 +141,7 @@ fn take_body(input: &mut BytesMut, header_length: usize, length: usize) -> Optio
     Some(input.split_to(length).freeze())
 }
 
-fn put_noise(body: &[u8], output: &mut BytesMut) {
+pub fn put_noise(body: &[u8], output: &mut BytesMut) {
     output.put_u8(NOISE_MARKER);
     output.put_u16(body.len() as u16);
     output.put(body);

@@ -20,7 +20,7 @@ pub enum ProxyError {
     #[error("it is an ESPHome node without `bluetooth_proxy`")]
     NotAProxy,
     /// A node with this MAC address answered, and is not the one that was meant.
-    #[error("another node ({0}) has that address now: correct the address, or add the proxy again if it was replaced")]
+    #[error("another node ({0}) has that address now: run `bmahs-mcp ble proxy add` with the proxy's present address")]
     OtherNode(Address),
     /// Firmware before 2026.7 ignores a second subscriber, so asking again harms nobody.
     #[error("another program, such as Home Assistant, is using it, and a proxy serves only one")]
@@ -28,9 +28,11 @@ pub enum ProxyError {
     /// Asking again would take the proxy from that program in turn.
     #[error(
         "another program, such as Home Assistant, has taken it over, and a proxy serves only one: \
-         free it there, then restart this gateway"
+         free it there, then take it back with `bmahs-mcp ble proxy add` and its address"
     )]
     Taken,
+    #[error("its Bluetooth scanner has failed or stopped: restart the proxy")]
+    NotScanning,
     #[error("it is no longer in use")]
     Closed,
     #[error("it does not follow the ESPHome protocol ({0})")]

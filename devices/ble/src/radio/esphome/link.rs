@@ -100,8 +100,10 @@ impl Link for ProxyLink {
         self.mtu
     }
 
+    /// A link through a proxy that hangs is as good as lost, and a write into it could only be in doubt.
     async fn is_up(&self) -> Result<bool, Error> {
-        Ok(self.session.lock().links.is_up(self.id))
+        let subscriber = self.session.lock();
+        Ok(subscriber.links.is_up(self.id) && !subscriber.is_hung(Time::now()))
     }
 
     async fn read(&self, handle: Handle) -> Result<Vec<u8>, Error> {

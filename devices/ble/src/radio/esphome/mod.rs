@@ -20,6 +20,7 @@ mod links;
 mod messages;
 mod node;
 mod outbox;
+mod pings;
 mod session;
 mod settings;
 mod subscriber;
@@ -31,10 +32,16 @@ use std::{sync::Arc, time::Duration};
 use async_trait::async_trait;
 use bmahs_ble_decode::Address;
 use parking_lot::Mutex;
-use tokio::sync::{broadcast, mpsc};
+use tokio::{
+    sync::{broadcast, mpsc},
+    time::timeout,
+};
 
 use super::{Claim, Error, Link, Notification, Passkey, Radio, RadioParameters, Report, Slots};
+use crate::clock::Time;
 use link::ProxyLink;
+use node::Wire;
+use pings::PING_TIMEOUT;
 use session::Session;
 
 pub use error::ProxyError;
@@ -47,10 +54,14 @@ const PARAMETERS: RadioParameters = RadioParameters {
     // A proxy reports a link only once it has read the table, and gives up on a peripheral after 20 s.
     accept_timeout: Duration::from_secs(22),
     connect_timeout: Duration::from_secs(25),
+    // A proxy passes on every repeat, so a restart would show nothing new.
+    scan_stale_after: None,
     // The subscriber finds out by itself whether a silent proxy is still there.
     silence_timeout: Duration::from_secs(24 * 3600),
     ..RadioParameters::LOCAL_ADAPTER
 };
+/// Finding a proxy that has moved may take this much of the 10 s that a station allows for opening a radio.
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// This keeps two gateways from taking a proxy from each other.
 #[async_trait]
@@ -59,10 +70,20 @@ pub trait Reserve: Send + Sync + 'static {
     async fn reserve(&self, node: &NodeInfo) -> Result<Arc<dyn Claim>, Error>;
 }
 
+/// This finds a proxy to which DHCP has given another address.
+#[async_trait]
+pub trait Locate: Send + Sync + 'static {
+    /// Returns where the node with that MAC address is said to be. It may wait for ever, and need not be right.
+    async fn locate(&self, mac: Address) -> Option<ProxyAddress>;
+    /// Notes that the node itself has answered at a new address.
+    async fn note_move(&self, mac: Address, from: ProxyAddress, to: ProxyAddress);
+}
+
 /// A proxy connects when its scan is started.
 pub struct Proxy {
     settings: ProxySettings,
     reserve: Option<Arc<dyn Reserve>>,
+    locator: Option<Arc<dyn Locate>>,
     state: Mutex<State>,
 }
 
@@ -71,17 +92,33 @@ struct State {
     /// This is the latest session, which may have ended.
     session: Option<Arc<Session>>,
     claim: Option<Arc<dyn Claim>>,
+    moved_to: Option<ProxyAddress>,
     is_closed: bool,
 }
 
 impl Proxy {
     pub fn new(settings: ProxySettings) -> Self {
-        Self { settings, reserve: None, state: Mutex::default() }
+        Self { settings, reserve: None, locator: None, state: Mutex::default() }
     }
 
     pub fn reserving(mut self, reserve: Arc<dyn Reserve>) -> Self {
         self.reserve = Some(reserve);
         self
+    }
+
+    /// Has the proxy looked for when it does not answer. That needs its MAC address in the settings.
+    pub fn locating(mut self, locator: Arc<dyn Locate>) -> Self {
+        self.locator = Some(locator);
+        self
+    }
+
+    /// Returns the address of the settings, or the one to which the proxy has moved since.
+    pub fn address(&self) -> ProxyAddress {
+        self.state.lock().moved_to.as_ref().unwrap_or(&self.settings.address).clone()
+    }
+
+    pub fn is_subscribed(&self) -> bool {
+        self.session().is_ok()
     }
 
     /// Returns what the node said of itself when we last subscribed.
@@ -111,11 +148,32 @@ impl Proxy {
         Ok((session, messages::number_of(address).ok_or(Error::NotHeard)?))
     }
 
-    async fn subscribe(&self) -> Result<Arc<Session>, Error> {
+    /// Connects to the node, at its last address or else wherever it has moved.
+    async fn open(&self) -> Result<(Wire, NodeInfo), ProxyError> {
         // Without this, a node that has been given the proxy's address would be taken from its own client.
         let mac = self.settings.mac.or_else(|| Some(self.node()?.mac));
-        let settings = ProxySettings { mac, ..self.settings.clone() };
-        let (wire, node) = node::open(&settings).await.map_err(|reason| self.unavailable(&reason))?;
+        let settings = ProxySettings { address: self.address(), key: self.settings.key.clone(), mac };
+        let failure = match node::open(&settings).await {
+            Ok(opened) => return Ok(opened),
+            Err(failure) => failure,
+        };
+        // A host name follows the node by itself.
+        let (Some(locator), Some(mac), true) = (&self.locator, self.settings.mac, settings.address.is_ip()) else {
+            return Err(failure);
+        };
+        let search = async {
+            let address = locator.locate(mac).await.filter(|found| *found != settings.address)?;
+            let opened = node::open(&ProxySettings { address: address.clone(), ..settings.clone() }).await.ok()?;
+            Some((address, opened))
+        };
+        let Ok(Some((address, opened))) = timeout(SEARCH_TIMEOUT, search).await else { return Err(failure) };
+        self.state.lock().moved_to = Some(address.clone());
+        locator.note_move(mac, settings.address, address).await;
+        Ok(opened)
+    }
+
+    async fn subscribe(&self) -> Result<Arc<Session>, Error> {
+        let (wire, node) = self.open().await.map_err(|reason| self.unavailable(&reason))?;
         if !node.is_proxy() {
             return Err(self.unavailable(&ProxyError::NotAProxy));
         }
@@ -126,6 +184,7 @@ impl Proxy {
         };
         let mut state = self.state.lock();
         if state.is_closed {
+            drop(state);
             return Err(self.unavailable(&ProxyError::Closed));
         }
         if claim.is_some() {
@@ -136,7 +195,7 @@ impl Proxy {
     }
 
     fn unavailable(&self, reason: &ProxyError) -> Error {
-        Error::Unavailable(format!("the proxy at {}: {reason}", self.settings.address))
+        Error::Unavailable(format!("the proxy at {}: {reason}", self.address()))
     }
 }
 
@@ -156,7 +215,11 @@ impl Radio for Proxy {
 
     async fn start_scan(&self) -> Result<mpsc::Receiver<Report>, Error> {
         let session = match self.session() {
-            Ok(session) => session,
+            Ok(session) => {
+                // The scan may have ended because the proxy hangs or cannot scan, and its session outlasts that.
+                self.check().await?;
+                session
+            }
             Err(reason @ (ProxyError::Taken | ProxyError::Closed)) => {
                 self.state.lock().claim = None;
                 return Err(self.unavailable(&reason));
@@ -173,10 +236,15 @@ impl Radio for Proxy {
 
     async fn check(&self) -> Result<(), Error> {
         if let Ok(session) = self.session() {
-            let pong = session.lock().ping();
-            pong.cancelled().await;
+            let pong = session.lock().ping(Time::now());
+            if timeout(PING_TIMEOUT, pong.cancelled()).await.is_err() {
+                return Err(self.unavailable(&ProxyError::silent()));
+            }
         }
-        self.session().map_err(|reason| self.unavailable(&reason))?;
+        let session = self.session().map_err(|reason| self.unavailable(&reason))?;
+        if session.lock().is_scanner_broken(Time::now()) {
+            return Err(self.unavailable(&ProxyError::NotScanning));
+        }
         Ok(())
     }
 
@@ -186,8 +254,7 @@ impl Radio for Proxy {
     }
 
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {
-        // Another radio may well succeed, so a proxy that has gone is a lost link and not the lack of Bluetooth.
-        let (session, number) = self.session_for(address).map_err(|_| Error::Lost)?;
+        let (session, number) = self.session_for(address)?;
         if !session.lock().node.can_connect() {
             return Err(Error::Unsupported(
                 "the proxy that hears the peripheral only listens: it needs `active: true` under `bluetooth_proxy`",

@@ -16,6 +16,7 @@ use super::{
     messages::{Frame, id},
     node::{NodeInfo, Wire},
     outbox::Outbox,
+    pings::PING_INTERVAL,
     subscriber::{Subscriber, TICK},
 };
 use crate::{clock::Time, radio::Report};
@@ -57,9 +58,12 @@ impl Session {
     pub async fn listen(&self) -> Result<mpsc::Receiver<Report>, ProxyError> {
         let reports = self.lock().listen()?;
         let settled = self.lock().settled.clone();
-        let expects_confirmation = self.lock().expects_confirmation();
-        if expects_confirmation && timeout(CONFIRMATION_TIMEOUT, settled.cancelled()).await.is_err() {
-            self.end(ProxyError::Busy);
+        if self.lock().expects_confirmation() && !settled.is_cancelled() {
+            let pong = self.lock().ping(Time::now());
+            if timeout(CONFIRMATION_TIMEOUT, settled.cancelled()).await.is_err() {
+                // Only a proxy that answers other things is ignoring us.
+                self.end(if pong.is_cancelled() { ProxyError::Busy } else { ProxyError::silent() });
+            }
         }
         match self.lock().ended() {
             Some(reason) => Err(reason.clone()),
@@ -100,14 +104,24 @@ impl Session {
             }
         };
         let keep_time = async {
-            while self.lock().ended().is_none() && timeout(TICK, self.ending.cancelled()).await.is_err() {
-                self.lock().tick();
+            let mut since_tick = Duration::ZERO;
+            while self.lock().ended().is_none() && timeout(PING_INTERVAL, self.ending.cancelled()).await.is_err() {
+                since_tick += PING_INTERVAL;
+                if since_tick >= TICK {
+                    since_tick = Duration::ZERO;
+                    self.lock().tick(Time::now());
+                }
+                self.lock().measure_delay(Time::now());
             }
             sleep(GOODBYE_TIMEOUT).await;
         };
-        tokio::select! {
-            _ = async { tokio::join!(write, read) } => {}
-            () = keep_time => {}
+        let is_given_up = tokio::select! {
+            _ = async { tokio::join!(write, read) } => false,
+            () = keep_time => true,
+        };
+        if is_given_up {
+            // The system would go on sending for minutes, and a write could then arrive long after its call has ended.
+            _ = writer.get_ref().as_ref().set_zero_linger();
         }
     }
 

@@ -32,6 +32,11 @@ pub struct ProxyAddress(String);
 pub struct ProxyKey(pub(super) [u8; 32]);
 
 impl ProxyAddress {
+    /// Returns false for a host name.
+    pub fn is_ip(&self) -> bool {
+        self.0.parse::<SocketAddr>().is_ok()
+    }
+
     fn parse(text: &str) -> Option<Self> {
         if let Ok(socket) = text.parse::<SocketAddr>() {
             return (socket.port() != 0).then(|| socket.into());

@@ -16,16 +16,19 @@ use super::{
     messages::{Attribute, Frame, Number, RawAdvertisements, ScannerState, SlotState, feature, id},
     node::NodeInfo,
     outbox::Outbox,
+    pings::{PING_INTERVAL, PING_TIMEOUT, Pings},
 };
 use crate::{
     clock::Time,
-    radio::{REPORT_BACKLOG, Report},
+    radio::{REPORT_BACKLOG, Report, Sighting},
 };
 
 /// [`Subscriber::tick`] is called this often. Ticks are counted, so a suspended process takes no proxy for silent.
 pub const TICK: Duration = Duration::from_secs(5);
-/// A proxy that has sent nothing at all for this many ticks is gone.
-const MAX_SILENT_TICKS: u32 = 4;
+/// A proxy that has had a ping to answer for all of this many ticks is gone, or too far behind to be of use.
+const MAX_TICKS_BEHIND: u32 = 4;
+/// A proxy that may be this far behind has stalled. That is a gap, and its packets get the greatest age they can have.
+const STALL_THRESHOLD: Duration = Duration::from_secs(10);
 /// A proxy drops a reply when its buffer is full, so it takes this many unanswered probes to show a lost subscription.
 const MAX_UNANSWERED_PROBES: u32 = 3;
 /// A proxy that only listens cannot be probed. After this many ticks without an advertisement, it may be lost.
@@ -36,6 +39,11 @@ const RAW_ADVERTISEMENTS_FLAG: u32 = 1;
 const PASSIVE_MODE: u32 = 0;
 const ACTIVE_MODE: u32 = 1;
 const SCANNER_RUNNING: u32 = 2;
+const SCANNER_FAILED: u32 = 3;
+/// A proxy restarts its scanner every few minutes, which takes less than this. A longer pause is a gap.
+const MAX_HARMLESS_PAUSE: Duration = Duration::from_secs(1);
+/// A proxy stops its scanner while it connects, but not for this long.
+const MAX_SCANNER_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Subscriber {
     pub node: NodeInfo,
@@ -48,21 +56,20 @@ pub struct Subscriber {
     pub was_passive: bool,
     has_asked_for_active: bool,
     has_seen_slots: bool,
-    is_scanner_running: bool,
+    /// The scanner has not been running since this time.
+    scanner_stopped: Option<Time>,
+    /// The scanner has failed, and has not run since.
+    has_scanner_failed: bool,
     reports: Option<mpsc::Sender<Report>>,
-    /// This many ticks have passed since the last message of any kind.
-    silent_ticks: u32,
+    pings: Pings,
+    /// This many ticks have passed since every ping was last answered.
+    ticks_behind: u32,
     /// This many ticks have passed since the last message that only a subscriber gets.
     quiet_ticks: u32,
-    /// A probe has been sent since then, and no pong has followed it yet.
-    is_probing: bool,
-    /// This many probes have been followed by a pong, but not by their own answer.
+    /// This many probes have been followed by a pong since then, but not by their own answer.
     unanswered_probes: u32,
-    /// This is cancelled by the next pong.
-    next_pong: CancellationToken,
+    /// The last packet was given this time.
     last_heard: Time,
-    /// The connection has been stalled since then, so what comes until the next pong may be that old.
-    stalled_since: Option<Time>,
     ended: Option<ProxyError>,
 }
 
@@ -78,20 +85,19 @@ impl Subscriber {
             was_passive,
             has_asked_for_active: false,
             has_seen_slots: false,
-            is_scanner_running: true,
+            scanner_stopped: None,
+            has_scanner_failed: false,
             reports: None,
-            silent_ticks: 0,
+            pings: Pings::new(now),
+            ticks_behind: 0,
             quiet_ticks: 0,
-            is_probing: false,
             unanswered_probes: 0,
-            next_pong: CancellationToken::new(),
             last_heard: now,
-            stalled_since: None,
             ended: None,
         };
         let flags = if subscriber.node.has(feature::RAW_ADVERTISEMENTS) { RAW_ADVERTISEMENTS_FLAG } else { 0 };
         subscriber.outbox.send(Frame::new(id::SUBSCRIBE, &Number { value: flags }));
-        subscriber.probe();
+        subscriber.probe(now);
         subscriber
     }
 
@@ -115,51 +121,70 @@ impl Subscriber {
         Ok(receiver)
     }
 
+    pub fn is_scanner_broken(&self, now: Time) -> bool {
+        self.has_scanner_failed || self.has_scanner_paused_for(MAX_SCANNER_PAUSE, now)
+    }
+
+    /// Returns true if a ping has gone unanswered for too long.
+    pub fn is_hung(&self, now: Time) -> bool {
+        self.pings.waiting_since().is_some_and(|sent| sent.age(now) >= PING_TIMEOUT)
+    }
+
     /// Returns how many reports are waiting to be taken.
     pub fn backlog(&self) -> usize {
         self.reports.as_ref().map_or(0, |reports| REPORT_BACKLOG - reports.capacity())
     }
 
-    /// Sends a ping. The token is cancelled when the proxy has answered one, or the connection has ended.
-    pub fn ping(&mut self) -> CancellationToken {
-        self.outbox.send(Frame::empty(id::PING));
-        self.next_pong.clone()
+    /// Sends a ping. The token is cancelled when the proxy has answered it, or the connection has ended.
+    pub fn ping(&mut self, now: Time) -> CancellationToken {
+        let answered = self.pings.send(false, now, &mut self.outbox);
+        if self.ended.is_some() {
+            self.pings.give_up();
+        }
+        answered
+    }
+
+    /// This is called at each [`PING_INTERVAL`]. A proxy that is behind gets no more to do.
+    pub fn measure_delay(&mut self, now: Time) {
+        if self.pings.are_all_answered() {
+            self.ping(now);
+        }
     }
 
     pub fn receive(&mut self, frame: Frame, now: Time) {
         if self.ended.is_some() {
             return;
         }
-        self.silent_ticks = 0;
-        self.last_heard = now;
-        if let Err(error) = self.dispatch(frame, self.stalled_since.unwrap_or(now)) {
+        if let Err(error) = self.dispatch(frame, now) {
             self.end(error);
         }
     }
 
-    pub fn tick(&mut self) {
-        if self.silent_ticks >= MAX_SILENT_TICKS {
+    pub fn tick(&mut self, now: Time) {
+        if self.ticks_behind >= MAX_TICKS_BEHIND {
             return self.end(ProxyError::silent());
-        }
-        // The ping of the last tick has not been answered.
-        if self.silent_ticks >= 2 && self.stalled_since.is_none() {
-            self.stalled_since = Some(self.last_heard);
         }
         let may_be_lost = self.quiet_ticks >= MAX_QUIET_TICKS;
         if may_be_lost && !self.is_confirmed() {
             return self.end(ProxyError::Busy);
         }
-        if may_be_lost || self.unanswered_probes > 0 || self.stalled_since.is_some() || !self.is_scanner_running {
+        if may_be_lost
+            || self.unanswered_probes > 0
+            || self.is_stalled(now)
+            || self.has_scanner_paused_for(MAX_HARMLESS_PAUSE, now)
+        {
             self.report(Report::Gap);
         }
-        if self.quiet_ticks > 0 || self.stalled_since.is_some() {
-            self.probe();
+        if self.quiet_ticks > 0 {
+            self.probe(now);
         }
         // Until we are the subscriber, the links are another client's.
         if self.is_confirmed() && self.unanswered_probes == 0 {
             self.links.sweep(&mut self.outbox);
         }
-        self.silent_ticks += 1;
+        if !self.pings.are_all_answered() {
+            self.ticks_behind += 1;
+        }
         self.quiet_ticks = self.quiet_ticks.saturating_add(1);
     }
 
@@ -181,29 +206,45 @@ impl Subscriber {
         self.reports = None;
         self.ended = Some(reason);
         self.settled.cancel();
-        self.next_pong.cancel();
+        self.pings.give_up();
     }
 
     fn is_confirmed(&self) -> bool {
         self.settled.is_cancelled()
     }
 
-    fn dispatch(&mut self, frame: Frame, heard_at: Time) -> Result<(), ProxyError> {
+    fn has_scanner_paused_for(&self, length: Duration, now: Time) -> bool {
+        self.scanner_stopped.is_some_and(|since| since.age(now) >= length)
+    }
+
+    fn is_stalled(&self, now: Time) -> bool {
+        self.pings.caught_up_to().age(now) >= STALL_THRESHOLD
+    }
+
+    /// Returns the time to give a packet that arrives now. It never runs backwards, since they come in order.
+    fn date_packet(&mut self, now: Time) -> Time {
+        self.last_heard = if self.is_stalled(now) { self.last_heard.max(self.pings.caught_up_to()) } else { now };
+        self.last_heard
+    }
+
+    fn dispatch(&mut self, frame: Frame, now: Time) -> Result<(), ProxyError> {
         match frame.id {
             id::RAW_ADVERTISEMENTS => {
+                let heard_at = self.date_packet(now);
                 for raw in &frame.decode::<RawAdvertisements>()?.advertisements {
                     if let Some(sighting) = self.advertisers.hear_raw(raw, heard_at) {
-                        self.report(Report::Sighting(sighting));
+                        self.report_sighting(sighting);
                     }
                 }
             }
             id::PARSED_ADVERTISEMENT => {
+                let heard_at = self.date_packet(now);
                 if let Some(sighting) = self.advertisers.hear_parsed(&frame.decode()?, heard_at) {
-                    self.report(Report::Sighting(sighting));
+                    self.report_sighting(sighting);
                 }
             }
-            id::SCANNER_STATE => self.update_scanner(&frame.decode()?),
-            id::PING | id::PONG | id::GOODBYE_REQUEST | id::SLOTS => return self.dispatch_common(frame),
+            id::SCANNER_STATE => self.update_scanner(&frame.decode()?, now),
+            id::PING | id::PONG | id::GOODBYE_REQUEST | id::SLOTS => return self.dispatch_common(frame, now),
             _ => {
                 if !self.links.receive(frame, &mut self.outbox)? {
                     return Ok(());
@@ -211,7 +252,7 @@ impl Subscriber {
             }
         }
         self.quiet_ticks = 0;
-        self.is_probing = false;
+        self.pings.settle_probes();
         self.unanswered_probes = 0;
         if !self.is_confirmed() {
             self.settled.cancel();
@@ -223,10 +264,10 @@ impl Subscriber {
     }
 
     /// Takes a message that any client may get.
-    fn dispatch_common(&mut self, frame: Frame) -> Result<(), ProxyError> {
+    fn dispatch_common(&mut self, frame: Frame, now: Time) -> Result<(), ProxyError> {
         match frame.id {
             id::PING => self.outbox.send(Frame::empty(id::PONG)),
-            id::PONG => self.take_pong()?,
+            id::PONG => self.take_pong(now)?,
             id::SLOTS => self.take_slots(frame.decode()?),
             _ => {
                 self.outbox.send(Frame::empty(id::GOODBYE));
@@ -244,12 +285,19 @@ impl Subscriber {
         }
     }
 
-    fn take_pong(&mut self) -> Result<(), ProxyError> {
-        mem::take(&mut self.next_pong).cancel();
-        if self.stalled_since.take().is_some() {
+    fn take_pong(&mut self, now: Time) -> Result<(), ProxyError> {
+        if self.is_stalled(now) {
             self.report(Report::Gap);
         }
-        if !mem::take(&mut self.is_probing) {
+        let Some(ping) = self.pings.take_pong() else { return Ok(()) };
+        if self.pings.are_all_answered() {
+            self.ticks_behind = 0;
+        }
+        // After a delay, only a new ping can show that it is over.
+        if ping.sent.age(now) > PING_INTERVAL {
+            self.measure_delay(now);
+        }
+        if !ping.is_probe {
             return Ok(());
         }
         self.unanswered_probes += 1;
@@ -260,23 +308,36 @@ impl Subscriber {
     }
 
     /// Sends the question that only the subscriber gets an answer to, if there is one, and then a ping.
-    fn probe(&mut self) {
-        if self.node.has(feature::CONNECTIONS) {
+    fn probe(&mut self, now: Time) {
+        let can_ask = self.node.has(feature::CONNECTIONS);
+        if can_ask {
             self.outbox.send(Frame::new(id::READ, &Attribute { address: NOBODY, handle: 1 }));
-            self.is_probing = true;
         }
-        self.outbox.send(Frame::empty(id::PING));
+        self.pings.send(can_ask, now, &mut self.outbox);
     }
 
     /// Names and some sensors' data come only in scan responses, so a passive scanner is asked to be active. It is
     /// asked once, since some cannot be, and another client may have its reasons.
-    fn update_scanner(&mut self, scanner: &ScannerState) {
-        self.is_scanner_running = scanner.state == SCANNER_RUNNING;
+    fn update_scanner(&mut self, scanner: &ScannerState, now: Time) {
+        if scanner.state == SCANNER_FAILED || self.has_scanner_paused_for(MAX_HARMLESS_PAUSE, now) {
+            self.report(Report::Gap);
+        }
+        if scanner.state == SCANNER_RUNNING {
+            self.scanner_stopped = None;
+            self.has_scanner_failed = false;
+        } else {
+            self.scanner_stopped.get_or_insert(now);
+            self.has_scanner_failed |= scanner.state == SCANNER_FAILED;
+        }
         if scanner.mode == PASSIVE_MODE && !self.has_asked_for_active {
             self.has_asked_for_active = true;
             self.was_passive = true;
             self.outbox.send(Frame::new(id::SET_SCAN_MODE, &Number { value: ACTIVE_MODE }));
         }
+    }
+
+    fn report_sighting(&mut self, sighting: Sighting) {
+        self.report(Report::Sighting(Sighting { not_before: Some(self.pings.caught_up_to()), ..sighting }));
     }
 
     fn report(&mut self, report: Report) {

@@ -1,8 +1,11 @@
 //! The subscriber's conversations, with time as an argument. The interop suite has those with ESPHome's own code.
 
 use bytes::{Bytes, BytesMut};
-use tokio::sync::{broadcast, mpsc, oneshot::error::TryRecvError};
-use tokio_util::codec::Decoder;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::{broadcast, mpsc, oneshot::error::TryRecvError},
+};
+use tokio_util::codec::{Decoder, FramedRead, FramedWrite};
 
 use super::{
     codec::Codec,
@@ -10,8 +13,9 @@ use super::{
     gatt::{PartialTable, request_error},
     links::{Expected, LinkId, ReplyReceiver},
     messages::*,
-    node::NodeInfo,
+    node::{NodeInfo, Wire},
     outbox::Outbox,
+    session::Session,
     subscriber::{Subscriber, TICK},
 };
 use crate::{
@@ -23,6 +27,10 @@ const ALL_FEATURES: u32 = 0x7f;
 const LAMP: u64 = 0xF0B1_E000_0001;
 const DISCONNECT: u32 = Action::Disconnect as u32;
 
+fn node(features: u32) -> NodeInfo {
+    NodeInfo::new(&DeviceInfo { mac: "98:35:69:AB:F6:79".into(), features, ..Default::default() }).unwrap()
+}
+
 struct Talk {
     subscriber: Subscriber,
     outgoing: mpsc::Receiver<Frame>,
@@ -33,12 +41,12 @@ struct Talk {
 impl Talk {
     /// Subscribes, and has the proxy show that it has accepted that.
     fn begin(features: u32) -> Self {
-        let node = NodeInfo::new(&DeviceInfo { mac: "98:35:69:AB:F6:79".into(), features, ..Default::default() });
         let (outbox, outgoing) = Outbox::new();
-        let mut subscriber = Subscriber::new(node.unwrap(), false, outbox, Time::from(0));
+        let mut subscriber = Subscriber::new(node(features), false, outbox, Time::from(0));
         let reports = subscriber.listen().unwrap();
         let mut talk = Self { subscriber, outgoing, reports, millis: 0 };
         talk.hear(id::SCANNER_STATE, &ScannerState { state: 2, mode: 1 });
+        talk.hear(id::PONG, &());
         talk.sent();
         talk
     }
@@ -54,7 +62,8 @@ impl Talk {
 
     fn tick(&mut self) {
         self.millis += TICK.as_millis() as i64;
-        self.subscriber.tick();
+        self.subscriber.tick(Time::from(self.millis));
+        self.subscriber.measure_delay(Time::from(self.millis));
     }
 
     /// Lets a tick pass, and answers its ping. The probe is answered only for a subscriber.
@@ -65,6 +74,16 @@ impl Talk {
                 id::READ if is_subscriber => self.hear(id::GATT_ERROR, &GattError { error: -1, ..Default::default() }),
                 id::PING => self.hear(id::PONG, &()),
                 _ => {}
+            }
+        }
+    }
+
+    fn answer_pings(&mut self) {
+        let mut sent = self.sent();
+        while let Some(frame) = sent.pop() {
+            if frame.id == id::PING {
+                self.hear(id::PONG, &());
+                sent.extend(self.sent());
             }
         }
     }
@@ -150,7 +169,7 @@ fn a_proxy_that_cannot_be_probed_reports_a_long_silence_as_a_gap() {
 #[test]
 fn a_silent_proxy_is_unreachable_and_not_taken() {
     let mut talk = Talk::begin(ALL_FEATURES);
-    for _ in 0..5 {
+    for _ in 0..6 {
         talk.tick();
     }
     assert_eq!(talk.subscriber.ended(), Some(&ProxyError::silent()));
@@ -163,16 +182,63 @@ fn what_waited_through_a_stall_is_as_old_as_that() {
         talk.tick();
     }
     talk.advertise();
-    talk.hear(id::PONG, &());
+    talk.answer_pings();
     talk.advertise();
     let reports = std::iter::from_fn(|| talk.reports.try_recv().ok());
-    let times: Vec<_> = reports
+    let mut times: Vec<_> = reports
         .map(|report| match report {
             Report::Sighting(sighting) => sighting.at.map(Time::millis),
             Report::Gap => None,
         })
         .collect();
+    times.dedup();
     assert_eq!(times, [None, Some(0), None, Some(15_000)]);
+}
+
+#[test]
+fn a_packet_was_heard_after_the_last_ping_that_was_answered_before_it() {
+    let mut talk = Talk::begin(ALL_FEATURES);
+    talk.tick_and_answer(true);
+    talk.millis = 6000;
+    talk.subscriber.measure_delay(Time::from(6000));
+    talk.millis = 9000;
+    talk.advertise();
+    talk.answer_pings();
+    talk.millis = 9500;
+    talk.advertise();
+    for (not_before, at) in [(5000, 9000), (9000, 9500)] {
+        let Ok(Report::Sighting(sighting)) = talk.reports.try_recv() else { panic!("no sighting") };
+        assert_eq!((sighting.not_before, sighting.at), (Some(Time::from(not_before)), Some(Time::from(at))));
+    }
+}
+
+#[test]
+fn a_scanner_that_fails_or_pauses_is_a_gap_and_one_that_merely_restarts_is_none() {
+    let [running, failed, stopped] = [2, 3, 5];
+    for (state, millis, is_gap, is_broken) in [
+        (stopped, 200, false, false),
+        (stopped, 3000, true, false),
+        (failed, 0, true, true),
+        (stopped, 60_000, true, true),
+    ] {
+        let mut talk = Talk::begin(ALL_FEATURES);
+        talk.hear(id::SCANNER_STATE, &ScannerState { state, mode: 1 });
+        talk.millis = millis;
+        assert_eq!(talk.subscriber.is_scanner_broken(Time::from(millis)), is_broken);
+        talk.hear(id::SCANNER_STATE, &ScannerState { state: running, mode: 1 });
+        assert_eq!(!talk.reports.is_empty(), is_gap);
+        assert!(!talk.subscriber.is_scanner_broken(Time::from(millis)));
+    }
+}
+
+#[test]
+fn a_proxy_that_advertises_but_never_catches_up_with_the_pings_is_given_up() {
+    let mut talk = Talk::begin(ALL_FEATURES);
+    for _ in 0..6 {
+        talk.advertise();
+        talk.tick();
+    }
+    assert_eq!(talk.subscriber.ended(), Some(&ProxyError::silent()));
 }
 
 #[test]
@@ -278,4 +344,25 @@ fn a_proxy_can_fill_no_buffer() {
 
     talk.hear(id::NOTIFICATION, &Value { address: LAMP, handle: 7, data: Bytes::from(vec![0; 2000]) });
     assert!(matches!(talk.subscriber.ended(), Some(ProxyError::Protocol(_))));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_proxy_that_hangs_is_not_taken_for_busy_and_what_it_has_not_received_is_discarded() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (reader, writer) = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap().into_split();
+    let (proxy, _) = listener.accept().await.unwrap();
+    let wire =
+        Wire { reader: FramedRead::new(reader, Codec::Plaintext), writer: FramedWrite::new(writer, Codec::Plaintext) };
+    let session = Session::start(wire, node(ALL_FEATURES), false);
+    assert_eq!(session.listen().await.unwrap_err(), ProxyError::silent());
+    session.finished().await;
+
+    // A socket that discards is reset, where any other is merely closed.
+    tokio::time::resume();
+    let reset = async {
+        while proxy.take_error().unwrap().is_none() {
+            tokio::task::yield_now().await;
+        }
+    };
+    tokio::time::timeout(TICK, reset).await.unwrap();
 }

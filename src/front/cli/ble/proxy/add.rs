@@ -1,6 +1,6 @@
 //! `ble proxy add`.
 
-use std::error::Error;
+use std::{error::Error, process::ExitCode};
 
 use bmahs_ble::radio::esphome::{NodeInfo, ProxyError, ProxySettings, probe};
 use bmahs_gateway::{
@@ -15,7 +15,7 @@ use crate::{
     ble::stored::{StoredProxies, StoredProxy},
     config::{
         ble::Radio,
-        proxies::{MAX_PROXIES, parse_label},
+        proxies::{MAX_PROXIES, NamedProxy, parse_label},
     },
     front::cli::{CommandEnv, Exit, ask, output},
 };
@@ -51,27 +51,49 @@ impl Add {
                 .into());
         }
         let address = self.address.parse()?;
-        if env.ble.live.proxies.proxies.iter().any(|proxy| proxy.settings.address == address) {
-            return Err(format!("That proxy is named in {} already. Change it there.", settings_place(env)).into());
-        }
         let state_dir = state_dir(env)?;
+        if let Some(named) = env.ble.live.proxies.proxies.iter().find(|proxy| proxy.settings.address == address) {
+            return self.take_back(env, named, format).await;
+        }
         let stored = StoredProxies::read(&state_dir)?.proxies;
-        let key = stored.iter().find(|proxy| proxy.address == address).and_then(|proxy| proxy.key.clone());
+        let key = stored.iter().rfind(|proxy| proxy.address == address).and_then(|proxy| proxy.key.clone());
         let mut settings = ProxySettings { address, key, mac: None };
         let node = greet(&mut settings).await?;
 
+        self.confirm().await?;
         let earlier = stored.into_iter().find(|proxy| proxy.mac == node.mac);
-        if earlier.is_none() {
-            output::note(WARNING);
-            if !self.yes && ask::is_at_terminal() && !ask::yes_or_no("Add it?").await {
-                return Err("It was not added.".into());
-            }
-        }
         let proxy = self.describe(settings, &node, earlier);
-        Store::new(&state_dir).update(|stored| put(stored, proxy.clone()))?;
+        let displaced = Store::new(&state_dir).update(|stored| put(stored, proxy.clone()))?;
+        if let Some(name) = displaced {
+            output::note(format_args!(
+                "The proxy {:?} had this address, and is looked for elsewhere. If it is gone, remove it by its name.",
+                plain(&name)
+            ));
+        }
+        Ok(finish(env, &proxy.into(), &node, format))
+    }
 
-        let details = fields! { "address": proxy.address, "name": proxy.name, "room": proxy.room };
-        Ok(format.finish(&result("proxy_add", details), |_: IgnoredAny| show_added(env, &proxy, &node)))
+    /// Lets a running gateway use a proxy of the settings again, after another program has had it.
+    async fn take_back(self, env: &CommandEnv, proxy: &NamedProxy, format: Format) -> Exit {
+        if self.name.is_some() || self.room.is_some() {
+            return Err(format!("That proxy is named in {} already. Change it there.", settings_place(env)).into());
+        }
+        let node = require_proxy(&proxy.settings, probe(&proxy.settings).await)?;
+        self.confirm().await?;
+        Store::new(&state_dir(env)?).update(|stored: &mut StoredProxies| {
+            stored.note_addition(proxy.settings.address.clone());
+            Ok(())
+        })?;
+        Ok(finish(env, proxy, &node, format))
+    }
+
+    /// Warns even of a proxy that was added before, since Home Assistant may have taken it meanwhile.
+    async fn confirm(&self) -> Result<(), &'static str> {
+        output::note(WARNING);
+        if !self.yes && ask::is_at_terminal() && !ask::yes_or_no("Add it?").await {
+            return Err("It was not added.");
+        }
+        Ok(())
     }
 
     /// Takes the name and the room from the flags, or else from an earlier `add`, or else from the node.
@@ -108,6 +130,10 @@ async fn greet(settings: &mut ProxySettings) -> Result<NodeInfo, Box<dyn Error>>
         }
         _ => {}
     }
+    require_proxy(settings, outcome)
+}
+
+fn require_proxy(settings: &ProxySettings, outcome: Result<NodeInfo, ProxyError>) -> Result<NodeInfo, Box<dyn Error>> {
     let problem = match outcome {
         Ok(node) if node.is_proxy() => return Ok(node),
         Ok(_) => ProxyError::NotAProxy,
@@ -116,21 +142,30 @@ async fn greet(settings: &mut ProxySettings) -> Result<NodeInfo, Box<dyn Error>>
     Err(format!("The proxy at {} was not added: {problem}.", settings.address).into())
 }
 
-/// Stores the proxy, in place of any that is the same node or had its address.
-fn put(stored: &mut StoredProxies, proxy: StoredProxy) -> Result<(), String> {
-    stored.proxies.retain(|other| other.mac != proxy.mac && other.address != proxy.address);
+/// Stores the proxy, in place of any that is the same node or had both its address and its name. Returns the name of
+/// one that had only its address. That is kept with its key, since DHCP may merely have moved it.
+fn put(stored: &mut StoredProxies, proxy: StoredProxy) -> Result<Option<String>, String> {
+    let is_replaced = |other: &StoredProxy| other.address == proxy.address && fold(&other.name) == fold(&proxy.name);
+    stored.proxies.retain(|other| other.mac != proxy.mac && !is_replaced(other));
     if stored.proxies.iter().any(|other| fold(&other.name) == fold(&proxy.name)) {
         return Err(format!("Another proxy is named {:?}. Give this one a name with --name.", plain(&proxy.name)));
     }
     if stored.proxies.len() >= MAX_PROXIES {
         return Err(format!("There can be {MAX_PROXIES} proxies at most."));
     }
+    let displaced = stored.proxies.iter().find(|other| other.address == proxy.address).map(|other| other.name.clone());
+    stored.note_addition(proxy.address.clone());
     stored.proxies.push(proxy);
-    Ok(())
+    Ok(displaced)
 }
 
-fn show_added(env: &CommandEnv, proxy: &StoredProxy, node: &NodeInfo) {
-    show::line(format!("Added {} at {}.", proxy.name, proxy.address));
+fn finish(env: &CommandEnv, proxy: &NamedProxy, node: &NodeInfo, format: Format) -> ExitCode {
+    let details = fields! { "address": proxy.settings.address, "name": proxy.name, "room": proxy.room };
+    format.finish(&result("proxy_add", details), |_: IgnoredAny| show_added(env, proxy, node))
+}
+
+fn show_added(env: &CommandEnv, proxy: &NamedProxy, node: &NodeInfo) {
+    show::line(format!("Added {} at {}.", proxy.name, proxy.settings.address));
     if !node.can_connect() {
         show::line("It only listens, so it serves sensors that advertise. To connect, it needs `active: true`.");
     }

@@ -2,26 +2,20 @@
 
 use std::{collections::BTreeMap, error::Error, time::Duration};
 
-use bmahs_ble::radio::esphome::{NodeInfo, ProxyError, probe};
-use bmahs_device::lan::Lan;
-use bmahs_gateway::{
-    config::{Config, Setting},
-    discovery::mdns,
-};
+use bmahs_ble::radio::esphome::{NodeInfo, ProxyAddress, ProxyError, ProxySettings, probe};
+use bmahs_gateway::config::{Config, Setting};
 use bmahs_protocol::fields;
 use futures_util::future::join_all;
-use mdns_sd::ServiceEvent;
 use serde::{Serialize, de::IgnoredAny};
 use tokio::time::{Instant, timeout_at};
 
 use super::{Format, result, show, state_dir};
 use crate::{
-    ble::stored::StoredProxies,
+    ble::{discovery::NodeBrowser, stored::StoredProxies},
     config::proxies::{NamedProxy, parse_label},
     front::cli::{CommandEnv, Exit, output},
 };
 
-const MDNS_SERVICE: &str = "_esphomelib._tcp.local.";
 /// Anyone on the network can announce nodes, and each costs a connection.
 const MAX_FOUND: usize = 200;
 
@@ -56,7 +50,13 @@ impl List {
             Vec::new()
         });
         let mut rows = Vec::new();
-        for (proxy, answer) in added.into_iter().zip(answers) {
+        for (mut proxy, mut answer) in added.into_iter().zip(answers) {
+            if answer.is_err()
+                && let Some((address, node)) = find_moved(&proxy, &found).await
+            {
+                proxy.settings.address = address;
+                answer = Ok(node);
+            }
             let mac = answer.as_ref().ok().map(|node| node.mac);
             found.retain(|other| {
                 let is_same_node = mac.is_some() && other.settings.mac == mac;
@@ -105,31 +105,28 @@ async fn ask_all(proxies: &[NamedProxy]) -> Vec<Result<NodeInfo, ProxyError>> {
     join_all(proxies.iter().map(|proxy| probe(&proxy.settings))).await
 }
 
-/// Returns the ESPHome nodes that answer mDNS within `duration`. Their records do not say which are proxies.
-async fn browse(config: &Config, duration: Duration) -> Result<Vec<NamedProxy>, Box<dyn Error>> {
-    if !config.discovery || !config.bonjour_browse {
-        return Err("discovery or mDNS is turned off".into());
+/// Returns where a stored proxy answers now, if the network has it at another address. A gateway follows it there.
+async fn find_moved(proxy: &NamedProxy, found: &[NamedProxy]) -> Option<(ProxyAddress, NodeInfo)> {
+    let stored = &proxy.settings;
+    if stored.mac.is_none() || !stored.address.is_ip() {
+        return None;
     }
+    let moved = found.iter().find(|node| node.settings.mac == stored.mac && node.settings.address != stored.address)?;
+    let settings = ProxySettings { address: moved.settings.address.clone(), ..stored.clone() };
+    let node = probe(&settings).await.ok()?;
+    Some((settings.address, node))
+}
+
+/// Returns the ESPHome nodes that answer mDNS within `duration`.
+async fn browse(config: &Config, duration: Duration) -> Result<Vec<NamedProxy>, Box<dyn Error + Send + Sync>> {
     let end = Instant::now() + duration;
-    let lan = Lan::watch().await?;
-    let daemon = mdns::daemon(config)?;
-    let events = daemon.browse(MDNS_SERVICE)?;
+    let browser = NodeBrowser::start(config).await?;
     let mut found = BTreeMap::new();
     while found.len() < MAX_FOUND
-        && let Ok(Ok(event)) = timeout_at(end, events.recv_async()).await
+        && let Ok(Some((record, node))) = timeout_at(end, browser.next()).await
     {
-        let ServiceEvent::ServiceResolved(service) = event else { continue };
-        let addresses = mdns::addresses(&service, &lan.borrow());
-        let Some(socket) = addresses.first().and_then(|address| address.socket()) else { continue };
-        let mut node = NamedProxy::new(socket.into(), None);
-        node.settings.mac = service.get_property_val_str("mac").and_then(|mac| mac.parse().ok());
-        let instance = service.fullname.trim_end_matches(MDNS_SERVICE).trim_end_matches('.');
-        if let Ok(name) = parse_label(service.get_property_val_str("friendly_name").unwrap_or(instance)) {
-            node.name = name;
-        }
-        found.insert(service.fullname, node);
+        found.insert(record, node);
     }
-    daemon.shutdown()?;
     Ok(found.into_values().collect())
 }
 

@@ -22,7 +22,7 @@ use crate::{
 pub enum Command {
     /// List the proxies in use and those on the network. This takes none from Home Assistant
     List(list::List),
-    /// Use a proxy from now on. If it has a key, that is asked for or read from standard input
+    /// Use a proxy from now on, or take it back from another program. If it has a key, that is asked for or read from standard input
     Add(add::Add),
     /// Stop using a proxy, and forget its key
     Remove {
@@ -51,6 +51,9 @@ fn remove(env: &CommandEnv, wanted: &str, format: Format) -> Exit {
     let configured = &env.ble.live.proxies.proxies;
     let is_configured = configured.iter().any(|proxy| is_wanted(&proxy.name, &proxy.settings.address));
     let removed = Store::new(&state_dir(env)?).update(|stored: &mut StoredProxies| {
+        if stored.proxies.iter().filter(|proxy| wanted_address.as_ref() == Some(&proxy.address)).count() > 1 {
+            return Err("Several proxies have had that address. Give the name of the one to remove.".into());
+        }
         match stored.proxies.iter().position(|proxy| is_wanted(&proxy.name, &proxy.address)) {
             Some(index) => Ok(stored.proxies.remove(index)),
             None if is_configured => Err(format!("That proxy is named in {}. Remove it there.", settings_place(env))),

@@ -1,0 +1,3 @@
+#![no_main]
+
+bmahs_fuzz::program!();
