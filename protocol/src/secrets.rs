@@ -21,8 +21,18 @@ const SECRET_ENDINGS: [&str; 10] =
 /// Names that end in one of these, such as `door_code`, may hold what is typed to open something.
 const CODE_ENDINGS: [&str; 8] = ["code", "pin", "combination", "digit", "digits", "pass", "passwd", "pwd"];
 /// Names with these endings only look as if they did.
-const ORDINARY_ENDINGS: [&str; 9] =
-    ["errorcode", "faultcode", "statuscode", "statecode", "weathercode", "countrycode", "spin", "bypass", "compass"];
+const ORDINARY_ENDINGS: [&str; 10] = [
+    "errorcode",
+    "faultcode",
+    "statuscode",
+    "statecode",
+    "weathercode",
+    "countrycode",
+    "gpiopin",
+    "spin",
+    "bypass",
+    "compass",
+];
 
 /// The secrets of one device that are known so far.
 #[derive(Clone, Default)]

@@ -76,16 +76,19 @@ fn start(product: &Product, server: &Server) -> Client {
 
 #[test]
 fn each_clients_configuration_starts_the_gateway_from_an_awkward_path() {
-    let (product, scratch) = (Product::new(&[]), tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
-    let (folder, built) = (scratch.path().join(AWKWARD), Path::new(env!("CARGO_BIN_EXE_bmahs-mcp")));
+    let product = Product::new(&[]);
+    // Any deeper in cargo's output, the program would take its folder for a cache.
+    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
+    let scratch = tempfile::Builder::new().prefix(AWKWARD).tempdir_in(target).unwrap();
+    let folder = scratch.path();
+    let built = Path::new(env!("CARGO_BIN_EXE_bmahs-mcp"));
     let program = folder.join(built.file_name().unwrap());
-    std::fs::create_dir(&folder).unwrap();
     std::fs::hard_link(built, &program).unwrap();
     std::fs::write(folder.join("my.toml"), "tool_deny = ['demo-light__off']").unwrap();
     for name in CLIENTS {
         let args = ["setup", name, "--demo", "--config", "my.toml"].map(String::from).into();
         let setup = Server { command: program.to_str().unwrap().into(), args, ..Server::default() };
-        let printed = command(&product.command(&[]), &setup).current_dir(&folder).output().unwrap();
+        let printed = command(&product.command(&[]), &setup).current_dir(folder).output().unwrap();
         let server = read(name, std::str::from_utf8(&printed.stdout).unwrap());
         assert!(server.command.contains(AWKWARD), "{server:?}");
         let mut client = start(&product, &server);

@@ -147,6 +147,7 @@ fn two_gateways_with_one_state_folder_and_one_agent_id_each_get_the_credit_for_t
     let (mock, _) = lamp("lamp");
     let product = Product::new(&[&mock]).env("BMAHS_AGENT_ID", "desk");
     let [mut ann, mut bob] = [(); 2].map(|()| product.serve());
+    ann.ok("lamp__status", json!({}));
     bob.ok("lamp__status", json!({}));
     for _ in 0..2 {
         ann.ok("lamp__on", json!({}));
@@ -195,7 +196,7 @@ fn the_time_since_the_last_gateway_stopped_is_said_to_be_unwatched() {
     let mut client = product.serve();
     let mut spell = Value::Null;
     eventually("the gap is told", || {
-        spell = client.ok("bmahs_history", json!({ "since": watching["since"] }))["not_watched"][0].take();
+        spell = client.ok("bmahs_history", json!({ "since": watching["since"] }))["not_watched"][0].clone();
         spell.is_array()
     });
     assert!(spell[0].as_str() > watching["since"].as_str(), "{spell} after {watching}");

@@ -135,7 +135,7 @@ pub(super) fn need(session: &Session, entry: &Entry) -> Option<Need> {
 }
 
 fn is_alarm(stored: &StoredValue) -> bool {
-    ALARMS.contains(&stored.name()) && stored.value.as_bool() == Some(true)
+    ALARMS.contains(&stored.name()) && stored.value.equals(&Value::Bool(true))
 }
 
 /// Returns the part of a card that has the device's values, and says how reading them goes.

@@ -450,7 +450,7 @@ fn the_console_gets_a_new_link_and_shows_a_clients_lease_and_question() {
 
     let mut client = serve(&product, false, json!({}));
     client.ok("lock__on", json!({}));
-    assert_eq!(view()["devices"][0]["holder"], last_agent(&lock));
+    assert_eq!(view()["devices"][0]["holder"]["agent_id"], last_agent(&lock));
     let call = client.begin("lock__off", json!({}));
     eventually("the console has the question", || view()["approvals"][0].is_object());
     post_to_console(&served, &key, "answer", json!({ "id": view()["approvals"][0]["id"], "approve": true }));

@@ -173,7 +173,7 @@ fn each_change_has_its_own_cause_in_whatever_order_two_processes_save() {
         let (_folder, first, second) = two_stores();
         let mut processes = [(first, anns.iter()), (second, bobs.iter())];
         for turn in 0..8 {
-            let (store, unsaved) = &mut processes[(order >> turn & 1) as usize];
+            let (store, unsaved) = &mut processes[((order >> turn) & 1) as usize];
             save(store, entries(Kind::State, "on", unsaved.next().cloned()));
         }
         let mut causes = Vec::new();

@@ -14,7 +14,7 @@ import { gateway, post } from "./api.js";
  *   need: Need | null, ops_ready: boolean, note?: string, has_screen?: boolean, has_controls?: boolean,
  *   quick?: QuickAction[], is_gone?: boolean }} Device
  * @typedef {"conflict" | "key" | "wrong_key" | "never_heard" | "radio_down" | "missing" | "not_answering"
- *   | "silent"   | "alarm" | "low_battery"} Need
+ *   | "silent" | "alarm" | "low_battery"} Need
  * @typedef {{ agent_id: string, origin?: "mcp" | "command_line" | "console" | "lan", token_name?: string | null,
  *   client_name?: string | null, rule?: string | null }} Actor
  * @typedef {{ time: number, kind: string, name: string, value: any, means: string | null, outcome: string | null,
