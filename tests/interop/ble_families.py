@@ -195,7 +195,7 @@ def victron(rng: Random) -> Packet:
     number = position = 0
     for item in VICTRON[record].split():
         width, largest = map(int, item.split(":"))
-        # Most values are small or missing, as real ones are, since a packet of none but odd ones does not prove its key.
+        # Most values are small or missing, as real ones are, since a packet of only odd ones does not prove its key.
         number |= rng.choice([largest, *(rng.randint(0, largest) >> shift for shift in (0, 4, 8))]) << position
         position += width
     # An energy meter starts with what it measures, which is never 0.

@@ -35,7 +35,7 @@ def check_section(title: str, entries: Iterable[Entry]) -> None:
 
 
 def _item(maker: str, check: str, models: dict[str, set[str]]) -> str:
-    """Returns a line with what all of a maker's models have, and under it a line for each set of models that add more."""
+    """Returns a line with what all of a maker's models have, and a line for each set of models that add more."""
     maker = _shared_words(list(models)) or maker
     shared = set.intersection(*models.values())
     groups: dict[frozenset[str], list[str]] = {}
@@ -48,8 +48,8 @@ def _item(maker: str, check: str, models: dict[str, set[str]]) -> str:
     item = _line(f"- **{maker}** ({check})", shared)
     if plain:
         item += _line(f"  - {', '.join(plain)}", [])
-    for names, members in groups.items():
-        item += _line(f"  - {', '.join(members)}", names)
+    for further, members in groups.items():
+        item += _line(f"  - {', '.join(members)}", further)
     return item
 
 
