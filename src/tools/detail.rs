@@ -1,6 +1,6 @@
 //! The full record of one device.
 
-use bmahs_gateway::{config::ConflictPolicy, registry::Entry, session::Session, text::cut};
+use bmahs_gateway::{config::ConflictPolicy, look, registry::Entry, session::Session, text::cut};
 use bmahs_protocol::{Direction, Endpoint, Fields, Occupancy, fields};
 use serde_json::Value;
 
@@ -16,7 +16,8 @@ pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
     if !values.stored().all().is_empty() {
         fields.insert("values".into(), values.detailed().into());
     }
-    let problems = values.problems();
+    let mut problems = Vec::from_iter(read_problem(session, entry, &values));
+    problems.extend(values.problems());
     if !problems.is_empty() {
         fields.insert("problems".into(), problems.into());
     }
@@ -50,6 +51,18 @@ pub fn describe_entry(session: &Session, entry: &Entry) -> Fields {
         "conflict_controls": claimants,
     });
     fields
+}
+
+/// Returns why the device's values are older than a read should have left them.
+pub(super) fn read_problem(session: &Session, entry: &Entry, values: &ShownValues) -> Option<String> {
+    if let Some(failure) = values.stored().failure() {
+        return Some(format!("could not be read: {}", failure.message));
+    }
+    let is_being_read = session.gateway.directory.running_reads.contains(entry.id());
+    if is_being_read && look::may_see_values(session, entry) {
+        return Some("has not answered the latest read yet".to_owned());
+    }
+    None
 }
 
 /// Returns true if a second device claims this one's id, and the operator has not turned that warning off.

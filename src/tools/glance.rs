@@ -8,7 +8,7 @@ use bmahs_gateway::{
 use bmahs_protocol::{Fields, Operation, common, fields};
 
 use super::{
-    detail::{endpoint_labels, hide_secrets_and_shorten, shows_conflict},
+    detail::{endpoint_labels, hide_secrets_and_shorten, read_problem, shows_conflict},
     list::offered_tools,
     values::ShownValues,
 };
@@ -99,17 +99,14 @@ fn signature(operation: &Operation) -> String {
 
 fn problems(session: &Session, entry: &Entry, values: &ShownValues) -> Vec<String> {
     let mut problems = Vec::new();
-    let is_being_read = session.gateway.directory.running_reads.contains(entry.id());
     if entry.fault.is_some() || !entry.status.is_online() {
         problems.push("not answering".to_owned());
     } else if let Some(trouble) = entry.trouble() {
         problems.push(trouble.advice);
     } else if entry.hello.is_none() {
         problems.push("has not answered yet".to_owned());
-    } else if let Some(failure) = values.stored().failure() {
-        problems.push(format!("could not be read: {}", failure.message));
-    } else if is_being_read && look::may_see_values(session, entry) {
-        problems.push("has not answered the latest read yet".to_owned());
+    } else {
+        problems.extend(read_problem(session, entry, values));
     }
     problems.extend(values.problems());
     problems

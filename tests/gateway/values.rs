@@ -98,6 +98,7 @@ fn promise_8_a_silent_device_holds_up_no_list_and_looks_share_its_read() {
         let device = item(&client.finish(call), "silent");
         assert_eq!(device["problems"], json!(["has not answered the latest read yet"]));
     }
+    assert_eq!(client.device("silent")["problems"], json!(["has not answered the latest read yet"]));
     assert_eq!(look(&mut client, "lamp")["values"], json!({ "level": 1 }));
     silent.await_action("status");
     assert_eq!(reads(&silent), 1);
