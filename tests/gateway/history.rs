@@ -408,6 +408,16 @@ fn the_operator_can_erase_the_history_of_a_device_that_has_left() {
 }
 
 #[test]
+fn forgetting_by_the_name_of_a_device_that_has_left_does_not_take_its_namesake() {
+    let [old, new] = ["old", "new"].map(|id| Mock::new(id).edit(|hello| hello["name"] = "Lamp".into()));
+    let product = Product::new(&[&old]);
+    assert_eq!(product.run(&["ctl", "old", "on"]).code, 0);
+    let product = product.env("BMAHS_STATIC_DEVICES", &new.address());
+    let ran = product.run(&["device", "forget", "Lamp"]);
+    assert!(ran.code == 1 && ran.stderr.ends_with("old\nnew\n"), "{}{}", ran.stdout, ran.stderr);
+}
+
+#[test]
 fn a_rule_that_withholds_only_the_history_is_not_said_to_do_nothing() {
     let rules =
         "tool_deny = ['safe__history', 'safe__bmahs_history', 'safe__typo']\n[devices.safe]\ndeny = ['history']";

@@ -105,10 +105,7 @@ async fn select_to_forget(session: &Session, wanted: &str, context: &Context) ->
     if past.contains_key(wanted.trim()) {
         return Ok(wanted.trim().to_owned());
     }
-    let not_found = match select(session, wanted, context).await {
-        Ok(id) => return Ok(id),
-        Err(failure) => failure,
-    };
+    let selected = select(session, wanted, context).await;
     let is_wanted = |name: &str| fold(name) == fold(wanted);
     let mut ids = Vec::new();
     for (id, description) in &past {
@@ -116,14 +113,21 @@ async fn select_to_forget(session: &Session, wanted: &str, context: &Context) ->
             ids.push(&**id);
         }
     }
-    // Namesakes that are here may have no history, and then one that has would pass for the only one.
-    let has_namesakes = matches!(session.registry().find(wanted), Found::Several(_));
+    match &selected {
+        Ok(id) if is_wanted(id) || session.policy.settings().devices.name(id).is_some_and(is_wanted) => {
+            return selected;
+        }
+        // The operator more likely means the one that has left than its namesake that is here.
+        Ok(id) if !ids.contains(&id.as_str()) => ids.push(id),
+        // Namesakes that are here may have no history, and then one that has would pass for the only one.
+        Err(_) if matches!(session.registry().find(wanted), Found::Several(_)) => return selected,
+        _ => {}
+    }
     match ids[..] {
-        _ if has_namesakes => Err(not_found),
-        [] => Err(not_found),
+        [] => selected,
         [id] => Ok(id.to_owned()),
         _ => {
-            let message = format!("{} devices had that name. Give the id of the one you mean.", ids.len());
+            let message = format!("{} devices have had that name. Give the id of the one you mean.", ids.len());
             Err(Failure::bad_arg(message).with("candidates", ids))
         }
     }
