@@ -40,6 +40,7 @@ pub(super) async fn observe(session: &Session, words: &str, cursor: Option<&str>
             "id": id,
             "name": name,
             "values": values(session, id),
+            "controls": session.gateway.directory.values.with(id, |values| values.controls),
             "signal": local_device.and_then(|device| device.signal()),
             "events": reported.filter_map(|event| event.get("name")).collect::<Vec<_>>(),
         });

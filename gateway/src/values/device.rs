@@ -36,6 +36,8 @@ pub struct DeviceValues {
     pub(super) last_failure: Ticket,
     /// The device reports to a sink, so its replies and events add nothing.
     pub(super) uses_sink: bool,
+    /// This many controls have been carried out.
+    pub controls: u32,
     /// These say which values are settings.
     pub(super) operations: Option<Arc<[Operation]>>,
     pub(super) lifetime: Option<Duration>,

@@ -67,6 +67,7 @@ impl Values {
         }
         self.edit(hello.id(), |editor, ended| {
             editor.device.oldest_valid_read = ended;
+            editor.device.controls = editor.device.controls.wrapping_add(1);
             if editor.device.uses_sink {
                 editor.doubt(|known| known.ticket < request.ticket);
                 return;

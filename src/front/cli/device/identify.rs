@@ -56,6 +56,7 @@ struct ObservedDevice {
     id: String,
     name: String,
     values: Vec<ObservedValue>,
+    controls: u32,
     signal: Option<i16>,
     events: Vec<String>,
 }
@@ -77,6 +78,9 @@ struct WatchedDevice {
     name: String,
     values: HashMap<String, WatchedValue>,
     signals: VecDeque<i16>,
+    /// It had been given this many controls by the first look.
+    controls_before: Option<u32>,
+    was_controlled: bool,
     /// This is its largest change, in steps that are each more than a value drifts by itself.
     steps: f64,
 }
@@ -135,6 +139,15 @@ impl Changes {
     /// Takes in one look at a device, and returns a line for each change that is worth showing.
     fn take(&mut self, seen: ObservedDevice) -> Vec<String> {
         let device = self.0.entry(seen.id.clone()).or_default();
+        if device.was_controlled {
+            return Vec::new();
+        }
+        // What an agent or a rule does to a device says nothing of which one is being handled.
+        if *device.controls_before.get_or_insert(seen.controls) != seen.controls {
+            device.was_controlled = true;
+            device.steps = 0.0;
+            return vec![format!("{} ({}): was given a control, so its changes do not count", seen.id, seen.name)];
+        }
         let mut changes = Vec::new();
         for event in &seen.events {
             device.steps = device.steps.max(CERTAIN_STEPS);
@@ -234,6 +247,8 @@ mod tests {
                     id: format!("sensor-{number}"),
                     name: "LYWSD03MMC".into(),
                     values: vec![value("temperature", temperature, "°C"), value("packet_id", look.into(), "")],
+                    // The last one is given a control halfway.
+                    controls: u32::from(number == 5 && look >= 10),
                     signal: Some(signal),
                     events: Vec::new(),
                 }));
@@ -250,7 +265,7 @@ mod tests {
     #[test]
     fn drift_and_a_jumping_signal_single_out_nobody() {
         let (changes, lines) = watch_six(at_rest);
-        assert!(lines.is_empty(), "{lines:?}");
+        assert_eq!(lines, ["sensor-5 (LYWSD03MMC): was given a control, so its changes do not count"]);
         assert!(changes.conclusion().unwrap_err().starts_with("none changed."));
     }
 
@@ -264,6 +279,12 @@ mod tests {
 
         let carried = |number, look| if number == 2 { (21.0, -55 - 2 * look) } else { at_rest(number, look) };
         assert_eq!(watch_six(carried).0.conclusion().unwrap().0, "sensor-2");
+    }
+
+    #[test]
+    fn one_that_is_controlled_meanwhile_is_not_taken_for_the_one_that_is_handled() {
+        let heated = |number, look| if number == 5 { (21.0 + f64::from(look), -60) } else { at_rest(number, look) };
+        assert!(watch_six(heated).0.conclusion().unwrap_err().starts_with("none changed."));
     }
 
     #[test]
