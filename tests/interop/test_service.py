@@ -90,4 +90,5 @@ def test_installing_again_upgrades_and_keeps_the_flags(network, binary):
     upgraded = ann.ok("bmahs-mcp service install 2>&1")
     assert "at https://0.0.0.0:9600/mcp." in upgraded and "Restart this machine's MCP clients" in upgraded
     assert process(ann) != first
+    assert "http_host" in refusal(ann, "BMAHS_HTTP_HOST=0.0.0.0 bmahs-mcp service install --no-lan --new-variables")
     assert "at http://127.0.0.1:9600/mcp." in ann.ok("bmahs-mcp service install --no-lan")

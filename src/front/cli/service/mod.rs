@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     access::{Store, Tokens},
-    config::Secret,
+    config::{FrontConfig, Secret},
     front::{
         http::{Ready, tls_of},
         socket::{self, GatewayStatus, Program},
@@ -120,6 +120,9 @@ impl Service {
         }
         if flags.token.is_some() {
             return Err("leave out --token, and give each client a token with `bmahs-mcp token add NAME`".into());
+        }
+        if flags.no_lan && env.front.http_host != FrontConfig::default().http_host {
+            return Err("`http_host` says where the gateway listens. Remove that setting, or leave out --no-lan".into());
         }
         check_files_are_sound(env, record.is_on_lan)?;
         let program = self.installation.program();
