@@ -177,7 +177,7 @@ class Device:
     ) -> "Callable[[Function], Function]":
         """Makes a function an operation of the same name. Each further keyword declares one of its arguments.
 
-        The function may be `async`. It returns None, or a dict with the fields that `returns` declares.
+        The function may be `async`. It may return a dict with the fields that `returns` declares. False is a failure.
         """
 
         def add(function: "Function") -> "Function":
@@ -389,6 +389,8 @@ class Device:
     async def _finish_slowly(self, call: "_Call", coroutine: "Awaitable[Any]") -> None:
         try:
             result = await coroutine
+        except asyncio.CancelledError:
+            self._fail(call, Failure("bad-state", "It was stopped before it had finished."))
         except Exception as error:
             self._fail(call, error)
         else:
@@ -396,16 +398,23 @@ class Device:
         call.connection.slow_calls -= 1
         self._slow_calls = [task for task in self._slow_calls if task is not asyncio.current_task()]
 
-    def _finish(self, call: "_Call", result: "Fields | None") -> None:
-        readings = self._read() if call.is_control else None
+    def _finish(self, call: "_Call", result: "Any") -> None:
+        if result is False:
+            self._fail(call, ValueError("it returned False"))
+            return
         try:
-            fields = _jsonable(_merged(readings or {}, result or {}))
-            if call.token is not None:
-                fields["token"] = call.token
-            call.reply("result", fields)
+            fields = {} if result is None or result is True else _jsonable(dict(result))
         except Exception as error:
-            self._fail(call, error)
-        self._publish(readings)
+            if not call.is_control:
+                self._fail(call, error)
+                return
+            # The control has been carried out, and an error would invite the caller to repeat it.
+            _log(f"the result of {call.method} was left out: {error!r}")
+            fields = {}
+        readings = self._read() if call.is_control else None
+        call.reply("result", _merged(readings or {}, fields, _without_none({"token": call.token})))
+        # A client now knows what `status` has said, so a change back must be told even if no poll saw this one.
+        self._publish(fields if call.method == "status" and self._readings else readings)
 
     def _fail(self, call: "_Call", error: Exception) -> None:
         if not isinstance(error, Failure):
@@ -416,6 +425,8 @@ class Device:
         if call.has_occupied and self._occupancy.token == call.token:
             self._occupancy.free()
         call.reply("error", error.to_json())
+        if call.is_control:
+            self._publish(self._read())
 
     def _read(self) -> "Fields | None":
         """Returns the readings, unless there are none or they cannot be had."""
@@ -493,13 +504,14 @@ class _Call:
         if not isinstance(request, dict):
             raise Failure("invalid-request", "A request is one JSON object.")
         if type(request.get("id")) in (int, str):
-            self.id = request["id"]
+            self.id = _without_surrogates(request["id"])
         if self.id is None or request.get("jsonrpc") != "2.0" or not isinstance(request.get("method"), str):
             raise Failure("invalid-request", 'A request needs "jsonrpc": "2.0", an id and a method.')
         self.method = request["method"]
-        self.params = request.get("params", {})
-        if not isinstance(self.params, dict):
+        params = request.get("params", {})
+        if not isinstance(params, dict):
             raise Failure("invalid-request", "The params must be an object.")
+        self.params = {name: _without_surrogates(value) for name, value in params.items()}
 
     def agent(self) -> str:
         agent = self.params.get("agent") or "anonymous"
@@ -849,6 +861,19 @@ def _decode(data: bytes) -> object:
         return json.loads(data.decode())
     except (ValueError, RuntimeError, MemoryError):
         return None
+
+
+def _without_surrogates(value: "Any") -> "Any":
+    """Joins the halves in which JSON escapes an emoji. MicroPython keeps them apart, and would send broken UTF-8."""
+    if not isinstance(value, str) or not any(0xD800 <= ord(character) <= 0xDFFF for character in value):
+        return value
+    codes: list[int] = []
+    for code in map(ord, value):
+        if codes and 0xD800 <= codes[-1] < 0xDC00 <= code <= 0xDFFF:
+            codes[-1] = 0x10000 + (codes[-1] - 0xD800) * 0x400 + code - 0xDC00
+        else:
+            codes.append(code)
+    return "".join("?" if 0xD800 <= code <= 0xDFFF else chr(code) for code in codes)
 
 
 def _jsonable(value: "Any") -> "Any":

@@ -48,6 +48,19 @@ async def move():
 def stop():
     stopped.set()
 
+@gate.operation("Cancels itself.")
+async def give_up():
+    await asyncio.sleep(0)
+    raise asyncio.CancelledError
+
+@gate.operation("Returns something.", what=String("What.", enum=["true", "false", "number", "object"]))
+def answer(what):
+    return {"true": True, "false": False, "number": 7, "object": {"it": object()}}[what]
+
+@gate.operation("Lets the wind move it.", read_only=True)
+def blow():
+    state["is_open"] = not state["is_open"]
+
 @gate.operation("Jams.")
 def jam():
     raise OSError("/secret/path")
@@ -194,3 +207,25 @@ def test_a_slow_a_failing_and_a_malformed_call_harm_no_other(network, python, ga
     client.send("stop", id="quick", agent="a", token=token)
     client.socket.shutdown(socket.SHUT_WR)
     assert [client.reply()["id"] for _ in range(2)] == ["quick", "slow"]
+
+
+def test_a_reply_says_what_was_done_whatever_the_function_returns(network, python, gate):
+    host = network.host()
+    host.start(*python, gate, env={"BMAHS_DISCOVERY": "off"})
+    client = Client(host, "127.0.0.1")
+    caller = {"agent": "bot \N{ROBOT FACE} \ud83d"}
+    caller["token"] = client.ok("occupy", **caller)["token"]
+    assert Client(host, "127.0.0.1").hello["holder"] == "bot \N{ROBOT FACE} ?"
+
+    for what in ("true", "number", "object"):
+        assert client.ok("answer", what=what, **caller)["is_open"] is False
+    assert client.error("answer", what="false", **caller)["data"]["bmahs_code"] == "internal-error"
+    for _ in range(20):
+        assert client.error("give_up", **caller)["data"]["bmahs_code"] == "bad-state"
+
+    # What a read has shown is told to all, so that its end is a change too.
+    for is_open in (True, False):
+        client.ok("blow")
+        client.ok("status")
+        client.ok("who")
+        assert client.events[-1]["readings"]["is_open"] == {"value": is_open}
