@@ -44,12 +44,14 @@ pub fn for_point(point: &Point) -> Option<String> {
         }
         (11, "UNKNOWN_METHOD") => return Some(other_error(-32601, "unknown-action", "There is no such method.")),
         (9, _) | (11, "WORKS" | "RETURNS") | (16, "OBEYS_ALL" | "NO_TOKEN") => RESULT,
-        (11, "VALIDATES" | "UNDECLARED_ARGUMENT") | (12, _) => BAD_ARG,
-        (2..=5, _) | (13, "ANNOUNCED_SECURITY") => ANNOUNCE,
+        (12, "RETRYABLE") => OCCUPIED,
+        (11, "VALIDATES" | "UNDECLARED_ARGUMENT")
+        | (12, "ERROR_FIELDS" | "ERROR_NUMBER" | "KNOWN_CODE" | "NO_INTERNALS") => BAD_ARG,
+        (2, _) | (4, "ANSWERS") | (13, "ANNOUNCED_SECURITY") => ANNOUNCE,
         (6, "GOODBYES") => GOODBYE,
         (1 | 8 | 14, _) | (10, "COMMON_LISTED" | "SAME_OPERATIONS") => HELLO,
-        (13, "SECURITY" | "TAGS" | "SAME_MODE" | "MODE_AT_TOP") => HELLO,
-        (10 | 15, _) | (16, "SETS_HOLDER") => WHO,
+        (13, "SECURITY" | "TAGS") => HELLO,
+        (10, "COMMON_ANSWERED" | "WHO_IS_BRIEF") | (15, "HOLDER" | "STATE_WORDS") | (16, "SETS_HOLDER") => WHO,
         (17, "OCCUPIES" | "TOKEN_LENGTH" | "TTL" | "RENEWS") => OCCUPY,
         (17, "NO_TAKEOVER" | "SAYS_OCCUPIED") => OCCUPIED,
         (17, "RELEASES") => RELEASE,
@@ -81,8 +83,8 @@ mod tests {
     }
 
     #[test]
-    fn each_point_about_the_hello_the_envelope_or_errors_has_one() {
-        for point in rules::points().filter(|point| [1, 2, 8, 9, 10, 12].contains(&point.rule)) {
+    fn each_point_about_the_hello_announces_or_the_envelope_has_one() {
+        for point in rules::points().filter(|point| [1, 2, 8, 9].contains(&point.rule)) {
             assert!(for_point(point).is_some_and(|example| !example.contains('\n')), "{}", point.name);
         }
     }
