@@ -4,6 +4,7 @@
 import { spawn } from "node:child_process";
 import { createRequire } from "node:module";
 import { constants } from "node:os";
+import { isatty } from "node:tty";
 
 const system = `${process.platform}-${process.arch}`;
 const file = process.platform === "win32" ? "bmahs-mcp.exe" : "bmahs-mcp";
@@ -22,10 +23,11 @@ function findProgram() {
 }
 
 const child = spawn(findProgram(), process.argv.slice(2), { stdio: "inherit" });
-// A terminal sends Ctrl-C to the program itself, which then needs a moment to give back what it holds.
-process.on("SIGINT", () => {});
-for (const signal of ["SIGTERM", "SIGHUP"]) {
-  process.on(signal, () => child.kill(signal));
-}
+// A terminal signals the program itself, which then needs a moment to give back what it holds.
+process.on("SIGHUP", () => {});
+process.on("SIGINT", () => {
+  if (!isatty(0)) child.kill("SIGINT");
+});
+process.on("SIGTERM", () => child.kill("SIGTERM"));
 child.on("error", (error) => fail(error.message));
 child.on("exit", (code, signal) => process.exit(code ?? 128 + constants.signals[signal]));

@@ -56,7 +56,7 @@ jobs:
         run: |
           program=target/$TRIPLE/release/bmahs-mcp
           "$program" --demo ctl demo-light brightness --arg level=80
-          "$program" --demo ctl "Bedroom thermometer" read
+          uvx --from "target/$TRIPLE/release/"*.whl bmahs-mcp --demo ctl "Bedroom thermometer" read
           [ "$GITHUB_REF_TYPE" != tag ] || [ "$("$program" --version)" = "bmahs-mcp ${GITHUB_REF_NAME#v}" ]
       - uses: actions/upload-artifact@v5
         with:
@@ -88,7 +88,7 @@ jobs:
 
   # The only job that may write. It runs no code of this project's or of its dependencies.
   publish:
-    if: github.ref_type == 'tag'
+    if: github.event_name == 'push'
     needs: assemble
     runs-on: ubuntu-24.04
     permissions:

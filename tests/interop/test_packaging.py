@@ -1,10 +1,12 @@
 """The files of a release. `.ci/packages` installs the crates."""
 
 import json
+import os
 import platform
 import plistlib
 import re
 import shutil
+import signal
 import subprocess
 import tarfile
 import zipfile
@@ -44,6 +46,7 @@ def test_each_archive_has_the_program_its_papers_and_a_checksum(out):
         modes = {member.name.partition("/")[2]: member.mode for member in archive}
     assert modes["bmahs-mcp"] == 0o755
     assert {"LICENSE", "THIRD-PARTY-NOTICES.txt", "man/bmahs-mcp.1", "packaging/bmahs-mcp.service"} <= modes.keys()
+    assert "devices/python/bmahs.py" in modes
     with zipfile.ZipFile(zipped) as archive:
         assert {"bmahs-mcp.exe", "completions/_bmahs-mcp.ps1"} <= {n.partition("/")[2] for n in archive.namelist()}
     assert (out / "image/out/arm64/bmahs-mcp").read_text().splitlines()[1].startswith("# aarch64")
@@ -57,13 +60,14 @@ def test_the_npm_package_operates_the_demo_and_passes_on_how_it_ended(out, env, 
     assert '"level": 80' in run(*command, "ctl", "demo-light", "brightness", "--arg", "level=80", env=env)
     assert subprocess.run([*command, "--no-such-flag"], env=env, capture_output=True).returncode == 2
 
-    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        server.stdin.write(b'{"jsonrpc":"2.0","id":1,"method":"ping"}\n')
-        server.stdin.flush()
-        assert json.loads(server.stdout.readline())["id"] == 1
-        server.terminate()
-        # The program holds the pipe too, so its end shows that both have gone.
-        assert server.stdout.read() == b""
+    for ending in (signal.SIGTERM, signal.SIGINT):
+        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+            server.stdin.write(b'{"jsonrpc":"2.0","id":1,"method":"ping"}\n')
+            server.stdin.flush()
+            assert json.loads(server.stdout.readline())["id"] == 1
+            server.send_signal(ending)
+            # The program holds the pipe too, so its end shows that both have gone.
+            assert server.stdout.read() == b""
 
 
 def test_the_bundle_for_claude_desktop_starts_what_its_manifest_names(out, env, tmp_path):
@@ -93,6 +97,9 @@ def test_setup_records_no_path_in_a_cache(binary, env, tmp_path, folder, tagged,
     command = json.loads(run(program, "setup", "cursor", env=env))["mcpServers"]["bmahs"]["command"]
     assert (command != program) == is_copied
     if is_copied:
+        os.utime(program, (0, 1))
+        run(program, "setup", "cursor", env=env)
+        assert Path(command).stat().st_mtime == 1
         shutil.rmtree(installed)
     assert '"on": true' in run(command, "--demo", "ctl", "demo-light", "on", env=env)
 

@@ -6,6 +6,7 @@ use std::{
     fs::File,
     io,
     path::{Path, PathBuf},
+    time::SystemTime,
 };
 
 use bmahs_gateway::{state, text};
@@ -47,12 +48,18 @@ pub fn lasting_path() -> Result<PathBuf, Box<dyn Error>> {
     // Each version has a folder of its own, since Windows cannot replace a program that a client is running.
     let folder = data.join(FOLDER_NAME).join(env!("CARGO_PKG_VERSION"));
     let copy = path_in(&folder);
-    if !copy.exists() {
+    if size_and_time(&copy).ok() != Some(size_and_time(&program)?) {
         stage(&folder)?.persist(&copy)?;
     }
     let shown = copy.display().to_string();
     output::note(format_args!("This program runs from a cache, so clients start its copy {}.", text::plain(&shown)));
     Ok(copy)
+}
+
+/// Returns what tells two builds of one version apart.
+fn size_and_time(program: &Path) -> io::Result<(u64, SystemTime)> {
+    let metadata = program.metadata()?;
+    Ok((metadata.len(), metadata.modified()?))
 }
 
 /// Returns true for the folders of `npx`, and for those of `uvx` and `pipx run`, which tag their caches.
