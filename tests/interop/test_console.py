@@ -228,11 +228,12 @@ def test_every_tab_follows_a_sign_out_and_a_sign_in(browse):
 
 
 def test_the_header_says_why_a_gateway_that_answers_lets_nobody_in(browse, binary, near, tmp_path):
+    state = {"BMAHS_STATE_DIR": str(tmp_path / "state")}
     orders = {
-        "make a token": lambda: near.run(binary, "token", "add", "ann", "--operator").stdout.strip(),
-        "damage the tokens": lambda: next(tmp_path.rglob("tokens.json")).write_text("{"),
+        "make a token": lambda: near.run(binary, "token", "add", "ann", "--operator", env=state).stdout.strip(),
+        "damage the tokens": lambda: (tmp_path / "state/tokens.json").write_text("{"),
     }
-    browse("damagedTokens", "http", orders=orders)
+    browse("damagedTokens", "http", orders=orders, **state)
 
 
 def test_among_a_thousand_devices_the_one_that_is_clicked_acts(browse, lan):

@@ -88,7 +88,8 @@ def test_installing_again_upgrades_and_keeps_the_flags(network, binary):
     ann.sudo("touch /run/bin/bmahs-mcp")
     assert "older than this program" in refusal(ann, "bmahs-mcp service status")
     upgraded = ann.ok("bmahs-mcp service install 2>&1")
-    assert "at https://0.0.0.0:9600/mcp." in upgraded and "Restart this machine's MCP clients" in upgraded
+    # It is still the same build, so the clients go on using the service.
+    assert "at https://0.0.0.0:9600/mcp." in upgraded and "Restart" not in upgraded
     assert process(ann) != first
     assert "http_host" in refusal(ann, "BMAHS_HTTP_HOST=0.0.0.0 bmahs-mcp service install --no-lan --new-variables")
     assert "at http://127.0.0.1:9600/mcp." in ann.ok("bmahs-mcp service install --no-lan")

@@ -116,6 +116,6 @@ export const scenarios = {
     await page.locator("#to-devices").click();
     await shows(page.locator(".cell"), /^Needs attentionFront door.*Missing/);
     await tell("plug the lock in");
-    await shows(card("lock"), /Locked.*Online/);
+    await shows(card("lock"), /Locked.*Low battery/);
   },
 };

@@ -12,6 +12,9 @@ try {
   await shows(page.locator("#count"), /\d/);
   await { ...changes.scenarios, ...features.scenarios, ...house.scenarios, ...safety.scenarios }[process.argv[2]]();
   assert.deepEqual(mishaps, []);
+} catch (error) {
+  console.error(`The page says:\n${await page.locator("body").innerText()}`);
+  throw error;
 } finally {
   await close();
 }
