@@ -67,6 +67,24 @@ def test_a_move_is_followed_and_is_no_conflict(gateway, lan, far):
     assert lamp.controls == ["on", "on"]
 
 
+def test_a_move_is_followed_while_the_old_address_is_listened_to(binary, near, lan, far):
+    # Waiting out a call's time for the old connection would outlast the test's patience.
+    gateway = Gateway(near, binary, env={"BMAHS_CALL_TIMEOUT": "600"})
+    far.ip("address add 10.77.0.8/24 dev eth0")
+    lan.device("lamp", "10.77.0.8").announce()
+    gateway.await_tool("lamp__on")
+    gateway.ok(
+        "bmahs_rules",
+        action="add",
+        name="ring",
+        when={"device": "lamp", "event": "ring"},
+        calls=[{"device": "lamp", "action": "on"}],
+    )
+    gateway.ok("bmahs_wait", device="lamp", seconds=1)
+    far.ip("address del 10.77.0.8/24 dev eth0")
+    gateway.await_device("lamp", control=lan.device("lamp").arrive().control)
+
+
 def test_a_move_is_followed_when_the_old_address_goes_silent(gateway, lan, far):
     """A new DHCP lease: nothing closes the old connection, and nothing refuses a new one."""
     far.ip("address add 10.77.0.8/24 dev eth0")

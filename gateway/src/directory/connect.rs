@@ -52,6 +52,20 @@ impl DeviceHandle {
         Ok(())
     }
 
+    /// Returns true if the device still answers at its known address.
+    pub(super) async fn is_still_there(&self) -> bool {
+        // A connection that is open only for events has no call to be busy with, so its silence needs no long wait.
+        let idle =
+            self.link.connection.lock().await.open.as_ref().map(|(_, it)| it.clone()).filter(Connection::is_idle);
+        if let Some(idle) = idle
+            && !idle.is_spare()
+            && let Ok(Some(known)) = self.entry(|entry| entry.hello.clone())
+        {
+            self.directory.describe(&idle, &known, QUICK_TIMEOUT).await;
+        }
+        self.reread(QUICK_TIMEOUT).await.is_ok()
+    }
+
     /// Uses a connection that has just given this device's hello, unless there is one already.
     pub fn offer(&self, address: &Address, connection: Connection) {
         match self.link.connection.try_lock() {

@@ -131,7 +131,7 @@ impl Directory {
         let hello = self.complete_hello(&connection, hello).await;
         connection.close();
         connection.closed().await;
-        let is_still_there = device.reread(QUICK_TIMEOUT).await.is_ok();
+        let is_still_there = device.is_still_there().await;
         let old = if is_still_there { device.entry(|entry| entry.hello.clone()).ok().flatten() } else { None };
         if old.as_ref().is_some_and(|old| !is_same_device(old, &hello)) {
             // One device that has meanwhile moved back would look like two, so the new address must still answer.

@@ -73,6 +73,16 @@ impl Coverage {
         if self.is_heard() { self.restart(now) } else { self.end() }
     }
 
+    /// Takes back the time after `since`, in which the device has turned out to be cut off.
+    pub fn note_silence(&mut self, since: Time, now: Time) {
+        self.advance(now);
+        self.note_outage(now);
+        for spell in &mut self.ended {
+            spell.end = spell.end.min(since).max(spell.start);
+        }
+        self.ended.retain(is_long);
+    }
+
     /// Lets the current spell grow by the time for which the device would have been heard.
     pub fn advance(&mut self, now: Time) {
         let is_heard = self.is_heard();
@@ -166,6 +176,15 @@ mod tests {
             coverage.advance(at(second));
         }
         assert_eq!(coverage.unsaved(), [at(0)..at(300), at(404)..at(600), at(1500)..at(2000)]);
+    }
+
+    #[test]
+    fn a_silence_was_no_time_of_watching_although_the_connection_stayed_open() {
+        let mut coverage = Coverage::default();
+        coverage.add_listener(at(0));
+        coverage.note_silence(at(20), at(60));
+        coverage.advance(at(100));
+        assert_eq!(coverage.unsaved(), [at(0)..at(20), at(60)..at(100)]);
     }
 
     #[test]

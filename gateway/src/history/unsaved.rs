@@ -130,6 +130,15 @@ impl UnsavedHistory {
         }
     }
 
+    /// Notes that a device which should have announced itself has not for this long, so its network was probably down.
+    pub(crate) fn note_silence(&self, id: &str, length: Duration) {
+        if let Some(device) = self.inner.lock().devices.get_mut(id) {
+            let now = Time::now();
+            device.interrupt();
+            device.coverage.note_silence(now.earlier_by(length), now);
+        }
+    }
+
     /// Notes that a device's events are being heard.
     pub(crate) fn listen<'a>(&'a self, id: &'a DeviceId) -> Listener<'a> {
         if let Some(device) = self.inner.lock().device(id) {

@@ -69,6 +69,11 @@ impl Registry {
             entry.overdue = Some(now + announce.heartbeat * 3 / 2);
         }
 
+        // A quarter of its lifetime is three announces or more, so a single lost one does not count.
+        let silence = now.saturating_duration_since(entry.last_seen);
+        if !entry.senders.is_empty() && silence > entry.lifetime / 4 {
+            self.history.note_silence(&id, silence);
+        }
         entry.last_seen = now;
         match sender {
             Some(sender) => {
@@ -183,6 +188,7 @@ impl Registry {
             self.edit_rivals(id, |rivals| rivals.retain(|rival| !is_expired(rival)));
         }
         for id in &silent {
+            self.history.note_silence(id, self.entries[id].lifetime);
             self.leave(id, "silent", now);
         }
         for id in &due {
