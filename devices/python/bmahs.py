@@ -33,7 +33,7 @@ ENDLESS_LEASE = 9999
 # These limits keep a device within the memory and the sockets of a small board.
 MAX_CONNECTIONS = 6
 MAX_REQUEST_BYTES = 4096
-MAX_UNSENT_LINES = 32
+MAX_UNSENT_BYTES = 16384
 MAX_SLOW_CALLS = 8
 MAX_AGENT_BYTES = 256
 MAX_ASKERS = 32
@@ -66,7 +66,7 @@ class Failure(Exception):
             raise ValueError(f"{code} is not one of {', '.join(ERRORS)}")
         self.code = code
         self.message = message
-        self.details = details or {}
+        self.details = _jsonable(details or {})
 
     def to_json(self) -> "Fields":
         number, is_retryable = ERRORS[self.code]
@@ -90,6 +90,10 @@ class Field:
         enum: "list[str] | None" = None,
         default: object = None,
     ) -> None:
+        if (min is not None or max is not None) and int not in self.python_types:
+            raise ValueError("only an Int or a Number has bounds")
+        if enum is not None and str not in self.python_types:
+            raise ValueError("only a String has an enum")
         self.description = description
         self.min = min
         self.max = max
@@ -399,8 +403,8 @@ class Device:
         self._slow_calls = [task for task in self._slow_calls if task is not asyncio.current_task()]
 
     def _finish(self, call: "_Call", result: "Any") -> None:
-        if result is False:
-            self._fail(call, ValueError("it returned False"))
+        if result is False or (isinstance(result, dict) and result.get("ok") is False):
+            self._fail(call, ValueError(f"it returned {result!r}"))
             return
         try:
             fields = {} if result is None or result is True else _jsonable(dict(result))
@@ -626,7 +630,8 @@ class _Connection:
 
     def send(self, line: bytes) -> None:
         # Closing tells a client that does not read that it has missed something. Dropping a line would not.
-        if len(self._unsent) >= MAX_UNSENT_LINES:
+        if sum(len(unsent) for unsent in self._unsent) >= MAX_UNSENT_BYTES:
+            _log("A connection was closed, since too much was waiting to be sent.")
             self.closed.set()
             return
         self._unsent.append(line + b"\n")
@@ -668,7 +673,7 @@ class _Discovery:
 
     async def run(self) -> None:
         if _own_address(self._device._port) is None:
-            _log("There is no network yet. The device will be announced when there is one.")
+            _log("There is no network with a default route yet. The device will be announced when there is one.")
         while True:
             try:
                 await self._follow_address()

@@ -55,6 +55,8 @@ async def give_up():
 
 @gate.operation("Returns something.", what=String("What.", enum=["true", "false", "number", "object"]))
 def answer(what):
+    for number in range(40):
+        gate.emit("counted", number=number)
     return {"true": True, "false": False, "number": 7, "object": {"it": object()}}[what]
 
 @gate.operation("Lets the wind move it.", read_only=True)

@@ -79,7 +79,9 @@ impl Rules {
 
         self.wake_runner().await;
         let mut notes = trigger::notes(session, &rule.when).await;
-        if rule.when != When::Scene {
+        if session.config().real_state.is_some() {
+            notes.push("This is a demo, so the rule ends with it.".to_owned());
+        } else if rule.when != When::Scene {
             notes.extend(self.note_on_runner(had_folder).await.map(str::to_owned));
         }
         let called_devices = rule.called_devices().into_iter().map(str::to_owned).collect();

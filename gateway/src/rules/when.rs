@@ -53,6 +53,8 @@ impl When {
             Self::At(date) => format!("once, at {}", clock::show(*date, zone)),
             Self::Cron(cron) => {
                 let meaning = schedule::parse_cron(cron).map(|cron| cron.describe()).unwrap_or_default();
+                // If both a day of the month and a weekday are given, either will do.
+                let meaning = meaning.replace(", and on ", ", or on ");
                 let zone_name = zone.iana_name().unwrap_or("local time");
                 format!("by the schedule {cron:?} ({}, {zone_name})", meaning.trim_end_matches('.'))
             }
