@@ -261,8 +261,11 @@ fn a_press_that_has_waited_out_a_stall_does_nothing_unless_it_pauses() {
     };
     assert_eq!(press("off", now)["ok"], true);
     assert_eq!(press("on", late)["code"], "late");
-    let run = json!({ "action": "run", "name": "scene", "once": "run", "view_time": late });
+    let run = json!({ "action": "run", "name": "scene", "calls": [], "once": "run", "view_time": late });
     assert_eq!(person.post("rules", run)["code"], "late");
+    let replaced =
+        json!({ "action": "run", "name": "scene", "calls": ["lamp off"], "once": "other", "view_time": now });
+    assert_eq!(person.post("rules", replaced)["code"], "bad-arg");
     assert_eq!(lamp.actions(), ["off"]);
     assert_eq!(person.post("pause", json!({ "paused": true, "view_time": late }))["ok"], true);
     assert_eq!(person.post("pause", json!({ "paused": false, "view_time": late }))["code"], "late");

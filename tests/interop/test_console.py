@@ -219,6 +219,10 @@ def test_promise_1_a_tap_that_was_meant_for_a_question_does_not_reach_the_card_b
     browse("lateTap", "demo", BMAHS_APPROVE="unlock")
 
 
+def test_a_sliders_waiting_value_is_not_sent_after_a_later_press(browse):
+    browse("lateSlider", "demo")
+
+
 def test_a_second_press_does_not_undo_the_pause(browse):
     browse("secondPress", "demo")
 

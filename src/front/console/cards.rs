@@ -7,7 +7,7 @@ use bmahs_gateway::{
     registry::Entry,
     session::{CallReport, Session},
     text,
-    values::StoredValue,
+    values::{DeviceValues, StoredValue},
 };
 use bmahs_protocol::{Arg, Dialect, Fields, Hello, Kind, Operation, Outcome, common, fields};
 use bmahs_source::{TroubleKind, clock::Time};
@@ -32,6 +32,8 @@ const SLIDER_SETTINGS: [&str; 6] = ["brightness", "level", "position", "target",
 /// A value with one of these names is an alarm while it is true.
 const ALARMS: [&str; 10] =
     ["alarm", "smoke", "co", "carbon_monoxide", "gas", "gas_detected", "leak", "wet", "tamper", "problem"];
+/// Devices also say so with one of these words, or with the kind of alarm.
+const SOUNDING: [&str; 6] = ["true", "on", "yes", "detected", "triggered", "fire"];
 
 /// What a person should see to.
 #[derive(Clone, Copy, Serialize)]
@@ -123,7 +125,7 @@ pub(super) fn need(session: &Session, entry: &Entry) -> Option<Need> {
     let need = session.gateway.directory.values.with(entry.id(), |values| {
         if values.is_silent(Time::now()) {
             Some(Need::Silent)
-        } else if values.all().iter().any(is_alarm) {
+        } else if values.all().iter().any(is_sounding) {
             Some(Need::Alarm)
         } else if has_low_battery(values) {
             Some(Need::LowBattery)
@@ -134,8 +136,38 @@ pub(super) fn need(session: &Session, entry: &Entry) -> Option<Need> {
     if need.is_some() && look::may_see_values(session, entry) { need } else { None }
 }
 
-fn is_alarm(stored: &StoredValue) -> bool {
-    ALARMS.contains(&stored.name()) && stored.value.equals(&Value::Bool(true))
+/// Returns true if a value says that an alarm is sounding. Other numbers and texts may be a meter's or a clock's.
+pub(super) fn is_alarm(name: &str, value: &Value) -> bool {
+    ALARMS.contains(&name)
+        && match value {
+            Value::String(word) => ALARMS.iter().chain(&SOUNDING).any(|known| known.eq_ignore_ascii_case(word)),
+            _ => *value == true || *value == 1,
+        }
+}
+
+/// Returns true if the device may have an alarm to tell of, as it may until it has been read.
+pub(super) fn may_alarm(session: &Session, id: &str) -> bool {
+    let has_alarm = |values: &DeviceValues| values.all().iter().any(|stored| ALARMS.contains(&stored.name()));
+    session
+        .gateway
+        .directory
+        .values
+        .with(id, |values| has_alarm(values) || (!values.is_complete() && values.failure().is_none()))
+}
+
+/// Adds the device's own name to one that an agent gave, which could otherwise disguise what has been done to it.
+pub(super) fn name_in_feed(session: &Session, id: &str, name: &str) -> String {
+    let settings = session.policy.settings();
+    let is_agents = settings.devices.name(id).is_some() && settings.devices.operators_name(id).is_none();
+    if !is_agents {
+        return name.to_owned();
+    }
+    let own_name = session.registry().get(id).map(|entry| entry.identity().name.clone());
+    format!("{name} ({})", own_name.as_deref().unwrap_or(id))
+}
+
+fn is_sounding(stored: &StoredValue) -> bool {
+    ALARMS.contains(&stored.name()) && stored.unit().is_empty() && is_alarm(stored.name(), &stored.value.to_json())
 }
 
 /// Returns the part of a card that has the device's values, and says how reading them goes.
@@ -145,7 +177,7 @@ fn values(session: &Session, entry: &Entry) -> Fields {
     for stored in shown.stored().all() {
         let mut value = shown.describe(stored);
         value.extend(
-            fields! { "name": stored.name(), "measured": stored.measured.millis(), "is_alarm": is_alarm(stored) },
+            fields! { "name": stored.name(), "measured": stored.measured.millis(), "is_alarm": is_sounding(stored) },
         );
         values.push(value);
     }
@@ -253,5 +285,24 @@ mod tests {
                 .iter()
                 .any(is_quick_action)
         );
+    }
+}
+
+#[cfg(test)]
+mod alarm_tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_alarm_is_known_in_its_usual_forms_and_a_clock_or_a_meter_is_none() {
+        for (name, value) in [("smoke", json!(true)), ("leak", json!(1)), ("alarm", json!("Smoke"))] {
+            assert!(is_alarm(name, &value), "{name}");
+        }
+        for (name, value) in
+            [("alarm", json!("07:00")), ("alarm", json!("off")), ("gas", json!(812)), ("on", json!(true))]
+        {
+            assert!(!is_alarm(name, &value), "{name}");
+        }
     }
 }

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use super::{
     agents::describe_actor,
     calls::{DeviceRequest, respond},
+    cards::{is_alarm, name_in_feed},
     logins::Operator,
 };
 use crate::{
@@ -101,7 +102,9 @@ async fn read_feed(session: &Session, request: FeedRequest) -> Outcome {
     let mut shown = Vec::new();
     for stored in &entries {
         let mut entry = describe_entry(session, stored);
-        entry.extend(fields! { "device": stored.device, "device_name": names.get(&stored.device), "room": settings.devices.room(&stored.device) });
+        let id = &stored.device;
+        let name = names.get(id).map(|name| name_in_feed(session, id, name));
+        entry.extend(fields! { "device": id, "device_name": name, "room": settings.devices.room(id) });
         shown.push(entry);
     }
     Ok(fields! { "entries": shown, "cut_at": cut_at })
@@ -111,7 +114,8 @@ impl FeedKind {
     fn admits(self, DeviceEntry { device, topic, entry }: &DeviceEntry) -> bool {
         let is_notifier = &**device == notify::ID;
         // A value that is seen for the first time is no change. The other two repeat the entry that they come with.
-        let is_no_news = entry.timing == Timing::FirstSeen
+        let is_alarming = || is_alarm(&topic.name, &serde_json::from_str(&entry.value).unwrap_or_default());
+        let is_no_news = (entry.timing == Timing::FirstSeen && !is_alarming())
             || (topic.kind == Kind::State && entry.cause != Cause::Device)
             || (topic.kind == Kind::Control && is_notifier && entry.outcome.is_none());
         if is_no_news {
@@ -166,6 +170,7 @@ async fn read_plots(session: &Session, request: PlotsRequest) -> Outcome {
         "step": chart.map(|chart| 1000 * chart.step),
         "curves": curves,
         "states": states.iter().rev().map(|stored| describe_entry(session, stored)).collect::<Vec<_>>(),
+        "blind": answer.all_blind.iter().map(|spell| json!({ "from": spell.start, "to": spell.end })).collect::<Vec<_>>(),
         "is_cut": is_cut,
         "notes": Caveat::sentences(&caveats, since.into()),
     })

@@ -30,7 +30,7 @@ pub(super) struct ListRequest {
     kind: String,
     offset: usize,
     /// These devices are on the page now. They keep their places, so that no card moves under a finger.
-    shown: Vec<String>,
+    pub shown: Vec<String>,
 }
 
 /// Returns one page of cards, and the card of the device whose details are `open`.

@@ -7,7 +7,7 @@ use bmahs_gateway::{
     rules::{RuleInfo, Rules},
     session::{CallReport, Session},
 };
-use bmahs_protocol::{Failure, Fields, fields};
+use bmahs_protocol::{Failure, Fields, fields, fold};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -25,6 +25,8 @@ pub(super) enum RulesRequest {
     /// `once` and `view_time` mark the request, as they do a call.
     Run {
         name: String,
+        /// The page has shown these calls. An agent may have replaced the rule since.
+        calls: Vec<String>,
         once: String,
         view_time: Option<i64>,
     },
@@ -64,9 +66,15 @@ async fn carry_out(operator: &Operator, request: RulesRequest, context: &Context
             result =
                 fields! { "names": device_names(session, &list.rules), "rules": described, "damaged": list.damaged };
         }
-        RulesRequest::Run { name, once, view_time } => {
+        RulesRequest::Run { name, calls, once, view_time } => {
             operator.recent_calls.lock().admit(&once)?;
             check_in_time(view_time)?;
+            let list = rules.list(session, context).await?;
+            if list.rules.iter().any(|rule| fold(&rule.name) == fold(&name) && rule.calls != calls) {
+                return Err(Failure::bad_arg(
+                    "This rule has just been replaced, so nothing was sent. Look at it again.",
+                ));
+            }
             return Ok(summarise_batch("rules", rules.run(session, &name, context).await?));
         }
         RulesRequest::Cancel { name } => rules.cancel(session, &name, context).await?,

@@ -19,7 +19,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
-    Console, ConsoleState,
+    Console, ConsoleState, cards,
     list::{self, ListRequest, PAGE_SIZE},
     logins::Operator,
     rules,
@@ -106,6 +106,12 @@ fn look(console: &Console, viewer: &Arc<Session>, request: &ViewRequest, new_cal
     for id in request.in_sight.iter().take(PAGE_SIZE) {
         Look::new(viewer, max_age(id, CARD_MAX_AGE)).refresh_in_background(id);
     }
+    // An alarm comes first on the page, but only if somebody reads it.
+    for id in
+        request.list.shown.iter().take(PAGE_SIZE).filter(|id| asked_max_age.is_some() || cards::may_alarm(viewer, id))
+    {
+        Look::new(viewer, max_age(id, CARD_MAX_AGE)).refresh_in_background(id);
+    }
     if let Some(open) = request.open.as_deref().and_then(|id| viewer.gateway.directory.handle(id)) {
         let id = open.id;
         Look::new(viewer, max_age(&id, OPEN_MAX_AGE)).refresh_in_background(&id);
@@ -153,7 +159,7 @@ fn activity(session: &Session, latest: &Latest) -> Fields {
             "*" => record.get("args").and_then(|args| args["device"].as_str()).unwrap_or_default(),
             id => id,
         };
-        let mut name = session.shown_name(id);
+        let mut name = cards::name_in_feed(session, id, &session.shown_name(id));
         if let Some(device) = session.gateway.directory.handle(id) {
             device.secrets().hide_in_text(&mut name);
         }

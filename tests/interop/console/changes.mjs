@@ -14,7 +14,7 @@ export const scenarios = {
       for (const tab of [page, phone]) await shows(card(id, tab), text);
     };
 
-    await bothShow("alarm", /(just now|s ago)alarm smoke/);
+    await bothShow("alarm", /smoke.*Alarm/i);
     await shows(card("slow"), "Reading…");
     await bothShow("lamp", /Off.*Online/);
     await tap(touchscreen, button("on", card("lamp", phone)));
@@ -74,12 +74,20 @@ export const scenarios = {
     await shows(page.locator(".plot .legend"), "LockedUnlocked");
 
     // A timeline that ends hours from now shows whether a state is drawn up to its end.
+    let isBlind = false;
     await page.route("**/console/plots", async (request) => {
       const past = await (await request.fetch({ headers: { ...request.request().headers(), prefer: "" } })).json();
-      await request.fulfill({ json: { ...past, to: past.to + DAY_MS / 2 } });
+      const to = past.to + DAY_MS / 2;
+      await request.fulfill({ json: { ...past, to, blind: isBlind ? [{ from: past.to, to }] : [] } });
     });
     await press("Week");
     const widthOfLastState = () => page.locator(".stretch").last().evaluate((bar) => parseFloat(bar.style.width));
+    await eventually(async () => (await widthOfLastState()) > 5);
+    isBlind = true;
+    await press("Day");
+    await eventually(async () => (await widthOfLastState()) < 1);
+    isBlind = false;
+    await press("Week");
     await eventually(async () => (await widthOfLastState()) > 5);
 
     await tell("unplug the lock");

@@ -193,6 +193,23 @@ export const scenarios = {
     assert.deepEqual(await page.evaluate(() => window.afterEnd), { isCovered: true, isDisabled: true });
   },
 
+  async lateSlider() {
+    const sent = sentTo("call");
+    const held = [];
+    await page.route("**/console/call", (request) => held.push(request), { times: 1 });
+    const slider = card("demo-light").getByRole("slider");
+    await shows(card("demo-light").locator(".amount"), /\d/);
+    await slider.fill("72");
+    await slider.fill("28");
+    await press("off", card("demo-light"));
+    await shows(page.locator(".toast"), "off: done");
+    await held[0].continue();
+    await shows(page.locator(".toast"), "72: done");
+    await press("on", card("demo-light"));
+    await shows(page.locator(".toast"), "on: done");
+    assert.deepEqual(sent.map(({ action }) => action), ["brightness", "off", "on"]);
+  },
+
   async secondPress() {
     const sent = sentTo("pause");
     const other = await newTab();

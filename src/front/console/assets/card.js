@@ -34,6 +34,8 @@ export class Card {
    * @type {Device | undefined}
    */
   #outdatedDevice;
+  /** The slider has been moved since its last call began. A press of a button takes that back, since it came later. */
+  #hasUnsentValue = false;
   isVisible = false;
 
   /** @param {Device} device */
@@ -141,7 +143,6 @@ export class Card {
     let labelBeforeTouch = "";
     let isDragging = false;
     let isSending = false;
-    let hasUnsentValue = false;
 
     // A step from a place that the device never had would send anything but a step.
     input.onkeydown = (event) => {
@@ -169,11 +170,10 @@ export class Card {
     // Arrow keys change it many times a second. One call runs at a time, and the next takes the latest value.
     input.onchange = async () => {
       isDragging = false;
-      hasUnsentValue = true;
+      this.#hasUnsentValue = true;
       if (isSending) return;
       isSending = true;
-      while (hasUnsentValue) {
-        hasUnsentValue = false;
+      while (this.#hasUnsentValue) {
         const reply = await this.#run(name, { [arg.name]: input.value });
         if (!reply.ok) break;
       }
@@ -203,6 +203,7 @@ export class Card {
    * @param {Record<string, string>} [args]
    */
   async #run(action, args = {}) {
+    this.#hasUnsentValue = false;
     const { id, name } = this.device;
     const label = [`${name},`, humanize(action), ...Object.values(args)].join(" ");
     const reply = await showOutcome(label, call(id, action, args));

@@ -74,11 +74,11 @@ export class HistoryPanel {
   /** @param {Device} device */
   #pastFigures(device) {
     if (!this.#past) return [];
-    const { from, to, curves, states } = this.#past;
+    const { from, to, curves, states, blind } = this.#past;
     const figures = [];
     for (const name of new Set(states.map((entry) => entry.name))) {
       const changes = states.filter((entry) => entry.name === name);
-      figures.push(timeline(name, changes, { from, to }, device));
+      figures.push(timeline(name, changes, { from, to }, device, blind));
     }
     for (const [name, series] of curves) figures.push(plot(name, series, { from, to }));
     return figures;

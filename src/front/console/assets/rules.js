@@ -160,8 +160,8 @@ function describeCall(line) {
 }
 
 /** @param {Rule} rule */
-function buttonsOf({ name, problem }) {
-  /** @param {{ action: string }} request */
+function buttonsOf({ name, calls, problem }) {
+  /** @param {{ action: string, calls?: string[] }} request */
   const send = async (request) => {
     await showOutcome(`${plainText(name, 80)}, ${request.action}`, post("rules", { ...request, name }));
     fetchedAt = 0;
@@ -170,7 +170,7 @@ function buttonsOf({ name, problem }) {
     "div",
     "controls",
     problem && button("Dismiss problem", () => send({ action: "dismiss" })),
-    button("Run now", () => send({ action: "run", ...markOfPress() })),
+    button("Run now", () => send({ action: "run", calls, ...markOfPress() })),
     confirmButton("Cancel", "Remove it?", () => send({ action: "cancel" })),
   );
 }

@@ -23,7 +23,8 @@ import { gateway, post } from "./api.js";
  *   doubtful?: boolean, is_alarm?: boolean }} Reading
  * @typedef {{ time: number, low: number, value: number, high: number }} Point
  * @typedef {{ unit: string, points: Point[], step?: number, low_at?: number, high_at?: number }} Series
- * @typedef {{ from: number, to: number, curves: Map<string, Series>, states: HistoryEntry[], notes: string[] }} Past
+ * @typedef {{ from: number, to: number, curves: Map<string, Series>, states: HistoryEntry[], notes: string[],
+ *   blind: { from: number, to: number }[] }} Past
  */
 
 /**
@@ -140,5 +141,5 @@ export async function fetchPast(device, seconds, points) {
   const curves = new Map();
   for (const curve of reply.curves) curves.set(curve.name, { ...curve, step });
   if (reply.is_cut) notes.push("Only the latest changes of state are shown.");
-  return { past: { from, to, curves, states, notes } };
+  return { past: { from, to, curves, states, notes, blind: reply.blind } };
 }

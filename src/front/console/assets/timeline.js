@@ -19,9 +19,11 @@ const COLOURS = 5;
  * @param {HistoryEntry[]} changes oldest first
  * @param {Span} span
  * @param {Device} device
+ * @param {Span[]} blindSpells oldest first
  */
-export function timeline(name, changes, span, device) {
-  const stretches = stretchesOf(changes, span, knownUntil(changes[changes.length - 1], device, span));
+export function timeline(name, changes, span, device, blindSpells) {
+  const end = knownUntil(changes[changes.length - 1], device, span);
+  const stretches = stretchesOf(changes, span, end).flatMap((stretch) => watchedParts(stretch, blindSpells));
   /** @type {Map<string, string>} */
   const classByText = new Map();
   const isBoolean = stretches.every(({ entry }) => typeof entry.value === "boolean");
@@ -80,6 +82,23 @@ function stretchesOf(changes, span, end) {
     if (to >= span.from) stretches.push({ from: entry.time, to, entry });
   }
   return stretches;
+}
+
+/**
+ * Cuts out the times when nobody was watching. The state may have changed and changed back in those.
+ * @param {Stretch} stretch
+ * @param {Span[]} blindSpells
+ * @returns {Stretch[]}
+ */
+function watchedParts({ from, to, entry }, blindSpells) {
+  const parts = [];
+  let start = from;
+  for (const spell of blindSpells.filter((candidate) => candidate.to > from && candidate.from < to)) {
+    parts.push({ from: start, to: Math.max(start, spell.from), entry });
+    start = spell.to;
+  }
+  if (start <= to) parts.push({ from: start, to, entry });
+  return parts;
 }
 
 /** @param {HistoryEntry} entry */
