@@ -18,7 +18,7 @@ use tokio::{sync::Mutex, task::spawn_blocking, time::sleep};
 use super::{adapters::AdapterList, discovery::Locator, reservation::Reservation, stored::StoredProxies};
 use crate::config::{
     ble::LiveBle,
-    proxies::{ConfiguredProxies, NamedProxy},
+    proxies::{ConfiguredProxies, NamedProxy, ProxyUser},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -34,7 +34,7 @@ pub struct RadioList {
     store_problem: Option<String>,
     /// The runs of `ble proxy add` up to the one with this number have had their effect.
     last_addition: u64,
-    is_borrower: bool,
+    user: ProxyUser,
     in_use: Vec<ProxyInUse>,
 }
 
@@ -64,7 +64,7 @@ impl RadioList {
             stored: StoredProxies::default(),
             store_problem: None,
             last_addition: 0,
-            is_borrower: live.borrows_proxies,
+            user: live.proxy_user,
             in_use: Vec::new(),
         };
         if let Some(outcome) = stored {
@@ -115,7 +115,7 @@ impl RadioList {
                 }
                 None => {
                     has_changed = true;
-                    self.start_using(proxy, Reservation::new(self.is_borrower))
+                    self.start_using(proxy, self.new_reservation())
                 }
             };
             self.in_use.push(in_use);
@@ -132,10 +132,15 @@ impl RadioList {
         let loans = join_all(self.in_use.iter().map(|proxy| proxy.vacate_if_wanted(bridge))).await;
         for (index, is_lent) in loans.iter().enumerate() {
             if *is_lent {
-                self.in_use[index] = self.start_using(self.in_use[index].proxy.clone(), Reservation::after_loan());
+                self.in_use[index] =
+                    self.start_using(self.in_use[index].proxy.clone(), self.new_reservation().after_loan());
             }
         }
         loans.contains(&true)
+    }
+
+    fn new_reservation(&self) -> Reservation {
+        Reservation::new(self.user, self.state_dir.as_deref())
     }
 
     fn start_using(&self, proxy: NamedProxy, reservation: Reservation) -> ProxyInUse {
@@ -167,7 +172,10 @@ impl ProxyInUse {
         if !self.reservation.is_loan_wanted() || !bridge.vacate(&self.label().key).await {
             return false;
         }
-        tracing::info!("lending the radio {:?} to a command that changes a pairing", self.proxy.name);
+        tracing::info!(
+            "leaving the radio {:?} to a lasting gateway, or to a command that changes a pairing",
+            self.proxy.name
+        );
         self.reservation.release();
         true
     }

@@ -1,9 +1,10 @@
 //! Keeps two gateways on this machine from taking a proxy from each other.
 //!
-//! The first to reach a proxy keeps it. Only `ble pair` and `ble unpair` ask to borrow it, since they cannot go through
-//! the running gateway. Any attempt at a claim is noticed by its holder, so asking has a second claim of its own.
+//! The first to reach a proxy keeps it, with two exceptions. `ble pair` and `ble unpair` borrow it, since they cannot go
+//! through the running gateway. A lasting gateway takes it over from a client's own gateway of its state folder, as it
+//! does the rules. Any attempt at a claim is noticed by its holder, so each way of asking has a claim of its own.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bmahs_ble::radio::{
@@ -11,7 +12,10 @@ use bmahs_ble::radio::{
     esphome::{NodeInfo, Reserve},
 };
 use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
 use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::config::proxies::ProxyUser;
 
 /// Opening a radio may take 10 s in all.
 const BORROW_TIMEOUT: Duration = Duration::from_secs(5);
@@ -23,7 +27,9 @@ pub const IN_USE: &str = "another bmahs-mcp on this machine";
 
 /// This is one process's right to one proxy.
 pub struct Reservation {
-    is_borrower: bool,
+    user: ProxyUser,
+    /// Processes with the same state folder have the same text here.
+    household: String,
     not_before: Instant,
     /// This is kept even if another program takes the proxy, so that our other processes do not take it back.
     held: Mutex<Option<HeldClaims>>,
@@ -31,25 +37,27 @@ pub struct Reservation {
 
 struct HeldClaims {
     proxy: Arc<dyn Claim>,
-    loan_requests: Option<Arc<dyn Claim>>,
+    /// Another process tries one of these to ask for the proxy.
+    requests: Vec<Arc<dyn Claim>>,
 }
 
 impl Reservation {
-    pub fn new(is_borrower: bool) -> Self {
-        Self { is_borrower, not_before: Instant::now(), held: Mutex::default() }
+    pub fn new(user: ProxyUser, state_dir: Option<&Path>) -> Self {
+        let digest = Sha256::digest(state_dir.unwrap_or(Path::new("")).as_os_str().as_encoded_bytes());
+        Self { user, household: hex::encode(&digest[..8]), not_before: Instant::now(), held: Mutex::default() }
     }
 
     /// Makes the reservation with which a lender waits to get its proxy back.
-    pub fn after_loan() -> Self {
-        Self { not_before: Instant::now() + HANDOVER_DELAY, ..Self::new(false) }
+    pub fn after_loan(self) -> Self {
+        Self { not_before: Instant::now() + HANDOVER_DELAY, ..self }
     }
 
-    /// Returns true if another process has asked to borrow the proxy since the last call.
+    /// Returns true if another process has asked for the proxy since the last call.
     pub fn is_loan_wanted(&self) -> bool {
         let Some(held) = &*self.held.lock() else { return false };
         // Others who have merely tried must be taken off the queue, or they would no longer learn who has it.
         held.proxy.is_wanted();
-        held.loan_requests.as_ref().is_some_and(|requests| requests.is_wanted())
+        held.requests.iter().any(|request| request.is_wanted())
     }
 
     /// Gives up the right. The proxy's radio keeps the claim until it has closed.
@@ -65,33 +73,50 @@ impl Reserve for Reservation {
         // One node can be reached under several addresses.
         let name = format!("proxy-{}", node.mac.device_id());
         let loan_name = format!("{name}-loan");
-        let deadline = Instant::now() + BORROW_TIMEOUT;
-        let proxy = loop {
-            match claim(&name).await {
-                Ok(proxy) => break proxy,
-                Err(Error::InUse(_)) if self.is_borrower && Instant::now() < deadline => {
-                    _ = claim(&loan_name).await;
-                    sleep(BORROW_INTERVAL).await;
-                }
-                Err(Error::InUse(holder)) => return Err(in_use(holder, self.is_borrower)),
-                Err(error) => return Err(error),
-            }
+        let handover_name = format!("{name}-handover-{}", self.household);
+        let (asks_by, is_asked_by) = match self.user {
+            ProxyUser::Client => (None, vec![&loan_name, &handover_name]),
+            ProxyUser::Lasting => (Some(&handover_name), vec![&loan_name]),
+            ProxyUser::Borrower => (Some(&loan_name), Vec::new()),
         };
-        let loan_requests = if self.is_borrower { None } else { claim(&loan_name).await.ok() };
-        *self.held.lock() = Some(HeldClaims { proxy: proxy.clone(), loan_requests });
+        let deadline = Instant::now() + BORROW_TIMEOUT;
+        let mut has_asked = false;
+        let proxy = loop {
+            let holder = match claim(&name).await {
+                Ok(proxy) => break proxy,
+                Err(Error::InUse(holder)) => holder,
+                Err(error) => return Err(error),
+            };
+            if let Some(request) = asks_by {
+                // A claim that succeeds shows that the holder takes no such request.
+                has_asked |= claim(request).await.is_err();
+            }
+            let may_get_it = has_asked || self.user == ProxyUser::Borrower;
+            if !may_get_it || Instant::now() >= deadline {
+                return Err(in_use(holder, self.user));
+            }
+            sleep(BORROW_INTERVAL).await;
+        };
+        let mut requests = Vec::new();
+        for request in is_asked_by {
+            requests.extend(claim(request).await.ok());
+        }
+        *self.held.lock() = Some(HeldClaims { proxy: proxy.clone(), requests });
         Ok(proxy)
     }
 }
 
-fn in_use(holder: Option<u32>, is_borrower: bool) -> Error {
+fn in_use(holder: Option<u32>, user: ProxyUser) -> Error {
     if holder == Some(std::process::id()) {
-        return Error::Unavailable("the proxy is in use already, under another address".into());
+        return Error::Unavailable(
+            "the proxy is in use already, under another address: correct or remove that one".into(),
+        );
     }
     let process = holder.map(|id| format!(" (process {id})")).unwrap_or_default();
-    let advice = if is_borrower {
+    let advice = if user == ProxyUser::Borrower {
         "try again when it has no link there"
     } else {
-        "to share one gateway among your clients, run `bmahs-mcp service install`"
+        "to share one gateway among your clients, run `bmahs-mcp service install` and restart them"
     };
     Error::Unavailable(format!("{IN_USE}{process} is using the proxy, which serves only one: {advice}"))
 }

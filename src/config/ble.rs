@@ -70,8 +70,7 @@ settings! {
             file: Option<PathBuf>,
             /// `--pin-env` gives this PIN to one command.
             pin: Option<(Address, Passkey)>,
-            /// A command sets this if it needs the proxies, and cannot go through the gateway that has them.
-            borrows_proxies: bool,
+            proxy_user: super::proxies::ProxyUser,
         }
     }
 }

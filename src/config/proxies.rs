@@ -10,6 +10,18 @@ use toml::{Table, Value};
 pub const MAX_PROXIES: usize = 64;
 const MAX_LABEL_CHARS: usize = 64;
 
+/// The kind of process that uses the proxies, which decides who gives way to whom.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ProxyUser {
+    /// It ends with its client or its command.
+    #[default]
+    Client,
+    /// It runs until it is stopped, as the service does.
+    Lasting,
+    /// It is a command that needs the proxies for a moment, and cannot go through the gateway that has them.
+    Borrower,
+}
+
 /// The adapters of this machine that are to be used.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Adapters {

@@ -10,6 +10,7 @@ use bmahs_gateway::{
     values::read_operation,
 };
 use bmahs_protocol::{Event, Operation, fold};
+use bmahs_source::Priority;
 
 use super::{
     list::is_offered,
@@ -26,6 +27,12 @@ pub struct DeviceFilter {
     reading: Option<String>,
     /// Each of these must be in the device's id, names, room, note, type, summary, model, actions or readings.
     words: Vec<String>,
+}
+
+/// Returns zero for a device of the network, and for one that someone has chosen or labelled.
+fn stranger_rank(settings: &LiveConfig, entry: &Entry) -> u8 {
+    let is_found = entry.listing.rank > 0 && entry.listing.priority == Priority::Found;
+    if is_found && settings.devices.stored(entry.id()).is_none() { entry.listing.rank } else { 0 }
 }
 
 impl DeviceFilter {
@@ -78,7 +85,8 @@ impl DeviceFilter {
         unread
     }
 
-    /// Returns the matching devices by id. Those that never gave a hello come last, since anyone can make them up.
+    /// Returns the matching devices by id. Those that may be a neighbour's come later, and those that never gave a hello
+    /// last, since anyone can make them up.
     pub fn apply<'a>(&self, session: &Session, registry: &'a Registry) -> Vec<&'a Entry> {
         let (entries, _) = self.page(session, registry, 0, usize::MAX);
         entries
@@ -101,7 +109,7 @@ impl DeviceFilter {
                 None => session.sees(entry),
             };
             if is_shown && self.admits(session, &settings, entry) {
-                let sort_key = (entry.hello.is_none(), &**entry.id());
+                let sort_key = (entry.hello.is_none(), stranger_rank(&settings, entry), &**entry.id());
                 matching.push((sort_key, entry));
             }
         }

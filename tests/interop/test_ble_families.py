@@ -208,14 +208,14 @@ RECORDED = "recorded packets"
 ONCE = "ble_monitor, once"
 # These formats have no current library on PyPI. Each has its models, and what it was checked against.
 OTHER_FORMATS = {
-    "atc1441": ("Thermometers with ATC1441 firmware", RECORDED),
+    "atc1441": ("ATC1441 firmware for thermometers", RECORDED),
     "blustream": ("Blustream", ONCE),
     "eddystone": ("Eddystone beacons", "our own packets"),
     "holyiot": ("HolyIOT tracker", ONCE),
     "ibeacon": ("iBeacons", RECORDED),
     "kkm": ("KKM K6", ONCE),
     "mocreo": ("MOCREO MS1, MS2, MS3, ST5, ST6, ST8, ST9, ST10, SW2", ONCE),
-    "pvvx": ("Thermometers with pvvx firmware", RECORDED),
+    "pvvx": ("pvvx firmware for thermometers", RECORDED),
     "teltonika_eye": ("Teltonika EYE", ONCE),
 }
 

@@ -1,6 +1,9 @@
 //! One peripheral's advertisements over time.
 
-use std::{collections::HashSet, time::SystemTime};
+use std::{
+    collections::HashSet,
+    time::{Duration, SystemTime},
+};
 
 use crate::{
     Advertisement, DecodeError, Decoded, Identity, Key, Memory,
@@ -11,6 +14,9 @@ use crate::{
 
 /// This many frames that came alone are remembered.
 const MAX_LONE_FRAMES: usize = 16;
+/// A packet can be overtaken by this many later ones, within this time. Any lower number shows a restarted sensor.
+const MAX_OVERTAKING: u8 = 4;
+const OVERTAKING_TIME: Duration = Duration::from_secs(3);
 
 /// Returns what an advertisement says about its sender. It allocates nothing for one of an unknown format.
 pub fn recognise(advertisement: &Advertisement) -> Option<Identity> {
@@ -27,6 +33,8 @@ pub struct Sensor {
     /// These are the fingerprints of the frames in the last advertisement that had several, and of lone ones since.
     last_frames: HashSet<u32>,
     key_trust: KeyTrust,
+    /// This is the number of the newest packet, and when that first came.
+    newest: Option<(u32, SystemTime)>,
 }
 
 /// This is what a [`Sensor`] makes of one advertisement of a known format.
@@ -181,7 +189,27 @@ impl Sensor {
             Freshness::Repeat => packet.decoded.events.clear(),
             Freshness::New => {}
         }
+        // Such a sensor does not speak again until its next change, so nothing would put an undone state right.
+        if frame.identity.sleepy && packet.sequence.is_some_and(|sequence| self.is_overtaken(sequence, now)) {
+            packet.decoded.readings.clear();
+        }
         Ok(packet.decoded)
+    }
+
+    /// Notes a packet's number. Returns true if a later packet has just come first, as it can through a quicker radio.
+    fn is_overtaken(&mut self, sequence: u32, now: SystemTime) -> bool {
+        if let Some((newest, since)) = self.newest {
+            if newest == sequence {
+                return false;
+            }
+            // The shortest numbers have one byte, and wrap round.
+            let is_behind = (1..=MAX_OVERTAKING).contains(&(newest as u8).wrapping_sub(sequence as u8));
+            if is_behind && now.duration_since(since).unwrap_or_default() < OVERTAKING_TIME {
+                return true;
+            }
+        }
+        self.newest = Some((sequence, now));
+        false
     }
 }
 

@@ -30,6 +30,11 @@ pub trait LocalDevice: Device {
     /// the replies and events of such a device, since only the device knows when each was measured.
     fn report_values_to(&self, _sink: Arc<dyn ValueSink>) {}
 
+    /// Returns true if this action ends the calls that were asked for before it, so that it must not wait for them.
+    fn ends_earlier_calls(&self, _action: &str) -> bool {
+        false
+    }
+
     /// Returns the strength in dBm with which a radio last heard it.
     fn signal(&self) -> Option<i16> {
         None

@@ -136,6 +136,25 @@ impl Condition {
 fn is_same(value: &CompactValue, wanted: &Value) -> bool {
     match (value, wanted) {
         (CompactValue::Text(text), Value::String(wanted)) => fold(text) == fold(wanted),
+        // A list of flags, such as alarms, equals each one that it has.
+        (CompactValue::Structure(list), Value::String(wanted)) => {
+            list.as_array().into_iter().flatten().filter_map(Value::as_str).any(|item| fold(item) == fold(wanted))
+        }
         _ => value.equals(wanted),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_list_of_flags_equals_each_that_it_has() {
+        let alarms = CompactValue::Structure(Arc::new(json!(["low_voltage", "overload"])));
+        assert_eq!(["Overload", "ripple"].map(|flag| is_same(&alarms, &flag.into())), [true, false]);
     }
 }

@@ -132,7 +132,9 @@ async fn call_in_turn(
     mut place: Place,
     context: &Context,
 ) -> Result<Vec<FailedCall>, Failure> {
-    place.reached().await;
+    if !ends_earlier_runs(session, rule, &place.device) {
+        place.reached().await;
+    }
     // "On now, and off in a minute" must not find the device held by the maker's own first call.
     session.gateway.leases.release_if_unused(&rule.maker.agent_id, &place.device).await;
     let mut indices = Vec::new();
@@ -143,6 +145,13 @@ async fn call_in_turn(
     }
     let reports = call_by_id(session, &steps, context).await?;
     Ok(failures_among(indices, &reports))
+}
+
+/// Returns true if the rule's first call to the device stops whatever the runs ahead of it have it do.
+fn ends_earlier_runs(session: &Session, rule: &Rule, id: &str) -> bool {
+    let Some(first) = rule.calls.iter().find(|call| call.device == id) else { return false };
+    let device = session.registry().get(id).and_then(|entry| entry.device.clone());
+    device.is_some_and(|device| device.ends_earlier_calls(&first.action))
 }
 
 /// Returns the calls that failed. `indices` says which of the rule's calls each report is for.

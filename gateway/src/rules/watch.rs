@@ -211,6 +211,10 @@ impl ReadingWatch {
                     refresh(&self.viewer, &self.id, READ_INTERVAL).await;
                     // An update that has come meanwhile may show that the condition did not hold throughout.
                     if updates.is_empty() {
+                        if usable_value(&self.viewer, &self.id, &self.trigger.reading).is_none() {
+                            let why = "Its condition had begun to hold, but the value was in doubt when the time was up.";
+                            self.launcher.report(RunOutcome::Missed, why);
+                        }
                         self.take_stored();
                     }
                 }

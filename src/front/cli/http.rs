@@ -81,6 +81,10 @@ impl Http {
         } else {
             Some(SocketConfig { state_dir: env.config.state()?, settings: env.summary() })
         };
+        #[cfg(feature = "ble")]
+        {
+            env.ble.live.proxy_user = crate::config::proxies::ProxyUser::Lasting;
+        }
         let gateway = env.start(Role::Lasting)?;
         gateway.spawn(bmahs_gateway::look::poll_configured(gateway.clone()));
         front.serve(&gateway, tools, socket, on_ready, stop).await;

@@ -181,6 +181,21 @@ fn a_second_gateway_leaves_the_proxy_to_the_first_and_only_a_pairing_borrows_it(
 }
 
 #[test]
+fn a_lasting_gateway_takes_the_proxy_over_from_a_client_of_its_own_state_folder_only() {
+    let proxy = Proxy::start();
+    let [product, other] = [(); 2].map(|()| without_adapter().env("BMAHS_BLE_PROXIES", &proxy.address));
+    let _client = product.serve();
+    eventually("the client has the proxy", || proxy.subscriptions().open == 1);
+    let stranger = other.http(&[]);
+    assert_eq!(radios(&other)[0]["state"], "down");
+    drop(stranger);
+
+    let _served = product.http(&[]);
+    eventually("the lasting gateway has it", || radios(&product)[0]["state"] == "scanning");
+    assert_eq!(proxy.subscriptions(), Subscriptions { open: 1, ever: 2, was_taken: false });
+}
+
+#[test]
 fn a_second_gateway_takes_up_the_proxy_when_the_first_has_ended() {
     let proxy = Proxy::start();
     let [first, second] = [(); 2].map(|()| without_adapter().env("BMAHS_BLE_PROXIES", &proxy.address));

@@ -72,7 +72,7 @@ const EDDYSTONE: u16 = 0xfeaa;
 /// Recognises one entry of service data.
 fn find_by_service<'a>(advertisement: &Advertisement, service: u16, data: &'a [u8]) -> Option<Frame<'a>> {
     match service {
-        0x0d00 if !advertisement.service_data.contains_key(&uuid16(0xfd3d)) => switchbot::find(data),
+        0x0d00 if !advertisement.service_data.contains_key(&uuid16(0xfd3d)) => switchbot::find_old(data),
         0x1000 => thermometers::moat(advertisement, data),
         0x181a => atc::find(data).or_else(|| plants::b_parasite(data)),
         0x181b => scales::mi_body_scale(data),

@@ -97,10 +97,23 @@ fn a_sensor_with_a_key_refuses_plaintext_and_forgeries_and_learns_nothing_from_t
 fn a_repeated_packet_does_not_repeat_its_event() {
     let press = |id: u8| service(0xfcd2, &format!("44 00{id:02x} 3a01"));
     let numbered = [(0, 1), (0, 1), (1, 2), (1, 1), (2, 2), (900, 2), (901, 3), (902, 1)];
-    assert_eq!(play(&mut Sensor::default(), numbered.map(|(time, id)| (time, press(id)))), "ErErrrEE");
+    assert_eq!(play(&mut Sensor::default(), numbered.map(|(time, id)| (time, press(id)))), "ErE.rrEE");
     // With no number, only a pause separates two presses.
     let plain = [0, 1, 2, 3, 6].map(|time| (time, service(0xfcd2, "44 3a01")));
     assert_eq!(play(&mut Sensor::default(), plain), "E...E");
+}
+
+#[test]
+fn an_overtaken_packet_does_not_undo_the_state_of_a_sensor_that_speaks_only_of_changes() {
+    let door = |(time, id): (u64, u8)| (time, service(0xfcd2, &format!("44 00{id:02x} 1a01")));
+    assert_eq!(play(&mut Sensor::default(), [(0, 1), (0, 255), (1, 1), (1, 2), (9, 0)].map(door)), "r.rrr");
+}
+
+#[test]
+fn a_foreign_device_is_no_switchbot_by_the_older_service_alone() {
+    for data in ["67 00 64", "78 31 32 33", "54 00 50 05 03 ad 00 00 00"] {
+        assert!(crate::recognise(&service(0x0d00, data)).is_none(), "{data}");
+    }
 }
 
 #[test]

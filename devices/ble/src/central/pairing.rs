@@ -63,10 +63,16 @@ impl Central {
     /// Returns the station that is paired with the peripheral. A lone adapter is not asked, since there is no choice.
     async fn find_bond(&self, address: Address) -> Option<Arc<Station>> {
         // A bond with a proxy that has been removed binds the peripheral no longer.
-        if let Some(key) = self.stored_bond(address).await
-            && let Some(station) = self.station_with_key(&key)
-        {
-            return Some(station);
+        if let Some(keys) = self.stored_bond(address).await {
+            let has_key =
+                |station: &&Arc<Station>| station.bond_keys().iter().any(|own| keys.split(' ').any(|key| key == own));
+            let find = || self.stations().iter().find(has_key).cloned();
+            if find().is_none() {
+                self.all_started().await;
+            }
+            if let Some(station) = find() {
+                return Some(station);
+            }
         }
         // An adapter can tell of its bonds only once it has been opened.
         let is_opening = |station: &Arc<Station>| station.lists_bonds() && station.status() == Status::Starting;
@@ -84,7 +90,7 @@ impl Central {
         if station.lists_bonds() {
             return Ok(true);
         }
-        let key = Some(station.label().key);
+        let key = Some(station.bond_keys().join(" "));
         if self.stored_bond(address).await == key {
             return Ok(false);
         }

@@ -122,7 +122,7 @@ impl Central {
         station.is_expected() || !self.stations.borrow().iter().any(|other| other.is_expected())
     }
 
-    pub(super) fn station_with_key(&self, key: &str) -> Option<Arc<Station>> {
+    fn station_with_key(&self, key: &str) -> Option<Arc<Station>> {
         self.stations().iter().find(|station| station.label().key == key).cloned()
     }
 }

@@ -9,8 +9,10 @@ use bmahs_ble_decode::{
 use bmahs_device::{Context, Grants};
 use bmahs_protocol::{Call, Failure, Fields, Outcome, fields};
 use bmahs_source::{Access, ContextExt, Plan, Subject};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
-use super::{DEADLINE_MARGIN, Peripheral, Update, hello, read};
+use super::{DEADLINE_MARGIN, Peripheral, PeripheralState, Update, hello, read};
 use crate::{
     ADAPTER_ID,
     central::{Connection, LinkOptions, Right, Sent},
@@ -36,6 +38,30 @@ struct ControlGuard<'a> {
     sent: &'a Sent,
 }
 
+/// A motion is an operation that has an `on_abort`. This ends them, wherever they wait.
+#[derive(Default)]
+pub(super) struct Motions {
+    /// This is cancelled and replaced at each stop.
+    next_stop: CancellationToken,
+    /// A motion that was asked for before this must not start. It may have waited in the gateway, as a rule's does.
+    ended_before: Option<Instant>,
+}
+
+impl Motions {
+    fn stop_token(&self, asked: Instant) -> CancellationToken {
+        let token = self.next_stop.child_token();
+        if self.ended_before.is_some_and(|limit| asked < limit) {
+            token.cancel();
+        }
+        token
+    }
+
+    fn end_those_asked_before(&mut self, limit: Instant) {
+        std::mem::take(&mut self.next_stop).cancel();
+        self.ended_before = self.ended_before.max(Some(limit));
+    }
+}
+
 impl Peripheral {
     /// Runs an operation of its profile.
     pub(super) async fn call_command(
@@ -51,20 +77,23 @@ impl Peripheral {
             if command.acts_on_abort() {
                 inputs.cancel = context.cancel.clone();
                 inputs.deadline = Some(context.deadline - DEADLINE_MARGIN - ABORT_TIMEOUT);
-                inputs.stop = self.next_stop.lock().clone();
+                inputs.stop = self.motions.lock().stop_token(context.asked);
             }
             inputs
         })?;
         let right = self.right_for_command(command, is_draft, context)?;
         // It would otherwise wait for its turn behind the very move that it is to end.
         if command.operation.name == STOP && !command.acts_on_abort() {
-            self.end_motions();
+            self.motions.lock().end_those_asked_before(context.asked);
         }
         let attempt = async |connection: &mut Connection| {
+            if command.acts_on_abort() {
+                self.with_state(PeripheralState::note_motion);
+            }
             let outcome = prepared.run(connection).await;
             // Whatever has cut this motion short, such as an obstacle, was unknown to the callers that wait behind it.
             if outcome.is_err() && command.acts_on_abort() && sent.is_set() {
-                self.end_motions();
+                self.motions.lock().end_those_asked_before(Instant::now());
             }
             outcome
         };
@@ -89,10 +118,9 @@ impl Peripheral {
         Ok(results)
     }
 
-    /// Ends the operations that have an `on_abort`, whether they run or wait for their turn.
-    fn end_motions(&self) {
-        let stop = std::mem::take(&mut *self.next_stop.lock());
-        stop.cancel();
+    /// Returns true if this action ends the peripheral's motions.
+    pub(super) fn is_stop_of_motions(&self, action: &str) -> bool {
+        action == STOP && self.actions().iter().any(|other| other != STOP && self.acts_on_abort(other))
     }
 
     /// Runs a query for `read`, and returns how many readings it gave.
@@ -188,7 +216,8 @@ impl Peripheral {
 
     fn script_inputs(&self) -> ScriptInputs {
         let state = self.state.lock();
-        let readings = state.values().of_kind(ValueKind::Reading);
+        // A script may write a reading back, so it gets none that a control may have changed without saying so.
+        let readings = state.values().of_kind(ValueKind::Reading).filter(|(_, reading)| !state.is_outdated(reading.at));
         ScriptInputs {
             key: state.settings().key.clone(),
             readings: readings.map(|(name, reading)| (name.to_owned(), reading.value.clone())).collect(),

@@ -30,9 +30,8 @@ use tokio::{
     sync::broadcast,
     time::{Instant, timeout_at},
 };
-use tokio_util::sync::CancellationToken;
 
-use control::ABORT_TIMEOUT;
+use control::{ABORT_TIMEOUT, Motions};
 pub(crate) use hello::actions;
 pub use state::{PeripheralState, Route, tidy_name};
 pub(crate) use state::{Unsaved, standard_kind};
@@ -69,8 +68,7 @@ pub struct Peripheral {
     table_link: Mutex<Option<Instant>>,
     /// These characteristics stalled a link when they were asked for, as protected ones do without pairing.
     withheld_at: Mutex<HashMap<Selector, Instant>>,
-    /// This is cancelled, and replaced, when its `stop` is called or a motion is cut short.
-    next_stop: Mutex<CancellationToken>,
+    motions: Mutex<Motions>,
 }
 
 /// What all peripherals share.
@@ -101,7 +99,7 @@ impl Peripheral {
             created: Instant::now(),
             table_link: Mutex::default(),
             withheld_at: Mutex::default(),
-            next_stop: Mutex::default(),
+            motions: Mutex::default(),
         })
     }
 
@@ -273,6 +271,10 @@ impl LocalDevice for Peripheral {
         let state = self.state.lock();
         sink.report(&report::value_report(&state));
         *self.value_sink.lock() = Some(sink);
+    }
+
+    fn ends_earlier_calls(&self, action: &str) -> bool {
+        self.is_stop_of_motions(action)
     }
 
     fn signal(&self) -> Option<i16> {

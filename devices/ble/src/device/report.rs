@@ -15,7 +15,9 @@ pub(super) fn value_report(state: &PeripheralState) -> ValueReport<'_> {
             unit: reading.unit.as_deref().unwrap_or_default(),
             value: &reading.value,
             measured: reading.at,
-            is_doubtful: has_unseen_control || state.may_have_changed_since(reading.at),
+            is_doubtful: has_unseen_control
+                || state.is_outdated(reading.at)
+                || state.may_have_changed_since(reading.at),
         });
     }
     let reports_unasked = state.route() == Route::Advertisements || state.polled_reading_lifetime().is_some();

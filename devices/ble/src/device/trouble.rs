@@ -10,15 +10,18 @@ impl Peripheral {
     pub(super) fn find_trouble(&self) -> Option<Trouble> {
         let state = self.state.lock();
         let record = state.record();
+        let is_encrypted = state.identity().is_some_and(|identity| identity.encrypted);
         let kind = match state.problem() {
             Some(DecodeError::NeedsKey) => TroubleKind::NeedsKey,
             Some(DecodeError::WrongKey) => TroubleKind::WrongKey,
+            Some(DecodeError::Plaintext) if !is_encrypted => TroubleKind::WrongKey,
             // Only the operator's settings make a device of a peripheral that nothing has been learnt from.
             None if record.last_heard.is_none() && record.description.is_blank() => TroubleKind::NeverHeard,
             // Any other sensor shows it by falling silent, but silence is what this one usually has to say.
             _ if state.is_sleepy() => TroubleKind::RadioDown,
             _ => return None,
         };
+        let is_key_needless = state.problem() == Some(&DecodeError::Plaintext);
         let is_key_in_file = state.settings().is_key_in_file;
         drop(state);
         let guard = self.central.guard();
@@ -26,6 +29,10 @@ impl Peripheral {
         let advice = match kind {
             TroubleKind::NeedsKey => {
                 format!("This sensor encrypts its readings. The operator must give its key, with {}.", command())
+            }
+            TroubleKind::WrongKey if is_key_needless => {
+                "It has been given a key, but its packets are unencrypted, so they are refused. The operator must remove \
+                 the key, or switch its encryption on.".to_owned()
             }
             TroubleKind::WrongKey if is_key_in_file => {
                 let place = guard.place_of(self.address);

@@ -23,6 +23,7 @@ impl Fleet {
             Heard::Gap(radio) => self.report_gap(radio),
             Heard::Overtaken(address) => {
                 if let Some(member) = self.member(address) {
+                    member.with_state(|state| state.note_outage(Time::now()));
                     member.report_gap_in_scan();
                 }
             }

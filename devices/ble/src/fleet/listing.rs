@@ -7,7 +7,7 @@ use crate::{SOURCE, device::Peripheral};
 
 /// Devices of a lower rank are listed first.
 const USUAL_RANK: u8 = 2;
-/// Beacons and transient devices have this rank.
+/// Beacons, toothbrushes and transient devices have this rank, since most are someone else's.
 const MINOR_RANK: u8 = 3;
 /// Nearly every peripheral has these reads, and the gateway's own tools show the same for all devices at once.
 const COMMON_READS: &[&str] = &["read", "watch", "history", "manual"];
@@ -16,7 +16,7 @@ const COMMON_READS_OF_DRAFT: &[&str] = &["watch", "history", "manual"];
 
 impl Fleet {
     pub(super) fn listing_of(&self, peripheral: &Peripheral, hosted: &Hosted) -> Listing {
-        let is_beacon = hosted.host.hello().identity.kind == "beacon";
+        let is_minor = matches!(&*hosted.host.hello().identity.kind, "beacon" | "toothbrush");
         peripheral.read_state(|state| {
             let (priority, only_if_pinned) = if state.profile().is_some_and(|profile| profile.is_draft()) {
                 (Priority::Draft, COMMON_READS_OF_DRAFT)
@@ -25,7 +25,7 @@ impl Fleet {
             } else {
                 (Priority::Found, COMMON_READS)
             };
-            let rank = if is_beacon || self.is_transient(state) { MINOR_RANK } else { USUAL_RANK };
+            let rank = if is_minor || self.is_transient(state) { MINOR_RANK } else { USUAL_RANK };
             Listing { source: SOURCE, priority, rank, only: None, only_if_pinned }
         })
     }

@@ -80,6 +80,10 @@ pub trait Radio: Send + Sync + 'static {
     fn lists_bonds(&self) -> bool {
         false
     }
+    /// Returns the address by which a radio with stored bonds is known wherever it moves, once it has told that.
+    fn own_address(&self) -> Option<Address> {
+        None
+    }
     /// Returns true if the radio lists a bond with the peripheral.
     async fn has_bond(&self, _address: Address) -> Result<bool, Error> {
         Ok(false)

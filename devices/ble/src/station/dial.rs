@@ -87,14 +87,28 @@ impl Station {
     ) -> Result<Arc<dyn Link>, Error> {
         let mut dial_guard = Some(self.dial_lock.lock().await);
         let attempt = self.attempt(address, is_bonded, notifications, &mut dial_guard);
-        let outcome = match self.closing.run_until_cancelled(attempt).await {
-            Some(outcome) => outcome,
-            None => Err(not_in_use()),
+        let outcome = tokio::select! {
+            biased;
+            () = self.closing.cancelled() => Err(not_in_use()),
+            outcome = attempt => outcome,
+            // Another radio can then be tried in the time that is left.
+            error = self.goes_down() => Err(error),
         };
         if outcome.is_err() {
             self.disconnect(address).await;
         }
         outcome
+    }
+
+    /// Finishes when the radio is next found to be down.
+    async fn goes_down(&self) -> Error {
+        let mut status = self.status.subscribe();
+        loop {
+            _ = status.changed().await;
+            if let Status::Down(error) = &*status.borrow_and_update() {
+                return Error::Unavailable(error.cause());
+            }
+        }
     }
 
     /// Ends our link to the peripheral, or our attempt to make one.

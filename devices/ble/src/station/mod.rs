@@ -169,6 +169,14 @@ impl Station {
         self.radio.lists_bonds()
     }
 
+    /// Returns the names under which its bonds are stored. A proxy of the settings tells the second only when it is up.
+    pub fn bond_keys(&self) -> Vec<String> {
+        let mut keys = vec![self.label().key];
+        keys.extend(self.radio.own_address().map(|address| address.to_string()));
+        keys.dedup();
+        keys
+    }
+
     pub async fn has_bond(&self, address: Address, limit: Duration) -> Result<bool, Error> {
         let radio = self.radio.clone();
         self.call(limit, "looking for a pairing", async move { radio.has_bond(address).await }).await

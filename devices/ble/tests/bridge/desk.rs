@@ -99,6 +99,16 @@ async fn stop_ends_the_move_that_runs_and_one_that_waits_but_not_a_later_one() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_move_that_was_asked_for_before_a_stop_does_not_start_wherever_it_has_waited() {
+    let bench = bench_with_desk(|_| 40).await;
+    let held_up = context();
+    pass(1).await;
+    bench.call(&id(1), "stop", json!({})).await.unwrap();
+    assert!(raise(&bench, held_up).await.unwrap_err().message.contains("`stop` was called"));
+    assert_eq!(writes(&bench), ["ff00", "0180"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn it_stops_on_a_pause() {
     let bench = bench_with_desk(|_| 40).await;
     let is_paused = Arc::new(AtomicBool::new(false));

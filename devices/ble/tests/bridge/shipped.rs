@@ -201,11 +201,14 @@ async fn readings_of_a_built_in_decoder_are_in_doubt_until_they_are_advertised_a
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_answer_that_shows_the_effect_leaves_no_doubt() {
+async fn an_old_advertisement_does_not_undo_what_an_answer_has_confirmed() {
     let bench = bench_with("SwitchBot Color Bulb", |_| {}).await;
     bench.call(&id(1), "off", json!({})).await.unwrap();
+    pass(2).await;
+    // It has gone on saying that it is on, and now falls silent.
+    bench.with(1, |it| it.fault = Some(Fault::Away));
     let result = bench.read(1).await.unwrap();
-    assert_eq!((&result["readings"]["power_on"]["value"], result.get("note")), (&json!(false), None));
+    assert_eq!(result["readings"]["power_on"]["value"], false);
 }
 
 #[tokio::test(start_paused = true)]

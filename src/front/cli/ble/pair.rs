@@ -4,7 +4,7 @@ use bmahs_ble_workbench::{blea::parsed::Pairing, problem::Problem, selector::Per
 use bmahs_protocol::fields;
 
 use super::{front::Front, show, write::confirmed_address};
-use crate::front::cli::Exit;
+use crate::{config::proxies::ProxyUser, front::cli::Exit};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -54,7 +54,7 @@ impl Command {
         front.env.own_gateway_reason = Some("the right to pair and the PIN are for this command alone");
         let ble = &mut front.env.ble.live;
         ble.allow_pairing.add(address);
-        ble.borrows_proxies = true;
+        ble.proxy_user = ProxyUser::Borrower;
         if let Some(name) = pin_env {
             if front.env.gateway.is_some() {
                 return Err(

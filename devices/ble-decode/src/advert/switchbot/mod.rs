@@ -14,6 +14,12 @@ pub fn find(data: &[u8]) -> Option<Frame<'_>> {
     Some(Frame::periodic("switchbot", format!("SwitchBot {model}"), kind, data, decoder))
 }
 
+/// Does what [`find`] does for the older UUID. That is assigned to nobody, so only the first models count under it.
+pub fn find_old(data: &[u8]) -> Option<Frame<'_>> {
+    let is_old_model = b"bit".contains(&((data.first()? & 0x7f) | 0x20));
+    if is_old_model && data.len() <= 6 { find(data) } else { None }
+}
+
 /// Returns the advertisement with both of its parts. They come in separate packets, and some systems report them
 /// separately. So this keeps the bytes that name the model, and adds them to manufacturer data that comes alone.
 pub fn complete<'a>(advertisement: &'a Advertisement, model_bytes: &mut Vec<u8>) -> Cow<'a, Advertisement> {

@@ -10,6 +10,7 @@ use crate::{
     central::SEARCH_TIMEOUT,
     device::{Peripheral, PeripheralState},
     radio::Error,
+    record::ValueKind,
     text::sentence,
 };
 
@@ -67,12 +68,22 @@ impl Peripheral {
                 "This sensor has not sent a reading yet. Some send only every few minutes, or when something happens.",
             ));
         };
+        let state = self.state.lock();
+        let mut is_outdated = !shows_last_control;
+        let mut may_have_missed_change = false;
+        for (_, reading) in state.values().of_kind(ValueKind::Reading).filter(|(name, _)| *name != "battery") {
+            is_outdated |= state.is_outdated(reading.at);
+            may_have_missed_change |= state.may_have_changed_since(reading.at);
+        }
+        drop(state);
         let note = if let Some(error) = radio_fault {
             format!("These are the last readings heard. {}", sentence(error))
         } else if let Some(problem) = problem {
             format!("Its latest packet was not used: {problem}.")
-        } else if !shows_last_control {
+        } else if is_outdated {
             "These readings are from before the last control, and may no longer be true.".into()
+        } else if may_have_missed_change {
+            "It speaks only of changes, and may have done so while nobody was listening.".into()
         } else if age > NOTABLE_SILENCE && !is_sleepy {
             format!("It has been silent for {} minutes.", age.as_secs() / 60)
         } else {

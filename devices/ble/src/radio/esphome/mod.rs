@@ -253,6 +253,10 @@ impl Radio for Proxy {
         Ok(session.lock().links.find(number).is_some())
     }
 
+    fn own_address(&self) -> Option<Address> {
+        Some(self.node()?.mac)
+    }
+
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {
         let (session, number) = self.session_for(address)?;
         if !session.lock().node.can_connect() {
