@@ -77,9 +77,7 @@ fn start(product: &Product, server: &Server) -> Client {
 #[test]
 fn each_clients_configuration_starts_the_gateway_from_an_awkward_path() {
     let product = Product::new(&[]);
-    // Any deeper in cargo's output, the program would take its folder for a cache.
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
-    let scratch = tempfile::Builder::new().prefix(AWKWARD).tempdir_in(target).unwrap();
+    let scratch = tempfile::Builder::new().prefix(AWKWARD).tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let folder = scratch.path();
     let built = Path::new(env!("CARGO_BIN_EXE_bmahs-mcp"));
     let program = folder.join(built.file_name().unwrap());

@@ -71,7 +71,7 @@ def test_a_move_is_followed_while_the_old_address_is_listened_to(binary, near, l
     # Waiting out a call's time for the old connection would outlast the test's patience.
     gateway = Gateway(near, binary, env={"BMAHS_CALL_TIMEOUT": "600"})
     far.ip("address add 10.77.0.8/24 dev eth0")
-    lan.device("lamp", "10.77.0.8").announce()
+    lan.device("lamp", "10.77.0.8", notifications=["event"]).announce()
     gateway.await_tool("lamp__on")
     gateway.ok(
         "bmahs_rules",

@@ -3,7 +3,7 @@
 use std::{
     env,
     error::Error,
-    fs::File,
+    fs::{self, File},
     io,
     path::{Path, PathBuf},
     time::SystemTime,
@@ -64,7 +64,9 @@ fn size_and_time(program: &Path) -> io::Result<(u64, SystemTime)> {
 
 /// Returns true for the folders of `npx`, and for those of `uvx` and `pipx run`, which tag their caches.
 fn is_in_cache(program: &Path) -> bool {
-    // The two folders round the program do not count, since uv tags each environment, and cargo its own output.
-    let mut outer_folders = program.ancestors().skip(3);
-    outer_folders.any(|folder| folder.ends_with("_npx") || folder.join("CACHEDIR.TAG").exists())
+    // Cargo tags its output too, but whoever builds the program wants the latest build.
+    let is_tagged =
+        |folder: &Path| fs::read_to_string(folder.join("CACHEDIR.TAG")).is_ok_and(|tag| !tag.contains("cargo"));
+    // The two folders round the program do not count, since uv tags each environment.
+    program.ancestors().skip(3).any(|folder| folder.ends_with("_npx") || is_tagged(folder))
 }
