@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use bmahs_protocol::{Address, Failure};
+use bmahs_protocol::{Address, Failure, common};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{DeviceHandle, HELLO_TIMEOUT, QUICK_TIMEOUT, handle::Transport};
+use super::{DeviceHandle, Directory, HELLO_TIMEOUT, QUICK_TIMEOUT, handle::Transport};
 use crate::{
-    client::Connection,
+    client::{Caller, Connection},
     failures,
     link::{ConnectionCache, HelloError},
     registry::Route,
@@ -59,9 +59,11 @@ impl DeviceHandle {
             self.link.connection.lock().await.open.as_ref().map(|(_, it)| it.clone()).filter(Connection::is_idle);
         if let Some(idle) = idle
             && !idle.is_spare()
-            && let Ok(Some(known)) = self.entry(|entry| entry.hello.clone())
         {
-            self.directory.describe(&idle, &known, QUICK_TIMEOUT).await;
+            let Directory { config, stop, .. } = &*self.directory;
+            let caller = Caller { agent: &config.agent_id, token: None, timeout: QUICK_TIMEOUT, cancel: stop };
+            // Any answer will do. Without one the connection closes, and the address is dialled anew.
+            _ = idle.call(&common::who(), caller).await;
         }
         self.reread(QUICK_TIMEOUT).await.is_ok()
     }

@@ -98,7 +98,7 @@ fn a_triggered_run_whose_gateway_is_killed_is_reported() {
     level.store(10, Relaxed);
     client.ok("tank__status", json!({}));
     eventually("it is running", || list(&mut client)[0]["last"]["outcome"] == "running");
-    signal(client.process(), "KILL");
+    client.kill();
     let run = last_run(&mut product.serve(), "refill");
     assert!(run["why"].as_str().unwrap().contains("may or may not"), "{run}");
 }

@@ -193,6 +193,10 @@ impl Client {
         self.child.id()
     }
 
+    pub fn kill(mut self) {
+        self.child.kill().unwrap();
+    }
+
     pub fn close_input(&mut self) {
         self.input = None;
     }
