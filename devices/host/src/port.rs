@@ -15,8 +15,13 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const HANDSHAKE_REFUSED: u8 = 1;
 const MAX_HANDSHAKES: usize = 16;
 /// The protocol has no heartbeat. With these probes, a quiet connection whose peer has lost power breaks in 30 s.
+#[cfg(not(windows))]
 const KEEPALIVE: TcpKeepalive =
     TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_secs(5)).with_retries(3);
+/// Windows sends ten probes, and not every version lets that be changed.
+#[cfg(windows)]
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(15)).with_interval(Duration::from_millis(1500));
 /// Without this limit Linux accepts megabytes for a slow reader, and the writer cannot tell how much had arrived.
 #[cfg(target_os = "linux")]
 const MAX_UNSENT: u32 = 128 << 10;
