@@ -316,6 +316,8 @@ fn decode_uses_the_configured_key_and_address_of_a_peripheral_on_macos() {
     assert!(complaint(&misplaced, &["ble", "scan"], &[]).contains("cannot have another `address`"));
 }
 
+// Only on Linux can a test move the folder in which profiles are installed.
+#[cfg(target_os = "linux")]
 #[test]
 fn a_query_is_a_read_only_once_the_operator_has_installed_it() {
     const BOARD: &str = "ble-c2de00000006";

@@ -57,7 +57,8 @@ impl Product {
     pub fn rewrite_config(&self, text: &str) {
         let draft = self.home().join("draft");
         std::fs::write(&draft, text).unwrap();
-        std::fs::rename(draft, self.home().join("config.toml")).unwrap();
+        // Windows may refuse while the gateway is reading the file.
+        eventually("the file is replaced", || std::fs::rename(&draft, self.home().join("config.toml")).is_ok());
     }
 
     /// How many of its devices will give a hello, if not all.
