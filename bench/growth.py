@@ -141,8 +141,8 @@ def _console(scene: Scene, binary: Path) -> Iterator[Feature]:
     last, devices = scene.crowd.ids[-1], f"{scene.devices:,} devices"
     yield Feature("call", devices, FLAT, post("call", f'"lamp":"{last}"', device=last, action="status"))
     yield Feature("list a page, and count all", devices, LINEAR, post("view", f'"total":{scene.devices + 1},'))
-    yield Feature("search", devices, LINEAR, post("view", '"total":1,', query=last))
-    yield Feature("describe, by name", devices, FLAT, post("operations", '"warmth"', device="Lamp 7"))
+    yield Feature("search", devices, LINEAR, post("view", '"total":1,', list={"query": last}))
+    yield Feature("describe, by id", devices, FLAT, post("operations", '"warmth"', device=last))
     connection.close()
 
 
