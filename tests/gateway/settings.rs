@@ -194,6 +194,7 @@ fn promise_7_a_slow_save_in_place_never_lifts_a_rule() {
     eventually("the rest is read", || is_denied("lamp__off"));
     assert!(!lamp.actions().contains(&"on".into()));
 
+    drop(file);
     product.rewrite_config("# none");
     eventually("the rules go", || !is_denied("lamp__on"));
     drop(logging.stdin.take());
