@@ -243,6 +243,26 @@ def test_older_firmware_that_has_a_client_is_used_once_that_has_left(binary, nea
     assert temperature(gateway) == 21.5
 
 
+def test_neighbours_toothbrushes_come_after_the_other_devices(binary, near):
+    proxy = ScriptedProxy(near, "2025.5")
+    gateway = listening(near, binary, proxy.address)
+    for number in range(60):
+        proxy.hear(0x5811_0000_0000 + number, bytes.fromhex("0effdc00 06326b0332010501021004"))
+    until(lambda: gateway.ok("bmahs_devices", type="toothbrush")["total"] == 60, "the toothbrushes")
+    assert DEVICE in [device["id"] for device in gateway.ok("bmahs_devices")["devices"]]
+
+
+@pytest.mark.esphome
+def test_a_proxy_of_the_settings_keeps_its_bonds_under_another_address(binary, near, far, tmp_path):
+    rig = Rig(far, tmp_path, "plain")
+    far.ip("address add 10.77.0.8/24 dev eth0")
+    for address, action in ((rig.address, "pair"), ("10.77.0.8", "unpair")):
+        gateway = Gateway(near, binary, through(address) | {"BMAHS_STATE_DIR": str(tmp_path / "state")})
+        temperature(gateway)
+        assert gateway.ok(f"ble__{action}", peripheral=DEVICE)["changed"]
+        assert gateway.close() == 0
+
+
 def test_with_no_free_slot_nothing_is_written(binary, near):
     proxy = ScriptedProxy(near, "2025.5")
     proxy.stuck_slots = SLOTS

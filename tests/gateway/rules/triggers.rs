@@ -146,6 +146,29 @@ fn the_wait_of_for_begins_anew_after_a_restart() {
 }
 
 #[test]
+fn a_value_that_is_in_doubt_when_its_time_is_up_makes_a_missed_run() {
+    let level = Arc::new(AtomicU32::new(50));
+    let shown = level.clone();
+    // It tells of the low level once, then restarts and stays broken.
+    let tank = Mock::new("tank").on("status", move |_, wire| match shown.load(Relaxed) {
+        0 => wire.refuse("bad-state", "The gauge is broken.", json!({})),
+        10 => {
+            shown.store(0, Relaxed);
+            wire.ok(json!({ "level": 10 }));
+            wire.close();
+        }
+        level => wire.ok(json!({ "level": level })),
+    });
+    let pump = Mock::new("pump");
+    let mut client = Product::new(&[&tank, &pump]).serve();
+    let when = json!({ "device": "tank", "reading": "level", "below": 20, "for": "5s" });
+    client.ok(TOOL, adding("refill", when, &[call("pump", "on")]));
+    level.store(10, Relaxed);
+    assert_eq!(last_run(&mut client, "refill")["outcome"], "missed");
+    assert!(pump.actions().is_empty());
+}
+
+#[test]
 fn a_door_on_the_lan_can_be_watched_as_open() {
     let door = Mock::new("hall").on("status", |_, wire| wire.ok(json!({ "door": false }))).edit(|hello| {
         let status = hello["operations"].as_array_mut().unwrap().iter_mut().find(|it| it["name"] == "status").unwrap();

@@ -59,6 +59,11 @@ class ScriptedProxy:
         host.cleanup.callback(self._listener.shutdown, socket.SHUT_RDWR)
         threading.Thread(target=self._accept, daemon=True).start()
 
+    def hear(self, address: int, data: bytes) -> None:
+        """Passes on one advertisement of another peripheral."""
+        heard = {"address": address, "rssi": -80, "data": data}
+        self._tell("BluetoothLERawAdvertisementsResponse", advertisements=[heard])
+
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             while True:

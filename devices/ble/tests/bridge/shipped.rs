@@ -212,6 +212,16 @@ async fn an_old_advertisement_does_not_undo_what_an_answer_has_confirmed() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_level_that_a_control_may_have_changed_is_not_written_back() {
+    let bench = bench_with("SwitchBot Humidifier", |_| {}).await;
+    bench.with(1, |it| it.fault = Some(Fault::DropAfterWrite));
+    assert_eq!(bench.call(&id(1), "level", json!({"level": 10})).await.unwrap_err().code, Code::OutcomeUnknown);
+    let refusal = bench.call(&id(1), "on", json!({})).await.unwrap_err();
+    assert!(refusal.message.contains("its level is not known"), "{refusal}");
+    assert_eq!(bench.with(1, |it| it.writes.len()), 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_read_never_takes_readings_from_before_a_control_for_fresh() {
     let bench = bench_with("Philips Hue", |_| {}).await;
     bench.read(1).await.unwrap();
