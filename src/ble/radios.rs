@@ -133,7 +133,7 @@ impl RadioList {
         for (index, is_lent) in loans.iter().enumerate() {
             if *is_lent {
                 self.in_use[index] =
-                    self.start_using(self.in_use[index].proxy.clone(), self.new_reservation().after_loan());
+                    self.start_using(self.in_use[index].proxy.clone(), self.new_reservation().after_giving_way());
             }
         }
         loans.contains(&true)
@@ -169,7 +169,7 @@ impl ProxyInUse {
 
     /// Gives up the proxy if another process wants to borrow it and no link of ours needs it. Returns true if so.
     async fn vacate_if_wanted(&self, bridge: &Bridge) -> bool {
-        if !self.reservation.is_loan_wanted() || !bridge.vacate(&self.label().key).await {
+        if !self.reservation.is_asked_for() || !bridge.vacate(&self.label().key).await {
             return false;
         }
         tracing::info!(

@@ -48,12 +48,12 @@ impl Reservation {
     }
 
     /// Makes the reservation with which a lender waits to get its proxy back.
-    pub fn after_loan(self) -> Self {
+    pub fn after_giving_way(self) -> Self {
         Self { not_before: Instant::now() + HANDOVER_DELAY, ..self }
     }
 
     /// Returns true if another process has asked for the proxy since the last call.
-    pub fn is_loan_wanted(&self) -> bool {
+    pub fn is_asked_for(&self) -> bool {
         let Some(held) = &*self.held.lock() else { return false };
         // Others who have merely tried must be taken off the queue, or they would no longer learn who has it.
         held.proxy.is_wanted();

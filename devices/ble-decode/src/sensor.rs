@@ -1,12 +1,13 @@
 //! One peripheral's advertisements over time.
 
 use std::{
+    borrow::Cow,
     collections::HashSet,
     time::{Duration, SystemTime},
 };
 
 use crate::{
-    Advertisement, DecodeError, Decoded, Identity, Key, Memory,
+    Advertisement, DecodeError, Decoded, Identity, Key, Memory, Reading,
     advert::{self, Frame, Role},
     key_trust::KeyTrust,
     memory::Freshness,
@@ -15,8 +16,9 @@ use crate::{
 /// This many frames that came alone are remembered.
 const MAX_LONE_FRAMES: usize = 16;
 /// A packet can be overtaken by this many later ones, within this time. Any lower number shows a restarted sensor.
-const MAX_OVERTAKING: u8 = 4;
+const MAX_OVERTAKING: u32 = 4;
 const OVERTAKING_TIME: Duration = Duration::from_secs(3);
+const MAX_RECENT_PACKETS: usize = 16;
 
 /// Returns what an advertisement says about its sender. It allocates nothing for one of an unknown format.
 pub fn recognise(advertisement: &Advertisement) -> Option<Identity> {
@@ -33,8 +35,16 @@ pub struct Sensor {
     /// These are the fingerprints of the frames in the last advertisement that had several, and of lone ones since.
     last_frames: HashSet<u32>,
     key_trust: KeyTrust,
-    /// This is the number of the newest packet, and when that first came.
-    newest: Option<(u32, SystemTime)>,
+    /// These packets could have overtaken one that is still to come.
+    recent: Vec<RecentPacket>,
+}
+
+#[derive(Clone, Debug)]
+struct RecentPacket {
+    sequence: u32,
+    came: SystemTime,
+    /// It had these readings.
+    names: Vec<Cow<'static, str>>,
 }
 
 /// This is what a [`Sensor`] makes of one advertisement of a known format.
@@ -190,27 +200,34 @@ impl Sensor {
             Freshness::New => {}
         }
         // Such a sensor does not speak again until its next change, so nothing would put an undone state right.
-        if frame.identity.sleepy && packet.sequence.is_some_and(|sequence| self.is_overtaken(sequence, now)) {
-            packet.decoded.readings.clear();
+        if frame.identity.sleepy
+            && let Some(sequence) = packet.sequence
+        {
+            self.drop_overtaken(sequence, &mut packet.decoded.readings, now);
         }
         Ok(packet.decoded)
     }
 
-    /// Notes a packet's number. Returns true if a later packet has just come first, as it can through a quicker radio.
-    fn is_overtaken(&mut self, sequence: u32, now: SystemTime) -> bool {
-        if let Some((newest, since)) = self.newest {
-            if newest == sequence {
-                return false;
-            }
-            // The shortest numbers have one byte, and wrap round.
-            let is_behind = (1..=MAX_OVERTAKING).contains(&(newest as u8).wrapping_sub(sequence as u8));
-            if is_behind && now.duration_since(since).unwrap_or_default() < OVERTAKING_TIME {
-                return true;
-            }
+    /// Drops the readings that a later packet has given already. That can come first, through a quicker radio.
+    fn drop_overtaken(&mut self, sequence: u32, readings: &mut Vec<Reading>, now: SystemTime) {
+        self.recent.retain(|packet| now.duration_since(packet.came).unwrap_or_default() < OVERTAKING_TIME);
+        for later in self.recent.iter().filter(|packet| is_just_ahead(packet.sequence, sequence)) {
+            readings.retain(|reading| !later.names.contains(&reading.name));
         }
-        self.newest = Some((sequence, now));
-        false
+        if self.recent.len() < MAX_RECENT_PACKETS && !self.recent.iter().any(|packet| packet.sequence == sequence) {
+            let names = readings.iter().map(|reading| reading.name.clone()).collect();
+            self.recent.push(RecentPacket { sequence, came: now, names });
+        }
     }
+}
+
+/// Returns true if the first number comes shortly after the second. Numbers of one byte wrap round.
+fn is_just_ahead(first: u32, second: u32) -> bool {
+    let lead = match (u8::try_from(first), u8::try_from(second)) {
+        (Ok(first), Ok(second)) => first.wrapping_sub(second).into(),
+        _ => first.wrapping_sub(second),
+    };
+    (1..=MAX_OVERTAKING).contains(&lead)
 }
 
 impl SensorReport {

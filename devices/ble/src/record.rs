@@ -72,6 +72,9 @@ pub struct Description {
     /// This holds the last control until an advertisement has shown its effect.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unseen_control: Option<SentControl>,
+    /// A control has last begun to move it, or ended without showing its effect, at this time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outdated_before: Option<Time>,
 }
 
 /// A control that was, or may have been, carried out.

@@ -55,9 +55,9 @@ impl DeviceHandle {
     /// Returns true if the device still answers at its known address.
     pub(super) async fn is_still_there(&self) -> bool {
         // A connection that is open only for events has no call to be busy with, so its silence needs no long wait.
-        let idle =
-            self.link.connection.lock().await.open.as_ref().map(|(_, it)| it.clone()).filter(Connection::is_idle);
-        if let Some(idle) = idle
+        let open = self.link.connection.lock().await.open.clone();
+        if let Some((_, idle)) = open
+            && idle.is_idle()
             && !idle.is_spare()
         {
             let Directory { config, stop, .. } = &*self.directory;

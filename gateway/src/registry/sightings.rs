@@ -69,9 +69,9 @@ impl Registry {
             entry.overdue = Some(now + announce.heartbeat * 3 / 2);
         }
 
-        // A quarter of its lifetime is three announces or more, so a single lost one does not count.
+        // A single lost announce is common, and does not count.
         let silence = now.saturating_duration_since(entry.last_seen);
-        if !entry.senders.is_empty() && silence > entry.lifetime / 4 {
+        if sender.is_some() && !entry.senders.is_empty() && silence > announce.heartbeat * 3 {
             self.history.note_silence(&id, silence);
         }
         entry.last_seen = now;

@@ -52,7 +52,7 @@ impl Launcher {
         self.firings.push_back(now);
         if self.firings.len() <= MAX_FIRINGS {
             let due = due.earlier_by(Duration::from_millis(self.shared.rules.beat().unsigned_abs()));
-            let places = self.shared.rules.queues.enter(&self.shared.rule);
+            let places = self.shared.rules.queues.enter(&self.shared.rule, self.shared.gateway.pause.now());
             self.spawn(self.shared.clone().run(due, places));
             return;
         }

@@ -11,6 +11,7 @@ use futures_util::{
 use tokio::{
     sync::{Mutex, OwnedMutexGuard},
     task::unconstrained,
+    time::Instant,
 };
 
 use super::rule::Rule;
@@ -22,12 +23,14 @@ pub(super) struct DeviceQueues(parking_lot::Mutex<HashMap<String, Arc<Mutex<()>>
 /// A run's place in the queue of one device. Dropping it lets the next run go.
 pub(super) struct Place {
     pub device: String,
+    /// The run fell due at this time. That keeps it in order with a `stop`, which does not wait for its turn.
+    pub asked: Instant,
     turn: MaybeDone<BoxFuture<'static, OwnedMutexGuard<()>>>,
 }
 
 impl DeviceQueues {
     /// Puts a run of the rule at the end of the queue of each device that it calls.
-    pub fn enter(&self, rule: &Rule) -> Vec<Place> {
+    pub fn enter(&self, rule: &Rule, asked: Instant) -> Vec<Place> {
         let mut locks = self.0.lock();
         locks.retain(|_, lock| Arc::strong_count(lock) > 1);
         let mut places = Vec::new();
@@ -36,7 +39,7 @@ impl DeviceQueues {
             // A lock is asked for only when its future is first polled, and tokio's budget must not put that off.
             let mut turn = maybe_done(unconstrained(lock.lock_owned()).boxed());
             (&mut turn).now_or_never();
-            places.push(Place { device: device.to_owned(), turn });
+            places.push(Place { device: device.to_owned(), asked, turn });
         }
         places
     }

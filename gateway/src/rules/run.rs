@@ -143,7 +143,7 @@ async fn call_in_turn(
         indices.push(index);
         steps.push(call.step());
     }
-    let reports = call_by_id(session, &steps, context).await?;
+    let reports = call_by_id(session, &steps, &Context { asked: place.asked, ..context.clone() }).await?;
     Ok(failures_among(indices, &reports))
 }
 

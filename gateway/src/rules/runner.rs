@@ -225,7 +225,7 @@ impl Runner {
             run::report(&self.gateway, rule, &missed);
         }
         let Some(due) = due else { return Ok(()) };
-        let places = rules.queues.enter(rule);
+        let places = rules.queues.enter(rule, self.gateway.pause.now());
         let gateway = self.gateway.clone();
         let rule = rule.clone();
         self.gateway.spawn(self.rules.runs.track_future(async move {

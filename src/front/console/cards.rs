@@ -162,8 +162,11 @@ pub(super) fn name_in_feed(session: &Session, id: &str, name: &str) -> String {
     if !is_agents {
         return name.to_owned();
     }
-    let own_name = session.registry().get(id).map(|entry| entry.identity().name.clone());
-    format!("{name} ({})", own_name.as_deref().unwrap_or(id))
+    let registry = session.registry();
+    let Some(entry) = registry.get(id) else { return format!("{name} ({id})") };
+    let mut own_name = entry.identity().name.clone();
+    entry.secrets().hide_in_text(&mut own_name);
+    format!("{name} ({})", text::cut(&own_name, MAX_TEXT))
 }
 
 fn is_sounding(stored: &StoredValue) -> bool {

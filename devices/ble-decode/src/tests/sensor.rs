@@ -107,6 +107,9 @@ fn a_repeated_packet_does_not_repeat_its_event() {
 fn an_overtaken_packet_does_not_undo_the_state_of_a_sensor_that_speaks_only_of_changes() {
     let door = |(time, id): (u64, u8)| (time, service(0xfcd2, &format!("44 00{id:02x} 1a01")));
     assert_eq!(play(&mut Sensor::default(), [(0, 1), (0, 255), (1, 1), (1, 2), (9, 0)].map(door)), "r.rrr");
+    // A later packet that says nothing of the door leaves the earlier one's word on it.
+    let battery = (0, service(0xfcd2, "44 0002 0150"));
+    assert_eq!(play(&mut Sensor::default(), [battery, door((0, 1))]), "rr");
 }
 
 #[test]

@@ -72,12 +72,13 @@ impl Peripheral {
         context: &Context,
         sent: &Sent,
     ) -> Outcome {
+        let stop = self.motions.lock().stop_token(context.asked);
         let prepared = PreparedCommand::new(command, call, || {
             let mut inputs = ScriptInputs { progress: context.progress.clone(), ..self.script_inputs() };
             if command.acts_on_abort() {
                 inputs.cancel = context.cancel.clone();
                 inputs.deadline = Some(context.deadline - DEADLINE_MARGIN - ABORT_TIMEOUT);
-                inputs.stop = self.motions.lock().stop_token(context.asked);
+                inputs.stop = stop.clone();
             }
             inputs
         })?;
@@ -92,7 +93,7 @@ impl Peripheral {
             }
             let outcome = prepared.run(connection).await;
             // Whatever has cut this motion short, such as an obstacle, was unknown to the callers that wait behind it.
-            if outcome.is_err() && command.acts_on_abort() && sent.is_set() {
+            if outcome.is_err() && command.acts_on_abort() && sent.is_set() && !stop.is_cancelled() {
                 self.motions.lock().end_those_asked_before(Instant::now());
             }
             outcome

@@ -109,6 +109,19 @@ async fn a_move_that_was_asked_for_before_a_stop_does_not_start_wherever_it_has_
 }
 
 #[tokio::test(start_paused = true)]
+async fn one_request_can_stop_a_move_and_begin_another() {
+    let bench = bench_with_desk(|_| 40).await;
+    let (first, second) = tokio::join!(raise(&bench, context()), async {
+        until_moving(&bench).await;
+        let batch = context();
+        pass(1).await;
+        bench.host(&id(1)).call("stop", &Default::default(), None, batch.clone()).await.outcome.unwrap();
+        raise(&bench, batch).await
+    });
+    assert!(first.is_err() && second.is_ok(), "{first:?} {second:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn it_stops_on_a_pause() {
     let bench = bench_with_desk(|_| 40).await;
     let is_paused = Arc::new(AtomicBool::new(false));

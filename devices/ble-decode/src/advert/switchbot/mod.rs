@@ -16,7 +16,8 @@ pub fn find(data: &[u8]) -> Option<Frame<'_>> {
 
 /// Does what [`find`] does for the older UUID. That is assigned to nobody, so only the first models count under it.
 pub fn find_old(data: &[u8]) -> Option<Frame<'_>> {
-    let is_old_model = b"bit".contains(&((data.first()? & 0x7f) | 0x20));
+    // These letters stand for the Remote, the Meter Plus and the Meter.
+    let is_old_model = matches!((data.first()? & 0x7f) | 0x20, b'b' | b'i' | b't');
     if is_old_model && data.len() <= 6 { find(data) } else { None }
 }
 

@@ -48,7 +48,7 @@ impl PeripheralState {
     pub(crate) fn note_control(&mut self, delay: Duration, has_shown_effect: bool) {
         self.last_controlled = Some(Time::now());
         if !has_shown_effect {
-            self.outdated_before = self.last_controlled;
+            self.record.description.outdated_before = self.last_controlled;
         }
         let is_up_to_date = has_shown_effect && delay.is_zero();
         if self.advertises_state() && !is_up_to_date {
@@ -61,13 +61,13 @@ impl PeripheralState {
     /// Notes that a motion begins, during which the readings are out of date.
     pub(crate) fn note_motion(&mut self) {
         self.last_controlled = Some(Time::now());
-        self.outdated_before = self.last_controlled;
+        self.record.description.outdated_before = self.last_controlled;
         self.are_readings_touched = true;
     }
 
     /// Returns true if a reading from that time may have been changed by a control since.
     pub(crate) fn is_outdated(&self, at: Time) -> bool {
-        self.outdated_before.is_some_and(|limit| at < limit)
+        self.record.description.outdated_before.is_some_and(|limit| at < limit)
     }
 
     /// Returns the last control, if the advertised readings date from before it.

@@ -46,8 +46,6 @@ pub struct PeripheralState {
     first_heard: Option<Time>,
     last_renamed: Option<Time>,
     last_controlled: Option<Time>,
-    /// A control has last begun to move it, or ended without showing its effect, at this time.
-    outdated_before: Option<Time>,
     /// Its radio was last found down at this time, or the machine to have slept.
     last_outage: Option<Time>,
     /// This is when an update was last found worth an event.
@@ -85,7 +83,6 @@ impl PeripheralState {
             first_heard: None,
             last_renamed: None,
             last_controlled: None,
-            outdated_before: None,
             last_outage: None,
             last_reported: None,
             has_unreported_change: false,

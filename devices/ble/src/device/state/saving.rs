@@ -62,6 +62,7 @@ impl PeripheralState {
         {
             ours.unseen_control = Some(control);
         }
+        ours.outdated_before = ours.outdated_before.max(stored.description.outdated_before);
         ours.is_settled |= stored.description.is_settled;
         if ours.characteristics.is_none() {
             ours.characteristics = stored.description.characteristics;
