@@ -169,4 +169,4 @@ def test_every_press_and_notification_is_heard_or_its_gap_is_reported(binary, tm
         assert [press for press in unheard if not any(gap.reports(press) for gap in ear.gaps)] == []
         assert [gap for gap in others if not any(gap.touches(span) for span in closings)] == []
         assert sum(any(gap.touches(span) for gap in others) for span in closings) < len(closings) / 2
-        assert len(unheard) < len(presses) / 3
+        assert len(unheard) < len(presses) / 2

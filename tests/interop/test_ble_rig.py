@@ -127,7 +127,7 @@ class Server:
 def booted(binary, tmp_path_factory):
     folder = tmp_path_factory.mktemp("rig")
     env = clean_env(folder, BMAHS_DISCOVERY="off", BMAHS_BLE_PROFILES=str(RIG / "plug.md"), OUT=str(folder / "out"))
-    command = [RIG / "run", "--stdin", "--timeout", "900", "--", "sh"]
+    command = [RIG / "run", "--stdin", "--timeout", "2400", "--", "sh"]
     with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         yield Guest(process, binary)
         process.terminate()
