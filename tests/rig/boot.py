@@ -213,6 +213,9 @@ def main() -> int:
         signal.signal(number, lambda number, _: sys.exit(128 + number))
 
     system, venv = system_folder(), bumble_folder()
+    # The guest's timeouts run by the real clock, so it fails if other work takes its share of the processor.
+    with contextlib.suppress(PermissionError):
+        os.nice(-10)
 
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ble-rig-")))
