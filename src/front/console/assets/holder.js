@@ -67,7 +67,7 @@ function statusOf(device) {
   const holder = device.held_by ?? reportedHolder;
   if (!holder) return { className: "free", text: isExclusive ? "Free" : "Online" };
   const title = actorLabel(holder);
-  if (!isExclusive) return { className: "free", text: `Last used by ${shortActorLabel(holder)}`, title };
+  if (!isExclusive) return { className: "free", text: `Last command: ${shortActorLabel(holder)}`, title };
   const timeLeft = device.time_left ? formatCountdown(device.time_left) : "";
   const text = `Held by ${shortActorLabel(holder)}`;
   if (device.need) return { className: "bad", text: `${NEEDS[device.need]} · ${text}`, title, timeLeft };
