@@ -87,8 +87,7 @@ impl DamagedFile {
                 if let Ok(key @ 0..MAX_KEY) = row.get(0) {
                     reached = reached.max(key);
                 }
-                if (1..columns).all(|column| is_legible(row, column)) {
-                    let values = (1..columns).map(|column| row.get(column)).collect::<Result<_, _>>()?;
+                if let Some(values) = legible_values(row, 1..columns)? {
                     visit(values)?;
                 }
             }
@@ -156,11 +155,19 @@ fn read_until_damage(
     let columns = select.column_count();
     let mut rows = select.query([])?;
     while let Ok(Some(row)) = rows.next() {
-        if (0..columns).all(|column| is_legible(row, column)) {
-            visit((0..columns).map(|column| row.get(column)).collect::<Result<_, _>>()?)?;
+        if let Some(values) = legible_values(row, 0..columns)? {
+            visit(values)?;
         }
     }
     Ok(())
+}
+
+/// Returns the values in these columns, unless one of them cannot be read.
+fn legible_values(row: &Row, columns: Range<usize>) -> Result<Option<RowValues>, Error> {
+    if !columns.clone().all(|column| is_legible(row, column)) {
+        return Ok(None);
+    }
+    Ok(Some(columns.map(|column| row.get(column)).collect::<Result<_, _>>()?))
 }
 
 /// Finds where a damaged stretch ends, by doubling the step until it is passed and then halving back.
