@@ -273,6 +273,8 @@ fn describe_quick_action(Operation { name, description, args, .. }: &Operation) 
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
@@ -289,13 +291,6 @@ mod tests {
                 .any(is_quick_action)
         );
     }
-}
-
-#[cfg(test)]
-mod alarm_tests {
-    use serde_json::json;
-
-    use super::*;
 
     #[test]
     fn an_alarm_is_known_in_its_usual_forms_and_a_clock_or_a_meter_is_none() {
