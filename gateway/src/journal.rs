@@ -9,7 +9,7 @@ use std::{
 };
 
 use bmahs_device::random_hex;
-use bmahs_protocol::{DeviceId, Fields, common};
+use bmahs_protocol::{DeviceId, Fields, common, fields};
 use bmahs_source::clock::Time;
 use serde_json::Value;
 use tokio::sync::{broadcast, watch};
@@ -49,7 +49,8 @@ pub struct Record {
     /// This is the device's type, which a filter needs even after it has left.
     pub kind: Arc<str>,
     pub time: Time,
-    pub fields: Fields,
+    /// The fields are kept as JSON text, since parsed they take ten times the room or more.
+    json: Box<str>,
     pub audience: Audience,
 }
 
@@ -142,7 +143,8 @@ impl Journal {
         index.positions[lane as usize].push_back(position);
         let kind = index.kind.clone();
 
-        let record = Record { event, device: device.clone(), kind, time: Time::now(), fields, audience };
+        let json = Value::from(fields).to_string().as_str().into();
+        let record = Record { event, device: device.clone(), kind, time: Time::now(), json, audience };
         if event == Happening::Reported
             && let Some(subscribers) = self.subscriptions.get(device)
         {
@@ -318,6 +320,14 @@ impl Default for Journal {
     }
 }
 
+impl Record {
+    /// Parses the record's fields.
+    pub fn fields(&self) -> Fields {
+        // A record puts an event's data one level further down, which may take it past the parser's limit.
+        serde_json::from_str(&self.json).unwrap_or_else(|_| fields! { "note": "Its data was nested too deeply." })
+    }
+}
+
 impl Happening {
     pub const ALL: [Self; 9] = [
         Self::Arrived,
@@ -405,6 +415,18 @@ mod tests {
         }
         assert!(losers(&journal, Lane::List, 0).contains(&None));
         assert_eq!(losers(&journal, Lane::Reported, 0), []);
+    }
+
+    #[test]
+    fn a_record_gives_back_its_fields_as_they_were_or_says_that_it_cannot() {
+        let exact = fields! { "z": 0.1 + 0.2, "whole": 1.0, "big": u64::MAX, "text": "门\n\u{0}", "a": [null, {}] };
+        let deep = (0..200).fold(Value::Null, |inner, _| Value::Array(vec![inner]));
+        let mut journal = Journal::default();
+        journal.push(Happening::Reported, &id("bell"), exact.clone());
+        journal.push(Happening::Reported, &id("bell"), fields! { "data": deep });
+        let kept: Vec<_> = journal.from(0).map(|(_, record)| record.fields()).collect();
+        assert!(kept[0].iter().eq(&exact));
+        assert!(kept[1].keys().eq(["note"]));
     }
 
     #[test]

@@ -161,7 +161,7 @@ async fn follow_events(mut launcher: Launcher, trigger: EventTrigger, mut events
     let wanted = fold(&trigger.event);
     loop {
         match events.recv().await {
-            Ok(event) if event_names(&event.fields).any(|name| fold(name) == wanted) => launcher.fire(event.time),
+            Ok(event) if event_names(&event.fields()).any(|name| fold(name) == wanted) => launcher.fire(event.time),
             Ok(_) | Err(RecvError::Lagged(_)) => {}
             Err(RecvError::Closed) => return,
         }

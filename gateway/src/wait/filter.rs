@@ -3,10 +3,7 @@
 use bmahs_protocol::{Event, Fields};
 use serde_json::Value;
 
-use crate::{
-    journal::{Happening, Record},
-    registry::TypeFilter,
-};
+use crate::{journal::Happening, registry::TypeFilter};
 
 /// An event has its values under one of these keys: as our readings, or as the data of any device's event.
 pub(super) const VALUE_KEYS: [&str; 2] = [Event::READINGS, "data"];
@@ -45,12 +42,11 @@ impl EventFilter {
             && (self.threshold.is_none() || matches!(kind, Happening::Reported | Happening::Readings))
     }
 
-    /// Returns true if the record's kind, name and values pass. It does not look at the record's device.
-    pub(super) fn admits_content(&self, record: &Record) -> bool {
-        let has_name = |wanted: &String| record.fields.get("name").is_some_and(|name| name == wanted);
-        self.admits_kind(record.event)
-            && self.name.as_ref().is_none_or(has_name)
-            && self.threshold.as_ref().is_none_or(|threshold| threshold.is_met(&record.fields))
+    /// Returns true if the name and the values in an event's fields pass.
+    pub(super) fn admits_fields(&self, fields: &Fields) -> bool {
+        let has_name = |wanted: &String| fields.get("name").is_some_and(|name| name == wanted);
+        self.name.as_ref().is_none_or(has_name)
+            && self.threshold.as_ref().is_none_or(|threshold| threshold.is_met(fields))
     }
 }
 

@@ -57,7 +57,11 @@ impl<'a> JournalReader<'a> {
             if is_skipped || !self.admits(&registry, record) {
                 continue;
             }
-            let mut event = to_fields(&registry, record);
+            let details = record.fields();
+            if !self.filter.admits_fields(&details) {
+                continue;
+            }
+            let mut event = to_event(&registry, record, details);
             if matches!(record.event, Happening::Arrived | Happening::Changed)
                 && let Some(name) = self.session.policy.settings().devices.name(&record.device)
             {
@@ -149,8 +153,9 @@ impl<'a> JournalReader<'a> {
         Some(missed_event("more happened than could be kept", details))
     }
 
+    /// Returns true if the record's kind, device and audience pass. Its fields take longer to look at.
     fn admits(&self, registry: &Registry, record: &Record) -> bool {
-        self.filter.admits_content(record)
+        self.filter.admits_kind(record.event)
             && (self.follows(registry, &record.device, &record.kind) || self.follows_sink(record))
             && self.is_in_audience(record)
     }
@@ -171,7 +176,7 @@ impl<'a> JournalReader<'a> {
     /// concerns its sink as much.
     fn follows_sink(&self, record: &Record) -> bool {
         record.event == Happening::StreamEnded
-            && self.devices.iter().any(|id| record.fields.get("to").is_some_and(|sink| sink == &**id))
+            && self.devices.iter().any(|id| record.fields().get("to").is_some_and(|sink| sink == &**id))
     }
 
     fn is_in_audience(&self, record: &Record) -> bool {
@@ -195,9 +200,8 @@ pub(super) fn missed_event(why: &str, details: Fields) -> Fields {
     event
 }
 
-/// Returns a record as a caller is shown it.
-fn to_fields(registry: &Registry, record: &Record) -> Fields {
-    let mut details = record.fields.clone();
+/// Returns a record as a caller is shown it. `details` are its fields.
+fn to_event(registry: &Registry, record: &Record, mut details: Fields) -> Fields {
     // Secrets are hidden again, since one may have become known after the event. A move is left as it is: it holds only
     // control addresses, which are no secrets although they look like the addresses of streams.
     if record.event != Happening::Moved {

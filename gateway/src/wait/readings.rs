@@ -138,9 +138,11 @@ fn declared_readings(entry: &Entry, hello: &Hello) -> BTreeSet<String> {
 fn event_fields(registry: &Registry, id: &DeviceId) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     for (_, record) in registry.journal.from(0) {
-        if record.device == *id
-            && let Some(Value::Object(values)) = VALUE_KEYS.iter().find_map(|key| record.fields.get(*key))
-        {
+        if record.device != *id {
+            continue;
+        }
+        let fields = record.fields();
+        if let Some(Value::Object(values)) = VALUE_KEYS.iter().find_map(|key| fields.get(*key)) {
             names.extend(values.keys().cloned());
         }
     }
