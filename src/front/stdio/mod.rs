@@ -6,6 +6,8 @@
 mod input;
 mod lines;
 mod output;
+#[cfg(unix)]
+mod socket_writer;
 mod streams;
 
 use std::{

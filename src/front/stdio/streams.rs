@@ -9,10 +9,10 @@ pub type Streams = (Reader, Writer);
 /// Opens both streams, without a thread for each where that can be had.
 pub fn standard() -> Streams {
     #[cfg(unix)]
-    if let Ok(reader) = socket(std::io::stdin())
+    if let Ok(reader) = socket(std::io::stdin()).and_then(tokio::net::UnixStream::from_std)
         && let Ok(writer) = socket(std::io::stdout())
     {
-        return (Box::new(reader), Box::new(writer));
+        return (Box::new(reader), Box::new(super::socket_writer::SocketWriter::new(writer)));
     }
     let (reader, writer) = rmcp::transport::io::stdio_pipes();
     (Box::new(reader), Box::new(writer))
@@ -37,10 +37,10 @@ pub(super) fn is_output_closed() -> bool {
 
 /// Opens a standard stream as a socket. Node gives its children socket pairs, for which rmcp would use threads.
 #[cfg(unix)]
-fn socket(stream: impl std::os::fd::AsFd) -> std::io::Result<tokio::net::UnixStream> {
+fn socket(stream: impl std::os::fd::AsFd) -> std::io::Result<std::os::unix::net::UnixStream> {
     let socket = std::os::unix::net::UnixStream::from(stream.as_fd().try_clone_to_owned()?);
     // This fails if the stream is no socket.
     socket.local_addr()?;
     socket.set_nonblocking(true)?;
-    tokio::net::UnixStream::from_std(socket)
+    Ok(socket)
 }
