@@ -12,7 +12,7 @@ from zeroconf import ServiceInfo, Zeroconf
 
 from harness import PATIENCE, until
 from harness.client import Gateway
-from harness.esphome import BATTERY, DEVICE, ECHO, KEY, NEEDS_PAIRING, Rig, through
+from harness.esphome import BATTERY, DEVICE, ECHO, KEY, NEEDS_PAIRING, PORTS, Rig, through
 from harness.proxy import BATTERY_HANDLE, ECHO_HANDLE, FIRMWARES, PERIPHERAL, SLOTS, ScriptedProxy
 
 MDNS = "_esphomelib._tcp.local."
@@ -34,6 +34,10 @@ def temperature(gateway):
 
 def radios(gateway):
     return {radio["name"]: radio for radio in gateway.call("ble__doctor")["radios"]}
+
+
+def best_radios(gateway):
+    return [found.get("radio") for found in gateway.ok("ble__scan", seconds=0.5)["peripherals"]]
 
 
 def read(gateway, characteristic):
@@ -86,11 +90,7 @@ def test_a_write_goes_once_through_the_nearer_proxy_and_the_other_takes_over(bin
     nearer = Rig(far, tmp_path, kinds[0], number=1, rssi=-50)
     farther = Rig(far, tmp_path, kinds[1], number=2, rssi=-85)
     gateway = listening(near, binary, farther.setting, nearer.setting)
-
-    def best_radio():
-        return [found.get("radio") for found in gateway.ok("ble__scan", seconds=0.5)["peripherals"]]
-
-    until(lambda: best_radio() == [nearer.address], "both proxies to hear it")
+    until(lambda: best_radios(gateway) == [nearer.address], "both proxies to hear it")
     assert write(gateway, "01")["ok"]
     assert (nearer.writes(), farther.writes()) == (["01"], [])
 
@@ -101,6 +101,24 @@ def test_a_write_goes_once_through_the_nearer_proxy_and_the_other_takes_over(bin
 
     nearer.start()
     until(lambda: radios(gateway)[nearer.address]["state"] == "scanning", "the gateway to reconnect")
+
+
+@pytest.mark.esphome
+def test_a_write_that_the_network_held_up_does_not_arrive_after_the_next(binary, near, far, tmp_path):
+    nearer = Rig(far, tmp_path, "plain", number=1, rssi=-50)
+    farther = Rig(far, tmp_path, "noise", number=2, rssi=-85)
+    gateway = listening(near, binary, farther.setting, nearer.setting)
+    until(lambda: best_radios(gateway) == [nearer.address], "both proxies to hear it")
+    assert write(gateway, "01")["ok"]
+
+    chain = f"type filter hook input priority 0; tcp dport {PORTS['plain']} drop"
+    assert far.run("nft", f"table inet cut {{ chain input {{ {chain}; }}; }}").returncode == 0
+    assert write(gateway, "02", timeout=2)["code"] == "outcome-unknown"
+    assert write(gateway, "03")["ok"]
+    assert far.run("nft", "delete table inet cut").returncode == 0
+    farther.kill()
+    until(lambda: read(gateway, BATTERY)["ok"], "the nearer proxy to be used again", 90)
+    assert (nearer.writes(), farther.writes()) == (["01"], ["03"])
 
 
 @pytest.mark.esphome

@@ -141,10 +141,15 @@ impl Link for ProxyLink {
 
 /// Ends any link to the peripheral or attempt at one, and returns when its slot is free.
 pub async fn disconnect(session: &Session, address: u64) {
+    let was_writing = session.lock().links.is_writing(address);
     let freed = {
         let subscriber = &mut *session.lock();
         subscriber.links.disconnect(address, &mut subscriber.outbox)
     };
+    // The next write may go through another radio. This one must not arrive after it, when the network comes back.
+    if was_writing {
+        session.flush_or_end().await;
+    }
     if let Some(freed) = freed {
         freed.cancelled().await;
     }

@@ -25,6 +25,8 @@ use crate::{clock::Time, radio::Report};
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(3);
 /// A proxy has this long to take our goodbye. Closing the socket at once could discard it.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+/// This and the goodbye together take less than a station allows for disconnecting.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// With this many reports waiting, the reader lets their receiver and the other radios have a turn.
 const YIELD_AT_BACKLOG: usize = 64;
 
@@ -74,6 +76,18 @@ impl Session {
     pub fn end(&self, reason: ProxyError) {
         self.lock().end(reason);
         self.ending.cancel();
+    }
+
+    /// Returns once nothing that we have sent is still on its way. Either the proxy shows that it has read it all, or
+    /// the connection is dropped, which discards the rest.
+    pub async fn flush_or_end(&self) {
+        let pong = self.lock().ping(Time::now());
+        if timeout(FLUSH_TIMEOUT, pong.cancelled()).await.is_err() {
+            self.end(ProxyError::silent());
+        }
+        if self.lock().ended().is_some() {
+            self.finished().await;
+        }
     }
 
     /// Returns when the goodbye has been said, or given up.
