@@ -11,7 +11,7 @@ use std::{
 use bmahs_gateway::{
     Gateway,
     config::{ConfigSource, Glob, LiveConfig},
-    text,
+    polling, text,
 };
 use parking_lot::Mutex;
 use tokio::{
@@ -21,7 +21,7 @@ use tokio::{
 
 use crate::config::{self, ConfigError, FullConfig};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = polling::BASE_INTERVAL.saturating_mul(2);
 /// Any change must have stood this long before it is read. Some editors remove the file while they save.
 const SETTLE_TIME: Duration = Duration::from_millis(150);
 /// A file that has lost a setting must have stood this long. It may be the first half of a save that is still going on.
@@ -207,7 +207,7 @@ fn add_missing(list: &mut Vec<Glob>, patterns: &[Glob]) -> bool {
 /// Waits until the file differs from what was `last_read` and has settled, and returns what it holds then.
 async fn next_change(file: &Path, last_read: Option<&FileContent>) -> FileContent {
     loop {
-        sleep(POLL_INTERVAL).await;
+        polling::next_poll(POLL_INTERVAL).await;
         let content = read(file).await;
         if last_read != Some(&content) {
             sleep(SETTLE_TIME).await;

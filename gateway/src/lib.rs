@@ -24,6 +24,7 @@ pub mod names;
 pub mod owner;
 pub mod pause;
 pub mod policy;
+pub mod polling;
 pub mod registry;
 pub mod rules;
 pub mod screen;

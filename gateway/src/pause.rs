@@ -17,18 +17,18 @@ use std::{
 
 use bmahs_protocol::{Failure, GatewayReason};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use crate::{
     config::{Config, ConfigSource},
-    state,
+    polling, state,
 };
 
 const PAUSE_FILE: &str = "paused";
 /// `resume` gives the file this name, so that a process learns even of a pause that fell between two of its looks.
 const LIFTED_FILE: &str = "resumed";
 /// The gateway, a waiting control and a running stream look for a pause this often.
-pub(crate) const POLL: Duration = Duration::from_millis(200);
+pub(crate) const POLL: Duration = polling::BASE_INTERVAL;
 
 pub struct Pause {
     /// These are the files in the process's own state directory, if the user has one.
@@ -142,7 +142,7 @@ impl Pause {
         self.obey_configured_folder();
         loop {
             self.is_on();
-            sleep(POLL).await;
+            polling::next_poll(POLL).await;
         }
     }
 

@@ -10,10 +10,10 @@ use bmahs_ble::{
         esphome::{Proxy, ProxySettings},
     },
 };
-use bmahs_gateway::config::Config;
+use bmahs_gateway::{config::Config, polling};
 use bmahs_source::{Provider, Roster};
 use futures_util::future::join_all;
-use tokio::{sync::Mutex, task::spawn_blocking, time::sleep};
+use tokio::{sync::Mutex, task::spawn_blocking};
 
 use super::{adapters::AdapterList, discovery::Locator, reservation::Reservation, stored::StoredProxies};
 use crate::config::{
@@ -21,7 +21,7 @@ use crate::config::{
     proxies::{ConfiguredProxies, NamedProxy, ProxyUser},
 };
 
-const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = polling::BASE_INTERVAL.saturating_mul(3);
 
 /// This list has the radios that the operator wants.
 pub struct RadioList {
@@ -189,7 +189,7 @@ impl RadioFollower {
     /// Follows the adapters, the stored proxies, and the requests for loans. It never finishes.
     pub async fn run(self) {
         loop {
-            sleep(POLL_INTERVAL).await;
+            polling::next_poll(POLL_INTERVAL).await;
             self.clone().update().await;
         }
     }

@@ -10,10 +10,11 @@ use std::{
     time::Duration,
 };
 
+use bmahs_gateway::polling;
 use parking_lot::Mutex;
-use tokio::time::{Instant, Sleep, sleep, sleep_until};
+use tokio::time::{Instant, Sleep, sleep_until};
 
-const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(200);
+const HEARTBEAT_INTERVAL: Duration = polling::BASE_INTERVAL;
 /// A longer gap between two heartbeats or calls is a stall.
 const STALL_THRESHOLD: Duration = Duration::from_millis(300);
 /// Calls are held for this long. It is ample for reading what is waiting, and for a TLS handshake on the LAN.
@@ -32,7 +33,7 @@ pub async fn watch() {
     let now = Instant::now();
     *DETECTOR.lock() = Some(StallDetector { last_seen: now, hold_until: now });
     loop {
-        sleep(HEARTBEAT_INTERVAL).await;
+        polling::next_poll(HEARTBEAT_INTERVAL).await;
         current_hold();
     }
 }

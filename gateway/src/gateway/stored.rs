@@ -3,10 +3,7 @@
 use std::{convert::Infallible, fs, io, sync::Arc, time::Duration};
 
 use bmahs_source::{KeptName, Provider};
-use tokio::{
-    task::spawn_blocking,
-    time::{sleep, timeout},
-};
+use tokio::{task::spawn_blocking, time::timeout};
 
 use super::Gateway;
 use crate::{
@@ -14,12 +11,13 @@ use crate::{
         Config, LiveConfig,
         stored::{Author, StoredDevices},
     },
+    polling,
     state::{FileStamp, Store},
     text,
 };
 
 /// A gateway follows another process's change within this time.
-pub(crate) const STORED_POLL_INTERVAL: Duration = Duration::from_millis(250);
+pub(crate) const STORED_POLL_INTERVAL: Duration = polling::BASE_INTERVAL;
 /// A change waits no longer than this for a source of devices to start, and hand over the names that it has kept.
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -136,7 +134,7 @@ impl Gateway {
     /// Follows the changes that other processes make. It never finishes.
     pub(super) async fn follow_stored(self: Arc<Self>) {
         loop {
-            sleep(STORED_POLL_INTERVAL).await;
+            polling::next_poll(STORED_POLL_INTERVAL).await;
             self.reload_stored();
         }
     }

@@ -30,6 +30,7 @@ use crate::{
     agent::OwnerKind,
     gateway::{Gateway, STORED_POLL_INTERVAL},
     owner::Owner,
+    polling::time_to_next_poll,
     session::{Session, SessionOptions},
 };
 
@@ -112,11 +113,11 @@ impl Runner {
         if !snapshot.has_folder() {
             self.lasting_lock = None;
             self.duty = None;
-            return Ok(STORED_POLL_INTERVAL);
+            return Ok(time_to_next_poll(STORED_POLL_INTERVAL));
         }
         let has_taken_over = self.take_or_leave_duty(&snapshot);
         if self.duty.is_none() {
-            return Ok(STORED_POLL_INTERVAL);
+            return Ok(time_to_next_poll(STORED_POLL_INTERVAL));
         }
         // The last holder of the lock may have written since the snapshot was made.
         let snapshot = if has_taken_over { self.rules.store.current().await? } else { snapshot };
@@ -132,7 +133,7 @@ impl Runner {
             self.keep_up(&snapshot).await?;
         }
         let waits = snapshot.rules.values().filter_map(|rule| rule.time_left(&now.moment));
-        Ok(waits.fold(STORED_POLL_INTERVAL, Duration::min))
+        Ok(waits.fold(time_to_next_poll(STORED_POLL_INTERVAL), Duration::min))
     }
 
     /// Returns true if this gateway has just become the one that runs the rules.
