@@ -1,11 +1,18 @@
 //! The radios and their devices, as a source of devices for the gateway.
 
-use std::{collections::HashMap, io, sync::Arc, thread};
+use std::{
+    collections::HashMap,
+    io,
+    sync::{Arc, OnceLock, Weak},
+    thread,
+    time::Instant,
+};
 
 use bmahs_ble_decode::{Address, Key};
 use bmahs_device::async_trait;
 use bmahs_protocol::{Code, DeviceId, Failure};
 use bmahs_source::{Hosted, KeptName, KeyTrial, Listing, Priority, Provider, Roster, history::Archive};
+use parking_lot::Mutex;
 use tokio::{runtime, sync::SetOnce, time::timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -14,6 +21,7 @@ use crate::{
     central::{Central, SEARCH_TIMEOUT, Status},
     fleet::{Fleet, StoreWarnings},
     guard::Guard,
+    pacing::Pacing,
     profile::ProfilePaths,
     radio::{NamedRadio, Radio},
     record::Choice,
@@ -45,8 +53,10 @@ pub struct Bridge {
 impl Bridge {
     /// Gives the radios a thread of their own, so that neither a busy band nor a blocked system call holds up the caller.
     pub fn new(radios: Vec<NamedRadio>, settings: Settings) -> io::Result<Self> {
-        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+        let central = Arc::new(OnceLock::new());
+        let runtime = paced_runtime(central.clone())?;
         let bridge = Self::with_radios(radios, settings, runtime.handle().clone());
+        _ = central.set(Arc::downgrade(&bridge.central));
         let dropped = bridge.dropped.clone();
         thread::Builder::new().name("ble".into()).spawn(move || runtime.block_on(dropped.cancelled()))?;
         Ok(bridge)
@@ -201,6 +211,21 @@ impl Provider for Bridge {
         };
         tokio::join!(self.central.close(), save);
     }
+}
+
+/// Makes the runtime for the radios' thread. The central needs that runtime, and so comes later.
+fn paced_runtime(central: Arc<OnceLock<Weak<Central>>>) -> io::Result<runtime::Runtime> {
+    let pacing = Arc::new(Mutex::new(Pacing::new(Instant::now())));
+    let begin_work = {
+        let pacing = pacing.clone();
+        move || pacing.lock().begin_work(Instant::now())
+    };
+    let end_work = move || {
+        let in_use = central.get().and_then(Weak::upgrade).is_none_or(|central| !central.linked().is_empty());
+        let pause = pacing.lock().end_work(Instant::now(), in_use);
+        thread::sleep(pause);
+    };
+    runtime::Builder::new_current_thread().enable_all().on_thread_unpark(begin_work).on_thread_park(end_work).build()
 }
 
 /// Loads the known devices, then scans and keeps the roster up to date until the central is closed.

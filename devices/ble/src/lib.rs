@@ -10,6 +10,7 @@
 
 mod bonds;
 mod bridge;
+mod pacing;
 mod past;
 mod settings;
 mod station;

@@ -6,7 +6,6 @@ use std::{collections::BTreeMap, time::Duration};
 
 use bmahs_ble_decode::{Address, Event, Identity, Memory, Reading};
 use bmahs_protocol::Fields;
-use hashlink::LinkedHashMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use uuid::Uuid;
@@ -85,9 +84,10 @@ pub struct SentControl {
     pub delay: Duration,
 }
 
-/// The latest value of each reading, event and piece of device information, in the order first seen.
+/// The latest value of each reading, event and piece of device information, in the order first seen. Most peripherals
+/// have a handful, so a list is quicker than a map.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct LatestValues(LinkedHashMap<(ValueKind, String), TimedValue>);
+pub struct LatestValues(Vec<(ValueKind, String, TimedValue)>);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ValueKind {
@@ -151,11 +151,11 @@ impl Description {
 impl LatestValues {
     /// Keeps the value unless a later one is known. Returns true if it differs from what was known.
     pub fn merge(&mut self, kind: ValueKind, name: &str, new: TimedValue, now: Time) -> bool {
-        let key = (kind, name.to_owned());
-        let Some(known) = self.0.get_mut(&key) else {
+        let found = self.0.iter_mut().find(|(known_kind, known_name, _)| *known_kind == kind && known_name == name);
+        let Some((_, _, known)) = found else {
             let has_room = self.0.len() < MAX_VALUES;
             if has_room {
-                self.0.insert(key, new);
+                self.0.push((kind, name.to_owned(), new));
             }
             return has_room;
         };
@@ -173,7 +173,7 @@ impl LatestValues {
     }
 
     pub fn remove_all(&mut self, unwanted: ValueKind) {
-        self.0.retain(|(kind, _), _| *kind != unwanted);
+        self.0.retain(|(kind, ..)| *kind != unwanted);
     }
 
     pub fn count(&self) -> usize {
@@ -181,7 +181,7 @@ impl LatestValues {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (ValueKind, &str, &TimedValue)> {
-        self.0.iter().map(|((kind, name), value)| (*kind, name.as_str(), value))
+        self.0.iter().map(|(kind, name, value)| (*kind, name.as_str(), value))
     }
 
     pub fn of_kind(&self, wanted: ValueKind) -> impl Iterator<Item = (&str, &TimedValue)> {

@@ -1,6 +1,6 @@
 //! BTHome versions 1 and 2 (<https://bthome.io/format>).
 
-use std::{borrow::Cow, collections::HashMap};
+use std::{borrow::Cow, collections::BTreeMap};
 
 use jiff::{SignedDuration, Timestamp, tz::Offset};
 use serde_json::{Map, Value};
@@ -145,11 +145,11 @@ fn decode_objects(mut data: &[u8], packet: &mut Packet) -> Outcome {
 
 /// Adds the objects. If several have the same name, they are numbered from 1.
 fn put_objects(objects: Vec<Object>, packet: &mut Packet) {
-    let mut totals = HashMap::<Cow<str>, usize>::new();
+    let mut totals = BTreeMap::<Cow<str>, usize>::new();
     for object in &objects {
         *totals.entry(object.name()).or_default() += 1;
     }
-    let mut last_numbers = HashMap::<Cow<str>, usize>::new();
+    let mut last_numbers = BTreeMap::<Cow<str>, usize>::new();
     for object in objects {
         let mut name = object.name();
         if totals[&name] > 1 {

@@ -77,7 +77,7 @@ pub fn write_field(characteristic: &NamedCharacteristic) -> Field {
     Field { name: name.into(), ..field }
 }
 
-fn device_kind(state: &PeripheralState) -> &str {
+pub fn device_kind(state: &PeripheralState) -> &str {
     if let Some(profile) = state.profile() {
         return &profile.kind;
     }

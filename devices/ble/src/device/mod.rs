@@ -32,7 +32,7 @@ use tokio::{
 };
 
 use control::{ABORT_TIMEOUT, Motions};
-pub(crate) use hello::actions;
+pub(crate) use hello::{actions, device_kind};
 pub use state::{PeripheralState, Route, tidy_name};
 pub(crate) use state::{Unsaved, standard_kind};
 pub use table::read_descriptors;

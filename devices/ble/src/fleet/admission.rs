@@ -123,7 +123,7 @@ impl Fleet {
             Entry::Vacant(place) => place,
         };
         let hosted = peripheral.host();
-        let listing = self.listing_of(&peripheral, &hosted);
+        let listing = self.listing_of(&peripheral);
         self.roster.add(hosted.clone(), listing.clone());
         let polling = PollingTask::start(&peripheral);
         place.insert(FleetMember { peripheral: peripheral.clone(), hosted, listing, polling });

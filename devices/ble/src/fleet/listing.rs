@@ -1,9 +1,12 @@
 //! Tells the gateway how each member should appear among the tools.
 
-use bmahs_source::{Hosted, Listing, Priority};
+use bmahs_source::{Listing, Priority};
 
 use super::Fleet;
-use crate::{SOURCE, device::Peripheral};
+use crate::{
+    SOURCE,
+    device::{Peripheral, device_kind},
+};
 
 /// Devices of a lower rank are listed first.
 const USUAL_RANK: u8 = 2;
@@ -15,9 +18,9 @@ const COMMON_READS: &[&str] = &["read", "watch", "history", "manual"];
 const COMMON_READS_OF_DRAFT: &[&str] = &["watch", "history", "manual"];
 
 impl Fleet {
-    pub(super) fn listing_of(&self, peripheral: &Peripheral, hosted: &Hosted) -> Listing {
-        let is_minor = matches!(&*hosted.host.hello().identity.kind, "beacon" | "toothbrush");
+    pub(super) fn listing_of(&self, peripheral: &Peripheral) -> Listing {
         peripheral.read_state(|state| {
+            let is_minor = matches!(device_kind(state), "beacon" | "toothbrush");
             let (priority, only_if_pinned) = if state.profile().is_some_and(|profile| profile.is_draft()) {
                 (Priority::Draft, COMMON_READS_OF_DRAFT)
             } else if self.is_chosen(state) {
@@ -33,7 +36,7 @@ impl Fleet {
     /// Gives the roster each listing that has changed, as it does when a member is chosen or gets a draft.
     pub(super) fn update_listings(&self) {
         for member in self.membership.lock().members.values_mut() {
-            let listing = self.listing_of(&member.peripheral, &member.hosted);
+            let listing = self.listing_of(&member.peripheral);
             if listing != member.listing {
                 member.listing = listing.clone();
                 self.roster.add(member.hosted.clone(), listing);

@@ -1,6 +1,9 @@
 //! Turns what a proxy has heard into sightings.
 
-use std::time::Duration;
+use std::{
+    hash::{BuildHasher, RandomState},
+    time::Duration,
+};
 
 use bmahs_ble_decode::{Advertisement, parse_uuid, short_uuid, uuid16};
 use hashlink::LruCache;
@@ -20,20 +23,23 @@ const REPEAT_INTERVAL: Duration = Duration::from_millis(500);
 const RANDOM_ADDRESS: u32 = 1;
 
 /// These are the peripherals that one proxy has heard.
-pub struct Advertisers(LruCache<u64, Advertiser>);
+pub struct Advertisers {
+    known: LruCache<u64, Advertiser>,
+    fingerprints: RandomState,
+}
 
 #[derive(Default)]
 struct Advertiser {
     /// The proxy has to be told this again when it is to connect.
     address_type: u32,
-    /// This is the last packet that was passed on.
-    data: Vec<u8>,
+    /// This is a hash of the last packet that was passed on.
+    fingerprint: u64,
     passed_on_at: Option<Time>,
 }
 
 impl Advertisers {
     pub fn address_type(&self, address: u64) -> Option<u32> {
-        self.0.peek(&address).map(|advertiser| advertiser.address_type)
+        self.known.peek(&address).map(|advertiser| advertiser.address_type)
     }
 
     /// Returns the sighting, unless it repeats one of a moment ago or cannot have come over the air.
@@ -41,16 +47,16 @@ impl Advertisers {
         if raw.data.len() > MAX_DATA_BYTES {
             return None;
         }
+        let fingerprint = self.fingerprints.hash_one(&raw.data);
         // Most packets are repeats, so those cost one look-up and no more.
-        if let Some(known) = self.0.peek(&raw.address)
-            && known.data == raw.data
+        if let Some(known) = self.known.peek(&raw.address)
+            && known.fingerprint == fingerprint
             && known.passed_on_at.is_some_and(|last| last.age(at) < REPEAT_INTERVAL)
         {
             return None;
         }
         let known = self.note(raw.address, raw.address_type);
-        known.data.clear();
-        known.data.extend_from_slice(&raw.data);
+        known.fingerprint = fingerprint;
         known.passed_on_at = Some(at);
         let mut sighting = bare_sighting(raw.address, raw.address_type, raw.rssi, at)?;
         read_structures(&raw.data, &mut sighting);
@@ -78,10 +84,10 @@ impl Advertisers {
     }
 
     fn note(&mut self, address: u64, address_type: u32) -> &mut Advertiser {
-        if !self.0.contains_key(&address) {
-            self.0.insert(address, Advertiser::default());
+        if !self.known.contains_key(&address) {
+            self.known.insert(address, Advertiser::default());
         }
-        let advertiser = self.0.get_mut(&address).expect("it has just been inserted");
+        let advertiser = self.known.get_mut(&address).expect("it has just been inserted");
         advertiser.address_type = address_type;
         advertiser
     }
@@ -89,7 +95,7 @@ impl Advertisers {
 
 impl Default for Advertisers {
     fn default() -> Self {
-        Self(LruCache::new(MAX_ADVERTISERS))
+        Self { known: LruCache::new(MAX_ADVERTISERS), fingerprints: RandomState::new() }
     }
 }
 

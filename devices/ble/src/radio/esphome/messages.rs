@@ -4,6 +4,9 @@ use bmahs_ble_decode::Address;
 use bytes::Bytes;
 use prost::Message;
 
+/// A proxy sends up to this many advertisements in a frame, unless it was built for more.
+const USUAL_BATCH: usize = 16;
+
 /// These are the ids of the messages, each with the type of its body unless that is empty.
 pub mod id {
     pub const HELLO_REQUEST: u16 = 1; // Hello
@@ -96,6 +99,13 @@ impl Frame {
     /// Decodes the body. Fields of the type `Bytes` share its memory.
     pub fn decode<M: Message + Default>(self) -> Result<M, prost::DecodeError> {
         M::decode(self.body)
+    }
+
+    /// Decodes a batch of raw advertisements. Its list is made at its usual size, since most frames are such batches.
+    pub fn decode_advertisements(self) -> Result<Vec<RawAdvertisement>, prost::DecodeError> {
+        let mut batch = RawAdvertisements { advertisements: Vec::with_capacity(USUAL_BATCH) };
+        batch.merge(self.body)?;
+        Ok(batch.advertisements)
     }
 }
 

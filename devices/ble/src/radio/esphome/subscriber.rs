@@ -13,7 +13,7 @@ use super::{
     advertisements::Advertisers,
     error::ProxyError,
     links::Links,
-    messages::{Attribute, Frame, Number, RawAdvertisements, ScannerState, SlotState, feature, id},
+    messages::{Attribute, Frame, Number, ScannerState, SlotState, feature, id},
     node::NodeInfo,
     outbox::Outbox,
     pings::{PING_INTERVAL, PING_TIMEOUT, Pings},
@@ -231,7 +231,7 @@ impl Subscriber {
         match frame.id {
             id::RAW_ADVERTISEMENTS => {
                 let heard_at = self.date_packet(now);
-                for raw in &frame.decode::<RawAdvertisements>()?.advertisements {
+                for raw in &frame.decode_advertisements()? {
                     if let Some(sighting) = self.advertisers.hear_raw(raw, heard_at) {
                         self.report_sighting(sighting);
                     }
