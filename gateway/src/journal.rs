@@ -9,8 +9,9 @@ use std::{
 };
 
 use bmahs_device::random_hex;
-use bmahs_protocol::{DeviceId, Fields, common, fields};
+use bmahs_protocol::{DeviceId, Fields, common};
 use bmahs_source::clock::Time;
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::{broadcast, watch};
 
@@ -323,8 +324,15 @@ impl Default for Journal {
 impl Record {
     /// Parses the record's fields.
     pub fn fields(&self) -> Fields {
-        // A record puts an event's data one level further down, which may take it past the parser's limit.
-        serde_json::from_str(&self.json).unwrap_or_else(|_| fields! { "note": "Its data was nested too deeply." })
+        let mut parser = serde_json::Deserializer::from_str(&self.json);
+        // An event has passed the parser's limit already, and a record puts its data one level further down.
+        parser.disable_recursion_limit();
+        Fields::deserialize(&mut parser).expect("the text was made from fields")
+    }
+
+    /// Returns the length of its fields as JSON.
+    pub(crate) fn json_len(&self) -> usize {
+        self.json.len()
     }
 }
 
@@ -380,6 +388,8 @@ impl Lane {
 
 #[cfg(test)]
 mod tests {
+    use bmahs_protocol::fields;
+
     use super::*;
 
     fn id(name: impl std::fmt::Display) -> DeviceId {
@@ -418,15 +428,13 @@ mod tests {
     }
 
     #[test]
-    fn a_record_gives_back_its_fields_as_they_were_or_says_that_it_cannot() {
-        let exact = fields! { "z": 0.1 + 0.2, "whole": 1.0, "big": u64::MAX, "text": "门\n\u{0}", "a": [null, {}] };
-        let deep = (0..200).fold(Value::Null, |inner, _| Value::Array(vec![inner]));
+    fn a_record_gives_back_its_fields_as_they_were() {
+        let deep = (0..128).fold(Value::Null, |inner, _| Value::Array(vec![inner]));
+        let fields = fields! { "z": 0.1 + 0.2, "whole": 1.0, "big": u64::MAX, "text": "门\n\u{0}", "deep": deep };
         let mut journal = Journal::default();
-        journal.push(Happening::Reported, &id("bell"), exact.clone());
-        journal.push(Happening::Reported, &id("bell"), fields! { "data": deep });
-        let kept: Vec<_> = journal.from(0).map(|(_, record)| record.fields()).collect();
-        assert!(kept[0].iter().eq(&exact));
-        assert!(kept[1].keys().eq(["note"]));
+        journal.push(Happening::Reported, &id("bell"), fields.clone());
+        let (_, record) = journal.from(0).next().unwrap();
+        assert!(record.fields().iter().eq(&fields));
     }
 
     #[test]

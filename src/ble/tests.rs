@@ -157,7 +157,7 @@ fn slow_desk(address: Address) -> Peripheral {
     })
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_rule_that_stops_a_desk_does_not_wait_for_the_rule_that_moves_it() {
     let scratch = tempfile::tempdir().unwrap();
     let [desk, button] = [1, 2].map(|last| Address::Mac([0xc2, 0, 0, 0, 0, last]));
@@ -174,8 +174,9 @@ async fn a_rule_that_stops_a_desk_does_not_wait_for_the_rule_that_moves_it() {
     // A gateway that is off the LAN would otherwise leave the rules to another.
     Rules::start(gateway, RulesOptions { role: Role::Lasting, ..options.unwrap() }).unwrap();
     let rules = Rules::of(gateway).unwrap();
+    // The paused clock has to be far ahead of the real one, or a slow machine would look like a held-up move.
+    tokio::time::sleep(Duration::from_secs(120)).await;
     let context = session.context(Progress::default());
-    session.resolve(&desk.device_id(), &context).await.unwrap();
     assert!(sim.advertise(sending(0, 0).sighting));
 
     for (event, action, args) in [("press", "move", fields! { "height": 120 }), ("double_press", "stop", fields! {})] {
@@ -198,4 +199,7 @@ async fn a_rule_that_stops_a_desk_does_not_wait_for_the_rule_that_moves_it() {
     };
     let problem = tokio::time::timeout(Duration::from_secs(60), stopped_move).await.unwrap();
     assert!(problem.contains("`stop` was called"), "{problem}");
+    tokio::time::sleep(Duration::from_secs(5)).await;
+    let writes: Vec<_> = sim.with(desk, |desk| desk.writes.iter().map(|(_, value)| hex::encode(value)).collect());
+    assert_eq!(writes[writes.len() - 4..], ["ff00", "0180", "ff00", "0180"], "the move stops it, and so does the rule");
 }

@@ -77,6 +77,23 @@ fn a_doorbell_press_ends_a_wait() {
 }
 
 #[test]
+fn an_event_is_found_behind_megabytes_of_others() {
+    let ids = ["front", "back"];
+    let bells = ids.map(|id| Bell::new(Mock::new(id)));
+    let mut client = Product::new(&[&bells[0].mock, &bells[1].mock]).serve();
+    for (id, bell) in ids.iter().zip(&bells) {
+        let cursor = listen(&mut client, id);
+        for _ in 0..200 {
+            bell.send(json!({ "event": "chatter", "text": "x".repeat(4000) }));
+        }
+        bell.send(json!({ "event": id }));
+        assert_eq!(client.ok("bmahs_wait", json!({ "device": id, "name": id, "cursor": cursor }))["count"], 1);
+    }
+    let found = client.ok("bmahs_wait", json!({ "name": "back", "cursor": "0", "seconds": 0 }));
+    assert_eq!((kinds(&found), &found["events"][0]["device"]), (vec!["reported"], &json!("back")));
+}
+
+#[test]
 fn a_device_that_reports_only_to_a_listener_learns_of_the_wait() {
     let house = House::new("1.2");
     let (lan, hosted) = (house.product(), Product::new(&[]));

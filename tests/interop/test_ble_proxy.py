@@ -300,6 +300,7 @@ def test_a_write_whose_reply_is_lost_is_not_repeated_and_frees_its_slot(binary, 
     proxy.lost = set()
     assert write(gateway, "02")["ok"]
     assert proxy.writes == ["01", "02"]
+    assert proxy.subscriptions == 1, "a proxy that answers keeps its connection"
 
 
 def test_a_proxy_that_stops_answering_is_down_until_it_answers_and_gets_no_write(binary, near):

@@ -221,8 +221,8 @@ fn paced_runtime(central: Arc<OnceLock<Weak<Central>>>) -> io::Result<runtime::R
         move || pacing.lock().begin_work(Instant::now())
     };
     let end_work = move || {
-        let in_use = central.get().and_then(Weak::upgrade).is_none_or(|central| !central.linked().is_empty());
-        let pause = pacing.lock().end_work(Instant::now(), in_use);
+        let can_pause = || central.get().and_then(Weak::upgrade).is_some_and(|central| central.can_be_paced());
+        let pause = pacing.lock().end_work(Instant::now(), can_pause);
         thread::sleep(pause);
     };
     runtime::Builder::new_current_thread().enable_all().on_thread_unpark(begin_work).on_thread_park(end_work).build()

@@ -80,7 +80,7 @@ pub async fn events(
 
     let _listening = listen(session, &devices, context).await;
     let deadline = timer.deadline().max(Instant::now());
-    let mut more = reader.read_page(&mut events);
+    let mut more = reader.read_page(&mut events).await;
     let mut has_timed_out = false;
     let mut polling = pin!(or_never(values.as_ref().map(ValueWatch::poll)));
     // A change that comes after this is either among the events, or is left for the next wait.
@@ -97,7 +97,7 @@ pub async fn events(
         if has_timed_out && let Some(values) = &values {
             context.cancel.run_until_cancelled(values.read_at_end()).await.ok_or_else(failures::cancelled)?;
         }
-        more = reader.read_page(&mut events);
+        more = reader.read_page(&mut events).await;
         end_ticket = session.gateway.directory.values.last_ticket();
         events.extend(values.iter().flat_map(ValueWatch::take_events));
     }

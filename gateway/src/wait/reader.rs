@@ -3,6 +3,7 @@
 use bmahs_protocol::{DeviceId, Fields, fields, secrets::Secrets};
 use bmahs_source::clock::Time;
 use serde_json::Value;
+use tokio::task::yield_now;
 
 use super::EventFilter;
 use crate::{
@@ -15,6 +16,8 @@ use crate::{
 const MAX_EVENTS: usize = 200;
 /// A page ends early rather than be cut at 64 KiB.
 const PAGE_BYTES: usize = 48_000;
+/// Parsing this much of the journal holds other calls up for a few milliseconds.
+const MAX_PARSED_BYTES: usize = 1 << 20;
 /// A notice of missed events names this many of their devices at most.
 const MAX_NAMED_DEVICES: usize = 10;
 
@@ -43,8 +46,19 @@ impl<'a> JournalReader<'a> {
         self.position
     }
 
-    /// Adds a page of wanted events to `events`. Returns true if more are left.
-    pub fn read_page(&mut self, events: &mut Vec<Fields>) -> bool {
+    /// Adds a page of wanted events to `events`. Returns true if more may be left.
+    pub async fn read_page(&mut self, events: &mut Vec<Fields>) -> bool {
+        loop {
+            let has_more = self.read_part(events);
+            if !has_more || !events.is_empty() {
+                return has_more;
+            }
+            yield_now().await;
+        }
+    }
+
+    /// Reads until the page is full, or it is time to let other calls have a turn. Returns true if records are left.
+    fn read_part(&mut self, events: &mut Vec<Fields>) -> bool {
         let registry = self.session.registry();
         for lane in Lane::ALL {
             if let Some(notice) = self.overflow_notice(&registry, lane) {
@@ -52,11 +66,17 @@ impl<'a> JournalReader<'a> {
             }
         }
         let mut bytes = 0;
+        let mut parsed_bytes = 0;
         for (position, record) in registry.journal.from(self.position) {
             let is_skipped = record.event == Happening::Arrived && position < self.first_arrival;
             if is_skipped || !self.admits(&registry, record) {
                 continue;
             }
+            if parsed_bytes > MAX_PARSED_BYTES {
+                self.position = position;
+                return true;
+            }
+            parsed_bytes += record.json_len();
             let details = record.fields();
             if !self.filter.admits_fields(&details) {
                 continue;
@@ -176,7 +196,7 @@ impl<'a> JournalReader<'a> {
     /// concerns its sink as much.
     fn follows_sink(&self, record: &Record) -> bool {
         record.event == Happening::StreamEnded
-            && self.devices.iter().any(|id| record.fields().get("to").is_some_and(|sink| sink == &**id))
+            && record.fields().get("to").is_some_and(|sink| self.devices.iter().any(|id| sink == &**id))
     }
 
     fn is_in_audience(&self, record: &Record) -> bool {

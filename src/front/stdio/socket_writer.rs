@@ -2,10 +2,9 @@
 
 use std::{
     io::{self, Write},
-    net::Shutdown,
     os::unix::net::UnixStream,
     pin::Pin,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use tokio::io::AsyncWrite;
@@ -13,40 +12,47 @@ use tokio::io::AsyncWrite;
 /// Linux wakes whoever watches a Unix socket for room whenever its peer reads, even if it was never full. tokio's own
 /// stream is always watched, so each reply would wake the process once more. This one is watched only while it is full.
 pub(super) struct SocketWriter {
-    socket: UnixStream,
-    watched: Option<tokio::net::UnixStream>,
+    /// This is `None` if the socket was lost in changing its state.
+    socket: Option<Socket>,
+}
+
+enum Socket {
+    Unwatched(UnixStream),
+    Watched(tokio::net::UnixStream),
 }
 
 impl SocketWriter {
     /// Takes a socket that is in non-blocking mode.
     pub fn new(socket: UnixStream) -> Self {
-        Self { socket, watched: None }
+        Self { socket: Some(Socket::Unwatched(socket)) }
     }
 }
 
 impl AsyncWrite for SocketWriter {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        let Self { socket, watched } = &mut *self;
-        let full_socket = match watched {
-            Some(full_socket) => full_socket,
-            None => match socket.write(bytes) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    watched.insert(tokio::net::UnixStream::from_std(socket.try_clone()?)?)
+        let mut watched = match self.socket.take().ok_or(io::ErrorKind::BrokenPipe)? {
+            Socket::Watched(watched) => watched,
+            Socket::Unwatched(mut socket) => match socket.write(bytes) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => tokio::net::UnixStream::from_std(socket)?,
+                outcome => {
+                    self.socket = Some(Socket::Unwatched(socket));
+                    return Poll::Ready(outcome);
                 }
-                outcome => return Poll::Ready(outcome),
             },
         };
-        let outcome = ready!(Pin::new(full_socket).poll_write(context, bytes));
-        *watched = None;
-        Poll::Ready(outcome)
+        let outcome = Pin::new(&mut watched).poll_write(context, bytes);
+        let socket = if outcome.is_ready() { Socket::Unwatched(watched.into_std()?) } else { Socket::Watched(watched) };
+        self.socket = Some(socket);
+        outcome
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }
 
+    /// Leaves the socket open, as standard output is until the process ends.
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(self.socket.shutdown(Shutdown::Write))
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -70,12 +76,12 @@ mod tests {
         let mut received = Vec::new();
         let write = async {
             writer.write_all(&sent).await.unwrap();
-            writer.shutdown().await.unwrap();
+            assert!(matches!(writer.socket, Some(Socket::Unwatched(_))));
+            drop(writer);
         };
         let ((), length) = tokio::join!(write, reader.read_to_end(&mut received));
         assert_eq!(length.unwrap(), sent.len());
         assert!(received == sent);
-        assert!(writer.watched.is_none());
     }
 
     #[tokio::test]

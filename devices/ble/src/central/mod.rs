@@ -129,6 +129,11 @@ impl Central {
         self.queues.lock().iter().filter(|(_, queue)| queue.strong_count() > 0).map(|(address, _)| *address).collect()
     }
 
+    /// Returns true if the radios' thread may pause. It may not while there is a link, whose every request would wait.
+    pub fn can_be_paced(&self) -> bool {
+        self.linked().is_empty() && self.stations().iter().all(|station| station.can_be_paced())
+    }
+
     /// Ends the scans and every link. A system may keep a link after this process has gone.
     pub(crate) async fn close(&self) {
         self.closing.cancel();

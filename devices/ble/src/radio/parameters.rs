@@ -20,6 +20,8 @@ pub struct RadioParameters {
     pub silence_timeout: Duration,
     /// At exit, a request to disconnect is waited for no longer than this.
     pub exit_timeout: Duration,
+    /// The radio loses nothing if its thread pauses for a moment between any two reports or replies.
+    pub can_be_paced: bool,
 }
 
 impl RadioParameters {
@@ -41,5 +43,7 @@ impl RadioParameters {
         silence_timeout: Duration::from_secs(15),
         // The request has only to reach the system. BlueZ takes 2 s to answer it.
         exit_timeout: Duration::from_millis(50),
+        // btleplug drops events in silence once 16 are waiting. BlueZ takes ten requests in a row to restart its scan.
+        can_be_paced: false,
     };
 }

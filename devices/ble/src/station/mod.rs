@@ -142,6 +142,11 @@ impl Station {
         self.status.borrow().since().is_some()
     }
 
+    /// Returns true if a pause of the radios' thread would lose nothing here.
+    pub fn can_be_paced(&self) -> bool {
+        self.parameters.can_be_paced || matches!(*self.status.borrow(), Status::Down(_))
+    }
+
     /// Fails unless the radio says within `limit` that it is there and switched on.
     pub async fn check(&self, limit: Duration) -> Result<(), Error> {
         let radio = self.radio.clone();

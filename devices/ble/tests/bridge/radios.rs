@@ -1,8 +1,12 @@
 //! Several radios that hear the same peripherals.
 
-use bmahs_ble::radio::{
-    NamedRadio,
-    sim::{Adapter, Fault},
+use bmahs_ble::{
+    central::Central,
+    radio::{
+        NamedRadio,
+        esphome::{Proxy, ProxySettings},
+        sim::{Adapter, Fault},
+    },
 };
 use bmahs_device::Code;
 use futures_util::future::join_all;
@@ -92,6 +96,18 @@ async fn a_peripheral_that_both_radios_hear_is_one_device_with_one_queue() {
     later.unwrap();
     assert_eq!(bench.with(1, |it| it.writes.clone()), [(SWITCH, vec![1]), (TIMER, vec![2]), (SWITCH, vec![0])]);
     assert_eq!(bench.with(1, |it| it.links), 1);
+}
+
+#[tokio::test]
+async fn the_radios_thread_may_pause_for_proxies_but_not_beside_an_adapter() {
+    let can_be_paced = |radios| {
+        let Settings { guard, bonds, .. } = Settings::default();
+        Central::new(radios, guard, bonds, tokio::runtime::Handle::current()).can_be_paced()
+    };
+    let settings = ProxySettings { address: "127.0.0.1".parse().unwrap(), key: None, mac: None };
+    let proxy = || NamedRadio::new("proxy", Arc::new(Proxy::new(settings.clone())));
+    assert!(can_be_paced(vec![proxy()]));
+    assert!(!can_be_paced(vec![proxy(), named("adapter", &Sim::default())]));
 }
 
 #[tokio::test(start_paused = true)]

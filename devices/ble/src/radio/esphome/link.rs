@@ -146,13 +146,12 @@ pub async fn disconnect(session: &Session, address: u64) {
         let subscriber = &mut *session.lock();
         subscriber.links.disconnect(address, &mut subscriber.outbox)
     };
+    let Some(freed) = freed else { return };
     // The next write may go through another radio. This one must not arrive after it, when the network comes back.
     if was_writing {
-        session.flush_or_end().await;
+        session.flush_or_end(&freed).await;
     }
-    if let Some(freed) = freed {
-        freed.cancelled().await;
-    }
+    freed.cancelled().await;
 }
 
 /// Encrypts the link to a peripheral, and makes a bond unless the proxy has one.

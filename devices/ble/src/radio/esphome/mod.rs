@@ -58,6 +58,7 @@ const PARAMETERS: RadioParameters = RadioParameters {
     scan_stale_after: None,
     // The subscriber finds out by itself whether a silent proxy is still there.
     silence_timeout: Duration::from_secs(24 * 3600),
+    can_be_paced: true,
     ..RadioParameters::LOCAL_ADAPTER
 };
 /// Finding a proxy that has moved may take this much of the 10 s that a station allows for opening a radio.
@@ -271,6 +272,9 @@ impl Radio for Proxy {
         // A proxy ends all links when it loses its subscriber.
         if let Ok((session, number)) = self.session_for(address) {
             link::disconnect(&session, number).await;
+        }
+        if let Some(session) = self.latest_session() {
+            session.finished_if_ended().await;
         }
         Ok(())
     }
