@@ -13,7 +13,7 @@ use bmahs_protocol::{DeviceId, Fields, common};
 use bmahs_source::clock::Time;
 use serde::Deserialize;
 use serde_json::Value;
-use tokio::sync::{broadcast, watch};
+use tokio::sync::watch;
 
 use crate::text::cut;
 
@@ -24,8 +24,6 @@ const SPARE_DEVICES: usize = 1024;
 /// The names of the actions of a device that has left are cut to this many bytes.
 const MAX_ACTIONS_BYTES: usize = 512;
 const MAX_TYPE_BYTES: usize = 100;
-/// A subscriber may fall behind by this many events.
-const SUBSCRIPTION_LENGTH: usize = 64;
 
 pub struct Journal {
     /// This tells the cursors of this run of the gateway from those of an earlier one.
@@ -40,7 +38,7 @@ pub struct Journal {
     latest_gap: Option<u64>,
     /// The next record gets this position.
     end: watch::Sender<u64>,
-    subscriptions: HashMap<DeviceId, broadcast::Sender<Record>>,
+    subscriptions: HashMap<DeviceId, watch::Sender<()>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -146,12 +144,7 @@ impl Journal {
 
         let json = Value::from(fields).to_string().as_str().into();
         let record = Record { event, device: device.clone(), kind, time: Time::now(), json, audience };
-        if event == Happening::Reported
-            && let Some(subscribers) = self.subscriptions.get(device)
-        {
-            // An error only means that the last subscriber has gone.
-            _ = subscribers.send(record.clone());
-        }
+        self.wake_subscribers(lane, device);
         self.records.insert(position, record);
         self.lanes[lane as usize].positions.insert(position);
         if let Some(surplus) = self.surplus(lane, device) {
@@ -163,6 +156,7 @@ impl Journal {
     pub fn lose(&mut self, lane: Lane, device: &DeviceId) {
         let position = self.mark();
         self.note_loss(lane, device, position);
+        self.wake_subscribers(lane, device);
     }
 
     /// Returns a new position, which has no record. Every cursor that has been given so far is at it or before it.
@@ -191,11 +185,23 @@ impl Journal {
         self.end.subscribe()
     }
 
-    /// Returns the events that one device reports from now on. Unlike [`changes`](Self::changes), nothing else wakes it.
-    pub(crate) fn subscribe(&mut self, device: &DeviceId) -> broadcast::Receiver<Record> {
+    /// Returns a signal for each event that one device reports or loses. Unlike [`changes`](Self::changes), nothing else
+    /// wakes it.
+    pub(crate) fn subscribe(&mut self, device: &DeviceId) -> watch::Receiver<()> {
         self.subscriptions.retain(|_, sender| sender.receiver_count() > 0);
-        let sender = self.subscriptions.entry(device.clone());
-        sender.or_insert_with(|| broadcast::Sender::new(SUBSCRIPTION_LENGTH)).subscribe()
+        self.subscriptions.entry(device.clone()).or_default().subscribe()
+    }
+
+    /// Returns the first event from `position` on that the device has reported, and that is still kept.
+    pub(crate) fn next_reported(&self, device: &DeviceId, position: u64) -> Option<(u64, &Record)> {
+        let positions = &self.devices.get(device)?.positions[Lane::Reported as usize];
+        let next = *positions.get(positions.partition_point(|earlier| *earlier < position))?;
+        Some((next, self.records.get(&next)?))
+    }
+
+    /// Returns the position after the latest reported event that the device has lost, or zero.
+    pub(crate) fn reported_lost_until(&self, device: &DeviceId) -> u64 {
+        self.devices.get(device).map_or(0, |index| index.lost_until[Lane::Reported as usize])
     }
 
     /// Returns the records that are still kept, from `position` on.
@@ -255,6 +261,14 @@ impl Journal {
             Some(Cursor::At(position))
         } else {
             None
+        }
+    }
+
+    fn wake_subscribers(&self, lane: Lane, device: &DeviceId) {
+        if lane == Lane::Reported
+            && let Some(subscribers) = self.subscriptions.get(device)
+        {
+            subscribers.send_replace(());
         }
     }
 
@@ -327,7 +341,8 @@ impl Record {
         let mut parser = serde_json::Deserializer::from_str(&self.json);
         // An event has passed the parser's limit already, and a record puts its data one level further down.
         parser.disable_recursion_limit();
-        Fields::deserialize(&mut parser).expect("the text was made from fields")
+        // serde_json takes one key of its own for an instruction, so a device can send data that is not read back.
+        Fields::deserialize(&mut parser).unwrap_or_default()
     }
 
     /// Returns the length of its fields as JSON.
@@ -435,6 +450,15 @@ mod tests {
         journal.push(Happening::Reported, &id("bell"), fields.clone());
         let (_, record) = journal.from(0).next().unwrap();
         assert!(record.fields().iter().eq(&fields));
+    }
+
+    #[test]
+    fn promise_8_data_that_cannot_be_read_back_harms_only_its_record() {
+        let mut journal = Journal::default();
+        let data = fields! { "$serde_json::private::RawValue": "{" };
+        journal.push(Happening::Reported, &id("bell"), fields! { "data": data });
+        let (_, record) = journal.next_reported(&id("bell"), 0).unwrap();
+        assert!(record.fields().values().all(|kept| kept.as_object() == Some(&data)));
     }
 
     #[test]

@@ -126,3 +126,9 @@ impl Shared {
         self.rules.save_state(&self.rule, noting).await;
     }
 }
+
+/// Lets the other rules of a device take the same report before this one takes the next. In a burst of reports, the
+/// rules then fire in the order of those.
+pub(super) async fn keep_in_step() {
+    tokio::task::yield_now().await;
+}

@@ -6,6 +6,7 @@
 mod add;
 mod clock;
 mod crossing;
+mod events;
 mod heartbeat;
 mod info;
 mod launch;

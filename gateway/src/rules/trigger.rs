@@ -170,7 +170,7 @@ fn event_note(session: &Session, trigger: &EventTrigger) -> Option<String> {
     let mut names = BTreeSet::new();
     for (_, record) in registry.journal.from(0) {
         if record.event == Happening::Reported && *record.device == *trigger.device {
-            names.extend(watch::event_names(&record.fields()).map(str::to_owned));
+            names.extend(super::events::event_names(&record.fields()).map(str::to_owned));
         }
     }
     if names.iter().any(|name| fold(name) == fold(&trigger.event)) {

@@ -2,15 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use bmahs_protocol::{DeviceId, Fields};
+use bmahs_protocol::DeviceId;
 use bmahs_source::{TroubleKind, clock::Time};
-use serde_json::Value;
 use tokio::{
     sync::{
         Notify,
         broadcast::{self, error::RecvError},
     },
-    task::yield_now,
     time::{Instant, sleep_until, timeout_at},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -18,15 +16,14 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{
     Rules,
     crossing::{Crossing, Side},
-    launch::Launcher,
-    rule::{EventTrigger, ReadingTrigger, Rule, RunOutcome, When},
+    events::EventWatch,
+    launch::{Launcher, keep_in_step},
+    rule::{ReadingTrigger, Rule, RunOutcome, When},
 };
 use crate::{
-    journal::Record,
     look::{Look, ReadCost, may_see_values},
     registry::Entry,
     session::Session,
-    text::fold,
     values::{Measurement, StoredValue, Update, read_operation},
 };
 
@@ -75,8 +72,8 @@ pub(super) fn start(rules: &Arc<Rules>, viewer: &Arc<Session>, rule: &Arc<Rule>,
             spawn_until(viewer, stop, watch.follow(updates));
         }
         When::Event(trigger) => {
-            let events = viewer.registry().journal.subscribe(&id);
-            spawn_until(viewer, stop, follow_events(launcher, trigger.clone(), events));
+            let watch = EventWatch::new(launcher, viewer.clone(), id, &trigger.event);
+            spawn_until(viewer, stop, watch.follow());
         }
         _ => {}
     }
@@ -121,12 +118,6 @@ pub(super) async fn refresh(session: &Session, id: &DeviceId, max_age: Duration)
     Look::new(session, max_age).naming(id.clone()).refresh(std::slice::from_ref(id)).await;
 }
 
-/// Returns the names by which an event can be asked for. A Bluetooth button also says `what` was done to it.
-pub(super) fn event_names(event: &Fields) -> impl Iterator<Item = &str> {
-    let what = event.get("data").and_then(|data| data.get("what"));
-    [event.get("name"), what].into_iter().flatten().filter_map(Value::as_str)
-}
-
 /// Returns the age up to which a value counts, if its device gives it no lifetime. One read may fail within it.
 fn max_age(session: &Session, id: &str) -> Duration {
     let interval = session.registry().get(id).and_then(read_interval);
@@ -155,24 +146,6 @@ async fn keep_reading(viewer: Arc<Session>, id: DeviceId, read_request: Arc<Noti
         }
         let _ = timeout_at(next_read, read_request.notified()).await;
     }
-}
-
-async fn follow_events(mut launcher: Launcher, trigger: EventTrigger, mut events: broadcast::Receiver<Record>) {
-    let wanted = fold(&trigger.event);
-    loop {
-        match events.recv().await {
-            Ok(event) if event_names(&event.fields()).any(|name| fold(name) == wanted) => launcher.fire(event.time),
-            Ok(_) | Err(RecvError::Lagged(_)) => {}
-            Err(RecvError::Closed) => return,
-        }
-        keep_in_step().await;
-    }
-}
-
-/// Lets the other rules of a device take the same report before this one takes the next. In a burst of reports, the
-/// rules then fire in the order of those.
-async fn keep_in_step() {
-    yield_now().await;
 }
 
 impl ReadingWatch {

@@ -31,6 +31,30 @@ fn an_event_and_a_reading_each_run_their_rule() {
     assert_eq!(client.ok("demo-light__status", json!({}))["on"], true);
 }
 
+/// Returns a doorbell whose `press` sends a `ring`, and this many other events in the same breath.
+fn chatty_bell(others: usize) -> Mock {
+    let event = |name| json!({ "jsonrpc": "2.0", "method": "event", "params": { "event": name } });
+    let bell = Mock::new("bell").operation("press", json!([])).edit(|hello| hello["notifications"] = json!(["event"]));
+    bell.on("press", move |_, wire| {
+        let burst = format!("{}\n", event("ring")) + &format!("{}\n", event("motion")).repeat(others);
+        wire.raw(burst.as_bytes());
+        wire.ok(json!({}));
+    })
+}
+
+#[test]
+fn an_event_at_the_head_of_a_burst_runs_its_rule_or_is_reported_as_missed() {
+    for (others, outcomes) in [(200, &["ok"][..]), (5000, &["ok", "missed"])] {
+        let (bell, lamp) = (chatty_bell(others), Mock::new("lamp"));
+        let product = Product::new(&[&bell, &lamp]);
+        let mut client = product.serve();
+        client.ok(TOOL, adding("visitor", json!({ "device": "bell", "event": "ring" }), &[call("lamp", "on")]));
+        client.ok("bell__press", json!({}));
+        let run = last_run(&mut client, "visitor");
+        assert!(outcomes.iter().any(|outcome| run["outcome"] == *outcome), "{others}: {run}");
+    }
+}
+
 #[test]
 fn a_device_without_events_is_read_at_the_interval_that_the_result_states() {
     let (tank, level) = tank(50);

@@ -141,17 +141,13 @@ impl Link for ProxyLink {
 
 /// Ends any link to the peripheral or attempt at one, and returns when its slot is free.
 pub async fn disconnect(session: &Session, address: u64) {
-    let was_writing = session.lock().links.is_writing(address);
     let freed = {
         let subscriber = &mut *session.lock();
         subscriber.links.disconnect(address, &mut subscriber.outbox)
     };
-    let Some(freed) = freed else { return };
-    // The next write may go through another radio. This one must not arrive after it, when the network comes back.
-    if was_writing {
-        session.flush_or_end(&freed).await;
+    if let Some(freed) = freed {
+        freed.cancelled().await;
     }
-    freed.cancelled().await;
 }
 
 /// Encrypts the link to a peripheral, and makes a bond unless the proxy has one.

@@ -107,11 +107,6 @@ impl Links {
         self.find(id.address).is_some_and(|found| found.serial == id.serial)
     }
 
-    /// Returns true if the proxy has yet to answer a write to the peripheral.
-    pub fn is_writing(&self, address: u64) -> bool {
-        matches!(self.links.get(&address).and_then(LinkEntry::expected), Some(Expected(id::WRITTEN, _)))
-    }
-
     /// Asks for a link. Any earlier one to the peripheral must have been freed, since it would give no table.
     pub fn connect(
         &mut self,

@@ -25,8 +25,6 @@ use crate::{clock::Time, radio::Report};
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(3);
 /// A proxy has this long to take our goodbye. Closing the socket at once could discard it.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
-/// This and the goodbye together take less than a station allows for disconnecting.
-const FLUSH_TIMEOUT: Duration = Duration::from_millis(3500);
 /// With this many reports waiting, the reader lets their receiver and the other radios have a turn.
 const YIELD_AT_BACKLOG: usize = 64;
 
@@ -76,23 +74,6 @@ impl Session {
     pub fn end(&self, reason: ProxyError) {
         self.lock().end(reason);
         self.ending.cancel();
-    }
-
-    /// Returns once this machine no longer holds a write for the link that `freed` stands for. Either the proxy shows
-    /// that it has read the write or ended the link, or we drop the connection.
-    pub async fn flush_or_end(&self, freed: &CancellationToken) {
-        let pong = self.lock().ping(Time::now());
-        if timeout(FLUSH_TIMEOUT, freed.run_until_cancelled(pong.cancelled())).await.is_err() {
-            self.end(ProxyError::silent());
-        }
-        self.finished_if_ended().await;
-    }
-
-    /// Waits for the connection to close if the session has ended. Until then the system goes on sending.
-    pub async fn finished_if_ended(&self) {
-        if self.lock().ended().is_some() {
-            self.finished().await;
-        }
     }
 
     /// Returns when the goodbye has been said, or given up.

@@ -1,0 +1,83 @@
+//! Following a device's events for a rule. It reads them from the journal, so a burst needs no queue of its own.
+
+use std::{sync::Arc, time::Duration};
+
+use bmahs_protocol::{DeviceId, Fields};
+use serde_json::Value;
+use tokio::{sync::watch, time::Instant};
+
+use super::{
+    launch::{Launcher, keep_in_step},
+    rule::RunOutcome,
+};
+use crate::{session::Session, text::fold};
+
+/// A flood loses events all the time, and each report of that is a write to the rule's file.
+const MIN_LOSS_REPORT_INTERVAL: Duration = Duration::from_secs(60);
+
+pub(super) struct EventWatch {
+    launcher: Launcher,
+    viewer: Arc<Session>,
+    id: DeviceId,
+    /// This is the folded name of the event.
+    wanted: String,
+    changes: watch::Receiver<()>,
+    /// The events before this position of the journal have been looked at.
+    position: u64,
+    /// The losses before this position have been noticed.
+    lost_until: u64,
+    last_loss_report: Option<Instant>,
+}
+
+impl EventWatch {
+    /// Begins with the device's next event.
+    pub fn new(launcher: Launcher, viewer: Arc<Session>, id: DeviceId, event: &str) -> Self {
+        let changes = viewer.registry().journal.subscribe(&id);
+        let position = viewer.registry().journal.end();
+        Self { launcher, viewer, id, wanted: fold(event), changes, position, lost_until: 0, last_loss_report: None }
+    }
+
+    pub async fn follow(mut self) {
+        loop {
+            self.notice_loss();
+            if self.take_next() {
+                keep_in_step().await;
+            } else if self.changes.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Looks at the next event, and returns false if there is none.
+    fn take_next(&mut self) -> bool {
+        let registry = self.viewer.registry();
+        let Some((position, event)) = registry.journal.next_reported(&self.id, self.position) else { return false };
+        let is_wanted = event_names(&event.fields()).any(|name| fold(name) == self.wanted);
+        let time = event.time;
+        drop(registry);
+        self.position = position + 1;
+        if is_wanted {
+            self.launcher.fire(time);
+        }
+        true
+    }
+
+    fn notice_loss(&mut self) {
+        let lost_until = self.viewer.registry().journal.reported_lost_until(&self.id);
+        if lost_until <= self.position.max(self.lost_until) {
+            return;
+        }
+        self.lost_until = lost_until;
+        if self.last_loss_report.is_none_or(|last| last.elapsed() >= MIN_LOSS_REPORT_INTERVAL) {
+            self.last_loss_report = Some(Instant::now());
+            self.launcher
+                .report(RunOutcome::Missed, "Some of its device's events were lost, and one may have been for it.");
+        }
+    }
+}
+
+/// Returns the names by which an event can be asked for. A Bluetooth button also says `what` was done to it.
+pub(super) fn event_names(event: &Fields) -> impl Iterator<Item = &str> {
+    let what = event.get("data").and_then(|data| data.get("what"));
+    [event.get("name"), what].into_iter().flatten().filter_map(Value::as_str)
+}
