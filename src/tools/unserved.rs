@@ -1,14 +1,36 @@
-//! The audit records of tool calls that were cancelled before their turn came.
+//! Tool calls that were cancelled before their turn came, or whose turn came too late.
 
-use bmahs_gateway::{batch::MAX_BATCH, failures, session::CallArgs};
+use std::time::Duration;
+
+use bmahs_gateway::{
+    batch::MAX_BATCH,
+    failures,
+    session::{CallArgs, CallReport},
+    text,
+};
+use bmahs_protocol::{Failure, Fields, GatewayReason};
 use serde_json::Value;
 
 use super::{
-    Toolbox,
+    ToolResult, Toolbox,
     fixed::{self, FixedKind, FixedTool},
 };
 
 impl Toolbox {
+    /// Refuses a call that has `waited` in its client's queue for longer than a call may wait for its turn.
+    pub fn refuse_if_overdue(&self, name: &str, args: Option<&Fields>, waited: Duration) -> Option<ToolResult> {
+        if waited <= self.session().config().call_timeout {
+            return None;
+        }
+        self.record_unserved(name, &args.cloned().into());
+        let message = format!(
+            "The call waited {} s behind earlier ones, so nothing was sent. Call again if it is still wanted.",
+            waited.as_secs()
+        );
+        let failure = Failure::gateway(GatewayReason::Cancelled, message).retryable(true);
+        Some(CallReport::new(&text::cut(name, 80), Err(failure)).into())
+    }
+
     /// Records a call that will never be served, unless its tool only looks at the gateway.
     pub fn record_unserved(&self, name: &str, args: &Value) {
         match fixed::find(name) {

@@ -247,6 +247,19 @@ fn promise_7_a_control_behind_unread_replies_does_not_outlive_a_pause() {
 }
 
 #[test]
+fn a_control_behind_unread_replies_is_not_sent_once_its_time_is_up() {
+    let lock = wordy_lock();
+    let product = Product::new(&[&lock]).env("BMAHS_CALL_TIMEOUT", "3");
+    let mut client = Piped::spawn(&mut product.command(&["serve"]));
+    queue_a_control(&product, &mut client, &lock);
+    // This is the time for which the client does not read.
+    std::thread::sleep(std::time::Duration::from_millis(3100));
+    client.read(401);
+    assert_eq!(count(&lock, "on"), 0);
+    eventually("it is recorded", || cancelled(&product) == ["off", "on"]);
+}
+
+#[test]
 fn a_control_that_is_still_queued_when_its_client_leaves_is_recorded() {
     let lock = wordy_lock();
     let product = Product::new(&[&lock]);

@@ -156,7 +156,11 @@ impl ServerHandler for McpServer {
         let mut context = self.context(progress);
         self.name_client(&mut context, &request);
         if let Some(waited) = request.meta.get(WAITED_KEY).and_then(Value::as_u64) {
-            context.asked = context.asked.checked_sub(Duration::from_millis(waited)).unwrap_or(context.asked);
+            let waited = Duration::from_millis(waited);
+            if let Some(refusal) = self.toolbox.refuse_if_overdue(&call.name, call.arguments.as_ref(), waited) {
+                return Ok(to_mcp_result(refusal).into());
+            }
+            context.asked = context.asked.checked_sub(waited).unwrap_or(context.asked);
         }
         if let Some(elicitor) = &elicitor {
             if let Some(asked_at) = elicitor.asked_at() {
