@@ -12,7 +12,8 @@ from zeroconf import ServiceInfo, Zeroconf
 
 from harness import PATIENCE, until
 from harness.client import Gateway
-from harness.esphome import BATTERY, DEVICE, ECHO, KEY, NEEDS_PAIRING, PORTS, Rig, through
+from harness.esphome import BATTERY, DEVICE, ECHO, KEY, NEEDS_PAIRING, Rig, through
+from harness.network import cable
 from harness.proxy import BATTERY_HANDLE, ECHO_HANDLE, FIRMWARES, PERIPHERAL, SLOTS, ScriptedProxy
 
 MDNS = "_esphomelib._tcp.local."
@@ -104,21 +105,39 @@ def test_a_write_goes_once_through_the_nearer_proxy_and_the_other_takes_over(bin
 
 
 @pytest.mark.esphome
-def test_a_write_that_the_network_held_up_does_not_arrive_after_the_next(binary, near, far, tmp_path):
-    nearer = Rig(far, tmp_path, "plain", number=1, rssi=-50)
+@pytest.mark.parametrize("fault", ["dropped", "unplugged"])
+def test_a_write_that_the_network_held_up_does_not_arrive_after_the_next(binary, network, near, far, tmp_path, fault):
+    room = network.host()
+    cable(near, room, 1)
+    room.address = "10.77.1.2"
+    nearer = Rig(room, tmp_path, "plain", number=1, rssi=-50)
     farther = Rig(far, tmp_path, "noise", number=2, rssi=-85)
     gateway = listening(near, binary, farther.setting, nearer.setting)
     until(lambda: best_radios(gateway) == [nearer.address], "both proxies to hear it")
     assert write(gateway, "01")["ok"]
 
-    chain = f"type filter hook input priority 0; tcp dport {PORTS['plain']} drop"
-    assert far.run("nft", f"table inet cut {{ chain input {{ {chain}; }}; }}").returncode == 0
+    drop = "table inet cut { chain input { type filter hook input priority 0; policy drop; }; }"
+    cut, mend = {
+        "dropped": (["nft", drop], ["nft", "delete table inet cut"]),
+        "unplugged": (["ip", "link", "set", "eth1", "down"], ["ip", "link", "set", "eth1", "up"]),
+    }[fault]
+    assert room.run(*cut).returncode == 0
     assert write(gateway, "02", timeout=2)["code"] == "outcome-unknown"
     assert write(gateway, "03")["ok"]
-    assert far.run("nft", "delete table inet cut").returncode == 0
+    assert room.run(*mend).returncode == 0
     farther.kill()
     until(lambda: read(gateway, BATTERY)["ok"], "the nearer proxy to be used again", 90)
     assert (nearer.writes(), farther.writes()) == (["01"], ["03"])
+
+
+def test_two_gateways_with_a_proxy_each_take_turns_with_a_peripheral(binary, near):
+    proxies = [ScriptedProxy(near, "2025.5", mac=f"02:00:00:00:00:0{number}") for number in (1, 2)]
+    first, second = [listening(near, binary, proxy.address) for proxy in proxies]
+    assert write(first, "01")["ok"]
+    assert write(second, "02", timeout=2)["code"] == "busy"
+    assert first.close() == 0
+    assert write(second, "03")["ok"]
+    assert [proxy.writes for proxy in proxies] == [["01"], ["03"]]
 
 
 @pytest.mark.esphome

@@ -38,8 +38,9 @@ FIRMWARES = {"2023.5": Firmware(8, 5, 0), "2025.5": Firmware(10, 5, 0x7F)}
 
 
 class ScriptedProxy:
-    def __init__(self, host: Host, version: str) -> None:
+    def __init__(self, host: Host, version: str, mac: str = "02:00:00:00:60:53") -> None:
         self.version, self.firmware = version, FIRMWARES[version]
+        self._mac = mac
         self.subscriber: socket.socket | None = None
         self.subscriptions = 0
         self.is_active = False
@@ -94,7 +95,7 @@ class ScriptedProxy:
                     client,
                     "DeviceInfoResponse",
                     name="scripted",
-                    mac_address="02:00:00:00:60:53",
+                    mac_address=self._mac,
                     esphome_version=self.version,
                     legacy_bluetooth_proxy_version=self.firmware.legacy_version,
                     bluetooth_proxy_feature_flags=self.firmware.features,

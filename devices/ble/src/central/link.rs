@@ -191,7 +191,7 @@ impl Central {
             reason = live.retire_when_unneeded(&queue, &*claim) => reason,
         };
         live.retire();
-        live.station.disconnect(live.address).await;
+        tokio::join!(live.station.disconnect(live.address), live.station.outwait_writes(live.address));
         let reachable_at = if reason == CloseReason::InDoubt {
             live.station.closing.run_until_cancelled(live.wait_for_fall()).await;
             None

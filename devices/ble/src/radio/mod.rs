@@ -72,6 +72,9 @@ pub trait Radio: Send + Sync + 'static {
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error>;
     /// Ends our link, or our attempt to make one. It only lets go of another program's.
     async fn disconnect(&self, address: Address) -> Result<(), Error>;
+    /// Returns once a write to the peripheral that was left unanswered can no longer leave this machine. It runs beside
+    /// [`Radio::disconnect`]. Only a radio across a network has anything to wait for.
+    async fn outwait_writes(&self, _address: Address) {}
     /// Fails, saying what to do instead, if this radio cannot pair and unpair.
     fn can_pair(&self) -> Result<(), Error> {
         Err(Error::Denied("this radio cannot pair or unpair".into()))

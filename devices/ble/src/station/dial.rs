@@ -130,6 +130,16 @@ impl Station {
         }
     }
 
+    /// Waits until an unanswered write can no longer arrive after the next one, which may go through another radio.
+    pub async fn outwait_writes(&self, address: Address) {
+        let radio = self.radio.clone();
+        let request = async move {
+            radio.outwait_writes(address).await;
+            Ok(())
+        };
+        _ = self.call(REQUEST_TIMEOUT * 2, "ending a write", request).await;
+    }
+
     /// Connects with the scan paused. A slow attempt gives way in two stages: first it lets the scan go on, and once
     /// the peripheral has accepted, it drops `dial_guard` so that the next attempt can begin.
     async fn attempt(

@@ -122,7 +122,12 @@ impl Link for ProxyLink {
         } else {
             Frame::new(id::WRITE, &Write { address, handle: handle.into(), response: with_response, data })
         };
-        self.request(write, id::WRITTEN, handle).await?;
+        self.session.unanswered_writes.lock().insert(address);
+        let outcome = self.request(write, id::WRITTEN, handle).await;
+        if !matches!(outcome, Err(Error::Lost)) {
+            self.session.unanswered_writes.lock().remove(&address);
+        }
+        outcome?;
         Ok(())
     }
 

@@ -107,6 +107,11 @@ impl Links {
         self.find(id.address).is_some_and(|found| found.serial == id.serial)
     }
 
+    /// Returns true until the proxy has confirmed the end of a link to the peripheral.
+    pub fn has_slot(&self, address: u64) -> bool {
+        self.links.contains_key(&address)
+    }
+
     /// Asks for a link. Any earlier one to the peripheral must have been freed, since it would give no table.
     pub fn connect(
         &mut self,

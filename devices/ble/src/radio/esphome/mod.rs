@@ -37,7 +37,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Claim, Error, Link, Notification, Passkey, Radio, RadioParameters, Report, Slots};
+use super::{Claim, Error, Link, Notification, Passkey, Radio, RadioParameters, Report, Slots, claim};
 use crate::clock::Time;
 use link::ProxyLink;
 use node::Wire;
@@ -258,6 +258,10 @@ impl Radio for Proxy {
         Some(self.node()?.mac)
     }
 
+    async fn claim(&self, address: Address) -> Result<Arc<dyn Claim>, Error> {
+        claim(&address.device_id()).await
+    }
+
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {
         let (session, number) = self.session_for(address)?;
         if !session.lock().node.can_connect() {
@@ -273,10 +277,13 @@ impl Radio for Proxy {
         if let Ok((session, number)) = self.session_for(address) {
             link::disconnect(&session, number).await;
         }
-        if let Some(session) = self.latest_session() {
-            session.finished_if_ended().await;
-        }
         Ok(())
+    }
+
+    async fn outwait_writes(&self, address: Address) {
+        if let (Some(session), Some(number)) = (self.latest_session(), messages::number_of(address)) {
+            session.outwait_write(number).await;
+        }
     }
 
     fn can_pair(&self) -> Result<(), Error> {

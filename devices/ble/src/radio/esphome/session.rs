@@ -1,6 +1,6 @@
 //! Runs a subscriber on its connection.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures_util::{SinkExt, StreamExt};
 use parking_lot::{Mutex, MutexGuard};
@@ -25,12 +25,18 @@ use crate::{clock::Time, radio::Report};
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(3);
 /// A proxy has this long to take our goodbye. Closing the socket at once could discard it.
 const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
+/// A proxy that has left a write unanswered has this long to show that it is still there.
+const LAST_PING_TIMEOUT: Duration = Duration::from_millis(3500);
+/// Linux keeps packets for 3 s while it asks the network where their receiver is, even after their socket has closed.
+const QUEUED_PACKET_LIFE: Duration = Duration::from_millis(3500);
 /// With this many reports waiting, the reader lets their receiver and the other radios have a turn.
 const YIELD_AT_BACKLOG: usize = 64;
 
 /// A session is one connection to a proxy, on which we have subscribed.
 pub struct Session {
     subscriber: Mutex<Subscriber>,
+    /// The last write to each of these peripherals may still be on its way.
+    pub unanswered_writes: Mutex<HashSet<u64>>,
     /// This is cancelled when the session is to end.
     ending: CancellationToken,
     /// This is cancelled when the connection is closed.
@@ -43,6 +49,7 @@ impl Session {
         let (outbox, outgoing) = Outbox::new();
         let session = Arc::new(Self {
             subscriber: Mutex::new(Subscriber::new(node, was_passive, outbox, Time::now())),
+            unanswered_writes: Mutex::default(),
             ending: CancellationToken::new(),
             finished: CancellationToken::new(),
         });
@@ -76,6 +83,24 @@ impl Session {
         self.ending.cancel();
     }
 
+    /// Returns once this machine no longer holds an unanswered write to the peripheral. Either the proxy shows that it
+    /// has read the write or ended the link, or we drop the connection.
+    pub async fn outwait_write(&self, address: u64) {
+        if !self.unanswered_writes.lock().remove(&address) {
+            return;
+        }
+        let pong = self.lock().ping(Time::now());
+        let is_answered = timeout(LAST_PING_TIMEOUT, pong.cancelled()).await.is_ok();
+        if !is_answered && self.lock().links.has_slot(address) {
+            self.end(ProxyError::silent());
+        }
+        let Some(reason) = self.lock().ended().cloned() else { return };
+        self.finished().await;
+        if reason == ProxyError::silent() {
+            sleep(QUEUED_PACKET_LIFE).await;
+        }
+    }
+
     /// Returns when the goodbye has been said, or given up.
     pub async fn finished(&self) {
         self.finished.cancelled().await;
@@ -85,6 +110,9 @@ impl Session {
     async fn serve(self: Arc<Self>, wire: Wire, mut outgoing: mpsc::Receiver<Frame>) {
         let _finished = self.finished.drop_guard_ref();
         let Wire { mut reader, mut writer } = wire;
+        // After we have given up or been killed, the system would go on sending for minutes. A write could then arrive
+        // long after its call has ended.
+        _ = writer.get_ref().as_ref().set_zero_linger();
         let write = async {
             while let Some(frame) = outgoing.recv().await {
                 if let Err(error) = writer.send(frame).await {
@@ -115,13 +143,9 @@ impl Session {
             }
             sleep(GOODBYE_TIMEOUT).await;
         };
-        let is_given_up = tokio::select! {
-            _ = async { tokio::join!(write, read) } => false,
-            () = keep_time => true,
-        };
-        if is_given_up {
-            // The system would go on sending for minutes, and a write could then arrive long after its call has ended.
-            _ = writer.get_ref().as_ref().set_zero_linger();
+        tokio::select! {
+            _ = async { tokio::join!(write, read) } => {}
+            () = keep_time => {}
         }
     }
 
