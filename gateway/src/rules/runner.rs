@@ -5,7 +5,6 @@
 
 use std::{
     collections::HashMap,
-    fs::File,
     io,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -23,7 +22,7 @@ use super::{
     rule::{Rule, Run, RunOutcome},
     run::{self, TOO_LATE},
     schedule::Now,
-    store::{Snapshot, Writer},
+    store::{HeldLock, Snapshot, Writer},
     watch,
 };
 use crate::{
@@ -48,7 +47,7 @@ const RETRY_DELAY: Duration = Duration::from_secs(5);
 pub(super) struct Runner {
     rules: Arc<Rules>,
     gateway: Arc<Gateway>,
-    lasting_lock: Option<File>,
+    lasting_lock: Option<HeldLock>,
     duty: Option<Duty>,
 }
 
@@ -56,7 +55,7 @@ pub(super) struct Runner {
 struct Duty {
     /// Each watch ends when it is dropped from here, which happens before the lock is freed.
     watches: HashMap<String, DropGuard>,
-    _lock: File,
+    _lock: HeldLock,
     viewer: Arc<Session>,
     /// The watches were last brought in step with this.
     followed: Arc<Snapshot>,

@@ -51,6 +51,9 @@ struct Revision {
     mark: Vec<u8>,
 }
 
+/// Frees its lock when it is dropped. Closing the file would not, while a child process that is starting has a copy.
+pub(super) struct HeldLock(File);
+
 /// Changes the folder, under its lock.
 pub(super) struct Writer<'a> {
     dir: &'a Path,
@@ -141,10 +144,10 @@ impl RuleStore {
     }
 
     /// Takes the lock of this name, unless another process has it. The system frees it when its holder dies.
-    pub fn try_lock(&self, name: &str) -> Option<File> {
+    pub fn try_lock(&self, name: &str) -> Option<HeldLock> {
         let file = open_lock(&self.dir, name).ok()?;
         file.try_lock().ok()?;
-        Some(file)
+        Some(HeldLock(file))
     }
 
     /// Returns true if someone holds the lock of this name. Two who ask at once do not take each other for its holder.
@@ -270,6 +273,12 @@ fn file_of(dir: &Path, id: &str) -> PathBuf {
 
 fn spent_file_of(dir: &Path, id: &str) -> PathBuf {
     dir.join(SPENT_FOLDER).join(id)
+}
+
+impl Drop for HeldLock {
+    fn drop(&mut self) {
+        _ = self.0.unlock();
+    }
 }
 
 fn open_lock(dir: &Path, name: &str) -> io::Result<File> {
