@@ -20,7 +20,8 @@ import pytest
 
 from harness import until
 from harness.client import Lines
-from harness.esphome import DEVICE, ECHO, Rig, through
+from harness.crowd import level
+from harness.esphome import BATTERY, DEVICE, ECHO, Rig, through
 from harness.lan import Lan, Mock
 from harness.network import Host
 from harness.shared import HttpSession, start_http
@@ -32,6 +33,10 @@ SHARED_TOKEN = "the-token-of-the-soak-0123456789"
 SETTLING = 150
 # The journal keeps 20,000 records, which is four for each of half of these.
 FILLERS = 10_000
+# The gateway keeps this many rules, and those that are over make way for new ones.
+MAX_RULES = 1000
+# SQLite keeps this much of a file in memory.
+CACHED_HISTORY_BYTES = 2000 * 1024
 # These stay for the whole soak. Each names what it runs on.
 STANDING_RULES = {
     "each minute": {"cron": "* * * * *"},
@@ -69,6 +74,9 @@ class Gauge:
             self._position = log.tell()
         (kilobytes,) = re.findall(r"RssAnon:\s*(\d+)", (self._process / "status").read_text())
         return Load(int(kilobytes), self._tasks, len(os.listdir(self._process / "fd")))
+
+    def open_files(self) -> list[str]:
+        return sorted(Path(os.path.realpath(link)).name for link in (self._process / "fd").iterdir())
 
 
 class Churn:
@@ -180,6 +188,35 @@ def fill_the_journal(session: HttpSession, lan: Lan) -> None:
     assert first["event"] == "missed"
 
 
+def fill_the_history(session: HttpSession, lan: Lan, file: Path) -> None:
+    """With calls, until the file is larger than its cache."""
+    lamps = [lan.device(f"busy-{number}") for number in range(50)]
+
+    def is_full() -> bool:
+        for lamp in lamps:
+            lamp.announce()
+            session.call("bmahs_call", device=lamp.id, action="brightness", args={"level": level()})
+        return file.exists() and file.stat().st_size > CACHED_HISTORY_BYTES
+
+    until(is_full, "the history to grow", 2 * SETTLING)
+    for lamp in lamps:
+        lamp.leave()
+
+
+def fill_the_rules(session: HttpSession, lan: Lan) -> None:
+    """With timers that have run. They call the adapter too, so that those of the rounds are no larger."""
+    lamp = lan.device("timed").arrive()
+    until(lambda: session.call("bmahs_call", device=lamp.id, action="brightness", args={"level": 1})["ok"], "the lamp")
+    read = {"device": "ble", "action": "read", "args": {"peripheral": DEVICE, "characteristic": BATTERY}}
+    until(lambda: session.call("bmahs_call", **read)["ok"], "the peripheral")
+    calls = [read, {"device": lamp.id, "action": "on"}]
+    for number in range(MAX_RULES):
+        lamp.announce()
+        session.ok("bmahs_rules", action="add", name=f"filler {number}", when={"in": "1s"}, calls=calls)
+    until(lambda: lamp.controls.count("on") == MAX_RULES, "the timers", SETTLING)
+    lamp.leave()
+
+
 def add_standing_rules(session: HttpSession) -> None:
     for name, when in STANDING_RULES.items():
         calls = [{"device": "notify", "action": "send", "args": {"text": name}}]
@@ -195,7 +232,7 @@ def median(loads: list[Load]) -> Load:
 
 
 @pytest.mark.esphome
-@pytest.mark.timeout(SECONDS + 900)
+@pytest.mark.timeout(SECONDS + 1500)
 def test_memory_tasks_and_descriptors_stay_flat(binary: Path, near: Host, lan: Lan, tmp_path: Path) -> None:
     lan.host.ip("address add 10.77.0.3/24 dev eth0")
     state = {"BMAHS_STATE_DIR": str(tmp_path / "state")}
@@ -208,12 +245,18 @@ def test_memory_tasks_and_descriptors_stay_flat(binary: Path, near: Host, lan: L
     gauge = Gauge(server.pid, tmp_path / "log")
     lan.hear(kind="query")
     until(lambda: gauge.read().tasks, "the first count of tasks")
-    at_rest = gauge.read()
+    at_start = gauge.read()
     session = HttpSession(near, SHARED_TOKEN)
-    # The journal grows to its limit by design. Once it is full, growth is a leak.
+    # These stores grow to their limits by design. Once they are full, growth is a leak.
+    fill_the_rules(session, lan)
+    fill_the_history(session, lan, tmp_path / "state/history.sqlite")
     fill_the_journal(session, lan)
-    print(f"\nThe journal is full: {gauge.read()}", flush=True)
     session.end()
+    until(lambda: gauge.read().tasks <= at_start.tasks, "the tasks of the filling to end", SETTLING)
+    at_rest = gauge.read()
+    # A few files are opened at their first use.
+    assert at_rest.descriptors <= at_start.descriptors + TOLERANCE.descriptors
+    print(f"\nThe stores are full: {at_rest}, with {gauge.open_files()}", flush=True)
 
     churn = Churn(binary, near, lan, named_token, proxy)
     add_standing_rules(HttpSession(near, named_token))
@@ -240,7 +283,7 @@ def test_memory_tasks_and_descriptors_stay_flat(binary: Path, near: Host, lan: L
     try:
         until(lambda: gauge.read().is_as_idle_as(at_rest), "tasks and descriptors to be as few as at rest", SETTLING)
     finally:
-        print(f"Afterwards: {gauge.read()}")
+        print(f"Afterwards: {gauge.read()}, with {gauge.open_files()}")
     # Devices are often away, or held by a client that has vanished, so some of each kind fail.
     assert all(churn.outcomes[what, True] >= churn.outcomes[what, False] / 3 for what in kinds)
     for name, early, late, tolerance in zip(
