@@ -9,7 +9,7 @@ use std::{
 };
 
 use bmahs_device::random_hex;
-use bmahs_protocol::{DeviceId, Fields, common};
+use bmahs_protocol::{DeviceId, Fields, common, fields};
 use bmahs_source::clock::Time;
 use serde::Deserialize;
 use serde_json::Value;
@@ -342,7 +342,16 @@ impl Record {
         // An event has passed the parser's limit already, and a record puts its data one level further down.
         parser.disable_recursion_limit();
         // serde_json takes one key of its own for an instruction, so a device can send data that is not read back.
-        Fields::deserialize(&mut parser).unwrap_or_default()
+        Fields::deserialize(&mut parser).unwrap_or_else(|_| self.fields_without_data())
+    }
+
+    fn fields_without_data(&self) -> Fields {
+        #[derive(Deserialize)]
+        struct Named {
+            name: String,
+        }
+        let name = serde_json::from_str(&self.json).ok().map(|Named { name }| name);
+        fields! { "name": name, "note": "Its data could not be kept." }
     }
 
     /// Returns the length of its fields as JSON.
@@ -403,8 +412,6 @@ impl Lane {
 
 #[cfg(test)]
 mod tests {
-    use bmahs_protocol::fields;
-
     use super::*;
 
     fn id(name: impl std::fmt::Display) -> DeviceId {
@@ -456,9 +463,9 @@ mod tests {
     fn promise_8_data_that_cannot_be_read_back_harms_only_its_record() {
         let mut journal = Journal::default();
         let data = fields! { "$serde_json::private::RawValue": "{" };
-        journal.push(Happening::Reported, &id("bell"), fields! { "data": data });
+        journal.push(Happening::Reported, &id("bell"), fields! { "name": "ring", "data": data });
         let (_, record) = journal.next_reported(&id("bell"), 0).unwrap();
-        assert!(record.fields().values().all(|kept| kept.as_object() == Some(&data)));
+        assert_eq!(record.fields()["name"], "ring");
     }
 
     #[test]

@@ -8,7 +8,7 @@ use bmahs_gateway::{
     session::{CallArgs, CallReport},
     text,
 };
-use bmahs_protocol::{Failure, Fields, GatewayReason};
+use bmahs_protocol::{Failure, Fields, GatewayReason, common};
 use serde_json::Value;
 
 use super::{
@@ -19,7 +19,7 @@ use super::{
 impl Toolbox {
     /// Refuses a call that has `waited` in its client's queue for longer than a call may wait for its turn.
     pub fn refuse_if_overdue(&self, name: &str, args: Option<&Fields>, waited: Duration) -> Option<ToolResult> {
-        if waited <= self.session().config().call_timeout {
+        if waited <= self.session().config().call_timeout || is_never_too_late(name, args) {
             return None;
         }
         self.record_unserved(name, &args.cloned().into());
@@ -72,5 +72,33 @@ impl Toolbox {
         // Arguments that are no object are left out, since a secret in them might not be recognised.
         let args = args.as_object().cloned().unwrap_or_default();
         self.session().record_refusal(device, action, CallArgs::Json(&args), failures::cancelled());
+    }
+}
+
+/// Returns true for a call that only looks at the gateway, gives a device back, or stops one.
+fn is_never_too_late(name: &str, args: Option<&Fields>) -> bool {
+    let action = match fixed::find(name) {
+        Some(tool) if tool.kind != FixedKind::Batch && !tool.is_audited() => return true,
+        Some(tool) => args.and_then(|args| args.get("action")?.as_str()).unwrap_or(tool.action()),
+        None => name.rsplit("__").next().unwrap_or(name),
+    };
+    matches!(action, common::RELEASE | "stop")
+}
+
+#[cfg(test)]
+mod tests {
+    use bmahs_protocol::fields;
+
+    use super::*;
+
+    #[test]
+    fn only_a_look_a_release_and_a_stop_are_served_however_late() {
+        for name in ["bmahs_devices", "bmahs_release", "lock__release", "desk__stop"] {
+            assert!(is_never_too_late(name, None), "{name}");
+        }
+        for name in ["bmahs_batch", "bmahs_call", "bmahs_occupy", "bmahs_rules", "bmahs_stream", "stop__on"] {
+            assert!(!is_never_too_late(name, None), "{name}");
+        }
+        assert!(is_never_too_late("bmahs_call", Some(&fields! { "action": "release" })));
     }
 }

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use bmahs_protocol::{DeviceId, Fields};
 use serde_json::Value;
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
 
 use super::{
     launch::{Launcher, keep_in_step},
@@ -26,7 +29,9 @@ pub(super) struct EventWatch {
     position: u64,
     /// The losses before this position have been noticed.
     lost_until: u64,
-    last_loss_report: Option<Instant>,
+    has_unreported_loss: bool,
+    /// A loss is reported no sooner than this.
+    next_loss_report: Instant,
 }
 
 impl EventWatch {
@@ -34,7 +39,17 @@ impl EventWatch {
     pub fn new(launcher: Launcher, viewer: Arc<Session>, id: DeviceId, event: &str) -> Self {
         let changes = viewer.registry().journal.subscribe(&id);
         let position = viewer.registry().journal.end();
-        Self { launcher, viewer, id, wanted: fold(event), changes, position, lost_until: 0, last_loss_report: None }
+        Self {
+            launcher,
+            viewer,
+            id,
+            wanted: fold(event),
+            changes,
+            position,
+            lost_until: 0,
+            has_unreported_loss: false,
+            next_loss_report: Instant::now(),
+        }
     }
 
     pub async fn follow(mut self) {
@@ -42,8 +57,13 @@ impl EventWatch {
             self.notice_loss();
             if self.take_next() {
                 keep_in_step().await;
-            } else if self.changes.changed().await.is_err() {
-                return;
+                continue;
+            }
+            tokio::select! {
+                biased;
+                Ok(()) = self.changes.changed() => {}
+                () = sleep_until(self.next_loss_report), if self.has_unreported_loss => {}
+                else => return,
             }
         }
     }
@@ -64,12 +84,13 @@ impl EventWatch {
 
     fn notice_loss(&mut self) {
         let lost_until = self.viewer.registry().journal.reported_lost_until(&self.id);
-        if lost_until <= self.position.max(self.lost_until) {
-            return;
+        if lost_until > self.position.max(self.lost_until) {
+            self.lost_until = lost_until;
+            self.has_unreported_loss = true;
         }
-        self.lost_until = lost_until;
-        if self.last_loss_report.is_none_or(|last| last.elapsed() >= MIN_LOSS_REPORT_INTERVAL) {
-            self.last_loss_report = Some(Instant::now());
+        if self.has_unreported_loss && Instant::now() >= self.next_loss_report {
+            self.has_unreported_loss = false;
+            self.next_loss_report = Instant::now() + MIN_LOSS_REPORT_INTERVAL;
             self.launcher
                 .report(RunOutcome::Missed, "Some of its device's events were lost, and one may have been for it.");
         }

@@ -140,6 +140,10 @@ impl ServerHandler for McpServer {
         request: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
         let _serving = self.requests.token();
+        let waited = Duration::from_millis(request.meta.get(WAITED_KEY).and_then(Value::as_u64).unwrap_or_default());
+        if let Some(refusal) = self.toolbox.refuse_if_overdue(&call.name, call.arguments.as_ref(), waited) {
+            return Ok(to_mcp_result(refusal).into());
+        }
         let (progress, messages) = match request.meta.get_progress_token() {
             Some(token) => {
                 let (progress, messages) = Progress::channel();
@@ -155,13 +159,7 @@ impl ServerHandler for McpServer {
         };
         let mut context = self.context(progress);
         self.name_client(&mut context, &request);
-        if let Some(waited) = request.meta.get(WAITED_KEY).and_then(Value::as_u64) {
-            let waited = Duration::from_millis(waited);
-            if let Some(refusal) = self.toolbox.refuse_if_overdue(&call.name, call.arguments.as_ref(), waited) {
-                return Ok(to_mcp_result(refusal).into());
-            }
-            context.asked = context.asked.checked_sub(waited).unwrap_or(context.asked);
-        }
+        context.asked = context.asked.checked_sub(waited).unwrap_or(context.asked);
         if let Some(elicitor) = &elicitor {
             if let Some(asked_at) = elicitor.asked_at() {
                 context.asked = context.asked.min(asked_at);

@@ -239,7 +239,7 @@ impl EndOfInput {
     }
 }
 
-/// Writes into a call how long it was queued. The time travels in the request, since the gateway that serves it may be
+/// Adds to a call how long it was queued. The time travels in the request, since the gateway that serves it may be
 /// another process.
 fn record_wait(request: &mut Value, waited: Duration) {
     if request["method"] != "tools/call" || !request["params"].is_object() {
@@ -247,7 +247,8 @@ fn record_wait(request: &mut Value, waited: Duration) {
     }
     let meta = &mut request["params"]["_meta"];
     if meta.is_object() || meta.is_null() {
-        meta[WAITED_KEY] = (waited.as_millis() as u64).into();
+        let earlier = meta[WAITED_KEY].as_u64().unwrap_or_default();
+        meta[WAITED_KEY] = earlier.saturating_add(waited.as_millis() as u64).into();
     }
 }
 

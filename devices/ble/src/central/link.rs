@@ -191,7 +191,9 @@ impl Central {
             reason = live.retire_when_unneeded(&queue, &*claim) => reason,
         };
         live.retire();
-        tokio::join!(live.station.disconnect(live.address), live.station.outwait_writes(live.address));
+        // At exit there is no next write, and the radio still has to be left as it was found.
+        let outwait_writes = self.closing.run_until_cancelled(live.station.outwait_writes(live.address));
+        tokio::join!(live.station.disconnect(live.address), outwait_writes);
         let reachable_at = if reason == CloseReason::InDoubt {
             live.station.closing.run_until_cancelled(live.wait_for_fall()).await;
             None
