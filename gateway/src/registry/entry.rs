@@ -218,6 +218,13 @@ impl HelloState {
         let delay = Duration::from_millis(125 << failures.min(9));
         now >= at + delay
     }
+
+    /// Has the next failed read tried again within two seconds, since the failures so far were of a device that was away.
+    pub(super) fn shorten_delay(&mut self) {
+        if let Self::Failed { failures, .. } | Self::Queued { failures, .. } = self {
+            *failures = (*failures).min(3);
+        }
+    }
 }
 
 impl Fingerprints {

@@ -73,6 +73,7 @@ impl Registry {
         let silence = now.saturating_duration_since(entry.last_seen);
         if sender.is_some() && !entry.senders.is_empty() && silence > announce.heartbeat * 3 {
             self.history.note_silence(&id, silence);
+            entry.hello_state.shorten_delay();
         }
         entry.last_seen = now;
         match sender {

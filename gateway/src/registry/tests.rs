@@ -303,3 +303,19 @@ impl bmahs_device::Device for Adapter {
         Ok(Fields::new())
     }
 }
+
+#[test]
+fn a_device_that_is_back_from_an_outage_does_not_wait_out_the_delay_of_its_failures() {
+    let mut world = World::new();
+    world.unplug(HOME);
+    for _ in 0..10 {
+        world.refresh();
+    }
+    world.wait(40);
+    // The dial that its first announce brings about fails too.
+    world.announce(HOME, 5);
+    world.plug(HOME, "first");
+    world.wait(5);
+    world.announce(HOME, 5);
+    assert_eq!(world.registry.get("lamp").unwrap().fault, None);
+}
