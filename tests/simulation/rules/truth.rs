@@ -234,7 +234,10 @@ impl Truth {
 
     /// Returns each error that the clock may have had when a run began that calls only now.
     fn recent_errors(&self) -> impl Iterator<Item = i64> {
-        let first = self.settings.iter().rposition(|setting| setting.instant < self.lamp_busy.start).unwrap_or(0);
+        // No run outlasts a reboot.
+        let is_before_any_run =
+            |setting: &ClockSetting| setting.instant < self.lamp_busy.start || setting.at <= self.booted;
+        let first = self.settings.iter().rposition(is_before_any_run).unwrap_or(0);
         self.settings[first..].iter().map(|setting| setting.error)
     }
 
