@@ -9,7 +9,7 @@ use std::{
 use async_trait::async_trait;
 use bmahs_ble::{
     Time,
-    radio::{Error, Handle, Link, Notification, Radio, Report, Sighting, Table},
+    radio::{Claim, Error, Handle, Link, Notification, Radio, Report, Sighting, Table, Unshared},
 };
 use bmahs_ble_decode::Address;
 use parking_lot::Mutex;
@@ -83,6 +83,10 @@ impl Radio for Replay {
 
     async fn is_connected(&self, address: Address) -> Result<bool, Error> {
         Ok(address == self.address() && self.link.lock().upgrade().is_some_and(|link| link.players.lock().is_some()))
+    }
+
+    async fn claim(&self, _: Address) -> Result<Arc<dyn Claim>, Error> {
+        Ok(Arc::new(Unshared))
     }
 
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bmahs_ble_decode::Address;
 use tokio::sync::{broadcast, mpsc};
 
-use super::{Error, Link, Notification, Radio, Report};
+use super::{Claim, Error, Link, Notification, Radio, Report, Unshared};
 
 /// This refuses everything, for the reason given. The device `ble` is then still there, to say why and to keep its id.
 pub struct Absent(pub &'static str);
@@ -37,6 +37,10 @@ impl Radio for Absent {
 
     async fn is_connected(&self, _: Address) -> Result<bool, Error> {
         self.refuse()
+    }
+
+    async fn claim(&self, _: Address) -> Result<Arc<dyn Claim>, Error> {
+        Ok(Arc::new(Unshared))
     }
 
     async fn connect(&self, _: Address, _: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {

@@ -32,7 +32,7 @@ pub use absent::Absent;
 pub use bluez::System;
 #[cfg(not(target_os = "linux"))]
 pub use btle::System;
-pub use claim::{Claim, claim};
+pub use claim::{Claim, Unshared, claim};
 pub use error::Error;
 pub use gatt::{Characteristic, Descriptor, Handle, Properties, Service, Table};
 pub use named::{NamedRadio, RadioLabel};
@@ -65,8 +65,8 @@ pub trait Radio: Send + Sync + 'static {
     /// Returns true if any program has a link to the peripheral through this radio.
     async fn is_connected(&self, address: Address) -> Result<bool, Error>;
     /// Reserves the peripheral for this process. If another has it, this fails at once and asks the other to let go.
-    async fn claim(&self, _address: Address) -> Result<Arc<dyn Claim>, Error> {
-        Ok(Arc::new(claim::Unshared))
+    async fn claim(&self, address: Address) -> Result<Arc<dyn Claim>, Error> {
+        claim(&address.device_id()).await
     }
     /// Connects, or joins another program's link, and reads the GATT table afresh.
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error>;

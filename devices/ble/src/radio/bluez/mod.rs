@@ -13,7 +13,7 @@ use bmahs_ble_decode::Address;
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, mpsc};
 
-use super::{Claim, Error, Link, Notification, Passkey, Radio, Report, claim};
+use super::{Error, Link, Notification, Passkey, Radio, Report};
 use bus::{ADAPTER, Bus, DEVICE, is_unknown_object, property};
 use link::BluezLink;
 use scan::Adapter;
@@ -108,10 +108,6 @@ impl Radio for System {
             Err(error) if is_unknown_object(&error) => Ok(false),
             outcome => Ok(outcome?),
         }
-    }
-
-    async fn claim(&self, address: Address) -> Result<Arc<dyn Claim>, Error> {
-        claim(&address.device_id()).await
     }
 
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {

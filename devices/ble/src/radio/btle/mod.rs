@@ -16,7 +16,7 @@ use btleplug::{
 use parking_lot::Mutex;
 use tokio::sync::{broadcast, mpsc};
 
-use super::{Claim, Error, Link, Notification, Radio, Report, claim};
+use super::{Error, Link, Notification, Radio, Report};
 use link::BtleLink;
 use permission::PermissionProbe;
 
@@ -146,10 +146,6 @@ impl Radio for System {
             Some(peripheral) => Ok(peripheral.is_connected().await?),
             None => Ok(self.connected_by_system(address).await?.is_some()),
         }
-    }
-
-    async fn claim(&self, address: Address) -> Result<Arc<dyn Claim>, Error> {
-        claim(&address.device_id()).await
     }
 
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {

@@ -37,7 +37,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Claim, Error, Link, Notification, Passkey, Radio, RadioParameters, Report, Slots, claim};
+use super::{Claim, Error, Link, Notification, Passkey, Radio, RadioParameters, Report, Slots};
 use crate::clock::Time;
 use link::ProxyLink;
 use node::Wire;
@@ -256,10 +256,6 @@ impl Radio for Proxy {
 
     fn own_address(&self) -> Option<Address> {
         Some(self.node()?.mac)
-    }
-
-    async fn claim(&self, address: Address) -> Result<Arc<dyn Claim>, Error> {
-        claim(&address.device_id()).await
     }
 
     async fn connect(&self, address: Address, notify: broadcast::Sender<Notification>) -> Result<Arc<dyn Link>, Error> {
