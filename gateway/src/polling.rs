@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep};
 
 /// Each such loop's interval is this, or a multiple of it.
 pub const BASE_INTERVAL: Duration = Duration::from_millis(200);
@@ -16,24 +16,17 @@ thread_local! {
 
 /// Sleeps until the next poll is due, which is `interval` from now at most.
 pub async fn next_poll(interval: Duration) {
-    sleep_until(next_poll_after(Instant::now(), interval)).await;
+    sleep(time_to_next_poll(interval)).await;
 }
 
 /// Returns how long it is until the next poll is due.
 pub(crate) fn time_to_next_poll(interval: Duration) -> Duration {
-    let now = Instant::now();
-    next_poll_after(now, interval) - now
-}
-
-fn next_poll_after(now: Instant, interval: Duration) -> Instant {
-    let since_origin = ORIGIN.with(|origin| now.duration_since(*origin));
-    now + interval - Duration::from_nanos_u128(since_origin.as_nanos() % interval.as_nanos())
+    let since_origin = ORIGIN.with(Instant::elapsed);
+    interval - Duration::from_nanos_u128(since_origin.as_nanos() % interval.as_nanos())
 }
 
 #[cfg(test)]
 mod tests {
-    use tokio::time::sleep;
-
     use super::*;
 
     #[tokio::test(start_paused = true)]

@@ -78,7 +78,7 @@ impl Toolbox {
 /// Returns true for a call that only looks at the gateway, gives a device back, or stops one.
 fn is_never_too_late(name: &str, args: Option<&Fields>) -> bool {
     let action = match fixed::find(name) {
-        Some(tool) if tool.kind != FixedKind::Batch && !tool.is_audited() => return true,
+        Some(tool) if !tool.is_audited() => return true,
         Some(tool) => args.and_then(|args| args.get("action")?.as_str()).unwrap_or(tool.action()),
         None => name.rsplit("__").next().unwrap_or(name),
     };

@@ -211,6 +211,9 @@ impl Entry {
 }
 
 impl HelloState {
+    /// After this many failures a hello is read again only once its device has been heard from.
+    pub(super) const UNPROMPTED_RETRIES: u32 = 3;
+
     /// Returns true if a failed read may be tried again. The delay starts at a quarter of a second, and doubles up to
     /// about a minute.
     pub(super) fn is_due(self, now: Instant) -> bool {
@@ -222,7 +225,7 @@ impl HelloState {
     /// Has the next failed read tried again within two seconds, since the failures so far were of a device that was away.
     pub(super) fn shorten_delay(&mut self) {
         if let Self::Failed { failures, .. } | Self::Queued { failures, .. } = self {
-            *failures = (*failures).min(3);
+            *failures = (*failures).min(Self::UNPROMPTED_RETRIES);
         }
     }
 }

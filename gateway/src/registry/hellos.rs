@@ -137,7 +137,7 @@ impl Registry {
         self.values.doubt(id);
         if entry.hello_state == HelloState::Current {
             // Its next announce then has the hello read, which shows whether it is back.
-            entry.hello_state = HelloState::Failed { failures: 3, at: now };
+            entry.hello_state = HelloState::Failed { failures: HelloState::UNPROMPTED_RETRIES, at: now };
         }
         // One of its other addresses may still work. With a twin about, one that was never tried could be the twin's.
         let has_twin = entry.has_twin();

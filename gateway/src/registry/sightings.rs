@@ -175,7 +175,12 @@ impl Registry {
         let mut with_expired_rivals = Vec::new();
         for (id, entry) in self.entries.iter().filter(|(_, entry)| entry.address().is_some()) {
             let is_kept = entry.is_static || entry.in_mdns;
-            let is_worth_a_retry = matches!(entry.hello_state, HelloState::Failed { at, failures } if at <= entry.last_seen || failures < 3);
+            let is_worth_a_retry = match entry.hello_state {
+                HelloState::Failed { at, failures } => {
+                    at <= entry.last_seen || failures < HelloState::UNPROMPTED_RETRIES
+                }
+                _ => false,
+            };
             if !is_kept && now >= entry.last_seen + entry.lifetime {
                 silent.push(id.clone());
             } else if entry.hello_state.is_due(now) && (is_worth_a_retry || (entry.in_mdns && entry.hello.is_none())) {
