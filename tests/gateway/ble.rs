@@ -256,6 +256,8 @@ fn a_running_gateway_follows_keys_names_and_grants_in_the_file() {
     product.rewrite_config("# none");
     eventually("it has its own name", || client.device(THERMOMETER)["name"] == "Bedroom thermometer");
     client.fails("denied", &stop, json!({}));
+    // A key follows the file a moment after a name does.
+    eventually("the key is dropped", || !client.call(&read, json!({})).to_string().contains("unencrypted"));
     assert_eq!(client.ok(&read, json!({}))["note"], Value::Null);
 }
 
