@@ -170,6 +170,20 @@ fn a_held_device_names_its_holder_and_can_be_waited_for() {
 }
 
 #[test]
+fn calls_that_wait_longer_than_the_timeout_still_take_turns_to_occupy() {
+    // A refusal takes longer than the pause between two tries, so each call always finds the other one trying.
+    let lock = lock().on("occupy", |_, wire| {
+        sleep(Duration::from_millis(300));
+        wire.refuse("occupied", "Taken.", json!({ "holder": "neighbour" }));
+    });
+    let mut client = Product::new(&[&lock]).env("BMAHS_CALL_TIMEOUT", "2").serve();
+    let calls = [(); 2].map(|()| client.begin("bmahs_occupy", json!({ "device": "lock", "wait": 5 })));
+    for call in calls {
+        assert_eq!(client.finish(call)["code"], "occupied");
+    }
+}
+
+#[test]
 fn a_last_wins_device_is_never_occupied() {
     let lamp = Mock::new("lamp").operation("occupy", json!([])).operation("release", json!([]));
     let mut client = Product::new(&[&lamp]).env("BMAHS_AGENT_ID", "me").serve();

@@ -19,7 +19,7 @@ pub use table::LeaseTable;
 pub(crate) use table::OwnerLeases;
 use tokio::{
     sync::Notify,
-    time::{Instant, timeout_at},
+    time::{Instant, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -216,11 +216,21 @@ impl Lease {
         }
     }
 
+    /// Returns how long the owner waits for the reply to an `occupy`.
+    fn call_timeout(&self) -> Duration {
+        match self.owner_leases.upgrade() {
+            Some(leases) => leases.call_timeout,
+            None => self.device.directory().config.call_timeout,
+        }
+    }
+
+    /// Waits for an `occupy` or `release` that is under way. The time counts from now, since the call may have spent
+    /// any time before, on its approval or on waiting for another holder.
     async fn wait_for_turn(&self, context: &Context) -> Result<tokio::sync::MutexGuard<'_, ()>, Failure> {
         if let Ok(turn) = self.turn.try_lock() {
             return Ok(turn);
         }
-        let waiting = timeout_at(context.deadline + MARGIN, self.turn.lock());
+        let waiting = timeout(self.call_timeout() + MARGIN, self.turn.lock());
         match context.cancel.run_until_cancelled(waiting).await {
             Some(Ok(turn)) => Ok(turn),
             Some(Err(_)) => Err(unanswered_occupy()),
@@ -248,8 +258,7 @@ impl Lease {
         let config = &self.device.directory().config;
         let asked_seconds = ttl.max(valid_for.as_secs() as u32 + 1).min(config.max_lease);
         let confirmation = self.device.hello(&context.cancel).await?.security.confirmation(common::OCCUPY);
-        let call_timeout = self.owner_leases.upgrade().map_or(config.call_timeout, |leases| leases.call_timeout);
-        let timeout = call_timeout + confirmation.unwrap_or_default();
+        let timeout = self.call_timeout() + confirmation.unwrap_or_default();
         // Once sent it is seen through, or the device would be held with a token that nobody has. Until then
         // the last check still heeds the caller's cancellation.
         let context = &Context { cancel: CancellationToken::new(), ..context.clone() };
