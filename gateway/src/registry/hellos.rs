@@ -58,9 +58,10 @@ impl Registry {
         if entry.address() != Some(&job.address) {
             return;
         }
-        let is_outdated = matches!(entry.hello_state, HelloState::Queued { again: true, .. });
+        // A read that was put off while this job had the address is still to be made.
+        let HelloState::Queued { again, .. } = entry.hello_state else { return };
         entry.hello_state = HelloState::Current;
-        if is_outdated {
+        if again {
             self.reread(&job.id);
         }
     }

@@ -114,6 +114,26 @@ fn promise_10_firmware_that_no_announce_told_of_is_checked_again() {
 }
 
 #[test]
+fn promise_10_firmware_that_is_announced_while_a_move_is_checked_is_read_afterwards() {
+    let mut world = World::new();
+    world.unplug(HOME);
+    world.plug(ELSEWHERE, "first");
+    world.observe(&announce("lamp", 5), ELSEWHERE);
+    let slow_check = world.registry.next_job(world.now).unwrap();
+    world.registry.pin(&address(ELSEWHERE), world.devices[&address(ELSEWHERE)].clone(), world.now);
+
+    let updated = hello("lamp").operations([Operation::new("blink", "Blinks.")]);
+    let mut announced = announce("lamp", 5);
+    announced.identity.capabilities.push("blink".into());
+    world.devices.insert(address(ELSEWHERE), updated.clone());
+    world.observe(&announced, ELSEWHERE);
+    world.work();
+    world.registry.finish(&slow_check, None, world.now);
+    world.wait(5);
+    assert_eq!(world.registry.get("lamp").unwrap().hello.as_ref().unwrap().operations, updated.operations);
+}
+
+#[test]
 fn promise_10_a_device_expires_after_twelve_heartbeats_within_the_limits() {
     for (heartbeat, lifetime) in [(5, 60), (20, 240), (1000, 1800)] {
         let mut world = World::new();
