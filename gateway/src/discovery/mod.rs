@@ -2,6 +2,7 @@
 
 pub mod mdns;
 mod multicast;
+mod pacing;
 mod statics;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
@@ -33,8 +34,8 @@ pub struct Discovery {
     first_attempts: TaskTracker,
     /// This asks for a query to be sent.
     query: Notify,
-    /// This is notified when a query has been sent.
-    queried: Notify,
+    /// The latest query was sent at this time. Until the first, this is the time of the start.
+    last_query: watch::Sender<Instant>,
 }
 
 impl Discovery {
@@ -49,7 +50,7 @@ impl Discovery {
             began: watch::Sender::new(None),
             first_attempts: TaskTracker::new(),
             query: Notify::new(),
-            queried: Notify::new(),
+            last_query: watch::Sender::new(Instant::now()),
         });
         directory.spawn(statics::follow(discovery.clone(), settings, leases, discovery.first_attempts.token()));
         directory.spawn(discovery.clone().listen());
@@ -108,9 +109,9 @@ impl Discovery {
         self.directory.update(|registry| registry.reread_all());
         let refreshing = async {
             if self.directory.config.discovery {
-                let queried = self.queried.notified();
+                let mut last_query = self.last_query.subscribe();
                 self.query.notify_one();
-                queried.await;
+                let _ = last_query.changed().await;
                 sleep(ANSWERS_IN).await;
             }
             self.directory.settled().await;

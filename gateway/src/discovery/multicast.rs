@@ -13,17 +13,11 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Discovery, announced};
+use super::{Discovery, announced, pacing::Pacing};
 use crate::{directory::Directory, registry::Sighting};
 
 /// Devices answer one sender at most once a second.
 const QUERY_GAP: Duration = Duration::from_millis(1100);
-/// Waking for a datagram costs more than reading it, so a steady stream of them is read only this often.
-const BATCH_DELAY: Duration = Duration::from_millis(8);
-/// So many short waits in a row make a stream. A houseful of answers to one query is not held up.
-const STREAM_STREAK: usize = 16;
-/// With more than these at once, a pause could overflow the receive buffer that Linux grants by default.
-const MAX_BATCH: usize = 48;
 
 pub(super) fn start(discovery: &Arc<Discovery>, lan: watch::Receiver<Arc<Lan>>) {
     let directory = &discovery.directory;
@@ -33,26 +27,25 @@ pub(super) fn start(discovery: &Arc<Discovery>, lan: watch::Receiver<Arc<Lan>>) 
     }
     let multicast = Multicast::join(lan.clone(), only_v4);
     directory.spawn(ask(discovery.clone(), multicast.outlets()));
-    directory.spawn(listen(directory.clone(), multicast, lan));
+    directory.spawn(listen(discovery.clone(), multicast, lan));
 }
 
-async fn listen(directory: Arc<Directory>, mut multicast: Multicast, lan: watch::Receiver<Arc<Lan>>) {
+async fn listen(discovery: Arc<Discovery>, mut multicast: Multicast, lan: watch::Receiver<Arc<Lan>>) {
     let mut parser = CachingParser::default();
-    let mut streak = 0;
+    let mut pacing = Pacing::new(Instant::now());
     loop {
-        let asked = Instant::now();
         let mut next = Some(multicast.next_bytes().await);
-        let mut heard = 0;
-        streak = if asked.elapsed() < BATCH_DELAY / 2 { streak + 1 } else { 0 };
+        let mut count = 0;
         while let Some((bytes, from)) = next {
             if let Some(datagram) = parser.parse(bytes) {
-                hear(&directory, datagram, from, &lan.borrow());
+                hear(&discovery.directory, datagram, from, &lan.borrow());
             }
-            heard += 1;
+            count += 1;
             next = multicast.next_bytes().now_or_never();
         }
-        if streak >= STREAM_STREAK && heard < MAX_BATCH {
-            multicast.pause(BATCH_DELAY).await;
+        let last_query = *discovery.last_query.borrow();
+        if let Some(pause) = pacing.pause_after(count, last_query, Instant::now()) {
+            multicast.pause(pause).await;
         }
     }
 }
@@ -106,7 +99,7 @@ async fn ask(discovery: Arc<Discovery>, mut outlets: Outlets) {
         for outlet in outlets.borrow_and_update().iter() {
             outlet.send(&datagram);
         }
-        discovery.queried.notify_waiters();
+        discovery.last_query.send_replace(Instant::now());
         let next = async {
             sleep(QUERY_GAP).await;
             if repeats == 0 {
