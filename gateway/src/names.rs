@@ -45,7 +45,9 @@ pub fn split_plain(name: &str) -> Option<(&str, &str)> {
 
 /// Returns the form in which names must differ. Some clients read `-` as `_`, or ignore case.
 pub(crate) fn canonical(name: &str) -> String {
-    name.chars().map(|c| if c == '-' { '_' } else { c.to_ascii_lowercase() }).collect()
+    let mut canonical = name.replace('-', "_");
+    canonical.make_ascii_lowercase();
+    canonical
 }
 
 /// Returns every spelling by which an operator's pattern may name an operation, the Python gateway's included.

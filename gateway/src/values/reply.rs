@@ -92,14 +92,15 @@ pub(super) fn is_setting(operations: &[Operation], name: &str) -> bool {
         let action = operation.name.as_str();
         let is_control = !operation.read_only && !READ_ACTIONS.contains(&action) && !common::contains(action);
         let has_argument = operation.args.iter().any(|arg| arg.name == name);
-        is_control && (is_target || has_argument || action.trim_start_matches("set_") == name)
+        is_control && (is_target || has_argument || action.strip_prefix("set_").unwrap_or(action) == name)
     })
 }
 
 /// Returns true if a control asked for this value of its reply. Any other may have changed for a reason of its own,
 /// as the temperature in a thermostat's reply does.
 pub(super) fn asks_for(control: &Call, name: &str, value: &Value) -> bool {
-    let verb = control.action().trim_start_matches("turn_").trim_start_matches("set_");
+    let action = control.action();
+    let verb = action.strip_prefix("turn_").or(action.strip_prefix("set_")).unwrap_or(action);
     let is_given = |given: &Value| match (given, value) {
         (Value::Number(given), Value::Number(value)) => is_same_number(given, value),
         _ => given == value,
@@ -121,7 +122,8 @@ pub(super) fn asks_for(control: &Call, name: &str, value: &Value) -> bool {
 /// judged: an argument may be a delay, and a cover is still open when it begins to close.
 pub(crate) fn contradicted_state(control: &Call, result: &Fields) -> Option<&'static str> {
     let args = control.args();
-    let (names, wanted): (&[&'static str], bool) = match control.action().trim_start_matches("turn_") {
+    let action = control.action();
+    let (names, wanted): (&[&'static str], bool) = match action.strip_prefix("turn_").unwrap_or(action) {
         "on" if args.is_empty() => (&["on", "power", "state"], true),
         "off" if args.is_empty() => (&["on", "power", "state"], false),
         "lock" if args.is_empty() => (&["locked"], true),
