@@ -184,6 +184,22 @@ fn calls_that_wait_longer_than_the_timeout_still_take_turns_to_occupy() {
 }
 
 #[test]
+fn a_second_call_waits_as_long_as_a_person_may_take_to_confirm_the_first_calls_occupy() {
+    let lock = lock().edit(|hello| hello["security"]["confirm"] = json!(["occupy"])).script(|seen, _| {
+        if seen.action == "occupy" {
+            sleep(Duration::from_secs(5));
+        }
+        false
+    });
+    let mut client = Product::new(&[&lock]).env("BMAHS_CALL_TIMEOUT", "2").serve();
+    let calls = [(); 2].map(|()| client.begin("lock__on", json!({})));
+    for call in calls {
+        assert_eq!(client.finish(call)["ok"], true);
+    }
+    assert_eq!(lock.actions(), ["occupy", "on", "on"]);
+}
+
+#[test]
 fn a_last_wins_device_is_never_occupied() {
     let lamp = Mock::new("lamp").operation("occupy", json!([])).operation("release", json!([]));
     let mut client = Product::new(&[&lamp]).env("BMAHS_AGENT_ID", "me").serve();

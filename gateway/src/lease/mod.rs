@@ -211,17 +211,19 @@ impl Lease {
         }
         match outcome {
             Ok(_) => Ok(self.token()),
-            Err(_) if is_unanswered => Err(unanswered_occupy()),
+            Err(_) if is_unanswered => Err(failures::unreachable("the device did not answer `occupy`")),
             Err(refusal) => Err(refusal),
         }
     }
 
-    /// Returns how long the owner waits for the reply to an `occupy`.
-    fn call_timeout(&self) -> Duration {
-        match self.owner_leases.upgrade() {
+    /// Returns how long the owner waits for the reply to an `occupy`, which a person at the device may have to confirm.
+    fn occupy_timeout(&self) -> Duration {
+        let call_timeout = match self.owner_leases.upgrade() {
             Some(leases) => leases.call_timeout,
             None => self.device.directory().config.call_timeout,
-        }
+        };
+        let confirmation = self.device.entry(|entry| entry.hello.as_ref()?.security.confirmation(common::OCCUPY));
+        call_timeout + confirmation.ok().flatten().unwrap_or_default()
     }
 
     /// Waits for an `occupy` or `release` that is under way. The time counts from now, since the call may have spent
@@ -230,10 +232,10 @@ impl Lease {
         if let Ok(turn) = self.turn.try_lock() {
             return Ok(turn);
         }
-        let waiting = timeout(self.call_timeout() + MARGIN, self.turn.lock());
+        let waiting = timeout(self.occupy_timeout() + MARGIN, self.turn.lock());
         match context.cancel.run_until_cancelled(waiting).await {
             Some(Ok(turn)) => Ok(turn),
-            Some(Err(_)) => Err(unanswered_occupy()),
+            Some(Err(_)) => Err(failures::unreachable("the device has not answered an earlier `occupy` or `release`")),
             None => Err(failures::cancelled()),
         }
     }
@@ -257,8 +259,9 @@ impl Lease {
         }
         let config = &self.device.directory().config;
         let asked_seconds = ttl.max(valid_for.as_secs() as u32 + 1).min(config.max_lease);
-        let confirmation = self.device.hello(&context.cancel).await?.security.confirmation(common::OCCUPY);
-        let timeout = self.call_timeout() + confirmation.unwrap_or_default();
+        // The time limit depends on the hello of the connection that will carry the request.
+        self.device.hello(&context.cancel).await?;
+        let timeout = self.occupy_timeout();
         // Once sent it is seen through, or the device would be held with a token that nobody has. Until then
         // the last check still heeds the caller's cancellation.
         let context = &Context { cancel: CancellationToken::new(), ..context.clone() };
@@ -431,8 +434,4 @@ where
         reply = send(token.clone()).await?;
     }
     Ok((reply, token))
-}
-
-fn unanswered_occupy() -> Failure {
-    failures::unreachable("the device did not answer `occupy`")
 }
