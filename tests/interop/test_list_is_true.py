@@ -98,6 +98,19 @@ def test_a_move_is_followed_when_the_old_address_goes_silent(gateway, lan, far):
     assert (before.controls, after.controls) == (["on"], ["on"])
 
 
+def test_a_device_without_describe_that_moves_during_a_call_is_no_twin_of_itself(binary, near, lan, far):
+    gateway = Gateway(near, binary, env={"BMAHS_CALL_TIMEOUT": "3"})
+    far.ip("address add 10.77.0.8/24 dev eth0")
+    before = lan.device("lamp", "10.77.0.8").announce()
+    gateway.await_tool("lamp__on")
+    gateway.ok("lamp__on")
+    far.ip("address del 10.77.0.8/24 dev eth0")
+    gateway.begin("lamp__on")
+    after = lan.device("lamp").arrive()
+    assert not gateway.await_device("lamp", control=after.control)["id_conflict"]
+    assert (before.controls, after.controls) == (["on"], [])
+
+
 def test_holders_follow_announces(gateway, lan):
     lock = lan.device("lock", security={"scope": "lan", "auth": "none", "occupancy": "exclusive"}).announce()
     gateway.await_tool("lock__on")

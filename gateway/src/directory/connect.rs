@@ -34,7 +34,7 @@ impl DeviceHandle {
                 self.directory.update(|registry| registry.answered(&address, described, Instant::now()));
                 return Ok(());
             }
-            // It is answering, though not with a description, so what we know has to do.
+            // It gives no description, so what we know has to do until the next connection.
             if busy.is_open() {
                 return Ok(());
             }
@@ -52,18 +52,30 @@ impl DeviceHandle {
         Ok(())
     }
 
-    /// Returns true if the device still answers at its known address.
+    /// Returns true if the device still answers at its known address. If that changes meanwhile, the new one is tried.
     pub(super) async fn is_still_there(&self) -> bool {
-        // A connection that is open only for events has no call to be busy with, so its silence needs no long wait.
+        let known_address = || self.entry(|entry| entry.address().cloned()).ok();
+        loop {
+            let tried = known_address();
+            let has_answered = self.answers().await;
+            if known_address() == tried {
+                return has_answered;
+            }
+        }
+    }
+
+    async fn answers(&self) -> bool {
+        // A connection that is in use is not replaced, and may look open long after its device has gone.
         let open = self.link.connection.lock().await.open.clone();
-        if let Some((_, idle)) = open
-            && idle.is_idle()
-            && !idle.is_spare()
+        if let Some((_, in_use)) = open
+            && !in_use.is_spare()
         {
             let Directory { config, stop, .. } = &*self.directory;
-            let caller = Caller { agent: &config.agent_id, token: None, timeout: QUICK_TIMEOUT, cancel: stop };
+            // One that is open only for events has no call to be busy with, so its silence needs no long wait.
+            let timeout = if in_use.is_idle() { QUICK_TIMEOUT } else { config.call_timeout };
+            let caller = Caller { agent: &config.agent_id, token: None, timeout, cancel: stop };
             // Any answer will do. Without one the connection closes, and the address is dialled anew.
-            _ = idle.call(&common::who(), caller).await;
+            _ = in_use.call(&common::who(), caller).await;
         }
         self.reread(QUICK_TIMEOUT).await.is_ok()
     }

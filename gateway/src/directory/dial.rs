@@ -139,11 +139,99 @@ impl Directory {
             connection.close();
             connection.closed().await;
         }
+        // If it has left meanwhile, whatever has its id now was never asked.
+        if device.link.gone.is_cancelled() {
+            return Ok(());
+        }
         self.update(|registry| registry.contested(&job.address, hello, old.as_deref(), Instant::now()));
         let is_twin = device.entry(|entry| entry.twins().any(|twin| *twin == job.address)).unwrap_or(false);
         if is_twin && self.config.id_conflict_policy != ConflictPolicy::Off {
             tracing::warn!("a second device, at {}, claims the id {:?}; the first keeps it", job.address, job.id);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{future::pending, net::SocketAddr};
+
+    use bmahs_protocol::{Announce, Fields, Goodbye};
+    use tokio::{
+        io::{Sink, sink},
+        time::sleep,
+    };
+
+    use super::*;
+    use crate::{
+        client::Writer,
+        config::Config,
+        registry::{Registry, Sighting},
+    };
+
+    /// Nothing answers at this host any more. A lamp of its own answers at every other.
+    const SILENT: u8 = 1;
+    const TWIN: u8 = 2;
+    const NEW_HOME: u8 = 3;
+
+    impl Writer for Sink {
+        fn discard_on_close(&self) {}
+    }
+
+    fn socket(host: u8) -> SocketAddr {
+        ([10, 0, 0, host], 9527).into()
+    }
+
+    fn lamp_at(host: u8) -> Hello {
+        Hello { instance: host.to_string(), ..Hello::new("lamp", "light", "Lamp", "A lamp.") }
+    }
+
+    async fn connect(address: &Address) -> io::Result<Socket> {
+        let Some(host) = [TWIN, NEW_HOME].into_iter().find(|host| address.socket() == Some(socket(*host))) else {
+            return pending().await;
+        };
+        let reader = io::Cursor::new(lamp_at(host).to_line(Fields::new()));
+        Ok(Socket { peer: socket(host), reader: Box::new(reader), writer: Box::new(sink()) })
+    }
+
+    fn announce(registry: &mut Registry, host: u8) {
+        let Hello { identity, status, .. } = lamp_at(host);
+        let announce = Announce { identity, status, control: None, heartbeat: Duration::from_secs(5) };
+        let sighting = Sighting { announce: &announce, address: socket(host).into(), sender: Some(socket(host)) };
+        registry.observe(sighting, Instant::now());
+    }
+
+    /// Runs `meanwhile` while a twin's claim waits for the lamp's silent address. Returns where the lamp is afterwards.
+    async fn address_after_claim(meanwhile: impl FnOnce(&mut Registry)) -> Option<SocketAddr> {
+        let scratch = tempfile::tempdir().unwrap();
+        let config = Arc::new(Config::confined(scratch.path()));
+        let directory = Directory::start(config, None, Vec::new(), Box::new(|address| Box::pin(connect(address))));
+        directory.update(|registry| {
+            announce(registry, SILENT);
+            registry.answered(&socket(SILENT).into(), lamp_at(SILENT), Instant::now());
+        });
+        directory.settled().await;
+        directory.update(|registry| announce(registry, TWIN));
+        sleep(QUICK_TIMEOUT / 2).await;
+        directory.update(meanwhile);
+        directory.settled().await;
+        directory.registry().get("lamp")?.address()?.socket()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn promise_1_the_silence_of_an_address_says_nothing_of_a_device_that_is_found_elsewhere_meanwhile() {
+        assert_eq!(address_after_claim(|_| {}).await, Some(socket(TWIN)));
+
+        let pin = |registry: &mut Registry| {
+            registry.pin(&socket(NEW_HOME).into(), lamp_at(NEW_HOME), Instant::now());
+        };
+        assert_eq!(address_after_claim(pin).await, Some(socket(NEW_HOME)));
+
+        let leave_and_return = |registry: &mut Registry| {
+            let goodbye = Goodbye { id: lamp_at(SILENT).id().clone(), ip: None, port: None };
+            registry.goodbye(&goodbye, socket(SILENT).ip(), Instant::now());
+            announce(registry, NEW_HOME);
+        };
+        assert_eq!(address_after_claim(leave_and_return).await, Some(socket(NEW_HOME)));
     }
 }

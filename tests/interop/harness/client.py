@@ -91,6 +91,10 @@ class Gateway:
         assert body["ok"] != result.get("isError", False), result
         return body
 
+    def begin(self, tool: str, /, **arguments: Any) -> None:
+        """Makes a call whose result nobody reads."""
+        self._send(id=next(self._ids), method="tools/call", params={"name": tool, "arguments": arguments})
+
     def ok(self, tool: str, /, **arguments: Any) -> Json:
         body = self.call(tool, **arguments)
         assert body["ok"], body
