@@ -69,6 +69,7 @@ pub(super) enum HelloState {
         failures: u32,
         again: bool,
     },
+    /// The latest read failed, or was put off, at this time.
     Failed {
         failures: u32,
         at: Instant,

@@ -37,7 +37,9 @@ impl Registry {
             }
             // Many ids that claim one address must not become many connections to it.
             self.queue.finish(&job);
-            self.postpone(&job, now);
+            // Made-up ids are tried ever more rarely, but a known device must not use up its retries in waiting.
+            let is_known = self.entries.get(&job.id).is_some_and(|entry| entry.hello.is_some());
+            self.postpone(&job, !is_known, now);
         }
     }
 
@@ -51,14 +53,14 @@ impl Registry {
         }
         if let Some(error) = error {
             self.missed(&job.id, &job.address, error, now);
-            self.postpone(job, now);
+            self.postpone(job, true, now);
             return;
         }
         let Some(entry) = self.entries.get_mut(&job.id) else { return };
         if entry.address() != Some(&job.address) {
             return;
         }
-        // A read that was put off while this job had the address is still to be made.
+        // The state is `Failed` if another read was put off while this job had the address. That one is still due.
         let HelloState::Queued { again, .. } = entry.hello_state else { return };
         entry.hello_state = HelloState::Current;
         if again {
@@ -294,8 +296,8 @@ impl Registry {
         self.answered(address, hello, now);
     }
 
-    /// Leaves a job that came to nothing for later.
-    fn postpone(&mut self, job: &Job, now: Instant) {
+    /// Leaves a job that came to nothing for later. The more failures have been counted, the later that is.
+    fn postpone(&mut self, job: &Job, counts_as_failure: bool, now: Instant) {
         let Some(entry) = self.entries.get_mut(&job.id) else { return };
         if let Some(rival) = entry.rival(&job.address)
             && rival.kind == RivalKind::Unchecked
@@ -304,7 +306,7 @@ impl Registry {
         } else if entry.address() == Some(&job.address)
             && let HelloState::Queued { failures, .. } = entry.hello_state
         {
-            entry.hello_state = HelloState::Failed { failures: failures + 1, at: now };
+            entry.hello_state = HelloState::Failed { failures: failures + u32::from(counts_as_failure), at: now };
         }
     }
 }

@@ -128,6 +128,9 @@ fn promise_10_firmware_that_is_announced_while_a_move_is_checked_is_read_afterwa
     world.devices.insert(address(ELSEWHERE), updated.clone());
     world.observe(&announced, ELSEWHERE);
     world.work();
+    for _ in 0..10 {
+        world.wait(1);
+    }
     world.registry.finish(&slow_check, None, world.now);
     world.wait(5);
     assert_eq!(world.registry.get("lamp").unwrap().hello.as_ref().unwrap().operations, updated.operations);
