@@ -10,6 +10,7 @@ use bmahs_protocol::{Datagram, Query};
 use futures_util::FutureExt;
 use tokio::{
     sync::watch,
+    task::coop,
     time::{Instant, sleep},
 };
 
@@ -33,20 +34,25 @@ pub(super) fn start(discovery: &Arc<Discovery>, lan: watch::Receiver<Arc<Lan>>) 
 async fn listen(discovery: Arc<Discovery>, mut multicast: Multicast, lan: watch::Receiver<Arc<Lan>>) {
     let mut parser = CachingParser::default();
     let mut pacing = Pacing::new(Instant::now());
+    let mut count: u32 = 0;
     loop {
         let mut next = Some(multicast.next_bytes().await);
-        let mut count = 0;
         while let Some((bytes, from)) = next {
             if let Some(datagram) = parser.parse(bytes) {
                 hear(&discovery.directory, datagram, from, &lan.borrow());
             }
-            count += 1;
+            count = count.saturating_add(1);
             next = multicast.next_bytes().now_or_never();
+        }
+        // tokio makes a task yield after so many reads, although more datagrams may be waiting.
+        if !coop::has_budget_remaining() {
+            continue;
         }
         let last_query = *discovery.last_query.borrow();
         if let Some(pause) = pacing.pause_after(count, last_query, Instant::now()) {
             multicast.pause(pause).await;
         }
+        count = 0;
     }
 }
 

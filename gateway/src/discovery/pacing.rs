@@ -9,11 +9,11 @@ use super::ANSWERS_IN;
 /// Datagrams make a stream when they are closer together than this, for [`STREAM_READS`] reads in a row.
 const STREAM_GAP: Duration = Duration::from_millis(4);
 const STREAM_READS: u32 = 16;
-/// A pause lasts until about this many datagrams wait. Linux's default receive buffer holds nearly three times as many.
+/// A pause lasts until about this many datagrams wait. The receive buffer that Linux grants us by default, 416 KiB,
+/// holds over twice as many.
 const BATCH: u32 = 64;
-/// A read that finds this many may have left more behind, so no pause follows it.
-const OVERFULL_BATCH: u32 = 96;
-/// No device answers a query sooner than this, so a pause that began before the query holds up no answer.
+/// The specification has a device wait at least this long before it answers a query. A pause that began before the
+/// query is over by then.
 const MAX_PAUSE: Duration = Duration::from_millis(20);
 
 /// This decides how long datagrams may queue up between two reads.
@@ -28,14 +28,14 @@ impl Pacing {
         Self { last_read: now, stream_reads: 0 }
     }
 
-    /// Notes a read that found `count` datagrams, and returns how long to pause before the next.
+    /// Notes that all waiting datagrams have been read, `count` of them, and returns how long to pause before the next.
     pub fn pause_after(&mut self, count: u32, last_query: Instant, now: Instant) -> Option<Duration> {
         let gap = (now - self.last_read) / count.max(1);
         self.last_read = now;
         self.stream_reads = if gap < STREAM_GAP { self.stream_reads.saturating_add(1) } else { 0 };
         // Someone waits for the answers to a query, and a large house sends them all at once.
         let expects_answers = now < last_query + ANSWERS_IN;
-        if self.stream_reads < STREAM_READS || count >= OVERFULL_BATCH || expects_answers {
+        if self.stream_reads < STREAM_READS || expects_answers {
             return None;
         }
         Some(MAX_PAUSE.min(gap * BATCH))
@@ -83,7 +83,7 @@ mod tests {
     }
 
     #[test]
-    fn a_burst_is_read_to_its_end_and_silence_ends_the_stream() {
+    fn a_burst_shortens_the_pause_and_silence_ends_the_stream() {
         let queried = Instant::now();
         let mut now = queried + ANSWERS_IN;
         let mut pacing = Pacing::new(now);
@@ -95,7 +95,7 @@ mod tests {
             read(1, 1);
         }
         assert_eq!(read(20, 20), Some(MAX_PAUSE));
-        assert_eq!(read(OVERFULL_BATCH, 20), None);
+        assert_eq!(read(4 * BATCH, 20), Some(MAX_PAUSE / 4));
         assert_eq!(read(1, 500), None);
         assert_eq!(read(1, 1), None);
     }
