@@ -36,7 +36,10 @@ pub fn free_text_names(hello: &Hello) -> Vec<String> {
     for operation in hello.operations.iter().filter(|operation| !common::contains(&operation.name)) {
         for arg in &operation.args {
             if matches!(arg.kind, Kind::String | Kind::Untyped) && arg.choices.is_empty() {
-                names.extend([arg.name.clone(), operation.name.trim_start_matches("set_").to_owned()]);
+                names.extend([
+                    arg.name.clone(),
+                    operation.name.strip_prefix("set_").unwrap_or(&operation.name).to_owned(),
+                ]);
             }
         }
     }
