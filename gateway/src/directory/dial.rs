@@ -12,7 +12,7 @@ use crate::{
     config::ConflictPolicy,
     failures,
     link::HelloError,
-    registry::{Job, is_same_device},
+    registry::Job,
 };
 
 /// A dialler opens the stream to a control port. The simulation has one that stays in memory.
@@ -133,8 +133,9 @@ impl Directory {
         connection.closed().await;
         let is_still_there = device.is_still_there().await;
         let old = if is_still_there { device.entry(|entry| entry.hello.clone()).ok().flatten() } else { None };
-        if old.as_ref().is_some_and(|old| !is_same_device(old, &hello)) {
-            // One device that has meanwhile moved back would look like two, so the new address must still answer.
+        if old.is_some() {
+            // A device that has meanwhile moved back would look like two, or like one with two addresses. So the new
+            // address must still answer.
             let (connection, _) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
             connection.close();
             connection.closed().await;
@@ -154,84 +155,128 @@ impl Directory {
 
 #[cfg(test)]
 mod tests {
-    use std::{future::pending, net::SocketAddr};
+    use std::{collections::HashMap, net::SocketAddr};
 
     use bmahs_protocol::{Announce, Fields, Goodbye};
+    use parking_lot::Mutex;
+    use tempfile::TempDir;
     use tokio::{
         io::{Sink, sink},
         time::sleep,
     };
 
     use super::*;
-    use crate::{
-        client::Writer,
-        config::Config,
-        registry::{Registry, Sighting},
-    };
+    use crate::{client::Writer, config::Config, registry::Sighting};
 
-    /// Nothing answers at this host any more. A lamp of its own answers at every other.
-    const SILENT: u8 = 1;
-    const TWIN: u8 = 2;
-    const NEW_HOME: u8 = 3;
+    const HOME: &str = "10.0.0.1:9527";
+    const CLAIMED: &str = "10.0.0.2:9527";
+    const NEW_HOME: &str = "10.0.0.3:9527";
+
+    type Lamps = Arc<Mutex<HashMap<SocketAddr, Hello>>>;
+
+    /// Lamps that all have one id, and a directory that dials them.
+    struct World {
+        lamps: Lamps,
+        directory: Arc<Directory>,
+        _scratch: TempDir,
+    }
+
+    impl World {
+        /// The lamp has fallen silent at `HOME`. The check of a claim at `CLAIMED` is waiting for it there.
+        async fn during_claim() -> Self {
+            let scratch = tempfile::tempdir().unwrap();
+            let lamps = Lamps::default();
+            let dialled = lamps.clone();
+            let dialler: Dialler = Box::new(move |address| Box::pin(connect(dialled.clone(), address)));
+            let directory = Directory::start(Arc::new(Config::confined(scratch.path())), None, Vec::new(), dialler);
+            let world = Self { lamps, directory, _scratch: scratch };
+            world.arrive(HOME, "first");
+            world.directory.settled().await;
+            world.unplug(HOME);
+            world.arrive(CLAIMED, "second");
+            sleep(QUICK_TIMEOUT / 2).await;
+            world
+        }
+
+        fn plug(&self, at: &str, instance: &str) {
+            self.lamps.lock().insert(socket(at), lamp(instance));
+        }
+
+        fn unplug(&self, at: &str) {
+            self.lamps.lock().remove(&socket(at));
+        }
+
+        fn arrive(&self, at: &str, instance: &str) {
+            self.plug(at, instance);
+            let Hello { identity, status, .. } = lamp(instance);
+            let announce = Announce { identity, status, control: None, heartbeat: Duration::from_secs(5) };
+            let sighting = Sighting { announce: &announce, address: socket(at).into(), sender: Some(socket(at)) };
+            self.directory.update(|registry| registry.observe(sighting, Instant::now()));
+        }
+
+        /// Returns the lamp's address, and whether it has a twin, once every check is over.
+        async fn verdict(&self) -> (SocketAddr, bool) {
+            self.directory.settled().await;
+            let registry = self.directory.registry();
+            let entry = registry.get("lamp").unwrap();
+            (entry.address().unwrap().socket().unwrap(), entry.has_twin())
+        }
+    }
 
     impl Writer for Sink {
         fn discard_on_close(&self) {}
     }
 
-    fn socket(host: u8) -> SocketAddr {
-        ([10, 0, 0, host], 9527).into()
+    fn socket(text: &str) -> SocketAddr {
+        text.parse().unwrap()
     }
 
-    fn lamp_at(host: u8) -> Hello {
-        Hello { instance: host.to_string(), ..Hello::new("lamp", "light", "Lamp", "A lamp.") }
+    fn lamp(instance: &str) -> Hello {
+        Hello { instance: instance.into(), ..Hello::new("lamp", "light", "Lamp", "A lamp.") }
     }
 
-    async fn connect(address: &Address) -> io::Result<Socket> {
-        let Some(host) = [TWIN, NEW_HOME].into_iter().find(|host| address.socket() == Some(socket(*host))) else {
-            return pending().await;
-        };
-        let reader = io::Cursor::new(lamp_at(host).to_line(Fields::new()));
-        Ok(Socket { peer: socket(host), reader: Box::new(reader), writer: Box::new(sink()) })
-    }
-
-    fn announce(registry: &mut Registry, host: u8) {
-        let Hello { identity, status, .. } = lamp_at(host);
-        let announce = Announce { identity, status, control: None, heartbeat: Duration::from_secs(5) };
-        let sighting = Sighting { announce: &announce, address: socket(host).into(), sender: Some(socket(host)) };
-        registry.observe(sighting, Instant::now());
-    }
-
-    /// Runs `meanwhile` while a twin's claim waits for the lamp's silent address. Returns where the lamp is afterwards.
-    async fn address_after_claim(meanwhile: impl FnOnce(&mut Registry)) -> Option<SocketAddr> {
-        let scratch = tempfile::tempdir().unwrap();
-        let config = Arc::new(Config::confined(scratch.path()));
-        let directory = Directory::start(config, None, Vec::new(), Box::new(|address| Box::pin(connect(address))));
-        directory.update(|registry| {
-            announce(registry, SILENT);
-            registry.answered(&socket(SILENT).into(), lamp_at(SILENT), Instant::now());
-        });
-        directory.settled().await;
-        directory.update(|registry| announce(registry, TWIN));
-        sleep(QUICK_TIMEOUT / 2).await;
-        directory.update(meanwhile);
-        directory.settled().await;
-        directory.registry().get("lamp")?.address()?.socket()
+    /// Keeps trying until a lamp is at the address, as TCP does.
+    async fn connect(lamps: Lamps, address: &Address) -> io::Result<Socket> {
+        let peer = address.socket().unwrap();
+        loop {
+            if let Some(hello) = lamps.lock().get(&peer) {
+                let reader = io::Cursor::new(hello.to_line(Fields::new()));
+                return Ok(Socket { peer, reader: Box::new(reader), writer: Box::new(sink()) });
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
     }
 
     #[tokio::test(start_paused = true)]
-    async fn promise_1_the_silence_of_an_address_says_nothing_of_a_device_that_is_found_elsewhere_meanwhile() {
-        assert_eq!(address_after_claim(|_| {}).await, Some(socket(TWIN)));
+    async fn promise_10_a_claim_wins_if_the_known_address_stays_silent() {
+        assert_eq!(World::during_claim().await.verdict().await, (socket(CLAIMED), false));
+    }
 
-        let pin = |registry: &mut Registry| {
-            registry.pin(&socket(NEW_HOME).into(), lamp_at(NEW_HOME), Instant::now());
-        };
-        assert_eq!(address_after_claim(pin).await, Some(socket(NEW_HOME)));
+    #[tokio::test(start_paused = true)]
+    async fn promise_1_a_claim_does_not_win_over_a_static_address_that_has_answered_meanwhile() {
+        let world = World::during_claim().await;
+        world.plug(NEW_HOME, "first");
+        world.directory.update(|registry| registry.pin(&socket(NEW_HOME).into(), lamp("first"), Instant::now()));
+        assert_eq!(world.verdict().await, (socket(NEW_HOME), true));
+    }
 
-        let leave_and_return = |registry: &mut Registry| {
-            let goodbye = Goodbye { id: lamp_at(SILENT).id().clone(), ip: None, port: None };
-            registry.goodbye(&goodbye, socket(SILENT).ip(), Instant::now());
-            announce(registry, NEW_HOME);
-        };
-        assert_eq!(address_after_claim(leave_and_return).await, Some(socket(NEW_HOME)));
+    #[tokio::test(start_paused = true)]
+    async fn promise_1_a_claim_does_not_win_over_a_device_that_has_left_and_come_back_meanwhile() {
+        let world = World::during_claim().await;
+        let goodbye = Goodbye { id: lamp("first").id().clone(), ip: None, port: None };
+        world.directory.update(|registry| registry.goodbye(&goodbye, socket(HOME).ip(), Instant::now()));
+        world.arrive(NEW_HOME, "first");
+        assert_eq!(world.verdict().await.0, socket(NEW_HOME));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn promise_1_an_address_that_a_device_has_only_visited_is_not_trusted_afterwards() {
+        let world = World::during_claim().await;
+        world.unplug(CLAIMED);
+        world.plug(HOME, "second");
+        assert_eq!(world.verdict().await, (socket(HOME), false));
+        sleep(Duration::from_secs(5)).await;
+        world.arrive(CLAIMED, "twin");
+        assert_eq!(world.verdict().await, (socket(HOME), true));
     }
 }

@@ -286,6 +286,8 @@ impl Registry {
         entry.is_static = false;
         entry.in_mdns = is_from_mdns;
         entry.hello_state = HelloState::Current;
+        // What was announced for the old address says nothing of this hello, which may be seconds old as well.
+        entry.fingerprints.invalidate();
         if entry.hello.is_some() {
             self.journal.push(Happening::Moved, &id, fields! { "from": old.to_string(), "to": address.to_string() });
         }
@@ -323,7 +325,7 @@ fn differs_only_in_address_or_instance(old: &Hello, new: &Hello) -> bool {
 }
 
 /// Returns true if two hellos with one id, read at two addresses, came from one device.
-pub fn is_same_device(a: &Hello, b: &Hello) -> bool {
+fn is_same_device(a: &Hello, b: &Hello) -> bool {
     if a.instance.is_empty() && b.instance.is_empty() {
         a.control.is_some() && a.control == b.control
     } else {

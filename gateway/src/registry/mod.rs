@@ -21,7 +21,6 @@ use bmahs_device::Host;
 use bmahs_protocol::{Address, DeviceId, Fields, Hello, Status, fields};
 use bmahs_source::{Hosted, Listing};
 pub use entry::{Entry, Route};
-pub use hellos::is_same_device;
 use memory::bounded;
 pub use queue::Job;
 pub use sightings::Sighting;

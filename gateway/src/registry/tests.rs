@@ -137,6 +137,22 @@ fn promise_10_firmware_that_is_announced_while_a_move_is_checked_is_read_afterwa
 }
 
 #[test]
+fn promise_10_the_first_announce_after_a_move_is_not_compared_with_one_from_before() {
+    let mut world = World::new();
+    world.goodbye(HOME);
+    world.unplug(HOME);
+    world.announce(HOME, 5);
+    let trial = hello("lamp").operations([Operation::new("blink", "Blinks.")]);
+    world.devices.insert(address(ELSEWHERE), trial);
+    world.announce(ELSEWHERE, 5);
+    assert_eq!(world.registry.get("lamp").unwrap().tools().count(), 2);
+
+    world.plug(ELSEWHERE, "second");
+    world.announce(ELSEWHERE, 5);
+    assert_eq!(world.registry.get("lamp").unwrap().tools().count(), 1);
+}
+
+#[test]
 fn promise_10_a_device_expires_after_twelve_heartbeats_within_the_limits() {
     for (heartbeat, lifetime) in [(5, 60), (20, 240), (1000, 1800)] {
         let mut world = World::new();
