@@ -274,6 +274,22 @@ fn a_revocation_during_a_slow_occupy_is_called_that_and_leaves_no_lease() {
 }
 
 #[test]
+fn promise_3_an_occupy_that_a_pause_undoes_is_no_success() {
+    let (lock, wires) = holding_back(Mock::new("lock").exclusive(), "occupy");
+    let product = Product::new(&[&lock]);
+    let mut client = product.serve();
+    let occupying = client.begin("bmahs_occupy", json!({ "device": "lock" }));
+    let occupy = next(&wires);
+    // This waits behind the first, so its refusal shows that the pause has reached them both.
+    let control = client.begin("lock__on", json!({}));
+    assert_eq!(product.run(&["pause"]).code, 0);
+    assert_eq!(client.finish(control)["reason"], "paused");
+    occupy.ok(json!({ "token": "granted-late" }));
+    assert_eq!(client.finish(occupying)["reason"], "paused");
+    assert_eq!(lock.actions(), ["occupy", "release"]);
+}
+
+#[test]
 fn a_control_whose_client_leaves_during_a_slow_occupy_is_recorded() {
     let (lock, wires) = holding_back(Mock::new("lock").exclusive(), "occupy");
     let product = Product::new(&[&lock]);

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use crate::support::*;
+use crate::{last_check::holding_back, support::*};
 
 fn lock() -> Mock {
     Mock::new("lock").exclusive()
@@ -76,6 +76,17 @@ fn promise_5_a_lease_in_use_is_renewed_with_the_newest_token() {
     let seen = lock.seen();
     let [.., renewal, last] = &seen[..] else { panic!() };
     assert_eq!((&renewal.params["ttl"], &last.params["token"]), (&json!(10), &json!(lock.tokens()[1])));
+}
+
+#[test]
+fn a_lease_that_a_person_confirmed_is_not_renewed_before_it_has_to_be() {
+    let lock = lock().edit(|hello| hello["security"]["confirm"] = json!(["occupy"]));
+    let mut client = Product::new(&[&lock]).serve();
+    client.ok("bmahs_occupy", json!({ "device": "lock", "ttl": 20 }));
+    // Any other lease is renewed once a quarter of it has passed.
+    sleep(Duration::from_secs(6));
+    client.ok("lock__on", json!({}));
+    assert_eq!(lock.actions(), ["occupy", "on"]);
 }
 
 #[cfg(unix)]
@@ -197,6 +208,19 @@ fn a_second_call_waits_as_long_as_a_person_may_take_to_confirm_the_first_calls_o
         assert_eq!(client.finish(call)["ok"], true);
     }
     assert_eq!(lock.actions(), ["occupy", "on", "on"]);
+}
+
+#[test]
+fn promise_5_a_call_that_a_release_overtakes_does_not_keep_the_device() {
+    let (lock, wires) = holding_back(lock().flat(), "off");
+    let mut client = Product::new(&[&lock]).serve();
+    let slow = client.begin("lock__off", json!({}));
+    let slow_wire = wires.recv_timeout(PATIENCE).unwrap();
+    let queued = client.begin("lock__on", json!({}));
+    client.ok("bmahs_release", json!({ "device": "lock" }));
+    slow_wire.ok(json!({}));
+    assert_eq!((&client.finish(slow)["ok"], &client.finish(queued)["ok"]), (&json!(true), &json!(true)));
+    assert!(!lock.is_held(), "{:?}", lock.actions());
 }
 
 #[test]

@@ -55,6 +55,8 @@ struct LeaseState {
     /// Controls are counted apart, since reads extend a lease neither here nor at the device.
     running_controls: usize,
     last_control: Instant,
+    /// A release has been asked for this many times.
+    releases_asked: u64,
     /// This is true while the task runs that gives an idle lease back.
     has_idle_task: bool,
 }
@@ -78,6 +80,8 @@ pub(crate) struct CallGuard {
     lease: Arc<Lease>,
     is_control: bool,
     is_running: bool,
+    /// A release had been asked for this many times when the call began.
+    releases_asked: u64,
 }
 
 /// The token that a device has just refused. An exclusive device may have issued none.
@@ -151,6 +155,7 @@ impl Lease {
             running_calls: 0,
             running_controls: 0,
             last_control: Instant::now(),
+            releases_asked: 0,
             has_idle_task: false,
         };
         Arc::new(Self {
@@ -187,14 +192,17 @@ impl Lease {
     ) -> Result<Option<Token>, Failure> {
         let _turn = self.wait_for_turn(&context).await?;
         let mut ttl = default_ttl;
+        let asks_person = self.occupy_confirmation().is_some();
         {
             let mut state = self.state.lock();
             if let Some(hold) = &state.hold {
                 ttl = hold.ttl;
+                // A renewal may void the token of another call in flight, and nobody should be asked without need.
+                let may_renew_early = state.running_calls == 1 && !asks_person;
                 // A call that raced with this one may have replaced the refused token already.
                 if refused.is_some_and(|refused| refused.0 == hold.token) {
                     state.hold = None;
-                } else if !hold.needs_renewal(valid_for, state.running_calls) {
+                } else if !hold.needs_renewal(valid_for, may_renew_early) {
                     return Ok(hold.token.clone());
                 }
             }
@@ -222,8 +230,12 @@ impl Lease {
             Some(leases) => leases.call_timeout,
             None => self.device.directory().config.call_timeout,
         };
-        let confirmation = self.device.entry(|entry| entry.hello.as_ref()?.security.confirmation(common::OCCUPY));
-        call_timeout + confirmation.ok().flatten().unwrap_or_default()
+        call_timeout + self.occupy_confirmation().unwrap_or_default()
+    }
+
+    /// Returns how long a person at the device may take to confirm an `occupy`, if one has to.
+    fn occupy_confirmation(&self) -> Option<Duration> {
+        self.device.entry(|entry| entry.hello.as_ref()?.security.confirmation(common::OCCUPY)).ok()?
     }
 
     /// Waits for an `occupy` or `release` that is under way. The time counts from now, since the call may have spent
@@ -329,12 +341,10 @@ impl LeaseState {
 }
 
 impl LeaseHold {
-    fn needs_renewal(&self, valid_for: Duration, running_calls: usize) -> bool {
+    fn needs_renewal(&self, valid_for: Duration, may_renew_early: bool) -> bool {
         let time_left = self.expires.saturating_duration_since(Instant::now());
         let must_renew = time_left <= valid_for + MARGIN;
-        // A renewal may void the token of a call in flight, so it comes early only if there is no other call.
-        let may_renew_early = running_calls == 1 && time_left <= self.granted * 3 / 4;
-        must_renew || may_renew_early
+        must_renew || (may_renew_early && time_left <= self.granted * 3 / 4)
     }
 }
 
@@ -345,8 +355,9 @@ impl CallGuard {
         if is_control {
             state.running_controls += 1;
         }
+        let releases_asked = state.releases_asked;
         drop(state);
-        Self { lease, is_control, is_running: true }
+        Self { lease, is_control, is_running: true, releases_asked }
     }
 
     pub fn lease(&self) -> &Arc<Lease> {
@@ -386,7 +397,9 @@ impl CallGuard {
 
     /// Ends the call. A lease that no call has wanted to keep is given back at once.
     pub async fn finish(mut self, keep_lease: bool) {
-        if keep_lease {
+        // A release does not wait for earlier calls. One of those may occupy the device anew, but must not keep it.
+        let is_overtaken = self.lease.state.lock().releases_asked != self.releases_asked;
+        if keep_lease && !is_overtaken {
             self.lease.keep();
         }
         self.stop_counting();

@@ -17,6 +17,7 @@ impl Lease {
     /// Gives the device back, and returns `None` if it is not held. The token is kept until the device has said that
     /// the lease is over.
     pub async fn release(&self, timeout: Duration, recorder: &Recorder<'_>) -> Option<Outcome> {
+        self.state.lock().releases_asked += 1;
         self.release_if(timeout, recorder, |_| true).await
     }
 

@@ -142,8 +142,12 @@ impl Session {
         if is_control {
             *self.last_control.lock() = Instant::now();
         }
+        let lease = guards.device.lease().clone();
         guards.device.finish(is_control && may_keep).await;
+        let is_stopped_occupy = !may_keep && bound.call.action() == common::OCCUPY && bound.hello.is_exclusive();
         match outcome {
+            // The call was stopped while the device decided, and the device has just been given back.
+            Ok(_) if is_stopped_occupy && !lease.is_held() => Err(failures::cancelled()),
             Ok(result) if common::is_query(bound.call.action()) => Ok(self.handle_query_result(bound, result)),
             // Repeating a read does no harm.
             Err(failure) if bound.is_read && failure.code == Code::OutcomeUnknown => Err(failure.retryable(true)),
