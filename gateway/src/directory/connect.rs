@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{DeviceHandle, Directory, HELLO_TIMEOUT, QUICK_TIMEOUT, handle::Transport};
 use crate::{
-    client::{Caller, Connection},
+    client::{CallError, Caller, Connection, Interruption},
     failures,
     link::{ConnectionCache, HelloError},
     registry::Route,
@@ -53,7 +53,8 @@ impl DeviceHandle {
     }
 
     /// Returns true if the device still answers at its known address. If that changes meanwhile, the new one is tried.
-    pub(super) async fn is_still_there(&self) -> bool {
+    /// Fails if a long call has kept the device from being asked.
+    pub(super) async fn is_still_there(&self) -> Result<bool, HelloError> {
         let known_address = || self.entry(|entry| entry.address().cloned()).ok();
         loop {
             let tried = known_address();
@@ -64,7 +65,7 @@ impl DeviceHandle {
         }
     }
 
-    async fn answers(&self) -> bool {
+    async fn answers(&self) -> Result<bool, HelloError> {
         // A connection that is in use is not replaced, and may look open long after its device has gone.
         let open = self.link.connection.lock().await.open.clone();
         if let Some((_, in_use)) = open
@@ -75,9 +76,11 @@ impl DeviceHandle {
             let timeout = if in_use.is_idle() { QUICK_TIMEOUT } else { config.call_timeout };
             let caller = Caller { agent: &config.agent_id, token: None, timeout, cancel: stop };
             // Any answer will do. Without one the connection closes, and the address is dialled anew.
-            _ = in_use.call(&common::who(), caller).await;
+            if let Err(CallError::NotSent(Interruption::Timeout)) = in_use.call(&common::who(), caller).await {
+                return Err(HelloError::Unreachable("the device is busy at its known address".into()));
+            }
         }
-        self.reread(QUICK_TIMEOUT).await.is_ok()
+        Ok(self.reread(QUICK_TIMEOUT).await.is_ok())
     }
 
     /// Uses a connection that has just given this device's hello, unless there is one already.
@@ -96,7 +99,8 @@ impl DeviceHandle {
             Route::Local(host) => return Ok(Transport::Local(host)),
             Route::Tcp(address) => address,
         };
-        if let Ok(cache) = self.link.connection.try_lock()
+        if let Ok(_turn) = self.link.connecting.try_lock()
+            && let Ok(cache) = self.link.connection.try_lock()
             && let Some(connection) = cache.usable(&address)
         {
             return Ok(Transport::Tcp(connection));
@@ -112,8 +116,9 @@ impl DeviceHandle {
 
     /// Dials `address`, and follows the device if it turns out to have moved.
     async fn connect(&self, mut address: Address) -> Result<Connection, Failure> {
+        let asked = Instant::now();
+        let _turn = self.link.connecting.lock().await;
         loop {
-            let asked = Instant::now();
             let mut cache = self.link.connection.lock().await;
             let connected = match cache.usable(&address) {
                 Some(connection) => Ok(connection),
@@ -157,6 +162,12 @@ impl DeviceHandle {
         dial_timeout: Duration,
         asked: Instant,
     ) -> Result<Connection, HelloError> {
+        // A dial of an address that the device has left would keep everyone from its new one.
+        let moved = self.link.moved.notified();
+        let has_moved = || HelloError::Unreachable("the device has moved".into());
+        if self.entry(|entry| entry.address() != Some(address)).unwrap_or(false) {
+            return Err(has_moved());
+        }
         if let Some((at, when, error)) = &cache.failed
             && at == address
             && *when > asked
@@ -174,7 +185,12 @@ impl DeviceHandle {
         if self.link.gone.is_cancelled() {
             return Err(HelloError::Unreachable("the device has left".into()));
         }
-        match self.directory.dial_for(&self.id, address.clone(), dial_timeout).await {
+        let dialled = tokio::select! {
+            biased;
+            () = moved => return Err(has_moved()),
+            dialled = self.directory.dial_for(&self.id, address.clone(), dial_timeout) => dialled,
+        };
+        match dialled {
             Ok((connection, hello)) => {
                 let unadopted = CloseOnDrop(Some(connection.clone()));
                 let hello = self.directory.complete_hello(&connection, hello).await;

@@ -131,7 +131,7 @@ impl Directory {
         let hello = self.complete_hello(&connection, hello).await;
         connection.close();
         connection.closed().await;
-        let is_still_there = device.is_still_there().await;
+        let is_still_there = device.is_still_there().await?;
         let old = if is_still_there { device.entry(|entry| entry.hello.clone()).ok().flatten() } else { None };
         if old.is_some() {
             // A device that has meanwhile moved back would look like two, or like one with two addresses. So the new
@@ -158,12 +158,14 @@ mod tests {
     use std::{collections::HashMap, net::SocketAddr};
 
     use bmahs_protocol::{Announce, Fields, Goodbye};
+    use futures_util::future::join_all;
     use parking_lot::Mutex;
     use tempfile::TempDir;
     use tokio::{
         io::{Sink, sink},
         time::sleep,
     };
+    use tokio_util::sync::CancellationToken;
 
     use super::*;
     use crate::{client::Writer, config::Config, registry::Sighting};
@@ -250,6 +252,32 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn promise_10_a_claim_wins_if_the_known_address_stays_silent() {
         assert_eq!(World::during_claim().await.verdict().await, (socket(CLAIMED), false));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn calls_that_wait_for_a_move_get_the_new_address_at_once_and_in_their_order() {
+        let world = World::during_claim().await;
+        let device = world.directory.handle("lamp").unwrap();
+        let began = Instant::now();
+        let connected = Mutex::new(Vec::new());
+        let call = async |number| {
+            device.hello(&device.link.gone).await.unwrap();
+            connected.lock().push(number);
+        };
+        join_all([1, 2, 3].map(call)).await;
+        assert_eq!(*connected.lock(), [1, 2, 3]);
+        assert!(began.elapsed() < QUICK_TIMEOUT, "a call has dialled the old address");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn promise_1_a_device_of_another_name_that_takes_the_id_gets_no_call_that_was_waiting() {
+        let world = World::during_claim().await;
+        let selected = world.directory.handle("lamp").unwrap();
+        let heater = Hello::new("lamp", "light", "Heater", "A heater.");
+        world.lamps.lock().insert(socket(NEW_HOME), heater.clone());
+        world.directory.update(|registry| registry.pin(&socket(NEW_HOME).into(), heater, Instant::now()));
+        assert!(selected.hello(&CancellationToken::new()).await.is_err());
+        assert_eq!(world.verdict().await.0, socket(NEW_HOME));
     }
 
     #[tokio::test(start_paused = true)]

@@ -277,6 +277,12 @@ impl Registry {
         let claim = entry.rival(address);
         let sender = claim.as_ref().and_then(|claim| claim.sender);
         let is_from_mdns = claim.is_some_and(|claim| claim.expires.is_none());
+        // Calls that wait, and approvals of them, were meant for the device that was known. They end with its entry.
+        if entry.hello.as_ref().is_some_and(|known| is_plainly_another(known, &hello)) {
+            self.remove(&id, "replaced");
+            self.insert(Entry::new(&hello.identity, Route::Tcp(address.clone()), now));
+        }
+        let Some(entry) = self.entries.get_mut(&id) else { return };
         entry.route = Route::Tcp(address.clone());
         entry.link.moved.notify_waiters();
         entry.senders.clear();
@@ -322,6 +328,11 @@ fn is_needed(entry: &Entry, job: &Job) -> bool {
 fn differs_only_in_address_or_instance(old: &Hello, new: &Hello) -> bool {
     let moved = Hello { control: new.control.clone(), instance: new.instance.clone(), ..old.clone() };
     moved == *new
+}
+
+/// Returns true if a hello at a new address is not of the known device, as far as a restart lets anyone tell.
+fn is_plainly_another(known: &Hello, new: &Hello) -> bool {
+    known.identity.name != new.identity.name || known.identity.kind != new.identity.kind
 }
 
 /// Returns true if two hellos with one id, read at two addresses, came from one device.
