@@ -26,6 +26,12 @@ pub fn cancelled() -> Failure {
     Failure::gateway(GatewayReason::Cancelled, "The call was cancelled before anything was sent.").retryable(true)
 }
 
+/// Returns the failure of an `occupy` that was stopped while the device decided.
+pub fn undone_occupy() -> Failure {
+    let message = "The call was cancelled while the device decided, so the device is given back.";
+    Failure::gateway(GatewayReason::Cancelled, message).retryable(true)
+}
+
 /// Returns the failure of a change that could not be stored. Only the log names the file.
 pub fn unsaved(error: std::io::Error) -> Failure {
     tracing::error!("{}", crate::text::plain(&error.to_string()));

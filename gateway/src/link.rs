@@ -19,10 +19,10 @@ use crate::client::Connection;
 pub struct Link {
     /// Whoever dials holds this lock, so that a device never gets two connections.
     pub connection: tokio::sync::Mutex<ConnectionCache>,
-    /// A call holds this lock until it has a connection, also while it waits to learn of a move. So calls keep their
-    /// order, and only one of them dials an address that the device may have left.
+    /// A call holds this lock until it has a connection, also while it waits to learn of a move. So calls get
+    /// their connection in order, and only one of them dials an address that the device may have left.
     pub connecting: tokio::sync::Mutex<()>,
-    /// This is cancelled when the device says goodbye or expires.
+    /// This is cancelled when the device says goodbye, expires or is replaced.
     pub gone: CancellationToken,
     /// This is notified when the device is reached at another address.
     pub moved: Notify,

@@ -235,6 +235,23 @@ fn promise_3_a_release_is_reported_as_it_went() {
 }
 
 #[test]
+fn the_operators_release_lets_a_waiting_agent_have_the_device() {
+    let lock = lock();
+    let product = Product::new(&[&lock]);
+    let served = product.http(&[]);
+    let person = Person::of(&served, 1);
+    let holder = served.anonymous().session();
+    let waiter = served.anonymous().session();
+    holder.ok("bmahs_occupy", json!({ "device": "lock" }));
+    std::thread::scope(|scope| {
+        scope.spawn(|| waiter.ok("bmahs_occupy", json!({ "device": "lock", "wait": 30 })));
+        eventually("the second agent is refused", || lock.actions().len() > 1);
+        person.post("release", json!({ "device": "lock" }));
+    });
+    assert!(lock.is_held(), "{:?}", lock.actions());
+}
+
+#[test]
 fn promise_2_a_request_that_a_browser_repeats_is_sent_once() {
     let lamp = Mock::new("lamp");
     let product = Product::new(&[&lamp]);

@@ -224,6 +224,19 @@ fn promise_5_a_call_that_a_release_overtakes_does_not_keep_the_device() {
 }
 
 #[test]
+fn promise_3_an_occupy_that_succeeds_after_a_release_keeps_the_device() {
+    let lock = lock();
+    lock.set_holder(Some("neighbour"));
+    let mut client = Product::new(&[&lock]).serve();
+    let waiting = client.begin("bmahs_occupy", json!({ "device": "lock", "wait": 30 }));
+    lock.await_action("occupy");
+    assert_eq!(client.call("bmahs_release", json!({ "device": "lock" }))["ok"], false);
+    lock.set_holder(None);
+    assert_eq!(client.finish(waiting)["ok"], true);
+    assert!(lock.is_held());
+}
+
+#[test]
 fn a_last_wins_device_is_never_occupied() {
     let lamp = Mock::new("lamp").operation("occupy", json!([])).operation("release", json!([]));
     let mut client = Product::new(&[&lamp]).env("BMAHS_AGENT_ID", "me").serve();

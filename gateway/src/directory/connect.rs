@@ -11,7 +11,7 @@ use crate::{
     client::{CallError, Caller, Connection, Interruption},
     failures,
     link::{ConnectionCache, HelloError},
-    registry::Route,
+    registry::{Entry, Route},
 };
 
 impl DeviceHandle {
@@ -53,8 +53,7 @@ impl DeviceHandle {
     }
 
     /// Returns true if the device still answers at its known address. If that changes meanwhile, the new one is tried.
-    /// Fails if a long call has kept the device from being asked.
-    pub(super) async fn is_still_there(&self) -> Result<bool, HelloError> {
+    pub(super) async fn is_still_there(&self) -> bool {
         let known_address = || self.entry(|entry| entry.address().cloned()).ok();
         loop {
             let tried = known_address();
@@ -65,7 +64,7 @@ impl DeviceHandle {
         }
     }
 
-    async fn answers(&self) -> Result<bool, HelloError> {
+    async fn answers(&self) -> bool {
         // A connection that is in use is not replaced, and may look open long after its device has gone.
         let open = self.link.connection.lock().await.open.clone();
         if let Some((_, in_use)) = open
@@ -76,11 +75,10 @@ impl DeviceHandle {
             let timeout = if in_use.is_idle() { QUICK_TIMEOUT } else { config.call_timeout };
             let caller = Caller { agent: &config.agent_id, token: None, timeout, cancel: stop };
             // Any answer will do. Without one the connection closes, and the address is dialled anew.
-            if let Err(CallError::NotSent(Interruption::Timeout)) = in_use.call(&common::who(), caller).await {
-                return Err(HelloError::Unreachable("the device is busy at its known address".into()));
-            }
+            // A call that waits for a person may keep the question from being sent for minutes.
+            while let Err(CallError::NotSent(Interruption::Timeout)) = in_use.call(&common::who(), caller).await {}
         }
-        Ok(self.reread(QUICK_TIMEOUT).await.is_ok())
+        self.reread(QUICK_TIMEOUT).await.is_ok()
     }
 
     /// Uses a connection that has just given this device's hello, unless there is one already.
@@ -128,7 +126,8 @@ impl DeviceHandle {
             };
             drop(cache);
             if connected.is_err() {
-                let is_decided = || self.entry(|entry| !entry.may_be_moving()).unwrap_or(true).then_some(());
+                let may_yet_move = |entry: &Entry| entry.address() == Some(&address) && entry.may_be_moving();
+                let is_decided = || (!self.entry(may_yet_move).unwrap_or(false)).then_some(());
                 let _ = timeout(2 * QUICK_TIMEOUT, self.directory.until(is_decided)).await;
             }
             let known = self.entry(|entry| (entry.address().cloned(), entry.has_twin()));

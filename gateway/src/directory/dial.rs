@@ -131,7 +131,7 @@ impl Directory {
         let hello = self.complete_hello(&connection, hello).await;
         connection.close();
         connection.closed().await;
-        let is_still_there = device.is_still_there().await?;
+        let is_still_there = device.is_still_there().await;
         let old = if is_still_there { device.entry(|entry| entry.hello.clone()).ok().flatten() } else { None };
         if old.is_some() {
             // A device that has meanwhile moved back would look like two, or like one with two addresses. So the new

@@ -72,7 +72,10 @@ impl DeviceHandle {
 
     /// Records what a common method said of the device's state.
     pub fn set_status(&self, status: Status) {
-        self.directory.update(|registry| registry.set_status(&self.id, status));
+        // Another device may have its id by the time that a slow reply comes.
+        if !self.link.gone.is_cancelled() {
+            self.directory.update(|registry| registry.set_status(&self.id, status));
+        }
     }
 
     /// Returns where to dial a stream that the device offers at `address`, which must be on the device's own host.

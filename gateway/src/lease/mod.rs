@@ -55,7 +55,7 @@ struct LeaseState {
     /// Controls are counted apart, since reads extend a lease neither here nor at the device.
     running_controls: usize,
     last_control: Instant,
-    /// A release has been asked for this many times.
+    /// The owner has asked for a release this many times.
     releases_asked: u64,
     /// This is true while the task runs that gives an idle lease back.
     has_idle_task: bool,
@@ -80,7 +80,7 @@ pub(crate) struct CallGuard {
     lease: Arc<Lease>,
     is_control: bool,
     is_running: bool,
-    /// A release had been asked for this many times when the call began.
+    /// The owner had asked for a release this many times when the call began.
     releases_asked: u64,
 }
 
@@ -129,6 +129,11 @@ impl Lease {
         if let Some(hold) = &mut self.state.lock().hold {
             hold.is_kept = true;
         }
+    }
+
+    /// Returns true if the device is held, and stays so when the calls that are running now have ended.
+    pub fn is_kept(&self) -> bool {
+        self.state.lock().hold.as_ref().is_some_and(|hold| hold.is_kept)
     }
 
     /// Forgets that the device is held, without releasing it.
@@ -395,11 +400,14 @@ impl CallGuard {
         Err(failures::cancelled())
     }
 
+    /// Returns true if the owner has asked for a release since the call began.
+    pub fn is_overtaken(&self) -> bool {
+        self.lease.state.lock().releases_asked != self.releases_asked
+    }
+
     /// Ends the call. A lease that no call has wanted to keep is given back at once.
     pub async fn finish(mut self, keep_lease: bool) {
-        // A release does not wait for earlier calls. One of those may occupy the device anew, but must not keep it.
-        let is_overtaken = self.lease.state.lock().releases_asked != self.releases_asked;
-        if keep_lease && !is_overtaken {
+        if keep_lease {
             self.lease.keep();
         }
         self.stop_counting();

@@ -14,8 +14,8 @@ const FIRST_RETRY_DELAY: Duration = Duration::from_secs(5);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
 
 impl Lease {
-    /// Gives the device back, and returns `None` if it is not held. The token is kept until the device has said that
-    /// the lease is over.
+    /// Gives the device back because its owner asks, and returns `None` if it is not held. The token is kept until the
+    /// device has said that the lease is over.
     pub async fn release(&self, timeout: Duration, recorder: &Recorder<'_>) -> Option<Outcome> {
         self.state.lock().releases_asked += 1;
         self.release_if(timeout, recorder, |_| true).await
@@ -24,7 +24,7 @@ impl Lease {
     /// Releases the device although no call asked for that, and records `why`. It takes `timeout` at most in all.
     pub async fn give_back(&self, why: &str, timeout: Duration) {
         let recorder = self.recorder(common::RELEASE, fields! { AUTOMATIC: why });
-        match time::timeout(timeout, Box::pin(self.release(timeout, &recorder))).await {
+        match time::timeout(timeout, Box::pin(self.release_if(timeout, &recorder, |_| true))).await {
             Ok(Some(outcome)) => recorder.finish(&ok_if_lease_ended(outcome)),
             Ok(None) => {}
             Err(_) if self.is_held() => recorder.give_up(),

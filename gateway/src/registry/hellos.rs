@@ -6,13 +6,14 @@ use std::{
     time::Duration,
 };
 
-use bmahs_protocol::{Address, DeviceId, Hello, fields};
+use bmahs_protocol::{Address, DeviceId, Hello, Identity, fields};
 use tokio::time::Instant;
 
 use super::{
     Entry, Job, MAX_DEVICES, Registry, Route,
     entry::{HelloState, Rival, RivalKind},
     introduction,
+    memory::outline,
     queue::Blocked,
 };
 use crate::{journal::Happening, link::HelloError};
@@ -276,11 +277,14 @@ impl Registry {
         };
         let claim = entry.rival(address);
         let sender = claim.as_ref().and_then(|claim| claim.sender);
-        let is_from_mdns = claim.is_some_and(|claim| claim.expires.is_none());
+        let expires = claim.as_ref().and_then(|claim| claim.expires);
+        let is_from_mdns = claim.is_some() && expires.is_none();
         // Calls that wait, and approvals of them, were meant for the device that was known. They end with its entry.
-        if entry.hello.as_ref().is_some_and(|known| is_plainly_another(known, &hello)) {
+        if is_plainly_another(entry.identity(), &hello.identity) {
+            let mut successor = Entry::new(&hello.identity, Route::Tcp(address.clone()), now);
+            successor.rivals = entry.rivals.extract_if(.., |rival| rival.kind == RivalKind::Twin).collect();
             self.remove(&id, "replaced");
-            self.insert(Entry::new(&hello.identity, Route::Tcp(address.clone()), now));
+            self.insert(successor);
         }
         let Some(entry) = self.entries.get_mut(&id) else { return };
         entry.route = Route::Tcp(address.clone());
@@ -288,6 +292,9 @@ impl Registry {
         entry.senders.clear();
         if let Some(ip) = sender {
             entry.senders.push(SocketAddr::new(ip, 0));
+        }
+        if let Some(expires) = expires {
+            entry.lifetime = entry.lifetime.max(expires.saturating_duration_since(now));
         }
         entry.is_static = false;
         entry.in_mdns = is_from_mdns;
@@ -331,8 +338,12 @@ fn differs_only_in_address_or_instance(old: &Hello, new: &Hello) -> bool {
 }
 
 /// Returns true if a hello at a new address is not of the known device, as far as a restart lets anyone tell.
-fn is_plainly_another(known: &Hello, new: &Hello) -> bool {
-    known.identity.name != new.identity.name || known.identity.kind != new.identity.kind
+fn is_plainly_another(known: &Identity, new: &Identity) -> bool {
+    // The known device may only have been announced. Then its texts have been cut short, or were left out.
+    let known = outline(known);
+    let new = outline(new);
+    let differs = |known: &str, new: &str| !known.is_empty() && known != new;
+    differs(&known.name, &new.name) || differs(&known.kind, &new.kind)
 }
 
 /// Returns true if two hellos with one id, read at two addresses, came from one device.

@@ -153,6 +153,21 @@ fn promise_10_the_first_announce_after_a_move_is_not_compared_with_one_from_befo
 }
 
 #[test]
+fn promise_1_a_device_of_another_name_replaces_one_that_was_only_announced() {
+    let mut world = World::new();
+    world.goodbye(HOME);
+    world.unplug(HOME);
+    world.announce(HOME, 5);
+    let link = world.registry.get("lamp").unwrap().link.clone();
+    world.devices.insert(address(ELSEWHERE), Hello::new("lamp", "light", "Heater", "A heater."));
+    world.announce(ELSEWHERE, 100);
+    assert!(link.gone.is_cancelled());
+    // It lives as long as its own heartbeat says.
+    world.wait(200);
+    assert_eq!(world.lamp(), Some((address(ELSEWHERE), false)));
+}
+
+#[test]
 fn promise_10_a_device_expires_after_twelve_heartbeats_within_the_limits() {
     for (heartbeat, lifetime) in [(5, 60), (20, 240), (1000, 1800)] {
         let mut world = World::new();

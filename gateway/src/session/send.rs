@@ -134,7 +134,9 @@ impl Session {
         context: &Context,
     ) -> Outcome {
         let is_control = !bound.is_read;
-        let wants_lease = bound.intent != Intent::AnyWithoutKeeping || bound.call.action() == common::OCCUPY;
+        let is_occupy = bound.call.action() == common::OCCUPY;
+        // A release does not wait for earlier controls. One of those may occupy the device anew, but must not keep it.
+        let wants_lease = is_occupy || (bound.intent != Intent::AnyWithoutKeeping && !guards.device.is_overtaken());
         let may_keep = wants_lease && !was_stopped(&outcome, context);
         if let Some(subject) = guards.subject {
             Box::pin(subject.finish(may_keep)).await;
@@ -144,10 +146,8 @@ impl Session {
         }
         let lease = guards.device.lease().clone();
         guards.device.finish(is_control && may_keep).await;
-        let is_stopped_occupy = !may_keep && bound.call.action() == common::OCCUPY && bound.hello.is_exclusive();
         match outcome {
-            // The call was stopped while the device decided, and the device has just been given back.
-            Ok(_) if is_stopped_occupy && !lease.is_held() => Err(failures::cancelled()),
+            Ok(_) if is_occupy && bound.hello.is_exclusive() && !lease.is_kept() => Err(failures::undone_occupy()),
             Ok(result) if common::is_query(bound.call.action()) => Ok(self.handle_query_result(bound, result)),
             // Repeating a read does no harm.
             Err(failure) if bound.is_read && failure.code == Code::OutcomeUnknown => Err(failure.retryable(true)),
