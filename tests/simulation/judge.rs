@@ -161,8 +161,10 @@ pub fn answer(world: &mut World, n: usize, answer: &Value, was_cancelled: bool) 
     let is_rival = |request: &Request| {
         request.sent >= call.began && request.agent == call.owner && matches!(&*request.action, "occupy" | "release")
     };
-    let has_lost_race =
-        world.requests_of(n).count() == 2 && world.requests.iter().filter(|it| is_rival(it)).count() > 1;
+    let rivals: Vec<_> = world.requests.iter().filter(|it| is_rival(it)).collect();
+    // One `occupy` may be the call's own.
+    let has_met_rival = rivals.len() > 1 || rivals.iter().any(|it| it.action == "release");
+    let has_lost_race = world.requests_of(n).count() == 2 && has_met_rival;
     let is_fair = code == "skipped" || (code == "unauthorized" && (has_lost_race || !call.may_occupy));
     if unit.role == Role::Steady && is_known && !was_cancelled && !is_fair && !is_hindered {
         promise!(8, matches!(code, "ok" | "occupied"), "{unit} is in order, and {call:?} got {answer}");
