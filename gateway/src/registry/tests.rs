@@ -25,6 +25,15 @@ impl World {
         world
     }
 
+    /// With a lamp that is announced at `HOME`, but has given no hello there.
+    fn only_announced() -> Self {
+        let mut world = Self::new();
+        world.goodbye(HOME);
+        world.unplug(HOME);
+        world.announce(HOME, 5);
+        world
+    }
+
     /// Devices with the same `instance` are one device.
     fn plug(&mut self, at: &str, instance: &str) {
         self.devices.insert(address(at), Hello { instance: instance.into(), ..hello("lamp") });
@@ -138,10 +147,7 @@ fn promise_10_firmware_that_is_announced_while_a_move_is_checked_is_read_afterwa
 
 #[test]
 fn promise_10_the_first_announce_after_a_move_is_not_compared_with_one_from_before() {
-    let mut world = World::new();
-    world.goodbye(HOME);
-    world.unplug(HOME);
-    world.announce(HOME, 5);
+    let mut world = World::only_announced();
     let trial = hello("lamp").operations([Operation::new("blink", "Blinks.")]);
     world.devices.insert(address(ELSEWHERE), trial);
     world.announce(ELSEWHERE, 5);
@@ -154,10 +160,7 @@ fn promise_10_the_first_announce_after_a_move_is_not_compared_with_one_from_befo
 
 #[test]
 fn promise_1_a_device_of_another_name_replaces_one_that_was_only_announced() {
-    let mut world = World::new();
-    world.goodbye(HOME);
-    world.unplug(HOME);
-    world.announce(HOME, 5);
+    let mut world = World::only_announced();
     let link = world.registry.get("lamp").unwrap().link.clone();
     world.devices.insert(address(ELSEWHERE), Hello::new("lamp", "light", "Heater", "A heater."));
     world.announce(ELSEWHERE, 100);
