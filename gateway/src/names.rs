@@ -43,6 +43,11 @@ pub fn split_plain(name: &str) -> Option<(&str, &str)> {
     name.split_once("__")
 }
 
+/// Returns the name of the setting that an action would change, such as `level` for `set_level`.
+pub fn setting_of(action: &str) -> &str {
+    action.strip_prefix("set_").unwrap_or(action)
+}
+
 /// Returns the form in which names must differ. Some clients read `-` as `_`, or ignore case.
 pub(crate) fn canonical(name: &str) -> String {
     let mut canonical = name.replace('-', "_");

@@ -9,7 +9,7 @@ use bmahs_protocol::{
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-use crate::{audit::hide_pins, text::cut};
+use crate::{audit::hide_pins, names::setting_of, text::cut};
 
 /// Longer JSON is replaced by [`TOO_LONG`].
 const MAX_JSON_BYTES: usize = 512;
@@ -36,10 +36,7 @@ pub fn free_text_names(hello: &Hello) -> Vec<String> {
     for operation in hello.operations.iter().filter(|operation| !common::contains(&operation.name)) {
         for arg in &operation.args {
             if matches!(arg.kind, Kind::String | Kind::Untyped) && arg.choices.is_empty() {
-                names.extend([
-                    arg.name.clone(),
-                    operation.name.strip_prefix("set_").unwrap_or(&operation.name).to_owned(),
-                ]);
+                names.extend([arg.name.clone(), setting_of(&operation.name).to_owned()]);
             }
         }
     }

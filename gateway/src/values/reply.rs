@@ -7,6 +7,7 @@ use bmahs_source::{ReportedValue, clock::Time};
 use serde_json::Value;
 
 use super::value::is_same_number;
+use crate::names::setting_of;
 
 /// These operations tell a device's values. The first that it has is the one that the gateway calls.
 pub const READ_ACTIONS: [&str; 2] = ["read", "status"];
@@ -92,7 +93,7 @@ pub(super) fn is_setting(operations: &[Operation], name: &str) -> bool {
         let action = operation.name.as_str();
         let is_control = !operation.read_only && !READ_ACTIONS.contains(&action) && !common::contains(action);
         let has_argument = operation.args.iter().any(|arg| arg.name == name);
-        is_control && (is_target || has_argument || action.strip_prefix("set_").unwrap_or(action) == name)
+        is_control && (is_target || has_argument || setting_of(action) == name)
     })
 }
 
@@ -100,7 +101,7 @@ pub(super) fn is_setting(operations: &[Operation], name: &str) -> bool {
 /// as the temperature in a thermostat's reply does.
 pub(super) fn asks_for(control: &Call, name: &str, value: &Value) -> bool {
     let action = control.action();
-    let verb = action.strip_prefix("turn_").or(action.strip_prefix("set_")).unwrap_or(action);
+    let verb = action.strip_prefix("turn_").unwrap_or(setting_of(action));
     let is_given = |given: &Value| match (given, value) {
         (Value::Number(given), Value::Number(value)) => is_same_number(given, value),
         _ => given == value,

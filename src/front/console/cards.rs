@@ -4,6 +4,7 @@ use axum::{Json, response::Response};
 use bmahs_device::unix_time;
 use bmahs_gateway::{
     agent, look,
+    names::setting_of,
     registry::Entry,
     session::{CallReport, Session},
     text,
@@ -258,7 +259,7 @@ fn is_quick_action(operation: &Operation) -> bool {
 fn suits_slider(action: &str, arg: &Arg) -> bool {
     let setting = match action {
         "set" | "move" => arg.name.as_str(),
-        _ => action.strip_prefix("set_").unwrap_or(action),
+        _ => setting_of(action),
     };
     let is_range = matches!(arg.kind, Kind::Int | Kind::Number) && arg.min.is_some() && arg.max.is_some();
     SLIDER_SETTINGS.contains(&setting) && is_range && arg.choices.is_empty() && arg.name.len() <= MAX_TEXT
