@@ -128,15 +128,16 @@ impl Directory {
     async fn check_claim(self: &Arc<Self>, device: &DeviceHandle, job: &Job) -> Result<(), HelloError> {
         // The new address comes first, so that a false claim does not disturb the real device.
         let (connection, hello) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
-        let hello = self.complete_hello(&connection, hello).await;
+        let mut hello = self.complete_hello(&connection, hello).await;
         connection.close();
         connection.closed().await;
         let is_still_there = device.is_still_there().await;
         let old = if is_still_there { device.entry(|entry| entry.hello.clone()).ok().flatten() } else { None };
         if old.is_some() {
-            // A device that has meanwhile moved back would look like two, or like one with two addresses. So the new
-            // address must still answer.
-            let (connection, _) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
+            // The first hello may be seconds old, and the device may since have moved back or restarted. So the two
+            // addresses are compared by a hello that the new one gives now.
+            let (connection, latest) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
+            hello = latest;
             connection.close();
             connection.closed().await;
         }
@@ -295,6 +296,22 @@ mod tests {
         world.directory.update(|registry| registry.goodbye(&goodbye, socket(HOME).ip(), Instant::now()));
         world.arrive(NEW_HOME, "first");
         assert_eq!(world.verdict().await.0, socket(NEW_HOME));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn promise_1_a_twin_that_takes_the_claimed_address_during_the_check_is_not_taken_for_the_device() {
+        let world = World::during_claim().await;
+        world.plug(HOME, "second");
+        world.plug(CLAIMED, "twin");
+        assert_eq!(world.verdict().await, (socket(HOME), true));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn promise_10_a_device_with_two_addresses_that_restarts_during_the_check_is_not_its_own_twin() {
+        let world = World::during_claim().await;
+        world.plug(HOME, "third");
+        world.plug(CLAIMED, "third");
+        assert_eq!(world.verdict().await, (socket(HOME), false));
     }
 
     #[tokio::test(start_paused = true)]

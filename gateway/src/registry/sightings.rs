@@ -45,8 +45,9 @@ impl Registry {
         }
 
         let mut has_gone_quiet = false;
-        if entry.address() != Some(&address) {
-            let mut rival = Rival { address, kind: RivalKind::Unchecked, sender: None, expires: None };
+        let is_elsewhere = entry.address() != Some(&address);
+        if is_elsewhere {
+            let mut rival = Rival { address: address.clone(), kind: RivalKind::Unchecked, sender: None, expires: None };
             if let Some(sender) = sender {
                 rival.sender = Some(sender.ip());
                 rival.expires = Some(now + lifetime);
@@ -98,7 +99,16 @@ impl Registry {
                 announce.identity.capabilities.iter().any(|name| !hello.identity.capabilities.contains(name))
             }),
         };
-        if is_new || is_changed || has_gone_quiet || entry.hello_state.is_due(now) {
+        let needs_read = is_new || is_changed || has_gone_quiet || entry.hello_state.is_due(now);
+        // Another device with this id may have been given an address that used to be a second one of this device.
+        if is_changed
+            && is_elsewhere
+            && let Some(alias) = entry.rival(&address)
+        {
+            alias.kind = RivalKind::Unchecked;
+            self.enqueue(Job { id: id.clone(), address, lane: sender });
+        }
+        if needs_read {
             self.reread(&id);
         }
         // Devices do not keep TXT up to date, so it only fills the gap until the hello.

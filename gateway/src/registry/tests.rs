@@ -240,6 +240,28 @@ fn promise_1_a_twin_gets_the_id_only_when_the_first_has_expired() {
 }
 
 #[test]
+fn promise_12_a_twin_that_gets_a_second_address_of_the_device_is_found_out_and_causes_no_more_dials() {
+    let mut world = World::new();
+    world.plug(ELSEWHERE, "first");
+    world.announce(ELSEWHERE, 5);
+    assert_eq!(world.lamp(), Some((address(HOME), false)));
+
+    world.plug(ELSEWHERE, "twin");
+    let mut twin = announce("lamp", 5);
+    twin.identity.name = "Twin".into();
+    let heartbeat = |world: &mut World| {
+        world.observe(&twin, ELSEWHERE);
+        world.announce(HOME, 5);
+        world.wait(5);
+    };
+    heartbeat(&mut world);
+    assert_eq!(world.lamp(), Some((address(HOME), true)));
+    let dials = world.dials;
+    heartbeat(&mut world);
+    assert_eq!(world.dials, dials);
+}
+
+#[test]
 fn promise_1_a_conflict_ends_when_the_twin_falls_silent() {
     let mut world = World::new();
     world.announce(HOME, 100);
