@@ -197,19 +197,14 @@ impl Lease {
     ) -> Result<Option<Token>, Failure> {
         let _turn = self.wait_for_turn(&context).await?;
         let mut ttl = default_ttl;
-        let asks_person = self.occupy_confirmation().is_some();
-        {
-            let mut state = self.state.lock();
-            if let Some(hold) = &state.hold {
-                ttl = hold.ttl;
-                // A renewal may void the token of another call in flight, and nobody should be asked without need.
-                let may_renew_early = state.running_calls == 1 && !asks_person;
-                // A call that raced with this one may have replaced the refused token already.
-                if refused.is_some_and(|refused| refused.0 == hold.token) {
-                    state.hold = None;
-                } else if !hold.needs_renewal(valid_for, may_renew_early) {
-                    return Ok(hold.token.clone());
-                }
+        let hold = self.state.lock().hold.clone();
+        if let Some(hold) = hold {
+            ttl = hold.ttl;
+            // A call that raced with this one may have replaced the refused token already.
+            if refused.is_some_and(|refused| refused.0 == hold.token) {
+                self.forget();
+            } else if !self.needs_renewal(&hold, valid_for) {
+                return Ok(hold.token);
             }
         }
         let is_renewal = self.is_held();
@@ -227,6 +222,20 @@ impl Lease {
             Err(_) if is_unanswered => Err(failures::unreachable("the device did not answer `occupy`")),
             Err(refusal) => Err(refusal),
         }
+    }
+
+    /// Returns true if `hold` would not last for `valid_for`, or if it is a good moment to renew it early.
+    fn needs_renewal(&self, hold: &LeaseHold, valid_for: Duration) -> bool {
+        let time_left = hold.expires.saturating_duration_since(Instant::now());
+        if time_left <= valid_for + MARGIN {
+            return true;
+        }
+        if time_left > hold.granted * 3 / 4 {
+            return false;
+        }
+        // A renewal may void the token of another call in flight, and nobody should be asked without need.
+        let is_only_call = self.state.lock().running_calls == 1;
+        is_only_call && self.occupy_confirmation().is_none()
     }
 
     /// Returns how long the owner waits for the reply to an `occupy`, which a person at the device may have to confirm.
@@ -342,14 +351,6 @@ impl LeaseState {
     /// Returns true if the device is held although no call is running and none has wanted to keep it.
     fn is_unneeded(&self) -> bool {
         self.running_calls == 0 && self.hold.as_ref().is_some_and(|hold| !hold.is_kept)
-    }
-}
-
-impl LeaseHold {
-    fn needs_renewal(&self, valid_for: Duration, may_renew_early: bool) -> bool {
-        let time_left = self.expires.saturating_duration_since(Instant::now());
-        let must_renew = time_left <= valid_for + MARGIN;
-        must_renew || (may_renew_early && time_left <= self.granted * 3 / 4)
     }
 }
 
