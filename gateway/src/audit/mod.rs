@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 pub use query::{Query, Tail, is_notable};
 pub(crate) use redact::{hide_pins, without_secrets};
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::value::RawValue;
 use tokio::{sync::Notify, task::spawn_blocking, time::sleep};
 
 use crate::{PeripheralIds, config::Config, text::cut};
@@ -79,7 +79,7 @@ struct AuditRecord<'a> {
     client_name: Option<&'a str>,
     device: &'a str,
     action: &'a str,
-    args: Value,
+    args: Box<RawValue>,
     /// This is `ok`, `sent`, or the failure's code.
     outcome: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -4,7 +4,10 @@ use bmahs_protocol::{
     Failure, Fields,
     secrets::{HIDDEN, Secrets, is_code_name},
 };
-use serde_json::Value;
+use serde_json::{
+    Value,
+    value::{RawValue, to_raw_value},
+};
 
 use super::{OK, SENT};
 use crate::{PeripheralIds, text::cut};
@@ -25,14 +28,13 @@ pub(super) fn hide_payloads(peripheral_ids: &dyn PeripheralIds, device: &str, ar
 }
 
 /// Returns the arguments as they are recorded. `secrets` learns those that it finds among them.
-pub(super) fn recorded_args(mut args: Fields, secrets: &mut Secrets) -> Value {
-    if args.is_empty() {
-        return args.into();
-    }
+pub(super) fn recorded_args(mut args: Fields, secrets: &mut Secrets) -> Box<RawValue> {
     hide_secrets_and_pins(&mut args, secrets);
-    let args = Value::from(args);
-    let json = args.to_string();
-    if json.len() > MAX_ARGS_BYTES { cut(&json, MAX_ARGS_BYTES).into() } else { args }
+    let json = to_raw_value(&args).expect("JSON values serialise");
+    if json.get().len() <= MAX_ARGS_BYTES {
+        return json;
+    }
+    to_raw_value(&cut(json.get(), MAX_ARGS_BYTES)).expect("a text serialises")
 }
 
 /// Returns a failure's code as it is recorded. A device's own could be a secret, or one of the trail's own words.

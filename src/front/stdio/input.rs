@@ -269,11 +269,10 @@ fn parse(line: &InputLine) -> Option<ParsedLine> {
         return Some(ParsedLine::Invalid(wire::error(&Value::Null, ErrorCode::PARSE_ERROR, why)));
     };
     wire::normalize(&mut message);
-    let is_answer = message.get("result").is_some() || message.get("error").is_some();
     let has_method = message["method"].is_string();
     if has_method && message.get("id").is_some() {
         Some(ParsedLine::Request(message))
-    } else if has_method || is_answer {
+    } else if has_method || message.get("result").is_some() || message.get("error").is_some() {
         Some(ParsedLine::Other(message))
     } else {
         Some(ParsedLine::Invalid(wire::invalid_request(&message)))
