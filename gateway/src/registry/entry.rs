@@ -1,6 +1,7 @@
 //! An entry holds what is known of one device.
 
 use std::{
+    hash::BuildHasher,
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -52,8 +53,8 @@ pub enum Route {
     Local(Arc<Host>),
 }
 
-/// These are hashes of the identity that a device last announced. The two ways of announcing give different parts of
-/// it, so each is compared only with itself.
+/// These are hashes of the identity that was last announced for one address. The two ways of announcing give different
+/// parts of it, so each is compared only with itself.
 #[derive(Default)]
 pub(super) struct Fingerprints {
     pub multicast: Option<u64>,
@@ -83,6 +84,9 @@ pub(super) struct Rival {
     pub sender: Option<IpAddr>,
     /// The claim is forgotten then. One from mDNS has no heartbeat, and so no such time.
     pub expires: Option<Instant>,
+    /// The address was last announced then.
+    pub heard: Option<Instant>,
+    pub fingerprints: Fingerprints,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -206,8 +210,46 @@ impl Entry {
         matches!(&self.route, Route::Local(own) if Arc::ptr_eq(own, host))
     }
 
+    /// Notes the identity that was announced for `address`. Returns true if it differs from what was known.
+    pub(super) fn note_announced(&mut self, identity: &Identity, address: &Address, is_multicast: bool) -> bool {
+        let fingerprints = if self.address() == Some(address) {
+            &mut self.fingerprints
+        } else if let Some(rival) = self.rival(address) {
+            &mut rival.fingerprints
+        } else {
+            return self.lacks_capability_of(identity);
+        };
+        let known = if is_multicast { &mut fingerprints.multicast } else { &mut fingerprints.mdns };
+        // A collision could only hide a change from us, so a quick hash will do.
+        let fingerprint = foldhash::quality::FixedState::default().hash_one(identity);
+        match known.replace(fingerprint) {
+            Some(last) => last != fingerprint,
+            // This is the first from that source, and we may have read the device's hello long ago.
+            None => self.lacks_capability_of(identity),
+        }
+    }
+
+    /// Makes the next announce count as a change, at any address and by either way of announcing.
+    pub(super) fn invalidate_fingerprints(&mut self) {
+        self.fingerprints.invalidate();
+        for rival in &mut self.rivals {
+            rival.fingerprints.invalidate();
+        }
+    }
+
+    fn lacks_capability_of(&self, announced: &Identity) -> bool {
+        let Some(hello) = &self.hello else { return false };
+        announced.capabilities.iter().any(|name| !hello.identity.capabilities.contains(name))
+    }
+
     pub(super) fn rival(&mut self, address: &Address) -> Option<&mut Rival> {
         self.rivals.iter_mut().find(|rival| rival.address == *address)
+    }
+}
+
+impl Rival {
+    pub fn new(address: Address, kind: RivalKind) -> Self {
+        Self { address, kind, sender: None, expires: None, heard: None, fingerprints: Fingerprints::default() }
     }
 }
 
@@ -232,8 +274,7 @@ impl HelloState {
 }
 
 impl Fingerprints {
-    /// Makes the next announce count as a change, by either way that the device has announced itself.
-    pub fn invalidate(&mut self) {
+    fn invalidate(&mut self) {
         for fingerprint in [&mut self.multicast, &mut self.mdns].into_iter().flatten() {
             *fingerprint = 0;
         }

@@ -165,6 +165,9 @@ impl Registry {
             return;
         };
         let kind = if is_same_device(old, &hello) { RivalKind::Alias } else { RivalKind::Twin };
+        if kind == RivalKind::Twin {
+            self.forget_sender_of_twin(&id, address);
+        }
         self.edit_rivals(&id, |rivals| {
             for rival in rivals {
                 if rival.address == *address {
@@ -190,7 +193,7 @@ impl Registry {
                 let kind = if is_alias { RivalKind::Alias } else { RivalKind::Twin };
                 self.edit_rivals(&id, |rivals| {
                     rivals.retain(|rival| rival.address != *address);
-                    rivals.push(Rival { address: address.clone(), kind, sender: None, expires: None });
+                    rivals.push(Rival::new(address.clone(), kind));
                 });
                 return false;
             }
@@ -233,7 +236,7 @@ impl Registry {
             Some(old) => {
                 // The announce that we last heard may be of the firmware before or after this one, so the next differs.
                 if old.operations != hello.operations {
-                    entry.fingerprints.invalidate();
+                    entry.invalidate_fingerprints();
                 }
                 Happening::Changed
             }
@@ -264,6 +267,16 @@ impl Registry {
         self.queue.push(job);
         if self.queue.waiting() > 10 * MAX_DEVICES {
             self.queue.retain(|job| self.entries.get(&job.id).is_some_and(|entry| is_needed(entry, job)));
+        }
+    }
+
+    /// Keeps a twin's goodbye from counting as the device's, since the twin's address may once have been the device's.
+    fn forget_sender_of_twin(&mut self, id: &DeviceId, twin: &Address) {
+        let Some(entry) = self.entries.get_mut(id) else { return };
+        let own_ip = entry.address().and_then(Address::socket).map(|socket| socket.ip());
+        let twin_ip = entry.rival(twin).and_then(|twin| twin.sender);
+        if twin_ip != own_ip {
+            entry.senders.retain(|sender| Some(sender.ip()) != twin_ip);
         }
     }
 
@@ -300,7 +313,7 @@ impl Registry {
         entry.in_mdns = is_from_mdns;
         entry.hello_state = HelloState::Current;
         // What was announced for the old address says nothing of this hello, which may be seconds old as well.
-        entry.fingerprints.invalidate();
+        entry.invalidate_fingerprints();
         if entry.hello.is_some() {
             self.journal.push(Happening::Moved, &id, fields! { "from": old.to_string(), "to": address.to_string() });
         }
@@ -349,7 +362,7 @@ fn is_plainly_another(known: &Identity, new: &Identity) -> bool {
 /// Returns true if two hellos with one id, read at two addresses, came from one device.
 fn is_same_device(a: &Hello, b: &Hello) -> bool {
     if a.instance.is_empty() && b.instance.is_empty() {
-        a.control.is_some() && a.control == b.control
+        a.control.is_some() && a.control == b.control && !is_plainly_another(&a.identity, &b.identity)
     } else {
         a.instance == b.instance
     }

@@ -1,7 +1,6 @@
 //! The registry learns here what discovery has heard: claims that a device is somewhere, or that it has gone.
 
 use std::{
-    hash::BuildHasher,
     net::{IpAddr, SocketAddr},
     time::Duration,
 };
@@ -44,15 +43,21 @@ impl Registry {
             return;
         }
 
+        // A single lost announce is common, and does not count.
+        let long_silence = announce.heartbeat * 3;
+        let is_changed = entry.note_announced(&announce.identity, &address, sender.is_some());
         let mut has_gone_quiet = false;
-        let is_elsewhere = entry.address() != Some(&address);
-        if is_elsewhere {
-            let mut rival = Rival { address: address.clone(), kind: RivalKind::Unchecked, sender: None, expires: None };
+        if entry.address() != Some(&address) {
+            let mut claim = Rival::new(address, RivalKind::Unchecked);
+            let mut was_silent = false;
             if let Some(sender) = sender {
-                rival.sender = Some(sender.ip());
-                rival.expires = Some(now + lifetime);
+                claim.sender = Some(sender.ip());
+                claim.expires = Some(now + lifetime);
+                claim.heard = Some(now);
+                let last_heard = entry.rival(&claim.address).and_then(|known| known.heard);
+                was_silent = last_heard.is_some_and(|heard| now > heard + long_silence);
             }
-            match weigh_claim(entry, rival, now) {
+            match weigh_claim(entry, claim, is_changed || was_silent, now) {
                 // Heard on another of its networks only, it may have lost the one that we use.
                 ClaimOutcome::SameDevice => {
                     if entry.overdue.is_some_and(|overdue| now >= overdue) {
@@ -70,9 +75,8 @@ impl Registry {
             entry.overdue = Some(now + announce.heartbeat * 3 / 2);
         }
 
-        // A single lost announce is common, and does not count.
         let silence = now.saturating_duration_since(entry.last_seen);
-        if sender.is_some() && !entry.senders.is_empty() && silence > announce.heartbeat * 3 {
+        if sender.is_some() && !entry.senders.is_empty() && silence > long_silence {
             self.history.note_silence(&id, silence);
             entry.hello_state.shorten_delay();
         }
@@ -86,29 +90,7 @@ impl Registry {
             }
             None => entry.in_mdns = true,
         }
-        // A collision could only hide a change from us, so a quick hash will do.
-        let fingerprint = foldhash::quality::FixedState::default().hash_one(&announce.identity);
-        let last_fingerprint = match sender {
-            Some(_) => entry.fingerprints.multicast.replace(fingerprint),
-            None => entry.fingerprints.mdns.replace(fingerprint),
-        };
-        let is_changed = match last_fingerprint {
-            Some(last) => last != fingerprint,
-            // This is the first from that source, and we may have read the device's hello long ago.
-            None => entry.hello.as_ref().is_some_and(|hello| {
-                announce.identity.capabilities.iter().any(|name| !hello.identity.capabilities.contains(name))
-            }),
-        };
-        let needs_read = is_new || is_changed || has_gone_quiet || entry.hello_state.is_due(now);
-        // Another device with this id may have been given an address that used to be a second one of this device.
-        if is_changed
-            && is_elsewhere
-            && let Some(alias) = entry.rival(&address)
-        {
-            alias.kind = RivalKind::Unchecked;
-            self.enqueue(Job { id: id.clone(), address, lane: sender });
-        }
-        if needs_read {
+        if is_new || is_changed || has_gone_quiet || entry.hello_state.is_due(now) {
             self.reread(&id);
         }
         // Devices do not keep TXT up to date, so it only fills the gap until the hello.
@@ -133,8 +115,8 @@ impl Registry {
             }
             // Most devices have addresses of both families, and would pay a connection for each.
             let kind = if is_ipv6(address) { RivalKind::Spare } else { RivalKind::Unchecked };
-            let claim = Rival { address: address.clone(), kind, sender: None, expires: None };
-            if let ClaimOutcome::Check(address) = weigh_claim(entry, claim, now) {
+            let claim = Rival::new(address.clone(), kind);
+            if let ClaimOutcome::Check(address) = weigh_claim(entry, claim, false, now) {
                 self.enqueue(Job { id: id.clone(), address, lane: None });
             }
         }
@@ -248,13 +230,17 @@ enum ClaimOutcome {
     Ignored,
 }
 
-/// Weighs a claim that `entry`'s id is at another address.
-fn weigh_claim(entry: &mut Entry, mut claim: Rival, now: Instant) -> ClaimOutcome {
+/// Weighs a claim that `entry`'s id is at another address. It `is_unusual` if it differs from the last one for that
+/// address, or follows a silence there.
+fn weigh_claim(entry: &mut Entry, mut claim: Rival, is_unusual: bool, now: Instant) -> ClaimOutcome {
     let named_by_hello = entry.hello.as_ref().is_some_and(|hello| hello.control.as_ref() == Some(&claim.address));
     if let Some(known) = entry.rival(&claim.address) {
         known.sender = claim.sender.or(known.sender);
         known.expires = claim.expires.or(known.expires);
+        known.heard = claim.heard.or(known.heard);
         let needs_check = match known.kind {
+            // A twin may have been given an address that used to be a second one of this device.
+            RivalKind::Alias if is_unusual && !named_by_hello => true,
             RivalKind::Alias => return ClaimOutcome::SameDevice,
             RivalKind::Spare => true,
             RivalKind::Absent(since) => now >= since + RIVAL_RETRY,

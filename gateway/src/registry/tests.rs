@@ -25,6 +25,16 @@ impl World {
         world
     }
 
+    /// With a lamp that also answers `ELSEWHERE`, and has announced that twice.
+    fn with_two_addresses() -> Self {
+        let mut world = Self::new();
+        world.plug(ELSEWHERE, "first");
+        world.announce(ELSEWHERE, 5);
+        world.announce(ELSEWHERE, 5);
+        assert_eq!(world.lamp(), Some((address(HOME), false)));
+        world
+    }
+
     /// With a lamp that is announced at `HOME`, but has given no hello there.
     fn only_announced() -> Self {
         let mut world = Self::new();
@@ -109,6 +119,12 @@ fn hello(id: &str) -> Hello {
 fn announce(id: &str, heartbeat: u64) -> Announce {
     let Hello { identity, status, .. } = hello(id);
     Announce { identity, status, control: None, heartbeat: Duration::from_secs(heartbeat) }
+}
+
+fn announce_named(name: &str) -> Announce {
+    let mut announce = announce("lamp", 5);
+    announce.identity.name = name.into();
+    announce
 }
 
 #[test]
@@ -240,25 +256,69 @@ fn promise_1_a_twin_gets_the_id_only_when_the_first_has_expired() {
 }
 
 #[test]
-fn promise_12_a_twin_that_gets_a_second_address_of_the_device_is_found_out_and_causes_no_more_dials() {
-    let mut world = World::new();
-    world.plug(ELSEWHERE, "first");
-    world.announce(ELSEWHERE, 5);
-    assert_eq!(world.lamp(), Some((address(HOME), false)));
-
+fn promise_1_a_twin_at_a_second_address_of_the_device_is_found_out_by_its_announce() {
+    let mut world = World::with_two_addresses();
     world.plug(ELSEWHERE, "twin");
-    let mut twin = announce("lamp", 5);
-    twin.identity.name = "Twin".into();
-    let heartbeat = |world: &mut World| {
-        world.observe(&twin, ELSEWHERE);
+    world.observe(&announce_named("Twin"), ELSEWHERE);
+    world.work();
+    assert_eq!(world.lamp(), Some((address(HOME), true)));
+}
+
+#[test]
+fn promise_1_an_identical_twin_at_a_second_address_is_found_out_by_the_silence_before_it() {
+    let mut world = World::with_two_addresses();
+    world.plug(ELSEWHERE, "twin");
+    for _ in 0..4 {
+        world.wait(5);
+        world.announce(HOME, 5);
+    }
+    world.announce(ELSEWHERE, 5);
+    assert_eq!(world.lamp(), Some((address(HOME), true)));
+
+    // Devices say goodbye twice, and the second must not be taken for the lamp's.
+    world.goodbye(ELSEWHERE);
+    world.goodbye(ELSEWHERE);
+    assert_eq!(world.lamp(), Some((address(HOME), false)));
+}
+
+#[test]
+fn promise_1_devices_of_two_names_are_twins_even_if_both_hellos_give_one_address() {
+    let mut world = World::new();
+    for (at, name) in [(HOME, "Lamp"), (ELSEWHERE, "Twin")] {
+        let hello = Hello { control: Some(address(HOME)), ..Hello::new("lamp", "light", name, "A lamp.") };
+        world.devices.insert(address(at), hello);
+    }
+    world.announce(ELSEWHERE, 5);
+    assert_eq!(world.lamp(), Some((address(HOME), true)));
+}
+
+#[test]
+fn promise_12_announces_that_differ_between_two_addresses_cause_no_dials() {
+    let mut world = World::with_two_addresses();
+    let dials_in_a_heartbeat = |world: &mut World| {
+        let before = world.dials;
+        world.observe(&announce_named("La"), ELSEWHERE);
         world.announce(HOME, 5);
         world.wait(5);
+        world.dials - before
     };
-    heartbeat(&mut world);
-    assert_eq!(world.lamp(), Some((address(HOME), true)));
-    let dials = world.dials;
-    heartbeat(&mut world);
-    assert_eq!(world.dials, dials);
+    assert_eq!([(); 3].map(|()| dials_in_a_heartbeat(&mut world)), [1, 0, 0]);
+}
+
+#[test]
+fn promise_12_an_address_that_the_hello_names_is_never_dialled_to_prove_it() {
+    let mut world = World::new();
+    world.devices.insert(address(HOME), Hello { control: Some(address(ELSEWHERE)), ..hello("lamp") });
+    world.refresh();
+    world.announce(ELSEWHERE, 5);
+    world.announce(ELSEWHERE, 5);
+    let before = world.dials;
+    for _ in 0..3 {
+        world.observe(&announce_named("Renamed"), ELSEWHERE);
+        world.announce(HOME, 5);
+        world.wait(5);
+    }
+    assert_eq!(world.dials - before, 1, "only the hello is read again");
 }
 
 #[test]
