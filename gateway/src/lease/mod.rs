@@ -80,7 +80,7 @@ pub(crate) struct CallGuard {
     lease: Arc<Lease>,
     is_control: bool,
     is_running: bool,
-    /// The owner had asked for a release this many times when the call began.
+    /// The owner had asked for a release this many times when the call reached its lease step.
     releases_asked: u64,
 }
 
@@ -401,7 +401,7 @@ impl CallGuard {
         Err(failures::cancelled())
     }
 
-    /// Returns true if the owner has asked for a release since the call began.
+    /// Returns true if the owner has asked for a release since the call reached its lease step.
     pub fn is_overtaken(&self) -> bool {
         self.lease.state.lock().releases_asked != self.releases_asked
     }

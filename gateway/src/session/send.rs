@@ -139,7 +139,8 @@ impl Session {
         let wants_lease = is_occupy || (bound.intent != Intent::AnyWithoutKeeping && !guards.device.is_overtaken());
         let may_keep = wants_lease && !was_stopped(&outcome, context);
         if let Some(subject) = guards.subject {
-            Box::pin(subject.finish(may_keep)).await;
+            let may_keep_subject = may_keep && !subject.is_overtaken();
+            Box::pin(subject.finish(may_keep_subject)).await;
         }
         if is_control {
             *self.last_control.lock() = Instant::now();
