@@ -193,6 +193,7 @@ fn state_entry(measurement: &Measurement, timing: Timing) -> Option<Entry> {
 
 fn state_json(stored: &StoredValue) -> Option<String> {
     match &stored.value {
+        // A whole number gives the same text without the costly formatting of a float.
         CompactValue::Number(number) if stored.is_setting && !number.is_f64() => Some(number.to_string()),
         // A float is written without a needless fraction, so that 20 and 20.0 are one state.
         CompactValue::Number(number) if stored.is_setting => Some(number.as_f64()?.to_string()),
