@@ -40,7 +40,7 @@ impl Time {
     pub fn now() -> Self {
         let since_start = START.elapsed();
         #[cfg(feature = "test-util")]
-        let since_start = since_start + test_clock_lead();
+        let since_start = since_start.max(test_clock_since_start());
         Self(Millis::SinceStart(since_start.as_millis() as i64))
     }
 
@@ -120,10 +120,11 @@ pub fn is_set() -> bool {
     Time::now().millis() >= EARLIEST_REAL_DATE_MS
 }
 
-/// Returns how far a test has moved tokio's paused clock ahead of the real one.
+/// Returns the time since the start by tokio's clock, which a test may have paused and moved ahead of the real one.
 #[cfg(feature = "test-util")]
-fn test_clock_lead() -> Duration {
-    tokio::time::Instant::now().into_std().saturating_duration_since(std::time::Instant::now())
+fn test_clock_since_start() -> Duration {
+    static TEST_START: LazyLock<std::time::Instant> = LazyLock::new(|| std::time::Instant::now() - START.elapsed());
+    tokio::time::Instant::now().into_std().saturating_duration_since(*TEST_START)
 }
 
 impl From<i64> for Time {
