@@ -299,7 +299,7 @@ impl Story {
         self.stop(1).await;
         let mut truth = self.truth.lock();
         for n in 0..truth.rules.len() {
-            let has_run = truth.runs.iter().any(|(rule, _)| *rule == n);
+            let has_run = truth.runs.keys().any(|(rule, _)| *rule == n);
             truth.require(has_run || !added.contains(&n), n, "did not run in the calm");
             let info = listed.iter().find(|rule| rule.name == n.to_string());
             let is_cancelled = truth.rules[n].is_cancelled;

@@ -48,8 +48,8 @@ pub struct Truth {
     pub is_tank_full: bool,
     /// The lamp has had one call after another for this time, in which further runs may have waited for their turn.
     lamp_busy: Range<Instant>,
-    /// Each is a rule, and the date, ring or filling for which it ran.
-    pub runs: BTreeSet<(usize, i64)>,
+    /// Each key is a rule, and the date, ring or filling for which it ran. Its value has all that the run could be for.
+    pub runs: BTreeMap<(usize, i64), Vec<i64>>,
     pub story: Vec<String>,
     pub faults: Vec<String>,
     pub tally: BTreeMap<String, usize>,
@@ -102,7 +102,7 @@ impl SharedTruth {
             fillings: Vec::new(),
             is_tank_full: false,
             lamp_busy: Instant::now()..Instant::now(),
-            runs: BTreeSet::new(),
+            runs: BTreeMap::new(),
             story: Vec::new(),
             faults: Vec::new(),
             tally: BTreeMap::new(),
@@ -190,19 +190,35 @@ impl Truth {
     /// Judges the first call of a run.
     pub fn judge_run(&mut self, n: usize) {
         let rule = self.rules[n].clone();
-        let (what, occasion) = match rule.kind {
-            RuleKind::Timer(delay) => ("timer", self.timer_is_due(rule.added, delay).then_some(0)),
-            RuleKind::Date(date) => ("date", self.due_date(n, |_| date)),
-            RuleKind::Schedule => ("schedule", self.due_date(n, |shown| shown - shown % PERIOD)),
-            RuleKind::Event => ("event", self.rings.last().copied().filter(|rung| *rung >= rule.added)),
-            RuleKind::Reading => ("reading", self.fillings.last().copied().filter(|filled| *filled >= rule.added)),
+        let (what, occasions) = match rule.kind {
+            RuleKind::Timer(delay) => ("timer", Vec::from_iter(self.timer_is_due(rule.added, delay).then_some(0))),
+            RuleKind::Date(date) => ("date", self.due_dates(|_| date)),
+            RuleKind::Schedule => ("schedule", self.due_dates(|shown| shown - shown % PERIOD)),
+            RuleKind::Event => ("event", last_since(&self.rings, rule.added)),
+            RuleKind::Reading => ("reading", last_since(&self.fillings, rule.added)),
         };
         self.count(what);
-        self.require(occasion.is_some(), n, "ran early, too late, or for what was due in a pause");
-        if let Some(occasion) = occasion {
-            let is_first = self.runs.insert((n, occasion));
+        self.require(!occasions.is_empty(), n, "ran early, too late, or for what was due in a pause");
+        if !occasions.is_empty() {
+            let is_first = self.assign_run(n, occasions, &mut BTreeSet::new());
             self.require(is_first, n, "ran twice");
         }
+    }
+
+    /// Gives a run one of its possible `occasions` to itself, and returns false if that cannot be done. After a setting
+    /// of the clock a run may have been for either of two dates, so an earlier run may have to take its other one.
+    fn assign_run(&mut self, n: usize, occasions: Vec<i64>, tried: &mut BTreeSet<i64>) -> bool {
+        for occasion in occasions.clone() {
+            if !tried.insert(occasion) {
+                continue;
+            }
+            let earlier_run = self.runs.get(&(n, occasion)).cloned();
+            if earlier_run.is_none_or(|its_occasions| self.assign_run(n, its_occasions, tried)) {
+                self.runs.insert((n, occasion), occasions);
+                return true;
+            }
+        }
+        false
     }
 
     fn timer_is_due(&self, added: i64, delay: i64) -> bool {
@@ -218,8 +234,8 @@ impl Truth {
             && self.recent_errors().any(|shown| self.settings.iter().any(|stored| is_due_by(shown, stored.error)))
     }
 
-    /// Returns the date for which rule `n` may call now. `latest` gives its latest date by what the clock shows.
-    fn due_date(&self, n: usize, latest: impl Fn(i64) -> i64) -> Option<i64> {
+    /// Returns the dates for which a rule may call now. `latest` gives its latest date by what the clock shows.
+    fn due_dates(&self, latest: impl Fn(i64) -> i64) -> Vec<i64> {
         let now = self.now();
         let mut dates = Vec::new();
         for error in self.recent_errors() {
@@ -229,7 +245,7 @@ impl Truth {
                 dates.push(latest(shown));
             }
         }
-        dates.into_iter().min_by_key(|date| self.runs.contains(&(n, *date)))
+        dates
     }
 
     /// Returns each error that the clock may have had when a run began that calls only now.
@@ -270,6 +286,11 @@ impl Credentials for SharedTruth {
             Token::Revoked => Err(failures::revoked()),
         }
     }
+}
+
+/// Returns the last of `times`, unless that is before `since`.
+fn last_since(times: &[i64], since: i64) -> Vec<i64> {
+    Vec::from_iter(times.last().copied().filter(|time| *time >= since))
 }
 
 pub fn lamp_patterns() -> Vec<Glob> {
