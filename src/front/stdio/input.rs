@@ -18,7 +18,7 @@ use tokio_util::{
 
 use super::{
     Output, Reader,
-    lines::{InputLine, LineReader},
+    lines::{InputLine, LineReader, request_id},
     streams::is_output_closed,
 };
 use crate::front::mcp::{MAX_MESSAGE, WAITED_KEY, wire};
@@ -264,9 +264,16 @@ fn parse(line: &InputLine) -> Option<ParsedLine> {
     if text.is_empty() {
         return None;
     }
-    let Ok(mut message @ Value::Object(_)) = serde_json::from_slice(text) else {
-        let why = "A message is one JSON object on a line.";
-        return Some(ParsedLine::Invalid(wire::error(&Value::Null, ErrorCode::PARSE_ERROR, why)));
+    let mut message = match serde_json::from_slice(text) {
+        Ok(message @ Value::Object(_)) => message,
+        unusable => {
+            let mut why = "A message is one JSON object on a line.".to_owned();
+            if let Err(error) = unusable {
+                why.push_str(&format!(" This one cannot be read: {error}."));
+            }
+            // Without its id the client would wait for ever, after sending half an emoji or a number such as 1e400.
+            return Some(ParsedLine::Invalid(wire::error(&request_id(text, &[]), ErrorCode::PARSE_ERROR, &why)));
+        }
     };
     wire::normalize(&mut message);
     let has_method = message["method"].is_string();

@@ -67,8 +67,8 @@ impl LineReader {
     }
 }
 
-/// Finds a request's id, given only the two ends of its JSON.
-fn request_id(head: &[u8], tail: &[u8]) -> Value {
+/// Finds a request's id, given only the two ends of its JSON, or JSON that has an unreadable value.
+pub(super) fn request_id(head: &[u8], tail: &[u8]) -> Value {
     let mut envelope = Envelope::default();
     // This fails where the head is cut off, and by then it has read the members before the cut.
     let _ = serde_json::Deserializer::from_slice(head).deserialize_map(&mut envelope);
@@ -100,13 +100,15 @@ impl<'de> Visitor<'de> for &mut Envelope {
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<(), A::Error> {
         let mut next = members.next_key::<String>()?;
         while let Some(key) = next {
-            let value: Value = members.next_value()?;
-            // A number may have been cut short, unless something follows it.
-            next = members.next_key()?;
-            match &*key {
-                "id" => self.id = value,
-                "method" => self.has_method = true,
-                _ => {}
+            if key == "id" {
+                let id = members.next_value()?;
+                // A number may have been cut short, unless something follows it.
+                next = members.next_key()?;
+                self.id = id;
+            } else {
+                members.next_value::<IgnoredAny>()?;
+                next = members.next_key()?;
+                self.has_method |= key == "method";
             }
         }
         Ok(())

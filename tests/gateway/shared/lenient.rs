@@ -75,6 +75,13 @@ fn an_error_carries_its_requests_id() {
         client.write(&huge);
         assert_eq!(client.reply(900)["error"]["code"], -32600);
     }
+    for client in &mut routes.piped {
+        for (id, unreadable) in [(901, r#""\ud83d""#), (902, "1e400")] {
+            client
+                .write_line(&format!(r#"{{"method":"ping","params":{{"a":{unreadable}}},"jsonrpc":"2.0","id":{id}}}"#));
+            assert_eq!(client.reply(id)["error"]["code"], -32700);
+        }
+    }
     let mut outdated =
         routes.session.with("mcp-protocol-version", "2020-01-01").post(&request(json!(5), "ping", json!({})));
     assert_eq!((outdated.status, &outdated.message().unwrap()["id"]), (400, &json!(5)));

@@ -78,7 +78,11 @@ impl Client {
     }
 
     pub fn write(&mut self, message: &Value) {
-        self.input.as_mut().unwrap().write_all(format!("{message}\n").as_bytes()).unwrap();
+        self.write_line(&message.to_string());
+    }
+
+    pub fn write_line(&mut self, line: &str) {
+        self.input.as_mut().unwrap().write_all(format!("{line}\n").as_bytes()).unwrap();
     }
 
     pub fn send(&mut self, method: &str, mut params: Value) -> u64 {
