@@ -18,6 +18,8 @@ const NAME_TAIL: usize = 16;
 /// Names that end in one of these, such as `wifi_password`, hold secrets.
 const SECRET_ENDINGS: [&str; 10] =
     ["token", "password", "passphrase", "passkey", "passcode", "secret", "apikey", "bindkey", "privatekey", "psk"];
+/// These are the Chinese words for password, passphrase, token and key, for makers who name their fields so.
+const CHINESE_SECRET_ENDINGS: [&str; 4] = ["密码", "口令", "令牌", "密钥"];
 /// Names that end in one of these, such as `door_code`, may hold what is typed to open something.
 const CODE_ENDINGS: [&str; 8] = ["code", "pin", "combination", "digit", "digits", "pass", "passwd", "pwd"];
 /// Names with these endings only look as if they did.
@@ -220,6 +222,7 @@ pub fn is_secret(key: &str, value: &Value) -> bool {
         }
         // A short `key` is a button.
         Value::String(text) if is_named("key") => text.len() >= 24 && text.bytes().all(|b| b.is_ascii_hexdigit()),
+        _ if !key.is_ascii() && CHINESE_SECRET_ENDINGS.iter().any(|ending| key.ends_with(ending)) => true,
         _ if (ends_in("pin") && !ends_in("spin")) || ends_in("pincode") => is_pin(value),
         // The caller needs these back, to ask for the next page.
         _ if ends_in("pagetoken") || is_named("nexttoken") => false,

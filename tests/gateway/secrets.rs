@@ -49,6 +49,14 @@ fn promise_6_a_pin_is_sent_but_not_echoed() {
 }
 
 #[test]
+fn promise_6_a_pin_with_leading_zeros_and_a_password_under_a_chinese_name_are_hidden() {
+    let lock = Mock::new("lock").operation("open", json!([{ "name": "pin", "type": "int" }]));
+    let lock = lock.on("open", |_, wire| wire.ok(json!({ "无线密码": "hunter22" })));
+    let result = Product::new(&[&lock]).serve().ok("lock__open", json!({ "pin": "0042" }));
+    assert_eq!((&result["coerced"][0]["from"], &result["无线密码"]), (&json!("[hidden]"), &json!("[hidden]")));
+}
+
+#[test]
 fn promise_9_a_devices_text_cannot_drive_a_terminal() {
     const EVIL: &str = "a\u{1b}[2J\u{9b}1m\u{202e}\r\nb\u{7f}";
     let lamp =

@@ -42,7 +42,8 @@ impl CallReport {
             Err(failure) => hide_in_failure(&mut secrets, failure),
         }
         for repair in &mut repairs {
-            if is_secret(&repair.arg, &repair.to) {
+            // A PIN such as "0042" is too short for one once it has been made a number.
+            if is_secret(&repair.arg, &repair.to) || is_secret(&repair.arg, &repair.from) {
                 repair.from = HIDDEN.into();
                 repair.to = HIDDEN.into();
             }
