@@ -299,3 +299,38 @@ fn promise_5_a_device_that_is_hidden_is_given_back() {
     product.rewrite_config("[devices.lock]\nhidden = true");
     eventually("the lease is given back", || lock.actions() == ["occupy", "release"]);
 }
+
+#[test]
+fn promise_5_a_running_gateway_repeats_a_release_that_failed_as_its_owner_left() {
+    let is_deaf = AtomicBool::new(true);
+    let lock = lock().script(move |seen, wire| {
+        (seen.action == "release" && is_deaf.swap(false, SeqCst)).then(|| wire.close()).is_some()
+    });
+    let product = Product::new(&[&lock]);
+    let served = product.http(&[]);
+    let owner = served.anonymous().seeing(1).session();
+    owner.ok("bmahs_occupy", json!({ "device": "lock", "ttl": 3600 }));
+    owner.bare("DELETE", "/mcp");
+    eventually("it is given back", || !lock.is_held());
+    assert_eq!(lock.actions(), ["occupy", "release", "release"]);
+}
+
+#[test]
+fn promise_5_a_renewal_that_outlasts_its_owner_is_given_back() {
+    let lock = lock().script(|seen, _| {
+        if seen.action == "occupy" && seen.params["ttl"] == 3600 {
+            sleep(Duration::from_secs(3));
+        }
+        false
+    });
+    let product = Product::new(&[&lock]);
+    let served = product.http(&[]);
+    let owner = served.anonymous().seeing(1).session();
+    owner.ok("lock__on", json!({}));
+    let renewal = json!({ "name": "bmahs_occupy", "arguments": { "device": "lock", "ttl": 3600 } });
+    let _waiting = owner.start_request(json!("renewal"), "tools/call", renewal);
+    eventually("the renewal has been sent", || lock.actions().len() == 3);
+    owner.bare("DELETE", "/mcp");
+    eventually("it is given back", || !lock.is_held());
+    assert_eq!(lock.actions(), ["occupy", "on", "occupy", "release"]);
+}

@@ -1,10 +1,10 @@
-//! Giving a lease back: on request, when it is idle, and when its device has left and come back.
+//! Giving a lease back: on request, when it is idle or its owner has left, and when its device has left and come back.
 
 use std::{sync::Arc, time::Duration};
 
 use bmahs_device::Context;
 use bmahs_protocol::{Code, Failure, Fields, Outcome, Status, common, fields};
-use tokio::time::{self, Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::{AUTOMATIC, Lease, LeaseState};
 use crate::directory::{DeviceHandle, Recorder};
@@ -12,6 +12,8 @@ use crate::directory::{DeviceHandle, Recorder};
 /// The release of an idle lease is tried again after this delay, which doubles each time.
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(5);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
+/// A process that ends with its owner is gone by then, and tries no second release.
+const DEPARTURE_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 impl Lease {
     /// Gives the device back because its owner asks, and returns `None` if it is not held. The token is kept until the
@@ -23,14 +25,32 @@ impl Lease {
 
     /// Releases the device although no call asked for that, and records `why`. It takes `timeout` at most in all.
     pub async fn give_back(&self, why: &str, timeout: Duration) {
+        let deadline = Instant::now() + timeout;
+        // Behind an unanswered `occupy` no release is sent, so none is recorded.
+        let Ok(_turn) = timeout_at(deadline, self.turn.lock()).await else { return };
         let recorder = self.recorder(common::RELEASE, fields! { AUTOMATIC: why });
-        match time::timeout(timeout, Box::pin(self.release_if(timeout, &recorder, |_| true))).await {
+        match timeout_at(deadline, Box::pin(self.send_release(timeout, &recorder))).await {
             Ok(Some(outcome)) => recorder.finish(&ok_if_lease_ended(outcome)),
             Ok(None) => {}
-            Err(_) if self.is_held() => recorder.give_up(),
-            // It was waiting behind an unanswered `occupy`, so no release was sent.
-            Err(_) => {}
+            Err(_) => recorder.give_up(),
         }
+    }
+
+    /// Keeps trying to give back the lease of an owner that has left, for as long as the gateway runs and the lease
+    /// lasts. The owner's leases stay in the table meanwhile, so that no release can end the lease of a namesake.
+    pub fn give_back_later(self: &Arc<Self>) {
+        let lease = self.clone();
+        let owner_leases = self.owner_leases.upgrade();
+        let timeout = self.device.directory().config.call_timeout;
+        self.device.directory().spawn(async move {
+            sleep(DEPARTURE_RETRY_DELAY).await;
+            while lease.is_claimed() {
+                if lease.give_back_if("its owner left", timeout, |_| true).await && lease.is_held() {
+                    sleep(FIRST_RETRY_DELAY).await;
+                }
+            }
+            drop(owner_leases);
+        });
     }
 
     /// Gives the device back if `is_due` still holds when the turn comes. Returns true if a release was attempted.
@@ -53,13 +73,15 @@ impl Lease {
         is_due: impl Fn(&LeaseState) -> bool,
     ) -> Option<Outcome> {
         let _turn = self.turn.lock().await;
-        let token = {
-            let state = self.state.lock();
-            if !is_due(&state) {
-                return None;
-            }
-            state.hold.as_ref()?.token.clone()
-        };
+        if !is_due(&self.state.lock()) {
+            return None;
+        }
+        self.send_release(timeout, recorder).await
+    }
+
+    /// Releases the device, and returns `None` if it is not held. The caller must have the turn.
+    async fn send_release(&self, timeout: Duration, recorder: &Recorder<'_>) -> Option<Outcome> {
+        let token = self.state.lock().hold.as_ref()?.token.clone();
         // It needs a context of its own, because the owner's has been cancelled by the time that the owner leaves.
         let context = Context::new(self.owner.clone(), timeout);
         let reply = self.device.control(&common::release(), token.as_ref(), timeout, recorder, &context).await;

@@ -176,7 +176,8 @@ impl Session {
         let _ = tokio::join!(releasing, timeout_at(deadline, telling_devices), timeout_at(deadline, recording));
         for lease in &leases {
             if lease.is_held() && !lease.has_device_left() {
-                tracing::warn!("{:?} could not be released, and stays held until its lease ends", lease.device.id);
+                tracing::warn!("{:?} could not be released, and may stay held until its lease ends", lease.device.id);
+                lease.give_back_later();
             }
         }
     }
