@@ -51,6 +51,19 @@ fn promise_1_another_device_at_the_address_gets_no_command_and_no_token() {
 }
 
 #[test]
+fn promise_1_a_call_by_name_does_not_reach_another_device_with_the_same_id_and_address() {
+    let lock = Mock::new("lock");
+    let mut client = Product::new(&[&lock]).serve();
+    client.ok("lock__on", json!({}));
+    let oven = lock.edit(|hello| hello["name"] = "Oven".into());
+    oven.hang_up();
+    eventually("the connection has closed", || oven.connections().1 == 0);
+    client.fails("bad-arg", "bmahs_call", json!({ "device": "The lock", "action": "off" }));
+    assert_eq!(oven.actions(), ["on"]);
+    client.ok("bmahs_call", json!({ "device": "Oven", "action": "off" }));
+}
+
+#[test]
 fn promise_1_of_two_devices_with_one_id_only_the_first_acts() {
     let (first, second) = (Mock::new("lamp"), Mock::new("lamp"));
     let mut client = Product::new(&[&first, &second]).expecting(1).serve();

@@ -28,6 +28,8 @@ pub struct Entry {
     pub last_seen: Instant,
     /// This says why the last attempt to read the hello failed.
     pub fault: Option<String>,
+    /// A hello last showed then that the id may now be another device's, at the address in use.
+    pub replaced_at: Option<Instant>,
     /// This changes whenever the device's tools do.
     pub serial: u64,
     /// This is what the device announced. It is kept only until there is a hello.
@@ -87,6 +89,10 @@ pub(super) struct Rival {
     /// The address was last announced then.
     pub heard: Option<Instant>,
     pub fingerprints: Fingerprints,
+    /// A twin gave this in its hello. It is empty if there was none.
+    pub instance: String,
+    /// This many checks in a row have found no hello for the id there.
+    pub failures: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +119,7 @@ impl Entry {
             link: Arc::default(),
             last_seen: now,
             fault: None,
+            replaced_at: None,
             serial: 0,
             announced: Some(Box::new(outline(identity))),
             tool_names: Vec::new(),
@@ -242,6 +249,14 @@ impl Entry {
         announced.capabilities.iter().any(|name| !hello.identity.capabilities.contains(name))
     }
 
+    /// Returns the twin that gave `hello`, wherever that was read, if its `instance` tells.
+    pub(super) fn twin_that_gave(&mut self, hello: &Hello) -> Option<&mut Rival> {
+        if hello.instance.is_empty() {
+            return None;
+        }
+        self.rivals.iter_mut().find(|rival| rival.kind == RivalKind::Twin && rival.instance == hello.instance)
+    }
+
     pub(super) fn rival(&mut self, address: &Address) -> Option<&mut Rival> {
         self.rivals.iter_mut().find(|rival| rival.address == *address)
     }
@@ -249,7 +264,16 @@ impl Entry {
 
 impl Rival {
     pub fn new(address: Address, kind: RivalKind) -> Self {
-        Self { address, kind, sender: None, expires: None, heard: None, fingerprints: Fingerprints::default() }
+        Self {
+            address,
+            kind,
+            sender: None,
+            expires: None,
+            heard: None,
+            fingerprints: Fingerprints::default(),
+            instance: String::new(),
+            failures: 0,
+        }
     }
 }
 

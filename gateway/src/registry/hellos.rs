@@ -101,8 +101,22 @@ impl Registry {
         self.enqueue(Job { id: id.clone(), address, lane });
     }
 
+    /// Has every hello read again, and every second address proved again.
     pub fn reread_all(&mut self) {
         self.reread_where(|_| true);
+        let mut jobs = Vec::new();
+        for (id, entry) in &mut self.entries {
+            let named = entry.hello.as_ref().and_then(|hello| hello.control.as_ref());
+            for rival in &mut entry.rivals {
+                if rival.kind == RivalKind::Alias && named != Some(&rival.address) {
+                    rival.kind = RivalKind::Unchecked;
+                    jobs.push(Job { id: id.clone(), address: rival.address.clone(), lane: None });
+                }
+            }
+        }
+        for job in jobs {
+            self.enqueue(job);
+        }
     }
 
     /// Has the hellos read again of the devices at the addresses that `is_doubtful` picks.
@@ -160,19 +174,25 @@ impl Registry {
     /// Settles a claim: `hello` was read at the new `address`, and the old one has just given `old`, or nothing.
     pub fn contested(&mut self, address: &Address, hello: Hello, old: Option<&Hello>, now: Instant) {
         let id = hello.id().clone();
-        let Some(old) = old else {
-            self.relocate(address, hello, now);
-            return;
+        let Some(entry) = self.entries.get_mut(&id) else { return };
+        let kind = match old {
+            Some(old) if is_same_device(old, &hello) => RivalKind::Alias,
+            Some(_) => RivalKind::Twin,
+            // A twin gains nothing by moving while the first device is silent.
+            None if entry.twin_that_gave(&hello).is_some() => RivalKind::Twin,
+            None => {
+                self.relocate(address, hello, now);
+                return;
+            }
         };
-        let kind = if is_same_device(old, &hello) { RivalKind::Alias } else { RivalKind::Twin };
         if kind == RivalKind::Twin {
             self.forget_sender_of_twin(&id, address);
         }
         self.edit_rivals(&id, |rivals| {
-            for rival in rivals {
-                if rival.address == *address {
-                    rival.kind = kind;
-                }
+            if let Some(rival) = rivals.iter_mut().find(|rival| rival.address == *address) {
+                rival.kind = kind;
+                rival.instance = hello.instance;
+                rival.failures = 0;
             }
         });
     }
@@ -193,7 +213,7 @@ impl Registry {
                 let kind = if is_alias { RivalKind::Alias } else { RivalKind::Twin };
                 self.edit_rivals(&id, |rivals| {
                     rivals.retain(|rival| rival.address != *address);
-                    rivals.push(Rival::new(address.clone(), kind));
+                    rivals.push(Rival { instance: hello.instance, ..Rival::new(address.clone(), kind) });
                 });
                 return false;
             }
@@ -212,6 +232,7 @@ impl Registry {
         hello.operations = self.memory.share(hello.operations);
         self.set_status(&id, status);
         let Some(entry) = self.entries.get_mut(&id) else { return };
+        note_if_replaced(entry, &hello, now);
         entry.last_seen = now;
         entry.fault = None;
         if matches!(entry.hello_state, HelloState::Failed { .. }) {
@@ -331,6 +352,7 @@ impl Registry {
             && rival.kind == RivalKind::Unchecked
         {
             rival.kind = RivalKind::Absent(now);
+            rival.failures += u32::from(counts_as_failure);
         } else if entry.address() == Some(&job.address)
             && let HelloState::Queued { failures, .. } = entry.hello_state
         {
@@ -345,12 +367,26 @@ fn is_needed(entry: &Entry, job: &Job) -> bool {
     entry.address() == Some(&job.address) || entry.rivals.iter().any(is_unchecked)
 }
 
+/// Notes if the hello at a known address may be of another device, as it is when twins swap their addresses.
+fn note_if_replaced(entry: &mut Entry, hello: &Hello, now: Instant) {
+    // A device in this process gets its name and type as it is identified.
+    let (Some(known), Some(_)) = (entry.hello.clone(), entry.address()) else { return };
+    if known.instance != hello.instance
+        && let Some(twin) = entry.twin_that_gave(hello)
+    {
+        twin.instance = known.instance.clone();
+        entry.replaced_at = Some(now);
+    } else if is_plainly_another(&known.identity, &hello.identity) {
+        entry.replaced_at = Some(now);
+    }
+}
+
 fn differs_only_in_address_or_instance(old: &Hello, new: &Hello) -> bool {
     let moved = Hello { control: new.control.clone(), instance: new.instance.clone(), ..old.clone() };
     moved == *new
 }
 
-/// Returns true if a hello at a new address is not of the known device, as far as a restart lets anyone tell.
+/// Returns true if a hello is not of the known device, as far as a restart lets anyone tell.
 fn is_plainly_another(known: &Identity, new: &Identity) -> bool {
     // The known device may only have been announced. Then its texts have been cut short, or were left out.
     let known = outline(known);

@@ -16,8 +16,10 @@ use super::{
 
 const MAX_RIVALS: usize = 8;
 const MAX_SENDERS: usize = 4;
-/// An address that did not answer for an id is tried again after this long.
+/// An address that did not answer for an id is tried again after this long. While the device is in order at its known
+/// address, the delay doubles with each failure, up to about a minute.
 const RIVAL_RETRY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DOUBLINGS: u32 = 6;
 
 /// A sighting is an unproven claim that a device is at an address that we may dial.
 pub struct Sighting<'a> {
@@ -234,6 +236,7 @@ enum ClaimOutcome {
 /// address, or follows a silence there.
 fn weigh_claim(entry: &mut Entry, mut claim: Rival, is_unusual: bool, now: Instant) -> ClaimOutcome {
     let named_by_hello = entry.hello.as_ref().is_some_and(|hello| hello.control.as_ref() == Some(&claim.address));
+    let is_in_order = entry.fault.is_none() && entry.overdue.is_none_or(|overdue| now < overdue);
     if let Some(known) = entry.rival(&claim.address) {
         known.sender = claim.sender.or(known.sender);
         known.expires = claim.expires.or(known.expires);
@@ -243,6 +246,10 @@ fn weigh_claim(entry: &mut Entry, mut claim: Rival, is_unusual: bool, now: Insta
             RivalKind::Alias if is_unusual && !named_by_hello => true,
             RivalKind::Alias => return ClaimOutcome::SameDevice,
             RivalKind::Spare => true,
+            RivalKind::Absent(since) if is_in_order && !is_unusual => {
+                let doublings = known.failures.saturating_sub(1).min(MAX_RETRY_DOUBLINGS);
+                now >= since + RIVAL_RETRY * 2_u32.pow(doublings)
+            }
             RivalKind::Absent(since) => now >= since + RIVAL_RETRY,
             RivalKind::Unchecked | RivalKind::Twin => false,
         };

@@ -282,6 +282,57 @@ fn promise_1_an_identical_twin_at_a_second_address_is_found_out_by_the_silence_b
 }
 
 #[test]
+fn promise_1_a_refresh_finds_out_a_twin_at_a_second_address() {
+    let mut world = World::with_two_addresses();
+    world.plug(ELSEWHERE, "twin");
+    world.refresh();
+    assert_eq!(world.lamp(), Some((address(HOME), true)));
+}
+
+#[test]
+fn promise_1_a_known_twin_does_not_take_over_by_moving_while_the_first_is_silent() {
+    let mut world = World::new();
+    world.plug(ELSEWHERE, "twin");
+    world.announce(ELSEWHERE, 5);
+    world.unplug(HOME);
+    world.plug(HOME_V6, "twin");
+    world.announce(HOME_V6, 5);
+    assert_eq!(world.lamp(), Some((address(HOME), true)));
+}
+
+#[test]
+fn promise_1_twins_that_swap_addresses_are_told_from_a_restart() {
+    let mut world = World::new();
+    world.plug(ELSEWHERE, "twin");
+    world.announce(ELSEWHERE, 5);
+    for (at_home, is_replaced) in [("restarted", false), ("twin", true), ("restarted", true)] {
+        world.wait(1);
+        world.plug(HOME, at_home);
+        world.refresh();
+        let replaced_at = world.registry.get("lamp").unwrap().replaced_at;
+        assert_eq!(replaced_at == Some(world.now), is_replaced, "{at_home}");
+    }
+}
+
+#[test]
+fn promise_12_a_claim_that_keeps_failing_is_tried_ever_more_rarely_until_the_device_falls_silent() {
+    let mut world = World::new();
+    let before = world.dials;
+    for _ in 0..24 {
+        world.announce(HOME, 5);
+        world.announce(ELSEWHERE, 5);
+        world.wait(5);
+    }
+    assert_eq!(world.dials - before, 7);
+
+    world.unplug(HOME);
+    world.plug(ELSEWHERE, "first");
+    world.wait(5);
+    world.announce(ELSEWHERE, 5);
+    assert_eq!(world.lamp(), Some((address(ELSEWHERE), false)));
+}
+
+#[test]
 fn promise_1_devices_of_two_names_are_twins_even_if_both_hellos_give_one_address() {
     let mut world = World::new();
     for (at, name) in [(HOME, "Lamp"), (ELSEWHERE, "Twin")] {

@@ -142,7 +142,11 @@ impl Session {
         let device = &bound.device;
         let action = bound.call.action();
         // The link has dialled by now, so this is the hello of the connection that will carry the call.
-        let hello = device.entry(|entry| entry.hello.clone())?.unwrap_or_else(|| bound.hello.clone());
+        let (hello, replaced_at) = device.entry(|entry| (entry.hello.clone(), entry.replaced_at))?;
+        if replaced_at.is_some_and(|replaced_at| replaced_at > asked) {
+            return Err(device_changed("Another device may have its id now. Look at it before you call again."));
+        }
+        let hello = hello.unwrap_or_else(|| bound.hello.clone());
         let Some(operation) = operation_of(&hello, action) else {
             return Err(device_changed(&format!("It no longer has `{action}`.")));
         };
