@@ -12,8 +12,9 @@ use crate::directory::{DeviceHandle, Recorder};
 /// The release of an idle lease is tried again after this delay, which doubles each time.
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(5);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(60);
-/// A process that ends with its owner is gone by then, and tries no second release.
-const DEPARTURE_RETRY_DELAY: Duration = Duration::from_secs(1);
+/// A release that failed as its owner left is repeated after these delays. A process that ends with its owner is gone
+/// before the first.
+const DEPARTURE_RETRY_SECONDS: [u64; 5] = [1, 4, 10, 20, 40];
 
 impl Lease {
     /// Gives the device back because its owner asks, and returns `None` if it is not held. The token is kept until the
@@ -36,17 +37,21 @@ impl Lease {
         }
     }
 
-    /// Keeps trying to give back the lease of an owner that has left, for as long as the gateway runs and the lease
-    /// lasts. The owner's leases stay in the table meanwhile, so that no release can end the lease of a namesake.
+    /// Tries for another minute or so to give back the lease of an owner that has left, unless the device leaves too.
+    /// The owner's leases stay in the table meanwhile, so that no release can end the lease of a namesake.
     pub fn give_back_later(self: &Arc<Self>) {
         let lease = self.clone();
         let owner_leases = self.owner_leases.upgrade();
         let timeout = self.device.directory().config.call_timeout;
         self.device.directory().spawn(async move {
-            sleep(DEPARTURE_RETRY_DELAY).await;
-            while lease.is_claimed() {
-                if lease.give_back_if("its owner left", timeout, |_| true).await && lease.is_held() {
-                    sleep(FIRST_RETRY_DELAY).await;
+            for seconds in DEPARTURE_RETRY_SECONDS {
+                sleep(Duration::from_secs(seconds)).await;
+                if lease.has_device_left() {
+                    break;
+                }
+                lease.give_back_if("its owner left", timeout, |_| true).await;
+                if !lease.is_held() {
+                    break;
                 }
             }
             drop(owner_leases);

@@ -51,7 +51,7 @@ impl LeaseTable {
         holders
     }
 
-    /// Returns for each device who has used it, among the owners that are still here.
+    /// Returns for each device who has used it, among the owners that are still in the table.
     pub fn actors(&self) -> HashMap<DeviceId, Vec<Arc<Actor>>> {
         let mut actors = HashMap::<_, Vec<_>>::new();
         for leases in self.owners() {
