@@ -55,12 +55,24 @@ fn promise_1_a_call_by_name_does_not_reach_another_device_with_the_same_id_and_a
     let lock = Mock::new("lock");
     let mut client = Product::new(&[&lock]).serve();
     client.ok("lock__on", json!({}));
-    let oven = lock.edit(|hello| hello["name"] = "Oven".into());
+    let oven = lock.edit(|hello| (hello["name"], hello["type"]) = ("Oven".into(), "oven".into()));
     oven.hang_up();
     eventually("the connection has closed", || oven.connections().1 == 0);
     client.fails("bad-arg", "bmahs_call", json!({ "device": "The lock", "action": "off" }));
     assert_eq!(oven.actions(), ["on"]);
     client.ok("bmahs_call", json!({ "device": "Oven", "action": "off" }));
+}
+
+#[test]
+fn a_device_that_was_renamed_unannounced_still_gets_its_calls() {
+    let plug = Mock::new("plug");
+    let mut client = Product::new(&[&plug]).serve();
+    client.ok("plug__on", json!({}));
+    let plug = plug.edit(|hello| hello["name"] = "Kettle".into());
+    plug.hang_up();
+    eventually("the connection has closed", || plug.connections().1 == 0);
+    client.ok("plug__off", json!({}));
+    assert_eq!(client.device("plug")["name"], "Kettle");
 }
 
 #[test]

@@ -137,7 +137,7 @@ impl Directory {
             // The first hello may be seconds old, and the device may since have moved back or restarted. So the two
             // addresses are compared by a hello that the new one gives now.
             let (connection, latest) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
-            hello = latest;
+            hello = self.complete_hello(&connection, latest).await;
             connection.close();
             connection.closed().await;
         }

@@ -101,14 +101,15 @@ impl Registry {
         self.enqueue(Job { id: id.clone(), address, lane });
     }
 
-    /// Has every hello read again, and every second address proved again.
+    /// Has every hello read again, and announced second addresses proved again. One that only mDNS has told of is left
+    /// alone, since nothing would bring it back after a single failed dial.
     pub fn reread_all(&mut self) {
         self.reread_where(|_| true);
         let mut jobs = Vec::new();
         for (id, entry) in &mut self.entries {
             let named = entry.hello.as_ref().and_then(|hello| hello.control.as_ref());
             for rival in &mut entry.rivals {
-                if rival.kind == RivalKind::Alias && named != Some(&rival.address) {
+                if rival.kind == RivalKind::Alias && rival.heard.is_some() && named != Some(&rival.address) {
                     rival.kind = RivalKind::Unchecked;
                     jobs.push(Job { id: id.clone(), address: rival.address.clone(), lane: None });
                 }
@@ -371,12 +372,15 @@ fn is_needed(entry: &Entry, job: &Job) -> bool {
 fn note_if_replaced(entry: &mut Entry, hello: &Hello, now: Instant) {
     // A device in this process gets its name and type as it is identified.
     let (Some(known), Some(_)) = (entry.hello.clone(), entry.address()) else { return };
-    if known.instance != hello.instance
-        && let Some(twin) = entry.twin_that_gave(hello)
-    {
+    if !known.instance.is_empty() && known.instance == hello.instance {
+        return;
+    }
+    // People rename their devices, so a new name alone counts only where a twin is about.
+    let is_twins_name = entry.has_twin() && known.identity.name != hello.identity.name;
+    if let Some(twin) = entry.twin_that_gave(hello) {
         twin.instance = known.instance.clone();
         entry.replaced_at = Some(now);
-    } else if is_plainly_another(&known.identity, &hello.identity) {
+    } else if is_twins_name || known.identity.kind != hello.identity.kind {
         entry.replaced_at = Some(now);
     }
 }

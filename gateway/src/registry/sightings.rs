@@ -246,7 +246,8 @@ fn weigh_claim(entry: &mut Entry, mut claim: Rival, is_unusual: bool, now: Insta
             RivalKind::Alias if is_unusual && !named_by_hello => true,
             RivalKind::Alias => return ClaimOutcome::SameDevice,
             RivalKind::Spare => true,
-            RivalKind::Absent(since) if is_in_order && !is_unusual => {
+            // mDNS does not repeat a claim, so one of its own must not be put off.
+            RivalKind::Absent(since) if is_in_order && !is_unusual && claim.sender.is_some() => {
                 let doublings = known.failures.saturating_sub(1).min(MAX_RETRY_DOUBLINGS);
                 now >= since + RIVAL_RETRY * 2_u32.pow(doublings)
             }
