@@ -45,6 +45,8 @@ pub struct Entry {
     pub(super) is_static: bool,
     /// Its announces come from these addresses. The latest is first.
     pub(super) senders: Vec<SocketAddr>,
+    /// The address in use was last announced from here.
+    pub(super) own_sender: Option<IpAddr>,
     pub(super) rivals: Vec<Rival>,
     pub(super) hello_state: HelloState,
 }
@@ -129,6 +131,7 @@ impl Entry {
             in_mdns: false,
             is_static: false,
             senders: Vec::with_capacity(1),
+            own_sender: None,
             rivals: Vec::new(),
             hello_state: HelloState::Current,
         }

@@ -295,9 +295,8 @@ impl Registry {
     /// Keeps a twin's goodbye from counting as the device's, since the twin's address may once have been the device's.
     fn forget_sender_of_twin(&mut self, id: &DeviceId, twin: &Address) {
         let Some(entry) = self.entries.get_mut(id) else { return };
-        let own_ip = entry.address().and_then(Address::socket).map(|socket| socket.ip());
         let twin_ip = entry.rival(twin).and_then(|twin| twin.sender);
-        if twin_ip != own_ip {
+        if twin_ip != entry.own_sender {
             entry.senders.retain(|sender| Some(sender.ip()) != twin_ip);
         }
     }
@@ -324,6 +323,7 @@ impl Registry {
         let Some(entry) = self.entries.get_mut(&id) else { return };
         entry.route = Route::Tcp(address.clone());
         entry.link.moved.notify_waiters();
+        entry.own_sender = sender;
         entry.senders.clear();
         if let Some(ip) = sender {
             entry.senders.push(SocketAddr::new(ip, 0));

@@ -73,7 +73,8 @@ impl Registry {
                     return;
                 }
             }
-        } else if sender.is_some() {
+        } else if let Some(sender) = sender {
+            entry.own_sender = Some(sender.ip());
             entry.overdue = Some(now + announce.heartbeat * 3 / 2);
         }
 
