@@ -127,19 +127,13 @@ impl Directory {
     /// Finds out whether a known device that is claimed at another address has moved, has two addresses, or has a twin.
     async fn check_claim(self: &Arc<Self>, device: &DeviceHandle, job: &Job) -> Result<(), HelloError> {
         // The new address comes first, so that a false claim does not disturb the real device.
-        let (connection, hello) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
-        let mut hello = self.complete_hello(&connection, hello).await;
-        connection.close();
-        connection.closed().await;
+        let mut hello = self.read_claimed_hello(job).await?;
         let is_still_there = device.is_still_there().await;
         let old = if is_still_there { device.entry(|entry| entry.hello.clone()).ok().flatten() } else { None };
         if old.is_some() {
             // The first hello may be seconds old, and the device may since have moved back or restarted. So the two
             // addresses are compared by a hello that the new one gives now.
-            let (connection, latest) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
-            hello = self.complete_hello(&connection, latest).await;
-            connection.close();
-            connection.closed().await;
+            hello = self.read_claimed_hello(job).await?;
         }
         // If it has left meanwhile, whatever has its id now was never asked.
         if device.link.gone.is_cancelled() {
@@ -151,6 +145,15 @@ impl Directory {
             tracing::warn!("a second device, at {}, claims the id {:?}; the first keeps it", job.address, job.id);
         }
         Ok(())
+    }
+
+    /// Reads the whole hello at the job's address, and leaves no connection open.
+    async fn read_claimed_hello(self: &Arc<Self>, job: &Job) -> Result<Hello, HelloError> {
+        let (connection, hello) = self.dial_for(&job.id, job.address.clone(), QUICK_TIMEOUT).await?;
+        let hello = self.complete_hello(&connection, hello).await;
+        connection.close();
+        connection.closed().await;
+        Ok(hello)
     }
 }
 

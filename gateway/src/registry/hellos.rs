@@ -106,14 +106,11 @@ impl Registry {
     pub fn reread_all(&mut self) {
         self.reread_where(|_| true);
         let mut jobs = Vec::new();
-        for (id, entry) in &mut self.entries {
-            let named = entry.hello.as_ref().and_then(|hello| hello.control.as_ref());
-            for rival in &mut entry.rivals {
-                if rival.kind == RivalKind::Alias && rival.heard.is_some() && named != Some(&rival.address) {
-                    rival.kind = RivalKind::Unchecked;
-                    jobs.push(Job { id: id.clone(), address: rival.address.clone(), lane: None });
-                }
-            }
+        for entry in self.entries.values_mut() {
+            let named = entry.hello.as_ref().and_then(|hello| hello.control.clone());
+            jobs.extend(recheck_rivals(entry, |rival| {
+                rival.kind == RivalKind::Alias && rival.heard.is_some() && named.as_ref() != Some(&rival.address)
+            }));
         }
         for job in jobs {
             self.enqueue(job);
@@ -160,14 +157,8 @@ impl Registry {
         }
         // One of its other addresses may still work. With a twin about, one that was never tried could be the twin's.
         let has_twin = entry.has_twin();
-        let mut jobs = Vec::new();
-        for rival in &mut entry.rivals {
-            if rival.kind == RivalKind::Alias || (rival.kind == RivalKind::Spare && !has_twin) {
-                rival.kind = RivalKind::Unchecked;
-                jobs.push(Job { id: id.clone(), address: rival.address.clone(), lane: None });
-            }
-        }
-        for job in jobs {
+        let may_work = |rival: &Rival| rival.kind == RivalKind::Alias || (rival.kind == RivalKind::Spare && !has_twin);
+        for job in recheck_rivals(entry, may_work) {
             self.enqueue(job);
         }
     }
@@ -187,7 +178,7 @@ impl Registry {
             }
         };
         if kind == RivalKind::Twin {
-            self.forget_sender_of_twin(&id, address);
+            forget_sender_of_twin(entry, address);
         }
         self.edit_rivals(&id, |rivals| {
             if let Some(rival) = rivals.iter_mut().find(|rival| rival.address == *address) {
@@ -292,15 +283,6 @@ impl Registry {
         }
     }
 
-    /// Keeps a twin's goodbye from counting as the device's, since the twin's address may once have been the device's.
-    fn forget_sender_of_twin(&mut self, id: &DeviceId, twin: &Address) {
-        let Some(entry) = self.entries.get_mut(id) else { return };
-        let twin_ip = entry.rival(twin).and_then(|twin| twin.sender);
-        if twin_ip != entry.own_sender {
-            entry.senders.retain(|sender| Some(sender.ip()) != twin_ip);
-        }
-    }
-
     /// Moves a device to `address`. Its token stays, because a lease follows the device and not its address.
     fn relocate(&mut self, address: &Address, hello: Hello, now: Instant) {
         let id = hello.id().clone();
@@ -366,6 +348,27 @@ impl Registry {
 fn is_needed(entry: &Entry, job: &Job) -> bool {
     let is_unchecked = |rival: &Rival| rival.address == job.address && rival.kind == RivalKind::Unchecked;
     entry.address() == Some(&job.address) || entry.rivals.iter().any(is_unchecked)
+}
+
+/// Marks the rivals that `pick` accepts as unchecked, and returns the jobs that check them.
+fn recheck_rivals(entry: &mut Entry, pick: impl Fn(&Rival) -> bool) -> Vec<Job> {
+    let id = entry.id().clone();
+    let mut jobs = Vec::new();
+    for rival in &mut entry.rivals {
+        if pick(rival) {
+            rival.kind = RivalKind::Unchecked;
+            jobs.push(Job { id: id.clone(), address: rival.address.clone(), lane: None });
+        }
+    }
+    jobs
+}
+
+/// Keeps a twin's goodbye from counting as the device's, since the twin's address may once have been the device's.
+fn forget_sender_of_twin(entry: &mut Entry, twin: &Address) {
+    let twin_ip = entry.rival(twin).and_then(|twin| twin.sender);
+    if twin_ip != entry.own_sender {
+        entry.senders.retain(|sender| Some(sender.ip()) != twin_ip);
+    }
 }
 
 /// Notes if the hello at a known address may be of another device, as it is when twins swap their addresses.
